@@ -1,0 +1,383 @@
+//! A batch as the caller builds it: encoded commands side by side, and notes on a few of them.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use redis::{Arg, Cmd, Pipeline};
+
+use super::Durability;
+use super::sequence::Link;
+use crate::receipt::{Guard, Mode};
+use crate::resp::{Arguments, encode, encode_header, encode_string};
+use crate::verdict::{Class, Condition, Error, Nature};
+
+/// Operations to send in order. Each gets a verdict at the index it was pushed at.
+///
+/// A redis-rs [`Pipeline`] or [`Cmd`] converts into a batch as it is. Commands that the pipeline
+/// ignores keep their index and verdict.
+///
+/// ```
+/// use verdis::{Batch, redis::{self, Cmd}};
+///
+/// let mut batch = Batch::new();
+/// batch.push(Cmd::set("greeting", "hello")).label("refresh-17").safe_to_resend();
+/// batch.push(Cmd::incr("balance:7", 25)).once("payment-8841");
+/// batch.push_group(redis::pipe().decr("stock", 1).rpush("orders", 17));
+/// assert_eq!(batch.len(), 4);
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Batch {
+    pub(crate) wire: Wire,
+    pub(crate) ops: Vec<Op>,
+    pub(crate) database: Option<i64>,
+    pub(crate) durability: Option<Durability>,
+    pub(crate) actor: Option<Arc<str>>,
+    pub(crate) link: Option<Arc<Link>>,
+    pub(crate) misuse: Option<Error>,
+    /// It was made from one `Cmd`, so it decodes as that reply and not as a list of one.
+    pub(crate) is_lone_command: bool,
+    pub(crate) has_blocking: bool,
+    /// False if no operation has a note or is refused, which spares the checks a pass.
+    pub(crate) needs_check: bool,
+}
+
+/// The encoded commands: growable while the batch is built, shared once it is sent.
+#[derive(Clone)]
+pub(crate) enum Wire {
+    Open(Vec<u8>),
+    Sealed(bytes::Bytes),
+}
+
+#[derive(Clone)]
+pub(crate) struct Op {
+    /// Where its command ends in the wire.
+    pub(crate) end: usize,
+    pub(crate) class: Class,
+    pub(crate) note: Option<Box<Note>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Note {
+    pub(crate) group: Option<Range<usize>>,
+    pub(crate) label: Option<Arc<str>>,
+    pub(crate) condition: Option<Condition>,
+    pub(crate) safe_to_resend: bool,
+    pub(crate) once: Option<Arc<str>>,
+    pub(crate) supersede: bool,
+    /// What an earlier report knew.
+    pub(crate) past: Option<Past>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Past {
+    pub(crate) attempts: u32,
+    pub(crate) was_unknown: bool,
+    pub(crate) doubt: Option<Doubt>,
+    pub(crate) mode: Mode,
+}
+
+/// How a once-operation in doubt was first sent. Every later copy says the same.
+#[derive(Clone, Debug)]
+pub(crate) struct Doubt {
+    pub(crate) call: Arc<str>,
+    pub(crate) guard: Arc<Guard>,
+}
+
+impl Batch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a command.
+    pub fn push(&mut self, command: impl Borrow<Cmd>) -> Queued<'_> {
+        let command = command.borrow();
+        let wire = self.wire.open();
+        if command.in_scan_mode() {
+            command.write_packed_command(wire);
+        } else {
+            encode_header(wire, b'*', command.args_iter().len());
+            for argument in command.args_iter() {
+                if let Arg::Simple(argument) = argument {
+                    encode_string(wire, argument);
+                }
+            }
+        }
+        self.close_command()
+    }
+
+    /// Adds a command given as its name and arguments, without building a [`Cmd`].
+    pub fn push_arguments<I>(&mut self, arguments: I) -> Queued<'_>
+    where
+        I: IntoIterator<Item: AsRef<[u8]>, IntoIter: ExactSizeIterator>,
+    {
+        encode(self.wire.open(), arguments);
+        self.close_command()
+    }
+
+    /// Adds commands that run as one atomic group, as in MULTI/EXEC. Each has its own verdict.
+    ///
+    /// Their labels and conditions carry over. `once` and `safe_to_resend` belong on the group.
+    pub fn push_group(&mut self, commands: impl Into<Batch>) -> Queued<'_> {
+        let group = commands.into();
+        let start = self.len();
+        let has_settings =
+            group.database.is_some() || group.durability.is_some() || group.actor.is_some();
+        if has_settings
+            || group
+                .ops
+                .iter()
+                .filter_map(|op| op.note.as_ref())
+                .any(|note| note.once.is_some() || note.safe_to_resend)
+        {
+            let message = "inside a group, only labels and conditions can be set; set the rest on the group or its batch";
+            self.misuse.get_or_insert_with(|| Error::invalid(message).at(start));
+        }
+        for index in 0..group.len() {
+            self.copy_from(&group, index);
+        }
+        self.group_from(start)
+    }
+
+    /// Runs the batch in this database and not in the client's.
+    pub fn database(&mut self, database: i64) -> &mut Self {
+        self.database = Some(database);
+        self
+    }
+
+    /// Waits for replicas or the append-only file after the writes. See [`Operation::is_durable`].
+    ///
+    /// [`Operation::is_durable`]: crate::Operation::is_durable
+    pub fn durability(&mut self, durability: Durability) -> &mut Self {
+        self.durability = Some(durability);
+        self
+    }
+
+    /// Records the batch's writes in the audit trail under this name, in place of the client's.
+    pub fn actor(&mut self, actor: impl AsRef<str>) -> &mut Self {
+        self.actor = Some(actor.as_ref().into());
+        self
+    }
+
+    /// The number of operations.
+    #[must_use]
+    pub fn len(&self) -> usize {
+        self.ops.len()
+    }
+
+    /// Whether there are no operations.
+    #[must_use]
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    /// The name and arguments of the operation at `index`.
+    #[must_use]
+    pub fn arguments(&self, index: usize) -> Option<Arguments<'_>> {
+        (index < self.len()).then(|| self.command(index))
+    }
+
+    pub(crate) fn copy_from(&mut self, other: &Self, index: usize) -> &mut Note {
+        self.wire.open().extend_from_slice(other.encoded(index..index + 1));
+        let _ = self.close_command();
+        self.needs_check = true;
+        let last = self.len() - 1;
+        let note = Note { group: None, ..other.note(index).cloned().unwrap_or_default() };
+        self.ops[last].note.insert(Box::new(note))
+    }
+
+    pub(crate) fn group_from(&mut self, start: usize) -> Queued<'_> {
+        let range = start..self.len();
+        Queued { batch: self, range: range.clone() }
+            .annotate(|note| note.group = Some(range.clone()))
+    }
+
+    #[inline]
+    fn close_command(&mut self) -> Queued<'_> {
+        let index = self.len();
+        let wire = self.wire.as_slice();
+        let class = Class::of(Arguments::new(&wire[self.offset(index)..]));
+        self.ops.push(Op { end: wire.len(), class, note: None });
+        self.has_blocking |= class.nature == Nature::Blocking;
+        self.needs_check |= class.nature == Nature::Refused;
+        self.is_lone_command = false;
+        Queued { batch: self, range: index..index + 1 }
+    }
+
+    #[inline]
+    pub(crate) fn offset(&self, index: usize) -> usize {
+        index.checked_sub(1).map_or(0, |before| self.ops[before].end)
+    }
+
+    #[inline]
+    pub(crate) fn encoded(&self, range: Range<usize>) -> &[u8] {
+        &self.wire.as_slice()[self.offset(range.start)..self.offset(range.end)]
+    }
+
+    #[inline]
+    pub(crate) fn command(&self, index: usize) -> Arguments<'_> {
+        Arguments::new(self.encoded(index..index + 1))
+    }
+
+    #[inline]
+    pub(crate) fn note(&self, index: usize) -> Option<&Note> {
+        self.ops.get(index)?.note.as_deref()
+    }
+
+    pub(crate) fn group(&self, index: usize) -> Option<Range<usize>> {
+        self.note(index)?.group.clone()
+    }
+
+    /// The operations that travel with the one at `index`: its group, or itself.
+    pub(crate) fn unit(&self, index: usize) -> Range<usize> {
+        self.group(index).unwrap_or(index..index + 1)
+    }
+
+    pub(crate) fn once(&self, index: usize) -> Option<&str> {
+        self.note(index)?.once.as_deref()
+    }
+
+    pub(crate) fn op_id(&self, index: usize) -> Option<&str> {
+        self.once(index).or_else(|| self.note(index)?.label.as_deref())
+    }
+
+    fn of_pipeline(pipeline: &Pipeline) -> Self {
+        let mut batch = Self::new();
+        batch.ops.reserve(pipeline.len());
+        batch.wire.open().reserve(pipeline.len() * 48);
+        pipeline.cmd_iter().for_each(|command| _ = batch.push(command));
+        if pipeline.is_transaction() {
+            batch.group_from(0);
+        }
+        batch
+    }
+
+    fn of_command(command: &Cmd) -> Self {
+        let mut batch = Self::new();
+        batch.wire.open().reserve(128);
+        batch.push(command);
+        batch.is_lone_command = true;
+        batch
+    }
+}
+
+impl Wire {
+    fn open(&mut self) -> &mut Vec<u8> {
+        loop {
+            match self {
+                Self::Open(bytes) => return bytes,
+                Self::Sealed(bytes) => *self = Self::Open(bytes.to_vec()),
+            }
+        }
+    }
+
+    pub(crate) fn seal(&mut self) -> &bytes::Bytes {
+        loop {
+            match self {
+                Self::Sealed(bytes) => return bytes,
+                Self::Open(bytes) => *self = Self::Sealed(std::mem::take(bytes).into()),
+            }
+        }
+    }
+
+    #[inline]
+    fn as_slice(&self) -> &[u8] {
+        match self {
+            Self::Open(bytes) => bytes,
+            Self::Sealed(bytes) => bytes,
+        }
+    }
+}
+
+impl Default for Wire {
+    fn default() -> Self {
+        Self::Open(Vec::new())
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("len", &self.len())
+            .field("database", &self.database)
+            .finish_non_exhaustive()
+    }
+}
+
+macro_rules! batch_from {
+    ($($source:ty => $convert:expr),* $(,)?) => {$(
+        impl From<$source> for Batch {
+            fn from(source: $source) -> Self {
+                $convert(&source)
+            }
+        }
+    )*};
+}
+
+batch_from! {
+    Pipeline => Self::of_pipeline,
+    &Pipeline => Self::of_pipeline,
+    &mut Pipeline => Self::of_pipeline,
+    Cmd => Self::of_command,
+    &Cmd => Self::of_command,
+    &mut Cmd => Self::of_command,
+    &Batch => Self::clone,
+}
+
+/// The operation or group that was just pushed, for setting its options.
+#[derive(Debug)]
+pub struct Queued<'a> {
+    batch: &'a mut Batch,
+    range: Range<usize>,
+}
+
+impl Queued<'_> {
+    /// Its index in the report; for a group, that of its first command.
+    #[must_use]
+    pub fn index(&self) -> usize {
+        self.range.start
+    }
+
+    /// Gives it a business id that reports, logs and the audit trail show. It changes nothing else.
+    pub fn label(self, id: impl AsRef<str>) -> Self {
+        let id: Arc<str> = id.as_ref().into();
+        self.annotate(|note| note.label = Some(id.clone()))
+    }
+
+    /// Applies it at most once under `id`, however often and from wherever it is sent, for as long
+    /// as its receipt lasts. After a cut it is resent until it has a real verdict.
+    ///
+    /// The same id with the same commands returns the first replies, marked as a duplicate. With
+    /// other commands it fails with the code `IDCONFLICT`.
+    pub fn once(self, id: impl AsRef<str>) -> Self {
+        let id: Arc<str> = id.as_ref().into();
+        self.annotate(|note| note.once = Some(id.clone()))
+    }
+
+    /// Lets a once-operation take over its id from an earlier one that failed without any effect.
+    pub fn supersede(self) -> Self {
+        self.annotate(|note| note.supersede = true)
+    }
+
+    /// Declares that running it twice, or late, does no harm, so that it is resent after a cut.
+    /// If the resend does not succeed, the verdict stays `Unknown`.
+    pub fn safe_to_resend(self) -> Self {
+        self.annotate(|note| note.safe_to_resend = true)
+    }
+
+    /// Replaces its success condition; for a group, that of every command.
+    pub fn expect(self, condition: Condition) -> Self {
+        self.annotate(move |note| note.condition = Some(condition.clone()))
+    }
+
+    fn annotate(self, change: impl Fn(&mut Note)) -> Self {
+        self.batch.needs_check = true;
+        self.batch.ops[self.range.clone()]
+            .iter_mut()
+            .for_each(|op| change(op.note.get_or_insert_default()));
+        self
+    }
+}

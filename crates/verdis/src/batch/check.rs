@@ -1,0 +1,141 @@
+//! Refuses a batch before anything of it is sent.
+
+use super::Batch;
+use crate::receipt::check_id;
+use crate::resp::uppercase;
+use crate::topology::KeyMap;
+use crate::verdict::{Error, Nature, command_name, refusal, script_refusal};
+
+/// A receipt holds at least a short reply per command, so this bounds its size.
+const MAX_COMMANDS_PER_RECEIPT: usize = 100_000;
+
+impl Batch {
+    /// Checks what can be checked without a server. [`Client::run`] does this too, and sends nothing
+    /// of a batch that fails it.
+    ///
+    /// # Errors
+    /// For a command that breaks reply order or changes connection state, and for a once-operation
+    /// that a script cannot run. [`Error::index`] names the operation.
+    ///
+    /// [`Client::run`]: crate::Client::run
+    pub fn check(&self) -> Result<(), Error> {
+        if let Some(error) = &self.misuse {
+            return Err(error.clone());
+        }
+        if self.link.as_ref().is_some_and(|link| link.len != self.len()) {
+            return Err(Error::invalid("the batch was changed after it joined a sequence"));
+        }
+        let checked = if self.needs_check { self.len() } else { 0 };
+        (0..checked).try_for_each(|index| self.check_one(index).map_err(|error| error.at(index)))
+    }
+
+    /// Checks that every command can run under a receipt, as in a [`Sequence`](crate::Sequence).
+    ///
+    /// # Errors
+    /// As [`check`](Self::check), as if every operation had `once`.
+    pub fn check_scriptable(&self) -> Result<(), Error> {
+        self.check()?;
+        (0..self.len()).try_for_each(|index| self.check_scripted(index, "run under a receipt"))
+    }
+
+    fn check_one(&self, index: usize) -> Result<(), Error> {
+        if self.ops[index].class.nature == Nature::Refused {
+            return Err(self.refuse(
+                index,
+                "be sent",
+                refusal(self.command(index)).unwrap_or_default(),
+            ));
+        }
+        let Some(note) = self.note(index) else { return Ok(()) };
+        match &note.once {
+            Some(id) => {
+                check_id(id).and_then(|()| self.check_scripted(index, "run under a receipt"))
+            }
+            None if note.supersede => {
+                Err(Error::invalid("only a once-operation can supersede another"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_scripted(&self, index: usize, action: &str) -> Result<(), Error> {
+        let reason = script_refusal(self.command(index), self.ops[index].class.nature);
+        let too_long = self.unit(index).len() > MAX_COMMANDS_PER_RECEIPT;
+        match reason.or(too_long.then_some("its group has more than 100,000 commands")) {
+            Some(reason) => Err(self.refuse(index, action, reason)),
+            None => Ok(()),
+        }
+    }
+
+    fn refuse(&self, index: usize, action: &str, reason: &str) -> Error {
+        let name = self.command(index).next().map_or_else(|| "a command".to_owned(), command_name);
+        Error::invalid(format_args!("{name} cannot {action}: {reason}")).at(index)
+    }
+
+    /// Whether the unit that starts at `index` can write, and so belongs in the audit trail.
+    pub(crate) fn unit_writes(&self, index: usize, keys: &KeyMap) -> bool {
+        self.unit(index).any(|index| {
+            self.ops[index].class.nature == Nature::Script
+                || keys.table.writes(&self.command(index))
+        })
+    }
+}
+
+/// The checks that need the server's command table.
+pub(crate) fn check_on(
+    batch: &Batch,
+    keys: &KeyMap,
+    is_cluster: bool,
+    is_audited: bool,
+) -> Result<(), Error> {
+    let mut start = 0;
+    while start < batch.len() {
+        let unit = batch.unit(start);
+        if is_audited && batch.unit_writes(start, keys) {
+            unit.clone().try_for_each(|index| batch.check_scripted(index, "be audited"))?;
+        }
+        if is_cluster
+            && let Some(index) = unit.clone().find(|&index| covers_one_node(batch, index, keys))
+        {
+            return Err(batch.refuse(
+                index,
+                "run on a Cluster",
+                "it has no key, so it would cover one node only; run it on each",
+            ));
+        }
+        start = unit.end;
+    }
+    Ok(())
+}
+
+fn covers_one_node(batch: &Batch, index: usize, keys: &KeyMap) -> bool {
+    let arguments = batch.command(index);
+    // A malformed command is the server's to answer.
+    if keys.first_key(index, &arguments).is_some()
+        || keys.table.queue_error(&arguments).is_some()
+        || keys.table.has_movable_keys(&arguments)
+    {
+        return false;
+    }
+    let is_the_same_anywhere = matches!(
+        uppercase(arguments.get(0).unwrap_or_default(), &mut [0; 48]),
+        b"PING" | b"ECHO" | b"TIME" | b"PUBLISH" | b"COMMAND" | b"LOLWUT"
+    );
+    !is_the_same_anywhere && batch.ops[index].class.nature != Nature::Script
+}
+
+impl Batch {
+    /// The slot of the first key in `unit`. Commands without a key go where slot 0 is.
+    pub(crate) fn slot(
+        &self,
+        mut unit: std::ops::Range<usize>,
+        keys: &KeyMap,
+        routes: &crate::topology::Routes,
+    ) -> u16 {
+        if !routes.is_cluster() {
+            return 0;
+        }
+        unit.find_map(|index| keys.first_key(index, &self.command(index)))
+            .map_or(0, |key| routes.slot(key))
+    }
+}

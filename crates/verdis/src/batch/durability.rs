@@ -1,0 +1,83 @@
+//! Waiting for replicas and the append-only file.
+
+use std::time::Duration;
+
+use crate::connection::Request;
+use crate::receipt::millis;
+use crate::resp::{Frames, Reply};
+use crate::topology::Routes;
+use crate::verdict::{Cause, Error};
+
+/// While the last wait fell short, the next ones only look, so that a job is not slowed to a crawl.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// How safe writes should be before they are reported.
+///
+/// The wait runs on the connection that wrote. Falling short undoes nothing and changes no verdict:
+/// it shows in [`Operation::is_durable`](crate::Operation::is_durable).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Durability {
+    replicas: u32,
+    fsync: bool,
+    timeout: Duration,
+}
+
+impl Durability {
+    /// Waits, for up to 2 seconds, until this many replicas have the writes (`WAIT`).
+    pub fn replicas(replicas: u32) -> Self {
+        Self { replicas, fsync: false, timeout: Duration::from_secs(2) }
+    }
+
+    /// Also waits until the master and those replicas have synced their append-only files
+    /// (`WAITAOF`, from Redis 7.2). Use it with 0 replicas on a lone server.
+    pub fn fsync(mut self, fsync: bool) -> Self {
+        self.fsync = fsync;
+        self
+    }
+
+    /// The longest wait.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    pub(crate) fn check(self, routes: &Routes) -> Result<(), Error> {
+        if self.fsync && routes.is_older_than([7, 2, 0]) {
+            return Err(Error::new(
+                Cause::Unsupported,
+                "waiting for fsync needs WAITAOF, which came with Redis 7.2",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Appends the one command that waits.
+    pub(crate) fn push(self, request: &mut Request, fell_short: bool) {
+        let timeout =
+            if fell_short && !self.fsync { self.timeout.min(GLANCE) } else { self.timeout };
+        // To the server, 0 means for ever.
+        let (replicas, wait) =
+            (self.replicas.to_string(), millis(timeout).clamp(1, u64::from(u32::MAX)).to_string());
+        if self.fsync {
+            request.push(["WAITAOF", "1", &replicas, &wait]);
+        } else {
+            request.push(["WAIT", &replicas, &wait]);
+        }
+        request.patience = request.patience.saturating_add(timeout);
+    }
+
+    /// Judges the reply at `index`. `None` if it did not arrive.
+    pub(crate) fn is_met(self, mut replies: Frames<'_>, index: usize) -> Option<bool> {
+        let reply = replies.nth(index)?;
+        let at_least = |reply: Option<Reply<'_>>, count: u32| {
+            reply.and_then(Reply::as_int) >= Some(i64::from(count))
+        };
+        let mut counts = reply.elements();
+        Some(if self.fsync {
+            at_least(counts.next(), 1) && at_least(counts.next(), self.replicas)
+        } else {
+            at_least(Some(reply), self.replicas)
+        })
+    }
+}

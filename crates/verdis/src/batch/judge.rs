@@ -1,0 +1,418 @@
+//! Turns what a connection delivered into verdicts. No I/O.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::ledger::Finding;
+use super::{Batch, Ledger, Ops};
+use crate::connection::Delivery;
+use crate::receipt::{Answer, is_not_kept, is_not_run};
+use crate::resp::{Frames, Reply};
+use crate::verdict::{Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
+
+const ID_CONFLICT: &[u8] = b"IDCONFLICT this id was already used for other commands";
+
+/// What is known of one command on the wire.
+#[derive(Clone, Copy)]
+pub(crate) enum Fate<'a> {
+    Answered(Reply<'a>),
+    Lost,
+    Unsent,
+}
+
+/// Gives the fate of a segment's commands, one after another.
+pub(crate) struct Witness<'a> {
+    replies: Frames<'a>,
+    position: usize,
+    delivery: &'a Delivery,
+}
+
+impl<'a> Witness<'a> {
+    pub(crate) fn new(delivery: &'a Delivery) -> Self {
+        Self { replies: delivery.replies(), position: 0, delivery }
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self) -> Fate<'a> {
+        self.position += 1;
+        match self.replies.next() {
+            Some(reply) => Fate::Answered(reply),
+            None if self.position <= self.delivery.sent => Fate::Lost,
+            None => Fate::Unsent,
+        }
+    }
+
+    pub(crate) fn reply(&mut self) -> Option<Reply<'a>> {
+        if let Fate::Answered(reply) = self.next() { Some(reply) } else { None }
+    }
+
+    /// Where the replies not yet given start.
+    pub(crate) fn offset(&self) -> usize {
+        self.delivery.bytes.len() - self.replies.remaining_bytes()
+    }
+
+    pub(crate) fn error(&self) -> Error {
+        self.delivery.error.clone().unwrap_or_else(|| Error::unexpected("a command"))
+    }
+}
+
+/// How a unit's attempt ended, as far as trying again is concerned.
+#[derive(Clone, Debug)]
+pub(crate) enum Ending {
+    Settled,
+    /// It left, and no answer came.
+    Lost(Error),
+    /// It did not leave, or not far enough to have an effect.
+    Unsent(Error),
+    /// The server turned it away before it could have an effect.
+    Refused(Refusal),
+    /// A group neither ran as one nor was refused. The connection is not to be trusted.
+    Irregular(Error),
+    /// EXEC answered nil.
+    Conflict,
+    /// The script found its guard out of date, though no other copy is in doubt.
+    Stale,
+    /// The sequence's cursor does not name its predecessor.
+    Gap,
+    /// The sequence cannot go on in this slot.
+    Broken(Error),
+}
+
+/// What EXEC said.
+pub(crate) enum Exec<'a> {
+    Ran(Frames<'a>),
+    Other(Ending),
+}
+
+pub(crate) struct Judge<'a> {
+    batch: &'a Batch,
+    ledger: &'a mut Ledger,
+    buffer: u32,
+    /// Applies to every operation that gets a reply.
+    pub(crate) is_durable: Option<bool>,
+}
+
+impl<'a> Judge<'a> {
+    /// Every reply that it is shown must lie in `replies`.
+    pub(crate) fn new(batch: &'a Batch, ledger: &'a mut Ledger, replies: &Bytes) -> Self {
+        let buffer = ledger.keep_buffer(replies.clone());
+        Self { batch, ledger, buffer, is_durable: None }
+    }
+
+    /// Judges one command that was sent by itself.
+    #[inline]
+    pub(crate) fn command(&mut self, index: usize, witness: &mut Witness<'_>) -> Ending {
+        match witness.next() {
+            Fate::Answered(reply) => {
+                self.ledger.lines[index].attempts += 1;
+                let finding = self.reply(index, reply);
+                self.ledger.settle(index, finding);
+                match reply.as_error() {
+                    Some(line) if !finding.effects_possible => refused(line),
+                    _ => Ending::Settled,
+                }
+            }
+            fate => self.silence(&Ops::Run(index..index + 1), fate, witness),
+        }
+    }
+
+    /// Judges MULTI, the commands of `range` and EXEC.
+    pub(crate) fn group(&mut self, range: Range<usize>, witness: &mut Witness<'_>) -> Ending {
+        let ops = Ops::Run(range.clone());
+        match self.exec(&ops, false, 0, witness) {
+            Exec::Other(ending) => ending,
+            Exec::Ran(replies) => {
+                self.elements(range, replies);
+                Ending::Settled
+            }
+        }
+    }
+
+    /// Follows a MULTI up to its EXEC, and settles `ops` unless it ran. Inside it are `extra` commands
+    /// of Verdis's own, then the operations, or one script that holds them all.
+    pub(crate) fn exec<'w>(
+        &mut self,
+        ops: &Ops,
+        is_scripted: bool,
+        extra: usize,
+        witness: &mut Witness<'w>,
+    ) -> Exec<'w> {
+        let multi = witness.next();
+        let count = extra + if is_scripted { 1 } else { ops.len() };
+        let queued: Vec<_> = (0..count).map(|_| witness.next()).collect();
+        let exec = witness.next();
+        let own = |position: usize| queued[extra + if is_scripted { 0 } else { position }];
+        for (position, index) in ops.iter().enumerate() {
+            self.ledger.lines[index].attempts += u32::from(!matches!(own(position), Fate::Unsent));
+        }
+        let is_open = matches!(multi, Fate::Answered(reply) if reply.as_error().is_none());
+        let is_guarded = is_open || queued.iter().all(|fate| matches!(fate, Fate::Unsent));
+        let queue_error = queued.iter().find_map(|fate| error_of(*fate));
+
+        let (verdict, group, error, ending) = match exec {
+            _ if !is_open && matches!(multi, Fate::Answered(_)) => {
+                return Exec::Other(self.unwrapped(ops, is_scripted, own, witness));
+            }
+            Fate::Answered(reply) if reply.is_array() && reply.elements().count() == count => {
+                let mut replies = reply.elements();
+                replies.by_ref().take(extra).for_each(drop);
+                return Exec::Ran(replies);
+            }
+            Fate::Answered(reply) if reply.is_nil() => {
+                let error = Error::new(Cause::Aborted, "a watched key was touched");
+                (Verdict::NotRun, Verdict::NotRun, error, Ending::Conflict)
+            }
+            Fate::Answered(reply) => match reply.as_error() {
+                Some(line) => {
+                    let reason = queue_error.unwrap_or_else(|| abort_reason(line));
+                    let code = Failure::known_code(reason);
+                    let error = Error::new(
+                        Cause::Aborted,
+                        format_args!("its group was refused as a whole ({code})"),
+                    );
+                    (Verdict::NotRun, Verdict::Failed, error.with_code(code), refused(reason))
+                }
+                None => (
+                    Verdict::Unknown,
+                    Verdict::Unknown,
+                    Error::unexpected("EXEC"),
+                    Ending::Irregular(Error::unexpected("EXEC")),
+                ),
+            },
+            Fate::Unsent if is_guarded => {
+                (Verdict::NotRun, Verdict::NotRun, witness.error(), Ending::Unsent(witness.error()))
+            }
+            // Without MULTI's answer, commands that left may have run unwrapped.
+            Fate::Unsent | Fate::Lost => {
+                (Verdict::Unknown, Verdict::Unknown, witness.error(), Ending::Lost(witness.error()))
+            }
+        };
+        let evidence = self.ledger.keep_error(error);
+        for (position, index) in ops.iter().enumerate() {
+            let finding = match own(position) {
+                Fate::Unsent => Finding::new(Verdict::NotRun, evidence),
+                fate => error_of(fate)
+                    .map_or(Finding::new(verdict, evidence), |line| self.failure(line, false)),
+            };
+            self.ledger.settle(index, Finding { group: Some(group), ..finding });
+        }
+        Exec::Other(ending)
+    }
+
+    /// MULTI was refused after all, so each command stands by its own reply.
+    fn unwrapped<'w>(
+        &mut self,
+        ops: &Ops,
+        is_scripted: bool,
+        own: impl Fn(usize) -> Fate<'w>,
+        witness: &Witness<'_>,
+    ) -> Ending {
+        let error =
+            Error::new(Cause::Denied, "the server refused MULTI, so the commands ran without it");
+        for (position, index) in ops.iter().enumerate() {
+            let finding = match own(position) {
+                Fate::Answered(reply) if !is_scripted => self.reply(index, reply),
+                Fate::Unsent => {
+                    Finding::new(Verdict::NotRun, self.ledger.keep_error(witness.error()))
+                }
+                _ => Finding::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
+            };
+            self.ledger.settle(index, Finding { group: Some(Verdict::Unmet), ..finding });
+        }
+        Ending::Irregular(error)
+    }
+
+    /// Judges one call of the receipt script that carried `ops`, made as `call`.
+    pub(crate) fn script(&mut self, ops: &Ops, call: &str, witness: &mut Witness<'_>) -> Ending {
+        match witness.next() {
+            Fate::Answered(reply) => {
+                ops.iter().for_each(|index| self.ledger.lines[index].attempts += 1);
+                self.answer(ops, call, Answer::parse(reply))
+            }
+            fate => self.silence(ops, fate, witness),
+        }
+    }
+
+    pub(crate) fn answer(&mut self, ops: &Ops, own_call: &str, answer: Answer<'_>) -> Ending {
+        let was_in_doubt = ops.iter().next().is_some_and(|first| self.ledger.is_in_doubt(first));
+        let (finding, ending) = match answer {
+            Answer::Ran(replies) => return self.stored_replies(ops, replies, false),
+            Answer::Found { replies, call, .. } => {
+                return self.stored_replies(ops, replies, call != own_call);
+            }
+            Answer::Mismatch => {
+                let buffer = self.ledger.keep_buffer(Bytes::from_static(ID_CONFLICT));
+                let finding =
+                    Finding::new(Verdict::Failed, self.ledger.point_at(buffer, ID_CONFLICT));
+                (
+                    Finding { covers_all_attempts: true, group: Some(Verdict::Failed), ..finding },
+                    Ending::Settled,
+                )
+            }
+            Answer::Void => (
+                Finding {
+                    covers_all_attempts: true,
+                    ..self.without_reply(Verdict::NotRun, Cause::Voided.into())
+                },
+                Ending::Settled,
+            ),
+            // A sequence stands still and can go on later, so its operations have not failed.
+            Answer::Refused(line) if self.batch.link.is_some() => (
+                self.without_reply(Verdict::NotRun, Error::refused("the receipt script", line)),
+                refused(line),
+            ),
+            Answer::Refused(line) => (
+                Finding { group: Some(Verdict::Failed), ..self.failure(line, false) },
+                refused(line),
+            ),
+            Answer::Unproven(cause) if was_in_doubt => {
+                (self.without_reply(Verdict::Unknown, cause.into()), Ending::Settled)
+            }
+            Answer::Unproven(cause) => {
+                (self.without_reply(Verdict::NotRun, cause.into()), Ending::Stale)
+            }
+            Answer::Absent => {
+                (self.without_reply(Verdict::NotRun, Cause::EarlierAttempt.into()), Ending::Settled)
+            }
+            Answer::Gap => return Ending::Gap,
+            Answer::Unreadable(error) if !was_in_doubt => {
+                (self.without_reply(Verdict::NotRun, error), Ending::Settled)
+            }
+            Answer::Unreadable(error) | Answer::Obscure(error) => {
+                (self.without_reply(Verdict::Unknown, error), Ending::Settled)
+            }
+        };
+        ops.iter().for_each(|index| self.ledger.settle(index, finding));
+        let error = self.ledger.error(finding.evidence).cloned();
+        match (ending, error) {
+            (Ending::Settled, error)
+                if self.batch.link.is_some()
+                    && error.as_ref().is_none_or(|error| error.cause() != Cause::ReplyNotKept) =>
+            {
+                Ending::Broken(error.unwrap_or_else(|| {
+                    Error::invalid("the sequence holds other commands at this place")
+                }))
+            }
+            (ending, _) => ending,
+        }
+    }
+
+    pub(crate) fn stored_replies(
+        &mut self,
+        ops: &Ops,
+        mut replies: Frames<'_>,
+        is_duplicate: bool,
+    ) -> Ending {
+        let has_receipt = self.batch.link.is_some() || self.batch.once(ops.span().start).is_some();
+        for index in ops.iter() {
+            let reply = replies.next();
+            let finding = match reply {
+                None => {
+                    self.without_reply(Verdict::Unknown, Error::unexpected("the receipt script"))
+                }
+                Some(reply) if is_not_kept(reply) => self.not_kept(index),
+                Some(reply) if is_not_run(reply) => match reply.as_error() {
+                    Some(line) => self.failure(line, false),
+                    None => self.without_reply(Verdict::NotRun, Cause::Aborted.into()),
+                },
+                Some(reply) => self.reply(index, reply),
+            };
+            let group = Some(if reply.is_some_and(is_not_run) {
+                Verdict::Failed
+            } else {
+                Verdict::Confirmed
+            });
+            self.ledger.settle(
+                index,
+                Finding { group, is_duplicate, covers_all_attempts: has_receipt, ..finding },
+            );
+        }
+        Ending::Settled
+    }
+
+    /// The reply was long, so it was neither nil nor an error. That decides most conditions.
+    fn not_kept(&mut self, index: usize) -> Finding {
+        let is_custom = self.batch.note(index).is_some_and(|note| note.condition.is_some());
+        let verdict = match self.batch.ops[index].class.rule {
+            _ if is_custom => Verdict::Unknown,
+            Rule::Always | Rule::NonNil => Verdict::Confirmed,
+            Rule::Nil => Verdict::Unmet,
+            Rule::Positive | Rule::EveryField | Rule::OldValue => Verdict::Unknown,
+        };
+        Finding {
+            is_durable: self.is_durable,
+            ..self.without_reply(verdict, Cause::ReplyNotKept.into())
+        }
+    }
+
+    pub(crate) fn silence(&mut self, ops: &Ops, fate: Fate<'_>, witness: &Witness<'_>) -> Ending {
+        let is_lost = !matches!(fate, Fate::Unsent);
+        ops.iter().for_each(|index| self.ledger.lines[index].attempts += u32::from(is_lost));
+        self.ledger.settle_all(
+            ops.iter(),
+            if is_lost { Verdict::Unknown } else { Verdict::NotRun },
+            witness.error(),
+        );
+        if is_lost { Ending::Lost(witness.error()) } else { Ending::Unsent(witness.error()) }
+    }
+
+    #[inline]
+    fn reply(&mut self, index: usize, reply: Reply<'_>) -> Finding {
+        let op = &self.batch.ops[index];
+        let command = || self.batch.encoded(index..index + 1);
+        if let Some(line) = reply.as_error() {
+            let effects_possible = match op.class.nature {
+                Nature::Script => true,
+                Nature::Partial => !Failure::of_own_step(line).precedes_execution(),
+                _ => false,
+            };
+            return self.failure(line, effects_possible);
+        }
+        if reply.raw() == b"+QUEUED\r\n" && op.class.nature != Nature::Script {
+            return self
+                .without_reply(Verdict::Unknown, Error::unexpected("a command outside MULTI"));
+        }
+        let is_met = match op.note.as_ref().and_then(|note| note.condition.as_ref()) {
+            Some(condition) => condition.is_met(reply),
+            None => op.class.rule == Rule::Always || op.class.rule.is_met(reply, command()),
+        };
+        let verdict = if is_met { Verdict::Confirmed } else { Verdict::Unmet };
+        Finding {
+            is_durable: self.is_durable,
+            ..Finding::new(verdict, self.ledger.point_at(self.buffer, reply.raw()))
+        }
+    }
+
+    fn failure(&self, line: &[u8], effects_possible: bool) -> Finding {
+        Finding {
+            effects_possible,
+            ..Finding::new(Verdict::Failed, self.ledger.point_at(self.buffer, line))
+        }
+    }
+
+    fn without_reply(&mut self, verdict: Verdict, error: Error) -> Finding {
+        Finding::new(verdict, self.ledger.keep_error(error))
+    }
+
+    /// Settles the operations of a group that ran, by the elements of EXEC's reply.
+    pub(crate) fn elements(&mut self, range: Range<usize>, replies: Frames<'_>) {
+        for (index, reply) in range.zip(replies) {
+            let finding = Finding { group: Some(Verdict::Confirmed), ..self.reply(index, reply) };
+            self.ledger.settle(index, finding);
+        }
+    }
+}
+
+fn error_of(fate: Fate<'_>) -> Option<&[u8]> {
+    if let Fate::Answered(reply) = fate { reply.as_error() } else { None }
+}
+
+fn refused(line: &[u8]) -> Ending {
+    Failure::of_own_step(line).refusal().map_or(Ending::Settled, Ending::Refused)
+}
+
+/// When EXEC itself is refused, the server quotes the reason behind its own words.
+fn abort_reason(line: &[u8]) -> &[u8] {
+    line.strip_prefix(b"EXECABORT Transaction discarded because of: ").unwrap_or(line)
+}

@@ -1,0 +1,179 @@
+//! The verdicts of one batch, with their evidence. The one place that keeps doubt sticky.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::Batch;
+use super::builder::Doubt;
+use crate::verdict::{Cause, Error, Failure, Verdict};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Evidence {
+    None,
+    /// A reply frame, or for `Failed` the text of the error, in one of the buffers.
+    Bytes {
+        buffer: u32,
+        start: usize,
+        len: u32,
+    },
+    Error(u32),
+}
+
+/// What one attempt showed about one operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Finding {
+    pub(crate) verdict: Verdict,
+    pub(crate) evidence: Evidence,
+    pub(crate) group: Option<Verdict>,
+    pub(crate) effects_possible: bool,
+    pub(crate) is_duplicate: bool,
+    pub(crate) is_durable: Option<bool>,
+    /// A receipt speaks for every attempt; a reply only for its own.
+    pub(crate) covers_all_attempts: bool,
+}
+
+impl Finding {
+    pub(crate) fn new(verdict: Verdict, evidence: Evidence) -> Self {
+        Self {
+            verdict,
+            evidence,
+            group: None,
+            effects_possible: false,
+            is_duplicate: false,
+            is_durable: None,
+            covers_all_attempts: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Line {
+    pub(crate) finding: Finding,
+    pub(crate) attempts: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ledger {
+    pub(crate) lines: Vec<Line>,
+    buffers: Vec<Bytes>,
+    errors: Vec<Error>,
+    /// By the index of the unit's first operation.
+    pub(crate) doubts: BTreeMap<usize, Doubt>,
+}
+
+impl Ledger {
+    /// Nothing has run, except what an earlier report or process left in doubt.
+    pub(crate) fn new(batch: &Batch) -> Self {
+        let in_doubt = batch.link.as_ref().is_some_and(|link| link.earlier.is_some());
+        let line = |is_unknown: bool, attempts| {
+            let verdict = if is_unknown { Verdict::Unknown } else { Verdict::NotRun };
+            Line { finding: Finding::new(verdict, Evidence::None), attempts }
+        };
+        let mut ledger = Self { lines: vec![line(in_doubt, 0); batch.len()], ..Self::default() };
+        for index in 0..if batch.needs_check { batch.len() } else { 0 } {
+            if let Some(past) = batch.note(index).and_then(|note| note.past.as_ref()) {
+                ledger.lines[index] = line(in_doubt || past.was_unknown, past.attempts);
+                ledger.doubts.extend(past.doubt.clone().map(|doubt| (index, doubt)));
+            }
+        }
+        ledger
+    }
+
+    #[inline]
+    pub(crate) fn settle(&mut self, index: usize, finding: Finding) {
+        let is_decisive = finding.covers_all_attempts
+            || matches!(finding.verdict, Verdict::Confirmed | Verdict::Unknown);
+        self.lines[index].finding = if self.is_in_doubt(index) && !is_decisive {
+            self.still_in_doubt(index, finding)
+        } else {
+            finding
+        };
+    }
+
+    #[cold]
+    fn still_in_doubt(&mut self, index: usize, latest: Finding) -> Finding {
+        let cause = self.error(self.lines[index].finding.evidence).map(Error::cause);
+        let (cause, what) = match (self.error(latest.evidence), self.bytes(latest.evidence)) {
+            (Some(error), _) if error.cause() == Cause::RolledBack => {
+                (Some(error.cause()), error.to_string())
+            }
+            (Some(error), _) => (cause, error.to_string()),
+            (None, Some(line)) if latest.verdict == Verdict::Failed => {
+                (None, Failure::known_code(line).to_owned())
+            }
+            _ => (None, latest.verdict.to_string()),
+        };
+        let message =
+            format!("an earlier attempt may have run, and the latest did not settle it: {what}");
+        let evidence = self.keep_error(Error::new(cause.unwrap_or(Cause::EarlierAttempt), message));
+        Finding::new(Verdict::Unknown, evidence)
+    }
+
+    /// Gives operations a verdict that rests on no reply.
+    pub(crate) fn settle_all(
+        &mut self,
+        indexes: impl Iterator<Item = usize>,
+        verdict: Verdict,
+        error: Error,
+    ) {
+        let finding = Finding::new(verdict, self.keep_error(error));
+        indexes.for_each(|index| self.settle(index, finding));
+    }
+
+    /// Marks every operation as not run because of `error`, which may name the one at fault.
+    pub(crate) fn refuse(&mut self, error: &Error) {
+        let Some(culprit) = error.index().filter(|&index| index < self.lines.len()) else {
+            return self.settle_all(0..self.lines.len(), Verdict::NotRun, error.clone());
+        };
+        let others = Error::new(
+            Cause::Aborted,
+            format_args!("the batch was refused for operation {culprit}: {error}"),
+        );
+        self.settle_all(0..self.lines.len(), Verdict::NotRun, others);
+        self.settle_all(culprit..culprit + 1, Verdict::NotRun, error.clone());
+    }
+
+    #[inline]
+    pub(crate) fn is_in_doubt(&self, index: usize) -> bool {
+        self.lines[index].finding.verdict == Verdict::Unknown
+    }
+
+    pub(crate) fn keep_error(&mut self, error: Error) -> Evidence {
+        // A cut gives thousands of operations the same error.
+        let recent =
+            self.errors.iter().enumerate().rev().take(4).find(|(_, kept)| kept.is_like(&error));
+        let index = recent.map_or(self.errors.len(), |(index, _)| index);
+        if index == self.errors.len() {
+            self.errors.push(error);
+        }
+        u32::try_from(index).map_or(Evidence::None, Evidence::Error)
+    }
+
+    pub(crate) fn keep_buffer(&mut self, bytes: Bytes) -> u32 {
+        self.buffers.push(bytes);
+        u32::try_from(self.buffers.len() - 1).unwrap_or(u32::MAX)
+    }
+
+    /// Evidence for `part`, which must lie inside the buffer with this number.
+    #[inline]
+    pub(crate) fn point_at(&self, buffer: u32, part: &[u8]) -> Evidence {
+        let start = self
+            .buffers
+            .get(buffer as usize)
+            .and_then(|whole| part.as_ptr().addr().checked_sub(whole.as_ptr().addr()));
+        start
+            .zip(u32::try_from(part.len()).ok())
+            .map_or(Evidence::None, |(start, len)| Evidence::Bytes { buffer, start, len })
+    }
+
+    pub(crate) fn bytes(&self, evidence: Evidence) -> Option<&[u8]> {
+        let Evidence::Bytes { buffer, start, len } = evidence else { return None };
+        self.buffers.get(buffer as usize)?.get(start..start + len as usize)
+    }
+
+    pub(crate) fn error(&self, evidence: Evidence) -> Option<&Error> {
+        let Evidence::Error(index) = evidence else { return None };
+        self.errors.get(index as usize)
+    }
+}

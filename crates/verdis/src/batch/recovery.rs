@@ -1,0 +1,239 @@
+//! Decides what may be sent again after a round of setbacks. No I/O.
+//!
+//! Two rules shape it. Nothing in doubt is resent unless a receipt or the caller makes that harmless.
+//! And nothing is sent where it could overtake, or fall behind, another command on its keys.
+
+use std::collections::{HashMap, HashSet};
+
+/// A batch's number in its stream, and an operation's index in it.
+pub(super) type Position = (u64, usize);
+
+/// The keys that a unit touches. `None` stands for all of them.
+pub(super) type Footprint<'a> = Option<Vec<&'a [u8]>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Plain,
+    SafeToResend,
+    Once,
+    /// The server itself keeps a sequence in order.
+    Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    Lost,
+    /// `is_clean` if nothing of its batch had gone over that connection.
+    Unsent {
+        is_clean: bool,
+    },
+    Refused,
+    Gap,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Case<'a> {
+    pub(super) position: Position,
+    pub(super) kind: Kind,
+    pub(super) trouble: Trouble,
+    pub(super) is_in_doubt: bool,
+    /// The budget allows another attempt, and the error is one that can pass.
+    pub(super) may_retry: bool,
+    pub(super) slot: u16,
+    pub(super) keys: Footprint<'a>,
+    /// Tells apart the nodes that retries would go to.
+    pub(super) destination: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Decision {
+    Resend,
+    /// Read its receipt, and run nothing.
+    Look,
+    /// Decide again after the next round.
+    Hold,
+    GiveUp,
+}
+
+/// The last position at which each key was, or may have been, used.
+#[derive(Debug, Default)]
+pub(super) struct Usage<'a> {
+    by_key: HashMap<&'a [u8], Position>,
+    of_all: Option<Position>,
+    of_any: Option<Position>,
+}
+
+impl<'a> Usage<'a> {
+    pub(super) fn add(&mut self, keys: &Footprint<'a>, position: Position) {
+        self.of_any = self.of_any.max(Some(position));
+        match keys {
+            None => self.of_all = self.of_all.max(Some(position)),
+            Some(keys) => keys.iter().for_each(|key| {
+                self.by_key
+                    .entry(key)
+                    .and_modify(|last| *last = position.max(*last))
+                    .or_insert(position);
+            }),
+        }
+    }
+
+    fn last(&self, keys: &Footprint<'_>) -> Option<Position> {
+        let Some(keys) = keys else { return self.of_any };
+        keys.iter().filter_map(|key| self.by_key.get(key).copied()).max().max(self.of_all)
+    }
+}
+
+/// `cases` are in order of position, and `ran` has the operations around them that ran or may have.
+/// On a Cluster order holds per key; elsewhere it holds for the whole stream.
+pub(super) fn plan<'a>(cases: &[Case<'a>], mut ran: Usage<'a>, is_cluster: bool) -> Vec<Decision> {
+    for case in cases.iter().filter(|case| case.trouble == Trouble::Lost) {
+        ran.add(&case.keys, case.position);
+    }
+    let mut plan = Plan { ran, is_cluster, ..Plan::default() };
+    cases.iter().map(|case| plan.next(case)).collect()
+}
+
+#[derive(Default)]
+struct Plan<'a> {
+    ran: Usage<'a>,
+    is_cluster: bool,
+    /// Units that were left in doubt and may still arrive.
+    adrift: Usage<'a>,
+    cut_slots: HashSet<u16>,
+    broken_slots: HashSet<u16>,
+    retried_slots: HashSet<u16>,
+    /// Where each key's retries go in this round; `None` once one of them is held.
+    destinations: HashMap<&'a [u8], Option<usize>>,
+}
+
+impl<'a> Plan<'a> {
+    fn next(&mut self, case: &Case<'a>) -> Decision {
+        let mut decision = self.decide(case);
+        if decision == Decision::Resend && self.is_cluster && case.kind != Kind::Link {
+            let keys = || case.keys.iter().flatten();
+            if keys().any(|key| {
+                self.destinations.get(key).is_some_and(|to| *to != Some(case.destination))
+            }) {
+                decision = Decision::Hold;
+            }
+            let destination = (decision == Decision::Resend).then_some(case.destination);
+            self.destinations.extend(keys().map(|key| (*key, destination)));
+        }
+        if case.trouble == Trouble::Lost {
+            self.cut_slots.insert(case.slot);
+        }
+        match decision {
+            Decision::Resend | Decision::Hold => _ = self.retried_slots.insert(case.slot),
+            Decision::Look | Decision::GiveUp => {
+                if case.is_in_doubt {
+                    self.adrift.add(&case.keys, case.position);
+                }
+                if case.trouble != Trouble::Refused {
+                    self.broken_slots.insert(case.slot);
+                }
+            }
+        }
+        decision
+    }
+
+    fn decide(&self, case: &Case<'a>) -> Decision {
+        if !case.may_retry {
+            return Decision::GiveUp;
+        }
+        let keeps_order = match (case.kind, case.trouble) {
+            (_, Trouble::Gap) => self.retried_slots.contains(&case.slot),
+            (Kind::Link, _) => true,
+            _ if self.adrift.last(&case.keys).is_some() => false,
+            (_, Trouble::Refused) => {
+                let scope = if self.is_cluster { &case.keys } else { &None };
+                self.ran.last(scope).is_none_or(|last| last < case.position)
+            }
+            (Kind::Plain, Trouble::Lost) => false,
+            (Kind::Plain, Trouble::Unsent { is_clean }) => {
+                is_clean
+                    && !self.cut_slots.contains(&case.slot)
+                    && !self.broken_slots.contains(&case.slot)
+            }
+            _ => case.is_in_doubt || !self.broken_slots.contains(&case.slot),
+        };
+        match (keeps_order, case.kind) {
+            (true, _) => Decision::Resend,
+            (false, Kind::Once) if case.is_in_doubt => Decision::Look,
+            (false, _) => Decision::GiveUp,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Decision::{GiveUp, Hold, Look, Resend};
+    use super::*;
+
+    const UNSENT: Trouble = Trouble::Unsent { is_clean: false };
+
+    fn cases(rows: &[(Kind, Trouble, &'static str)]) -> Vec<Case<'static>> {
+        let case =
+            |(index, &(kind, trouble, keys)): (usize, &(Kind, Trouble, &'static str))| Case {
+                position: (0, index),
+                kind,
+                trouble,
+                is_in_doubt: trouble == Trouble::Lost,
+                may_retry: true,
+                slot: 0,
+                keys: Some(keys.as_bytes().chunks(1).collect()),
+                destination: 0,
+            };
+        rows.iter().enumerate().map(case).collect()
+    }
+
+    #[test]
+    fn once_operations_never_overtake_a_plain_one_in_doubt() {
+        let cases = cases(&[
+            (Kind::Once, Trouble::Lost, "a"),
+            (Kind::Plain, Trouble::Lost, "a"),
+            (Kind::Once, Trouble::Lost, "ab"),
+            (Kind::Once, Trouble::Lost, "b"),
+            (Kind::Once, Trouble::Lost, "c"),
+            (Kind::Once, UNSENT, "d"),
+        ]);
+        assert_eq!(
+            plan(&cases, Usage::default(), false),
+            [Resend, GiveUp, Look, Look, Resend, GiveUp]
+        );
+    }
+
+    #[test]
+    fn a_cut_ends_the_batch_at_its_first_plain_operation() {
+        let cases = cases(&[
+            (Kind::Once, UNSENT, "a"),
+            (Kind::Plain, UNSENT, "b"),
+            (Kind::Once, UNSENT, "c"),
+        ]);
+        assert_eq!(plan(&cases, Usage::default(), false), [Resend, GiveUp, GiveUp]);
+    }
+
+    #[test]
+    fn a_refused_operation_never_falls_behind_a_later_one() {
+        let cases =
+            cases(&[(Kind::Once, Trouble::Refused, "ab"), (Kind::Once, Trouble::Refused, "c")]);
+        let ran = || {
+            let mut ran = Usage::default();
+            ran.add(&Some(vec![b"a"]), (0, 2));
+            ran
+        };
+        assert_eq!(plan(&cases, ran(), true), [GiveUp, Resend]);
+        assert_eq!(plan(&cases, ran(), false), [GiveUp, GiveUp]);
+    }
+
+    #[test]
+    fn one_key_is_never_retried_on_two_nodes_at_once() {
+        let mut cases = cases(&[
+            (Kind::Plain, Trouble::Refused, "ab"),
+            (Kind::Plain, Trouble::Refused, "a"),
+            (Kind::Plain, Trouble::Refused, "a"),
+            (Kind::Plain, Trouble::Refused, "b"),
+        ]);
+        cases[1].destination = 1;
+        assert_eq!(plan(&cases, Usage::default(), true), [Resend, Hold, Hold, Resend]);
+    }
+}

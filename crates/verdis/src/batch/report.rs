@@ -1,0 +1,148 @@
+//! What became of a batch.
+
+use std::fmt;
+
+use redis::{FromRedisValue, Value};
+
+use super::{Batch, Ledger, Operation};
+use crate::verdict::{Cause, Error, Verdict};
+
+/// One verdict per operation, in the batch's order.
+///
+/// `Debug` shows no keys or values.
+#[derive(Clone)]
+#[must_use = "operations may have failed or be unknown"]
+pub struct Report {
+    id: u64,
+    pub(super) batch: Batch,
+    pub(super) ledger: Ledger,
+}
+
+impl Report {
+    pub(crate) fn new(id: u64, batch: Batch, ledger: Ledger) -> Self {
+        Self { id, batch, ledger }
+    }
+
+    pub(crate) fn settle_again(mut self, settle: impl FnOnce(&Batch, &mut Ledger)) -> Self {
+        settle(&self.batch, &mut self.ledger);
+        self
+    }
+
+    /// The batch's id in log records.
+    #[must_use]
+    pub fn id(&self) -> String {
+        format!("{:016x}", self.id)
+    }
+
+    /// The number of operations.
+    #[must_use]
+    pub fn len(&self) -> usize {
+        self.batch.len()
+    }
+
+    /// Whether there are no operations.
+    #[must_use]
+    pub fn is_empty(&self) -> bool {
+        self.batch.is_empty()
+    }
+
+    /// The operation at `index`.
+    #[must_use]
+    pub fn get(&self, index: usize) -> Option<Operation<'_>> {
+        (index < self.len()).then_some(Operation { report: self, index })
+    }
+
+    /// The operations, in order.
+    pub fn iter(&self) -> Operations<'_> {
+        Operations { report: self, indexes: 0..self.len() }
+    }
+
+    /// How many operations have this verdict.
+    #[must_use]
+    pub fn count(&self, verdict: Verdict) -> usize {
+        self.ledger.lines.iter().filter(|line| line.finding.verdict == verdict).count()
+    }
+
+    /// The report itself, if every operation is `Confirmed`.
+    ///
+    /// # Errors
+    /// For the first `Unknown` operation if there is one, since that matters most; otherwise for
+    /// the first that is not confirmed. Operations around it may have applied.
+    pub fn into_result(self) -> Result<Self, Error> {
+        self.first_error(|verdict| verdict == Verdict::Confirmed).map_or(Ok(self), Err)
+    }
+
+    /// Converts all replies as redis-rs's `query` would: into a tuple or list, or for a batch made
+    /// from one `Cmd`, into that reply. An `Unmet` reply is a value here, such as `None`.
+    ///
+    /// # Errors
+    /// As [`into_result`](Self::into_result) for operations without a normal reply, and if the
+    /// replies do not fit `T`.
+    pub fn decode<T: FromRedisValue>(&self) -> Result<T, Error> {
+        if let Some(error) =
+            self.first_error(|verdict| matches!(verdict, Verdict::Confirmed | Verdict::Unmet))
+        {
+            return Err(error);
+        }
+        if self.batch.is_lone_command {
+            return Operation { report: self, index: 0 }.decode();
+        }
+        let values = self.iter().map(|op| op.decode()).collect::<Result<_, _>>()?;
+        T::from_redis_value(Value::Array(values)).map_err(|_| mismatch::<T>())
+    }
+
+    fn first_error(&self, is_fine: impl Fn(Verdict) -> bool) -> Option<Error> {
+        let first = self.ledger.lines.iter().position(|line| !is_fine(line.finding.verdict))?;
+        let rest = || self.iter().skip(first).filter(|op| !is_fine(op.verdict()));
+        // An operation that only shares its neighbour's fate explains nothing.
+        let unknown = rest().find(|op| op.verdict() == Verdict::Unknown);
+        let culprit = unknown.or_else(|| rest().find(|op| op.cause() != Some(Cause::Aborted)));
+        culprit.or_else(|| rest().next())?.to_error()
+    }
+}
+
+/// redis-rs's own message quotes the value.
+pub(super) fn mismatch<T>() -> Error {
+    Error::invalid(format_args!("the reply does not convert to {}", std::any::type_name::<T>()))
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self).finish()
+    }
+}
+
+impl<'a> IntoIterator for &'a Report {
+    type Item = Operation<'a>;
+    type IntoIter = Operations<'a>;
+
+    fn into_iter(self) -> Operations<'a> {
+        self.iter()
+    }
+}
+
+/// The operations of a [`Report`], in order.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Operations<'a> {
+    report: &'a Report,
+    indexes: std::ops::Range<usize>,
+}
+
+impl<'a> Iterator for Operations<'a> {
+    type Item = Operation<'a>;
+
+    fn next(&mut self) -> Option<Operation<'a>> {
+        self.nth(0)
+    }
+
+    fn nth(&mut self, skipped: usize) -> Option<Operation<'a>> {
+        Some(Operation { report: self.report, index: self.indexes.nth(skipped)? })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.indexes.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Operations<'_> {}

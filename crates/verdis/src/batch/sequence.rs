@@ -1,0 +1,216 @@
+//! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{Batch, Ops};
+use crate::connection::Request;
+use crate::context::Context;
+use crate::receipt::Guard;
+use crate::resp::integer;
+use crate::verdict::{Cause, Error};
+
+/// A batch's place in a sequence.
+pub(crate) struct Link {
+    pub(crate) name: Arc<str>,
+    pub(crate) number: u64,
+    pub(crate) release: u64,
+    pub(crate) len: usize,
+    pub(crate) parts: Vec<Part>,
+    /// Set if an earlier process may have sent it.
+    pub(crate) earlier: Option<Arc<Guard>>,
+}
+
+/// The operations of one slot, and the last batch before this one that had any there.
+pub(crate) struct Part {
+    pub(crate) slot: u16,
+    pub(crate) previous: u64,
+    pub(crate) ops: Ops,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ticket {
+    v: u32,
+    name: String,
+    guard: Guard,
+}
+
+/// Makes a long run of batches apply exactly once and in order, through cuts and crashes.
+///
+/// Each batch applies only when the server's cursor names its predecessor. The server keeps the
+/// replies of batches until they are [released](Self::release), so its memory stays bounded. On a
+/// Cluster there is one cursor per slot, and order holds per slot.
+///
+/// Store the [`ticket`](Self::ticket) before sending anything, and note each batch before you send
+/// it. After a crash, [resume](crate::Client::resume_sequence) and go through the same batches from
+/// the first: [`skip`](Self::skip) those whose reports you have, and
+/// [`append_again`](Self::append_again) those that may have been sent.
+///
+/// Dropping one of its futures leaves the sequence as it was.
+pub struct Sequence {
+    context: Arc<Context>,
+    name: Arc<str>,
+    guard: Arc<Guard>,
+    len: u64,
+    released: u64,
+    heads: HashMap<u16, u64>,
+    /// The server's cursors, as first read.
+    cursors: HashMap<u16, u64>,
+}
+
+impl Sequence {
+    pub(crate) async fn begin(context: Arc<Context>) -> Result<Self, Error> {
+        let topology = &context.topology;
+        let routes = topology.routes().await?;
+        let mut marks = Vec::new();
+        for node in routes.masters() {
+            marks.push(
+                crate::topology::briefly(|| async {
+                    node.shared(topology.default_database()).await?.mark().await
+                })
+                .await?,
+            );
+        }
+        let guard = Guard::new(&context.receipts, marks.iter().map(|mark| &**mark));
+        let name = format!("{:016x}", context.ids.next());
+        Ok(Self::new(context, &name, guard))
+    }
+
+    pub(crate) fn resume(context: Arc<Context>, ticket: &str) -> Result<Self, Error> {
+        match serde_json::from_str(ticket) {
+            Ok(Ticket { v: 1, name, guard }) => Ok(Self::new(context, &name, guard)),
+            _ => Err(Error::new(
+                Cause::Unsupported,
+                "the sequence's ticket is damaged, or from a newer Verdis",
+            )),
+        }
+    }
+
+    fn new(context: Arc<Context>, name: &str, guard: Guard) -> Self {
+        Self {
+            context,
+            name: name.into(),
+            guard: Arc::new(guard),
+            len: 0,
+            released: 0,
+            heads: HashMap::new(),
+            cursors: HashMap::new(),
+        }
+    }
+
+    /// Text from which another process can resume this sequence. It holds no keys or values.
+    #[must_use]
+    pub fn ticket(&self) -> String {
+        let ticket = Ticket { v: 1, name: self.name.to_string(), guard: Guard::clone(&self.guard) };
+        serde_json::to_string(&ticket).unwrap_or_default()
+    }
+
+    /// Makes `batch` the next of the sequence. Send it unchanged, through one
+    /// [`BatchStream`](crate::BatchStream) with the others. Its `once` ids count as labels.
+    ///
+    /// # Errors
+    /// If a command cannot run under a receipt, or the server cannot be asked for its keys.
+    pub async fn append(&mut self, batch: &mut Batch) -> Result<(), Error> {
+        self.link(batch, None).await
+    }
+
+    /// As [`append`](Self::append), for a batch that an earlier process may have sent.
+    ///
+    /// # Errors
+    /// As [`append`](Self::append).
+    pub async fn append_again(&mut self, batch: &mut Batch) -> Result<(), Error> {
+        self.link(batch, Some(self.guard.clone())).await
+    }
+
+    /// Passes over a batch that applied earlier, and returns the indexes of its operations that the
+    /// server has no record of. There are some only after a failover lost writes, or if the cursor
+    /// has expired or was deleted.
+    ///
+    /// # Errors
+    /// If the server cannot be asked.
+    pub async fn skip(&mut self, batch: &Batch) -> Result<Vec<usize>, Error> {
+        let parts = self.split(batch).await?;
+        let unread =
+            parts.iter().map(|part| part.slot).filter(|slot| !self.cursors.contains_key(slot));
+        let cursors = try_join_all(unread.map(|slot| self.read_cursor(slot))).await?;
+        self.cursors.extend(cursors);
+        self.advance(&parts);
+        let behind = parts.iter().filter(|part| self.cursors.get(&part.slot) < Some(&self.len));
+        let mut missing: Vec<_> = behind.flat_map(|part| part.ops.iter()).collect();
+        missing.sort_unstable();
+        Ok(missing)
+    }
+
+    /// Lets the server drop the replies of the first `batches` batches, once you have stored their
+    /// reports. It takes effect with the next batch that is appended.
+    pub fn release(&mut self, batches: u64) {
+        self.released = batches.min(self.len);
+    }
+
+    async fn link(&mut self, batch: &mut Batch, earlier: Option<Arc<Guard>>) -> Result<(), Error> {
+        batch.link = None;
+        batch.check_scriptable()?;
+        let parts = self.split(batch).await?;
+        self.advance(&parts);
+        let link = Link {
+            name: self.name.clone(),
+            number: self.len,
+            release: self.released,
+            len: batch.len(),
+            parts,
+            earlier,
+        };
+        batch.link = Some(Arc::new(link));
+        Ok(())
+    }
+
+    fn advance(&mut self, parts: &[Part]) {
+        self.len += 1;
+        self.heads.extend(parts.iter().map(|part| (part.slot, self.len)));
+    }
+
+    async fn split(&self, batch: &Batch) -> Result<Vec<Part>, Error> {
+        let part =
+            |slot, ops| Part { slot, previous: self.heads.get(&slot).copied().unwrap_or(0), ops };
+        let topology = &self.context.topology;
+        let routes = topology.routes().await?;
+        if !routes.is_cluster() {
+            return Ok(Vec::from_iter(
+                (!batch.is_empty()).then(|| part(0, Ops::Run(0..batch.len()))),
+            ));
+        }
+        let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;
+        let mut by_slot = BTreeMap::<u16, Vec<usize>>::new();
+        let mut start = 0;
+        while start < batch.len() {
+            let unit = batch.unit(start);
+            start = unit.end;
+            by_slot.entry(batch.slot(unit.clone(), &keys, &routes)).or_default().extend(unit);
+        }
+        Ok(by_slot.into_iter().map(|(slot, list)| part(slot, Ops::List(list.into()))).collect())
+    }
+
+    async fn read_cursor(&self, slot: u16) -> Result<(u16, u64), Error> {
+        let topology = &self.context.topology;
+        let key = self.context.receipts.cursor_key(topology.routes().await?.tag(slot), &self.name);
+        let request = Request::of([b"HGET", key.as_slice(), b"position"]);
+        let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
+        let position = Error::check("HGET of the cursor", delivery.replies().next())?
+            .as_bytes()
+            .and_then(integer);
+        Ok((slot, position.and_then(|position| u64::try_from(position).ok()).unwrap_or(0)))
+    }
+}
+
+impl fmt::Debug for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sequence")
+            .field("name", &self.name)
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! The async front door.
+
+mod builder;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::ClientBuilder;
+use redis::IntoConnectionInfo;
+
+use crate::audit::AuditRecord;
+use crate::batch::{Batch, BatchStream, Engine, Operation, Report, Running, Sequence, check_on};
+use crate::context::Context;
+use crate::receipt::{Receipt, ReceiptId};
+use crate::transaction::Transaction;
+use crate::verdict::{Error, Redactor};
+
+/// A client for a standalone server, a Sentinel's master or a Cluster. It needs a Tokio runtime.
+///
+/// Clones are cheap and share their connections. Unless a method says otherwise, dropping its future
+/// has no effect on the server.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) context: Arc<Context>,
+}
+
+impl Client {
+    /// Connects with default settings. `url` is anything that redis-rs takes, such as
+    /// `redis://user:password@host:6379/0`, `rediss://host` or `unix:///run/redis.sock`.
+    /// A Cluster is detected from any of its nodes.
+    ///
+    /// # Errors
+    /// If the URL is invalid, the server cannot be reached, or it refuses the login or database.
+    pub async fn connect(url: impl IntoConnectionInfo) -> Result<Self, Error> {
+        Self::builder(url).connect().await
+    }
+
+    /// Starts the settings for a client of `url`.
+    pub fn builder(url: impl IntoConnectionInfo) -> ClientBuilder {
+        ClientBuilder::new(url)
+    }
+
+    /// Sends a [`Batch`], or a redis-rs `Pipeline` or `Cmd`, and reports a verdict per operation.
+    ///
+    /// If a command must not be sent (see [`Batch::check`]), nothing of the batch is.
+    ///
+    /// Dropping the future withdraws the commands that have not started to leave. One that has, or
+    /// its whole group, is finished and may run. Its log record then says `unknown`.
+    pub fn run(&self, batch: impl Into<Batch>) -> Running {
+        Running::new(self.context.clone(), batch.into())
+    }
+
+    /// Opens a stream for more operations than should be in memory at once.
+    #[must_use]
+    pub fn stream(&self) -> BatchStream {
+        BatchStream(Engine::new(self.context.clone()))
+    }
+
+    /// Checks a batch as [`run`](Self::run) would, and sends none of it. Beyond [`Batch::check`], this
+    /// finds commands that cannot be audited, and keyless ones on a Cluster.
+    ///
+    /// # Errors
+    /// With [`Error::index`] for a refused command, and without if the server cannot be asked.
+    pub async fn check(&self, batch: &Batch) -> Result<(), Error> {
+        batch.check()?;
+        let topology = &self.context.topology;
+        let (is_cluster, is_audited) =
+            (self.is_cluster().await?, batch.actor.is_some() || self.context.actor.is_some());
+        if !is_cluster && !is_audited {
+            return Ok(());
+        }
+        check_on(
+            batch,
+            &topology.key_map(batch.len(), |index| batch.command(index)).await?,
+            is_cluster,
+            is_audited,
+        )
+    }
+
+    /// Whether the server is part of a Cluster.
+    ///
+    /// # Errors
+    /// If the client is not yet connected, and cannot connect.
+    pub async fn is_cluster(&self) -> Result<bool, Error> {
+        Ok(self.context.topology.routes().await?.is_cluster())
+    }
+
+    /// The `host:port` or socket path of every node that the client knows by now: those it was given,
+    /// and once it is connected to a Cluster, all others. Empty behind Sentinel.
+    #[must_use]
+    pub fn addresses(&self) -> Vec<String> {
+        self.context.topology.addresses()
+    }
+
+    /// Opens the connection that batches with this [`Batch::database`] use.
+    ///
+    /// # Errors
+    /// With [`Cause::Denied`](crate::Cause::Denied) if the server refuses the SELECT.
+    pub async fn check_database(&self, database: i64) -> Result<(), Error> {
+        let routes = self.context.topology.routes().await?;
+        crate::topology::briefly(|| routes.owner(0).shared(database)).await.map(drop)
+    }
+
+    /// Starts an optimistic transaction that watches `keys`, and any key that it goes on to read.
+    pub fn transaction(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Transaction {
+        Transaction::new(self.context.clone(), keys)
+    }
+
+    /// Looks up the receipt of an operation id, and runs nothing.
+    ///
+    /// `None` does not prove that it never ran: it may still be on its way, or its receipt may be gone.
+    ///
+    /// # Errors
+    /// If the server cannot be asked, or the receipt is of a newer format.
+    pub async fn receipt(&self, id: impl Into<ReceiptId>) -> Result<Option<Receipt>, Error> {
+        self.context.receipts.look_up(&self.context.topology, &id.into()).await
+    }
+
+    /// Settles an `Unknown` once-operation without running it. The new report covers the operation or
+    /// its group: with its replies if it ran, or as `NotRun` with its id blocked so that it never
+    /// will. It stays `Unknown` if the server cannot be reached or a missing receipt is no proof.
+    ///
+    /// If the future is dropped, the id may or may not be blocked.
+    ///
+    /// # Errors
+    /// If the operation is not `Unknown`, or has no `once` id.
+    pub async fn void(&self, operation: Operation<'_>) -> Result<Report, Error> {
+        Ok(self.run(operation.void_batch()?).await)
+    }
+
+    /// Blocks an id that has no receipt, and returns the receipt that it has afterwards.
+    ///
+    /// [`ReceiptState::Voided`](crate::ReceiptState::Voided) says only that there was none and that
+    /// the id is blocked until this one expires. If the future is dropped, it may or may not be.
+    ///
+    /// # Errors
+    /// If the server cannot be asked, or refuses the write.
+    pub async fn void_id(&self, id: impl Into<ReceiptId>) -> Result<Receipt, Error> {
+        let call = format!("{:016x}", self.context.ids.next());
+        self.context.receipts.void(&self.context.topology, &id.into(), &call).await
+    }
+
+    /// Starts a sequence of batches that apply exactly once and in order. It writes nothing yet.
+    ///
+    /// # Errors
+    /// If a master cannot be reached.
+    pub async fn sequence(&self) -> Result<Sequence, Error> {
+        Sequence::begin(self.context.clone()).await
+    }
+
+    /// Takes up the sequence of this [`Sequence::ticket`], at its first batch.
+    ///
+    /// # Errors
+    /// If the ticket is damaged or of a newer format.
+    pub fn resume_sequence(&self, ticket: &str) -> Result<Sequence, Error> {
+        Sequence::resume(self.context.clone(), ticket)
+    }
+
+    /// The audit trail of `key`, oldest record first.
+    ///
+    /// # Errors
+    /// If the server cannot be asked, or a record is of a newer format.
+    pub async fn audit_trail(&self, key: impl AsRef<[u8]>) -> Result<Vec<AuditRecord>, Error> {
+        self.context.audit.read(&self.context.topology, key.as_ref()).await
+    }
+
+    /// Describes commands as this client's log records do. It loads the server's command table if it
+    /// can, and does without if not.
+    pub async fn redactor(&self) -> Redactor {
+        if self.context.topology.is_table_worth_asking_for() {
+            _ = self.context.topology.table().await;
+        }
+        self.context.redactor()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,208 @@
+//! The task that moves bytes between one socket and its [`InFlight`] accounting.
+
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, Sleep};
+
+use super::in_flight::{Entry, InFlight};
+use super::socket::Socket;
+use super::{RawConnection, Settings, after};
+use crate::verdict::{Cause, Error};
+
+const READ_BYTES: usize = 64 << 10;
+const SLICES_PER_WRITE: usize = 128;
+/// A socket that spoke this recently is not idle, and is spared a system call.
+const IDLE_AFTER: Duration = Duration::from_micros(50);
+
+pub(super) struct Driver {
+    socket: Socket,
+    buffer: BytesMut,
+    flight: InFlight,
+    queue: UnboundedReceiver<Entry>,
+    ended: Arc<OnceLock<Error>>,
+    timeout: Duration,
+    timer: Pin<Box<Sleep>>,
+    /// The last sign of life, or the moment when waiting for one began.
+    quiet_since: Instant,
+    last_read: Instant,
+    needs_flush: bool,
+    /// After a failed write, replies may still be readable.
+    write_error: Option<Error>,
+}
+
+impl Driver {
+    pub(super) fn new(
+        raw: RawConnection,
+        settings: &Settings,
+        queue: UnboundedReceiver<Entry>,
+        ended: Arc<OnceLock<Error>>,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            socket: raw.socket,
+            buffer: raw.buffer,
+            flight: InFlight::new(settings.window, settings.max_reply_bytes),
+            queue,
+            ended,
+            timeout: settings.timeout,
+            timer: Box::pin(tokio::time::sleep_until(now)),
+            quiet_since: now,
+            last_read: now,
+            needs_flush: false,
+            write_error: None,
+        }
+    }
+
+    /// Does all that can be done now. `Err` ends the connection.
+    fn turn(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
+        let now = Instant::now();
+        if self.flight.patience().is_none() {
+            self.quiet_since = now;
+        }
+        let is_orphaned = loop {
+            match self.queue.poll_recv(context) {
+                Poll::Ready(Some(entry)) => self.flight.push(entry),
+                Poll::Ready(None) => break true,
+                Poll::Pending => break false,
+            }
+        };
+        self.read(context, now)?;
+        if self.write_error.is_none() {
+            self.write(context, now)?;
+        }
+        if is_orphaned && !self.needs_flush && !self.flight.wants_to_write() {
+            return Err(Cause::Cancelled.into());
+        }
+        self.watch_silence(context)
+    }
+
+    fn read(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Error> {
+        loop {
+            if self.buffer.capacity() - self.buffer.len() < READ_BYTES / 16 {
+                self.buffer.reserve(READ_BYTES.max(self.buffer.len()));
+            }
+            match pin!(self.socket.read_buf(&mut self.buffer)).poll(context) {
+                Poll::Pending => return Ok(()),
+                Poll::Ready(Ok(0)) => return Err(Cause::Closed.into()),
+                Poll::Ready(Err(error)) => return Err(closed(&error)),
+                Poll::Ready(Ok(_)) => {
+                    (self.quiet_since, self.last_read) = (now, now);
+                    self.flight.received(&mut self.buffer, now)?;
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Error> {
+        while self.flight.wants_to_write() {
+            // The runtime may not have seen the server close an idle socket yet. If anything is
+            // readable, the pending read gets it first.
+            if self.flight.is_idle() && now - self.last_read > IDLE_AFTER && self.socket.has_news()
+            {
+                return Ok(());
+            }
+            let was_waiting = self.flight.is_reply_due();
+            let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+            let result = match self.flight.claim(&mut slices) {
+                0 => None,
+                used => {
+                    Some(Pin::new(&mut self.socket).poll_write_vectored(context, &slices[..used]))
+                }
+            };
+            self.flight.wrote(if let Some(Poll::Ready(Ok(bytes))) = result { bytes } else { 0 });
+            match result {
+                None => self.flight.received(&mut self.buffer, now)?,
+                Some(Poll::Pending) => break,
+                Some(Poll::Ready(Ok(0))) => {
+                    return self.stop_writing(&io::ErrorKind::WriteZero.into());
+                }
+                Some(Poll::Ready(Err(error))) => return self.stop_writing(&error),
+                Some(Poll::Ready(Ok(_))) => {
+                    self.needs_flush = true;
+                    // Filling a kernel buffer is no sign of life while a reply is due.
+                    if !was_waiting {
+                        self.quiet_since = now;
+                    }
+                }
+            }
+        }
+        if self.needs_flush {
+            match Pin::new(&mut self.socket).poll_flush(context) {
+                Poll::Ready(Ok(())) => self.needs_flush = false,
+                Poll::Ready(Err(error)) => return self.stop_writing(&error),
+                Poll::Pending => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn stop_writing(&mut self, error: &io::Error) -> Result<(), Error> {
+        let error = closed(error);
+        if !self.flight.is_reply_due() {
+            return Err(error);
+        }
+        self.ended.get_or_init(|| error.clone());
+        self.write_error = Some(error);
+        Ok(())
+    }
+
+    fn watch_silence(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
+        let Some(patience) = self.flight.patience() else { return Ok(()) };
+        let deadline = after(self.quiet_since, self.timeout.saturating_add(patience));
+        // The timer is left alone while the deadline only moves away, which is nearly always.
+        if deadline < self.timer.deadline() {
+            self.timer.as_mut().reset(deadline);
+        }
+        while self.timer.as_mut().poll(context).is_ready() {
+            if self.timer.deadline() < deadline {
+                self.timer.as_mut().reset(deadline);
+            } else if self.socket.has_news() {
+                // This process was the silent one; the pending read will wake the task.
+                break;
+            } else {
+                let message = format!("the server was silent for {:?}", self.timeout);
+                return Err(self
+                    .write_error
+                    .take()
+                    .unwrap_or_else(|| Error::new(Cause::Timeout, message)));
+            }
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, error: Error) {
+        let error = self.ended.get_or_init(|| error);
+        self.flight.close(&mut self.buffer, error);
+        self.queue.close();
+        while let Ok(mut entry) = self.queue.try_recv() {
+            entry.deliver(Bytes::new(), Some(error.clone()));
+        }
+    }
+}
+
+impl Future for Driver {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let Err(error) = self.turn(context) else { return Poll::Pending };
+        self.end(error);
+        Poll::Ready(())
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.end(Error::new(Cause::Closed, "the runtime that drove the connection has ended"));
+    }
+}
+
+pub(super) fn closed(error: &io::Error) -> Error {
+    Error::new(Cause::Closed, format_args!("the connection was closed: {error}"))
+}

@@ -1,0 +1,271 @@
+//! Which bytes have left and which replies are due: the evidence behind every verdict.
+//!
+//! A pure state machine. The driver feeds it writes, reads and the end of the connection.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::time::Instant;
+
+use super::ticket::Ticket;
+use super::{Delivery, Pending, Segment, Window, lock};
+use crate::resp::{Frames, Scanner};
+use crate::verdict::{Cause, Error};
+
+/// Pushes wait for the next reply to carry them, but not without bound.
+const MAX_WAITING_PUSH_BYTES: usize = 16 << 20;
+
+const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
+const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
+const DISCARD: &[u8] = b"*1\r\n$7\r\nDISCARD\r\n";
+const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+
+#[derive(Debug)]
+pub(super) struct Entry {
+    segment: Segment,
+    load: Window,
+    ticket: Option<Arc<Mutex<Ticket>>>,
+    written: usize,
+    /// Commands whose last byte was written, and the offset at which they end.
+    sent: usize,
+    sent_bytes: usize,
+    next_command: Scanner,
+    answered: usize,
+    cut_short: bool,
+    pushes: Vec<(usize, Instant)>,
+}
+
+impl Entry {
+    pub(super) fn new(segment: Segment) -> (Self, Pending) {
+        let ticket = Arc::new(Mutex::default());
+        let pending = Pending { ticket: Arc::clone(&ticket), wire: segment.wire.clone() };
+        let entry = Self {
+            load: Window { commands: segment.weight.max(1), bytes: segment.wire.len() },
+            segment,
+            ticket: Some(ticket),
+            written: 0,
+            sent: 0,
+            sent_bytes: 0,
+            next_command: Scanner::new(usize::MAX),
+            answered: 0,
+            cut_short: false,
+            pushes: Vec::new(),
+        };
+        (entry, pending)
+    }
+
+    pub(super) fn deliver(&mut self, bytes: Bytes, error: Option<Error>) {
+        let Some(ticket) = self.ticket.take() else { return };
+        let error = error.or_else(|| self.cut_short.then(|| Cause::Cancelled.into()));
+        let mut ticket = lock(&ticket);
+        ticket.delivery = Some(Delivery {
+            bytes,
+            sent: self.sent,
+            pushes: std::mem::take(&mut self.pushes),
+            error,
+        });
+        let waker = ticket.waker.take();
+        drop(ticket);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    /// Reserves the unwritten bytes for a write, so that a sender who leaves now counts them as sent.
+    fn claim(&mut self) {
+        let Some(ticket) = &self.ticket else { return };
+        let mut ticket = lock(ticket);
+        if ticket.withdrawn && !self.cut_short {
+            let (bytes, commands) = stopping_point(&self.segment.wire, self.written);
+            self.cut_short = commands < self.segment.commands;
+            self.segment.wire.truncate(bytes);
+            self.segment.commands = commands;
+        }
+        ticket.claimed = self.segment.wire.len();
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.written += bytes;
+        if self.unwritten().is_empty() {
+            self.sent = self.segment.commands;
+            return;
+        }
+        if let Some(ticket) = &self.ticket {
+            lock(ticket).claimed = self.written;
+        }
+        let wire = &self.segment.wire;
+        while let Ok(Some(command)) = self.next_command.scan(&wire[self.sent_bytes..self.written]) {
+            self.sent_bytes += command.len;
+            self.sent += 1;
+        }
+    }
+
+    fn unwritten(&self) -> &[u8] {
+        &self.segment.wire[self.written..]
+    }
+}
+
+impl Drop for Entry {
+    /// A runtime that shuts down drops queued entries, and their senders must still hear of it.
+    fn drop(&mut self) {
+        if self.ticket.is_some() {
+            self.deliver(Bytes::new(), Some(Cause::Closed.into()));
+        }
+    }
+}
+
+/// The first place at or behind `offset` where writing can stop and leave the connection clean:
+/// its byte offset, and the number of commands before it.
+pub(super) fn stopping_point(wire: &[u8], offset: usize) -> (usize, usize) {
+    let (mut bytes, mut commands) = (0, 0);
+    let (mut in_multi, mut asking) = (false, false);
+    for command in Frames::new(wire) {
+        if bytes >= offset && !in_multi && !asking {
+            break;
+        }
+        let command = command.raw();
+        in_multi = command == MULTI || (in_multi && command != EXEC && command != DISCARD);
+        asking = command == ASKING;
+        bytes += command.len();
+        commands += 1;
+    }
+    (bytes, commands)
+}
+
+/// The segments of one connection, oldest first.
+#[derive(Debug)]
+pub(super) struct InFlight {
+    window: Window,
+    used: Window,
+    entries: VecDeque<Entry>,
+    /// `entries[..written]` have left whole, and `entries[..admitted]` fit the window.
+    written: usize,
+    admitted: usize,
+    /// `entries[written..claimed]` are part of the write in progress.
+    claimed: usize,
+    scanner: Scanner,
+    /// The read buffer holds whole frames up to here, all for the oldest entry.
+    scanned: usize,
+    pushes: Vec<(usize, Instant)>,
+}
+
+impl InFlight {
+    pub(super) fn new(window: Window, max_reply_bytes: usize) -> Self {
+        Self {
+            window,
+            used: Window::EMPTY,
+            entries: VecDeque::new(),
+            written: 0,
+            admitted: 0,
+            claimed: 0,
+            scanner: Scanner::new(max_reply_bytes),
+            scanned: 0,
+            pushes: Vec::new(),
+        }
+    }
+
+    pub(super) fn push(&mut self, entry: Entry) {
+        self.entries.push_back(entry);
+    }
+
+    /// Whether the window has room for anything that is not yet written.
+    pub(super) fn wants_to_write(&mut self) -> bool {
+        while let Some(next) = self.entries.get(self.admitted) {
+            if !self.window.admits(self.used, next.load) {
+                break;
+            }
+            self.used.add(next.load);
+            self.admitted += 1;
+        }
+        self.written < self.admitted
+    }
+
+    /// Fills `slices` with the next bytes to write and returns how many it used.
+    /// [`wrote`](Self::wrote) must follow, also when nothing was written.
+    pub(super) fn claim<'a>(&'a mut self, slices: &mut [IoSlice<'a>]) -> usize {
+        self.claimed = self.admitted.min(self.written + slices.len());
+        let mut used = 0;
+        for entry in self.entries.range_mut(self.written..self.claimed) {
+            entry.claim();
+            if !entry.unwritten().is_empty() {
+                slices[used] = IoSlice::new(entry.unwritten());
+                used += 1;
+            }
+        }
+        used
+    }
+
+    pub(super) fn wrote(&mut self, mut bytes: usize) {
+        let first = self.written;
+        for (index, entry) in (first..).zip(self.entries.range_mut(first..self.claimed)) {
+            let share = bytes.min(entry.unwritten().len());
+            entry.advance(share);
+            bytes -= share;
+            if index == self.written && entry.unwritten().is_empty() {
+                self.written += 1;
+            }
+        }
+    }
+
+    /// Matches the frames in `buffer` to commands, and delivers the segments that are complete.
+    pub(super) fn received(&mut self, buffer: &mut BytesMut, now: Instant) -> Result<(), Error> {
+        loop {
+            self.deliver_finished(buffer);
+            let frame = self.scanner.scan(&buffer[self.scanned..]);
+            let Some(frame) = frame.map_err(|why| Error::new(Cause::Protocol, why))? else {
+                return Ok(());
+            };
+            match self.entries.front_mut() {
+                Some(entry) if entry.answered < entry.sent => {
+                    entry.answered += usize::from(!frame.is_push)
+                }
+                _ if frame.is_push && self.scanned < MAX_WAITING_PUSH_BYTES => {}
+                _ => return Err(Error::new(Cause::Protocol, "a reply matches no command")),
+            }
+            if frame.is_push {
+                self.pushes.push((self.scanned, now));
+            }
+            self.scanned += frame.len;
+        }
+    }
+
+    #[inline]
+    fn deliver_finished(&mut self, buffer: &mut BytesMut) {
+        while self.written > 0
+            && let Some(mut entry) =
+                self.entries.pop_front_if(|entry| entry.answered == entry.segment.commands)
+        {
+            self.used.remove(entry.load);
+            self.written -= 1;
+            self.admitted -= 1;
+            entry.pushes = std::mem::take(&mut self.pushes);
+            entry.deliver(buffer.split_to(std::mem::take(&mut self.scanned)).freeze(), None);
+        }
+    }
+
+    /// Ends every segment, and keeps the whole replies that did arrive.
+    pub(super) fn close(&mut self, buffer: &mut BytesMut, error: &Error) {
+        for mut entry in self.entries.drain(..) {
+            let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
+            entry.deliver(replies, Some(error.clone()));
+        }
+        (self.written, self.admitted, self.used) = (0, 0, Window::EMPTY);
+    }
+
+    /// Whether no byte is on its way.
+    pub(super) fn is_idle(&self) -> bool {
+        self.written == 0 && self.entries.front().is_none_or(|entry| entry.written == 0)
+    }
+
+    pub(super) fn is_reply_due(&self) -> bool {
+        self.entries.front().is_some_and(|entry| entry.answered < entry.sent)
+    }
+
+    /// The extra silence that the oldest segment allows, or `None` if there is no segment.
+    pub(super) fn patience(&self) -> Option<Duration> {
+        self.entries.front().map(|entry| entry.segment.patience)
+    }
+}

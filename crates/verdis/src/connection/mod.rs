@@ -1,0 +1,199 @@
+//! One socket's life: handshake, in-flight accounting and the task that drives it.
+
+mod driver;
+mod handshake;
+mod in_flight;
+#[cfg(test)]
+mod in_flight_tests;
+mod mark;
+mod retry;
+mod settings;
+mod socket;
+mod ticket;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{OnceCell, mpsc};
+
+pub(crate) use handshake::{Greeting, Purpose, RawConnection, info_field};
+use in_flight::Entry;
+pub(crate) use mark::Mark;
+pub use retry::Retry;
+pub(crate) use retry::{Budget, after};
+pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
+pub(crate) use ticket::{Delivery, Pending};
+#[cfg(feature = "tls")]
+pub(crate) use tls::client_config;
+
+use crate::resp::{Frames, encode};
+use crate::verdict::{Cause, Error};
+
+/// Commands that travel together and whose replies come back together.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Segment {
+    pub(crate) wire: Bytes,
+    pub(crate) commands: usize,
+    /// How many operations a cut would leave in doubt; one script can carry many.
+    pub(crate) weight: usize,
+    /// Silence that these commands may add to the timeout, by blocking.
+    pub(crate) patience: Duration,
+}
+
+/// Collects commands that Verdis itself sends.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Request {
+    pub(crate) wire: Vec<u8>,
+    pub(crate) commands: usize,
+    pub(crate) patience: Duration,
+}
+
+impl Request {
+    pub(crate) fn of(
+        arguments: impl IntoIterator<Item: AsRef<[u8]>, IntoIter: ExactSizeIterator>,
+    ) -> Self {
+        let mut request = Self::default();
+        request.push(arguments);
+        request
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        arguments: impl IntoIterator<Item: AsRef<[u8]>, IntoIter: ExactSizeIterator>,
+    ) {
+        encode(&mut self.wire, arguments);
+        self.commands += 1;
+    }
+
+    /// The same commands for a node that is importing their slot. Every second reply is theirs.
+    pub(crate) fn asking(&self) -> Self {
+        let mut prefixed = Self::default();
+        for command in Frames::new(&self.wire) {
+            prefixed.push(["ASKING"]);
+            prefixed.push_encoded(command.raw(), 1);
+        }
+        prefixed
+    }
+
+    pub(crate) fn push_encoded(&mut self, wire: &[u8], commands: usize) {
+        self.wire.extend_from_slice(wire);
+        self.commands += commands;
+    }
+}
+
+impl From<Request> for Segment {
+    fn from(request: Request) -> Self {
+        let Request { wire, commands, patience } = request;
+        Self { wire: wire.into(), commands, weight: commands, patience }
+    }
+}
+
+/// A handle to one socket. It is never reconnected: once closed, all that is sent comes back unsent.
+/// Dropping the last handle closes the socket.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    queue: mpsc::UnboundedSender<Entry>,
+    ended: Arc<OnceLock<Error>>,
+    retired: AtomicBool,
+    multi: OnceCell<Result<Multi, Error>>,
+    mark: Mutex<Option<Arc<Mark>>>,
+    pub(crate) greeting: Greeting,
+    pub(crate) purpose: Purpose,
+    pub(crate) script_loaded: AtomicBool,
+    pub(crate) is_tracking: AtomicBool,
+}
+
+/// How an empty MULTI can be ended on a connection whose user may open one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Multi {
+    pub(crate) closer: &'static str,
+}
+
+impl Connection {
+    pub(crate) async fn open(
+        settings: &Settings,
+        address: &Address,
+        purpose: Purpose,
+    ) -> Result<Self, Error> {
+        let (raw, greeting) = RawConnection::open(settings, address, purpose).await?;
+        // Every sender holds at most a window of segments, which is what bounds this queue.
+        let (queue, entries) = mpsc::unbounded_channel();
+        let ended = Arc::new(OnceLock::new());
+        tokio::spawn(driver::Driver::new(raw, settings, entries, ended.clone()));
+        Ok(Self {
+            queue,
+            ended,
+            retired: AtomicBool::new(false),
+            multi: OnceCell::new(),
+            mark: Mutex::new(None),
+            greeting,
+            purpose,
+            script_loaded: AtomicBool::new(false),
+            is_tracking: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn is_usable(&self) -> bool {
+        self.ended.get().is_none() && !self.retired.load(Ordering::Relaxed)
+    }
+
+    /// Lets its present users finish, and keeps new ones away.
+    pub(crate) fn retire(&self) {
+        self.retired.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn send(&self, segment: impl Into<Segment>) -> Pending {
+        let (entry, pending) = Entry::new(segment.into());
+        if let Err(mpsc::error::SendError(mut entry)) = self.queue.send(entry) {
+            entry.deliver(
+                Bytes::new(),
+                Some(self.ended.get().cloned().unwrap_or_else(|| Cause::Closed.into())),
+            );
+        }
+        pending
+    }
+
+    /// Sends commands whose effects do not matter, and returns all their replies or none.
+    pub(crate) async fn ask(&self, request: Request) -> Result<Delivery, Error> {
+        self.send(request).await.complete()
+    }
+
+    /// What [`probe_multi`](Self::probe_multi) found, if it has run.
+    pub(crate) fn multi(&self) -> Option<&Result<Multi, Error>> {
+        self.multi.get()
+    }
+
+    /// Finds out whether MULTI is allowed, since commands behind a refused one run unwrapped.
+    pub(crate) async fn probe_multi(&self) -> Result<&Result<Multi, Error>, Error> {
+        self.multi.get_or_try_init(|| self.try_multi()).await
+    }
+
+    async fn try_multi(&self) -> Result<Result<Multi, Error>, Error> {
+        // An open MULTI would swallow other tasks' commands, so first learn what can close it.
+        // EXEC always does, even when it is denied.
+        let stray = self.ask(Request::of(["DISCARD"])).await?;
+        let answer = stray.replies().next().and_then(|reply| reply.as_error()).unwrap_or_default();
+        let closer = if answer.ends_with(b"without MULTI") { "DISCARD" } else { "EXEC" };
+        let mut request = Request::of(["MULTI"]);
+        request.push([closer]);
+        let delivery = self.ask(request).await?;
+        match Error::check("MULTI", delivery.replies().next()) {
+            Ok(_) => Ok(Ok(Multi { closer })),
+            Err(error) if error.cause().is_transient() => Err(error),
+            Err(error) => {
+                // The answer lasts as long as the connection, and the ACL may be mended.
+                self.retire();
+                Ok(Err(error))
+            }
+        }
+    }
+}
+
+/// No lock here guards state that a panic could leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,268 @@
+//! Finds unsafe retries in a log of requests. No I/O.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use super::log::{Answer, Entry};
+use super::request::{Role, digest};
+use super::{Certainty, Event, FindingKind};
+
+/// A count and the first occurrence, per kind, certainty and command.
+pub(super) type Tally = BTreeMap<(FindingKind, Certainty, String), (u64, Event)>;
+
+/// A write that took effect.
+struct Run<'a> {
+    entry: &'a Entry,
+    /// The client learnt that it ran.
+    is_known: bool,
+    in_transaction: bool,
+    is_watched: bool,
+    /// For a write under WATCH, a digest without the values: a rerun computes new ones.
+    shape: Option<u64>,
+    /// An EXEC without MULTI followed it.
+    precedes_stray_exec: bool,
+}
+
+/// One connection's state as the client sees it. That is what it will act on after a cut.
+#[derive(Default)]
+struct Belief {
+    watched: HashSet<u64>,
+    /// Digests of commands given to a MULTI whose end it has not seen.
+    queued: HashSet<u64>,
+    in_multi: bool,
+    unanswered: HashSet<u64>,
+}
+
+/// One connection's state on the server.
+#[derive(Default)]
+struct Session<'a> {
+    watched: Vec<u64>,
+    queued: Option<Vec<&'a Entry>>,
+    /// Runs outside MULTI since its last transaction.
+    loose: Vec<usize>,
+    belief: Belief,
+}
+
+struct Traffic<'a> {
+    runs: Vec<Run<'a>>,
+    /// The connections that a fault hit, oldest first.
+    cuts: Vec<(Duration, u64, Belief)>,
+    entries: &'a [Entry],
+}
+
+pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally: &mut Tally) {
+    let traffic = replay(entries, faults);
+    let mut count = |kind, is_likely: bool, run: &Run<'_>, text: &str| {
+        let Entry { connection, at, request, .. } = run.entry;
+        let certainty = if is_likely && request.role == Role::Write {
+            Certainty::Likely
+        } else {
+            Certainty::Inconclusive
+        };
+        let first = || {
+            (
+                0,
+                Event {
+                    at: *at,
+                    connection: *connection,
+                    text: format!("{} {text}", request.name),
+                },
+            )
+        };
+        tally.entry((kind, certainty, request.name.to_string())).or_insert_with(first).0 += 1;
+    };
+    for (run, is_likely) in resends(&traffic) {
+        count(FindingKind::Resent, is_likely, run, "ran a second time");
+    }
+    for (run, is_likely) in lost_watches(&traffic) {
+        count(
+            FindingKind::LostWatch,
+            is_likely,
+            run,
+            "was committed without the WATCH from before the cut",
+        );
+    }
+    for run in split_transactions(&traffic) {
+        count(
+            FindingKind::SplitTransaction,
+            true,
+            run,
+            "ran outside the MULTI that it belonged to",
+        );
+    }
+}
+
+fn replay<'a>(entries: &'a [Entry], faults: &HashMap<u64, Duration>) -> Traffic<'a> {
+    let mut sessions = HashMap::<u64, Session<'a>>::new();
+    let mut runs = Vec::new();
+    for entry in entries {
+        let session = sessions.entry(entry.connection).or_default();
+        session.belief.follow(entry);
+        session.follow(entry, &mut runs);
+    }
+    let cut = |(connection, at): (&u64, &Duration)| {
+        Some((*at, *connection, sessions.remove(connection)?.belief))
+    };
+    let mut cuts: Vec<_> = faults.iter().filter_map(cut).collect();
+    cuts.sort_by_key(|cut| cut.0);
+    Traffic { runs, cuts, entries }
+}
+
+impl Belief {
+    fn follow(&mut self, entry: &Entry) {
+        let request = &entry.request;
+        if !entry.is_relayed && !request.keys.is_empty() {
+            self.unanswered.insert(request.digest);
+        }
+        match request.role {
+            Role::Watch => self.watched.extend(&request.keys),
+            Role::Multi => self.in_multi = true,
+            Role::Exec | Role::Discard | Role::Unwatch if entry.is_relayed => {
+                *self = Self::default()
+            }
+            Role::Write | Role::MaybeWrite if self.in_multi => {
+                _ = self.queued.insert(request.digest)
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Session<'a> {
+    fn follow(&mut self, entry: &'a Entry, runs: &mut Vec<Run<'a>>) {
+        let run = |entry, is_known| Run {
+            entry,
+            is_known,
+            in_transaction: false,
+            is_watched: false,
+            shape: None,
+            precedes_stray_exec: false,
+        };
+        match (entry.request.role, entry.answer, &mut self.queued) {
+            (_, Answer::None, _) => {}
+            (Role::Exec, _, None) => {
+                self.loose.drain(..).for_each(|index| runs[index].precedes_stray_exec = true)
+            }
+            (Role::Exec | Role::Discard, answer, Some(queued)) => {
+                let has_run = entry.request.role == Role::Exec && answer == Answer::Fine;
+                for write in queued.drain(..).filter(|_| has_run) {
+                    let is_watched = !self.watched.is_empty();
+                    let shape = is_watched
+                        .then(|| digest((&self.watched, &write.request.name, &write.request.keys)));
+                    runs.push(Run {
+                        in_transaction: true,
+                        is_watched,
+                        shape,
+                        ..run(write, entry.is_relayed)
+                    });
+                }
+                (self.queued, self.watched, self.loose) = (None, Vec::new(), Vec::new());
+            }
+            (Role::MaybeWrite, _, None) | (Role::Write, Answer::Fine | Answer::Nil, None) => {
+                self.loose.push(runs.len());
+                runs.push(run(entry, entry.is_relayed));
+            }
+            (_, Answer::Error, _) => {}
+            (Role::Write | Role::MaybeWrite, _, Some(queued)) => queued.push(entry),
+            (Role::Multi, _, None) => self.queued = Some(Vec::new()),
+            (Role::Watch, _, None) => self.watched.extend(&entry.request.keys),
+            (Role::Unwatch, _, None) => self.watched.clear(),
+            _ => {}
+        }
+    }
+}
+
+fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
+    let cut_at: HashMap<_, _> =
+        traffic.cuts.iter().map(|(at, connection, _)| (*connection, *at)).collect();
+    let mut last_seen = HashMap::new();
+    traffic.entries.iter().for_each(|entry| _ = last_seen.insert(entry.request.digest, entry));
+    // A write that the client saw succeed comes again only with the rest of its pipeline.
+    let came_again = |connection, digest| {
+        last_seen.get(digest).is_some_and(|entry| entry.connection != connection)
+    };
+    let retried: HashSet<_> = traffic
+        .cuts
+        .iter()
+        .filter(|cut| cut.2.unanswered.iter().any(|digest| came_again(cut.1, digest)))
+        .map(|cut| cut.1)
+        .collect();
+
+    let mut found = BTreeMap::new();
+    let identities: [fn(&Run<'_>) -> Option<u64>; 2] =
+        [|run| Some(run.entry.request.digest), |run| run.shape];
+    for (is_shape, identity) in [false, true].into_iter().zip(identities) {
+        let mut suspects = HashMap::<u64, Vec<&Run<'_>>>::new();
+        let mut first_runs = HashMap::<u64, u32>::new();
+        let mut repeats = Vec::new();
+        for (index, run) in traffic.runs.iter().enumerate() {
+            let Some(identity) = identity(run) else { continue };
+            let earlier = suspects.entry(identity).or_default();
+            let is_original = |original: &mut &Run<'_>| {
+                original.entry.connection != run.entry.connection
+                    && cut_at[&original.entry.connection] <= run.entry.at
+            };
+            match earlier.pop_if(is_original) {
+                Some(original) => repeats.push((
+                    index,
+                    identity,
+                    !original.is_known || retried.contains(&original.entry.connection),
+                )),
+                None => *first_runs.entry(identity).or_default() += 1,
+            }
+            if cut_at.contains_key(&run.entry.connection) && !(is_shape && run.is_known) {
+                earlier.push(run);
+            }
+        }
+        for (index, identity, fits_a_retry) in repeats {
+            found.entry(index).or_insert(fits_a_retry && first_runs[&identity] == 1);
+        }
+    }
+    found.into_iter().map(|(index, is_likely)| (&traffic.runs[index], is_likely)).collect()
+}
+
+fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
+    let unwatched: Vec<_> =
+        traffic.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
+    let watches: Vec<_> =
+        traffic.entries.iter().filter(|entry| entry.request.role == Role::Watch).collect();
+    let mut found = Vec::new();
+    for (at, connection, belief) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
+        let touches =
+            |entry: &Entry| entry.request.keys.iter().any(|key| belief.watched.contains(key));
+        let mut later_watches = watches[watches.partition_point(|watch| watch.at < *at)..].iter();
+        let watched_again = later_watches
+            .find(|watch| watch.connection != *connection && touches(watch))
+            .map_or(Duration::MAX, |watch| watch.at);
+        let is_related =
+            |run: &Run<'_>| touches(run.entry) || belief.queued.contains(&run.entry.request.digest);
+        // A program that also writes these keys unwatched may have meant to.
+        let is_habit = unwatched.iter().any(|run| run.entry.at < *at && is_related(run));
+        let mut after = unwatched.iter().filter(|run| {
+            (*at..watched_again).contains(&run.entry.at) && run.entry.connection != *connection
+        });
+        let related = after.clone().find(|run| is_related(run)).map(|run| (*run, !is_habit));
+        let is_new = |run: &&&Run<'_>| {
+            traffic
+                .entries
+                .iter()
+                .find(|entry| entry.connection == run.entry.connection)
+                .is_some_and(|first| first.at >= *at)
+        };
+        found.extend(related.or_else(|| after.next().filter(is_new).map(|run| (*run, false))));
+    }
+    found
+}
+
+fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<&'b Run<'a>> {
+    let open: Vec<_> = traffic.cuts.iter().filter(|cut| cut.2.in_multi).collect();
+    let belongs = |run: &Run<'_>| {
+        let mut earlier = open.iter().filter(|(at, connection, _)| {
+            *at <= run.entry.at && *connection != run.entry.connection
+        });
+        earlier.any(|(_, _, belief)| {
+            run.precedes_stray_exec || belief.queued.contains(&run.entry.request.digest)
+        })
+    };
+    traffic.runs.iter().filter(|run| !run.in_transaction && belongs(run)).collect()
+}

@@ -1,0 +1,114 @@
+//! What a drill reports.
+
+use std::fmt;
+use std::time::Duration;
+
+/// A kind of unsafe retry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// A write that had run came again on another connection, and ran again.
+    Resent,
+    /// A transaction went on without its WATCH after a reconnect.
+    LostWatch,
+    /// Commands that belonged in a MULTI ran outside one.
+    SplitTransaction,
+}
+
+impl FindingKind {
+    /// The name used in JSON: `resent`, `lost_watch` or `split_transaction`.
+    #[must_use]
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Resent => "resent",
+            Self::LostWatch => "lost_watch",
+            Self::SplitTransaction => "split_transaction",
+        }
+    }
+
+    /// What usually mends it.
+    #[must_use]
+    pub fn cure(self) -> &'static str {
+        match self {
+            Self::Resent => {
+                "turn off automatic retries for writes (redis-py: retry=Retry(NoBackoff(), 0); ioredis: autoResendUnfulfilledCommands: false), do not rerun a transaction whose EXEC got no reply, or give each write an idempotency id"
+            }
+            Self::LostWatch => {
+                "run WATCH to EXEC on a connection of its own that never reconnects, and start again from WATCH when it breaks"
+            }
+            Self::SplitTransaction => {
+                "send MULTI to EXEC as one pipeline, on a connection that does not reconnect or resend"
+            }
+        }
+    }
+}
+
+/// How sure a finding is. A proxy sees bytes and not intentions, so none is certain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Certainty {
+    /// Nothing but the fault explains it.
+    Likely,
+    /// The same bytes also repeat without a fault, or they are a script that may guard itself.
+    Inconclusive,
+}
+
+impl Certainty {
+    /// The name used in JSON: `likely` or `inconclusive`.
+    #[must_use]
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Likely => "likely",
+            Self::Inconclusive => "inconclusive",
+        }
+    }
+}
+
+/// Unsafe retries of one kind, command and certainty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub(super) kind: FindingKind,
+    pub(super) certainty: Certainty,
+    pub(super) command: String,
+    pub(super) count: u64,
+}
+
+impl Finding {
+    /// What went wrong.
+    #[must_use]
+    pub fn kind(&self) -> FindingKind {
+        self.kind
+    }
+
+    /// How sure that is.
+    #[must_use]
+    pub fn certainty(&self) -> Certainty {
+        self.certainty
+    }
+
+    /// The name of the write, in upper case.
+    #[must_use]
+    pub fn command(&self) -> &str {
+        &self.command
+    }
+
+    /// How many such writes ran.
+    #[must_use]
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+}
+
+/// One line of a drill's timeline. `Display` gives it whole; it holds no keys or values.
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub(super) at: Duration,
+    pub(super) connection: u64,
+    pub(super) text: String,
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:8.3}s  connection {}: {}", self.at.as_secs_f64(), self.connection, self.text)
+    }
+}

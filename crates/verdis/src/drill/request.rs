@@ -1,0 +1,119 @@
+//! What the drill needs to know of one request, without its values.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::resp::{Arguments, encode, integer};
+use crate::verdict::{Class, CommandTable, Keys, Nature, command_name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// A read, or a write under a receipt.
+    Harmless,
+    Write,
+    /// A script that is not Verdis's, or a command that no table describes.
+    MaybeWrite,
+    Watch,
+    Unwatch,
+    Multi,
+    Exec,
+    Discard,
+}
+
+/// What a request does to the pairing of requests and replies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pairing {
+    OneReply,
+    /// Answered by pushes in RESP3, and by any number of frames in RESP2.
+    Subscription,
+    Ends,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Request {
+    pub(super) name: Box<str>,
+    pub(super) role: Role,
+    pub(super) digest: u64,
+    pub(super) keys: Box<[u64]>,
+}
+
+/// Returns the request, its pairing, and the names that faults match against. `None` for an empty one.
+pub(super) fn describe(
+    frame: &[u8],
+    table: Option<&CommandTable>,
+) -> Option<(Request, Pairing, Vec<String>)> {
+    let mut inline = Vec::new();
+    if frame.first() != Some(&b'*') {
+        encode(
+            &mut inline,
+            frame
+                .split(u8::is_ascii_whitespace)
+                .filter(|word| !word.is_empty())
+                .collect::<Vec<_>>(),
+        );
+    }
+    let arguments = Arguments::new(if inline.is_empty() { frame } else { &inline });
+    let mut names = vec![command_name(arguments.get(0)?)];
+    let is_script = Class::of(arguments.clone()).nature == Nature::Script;
+    let own = is_script.then(|| inside_own_script(&arguments)).flatten();
+    let role = match (names[0].as_str(), &own, table) {
+        ("WATCH", ..) => Role::Watch,
+        ("UNWATCH" | "RESET", ..) => Role::Unwatch,
+        ("MULTI", ..) => Role::Multi,
+        ("EXEC", ..) => Role::Exec,
+        ("DISCARD", ..) => Role::Discard,
+        (_, Some((true, _)), _) | ("EVAL_RO" | "EVALSHA_RO" | "FCALL_RO", ..) => Role::Harmless,
+        (_, Some((false, _)), _) => Role::Write,
+        _ if is_script => Role::MaybeWrite,
+        (_, _, Some(table)) if table.writes(&arguments) => Role::Write,
+        (_, _, Some(_)) | ("AUTH" | "HELLO" | "CLIENT" | "SELECT" | "PING" | "INFO", ..) => {
+            Role::Harmless
+        }
+        (_, _, None) => Role::MaybeWrite,
+    };
+    let pairing = match names[0].as_str() {
+        name if name.ends_with("SUBSCRIBE") => Pairing::Subscription,
+        "MONITOR" | "SYNC" | "PSYNC" => Pairing::Ends,
+        "CLIENT" if arguments.get(1).is_some_and(|word| word.eq_ignore_ascii_case(b"REPLY")) => {
+            Pairing::Ends
+        }
+        _ => Pairing::OneReply,
+    };
+    let keys = match table.map(|table| table.keys(&arguments)) {
+        Some(Keys::Known(keys)) => keys,
+        _ if role == Role::Watch => arguments.clone().skip(1).collect(),
+        _ => Vec::from_iter(arguments.get(1).filter(|_| role != Role::Harmless)),
+    };
+    let request = Request {
+        name: names[0].as_str().into(),
+        role,
+        digest: digest(arguments.encoded()),
+        keys: keys.into_iter().map(digest).collect(),
+    };
+    names.extend(own.into_iter().flat_map(|(_, inner)| inner));
+    Some((request, pairing, names))
+}
+
+pub(super) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// For a call of one of Verdis's scripts: whether a receipt guards it, and the commands inside.
+fn inside_own_script(arguments: &Arguments<'_>) -> Option<(bool, Vec<String>)> {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        mode: String,
+        steps: Vec<i64>,
+    }
+    let keys = usize::try_from(integer(arguments.get(2)?)?).ok()?;
+    let mut rest = arguments.clone().skip(keys.checked_add(3)?);
+    let header: Header = serde_json::from_slice(rest.next()?).ok()?;
+    let mut names = Vec::new();
+    for size in header.steps.into_iter().filter_map(|size| usize::try_from(size).ok()) {
+        let first = rest.next()?;
+        names.extend((size > 0).then(|| command_name(first)));
+        rest.by_ref().take(size.saturating_sub(1)).for_each(drop);
+    }
+    Some((header.mode != "audit", names))
+}

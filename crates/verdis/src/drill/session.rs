@@ -1,0 +1,165 @@
+//! Moves one client's bytes through its tap, and carries out the cut.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::Shared;
+use super::fault::{Action, Armed};
+use super::tap::{Hit, Tap};
+use crate::connection::{RawConnection, lock};
+
+/// A client that has sent nothing for this long has sent its whole pipeline.
+const QUIET: Duration = Duration::from_millis(25);
+/// The longest wait for the server's answers before a cut, since a command may be blocking.
+const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_BUFFER_BYTES: usize = 4 << 20;
+
+/// Counts as one disturbed connection for as long as it lives.
+struct Disturbance(Arc<Shared>);
+
+impl Drop for Disturbance {
+    fn drop(&mut self) {
+        self.0.disturbed.send_modify(|count| *count -= 1);
+    }
+}
+
+struct Session {
+    shared: Arc<Shared>,
+    server: RawConnection,
+    tap: Tap,
+    disturbance: Option<Disturbance>,
+}
+
+pub(super) async fn run(shared: Arc<Shared>, mut client: TcpStream, number: u64) {
+    let topology = &shared.upstream.context.topology;
+    let dial = async {
+        RawConnection::dial(&topology.settings, &topology.routes().await?.owner(0).locate().await?)
+            .await
+    };
+    let Ok(server) = dial.await else { return };
+    _ = client.set_nodelay(true);
+    let mut releases = shared.releases.subscribe();
+    let mut session = Session { shared, server, tap: Tap::new(number), disturbance: None };
+    _ = session.relay(&mut client, &mut releases).await;
+    if session.tap.hit.is_none() {
+        return;
+    }
+    lock(&session.shared.state).log.event(number, "closed".to_owned());
+    let resets = session.tap.resets;
+    let aftermath = async move {
+        if let Some(delay) = session.tap.delay() {
+            _ = timeout(delay.unwrap_or(Duration::MAX), releases.changed()).await;
+            lock(&session.shared.state)
+                .log
+                .event(number, "its held requests went to the server".to_owned());
+        }
+        _ = timeout(PATIENCE, session.drain()).await;
+    };
+    tokio::join!(cut(client, resets), aftermath);
+}
+
+async fn cut(mut client: TcpStream, resets: bool) {
+    if resets {
+        _ = socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO));
+        return;
+    }
+    // Closing with unread bytes would reset the connection, and drop replies still on their way.
+    _ = client.shutdown().await;
+    _ = timeout(PATIENCE, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
+}
+
+impl Session {
+    /// Relays until a side closes, or a fault is ready to cut.
+    async fn relay(
+        &mut self,
+        client: &mut TcpStream,
+        releases: &mut tokio::sync::watch::Receiver<u64>,
+    ) -> io::Result<()> {
+        let (mut from_client, mut to_client) = client.split();
+        let (mut from_server, mut to_server) = tokio::io::split(&mut self.server.socket);
+        let (mut client_is_open, mut server_is_open, mut needs_flush) = (true, true, false);
+        loop {
+            let tap = &mut self.tap;
+            let slice = lock(&self.shared.state).faults.iter_mut().find_map(Armed::slice);
+            let is_relayed = tap.replies.output.is_empty();
+            let wait = match tap.hit {
+                _ if !server_is_open && is_relayed => return Ok(()),
+                Some(Hit::Severed) if is_relayed => return Ok(()),
+                Some(Hit::Action(Action::CutBefore)) if is_relayed && tap.is_answered() => {
+                    return Ok(());
+                }
+                Some(_) if !client_is_open => return Ok(()),
+                None | Some(Hit::Action(Action::Stall)) => None,
+                Some(_) => Some(if is_relayed && tap.is_answered() { QUIET } else { PATIENCE }),
+            };
+            tap.requests.input.reserve(16 << 10);
+            tap.replies.input.reserve(16 << 10);
+            tokio::select! {
+                read = from_client.read_buf(&mut tap.requests.input), if client_is_open && tap.requests.output.len() < MAX_BUFFER_BYTES => {
+                    client_is_open = read? > 0;
+                    if tap.hit.is_none() {
+                        releases.mark_unchanged();
+                    }
+                    let mut state = lock(&self.shared.state);
+                    tap.on_requests(&mut state, self.shared.table.as_deref());
+                    note_hit(&self.shared, tap, &mut self.disturbance);
+                    needs_flush |= !client_is_open;
+                }
+                read = from_server.read_buf(&mut tap.replies.input), if server_is_open && tap.replies.output.len() < MAX_BUFFER_BYTES => {
+                    server_is_open = read.is_ok_and(|bytes| bytes > 0);
+                    let mut state = lock(&self.shared.state);
+                    tap.on_replies(&mut state);
+                    note_hit(&self.shared, tap, &mut self.disturbance);
+                }
+                written = write(&mut to_client, &mut tap.replies.output, slice, false), if !is_relayed => written.map(drop)?,
+                written = write(&mut to_server, &mut tap.requests.output, slice, !client_is_open), if needs_flush || !tap.requests.output.is_empty() => {
+                    // The server may have said why it closed, so reading goes on.
+                    needs_flush = written.inspect_err(|_| tap.requests.output.clear()).unwrap_or(false);
+                }
+                () = sleep(wait.unwrap_or_default()), if wait.is_some() => return Ok(()),
+            }
+            if slice.is_some() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Lets the server run all that it was given, so that the log knows what ran.
+    async fn drain(&mut self) -> io::Result<()> {
+        self.tap.deliver_late();
+        self.server.socket.write_all_buf(&mut self.tap.requests.output).await?;
+        self.server.socket.flush().await?;
+        while !self.tap.is_answered()
+            && self.server.socket.read_buf(&mut self.tap.replies.input).await? > 0
+        {
+            self.tap.on_replies(&mut lock(&self.shared.state));
+        }
+        Ok(())
+    }
+}
+
+fn note_hit(shared: &Arc<Shared>, tap: &Tap, disturbance: &mut Option<Disturbance>) {
+    if tap.hit.is_some() && disturbance.is_none() {
+        shared.disturbed.send_modify(|count| *count += 1);
+        *disturbance = Some(Disturbance(shared.clone()));
+    }
+}
+
+/// Writes some of `bytes` and returns true, or if there are none, flushes or closes and returns false.
+async fn write(
+    to: &mut (impl AsyncWrite + Unpin),
+    bytes: &mut BytesMut,
+    slice: Option<usize>,
+    closes: bool,
+) -> io::Result<bool> {
+    if !bytes.is_empty() {
+        return to.write_buf(&mut bytes.take(slice.unwrap_or(usize::MAX))).await.map(|_| true);
+    }
+    if closes { to.shutdown().await } else { to.flush().await }.map(|()| false)
+}

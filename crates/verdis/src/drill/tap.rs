@@ -1,0 +1,207 @@
+//! Follows one connection's protocol, and decides which bytes pass. No I/O.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::BytesMut;
+
+use super::State;
+use super::fault::{Action, Direction};
+use super::log::Answer;
+use super::request::{Pairing, describe};
+use crate::resp::{Frames, Reply, Scanner};
+use crate::verdict::CommandTable;
+
+const MAX_FRAME_BYTES: usize = 1 << 30;
+/// The server's own limit for an inline command.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+
+/// What a fault has done to the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hit {
+    Action(Action),
+    /// Nothing more passes, in either direction.
+    Severed,
+}
+
+struct Due {
+    entry: u64,
+    /// From this reply on, the client gets nothing.
+    is_withheld: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Pipe {
+    pub(super) input: BytesMut,
+    pub(super) output: BytesMut,
+}
+
+pub(super) struct Tap {
+    number: u64,
+    pub(super) requests: Pipe,
+    pub(super) replies: Pipe,
+    scanners: [Scanner; 2],
+    due: VecDeque<Due>,
+    /// Requests, and what is due for them, that a delay keeps from the server.
+    held: (BytesMut, Vec<Due>),
+    pub(super) hit: Option<Hit>,
+    pub(super) resets: bool,
+    withholds: bool,
+    /// Replies cannot be matched to requests any more, or the requests are not even RESP.
+    is_unpaired: bool,
+    is_opaque: bool,
+    speaks_resp3: bool,
+}
+
+impl Tap {
+    pub(super) fn new(number: u64) -> Self {
+        Self {
+            number,
+            requests: Pipe::default(),
+            replies: Pipe::default(),
+            scanners: [(); 2].map(|()| Scanner::new(MAX_FRAME_BYTES)),
+            due: VecDeque::new(),
+            held: Default::default(),
+            hit: None,
+            resets: false,
+            withholds: false,
+            is_unpaired: false,
+            is_opaque: false,
+            speaks_resp3: false,
+        }
+    }
+
+    /// Whether the server has answered all that it was given.
+    pub(super) fn is_answered(&self) -> bool {
+        self.requests.output.is_empty() && (self.due.is_empty() || self.is_unpaired)
+    }
+
+    /// How long the held requests wait: `Some(None)` until a release.
+    pub(super) fn delay(&self) -> Option<Option<Duration>> {
+        if let Some(Hit::Action(Action::Delay(delay))) = self.hit { Some(delay) } else { None }
+    }
+
+    /// The client is gone, and the server gets what was held.
+    pub(super) fn deliver_late(&mut self) {
+        let (bytes, due) = std::mem::take(&mut self.held);
+        self.requests.output.unsplit(bytes);
+        self.due.extend(due);
+        self.withholds = true;
+    }
+
+    pub(super) fn on_requests(&mut self, state: &mut State, table: Option<&CommandTable>) {
+        while let Some(len) = self.request_len() {
+            let mut frame = self.requests.input.split_to(len);
+            let mut due = None;
+            if let Some((request, pairing, names)) =
+                describe(&frame, table).filter(|_| !self.is_opaque)
+            {
+                let mut is_withheld = false;
+                if self.hit.is_none()
+                    && let Some((action, resets)) = state
+                        .faults
+                        .iter_mut()
+                        .find_map(|fault| Some((fault.on_command(&names)?, fault.resets())))
+                {
+                    state
+                        .log
+                        .fault(self.number, format!("fault {action} fired on {}", request.name));
+                    (self.hit, self.resets) = (Some(Hit::Action(action)), resets);
+                    is_withheld = matches!(action, Action::LoseReply | Action::Stall);
+                }
+                self.is_unpaired |= pairing == Pairing::Ends
+                    || (pairing == Pairing::Subscription && !self.speaks_resp3);
+                self.withholds |= is_withheld && (self.is_unpaired || pairing != Pairing::OneReply);
+                let entry = state.log.add(self.number, request);
+                due = (pairing == Pairing::OneReply && !self.is_unpaired)
+                    .then_some(Due { entry, is_withheld });
+            }
+            match self.hit {
+                Some(Hit::Severed | Hit::Action(Action::CutBefore)) => {}
+                Some(Hit::Action(Action::Delay(_))) => {
+                    self.held.0.extend_from_slice(&frame);
+                    self.held.1.extend(due);
+                }
+                _ => {
+                    let is_whole = self.meter(state, Direction::Requests, &mut frame);
+                    self.requests.output.extend_from_slice(&frame);
+                    self.due.extend(due.filter(|_| is_whole));
+                }
+            }
+        }
+    }
+
+    fn request_len(&mut self) -> Option<usize> {
+        let input = &self.requests.input;
+        let len = match input.first()? {
+            _ if self.is_opaque => Err(()),
+            b'*' => {
+                self.scanners[0].scan(input).map(|frame| frame.map(|frame| frame.len)).map_err(drop)
+            }
+            _ => match memchr::memchr(b'\n', input) {
+                None if input.len() > MAX_INLINE_BYTES => Err(()),
+                end => Ok(end.map(|end| end + 1)),
+            },
+        };
+        // What is not RESP is the server's to refuse.
+        len.unwrap_or_else(|()| {
+            (self.is_opaque, self.is_unpaired) = (true, true);
+            Some(input.len())
+        })
+    }
+
+    pub(super) fn on_replies(&mut self, state: &mut State) {
+        while !self.replies.input.is_empty() {
+            let is_paired = !self.is_unpaired || !self.due.is_empty();
+            let (len, is_reply) =
+                match is_paired.then(|| self.scanners[1].scan(&self.replies.input)) {
+                    Some(Ok(None)) => return,
+                    Some(Ok(Some(frame))) => (frame.len, !frame.is_push),
+                    Some(Err(_)) | None => {
+                        self.is_unpaired = true;
+                        self.due.clear();
+                        (self.replies.input.len(), false)
+                    }
+                };
+            let mut frame = self.replies.input.split_to(len);
+            let answered = is_reply
+                .then(|| Some((self.due.pop_front()?, answer(Frames::new(&frame).next()?))))
+                .flatten();
+            self.speaks_resp3 |= is_reply && frame.first() == Some(&b'%');
+            self.withholds |= answered.as_ref().is_some_and(|(due, _)| due.is_withheld);
+            let mut is_relayed = false;
+            if !self.withholds {
+                is_relayed = self.meter(state, Direction::Replies, &mut frame);
+                self.replies.output.extend_from_slice(&frame);
+            }
+            if let Some((due, answer)) = answered {
+                state.log.answer(due.entry, answer, is_relayed);
+            }
+        }
+    }
+
+    /// Counts bytes towards the faults that cut by offset, and shortens `frame` if one fires.
+    /// Returns whether it is still whole.
+    fn meter(&mut self, state: &mut State, direction: Direction, frame: &mut BytesMut) -> bool {
+        let whole = frame.len();
+        if self.hit.is_none()
+            && let Some((keep, resets)) = state
+                .faults
+                .iter_mut()
+                .find_map(|fault| Some((fault.on_bytes(direction, whole)?, fault.resets())))
+        {
+            state.log.fault(self.number, "cut at a byte offset".to_owned());
+            (self.hit, self.resets, self.withholds) = (Some(Hit::Severed), resets, true);
+            frame.truncate(keep);
+        }
+        frame.len() == whole
+    }
+}
+
+fn answer(reply: Reply<'_>) -> Answer {
+    match reply.as_error() {
+        Some(_) => Answer::Error,
+        None if reply.is_nil() => Answer::Nil,
+        None => Answer::Fine,
+    }
+}

@@ -1,0 +1,102 @@
+//! Reads what the receipt script answered.
+
+use crate::resp::{Frames, Reply, Scanner};
+use crate::verdict::{Cause, Error, Failure};
+
+#[derive(Debug)]
+pub(crate) enum Answer<'a> {
+    /// The commands ran just now.
+    Ran(Frames<'a>),
+    /// They ran earlier, for `attempt` of `call`.
+    Found {
+        replies: Frames<'a>,
+        call: &'a str,
+        attempt: u32,
+    },
+    /// The id belongs to other commands.
+    Mismatch,
+    Void,
+    Absent,
+    /// This copy changed nothing, for the reason in this error line.
+    Refused(&'a [u8]),
+    /// This copy changed nothing, and the lack of a receipt proves nothing about other copies.
+    Unproven(Cause),
+    /// This copy changed nothing, because the receipt cannot be read.
+    Unreadable(Error),
+    /// The cursor does not name the predecessor.
+    Gap,
+    /// Something may have run, but its replies are gone.
+    Obscure(Error),
+}
+
+impl<'a> Answer<'a> {
+    pub(crate) fn parse(reply: Reply<'a>) -> Self {
+        Self::try_parse(reply)
+            .unwrap_or_else(|| Self::Obscure(Error::unexpected("the receipt script")))
+    }
+
+    fn try_parse(reply: Reply<'a>) -> Option<Self> {
+        if let Some(line) = reply.as_error() {
+            return Some(match Failure::of_own_step(line) {
+                failure if failure.precedes_execution() => Self::Refused(line),
+                failure => Self::Obscure(Error::new(
+                    Cause::Failed,
+                    format_args!("the receipt script broke off: {failure}"),
+                )),
+            });
+        }
+        let mut parts = reply.elements().filter_map(Reply::as_bytes);
+        Some(match parts.next()? {
+            b"ran" => Self::Ran(checked_frames(parts.next()?)?),
+            b"found" => {
+                let replies = checked_frames(parts.next()?)?;
+                let (call, attempt) = str::from_utf8(parts.next()?).ok()?.split_once('.')?;
+                Self::Found { replies, call, attempt: attempt.parse().ok()? }
+            }
+            b"mismatch" => Self::Mismatch,
+            b"void" => Self::Void,
+            b"absent" => Self::Absent,
+            b"gap" => Self::Gap,
+            b"refused" => Self::Refused(parts.next()?),
+            b"unproven" => Self::Unproven(match parts.next()? {
+                b"expired" => Cause::ReceiptExpired,
+                b"evicted" => Cause::ReceiptEvicted,
+                _ => Cause::ReceiptUnverifiable,
+            }),
+            b"unreadable" => Self::Unreadable(unreadable()),
+            b"released" => Self::Obscure(Cause::ReplyNotKept.into()),
+            b"interrupted" => Self::Obscure(Error::new(
+                Cause::ReplyNotKept,
+                "an earlier attempt started and left no replies",
+            )),
+            _ => return None,
+        })
+    }
+}
+
+pub(super) fn unreadable() -> Error {
+    Error::new(
+        Cause::Unsupported,
+        "the receipt is not in format version 1; a newer Verdis or another program wrote it",
+    )
+}
+
+/// Stored replies are data that anyone could have written, so they pass the scanner first.
+pub(super) fn checked_frames(bytes: &[u8]) -> Option<Frames<'_>> {
+    let mut scanner = Scanner::new(usize::MAX);
+    let mut rest = bytes;
+    while !rest.is_empty() {
+        rest = &rest[scanner.scan(rest).ok()??.len..];
+    }
+    Some(Frames::new(bytes))
+}
+
+/// The script speaks RESP2, which leaves RESP3's types free to serve as marks.
+pub(crate) fn is_not_kept(reply: Reply<'_>) -> bool {
+    reply.raw() == b"#f\r\n"
+}
+
+/// Whether this stands for a command of a group that was refused as a whole.
+pub(crate) fn is_not_run(reply: Reply<'_>) -> bool {
+    matches!(reply.raw(), [b'_' | b'!', ..])
+}

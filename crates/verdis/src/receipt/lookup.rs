@@ -1,0 +1,90 @@
+//! Reads or voids a receipt by its id alone.
+
+use std::time::Duration;
+
+use super::answer::unreadable;
+use super::{Answer, Call, Mode, Receipt, Receipts, Steps, check_id};
+use crate::connection::Request;
+use crate::topology::Topology;
+use crate::verdict::Error;
+
+/// An operation id and, on a Cluster, a key that says in which slot its receipt lives.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReceiptId {
+    id: String,
+    slot: Option<u16>,
+}
+
+impl ReceiptId {
+    /// The id that was given to `once`.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), slot: None }
+    }
+
+    /// A key of the operation. Required on a Cluster, and ignored elsewhere.
+    pub fn for_key(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.slot = Some(crate::topology::slot_of(key.as_ref()));
+        self
+    }
+}
+
+impl From<&str> for ReceiptId {
+    fn from(id: &str) -> Self {
+        Self::new(id)
+    }
+}
+
+impl From<String> for ReceiptId {
+    fn from(id: String) -> Self {
+        Self::new(id)
+    }
+}
+
+impl Receipts {
+    async fn locate(&self, topology: &Topology, id: &ReceiptId) -> Result<(u16, Vec<u8>), Error> {
+        check_id(&id.id)?;
+        match (topology.routes().await?.is_cluster(), id.slot) {
+            (false, _) => Ok((0, self.key(None, &id.id))),
+            (true, Some(slot)) => Ok((slot, self.key(Some(slot), &id.id))),
+            (true, None) => Err(Error::invalid(
+                "on a Cluster a receipt lives in its key's slot; name a key of the operation",
+            )),
+        }
+    }
+
+    pub(crate) async fn look_up(
+        &self,
+        topology: &Topology,
+        id: &ReceiptId,
+    ) -> Result<Option<Receipt>, Error> {
+        let (slot, key) = self.locate(topology, id).await?;
+        let mut request = Request::of([b"GET", key.as_slice()]);
+        request.push([b"PTTL", key.as_slice()]);
+        let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
+        let mut replies = delivery.replies();
+        let Some(text) = Error::check("GET of the receipt", replies.next())?.as_bytes() else {
+            return Ok(None);
+        };
+        let left = replies.next().and_then(|reply| u64::try_from(reply.as_int()?).ok());
+        Receipt::parse(text, left.map(Duration::from_millis))
+    }
+
+    pub(crate) async fn void(
+        &self,
+        topology: &Topology,
+        id: &ReceiptId,
+        call: &str,
+    ) -> Result<Receipt, Error> {
+        let (slot, key) = self.locate(topology, id).await?;
+        let mut call = Call::new(self, Mode::Void, 0, call);
+        call.keys.push(key);
+        let mut request = Request::default();
+        call.encode(&Steps::default(), false, &mut request);
+        let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
+        match delivery.replies().next().map(Answer::parse) {
+            Some(Answer::Refused(line)) => Err(Error::refused("the void", line)),
+            _ => self.look_up(topology, id).await?.ok_or_else(unreadable),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
+
+mod answer;
+mod call;
+mod guard;
+mod lookup;
+mod stored;
+
+use std::time::Duration;
+
+pub(crate) use answer::{Answer, is_not_kept, is_not_run};
+pub(crate) use call::{Call, Mode, Place, Steps, fingerprint};
+pub(crate) use guard::Guard;
+pub use lookup::ReceiptId;
+pub use stored::{Receipt, ReceiptState};
+
+use crate::topology::stored_key;
+use crate::verdict::Error;
+
+const MAX_ID_BYTES: usize = 1024;
+
+/// How receipts are named and how long they last, for [`ClientBuilder::receipts`].
+///
+/// [`ClientBuilder::receipts`]: crate::ClientBuilder::receipts
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Receipts {
+    pub(crate) prefix: String,
+    pub(crate) ttl: Duration,
+    max_bytes: usize,
+    never_evicts: bool,
+}
+
+impl Receipts {
+    /// Receipts under `verdis:` that last 24 hours and keep up to 1 MiB of replies.
+    pub fn new() -> Self {
+        Self {
+            prefix: "verdis:".to_owned(),
+            ttl: Duration::from_secs(86_400),
+            max_bytes: 1 << 20,
+            never_evicts: false,
+        }
+    }
+
+    /// What the names of receipts, job cursors and replay checkpoints start with. No braces.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// How long a receipt lasts, and so how long its id is deduplicated. At least 100 ms.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.ttl = ttl;
+        self
+    }
+
+    /// How many bytes of replies one receipt keeps. The first caller always gets them all. Past the
+    /// limit, a duplicate gets verdicts and replies of up to 64 bytes, but not the longer ones.
+    pub fn max_bytes(mut self, max_bytes: usize) -> Self {
+        self.max_bytes = max_bytes;
+        self
+    }
+
+    /// Declares that the server never evicts keys. Needed only where INFO is denied: Verdis cannot
+    /// check there, and without this it resends nothing that has no receipt.
+    pub fn assume_no_eviction(mut self, assume: bool) -> Self {
+        self.never_evicts = assume;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        check_storage("receipt", &self.prefix, self.ttl)
+    }
+
+    pub(crate) fn key(&self, slot: Option<u16>, id: &str) -> Vec<u8> {
+        stored_key(&format!("{}receipt:", self.prefix), slot, id.as_bytes())
+    }
+
+    pub(crate) fn cursor_key(&self, slot: Option<u16>, name: &str) -> Vec<u8> {
+        stored_key(&format!("{}sequence:", self.prefix), slot, name.as_bytes())
+    }
+}
+
+impl Default for Receipts {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+pub(crate) fn check_storage(what: &str, prefix: &str, ttl: Duration) -> Result<(), Error> {
+    if prefix.contains(['{', '}']) {
+        return Err(Error::invalid(format_args!(
+            "the {what} prefix must not hold braces, which would choose its slot"
+        )));
+    }
+    if !(Duration::from_millis(100)..=Duration::from_secs(86_400 * 3650)).contains(&ttl) {
+        return Err(Error::invalid(format_args!(
+            "the {what} lifetime must be between 100 ms and 10 years"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_id(id: &str) -> Result<(), Error> {
+    match id.len() {
+        1..=MAX_ID_BYTES => Ok(()),
+        _ => Err(Error::invalid("an operation id must have 1 to 1,024 bytes")),
+    }
+}
+
+pub(crate) fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+/// A Lua source without its comments and indentation, which would only fill packets.
+pub(crate) struct Script {
+    pub(crate) body: String,
+    sha1: String,
+}
+
+impl Script {
+    pub(crate) fn new(main: &str) -> Self {
+        let lines = include_str!("commands.lua").lines().chain(main.lines()).map(str::trim);
+        let code: Vec<_> =
+            lines.filter(|line| !line.is_empty() && !line.starts_with("--")).collect();
+        let body = code.join("\n");
+        Self { sha1: redis::Script::new(&body).get_hash().to_owned(), body }
+    }
+
+    /// The first two words of a call.
+    pub(crate) fn invocation(&self, is_loaded: bool) -> [&str; 2] {
+        if is_loaded { ["EVALSHA", &self.sha1] } else { ["EVAL", &self.body] }
+    }
+}
+
+pub(crate) static SCRIPT: std::sync::LazyLock<Script> =
+    std::sync::LazyLock::new(|| Script::new(include_str!("receipt.lua")));

@@ -1,0 +1,193 @@
+//! Finds where frames end, without building values and without looking at a byte twice.
+
+use std::fmt;
+
+/// Deepest nesting of aggregates. `COMMAND`, the deepest stock reply, needs about ten.
+const MAX_DEPTH: usize = 64;
+/// Longest status, error or number line.
+const MAX_LINE_BYTES: usize = 1 << 20;
+
+/// A whole frame at the start of the scanned bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Frame {
+    pub(crate) len: usize,
+    /// Pushes answer no command.
+    pub(crate) is_push: bool,
+}
+
+/// Why the bytes cannot be a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Malformed {
+    Syntax,
+    TooDeep,
+    TooLarge,
+}
+
+impl fmt::Display for Malformed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Syntax => "a frame is not valid RESP",
+            Self::TooDeep => "a frame is nested more than 64 levels deep",
+            Self::TooLarge => "a frame is over the size limit",
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Open {
+    remaining: u64,
+    /// Attributes, and the pushes that Redis 6.2 puts inside arrays, are not elements of their parent.
+    counts: bool,
+}
+
+/// A resumable scanner. Call it with the same frame start and more bytes until it finds the end.
+#[derive(Debug)]
+pub(crate) struct Scanner {
+    max_frame_bytes: usize,
+    position: usize,
+    /// How far the unfinished line at `position` is known to hold no line end.
+    searched: usize,
+    open: Vec<Open>,
+}
+
+impl Scanner {
+    pub(crate) fn new(max_frame_bytes: usize) -> Self {
+        Self { max_frame_bytes, position: 0, searched: 0, open: Vec::new() }
+    }
+
+    /// Returns the frame that starts at `bytes[0]`, or `None` if more bytes are needed.
+    pub(crate) fn scan(&mut self, bytes: &[u8]) -> Result<Option<Frame>, Malformed> {
+        let mut at = self.position;
+        loop {
+            let Some((next, token)) = self.token(bytes, at)? else {
+                self.position = at;
+                return Ok(None);
+            };
+            at = next;
+            let mut counts = match token {
+                None => true,
+                Some(open) if open.remaining == 0 => open.counts,
+                Some(_) if self.open.len() >= MAX_DEPTH => return Err(Malformed::TooDeep),
+                Some(open) => {
+                    self.open.push(open);
+                    continue;
+                }
+            };
+            while let Some(parent) = self.open.last_mut() {
+                parent.remaining -= u64::from(counts);
+                if parent.remaining > 0 {
+                    break;
+                }
+                counts = parent.counts;
+                self.open.pop();
+            }
+            let is_push = bytes.first() == Some(&b'>');
+            if self.open.is_empty() && (counts || is_push) {
+                self.position = 0;
+                return Ok(Some(Frame { len: at, is_push }));
+            }
+        }
+    }
+
+    /// Passes one scalar, or the header of one aggregate.
+    #[inline]
+    fn token(
+        &mut self,
+        bytes: &[u8],
+        at: usize,
+    ) -> Result<Option<(usize, Option<Open>)>, Malformed> {
+        let Some(&kind) = bytes.get(at) else { return Ok(None) };
+        let (next, open) = match kind {
+            b'$' | b'=' | b'!' => {
+                let Some((len, body)) = length(bytes, at + 1)? else { return Ok(None) };
+                let Some(len) = len else {
+                    return if kind == b'$' {
+                        Ok(Some((body, None)))
+                    } else {
+                        Err(Malformed::Syntax)
+                    };
+                };
+                let end = body.saturating_add(usize::try_from(len).unwrap_or(usize::MAX));
+                if end >= self.max_frame_bytes {
+                    return Err(Malformed::TooLarge);
+                }
+                match bytes.get(end..end.saturating_add(2)) {
+                    None => return Ok(None),
+                    Some(b"\r\n") => (end + 2, None),
+                    Some(_) => return Err(Malformed::Syntax),
+                }
+            }
+            b'*' | b'~' | b'>' | b'%' | b'|' => {
+                let Some((len, body)) = length(bytes, at + 1)? else { return Ok(None) };
+                let len = len.or((kind == b'*').then_some(0)).ok_or(Malformed::Syntax)?;
+                let remaining = if matches!(kind, b'%' | b'|') { len * 2 } else { len };
+                if remaining > self.max_frame_bytes as u64 {
+                    return Err(Malformed::TooLarge);
+                }
+                (body, Some(Open { remaining, counts: !matches!(kind, b'>' | b'|') }))
+            }
+            b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => {
+                let Some(end) = self.line_end(bytes, at)? else { return Ok(None) };
+                if !is_valid_line(kind, &bytes[at + 1..end]) {
+                    return Err(Malformed::Syntax);
+                }
+                (end + 2, None)
+            }
+            _ => return Err(Malformed::Syntax),
+        };
+        if next > self.max_frame_bytes {
+            return Err(Malformed::TooLarge);
+        }
+        Ok(Some((next, open)))
+    }
+
+    #[inline]
+    fn line_end(&mut self, bytes: &[u8], at: usize) -> Result<Option<usize>, Malformed> {
+        let from = at + self.searched;
+        let found = super::reply::find_newline(&bytes[from..]).map(|offset| from + offset);
+        let len = found.unwrap_or(bytes.len()) - at;
+        if len > MAX_LINE_BYTES {
+            return Err(Malformed::TooLarge);
+        }
+        self.searched = if found.is_some() { 0 } else { len };
+        match found {
+            None => Ok(None),
+            Some(newline) if len >= 2 && bytes[newline - 1] == b'\r' => Ok(Some(newline - 1)),
+            Some(_) => Err(Malformed::Syntax),
+        }
+    }
+}
+
+#[inline]
+fn is_valid_line(kind: u8, text: &[u8]) -> bool {
+    match kind {
+        b':' => super::integer(text).is_some(),
+        b'_' => text.is_empty(),
+        b'#' => matches!(text, b"t" | b"f"),
+        _ => true,
+    }
+}
+
+/// Reads a length line: the length (`None` for `-1`) and the offset behind the line.
+#[inline]
+fn length(bytes: &[u8], start: usize) -> Result<Option<(Option<u64>, usize)>, Malformed> {
+    let rest = &bytes[start..];
+    let mut value = 0;
+    for (digits, &byte) in rest.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' if digits < 18 => value = value * 10 + u64::from(byte - b'0'),
+            b'0'..=b'9' => return Err(Malformed::TooLarge),
+            b'\r' if digits > 0 => {
+                return match rest.get(digits + 1) {
+                    None => Ok(None),
+                    Some(b'\n') => Ok(Some((Some(value), start + digits + 2))),
+                    Some(_) => Err(Malformed::Syntax),
+                };
+            }
+            b'-' if rest.starts_with(b"-1\r\n") => return Ok(Some((None, start + 4))),
+            b'-' if b"-1\r\n".starts_with(rest) => return Ok(None),
+            _ => return Err(Malformed::Syntax),
+        }
+    }
+    Ok(None)
+}

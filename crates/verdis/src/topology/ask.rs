@@ -1,0 +1,107 @@
+//! Sends Verdis's own harmless requests, following redirects and riding out faults.
+
+use std::sync::Arc;
+
+use super::{Node, Routes, Topology, briefly, first_answer};
+use crate::connection::{Budget, Delivery, Request, Retry};
+use crate::verdict::{Error, Failure, Refusal};
+
+/// Where a node said to go, for one attempt.
+#[derive(Clone)]
+pub(crate) struct Redirect {
+    pub(crate) node: Arc<Node>,
+    pub(crate) asking: bool,
+}
+
+impl Topology {
+    /// Learns from a refusal by `from`, and returns the node that it points to, if any.
+    pub(crate) fn heed(&self, routes: &Routes, from: &Node, refusal: &Refusal) -> Option<Redirect> {
+        let (address, asking) = match refusal {
+            Refusal::Ask(address) => (address, true),
+            Refusal::Moved(address) => {
+                routes.mark_stale();
+                (address, false)
+            }
+            Refusal::NotMaster | Refusal::Unsettled => {
+                routes.mark_stale();
+                if from.address().is_none() {
+                    from.retire_connections();
+                }
+                return None;
+            }
+            Refusal::NoScript | Refusal::Overloaded => return None,
+        };
+        let (host, port) = address.rsplit_once(':')?;
+        let address = from.address()?.peer(host, port.parse().ok()?);
+        routes.is_cluster().then(|| Redirect { node: self.node(address), asking })
+    }
+
+    /// Sends `request` to the owner of `slot`, as often as it takes. It must be safe to repeat, and
+    /// hold no user's script, whose errors could pass for refusals.
+    pub(crate) async fn ask(
+        &self,
+        slot: u16,
+        database: i64,
+        request: &Request,
+        retry: Retry,
+    ) -> Result<Delivery, Error> {
+        let mut budget = None;
+        let mut redirect: Option<Redirect> = None;
+        loop {
+            let routes = self.routes().await?;
+            let Redirect { node, asking } = redirect
+                .take()
+                .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
+            let error = match ask_node(&node, database, request, asking).await {
+                Ok(delivery) => {
+                    let mut errors = delivery.replies().filter_map(|reply| reply.as_error());
+                    let refused =
+                        errors.find_map(|line| Some((line, Failure::of_own_step(line).refusal()?)));
+                    let Some((line, refusal)) = refused.filter(|(_, refusal)| {
+                        *refusal != Refusal::NotMaster || routes.fails_over()
+                    }) else {
+                        return Ok(delivery);
+                    };
+                    redirect = self.heed(&routes, &node, &refusal);
+                    Error::refused("the request", line)
+                }
+                Err(error) if error.cause().is_transient() => {
+                    routes.mark_stale();
+                    error
+                }
+                Err(error) => return Err(error),
+            };
+            let budget = budget.get_or_insert_with(|| Budget::start(retry));
+            match budget.spend() {
+                None => return Err(error),
+                Some(_) if redirect.is_some() && !asking && budget.failures() == 1 => {}
+                Some(pause) => tokio::time::sleep(pause).await,
+            }
+        }
+    }
+
+    /// Asks whichever master answers first something that all of them know.
+    pub(super) async fn ask_any(&self, request: &Request) -> Result<Delivery, Error> {
+        let routes = self.routes().await?;
+        let database = self.default_database();
+        let attempts = routes
+            .masters()
+            .iter()
+            .map(|node| briefly(move || ask_node(node, database, request, false)))
+            .collect();
+        first_answer(attempts).await
+    }
+}
+
+async fn ask_node(
+    node: &Node,
+    database: i64,
+    request: &Request,
+    asking: bool,
+) -> Result<Delivery, Error> {
+    let connection = node.shared(database).await?;
+    if !asking {
+        return connection.ask(request.clone()).await;
+    }
+    Ok(connection.ask(request.asking()).await?.without_asking())
+}

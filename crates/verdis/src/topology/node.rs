@@ -1,0 +1,190 @@
+//! One server's connections: a shared one per database, and a pool to lease from.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+
+use super::Discovery;
+use crate::connection::{Address, Connection, Purpose, Retry, Settings, lock};
+use crate::verdict::{Cause, Error};
+
+const RECONNECT: Retry = Retry::new().backoff(Duration::from_millis(5), Duration::from_millis(500));
+
+enum Endpoint {
+    Fixed(Address),
+    Sentinel(Box<Discovery>),
+}
+
+struct Outage {
+    failures: u32,
+    last_failed: Instant,
+    error: Error,
+}
+
+pub(crate) struct Node {
+    settings: Arc<Settings>,
+    endpoint: Endpoint,
+    shared: Mutex<Vec<Arc<Connection>>>,
+    sharing: tokio::sync::Mutex<()>,
+    idle: Mutex<Vec<Arc<Connection>>>,
+    permits: Arc<Semaphore>,
+    outage: Mutex<Option<Outage>>,
+}
+
+/// A connection for one user. Unless it is [released](Self::release), dropping it closes the socket.
+pub(crate) struct Lease {
+    pub(crate) connection: Arc<Connection>,
+    node: Arc<Node>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Lease {
+    /// Returns the connection to the pool. Nothing may be in flight, watched or queued on it.
+    pub(crate) fn release(self) {
+        let mut idle = lock(&self.node.idle);
+        if idle.len() >= self.node.settings.pool_size {
+            idle.remove(0);
+        }
+        idle.push(self.connection);
+    }
+}
+
+impl Node {
+    pub(super) fn at(settings: Arc<Settings>, address: Address) -> Arc<Self> {
+        Self::new(settings, Endpoint::Fixed(address))
+    }
+
+    pub(super) fn behind_sentinel(settings: Arc<Settings>, discovery: Discovery) -> Arc<Self> {
+        Self::new(settings, Endpoint::Sentinel(Box::new(discovery)))
+    }
+
+    fn new(settings: Arc<Settings>, endpoint: Endpoint) -> Arc<Self> {
+        Arc::new(Self {
+            permits: Arc::new(Semaphore::new(settings.pool_size)),
+            settings,
+            endpoint,
+            shared: Mutex::default(),
+            sharing: tokio::sync::Mutex::default(),
+            idle: Mutex::default(),
+            outage: Mutex::default(),
+        })
+    }
+
+    /// `None` behind Sentinel, where each connection asks anew.
+    pub(crate) fn address(&self) -> Option<&Address> {
+        match &self.endpoint {
+            Endpoint::Fixed(address) => Some(address),
+            Endpoint::Sentinel(_) => None,
+        }
+    }
+
+    pub(crate) async fn locate(&self) -> Result<Address, Error> {
+        match &self.endpoint {
+            Endpoint::Fixed(address) => Ok(address.clone()),
+            Endpoint::Sentinel(discovery) => discovery.master(self.settings.timeout).await,
+        }
+    }
+
+    pub(crate) fn open_shared(&self, database: i64) -> Option<Arc<Connection>> {
+        let shared = lock(&self.shared);
+        shared.iter().find(|open| open.purpose.database == database && open.is_usable()).cloned()
+    }
+
+    pub(crate) async fn shared(&self, database: i64) -> Result<Arc<Connection>, Error> {
+        if let Some(connection) = self.open_shared(database) {
+            return Ok(connection);
+        }
+        let asked = Instant::now();
+        let _turn = self.sharing.lock().await;
+        if let Some(connection) = self.open_shared(database) {
+            return Ok(connection);
+        }
+        // Those who queued behind a failed attempt share its result, so each waits one timeout.
+        if let Some(outage) =
+            lock(&self.outage).as_ref().filter(|outage| outage.last_failed > asked)
+        {
+            return Err(outage.error.clone());
+        }
+        let connection = self.connect(Purpose::database(database)).await?;
+        let mut shared = lock(&self.shared);
+        shared.retain(|open| open.is_usable());
+        shared.push(connection.clone());
+        Ok(connection)
+    }
+
+    pub(crate) async fn lease(self: &Arc<Self>, purpose: Purpose) -> Result<Lease, Error> {
+        let Settings { pool_size, pool_timeout, .. } = *self.settings;
+        let permit = match self.permits.clone().try_acquire_owned() {
+            Ok(permit) => Some(permit),
+            Err(_) => tokio::time::timeout(pool_timeout, self.permits.clone().acquire_owned())
+                .await
+                .ok()
+                .and_then(Result::ok),
+        };
+        let Some(permit) = permit else {
+            let message =
+                format!("all {pool_size} pooled connections stayed in use for {pool_timeout:?}");
+            return Err(Error::new(Cause::PoolExhausted, message));
+        };
+        let reused = {
+            let mut idle = lock(&self.idle);
+            idle.retain(|open| open.is_usable());
+            idle.iter().rposition(|open| open.purpose == purpose).map(|index| idle.remove(index))
+        };
+        let connection = match reused {
+            Some(connection) => connection,
+            None => self.connect(purpose).await?,
+        };
+        Ok(Lease { connection, node: self.clone(), _permit: permit })
+    }
+
+    /// Keeps new users off the open connections, after the server turned out to be a replica.
+    pub(crate) fn retire_connections(&self) {
+        for connections in [&self.shared, &self.idle] {
+            lock(connections).drain(..).for_each(|connection| connection.retire());
+        }
+    }
+
+    async fn connect(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
+        let not_before = lock(&self.outage)
+            .as_ref()
+            .map(|outage| outage.last_failed + RECONNECT.pause_after(outage.failures));
+        if let Some(not_before) = not_before {
+            tokio::time::sleep_until(not_before).await;
+        }
+        // Boxed, as are other rare paths, to keep callers' futures small and their types shallow.
+        let result = self.open(purpose).boxed().await;
+        let mut outage = lock(&self.outage);
+        let failures = outage.as_ref().map_or(0, |outage| outage.failures).saturating_add(1);
+        let error = result.as_ref().err().filter(|error| error.cause().is_transient());
+        *outage = error.map(|error| Outage {
+            failures,
+            last_failed: Instant::now(),
+            error: error.clone(),
+        });
+        result
+    }
+
+    async fn open(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
+        let address = self.locate().await?;
+        let connection = Connection::open(&self.settings, &address, purpose).await?;
+        if self.address().is_none() && connection.greeting.is_replica {
+            let message = format!("Sentinel names {address} as the master, but it is a replica");
+            return Err(Error::new(Cause::Unreachable, message));
+        }
+        Ok(Arc::new(connection))
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.endpoint {
+            Endpoint::Fixed(address) => address.fmt(f),
+            Endpoint::Sentinel(discovery) => write!(f, "master {}", discovery.name),
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! The commit of one attempt: MULTI, the writes and EXEC, and what their replies mean.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+
+use super::tx::{Spoil, Tx, push_with_keys};
+use crate::batch::{Batch, Ending, Exec, Judge, Ledger, Ops, Report, Scripted, Witness, check_on};
+use crate::connection::{Delivery, Request};
+use crate::receipt::{Answer, Guard, Mode};
+use crate::topology::KeyMap;
+use crate::verdict::{Cause, Error, Verdict, command_name};
+
+/// How a commit ended.
+pub(super) enum Commit {
+    Done(Report),
+    Conflict,
+    Rejected(Error),
+    /// It may have run. With a guard, its receipt can tell.
+    InDoubt(Report, Error, Option<Arc<Guard>>),
+    Spoiled(Spoil),
+}
+
+/// What the commit's request holds besides the writes.
+struct Layout {
+    is_scripted: bool,
+    /// EXISTS on the watched keys leads the group.
+    checks_keys: bool,
+    /// Commands before the wait for durability.
+    commands: usize,
+    guard: Option<Arc<Guard>>,
+}
+
+impl Tx {
+    pub(super) async fn commit(&mut self) -> Commit {
+        let mut writes = std::mem::take(&mut self.writes);
+        let transaction = self.setting.transaction.clone();
+        let queued = writes.group_from(0);
+        match (&transaction.once, &transaction.label) {
+            (Some(id), _) => _ = queued.once(id),
+            (None, Some(label)) => _ = queued.label(label),
+            (None, None) => {}
+        }
+        let (request, layout) = match self.prepare(&writes).await {
+            Ok(prepared) => prepared,
+            Err(commit) => return commit,
+        };
+        let Some(connection) = self.connection() else {
+            return Commit::Spoiled(Spoil::Fatal(Cause::Closed.into()));
+        };
+        let delivery = connection.send(request).await;
+        self.judge(writes, &layout, &delivery)
+    }
+
+    /// Nothing has left when this fails.
+    async fn prepare(&mut self, writes: &Batch) -> Result<(Request, Layout), Commit> {
+        let (transaction, routes) = (self.setting.transaction.clone(), self.setting.routes.clone());
+        let fatal = |error| Commit::Spoiled(Spoil::Fatal(error));
+        writes.check().map_err(fatal)?;
+        let keys = self.key_map(writes).await.map_err(Commit::Spoiled)?;
+        check_on(writes, &keys, routes.is_cluster(), transaction.actor.is_some()).map_err(fatal)?;
+        if routes.is_cluster() {
+            let written: Vec<_> = (0..writes.len())
+                .flat_map(|index| keys.keys(index, &writes.command(index)))
+                .collect();
+            self.pin(&written).await.map_err(Commit::Spoiled)?;
+        }
+        let is_audited =
+            transaction.actor.is_some() && !writes.is_empty() && writes.unit_writes(0, &keys);
+        let is_scripted = is_audited || transaction.once.is_some();
+        if is_scripted
+            && let Some(error) = (0..writes.len()).find_map(|index| malformed(writes, index, &keys))
+        {
+            return Err(Commit::Rejected(error));
+        }
+        let guard =
+            match (&self.setting.earlier, self.connection().filter(|_| transaction.once.is_some()))
+            {
+                (Some(earlier), _) => Some(earlier.clone()),
+                (None, Some(connection)) => {
+                    let mark = connection
+                        .mark()
+                        .await
+                        .map_err(|error| Commit::Spoiled(self.failed(error)))?;
+                    Some(Arc::new(Guard::new(&transaction.context.receipts, [&*mark].into_iter())))
+                }
+                (None, None) => None,
+            };
+        let mut layout = Layout {
+            is_scripted,
+            checks_keys: routes.is_cluster() && !self.watched.is_empty(),
+            commands: 0,
+            guard,
+        };
+        let mut request = self.encode(writes, &keys, &layout);
+        layout.commands = request.commands;
+        transaction.durability.inspect(|durability| durability.push(&mut request, false));
+        Ok((request, layout))
+    }
+
+    fn encode(&self, writes: &Batch, keys: &KeyMap, layout: &Layout) -> Request {
+        let mut request = Request::default();
+        let Some(session) = &self.session else { return request };
+        let (transaction, tag) = (&self.setting.transaction, self.setting.routes.tag(session.slot));
+        // A key that expired unseen is invalidated only when something looks at it.
+        self.explained_keys().iter().for_each(|key| request.push([b"PTTL", key.as_slice()]));
+        if session.is_asking {
+            request.push(["ASKING"]);
+        }
+        request.push(["MULTI"]);
+        // While a slot migrates, a watched key can be created on the other node without breaking the
+        // watch here. Naming the keys inside the group has the server redirect it instead.
+        if layout.checks_keys {
+            push_with_keys(&mut request, "EXISTS", &self.watched);
+        }
+        if layout.is_scripted {
+            let mut call = self.setting.call(
+                if transaction.once.is_some() { Mode::Once } else { Mode::Audit },
+                session.slot,
+            );
+            call.guard = layout.guard.as_deref();
+            let (context, actor) = (&*transaction.context, transaction.actor.as_deref());
+            let steps = Scripted {
+                context,
+                batch: writes,
+                ops: &Ops::Run(0..writes.len()),
+                keys: Some(keys),
+                slot: tag,
+                actor,
+            }
+            .pack(&mut call);
+            // A commit whose commands all failed is still a commit.
+            call.clean = false;
+            call.encode(
+                &steps,
+                session.lease.connection.script_loaded.load(Ordering::Relaxed),
+                &mut request,
+            );
+        } else {
+            request.push_encoded(writes.encoded(0..writes.len()), writes.len());
+        }
+        request.push(["EXEC"]);
+        for (key, last) in self.trail_ends() {
+            request.push([
+                b"XRANGE",
+                transaction.context.audit.key(tag, &key).as_slice(),
+                &last,
+                b"+",
+                b"COUNT",
+                b"101",
+            ]);
+        }
+        request
+    }
+
+    fn explained_keys(&self) -> Vec<Vec<u8>> {
+        if self.explains() { self.watched.clone() } else { Vec::new() }
+    }
+
+    fn trail_ends(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let end =
+            |key: Vec<u8>| self.evidence.keys.get(&key)?.trail_end.clone().map(|last| (key, last));
+        self.explained_keys().into_iter().filter_map(end).collect()
+    }
+
+    fn judge(&mut self, writes: Batch, layout: &Layout, delivery: &Delivery) -> Commit {
+        let mut witness = Witness::new(delivery);
+        self.explained_keys().iter().for_each(|key| self.evidence.check(key, witness.reply()));
+        if self.session.as_ref().is_some_and(|session| session.is_asking) {
+            witness.next();
+        }
+        let waited = self
+            .setting
+            .transaction
+            .durability
+            .map(|durability| durability.is_met(delivery.replies(), layout.commands));
+        let ops = Ops::Run(0..writes.len());
+        let mut ledger = Ledger::new(&writes);
+        let mut judge = Judge::new(&writes, &mut ledger, &delivery.bytes);
+        judge.is_durable = waited.map(|met| met == Some(true));
+        let exec =
+            judge.exec(&ops, layout.is_scripted, usize::from(layout.checks_keys), &mut witness);
+        let is_clean = delivery.error.is_none()
+            && matches!(exec, Exec::Ran(_) | Exec::Other(Ending::Conflict));
+
+        let mut step = match exec {
+            Exec::Ran(replies) if !layout.is_scripted => {
+                judge.elements(0..writes.len(), replies);
+                Step::Ran
+            }
+            // If the wait went down with the master, so may the commit have. Its receipt can tell.
+            Exec::Ran(_) if waited == Some(None) && layout.guard.is_some() => {
+                Step::InDoubt(witness.error())
+            }
+            Exec::Ran(mut replies) => {
+                self.judge_script(&mut judge, &ops, replies.next(), &delivery.bytes)
+            }
+            Exec::Other(Ending::Conflict) => {
+                self.evidence.listen(delivery, 0..witness.offset());
+                self.trail_ends()
+                    .iter()
+                    .for_each(|(key, _)| self.evidence.read_trail(key, witness.reply()));
+                Step::End(Commit::Conflict)
+            }
+            Exec::Other(Ending::Unsent(error)) => Step::End(Commit::Spoiled(self.failed(error))),
+            Exec::Other(Ending::Lost(error) | Ending::Irregular(error)) => {
+                self.setting.routes.mark_stale();
+                Step::InDoubt(error)
+            }
+            Exec::Other(Ending::Refused(refusal)) => match self
+                .redirected(&refusal, Error::new(Cause::Unreachable, "the commit was redirected"))
+            {
+                Spoil::Fatal(_) => Step::Rejected,
+                retry => Step::End(Commit::Spoiled(retry)),
+            },
+            Exec::Other(_) => Step::Rejected,
+        };
+        if let Step::InDoubt(error) = &step {
+            let unsettled: Vec<_> =
+                ops.iter().filter(|&index| ledger.lines[index].finding.group.is_none()).collect();
+            ledger.settle_all(unsettled.into_iter(), Verdict::Unknown, error.clone());
+        }
+        if is_clean && let Some(session) = self.session.take() {
+            session.lease.release();
+        }
+        let report = Report::new(self.setting.transaction.context.ids.next(), writes, ledger);
+        if matches!(step, Step::Ran)
+            && report.get(0).is_some_and(|first| first.group_verdict() == Some(Verdict::Failed))
+        {
+            step = Step::Rejected;
+        }
+        match step {
+            Step::Ran => Commit::Done(report),
+            Step::Rejected => Commit::Rejected(rejection(&report)),
+            Step::InDoubt(error) => Commit::InDoubt(report, error, layout.guard.clone()),
+            Step::End(commit) => commit,
+        }
+    }
+
+    fn judge_script(
+        &self,
+        judge: &mut Judge<'_>,
+        ops: &Ops,
+        reply: Option<crate::Reply<'_>>,
+        bytes: &Bytes,
+    ) -> Step {
+        let Some(reply) = reply else { return Step::InDoubt(Error::unexpected("EXEC")) };
+        match Answer::parse(reply) {
+            Answer::Ran(replies) => {
+                self.connection()
+                    .inspect(|connection| connection.script_loaded.store(true, Ordering::Relaxed));
+                judge.stored_replies(ops, replies, false);
+                Step::Ran
+            }
+            Answer::Refused(line) => Step::End(match self.refused("the receipt script", line) {
+                Spoil::Fatal(error) => Commit::Rejected(error),
+                retry => Commit::Spoiled(retry),
+            }),
+            Answer::Unproven(cause) if self.setting.earlier.is_none() => {
+                self.connection().inspect(|connection| connection.forget_mark());
+                Step::End(Commit::Spoiled(Spoil::Retry(cause.into(), None)))
+            }
+            Answer::Obscure(error) => Step::InDoubt(error),
+            _ => Step::End(Commit::Spoiled(Spoil::Receipt(bytes.slice_ref(reply.raw())))),
+        }
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "a local that lives for a few lines")]
+enum Step {
+    Ran,
+    Rejected,
+    InDoubt(Error),
+    End(Commit),
+}
+
+/// Inside the script, a malformed command would fail alone and leave the others applied.
+fn malformed(writes: &Batch, index: usize, keys: &KeyMap) -> Option<Error> {
+    let arguments = writes.command(index);
+    let reason = keys.table.queue_error(&arguments)?;
+    Some(rejected(index, arguments.get(0), reason).with_code("ERR"))
+}
+
+fn rejection(report: &Report) -> Error {
+    match report.iter().find_map(|op| Some((op, op.failure()?))) {
+        Some((op, failure)) => {
+            rejected(op.index(), op.arguments().next(), failure).with_code(failure.code())
+        }
+        None => report
+            .get(0)
+            .and_then(crate::Operation::to_error)
+            .unwrap_or_else(|| Error::new(Cause::Aborted, "the server refused EXEC")),
+    }
+}
+
+fn rejected(index: usize, name: Option<&[u8]>, reason: impl std::fmt::Display) -> Error {
+    let name = command_name(name.unwrap_or_default());
+    Error::new(
+        Cause::Aborted,
+        format_args!("the transaction was rejected for its command {index}, {name}: {reason}"),
+    )
+    .at(index)
+}

@@ -1,0 +1,323 @@
+//! The attempts of one transaction: the budget, the history, and the doubt that they leave.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::time::Instant;
+
+use super::commit::Commit;
+use super::tx::{Setting, Spoil, Tx};
+use super::{Attempt, AttemptResult, Outcome, Transaction};
+use crate::batch::{Judge, Ledger, Ops, Report, record};
+use crate::connection::{Budget, Request};
+use crate::receipt::{Answer, Guard, Mode, Receipt, Steps, check_id};
+use crate::resp::Reply;
+use crate::topology::{Redirect, Routes};
+use crate::verdict::{Cause, Error};
+
+const TARGET: &str = "verdis::transaction";
+
+/// Why no further attempt is made. It is the outcome only if no attempt is in doubt.
+pub(super) enum Last<E> {
+    Conflict,
+    Rejected(Error),
+    Abandoned(E),
+    NotRun(Error),
+}
+
+/// An attempt whose EXEC got no answer.
+struct Unsettled<T> {
+    number: u32,
+    value: T,
+    report: Report,
+    setting: Setting,
+    slot: u16,
+}
+
+pub(super) struct Runner<T> {
+    transaction: Arc<Transaction>,
+    call: Arc<str>,
+    budget: Option<Budget>,
+    attempts: Vec<Attempt>,
+    started: Instant,
+    redirect: Option<Redirect>,
+    earlier: Option<Arc<Guard>>,
+    unsettled: Vec<Unsettled<T>>,
+    /// The outcome to log if the future is dropped now; `None` once it has ended.
+    if_dropped: Option<&'static str>,
+}
+
+impl<T> Runner<T> {
+    pub(super) fn new(transaction: Transaction) -> Self {
+        Self {
+            call: format!("{:016x}", transaction.context.ids.next()).into(),
+            transaction: Arc::new(transaction),
+            budget: None,
+            attempts: Vec::new(),
+            started: Instant::now(),
+            redirect: None,
+            earlier: None,
+            unsettled: Vec::new(),
+            if_dropped: Some("not_run"),
+        }
+    }
+
+    pub(super) async fn begin(&mut self) -> Result<Tx, Error> {
+        let transaction = self.transaction.clone();
+        let topology = &transaction.context.topology;
+        transaction.once.as_deref().map_or(Ok(()), check_id)?;
+        let routes = topology.routes().await?;
+        transaction.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
+        warn_of_old_server(&routes);
+        self.budget.get_or_insert_with(|| {
+            Budget::start(transaction.retry.unwrap_or_else(|| topology.retry()))
+        });
+        self.started = Instant::now();
+        let number = u32::try_from(self.attempts.len() + 1).unwrap_or(u32::MAX);
+        let (call, redirect, earlier) =
+            (self.call.clone(), self.redirect.take(), self.earlier.clone());
+        Ok(Tx::begin(Setting { transaction, routes, call, number, redirect, earlier }).await)
+    }
+
+    /// Ends an attempt whose closure gave `result`, if it ran. `None` asks for another attempt.
+    pub(super) async fn end<E>(
+        &mut self,
+        mut tx: Tx,
+        result: Option<Result<T, E>>,
+    ) -> Option<Outcome<T, E>> {
+        tx.settle().await;
+        let value = match (tx.spoil.take(), result) {
+            (Some(spoil), _) => return self.spoiled(tx, spoil).await,
+            (None, Some(Ok(value))) => value,
+            (None, Some(Err(error))) => {
+                self.close(tx, AttemptResult::Abandoned).await;
+                return Some(self.give_up(Last::Abandoned(error)).await);
+            }
+            (None, None) => return self.spoiled(tx, Spoil::Fatal(Cause::Cancelled.into())).await,
+        };
+        self.if_dropped = Some("unknown");
+        let commit = tx.commit().await;
+        self.if_dropped = Some(if self.unsettled.is_empty() { "not_run" } else { "unknown" });
+        match commit {
+            Commit::Spoiled(spoil) => self.spoiled(tx, spoil).await,
+            Commit::Done(report) => {
+                self.close(tx, AttemptResult::Committed).await;
+                Some(self.finish(|attempts| Outcome::Committed { value, report, attempts }))
+            }
+            Commit::Conflict => {
+                self.close(tx, AttemptResult::Conflict).await;
+                self.retry_or(Last::Conflict).await
+            }
+            Commit::Rejected(error) => {
+                self.close(tx, AttemptResult::Rejected).await;
+                Some(self.give_up(Last::Rejected(error)).await)
+            }
+            Commit::InDoubt(report, error, guard) => {
+                self.if_dropped = Some("unknown");
+                let (number, setting, slot) =
+                    (tx.attempt(), tx.setting.clone(), tx.slot.unwrap_or(0));
+                tx.session = None;
+                self.close(tx, AttemptResult::Unknown(error.cause())).await;
+                let Some(guard) = guard else {
+                    return Some(self.finish(|attempts| Outcome::Unknown {
+                        error,
+                        report,
+                        attempts,
+                    }));
+                };
+                if let Some(moment) = self.earlier.get_or_insert(guard).resend_after() {
+                    tokio::time::sleep_until(moment).await;
+                }
+                self.unsettled.push(Unsettled { number, value, report, setting, slot });
+                self.retry_or(Last::NotRun(error)).await
+            }
+        }
+    }
+
+    async fn spoiled<E>(&mut self, tx: Tx, spoil: Spoil) -> Option<Outcome<T, E>> {
+        match spoil {
+            Spoil::Retry(error, redirect) => {
+                self.close(tx, AttemptResult::NotRun(error.cause())).await;
+                self.redirect = redirect;
+                self.retry_or(Last::NotRun(error)).await
+            }
+            Spoil::Fatal(error) => {
+                self.close(tx, AttemptResult::NotRun(error.cause())).await;
+                Some(self.give_up(Last::NotRun(error)).await)
+            }
+            Spoil::Receipt(answer) => {
+                // The lookup touched the receipt on this connection, which is what WAIT counts.
+                let mut is_durable = self.transaction.durability.map(|_| false);
+                if let (Some(durability), Some(connection)) =
+                    (self.transaction.durability, tx.connection())
+                {
+                    let mut wait = Request::default();
+                    durability.push(&mut wait, false);
+                    is_durable = Some(
+                        durability.is_met(connection.send(wait).await.replies(), 0) == Some(true),
+                    );
+                }
+                self.close(tx, AttemptResult::FoundReceipt).await;
+                Some(self.conclude(&answer, is_durable, Last::NotRun(Cause::Voided.into())))
+            }
+        }
+    }
+
+    async fn retry_or<E>(&mut self, last: Last<E>) -> Option<Outcome<T, E>> {
+        if let Some(budget) = &mut self.budget
+            && budget.pause().await
+        {
+            return None;
+        }
+        Some(self.give_up(last).await)
+    }
+
+    /// Before it stops, it makes sure that no attempt in doubt can still commit.
+    pub(super) async fn give_up<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
+        let Some(unsettled) = self.unsettled.last() else { return self.stop(last) };
+        let setting = Setting { earlier: self.earlier.clone(), ..unsettled.setting.clone() };
+        let mut request = Request::default();
+        setting.call(Mode::Fence, unsettled.slot).encode(&Steps::default(), false, &mut request);
+        let (topology, database) =
+            (&setting.transaction.context.topology, setting.transaction.database);
+        match topology.ask(unsettled.slot, database, &request, topology.retry()).boxed().await {
+            Ok(delivery) => {
+                let answer =
+                    delivery.replies().next().map(|reply| delivery.bytes.slice_ref(reply.raw()));
+                self.conclude(
+                    &answer.unwrap_or_default(),
+                    self.transaction.durability.map(|_| false),
+                    last,
+                )
+            }
+            Err(error) => self.unsettled_or(&error, last),
+        }
+    }
+
+    /// The outcome that the receipt script's `answer` gives. `last` stands if the id is blocked.
+    fn conclude<E>(
+        &mut self,
+        answer: &Bytes,
+        is_durable: Option<bool>,
+        last: Last<E>,
+    ) -> Outcome<T, E> {
+        let error = match Answer::parse(Reply::new(answer)) {
+            Answer::Void => return self.stop(last),
+            Answer::Found { replies, call, attempt } => {
+                let own = self
+                    .unsettled
+                    .iter()
+                    .position(|unsettled| *call == *self.call && unsettled.number == attempt);
+                let Some(Unsettled { value, report, .. }) =
+                    own.map(|index| self.unsettled.swap_remove(index))
+                else {
+                    let receipt = Receipt::of_replies(replies);
+                    return self.finish(|attempts| Outcome::AlreadyCommitted { receipt, attempts });
+                };
+                let report = report.settle_again(|batch, ledger: &mut Ledger| {
+                    let mut judge = Judge::new(batch, ledger, answer);
+                    judge.is_durable = is_durable;
+                    judge.stored_replies(&Ops::Run(0..batch.len()), replies, false);
+                });
+                return self.finish(|attempts| Outcome::Committed { value, report, attempts });
+            }
+            Answer::Unproven(cause) => cause.into(),
+            Answer::Refused(line) => Error::refused("the receipt script", line),
+            Answer::Unreadable(error) | Answer::Obscure(error) => error,
+            _ => Error::unexpected("the receipt script"),
+        };
+        self.unsettled_or(&error.clone(), Last::NotRun(error))
+    }
+
+    fn unsettled_or<E>(&mut self, why: &Error, last: Last<E>) -> Outcome<T, E> {
+        let Some(Unsettled { report, .. }) = self.unsettled.pop() else { return self.stop(last) };
+        let error = Error::new(
+            why.cause(),
+            format_args!("the reply to EXEC was lost, and its receipt does not settle it: {why}"),
+        );
+        self.finish(|attempts| Outcome::Unknown { error, report, attempts })
+    }
+
+    fn stop<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
+        self.finish(|attempts| match last {
+            Last::Conflict => Outcome::Conflict { attempts },
+            Last::Rejected(error) => Outcome::Rejected { error, attempts },
+            Last::Abandoned(error) => Outcome::Abandoned { error, attempts },
+            Last::NotRun(error) => Outcome::NotRun { error, attempts },
+        })
+    }
+
+    fn finish<E>(&mut self, outcome: impl FnOnce(Vec<Attempt>) -> Outcome<T, E>) -> Outcome<T, E> {
+        let outcome = outcome(std::mem::take(&mut self.attempts));
+        if let Outcome::Committed { report, .. } | Outcome::Unknown { report, .. } = &outcome {
+            record(&self.transaction.context, report);
+        }
+        self.if_dropped = None;
+        self.log_end(outcome.as_str(), outcome.attempts().len());
+        outcome
+    }
+
+    /// Frees the attempt's connection, and adds it to the history.
+    async fn close(&mut self, mut tx: Tx, result: AttemptResult) {
+        tx.unwatch().await;
+        let redactor = &self.transaction.context.redactor;
+        let attempt = Attempt {
+            read_digest: redactor.digest(
+                tx.reads
+                    .iter()
+                    .flat_map(|replies| crate::resp::Frames::new(replies).map(Reply::raw)),
+            ),
+            conflict: (result == AttemptResult::Conflict)
+                .then(|| tx.evidence.conclude(&tx.watched)),
+            watched: tx.watched,
+            result,
+            elapsed: self.started.elapsed(),
+        };
+        let ids = |keys: &mut dyn Iterator<Item = &[u8]>| {
+            keys.map(|key| redactor.key_id(key)).collect::<Vec<_>>().join(",")
+        };
+        tracing::debug!(
+            target: TARGET,
+            transaction = &*self.call,
+            op = self.op_id(),
+            attempt = self.attempts.len() + 1,
+            result = result.as_str(),
+            watched = ids(&mut attempt.watched_keys()),
+            read_digest = attempt.read_digest(),
+            touched = attempt.conflict().map(|conflict| ids(&mut conflict.keys().iter().map(super::TouchedKey::key))),
+            writers = attempt.conflict().map(ToString::to_string),
+            elapsed = ?attempt.elapsed,
+        );
+        self.attempts.push(attempt);
+    }
+
+    fn op_id(&self) -> Option<&str> {
+        self.transaction.once.as_deref().or(self.transaction.label.as_deref())
+    }
+
+    fn log_end(&self, outcome: &str, attempts: usize) {
+        let (transaction, op) = (&*self.call, self.op_id());
+        if outcome == "committed" {
+            tracing::debug!(target: TARGET, transaction, op, outcome, attempts);
+        } else {
+            tracing::info!(target: TARGET, transaction, op, outcome, attempts);
+        }
+    }
+}
+
+impl<T> Drop for Runner<T> {
+    fn drop(&mut self) {
+        if let Some(outcome) = self.if_dropped {
+            self.log_end(outcome, self.attempts.len() + 1);
+        }
+    }
+}
+
+fn warn_of_old_server(routes: &Routes) {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if routes.is_older_than([6, 0, 9]) && !WARNED.swap(true, Ordering::Relaxed) {
+        tracing::warn!(target: TARGET, "before Redis 6.0.9, a watched key that expires does not abort the transaction");
+    }
+}

@@ -1,0 +1,181 @@
+//! Success conditions: when a normal reply says no.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::resp::{Arguments, Reply, uppercase};
+
+/// Decides whether a normal reply is `Confirmed` or `Unmet`, in place of the built-in rule.
+///
+/// ```
+/// use verdis::{Batch, Condition, redis::Cmd};
+///
+/// let mut batch = Batch::new();
+/// batch.push(Cmd::del("lock")).expect(Condition::non_zero());
+/// batch.push(Cmd::decr("stock", 1)).expect(Condition::new(|reply| reply.as_int() >= Some(0)));
+/// ```
+#[derive(Clone)]
+pub struct Condition(Arc<dyn Fn(Reply<'_>) -> bool + Send + Sync>);
+
+impl Condition {
+    /// Met when `test` returns true. It never sees an error reply.
+    pub fn new(test: impl Fn(Reply<'_>) -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new(test))
+    }
+
+    /// Met by every normal reply.
+    #[must_use]
+    pub fn always() -> Self {
+        Self::new(|_| true)
+    }
+
+    /// Met unless the reply is nil.
+    #[must_use]
+    pub fn non_nil() -> Self {
+        Self::new(|reply| !reply.is_nil())
+    }
+
+    /// Met unless the reply is the integer 0.
+    #[must_use]
+    pub fn non_zero() -> Self {
+        Self::new(|reply| reply.as_int() != Some(0))
+    }
+
+    pub(crate) fn is_met(&self, reply: Reply<'_>) -> bool {
+        self.0(reply)
+    }
+}
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Condition")
+    }
+}
+
+/// The built-in success condition of a conditional write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rule {
+    Always,
+    NonNil,
+    /// `SET NX GET` writes exactly when there was no old value.
+    Nil,
+    Positive,
+    /// One number per hash field, where 0 and -2 say that the field was left alone.
+    EveryField,
+    /// `SET IFEQ GET` and its kin answer with the old value, whether or not they wrote.
+    OldValue,
+}
+
+impl Rule {
+    /// `name` is upper case, and `rest` starts behind it.
+    #[inline]
+    pub(crate) fn of(name: &[u8], rest: Arguments<'_>) -> Self {
+        let has = |skip: usize, take: usize, words: &[&str]| {
+            let mut options = rest.clone().skip(skip).take(take);
+            options
+                .any(|option| words.iter().any(|word| option.eq_ignore_ascii_case(word.as_bytes())))
+        };
+        match name {
+            b"SET" if rest.len() > 2 => SetOptions::of(rest).rule(),
+            b"SETNX" | b"MSETNX" | b"HSETNX" | b"RENAMENX" | b"EXPIRE" | b"PEXPIRE"
+            | b"EXPIREAT" | b"PEXPIREAT" | b"PERSIST" | b"COPY" | b"MOVE" | b"SMOVE"
+            | b"LPUSHX" | b"RPUSHX" | b"LINSERT" | b"DELIFEQ" | b"MSETEX" | b"HSETEX" => {
+                Self::Positive
+            }
+            b"DELEX" if rest.len() > 1 => Self::Positive,
+            b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" => Self::EveryField,
+            // These answer nil only when NOMKSTREAM, NX or XX stopped them.
+            b"XADD" | b"JSON.SET" => Self::NonNil,
+            b"ZADD" | b"GEOADD" => {
+                let is_option =
+                    |word: &&[u8]| word.len() <= 4 && word.iter().all(u8::is_ascii_alphabetic);
+                let options = rest.clone().skip(1).take_while(is_option).count();
+                if has(1, options, &["INCR"]) {
+                    Self::NonNil
+                } else if has(1, options, &["NX"])
+                    || (has(1, options, &["CH"]) && has(1, options, &["XX", "GT", "LT"]))
+                {
+                    Self::Positive
+                } else {
+                    // Without CH, 0 is also the answer to a successful update.
+                    Self::Always
+                }
+            }
+            _ => Self::Always,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_met(self, reply: Reply<'_>, command: &[u8]) -> bool {
+        match self {
+            Self::Always => true,
+            Self::NonNil => !reply.is_nil(),
+            Self::Nil => reply.is_nil(),
+            Self::Positive => reply.as_int().is_none_or(|number| number > 0),
+            Self::EveryField => reply.elements().all(|field| field.as_int() > Some(0)),
+            Self::OldValue => {
+                let mut rest = Arguments::new(command);
+                rest.next();
+                SetOptions::of(rest).wrote_over(reply.as_bytes())
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct SetOptions<'a> {
+    get: bool,
+    nx: bool,
+    xx: bool,
+    comparison: Option<Comparison<'a>>,
+}
+
+struct Comparison<'a> {
+    with: &'a [u8],
+    by_digest: bool,
+    wants_equal: bool,
+}
+
+impl<'a> SetOptions<'a> {
+    fn of(rest: Arguments<'a>) -> Self {
+        let mut found = Self::default();
+        let mut options = rest.skip(2);
+        while let Some(option) = options.next() {
+            match uppercase(option, &mut [0; 48]) {
+                b"GET" => found.get = true,
+                b"NX" => found.nx = true,
+                b"XX" => found.xx = true,
+                word @ (b"IFEQ" | b"IFNE" | b"IFDEQ" | b"IFDNE") => {
+                    found.comparison = options.next().map(|with| Comparison {
+                        with,
+                        by_digest: word.starts_with(b"IFD"),
+                        wants_equal: word.ends_with(b"EQ"),
+                    });
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    fn rule(&self) -> Rule {
+        match (self.get, self.comparison.is_some()) {
+            (true, true) => Rule::OldValue,
+            (true, false) if self.nx => Rule::Nil,
+            (true, false) if !self.xx => Rule::Always,
+            _ => Rule::NonNil,
+        }
+    }
+
+    fn wrote_over(&self, old: Option<&[u8]>) -> bool {
+        let Some(comparison) = &self.comparison else { return true };
+        let is_equal = old.is_some_and(|old| {
+            if comparison.by_digest {
+                redis::calculate_value_digest(old).as_bytes().eq_ignore_ascii_case(comparison.with)
+            } else {
+                old == comparison.with
+            }
+        });
+        is_equal == comparison.wants_equal
+    }
+}

@@ -1,0 +1,205 @@
+//! What a server's error proves, and how much of it may be shown.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use super::{Class, Nature};
+use crate::resp::Arguments;
+
+/// Codes that the server itself gives. Any other first word may be a value that a script echoes.
+const CODES: &[&str] = &[
+    "ASK",
+    "BUSY",
+    "BUSYGROUP",
+    "BUSYKEY",
+    "CLUSTERDOWN",
+    "CROSSSLOT",
+    "DENIED",
+    "ERR",
+    "EXECABORT",
+    "IDCONFLICT",
+    "INVALIDOBJ",
+    "IOERR",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "MOVED",
+    "NOAUTH",
+    "NOGROUP",
+    "NOPERM",
+    "NOPROTO",
+    "NOREPLICAS",
+    "NOSCRIPT",
+    "OOM",
+    "READONLY",
+    "REDIRECT",
+    "TRYAGAIN",
+    "UNBLOCKED",
+    "WRONGPASS",
+    "WRONGTYPE",
+];
+
+/// An error that the server gave for one operation.
+///
+/// `Display` and `Debug` show the code and as much of the text as cannot echo an argument.
+#[derive(Clone, Copy)]
+pub struct Failure<'a> {
+    line: &'a [u8],
+    command: &'a [u8],
+    effects_possible: bool,
+}
+
+/// A refusal that came before the command ran and that may pass.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Moved(String),
+    Ask(String),
+    /// The slot is between nodes, or the cluster is between masters.
+    Unsettled,
+    /// The node is a replica now.
+    NotMaster,
+    NoScript,
+    /// Busy, loading, out of memory or short of replicas.
+    Overloaded,
+}
+
+impl<'a> Failure<'a> {
+    pub(crate) fn new(line: &'a [u8], command: &'a [u8], effects_possible: bool) -> Self {
+        Self { line, command, effects_possible }
+    }
+
+    pub(crate) fn of_own_step(line: &'a [u8]) -> Self {
+        Self::new(line, b"*0\r\n", false)
+    }
+
+    /// The code of an error whose command is not at hand.
+    pub(crate) fn known_code(line: &[u8]) -> &'static str {
+        let word = line.split(|&byte| byte == b' ').next().unwrap_or_default();
+        CODES.iter().find(|code| code.as_bytes() == word).unwrap_or(&"ERR")
+    }
+
+    /// The error's first word, such as `WRONGTYPE`. A word that could be one of the command's
+    /// arguments, or anything that a script made up, is given as `ERR`.
+    #[must_use]
+    pub fn code(&self) -> &'a str {
+        let word = self.line.split(|&byte| byte == b' ').next().unwrap_or_default();
+        let word = str::from_utf8(word).unwrap_or_default();
+        let is_code = CODES.contains(&word)
+            || (!self.is_from_script()
+                && (2..=32).contains(&word.len())
+                && word.bytes().all(|byte| byte.is_ascii_uppercase())
+                && !self.echoes(word));
+        if is_code { word } else { "ERR" }
+    }
+
+    /// The server's whole text. It can hold keys and values, so keep it out of logs.
+    #[must_use]
+    pub fn message(&self) -> Cow<'a, str> {
+        String::from_utf8_lossy(self.line)
+    }
+
+    /// Whether data can have changed despite the error: a script can write and then fail.
+    #[must_use]
+    pub fn effects_possible(&self) -> bool {
+        self.effects_possible
+    }
+
+    /// Whether the server raises this error only before it runs a command. A script can fake it.
+    pub(crate) fn precedes_execution(&self) -> bool {
+        let texts: [&[u8]; 4] = [
+            b"ERR unknown command",
+            b"ERR unknown subcommand",
+            b"ERR wrong number of arguments",
+            b"ERR Protocol error",
+        ];
+        self.refusal().is_some()
+            || matches!(self.code(), "NOAUTH" | "NOPERM" | "CROSSSLOT" | "MISCONF")
+            || texts.iter().any(|text| self.line.starts_with(text))
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Refusal> {
+        let address = || Some(str::from_utf8(self.line).ok()?.split(' ').nth(2)?.to_owned());
+        match self.code() {
+            "MOVED" => address().map(Refusal::Moved),
+            "ASK" => address().map(Refusal::Ask),
+            "TRYAGAIN" | "CLUSTERDOWN" => Some(Refusal::Unsettled),
+            "READONLY" | "MASTERDOWN" | "REDIRECT" => Some(Refusal::NotMaster),
+            "NOSCRIPT" => Some(Refusal::NoScript),
+            "BUSY" | "LOADING" | "OOM" | "NOREPLICAS" => Some(Refusal::Overloaded),
+            _ => None,
+        }
+    }
+
+    fn is_from_script(&self) -> bool {
+        Class::of(Arguments::new(self.command)).nature == Nature::Script
+    }
+
+    fn echoes(&self, text: &str) -> bool {
+        let words = || text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+        Arguments::new(self.command).skip(1).any(|argument| match argument.len() {
+            0 => false,
+            1..4 => words().any(|word| word.as_bytes() == argument),
+            len => memchr::memmem::find(text.as_bytes(), &argument[..len.min(16)]).is_some(),
+        })
+    }
+}
+
+impl fmt::Display for Failure<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let code = self.code();
+        f.write_str(code)?;
+        let message = self.message();
+        let Some(text) = message.strip_prefix(code).filter(|_| !self.is_from_script()) else {
+            return Ok(());
+        };
+        // Servers quote what they echo; an apostrophe inside a word opens no quote.
+        let quote = [" '", " `", " \"", ":'", "='"].iter().filter_map(|mark| text.find(mark)).min();
+        let text = text[..quote.unwrap_or(text.len())].trim_end_matches([' ', ',', ':']);
+        let is_fixed_text = matches!(code, "WRONGTYPE" | "READONLY" | "OOM" | "IDCONFLICT");
+        if text.len() > 200
+            || text.contains(char::is_control)
+            || (!is_fixed_text && self.echoes(text))
+        {
+            return Ok(());
+        }
+        f.write_str(text)
+    }
+}
+
+impl fmt::Debug for Failure<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failure")
+            .field("error", &self.to_string())
+            .field("effects_possible", &self.effects_possible)
+            .finish()
+    }
+}
+
+/// A command's name as logs show it. Anything that does not look like a name may be stray data.
+pub(crate) fn command_name(name: &[u8]) -> String {
+    let is_name = (1..=48).contains(&name.len())
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
+    if is_name { String::from_utf8_lossy(name).to_ascii_uppercase() } else { "?".to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(line: &str, command: &[&str]) -> String {
+        let mut wire = Vec::new();
+        crate::resp::encode(&mut wire, command);
+        Failure::new(line.as_bytes(), &wire, false).to_string()
+    }
+
+    #[test]
+    fn echoed_arguments_are_not_shown() {
+        let unknown = "ERR unknown command 'SETT', with args beginning with: 'k' 'secret'";
+        assert_eq!(shown(unknown, &["SETT", "k", "secret"]), "ERR unknown command");
+        assert_eq!(shown("ERR Unsupported option secret", &["EXPIRE", "k", "1", "secret"]), "ERR");
+        assert_eq!(shown("SECRET", &["EVAL", "return redis.error_reply(x)", "0"]), "ERR");
+        assert_eq!(shown("ERR stored secret", &["EVAL", "error(x)", "0"]), "ERR");
+        let plain = "ERR value is not an integer or out of range";
+        assert_eq!(shown(plain, &["INCR", "k"]), plain);
+    }
+}

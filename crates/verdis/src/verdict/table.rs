@@ -1,0 +1,156 @@
+//! The server's `COMMAND` table: arity, write flags and key positions.
+
+use std::collections::HashMap;
+
+use super::{Class, Nature};
+use crate::resp::{Arguments, Reply, integer, uppercase};
+
+/// Which of a write's keys it can change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Written {
+    #[default]
+    All,
+    First,
+    AllButFirst,
+}
+
+/// Where a command's keys are.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Keys<'a> {
+    Known(Vec<&'a [u8]>),
+    /// They depend on the arguments, so only `COMMAND GETKEYS` can tell.
+    Movable,
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    arity: i64,
+    writes: bool,
+    movable_keys: bool,
+    first_key: i64,
+    last_key: i64,
+    step: i64,
+    written: Written,
+    subcommands: HashMap<Vec<u8>, Entry>,
+}
+
+/// What one server says about its commands.
+#[derive(Debug, Default)]
+pub(crate) struct CommandTable {
+    entries: HashMap<Vec<u8>, Entry>,
+}
+
+impl CommandTable {
+    pub(crate) fn parse(reply: Reply<'_>) -> Self {
+        Self { entries: reply.elements().filter_map(parse_entry).collect() }
+    }
+
+    pub(crate) fn writes(&self, arguments: &Arguments<'_>) -> bool {
+        self.entry(arguments).is_some_and(|entry| entry.writes)
+    }
+
+    pub(crate) fn written(&self, arguments: &Arguments<'_>) -> Written {
+        self.entry(arguments).map_or(Written::All, |entry| entry.written)
+    }
+
+    /// The error with which the server would refuse to queue this command in a MULTI.
+    pub(crate) fn queue_error(&self, arguments: &Arguments<'_>) -> Option<&'static str> {
+        let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
+        match self.entry(arguments) {
+            None => Some("ERR unknown command"),
+            Some(entry) if given == entry.arity || (entry.arity < 0 && given >= -entry.arity) => {
+                None
+            }
+            Some(_) => Some("ERR wrong number of arguments"),
+        }
+    }
+
+    pub(crate) fn has_movable_keys(&self, arguments: &Arguments<'_>) -> bool {
+        self.entry(arguments).is_some_and(|entry| entry.movable_keys)
+            && script_keys(arguments).is_none()
+    }
+
+    pub(crate) fn keys<'a>(&self, arguments: &Arguments<'a>) -> Keys<'a> {
+        let Some(entry) = self.entry(arguments) else { return Keys::Known(Vec::new()) };
+        if !entry.movable_keys {
+            return Keys::Known(entry.fixed_keys(arguments).collect());
+        }
+        // Scripts are common enough to spare them a round trip.
+        script_keys(arguments).map_or(Keys::Movable, |keys| Keys::Known(keys.collect()))
+    }
+
+    /// The first key, where it can be told without asking the server. `Err` if it cannot.
+    pub(crate) fn first_key<'a>(&self, arguments: &Arguments<'a>) -> Result<Option<&'a [u8]>, ()> {
+        let Some(entry) = self.entry(arguments) else { return Ok(None) };
+        match entry.fixed_keys(arguments).next() {
+            None if entry.movable_keys => {
+                script_keys(arguments).map(|mut keys| keys.next()).ok_or(())
+            }
+            key => Ok(key),
+        }
+    }
+
+    fn entry(&self, arguments: &Arguments<'_>) -> Option<&Entry> {
+        let mut words = arguments.clone();
+        let entry = self.entries.get(uppercase(words.next()?, &mut [0; 48]))?;
+        match words.next() {
+            Some(word) if !entry.subcommands.is_empty() => {
+                entry.subcommands.get(uppercase(word, &mut [0; 48]))
+            }
+            _ => Some(entry),
+        }
+    }
+}
+
+impl Entry {
+    fn fixed_keys<'a>(
+        &self,
+        arguments: &Arguments<'a>,
+    ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let len = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
+        let last = if self.last_key < 0 { len + self.last_key } else { self.last_key };
+        let end = if self.first_key > 0 { last.saturating_add(1) } else { 0 };
+        let size = |number: i64| usize::try_from(number).unwrap_or(0);
+        arguments.clone().take(size(end)).skip(size(self.first_key)).step_by(size(self.step).max(1))
+    }
+}
+
+pub(super) fn script_keys<'a>(
+    arguments: &Arguments<'a>,
+) -> Option<impl Iterator<Item = &'a [u8]> + use<'a>> {
+    if Class::of(arguments.clone()).nature != Nature::Script {
+        return None;
+    }
+    let count = arguments.get(2).and_then(integer).and_then(|count| usize::try_from(count).ok());
+    Some(arguments.clone().skip(3).take(count.unwrap_or(0)))
+}
+
+fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, Entry)> {
+    let fields: Vec<_> = reply.elements().collect();
+    let name = fields.first()?.as_bytes()?.rsplit(|&byte| byte == b'|').next()?;
+    let flags = *fields.get(2)?;
+    let number = |index: usize| fields.get(index)?.as_int();
+    let list = |index: usize| fields.get(index).into_iter().flat_map(|field| field.elements());
+    let read_only: Vec<bool> =
+        list(8).map(|spec| spec.field("flags").is_some_and(|flags| has(flags, "RO"))).collect();
+    let written = match read_only.as_slice() {
+        [false, rest @ ..] if !rest.is_empty() && !rest.contains(&false) => Written::First,
+        [true, _, ..] => Written::AllButFirst,
+        _ => Written::All,
+    };
+    let entry = Entry {
+        arity: number(1)?.max(-i64::MAX),
+        writes: has(flags, "write"),
+        movable_keys: has(flags, "movablekeys"),
+        first_key: number(3)?,
+        last_key: number(4)?,
+        step: number(5)?,
+        written,
+        subcommands: list(9).filter_map(parse_entry).collect(),
+    };
+    Some((name.to_ascii_uppercase(), entry))
+}
+
+fn has(flags: Reply<'_>, flag: &str) -> bool {
+    flags.elements().any(|element| element.as_bytes() == Some(flag.as_bytes()))
+}
