@@ -155,6 +155,28 @@ impl Server {
         self.query::<Option<i64>>(&format!("GET {key}")).unwrap_or(0)
     }
 
+    /// Adds the entries `<n>-0` to a stream, each with the fields `n` and `event`, which is `n / 2`.
+    pub fn add_entries(&self, key: &str, numbers: std::ops::RangeInclusive<u64>) {
+        let script = "for n = ARGV[1] + 0, ARGV[2] + 0 do
+            redis.call('XADD', KEYS[1], string.format('%d-0', n), 'n', n, 'event', math.floor(n / 2))
+        end";
+        let mut command = cmd("EVAL");
+        self.try_query::<()>(
+            command.arg(script).arg(1).arg(key).arg(numbers.start()).arg(numbers.end()),
+        )
+        .unwrap();
+    }
+
+    /// The first field's value of every entry of a stream, as a number.
+    #[must_use]
+    pub fn entry_numbers(&self, key: &str) -> Vec<u64> {
+        let script = "local numbers = {}
+            for index, entry in ipairs(redis.call('XRANGE', KEYS[1], '-', '+')) do numbers[index] = entry[2][2] end
+            return table.concat(numbers, ' ')";
+        let text: String = self.try_query(cmd("EVAL").arg(script).arg(1).arg(key)).unwrap();
+        text.split_whitespace().map(|number| number.parse().unwrap()).collect()
+    }
+
     /// One field of `INFO everything`, or an empty string.
     #[must_use]
     pub fn info(&self, field: &str) -> String {

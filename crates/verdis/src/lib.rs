@@ -7,7 +7,9 @@ mod connection;
 mod context;
 #[cfg(feature = "drill")]
 pub mod drill;
+pub mod monitor;
 mod receipt;
+pub mod replay;
 mod resp;
 mod topology;
 mod transaction;

@@ -189,6 +189,12 @@ impl Batch {
         self.ops[last].note.insert(Box::new(note))
     }
 
+    pub(crate) fn truncate(&mut self, len: usize) {
+        let end = self.offset(len);
+        self.wire.open().truncate(end);
+        self.ops.truncate(len);
+    }
+
     pub(crate) fn group_from(&mut self, start: usize) -> Queued<'_> {
         let range = start..self.len();
         Queued { batch: self, range: range.clone() }

@@ -38,6 +38,14 @@ impl Batch {
         (0..self.len()).try_for_each(|index| self.check_scripted(index, "run under a receipt"))
     }
 
+    /// Checks one command of a batch that a replay's script runs.
+    pub(crate) fn check_in_replay(&self, index: usize) -> Result<(), Error> {
+        if self.database.is_some() || self.actor.is_some() || self.durability.is_some() {
+            return Err(Error::invalid("a sink's batch takes no database, actor or durability"));
+        }
+        self.check_one(index).and_then(|()| self.check_scripted(index, "run in a replay"))
+    }
+
     fn check_one(&self, index: usize) -> Result<(), Error> {
         if self.ops[index].class.nature == Nature::Refused {
             return Err(self.refuse(

@@ -11,7 +11,10 @@ use redis::IntoConnectionInfo;
 use crate::audit::AuditRecord;
 use crate::batch::{Batch, BatchStream, Engine, Operation, Report, Running, Sequence, check_on};
 use crate::context::Context;
+use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
+use crate::replay::sink::Commands;
+use crate::replay::{Entry, Replay, SinkError, Window};
 use crate::transaction::Transaction;
 use crate::verdict::{Error, Redactor};
 
@@ -106,6 +109,30 @@ impl Client {
         Transaction::new(self.context.clone(), keys)
     }
 
+    /// Starts a replay of the stream at `key`. `window` is a range of times or ids, or `..` for all.
+    pub fn replay(&self, key: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
+        Replay::new(self.context.clone(), key.as_ref(), window.into())
+    }
+
+    /// A replay's sink that appends each entry's pairs to the stream at `key`, exactly once, under
+    /// new ids.
+    #[must_use]
+    pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {
+        Commands::to_stream(self.context.clone(), key.as_ref())
+    }
+
+    /// A replay's sink that runs, exactly once, the commands that `build` pushes for each entry. They
+    /// have the restrictions of [`Queued::once`](crate::Queued::once). `build` can see an entry again.
+    ///
+    /// On a Cluster, all their keys must be in the slot of `slot_key`, where the checkpoint lives.
+    pub fn commands_sink(
+        &self,
+        slot_key: impl AsRef<[u8]>,
+        build: impl FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send + 'static,
+    ) -> Commands {
+        Commands::new(self.context.clone(), slot_key.as_ref(), Box::new(build))
+    }
+
     /// Looks up the receipt of an operation id, and runs nothing.
     ///
     /// `None` does not prove that it never ran: it may still be on its way, or its receipt may be gone.
@@ -164,9 +191,28 @@ impl Client {
         self.context.audit.read(&self.context.topology, key.as_ref()).await
     }
 
-    /// Describes commands as this client's log records do. It loads the server's command table if it
-    /// can, and does without if not.
-    pub async fn redactor(&self) -> Redactor {
+    /// A [`Monitor`] for each master, none of them started.
+    ///
+    /// # Errors
+    /// If the client is not yet connected, and cannot connect.
+    pub async fn monitors(&self) -> Result<Vec<Monitor>, Error> {
+        let routes = self.context.topology.routes().await?;
+        Ok(routes
+            .masters()
+            .iter()
+            .map(|node| Monitor::new(self.context.clone(), node.clone()))
+            .collect())
+    }
+
+    /// Describes commands as this client's log records do, with the server's command table if that is
+    /// loaded by now.
+    #[must_use]
+    pub fn redactor(&self) -> Redactor {
+        self.context.redactor()
+    }
+
+    /// As [`redactor`](Self::redactor), after trying to load the command table.
+    pub async fn load_redactor(&self) -> Redactor {
         if self.context.topology.is_table_worth_asking_for() {
             _ = self.context.topology.table().await;
         }

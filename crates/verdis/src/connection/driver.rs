@@ -41,6 +41,7 @@ impl Driver {
     pub(super) fn new(
         raw: RawConnection,
         settings: &Settings,
+        max_reply_bytes: usize,
         queue: UnboundedReceiver<Entry>,
         ended: Arc<OnceLock<Error>>,
     ) -> Self {
@@ -48,7 +49,7 @@ impl Driver {
         Self {
             socket: raw.socket,
             buffer: raw.buffer,
-            flight: InFlight::new(settings.window, settings.max_reply_bytes),
+            flight: InFlight::new(settings.window, max_reply_bytes),
             queue,
             ended,
             timeout: settings.timeout,

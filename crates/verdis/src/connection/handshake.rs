@@ -17,11 +17,13 @@ pub(crate) struct Purpose {
     pub(crate) database: i64,
     /// It needs pushes, and so RESP3 whatever the settings say.
     pub(crate) tracking: bool,
+    /// It carries a replay's pages, apart from other traffic, and takes no larger reply than this.
+    pub(crate) page_bytes: Option<usize>,
 }
 
 impl Purpose {
     pub(crate) fn database(database: i64) -> Self {
-        Self { database, tracking: false }
+        Self { database, tracking: false, page_bytes: None }
     }
 }
 
@@ -137,6 +139,10 @@ impl RawConnection {
                 Ok(Greeting::new(field("redis_version"), field("redis_mode"), field("role")))
             }
         }
+    }
+
+    pub(crate) fn allow_long_lines(&mut self) {
+        self.scanner.allow_long_lines();
     }
 
     pub(crate) async fn send(&mut self, request: &Request) -> Result<(), Error> {

@@ -71,7 +71,7 @@ impl Request {
 
     /// The same commands for a node that is importing their slot. Every second reply is theirs.
     pub(crate) fn asking(&self) -> Self {
-        let mut prefixed = Self::default();
+        let mut prefixed = Self { patience: self.patience, ..Self::default() };
         for command in Frames::new(&self.wire) {
             prefixed.push(["ASKING"]);
             prefixed.push_encoded(command.raw(), 1);
@@ -123,7 +123,8 @@ impl Connection {
         // Every sender holds at most a window of segments, which is what bounds this queue.
         let (queue, entries) = mpsc::unbounded_channel();
         let ended = Arc::new(OnceLock::new());
-        tokio::spawn(driver::Driver::new(raw, settings, entries, ended.clone()));
+        let limit = settings.max_reply_bytes.min(purpose.page_bytes.unwrap_or(usize::MAX));
+        tokio::spawn(driver::Driver::new(raw, settings, limit, entries, ended.clone()));
         Ok(Self {
             queue,
             ended,

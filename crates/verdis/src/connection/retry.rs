@@ -88,6 +88,13 @@ impl Budget {
             .then(|| self.retry.pause_after(self.failures).min(left))
     }
 
+    /// As [`spend`](Self::spend), where the peer has asked for a pause.
+    #[cfg(feature = "http")]
+    pub(crate) fn spend_at_least(&mut self, asked: Duration) -> Option<Duration> {
+        let left = self.retry.deadline.saturating_sub(self.started.elapsed());
+        self.spend().filter(|_| asked <= left).map(|pause| pause.max(asked))
+    }
+
     /// Counts a failed attempt and waits out the pause. False if the budget is used up.
     pub(crate) async fn pause(&mut self) -> bool {
         let Some(pause) = self.spend() else { return false };

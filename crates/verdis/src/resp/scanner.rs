@@ -44,6 +44,7 @@ struct Open {
 #[derive(Debug)]
 pub(crate) struct Scanner {
     max_frame_bytes: usize,
+    max_line_bytes: usize,
     position: usize,
     /// How far the unfinished line at `position` is known to hold no line end.
     searched: usize,
@@ -52,7 +53,18 @@ pub(crate) struct Scanner {
 
 impl Scanner {
     pub(crate) fn new(max_frame_bytes: usize) -> Self {
-        Self { max_frame_bytes, position: 0, searched: 0, open: Vec::new() }
+        Self {
+            max_frame_bytes,
+            max_line_bytes: MAX_LINE_BYTES,
+            position: 0,
+            searched: 0,
+            open: Vec::new(),
+        }
+    }
+
+    /// MONITOR puts a whole command into one line.
+    pub(crate) fn allow_long_lines(&mut self) {
+        self.max_line_bytes = self.max_frame_bytes;
     }
 
     /// Returns the frame that starts at `bytes[0]`, or `None` if more bytes are needed.
@@ -146,7 +158,7 @@ impl Scanner {
         let from = at + self.searched;
         let found = super::reply::find_newline(&bytes[from..]).map(|offset| from + offset);
         let len = found.unwrap_or(bytes.len()) - at;
-        if len > MAX_LINE_BYTES {
+        if len > self.max_line_bytes {
             return Err(Malformed::TooLarge);
         }
         self.searched = if found.is_some() { 0 } else { len };

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Node, Routes, Topology, briefly, first_answer};
-use crate::connection::{Budget, Delivery, Request, Retry};
-use crate::verdict::{Error, Failure, Refusal};
+use crate::connection::{Budget, Delivery, Purpose, Request, Retry};
+use crate::verdict::{Cause, Error, Failure, Refusal};
 
 /// Where a node said to go, for one attempt.
 #[derive(Clone)]
@@ -45,6 +45,17 @@ impl Topology {
         request: &Request,
         retry: Retry,
     ) -> Result<Delivery, Error> {
+        self.ask_for(slot, Purpose::database(database), request, retry).await
+    }
+
+    /// As [`ask`](Self::ask), on the connection that is kept for `purpose`.
+    pub(crate) async fn ask_for(
+        &self,
+        slot: u16,
+        purpose: Purpose,
+        request: &Request,
+        retry: Retry,
+    ) -> Result<Delivery, Error> {
         let mut budget = None;
         let mut redirect: Option<Redirect> = None;
         loop {
@@ -52,7 +63,7 @@ impl Topology {
             let Redirect { node, asking } = redirect
                 .take()
                 .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
-            let error = match ask_node(&node, database, request, asking).await {
+            let error = match ask_node(&node, purpose, request, asking).await {
                 Ok(delivery) => {
                     let mut errors = delivery.replies().filter_map(|reply| reply.as_error());
                     let refused =
@@ -64,6 +75,10 @@ impl Topology {
                     };
                     redirect = self.heed(&routes, &node, &refusal);
                     Error::refused("the request", line)
+                }
+                // The page is too large, most likely, and would be so again.
+                Err(error) if error.cause() == Cause::Protocol && purpose.page_bytes.is_some() => {
+                    return Err(error);
                 }
                 Err(error) if error.cause().is_transient() => {
                     routes.mark_stale();
@@ -83,11 +98,11 @@ impl Topology {
     /// Asks whichever master answers first something that all of them know.
     pub(super) async fn ask_any(&self, request: &Request) -> Result<Delivery, Error> {
         let routes = self.routes().await?;
-        let database = self.default_database();
+        let purpose = Purpose::database(self.default_database());
         let attempts = routes
             .masters()
             .iter()
-            .map(|node| briefly(move || ask_node(node, database, request, false)))
+            .map(|node| briefly(move || ask_node(node, purpose, request, false)))
             .collect();
         first_answer(attempts).await
     }
@@ -95,11 +110,11 @@ impl Topology {
 
 async fn ask_node(
     node: &Node,
-    database: i64,
+    purpose: Purpose,
     request: &Request,
     asking: bool,
 ) -> Result<Delivery, Error> {
-    let connection = node.shared(database).await?;
+    let connection = node.shared_for(purpose).await?;
     if !asking {
         return connection.ask(request.clone()).await;
     }

@@ -90,17 +90,24 @@ impl Node {
     }
 
     pub(crate) fn open_shared(&self, database: i64) -> Option<Arc<Connection>> {
-        let shared = lock(&self.shared);
-        shared.iter().find(|open| open.purpose.database == database && open.is_usable()).cloned()
+        self.find_shared(Purpose::database(database))
+    }
+
+    fn find_shared(&self, purpose: Purpose) -> Option<Arc<Connection>> {
+        lock(&self.shared).iter().find(|open| open.purpose == purpose && open.is_usable()).cloned()
     }
 
     pub(crate) async fn shared(&self, database: i64) -> Result<Arc<Connection>, Error> {
-        if let Some(connection) = self.open_shared(database) {
+        self.shared_for(Purpose::database(database)).await
+    }
+
+    pub(crate) async fn shared_for(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
+        if let Some(connection) = self.find_shared(purpose) {
             return Ok(connection);
         }
         let asked = Instant::now();
         let _turn = self.sharing.lock().await;
-        if let Some(connection) = self.open_shared(database) {
+        if let Some(connection) = self.find_shared(purpose) {
             return Ok(connection);
         }
         // Those who queued behind a failed attempt share its result, so each waits one timeout.
@@ -109,7 +116,7 @@ impl Node {
         {
             return Err(outage.error.clone());
         }
-        let connection = self.connect(Purpose::database(database)).await?;
+        let connection = self.connect(purpose).await?;
         let mut shared = lock(&self.shared);
         shared.retain(|open| open.is_usable());
         shared.push(connection.clone());

@@ -300,7 +300,7 @@ impl Tx {
             .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
         let tracking = transaction.explains && !routes.is_older_than([6, 0, 0]);
         let lease = node
-            .lease(Purpose { database: transaction.database, tracking })
+            .lease(Purpose { database: transaction.database, tracking, page_bytes: None })
             .await
             .map_err(|error| self.failed(error))?;
         let multi = lease

@@ -74,8 +74,10 @@ causes! {
     Conflict "conflict" "a watched key was touched",
     /// Another call has already committed a transaction with this id.
     AlreadyCommitted "already_committed" "another call has already committed this id",
-    /// A replay's sink, checkpoint store or archive failed.
+    /// A replay's sink or checkpoint store failed, or one of its entries did.
     Sink "sink" "the sink failed",
+    /// Entries of a replay's window are, or may be, missing from the stream.
+    Gap "gap" "entries of the window may be missing",
 }
 
 impl Cause {

@@ -8,6 +8,8 @@ mod explanations;
 mod once;
 mod proof;
 mod records;
+mod replays;
 mod sequences;
+mod sinks;
 mod support;
 mod transactions;

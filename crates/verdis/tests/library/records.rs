@@ -43,8 +43,8 @@ async fn records_are_complete_and_redacted() {
     batch.push(cmd("set secret-key secret-value")).label("order-7");
     batch.push(cmd("NOSUCH secret-value"));
     let report = rig.client.run(batch).await;
-    let key_id = rig.client.redactor().await.key_id(b"secret-key");
-    assert_ne!(key_id, rig.direct.redactor().await.key_id(b"secret-key"));
+    let key_id = rig.client.redactor().key_id(b"secret-key");
+    assert_ne!(key_id, rig.direct.redactor().key_id(b"secret-key"));
     let text = take();
     let first = format!(
         r#"batch="{}" index=0 op="order-7" command="SET" key_id="{key_id}" verdict="confirmed" attempts=1"#,

@@ -1,0 +1,167 @@
+//! Reads MONITOR's lines and keyspace events. No I/O.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use crate::resp::{Arguments, Reply, encode_header, encode_string, integer};
+
+/// A command that the server ran, as MONITOR shows it. `Debug` shows no keys or values.
+#[derive(Clone)]
+pub struct SeenCommand {
+    time: SystemTime,
+    database: i64,
+    client: String,
+    wire: Vec<u8>,
+}
+
+impl SeenCommand {
+    /// `1339518083.107412 [0 127.0.0.1:60866] "get" "k"`
+    pub(crate) fn parse(line: &[u8]) -> Option<Self> {
+        let end = memchr::memmem::find(line, b"] \"")?;
+        let (time, origin) = str::from_utf8(&line[..end]).ok()?.split_once(" [")?;
+        let ((seconds, micros), (database, client)) =
+            (time.split_once('.')?, origin.split_once(' ')?);
+        let time = Duration::from_secs(seconds.parse().ok()?)
+            .checked_add(Duration::from_micros(micros.parse().ok()?))?;
+        let (mut strings, mut count, mut text) = (Vec::with_capacity(line.len()), 0, Vec::new());
+        let mut rest = &line[end + 1..];
+        while !rest.is_empty() {
+            rest = unquote(rest.strip_prefix(b" \"")?, &mut text)?;
+            encode_string(&mut strings, &text);
+            count += 1;
+        }
+        let mut wire = Vec::with_capacity(strings.len() + 16);
+        encode_header(&mut wire, b'*', count);
+        wire.append(&mut strings);
+        Some(Self {
+            time: SystemTime::UNIX_EPOCH.checked_add(time)?,
+            database: database.parse().ok()?,
+            client: client.to_owned(),
+            wire,
+        })
+    }
+
+    /// When it ran, by the server's clock.
+    #[must_use]
+    pub fn time(&self) -> SystemTime {
+        self.time
+    }
+
+    /// The database that it ran in.
+    #[must_use]
+    pub fn database(&self) -> i64 {
+        self.database
+    }
+
+    /// The client's `host:port`; `lua` inside a script, and `unix:<path>` for all clients of a socket.
+    #[must_use]
+    pub fn client(&self) -> &str {
+        &self.client
+    }
+
+    /// Its name and arguments.
+    #[must_use]
+    pub fn arguments(&self) -> Arguments<'_> {
+        Arguments::new(&self.wire)
+    }
+}
+
+impl fmt::Debug for SeenCommand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SeenCommand").field("client", &self.client).finish_non_exhaustive()
+    }
+}
+
+/// Puts the text up to the closing quote into `text`, and returns what follows.
+fn unquote<'a>(mut rest: &'a [u8], text: &mut Vec<u8>) -> Option<&'a [u8]> {
+    text.clear();
+    loop {
+        let (plain, special) = rest.split_at(memchr::memchr2(b'"', b'\\', rest)?);
+        text.extend_from_slice(plain);
+        let byte;
+        (byte, rest) = match special {
+            [b'"', rest @ ..] => return Some(rest),
+            [_, b'x', high, low, rest @ ..] => {
+                (u8::from_str_radix(str::from_utf8(&[*high, *low]).ok()?, 16).ok()?, rest)
+            }
+            [_, letter, rest @ ..] => (
+                b"nrtab"
+                    .iter()
+                    .position(|known| known == letter)
+                    .map_or(*letter, |at| b"\n\r\t\x07\x08"[at]),
+                rest,
+            ),
+            _ => return None,
+        };
+        text.push(byte);
+    }
+}
+
+/// A keyspace event. It comes just before the command that caused it. `Debug` shows no key.
+#[derive(Clone)]
+pub struct KeyEvent {
+    database: i64,
+    key: Vec<u8>,
+    name: String,
+}
+
+impl KeyEvent {
+    /// `pmessage`, the pattern, `__keyspace@0__:key` and the event; or `__keyevent@0__:event` and the key.
+    pub(crate) fn parse(message: Reply<'_>) -> Option<Self> {
+        let mut parts = message.elements().skip(2).map(Reply::as_bytes);
+        let (channel, payload) = (parts.next()??, parts.next()??);
+        let end = memchr::memmem::find(channel, b"__:")?;
+        let (kind, database) = channel[..end].split_at_checked(b"__keyspace@".len())?;
+        let subject = &channel[end + 3..];
+        let (key, name) =
+            if kind == b"__keyspace@" { (subject, payload) } else { (payload, subject) };
+        Some(Self {
+            database: integer(database)?,
+            key: key.to_vec(),
+            name: String::from_utf8_lossy(name).into_owned(),
+        })
+    }
+
+    /// The key's database.
+    #[must_use]
+    pub fn database(&self) -> i64 {
+        self.database
+    }
+
+    /// The key.
+    #[must_use]
+    pub fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    /// The server's name for what happened, such as `set`, `expired` or `evicted`.
+    #[must_use]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Debug for KeyEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyEvent").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotes_escapes_and_addresses_are_read() {
+        let seen =
+            SeenCommand::parse(br#"1.000002 [3 [::1]:5] "set" "a] \"b\\" "" "\xff\n\a""#).unwrap();
+        let expected: [&[u8]; 4] = [b"set", b"a] \"b\\", b"", b"\xff\n\x07"];
+        assert!(seen.arguments().eq(expected));
+        assert_eq!((seen.database(), seen.client()), (3, "[::1]:5"));
+        assert!(
+            [&b"OK"[..], br#"1.0 [0 lua] "open"#, br#"1.0 [0 lua] "a\"#]
+                .iter()
+                .all(|line| SeenCommand::parse(line).is_none())
+        );
+    }
+}

@@ -1,0 +1,237 @@
+//! A live view of the commands that a server runs, with its keyspace events.
+//!
+//! MONITOR shows values, and costs a busy server up to two thirds of its pipelined throughput.
+
+mod line;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use line::{KeyEvent, SeenCommand};
+
+use crate::connection::{Delivery, Purpose, RawConnection, Request};
+use crate::context::Context;
+use crate::resp::Reply;
+use crate::topology::{Node, briefly};
+use crate::verdict::{Cause, Error};
+
+const SETTING: &str = "notify-keyspace-events";
+
+/// What a [`Monitor`] saw.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Sighting {
+    /// A command ran. Those that were refused before they ran, and administrative ones, do not show.
+    Command(SeenCommand),
+    /// A key changed.
+    Event(KeyEvent),
+}
+
+/// Watches one master. Get one for each from [`Client::monitors`](crate::Client::monitors).
+///
+/// Dropping it ends the watch, but only [`close`](Self::close) restores a setting that it changed.
+pub struct Monitor {
+    context: Arc<Context>,
+    node: Arc<Node>,
+    connection: Option<RawConnection>,
+    /// The server's event setting, if it would tell, and what it was before [`enable_events`](Self::enable_events).
+    setting: Option<String>,
+    original: Option<String>,
+    is_subscribed: bool,
+}
+
+impl Monitor {
+    pub(crate) fn new(context: Arc<Context>, node: Arc<Node>) -> Self {
+        Self {
+            context,
+            node,
+            connection: None,
+            setting: None,
+            original: None,
+            is_subscribed: false,
+        }
+    }
+
+    /// Turns keyspace events on for all kinds of change, until [`close`](Self::close). Call it before
+    /// [`start`](Self::start).
+    ///
+    /// # Errors
+    /// If the server refuses CONFIG.
+    pub async fn enable_events(&mut self) -> Result<(), Error> {
+        let original = self.read_setting().await?;
+        if !covers_every_change(&original) {
+            let wanted = format!("{original}KA");
+            self.original = Some(original);
+            self.write_setting(&wanted).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts watching. Every command that runs after this returns will be seen.
+    ///
+    /// # Errors
+    /// If the server cannot be reached, or refuses MONITOR.
+    pub async fn start(&mut self) -> Result<(), Error> {
+        let topology = &self.context.topology;
+        self.setting = self.read_setting().await.ok();
+        let address = self.node.locate().await?;
+        let (mut connection, _) =
+            RawConnection::open(&topology.settings, &address, Purpose::database(0)).await?;
+        connection.allow_long_lines();
+        let by_event =
+            self.setting.as_ref().is_some_and(|flags| flags.contains('E') && !flags.contains('K'));
+        let start = async {
+            connection.send(&Request::of(["MONITOR"])).await?;
+            Error::check("MONITOR", Some(Reply::new(&connection.frame().await?)))?;
+            // Subscribing also puts a limit on what the server buffers for this connection.
+            connection
+                .send(&Request::of([
+                    "PSUBSCRIBE",
+                    if by_event { "__keyevent@*" } else { "__keyspace@*" },
+                ]))
+                .await?;
+            loop {
+                // Lines before the subscription lack their events.
+                let frame = connection.frame().await?;
+                if !frame.starts_with(b"+") {
+                    return Ok::<_, Error>(Reply::new(&frame).as_error().is_none());
+                }
+            }
+        };
+        self.is_subscribed = tokio::time::timeout(topology.settings.timeout, start)
+            .await
+            .map_err(|_| Cause::Timeout)??;
+        self.connection = Some(connection);
+        Ok(())
+    }
+
+    /// Whether every change to a key comes with an event, so that a write without one changed nothing.
+    #[must_use]
+    pub fn has_events(&self) -> bool {
+        self.is_subscribed && self.setting.as_deref().is_some_and(covers_every_change)
+    }
+
+    /// The next sighting, or `None` once all before [`finish`](Self::finish) have been given. An idle
+    /// server keeps it waiting. Dropping the future loses nothing.
+    ///
+    /// # Errors
+    /// If the connection ends, as it does when the reader falls far behind.
+    pub async fn next(&mut self) -> Result<Option<Sighting>, Error> {
+        while let Some(connection) = &mut self.connection {
+            let frame = connection.frame().await?;
+            let reply = Reply::new(&frame);
+            if let Some(command) = reply.as_bytes().and_then(SeenCommand::parse) {
+                return Ok(Some(Sighting::Command(command)));
+            }
+            if let Some(event) = KeyEvent::parse(reply) {
+                return Ok(Some(Sighting::Event(event)));
+            }
+            let word = reply.elements().next().unwrap_or(reply).as_bytes();
+            if reply.as_error().is_some()
+                || word.is_some_and(|word| word.eq_ignore_ascii_case(b"pong"))
+            {
+                self.connection = None;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Marks the end: [`next`](Self::next) gives what ran before this, and then `None`.
+    ///
+    /// # Errors
+    /// If the connection has ended.
+    pub async fn finish(&mut self) -> Result<(), Error> {
+        match &mut self.connection {
+            Some(connection) => connection.send(&Request::of(["PING"])).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Ends the watch, and restores the event setting if [`enable_events`](Self::enable_events) changed it.
+    ///
+    /// # Errors
+    /// If the setting cannot be restored. The message says what it was.
+    pub async fn close(mut self) -> Result<(), Error> {
+        self.connection = None;
+        let Some(original) = self.original.take() else { return Ok(()) };
+        self.write_setting(&original).await.map_err(|error| {
+            Error::new(
+                error.cause(),
+                format_args!("{error}; restore {self} with CONFIG SET {SETTING} \"{original}\""),
+            )
+        })
+    }
+
+    /// The keys that a command can change, by the server's command table. Before Redis 7 that takes in
+    /// the keys that a write only reads. A script has none: its commands are seen one by one.
+    ///
+    /// # Errors
+    /// If the server cannot be asked.
+    pub async fn written_keys(&self, command: &SeenCommand) -> Result<Vec<Vec<u8>>, Error> {
+        let arguments = command.arguments();
+        if !self.context.topology.table().await?.writes(&arguments) {
+            return Ok(Vec::new());
+        }
+        let keys = self.context.topology.key_map(1, |_| command.arguments()).await?;
+        Ok(keys.written_keys(0, &arguments).into_iter().map(<[u8]>::to_vec).collect())
+    }
+
+    /// The address and name of every connected client that has a name.
+    ///
+    /// # Errors
+    /// If the server cannot be asked, or refuses CLIENT LIST.
+    pub async fn client_names(&self) -> Result<Vec<(String, String)>, Error> {
+        let delivery = self.ask(&["CLIENT", "LIST"]).await?;
+        let list = String::from_utf8_lossy(
+            Error::check("CLIENT LIST", delivery.replies().next())?.as_bytes().unwrap_or_default(),
+        );
+        let named = list.lines().filter_map(|line| {
+            let field = |name| {
+                line.split(' ')
+                    .find_map(|field| field.strip_prefix(name))
+                    .filter(|value| !value.is_empty())
+            };
+            Some((field("addr=")?.to_owned(), field("name=")?.to_owned()))
+        });
+        Ok(named.collect())
+    }
+
+    async fn read_setting(&self) -> Result<String, Error> {
+        let delivery = self.ask(&["CONFIG", "GET", SETTING]).await?;
+        let flags = Error::check("CONFIG GET", delivery.replies().next())?
+            .field(SETTING)
+            .and_then(Reply::as_str);
+        flags.map(str::to_owned).ok_or_else(|| Error::unexpected("CONFIG GET"))
+    }
+
+    async fn write_setting(&self, flags: &str) -> Result<(), Error> {
+        Error::check(
+            "CONFIG SET",
+            self.ask(&["CONFIG", "SET", SETTING, flags]).await?.replies().next(),
+        )
+        .map(drop)
+    }
+
+    async fn ask(&self, words: &[&str]) -> Result<Delivery, Error> {
+        let database = self.context.topology.default_database();
+        briefly(|| async { self.node.shared(database).await?.ask(Request::of(words)).await }).await
+    }
+}
+
+fn covers_every_change(flags: &str) -> bool {
+    flags.contains(['K', 'E'])
+        && (flags.contains('A') || "g$lshzxet".chars().all(|class| flags.contains(class)))
+}
+
+/// The master's address.
+impl fmt::Display for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.fmt(f)
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Monitor({self})")
+    }
+}

@@ -1,0 +1,246 @@
+//! A replay's settings.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+
+use super::checkpoint::Identity;
+use super::entry::KeyRule;
+use super::select::{EventTime, Filter, digest};
+use super::sink::closure::{Counting, InTurn};
+use super::{Entry, Incomplete, Sink, SinkError, Store, Summary, Window, Zone};
+use crate::context::Context;
+
+pub(super) type DeadLetter = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
+
+/// The settings of one replay. Get it from [`Client::replay`](crate::Client::replay), and end with
+/// [`run`](Self::run) or [`for_each`](Self::for_each).
+#[must_use = "nothing happens until it is run"]
+pub struct Replay {
+    pub(super) context: Arc<Context>,
+    pub(super) key: Vec<u8>,
+    pub(super) window: Window,
+    pub(super) job: Option<String>,
+    pub(super) store: Option<Box<dyn Store>>,
+    pub(super) filter: Filter,
+    pub(super) rule: KeyRule,
+    pub(super) archive: Option<PathBuf>,
+    pub(super) allows_gaps: bool,
+    pub(super) catches_up: bool,
+    pub(super) limit: u64,
+    pub(super) rate: Option<u64>,
+    pub(super) page_entries: usize,
+    pub(super) page_bytes: usize,
+    pub(super) concurrency: usize,
+    pub(super) order_by: Option<Vec<u8>>,
+    pub(super) dead_letter: Option<DeadLetter>,
+    pub(super) on_progress: Box<dyn FnMut(&Summary) + Send>,
+    pub(super) stop: Shared<BoxFuture<'static, ()>>,
+}
+
+impl Replay {
+    pub(crate) fn new(context: Arc<Context>, key: &[u8], window: Window) -> Self {
+        Self {
+            context,
+            key: key.to_vec(),
+            window,
+            job: None,
+            store: None,
+            filter: Filter::default(),
+            rule: KeyRule { source: key.to_vec(), fields: Vec::new() },
+            archive: None,
+            allows_gaps: false,
+            catches_up: false,
+            limit: u64::MAX,
+            rate: None,
+            page_entries: 2048,
+            page_bytes: 1 << 20,
+            concurrency: 1,
+            order_by: None,
+            dead_letter: None,
+            on_progress: Box::new(|_| {}),
+            stop: std::future::pending().boxed().shared(),
+        }
+    }
+
+    /// Makes it resumable under this name. A job keeps its first window, and refuses another key,
+    /// window, filter or key rule. It needs a [`store`](Self::store), unless its sink keeps the checkpoint.
+    pub fn job(mut self, name: impl Into<String>) -> Self {
+        self.job = Some(name.into());
+        self
+    }
+
+    /// Where a job's checkpoint and the keys seen are kept. Without one, the keys stay in memory.
+    /// Beside a sink that keeps its own, it holds a copy, which shows if the sink's is lost.
+    pub fn store(mut self, store: impl Store + 'static) -> Self {
+        self.store = Some(Box::new(store));
+        self
+    }
+
+    /// Takes only entries whose `field` has this value. Several conditions must all hold.
+    pub fn field_equals(mut self, field: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
+        self.filter.equals.push((field.as_ref().to_vec(), value.as_ref().to_vec()));
+        self
+    }
+
+    /// Applies the window to the time in `field` and not to ids, and reads `lateness` beyond both
+    /// its ends. Values are epoch numbers or dates, read in `zone` if they name none.
+    pub fn event_time(mut self, field: impl AsRef<[u8]>, lateness: Duration, zone: Zone) -> Self {
+        self.filter.event_time = Some(EventTime { field: field.as_ref().to_vec(), lateness, zone });
+        self
+    }
+
+    /// What [idempotency keys](Entry::idempotency_key) start with. Default: the stream's key.
+    pub fn source(mut self, name: impl AsRef<[u8]>) -> Self {
+        self.rule.source = name.as_ref().to_vec();
+        self
+    }
+
+    /// Adds a field that names the event, in place of the entry's id. An event that comes again is
+    /// then skipped, also in later runs of the job, and an entry without the field fails.
+    pub fn key_field(mut self, field: impl AsRef<[u8]>) -> Self {
+        self.rule.fields.push(field.as_ref().to_vec());
+        self
+    }
+
+    /// Reads the ids that this file of [`JsonLines`](super::sink::JsonLines) covers from it, and the
+    /// rest from the stream.
+    pub fn archive(mut self, path: impl Into<PathBuf>) -> Self {
+        self.archive = Some(path.into());
+        self
+    }
+
+    /// Goes on past gaps. They are still listed in the summary.
+    pub fn allow_gap(mut self, allow: bool) -> Self {
+        self.allows_gaps = allow;
+        self
+    }
+
+    /// Moves a resumed job's end to the stream's last id now.
+    pub fn catch_up(mut self, catch_up: bool) -> Self {
+        self.catches_up = catch_up;
+        self
+    }
+
+    /// Ends this run after so many entries were delivered.
+    pub fn limit(mut self, entries: u64) -> Self {
+        self.limit = entries;
+        self
+    }
+
+    /// The most entries per second, with at most one second's burst.
+    pub fn rate(mut self, per_second: u64) -> Self {
+        self.rate = Some(per_second.max(1));
+        self
+    }
+
+    /// The most entries per page, up to 100,000. Default: 2,048.
+    pub fn page_entries(mut self, entries: usize) -> Self {
+        self.page_entries = entries.clamp(1, 100_000);
+        self
+    }
+
+    /// The size that pages aim at. Two are in memory at a time. Default: 1 MiB.
+    pub fn page_bytes(mut self, bytes: usize) -> Self {
+        self.page_bytes = bytes.clamp(64 << 10, 1 << 30);
+        self
+    }
+
+    /// How many entries [`sink::each`](super::sink::each) and the HTTP sink handle at once. The
+    /// checkpoint is then the end of the finished prefix. Default: 1.
+    pub fn concurrency(mut self, entries: usize) -> Self {
+        self.concurrency = entries.max(1);
+        self
+    }
+
+    /// Under concurrency, keeps entries with the same value of `field` in order.
+    pub fn order_by(mut self, field: impl AsRef<[u8]>) -> Self {
+        self.order_by = Some(field.as_ref().to_vec());
+        self
+    }
+
+    /// Hands failing entries to `keep` and goes on, in place of stopping there. It also gets those
+    /// whose event time is unreadable. After a crash it may get an entry again.
+    pub fn dead_letter(
+        mut self,
+        keep: impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send + 'static,
+    ) -> Self {
+        self.dead_letter = Some(Box::new(keep));
+        self
+    }
+
+    /// Calls `observe` once the window is frozen, before any effect, and then as the replay moves on.
+    pub fn on_progress(mut self, observe: impl FnMut(&Summary) + Send + 'static) -> Self {
+        self.on_progress = Box::new(observe);
+        self
+    }
+
+    /// When `signal` completes, finishes the entries in hand, saves the checkpoint and ends.
+    pub fn stop_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.stop = signal.boxed().shared();
+        self
+    }
+
+    /// Hands the window's entries to `sink`, in order.
+    ///
+    /// Dropping the future is like a crash: the job resumes from its last checkpoint, with the sink's
+    /// guarantee.
+    ///
+    /// # Errors
+    /// If it cannot start, meets a gap or a failing entry, or cannot reach the server within the
+    /// client's retry budget.
+    pub async fn run(self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
+        self.start(&mut sink).await?.run(&mut sink).await
+    }
+
+    /// [`run`](Self::run) with a closure as its sink, which gets each entry at least once.
+    ///
+    /// # Errors
+    /// As [`run`](Self::run).
+    pub async fn for_each(
+        self,
+        handle: impl FnMut(&Entry) -> Result<(), SinkError> + Send,
+    ) -> Result<Summary, Incomplete> {
+        self.run(InTurn(handle)).await
+    }
+
+    /// Counts what [`run`](Self::run) would deliver, past any gap. It stores nothing and takes no job
+    /// over, so it counts the whole window.
+    ///
+    /// # Errors
+    /// If it cannot start, or cannot reach the server.
+    pub async fn dry_run(mut self) -> Result<Summary, Incomplete> {
+        if self.job.take().is_some() {
+            self.store = None;
+        }
+        self.rate = None;
+        self.allow_gap(true).dead_letter(|_, _| Ok(())).run(Counting).await
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        let fields = self.rule.fields.iter().map(Vec::as_slice);
+        Identity {
+            key: digest([self.key.as_slice()]),
+            window: self.window.identity(),
+            filter: self.filter.identity(),
+            keys: digest([self.rule.source.as_slice()].into_iter().chain(fields)),
+        }
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stop.clone().now_or_never().is_some()
+    }
+}
+
+impl fmt::Debug for Replay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replay")
+            .field("job", &self.job)
+            .field("window", &self.window)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,129 @@
+//! What a job stores between runs. See `docs/formats.md`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::id::Stored;
+use super::watch::Watch;
+use super::{SinkError, StreamId};
+use crate::verdict::{Cause, Error};
+
+const VERSION: u32 = 1;
+
+/// A job's frozen window and its place in it. Store it as text, with `to_string` and `parse`.
+///
+/// It holds ids and digests, and no keys or values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint(pub(super) Box<State>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct State {
+    v: u32,
+    pub(super) identity: Identity,
+    /// The window as it was asked for, resolved when the job started.
+    pub(super) after: Option<Stored>,
+    pub(super) last: Option<Stored>,
+    /// Where reading began.
+    pub(super) origin: Stored,
+    pub(super) watch: Watch,
+    /// What the sink's `flush` returned.
+    pub(super) mark: Option<String>,
+}
+
+/// What must not change while a job lives.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub(super) key: String,
+    pub(super) window: [String; 2],
+    pub(super) filter: String,
+    pub(super) keys: String,
+}
+
+impl Identity {
+    /// Catching up moves the end, so then it need not be repeated.
+    pub(super) fn check(&self, now: &Self, catches_up: bool) -> Result<(), Error> {
+        let differences = [
+            (self.key != now.key, "another stream key"),
+            (self.window[0] != now.window[0], "another window"),
+            (
+                self.window[1] != now.window[1] && !(catches_up && now.window[1].is_empty()),
+                "another window",
+            ),
+            (self.filter != now.filter, "another filter"),
+            (self.keys != now.keys, "another source or other key fields"),
+        ];
+        differences.into_iter().find(|difference| difference.0).map_or(Ok(()), |(_, what)| {
+            Err(Error::invalid(format_args!(
+                "the job was started with {what}; resume it as it was, choose another name, or forget it"
+            )))
+        })
+    }
+}
+
+impl State {
+    pub(super) fn new(identity: Identity, bounds: [Option<StreamId>; 2], watch: Watch) -> Self {
+        let [after, last] = bounds.map(|bound| bound.map(Stored));
+        Self { v: VERSION, identity, after, last, origin: Stored(watch.cursor), watch, mark: None }
+    }
+}
+
+impl Checkpoint {
+    /// Every entry up to this id is finished.
+    #[must_use]
+    pub fn position(&self) -> StreamId {
+        self.0.watch.cursor
+    }
+}
+
+impl fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string(&self.0).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl FromStr for Checkpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            v: u32,
+        }
+        let message = match (serde_json::from_str(text), serde_json::from_str(text)) {
+            (Ok(Versioned { v: VERSION }), Ok(state)) => return Ok(Self(state)),
+            (Ok(Versioned { v }), _) if v > VERSION => {
+                format!(
+                    "the job's checkpoint has format version {v}, and this Verdis reads version {VERSION}; upgrade Verdis"
+                )
+            }
+            _ => "the job's checkpoint is damaged".to_owned(),
+        };
+        Err(Error::new(Cause::Unsupported, message))
+    }
+}
+
+/// Keeps checkpoints, and the idempotency keys seen, for sinks that do not keep their own.
+///
+/// The calls block the replay's task. `save` comes about ten times a second.
+pub trait Store: Send {
+    /// Takes the job over, and returns its checkpoint if it has one.
+    ///
+    /// # Errors
+    /// End the replay before any effect.
+    fn open(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError>;
+
+    /// Stores the checkpoint and adds the keys, durably and in one step. It should fail if another
+    /// process has opened the job since.
+    ///
+    /// # Errors
+    /// End the replay.
+    fn save(&mut self, job: &str, checkpoint: &Checkpoint, keys: &[&str]) -> Result<(), SinkError>;
+
+    /// Whether `save` was given this key. It is asked only if there are key fields.
+    ///
+    /// # Errors
+    /// End the replay.
+    fn has_seen(&mut self, job: &str, key: &str) -> Result<bool, SinkError>;
+}

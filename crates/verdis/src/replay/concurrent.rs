@@ -1,0 +1,60 @@
+//! Handles a page's entries side by side, and those of one lane in order.
+
+use std::collections::hash_map::Entry as Lane;
+use std::collections::{HashMap, VecDeque};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+
+use super::{Entry, Page, SinkError};
+
+/// After a failure or a stop, nothing new starts, and what is running is waited for.
+pub(super) async fn deliver<'a, F>(
+    page: &mut Page<'a>,
+    mut handle: impl FnMut(&'a Entry) -> F,
+) -> Result<(), SinkError>
+where
+    F: Future<Output = Result<(), SinkError>>,
+{
+    let (width, order_by) = (page.ledger.replay.concurrency, page.ledger.replay.order_by.clone());
+    let lane_of = |entry: &'a Entry| order_by.as_ref().map(|field| entry.get(field));
+    // For each lane with a running entry, those that wait behind it.
+    let mut lanes = HashMap::<_, VecDeque<_>>::new();
+    let (mut unstarted, mut freed) = (page.entries(), None);
+    let mut running = FuturesUnordered::new();
+    let (mut goes_on, mut saved) = (true, Ok(()));
+    loop {
+        goes_on &= !page.is_stopping();
+        while goes_on && running.len() < width {
+            let (index, entry) = match freed.take().ok_or_else(|| unstarted.next()) {
+                Ok(next) => next,
+                Err(None) => break,
+                Err(Some((index, entry))) => match lane_of(entry).map(|lane| lanes.entry(lane)) {
+                    Some(Lane::Occupied(mut busy)) => {
+                        busy.get_mut().push_back((index, entry));
+                        continue;
+                    }
+                    free => {
+                        free.map(Lane::or_default);
+                        (index, entry)
+                    }
+                },
+            };
+            let handled = handle(entry);
+            running.push(async move { (index, entry, handled.await) });
+        }
+        let Some((index, entry, result)) = running.next().await else { return saved };
+        match result {
+            Ok(()) => page.delivered(index),
+            Err(error) => goes_on &= page.failed(index, &error),
+        }
+        if let Some(lane) = lane_of(entry) {
+            freed = lanes.get_mut(&lane).and_then(VecDeque::pop_front);
+            if freed.is_none() {
+                lanes.remove(&lane);
+            }
+        }
+        saved = saved.and_then(|()| page.save_if_due());
+        goes_on &= saved.is_ok();
+    }
+}

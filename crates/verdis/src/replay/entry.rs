@@ -1,0 +1,128 @@
+//! One entry, as a view of the buffer that its page was read into.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::StreamId;
+use crate::resp::{Arguments, split_header, split_string};
+
+const MAX_KEY_BYTES: usize = 200;
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%').add(b'/').add(b'\\').add(b',');
+
+/// What idempotency keys are made of.
+#[derive(Clone, Debug, Default)]
+pub(super) struct KeyRule {
+    pub(super) source: Vec<u8>,
+    pub(super) fields: Vec<Vec<u8>>,
+}
+
+struct Buffer {
+    bytes: Bytes,
+    rule: Arc<KeyRule>,
+}
+
+/// One entry of a stream, with its fields in order, repeated names and binary bytes included.
+///
+/// A clone is cheap, and keeps its whole page in memory. `Debug` shows only the id.
+#[derive(Clone)]
+pub struct Entry {
+    id: StreamId,
+    buffer: Arc<Buffer>,
+    /// Of an array of bulk strings.
+    fields: Range<usize>,
+}
+
+impl Entry {
+    /// Indexes `count` entries that lie side by side from `start` on, as XRANGE gives them. `None`
+    /// if they have another form.
+    pub(super) fn index(
+        bytes: Bytes,
+        start: usize,
+        count: usize,
+        rule: &Arc<KeyRule>,
+    ) -> Option<Vec<Self>> {
+        let buffer = Arc::new(Buffer { bytes, rule: rule.clone() });
+        let offset = |rest: &[u8]| buffer.bytes.len() - rest.len();
+        let mut rest = buffer.bytes.get(start..)?;
+        let mut entries = Vec::with_capacity(count.min(rest.len()));
+        for _ in 0..count {
+            let (id, fields) = split_string(rest.strip_prefix(b"*2\r\n")?);
+            let strings;
+            (strings, rest) = split_header(Some(fields).filter(|fields| fields.starts_with(b"*"))?);
+            for _ in 0..strings {
+                rest = split_string(Some(rest).filter(|rest| rest.starts_with(b"$"))?).1;
+            }
+            let fields = offset(fields)..offset(rest);
+            entries.push(Self { id: StreamId::parse(id)?, buffer: buffer.clone(), fields });
+        }
+        Some(entries)
+    }
+
+    /// Its id.
+    #[must_use]
+    #[inline]
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    /// Its names and values, in order.
+    #[inline]
+    pub fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
+        let mut strings = self.strings();
+        std::iter::from_fn(move || Some((strings.next()?, strings.next()?)))
+    }
+
+    /// The value of a field. Of a name that repeats, the last.
+    #[must_use]
+    pub fn get(&self, name: impl AsRef<[u8]>) -> Option<&[u8]> {
+        self.pairs().filter(|pair| pair.0 == name.as_ref()).last().map(|pair| pair.1)
+    }
+
+    /// As [`get`](Self::get), if the value is UTF-8.
+    #[must_use]
+    pub fn text(&self, name: impl AsRef<[u8]>) -> Option<&str> {
+        str::from_utf8(self.get(name)?).ok()
+    }
+
+    /// A name for the event that is the same in every run: `source/id`, or with key fields
+    /// `source/value/value`. It is printable ASCII of at most 200 bytes; a longer one is hashed.
+    #[must_use]
+    pub fn idempotency_key(&self) -> String {
+        let KeyRule { source, fields } = &*self.buffer.rule;
+        let mut key = percent_encode(source, ESCAPED).to_string();
+        if fields.is_empty() {
+            key = format!("{key}/{}", self.id);
+        }
+        for field in fields {
+            key.push('/');
+            key.extend(percent_encode(self.get(field).unwrap_or_default(), ESCAPED));
+        }
+        if key.len() > MAX_KEY_BYTES { blake3::hash(key.as_bytes()).to_string() } else { key }
+    }
+
+    #[inline]
+    pub(super) fn strings(&self) -> Arguments<'_> {
+        Arguments::new(&self.buffer.bytes[self.fields.clone()])
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.fields.len()
+    }
+
+    /// Tells this entry from another with the same id. An archive may have had its fields sorted.
+    pub(super) fn digest(&self) -> String {
+        let mut pairs: Vec<_> = self.pairs().collect();
+        pairs.sort_unstable();
+        super::select::digest(pairs.into_iter().flat_map(<[&[u8]; 2]>::from))
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Entry").field("id", &self.id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,93 @@
+//! A stretch of the window in which entries are, or may be, missing.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::StreamId;
+
+const MAX_GAPS: usize = 100;
+
+/// Entries between two ids are, or may be, missing from the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gap(pub(super) Span);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Span {
+    #[serde(with = "super::id::text")]
+    pub(super) after: StreamId,
+    #[serde(with = "super::id::text")]
+    pub(super) before: StreamId,
+    pub(super) certain: bool,
+    pub(super) replaced: bool,
+}
+
+impl Gap {
+    /// The id behind which it starts.
+    #[must_use]
+    pub fn after(&self) -> StreamId {
+        self.0.after
+    }
+
+    /// The id before which it ends. Other entries between the two may still be there.
+    #[must_use]
+    pub fn before(&self) -> StreamId {
+        self.0.before
+    }
+
+    /// Whether at least one entry is known to be missing. If not, the server cannot rule it out.
+    #[must_use]
+    pub fn is_certain(&self) -> bool {
+        self.0.certain
+    }
+
+    /// Whether the stream was deleted, or another took its name.
+    #[must_use]
+    pub fn is_replaced(&self) -> bool {
+        self.0.replaced
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Span { after, before, certain, replaced } = self.0;
+        let certainty = if certain { "certain" } else { "possible" };
+        let why = match (replaced, certain) {
+            (true, _) => "the stream was deleted or replaced",
+            (false, true) => "entries were trimmed or deleted there",
+            (false, false) => "entries may have been trimmed or deleted there",
+        };
+        write!(f, "a {certainty} gap between {after} and {before}: {why}")
+    }
+}
+
+impl Span {
+    pub(super) fn new(after: StreamId, before: StreamId, certain: bool) -> Self {
+        Self { after, before, certain, replaced: false }
+    }
+
+    /// The place of one entry that is known to be gone.
+    pub(super) fn of_entry(id: StreamId) -> Self {
+        Self::new(id.previous(), id.next(), true)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.after.next() >= self.before
+    }
+
+    /// Adds it to a sorted list. Spans that overlap become one, and so do those past the limit.
+    pub(super) fn add_to(self, spans: &mut Vec<Self>) {
+        spans.insert(spans.partition_point(|span| span.after <= self.after), self);
+        let mut kept = 1;
+        spans.dedup_by(|later, earlier| {
+            let joins = later.after < earlier.before || kept == MAX_GAPS;
+            if joins {
+                earlier.before = earlier.before.max(later.before);
+                earlier.certain |= later.certain;
+                earlier.replaced |= later.replaced;
+            }
+            kept += usize::from(!joins);
+            joins
+        });
+    }
+}

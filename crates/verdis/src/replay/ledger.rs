@@ -1,0 +1,90 @@
+//! One run's state: its checkpoint, its counts, and the keys that it has seen.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::checkpoint::State;
+use super::{Checkpoint, Replay, SinkError, Summary};
+use crate::verdict::Error;
+
+/// Bounds both the cost of syncing and what an at-least-once sink gets again after a crash.
+const SAVE_EVERY: Duration = Duration::from_millis(100);
+const MAX_UNSAVED_KEYS: usize = 50_000;
+
+pub(super) struct Ledger {
+    pub(super) replay: Replay,
+    pub(super) job: String,
+    pub(super) state: State,
+    pub(super) summary: Summary,
+    pub(super) sink_keeps_checkpoint: bool,
+    /// Keys of finished entries that the store does not have yet; without a store, all of them.
+    pub(super) keys: HashSet<String>,
+    /// The entry at which the replay must stop.
+    pub(super) failure: Option<Error>,
+    saved_at: Instant,
+}
+
+impl Ledger {
+    pub(super) fn new(
+        replay: Replay,
+        job: String,
+        state: State,
+        is_resumed: bool,
+        sink_keeps_checkpoint: bool,
+    ) -> Self {
+        Self {
+            replay,
+            job,
+            state,
+            summary: Summary { is_resumed, ..Summary::default() },
+            sink_keeps_checkpoint,
+            keys: HashSet::new(),
+            failure: None,
+            saved_at: Instant::now(),
+        }
+    }
+
+    /// Whether repeated events are found here, and not by the sink.
+    pub(super) fn deduplicates(&self) -> bool {
+        !self.replay.rule.fields.is_empty() && !self.sink_keeps_checkpoint
+    }
+
+    pub(super) fn has_seen(&mut self, key: &str) -> Result<bool, SinkError> {
+        match &mut self.replay.store {
+            _ if self.keys.contains(key) => Ok(true),
+            Some(store) => store.has_seen(&self.job, key),
+            None => Ok(false),
+        }
+    }
+
+    pub(super) fn is_save_due(&self) -> bool {
+        let is_full = self.replay.store.is_some() && self.keys.len() >= MAX_UNSAVED_KEYS;
+        is_full || self.saved_at.elapsed() >= SAVE_EVERY
+    }
+
+    /// The effects up to the cursor must be durable by now.
+    pub(super) fn save(&mut self) -> Result<(), SinkError> {
+        if let Some(store) = &mut self.replay.store {
+            let mut keys: Vec<_> = self.keys.iter().map(String::as_str).collect();
+            // In order, they touch fewer pages of an index.
+            keys.sort_unstable();
+            store.save(&self.job, &Checkpoint(Box::new(self.state.clone())), &keys)?;
+            self.keys.clear();
+        }
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+
+    pub(super) fn report_progress(&mut self) {
+        let State { after, last, origin, watch, .. } = &self.state;
+        let summary = &mut self.summary;
+        summary.bounds = [after, last].map(|bound| bound.map(|id| id.0));
+        (summary.origin, summary.position, summary.through) =
+            (origin.0, watch.cursor, watch.through);
+        summary.is_finished = watch.is_finished();
+        summary.is_unprovable = watch.is_unprovable;
+        (self.replay.on_progress)(summary);
+    }
+}

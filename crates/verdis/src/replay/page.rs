@@ -1,0 +1,283 @@
+//! The entries in a sink's hands, and what has become of each.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use super::checkpoint::State;
+use super::ledger::Ledger;
+use super::select::Choice;
+use super::{Checkpoint, Entry, SinkError, StreamId};
+use crate::verdict::{Cause, Error};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Pending,
+    Delivered,
+    Duplicate,
+    Filtered,
+    Unreadable,
+    /// It lacks a key field, and has yet to be refused.
+    Keyless,
+    /// It failed, and the job goes on behind it.
+    Passed,
+    /// It failed, and the job stops before it.
+    Stuck,
+}
+
+/// Entries that lie side by side in the window with no gap between them.
+pub(super) struct Stretch<'a> {
+    pub(super) entries: &'a [Entry],
+    /// The cursor once they are finished, and the entry that comes next if it is known.
+    pub(super) through: StreamId,
+    pub(super) upcoming: Option<StreamId>,
+}
+
+/// Entries for a [`Sink`](super::Sink) to deliver. It says what became of each, by index.
+///
+/// The checkpoint moves to the end of the prefix that is accounted for. Entries that are left open
+/// come again.
+pub struct Page<'a> {
+    pub(super) ledger: &'a mut Ledger,
+    stretch: Stretch<'a>,
+    fates: Vec<Fate>,
+    /// `fates[..finished]` need nothing more, and `fates[..booked]` are in the ledger.
+    finished: usize,
+    booked: usize,
+}
+
+impl<'a> Page<'a> {
+    /// Takes the stretch's first entries, of which at most `room` are for the sink.
+    pub(super) fn new(
+        ledger: &'a mut Ledger,
+        stretch: Stretch<'a>,
+        mut room: usize,
+    ) -> Result<Self, SinkError> {
+        let mut fates = Vec::with_capacity(stretch.entries.len());
+        let mut keys = HashSet::new();
+        let bounds = [ledger.state.after, ledger.state.last];
+        for entry in stretch.entries {
+            let (choice, lateness) = ledger.replay.filter.choose(entry, bounds);
+            ledger.summary.greatest_lateness = ledger.summary.greatest_lateness.max(lateness);
+            let fate = match choice {
+                Choice::Filtered => Fate::Filtered,
+                Choice::Unreadable => Fate::Unreadable,
+                Choice::Wanted if room == 0 => break,
+                Choice::Wanted if missing_field(ledger, entry).is_some() => Fate::Keyless,
+                Choice::Wanted if ledger.deduplicates() => {
+                    let key = entry.idempotency_key();
+                    match ledger.has_seen(&key)? {
+                        true => Fate::Duplicate,
+                        false if keys.insert(key) => Fate::Pending,
+                        // Whether it repeats an event depends on whether that one fails.
+                        false if ledger.replay.dead_letter.is_some() => break,
+                        false => Fate::Duplicate,
+                    }
+                }
+                Choice::Wanted => Fate::Pending,
+            };
+            room -= usize::from(fate == Fate::Pending);
+            fates.push(fate);
+            if fate == Fate::Keyless && ledger.replay.dead_letter.is_none() {
+                break;
+            }
+        }
+        Ok(Self { ledger, stretch, fates, finished: 0, booked: 0 })
+    }
+
+    /// The entries to deliver, in order, each with its index. There may be none.
+    pub fn entries(&self) -> impl Iterator<Item = (usize, &'a Entry)> + use<'a> {
+        let pending = self.fates.iter().enumerate().filter(|(_, fate)| **fate == Fate::Pending);
+        let (indexes, entries): (Vec<_>, _) =
+            (pending.map(|(index, _)| index).collect(), self.stretch.entries);
+        indexes.into_iter().map(move |index| (index, &entries[index]))
+    }
+
+    /// Whether events are named by key fields. A sink that keeps its checkpoint must then also keep
+    /// the [keys](Entry::idempotency_key) that it has delivered, and skip those that come again.
+    #[must_use]
+    pub fn has_key_fields(&self) -> bool {
+        !self.ledger.replay.rule.fields.is_empty()
+    }
+
+    /// The entry has had its effect.
+    #[inline]
+    pub fn delivered(&mut self, index: usize) {
+        self.settle(index, Fate::Delivered);
+    }
+
+    /// The entry repeats an event that was delivered before.
+    pub fn duplicate(&mut self, index: usize) {
+        self.settle(index, Fate::Duplicate);
+    }
+
+    /// The entry failed. Returns whether to go on, which is so if a dead letter took it.
+    #[must_use = "after false, deliver nothing more"]
+    pub fn failed(&mut self, index: usize, error: &SinkError) -> bool {
+        let Some(entry) = self.stretch.entries.get(index) else { return false };
+        let refusal = match &mut self.ledger.replay.dead_letter {
+            _ if error.is_fatal() => Some(error.to_error()),
+            None => {
+                Some(Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.id())))
+            }
+            Some(keep) => keep(entry, error).err().map(|why| {
+                Error::new(
+                    Cause::Sink,
+                    format_args!("entry {} failed, and so did the dead letter: {why}", entry.id()),
+                )
+            }),
+        };
+        let goes_on = refusal.is_none();
+        self.settle(
+            index,
+            if goes_on || error.has_applied_in_part() { Fate::Passed } else { Fate::Stuck },
+        );
+        self.ledger.failure = self.ledger.failure.take().or(refusal);
+        goes_on
+    }
+
+    /// Whether the replay has been told to stop. A slow sink should then leave the rest open.
+    #[must_use]
+    pub fn is_stopping(&self) -> bool {
+        self.ledger.replay.is_stopping()
+    }
+
+    /// The checkpoint behind the entries that are accounted for, for a sink that keeps its own.
+    /// It must be stored atomically with their effects.
+    pub fn checkpoint(&mut self) -> Checkpoint {
+        self.advance();
+        self.checkpoint_behind(self.finished)
+    }
+
+    /// The checkpoint as it will be once every entry has been delivered.
+    pub(super) fn final_checkpoint(&mut self) -> Checkpoint {
+        self.advance();
+        let is_passable = |fate: &&Fate| !matches!(fate, Fate::Keyless | Fate::Stuck);
+        self.checkpoint_behind(self.fates.iter().take_while(is_passable).count())
+    }
+
+    pub(super) fn end_before(&mut self, index: usize) {
+        self.fates.truncate(index);
+    }
+
+    /// Leaves out all from the first entry on that must reach the dead letter before it is passed.
+    pub(super) fn end_before_dead_letters(&mut self) {
+        self.advance();
+        if self.ledger.replay.dead_letter.is_some() {
+            let is_refused = |fate: &Fate| matches!(fate, Fate::Keyless | Fate::Unreadable);
+            let len = self.fates[self.finished..].iter().position(is_refused);
+            self.fates.truncate(len.map_or(usize::MAX, |len| self.finished + len));
+        }
+    }
+
+    /// For sinks whose effects need no flush: saves the checkpoint if it is time to.
+    pub(super) fn save_if_due(&mut self) -> Result<(), SinkError> {
+        if self.ledger.is_save_due() {
+            self.book();
+            self.ledger.save()?;
+            self.ledger.report_progress();
+        }
+        Ok(())
+    }
+
+    /// Ends the page. Returns how many of the stretch's entries are finished, and how many it took.
+    pub(super) fn close(mut self) -> (usize, usize) {
+        self.book();
+        // Under concurrency, entries behind a stuck one can have been delivered. They will be again.
+        let beyond = self.fates[self.finished..].iter().filter(|fate| **fate == Fate::Delivered);
+        self.ledger.summary.delivered += beyond.count() as u64;
+        (self.finished, self.fates.len())
+    }
+
+    #[inline]
+    fn settle(&mut self, index: usize, fate: Fate) {
+        if let Some(open @ (Fate::Pending | Fate::Keyless)) = self.fates.get_mut(index) {
+            *open = fate;
+        }
+    }
+
+    /// Extends the finished prefix. Entries that never reach the sink are refused as it gets to them.
+    fn advance(&mut self) {
+        while let Some(&fate) = self.fates.get(self.finished) {
+            let entry = &self.stretch.entries[self.finished];
+            match fate {
+                Fate::Pending | Fate::Stuck => return,
+                Fate::Keyless => {
+                    let field =
+                        missing_field(self.ledger, entry).unwrap_or_default().escape_ascii();
+                    let error = SinkError::new(format_args!("it lacks the key field {field}"));
+                    if !self.failed(self.finished, &error) {
+                        return;
+                    }
+                }
+                Fate::Unreadable => {
+                    let error = SinkError::new("its event time is missing or unreadable");
+                    if self.ledger.replay.dead_letter.is_some()
+                        && !self.failed(self.finished, &error)
+                    {
+                        self.fates[self.finished] = Fate::Stuck;
+                        return;
+                    }
+                }
+                Fate::Delivered | Fate::Duplicate | Fate::Filtered | Fate::Passed => {}
+            }
+            self.finished += 1;
+        }
+    }
+
+    fn book(&mut self) {
+        self.advance();
+        let deduplicates = self.ledger.deduplicates();
+        let Ledger { summary, keys, .. } = &mut *self.ledger;
+        for (entry, fate) in
+            self.stretch.entries[self.booked..self.finished].iter().zip(&self.fates[self.booked..])
+        {
+            match fate {
+                Fate::Delivered => {
+                    (summary.delivered, summary.last_id) =
+                        (summary.delivered + 1, Some(entry.id()));
+                    if deduplicates {
+                        keys.insert(entry.idempotency_key());
+                    }
+                }
+                Fate::Duplicate => summary.duplicates += 1,
+                Fate::Filtered => summary.filtered += 1,
+                Fate::Unreadable => {
+                    (summary.filtered, summary.unreadable) =
+                        (summary.filtered + 1, summary.unreadable + 1);
+                    summary.first_unreadable.get_or_insert(entry.id());
+                }
+                Fate::Passed => summary.failed += 1,
+                Fate::Pending | Fate::Keyless | Fate::Stuck => {}
+            }
+        }
+        self.ledger.state = *self.checkpoint_behind(self.finished).0;
+        self.booked = self.finished;
+    }
+
+    fn checkpoint_behind(&self, count: usize) -> Checkpoint {
+        let mut state: State = self.ledger.state.clone();
+        let Stretch { entries, through, upcoming } = self.stretch;
+        let passed = &entries[self.booked..count];
+        match entries.get(count) {
+            Some(next) => state.watch.pass(
+                passed,
+                passed.last().map_or(StreamId::MIN, Entry::id),
+                Some(next.id()),
+            ),
+            None => state.watch.pass(passed, through, upcoming),
+        }
+        Checkpoint(Box::new(state))
+    }
+}
+
+fn missing_field<'a>(ledger: &'a Ledger, entry: &Entry) -> Option<&'a [u8]> {
+    let mut fields = ledger.replay.rule.fields.iter().map(Vec::as_slice);
+    // All entries with an empty value would pass for one event.
+    fields.find(|field| entry.get(field).is_none_or(<[u8]>::is_empty))
+}
+
+impl fmt::Debug for Page<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Page").field("len", &self.fates.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,236 @@
+//! Fetches pages one ahead of their use, from the stream and from its archive.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::archive::{Archive, Extent};
+use super::entry::KeyRule;
+use super::id::Stored;
+use super::watch::{Anchor, Counters, Info};
+use super::{Entry, StreamId};
+use crate::connection::{Delivery, Purpose, Request};
+use crate::context::Context;
+use crate::resp::{Reply, split_header};
+use crate::verdict::{Cause, Error};
+
+/// How far over its budget a page may turn out before it is dropped and asked for in parts.
+const TOLERANCE: usize = 8;
+
+/// Entries, and the id up to which nothing else was there.
+pub(super) struct Fetched {
+    pub(super) entries: Vec<Entry>,
+    pub(super) through: StreamId,
+    pub(super) origin: Origin,
+}
+
+pub(super) enum Origin {
+    /// With what the stream said of itself afterwards, unless it is gone.
+    Live(Option<Info>),
+    Archive,
+}
+
+/// Why a key is no stream.
+#[derive(Clone, Copy)]
+pub(super) enum Absent {
+    Missing,
+    WrongType,
+}
+
+pub(super) struct Reader {
+    pub(super) context: Arc<Context>,
+    pub(super) key: Vec<u8>,
+    pub(super) rule: Arc<KeyRule>,
+    pub(super) max_count: usize,
+    pub(super) max_bytes: usize,
+    /// The next page's COUNT, and the size of the last XINFO, which holds two whole entries.
+    pub(super) count: usize,
+    pub(super) info_bytes: usize,
+}
+
+/// The task that reads ahead. Dropping this ends it.
+pub(super) struct Pages {
+    pages: mpsc::Receiver<Result<Fetched, Error>>,
+    task: JoinHandle<()>,
+}
+
+impl Pages {
+    pub(super) async fn next(&mut self) -> Result<Fetched, Error> {
+        self.pages.recv().await.unwrap_or_else(|| Err(Cause::Cancelled.into()))
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Reader {
+    pub(super) async fn info(&mut self) -> Result<Result<Info, Absent>, Error> {
+        let delivery =
+            self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
+        let info = self.parse_info(&delivery, 0)?;
+        self.count = self.fitting(self.info_bytes.saturating_sub(400) / 2);
+        Ok(info)
+    }
+
+    /// The entry with this id, as it is now.
+    pub(super) async fn probe(&self, id: StreamId) -> Result<Option<Anchor>, Error> {
+        let delivery = self.ask(&self.range(id.previous(), id, 1), usize::MAX).await?;
+        Ok(self.parse_entries(&delivery)?.first().map(Anchor::of))
+    }
+
+    pub(super) fn start(
+        mut self,
+        mut cursor: StreamId,
+        through: StreamId,
+        mut archive: Option<(Archive, Extent)>,
+    ) -> Pages {
+        let (sender, pages) = mpsc::channel(1);
+        let task = tokio::spawn(async move {
+            while cursor < through {
+                // Reserving first keeps it to one page in use and one ahead.
+                let Ok(slot) = sender.reserve().await else { return };
+                let page = match &mut archive {
+                    Some((_, extent)) if cursor.next() < extent.first => {
+                        self.live(cursor, through.min(extent.first.previous())).await
+                    }
+                    Some((archive, extent)) if cursor < extent.last.id => {
+                        self.archived(archive, cursor, through.min(extent.last.id))
+                    }
+                    _ => self.live(cursor, through).await,
+                };
+                cursor = page.as_ref().map_or(through, |page| page.through);
+                slot.send(page);
+            }
+        });
+        Pages { pages, task }
+    }
+
+    fn archived(
+        &self,
+        archive: &mut Archive,
+        after: StreamId,
+        through: StreamId,
+    ) -> Result<Fetched, Error> {
+        let entries =
+            archive.page((after, through), (self.max_count, self.max_bytes), &self.rule)?;
+        Ok(Fetched {
+            through: entries.last().map_or(through, Entry::id),
+            entries,
+            origin: Origin::Archive,
+        })
+    }
+
+    async fn live(&mut self, after: StreamId, through: StreamId) -> Result<Fetched, Error> {
+        let delivery = loop {
+            let mut request = self.range(after, through, self.count);
+            request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
+            let limit = self.max_bytes.saturating_mul(TOLERANCE).max(self.info_bytes * 2);
+            let limit = limit.checked_next_power_of_two().filter(|_| self.count > 1);
+            match self.ask(&request, limit.unwrap_or(usize::MAX)).await {
+                Err(error) if error.cause() == Cause::Protocol && self.count > 1 => {
+                    self.count = self.count.div_ceil(TOLERANCE * 4);
+                }
+                delivery => break delivery?,
+            }
+        };
+        let entries = self.parse_entries(&delivery)?;
+        let info = self.parse_info(&delivery, 1)?.ok();
+        let last = entries.iter().try_fold(after, |previous, entry| {
+            Some(entry.id()).filter(|&id| id > previous && id <= through)
+        });
+        let last = last.ok_or_else(|| Error::unexpected("XRANGE"))?;
+        let through = if entries.len() < self.count { through } else { last };
+        // The mean alone would miss entries that grow towards the page's end.
+        let mean = entries.iter().map(Entry::size).sum::<usize>() / entries.len().max(1);
+        let size = mean.max(entries.last().map_or(0, Entry::size));
+        self.count = self.fitting(size).min(self.count.saturating_mul(4));
+        Ok(Fetched { entries, through, origin: Origin::Live(info) })
+    }
+
+    fn fitting(&self, entry_bytes: usize) -> usize {
+        (self.max_bytes / (entry_bytes + 32)).clamp(1, self.max_count)
+    }
+
+    fn range(&self, after: StreamId, through: StreamId, count: usize) -> Request {
+        let [start, end, count] =
+            [after.next().to_string(), through.to_string(), count.to_string()];
+        Request::of([
+            b"XRANGE",
+            self.key.as_slice(),
+            start.as_bytes(),
+            end.as_bytes(),
+            b"COUNT",
+            count.as_bytes(),
+        ])
+    }
+
+    async fn ask(&self, request: &Request, page_bytes: usize) -> Result<Delivery, Error> {
+        let topology = &self.context.topology;
+        let purpose = Purpose {
+            page_bytes: Some(page_bytes),
+            ..Purpose::database(topology.default_database())
+        };
+        let slot = topology.routes().await?.slot(&self.key);
+        topology.ask_for(slot, purpose, request, topology.retry()).await
+    }
+
+    fn parse_entries(&self, delivery: &Delivery) -> Result<Vec<Entry>, Error> {
+        // The first reply is looked at in place, since finding its end would be a pass of its own.
+        if !delivery.bytes.starts_with(b"*") {
+            return match delivery.replies().next() {
+                Some(reply) if absence(reply).is_some() => Ok(Vec::new()),
+                reply => Error::check("XRANGE", reply).and(Err(Error::unexpected("XRANGE"))),
+            };
+        }
+        let (count, rest) = split_header(&delivery.bytes);
+        Entry::index(delivery.bytes.clone(), delivery.bytes.len() - rest.len(), count, &self.rule)
+            .ok_or_else(|| Error::unexpected("XRANGE"))
+    }
+
+    fn parse_info(
+        &mut self,
+        delivery: &Delivery,
+        index: usize,
+    ) -> Result<Result<Info, Absent>, Error> {
+        let reply = delivery.replies().nth(index);
+        if let Some(absent) = reply.and_then(absence) {
+            return Ok(Err(absent));
+        }
+        let reply = Error::check("XINFO STREAM", reply)?;
+        self.info_bytes = reply.raw().len();
+        let number = |name| u64::try_from(reply.field(name)?.as_int()?).ok();
+        let id = |name| StreamId::parse(reply.field(name)?.as_bytes()?);
+        let entry = |name| {
+            let start = reply.field(name)?.offset_in(&delivery.bytes);
+            Entry::index(delivery.bytes.clone(), start, 1, &self.rule)?.pop()
+        };
+        let info = || {
+            let counters = number("entries-added").zip(id("max-deleted-entry-id"));
+            let trims_the_middle = !self
+                .context
+                .topology
+                .current_routes()
+                .is_some_and(|routes| routes.is_older_than([8, 2, 0]));
+            Some(Info {
+                length: number("length")?,
+                first: entry("first-entry").as_ref().map(Anchor::of),
+                newest: entry("last-entry").map(|entry| Stored(entry.id())),
+                last_generated: id("last-generated-id")?,
+                counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
+                may_trim_the_middle: trims_the_middle && number("groups")? > 0,
+            })
+        };
+        info().map(Ok).ok_or_else(|| Error::unexpected("XINFO STREAM"))
+    }
+}
+
+fn absence(reply: Reply<'_>) -> Option<Absent> {
+    match reply.as_error()? {
+        b"ERR no such key" => Some(Absent::Missing),
+        line => line.starts_with(b"WRONGTYPE").then_some(Absent::WrongType),
+    }
+}

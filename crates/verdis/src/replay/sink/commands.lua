@@ -1,0 +1,76 @@
+-- Applies a page of a replay and moves its checkpoint, in one step. Follows receipt/commands.lua.
+--
+-- KEYS[1] is the job's hash and KEYS[2] its keys seen. An error reply means that nothing ran.
+-- header.mode 'open' takes the job over, and answers { checkpoint, after }.
+-- Otherwise header.entries[n] is { id, number of commands, idempotency key or '' }, and the answer
+-- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
+local job, seen = KEYS[1], KEYS[2]
+
+local found = try('HMGET', job, 'format', 'owner', 'step', 'letters', 'error', 'checkpoint', 'after')
+if is_error(found) then return found end
+if found[1] and found[1] ~= '1' then return { 'unreadable' } end
+local is_owner, step = found[2] == header.owner, tonumber(found[3])
+
+local function expire()
+  if header.ttl then
+    try('PEXPIRE', job, header.ttl)
+    try('PEXPIRE', seen, header.ttl)
+  end
+end
+
+if header.mode == 'open' then
+  local taken = is_owner or try('HSET', job, 'format', '1', 'owner', header.owner, 'step', '0')
+  if is_error(taken) then return taken end
+  expire()
+  return { 'opened', found[6] or '', found[7] or '' }
+end
+
+if not is_owner then return { 'taken' } end
+if header.step == step then
+  -- A resend. WAIT covers only what this connection wrote.
+  try('HSET', job, 'owner', header.owner)
+  return { 'ran', found[4] or '', found[5] or '' }
+end
+if header.step ~= step + 1 then return { 'behind' } end
+
+-- The marker goes first: if it cannot be written, nothing may happen.
+local checked = try('HLEN', seen)
+local marked = is_error(checked) and checked or try('HSET', job, 'step', header.step, 'letters', '', 'error', '')
+if is_error(marked) then return marked end
+
+local letters, failure, after = {}, '', nil
+local size, at = 1, 2
+for index, entry in ipairs(header.entries) do
+  local id, count, key = entry[1], entry[2], entry[3]
+  local is_repeat = key ~= '' and try('HEXISTS', seen, key) == 1
+  local succeeded = 0
+  for _ = 1, count do
+    local last = at + header.steps[size] - 1
+    if not is_repeat then
+      local reply = try(unpack(ARGV, at, last))
+      if not is_error(reply) then
+        succeeded = succeeded + 1
+      elseif failure == '' then
+        failure = error_text(reply):match('^%S*')
+      end
+    end
+    size, at = size + 1, last + 1
+  end
+  letters[index] = is_repeat and 'R' or failure == '' and 'D' or succeeded > 0 and 'P' or 'F'
+  if letters[index] == 'F' then break end
+  after = id
+  if key ~= '' and not is_repeat then try('HSET', seen, key, '') end
+  if letters[index] == 'P' then
+    try('HSET', job, 'failed:' .. id, failure)
+    break
+  end
+end
+
+letters = table.concat(letters)
+if failure == '' then
+  try('HSET', job, 'letters', letters, 'checkpoint', header.checkpoint, 'after', '')
+else
+  try('HSET', job, 'letters', letters, 'error', failure, 'after', after or found[7] or '')
+end
+expire()
+return { 'ran', letters, failure }

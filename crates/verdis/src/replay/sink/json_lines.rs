@@ -1,0 +1,157 @@
+//! Entries as JSON Lines, to any writer or exactly once to a file.
+
+use std::fmt;
+use std::fs::{File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+
+use crate::replay::select::digest;
+use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+use crate::verdict::{Cause, Error};
+
+/// So much of a file's end is compared when its job resumes.
+const TAIL_BYTES: u64 = 4096;
+
+/// Writes each entry as a line of JSON, at least once. Writing blocks the replay's task.
+pub struct JsonLines<W> {
+    writer: W,
+    buffer: Vec<u8>,
+}
+
+impl<W: Write + Send> JsonLines<W> {
+    /// Writes to `writer`, a page at a time. If that is a closed pipe, the replay ends with
+    /// [`Cause::Cancelled`].
+    pub fn new(writer: W) -> Self {
+        Self { writer, buffer: Vec::new() }
+    }
+}
+
+impl<W: Write + Send> Sink for JsonLines<W> {
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        write(page, &mut self.buffer, &mut self.writer).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => {
+                Error::new(Cause::Cancelled, "the output's reader has left").into()
+            }
+            _ => SinkError::new(format_args!("cannot write the output: {error}")),
+        })
+    }
+}
+
+impl<W> fmt::Debug for JsonLines<W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JsonLines").finish_non_exhaustive()
+    }
+}
+
+fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> io::Result<()> {
+    buffer.clear();
+    for (_, entry) in page.entries() {
+        entry.write_json(buffer);
+        buffer.push(b'\n');
+    }
+    writer.write_all(buffer)?;
+    writer.flush()?;
+    page.entries().for_each(|(index, _)| page.delivered(index));
+    Ok(())
+}
+
+/// Writes a file of JSON Lines that is the same, byte for byte, however often its job is interrupted.
+///
+/// A resumed job cuts off what lies behind its checkpoint, and refuses a file that was changed. A new
+/// job refuses a file that is not empty. Without a job, the file is overwritten.
+pub struct JsonFile {
+    path: PathBuf,
+    file: Option<File>,
+    /// Up to the end of the last whole page.
+    len: u64,
+    is_resumable: bool,
+    buffer: Vec<u8>,
+}
+
+impl JsonFile {
+    /// The file is opened when the replay starts.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), file: None, len: 0, is_resumable: false, buffer: Vec::new() }
+    }
+
+    fn open_at(&mut self, mark: Option<&str>) -> io::Result<File> {
+        if !self.is_resumable {
+            return File::create(&self.path);
+        }
+        self.len = mark.and_then(|mark| mark.split(' ').next()?.parse().ok()).unwrap_or(0);
+        let mut file = File::options()
+            .read(true)
+            .write(true)
+            .create(self.len == 0)
+            .truncate(false)
+            .open(&self.path)?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other("another job is writing it"),
+            TryLockError::Error(error) => error,
+        })?;
+        let found = file.metadata()?.len();
+        let mut behind = Vec::new();
+        let refusal = match mark {
+            None if found > 0 => "it is not empty, and a new job would overwrite it; move it away",
+            Some(mark) if found < self.len || mark_at(&mut file, self.len)? != mark => {
+                "it was changed since the job wrote it; put it back, or forget the job"
+            }
+            // A crash leaves lines of ours there, or zeros after a power cut.
+            _ if Read::by_ref(&mut file).take(7).read_to_end(&mut behind)? > 0
+                && !b"{\"id\":\"".starts_with(&behind)
+                && behind[0] != 0 =>
+            {
+                "something else has appended to it; remove those lines"
+            }
+            _ => {
+                file.set_len(self.len)?;
+                file.seek(SeekFrom::End(0))?;
+                // Not every system can sync a folder.
+                _ = std::path::absolute(&self.path)?
+                    .parent()
+                    .map(|folder| File::open(folder)?.sync_all());
+                return Ok(file);
+            }
+        };
+        Err(io::Error::other(refusal))
+    }
+
+    fn cannot_write(&self, error: &io::Error) -> SinkError {
+        SinkError::new(format_args!("cannot write {}: {error}", self.path.display()))
+    }
+}
+
+/// The length, and a digest of the bytes before it. It leaves the file's position at `len`.
+fn mark_at(file: &mut File, len: u64) -> io::Result<String> {
+    let mut tail = Vec::new();
+    file.seek(SeekFrom::Start(len.saturating_sub(TAIL_BYTES)))?;
+    Read::by_ref(file).take(len.min(TAIL_BYTES)).read_to_end(&mut tail)?;
+    Ok(format!("{len} {}", digest([tail.as_slice()])))
+}
+
+impl Sink for JsonFile {
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        (self.file, self.is_resumable) = (None, opening.is_resumable());
+        self.file = Some(self.open_at(opening.mark()).map_err(|error| self.cannot_write(&error))?);
+        Ok(None)
+    }
+
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let file = self.file.as_mut().ok_or_else(|| SinkError::new("the file is not open"))?;
+        write(page, &mut self.buffer, file).map_err(|error| self.cannot_write(&error))?;
+        self.len += self.buffer.len() as u64;
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<Option<String>, SinkError> {
+        let Some(file) = self.file.as_mut().filter(|_| self.is_resumable) else { return Ok(None) };
+        let mark = file.sync_data().and_then(|()| mark_at(file, self.len));
+        mark.map(Some).map_err(|error| self.cannot_write(&error))
+    }
+}
+
+impl fmt::Debug for JsonFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JsonFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}

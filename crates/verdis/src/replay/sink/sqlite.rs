@@ -1,0 +1,293 @@
+//! SQLite as a sink, and as a store for other sinks' checkpoints.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, TransactionBehavior};
+
+use super::contract::{new_owner, taken_over};
+use super::sql::{self, Parameters};
+use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, Store};
+use crate::verdict::Error;
+
+const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Keeps checkpoints and keys seen in the tables `verdis_replay_jobs` and `verdis_replay_keys`.
+pub struct SqliteStore {
+    database: Connection,
+    owner: String,
+}
+
+impl SqliteStore {
+    /// Opens the file, or creates it.
+    ///
+    /// # Errors
+    /// If it cannot be opened.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        // An absolute path is never taken for one of SQLite's special names.
+        let full = std::path::absolute(path).map_err(Error::invalid)?;
+        Self::of(Connection::open(full))
+            .map_err(|error| Error::invalid(format_args!("cannot use {}: {error}", path.display())))
+    }
+
+    /// A store on disk that vanishes with the process. It keeps the keys of a replay that is no job
+    /// out of memory.
+    ///
+    /// # Errors
+    /// If it cannot be made.
+    pub fn temporary() -> Result<Self, Error> {
+        Self::of(Connection::open("")).map_err(Error::invalid)
+    }
+
+    /// Removes a job's checkpoint and keys.
+    ///
+    /// # Errors
+    /// If the database cannot be written.
+    pub fn forget(&mut self, job: &str) -> Result<(), Error> {
+        let mut forget = || {
+            let transaction =
+                self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            create_tables(&transaction)?;
+            sql::FORGET
+                .iter()
+                .try_for_each(|delete| transaction.execute(delete, [job]).map(drop))?;
+            transaction.commit()
+        };
+        forget().map_err(|error| SinkError::from(error).to_error())
+    }
+
+    fn of(database: rusqlite::Result<Connection>) -> rusqlite::Result<Self> {
+        let database = database?;
+        database.busy_timeout(BUSY_TIMEOUT)?;
+        database.execute_batch(
+            "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON",
+        )?;
+        Ok(Self { database, owner: String::new() })
+    }
+}
+
+fn create_tables(database: &Connection) -> rusqlite::Result<()> {
+    database.execute_batch(&format!("{}; {} WITHOUT ROWID", sql::JOBS, sql::KEYS))
+}
+
+fn has_seen(database: &Connection, job: &str, key: &str) -> rusqlite::Result<bool> {
+    database
+        .prepare_cached("SELECT 1 FROM verdis_replay_keys WHERE job = ? AND key = ?")?
+        .exists([job, key])
+}
+
+fn add_key(database: &Connection, job: &str, key: &str) -> rusqlite::Result<()> {
+    database
+        .prepare_cached("INSERT OR IGNORE INTO verdis_replay_keys VALUES (?, ?)")?
+        .execute([job, key])
+        .map(drop)
+}
+
+fn save(
+    database: &Connection,
+    job: &str,
+    owner: &str,
+    checkpoint: &Checkpoint,
+) -> Result<(), SinkError> {
+    match database.prepare_cached(sql::SAVE)?.execute([&checkpoint.to_string(), job, owner])? {
+        0 => Err(taken_over()),
+        _ => Ok(()),
+    }
+}
+
+impl Store for SqliteStore {
+    fn open(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        self.owner = new_owner()?;
+        let transaction =
+            self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        create_tables(&transaction)?;
+        let text: Option<String> =
+            transaction.query_row(sql::TAKE_OVER, [job, &self.owner], |row| row.get(0))?;
+        let checkpoint = text.map(|text| text.parse()).transpose()?;
+        transaction.commit()?;
+        Ok(checkpoint)
+    }
+
+    fn save(&mut self, job: &str, checkpoint: &Checkpoint, keys: &[&str]) -> Result<(), SinkError> {
+        let transaction =
+            self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        save(&transaction, job, &self.owner, checkpoint)?;
+        keys.iter().try_for_each(|key| add_key(&transaction, job, key))?;
+        Ok(transaction.commit()?)
+    }
+
+    fn has_seen(&mut self, job: &str, key: &str) -> Result<bool, SinkError> {
+        Ok(has_seen(&self.database, job, key)?)
+    }
+}
+
+impl fmt::Debug for SqliteStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqliteStore").field("path", &self.database.path()).finish_non_exhaustive()
+    }
+}
+
+type Closure = Box<dyn FnMut(&Connection, &Entry) -> Result<(), SinkError> + Send>;
+
+enum Effect {
+    Statement(String, Parameters),
+    Closure(Closure),
+}
+
+/// Applies each entry to an SQLite database exactly once: a page's effects, duplicate check and
+/// checkpoint are one transaction. A failing entry is rolled back alone. It blocks the replay's task.
+pub struct Sqlite {
+    store: SqliteStore,
+    effect: Effect,
+    job: String,
+}
+
+impl Sqlite {
+    /// Runs one statement per entry. `:name` is bound to that field, or to NULL if the entry lacks it.
+    /// `:_id`, `:_ms`, `:_key` and `:_json` are its id, time, idempotency key and whole line.
+    ///
+    /// # Errors
+    /// If the file does not exist, or the statement does not compile or writes nothing.
+    pub fn statement(path: impl AsRef<Path>, statement: &str) -> Result<Self, Error> {
+        let path = path.as_ref();
+        if !path.is_file() {
+            return Err(Error::invalid(format_args!(
+                "there is no database {}; create it and its table first",
+                path.display()
+            )));
+        }
+        let store = SqliteStore::open(path)?;
+        let refuse = |why: &dyn fmt::Display| {
+            Error::invalid(format_args!("the statement cannot be used: {why}"))
+        };
+        let prepared = store.database.prepare(statement).map_err(|error| refuse(&error))?;
+        let name =
+            |index| Some(prepared.parameter_name(index)?.strip_prefix([':', '@'])?.to_owned());
+        let names = (1..=prepared.parameter_count()).map(name).collect::<Option<_>>();
+        let names = names
+            .ok_or_else(|| refuse(&"write each parameter as :name, for the field of that name"))?;
+        if prepared.readonly() {
+            return Err(refuse(&"it writes nothing"));
+        }
+        drop(prepared);
+        Ok(Self {
+            store,
+            effect: Effect::Statement(statement.to_owned(), Parameters::new(names)),
+            job: String::new(),
+        })
+    }
+
+    /// Calls `apply` for each entry, inside the page's transaction, which it must leave open.
+    ///
+    /// # Errors
+    /// If the file cannot be opened or created.
+    pub fn with(
+        path: impl AsRef<Path>,
+        apply: impl FnMut(&Connection, &Entry) -> Result<(), SinkError> + Send + 'static,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            store: SqliteStore::open(path)?,
+            effect: Effect::Closure(Box::new(apply)),
+            job: String::new(),
+        })
+    }
+
+    /// The connection, for making tables before the replay and reading them after it.
+    #[must_use]
+    pub fn connection(&self) -> &Connection {
+        &self.store.database
+    }
+
+    /// The statement's parameters that were NULL in every entry so far, as a misspelt one is.
+    pub fn never_bound(&self) -> impl Iterator<Item = &str> {
+        match &self.effect {
+            Effect::Statement(_, parameters) => Some(parameters.never_bound()),
+            Effect::Closure(_) => None,
+        }
+        .into_iter()
+        .flatten()
+    }
+
+    fn commit(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let transaction =
+            self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let run = |sql| transaction.prepare_cached(sql)?.execute([]);
+        for (index, entry) in page.entries() {
+            let key = page.has_key_fields().then(|| entry.idempotency_key());
+            if key.as_ref().map_or(Ok(false), |key| has_seen(&transaction, &self.job, key))? {
+                page.duplicate(index);
+                continue;
+            }
+            run("SAVEPOINT entry")?;
+            let applied = self.effect.apply(&transaction, entry);
+            if transaction.is_autocommit() {
+                let why = applied.err().map(|error| format!(": {error}")).unwrap_or_default();
+                return Err(SinkError::new(format_args!(
+                    "entry {} ended the page's transaction{why}",
+                    entry.id()
+                )));
+            }
+            if applied.is_err() {
+                run("ROLLBACK TO entry")?;
+            }
+            run("RELEASE entry")?;
+            match applied {
+                Ok(()) => {
+                    key.map_or(Ok(()), |key| add_key(&transaction, &self.job, &key))?;
+                    page.delivered(index);
+                }
+                Err(error) if page.failed(index, &error) => {}
+                Err(_) => break,
+            }
+        }
+        save(&transaction, &self.job, &self.store.owner, &page.checkpoint())?;
+        Ok(transaction.commit()?)
+    }
+}
+
+impl Effect {
+    fn apply(&mut self, database: &Connection, entry: &Entry) -> Result<(), SinkError> {
+        let (statement, parameters) = match self {
+            Self::Closure(apply) => return apply(database, entry),
+            Self::Statement(statement, parameters) => (statement, parameters),
+        };
+        let values = parameters.values(entry);
+        let bound = values.iter().map(|value| match value.as_deref() {
+            None => ValueRef::Null,
+            Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
+            Some(bytes) => ValueRef::Blob(bytes),
+        });
+        let mut statement = database.prepare_cached(statement)?;
+        let mut rows = statement.query(rusqlite::params_from_iter(bound))?;
+        while rows.next()?.is_some() {}
+        Ok(())
+    }
+}
+
+impl Sink for Sqlite {
+    fn keeps_checkpoint(&self) -> bool {
+        true
+    }
+
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        opening.job().clone_into(&mut self.job);
+        Store::open(&mut self.store, &self.job)
+    }
+
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        self.commit(page)
+    }
+
+    async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
+        Ok(self.store.forget(job)?)
+    }
+}
+
+impl fmt::Debug for Sqlite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sqlite").field("store", &self.store).finish_non_exhaustive()
+    }
+}

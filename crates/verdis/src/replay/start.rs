@@ -1,0 +1,147 @@
+//! Freezes a new job's window, or takes up an old one's. Nothing here has an effect on entries.
+
+use std::sync::Arc;
+
+use super::archive::{Archive, Extent};
+use super::checkpoint::State;
+use super::ledger::Ledger;
+use super::reader::{Absent, Reader};
+use super::runner::Runner;
+use super::watch::{Info, Watch};
+use super::{Checkpoint, Opening, Replay, Sink, SinkError, StreamId};
+use crate::verdict::{Cause, Error};
+
+const MAX_JOB_NAME_BYTES: usize = 1024;
+
+impl Replay {
+    pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Runner, Error> {
+        let keeps = sink.keeps_checkpoint();
+        self.check(keeps)?;
+        let job =
+            self.job.clone().unwrap_or_else(|| format!("run-{:016x}", self.context.ids.next()));
+        let stored = self
+            .store
+            .as_mut()
+            .map(|store| store.open(&job))
+            .transpose()
+            .map_err(SinkError::at_start)?;
+        let stored = self.accept(stored.flatten())?;
+        if let Some(state) =
+            stored.as_ref().filter(|state| state.watch.is_finished() && !self.catches_up && !keeps)
+        {
+            return Ok(Runner::idle(Ledger::new(self, job, state.clone(), true, keeps)));
+        }
+        let mut reader = self.reader();
+        let info = match reader.info().await? {
+            Err(absent) if stored.is_none() && self.archive.is_none() => {
+                return Err(no_stream(absent));
+            }
+            Err(absent @ Absent::WrongType) if stored.is_none() => return Err(no_stream(absent)),
+            info => info.ok(),
+        };
+        let head = info.as_ref().map_or(StreamId::MAX, Info::head);
+        let archive =
+            self.archive.as_deref().map(|path| Archive::open(path, head)).transpose()?.flatten();
+        let extent = archive.as_ref().map(|archive| &archive.1);
+
+        let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
+        let opening = Opening { job: &job, is_resumable: self.job.is_some(), mark };
+        let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
+        let kept = self.accept(kept)?;
+        if keeps
+            && kept.is_none()
+            && stored.as_ref().is_some_and(|state| state.watch.cursor > state.origin.0)
+        {
+            return Err(Error::invalid(
+                "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over",
+            ));
+        }
+        let (is_resumed, mut state) = match kept.or(stored) {
+            Some(state) => (true, state),
+            None => (false, self.freeze(info.as_ref(), extent)),
+        };
+        if is_resumed && self.catches_up {
+            state.last = None;
+            state.watch.freeze(StreamId::MAX, info.as_ref(), extent);
+        }
+        let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
+        if !state.watch.is_finished() || self.catches_up {
+            let anchor =
+                state.watch.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
+            // XINFO comes second, so that it accounts for whatever took the anchor away.
+            let (anchor_now, info) = match anchor {
+                Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
+                None => (None, info),
+            };
+            state.watch.observe(info, anchor_now, extent);
+        }
+        let starts_at_head = !is_resumed && self.window.after().is_none() && archive.is_none();
+        let mut ledger = Ledger::new(self, job, state, is_resumed, keeps);
+        ledger.summary.stream = stream;
+        Ok(Runner::new(ledger, reader, archive, starts_at_head))
+    }
+
+    fn check(&self, keeps: bool) -> Result<(), Error> {
+        self.window.check()?;
+        let problem = match &self.job {
+            Some(name) if name.is_empty() || name.len() > MAX_JOB_NAME_BYTES => {
+                "a job's name must have 1 to 1,024 bytes"
+            }
+            Some(_) if !keeps && self.store.is_none() => {
+                "a job needs a store, since this sink keeps no checkpoint"
+            }
+            _ if keeps && self.concurrency > 1 => {
+                "an exactly-once sink commits a page at a time, and takes no concurrency"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(problem))
+    }
+
+    fn accept(&self, checkpoint: Option<Checkpoint>) -> Result<Option<State>, Error> {
+        let state = checkpoint.map(|checkpoint| *checkpoint.0);
+        state
+            .as_ref()
+            .map_or(Ok(()), |state| state.identity.check(&self.identity(), self.catches_up))?;
+        Ok(state)
+    }
+
+    fn reader(&self) -> Reader {
+        Reader {
+            context: self.context.clone(),
+            key: self.key.clone(),
+            rule: Arc::new(self.rule.clone()),
+            max_count: self.page_entries,
+            max_bytes: self.page_bytes,
+            count: 1,
+            info_bytes: 0,
+        }
+    }
+
+    fn freeze(&self, info: Option<&Info>, archive: Option<&Extent>) -> State {
+        let (after, last) = (self.window.after(), self.window.last());
+        let head = info.map_or(StreamId::MAX, Info::head);
+        let start = after.map(|after| self.filter.widen_start(after));
+        let start = start.or(archive.map(|archive| archive.first.min(head).previous()));
+        let mut watch = Watch::new(start, after.unwrap_or_default(), info);
+        // Where both hold the archive's last entry, it shows whether they are of one stream.
+        watch.anchor = archive.map(|archive| archive.last.clone());
+        let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last));
+        watch.freeze(end, info, archive);
+        if info.is_none() {
+            watch.end_without_stream(end);
+        }
+        State::new(self.identity(), [after, last], watch)
+    }
+}
+
+fn no_stream(absent: Absent) -> Error {
+    match absent {
+        Absent::Missing => {
+            Error::invalid("there is no such key; check its spelling and the database number")
+        }
+        Absent::WrongType => {
+            Error::new(Cause::Invalid, "the key is not a stream (WRONGTYPE)").with_code("WRONGTYPE")
+        }
+    }
+}

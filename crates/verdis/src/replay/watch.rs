@@ -1,0 +1,324 @@
+//! Decides from XINFO's figures whether entries of the window are missing. No I/O.
+//!
+//! The server counts the entries ever added and remembers the highest id that XDEL took, but
+//! trimming leaves no mark. So only an unchanged count of removed entries, or one that is fully
+//! accounted for, proves that nothing vanished.
+
+use serde::{Deserialize, Serialize};
+
+use super::archive::Extent;
+use super::gap::Span;
+use super::id::{Stored, text};
+use super::{Entry, StreamId};
+
+/// An entry that was seen, so that another with its id can be told from it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Anchor {
+    #[serde(with = "text")]
+    pub(super) id: StreamId,
+    pub(super) digest: String,
+}
+
+impl Anchor {
+    pub(super) fn of(entry: &Entry) -> Self {
+        Self { id: entry.id(), digest: entry.digest() }
+    }
+}
+
+/// What a stream says of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Info {
+    pub(super) length: u64,
+    pub(super) first: Option<Anchor>,
+    pub(super) newest: Option<Stored>,
+    #[serde(with = "text")]
+    pub(super) last_generated: StreamId,
+    /// From Redis 7.0.
+    pub(super) counters: Option<Counters>,
+    /// `XTRIM ... ACKED` can take entries from the middle, and moves no marker.
+    pub(super) may_trim_the_middle: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Counters {
+    pub(super) added: u64,
+    #[serde(with = "text")]
+    pub(super) max_deleted: StreamId,
+}
+
+impl Info {
+    /// No entry lies before this id.
+    pub(super) fn head(&self) -> StreamId {
+        self.first.as_ref().map_or(self.last_generated.next(), |first| first.id)
+    }
+
+    fn removed(&self) -> Option<u64> {
+        self.counters.map(|counters| counters.added.saturating_sub(self.length))
+    }
+
+    fn max_deleted(&self) -> StreamId {
+        self.counters.map_or(StreamId::MIN, |counters| counters.max_deleted)
+    }
+}
+
+/// How far a replay has come, and its evidence that nothing on the way was missing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Watch {
+    /// Every entry up to here is finished.
+    #[serde(with = "text")]
+    pub(super) cursor: StreamId,
+    /// The last id to read.
+    #[serde(with = "text")]
+    pub(super) through: StreamId,
+    /// Entries up to here are read only for the sake of early event times.
+    #[serde(with = "text")]
+    pub(super) floor: StreamId,
+    pub(super) anchor: Option<Anchor>,
+    /// The entry behind the cursor, if it has been seen.
+    pub(super) upcoming: Option<Stored>,
+    /// At least this many entries were ever added up to the cursor, or exactly so many.
+    passed: u64,
+    is_exact: bool,
+    /// The stream's last id when the window was frozen, and the entries added up to it.
+    tip: Option<(Stored, Option<u64>)>,
+    seen: Option<Info>,
+    /// Gaps that the cursor has not reached, in order.
+    ahead: Vec<Span>,
+    pub(super) is_unprovable: bool,
+}
+
+impl Watch {
+    /// Starts behind `after`, or else at the stream's first entry.
+    pub(super) fn new(after: Option<StreamId>, floor: StreamId, info: Option<&Info>) -> Self {
+        let head = info.map_or(StreamId::MIN, Info::head);
+        let cursor = after.unwrap_or(head.previous());
+        let removed = info.and_then(|info| info.removed().zip(Some(info.max_deleted())));
+        let (passed, is_exact) = match removed {
+            Some((0, _)) => (0, cursor < head),
+            Some((removed, deleted)) if cursor.next() == head && deleted < head => (removed, true),
+            _ => (0, false),
+        };
+        Self { cursor, through: cursor, floor, passed, is_exact, ..Self::default() }
+    }
+
+    /// Sets the window's end, capped at the last id there is now.
+    pub(super) fn freeze(&mut self, end: StreamId, info: Option<&Info>, archive: Option<&Extent>) {
+        let last = info.map(|info| info.last_generated).max(archive.map(|archive| archive.last.id));
+        self.through = self.through.max(end.min(last.unwrap_or_default()));
+        self.tip = info.map(|info| {
+            (Stored(info.last_generated), info.counters.map(|counters| counters.added))
+        });
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.cursor >= self.through && self.ahead.is_empty()
+    }
+
+    /// Moves the cursor over `entries` and on to `through`.
+    pub(super) fn pass(
+        &mut self,
+        entries: &[Entry],
+        through: StreamId,
+        upcoming: Option<StreamId>,
+    ) {
+        self.anchor = entries.last().map(Anchor::of).or(self.anchor.take());
+        self.passed += entries.len() as u64;
+        if upcoming.is_some() || through > self.cursor {
+            self.upcoming = upcoming.map(Stored);
+        }
+        self.cursor = self.cursor.max(through);
+        if let Some((_, Some(added))) = self.tip.filter(|tip| tip.0.0 == self.cursor) {
+            (self.passed, self.is_exact) = (added, true);
+        }
+    }
+
+    /// Puts the cursor on `id`, with no word of what lay between.
+    pub(super) fn jump(&mut self, id: StreamId) {
+        if id > self.cursor {
+            (self.cursor, self.upcoming, self.is_exact) = (id, None, false);
+        }
+    }
+
+    /// What lies between the cursor and here has come from somewhere that the stream cannot vouch for.
+    pub(super) fn lose_count(&mut self) {
+        self.is_exact = false;
+    }
+
+    /// Takes in the stream's figures, which were read after the page that starts at the cursor.
+    /// `anchor_now` is what the stream holds at the anchor's id, if that was looked up.
+    pub(super) fn observe(
+        &mut self,
+        now: Option<Info>,
+        anchor_now: Option<Option<Anchor>>,
+        archive: Option<&Extent>,
+    ) {
+        let from = self.cursor.max(self.floor);
+        let is_open = from < self.through;
+        let was_there =
+            self.upcoming.is_some() || self.tip.is_some_and(|tip| tip.0.0 == self.through);
+        let rest = Span { replaced: true, ..Span::new(from, self.through.max(from).next(), false) };
+        let Some(now) = now else {
+            if self.seen.take().is_some() {
+                (self.anchor, self.passed, self.is_exact) = (None, 0, false);
+                Span { certain: is_open && was_there, ..rest }.add_to(&mut self.ahead);
+            }
+            return;
+        };
+        self.is_unprovable |= now.counters.is_none();
+        if self.is_replaced(&now, anchor_now) {
+            (self.anchor, self.upcoming, self.passed, self.is_exact) = (None, None, 0, false);
+            self.tip = self.tip.filter(|tip| {
+                tip.0.0 == now.last_generated && tip.1 == now.counters.map(|now| now.added)
+            });
+            rest.add_to(&mut self.ahead);
+        } else if is_open {
+            let found = [self.trimmed(from, &now, archive), self.deleted(from, &now)];
+            found.into_iter().flatten().for_each(|span| self.suspect(span, archive));
+        }
+        self.seen = Some(now);
+    }
+
+    /// An archive that outlived its stream has nothing to continue in.
+    pub(super) fn end_without_stream(&mut self, end: StreamId) {
+        if end > self.through {
+            Span { replaced: true, ..Span::new(self.through, end.next(), false) }
+                .add_to(&mut self.ahead);
+        }
+    }
+
+    /// The page that starts at the cursor must start with the entry that was seen there before.
+    pub(super) fn expect_upcoming(&mut self, first: Option<StreamId>) {
+        if let Some(Stored(id)) = self.upcoming.take()
+            && id > self.floor
+            && id <= self.through
+            && first.is_none_or(|first| first > id)
+        {
+            Span::of_entry(id).add_to(&mut self.ahead);
+        }
+    }
+
+    /// Entries up to this id can be passed without meeting a gap.
+    pub(super) fn clear_through(&self) -> StreamId {
+        self.ahead.first().map_or(StreamId::MAX, |span| span.after)
+    }
+
+    /// The gap that the cursor has reached, bounded by the entries around it. `None` if it is one
+    /// entry that was read before it was deleted.
+    pub(super) fn gap_at(&self, unread: &[Entry]) -> Option<Span> {
+        let span = *self.ahead.first()?;
+        if unread.first().is_some_and(|entry| Span::of_entry(entry.id()) == span) {
+            return None;
+        }
+        let behind = unread.iter().map(Entry::id).find(|&id| id >= span.before);
+        Some(Span {
+            after: self.cursor.min(span.after),
+            before: behind.unwrap_or(span.before),
+            ..span
+        })
+    }
+
+    pub(super) fn pass_gap(&mut self) {
+        self.ahead.drain(..self.ahead.len().min(1));
+        self.is_exact = false;
+    }
+
+    fn is_replaced(&self, now: &Info, anchor_now: Option<Option<Anchor>>) -> bool {
+        let anchor_differs = match (&self.anchor, anchor_now) {
+            (Some(anchor), Some(Some(found))) => *anchor != found,
+            (Some(anchor), Some(None)) => {
+                let may_be_deleted = now.counters.is_none()
+                    || now.max_deleted() >= anchor.id
+                    || now.may_trim_the_middle;
+                now.last_generated < anchor.id
+                    || (now.head() <= anchor.id && !may_be_deleted)
+                    || now.removed() == Some(0)
+            }
+            _ => false,
+        };
+        let Some(before) = &self.seen else { return anchor_differs };
+        // Figures also fall in a failover, which is harmless if only writes behind the window were lost.
+        let first_differs = match (&before.first, &now.first) {
+            (Some(old), Some(new)) if old.id == new.id => old != new,
+            (Some(_), _) if now.removed().is_some() => {
+                now.head() < before.head() || now.removed() <= before.removed()
+            }
+            _ => now.head() < before.head() || now.removed() < before.removed(),
+        };
+        anchor_differs
+            || first_differs
+            || now.last_generated < before.last_generated.min(self.through)
+    }
+
+    /// The entries that may have gone between `from` and the stream's first.
+    fn trimmed(&self, from: StreamId, now: &Info, archive: Option<&Extent>) -> Option<Span> {
+        let (head, deleted) = (now.head(), now.max_deleted());
+        let known_deleted = u64::from(deleted != StreamId::MIN && deleted <= from);
+        let accounted =
+            self.passed.max(known_deleted).max(archive.map_or(0, |archive| archive.removed));
+        let upcoming = self.upcoming.map(|id| id.0).filter(|&id| id > from);
+        if now.removed().is_some_and(|removed| removed <= accounted) || upcoming >= Some(head) {
+            return None;
+        }
+        let is_lost = |id: StreamId| id > from && id < head && id <= self.through;
+        let is_counted = self.is_exact
+            && from == self.cursor
+            && deleted <= from
+            && head <= self.through
+            && now.counters.is_some()
+            && !now.may_trim_the_middle;
+        // XSETID can name a last id that no entry had, so it counts only if it was seen as an entry.
+        let newest = self.seen.as_ref().and_then(|seen| seen.newest).map(|id| id.0);
+        let emptied = Some(now.last_generated).filter(|_| now.counters.is_some());
+        let is_certain = is_counted
+            || [upcoming, newest, emptied, Some(deleted)].into_iter().flatten().any(is_lost);
+        Some(Span::new(from, head, is_certain))
+    }
+
+    /// The entries that may have gone from the middle since the last look.
+    fn deleted(&mut self, from: StreamId, now: &Info) -> Option<Span> {
+        let before = self.seen.as_ref();
+        let rest = Span::new(from, self.through.next(), false);
+        let has_kept_its_head = before.is_some_and(|before| before.head() == now.head());
+        let Some(removed) = now.removed() else {
+            let has_shrunk =
+                has_kept_its_head && before.is_some_and(|before| now.length < before.length);
+            let newest =
+                now.newest.map(|id| id.0).filter(|&id| id < now.last_generated && before.is_none());
+            let tail = newest
+                .filter(|&id| id < self.through)
+                .map(|id| Span { after: id.max(from), ..rest });
+            return has_shrunk.then_some(rest).or(tail);
+        };
+        let count = removed
+            .checked_sub(before.and_then(Info::removed).unwrap_or(0))
+            .filter(|&count| count > 0)?;
+        let deleted = now.max_deleted();
+        let is_new = deleted != before.map_or(StreamId::MIN, Info::max_deleted);
+        let is_inside = deleted > from && deleted <= self.through && deleted > now.head();
+        if is_new && count == 1 {
+            return is_inside.then(|| Span::of_entry(deleted));
+        }
+        self.is_unprovable |= now.may_trim_the_middle;
+        if is_new && is_inside {
+            return Some(Span::new(from, deleted.next(), true));
+        }
+        // The highest deletion hides those below it.
+        if deleted > from && deleted > now.head() && now.head() <= self.through {
+            return Some(Span { before: rest.before.min(deleted), ..rest });
+        }
+        (has_kept_its_head && deleted < now.head()).then_some(rest)
+    }
+
+    /// Notes the parts of `span` that the archive does not fill.
+    fn suspect(&mut self, span: Span, archive: Option<&Extent>) {
+        let parts = match archive {
+            Some(Extent { first, last, .. }) if span.after < last.id && span.before > *first => {
+                vec![Span::new(span.after, *first, false), Span::new(last.id, span.before, false)]
+            }
+            _ => vec![span],
+        };
+        for part in parts.into_iter().filter(|part| !part.is_empty() && part.after < self.through) {
+            part.add_to(&mut self.ahead);
+        }
+    }
+}
