@@ -1,0 +1,143 @@
+//! Writing to the terminal and to output files. A closed pipe is never a panic.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use crate::exit::{Exit, Failure};
+
+/// One line on stderr. Control characters are escaped, since names come from users and servers.
+pub(crate) fn say(line: impl Display) {
+    _ = io::stderr().write_all(format!("{}\n", printable(&line.to_string())).as_bytes());
+}
+
+/// One line on stdout. A reader that has left is no error.
+pub(crate) fn print(line: impl Display) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(Exit::Failed, format_args!("cannot write to stdout: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            shown.extend(character.escape_default())
+        } else {
+            shown.push(character)
+        }
+    }
+    shown
+}
+
+/// A key, for a terminal.
+pub(crate) fn printable_bytes(bytes: &[u8]) -> String {
+    bytes
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", printable(chunk.valid()), chunk.invalid().escape_ascii()))
+        .collect()
+}
+
+pub(crate) fn plural(count: u64, noun: &str) -> String {
+    match (count, noun.strip_suffix('y').filter(|_| noun != "key")) {
+        (1, _) => format!("1 {noun}"),
+        (_, Some(stem)) => format!("{count} {stem}ies"),
+        (_, None) => format!("{count} {noun}s"),
+    }
+}
+
+/// An output file, or stdout for `-`. It is opened before any work, so that a bad path costs nothing.
+pub(crate) struct Output {
+    path: PathBuf,
+    writer: BufWriter<Box<dyn Write>>,
+    error: Option<io::Error>,
+}
+
+impl Output {
+    pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
+        let writer: Box<dyn Write> = match path.to_str() {
+            Some("-") => Box::new(io::stdout()),
+            _ => Box::new(File::create(path).map_err(|error| {
+                Failure::usage(format_args!("cannot write {}: {error}", path.display()))
+            })?),
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            writer: BufWriter::with_capacity(64 << 10, writer),
+            error: None,
+        })
+    }
+
+    pub(crate) fn optional(path: Option<&Path>) -> Result<Option<Self>, Failure> {
+        path.map(Self::create).transpose()
+    }
+
+    /// The first error is kept for [`finish`](Self::finish), so that the work in flight can end.
+    pub(crate) fn line(
+        &mut self,
+        write: impl FnOnce(&mut BufWriter<Box<dyn Write>>) -> io::Result<()>,
+    ) {
+        if self.error.is_none() {
+            self.error = write(&mut self.writer).and_then(|()| self.writer.write_all(b"\n")).err();
+        }
+    }
+
+    pub(crate) fn json(&mut self, value: &impl serde::Serialize) {
+        self.line(|writer| Ok(serde_json::to_writer(writer, value)?));
+    }
+
+    /// Whether lines are being lost that someone still wants.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.kind() != io::ErrorKind::BrokenPipe)
+    }
+
+    pub(crate) fn finish(mut self) -> Result<(), Failure> {
+        self.error = self.error.take().or_else(|| self.writer.flush().err());
+        match &self.error {
+            Some(error) if self.has_failed() => Err(Failure::new(
+                Exit::Failed,
+                format_args!("cannot write {}: {error}", self.path.display()),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn write_summary(
+    file: Option<Output>,
+    summary: &serde_json::Value,
+) -> Result<(), Failure> {
+    file.map_or(Ok(()), |mut file| {
+        file.json(summary);
+        file.finish()
+    })
+}
+
+/// Refuses to let one file serve two purposes, which would destroy it.
+pub(crate) fn check_distinct(files: &[(&str, Option<&Path>)]) -> Result<(), Failure> {
+    let is_file = |path: &Path| {
+        path != Path::new("-") && path.metadata().map_or(true, |found| found.is_file())
+    };
+    let named: Vec<_> = files
+        .iter()
+        .filter_map(|(name, path)| Some((name, path.filter(|path| is_file(path))?)))
+        .collect();
+    for (index, (name, path)) in named.iter().enumerate() {
+        let is_same = |other: &Path| {
+            same_file::is_same_file(path, other).unwrap_or_else(|_| {
+                std::path::absolute(path).ok() == std::path::absolute(other).ok()
+            })
+        };
+        if let Some((other, _)) = named[..index].iter().find(|(_, other)| is_same(other)) {
+            return Err(Failure::usage(format_args!(
+                "{other} and {name} are the same file, {}; give them different names",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! The flags of `verdis replay`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::NonEmptyStringValueParser;
+
+use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs};
+use crate::state::StateArgs;
+use crate::values::{duration, positive, positive_duration};
+
+const TIMES: &str = "\
+Times:
+  2026-12-24T09:00:00Z   '2026-12-24 09:00'   2026/12/24   'yesterday 09:00'   15m   '2h ago'   now-1h
+  1798102800000 (milliseconds)   @1798102800 (seconds)   1798102800000-0 (an id)
+  and the forms of the Redis log, nginx and HTTP
+
+Examples:
+  verdis replay orders --since 'yesterday 09:00' --until 'yesterday 10:00' --tz Europe/Paris
+  verdis replay orders --job archive --out orders.jsonl --catch-up";
+
+#[derive(clap::Args)]
+#[command(after_help = TIMES, group = clap::ArgGroup::new("sink"))]
+#[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "sql"]))]
+pub(crate) struct Args {
+    /// The stream
+    pub(super) key: OsString,
+    /// Also write the summary to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub(super) summary: Option<PathBuf>,
+    /// Show the window and count its entries; deliver and store nothing
+    #[arg(long)]
+    pub(super) dry_run: bool,
+    #[command(flatten)]
+    pub(super) window: WindowArgs,
+    #[command(flatten)]
+    pub(super) sink: SinkArgs,
+    #[command(flatten)]
+    pub(super) delivery: DeliveryArgs,
+
+    /// Keep a checkpoint under this name, so that the same command resumes
+    #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = NonEmptyStringValueParser::new())]
+    pub(super) job: Option<String>,
+    /// Extend the job to the stream's present end
+    #[arg(long, requires = "job", help_heading = "Jobs")]
+    pub(super) catch_up: bool,
+    #[command(flatten, next_help_heading = "Jobs")]
+    pub(super) state: StateArgs,
+    #[command(flatten, next_help_heading = "Jobs")]
+    pub(super) prefix: PrefixArgs,
+    #[command(flatten)]
+    pub(super) durability: DurabilityArgs,
+    #[command(flatten)]
+    pub(super) server: ServerArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Window")]
+pub(super) struct WindowArgs {
+    /// Start at this time, which is included [default: the first entry]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(super) since: Option<String>,
+    /// End before this time [default: with the last entry there is now]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub(super) until: Option<String>,
+    /// End with this time's whole millisecond, or with this id
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, conflicts_with = "until")]
+    pub(super) through: Option<String>,
+    /// The zone of times that carry none, as Asia/Tokyo or +09:00 [default: the system's]
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
+    pub(super) tz: Option<String>,
+    /// Apply the window to the time in this field, and not to ids
+    #[arg(long, value_name = "FIELD")]
+    pub(super) event_time: Option<String>,
+    /// How far an entry's id can lie from its event time [default: 0]
+    #[arg(long, value_name = "DURATION", requires = "event_time", value_parser = duration)]
+    pub(super) lateness: Option<Duration>,
+    /// Take only entries with this value; repeatable, and all must hold
+    #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
+    pub(super) conditions: Vec<(String, String)>,
+    /// Read the ids that this file covers from it, and the rest from the stream
+    #[arg(long, value_name = "FILE")]
+    pub(super) archive: Option<PathBuf>,
+    /// Go on past entries that were trimmed or deleted, and exit 0
+    #[arg(long)]
+    pub(super) allow_gap: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
+pub(super) struct SinkArgs {
+    /// Write JSON Lines to FILE, exactly once
+    #[arg(long, value_name = "FILE", group = "sink")]
+    pub(super) out: Option<PathBuf>,
+    /// Append the entries to this stream, exactly once
+    #[arg(long, value_name = "KEY", group = "sink")]
+    pub(super) to_stream: Option<OsString>,
+    /// That stream's server [default: the same]
+    #[arg(long, value_name = "URL", requires = "to_stream", conflicts_with_all = ["out", "sql", "post", "exec"])]
+    pub(super) to_url: Option<String>,
+    /// Run this statement per entry, exactly once. :name is a field; :_id, :_ms, :_key and :_json are
+    /// the entry's id, time, idempotency key and line
+    #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
+    pub(super) sql: Option<String>,
+    /// Its database: an SQLite file, or a postgres:// URL [env: PGPASSWORD]
+    #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "to_stream", "post", "exec"])]
+    pub(super) db: Option<String>,
+    /// POST each entry as JSON, with an Idempotency-Key, at least once
+    #[arg(long, value_name = "URL", group = "sink")]
+    pub(super) post: Option<String>,
+    /// Add this header to each POST; repeatable
+    #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
+    pub(super) header: Vec<String>,
+    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID and
+    /// VERDIS_KEY (the idempotency key) in its environment
+    #[arg(long, value_name = "COMMAND", group = "sink")]
+    pub(super) exec: Option<String>,
+    /// The longest time for a POST, a PostgreSQL page or a command [default: 60s; 1h for --exec]
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    pub(super) sink_timeout: Option<Duration>,
+    /// For --post and PostgreSQL, trust this PEM certificate in place of the system's
+    #[arg(long, value_name = "FILE")]
+    pub(super) sink_cacert: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Delivery")]
+pub(super) struct DeliveryArgs {
+    /// What idempotency keys start with [default: the stream's key]
+    #[arg(long, value_name = "NAME")]
+    pub(super) source: Option<String>,
+    /// Name events by this field and not by id, and skip those that repeat; repeatable
+    #[arg(long, value_name = "FIELD")]
+    pub(super) key_field: Vec<String>,
+    /// Append failing entries to FILE and go on, in place of stopping at the first
+    #[arg(long, value_name = "FILE")]
+    pub(super) dead_letter: Option<PathBuf>,
+    /// Entries in progress at once, for --post and --exec
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(super) concurrency: u16,
+    /// Keep entries with the same value of this field in order
+    #[arg(long, value_name = "FIELD")]
+    pub(super) order_by: Option<String>,
+    /// The most entries per second
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub(super) rate: Option<u64>,
+    /// End this run after N entries
+    #[arg(long, value_name = "N")]
+    pub(super) limit: Option<u64>,
+    /// The most entries per page; fewer are asked for where they are large
+    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = positive)]
+    pub(super) count: u64,
+}
+
+fn condition(text: &str) -> Result<(String, String), String> {
+    let (field, value) = text.split_once('=').ok_or("write FIELD=VALUE")?;
+    if field.ends_with(['!', '<', '>', '~']) {
+        return Err("only = is supported; write FIELD=VALUE".to_owned());
+    }
+    Ok((field.to_owned(), value.to_owned()))
+}

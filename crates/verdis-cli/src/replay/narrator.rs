@@ -1,0 +1,261 @@
+//! What a replay says: its window, its progress, its summary and the next step.
+
+use std::time::{Duration, SystemTime};
+
+use indicatif::ProgressBar;
+use serde_json::{Value, json};
+use verdis::replay::{Gap, Incomplete, StreamId, Summary, Zone};
+use verdis::{Cause, Verdict};
+
+use super::Args;
+use crate::exit::Exit;
+use crate::next_step::suggest;
+use crate::output::{Output, plural, printable_bytes, say, write_summary};
+
+const BAR_STEPS: u16 = 1000;
+
+pub(super) struct Narrator {
+    zone: Zone,
+    key: String,
+    lateness: Option<Duration>,
+    /// Entries on a terminal would scroll a bar away.
+    shows_bar: bool,
+    bar: Option<ProgressBar>,
+}
+
+impl Narrator {
+    pub(super) fn new(args: &Args, zone: Zone) -> Self {
+        let sink = &args.sink;
+        let is_quiet = sink.out.is_some()
+            || sink.to_stream.is_some()
+            || sink.sql.is_some()
+            || sink.post.is_some();
+        Self {
+            zone,
+            key: printable_bytes(args.key.as_encoded_bytes()),
+            lateness: args
+                .window
+                .event_time
+                .as_ref()
+                .map(|_| args.window.lateness.unwrap_or_default()),
+            shows_bar: is_quiet
+                || args.dry_run
+                || !std::io::IsTerminal::is_terminal(&std::io::stdout()),
+            bar: None,
+        }
+    }
+
+    pub(super) fn progress(&mut self, summary: &Summary) {
+        if self.bar.is_none() {
+            self.announce(summary);
+        }
+        let new_bar = || {
+            if self.shows_bar {
+                crate::progress::bar(BAR_STEPS.into())
+            } else {
+                ProgressBar::hidden()
+            }
+        };
+        let bar = self.bar.get_or_insert_with(new_bar);
+        bar.set_position((summary.progress() * f64::from(BAR_STEPS)) as u64);
+        if !bar.is_hidden() {
+            bar.set_message(plural(summary.delivered(), "entry"));
+        }
+    }
+
+    fn announce(&self, summary: &Summary) {
+        let end = summary.window_end().map(|id| match id.sequence() {
+            u64::MAX => ("until", StreamId::new(id.millis().saturating_add(1), 0)),
+            _ => ("through", id),
+        });
+        let window = |zone: &Zone| {
+            let start = summary
+                .window_start()
+                .map_or_else(|| "the first entry".to_owned(), |id| time(zone, id));
+            let end = end.map_or_else(
+                || "through the last".to_owned(),
+                |(word, id)| format!("{word} {}", time(zone, id)),
+            );
+            format!("from {start} {end}")
+        };
+        say(format_args!("window of {}: {} ({})", self.key, window(&self.zone), self.zone));
+        if window(&self.zone) != window(&Zone::utc()) {
+            say(format_args!("  in UTC: {}", window(&Zone::utc())));
+        }
+        let ids = summary.ids();
+        match (ids.is_empty(), end) {
+            (false, _) => say(format_args!("  as ids: {} through {}", ids.start(), ids.end())),
+            (true, Some((word, id))) => say(format_args!("  as ids: {} {word} {id}", ids.start())),
+            (true, None) => say(format_args!("  as ids: from {}", ids.start())),
+        }
+        if summary.is_resumed() && summary.is_finished() {
+            say("the job has already finished; --catch-up extends it to the present");
+        } else if summary.is_resumed() {
+            say(format_args!("resuming after {}", summary.position()));
+        }
+        let is_open = |id: StreamId| {
+            let closes =
+                id.time().and_then(|time| time.checked_add(self.lateness.unwrap_or_default()));
+            closes.is_none_or(|closes| closes > SystemTime::now())
+        };
+        if summary.window_end().is_some_and(is_open) {
+            let what = if self.lateness.is_some() { "end plus the lateness" } else { "end" };
+            say(format_args!(
+                "warning: the window's {what} is still in the future; entries that come later are not replayed"
+            ));
+        }
+    }
+
+    pub(super) fn conclude(
+        &mut self,
+        args: &Args,
+        result: &Result<Summary, Incomplete>,
+        file: Option<Output>,
+    ) -> Exit {
+        self.bar.take().inspect(ProgressBar::finish_and_clear);
+        let error = result.as_ref().err().map(Incomplete::error);
+        let nothing = Summary::default();
+        let started = result.as_ref().map_or_else(Incomplete::summary, Some);
+        let summary = started.unwrap_or(&nothing);
+        let exit = match error {
+            Some(error) if error.verdict() == Some(Verdict::Unknown) => Exit::Unknown,
+            Some(error) if Exit::of(error) == Exit::Usage && summary.delivered() > 0 => {
+                Exit::Stopped
+            }
+            Some(error) => Exit::of(error),
+            None if !summary.is_finished() && args.delivery.limit != Some(summary.delivered()) => {
+                Exit::Stopped
+            }
+            None if !summary.gaps().is_empty() && !args.window.allow_gap => Exit::Gap,
+            None if summary.is_durable() == Some(false) => Exit::NotDurable,
+            None => Exit::Done,
+        };
+        summary.gaps().iter().for_each(say);
+        if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
+            say(format_args!("verdis: {}: {error}", self.key));
+        }
+        if started.is_some() {
+            self.remark(args, summary);
+            say(totals(args, summary));
+            advise(args, summary, exit);
+        } else if exit == Exit::Stopped {
+            suggest("to try again", &[], &[]);
+        }
+        exit.and(write_summary(file, &to_json(summary, args.dry_run)))
+    }
+
+    fn remark(&self, args: &Args, summary: &Summary) {
+        if let (count, Some(first)) = summary.unreadable() {
+            say(format_args!(
+                "warning: left out {} whose event time is missing or unreadable, first {first}",
+                plural(count, "entry")
+            ));
+        }
+        if let Some(greatest) = summary.greatest_lateness() {
+            let is_over = Some(greatest) > self.lateness;
+            let caution = if is_over {
+                "; that is over --lateness, so later events of the window may have been missed"
+            } else {
+                ""
+            };
+            let greatest =
+                jiff::SignedDuration::try_from(greatest).unwrap_or(jiff::SignedDuration::MAX);
+            say(format_args!("the greatest lateness seen is {greatest:#}{caution}"));
+        }
+        if !summary.is_provable() {
+            say(
+                "note: this server cannot prove that the window is complete: before Redis 7.0 deletions leave no mark, and neither does XTRIM ... ACKED",
+            );
+        }
+        if summary.is_durable() == Some(false) {
+            say("written, but not as durably as asked");
+        }
+        if let Some(path) =
+            args.delivery.dead_letter.as_ref().filter(|_| summary.failed() > 0 && !args.dry_run)
+        {
+            say(format_args!(
+                "warning: {} failed and went to {}",
+                plural(summary.failed(), "entry"),
+                path.display()
+            ));
+        }
+        if summary.delivered() == 0 && summary.is_finished() && !summary.is_resumed() {
+            let place = |id: &StreamId| format!("{} ({id})", time(&self.zone, *id));
+            match summary.stream_ids() {
+                Some(ids) => say(format_args!(
+                    "nothing matched; the stream's entries lie from {} to {}",
+                    place(ids.start()),
+                    place(ids.end())
+                )),
+                None => say("nothing matched; the stream is empty"),
+            }
+        }
+    }
+}
+
+fn time(zone: &Zone, id: StreamId) -> String {
+    id.time().and_then(|time| zone.format(time)).unwrap_or_else(|| id.to_string())
+}
+
+fn totals(args: &Args, summary: &Summary) -> String {
+    let (delivered, duplicates, filtered) =
+        (summary.delivered(), summary.duplicates(), summary.filtered());
+    let verb = if args.dry_run { "would be delivered" } else { "delivered" };
+    let last = summary.last_id().map(|id| format!("; the last is {id}")).unwrap_or_default();
+    format!(
+        "{} {verb}, {}, {filtered} filtered{last}",
+        plural(delivered, "entry"),
+        plural(duplicates, "duplicate")
+    )
+}
+
+fn advise(args: &Args, summary: &Summary, exit: Exit) {
+    if summary.is_finished() || args.dry_run {
+        return;
+    }
+    let (advice, added): (_, &[&str]) = match exit {
+        Exit::Gap => ("to go on without the missing entries", &["--allow-gap"]),
+        Exit::Failed => ("once the cause is mended, or with --dead-letter FILE added, go on", &[]),
+        _ => ("to go on", &[]),
+    };
+    if args.job.is_some() {
+        return suggest(advice, &[], added);
+    }
+    // A range of ids would lose the event time's window and the keys seen, and overwrite a file.
+    if exit == Exit::Unknown
+        || args.window.event_time.is_some()
+        || args.sink.out.is_some()
+        || !args.delivery.key_field.is_empty()
+    {
+        let name = format!("replay-{:06x}", fastrand::u32(..1 << 24));
+        let advice = "this run cannot be resumed; undo what it delivered, and start again as a job";
+        return suggest(advice, &[], &[added, &["--job", &name]].concat());
+    }
+    let (position, through) = (summary.position(), summary.ids().end().to_string());
+    let next = match position.sequence().checked_add(1) {
+        Some(sequence) => StreamId::new(position.millis(), sequence),
+        None => StreamId::new(position.millis().saturating_add(1), 0),
+    };
+    let range = ["--since", &next.to_string(), "--through", &through];
+    suggest(advice, &["--since", "--until", "--through"], &[&range, added].concat());
+}
+
+fn to_json(summary: &Summary, is_dry: bool) -> Value {
+    let gap = |gap: &Gap| {
+        let certainty = if gap.is_certain() { "certain" } else { "possible" };
+        json!({ "after": gap.after().to_string(), "before": gap.before().to_string(), "certainty": certainty, "replaced": gap.is_replaced() })
+    };
+    json!({
+        "delivered": if is_dry { 0 } else { summary.delivered() },
+        "would_deliver": is_dry.then(|| summary.delivered()),
+        "duplicates": summary.duplicates(),
+        "filtered": summary.filtered(),
+        "unreadable": summary.unreadable().0,
+        "failed": summary.failed(),
+        "last_id": summary.last_id().filter(|_| !is_dry).map(|id| id.to_string()),
+        "gaps": summary.gaps().iter().map(gap).collect::<Value>(),
+        "finished": summary.is_finished(),
+        "provable": summary.is_provable(),
+        "greatest_lateness_ms": summary.greatest_lateness().map(|lateness| lateness.as_millis() as u64),
+    })
+}

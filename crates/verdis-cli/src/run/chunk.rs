@@ -1,0 +1,288 @@
+//! Groups a file's commands into batches, with MULTI blocks whole and each SELECT by itself.
+
+use std::io::BufRead;
+use std::ops::Range;
+
+use verdis::Batch;
+
+use super::input::{Format, InputError, Reader, Record};
+use super::line_set::LineSet;
+
+const MAX_CHUNK_BYTES: usize = 256 << 10;
+const MAX_BLOCK_COMMANDS: usize = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Command,
+    Multi,
+    Exec,
+    Select,
+}
+
+pub(super) struct Line {
+    pub(super) number: u64,
+    pub(super) role: Role,
+    /// Its operation in the batch; for MULTI and EXEC, the block's first.
+    pub(super) index: usize,
+    pub(super) op: Option<Box<str>>,
+}
+
+#[derive(Default)]
+pub(super) struct Chunk {
+    pub(super) lines: Vec<Line>,
+    pub(super) batch: Batch,
+    /// As the last SELECT set it.
+    pub(super) database: Option<i64>,
+}
+
+impl Chunk {
+    pub(super) fn is_select(&self) -> bool {
+        self.lines.first().is_some_and(|line| line.role == Role::Select)
+    }
+
+    /// The lines that travel together: one command, or a block with its MULTI and EXEC.
+    pub(super) fn units(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            let len = match self.lines.get(start)?.role {
+                Role::Multi => {
+                    self.lines[start..].iter().position(|line| line.role == Role::Exec)? + 1
+                }
+                _ => 1,
+            };
+            start += len;
+            Some(start - len..start)
+        })
+    }
+
+    /// The same chunk with only the units whose first line `keep` takes, and their places in this one.
+    pub(super) fn subset(&self, keep: impl Fn(&Range<usize>) -> bool) -> (Self, Vec<usize>) {
+        let mut builder = Builder::new(self.database, false);
+        let places: Vec<_> = self.units().filter(keep).flatten().collect();
+        for line in places.iter().map(|&place| &self.lines[place]) {
+            // These lines have passed once, so they cannot fail.
+            _ = builder.add(
+                line.number,
+                line.role,
+                line.op.as_deref(),
+                self.batch.arguments(line.index),
+            );
+        }
+        (builder.finish(), places)
+    }
+
+    /// The line that an error of the library is about.
+    pub(super) fn blame(&self, error: &verdis::Error) -> Option<InputError> {
+        let line = self
+            .lines
+            .iter()
+            .find(|line| line.role == Role::Command && Some(line.index) == error.index())?;
+        Some(InputError::new(line.number, format_args!("{error}; remove or change the line")))
+    }
+}
+
+struct Builder {
+    chunk: Chunk,
+    /// The open block, and the place of its MULTI among the lines.
+    block: Option<(Batch, usize)>,
+    applies_ids_once: bool,
+    bytes: usize,
+}
+
+impl Builder {
+    fn new(database: Option<i64>, applies_ids_once: bool) -> Self {
+        Self {
+            chunk: Chunk { database, ..Chunk::default() },
+            block: None,
+            applies_ids_once,
+            bytes: 0,
+        }
+    }
+
+    fn add<'a>(
+        &mut self,
+        number: u64,
+        role: Role,
+        op: Option<&str>,
+        arguments: Option<impl ExactSizeIterator<Item = &'a [u8]>>,
+    ) -> Result<(), InputError> {
+        let refuse = |message: &str| Err(InputError::new(number, message));
+        let Chunk { lines, batch, .. } = &mut self.chunk;
+        let mut index = batch.len();
+        let arguments =
+            arguments.map(|arguments| arguments.inspect(|argument| self.bytes += argument.len()));
+        match (role, &mut self.block, arguments) {
+            (Role::Multi, None, _) => self.block = Some((Batch::new(), lines.len())),
+            (Role::Multi, Some(_), _) => {
+                return refuse("MULTI inside MULTI; end the first block with EXEC");
+            }
+            (Role::Select, Some(_), _) => {
+                return refuse("SELECT inside MULTI; move it before the block");
+            }
+            (Role::Exec, None, _) => {
+                return refuse("EXEC without MULTI; remove it, or open the block with MULTI");
+            }
+            (Role::Exec, block @ Some(_), _) => {
+                let (mut commands, first) = block.take().unwrap_or_default();
+                // An empty block still needs an answer from the server.
+                if commands.is_empty() {
+                    commands.push_arguments(["PING"]);
+                }
+                let queued = batch.push_group(commands);
+                match lines[first..].iter().find_map(|line| line.op.as_deref()) {
+                    Some(id) if self.applies_ids_once => _ = queued.once(id),
+                    None if self.applies_ids_once => return Err(needs_op(lines[first].number)),
+                    _ => {}
+                }
+            }
+            (Role::Command, Some((commands, _)), _) if commands.len() >= MAX_BLOCK_COMMANDS => {
+                return refuse(
+                    "a MULTI block may have 1,000,000 commands; split it, or add the EXEC that is missing",
+                );
+            }
+            (Role::Command, Some((commands, _)), Some(arguments)) => {
+                index += commands.len();
+                op.into_iter().fold(commands.push_arguments(arguments), verdis::Queued::label);
+            }
+            (Role::Command, None, Some(arguments)) => match (op, batch.push_arguments(arguments)) {
+                (Some(id), queued) if self.applies_ids_once => _ = queued.once(id),
+                (Some(id), queued) => _ = queued.label(id),
+                (None, _) if self.applies_ids_once => return Err(needs_op(number)),
+                (None, _) => {}
+            },
+            (Role::Select | Role::Command, ..) => {}
+        }
+        lines.push(Line { number, role, index, op: op.map(Box::from) });
+        Ok(())
+    }
+
+    fn finish(mut self) -> Chunk {
+        if let Some(database) = self.chunk.database {
+            self.chunk.batch.database(database);
+        }
+        self.chunk
+    }
+}
+
+fn needs_op(line: u64) -> InputError {
+    InputError::new(
+        line,
+        r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or add --job NAME"#,
+    )
+}
+
+pub(super) struct Chunker<'a, R> {
+    reader: Reader<R>,
+    selection: Option<&'a LineSet>,
+    applies_ids_once: bool,
+    database: Option<i64>,
+    /// A SELECT that was read, and that ended the chunk before it.
+    select: Option<Chunk>,
+    skips_block: bool,
+}
+
+impl<'a, R: BufRead> Chunker<'a, R> {
+    pub(super) fn new(
+        reader: Reader<R>,
+        selection: Option<&'a LineSet>,
+        applies_ids_once: bool,
+    ) -> Self {
+        Self {
+            reader,
+            selection,
+            applies_ids_once,
+            database: None,
+            select: None,
+            skips_block: false,
+        }
+    }
+
+    pub(super) fn format(&self) -> Option<Format> {
+        self.reader.format
+    }
+
+    /// The next chunk. It ends at the first boundary with `lines` lines or more, or sooner if it is
+    /// large or a SELECT follows. The same sizes therefore give the same chunks.
+    pub(super) fn next(&mut self, lines: usize) -> Result<Option<Chunk>, InputError> {
+        if let Some(select) = self.select.take() {
+            return Ok(Some(select));
+        }
+        let mut builder = Builder::new(self.database, self.applies_ids_once);
+        builder.chunk.lines.reserve(lines.min(1024));
+        while builder.block.is_some()
+            || (builder.chunk.lines.len() < lines && builder.bytes < MAX_CHUNK_BYTES)
+        {
+            let Some(record) = self.reader.next()? else { break };
+            let role = role_of(record)?;
+            let is_wanted = builder.block.is_some()
+                || (!self.skips_block
+                    && self.selection.is_none_or(|set| set.contains(record.line)));
+            self.skips_block =
+                !is_wanted && (role == Role::Multi || (self.skips_block && role != Role::Exec));
+            if role == Role::Select && builder.block.is_none() {
+                self.database = Some(database_of(record)?);
+                let mut select = Builder::new(self.database, false);
+                select.add(record.line, role, record.op.as_deref(), Some(record.arguments()))?;
+                self.select = is_wanted.then(|| select.finish());
+                if !builder.chunk.lines.is_empty() {
+                    break;
+                } else if is_wanted {
+                    return Ok(self.select.take());
+                }
+                builder.chunk.database = self.database;
+            } else if is_wanted {
+                builder.add(record.line, role, record.op.as_deref(), Some(record.arguments()))?;
+            }
+        }
+        if let Some((_, first)) = builder.block {
+            return Err(InputError::new(
+                builder.chunk.lines[first].number,
+                "this MULTI is never closed; add EXEC",
+            ));
+        }
+        Ok((!builder.chunk.lines.is_empty()).then(|| builder.finish()))
+    }
+}
+
+#[inline]
+fn role_of(record: &Record) -> Result<Role, InputError> {
+    let role = match () {
+        () if record.is("MULTI") => Role::Multi,
+        () if record.is("EXEC") => Role::Exec,
+        () if record.is("SELECT") => return Ok(Role::Select),
+        () if record.is("DISCARD") => {
+            return Err(InputError::new(
+                record.line,
+                "DISCARD would undo its block; remove the block",
+            ));
+        }
+        () => return Ok(Role::Command),
+    };
+    if record.arguments().len() == 1 {
+        Ok(role)
+    } else {
+        Err(InputError::new(
+            record.line,
+            "MULTI and EXEC take no arguments; put each on a line of its own",
+        ))
+    }
+}
+
+fn database_of(record: &Record) -> Result<i64, InputError> {
+    let number = record.arguments().nth(1).filter(|_| record.arguments().len() == 2);
+    number
+        .and_then(|text| str::from_utf8(text).ok()?.parse().ok())
+        .ok_or_else(|| InputError::new(record.line, "SELECT takes one database number"))
+}
+
+impl Role {
+    /// The command that a line of this role holds, unless it is an ordinary one.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Command => "",
+            Self::Multi => "MULTI",
+            Self::Exec => "EXEC",
+            Self::Select => "SELECT",
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Reads command files: redis-cli's text syntax, raw RESP and JSON Lines.
+
+mod jsonl;
+mod resp;
+mod source;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::fmt::Display;
+use std::io::{BufRead, Read};
+use std::ops::Range;
+use std::path::Path;
+
+pub(crate) use source::Source;
+pub(crate) use text::quote;
+
+/// The server's own limit for one argument.
+const MAX_ARGUMENT_BYTES: usize = 512 << 20;
+const MAX_COMMAND_BYTES: usize = MAX_ARGUMENT_BYTES + (1 << 20);
+const MAX_ARGUMENTS: usize = 1 << 22;
+const BOM: &[u8] = b"\xef\xbb\xbf";
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Format {
+    /// One command per line, quoted as for redis-cli
+    Text,
+    /// The wire format, as `redis-cli --pipe` takes it
+    Resp,
+    /// One JSON array or {"op": ..., "command": [...]} per line
+    #[value(alias = "json", alias = "ndjson")]
+    Jsonl,
+}
+
+impl Format {
+    /// `.txt` says nothing: RESP files are often called that.
+    pub(crate) fn of_extension(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "resp" | "aof" => Some(Self::Resp),
+            "jsonl" | "ndjson" | "json" => Some(Self::Jsonl),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct InputError {
+    pub(crate) line: u64,
+    pub(crate) message: String,
+}
+
+impl InputError {
+    pub(crate) fn new(line: u64, message: impl Display) -> Self {
+        Self { line, message: message.to_string() }
+    }
+}
+
+/// One command. Its buffers are reused for the next.
+#[derive(Debug, Default)]
+pub(crate) struct Record {
+    /// In a RESP file, the command's number.
+    pub(crate) line: u64,
+    pub(crate) op: Option<String>,
+    data: Vec<u8>,
+    spans: Vec<Range<usize>>,
+}
+
+impl Record {
+    pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.spans.iter().map(|span| &self.data[span.clone()])
+    }
+
+    pub(crate) fn is(&self, name: &str) -> bool {
+        self.arguments().next().is_some_and(|first| first.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    fn push(&mut self, span: Range<usize>) -> Result<(), String> {
+        if span.len() > MAX_ARGUMENT_BYTES || self.spans.len() >= MAX_ARGUMENTS {
+            return Err("a command may have 4,194,304 arguments and 512 MiB; split it".to_owned());
+        }
+        self.spans.push(span);
+        Ok(())
+    }
+}
+
+pub(crate) struct Reader<R> {
+    input: R,
+    /// Until the first command, `None` if nothing has named it.
+    pub(crate) format: Option<Format>,
+    lines: u64,
+    commands: u64,
+    offset: u64,
+    record: Record,
+}
+
+impl<R: BufRead> Reader<R> {
+    pub(crate) fn new(input: R, format: Option<Format>) -> Self {
+        Self { input, format, lines: 0, commands: 0, offset: 0, record: Record::default() }
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Option<&Record>, InputError> {
+        let result = self.read();
+        let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
+        let has_command = result.map_err(|message| InputError::new(line, message))?;
+        (self.commands, self.record.line) = (self.commands + 1, line);
+        Ok(has_command.then_some(&self.record))
+    }
+
+    fn read(&mut self) -> Result<bool, String> {
+        self.record.op = None;
+        self.record.spans.clear();
+        loop {
+            self.record.data.clear();
+            if self.format == Some(Format::Resp) && self.read_buffered_array() {
+                return Ok(true);
+            }
+            let start = self.offset;
+            self.lines += 1;
+            if self.read_line()? == 0 {
+                return Ok(false);
+            }
+            let line = self.record.data.as_slice();
+            if start == 0
+                && matches!(line, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..])
+            {
+                return Err("the file is UTF-16 or binary; save it as UTF-8, or convert it with `iconv -f UTF-16 -t UTF-8`".to_owned());
+            }
+            // Files that were joined end to end have a BOM in the middle.
+            let content = line.strip_prefix(BOM).unwrap_or(line).trim_ascii_start();
+            let from = line.len() - content.len();
+            let first = match content.trim_ascii_end() {
+                [] => continue,
+                comment @ [b'#', ..] if comment.contains(&b'\r') => {
+                    return Err(text::LONE_CR.to_owned());
+                }
+                [b'#', ..] => continue,
+                [first, ..] => *first,
+            };
+            let by_first_byte = match first {
+                b'*' => Format::Resp,
+                b'[' | b'{' => Format::Jsonl,
+                _ => Format::Text,
+            };
+            match (*self.format.get_or_insert(by_first_byte), first) {
+                (Format::Jsonl, _) => jsonl::parse(&mut self.record, from)?,
+                (Format::Resp, b'*' | b'$') => self.read_array(from, start)?,
+                (Format::Text | Format::Resp, _) => text::split(&mut self.record, from)?,
+            }
+            return Ok(true);
+        }
+    }
+
+    /// Appends a line to the record's data, and returns its length.
+    fn read_line(&mut self) -> Result<usize, String> {
+        let buffer = self.input.fill_buf().map_err(unreadable)?;
+        let bytes = match memchr::memchr(b'\n', buffer) {
+            Some(end) => {
+                self.record.data.extend_from_slice(&buffer[..=end]);
+                self.input.consume(end + 1);
+                end + 1
+            }
+            None => self
+                .input
+                .by_ref()
+                .take(MAX_COMMAND_BYTES as u64)
+                .read_until(b'\n', &mut self.record.data)
+                .map_err(unreadable)?,
+        };
+        self.offset += bytes as u64;
+        if bytes >= MAX_COMMAND_BYTES {
+            Err("the line is longer than 513 MiB; split the command".to_owned())
+        } else {
+            Ok(bytes)
+        }
+    }
+}
+
+fn unreadable(error: std::io::Error) -> String {
+    format!("cannot read the file: {error}")
+}

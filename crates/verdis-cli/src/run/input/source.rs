@@ -1,0 +1,62 @@
+//! A command file that can be read more than once.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Take};
+use std::path::Path;
+
+use super::{Format, InputError, Reader};
+use crate::exit::Failure;
+
+pub(crate) struct Source {
+    pub(crate) name: String,
+    pub(crate) format: Option<Format>,
+    file: File,
+    /// Lines that are appended later were not checked, so they are not read.
+    len: u64,
+}
+
+impl Source {
+    /// Standard input and pipes are spooled to a temporary file.
+    pub(crate) fn open(path: &Path, format: Option<Format>) -> Result<Self, Failure> {
+        let is_stdin = path == Path::new("-");
+        let spool = |input: &mut dyn Read| {
+            let mut file = tempfile::tempfile()?;
+            io::copy(input, &mut file).map(|_| file)
+        };
+        let open = || {
+            let mut file = if is_stdin { spool(&mut io::stdin())? } else { File::open(path)? };
+            if !file.metadata()?.is_file() {
+                file = spool(&mut file)?;
+            }
+            io::Result::Ok((file.metadata()?.len(), file))
+        };
+        let name = if is_stdin { "stdin".to_owned() } else { path.display().to_string() };
+        let (len, file) =
+            open().map_err(|error| Failure::usage(format_args!("cannot read {name}: {error}")))?;
+        Ok(Self { name, format: format.or_else(|| Format::of_extension(path)), file, len })
+    }
+
+    /// Starts again from the top. Only the newest reader may be used.
+    pub(crate) fn reader(&self) -> Result<Reader<BufReader<Take<&File>>>, Failure> {
+        Ok(Reader::new(BufReader::with_capacity(256 << 10, self.rewound()?), self.format))
+    }
+
+    pub(crate) fn digest(&self) -> Result<String, Failure> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(self.rewound()?).map_err(|error| self.unreadable(&error))?;
+        Ok(hasher.finalize().to_string())
+    }
+
+    pub(crate) fn explain(&self, error: &InputError) -> Failure {
+        Failure::usage(format_args!("{}:{}: {}", self.name, error.line, error.message))
+    }
+
+    fn rewound(&self) -> Result<Take<&File>, Failure> {
+        (&self.file).rewind().map_err(|error| self.unreadable(&error))?;
+        Ok((&self.file).take(self.len))
+    }
+
+    fn unreadable(&self, error: &io::Error) -> Failure {
+        Failure::usage(format_args!("cannot read {}: {error}", self.name))
+    }
+}

@@ -1,0 +1,224 @@
+//! What became of each line, in the form that is reported and journaled.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use verdis::{Cause, Error, Operation, Report, Verdict};
+
+use super::chunk::{Chunk, Role};
+use crate::json;
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Verdict", rename_all = "snake_case")]
+enum VerdictName {
+    Confirmed,
+    Unmet,
+    Failed,
+    Unknown,
+    NotRun,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Row {
+    #[serde(with = "VerdictName")]
+    pub(super) verdict: Verdict,
+    pub(super) attempts: u32,
+    /// It has not run yet, and a resumed job sends it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub(super) open: bool,
+    /// It is unknown, and the user has said to leave it so.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub(super) skipped: bool,
+    /// It was settled before the job's present sequence began, and is no part of it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub(super) retired: bool,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub(super) duplicate: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) durable: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Detail {
+    pub(super) error: Option<String>,
+    pub(super) cause: Option<String>,
+    /// Safe to print.
+    pub(super) text: String,
+    pub(super) effects_possible: bool,
+    /// These two hold values, and are kept only under `--show-values`. A nil reply is `[null]`.
+    pub(super) message: Option<String>,
+    pub(super) reply: Option<[Value; 1]>,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+fn is_false(flag: &bool) -> bool {
+    !flag
+}
+
+impl Row {
+    fn new(verdict: Verdict, attempts: u32, detail: Option<Detail>) -> Self {
+        let open = verdict == Verdict::NotRun;
+        Self {
+            verdict,
+            attempts,
+            open,
+            skipped: false,
+            retired: false,
+            duplicate: false,
+            durable: None,
+            detail: detail.map(Box::new),
+        }
+    }
+
+    /// A line that nothing has tried to send.
+    pub(super) fn unsent() -> Self {
+        Self::new(Verdict::NotRun, 0, None)
+    }
+
+    pub(super) fn unknown(attempts: u32, cause: &str, text: &str) -> Self {
+        Self::new(
+            Verdict::Unknown,
+            attempts,
+            Some(Detail {
+                cause: Some(cause.to_owned()),
+                text: text.to_owned(),
+                ..Detail::default()
+            }),
+        )
+    }
+
+    pub(super) fn not_sent(error: &Error) -> Self {
+        Self::new(
+            Verdict::NotRun,
+            0,
+            Some(Detail {
+                cause: Some(error.cause().as_str().to_owned()),
+                text: error.to_string(),
+                ..Detail::default()
+            }),
+        )
+    }
+
+    /// A failed SELECT stays open: the lines behind it wait for it.
+    pub(super) fn of_select(result: &Result<(), Error>, shows_values: bool) -> Self {
+        match result {
+            Ok(()) => Self::new(Verdict::Confirmed, 1, shows_values.then(ok)),
+            Err(error) if error.cause() == Cause::Denied => Self {
+                open: true,
+                ..Self::failed(error.code().unwrap_or("ERR"), &error.to_string())
+            },
+            Err(error) => Self::not_sent(error),
+        }
+    }
+
+    fn failed(code: &str, text: &str) -> Self {
+        Self::new(
+            Verdict::Failed,
+            1,
+            Some(Detail {
+                error: Some(code.to_owned()),
+                text: text.to_owned(),
+                ..Detail::default()
+            }),
+        )
+    }
+
+    #[inline]
+    fn of_command(op: Operation<'_>, shows_values: bool) -> Self {
+        let is_plain = !shows_values && matches!(op.verdict(), Verdict::Confirmed | Verdict::Unmet);
+        let row =
+            Self::new(op.verdict(), op.attempts(), (!is_plain).then(|| detail(op, shows_values)));
+        let open = row.open
+            && op.group_verdict() != Some(Verdict::Failed)
+            && op.cause() != Some(Cause::Voided);
+        Self { open, duplicate: op.is_duplicate(), durable: op.is_durable(), ..row }
+    }
+
+    /// The MULTI or EXEC line of the block whose first command is `first`.
+    fn of_bracket(role: Role, first: Operation<'_>, shows_values: bool) -> Self {
+        let own = Self::of_command(first, false);
+        let code = first
+            .to_error()
+            .and_then(|error| error.code().map(str::to_owned))
+            .unwrap_or_else(|| "ERR".to_owned());
+        let never_opened = first.cause() == Some(Cause::Denied) || code == "IDCONFLICT";
+        let row = match (first.group_verdict(), role) {
+            (Some(Verdict::Failed), Role::Multi) if never_opened => Self::failed(&code, own.text()),
+            (Some(Verdict::Failed), _) if never_opened => {
+                Self { open: false, ..Self::not_sent(&Cause::Aborted.into()) }
+            }
+            (Some(Verdict::Failed), Role::Exec) => {
+                Self::failed("EXECABORT", "EXECABORT the block was refused, and none of it ran")
+            }
+            (Some(Verdict::Unmet), _) => {
+                Self::failed("NOPERM", "MULTI was denied, so the block's commands ran one by one")
+            }
+            (Some(Verdict::Confirmed | Verdict::Failed), _) => {
+                Self::new(Verdict::Confirmed, 1, (shows_values && role == Role::Multi).then(ok))
+            }
+            (Some(Verdict::Unknown), _) => {
+                Self::unknown(1, first.cause().unwrap_or(Cause::Closed).as_str(), own.text())
+            }
+            (Some(Verdict::NotRun) | None, _) if own.verdict == Verdict::Failed => Self::unsent(),
+            (Some(Verdict::NotRun) | None, _) => return own,
+        };
+        Self { attempts: own.attempts, duplicate: own.duplicate, ..row }
+    }
+
+    pub(super) fn cause(&self) -> Option<&str> {
+        self.detail.as_ref()?.cause.as_deref()
+    }
+
+    pub(super) fn text(&self) -> &str {
+        self.detail.as_ref().map_or("", |detail| &detail.text)
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.verdict == Verdict::Unknown && !self.skipped
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        !self.open && !self.is_in_doubt()
+    }
+}
+
+fn ok() -> Detail {
+    Detail { reply: Some(["OK".into()]), ..Detail::default() }
+}
+
+fn detail(op: Operation<'_>, shows_values: bool) -> Detail {
+    let failure = op.failure();
+    Detail {
+        error: failure.map(|failure| failure.code().to_owned()),
+        cause: op.cause().map(|cause| cause.as_str().to_owned()),
+        text: op.to_error().map(|error| error.to_string()).unwrap_or_default(),
+        effects_possible: failure.is_some_and(|failure| failure.effects_possible()),
+        message: failure.filter(|_| shows_values).map(|failure| failure.message().into_owned()),
+        reply: op.reply().filter(|_| shows_values).map(|reply| [json::reply(reply)]),
+    }
+}
+
+/// The rows of one chunk.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Rows {
+    /// The id of the batch that last carried any of them.
+    pub(super) batch: String,
+    pub(super) rows: Vec<Row>,
+}
+
+impl Rows {
+    pub(super) fn all(len: usize, row: Row) -> Self {
+        Self { batch: format!("{:016x}", fastrand::u64(..)), rows: vec![row; len] }
+    }
+
+    pub(super) fn of_report(chunk: &Chunk, report: &Report, shows_values: bool) -> Self {
+        let row = |line: &super::chunk::Line| match (report.get(line.index), line.role) {
+            (Some(op), Role::Command) => Row::of_command(op, shows_values),
+            (Some(first), role) => Row::of_bracket(role, first, shows_values),
+            (None, _) => Row::unsent(),
+        };
+        Self { batch: report.id(), rows: chunk.lines.iter().map(row).collect() }
+    }
+}

@@ -1,0 +1,157 @@
+//! Sends chunks under the window and the rate, and stops when told to.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use verdis::{Batch, BatchStream, Client, Durability, Report, Verdict};
+
+use super::Args;
+use super::chunk::Chunk;
+use super::row::{Row, Rows};
+use crate::stop::Stop;
+use crate::values::size;
+
+/// A chunk that has its verdicts, and what its sender attached to it.
+pub(super) struct Landed<T> {
+    pub(super) chunk: Chunk,
+    pub(super) rows: Rows,
+    pub(super) tag: T,
+}
+
+pub(super) struct Sender<T> {
+    client: Client,
+    stream: BatchStream,
+    stop: Stop,
+    durability: Option<Durability>,
+    shows_values: bool,
+    window: usize,
+    flying: VecDeque<(Chunk, T)>,
+    lines_flying: usize,
+    landed: VecDeque<Landed<T>>,
+    /// Seconds per line, and when the next chunk may go.
+    pace: Option<(f64, Instant)>,
+    errors_left: Option<u64>,
+    /// On a Cluster, a node that is down does not stop the others.
+    outlives_a_node: bool,
+    /// Why nothing more is sent.
+    pub(super) halt: Option<String>,
+    has_seen_signal: bool,
+}
+
+impl<T> Sender<T> {
+    pub(super) fn new(client: &Client, args: &Args, stop: Stop, outlives_a_node: bool) -> Self {
+        Self {
+            client: client.clone(),
+            stream: client.stream(),
+            stop,
+            durability: args.write.durability.durability(),
+            shows_values: args.show_values,
+            window: size(args.window),
+            flying: VecDeque::new(),
+            lines_flying: 0,
+            landed: VecDeque::new(),
+            pace: args.rate.map(|rate| (1.0 / rate as f64, Instant::now())),
+            errors_left: args.max_errors,
+            outlives_a_node,
+            halt: None,
+            has_seen_signal: false,
+        }
+    }
+
+    /// The next chunk that has landed, in the order of sending.
+    pub(super) fn take(&mut self) -> Option<Landed<T>> {
+        self.landed.pop_front()
+    }
+
+    /// Waits until `chunk` may go. False if it must not, and then nothing is in flight any more.
+    pub(super) async fn admit(&mut self, chunk: &Chunk) -> bool {
+        loop {
+            self.heed_signal();
+            let must_wait = self.halt.is_some()
+                || chunk.is_select()
+                || self.lines_flying + chunk.lines.len() > self.window;
+            let turn = self
+                .pace
+                .map(|(_, turn)| turn)
+                .filter(|turn| *turn > Instant::now() && self.halt.is_none());
+            if turn.is_none() && (!must_wait || self.flying.is_empty()) {
+                return self.halt.is_none();
+            }
+            self.wait(turn).await;
+        }
+    }
+
+    /// Sends `batch`, which holds the chunk's commands. The chunk must have been admitted.
+    pub(super) async fn send(&mut self, chunk: Chunk, mut batch: Batch, tag: T) {
+        if let Some((seconds, turn)) = &mut self.pace {
+            // Time lost in a stall is not made up in a burst.
+            let earliest = Instant::now().checked_sub(Duration::from_millis(100)).unwrap_or(*turn);
+            *turn =
+                earliest.max(*turn) + Duration::from_secs_f64(*seconds * chunk.lines.len() as f64);
+        }
+        if let Some(database) = chunk.database.filter(|_| chunk.is_select()) {
+            let row =
+                Row::of_select(&self.client.check_database(database).await, self.shows_values);
+            if row.open {
+                self.halt.get_or_insert_with(|| "SELECT did not succeed".to_owned());
+            }
+            return self.landed.push_back(Landed { chunk, rows: Rows::all(1, row), tag });
+        }
+        self.durability.inspect(|durability| _ = batch.durability(*durability));
+        self.lines_flying += chunk.lines.len();
+        self.flying.push_back((chunk, tag));
+        let report = tokio::select! {
+            biased;
+            report = self.stream.send(batch) => report,
+            () = self.stop.requested() => None,
+        };
+        report.inspect(|report| self.land(report));
+    }
+
+    /// Waits for all that is in flight.
+    pub(super) async fn finish(&mut self) {
+        while !self.flying.is_empty() {
+            self.heed_signal();
+            self.wait(None).await;
+        }
+    }
+
+    async fn wait(&mut self, until: Option<Instant>) {
+        let report = tokio::select! {
+            biased;
+            report = self.stream.next(), if !self.flying.is_empty() => report,
+            () = self.stop.requested(), if !self.has_seen_signal => None,
+            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => None,
+        };
+        report.inspect(|report| self.land(report));
+    }
+
+    fn heed_signal(&mut self) {
+        if !self.has_seen_signal && self.stop.is_requested() {
+            self.has_seen_signal = true;
+            self.halt.get_or_insert_with(|| "stopped by a signal".to_owned());
+            self.stream.stop();
+        }
+    }
+
+    fn land(&mut self, report: &Report) {
+        let Some((chunk, tag)) = self.flying.pop_front() else { return };
+        self.lines_flying -= chunk.lines.len();
+        let rows = Rows::of_report(&chunk, report, self.shows_values);
+        // A batch that was settled long ago has no replies left, and that stops nothing.
+        let is_trouble = |row: &&Row| {
+            !row.is_settled() && row.cause() != Some(verdis::Cause::ReplyNotKept.as_str())
+        };
+        if let Some(row) = rows.rows.iter().find(is_trouble).filter(|_| !self.outlives_a_node) {
+            self.halt.get_or_insert_with(|| row.text().to_owned());
+        }
+        if let Some(left) = &mut self.errors_left {
+            *left = left.saturating_sub(report.count(Verdict::Failed) as u64);
+            if *left == 0 {
+                self.halt.get_or_insert_with(|| "--max-errors was reached".to_owned());
+            }
+        }
+        self.landed.push_back(Landed { chunk, rows, tag });
+    }
+}

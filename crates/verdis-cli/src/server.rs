@@ -1,0 +1,335 @@
+//! The flags that say how to reach a server and how to write to it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+use verdis::{Audit, Client, ClientBuilder, Durability, Receipts, Retry, Sentinel};
+
+use crate::exit::Failure;
+use crate::values::positive_duration;
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Server", disable_help_flag = true)]
+pub(crate) struct ServerArgs {
+    /// Server URL; repeat it to give several Cluster nodes [env: VERDIS_URL, then REDIS_URL]
+    #[arg(short, long, value_name = "URL")]
+    url: Vec<String>,
+    /// Host [default: 127.0.0.1]
+    #[arg(short, long)]
+    host: Option<String>,
+    /// Port [default: 6379]
+    #[arg(short, long)]
+    port: Option<u16>,
+    /// Unix socket
+    #[arg(short, long, value_name = "PATH", conflicts_with_all = ["host", "port"])]
+    socket: Option<PathBuf>,
+    /// Database number
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
+    database: Option<i64>,
+    /// ACL user
+    #[arg(long)]
+    user: Option<String>,
+    /// Password [env: REDISCLI_AUTH, which other users cannot see]
+    #[arg(short = 'a', long, value_name = "PASSWORD", allow_hyphen_values = true)]
+    pass: Option<String>,
+    /// Use TLS
+    #[arg(long)]
+    tls: bool,
+    /// Trust this PEM certificate in place of the system's
+    #[arg(long, value_name = "FILE")]
+    cacert: Option<PathBuf>,
+    /// Client certificate, as PEM
+    #[arg(long, value_name = "FILE", requires = "key_file")]
+    cert: Option<PathBuf>,
+    /// Its private key, as PEM
+    #[arg(long = "key", value_name = "FILE", requires = "cert")]
+    key_file: Option<PathBuf>,
+    /// Ask this Sentinel (HOST:PORT or URL) for the master; repeatable
+    #[arg(long, value_name = "ADDR", requires = "master", value_delimiter = ',')]
+    sentinel: Vec<String>,
+    /// The master's name at the Sentinels
+    #[arg(long, value_name = "NAME", requires = "sentinel")]
+    master: Option<String>,
+    /// ACL user at the Sentinels
+    #[arg(long, value_name = "USER", requires = "sentinel")]
+    sentinel_user: Option<String>,
+    /// Password at the Sentinels
+    #[arg(long, value_name = "PASSWORD", env = "VERDIS_SENTINEL_AUTH", hide_env_values = true)]
+    sentinel_pass: Option<String>,
+    /// The longest silence while a reply is due
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration)]
+    timeout: Duration,
+    /// How long to ride out a fault without progress [default: 10s; 60s on Cluster and Sentinel]
+    #[arg(long, value_name = "DURATION", value_parser = crate::values::duration)]
+    retry_for: Option<Duration>,
+    /// Print help
+    #[arg(long, action = clap::ArgAction::Help, help_heading = "Options")]
+    help: Option<bool>,
+}
+
+/// What a job remembers of its server. Credentials and restarts do not change it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Target {
+    addresses: Vec<String>,
+    database: i64,
+}
+
+impl Target {
+    /// Any node of a Cluster, or any of the Sentinels, stands for the whole.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.database == other.database
+            && self.addresses.iter().any(|address| other.addresses.contains(address))
+    }
+
+    /// A guess at its URL, without TLS or credentials.
+    pub(crate) fn url(&self) -> String {
+        match self.addresses.first().map_or("", String::as_str) {
+            path if path.starts_with('/') => format!("unix://{path}?db={}", self.database),
+            address => format!("redis://{address}/{}", self.database),
+        }
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, database {}", self.addresses.join(" "), self.database)
+    }
+}
+
+impl ServerArgs {
+    /// The same TLS files and timeouts for another server, which has its own credentials.
+    pub(crate) fn for_url(&self, url: &str) -> Self {
+        let tls = |path: &Option<PathBuf>| {
+            path.clone().filter(|_| url.starts_with("rediss") || url.starts_with("valkeys"))
+        };
+        Self {
+            url: vec![url.to_owned()],
+            host: None,
+            port: None,
+            socket: None,
+            database: None,
+            user: None,
+            pass: Some(String::new()),
+            tls: false,
+            cacert: tls(&self.cacert),
+            cert: tls(&self.cert),
+            sentinel: Vec::new(),
+            master: None,
+            ..self.clone()
+        }
+    }
+
+    /// The first server, with every flag applied that a URL can express.
+    pub(crate) fn info(&self) -> Result<ConnectionInfo, Failure> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        // A password from the environment's URL must not go to a host named by flags.
+        let names_a_place = self.host.is_some()
+            || self.port.is_some()
+            || self.socket.is_some()
+            || self.master.is_some();
+        let inherited =
+            || variable("VERDIS_URL").or_else(|| variable("REDIS_URL")).filter(|_| !names_a_place);
+        let info = parse(
+            &self.url.first().cloned().or_else(inherited).unwrap_or_else(|| "127.0.0.1".to_owned()),
+        )?;
+        let mut address =
+            self.socket.clone().map_or_else(|| info.addr().clone(), ConnectionAddr::Unix);
+        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
+            &mut address
+        {
+            (*host, *port) =
+                (self.host.clone().unwrap_or_else(|| host.clone()), self.port.unwrap_or(*port));
+        }
+        let mut login = info.redis_settings().clone();
+        let password = self
+            .pass
+            .clone()
+            .or_else(|| variable("REDISCLI_AUTH").filter(|_| login.password().is_none()));
+        login = password
+            .iter()
+            .filter(|password| !password.is_empty())
+            .fold(login, |login, password| login.set_password(password));
+        login = self.user.iter().fold(login, |login, user| login.set_username(user));
+        login = self.database.into_iter().fold(login, |login, database| login.set_db(database));
+        Ok(info.set_addr(address).set_redis_settings(login))
+    }
+
+    pub(crate) fn builder(&self) -> Result<ClientBuilder, Failure> {
+        let mut builder = Client::builder(self.info()?).timeout(self.timeout);
+        for seed in self.url.iter().skip(1) {
+            builder = builder.seed(parse(seed)?);
+        }
+        if self.tls {
+            builder = builder.tls();
+        }
+        if let Some(path) = &self.cacert {
+            builder = builder.ca_certificate(read_file(path)?);
+        }
+        if let (Some(chain), Some(key)) = (&self.cert, &self.key_file) {
+            builder = builder.client_certificate(read_file(chain)?, read_file(key)?);
+        }
+        if let Some(name) = &self.master {
+            builder = builder.sentinel(
+                self.sentinels()?.into_iter().fold(Sentinel::new(name), Sentinel::address),
+            );
+        }
+        Ok(self.retry_for.into_iter().fold(builder, |builder, deadline| {
+            builder.retry(Retry::new().attempts(u32::MAX).deadline(deadline))
+        }))
+    }
+
+    fn sentinels(&self) -> Result<Vec<ConnectionInfo>, Failure> {
+        let scheme = if self.tls || self.cacert.is_some() || self.cert.is_some() {
+            "rediss"
+        } else {
+            "redis"
+        };
+        let sentinel = |address: &String| {
+            let port = if address.contains(':') { "" } else { ":26379" };
+            let info = parse(&if address.contains("://") {
+                address.clone()
+            } else {
+                format!("{scheme}://{address}{port}")
+            })?;
+            let login = self
+                .sentinel_user
+                .iter()
+                .fold(info.redis_settings().clone(), |login, user| login.set_username(user));
+            let login = self
+                .sentinel_pass
+                .iter()
+                .fold(login, |login, password| login.set_password(password));
+            Ok(info.set_redis_settings(login))
+        };
+        self.sentinel.iter().map(sentinel).collect()
+    }
+
+    pub(crate) fn target(&self, client: &Client) -> Result<Target, Failure> {
+        let addresses = match &self.master {
+            Some(name) => self
+                .sentinels()?
+                .iter()
+                .map(|sentinel| format!("{name}@{}", sentinel.addr()))
+                .collect(),
+            None => client.addresses(),
+        };
+        let addresses =
+            addresses.iter().map(|address| address.replace("localhost:", "127.0.0.1:")).collect();
+        Ok(Target { addresses, database: self.info()?.redis_settings().db() })
+    }
+}
+
+pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, Failure> {
+    std::fs::read(path)
+        .map_err(|error| Failure::usage(format_args!("cannot read {}: {error}", path.display())))
+}
+
+/// The error leaves the URL out, since it may hold a password.
+fn parse(url: &str) -> Result<ConnectionInfo, Failure> {
+    let url = url.trim();
+    let url = if url.contains("://") || url.starts_with("unix:") {
+        url.to_owned()
+    } else {
+        format!("redis://{url}")
+    };
+    url.into_connection_info().map_err(|error| {
+        Failure::usage(format_args!("the server URL cannot be used ({error}); write it as redis://[user:password@]host:port/db, with special characters percent-encoded"))
+    })
+}
+
+#[derive(clap::Args, Clone)]
+pub(crate) struct PrefixArgs {
+    /// What the names of receipts, job cursors and checkpoints start with
+    #[arg(long, value_name = "PREFIX", default_value = "verdis:", env = "VERDIS_RECEIPT_PREFIX")]
+    pub(crate) receipt_prefix: String,
+}
+
+impl PrefixArgs {
+    pub(crate) fn receipts(&self) -> Receipts {
+        Receipts::new().prefix(&self.receipt_prefix)
+    }
+}
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Receipts")]
+pub(crate) struct ReceiptArgs {
+    #[command(flatten)]
+    pub(crate) prefix: PrefixArgs,
+    /// How long receipts and job cursors last
+    #[arg(long, value_name = "DURATION", default_value = "24h", env = "VERDIS_RECEIPT_TTL", value_parser = positive_duration)]
+    pub(crate) receipt_ttl: Duration,
+    /// Declare that the server never evicts keys; needed only where INFO is denied
+    #[arg(long)]
+    assume_no_eviction: bool,
+}
+
+impl ReceiptArgs {
+    pub(crate) fn receipts(&self) -> Receipts {
+        self.prefix.receipts().ttl(self.receipt_ttl).assume_no_eviction(self.assume_no_eviction)
+    }
+}
+
+#[derive(clap::Args, Clone)]
+pub(crate) struct TrailArgs {
+    /// What the names of audit trails start with
+    #[arg(
+        long,
+        value_name = "PREFIX",
+        default_value = "verdis:audit:",
+        env = "VERDIS_AUDIT_PREFIX"
+    )]
+    audit_prefix: String,
+}
+
+impl TrailArgs {
+    pub(crate) fn audit(&self) -> Audit {
+        Audit::new().prefix(&self.audit_prefix)
+    }
+}
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Durability")]
+pub(crate) struct DurabilityArgs {
+    /// Wait until N replicas have the writes (exit 7 if they do not)
+    #[arg(long, value_name = "N")]
+    wait_replicas: Option<u32>,
+    /// Wait until the append-only files are synced (Redis 7.2 or later)
+    #[arg(long)]
+    wait_aof: bool,
+    /// The longest such wait
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = positive_duration)]
+    wait_timeout: Duration,
+}
+
+impl DurabilityArgs {
+    pub(crate) fn durability(&self) -> Option<Durability> {
+        let replicas = self.wait_replicas.or(self.wait_aof.then_some(0))?;
+        Some(Durability::replicas(replicas).fsync(self.wait_aof).timeout(self.wait_timeout))
+    }
+}
+
+/// The flags of every command that writes.
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Audit trail")]
+pub(crate) struct WriteArgs {
+    /// Record the writes in the audit trail under this name
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub(crate) actor: Option<String>,
+    #[command(flatten)]
+    trail: TrailArgs,
+    #[command(flatten)]
+    pub(crate) receipts: ReceiptArgs,
+    #[command(flatten)]
+    pub(crate) durability: DurabilityArgs,
+}
+
+impl WriteArgs {
+    pub(crate) fn apply(&self, builder: ClientBuilder) -> ClientBuilder {
+        self.actor.iter().fold(
+            builder.receipts(self.receipts.receipts()).audit(self.trail.audit()),
+            ClientBuilder::actor,
+        )
+    }
+}

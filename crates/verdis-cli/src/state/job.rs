@@ -1,0 +1,236 @@
+//! One job's row in the state file, held by one process at a time.
+
+use std::fs::File;
+use std::time::{Duration, SystemTime};
+
+use rusqlite::{Connection, OptionalExtension, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::State;
+use crate::exit::{Exit, Failure};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum JobKind {
+    Run,
+    Replay,
+}
+
+impl JobKind {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Run => "run",
+            Self::Replay => "replay",
+        }
+    }
+}
+
+pub(crate) struct Job {
+    state: State,
+    pub(crate) name: String,
+    kind: JobKind,
+    /// `None` until the job is created.
+    id: Option<i64>,
+    _lock: File,
+}
+
+/// A job as `verdis jobs` shows it.
+#[derive(Serialize)]
+pub(crate) struct Listing {
+    pub(crate) name: String,
+    pub(crate) kind: String,
+    pub(crate) subject: String,
+    pub(crate) state: String,
+    pub(crate) done: i64,
+    pub(crate) progress: f64,
+    pub(crate) updated: Option<String>,
+}
+
+impl From<rusqlite::Error> for Failure {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::new(Exit::Stopped, format_args!("cannot use the state file: {error}"))
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        Self::usage(format_args!("the job's record in the state file is damaged: {error}"))
+    }
+}
+
+impl State {
+    /// Takes the job of this name, which need not exist yet.
+    pub(crate) fn take(self, name: &str, kind: JobKind) -> Result<Job, Failure> {
+        let lock = self.lock_patiently(name)?;
+        let found =
+            self.database.query_row("SELECT id, kind FROM jobs WHERE name = ?", [name], |row| {
+                Ok((row.get(0)?, row.get::<_, String>(1)?))
+            });
+        match found.optional()? {
+            Some((_, other)) if other != kind.as_str() => Err(Failure::usage(format_args!(
+                "the job {name} belongs to `verdis {other}`; choose another name"
+            ))),
+            found => Ok(Job {
+                state: self,
+                name: name.to_owned(),
+                kind,
+                id: found.map(|found| found.0),
+                _lock: lock,
+            }),
+        }
+    }
+
+    /// `verdis jobs` holds a lock for a moment, to see whether its job is running.
+    fn lock_patiently(&self, name: &str) -> Result<File, Failure> {
+        for _ in 0..5 {
+            if let Some(lock) = self.lock(name)? {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Err(Failure::usage(format_args!("the job {name} is running in another process")))
+    }
+
+    pub(crate) fn list(&self) -> Result<Vec<Listing>, Failure> {
+        let mut query = self.database.prepare(
+            "SELECT name, kind, subject, status, done, progress, updated FROM jobs ORDER BY name",
+        )?;
+        let rows = query.query_map([], |row| {
+            let updated = time(row.get(6)?).and_then(crate::json::time);
+            Ok(Listing {
+                name: row.get(0)?,
+                kind: row.get(1)?,
+                subject: row.get(2)?,
+                state: row.get(3)?,
+                done: row.get(4)?,
+                progress: row.get(5)?,
+                updated,
+            })
+        })?;
+        let mut jobs = rows.collect::<Result<Vec<_>, _>>()?;
+        for job in &mut jobs {
+            if self.lock(&job.name)?.is_none() {
+                "running".clone_into(&mut job.state);
+            } else if job.state == "running" {
+                "interrupted".clone_into(&mut job.state);
+            }
+        }
+        Ok(jobs)
+    }
+}
+
+impl Job {
+    pub(crate) fn database(&self) -> &Connection {
+        &self.state.database
+    }
+
+    pub(crate) fn id(&self) -> Option<i64> {
+        self.id
+    }
+
+    /// What the job was started with, if it exists.
+    pub(crate) fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>, Failure> {
+        Ok(self.column::<String>("spec")?.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    pub(crate) fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<(), Failure> {
+        let values =
+            params![self.name, self.kind.as_str(), subject, serde_json::to_string(spec)?, now()];
+        self.database().execute(
+            "INSERT INTO jobs (name, kind, subject, spec, updated) VALUES (?, ?, ?, ?, ?)",
+            values,
+        )?;
+        self.id = Some(self.database().last_insert_rowid());
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self) -> Result<(), Failure> {
+        self.database().execute("DELETE FROM jobs WHERE id = ?", [self.id])?;
+        Ok(())
+    }
+
+    pub(crate) fn path(&self) -> &std::path::Path {
+        &self.state.path
+    }
+
+    /// The progress that was last set.
+    pub(crate) fn done(&self) -> Result<u64, Failure> {
+        Ok(self.column::<i64>("done")?.unwrap_or(0).cast_unsigned())
+    }
+
+    /// The refusal of a job whose `what` has changed.
+    pub(crate) fn changed(&self, what: impl std::fmt::Display) -> Failure {
+        let name = shlex::try_quote(&self.name).unwrap_or_default();
+        Failure::usage(format_args!(
+            "the job {name} was started with {what}; resume it as it was, choose another name, or start over after `verdis jobs {name} --forget`"
+        ))
+    }
+
+    /// A run's sequence ticket.
+    pub(crate) fn position(&self) -> Result<Option<String>, Failure> {
+        Ok(self.column::<Option<String>>("position")?.flatten())
+    }
+
+    pub(crate) fn set_position(&self, position: &str) -> Result<(), Failure> {
+        self.database()
+            .prepare_cached("UPDATE jobs SET position = ? WHERE id = ?")?
+            .execute(params![position, self.id])?;
+        Ok(())
+    }
+
+    pub(crate) fn set_progress(&self, done: u64, progress: f64) -> Result<(), Failure> {
+        let mut update = self.database().prepare_cached(
+            "UPDATE jobs SET status = 'running', done = ?, progress = ?, updated = ? WHERE id = ?",
+        )?;
+        update.execute(params![done.cast_signed(), progress, now(), self.id])?;
+        Ok(())
+    }
+
+    pub(crate) fn set_status(&self, status: &str) -> Result<(), Failure> {
+        self.database()
+            .execute("UPDATE jobs SET status = ? WHERE id = ?", params![status, self.id])?;
+        Ok(())
+    }
+
+    /// How long ago it last made progress.
+    pub(crate) fn idle_time(&self) -> Result<Duration, Failure> {
+        Ok(self
+            .column::<i64>("updated")?
+            .and_then(time)
+            .and_then(|time| time.elapsed().ok())
+            .unwrap_or_default())
+    }
+
+    /// Makes `changes` durable together.
+    pub(crate) fn atomically(
+        &self,
+        changes: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let transaction = rusqlite::Transaction::new_unchecked(
+            self.database(),
+            rusqlite::TransactionBehavior::Immediate,
+        )?;
+        changes()?;
+        Ok(transaction.commit()?)
+    }
+
+    fn column<T: rusqlite::types::FromSql>(
+        &self,
+        name: &'static str,
+    ) -> Result<Option<T>, Failure> {
+        Ok(self
+            .database()
+            .query_row(&format!("SELECT {name} FROM jobs WHERE id = ?"), [self.id], |row| {
+                row.get(0)
+            })
+            .optional()?)
+    }
+}
+
+fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+fn time(millis: i64) -> Option<SystemTime> {
+    jiff::Timestamp::from_millisecond(millis).and_then(SystemTime::try_from).ok()
+}

@@ -1,0 +1,131 @@
+//! The SQLite file in which jobs live. See `docs/formats.md`.
+
+mod job;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use etcetera::BaseStrategy;
+pub(crate) use job::{Job, JobKind, Listing};
+use rusqlite::{Connection, TransactionBehavior};
+
+use crate::exit::Failure;
+
+const VERSION: i32 = 1;
+/// "VRDS", which tells a state file from any other database.
+const APPLICATION_ID: i32 = 0x5652_4453;
+
+const SCHEMA: &str = "
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL UNIQUE,
+    kind TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    spec TEXT NOT NULL,
+    position TEXT,
+    status TEXT NOT NULL DEFAULT 'stopped',
+    done INTEGER NOT NULL DEFAULT 0,
+    progress REAL NOT NULL DEFAULT 0,
+    updated INTEGER NOT NULL
+);
+CREATE TABLE chunks (
+    job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    rows TEXT NOT NULL,
+    PRIMARY KEY (job, number)
+);
+CREATE TABLE leftovers (
+    name TEXT NOT NULL,
+    sink TEXT NOT NULL
+);";
+
+#[derive(clap::Args, Clone)]
+pub(crate) struct StateArgs {
+    /// The file in which jobs live [default: verdis/state.db in the platform's state folder]
+    #[arg(long, value_name = "FILE", env = "VERDIS_STATE")]
+    state: Option<PathBuf>,
+}
+
+impl StateArgs {
+    pub(crate) fn path(&self) -> Result<PathBuf, Failure> {
+        if let Some(path) = &self.state {
+            return Ok(path.clone());
+        }
+        let folders = etcetera::base_strategy::choose_native_strategy().map_err(|_| {
+            Failure::usage("there is no home folder; name a state file with --state")
+        })?;
+        Ok(folders
+            .state_dir()
+            .unwrap_or_else(|| folders.data_dir())
+            .join("verdis")
+            .join("state.db"))
+    }
+}
+
+pub(crate) struct State {
+    path: PathBuf,
+    pub(crate) database: Connection,
+}
+
+impl State {
+    pub(crate) fn open(path: &Path) -> Result<Self, Failure> {
+        let cannot = |error: &dyn std::fmt::Display| {
+            Failure::usage(format_args!("cannot use the state file {}: {error}", path.display()))
+        };
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot(&error))?;
+        // An absolute path is never taken for one of SQLite's special names.
+        let mut database = std::path::absolute(path)
+            .map_err(|error| cannot(&error))
+            .and_then(|path| Connection::open(path).map_err(|error| cannot(&error)))?;
+        match prepare(&mut database).map_err(|error| cannot(&error))? {
+            (APPLICATION_ID, VERSION) => {
+                Ok(Self { path: fs::canonicalize(path).map_err(|error| cannot(&error))?, database })
+            }
+            (APPLICATION_ID, newer) => Err(cannot(&format_args!(
+                "it has format version {newer}, and this Verdis reads version {VERSION}; upgrade Verdis"
+            ))),
+            _ => Err(cannot(&"it is another program's database")),
+        }
+    }
+
+    /// Holds the job for this process. The system frees the lock however the process ends.
+    fn lock(&self, name: &str) -> Result<Option<File>, Failure> {
+        let folder = self.path.with_added_extension("locks");
+        let cannot = |error| {
+            Failure::usage(format_args!("cannot lock the job in {}: {error}", folder.display()))
+        };
+        fs::create_dir_all(&folder).map_err(cannot)?;
+        let file = File::create(folder.join(&blake3::hash(name.as_bytes()).to_hex()[..32]))
+            .map_err(cannot)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(cannot(error)),
+        }
+    }
+}
+
+/// Creates the tables in an empty file, and returns the file's application id and version.
+fn prepare(database: &mut Connection) -> rusqlite::Result<(i32, i32)> {
+    database.busy_timeout(Duration::from_secs(30))?;
+    let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    if !transaction.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?
+        && transaction.pragma_query_value(None, "user_version", |row| row.get::<_, i32>(0))? == 0
+    {
+        transaction.execute_batch(SCHEMA)?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", VERSION)?;
+    }
+    let read = |name| transaction.pragma_query_value(None, name, |row| row.get(0));
+    let identity = (read("application_id")?, read("user_version")?);
+    transaction.commit()?;
+    if identity == (APPLICATION_ID, VERSION) {
+        // Switching to WAL ignores the busy timeout. If another process is in the way, the next open does it.
+        _ = database.pragma_update(None, "journal_mode", "WAL");
+        database.execute_batch(
+            "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON",
+        )?;
+    }
+    Ok(identity)
+}

@@ -1,0 +1,243 @@
+//! `verdis update`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use verdis::redis::{self, AsyncCommands};
+use verdis::{Attempt, Conflict, Outcome, Report, Retry, Touch, Tx};
+
+use crate::exit::{Exit, Failure};
+use crate::next_step::suggest;
+use crate::output::{Output, plural, printable_bytes, say, write_summary};
+use crate::server::{ServerArgs, WriteArgs};
+use crate::stop::Stop;
+use crate::values::positive_duration;
+use crate::{audit, json};
+
+/// The server's own limit for a string.
+const MAX_VALUE_BYTES: u64 = 512 << 20;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  verdis update config -- jq -c '.limit += 1'")]
+pub(crate) struct Args {
+    /// The string key to change; it keeps its time to live
+    key: OsString,
+    /// Start again if this key changes too; repeatable
+    #[arg(long, value_name = "KEY")]
+    watch: Vec<OsString>,
+    /// The most attempts
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    attempts: u32,
+    /// Start no attempt after this long
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = positive_duration)]
+    deadline: Duration,
+    /// Commit at most once under this id, and settle a lost reply
+    #[arg(long, value_name = "ID")]
+    once: Option<String>,
+    /// If the key is missing, give the program empty input and create it
+    #[arg(long)]
+    create: bool,
+    /// Store the program's output even if it is empty
+    #[arg(long)]
+    allow_empty: bool,
+    /// Also write the summary to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Reads the old value and prints the new one. It runs again after a conflict
+    #[arg(last = true, required = true, value_name = "PROGRAM")]
+    program: Vec<OsString>,
+    #[command(flatten)]
+    write: WriteArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    let client = args.write.apply(args.server.builder()?).build()?;
+    let summary_file = Output::optional(args.summary.as_deref())?;
+    let stop = Stop::on_signals()?;
+    let keys = [&args.key].into_iter().chain(&args.watch).map(|key| key.as_encoded_bytes());
+    let retry = Retry::new()
+        .attempts(args.attempts)
+        .deadline(args.deadline)
+        .backoff(Duration::from_millis(10), Duration::from_secs(1));
+    let mut transaction = client.transaction(keys).explain(true).retry(retry);
+    transaction = args.once.iter().fold(transaction, verdis::Transaction::once);
+    transaction = args
+        .write
+        .durability
+        .durability()
+        .into_iter()
+        .fold(transaction, verdis::Transaction::durability);
+    let outcome = transaction.try_run(async |tx| change(tx, &args, &stop).await).await;
+
+    let conflicts: Vec<_> = outcome.attempts().iter().filter_map(Attempt::conflict).collect();
+    for (number, attempt) in (1..).zip(outcome.attempts()) {
+        attempt.conflict().inspect(|conflict| {
+            say(format_args!("attempt {number}: {}; {conflict}", touched(conflict)))
+        });
+    }
+    let exit = conclude(&outcome, args.once.is_some());
+    let is_duplicate = matches!(outcome, Outcome::AlreadyCommitted { .. });
+    let summary = json!({
+        "outcome": if is_duplicate { "committed" } else { outcome.as_str() },
+        "duplicate": is_duplicate,
+        "attempts": outcome.attempts().len(),
+        "conflicts": conflicts.into_iter().map(conflict_json).collect::<Vec<_>>(),
+    });
+    Ok(exit.and(write_summary(summary_file, &summary)))
+}
+
+async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<(), Failure> {
+    let key = args.key.as_encoded_bytes();
+    let name = printable_bytes(key);
+    let old: Option<Vec<u8>> = tx.get(key).await.map_err(|error| match error.code() {
+        Some("WRONGTYPE") => Failure::usage(format_args!("{name} does not hold a string")),
+        code => Failure::new(
+            if code == Some("NOPERM") { Exit::Usage } else { Exit::Stopped },
+            format_args!("cannot read {name}: {error}"),
+        ),
+    })?;
+    if old.is_none() && !args.create {
+        return Err(Failure::usage(format_args!("{name} does not exist; add --create to make it")));
+    }
+    let piped = tokio::select! {
+        biased;
+        () = stop.requested() => None,
+        piped = pipe_through(&args.program, old.as_deref().unwrap_or_default()) => Some(piped),
+    };
+    let new = piped
+        .filter(|_| !stop.is_requested())
+        .ok_or_else(|| Failure::new(Exit::Stopped, "stopped by a signal"))?;
+    let new = new.map_err(|why| {
+        Failure::new(Exit::Failed, format_args!("{}: {why}", args.program[0].display()))
+    })?;
+    if new.is_empty() && !args.allow_empty {
+        return Err(Failure::new(
+            Exit::Failed,
+            "the program printed nothing; add --allow-empty to store that",
+        ));
+    }
+    tx.queue(redis::cmd("SET").arg(key).arg(new).arg("KEEPTTL"));
+    Ok(())
+}
+
+async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut command = tokio::process::Command::new(&program[0]);
+    let mut child = command
+        .args(&program[1..])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()?;
+    let (mut stdin, stdout) =
+        child.stdin.take().zip(child.stdout.take()).ok_or(std::io::ErrorKind::BrokenPipe)?;
+    let mut output = Vec::new();
+    // A program need not read its input.
+    let write = async move { Ok(drop(stdin.write_all(input).await)) };
+    let read = async {
+        let bytes = stdout.take(MAX_VALUE_BYTES + 1).read_to_end(&mut output).await?;
+        if bytes as u64 > MAX_VALUE_BYTES {
+            Err(std::io::Error::other("it printed more than 512 MiB"))
+        } else {
+            Ok(())
+        }
+    };
+    tokio::try_join!(write, read)?;
+    let status = child.wait().await?;
+    if status.success() {
+        Ok(output)
+    } else {
+        Err(std::io::Error::other(format!("it failed with {status}")))
+    }
+}
+
+fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
+    let attempts = plural(outcome.attempts().len() as u64, "attempt");
+    let (exit, text) = match outcome {
+        Outcome::Committed { report, .. } => committed(report, &attempts),
+        Outcome::AlreadyCommitted { .. } => {
+            (Exit::Done, "already committed under this id; nothing was written now".to_owned())
+        }
+        Outcome::Conflict { .. } => {
+            (Exit::Conflict, format!("conflict: gave up after {attempts}; nothing was written"))
+        }
+        Outcome::Rejected { error, .. } => {
+            (Exit::Failed, format!("rejected: {error}; nothing was written"))
+        }
+        Outcome::Abandoned { error, .. } => {
+            (error.exit, format!("abandoned: {}; nothing was written", error.message))
+        }
+        Outcome::Unknown { error, .. } => {
+            (Exit::Unknown, format!("unknown: {error}; the update may have committed"))
+        }
+        Outcome::NotRun { error, .. } => {
+            (Exit::of(error), format!("not run: {error}; nothing was written"))
+        }
+    };
+    say(text);
+    match exit {
+        Exit::Unknown if has_id => suggest("its id makes it safe to run again", &[], &[]),
+        Exit::Unknown => suggest(
+            "look at the value, and only if it did not change, run again with an id that makes repeats safe",
+            &[],
+            &["--once", &format!("update-{:08x}", fastrand::u32(..))],
+        ),
+        Exit::Conflict => suggest(
+            "to try longer",
+            &["--attempts", "--deadline"],
+            &["--attempts", "1000", "--deadline", "5m"],
+        ),
+        Exit::Stopped => suggest("to try again", &[], &[]),
+        _ => {}
+    }
+    exit
+}
+
+fn committed(report: &Report, attempts: &str) -> (Exit, String) {
+    match report.iter().find_map(verdis::Operation::failure) {
+        Some(failure) => (
+            Exit::Failed,
+            format!(
+                "EXEC ran, but SET failed ({failure}); keeping the time to live needs Redis 6.0"
+            ),
+        ),
+        None if report.iter().any(|op| op.is_durable() == Some(false)) => {
+            (Exit::NotDurable, format!("committed after {attempts}, but not as durably as asked"))
+        }
+        None => (Exit::Done, format!("committed after {attempts}")),
+    }
+}
+
+fn touched(conflict: &Conflict) -> String {
+    let describe = |key: &verdis::TouchedKey| {
+        let what = match key.touch() {
+            Touch::Expired => "expired",
+            Touch::Flushed => "was flushed",
+            _ => "was touched",
+        };
+        format!("{} {what}", printable_bytes(key.key()))
+    };
+    let keys: Vec<_> = conflict.keys().iter().map(describe).collect();
+    if keys.is_empty() { "a watched key was touched".to_owned() } else { keys.join(", ") }
+}
+
+fn conflict_json(conflict: &Conflict) -> Value {
+    let keys = |wanted: fn(Touch) -> bool| {
+        conflict
+            .keys()
+            .iter()
+            .filter(|key| wanted(key.touch()))
+            .map(|key| json::bytes(key.key()))
+            .collect::<Value>()
+    };
+    json!({
+        "keys": keys(|_| true),
+        "expired": keys(|touch| touch == Touch::Expired),
+        "writers": conflict.writers().iter().map(audit::to_json).collect::<Value>(),
+    })
+}

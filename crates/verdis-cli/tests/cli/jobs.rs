@@ -1,0 +1,265 @@
+//! Resumable jobs, `--once`, and receipts.
+
+use serde_json::json;
+use testkit::{Server, wait_until};
+use verdis::drill::Fault;
+
+use crate::support::{Rig, direct, lines};
+
+fn pushes(count: usize) -> String {
+    lines(count, |index| format!("RPUSH list {index}"))
+}
+
+fn list(server: &Server) -> Vec<usize> {
+    server.query("LRANGE list 0 -1")
+}
+
+#[test]
+fn a_job_in_doubt_sends_nothing_until_it_is_told_what_to_do() {
+    for (choice, letters, pushed) in [("skip", "CCCUUCCCCC", 10), ("resend", "CCCCCCCCCC", 12)] {
+        let rig = Rig::start();
+        let Rig { desk, server, .. } = &rig;
+        desk.write("f", pushes(10));
+        rig.drill.inject(Fault::lose_reply("RPUSH").after(3));
+        desk.run("run f --job j --window 2", 3).says("f:4-5: unknown");
+        rig.settle(1);
+        desk.run("run f --job j", 3).says("f:4-5: unknown").says("--unknown skip");
+        assert_eq!(
+            (list(server).len(), &desk.run("jobs --json", 0).rows()[0]["state"]),
+            (5, &json!("in_doubt"))
+        );
+        for flags in [format!("--unknown {choice}"), String::new()] {
+            desk.run(&format!("run f --job j --report r {flags}"), 0);
+            assert_eq!((desk.letters("r").as_str(), list(server).len()), (letters, pushed));
+        }
+    }
+}
+
+#[test]
+fn a_killed_job_repeats_nothing() {
+    let (server, desk) = direct();
+    desk.write("f", lines(100_000, |index| format!("INCR k{index}")));
+    let running = desk.spawn("run f --job j --rate 50000");
+    wait_until("it is under way", || server.calls("incr") > 5000);
+    desk.run("run f --job j", 2).says("running in another process");
+    desk.run("jobs j --forget", 2);
+    drop(running);
+    assert!(desk.run("jobs", 0).stdout.contains("interrupted"));
+    desk.run("run f --job j --unknown skip --summary s", 0);
+    let summary = desk.json("s");
+    let (confirmed, unknown) =
+        (summary["confirmed"].as_u64().unwrap(), summary["unknown"].as_u64().unwrap());
+    assert!(confirmed + unknown == 100_000 && unknown <= 4096);
+    assert!(
+        server.calls("incr") == server.query::<u64>("DBSIZE") && server.calls("incr") >= confirmed
+    );
+}
+
+#[test]
+fn a_changed_file_or_target_is_refused_and_a_restart_is_not() {
+    let (mut server, desk) = direct();
+    desk.write("f", "INCR n\nLPUSH n x\nINCR n");
+    desk.run("run f --job j --window 1 --max-errors 1", 4);
+    desk.run(&format!("run f --job j -u {}", Server::start().url()), 2).says("another target");
+    desk.run("run f --job j -n 1", 2).says("another target");
+    desk.run("run f --job j --once", 2).says("no --once");
+    desk.write("edited", "INCR n\nLPUSH n x\nINCR m");
+    desk.run("run edited --job j", 2).says("other contents");
+    server.restart();
+    desk.run("run f --job j --summary s", 1).says("f:2: failed");
+    server.kill();
+    desk.run("run f --job j", 1).says("already finished");
+    assert_eq!(desk.json("s")["confirmed"], 2);
+    desk.run("jobs j --forget", 0);
+    desk.run("jobs j", 2);
+    desk.run("run edited --job j", 4);
+}
+
+#[test]
+fn a_once_job_applies_exactly_once_through_cuts_and_kills() {
+    let rig = Rig::start();
+    let Rig { desk, server, drill, .. } = &rig;
+    let is_wrong = |index: usize| index.is_multiple_of(9973);
+    let line = |index| match index {
+        _ if is_wrong(index) => "INCR text".to_owned(),
+        _ if index % 2 == 0 => format!("INCR k{index}"),
+        _ => format!("RPUSH list {index}"),
+    };
+    server.run("SADD text x");
+    desk.write("f", lines(200_000, line));
+    let mut random = fastrand::Rng::with_seed(5);
+    let command = "run f --job j --once --report r";
+    for kill in 1..=10 {
+        drill.inject(Fault::lose_reply("RPUSH").after(random.u64(..1000)));
+        drill.inject(Fault::cut_after_request_bytes(random.u64(200_000..300_000)).reset());
+        let (_running, goal) = (desk.spawn(command), kill as usize * 6000 + random.usize(..2000));
+        wait_until("it has come far enough", || {
+            drill.fired() == kill * 2 && server.query::<usize>("LLEN list") > goal
+        });
+    }
+    let ended = desk.run(command, 1);
+    rig.settle(20);
+    let expected: String =
+        (0..200_000).map(|index| if is_wrong(index) { 'F' } else { 'C' }).collect();
+    assert!(desk.letters("r") == expected);
+    assert!(
+        (0..200_000)
+            .filter(|&index| is_wrong(index))
+            .all(|index| ended.stderr.contains(&format!("f:{}: failed: WRONGTYPE", index + 1)))
+    );
+    assert!(list(server).into_iter().eq((1..200_000).step_by(2).filter(|&index| !is_wrong(index))));
+    let counters: Vec<_> = (0..200_000)
+        .step_by(2)
+        .filter(|&index| !is_wrong(index))
+        .map(|index| format!("k{index}"))
+        .collect();
+    assert!(
+        server
+            .query::<Vec<i64>>(&format!("MGET {}", counters.join(" ")))
+            .iter()
+            .all(|&count| count == 1)
+    );
+    let own: Vec<String> = server.query("KEYS verdis:*");
+    assert!(own.len() == 1 && server.query::<usize>(&format!("HLEN {}", own[0])) < 12);
+}
+
+#[test]
+fn a_once_job_notices_that_the_server_is_behind_and_never_restarts_by_itself() {
+    let (mut server, desk) = direct();
+    let stop =
+        |index| if index % 4 == 3 { "GET".to_owned() } else { format!("RPUSH list {index}") };
+    desk.write("f", lines(11, stop));
+    let partly = "run f --job j --once --window 1 --max-errors 1";
+    desk.run(partly, 4);
+    server.run("SAVE");
+    desk.run(partly, 4);
+    // The restart takes the server back to its snapshot, as a failover to a lagging replica would.
+    server.restart();
+    for _ in 0..2 {
+        desk.run("run f --job j --once", 3)
+            .says("f:5-8: unknown: the server is behind the journal");
+    }
+    assert_eq!(list(&server), [0, 1, 2]);
+    desk.run("run f --job j --once --unknown resend", 1);
+    assert_eq!(list(&server), [0, 1, 2, 4, 5, 6, 8, 9, 10]);
+
+    server.run("FLUSHALL");
+    desk.run(&partly.replace("job j", "job k"), 4);
+    server.run(&format!("DEL {}", server.query::<Vec<String>>("KEYS verdis:*")[0]));
+    desk.run("run f --job k --once", 3).says("f:1-4: unknown");
+    desk.run("run f --job k --once --unknown skip", 1);
+    assert_eq!(list(&server), [0, 1, 2, 4, 5, 6, 8, 9, 10]);
+}
+
+#[test]
+fn a_once_job_whose_cursor_expired_goes_on_from_its_journal() {
+    let rig = Rig::start();
+    let Rig { desk, server, .. } = &rig;
+    let expire = || {
+        wait_until("the cursor expires", || server.query::<Vec<String>>("KEYS verdis:*").is_empty())
+    };
+    desk.write("f", "RPUSH list 0\nGET\nRPUSH list 1\nRPUSH list 2");
+    let command = "run f --job j --once --window 1 --receipt-ttl 1s --retry-for 0";
+    desk.run(&format!("{command} --max-errors 1"), 4);
+    expire();
+    rig.drill.inject(Fault::lose_reply("RPUSH"));
+    desk.run(command, 3).says("going on from the journal");
+    rig.settle(1);
+    expire();
+    desk.run(command, 3).says("f:3: unknown").says("expired");
+    desk.run(&format!("{command} --unknown skip"), 1);
+    assert_eq!(list(server), [0, 1, 2]);
+}
+
+#[test]
+fn ids_apply_once_across_files_and_processes() {
+    let (server, desk) = direct();
+    let op = |id: &str, command: &str| {
+        json!({"op": id, "command": command.split(' ').collect::<Vec<_>>()}).to_string() + "\n"
+    };
+    desk.write(
+        "f",
+        (0..3000)
+            .map(|index| op(&index.to_string(), &format!("RPUSH list {index}")))
+            .collect::<String>(),
+    );
+    let racers = [desk.spawn("run f --once --summary a"), desk.spawn("run f --once --summary b")];
+    assert_eq!(racers.map(crate::support::Running::wait), [Some(0); 2]);
+    assert_eq!(
+        ["a", "b"]
+            .map(|name| desk.json(name)["duplicates"].as_u64().unwrap_or(0))
+            .iter()
+            .sum::<u64>(),
+        3000
+    );
+    assert_eq!(list(&server), (0..3000).collect::<Vec<_>>());
+
+    let voided = desk.run("receipt late --void", 0).says("no receipt, and blocked until");
+    assert_eq!(voided.rows()[0]["state"], "voided");
+    let block = op("b", "MULTI") + &op("b1", "INCR n") + &op("b2", "EXEC");
+    desk.write(
+        "g",
+        op("7", "RPUSH list 7")
+            + &op("8", "RPUSH list other")
+            + &op("late", "INCR n")
+            + &op("s", "SELECT 1")
+            + &block
+            + &block,
+    );
+    desk.run("run g --once --report r --show-values", 1);
+    let rows = desk.rows("r");
+    assert_eq!(
+        (desk.letters("r").as_str(), &rows[0]["duplicate"], &rows[0]["reply"]),
+        ("CFNCCCCCCC", &json!(true), &json!(8))
+    );
+    assert_eq!(
+        (&rows[8]["duplicate"], &rows[8]["reply"], server.number("n")),
+        (&json!(true), &json!(1), 0)
+    );
+    assert_eq!(desk.run("receipt 7", 0).rows()[0]["replies"], json!([8]));
+    assert_eq!(desk.run("receipt nothing", 0).rows()[0]["state"], "none");
+
+    desk.write("h", "INCR n");
+    desk.run("run h --once", 2).says("h:1: --once without --job needs JSON Lines");
+    desk.write("h", "INCR n\nFLUSHDB");
+    desk.run("run h --once --job j", 2).says("h:2: FLUSHDB cannot run under a receipt");
+}
+
+#[test]
+fn denied_scripting_stops_a_once_job_with_nothing_written() {
+    let (server, desk) = direct();
+    server.run("ACL SETUSER app on >pw ~* +@all -@scripting");
+    desk.write("f", pushes(3));
+    desk.run("run f --job j --once --user app -a pw", 4).says("refused the receipt script: NOPERM");
+    assert_eq!(server.query::<i64>("DBSIZE"), 0);
+    desk.run("run f --job j --once", 0);
+    assert_eq!(list(&server), [0, 1, 2]);
+}
+
+#[test]
+fn a_state_file_of_format_one_opens_and_a_newer_one_is_refused() {
+    let (server, desk) = direct();
+    desk.write("state.db", include_bytes!("../fixtures/state-v1.sqlite"));
+    let state = rusqlite::Connection::open(desk.path("state.db")).unwrap();
+    let address = json!([format!("127.0.0.1:{}", server.port())]).to_string();
+    state
+        .execute("UPDATE jobs SET spec = json_set(spec, '$.target.addresses', json(?))", [address])
+        .unwrap();
+    desk.write("f", "INCR n\nLPUSH n x\nINCRBY n 10\nINCRBY n 100\n");
+    desk.run("run f --job plain --report r", 3);
+    assert_eq!(desk.letters("r"), "CFUN");
+    desk.run("run f --job plain --unknown skip", 1);
+    assert_eq!(server.number("n"), 100);
+    desk.run("run f --job once --once --report r", 1).says("already finished");
+    assert_eq!(desk.letters("r"), "CFCC");
+
+    server.add_entries("s", 1..=10);
+    let resumed = desk.run("replay s --job replay --key-field event", 0).rows();
+    assert_eq!(resumed.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["6-0", "8-0", "10-0"]);
+
+    state.pragma_update(None, "user_version", 2).unwrap();
+    desk.run("jobs", 2).says("format version 2");
+    desk.write("other.db", "not a database, and not to be overwritten");
+    desk.run("run f --job j --state other.db", 2);
+    assert!(desk.read("other.db").starts_with("not a database"));
+}

@@ -1,0 +1,10 @@
+//! The `verdis` command against real servers, as a user runs it.
+
+mod blame;
+mod drill;
+mod jobs;
+mod replay;
+mod run;
+mod sinks;
+mod support;
+mod update;
