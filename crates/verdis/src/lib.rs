@@ -1,7 +1,39 @@
-//! Verdis.
+//! A Redis and Valkey client that gives every operation a true [`Verdict`].
+//!
+//! ```no_run
+//! # async fn example(url: &str) -> Result<(), verdis::Error> {
+//! use verdis::{Batch, Client, redis::Cmd};
+//!
+//! let client = Client::connect(url).await?;
+//! let mut batch = Batch::new();
+//! batch.push(Cmd::incr("verdis-demo:visits", 1));
+//! batch.push(Cmd::incr("verdis-demo:balance", 25)).once("verdis-demo:payment-8841");
+//! for operation in &client.run(batch).await {
+//!     println!("{}: {}", operation.index(), operation.verdict());
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | send commands, with a verdict for each | [`Client::run`], [`Batch`], [`Report`] |
+//! | apply an operation once, however often it is sent | [`Queued::once`], [`Sequence`] |
+//! | read, decide and write under WATCH | [`Client::transaction`], [`Outcome`] |
+//! | replay a stream's time window | [`replay`] |
+//! | do these without async | [`blocking`] |
+//! | test your own code against cut connections | `drill` |
+//!
+//! Commands, URLs and reply conversion are those of the re-exported [`redis`] crate.
+//!
+//! No feature is on by default. `tls` adds `rediss://`, `drill` the fault proxy, and `sqlite`,
+//! `postgres` and `http` the replay sinks of those names.
+//!
+//! The wording of errors and of `Debug` output can change between releases. Match on [`Cause`] and
+//! [`Failure::code`].
 
 mod audit;
 mod batch;
+pub mod blocking;
 mod client;
 mod connection;
 mod context;

@@ -145,7 +145,7 @@ impl Narrator {
     }
 
     fn remark(&self, args: &Args, summary: &Summary) {
-        if let (count, Some(first)) = summary.unreadable() {
+        if let (count, Some(first)) = (summary.unreadable(), summary.first_unreadable()) {
             say(format_args!(
                 "warning: left out {} whose event time is missing or unreadable, first {first}",
                 plural(count, "entry")
@@ -250,7 +250,7 @@ fn to_json(summary: &Summary, is_dry: bool) -> Value {
         "would_deliver": is_dry.then(|| summary.delivered()),
         "duplicates": summary.duplicates(),
         "filtered": summary.filtered(),
-        "unreadable": summary.unreadable().0,
+        "unreadable": summary.unreadable(),
         "failed": summary.failed(),
         "last_id": summary.last_id().filter(|_| !is_dry).map(|id| id.to_string()),
         "gaps": summary.gaps().iter().map(gap).collect::<Value>(),

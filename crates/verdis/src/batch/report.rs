@@ -63,20 +63,20 @@ impl Report {
         self.ledger.lines.iter().filter(|line| line.finding.verdict == verdict).count()
     }
 
-    /// The report itself, if every operation is `Confirmed`.
+    /// `Ok` if every operation is `Confirmed`.
     ///
     /// # Errors
     /// For the first `Unknown` operation if there is one, since that matters most; otherwise for
     /// the first that is not confirmed. Operations around it may have applied.
-    pub fn into_result(self) -> Result<Self, Error> {
-        self.first_error(|verdict| verdict == Verdict::Confirmed).map_or(Ok(self), Err)
+    pub fn to_result(&self) -> Result<(), Error> {
+        self.first_error(|verdict| verdict == Verdict::Confirmed).map_or(Ok(()), Err)
     }
 
     /// Converts all replies as redis-rs's `query` would: into a tuple or list, or for a batch made
     /// from one `Cmd`, into that reply. An `Unmet` reply is a value here, such as `None`.
     ///
     /// # Errors
-    /// As [`into_result`](Self::into_result) for operations without a normal reply, and if the
+    /// As [`to_result`](Self::to_result) for operations without a normal reply, and if the
     /// replies do not fit `T`.
     pub fn decode<T: FromRedisValue>(&self) -> Result<T, Error> {
         if let Some(error) =

@@ -49,10 +49,16 @@ impl Summary {
         self.filtered
     }
 
-    /// Entries whose event time is missing or is no time, and the first of them.
+    /// Entries whose event time is missing or is no time. They count as filtered too.
     #[must_use]
-    pub fn unreadable(&self) -> (u64, Option<StreamId>) {
-        (self.unreadable, self.first_unreadable)
+    pub fn unreadable(&self) -> u64 {
+        self.unreadable
+    }
+
+    /// The first of the [`unreadable`](Self::unreadable) entries.
+    #[must_use]
+    pub fn first_unreadable(&self) -> Option<StreamId> {
+        self.first_unreadable
     }
 
     /// Entries that failed and that the job has passed: they went to the dead letter, or applied in part.

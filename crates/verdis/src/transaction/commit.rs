@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
-use super::tx::{Spoil, Tx, push_with_keys};
+use super::session::push_with_keys;
+use super::tx::{Spoil, Tx};
 use crate::batch::{Batch, Ending, Exec, Judge, Ledger, Ops, Report, Scripted, Witness, check_on};
 use crate::connection::{Delivery, Request};
 use crate::receipt::{Answer, Guard, Mode};

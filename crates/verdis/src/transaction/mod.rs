@@ -4,6 +4,7 @@ mod commit;
 mod evidence;
 mod outcome;
 mod runner;
+mod session;
 mod tx;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub use evidence::{Conflict, Touch, TouchedKey};
 pub use outcome::{Attempt, AttemptResult, Outcome};
 use redis::RedisError;
+pub(crate) use runner::Runner;
 pub use tx::Tx;
 
 use crate::batch::Durability;
@@ -128,11 +130,11 @@ impl Transaction {
         self,
         body: impl AsyncFnOnce(&mut Tx) -> Result<T, E> + Clone,
     ) -> Outcome<T, E> {
-        let mut runner = runner::Runner::new(self);
+        let mut runner = Runner::new(self);
         loop {
             let mut tx = match runner.begin().await {
                 Ok(tx) => tx,
-                Err(error) => return runner.give_up(runner::Last::NotRun(error)).await,
+                Err(error) => return runner.not_run(error).await,
             };
             let result = if tx.is_spoiled() { None } else { Some(body.clone()(&mut tx).await) };
             if let Some(outcome) = runner.end(tx, result).await {

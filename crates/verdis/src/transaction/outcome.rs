@@ -109,7 +109,7 @@ impl<T, E> Outcome<T, E> {
     /// error is left out, since it may hold values.
     pub fn into_result(self) -> Result<T, Error> {
         let (error, verdict) = match self {
-            Self::Committed { value, report, .. } => return report.into_result().map(|_| value),
+            Self::Committed { value, report, .. } => return report.to_result().map(|()| value),
             Self::AlreadyCommitted { .. } => (Cause::AlreadyCommitted.into(), Verdict::Confirmed),
             Self::Conflict { .. } => (Cause::Conflict.into(), Verdict::NotRun),
             Self::Abandoned { .. } => {

@@ -20,7 +20,7 @@ use crate::verdict::{Cause, Error};
 const TARGET: &str = "verdis::transaction";
 
 /// Why no further attempt is made. It is the outcome only if no attempt is in doubt.
-pub(super) enum Last<E> {
+enum Last<E> {
     Conflict,
     Rejected(Error),
     Abandoned(E),
@@ -36,7 +36,7 @@ struct Unsettled<T> {
     slot: u16,
 }
 
-pub(super) struct Runner<T> {
+pub(crate) struct Runner<T> {
     transaction: Arc<Transaction>,
     call: Arc<str>,
     budget: Option<Budget>,
@@ -50,7 +50,7 @@ pub(super) struct Runner<T> {
 }
 
 impl<T> Runner<T> {
-    pub(super) fn new(transaction: Transaction) -> Self {
+    pub(crate) fn new(transaction: Transaction) -> Self {
         Self {
             call: format!("{:016x}", transaction.context.ids.next()).into(),
             transaction: Arc::new(transaction),
@@ -64,7 +64,7 @@ impl<T> Runner<T> {
         }
     }
 
-    pub(super) async fn begin(&mut self) -> Result<Tx, Error> {
+    pub(crate) async fn begin(&mut self) -> Result<Tx, Error> {
         let transaction = self.transaction.clone();
         let topology = &transaction.context.topology;
         transaction.once.as_deref().map_or(Ok(()), check_id)?;
@@ -82,7 +82,7 @@ impl<T> Runner<T> {
     }
 
     /// Ends an attempt whose closure gave `result`, if it ran. `None` asks for another attempt.
-    pub(super) async fn end<E>(
+    pub(crate) async fn end<E>(
         &mut self,
         mut tx: Tx,
         result: Option<Result<T, E>>,
@@ -174,8 +174,13 @@ impl<T> Runner<T> {
         Some(self.give_up(last).await)
     }
 
+    /// The outcome when no attempt could begin.
+    pub(crate) async fn not_run<E>(&mut self, error: Error) -> Outcome<T, E> {
+        self.give_up(Last::NotRun(error)).await
+    }
+
     /// Before it stops, it makes sure that no attempt in doubt can still commit.
-    pub(super) async fn give_up<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
+    async fn give_up<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
         let Some(unsettled) = self.unsettled.last() else { return self.stop(last) };
         let setting = Setting { earlier: self.earlier.clone(), ..unsettled.setting.clone() };
         let mut request = Request::default();

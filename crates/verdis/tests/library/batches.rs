@@ -21,7 +21,7 @@ async fn an_error_never_hides_its_neighbours() {
         assert_eq!(code(&report, 1), "WRONGTYPE");
         assert!(!report.get(1).unwrap().failure().unwrap().effects_possible());
         assert_eq!(report.get(4).unwrap().decode::<i64>().unwrap(), 1);
-        let error = report.into_result().unwrap_err();
+        let error = report.to_result().unwrap_err();
         assert_eq!(
             (error.index(), error.code(), error.verdict()),
             (Some(1), Some("WRONGTYPE"), Some(Verdict::Failed))
@@ -183,7 +183,7 @@ async fn a_batch_with_a_refused_command_is_not_sent_at_all() {
     ] {
         let report = client.run(pipe(&["INCR n", line, "INCR n"])).await;
         assert_eq!(letters(&report), "NNN", "{line}");
-        let error = report.into_result().unwrap_err();
+        let error = report.to_result().unwrap_err();
         assert_eq!((error.index(), error.cause()), (Some(1), Cause::Invalid), "{line}");
     }
     assert_eq!(server.number("n"), 0);
@@ -247,7 +247,8 @@ async fn batches_and_groups_larger_than_the_window_finish() {
     let mut batch = Batch::new();
     batch.push_group(pipe(&["INCR n"; 20_000]));
     (0..4).for_each(|_| _ = batch.push(Cmd::getset("big", &value)));
-    let report = client.run(batch).await.into_result().unwrap();
+    let report = client.run(batch).await;
+    report.to_result().unwrap();
     assert_eq!(report.get(20_003).unwrap().reply().unwrap().as_bytes(), Some(&value[..]));
     assert_eq!(server.number("n"), 20_000);
 }

@@ -34,7 +34,7 @@ async fn batches_are_split_by_node_and_a_silent_one_costs_only_its_own() {
         client
             .run(batch(1000, |index| Cmd::set(format!("k{index}"), index)))
             .await
-            .into_result()
+            .to_result()
             .is_ok()
     );
     assert_eq!(cluster.nodes.iter().map(|node| node.query::<usize>("DBSIZE")).sum::<usize>(), 1000);
@@ -68,7 +68,8 @@ async fn only_the_redirected_command_is_sent_again() {
     assert_eq!(cluster.first_owner("a"), cluster.first_owner("d"));
     let (slot, from, to) = places(&cluster, "a");
     let attempts = async |batch: Batch| {
-        let report = client.run(batch).await.into_result().unwrap();
+        let report = client.run(batch).await;
+        report.to_result().unwrap();
         report.iter().map(verdis::Operation::attempts).collect::<Vec<_>>()
     };
     let script = |body: &str| Batch::from(redis::cmd("EVAL").arg(body).arg(1).arg("a"));
@@ -93,7 +94,7 @@ async fn only_the_redirected_command_is_sent_again() {
 async fn a_redirected_command_never_falls_behind_a_later_one_on_its_key() {
     let cluster = Cluster::start();
     let client = Client::connect(cluster.url()).await.unwrap();
-    assert!(client.run(cmd("MSET {t}a 0 {t}b 0")).await.into_result().is_ok());
+    assert!(client.run(cmd("MSET {t}a 0 {t}b 0")).await.to_result().is_ok());
     let (slot, from, to) = places(&cluster, "t");
     cluster.begin_migration(slot, from, to);
     cluster.move_keys(&["{t}b"], from, to);

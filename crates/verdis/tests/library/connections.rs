@@ -60,7 +60,7 @@ async fn tls_checks_both_certificates() {
         builder.client_certificate(certificates.pem("cert"), certificates.pem("key"))
     };
     let client = identify(trusting(certificates.pem("ca"))).connect().await.unwrap();
-    assert!(client.run(pipe(&["INCR n"; 20_000])).await.into_result().is_ok());
+    assert!(client.run(pipe(&["INCR n"; 20_000])).await.to_result().is_ok());
     server.run("CLIENT KILL TYPE normal");
     assert_eq!(client.run(cmd("INCR n")).await.decode::<i64>().unwrap(), 20_001);
 

@@ -55,7 +55,7 @@ async fn replies_before_a_cut_are_kept() {
         [4782, 1, 217]
     );
     assert_eq!(code(&report, 16), "WRONGTYPE");
-    assert_eq!(report.into_result().unwrap_err().verdict(), Some(Verdict::Unknown));
+    assert_eq!(report.to_result().unwrap_err().verdict(), Some(Verdict::Unknown));
 }
 
 #[tokio::test]

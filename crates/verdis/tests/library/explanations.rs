@@ -133,7 +133,7 @@ async fn only_writes_that_ran_leave_a_record() {
     );
     assert_eq!(trail("s").await.len(), if server.is_at_least(7, 0) { 1 } else { 2 });
 
-    assert!(client.run(pipe(&["INCR n"; 5])).await.into_result().is_ok());
+    assert!(client.run(pipe(&["INCR n"; 5])).await.to_result().is_ok());
     assert_eq!(trail("n").await, ["INCR"; 3]);
     assert!(server.query::<i64>("TTL trail:n") > 86_000);
 

@@ -1,6 +1,7 @@
 //! The library against real servers. Verdicts are judged by what the server holds.
 
 mod batches;
+mod blocking;
 mod cluster;
 mod connections;
 mod cuts;

@@ -298,7 +298,7 @@ async fn a_flushed_script_and_a_full_server_are_ridden_out_in_order() {
     server.run("CONFIG SET maxmemory 0");
     assert_eq!(letters(&running.await.unwrap()), "C");
     server.run("SCRIPT FLUSH");
-    assert!(client.run(pushes(100, true)).await.into_result().is_ok());
+    assert!(client.run(pushes(100, true)).await.to_result().is_ok());
     assert_eq!(server.query::<Vec<usize>>("LRANGE list 0 -1"), (0..100).collect::<Vec<_>>());
 }
 

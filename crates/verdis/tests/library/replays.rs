@@ -321,7 +321,8 @@ async fn event_time_decides_and_lateness_widens() {
     let (ids, summary) = ids(replay).await;
     let summary = summary.unwrap();
     assert_eq!(ids, [base - 500, base + 500, base + 3000].map(id));
-    assert_eq!((summary.filtered(), summary.unreadable()), (3, (1, Some(id(base + 600)))));
+    assert_eq!((summary.filtered(), summary.unreadable()), (3, 1));
+    assert_eq!(summary.first_unreadable(), Some(id(base + 600)));
     assert_eq!(summary.greatest_lateness(), Some(Duration::from_millis(2001)));
 }
 

@@ -1,0 +1,170 @@
+//! The blocking front door.
+
+use std::fmt;
+
+use redis::IntoConnectionInfo;
+
+use super::runtime::Runtime;
+use super::{Replay, Transaction};
+use crate::replay::sink::Commands;
+use crate::replay::{Entry, SinkError, Window};
+use crate::{AuditRecord, Batch, ClientBuilder, Error, Operation, Receipt, ReceiptId, Report};
+
+/// The blocking form of [`verdis::Client`](crate::Client). Clones are cheap, share their connections,
+/// and can be used from many threads.
+#[derive(Clone)]
+pub struct Client {
+    inner: crate::Client,
+    runtime: Runtime,
+}
+
+impl ClientBuilder {
+    /// Makes a blocking client and connects it.
+    ///
+    /// # Errors
+    /// As [`connect`](Self::connect).
+    pub fn connect_blocking(self) -> Result<Client, Error> {
+        let runtime = Runtime::shared()?;
+        Ok(Client { inner: runtime.wait(self.connect())?, runtime })
+    }
+
+    /// Makes a blocking client that connects when it is first used.
+    ///
+    /// # Errors
+    /// If a setting is invalid.
+    pub fn build_blocking(self) -> Result<Client, Error> {
+        Ok(Client { inner: self.build()?, runtime: Runtime::shared()? })
+    }
+}
+
+impl Client {
+    /// Connects with default settings.
+    ///
+    /// # Errors
+    /// As [the async `connect`](crate::Client::connect).
+    pub fn connect(url: impl IntoConnectionInfo) -> Result<Self, Error> {
+        Self::builder(url).connect_blocking()
+    }
+
+    /// Starts the settings for a client of `url`. End with [`ClientBuilder::connect_blocking`].
+    pub fn builder(url: impl IntoConnectionInfo) -> ClientBuilder {
+        crate::Client::builder(url)
+    }
+
+    /// Sends a batch, and reports a verdict per operation. See [the async `run`](crate::Client::run).
+    pub fn run(&self, batch: impl Into<Batch>) -> Report {
+        self.runtime.wait(self.inner.run(batch))
+    }
+
+    /// Opens a stream for more operations than should be in memory at once.
+    #[must_use]
+    pub fn stream(&self) -> BatchStream {
+        BatchStream { inner: self.inner.stream(), runtime: self.runtime }
+    }
+
+    /// Checks a batch as [`run`](Self::run) would, and sends none of it.
+    ///
+    /// # Errors
+    /// As [the async `check`](crate::Client::check).
+    pub fn check(&self, batch: &Batch) -> Result<(), Error> {
+        self.runtime.wait(self.inner.check(batch))
+    }
+
+    /// Starts an optimistic transaction that watches `keys`, and any key that it goes on to read.
+    pub fn transaction(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Transaction {
+        Transaction { inner: self.inner.transaction(keys), runtime: self.runtime }
+    }
+
+    /// Starts a replay of the stream at `key`. `window` is a range of times or ids, or `..` for all.
+    pub fn replay(&self, key: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
+        Replay { inner: self.inner.replay(key, window), runtime: self.runtime }
+    }
+
+    /// See [the async `stream_sink`](crate::Client::stream_sink).
+    #[must_use]
+    pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {
+        self.inner.stream_sink(key)
+    }
+
+    /// See [the async `commands_sink`](crate::Client::commands_sink).
+    pub fn commands_sink(
+        &self,
+        slot_key: impl AsRef<[u8]>,
+        build: impl FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send + 'static,
+    ) -> Commands {
+        self.inner.commands_sink(slot_key, build)
+    }
+
+    /// Looks up the receipt of an operation id, and runs nothing.
+    ///
+    /// # Errors
+    /// As [the async `receipt`](crate::Client::receipt).
+    pub fn receipt(&self, id: impl Into<ReceiptId>) -> Result<Option<Receipt>, Error> {
+        self.runtime.wait(self.inner.receipt(id.into()))
+    }
+
+    /// Settles an `Unknown` once-operation without running it.
+    ///
+    /// # Errors
+    /// As [the async `void`](crate::Client::void).
+    pub fn void(&self, operation: Operation<'_>) -> Result<Report, Error> {
+        self.runtime.wait(self.inner.void(operation))
+    }
+
+    /// Blocks an id that has no receipt, and returns the receipt that it has afterwards.
+    ///
+    /// # Errors
+    /// As [the async `void_id`](crate::Client::void_id).
+    pub fn void_id(&self, id: impl Into<ReceiptId>) -> Result<Receipt, Error> {
+        self.runtime.wait(self.inner.void_id(id.into()))
+    }
+
+    /// The audit trail of `key`, oldest record first.
+    ///
+    /// # Errors
+    /// As [the async `audit_trail`](crate::Client::audit_trail).
+    pub fn audit_trail(&self, key: impl AsRef<[u8]>) -> Result<Vec<AuditRecord>, Error> {
+        self.runtime.wait(self.inner.audit_trail(key.as_ref()))
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+/// The blocking form of [`verdis::BatchStream`](crate::BatchStream). As an iterator, it yields the
+/// reports of the batches that are still unreported, oldest first.
+pub struct BatchStream {
+    inner: crate::BatchStream,
+    runtime: Runtime,
+}
+
+impl BatchStream {
+    /// Takes a batch. If more than a window of operations is then unreported, it waits for the
+    /// oldest batch and returns its report.
+    #[must_use = "a report may come back, and must be looked at"]
+    pub fn send(&mut self, batch: impl Into<Batch>) -> Option<Report> {
+        self.runtime.wait(self.inner.send(batch.into()))
+    }
+
+    /// See [the async `stop`](crate::BatchStream::stop).
+    pub fn stop(&mut self) {
+        self.inner.stop();
+    }
+}
+
+impl Iterator for BatchStream {
+    type Item = Report;
+
+    fn next(&mut self) -> Option<Report> {
+        self.runtime.wait(self.inner.next())
+    }
+}
+
+impl fmt::Debug for BatchStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}

@@ -1,0 +1,150 @@
+//! Transactions whose closure runs on the calling thread.
+
+use std::fmt;
+
+use redis::aio::ConnectionLike as _;
+use redis::{Cmd, Pipeline, RedisError, RedisResult, Value};
+
+use super::forward_setters;
+use super::runtime::Runtime;
+use crate::resp::{Frames, Reply};
+use crate::transaction::Runner;
+use crate::{Batch, Durability, Outcome, Retry};
+
+/// The blocking form of [`verdis::Transaction`](crate::Transaction).
+#[derive(Clone)]
+#[must_use = "nothing happens until it is run"]
+pub struct Transaction {
+    pub(super) inner: crate::Transaction,
+    pub(super) runtime: Runtime,
+}
+
+impl Transaction {
+    forward_setters! { "Transaction":
+        fn retry(retry: Retry);
+        fn once(id: impl AsRef<str>);
+        fn label(id: impl AsRef<str>);
+        fn actor(actor: impl AsRef<str>);
+        fn database(database: i64);
+        fn durability(durability: Durability);
+        fn explain(explain: bool);
+    }
+
+    /// Runs `body`, and commits what it queued if no watched key was touched meanwhile.
+    ///
+    /// After a conflict, or a connection lost before EXEC left, `body` runs again, so it must have no
+    /// side effects. If it returns an error or panics, nothing is written.
+    pub fn run<T: Send>(self, body: impl FnMut(&mut Tx) -> Result<T, RedisError>) -> Outcome<T> {
+        self.try_run(body)
+    }
+
+    /// As [`run`](Self::run), for a body with its own error type.
+    pub fn try_run<T: Send, E: Send>(
+        self,
+        mut body: impl FnMut(&mut Tx) -> Result<T, E>,
+    ) -> Outcome<T, E> {
+        let Self { inner, runtime } = self;
+        let mut runner = Runner::new(inner);
+        loop {
+            let mut tx = match runtime.wait(runner.begin()) {
+                Ok(inner) => Tx { inner, runtime },
+                Err(error) => return runtime.wait(runner.not_run(error)),
+            };
+            let result = (!tx.inner.is_spoiled()).then(|| body(&mut tx));
+            if let Some(outcome) = runtime.wait(runner.end(tx.inner, result)) {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+/// The blocking form of [`verdis::Tx`](crate::Tx). redis-rs's `Commands`, `TypedCommands` and `query`
+/// work on it.
+pub struct Tx {
+    inner: crate::Tx,
+    runtime: Runtime,
+}
+
+impl Tx {
+    /// Queues a `Cmd`, or the commands of a `Pipeline` or [`Batch`], for the commit.
+    pub fn queue(&mut self, commands: impl Into<Batch>) {
+        self.inner.queue(commands);
+    }
+
+    /// Watches more keys. When it returns, they and all keys before them are being watched.
+    ///
+    /// # Errors
+    /// If the attempt cannot commit any more. Pass the error on; the outcome gives the cause.
+    pub fn watch(&mut self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> RedisResult<()> {
+        let keys: Vec<_> = keys.into_iter().map(|key| key.as_ref().to_vec()).collect();
+        self.runtime.wait(self.inner.watch(keys))
+    }
+
+    /// With `false`, later reads do not watch their keys, so a change to them causes no conflict.
+    pub fn watch_reads(&mut self, watch: bool) {
+        self.inner.watch_reads(watch);
+    }
+
+    /// Which attempt this is, from 1.
+    #[must_use]
+    pub fn attempt(&self) -> u32 {
+        self.inner.attempt()
+    }
+}
+
+/// redis-rs hands a blocking connection its commands already encoded.
+fn unpack(packed: &[u8]) -> impl Iterator<Item = Cmd> {
+    Frames::new(packed).map(|frame| {
+        let mut command = Cmd::new();
+        frame.elements().filter_map(Reply::as_bytes).for_each(|bytes| _ = command.arg(bytes));
+        command
+    })
+}
+
+impl redis::ConnectionLike for Tx {
+    fn req_packed_command(&mut self, packed: &[u8]) -> RedisResult<Value> {
+        Ok(self.req_packed_commands(packed, 0, 1)?.pop().unwrap_or(Value::Nil))
+    }
+
+    fn req_packed_commands(
+        &mut self,
+        packed: &[u8],
+        offset: usize,
+        count: usize,
+    ) -> RedisResult<Vec<Value>> {
+        let mut pipeline = Pipeline::new();
+        // Only an atomic pipeline skips replies: those to its MULTI and its queued commands.
+        let inside = if offset == 0 { 0..usize::MAX } else { 1..offset };
+        for command in unpack(packed).take(inside.end).skip(inside.start) {
+            pipeline.add_command(command);
+        }
+        if offset > 0 {
+            pipeline.atomic();
+        }
+        self.runtime.wait(self.inner.req_packed_commands(&pipeline, offset, count))
+    }
+
+    fn get_db(&self) -> i64 {
+        self.inner.get_db()
+    }
+
+    fn check_connection(&mut self) -> bool {
+        self.is_open()
+    }
+
+    fn is_open(&self) -> bool {
+        !self.inner.is_spoiled()
+    }
+}
+
+impl fmt::Debug for Tx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
