@@ -20,7 +20,20 @@ impl Sentinels {
     pub fn with(server_lines: &[&str], sentinel_lines: &[&str]) -> Self {
         let master = Server::with(server_lines);
         let replica = master.replica(server_lines);
-        let monitor = format!("sentinel monitor main 127.0.0.1 {} 2", master.port());
+        Self::watch(master.port(), master, replica, sentinel_lines)
+    }
+
+    /// Starts it with the Sentinels watching, and so naming, the master's TLS port.
+    #[must_use]
+    pub fn over_tls(server_lines: &[&str], sentinel_lines: &[&str]) -> Self {
+        let master = Server::with(server_lines);
+        let replica = master.replica(server_lines);
+        let lines = [sentinel_lines, &["tls-replication yes"]].concat();
+        Self::watch(master.tls_port, master, replica, &lines)
+    }
+
+    fn watch(port: u16, master: Server, replica: Server, sentinel_lines: &[&str]) -> Self {
+        let monitor = format!("sentinel monitor main 127.0.0.1 {port} 2");
         let lines = [
             &[
                 &monitor,

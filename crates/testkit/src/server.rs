@@ -16,7 +16,7 @@ use crate::{cmd, wait_until};
 pub struct Server {
     child: Child,
     port: u16,
-    tls_port: u16,
+    pub(crate) tls_port: u16,
     config: PathBuf,
     folder: TempDir,
     admin: Mutex<Option<Connection>>,

@@ -1,1 +1,9 @@
+//! Scenarios that need failovers, PostgreSQL or other clients. `scripts/test --matrix` runs them.
 
+mod failover;
+mod other_clients;
+mod postgres;
+mod secured;
+#[expect(dead_code, reason = "the quick tests use the rest")]
+#[path = "../cli/support.rs"]
+mod support;

@@ -1,0 +1,161 @@
+//! Jobs and replays through resharding and failover.
+
+use std::collections::HashSet;
+
+use testkit::{Cluster, Sentinels, Server, wait_until};
+
+use crate::support::{Desk, lines};
+
+const LISTS: usize = 20;
+
+/// Line `n` pushes `n` on one of the lists, so the server shows what ran, how often and in what order.
+fn pushes(count: usize) -> String {
+    lines(count, |n| format!("RPUSH list:{} {n}", n % LISTS))
+}
+
+fn list_on(cluster: &Cluster, node: usize) -> String {
+    (0..LISTS).map(|n| format!("list:{n}")).find(|key| cluster.first_owner(key) == node).unwrap()
+}
+
+/// Every line that the server holds. None may be there twice or out of order.
+fn held(read: impl Fn(&str) -> Vec<usize>) -> HashSet<usize> {
+    let lists: Vec<_> = (0..LISTS).map(|n| read(&format!("LRANGE list:{n} 0 -1"))).collect();
+    assert!(lists.iter().all(|list| list.is_sorted_by(|a, b| a < b)), "doubled or reordered");
+    lists.into_iter().flatten().collect()
+}
+
+/// Judges the report `r`. Only a line that was not durable may be confirmed and yet be gone.
+fn judge(desk: &Desk, held: &HashSet<usize>, count: usize) {
+    let rows = desk.rows("r");
+    assert_eq!(rows.len(), count);
+    for (n, row) in rows.iter().enumerate() {
+        match row["verdict"].as_str().unwrap() {
+            "confirmed" => assert!(held.contains(&n) || row["durable"] != true, "lost: {row}"),
+            "failed" | "not_run" => assert!(!held.contains(&n), "it ran: {row}"),
+            other => assert_eq!(other, "unknown"),
+        }
+    }
+}
+
+fn sentinel_flags(setup: &Sentinels) -> String {
+    let flag = |sentinel: &Server| format!("--sentinel 127.0.0.1:{} ", sentinel.port());
+    setup.sentinels.iter().map(flag).collect::<String>() + "--master main"
+}
+
+#[test]
+fn a_file_lands_once_during_live_resharding() {
+    let cluster = Cluster::start();
+    let desk = Desk::new(cluster.url());
+    let line = |n: usize| match n % 5 {
+        0 => format!("INCR {{list:{}}}:{n}", n / 5 % LISTS),
+        _ => format!("RPUSH list:{} {n}", n / 5 % LISTS),
+    };
+    desk.write("f", lines(100_000, line));
+    let mut running = desk.spawn("run f --job j --once --rate 15000 --report r");
+    let mut owners: Vec<_> =
+        (0..LISTS).map(|n| cluster.first_owner(&format!("list:{n}"))).collect();
+    wait_until("it has begun", || cluster.query::<usize>("LLEN list:0") > 0);
+    let mut moves = 0;
+    while !running.has_ended() {
+        let (list, from) = (moves % LISTS, owners[moves % LISTS]);
+        owners[list] = (from + 1) % 3;
+        cluster.migrate(cluster.slot(&format!("list:{list}")), from, owners[list]);
+        moves += 1;
+    }
+    assert_eq!(running.wait(), Some(0), "{}", desk.read("stderr"));
+    assert!(moves > 0 && desk.letters("r") == "C".repeat(100_000));
+    assert_eq!(held(|line| cluster.query(line)).len(), 80_000);
+    for list in 0..LISTS {
+        let keys = (list * 5..100_000).step_by(LISTS * 5).map(|n| format!(" {{list:{list}}}:{n}"));
+        let counters: Vec<i64> = cluster.query(&format!("MGET{}", keys.collect::<String>()));
+        assert_eq!(counters, [1; 1000]);
+    }
+}
+
+#[test]
+fn killing_a_cluster_master_leaves_no_wrong_verdict() {
+    for flags in ["--once --wait-replicas 1 --wait-timeout 200ms", "--once", ""] {
+        let mut cluster = Cluster::with_replicas();
+        let desk = Desk::new(cluster.url());
+        desk.write("f", pushes(12_000));
+        let running = desk.spawn(&format!("run f --job j --rate 4000 --report r {flags}"));
+        let length = format!("LLEN {}", list_on(&cluster, 1));
+        wait_until("it is under way", || cluster.query::<usize>(&length) > 220);
+        cluster.nodes[1].kill();
+        let code = running.wait();
+        let held = held(|line| cluster.query(line));
+        judge(&desk, &held, 12_000);
+        let said = desk.read("stderr");
+        if flags.contains("--wait-replicas") {
+            // The new master has no replica, so the later writes fall short.
+            assert_eq!((code, held.len()), (Some(7), 12_000), "{said}");
+        } else if code == Some(0) && flags == "--once" {
+            assert_eq!(held.len(), 12_000, "{said}");
+        }
+    }
+}
+
+#[test]
+fn a_job_follows_a_sentinel_failover() {
+    let mut setup = Sentinels::with(&[], &[]);
+    let desk = Desk::new("redis://main".into());
+    desk.write("f", pushes(12_000));
+    let flags = "--once --rate 4000 --wait-replicas 1 --wait-timeout 200ms --report r";
+    let running = desk.spawn(&format!("run f --job j {flags} {}", sentinel_flags(&setup)));
+    wait_until("it is under way", || setup.master.query::<usize>("LLEN list:0") > 220);
+    setup.master.kill();
+    assert_eq!(running.wait(), Some(7), "{}", desk.read("stderr"));
+    let held = held(|line| setup.replica.query(line));
+    judge(&desk, &held, 12_000);
+    assert_eq!(held.len(), 12_000);
+
+    desk.run(&format!("update k --create {} -- echo new", sentinel_flags(&setup)), 0);
+    assert_eq!(setup.replica.query::<String>("GET k"), "new\n");
+}
+
+#[test]
+fn a_job_notices_that_the_new_master_lacks_confirmed_writes() {
+    let mut setup = Sentinels::with(&[], &[]);
+    let desk = Desk::new("redis://main".into());
+    desk.write("f", pushes(12_000));
+    let command = format!("run f --job j --once --window 100 {}", sentinel_flags(&setup));
+    let running = desk.spawn(&format!("{command} --rate 1000"));
+    let length = |server: &Server| server.query::<usize>("LLEN list:0");
+    wait_until("the replica has some", || length(&setup.replica) > 0);
+    // The replica cannot log in again, and so falls behind.
+    setup.replica.run("CONFIG SET masterauth wrong");
+    setup.master.run("CLIENT KILL TYPE replica");
+    wait_until("the master is ahead", || length(&setup.master) > length(&setup.replica) + 30);
+    drop(running);
+    setup.master.kill();
+    let names_replica = |sentinel: &Server| {
+        let (_, port): (String, u16) = sentinel.query("SENTINEL GET-MASTER-ADDR-BY-NAME main");
+        port == setup.replica.port()
+    };
+    wait_until("the replica has taken over", || setup.sentinels.iter().all(names_replica));
+    let before = held(|line| setup.replica.query(line));
+    // Lines that were in flight at the kill stay unknown.
+    assert!(matches!(desk.try_run(&command).says("no longer holds").code, Some(3 | 4)));
+    assert_eq!(held(|line| setup.replica.query(line)), before);
+}
+
+#[test]
+fn a_replay_follows_its_stream_through_migration_and_failover() {
+    let mut cluster = Cluster::with_replicas();
+    let desk = Desk::new(cluster.url());
+    let (first, slot) = (cluster.first_owner("s"), cluster.slot("s"));
+    let second = (first + 1) % 3;
+    cluster.nodes[first].add_entries("s", 1..=20_000);
+    let running = desk.spawn("replay s --job j --out f --rate 3000 --count 200");
+    let delivered = || desk.read("f").lines().count();
+    wait_until("it has begun", || delivered() > 0);
+    cluster.migrate(slot, first, second);
+    assert_eq!(cluster.nodes[second].query::<i64>("WAIT 1 30000"), 1);
+    let moved = delivered();
+    wait_until("it reads from the second master", || delivered() > moved + 600);
+    cluster.nodes[second].kill();
+    assert!(delivered() < 19_000);
+    assert_eq!(running.wait(), Some(0), "{}", desk.read("stderr"));
+    let ids = desk.rows("f").into_iter().map(|row| row["id"].as_str().unwrap().to_owned());
+    assert!(ids.eq((1..=20_000).map(|n| format!("{n}-0"))));
+}
