@@ -50,3 +50,15 @@ server_program() {
     fi
   }
 }
+
+# Installs PostgreSQL, and other clients at pinned versions.
+install_peers() {
+  conda_install postgres postgresql
+  conda_install clients python=3.12 pip nodejs
+  export VERDIS_TEST_INITDB=$tools/postgres/bin/initdb
+  if [ ! -e "$tools/clients/.redis-py-8.2.1-ioredis-6.2.0" ]; then
+    "$tools/clients/bin/python" -m pip install --quiet --root-user-action ignore 'redis[hiredis]==8.2.1'
+    PATH=$tools/clients/bin:$PATH npm install --silent --no-save --prefix "$tools/clients/node" ioredis@6.2.0
+    touch "$tools/clients/.redis-py-8.2.1-ioredis-6.2.0"
+  fi
+}

@@ -1,0 +1,188 @@
+//! Pipelines of INCRBY over 1,000 keys, whose replies are read as numbers.
+
+use fred::prelude::KeysInterface;
+use redis::{AsyncCommands, Cmd, Pipeline};
+use testkit::{Cluster, Server};
+use verdis::Batch;
+
+use crate::clients::{self, Clients};
+use crate::measure::Race;
+use crate::sockets;
+
+const KEYS: usize = 1000;
+
+fn key(number: usize) -> String {
+    format!("n:{}", number % KEYS)
+}
+
+fn increments(count: usize) -> Pipeline {
+    let mut pipeline = redis::pipe();
+    (0..count).for_each(|number| _ = pipeline.incr(key(number), 1));
+    pipeline
+}
+
+fn counted(server: &Server, total: usize) {
+    let values: Vec<Option<usize>> =
+        server.try_query(redis::cmd("MGET").arg((0..KEYS).map(key).collect::<Vec<_>>())).unwrap();
+    assert_eq!(values.into_iter().flatten().sum::<usize>(), total);
+    server.run("FLUSHALL");
+}
+
+async fn send(client: &verdis::Client, pipeline: &Pipeline, times: usize) {
+    for _ in 0..times {
+        let values: Vec<i64> = client.run(pipeline).await.decode().unwrap();
+        assert_eq!(values.len(), pipeline.len());
+    }
+}
+
+fn pipelines<'a>(
+    title: &'a str,
+    clients: &'a Clients,
+    pipeline: &'a Pipeline,
+    times: usize,
+) -> Race<'a> {
+    Race::new(title, pipeline.len() * times)
+        .enter("Verdis", move || clients.wait(send(&clients.verdis, pipeline, times)))
+        .enter("redis-rs", move || {
+            clients.wait(async {
+                let mut connection = clients.redis_rs.clone();
+                for _ in 0..times {
+                    let values: Vec<i64> = pipeline.query_async(&mut connection).await.unwrap();
+                    assert_eq!(values.len(), pipeline.len());
+                }
+            });
+        })
+}
+
+async fn send_with_fred(client: &fred::prelude::Client, times: usize) {
+    let keys: Vec<fred::types::Key> = (0..KEYS).map(|number| key(number).into()).collect();
+    for _ in 0..times {
+        let pipeline = client.pipeline();
+        for key in &keys {
+            pipeline.incr_by::<(), _>(key, 1).await.unwrap();
+        }
+        assert_eq!(pipeline.all::<Vec<i64>>().await.unwrap().len(), KEYS);
+    }
+}
+
+pub fn thousands() {
+    let server = Server::start();
+    let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 300);
+    let (socket, bytes) = (sockets::connect(server.port()), pipeline.get_packed_pipeline());
+    let mut blocking = clients::redis_rs(&server.url()).get_connection().unwrap();
+    pipelines("Batches of 1,000 commands", &clients, &pipeline, times)
+        .enter("redis-rs, blocking", || {
+            (0..times).for_each(|_| _ = pipeline.query::<Vec<i64>>(&mut blocking).unwrap());
+        })
+        .enter("fred", || clients.wait(send_with_fred(&clients.fred, times)))
+        .enter("the limit", || (0..times).for_each(|_| sockets::exchange(&socket, &bytes, KEYS)))
+        .run(|| counted(&server, KEYS * times));
+}
+
+pub fn million() {
+    let server = Server::start();
+    let (clients, pipeline) = (Clients::connect(&server.url()), increments(1_000_000));
+    let (socket, bytes) = (sockets::connect(server.port()), pipeline.get_packed_pipeline());
+    pipelines("One batch of 1 million commands", &clients, &pipeline, 1)
+        .enter("the limit", || sockets::exchange(&socket, &bytes, pipeline.len()))
+        .run(|| counted(&server, pipeline.len()));
+}
+
+pub fn with_latency() {
+    let server = Server::start();
+    let clients = Clients::connect(&sockets::slow_link(server.port()));
+    for (title, count, times) in [
+        ("Batches of 1,000 commands, 1 ms away", KEYS, 200),
+        ("One batch of 1 million commands, 1 ms away", 1_000_000, 1),
+    ] {
+        pipelines(title, &clients, &increments(count), times)
+            .run(|| counted(&server, count * times));
+    }
+}
+
+fn from_tasks<F: Future<Output = ()> + Send + 'static>(
+    clients: &Clients,
+    task: impl Fn(String) -> F,
+) {
+    clients.wait(async {
+        let tasks = (0..64).map(|number| tokio::spawn(task(key(number))));
+        futures_util::future::try_join_all(tasks).await.unwrap();
+    });
+}
+
+pub fn tasks() {
+    const EACH: i64 = 3000;
+    let server = Server::start();
+    let clients = Clients::connect(&server.url());
+    let verdis = |key: String| {
+        let client = clients.verdis.clone();
+        async move {
+            for count in 1..=EACH {
+                assert_eq!(client.run(Cmd::incr(&key, 1)).await.decode::<i64>().unwrap(), count);
+            }
+        }
+    };
+    let redis_rs = |key: String| {
+        let mut connection = clients.redis_rs.clone();
+        async move {
+            for count in 1..=EACH {
+                assert_eq!(connection.incr::<_, _, i64>(&key, 1).await.unwrap(), count);
+            }
+        }
+    };
+    let fred = |key: String| {
+        let client = clients.fred.clone();
+        async move {
+            for count in 1..=EACH {
+                assert_eq!(client.incr_by::<i64, _>(&key, 1).await.unwrap(), count);
+            }
+        }
+    };
+    Race::new("64 tasks, one command at a time", 64 * EACH as usize)
+        .enter("Verdis", || from_tasks(&clients, verdis))
+        .enter("redis-rs", || from_tasks(&clients, redis_rs))
+        .enter("fred", || from_tasks(&clients, fred))
+        .run(|| counted(&server, 64 * EACH as usize));
+}
+
+pub fn costs() {
+    let server = Server::start();
+    let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 50);
+    let audited = verdis::Client::builder(server.url()).actor("bench").build().unwrap();
+    let once = async || {
+        for round in 0..times {
+            let mut batch = Batch::new();
+            for (number, command) in pipeline.cmd_iter().enumerate() {
+                batch.push(command).once(format!("op-{round}-{number}"));
+            }
+            assert_eq!(clients.verdis.run(batch).await.decode::<Vec<i64>>().unwrap().len(), KEYS);
+        }
+    };
+    Race::new("What receipts and the audit trail cost, in batches of 1,000", KEYS * times)
+        .enter("plain", || clients.wait(send(&clients.verdis, &pipeline, times)))
+        .enter("a once id per operation", || clients.wait(once()))
+        .enter("audited", || clients.wait(send(&audited, &pipeline, times)))
+        .run(|| counted(&server, KEYS * times));
+}
+
+pub fn cluster() {
+    let (cluster, runtime, pipeline, times) =
+        (Cluster::start(), clients::runtime(), increments(KEYS), 200);
+    let verdis = runtime.block_on(verdis::Client::connect(cluster.url())).unwrap();
+    let mut redis_rs =
+        redis::cluster::ClusterClient::new([cluster.url()]).unwrap().get_connection().unwrap();
+    let mut by_node = redis::cluster::cluster_pipe();
+    pipeline.cmd_iter().for_each(|command| _ = by_node.add_command(command.clone()));
+    Race::new("Batches of 1,000 commands on a Cluster of three", KEYS * times)
+        .enter("Verdis", || runtime.block_on(send(&verdis, &pipeline, times)))
+        .enter("redis-rs, blocking", || {
+            (0..times).for_each(|_| _ = by_node.query::<Vec<i64>>(&mut redis_rs).unwrap());
+        })
+        .run(|| {
+            assert!(
+                (0..KEYS)
+                    .all(|number| cluster.query::<usize>(&format!("GET {}", key(number))) == times)
+            );
+            cluster.nodes.iter().for_each(|node| node.run("FLUSHALL"));
+        });
+}

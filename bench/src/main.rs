@@ -1,0 +1,55 @@
+//! Verdis beside its peers, in interleaved rounds, with every result checked against the server.
+
+mod batches;
+mod clients;
+mod cuts;
+mod files;
+mod measure;
+mod programs;
+mod replays;
+mod sinks;
+mod sockets;
+mod transactions;
+
+const WORKS: [(&str, fn()); 13] = [
+    ("batches", batches::thousands),
+    ("million", batches::million),
+    ("tasks", batches::tasks),
+    ("costs", batches::costs),
+    ("cluster", batches::cluster),
+    ("transactions", transactions::uncontended),
+    ("run", files::run),
+    ("replay", replays::to_closure),
+    ("out", replays::to_file),
+    ("sinks", sinks::rates),
+    ("latency", latency),
+    ("scale", scale),
+    ("cut", cuts::table),
+];
+
+fn latency() {
+    batches::with_latency();
+    replays::with_latency();
+}
+
+fn scale() {
+    files::scale();
+    replays::scale();
+}
+
+fn main() {
+    let asked: Vec<String> = std::env::args().skip(1).collect();
+    if asked.first().is_some_and(|first| first == programs::PEAK_FLAG) {
+        return programs::print_peak(&asked[1..]);
+    }
+    let names = WORKS.map(|(name, _)| name);
+    if let Some(unknown) = asked.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("{unknown} is none of: {}", names.join(" "));
+        std::process::exit(2);
+    }
+    for (name, work) in WORKS {
+        if asked.is_empty() || asked.iter().any(|asked| asked == name) {
+            work();
+        }
+    }
+}
