@@ -119,7 +119,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     status
         .filter(|status| !status.success())
         .inspect(|status| say(format_args!("the program ended with {status}")));
-    let exit = conclude(&drill, &findings)?;
+    let mut exit = conclude(&drill, &findings)?;
+    if !args.program.is_empty() && stop.is_requested() {
+        say("the program was interrupted, so the drill is incomplete");
+        exit = Exit::Stopped;
+    }
     let to_json = |finding: &Finding| json!({ "kind": finding.kind().as_str(), "command": finding.command(), "count": finding.count(), "certainty": finding.certainty().as_str() });
     let summary = json!({
         "fired": drill.fired(),

@@ -12,6 +12,7 @@ mod progress;
 mod receipt;
 mod replay;
 mod run;
+mod secrets;
 mod server;
 mod state;
 mod stop;

@@ -1,6 +1,7 @@
 //! The command to paste after a run that did not finish.
 
 use crate::output::say;
+use crate::secrets::{without_login, without_password, without_query};
 
 /// Flags whose values are secret.
 const SECRET: &[&str] = &["-a", "--pass", "--sentinel-pass", "--header", "--key-salt"];
@@ -12,6 +13,18 @@ pub(crate) fn suggest(advice: &str, without: &[&str], with: &[&str]) {
     let (command, hides) = rewrite(arguments, without, with);
     say(format_args!("{advice}{}:", if hides { " (put the secrets back for ***)" } else { "" }));
     say(format_args!("  {command}"));
+}
+
+/// For a flag whose value can hold a secret among other things, what takes it out.
+fn hider(flag: &str) -> Option<fn(&str) -> String> {
+    match flag {
+        "-u" | "--url" | "--to-url" | "--db" => Some(without_password),
+        "--sentinel" => {
+            Some(|list| list.split(',').map(without_password).collect::<Vec<_>>().join(","))
+        }
+        "--post" => Some(|url| without_query(&without_login(url))),
+        _ => None,
+    }
 }
 
 /// Returns the command, and whether a secret was hidden in it.
@@ -37,38 +50,23 @@ fn rewrite(
                 words.extend([flag.to_owned(), "***".to_owned()]);
                 hides = true;
             }
+        } else if let Some(hide) = hider(flag) {
+            let (head, value) = argument
+                .split_at(flag.len() + usize::from(argument[flag.len()..].starts_with('=')));
+            let (head, value) = if flag == argument {
+                words.push(flag.to_owned());
+                ("", arguments.next().unwrap_or_default())
+            } else {
+                (head, value.to_owned())
+            };
+            hides |= hide(&value) != value;
+            words.push(head.to_owned() + &hide(&value));
         } else {
-            let shown = without_password(&argument);
-            hides |= shown != argument;
-            words.push(shown);
+            words.push(argument);
         }
     }
     words.extend(with.iter().map(|&word| word.to_owned()).chain(program));
     (shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default(), hides)
-}
-
-/// A URL with its password, in the authority or the query, replaced by `***`.
-pub(crate) fn without_password(text: &str) -> String {
-    let Some((scheme, rest)) = text.split_once("://") else { return text.to_owned() };
-    let rest = match rest
-        .rsplit_once('@')
-        .and_then(|(login, place)| Some((login.split_once(':')?.0, place)))
-    {
-        Some((user, place)) => format!("{user}:***@{place}"),
-        None => rest.to_owned(),
-    };
-    let Some((place, query)) = rest.split_once('?') else { return format!("{scheme}://{rest}") };
-    let hide = |pair: &str| match pair.split_once('=') {
-        Some((name, _))
-            if ["pass", "token", "secret", "key", "sig"]
-                .iter()
-                .any(|word| name.to_ascii_lowercase().contains(word)) =>
-        {
-            format!("{name}=***")
-        }
-        _ => pair.to_owned(),
-    };
-    format!("{scheme}://{place}?{}", query.split('&').map(hide).collect::<Vec<_>>().join("&"))
 }
 
 #[cfg(test)]
@@ -80,5 +78,22 @@ mod tests {
             super::rewrite(line.split(' ').map(String::from), &["--lines"], &["--lines", "9-"]);
         let expected = "verdis run f -a '***' -a '***' --pass '***' -u 'redis://me:***@h' '--url=unix:///s?pass=***&db=1' --lines 9-";
         assert_eq!((command.as_str(), hides), (expected, true));
+    }
+
+    #[test]
+    fn every_form_of_address_loses_its_secret_and_nothing_else() {
+        for (flag, value, expected) in [
+            ("-u", "me:s@h:1", "me:***@h:1"),
+            ("-u", "unix:/s?user=me&pass=s", "unix:/s?user=me&pass=***"),
+            ("--sentinel", "redis://:s@a,redis://:s@b", "redis://:***@a,redis://:***@b"),
+            ("--db", "host=h password='s s' user=me", "host=h password=*** user=me"),
+            ("--post", "http://s@h/x?code=s", "http://***@h/x?***"),
+            ("--post", "http://h/@me", "http://h/@me"),
+            ("--exec", "curl http://h:1/x -d @-", "curl http://h:1/x -d @-"),
+        ] {
+            let (command, _) =
+                super::rewrite([flag, value].map(String::from).into_iter(), &[], &[]);
+            assert_eq!(shlex::split(&command).unwrap(), ["verdis", flag, expected]);
+        }
     }
 }

@@ -13,13 +13,18 @@ pub(crate) struct Stop(watch::Receiver<bool>);
 impl Stop {
     /// Until this is called, a signal just ends the process, which is right while nothing is sent.
     pub(crate) fn on_signals() -> Result<Self, Failure> {
+        Self::on_signals_and(false)
+    }
+
+    /// With `hangup`, on SIGHUP too, even under `nohup`.
+    pub(crate) fn on_signals_and(hangup: bool) -> Result<Self, Failure> {
         let (sender, receiver) = watch::channel(false);
         // Its own thread, so that the second signal works while the main one is stuck on a full pipe.
         let listen = || -> io::Result<()> {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let mut signals = {
                 let _entered = runtime.enter();
-                Signals::new()?
+                Signals::new(hangup)?
             };
             std::thread::Builder::new().spawn(move || {
                 runtime.block_on(signals.next());
@@ -48,18 +53,19 @@ impl Stop {
 }
 
 #[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
+struct Signals(Vec<tokio::signal::unix::Signal>);
 
 #[cfg(unix)]
 impl Signals {
-    fn new() -> io::Result<Self> {
+    fn new(hangup: bool) -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter();
+        kinds.chain(hangup.then(SignalKind::hangup)).map(signal).collect::<Result<_, _>>().map(Self)
     }
 
     async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        futures_util::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv())))
+            .await;
     }
 }
 
@@ -68,7 +74,7 @@ struct Signals(tokio::signal::windows::CtrlC);
 
 #[cfg(windows)]
 impl Signals {
-    fn new() -> io::Result<Self> {
+    fn new(_hangup: bool) -> io::Result<Self> {
         tokio::signal::windows::ctrl_c().map(Self)
     }
 

@@ -160,6 +160,10 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
     let attempts = plural(outcome.attempts().len() as u64, "attempt");
     let (exit, text) = match outcome {
         Outcome::Committed { report, .. } => committed(report, &attempts),
+        Outcome::AlreadyCommitted { is_durable: Some(false), .. } => (
+            Exit::NotDurable,
+            "already committed under this id, but not as durably as asked".to_owned(),
+        ),
         Outcome::AlreadyCommitted { .. } => {
             (Exit::Done, "already committed under this id; nothing was written now".to_owned())
         }
@@ -200,6 +204,9 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
 
 fn committed(report: &Report, attempts: &str) -> (Exit, String) {
     match report.iter().find_map(verdis::Operation::failure) {
+        Some(failure) if failure.code() != "ERR" => {
+            (Exit::Failed, format!("EXEC ran, but SET failed: {failure}"))
+        }
         Some(failure) => (
             Exit::Failed,
             format!(

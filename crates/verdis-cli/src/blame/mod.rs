@@ -69,7 +69,8 @@ fn pattern(text: &str) -> Result<Pattern, String> {
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let mut monitors = args.server.builder()?.connect().await?.monitors().await?;
-    let stop = Stop::on_signals()?;
+    // A closed terminal must not leave the server's setting changed.
+    let stop = Stop::on_signals_and(args.enable_events)?;
     let result = watch_all(&args, &mut monitors, &stop).await;
     let mut exit = result.unwrap_or_else(Failure::report);
     for monitor in monitors {

@@ -83,7 +83,7 @@ pub(super) struct Windows {
     watches: usize,
     bytes: usize,
     /// Watched keys whose events wait for their command.
-    changed: HashSet<Key>,
+    changed: HashMap<Key, Cause>,
     script_caller: String,
     clock: u64,
 }
@@ -91,7 +91,9 @@ pub(super) struct Windows {
 impl Windows {
     /// Whether [`Command::written`] is needed for a command of this name.
     pub(super) fn wants_written_keys(&self, name: &str) -> bool {
-        !self.has_events && !self.watchers.is_empty() && !HARMLESS.contains(&name)
+        (!self.has_events || !self.changed.is_empty())
+            && !self.watchers.is_empty()
+            && !HARMLESS.contains(&name)
     }
 
     pub(super) fn event(&mut self, database: i64, key: &[u8], name: &str) {
@@ -101,7 +103,9 @@ impl Windows {
             "expired" | "hexpired" => self.touch(&key, Cause::Expired, None),
             "evicted" => self.touch(&key, Cause::Evicted, None),
             _ if HARMLESS.contains(&name.split('-').next().unwrap_or_default()) => {}
-            _ => _ = self.changed.insert(key),
+            // Valkey announces one that removed nothing, and that aborts nothing.
+            "ltrim" => _ = self.changed.entry(key).or_insert(Cause::LikelyWrite),
+            _ => _ = self.changed.insert(key, Cause::Write),
         }
     }
 
@@ -147,10 +151,9 @@ impl Windows {
         let writer = Some(Writer { address, command: name.to_ascii_uppercase(), is_in_script });
         if !self.changed.is_empty() {
             // A blocked client that is served changes a key with no line of its own.
-            let named: HashSet<_> = command.arguments.clone().skip(1).collect();
-            for key in std::mem::take(&mut self.changed) {
-                let is_own = named.contains(&*key.1) && name != "watch";
-                self.touch(&key, Cause::Write, writer.clone().filter(|_| is_own));
+            let written: HashSet<_> = command.written.iter().map(Vec::as_slice).collect();
+            for (key, cause) in std::mem::take(&mut self.changed) {
+                self.touch(&key, cause, writer.clone().filter(|_| written.contains(&*key.1)));
             }
         }
         let is_flushed = |number: i64| match name {
@@ -170,6 +173,7 @@ impl Windows {
                 Cause::LikelyWrite,
                 command.arguments.clone().skip(1).map(|key| (database, key.into())).collect(),
             ),
+            _ if self.has_events => return,
             _ => (
                 Cause::LikelyWrite,
                 command.written.iter().map(|key| (database, key.as_slice().into())).collect(),

@@ -42,7 +42,7 @@ pub(crate) struct Args {
     /// Keep a checkpoint under this name, so that the same command resumes
     #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = NonEmptyStringValueParser::new())]
     pub(super) job: Option<String>,
-    /// Extend the job to the stream's present end
+    /// Extend the job to the stream's present end, or to --until
     #[arg(long, requires = "job", help_heading = "Jobs")]
     pub(super) catch_up: bool,
     #[command(flatten, next_help_heading = "Jobs")]
@@ -90,7 +90,7 @@ pub(super) struct WindowArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
 pub(super) struct SinkArgs {
-    /// Write JSON Lines to FILE, exactly once
+    /// Write JSON Lines to FILE, exactly once. Without --job, FILE is overwritten
     #[arg(long, value_name = "FILE", group = "sink")]
     pub(super) out: Option<PathBuf>,
     /// Append the entries to this stream, exactly once

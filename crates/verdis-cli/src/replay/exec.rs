@@ -33,8 +33,12 @@ impl Exec {
             }
             child.wait().await
         };
-        let late =
-            |_| SinkError::new(format_args!("the command ran longer than {:?}", self.timeout));
+        let late = |_| {
+            SinkError::new(format_args!(
+                "the command ran longer than {:?}; programs that it started may still be running",
+                self.timeout
+            ))
+        };
         let status = tokio::time::timeout(self.timeout, run).await.map_err(late)??;
         let error = SinkError::new(format_args!("the command ended with {status}"));
         match status.code() {

@@ -18,7 +18,7 @@ use self::job::ReplayJob;
 use self::narrator::Narrator;
 use self::sink::Destination;
 use crate::exit::{Exit, Failure};
-use crate::output::{Output, check_distinct};
+use crate::output::{Output, check_distinct, say};
 use crate::stop::Stop;
 use crate::values::size;
 
@@ -72,6 +72,11 @@ fn check(args: &Args) -> Result<(), Failure> {
         ("--dead-letter", args.delivery.dead_letter.as_deref()),
         ("--summary", args.summary.as_deref()),
     ])?;
+    if let Some(path) = &args.window.archive
+        && path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
+    {
+        say(format_args!("warning: the archive {} is empty", path.display()));
+    }
     let sink = &args.sink;
     if args.delivery.concurrency > 1
         && (sink.out.is_some() || sink.to_stream.is_some() || sink.sql.is_some())

@@ -126,7 +126,9 @@ impl Narrator {
             None if !summary.is_finished() && args.delivery.limit != Some(summary.delivered()) => {
                 Exit::Stopped
             }
-            None if !summary.gaps().is_empty() && !args.window.allow_gap => Exit::Gap,
+            None if args.dry_run && !summary.gaps().is_empty() && !args.window.allow_gap => {
+                Exit::Gap
+            }
             None if summary.is_durable() == Some(false) => Exit::NotDurable,
             None => Exit::Done,
         };
@@ -162,7 +164,11 @@ impl Narrator {
                 jiff::SignedDuration::try_from(greatest).unwrap_or(jiff::SignedDuration::MAX);
             say(format_args!("the greatest lateness seen is {greatest:#}{caution}"));
         }
-        if !summary.is_provable() {
+        if !summary.is_provable() && args.window.archive.is_some() {
+            say(
+                "note: the window cannot be proved complete: the archive may not hold all that the stream has lost",
+            );
+        } else if !summary.is_provable() {
             say(
                 "note: this server cannot prove that the window is complete: before Redis 7.0 deletions leave no mark, and neither does XTRIM ... ACKED",
             );
@@ -179,7 +185,16 @@ impl Narrator {
                 path.display()
             ));
         }
-        if summary.delivered() == 0 && summary.is_finished() && !summary.is_resumed() {
+        if args.dry_run && summary.failed() > 0 {
+            say(format_args!(
+                "warning: {} would fail for lack of a key field",
+                plural(summary.failed(), "entry")
+            ));
+        }
+        if summary.delivered() + summary.failed() == 0
+            && summary.is_finished()
+            && !summary.is_resumed()
+        {
             let place = |id: &StreamId| format!("{} ({id})", time(&self.zone, *id));
             match summary.stream_ids() {
                 Some(ids) => say(format_args!(
@@ -230,6 +245,11 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
         let name = format!("replay-{:06x}", fastrand::u32(..1 << 24));
         let advice = "this run cannot be resumed; undo what it delivered, and start again as a job";
         return suggest(advice, &[], &[added, &["--job", &name]].concat());
+    }
+    if summary.position() >= *summary.ids().end() {
+        return say(
+            "all that there is was delivered; check the key's spelling and the database number",
+        );
     }
     let (position, through) = (summary.position(), summary.ids().end().to_string());
     let next = match position.sequence().checked_add(1) {

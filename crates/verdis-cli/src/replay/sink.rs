@@ -11,8 +11,8 @@ use verdis::{Client, Receipts};
 use super::Args;
 use super::exec::Exec;
 use crate::exit::Failure;
-use crate::next_step::without_password;
 use crate::output::say;
+use crate::secrets::{without_login, without_password};
 use crate::server::{ServerArgs, Target, read_file};
 use crate::stop::Stop;
 
@@ -40,7 +40,11 @@ pub(super) enum SinkSpec {
 }
 
 fn is_postgres(database: &str) -> bool {
-    database.contains("://") && !database.starts_with("sqlite:")
+    let is_setting = |word: &str| {
+        ["host=", "dbname=", "user=", "password="].iter().any(|name| word.starts_with(name))
+    };
+    (database.contains("://") && !database.starts_with("sqlite:"))
+        || database.split(' ').any(is_setting)
 }
 
 fn sqlite_path(database: &str) -> &Path {
@@ -134,7 +138,7 @@ impl Destination {
             Self::Postgres(_) => {
                 SinkSpec::Postgres { url: without_password(database), statement: digest(statement) }
             }
-            Self::Post(_) => SinkSpec::Post { url: digest(&without_password(url)) },
+            Self::Post(_) => SinkSpec::Post { url: digest(&without_login(url)) },
             Self::Exec(exec) => SinkSpec::Exec { command: digest(&exec.command) },
         })
     }
@@ -223,10 +227,16 @@ impl SinkSpec {
                 Ok(SqliteStore::open(path)?.forget(job)?)
             }
             Self::Postgres { url, .. } => {
-                postgres(&url.replace(":***@", "@"), "")?
-                    .timeout(Duration::from_secs(10))
-                    .forget(job)
-                    .await
+                postgres(
+                    &url.replace(":***@", "@")
+                        .replace("&password=***", "")
+                        .replace("password=***&", "")
+                        .replace("password=***", ""),
+                    "",
+                )?
+                .timeout(Duration::from_secs(10))
+                .forget(job)
+                .await
             }
             _ => Ok(()),
         };

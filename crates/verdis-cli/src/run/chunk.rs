@@ -129,7 +129,14 @@ impl Builder {
                     commands.push_arguments(["PING"]);
                 }
                 let queued = batch.push_group(commands);
-                match lines[first..].iter().find_map(|line| line.op.as_deref()) {
+                let mut ids = lines[first + 1..].iter().filter_map(|line| line.op.as_deref());
+                match ids.next().or(lines[first].op.as_deref()).or(op) {
+                    Some(id) if self.applies_ids_once && ids.any(|other| other != id) => {
+                        return Err(InputError::new(
+                            lines[first].number,
+                            "a MULTI block applies once as a whole, so give all its commands the same op",
+                        ));
+                    }
                     Some(id) if self.applies_ids_once => _ = queued.once(id),
                     None if self.applies_ids_once => return Err(needs_op(lines[first].number)),
                     _ => {}

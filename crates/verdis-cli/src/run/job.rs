@@ -1,7 +1,7 @@
 //! `verdis run --job`: what a resumed job may send, and what it must ask the user first.
 
 use serde::{Deserialize, Serialize};
-use verdis::{Cause, Client, Sequence};
+use verdis::{Cause, Sequence};
 
 use super::chunk::{Chunk, Role};
 use super::input::Format;
@@ -118,20 +118,57 @@ impl<'a> JobRun<'a> {
             let spec = self.spec()?;
             self.job.create(&self.run.source.name, &spec)?;
         }
-        let (args, client) = (&self.run.args, &self.run.client);
-        if args.once {
-            self.compare_with_server(client).await?;
+        if !self.run.args.once {
+            self.warn_of_another_process().await?;
+            return Ok(self.send_rest(reporter, self.run.args.unknown).await?.0);
         }
+        self.compare_with_server().await?;
+        // The user's choice is about the lines that were in doubt when they made it.
+        let mut choice = self.run.args.unknown;
+        loop {
+            let settled = self.totals()?.settled();
+            let (halt, is_behind) = self.send_rest(reporter, choice.take()).await?;
+            if !(is_behind
+                && self.compare_with_server().await?
+                && self.totals()?.settled() > settled)
+            {
+                return Ok(halt);
+            }
+        }
+    }
+
+    /// Without `--once` the server holds nothing of the job, so only a new process hints at a loss.
+    async fn warn_of_another_process(&self) -> Result<(), Failure> {
+        let info = self.run.client.run(verdis::redis::cmd("INFO").arg("server").take()).await;
+        let info: String = info.decode().unwrap_or_default();
+        let Some(now) = info.lines().find_map(|line| line.strip_prefix("run_id:")) else {
+            return Ok(());
+        };
+        if self.job.position()?.is_some_and(|before| before != now) {
+            say(
+                "warning: the server has restarted or failed over since the job's last run, and may be behind the journal; only a job with --once can tell",
+            );
+        }
+        self.job.set_position(now)
+    }
+
+    /// Returns why it stopped early, if it did, and whether a cursor was not where it should be.
+    async fn send_rest(
+        &self,
+        reporter: &Reporter,
+        choice: Option<Unknown>,
+    ) -> Result<(Option<String>, bool), Failure> {
+        let (args, client) = (&self.run.args, &self.run.client);
         let (mut needs_choice, mut is_unprovable) = (false, false);
         self.journal().for_each(|row| {
             needs_choice |= self.needs_choice(row);
             is_unprovable |=
                 row.is_in_doubt() && row.cause().is_some_and(|cause| cause.starts_with("receipt_"));
         })?;
-        if needs_choice && args.unknown.is_none() {
-            return Ok(Some("nothing is sent while lines are in doubt".to_owned()));
+        if needs_choice && choice.is_none() {
+            return Ok((Some("nothing is sent while lines are in doubt".to_owned()), false));
         }
-        let skips = needs_choice && args.unknown == Some(Unknown::Skip);
+        let skips = needs_choice && choice == Some(Unknown::Skip);
         let sequence = match (args.once, self.job.position()?) {
             (false, _) => {
                 self.job.atomically(|| {
@@ -148,11 +185,7 @@ impl<'a> JobRun<'a> {
             }
             (true, _) => Some(self.start_sequence(skips).await?),
         };
-        let (halt, is_behind) = JobSender::new(self, sequence, reporter.bar.clone())?.run().await?;
-        if is_behind {
-            self.compare_with_server(client).await?;
-        }
-        Ok(halt)
+        JobSender::new(self, sequence, reporter.bar.clone())?.run().await
     }
 
     /// With `--once`, the server's cursor settles ordinary doubt by itself.
@@ -178,11 +211,10 @@ impl<'a> JobRun<'a> {
     }
 
     /// Finds the lines that the journal has as applied and the server's cursors do not cover.
-    async fn compare_with_server(&self, client: &Client) -> Result<(), Failure> {
-        let Some(ticket) = self.job.position()? else { return Ok(()) };
-        let mut sequence = client.resume_sequence(&ticket)?;
-        let may_have_expired = self.job.idle_time()? >= self.run.args.write.receipts.receipt_ttl;
-        let mut is_behind = false;
+    /// Returns whether a cursor had merely lapsed, so that the job goes on in a new sequence.
+    async fn compare_with_server(&self) -> Result<bool, Failure> {
+        let Some(ticket) = self.job.position()? else { return Ok(false) };
+        let mut sequence = self.run.client.resume_sequence(&ticket)?;
         for step in self.steps(1)? {
             let Step { number, chunk, rows: Some(mut rows) } = step? else { break };
             let (members, places) = chunk.subset(|unit| !rows.rows[unit.start].retired);
@@ -205,30 +237,29 @@ impl<'a> JobRun<'a> {
                     is_changed = true;
                 }
             }
-            is_behind |= is_changed;
-            if is_changed && !may_have_expired {
+            if is_changed {
                 self.job.atomically(|| self.journal().write(number, &rows))?;
             }
         }
-        if is_behind && may_have_expired {
-            say("the job's cursor has expired on the server; going on from the journal");
+        if sequence.has_lapsed() {
+            say("the job's cursor has expired or was evicted; going on from the journal");
             let expired = |row: &mut Row| {
                 *row = Row::unknown(
                     row.attempts,
                     Cause::ReceiptExpired.as_str(),
-                    "the job's cursor has expired, so the server cannot tell",
+                    "the job's cursor has expired or was evicted, so the server cannot tell",
                 )
             };
             self.job.atomically(|| {
                 self.journal().rewrite(|row| {
-                    if row.is_in_doubt() {
+                    if row.is_in_doubt() && row.cause() != Some(Cause::RolledBack.as_str()) {
                         expired(row)
                     }
                 })
             })?;
             self.start_sequence(false).await?;
         }
-        Ok(())
+        Ok(sequence.has_lapsed())
     }
 
     /// Reports the whole job, earlier runs included.

@@ -112,13 +112,24 @@ impl<'a> JobSender<'a> {
         let (job, journal) = (&self.job.job, self.job.journal());
         let mut released = self.released;
         job.atomically(|| {
-            while let Some(Landed { rows, tag, .. }) = self.sender.take() {
+            while let Some(Landed { chunk, rows, tag }) = self.sender.take() {
                 self.is_behind |=
                     rows.rows.iter().any(|row| row.cause() == Some(Cause::RolledBack.as_str()));
                 let count =
                     |rows: &Rows| rows.rows.iter().filter(|row| row.is_settled()).count() as u64;
                 let settled_before = count(&tag.before);
-                let merged = merge(tag.before, &tag.places, rows, self.sequence.is_some());
+                let blocks: Vec<_> = chunk
+                    .units()
+                    .filter(|unit| {
+                        unit.len() > 1 && rows.rows[unit.end - 1].verdict == Verdict::Confirmed
+                    })
+                    .collect();
+                let mut merged = merge(tag.before, &tag.places, rows, self.sequence.is_some());
+                // Sending a block yet again would not end such doubt, and would repeat its other lines.
+                for sent in blocks.into_iter().flatten().filter(|_| self.sequence.is_none()) {
+                    let row = &mut merged.rows[tag.places[sent]];
+                    row.skipped |= row.is_in_doubt();
+                }
                 self.settled += count(&merged) - settled_before;
                 released += u64::from(
                     tag.link == released + 1 && count(&merged) == merged.rows.len() as u64,

@@ -38,6 +38,7 @@ struct Run {
     /// The number of commands in the file.
     lines: u64,
     is_cluster: std::cell::Cell<bool>,
+    stop: std::cell::OnceCell<Stop>,
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
@@ -61,6 +62,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         client,
         lines: 0,
         is_cluster: false.into(),
+        stop: Default::default(),
     };
     run.check()?;
     if run.args.check {
@@ -93,10 +95,11 @@ impl Run {
     }
 
     fn sender<T>(&self, may_outlive_a_node: bool) -> Result<Sender<T>, Failure> {
+        let stop = self.stop.get().cloned().map_or_else(Stop::on_signals, Ok)?;
         Ok(Sender::new(
             &self.client,
             &self.args,
-            Stop::on_signals()?,
+            self.stop.get_or_init(|| stop).clone(),
             may_outlive_a_node && self.is_cluster.get(),
         ))
     }
@@ -108,6 +111,7 @@ impl Run {
     /// Reads the whole file, and counts its commands.
     fn check(&mut self) -> Result<(), Failure> {
         let (mut chunker, mut lines) = (self.chunker()?, 0);
+        let mut has_ids = false;
         while let Some(chunk) = chunker.next(1024).map_err(|error| self.source.explain(&error))? {
             let checked = if self.args.once && self.args.job.is_some() {
                 chunk.batch.check_scriptable()
@@ -116,6 +120,17 @@ impl Run {
             };
             checked.map_err(|error| self.refusal(&chunk, error))?;
             lines += chunk.lines.len() as u64;
+            has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
+        }
+        if lines == 0 && self.args.lines.is_some() {
+            return Err(Failure::usage(
+                "--lines names no command; for a MULTI block, name the line of its MULTI",
+            ));
+        }
+        if has_ids && self.args.once && self.args.job.is_some() {
+            say(
+                "note: with --job the file applies once as a whole, and its op ids are only labels",
+            );
         }
         let format = chunker.format();
         drop(chunker);

@@ -192,15 +192,6 @@ impl Job {
         Ok(())
     }
 
-    /// How long ago it last made progress.
-    pub(crate) fn idle_time(&self) -> Result<Duration, Failure> {
-        Ok(self
-            .column::<i64>("updated")?
-            .and_then(time)
-            .and_then(|time| time.elapsed().ok())
-            .unwrap_or_default())
-    }
-
     /// Makes `changes` durable together.
     pub(crate) fn atomically(
         &self,

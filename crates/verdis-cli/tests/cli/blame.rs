@@ -136,3 +136,30 @@ fn it_ends_by_itself_and_restores_the_setting_when_monitor_is_denied() {
     desk.run("blame --user app -a pw --enable-events", 2).says("refused MONITOR: NOPERM");
     assert_eq!(server.query::<Vec<String>>("CONFIG GET notify-keyspace-events")[1], "");
 }
+
+#[test]
+fn neither_a_reader_nor_an_idle_trim_is_blamed_and_a_hangup_restores_the_setting() {
+    let (server, desk) = direct();
+    server.run("RPUSH k 1");
+    let (mut victim, running) = (named(&server, "victim"), watch(&desk, "--json --enable-events"));
+    let (mut idler, mut writer) = (named(&server, "idler"), named(&server, "writer"));
+    send(&mut victim, "WATCH k");
+    send(&mut idler, "LTRIM k 0 99");
+    send(&mut writer, "RPUSH k 2");
+    assert!(!commit(&mut victim));
+
+    send(&mut victim, "WATCH k");
+    let mut worker = named(&server, "worker");
+    worker.send_packed_command(&cmd("BRPOPLPUSH source k 0").get_packed_command()).unwrap();
+    wait_until("the worker waits", || server.info("blocked_clients") == "1");
+    send(&mut writer, "LPUSH source job");
+    send(&mut idler, "LLEN k");
+    assert!(!commit(&mut victim));
+
+    running.signal("HUP");
+    assert_eq!(running.wait(), Some(0));
+    let writers: Vec<_> =
+        desk.rows("stdout").iter().map(|row| row["writer"]["name"].clone()).collect();
+    assert!(writers.len() == 2 && writers[0] == "writer" && writers[1] != "idler", "{writers:?}");
+    assert_eq!(server.query::<Vec<String>>("CONFIG GET notify-keyspace-events")[1], "");
+}

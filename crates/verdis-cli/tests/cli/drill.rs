@@ -92,6 +92,58 @@ fn broken_transactions_are_found() {
 }
 
 #[test]
+fn what_only_looks_like_a_retry_is_not_likely() {
+    let (hit, order): (&[&str], &[&str]) = (&["INCR hits"], &["MULTI", "INCR hits", "EXEC"]);
+    assert_eq!(
+        drill("cut-before:EXEC", &[&[hit, order], &[hit, hit]]),
+        (
+            Some(0),
+            vec![
+                "resent INCR 1 inconclusive".into(),
+                "split_transaction INCR 1 inconclusive".into()
+            ]
+        )
+    );
+    let elsewhere = drill("lose-reply:INCR", &[&[&["SELECT 1"], hit], &[&["SELECT 2"], hit]]);
+    assert_eq!(elsewhere, (Some(0), vec![]));
+}
+
+#[test]
+fn a_busy_client_is_cut_and_a_rivals_watch_hides_nothing() {
+    let (_server, desk) = direct();
+    let (running, address) = listen(&desk, "--fault lose-reply:PUBLISH --fault cut-before:GET");
+    let mut busy = TcpStream::connect(&address).unwrap();
+    busy.write_all(b"PUBLISH news 1\r\n").unwrap();
+    wait_until("it is cut", || busy.write_all(b"PING\r\n").is_err());
+
+    let connect = || Client::open(format!("redis://{address}")).unwrap().get_connection().unwrap();
+    let mut rival = connect();
+    cmd("PUBLISH news 1").exec(&mut rival).unwrap();
+    assert!(pipe(&["WATCH k", "GET k"]).exec(&mut connect()).is_err());
+    cmd("WATCH k").exec(&mut rival).unwrap();
+    pipe(&["MULTI", "SET k 1", "EXEC"]).exec(&mut connect()).unwrap();
+    running.signal("INT");
+    assert_eq!(running.wait(), Some(1));
+    assert!(
+        desk.read("stdout").contains("lost_watch: SET x 1 (likely)"),
+        "{}",
+        desk.read("stdout")
+    );
+}
+
+#[test]
+fn an_interrupted_program_is_no_pass() {
+    let (_server, desk) = direct();
+    desk.write("f", "INCR n");
+    let running = desk.spawn(
+        "drill --fault lose-reply:INCR -- sh -c '\"$VERDIS\" run f; echo ran; exec sleep 60'",
+    );
+    wait_until("the fault has fired", || desk.read("stdout").contains("ran"));
+    running.signal("TERM");
+    assert_eq!(running.wait(), Some(4));
+}
+
+#[test]
 fn it_runs_a_program_and_clears_verdis() {
     let server = Server::with(&["user app on >p%w@ ~* +@all"]);
     let desk = Desk::new(format!("redis://app:p%25w%40@127.0.0.1:{}/2", server.port()));

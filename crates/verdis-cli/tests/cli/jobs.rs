@@ -263,3 +263,76 @@ fn a_state_file_of_format_one_opens_and_a_newer_one_is_refused() {
     desk.run("run f --job j --state other.db", 2);
     assert!(desk.read("other.db").starts_with("not a database"));
 }
+
+#[test]
+fn a_cursor_that_lapses_during_a_run_costs_no_verdict() {
+    let cluster = testkit::Cluster::start();
+    let desk = crate::support::Desk::new(cluster.url());
+    desk.write("f", format!("INCR cold\n{}INCR cold", "INCR hot\n".repeat(28)));
+    desk.run("run f --job j --once --receipt-ttl 2s --rate 10", 0)
+        .says("going on from the journal");
+    assert_eq!(["GET cold", "GET hot"].map(|line| cluster.query::<i64>(line)), [2, 28]);
+}
+
+#[test]
+fn an_evicted_cursor_is_no_rollback() {
+    let (server, desk) = direct();
+    desk.write("f", "RPUSH list 0\nGET\nRPUSH list 1");
+    desk.run("run f --job j --once --window 1 --max-errors 1", 4);
+    server.run("CONFIG SET maxmemory-policy volatile-lru");
+    server.run("CONFIG SET maxmemory 1");
+    wait_until("the cursor is evicted", || server.query::<i64>("DBSIZE") == 1);
+    server.run("CONFIG SET maxmemory 0");
+    desk.run("run f --job j --once --report r", 1);
+    assert_eq!((desk.letters("r").as_str(), list(&server)), ("CFC", vec![0, 1]));
+}
+
+#[test]
+fn a_block_is_resent_once_and_has_one_id() {
+    let rig = Rig::start();
+    let Rig { desk, server, .. } = &rig;
+    desk.write("f", "MULTI\nINCR n\nLPUSH n x\nEXEC");
+    rig.drill.inject(Fault::lose_reply("INCR"));
+    desk.run("run f --job j", 3);
+    rig.settle(1);
+    for _ in 0..2 {
+        desk.run("run f --job j --unknown resend --report r", 0);
+    }
+    assert_eq!((desk.letters("r").as_str(), server.number("n")), ("CCUC", 2));
+    desk.run("run f --lines 2", 2).says("names no command");
+
+    let line = |id, name| json!({"op": id, "command": [name]}).to_string() + "\n";
+    desk.write(
+        "g",
+        [("a", "MULTI"), ("a", "PING"), ("b", "PING"), ("a", "EXEC")]
+            .map(|(id, name)| line(id, name))
+            .concat(),
+    );
+    desk.run("run g --once", 2).says("the same op");
+}
+
+#[test]
+fn a_job_without_once_warns_after_a_restart() {
+    let (mut server, desk) = direct();
+    desk.write("f", "INCR n\nGET\nINCR n");
+    desk.run("run f --job j --window 1 --max-errors 1", 4);
+    server.restart();
+    desk.run("run f --job j", 1).says("may be behind the journal");
+}
+
+#[test]
+fn a_file_that_is_rewritten_during_the_run_sends_no_half_line() {
+    for flags in ["", "--job j --once"] {
+        let (server, desk) = direct();
+        let file = lines(100_000, |index| format!("RPUSH list {}", 1_000_000 + index));
+        desk.write("f", &file);
+        let running = desk.spawn(&format!("run f --rate 10000 {flags}"));
+        wait_until("it has begun", || server.query::<usize>("LLEN list") > 0);
+        desk.write("f", format!("\n\n{file}"));
+        assert!(matches!(running.wait(), Some(3 | 4)), "{}", desk.read("stderr"));
+        let pushed = list(&server);
+        assert!(
+            pushed.len() < 100_000 && pushed.iter().zip(1_000_000..).all(|(&item, n)| item == n)
+        );
+    }
+}

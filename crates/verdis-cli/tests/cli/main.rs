@@ -1,5 +1,6 @@
 //! The `verdis` command against real servers, as a user runs it.
 
+mod archives;
 mod blame;
 mod drill;
 mod jobs;

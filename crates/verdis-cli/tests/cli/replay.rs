@@ -1,11 +1,10 @@
-//! `verdis replay`: its window, its output and its archives.
+//! `verdis replay`: its window, its jobs and its gaps.
 
-use serde_json::{Value, json};
-use testkit::cmd;
+use serde_json::json;
 
 use crate::support::{Ended, direct};
 
-fn numbers(ended: &Ended) -> Vec<u64> {
+pub(crate) fn numbers(ended: &Ended) -> Vec<u64> {
     ended.rows().iter().map(|row| row["fields"]["n"].as_str().unwrap().parse().unwrap()).collect()
 }
 
@@ -99,102 +98,6 @@ fn a_gap_is_exit_five_with_a_command_that_goes_on() {
 }
 
 #[test]
-fn odd_entries_survive_an_archive() {
-    let (server, desk) = direct();
-    let odd: [&[u8]; 8] = [b"z", b"1", b"z", b"\xff\x00", b"\xfe", b"", b"\"\n", "日本".as_bytes()];
-    server.try_query::<()>(cmd("XADD s 1-0").arg(&odd)).unwrap();
-    server.try_query::<()>(cmd("XADD s 2-0").arg((0..80).rev().collect::<Vec<_>>())).unwrap();
-    server.run("XADD s 18446744073709551615-0 b 1 a 2");
-    let original: verdis::redis::Value = server.query("XRANGE s - +");
-    let rows = desk.run("replay s", 0).rows();
-    assert_eq!(rows[0]["fields"], json!({"z": {"base64": "/wA="}, "\"\n": "日本"}));
-    assert_eq!(
-        rows[0]["pairs"],
-        json!([["z", "1"], ["z", {"base64": "/wA="}], [{"base64": "/g=="}, ""], ["\"\n", "日本"]])
-    );
-    assert_eq!((rows[1].get("pairs"), &rows[2]["time"]), (None, &Value::Null));
-    desk.run("replay s --out a", 0);
-    server.run("XTRIM s MAXLEN 0");
-    desk.run("replay s --archive a --to-stream copy", 0);
-    let pairs = |entries: verdis::redis::Value| {
-        entries
-            .into_sequence()
-            .unwrap()
-            .into_iter()
-            .map(|entry| entry.into_sequence().unwrap().remove(1))
-    };
-    assert!(pairs(server.query("XRANGE copy - +")).eq(pairs(original)));
-}
-
-#[test]
-fn an_archive_catches_up_and_joins_the_stream_without_a_seam() {
-    let (server, desk) = direct();
-    let cron = "replay s --job archive --out a --catch-up";
-    for last in [100, 200] {
-        server.add_entries("s", last - 99..=last);
-        desk.run(cron, 0);
-        server.run(&format!("XTRIM s MINID {}", last - 50));
-    }
-    server.add_entries("s", 201..=300);
-    assert!(numbers(&desk.run("replay s --archive a", 0)).into_iter().eq(1..=300));
-    assert!(
-        numbers(&desk.run("replay s --archive a --since 90-0 --until 260-0 --count 7", 0))
-            .into_iter()
-            .eq(90..260)
-    );
-    let resumed =
-        (0..5).flat_map(|_| numbers(&desk.run("replay s --archive a --job j --limit 70", 0)));
-    assert!(resumed.eq(1..=300));
-
-    let clean = desk.read("a");
-    desk.write("saved", format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n").trim_end()));
-    assert!(numbers(&desk.run("replay s --archive saved", 0)).into_iter().eq(1..=300));
-    for (text, cause) in [
-        (&clean[..clean.len() - 9], "bad:200: the last line is cut off"),
-        (&clean.repeat(2), "bad:201: 1-0 does not come after"),
-    ] {
-        desk.write("bad", text);
-        assert!(desk.run("replay s --archive bad", 2).says(cause).stdout.is_empty());
-    }
-    desk.write("late", clean.split_inclusive('\n').skip(170).collect::<String>());
-    assert!(numbers(&desk.run("replay s --archive late", 0)).into_iter().eq(150..=300));
-    desk.write("other", clean.replace("event", "other"));
-    desk.run("replay s --archive other", 5).says("replaced");
-
-    server.run("XTRIM s MINID 250");
-    assert!(
-        numbers(&desk.run("replay s --archive a", 5).says("between 200-0 and 250-0"))
-            .into_iter()
-            .eq(1..=200)
-    );
-    desk.run(&format!("{cron} --allow-gap"), 0).says("between 200-0 and 250-0");
-    assert_eq!(desk.rows("a").len(), 251);
-}
-
-#[test]
-fn a_file_is_never_overwritten_or_extended_by_mistake() {
-    let (server, desk) = direct();
-    server.add_entries("s", 1..=10);
-    desk.write("f", "precious\n");
-    desk.run("replay s --job j --out f", 2).says("not empty");
-    desk.write("f", "");
-    desk.run("replay s --job j --out f --limit 5", 0);
-    let half = desk.read("f");
-    for (changed, cause) in [
-        (half.replace("3", "7"), "was changed"),
-        (half[1..].to_owned(), "was changed"),
-        (half.clone() + "mine\n", "appended"),
-    ] {
-        desk.write("f", &changed);
-        desk.run("replay s --job j --out f", 2).says(cause);
-        assert_eq!(desk.read("f"), changed);
-    }
-    desk.write("f", half + r#"{"id":"6-0","ti"#);
-    desk.run("replay s --job j --out f", 0);
-    assert_eq!(desk.read("f"), desk.run("replay s", 0).stdout);
-}
-
-#[test]
 fn a_closed_stdout_and_a_signal_stop_it_calmly() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=20_000);
@@ -209,4 +112,63 @@ fn a_closed_stdout_and_a_signal_stop_it_calmly() {
     running.signal("TERM");
     assert_eq!(running.wait(), Some(4));
     assert_eq!(desk.rows("stdout").len() + desk.run("replay s --job k", 0).rows().len(), 20_000);
+}
+
+#[test]
+fn a_small_number_is_no_time_in_a_stream_of_times() {
+    let (server, desk) = direct();
+    server.run("XADD s * n 1");
+    desk.run("replay s --since 2026", 2).says("lies in 1970");
+    assert_eq!(numbers(&desk.run("replay s --since 0", 0)), [1]);
+}
+
+#[test]
+fn catching_up_keeps_to_an_end_and_misses_no_loss() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=20);
+    let bounded = "replay s --job a --until 10-0 --catch-up";
+    assert_eq!([(); 2].map(|()| desk.run(bounded, 0).rows().len()), [9, 0]);
+    desk.run("replay s --job b --until 10-0 --event-time n --tz UTC --limit 1", 0);
+    desk.run("replay s --job b --event-time n --tz UTC --catch-up", 2).says("cannot catch up");
+    desk.run("replay s --job b --until 10-0 --event-time n --tz +09:00", 2).says("another filter");
+
+    // Older servers keep no count of what was removed.
+    let exit = if server.is_at_least(7, 0) { 5 } else { 0 };
+    server.run("XDEL s 15-0");
+    desk.run("replay s --job c --until 10-0", 0);
+    desk.run("replay s --job c --catch-up", exit);
+
+    server.add_entries("capped", 1..=100);
+    desk.run("replay capped --job d", 0);
+    server.run("DEL capped");
+    server.add_entries("capped", 1000..=1020);
+    server.run("XTRIM capped MAXLEN 16");
+    desk.run("replay capped --job d --catch-up", 5);
+}
+
+#[test]
+fn a_resumed_job_lists_the_gaps_that_it_passed_before() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=20);
+    server.run("XTRIM s MINID 10");
+    desk.run("replay s --since 1-0 --job j --allow-gap --limit 2", 0);
+    desk.run("replay s --since 1-0 --job j --summary s", 0);
+    assert_eq!(desk.json("s")["gaps"][0]["before"], "10-0");
+}
+
+#[test]
+fn a_checkpoint_on_the_target_knows_its_stream_and_its_target() {
+    let ((server, desk), other) = (direct(), testkit::Server::start());
+    server.add_entries("s", 1..=5);
+    other.add_entries("s", 3..=9);
+    let copy = format!("replay s --job j --to-url {} --to-stream", server.url());
+    desk.run(&format!("{copy} a --state first"), 0);
+    desk.run(&format!("{copy} b --state second"), 2).says("another target");
+    desk.run(&format!("{copy} a --state third -u {}", other.url()), 2).says("another stream");
+    desk.run(&format!("{copy} a --state fourth"), 0).says("already finished");
+    assert_eq!(server.entry_numbers("a"), [1, 2, 3, 4, 5]);
+
+    server.run("SET text x");
+    desk.run("replay s --to-stream text --dead-letter dead", 1).says("WRONGTYPE");
+    assert_eq!(desk.read("dead"), "");
 }

@@ -100,3 +100,12 @@ fn a_signal_abandons_the_update() {
     running.signal("TERM");
     assert_eq!((running.wait(), server.query::<i64>("DBSIZE")), (Some(4), 0));
 }
+
+#[test]
+fn a_repeat_reports_that_the_commit_is_still_not_durable() {
+    let (server, desk) = direct();
+    let command = "update k --create --once id --wait-replicas 1 --wait-timeout 10ms -- echo new";
+    desk.run(command, 7);
+    desk.run(command, 7).says("already committed");
+    assert_eq!(server.query::<String>("GET k"), "new\n");
+}

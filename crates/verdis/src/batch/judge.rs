@@ -11,6 +11,8 @@ use crate::receipt::{Answer, is_not_kept, is_not_run};
 use crate::resp::{Frames, Reply};
 use crate::verdict::{Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
 
+const SCRIPT_DENIED: &[u8] =
+    b"NOPERM once and audit run as a script, which needs EVAL, EVALSHA and its own keys";
 const ID_CONFLICT: &[u8] = b"IDCONFLICT this id was already used for other commands";
 
 /// What is known of one command on the wire.
@@ -262,6 +264,13 @@ impl<'a> Judge<'a> {
                 self.without_reply(Verdict::NotRun, Error::refused("the receipt script", line)),
                 refused(line),
             ),
+            // The server's words would read as if the command itself were denied.
+            Answer::Refused(line) if line.starts_with(b"NOPERM") => {
+                let buffer = self.ledger.keep_buffer(Bytes::from_static(SCRIPT_DENIED));
+                let finding =
+                    Finding::new(Verdict::Failed, self.ledger.point_at(buffer, SCRIPT_DENIED));
+                (Finding { group: Some(Verdict::Failed), ..finding }, Ending::Settled)
+            }
             Answer::Refused(line) => (
                 Finding { group: Some(Verdict::Failed), ..self.failure(line, false) },
                 refused(line),
@@ -338,7 +347,11 @@ impl<'a> Judge<'a> {
             _ if is_custom => Verdict::Unknown,
             Rule::Always | Rule::NonNil => Verdict::Confirmed,
             Rule::Nil => Verdict::Unmet,
-            Rule::Positive | Rule::EveryField | Rule::OldValue => Verdict::Unknown,
+            Rule::Positive
+            | Rule::EveryField
+            | Rule::OldValue
+            | Rule::NoNilElement
+            | Rule::Incremented => Verdict::Unknown,
         };
         Finding {
             is_durable: self.is_durable,

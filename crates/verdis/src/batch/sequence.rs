@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Ops};
-use crate::connection::Request;
+use crate::connection::{Mark, Request};
 use crate::context::Context;
 use crate::receipt::Guard;
 use crate::resp::integer;
@@ -60,21 +60,13 @@ pub struct Sequence {
     heads: HashMap<u16, u64>,
     /// The server's cursors, as first read.
     cursors: HashMap<u16, u64>,
+    /// Whether expiry or eviction explains a cursor that is gone. `None` until one is.
+    has_lapsed: Option<bool>,
 }
 
 impl Sequence {
     pub(crate) async fn begin(context: Arc<Context>) -> Result<Self, Error> {
-        let topology = &context.topology;
-        let routes = topology.routes().await?;
-        let mut marks = Vec::new();
-        for node in routes.masters() {
-            marks.push(
-                crate::topology::briefly(|| async {
-                    node.shared(topology.default_database()).await?.mark().await
-                })
-                .await?,
-            );
-        }
+        let marks = fresh_marks(&context).await?;
         let guard = Guard::new(&context.receipts, marks.iter().map(|mark| &**mark));
         let name = format!("{:016x}", context.ids.next());
         Ok(Self::new(context, &name, guard))
@@ -99,6 +91,7 @@ impl Sequence {
             released: 0,
             heads: HashMap::new(),
             cursors: HashMap::new(),
+            has_lapsed: None,
         }
     }
 
@@ -128,7 +121,7 @@ impl Sequence {
 
     /// Passes over a batch that applied earlier, and returns the indexes of its operations that the
     /// server has no record of. There are some only after a failover lost writes, or if the cursor
-    /// has expired or was deleted.
+    /// was deleted. A cursor that may have expired or been evicted shows in [`has_lapsed`](Self::has_lapsed).
     ///
     /// # Errors
     /// If the server cannot be asked.
@@ -138,11 +131,27 @@ impl Sequence {
             parts.iter().map(|part| part.slot).filter(|slot| !self.cursors.contains_key(slot));
         let cursors = try_join_all(unread.map(|slot| self.read_cursor(slot))).await?;
         self.cursors.extend(cursors);
+        if self.has_lapsed.is_none()
+            && parts.iter().any(|part| self.cursors.get(&part.slot) == Some(&0))
+        {
+            let marks = fresh_marks(&self.context).await?;
+            self.has_lapsed = Some(marks.iter().any(|mark| self.guard.may_have_lapsed(mark)));
+        }
         self.advance(&parts);
-        let behind = parts.iter().filter(|part| self.cursors.get(&part.slot) < Some(&self.len));
+        let behind = parts.iter().filter(|part| match self.cursors.get(&part.slot) {
+            Some(0) => !self.has_lapsed(),
+            position => position < Some(&self.len),
+        });
         let mut missing: Vec<_> = behind.flat_map(|part| part.ops.iter()).collect();
         missing.sort_unstable();
         Ok(missing)
+    }
+
+    /// Whether [`skip`](Self::skip) has met a cursor that is gone, and may have expired or been evicted.
+    /// Such a sequence cannot go on: begin another for the batches that have not applied.
+    #[must_use]
+    pub fn has_lapsed(&self) -> bool {
+        self.has_lapsed == Some(true)
     }
 
     /// Lets the server drop the replies of the first `batches` batches, once you have stored their
@@ -204,6 +213,19 @@ impl Sequence {
             .and_then(integer);
         Ok((slot, position.and_then(|position| u64::try_from(position).ok()).unwrap_or(0)))
     }
+}
+
+async fn fresh_marks(context: &Context) -> Result<Vec<Arc<Mark>>, Error> {
+    let (topology, mut marks) = (&context.topology, Vec::new());
+    for node in topology.routes().await?.masters() {
+        let mark = || async {
+            let connection = node.shared(topology.default_database()).await?;
+            connection.forget_mark();
+            connection.mark().await
+        };
+        marks.push(crate::topology::briefly(mark).await?);
+    }
+    Ok(marks)
 }
 
 impl fmt::Debug for Sequence {

@@ -82,10 +82,10 @@ pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally:
             "was committed without the WATCH from before the cut",
         );
     }
-    for run in split_transactions(&traffic) {
+    for (run, is_likely) in split_transactions(&traffic) {
         count(
             FindingKind::SplitTransaction,
-            true,
+            is_likely,
             run,
             "ran outside the MULTI that it belonged to",
         );
@@ -226,43 +226,55 @@ fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
         traffic.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
     let watches: Vec<_> =
         traffic.entries.iter().filter(|entry| entry.request.role == Role::Watch).collect();
+    let mut opened = HashMap::new();
+    traffic.entries.iter().for_each(|entry| _ = opened.entry(entry.connection).or_insert(entry.at));
     let mut found = Vec::new();
     for (at, connection, belief) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
         let touches =
             |entry: &Entry| entry.request.keys.iter().any(|key| belief.watched.contains(key));
-        let mut later_watches = watches[watches.partition_point(|watch| watch.at < *at)..].iter();
-        let watched_again = later_watches
-            .find(|watch| watch.connection != *connection && touches(watch))
-            .map_or(Duration::MAX, |watch| watch.at);
+        let is_new = |entry: &Entry| opened[&entry.connection] >= *at;
+        let later_watches = watches[watches.partition_point(|watch| watch.at < *at)..].iter();
+        // A WATCH on an older connection may be a rival's, and then a new one can still be the victim's.
+        let [watched_by_any, watched_by_new] = [false, true].map(|only_new| {
+            let mut again = later_watches
+                .clone()
+                .filter(|watch| watch.connection != *connection && touches(watch));
+            again.find(|watch| !only_new || is_new(watch)).map_or(Duration::MAX, |watch| watch.at)
+        });
         let is_related =
             |run: &Run<'_>| touches(run.entry) || belief.queued.contains(&run.entry.request.digest);
         // A program that also writes these keys unwatched may have meant to.
         let is_habit = unwatched.iter().any(|run| run.entry.at < *at && is_related(run));
         let mut after = unwatched.iter().filter(|run| {
+            let watched_again = if is_new(run.entry) { watched_by_new } else { watched_by_any };
             (*at..watched_again).contains(&run.entry.at) && run.entry.connection != *connection
         });
         let related = after.clone().find(|run| is_related(run)).map(|run| (*run, !is_habit));
-        let is_new = |run: &&&Run<'_>| {
-            traffic
-                .entries
-                .iter()
-                .find(|entry| entry.connection == run.entry.connection)
-                .is_some_and(|first| first.at >= *at)
-        };
-        found.extend(related.or_else(|| after.next().filter(is_new).map(|run| (*run, false))));
+        found.extend(
+            related
+                .or_else(|| after.next().filter(|run| is_new(run.entry)).map(|run| (*run, false))),
+        );
     }
     found
 }
 
-fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<&'b Run<'a>> {
+fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
     let open: Vec<_> = traffic.cuts.iter().filter(|cut| cut.2.in_multi).collect();
-    let belongs = |run: &Run<'_>| {
+    let loose = traffic.runs.iter().filter(|run| !run.in_transaction);
+    let mut times = HashMap::<u64, u32>::new();
+    loose.clone().for_each(|run| *times.entry(run.entry.request.digest).or_default() += 1);
+    let mut counted = HashSet::new();
+    let judge = |run: &'b Run<'a>| {
+        let digest = run.entry.request.digest;
         let mut earlier = open.iter().filter(|(at, connection, _)| {
             *at <= run.entry.at && *connection != run.entry.connection
         });
-        earlier.any(|(_, _, belief)| {
-            run.precedes_stray_exec || belief.queued.contains(&run.entry.request.digest)
-        })
+        let belongs = earlier.any(|(_, connection, belief)| {
+            run.precedes_stray_exec
+                || (belief.queued.contains(&digest) && counted.insert((*connection, digest)))
+        });
+        // Bytes that also run outside MULTI at other times may have been meant to.
+        belongs.then(|| (run, run.precedes_stray_exec || times[&digest] == 1))
     };
-    traffic.runs.iter().filter(|run| !run.in_transaction && belongs(run)).collect()
+    loose.filter_map(judge).collect()
 }

@@ -37,9 +37,11 @@ pub(super) struct Request {
 }
 
 /// Returns the request, its pairing, and the names that faults match against. `None` for an empty one.
+/// `database` is the connection's, which a SELECT changes.
 pub(super) fn describe(
     frame: &[u8],
     table: Option<&CommandTable>,
+    database: &mut i64,
 ) -> Option<(Request, Pairing, Vec<String>)> {
     let mut inline = Vec::new();
     if frame.first() != Some(&b'*') {
@@ -53,6 +55,9 @@ pub(super) fn describe(
     }
     let arguments = Arguments::new(if inline.is_empty() { frame } else { &inline });
     let mut names = vec![command_name(arguments.get(0)?)];
+    if names[0] == "SELECT" {
+        *database = arguments.get(1).and_then(integer).unwrap_or(*database);
+    }
     let is_script = Class::of(arguments.clone()).nature == Nature::Script;
     let own = is_script.then(|| inside_own_script(&arguments)).flatten();
     let role = match (names[0].as_str(), &own, table) {
@@ -62,7 +67,7 @@ pub(super) fn describe(
         ("EXEC", ..) => Role::Exec,
         ("DISCARD", ..) => Role::Discard,
         (_, Some((true, _)), _) | ("EVAL_RO" | "EVALSHA_RO" | "FCALL_RO", ..) => Role::Harmless,
-        (_, Some((false, _)), _) => Role::Write,
+        (_, Some((false, _)), _) | ("PUBLISH" | "SPUBLISH", ..) => Role::Write,
         _ if is_script => Role::MaybeWrite,
         (_, _, Some(table)) if table.writes(&arguments) => Role::Write,
         (_, _, Some(_)) | ("AUTH" | "HELLO" | "CLIENT" | "SELECT" | "PING" | "INFO", ..) => {
@@ -86,8 +91,8 @@ pub(super) fn describe(
     let request = Request {
         name: names[0].as_str().into(),
         role,
-        digest: digest(arguments.encoded()),
-        keys: keys.into_iter().map(digest).collect(),
+        digest: digest((*database, arguments.encoded())),
+        keys: keys.into_iter().map(|key| digest((*database, key))).collect(),
     };
     names.extend(own.into_iter().flat_map(|(_, inner)| inner));
     Some((request, pairing, names))

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Shared;
 use super::fault::{Action, Armed};
@@ -18,6 +18,8 @@ use crate::connection::{RawConnection, lock};
 const QUIET: Duration = Duration::from_millis(25);
 /// The longest wait for the server's answers before a cut, since a command may be blocking.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A client that never falls quiet is cut this long after the fault.
+const GRACE: Duration = Duration::from_secs(2);
 const MAX_BUFFER_BYTES: usize = 4 << 20;
 
 /// Counts as one disturbed connection for as long as it lives.
@@ -84,8 +86,11 @@ impl Session {
         let (mut from_client, mut to_client) = client.split();
         let (mut from_server, mut to_server) = tokio::io::split(&mut self.server.socket);
         let (mut client_is_open, mut server_is_open, mut needs_flush) = (true, true, false);
+        let mut hit_at = None;
         loop {
             let tap = &mut self.tap;
+            let is_overdue =
+                tap.hit.is_some() && hit_at.get_or_insert_with(Instant::now).elapsed() > GRACE;
             let slice = lock(&self.shared.state).faults.iter_mut().find_map(Armed::slice);
             let is_relayed = tap.replies.output.is_empty();
             let wait = match tap.hit {
@@ -96,6 +101,9 @@ impl Session {
                 }
                 Some(_) if !client_is_open => return Ok(()),
                 None | Some(Hit::Action(Action::Stall)) => None,
+                Some(_) if is_overdue && is_relayed && (tap.withholds || tap.is_answered()) => {
+                    return Ok(());
+                }
                 Some(_) => Some(if is_relayed && tap.is_answered() { QUIET } else { PATIENCE }),
             };
             tap.requests.input.reserve(16 << 10);

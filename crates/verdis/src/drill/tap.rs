@@ -46,7 +46,8 @@ pub(super) struct Tap {
     held: (BytesMut, Vec<Due>),
     pub(super) hit: Option<Hit>,
     pub(super) resets: bool,
-    withholds: bool,
+    pub(super) withholds: bool,
+    database: i64,
     /// Replies cannot be matched to requests any more, or the requests are not even RESP.
     is_unpaired: bool,
     is_opaque: bool,
@@ -65,6 +66,7 @@ impl Tap {
             hit: None,
             resets: false,
             withholds: false,
+            database: 0,
             is_unpaired: false,
             is_opaque: false,
             speaks_resp3: false,
@@ -94,7 +96,7 @@ impl Tap {
             let mut frame = self.requests.input.split_to(len);
             let mut due = None;
             if let Some((request, pairing, names)) =
-                describe(&frame, table).filter(|_| !self.is_opaque)
+                describe(&frame, table, &mut self.database).filter(|_| !self.is_opaque)
             {
                 let mut is_withheld = false;
                 if self.hit.is_none()
@@ -109,8 +111,14 @@ impl Tap {
                     (self.hit, self.resets) = (Some(Hit::Action(action)), resets);
                     is_withheld = matches!(action, Action::LoseReply | Action::Stall);
                 }
-                self.is_unpaired |= pairing == Pairing::Ends
+                let unpairs = pairing == Pairing::Ends
                     || (pairing == Pairing::Subscription && !self.speaks_resp3);
+                if unpairs && !std::mem::replace(&mut self.is_unpaired, true) {
+                    state.log.event(
+                        self.number,
+                        format!("after {}, its writes are not followed", request.name),
+                    );
+                }
                 self.withholds |= is_withheld && (self.is_unpaired || pairing != Pairing::OneReply);
                 let entry = state.log.add(self.number, request);
                 due = (pairing == Pairing::OneReply && !self.is_unpaired)

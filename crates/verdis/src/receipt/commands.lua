@@ -24,7 +24,9 @@ local function is_error(reply)
 end
 
 local function error_text(reply)
-  local text = reply.err:gsub('[\r\n]', ' '):gsub('^@user_script: ?%d+: ', 'ERR ')
+  local text = reply.err:gsub('[\r\n]', ' ')
+  -- Redis 6.2 puts the script's line before an error, and before that error's own code.
+  text = text:gsub('^@user_script: ?%d+: %-', ''):gsub('^@user_script: ?%d+: ', 'ERR ')
   for _, pair in ipairs(REWORDED) do
     if text:find(pair[1]) then return pair[2] end
   end

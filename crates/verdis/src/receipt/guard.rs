@@ -49,6 +49,15 @@ impl Guard {
         }
     }
 
+    /// Whether what was stored under this guard can have expired or been evicted by `now`.
+    pub(crate) fn may_have_lapsed(&self, now: &Mark) -> bool {
+        let has_evicted = now.eviction.as_ref().is_some_and(|eviction| {
+            let before = self.evicted.as_ref().and_then(|all| all.get(&eviction.run_id));
+            before.map_or("0", String::as_str) != eviction.evicted_keys
+        });
+        has_evicted || self.deadline.zip(now.server_millis()).is_some_and(|(end, now)| now >= end)
+    }
+
     /// When a second copy may leave, if not at once.
     pub(crate) fn resend_after(&self) -> Option<Instant> {
         // The server's clock is estimated in whole milliseconds.

@@ -16,6 +16,10 @@ local function use_database(number)
 end
 
 local function audit_refusal()
+  -- This write always fails. Its error shows whether the server takes writes, before any has run.
+  local trail = header.audit.first_key <= header.audit.last_key and KEYS[header.audit.first_key]
+  local probed = trail and refusal(try('XADD', trail, '0-0', 'v', '1'))
+  if probed and not probed[2]:find('^ERR') then return probed end
   for index = header.audit.first_key, header.audit.last_key do
     local refused = refusal(try('XLEN', KEYS[index]))
     if refused then return refused end
@@ -111,6 +115,7 @@ local function outlive_request()
 end
 
 local function repeat_answer(receipt)
+  if header.again then outlive_request() end
   -- WAIT covers only what this connection wrote.
   if header.touch then
     local left = try('PTTL', key)
@@ -163,7 +168,9 @@ local function once()
   local supersedes = header.supersede and state == 'failed' and receipt.caller ~= caller
     and not is_retired and #receipt.retired < 4096
   local has_run = state ~= 'open' and state ~= 'void' and not supersedes
-  if has_run and (not header.fingerprint or receipt.fingerprint == header.fingerprint) then
+  -- A transaction matches by id alone, but what failed is no commit.
+  local matches_any = not header.fingerprint and (state ~= 'failed' or mode == 'void')
+  if has_run and (matches_any or receipt.fingerprint == header.fingerprint) then
     return repeat_answer(receipt)
   end
 

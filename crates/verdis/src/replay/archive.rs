@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::entry::KeyRule;
+use super::gap::Span;
 use super::json::Line;
 use super::watch::Anchor;
-use super::{Entry, StreamId};
+use super::{Entry, StreamId, holes};
 use crate::verdict::Error;
 
 /// The server's own limit for an entry is 1 GiB.
@@ -29,6 +30,8 @@ pub(super) struct Extent {
     pub(super) last: Anchor,
     /// How many of its entries are older than the live stream's first.
     pub(super) removed: u64,
+    /// The gaps that its job passed.
+    pub(super) holes: Vec<Span>,
 }
 
 impl Archive {
@@ -36,6 +39,14 @@ impl Archive {
     pub(super) fn open(path: &Path, live_first: StreamId) -> Result<Option<(Self, Extent)>, Error> {
         let cannot =
             |error| Error::invalid(format_args!("cannot read {}: {error}", path.display()));
+        if !path.metadata().map_err(cannot)?.is_file() {
+            return Err(cannot(std::io::Error::other(
+                "an archive is read twice, so it must be a regular file",
+            )));
+        }
+        let holes = holes::read(path).map_err(|error| {
+            Error::invalid(format_args!("cannot read {}: {error}", holes::path_for(path).display()))
+        })?;
         let reader = BufReader::with_capacity(256 << 10, File::open(path).map_err(cannot)?);
         let mut archive = Self {
             path: path.to_owned(),
@@ -59,7 +70,7 @@ impl Archive {
             Entry::index(wire.into(), start, 1, &Arc::default()).and_then(|mut last| last.pop());
         archive.reader.rewind().map_err(cannot)?;
         (archive.number, archive.previous) = (0, StreamId::MIN);
-        let extent = |(first, last)| Extent { first, last: Anchor::of(&last), removed };
+        let extent = |(first, last)| Extent { first, last: Anchor::of(&last), removed, holes };
         Ok(first.zip(last).map(|ends| (archive, extent(ends))))
     }
 
@@ -91,6 +102,9 @@ impl Archive {
             if read.map_err(|error| self.refusal(error))? == 0 {
                 return Ok(None);
             }
+            if self.line.starts_with(&[0x1f, 0x8b]) {
+                return Err(self.refusal("the file is compressed; unpack it first"));
+            }
             if matches!(self.line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]) {
                 return Err(self.refusal("the file is UTF-16 or binary; save it as UTF-8"));
             }
@@ -102,8 +116,10 @@ impl Archive {
             let line: Line<'_> = serde_json::from_slice(text).map_err(|error| {
                 self.refusal(match error.is_eof() && !self.line.ends_with(b"\n") {
                     true => "the last line is cut off; resume the job that writes this archive".to_owned(),
+                    false if str::from_utf8(text).is_err() => "the line is not UTF-8; save the file as UTF-8".to_owned(),
+                    false if text.contains(&b'\r') => "lines end in CR alone; save the file with LF or CRLF".to_owned(),
                     false => format!(
-                        r#"column {}: an archive has one {{"id":"1-0","fields":{{"name":"text"}}}} per line"#,
+                        r#"column {}: an archive has one {{"id":"1-0","fields":{{"name":"text"}}}} per line, with every value in quotes"#,
                         error.column()
                     ),
                 })

@@ -68,7 +68,7 @@ impl Replay {
     }
 
     /// Makes it resumable under this name. A job keeps its first window, and refuses another key,
-    /// window, filter or key rule. It needs a [`store`](Self::store), unless its sink keeps the checkpoint.
+    /// window, filter, key rule or target. It needs a [`store`](Self::store), unless its sink keeps the checkpoint.
     pub fn job(mut self, name: impl Into<String>) -> Self {
         self.job = Some(name.into());
         self
@@ -120,7 +120,7 @@ impl Replay {
         self
     }
 
-    /// Moves a resumed job's end to the stream's last id now.
+    /// Moves a resumed job's end to the stream's last id now, or to the window's end if it has one.
     pub fn catch_up(mut self, catch_up: bool) -> Self {
         self.catches_up = catch_up;
         self
@@ -221,13 +221,14 @@ impl Replay {
         self.allow_gap(true).dead_letter(|_, _| Ok(())).run(Counting).await
     }
 
-    pub(super) fn identity(&self) -> Identity {
+    pub(super) fn identity(&self, target: Option<&[u8]>) -> Identity {
         let fields = self.rule.fields.iter().map(Vec::as_slice);
         Identity {
             key: digest([self.key.as_slice()]),
             window: self.window.identity(),
             filter: self.filter.identity(),
             keys: digest([self.rule.source.as_slice()].into_iter().chain(fields)),
+            target: target.map(|target| digest([target])).unwrap_or_default(),
         }
     }
 

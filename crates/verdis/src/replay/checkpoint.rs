@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::gap::Span;
 use super::id::Stored;
 use super::watch::Watch;
 use super::{SinkError, StreamId};
@@ -30,6 +31,12 @@ pub(super) struct State {
     pub(super) watch: Watch,
     /// What the sink's `flush` returned.
     pub(super) mark: Option<String>,
+    /// The last run ended in order, so it had no effect behind the mark.
+    #[serde(default)]
+    pub(super) is_closed: bool,
+    /// Those that the job has passed, in any of its runs.
+    #[serde(default)]
+    pub(super) gaps: Vec<Span>,
 }
 
 /// What must not change while a job lives.
@@ -39,6 +46,8 @@ pub(super) struct Identity {
     pub(super) window: [String; 2],
     pub(super) filter: String,
     pub(super) keys: String,
+    #[serde(default)]
+    pub(super) target: String,
 }
 
 impl Identity {
@@ -53,6 +62,7 @@ impl Identity {
             ),
             (self.filter != now.filter, "another filter"),
             (self.keys != now.keys, "another source or other key fields"),
+            (self.target != now.target, "another target"),
         ];
         differences.into_iter().find(|difference| difference.0).map_or(Ok(()), |(_, what)| {
             Err(Error::invalid(format_args!(
@@ -65,7 +75,18 @@ impl Identity {
 impl State {
     pub(super) fn new(identity: Identity, bounds: [Option<StreamId>; 2], watch: Watch) -> Self {
         let [after, last] = bounds.map(|bound| bound.map(Stored));
-        Self { v: VERSION, identity, after, last, origin: Stored(watch.cursor), watch, mark: None }
+        let (origin, gaps) = (Stored(watch.cursor), Vec::new());
+        Self {
+            v: VERSION,
+            identity,
+            after,
+            last,
+            origin,
+            watch,
+            mark: None,
+            is_closed: false,
+            gaps,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::checkpoint::State;
-use super::{Checkpoint, Replay, SinkError, Summary};
+use super::{Checkpoint, Gap, Replay, SinkError, Summary};
 use crate::verdict::Error;
 
 /// Bounds both the cost of syncing and what an at-least-once sink gets again after a crash.
@@ -34,11 +34,13 @@ impl Ledger {
         is_resumed: bool,
         sink_keeps_checkpoint: bool,
     ) -> Self {
+        // Each catching up reports its own gaps alone.
+        let gaps = state.gaps.iter().filter(|_| !replay.catches_up).copied().map(Gap).collect();
         Self {
             replay,
             job,
             state,
-            summary: Summary { is_resumed, ..Summary::default() },
+            summary: Summary { is_resumed, gaps, ..Summary::default() },
             sink_keeps_checkpoint,
             keys: HashSet::new(),
             failure: None,

@@ -22,6 +22,7 @@ mod checkpoint;
 mod concurrent;
 mod entry;
 mod gap;
+mod holes;
 mod id;
 mod json;
 mod ledger;

@@ -90,6 +90,7 @@ impl Reader {
     ) -> Pages {
         let (sender, pages) = mpsc::channel(1);
         let task = tokio::spawn(async move {
+            let mut unmerged = Vec::new();
             while cursor < through {
                 // Reserving first keeps it to one page in use and one ahead.
                 let Ok(slot) = sender.reserve().await else { return };
@@ -98,7 +99,8 @@ impl Reader {
                         self.live(cursor, through.min(extent.first.previous())).await
                     }
                     Some((archive, extent)) if cursor < extent.last.id => {
-                        self.archived(archive, cursor, through.min(extent.last.id))
+                        self.archived(archive, &mut unmerged, cursor, through.min(extent.last.id))
+                            .await
                     }
                     _ => self.live(cursor, through).await,
                 };
@@ -109,19 +111,26 @@ impl Reader {
         Pages { pages, task }
     }
 
-    fn archived(
-        &self,
+    /// The archive's entries together with the stream's, since a filter may have left some out of it.
+    async fn archived(
+        &mut self,
         archive: &mut Archive,
+        unmerged: &mut Vec<Entry>,
         after: StreamId,
         through: StreamId,
     ) -> Result<Fetched, Error> {
-        let entries =
-            archive.page((after, through), (self.max_count, self.max_bytes), &self.rule)?;
-        Ok(Fetched {
-            through: entries.last().map_or(through, Entry::id),
-            entries,
-            origin: Origin::Archive,
-        })
+        if unmerged.is_empty() {
+            *unmerged =
+                archive.page((after, through), (self.max_count, self.max_bytes), &self.rule)?;
+        }
+        let live = self.live(after, unmerged.last().map_or(through, Entry::id)).await?;
+        let later =
+            unmerged.split_off(unmerged.partition_point(|entry| entry.id() <= live.through));
+        let mut entries = std::mem::replace(unmerged, later);
+        entries.extend(live.entries);
+        entries.sort_by_key(Entry::id);
+        entries.dedup_by_key(|entry| entry.id());
+        Ok(Fetched { entries, through: live.through, origin: Origin::Archive })
     }
 
     async fn live(&mut self, after: StreamId, through: StreamId) -> Result<Fetched, Error> {

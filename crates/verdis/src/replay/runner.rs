@@ -56,9 +56,11 @@ impl Runner {
     pub(super) async fn run(mut self, sink: &mut impl Sink) -> Result<Summary, Incomplete> {
         self.ledger.report_progress();
         let Some((reader, archive)) = self.reader.take() else { return Ok(self.ledger.summary) };
+        self.ledger.state.is_closed = false;
         let mut result = self.commit(sink).await;
         if result.is_ok() {
             result = self.read_all(reader, archive, sink).await;
+            self.ledger.state.is_closed = result.is_ok();
             result = result.and(self.commit(sink).await);
         }
         if self.ledger.replay.job.is_none() && !self.sink_is_broken {
@@ -156,6 +158,7 @@ impl Runner {
             if !self.ledger.replay.allows_gaps {
                 return Err(Error::new(Cause::Gap, format_args!("stopped at {}", Gap(span))));
             }
+            span.add_to(&mut self.ledger.state.gaps);
         }
         self.ledger.state.watch.pass_gap();
         Ok(())

@@ -73,10 +73,11 @@ impl Filter {
         let mut equals: Vec<_> = self.equals.iter().collect();
         equals.sort_unstable();
         equals.dedup();
-        let lateness = self.lateness().map(|lateness| lateness.to_string()).unwrap_or_default();
+        let reading = |time: &EventTime| format!("{} in {}", millis(time.lateness), time.zone);
+        let reading = self.event_time.as_ref().map(reading).unwrap_or_default();
         let field = self.event_time.as_ref().map_or(&[][..], |event_time| &event_time.field);
         let pairs = equals.into_iter().flat_map(|(name, value)| [name.as_slice(), value]);
-        digest([field, lateness.as_bytes()].into_iter().chain(pairs))
+        digest([field, reading.as_bytes()].into_iter().chain(pairs))
     }
 }
 

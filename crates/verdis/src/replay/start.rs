@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::archive::{Archive, Extent};
-use super::checkpoint::State;
+use super::checkpoint::{Identity, State};
+use super::id::Stored;
 use super::ledger::Ledger;
 use super::reader::{Absent, Reader};
 use super::runner::Runner;
@@ -17,6 +18,7 @@ impl Replay {
     pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Runner, Error> {
         let keeps = sink.keeps_checkpoint();
         self.check(keeps)?;
+        let identity = self.identity(sink.target());
         let job =
             self.job.clone().unwrap_or_else(|| format!("run-{:016x}", self.context.ids.next()));
         let stored = self
@@ -25,7 +27,7 @@ impl Replay {
             .map(|store| store.open(&job))
             .transpose()
             .map_err(SinkError::at_start)?;
-        let stored = self.accept(stored.flatten())?;
+        let stored = self.accept(stored.flatten(), &identity)?;
         if let Some(state) =
             stored.as_ref().filter(|state| state.watch.is_finished() && !self.catches_up && !keeps)
         {
@@ -40,14 +42,16 @@ impl Replay {
             info => info.ok(),
         };
         let head = info.as_ref().map_or(StreamId::MAX, Info::head);
+        self.window.check_numbers(info.as_ref().map(|info| info.last_generated))?;
         let archive =
             self.archive.as_deref().map(|path| Archive::open(path, head)).transpose()?.flatten();
         let extent = archive.as_ref().map(|archive| &archive.1);
 
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
-        let opening = Opening { job: &job, is_resumable: self.job.is_some(), mark };
+        let was_closed = stored.as_ref().is_some_and(|state| state.is_closed);
+        let opening = Opening { job: &job, is_resumable: self.job.is_some(), mark, was_closed };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
-        let kept = self.accept(kept)?;
+        let kept = self.accept(kept, &identity)?;
         if keeps
             && kept.is_none()
             && stored.as_ref().is_some_and(|state| state.watch.cursor > state.origin.0)
@@ -56,29 +60,67 @@ impl Replay {
                 "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over",
             ));
         }
+        let is_known_here = stored.is_some();
         let (is_resumed, mut state) = match kept.or(stored) {
             Some(state) => (true, state),
-            None => (false, self.freeze(info.as_ref(), extent)),
+            None => (false, self.freeze(identity, info.as_ref(), extent)),
         };
         if is_resumed && self.catches_up {
-            state.last = None;
-            state.watch.freeze(StreamId::MAX, info.as_ref(), extent);
+            self.extend(&mut state, info.as_ref(), extent)?;
         }
         let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
-        if !state.watch.is_finished() || self.catches_up {
-            let anchor =
-                state.watch.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
-            // XINFO comes second, so that it accounts for whatever took the anchor away.
-            let (anchor_now, info) = match anchor {
-                Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
-                None => (None, info),
-            };
-            state.watch.observe(info, anchor_now, extent);
+        if !(state.watch.is_finished() && is_known_here) || self.catches_up {
+            self.look_again(&mut state.watch, &mut reader, info, extent).await?;
         }
         let starts_at_head = !is_resumed && self.window.after().is_none() && archive.is_none();
         let mut ledger = Ledger::new(self, job, state, is_resumed, keeps);
         ledger.summary.stream = stream;
         Ok(Runner::new(ledger, reader, archive, starts_at_head))
+    }
+
+    /// Compares the stream with what the checkpoint remembers of it.
+    async fn look_again(
+        &mut self,
+        watch: &mut Watch,
+        reader: &mut Reader,
+        info: Option<Info>,
+        archive: Option<&Extent>,
+    ) -> Result<(), Error> {
+        let anchor = watch.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
+        // XINFO comes second, so that it accounts for whatever took the anchor away.
+        let (anchor_now, info) = match anchor {
+            Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
+            None => (None, info),
+        };
+        if !watch.is_finished() || self.catches_up {
+            watch.observe(info, anchor_now, archive);
+        } else if anchor.is_some()
+            && archive.is_none()
+            && info.is_some_and(|info| watch.is_replaced(&info, anchor_now))
+        {
+            return Err(Error::invalid(
+                "the target has finished a job of this name from another stream; choose another name",
+            ));
+        }
+        Ok(())
+    }
+
+    fn extend(
+        &self,
+        state: &mut State,
+        info: Option<&Info>,
+        archive: Option<&Extent>,
+    ) -> Result<(), Error> {
+        let last = self.window.last().map(Stored);
+        if self.filter.event_time.is_some() && state.last.is_some_and(|old| Some(old) != last) {
+            return Err(Error::invalid(
+                "a job by event time cannot catch up beyond its end, since it has passed later events; start another from there",
+            ));
+        }
+        state.last = last;
+        let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last.0));
+        state.watch.extend(end, info, archive);
+        Ok(())
     }
 
     fn check(&self, keeps: bool) -> Result<(), Error> {
@@ -98,11 +140,13 @@ impl Replay {
         Err(Error::invalid(problem))
     }
 
-    fn accept(&self, checkpoint: Option<Checkpoint>) -> Result<Option<State>, Error> {
+    fn accept(
+        &self,
+        checkpoint: Option<Checkpoint>,
+        now: &Identity,
+    ) -> Result<Option<State>, Error> {
         let state = checkpoint.map(|checkpoint| *checkpoint.0);
-        state
-            .as_ref()
-            .map_or(Ok(()), |state| state.identity.check(&self.identity(), self.catches_up))?;
+        state.as_ref().map_or(Ok(()), |state| state.identity.check(now, self.catches_up))?;
         Ok(state)
     }
 
@@ -118,7 +162,7 @@ impl Replay {
         }
     }
 
-    fn freeze(&self, info: Option<&Info>, archive: Option<&Extent>) -> State {
+    fn freeze(&self, identity: Identity, info: Option<&Info>, archive: Option<&Extent>) -> State {
         let (after, last) = (self.window.after(), self.window.last());
         let head = info.map_or(StreamId::MAX, Info::head);
         let start = after.map(|after| self.filter.widen_start(after));
@@ -128,10 +172,11 @@ impl Replay {
         watch.anchor = archive.map(|archive| archive.last.clone());
         let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last));
         watch.freeze(end, info, archive);
+        archive.inspect(|archive| watch.take_in_archive(archive, info));
         if info.is_none() {
             watch.end_without_stream(end);
         }
-        State::new(self.identity(), [after, last], watch)
+        State::new(identity, [after, last], watch)
     }
 }
 

@@ -85,8 +85,8 @@ impl Summary {
         &self.gaps
     }
 
-    /// False where the server can hide a removal: before Redis 7.0, and where `XTRIM ... ACKED` may
-    /// have run. If true, a finished replay without gaps has seen every entry of its window.
+    /// False where the server can hide a removal: before Redis 7.0, where `XTRIM ... ACKED` may have
+    /// run, and where an archive does not hold all that the stream has lost. If true, a finished replay without gaps has seen every entry of its window.
     #[must_use]
     pub fn is_provable(&self) -> bool {
         !self.is_unprovable

@@ -110,6 +110,36 @@ impl Watch {
         });
     }
 
+    /// Moves the end of a window that was frozen before.
+    pub(super) fn extend(&mut self, end: StreamId, info: Option<&Info>, archive: Option<&Extent>) {
+        let old = self.through;
+        self.freeze(end, info, archive);
+        // A deletion beyond the old end was no gap when it was seen, and will not show as new again.
+        let Some(seen) = &self.seen else { return };
+        let deleted = seen.max_deleted();
+        if old < self.through && deleted > old.max(seen.head()) {
+            let span = match seen.removed() {
+                Some(1) => Span::of_entry(deleted),
+                _ => Span::new(old, deleted.min(self.through).next(), deleted <= self.through),
+            };
+            self.suspect(span, archive);
+        }
+    }
+
+    /// Notes the gaps inside the archive, and whether it accounts for all that the stream has lost.
+    pub(super) fn take_in_archive(&mut self, archive: &Extent, info: Option<&Info>) {
+        let from = self.cursor.max(self.floor);
+        let is_needed = info.is_none_or(|info| from.next() < info.head()) && from < archive.last.id;
+        self.is_unprovable |= is_needed && info.and_then(Info::removed) != Some(archive.removed);
+        for hole in archive.holes.iter().filter(|hole| hole.before > from.next()) {
+            if hole.after < self.through {
+                let is_inside = hole.after >= from && hole.before <= self.through.next();
+                Span { after: hole.after.max(from), certain: hole.certain && is_inside, ..*hole }
+                    .add_to(&mut self.ahead);
+            }
+        }
+    }
+
     pub(super) fn is_finished(&self) -> bool {
         self.cursor >= self.through && self.ahead.is_empty()
     }
@@ -222,7 +252,7 @@ impl Watch {
         self.is_exact = false;
     }
 
-    fn is_replaced(&self, now: &Info, anchor_now: Option<Option<Anchor>>) -> bool {
+    pub(super) fn is_replaced(&self, now: &Info, anchor_now: Option<Option<Anchor>>) -> bool {
         let anchor_differs = match (&self.anchor, anchor_now) {
             (Some(anchor), Some(Some(found))) => *anchor != found,
             (Some(anchor), Some(None)) => {
@@ -236,6 +266,9 @@ impl Watch {
             _ => false,
         };
         let Some(before) = &self.seen else { return anchor_differs };
+        // The entries that were passed count as added, and as removed once the head is beyond them.
+        let counts_too_few = now.counters.is_some_and(|counters| counters.added < self.passed)
+            || (now.head() > self.cursor && now.removed().is_some_and(|count| count < self.passed));
         // Figures also fall in a failover, which is harmless if only writes behind the window were lost.
         let first_differs = match (&before.first, &now.first) {
             (Some(old), Some(new)) if old.id == new.id => old != new,
@@ -246,6 +279,7 @@ impl Watch {
         };
         anchor_differs
             || first_differs
+            || counts_too_few
             || now.last_generated < before.last_generated.min(self.through)
     }
 

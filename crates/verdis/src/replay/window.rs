@@ -15,6 +15,8 @@ pub struct Point {
     pub(super) place: Place,
     /// How it was put, if its meaning moves with the clock. A resumed job compares this.
     pub(super) relative: Option<String>,
+    /// A small number was typed, such as `15` or `2026`. It fits only a stream with ids of its own.
+    pub(super) is_small_number: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,11 +31,11 @@ impl Point {
     #[must_use]
     pub fn ago(duration: Duration) -> Self {
         let place = Place::Nanos(nanos(SystemTime::now()) - duration.as_nanos().cast_signed());
-        Self { place, relative: Some(format!("{}ms ago", duration.as_millis())) }
+        Self { relative: Some(format!("{}ms ago", duration.as_millis())), ..Self::at(place) }
     }
 
     pub(super) fn at(place: Place) -> Self {
-        Self { place, relative: None }
+        Self { place, relative: None, is_small_number: false }
     }
 }
 
@@ -134,6 +136,25 @@ impl Window {
         match &self.end {
             Bound::Included(point) => Some(point.place.id_through()),
             Bound::Excluded(point) => Some(point.place.id_before()),
+            Bound::Unbounded => None,
+        }
+    }
+
+    /// `last` is the stream's last id.
+    pub(super) fn check_numbers(&self, last: Option<StreamId>) -> Result<(), Error> {
+        let ends = [self.start.as_ref(), self.end_point()];
+        let has_times = last.is_some_and(|id| id.millis() >= 100_000_000_000);
+        if has_times && ends.into_iter().flatten().any(|point| point.is_small_number) {
+            return Err(Error::invalid(
+                "a bare number is epoch milliseconds, and this one lies in 1970; write a time such as 15m, 09:00 or 2026-12-24, or add -0 for the stream id",
+            ));
+        }
+        Ok(())
+    }
+
+    fn end_point(&self) -> Option<&Point> {
+        match &self.end {
+            Bound::Included(point) | Bound::Excluded(point) => Some(point),
             Bound::Unbounded => None,
         }
     }

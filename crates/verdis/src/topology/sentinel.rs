@@ -135,6 +135,12 @@ impl Discovery {
                 "a Sentinel or the master did not accept the credentials",
             );
         }
+        if error.code() == Some("NOPERM") {
+            return Error::new(
+                Cause::Denied,
+                "finding the master needs SENTINEL on the Sentinels and ROLE on the master; grant +role",
+            );
+        }
         let why = match error.kind() {
             ErrorKind::MasterNameNotFoundBySentinel => {
                 "the name is unknown, the master is down, or it refused the login".to_owned()

@@ -27,6 +27,8 @@ pub enum Outcome<T, E = redis::RedisError> {
     AlreadyCommitted {
         /// That call's replies.
         receipt: Receipt,
+        /// Whether that commit is as durable as this call asked, if it asked.
+        is_durable: Option<bool>,
         /// The history.
         attempts: Vec<Attempt>,
     },

@@ -219,7 +219,11 @@ impl<T> Runner<T> {
                     own.map(|index| self.unsettled.swap_remove(index))
                 else {
                     let receipt = Receipt::of_replies(replies);
-                    return self.finish(|attempts| Outcome::AlreadyCommitted { receipt, attempts });
+                    return self.finish(|attempts| Outcome::AlreadyCommitted {
+                        receipt,
+                        is_durable,
+                        attempts,
+                    });
                 };
                 let report = report.settle_again(|batch, ledger: &mut Ledger| {
                     let mut judge = Judge::new(batch, ledger, answer);
@@ -227,6 +231,10 @@ impl<T> Runner<T> {
                     judge.stored_replies(&Ops::Run(0..batch.len()), replies, false);
                 });
                 return self.finish(|attempts| Outcome::Committed { value, report, attempts });
+            }
+            Answer::Mismatch => {
+                Error::invalid("the id belongs to an operation that failed; choose another")
+                    .with_code("IDCONFLICT")
             }
             Answer::Unproven(cause) => cause.into(),
             Answer::Refused(line) => Error::refused("the receipt script", line),

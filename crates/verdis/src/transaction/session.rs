@@ -187,7 +187,11 @@ impl Tx {
         }
         let mut watch_start = 0;
         if !request.watched.is_empty() {
-            watch_start = self.require("WATCH", replies.next())?.offset_in(&delivery.bytes);
+            let reply = replies.next();
+            if let Some(spoil) = reply.and_then(|reply| self.moved_keys(request, reply)) {
+                return Err(spoil);
+            }
+            watch_start = self.require("WATCH", reply)?.offset_in(&delivery.bytes);
         }
         if self.explains() {
             self.evidence.listen(delivery, 0..watch_start);
@@ -231,6 +235,21 @@ impl Tx {
         reply.as_error().map_or(Ok(reply), |line| Err(self.refused(step, line)))
     }
 
+    /// Only an ASK for the declared keys shows that the importing node speaks for them. After any
+    /// other, it would call a key missing that has not moved yet.
+    fn moved_keys(&self, request: &Outstanding, reply: Reply<'_>) -> Option<Spoil> {
+        let Setting { transaction, routes, .. } = &self.setting;
+        let line = reply
+            .as_error()
+            .filter(|_| request.opening.is_some() && !transaction.keys.is_empty())?;
+        let refusal = Failure::of_own_step(line)
+            .refusal()
+            .filter(|refusal| matches!(refusal, Refusal::Ask(_)) && routes.is_cluster())?;
+        let redirect =
+            transaction.context.topology.heed(routes, &self.session.as_ref()?.node, &refusal);
+        Some(Spoil::Retry(Error::refused("WATCH", line), redirect))
+    }
+
     fn follows(&self, refusal: &Refusal) -> bool {
         !matches!(refusal, Refusal::Overloaded | Refusal::NoScript)
             && self.setting.routes.fails_over()
@@ -248,7 +267,8 @@ impl Tx {
         let topology = &self.setting.transaction.context.topology;
         match &self.session {
             Some(session) if self.follows(refusal) => {
-                Spoil::Retry(error, topology.heed(&self.setting.routes, &session.node, refusal))
+                let redirect = topology.heed(&self.setting.routes, &session.node, refusal);
+                Spoil::Retry(error, redirect.filter(|redirect| !redirect.asking))
             }
             Some(session) if *refusal == Refusal::NoScript => {
                 session.lease.connection.script_loaded.store(false, Ordering::Relaxed);

@@ -64,6 +64,10 @@ pub(crate) enum Rule {
     EveryField,
     /// `SET IFEQ GET` and its kin answer with the old value, whether or not they wrote.
     OldValue,
+    /// BITFIELD answers nil for each step that `OVERFLOW FAIL` stopped.
+    NoNilElement,
+    /// INCREX answers with the value and the increment that it applied.
+    Incremented,
 }
 
 impl Rule {
@@ -86,9 +90,21 @@ impl Rule {
             b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" => Self::EveryField,
             // These answer nil only when NOMKSTREAM, NX or XX stopped them.
             b"XADD" | b"JSON.SET" => Self::NonNil,
+            b"BITFIELD" if has(1, usize::MAX, &["FAIL"]) => Self::NoNilElement,
+            b"INCREX" if !has(1, usize::MAX, &["SATURATE"]) => {
+                let is_by = |word: &&[u8]| {
+                    word.eq_ignore_ascii_case(b"BYINT") || word.eq_ignore_ascii_case(b"BYFLOAT")
+                };
+                let by = rest.skip(1).skip_while(|word| !is_by(word)).nth(1);
+                let by = by.and_then(|by| str::from_utf8(by).ok()?.parse::<f64>().ok());
+                if by == Some(0.0) { Self::Always } else { Self::Incremented }
+            }
             b"ZADD" | b"GEOADD" => {
-                let is_option =
-                    |word: &&[u8]| word.len() <= 4 && word.iter().all(u8::is_ascii_alphabetic);
+                let is_option = |word: &&[u8]| {
+                    ["NX", "XX", "GT", "LT", "CH", "INCR"]
+                        .iter()
+                        .any(|option| word.eq_ignore_ascii_case(option.as_bytes()))
+                };
                 let options = rest.clone().skip(1).take_while(is_option).count();
                 if has(1, options, &["INCR"]) {
                     Self::NonNil
@@ -113,6 +129,11 @@ impl Rule {
             Self::Nil => reply.is_nil(),
             Self::Positive => reply.as_int().is_none_or(|number| number > 0),
             Self::EveryField => reply.elements().all(|field| field.as_int() > Some(0)),
+            Self::NoNilElement => !reply.elements().any(Reply::is_nil),
+            Self::Incremented => !matches!(
+                reply.elements().nth(1).map(Reply::raw),
+                Some(b":0\r\n" | b",0\r\n" | b"$1\r\n0\r\n")
+            ),
             Self::OldValue => {
                 let mut rest = Arguments::new(command);
                 rest.next();

@@ -178,7 +178,9 @@ impl fmt::Debug for Failure<'_> {
 /// A command's name as logs show it. Anything that does not look like a name may be stray data.
 pub(crate) fn command_name(name: &[u8]) -> String {
     let is_name = (1..=48).contains(&name.len())
-        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte))
+        // Only a module's commands have digits, and tokens mostly do.
+        && (name.contains(&b'.') || !name.iter().any(u8::is_ascii_digit));
     if is_name { String::from_utf8_lossy(name).to_ascii_uppercase() } else { "?".to_owned() }
 }
 
@@ -199,6 +201,7 @@ mod tests {
         assert_eq!(shown("ERR Unsupported option secret", &["EXPIRE", "k", "1", "secret"]), "ERR");
         assert_eq!(shown("SECRET", &["EVAL", "return redis.error_reply(x)", "0"]), "ERR");
         assert_eq!(shown("ERR stored secret", &["EVAL", "error(x)", "0"]), "ERR");
+        assert_eq!([b"sk_live_12".as_slice(), b"r64.add"].map(command_name), ["?", "R64.ADD"]);
         let plain = "ERR value is not an integer or out of range";
         assert_eq!(shown(plain, &["INCR", "k"]), plain);
     }

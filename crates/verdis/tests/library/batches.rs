@@ -61,6 +61,10 @@ async fn conditional_writes_are_unmet_exactly_when_they_did_not_write() {
         ("LINSERT l BEFORE b c", 'M'),
         ("XADD x NOMKSTREAM * a 1", 'M'),
         ("XADD x * a 1", 'C'),
+        ("BITFIELD bits OVERFLOW FAIL INCRBY u2 0 3", 'C'),
+        ("BITFIELD bits OVERFLOW FAIL INCRBY u2 0 1", 'M'),
+        ("ZADD far 1 nx", 'C'),
+        ("ZADD far inf nx", 'C'),
         ("ZADD z NX 1 m", 'C'),
         ("ZADD z NX 2 m", 'M'),
         ("ZADD z XX 3 m", 'C'),
@@ -292,4 +296,20 @@ async fn a_stream_keeps_order_across_databases_and_stops_gracefully() {
     );
     let expected: Vec<_> = (0..confirmed).filter(|index| index % 50 != 49).collect();
     assert_eq!(server.query::<Vec<usize>>("LRANGE list 0 -1"), expected);
+}
+
+#[tokio::test]
+async fn an_increment_out_of_bounds_is_unmet_where_the_server_has_it() {
+    let Rig { server, client, .. } = &Rig::start().await;
+    let steps = [
+        "BYINT 5 UBOUND 3",
+        "BYINT 2 UBOUND 3",
+        "BYINT 0",
+        "BYFLOAT 1.5 UBOUND 3",
+        "BYINT 5 UBOUND 3 SATURATE",
+    ];
+    let lines = steps.map(|step| format!("INCREX n {step}"));
+    let report = client.run(pipe(&lines.each_ref().map(String::as_str))).await;
+    let expected = if server.is_at_least(8, 8) { ("MCCMC", 3) } else { ("FFFFF", 0) };
+    assert_eq!((letters(&report).as_str(), server.number("n")), expected);
 }

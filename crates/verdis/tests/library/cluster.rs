@@ -175,3 +175,25 @@ async fn transactions_are_pinned_to_a_slot_and_follow_it() {
     cluster.finish_migration(slot, from, to);
     assert_eq!(update("2").await.into_result().unwrap(), 2);
 }
+
+#[tokio::test]
+async fn a_key_that_has_not_moved_yet_is_never_read_as_missing() {
+    let cluster = Cluster::start();
+    let client = Client::connect(cluster.url()).await.unwrap();
+    let (slot, from, to) = places(&cluster, "b");
+    cluster.nodes[from].run("SET b 41");
+    cluster.begin_migration(slot, from, to);
+    let transaction = || client.transaction(["b"]).retry(Retry::new().attempts(4));
+    for transaction in [transaction(), transaction().once("id"), transaction().explain(true)] {
+        let outcome = transaction.run(async |tx| {
+            assert_eq!(cmd("GET b").query_async::<Option<i64>>(tx).await?, Some(41));
+            cmd("GET {b}absent").exec_async(tx).await
+        });
+        assert_eq!(outcome.await.as_str(), "not_run");
+    }
+    cluster.move_keys(&["b"], from, to);
+    assert_eq!(
+        transaction().run(async |tx| add_one(tx, "b").await).await.into_result().unwrap(),
+        42
+    );
+}

@@ -9,6 +9,7 @@ mod explanations;
 mod once;
 mod proof;
 mod records;
+mod refusals;
 mod replays;
 mod sequences;
 mod sinks;

@@ -164,7 +164,7 @@ async fn a_trim_that_passes_the_cursor_is_a_gap_and_one_behind_it_is_not() {
         assert_eq!(told(job()).await, "none, certain 100..500, gap");
     }
     assert_eq!(told(job().allow_gap(true).limit(1)).await, "500..500 (1), certain 100..500");
-    assert_eq!(told(job()).await, "501..1000 (500)");
+    assert_eq!(told(job()).await, "501..1000 (500), certain 100..500");
 
     assert_eq!(told(client.replay("s", ..)).await, "500..1000 (501)");
     assert_eq!(told(client.replay("s", id(500)..)).await, "500..1000 (501)");

@@ -6,6 +6,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod text;
+mod unchanged;
 
 use std::fmt::Display;
 use std::io::{BufRead, Read};

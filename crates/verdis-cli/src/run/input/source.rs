@@ -1,9 +1,11 @@
 //! A command file that can be read more than once.
 
+use std::cell::RefCell;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, Take};
+use std::io::{self, BufRead, Read, Seek};
 use std::path::Path;
 
+use super::unchanged::Unchanged;
 use super::{Format, InputError, Reader};
 use crate::exit::Failure;
 
@@ -13,6 +15,7 @@ pub(crate) struct Source {
     file: File,
     /// Lines that are appended later were not checked, so they are not read.
     len: u64,
+    digests: RefCell<Vec<blake3::Hash>>,
 }
 
 impl Source {
@@ -33,12 +36,18 @@ impl Source {
         let name = if is_stdin { "stdin".to_owned() } else { path.display().to_string() };
         let (len, file) =
             open().map_err(|error| Failure::usage(format_args!("cannot read {name}: {error}")))?;
-        Ok(Self { name, format: format.or_else(|| Format::of_extension(path)), file, len })
+        Ok(Self {
+            name,
+            format: format.or_else(|| Format::of_extension(path)),
+            file,
+            len,
+            digests: RefCell::default(),
+        })
     }
 
     /// Starts again from the top. Only the newest reader may be used.
-    pub(crate) fn reader(&self) -> Result<Reader<BufReader<Take<&File>>>, Failure> {
-        Ok(Reader::new(BufReader::with_capacity(256 << 10, self.rewound()?), self.format))
+    pub(crate) fn reader(&self) -> Result<Reader<impl BufRead>, Failure> {
+        Ok(Reader::new(self.rewound()?, self.format))
     }
 
     pub(crate) fn digest(&self) -> Result<String, Failure> {
@@ -51,9 +60,9 @@ impl Source {
         Failure::usage(format_args!("{}:{}: {}", self.name, error.line, error.message))
     }
 
-    fn rewound(&self) -> Result<Take<&File>, Failure> {
+    fn rewound(&self) -> Result<impl BufRead, Failure> {
         (&self.file).rewind().map_err(|error| self.unreadable(&error))?;
-        Ok((&self.file).take(self.len))
+        Ok(Unchanged::new(&self.file, self.len, &self.digests))
     }
 
     fn unreadable(&self, error: &io::Error) -> Failure {

@@ -34,6 +34,8 @@ pub struct Commands {
     /// The checkpoint lives in this key's slot.
     home: Vec<u8>,
     build: Build,
+    /// Every entry gets the same command, so a failure is the target's and not the entry's.
+    is_copy: bool,
     durability: Option<Durability>,
     job: String,
     owner: String,
@@ -69,6 +71,7 @@ impl Commands {
             context,
             home: home.to_vec(),
             build,
+            is_copy: false,
             durability: None,
             job,
             owner,
@@ -85,7 +88,7 @@ impl Commands {
             batch.push_arguments(Arguments::new(&head).chain(entry.strings()).collect::<Vec<_>>());
             Ok(())
         };
-        Self::new(context, key, Box::new(copy))
+        Self { is_copy: true, ..Self::new(context, key, Box::new(copy)) }
     }
 
     /// Waits for replicas or the append-only file after each page. See
@@ -222,6 +225,10 @@ impl Sink for Commands {
         true
     }
 
+    fn target(&self) -> Option<&[u8]> {
+        Some(&self.home)
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         (self.job, self.owner, self.step) = (opening.job().to_owned(), new_owner()?, 0);
         self.is_resumable = opening.is_resumable();
@@ -268,8 +275,8 @@ impl Sink for Commands {
                     _ = page.failed(index, &SinkError::new(message).in_part());
                 }
                 _ => {
-                    _ = page
-                        .failed(index, &SinkError::new(format_args!("the target answered {code}")))
+                    let error = SinkError::new(format_args!("the target answered {code}"));
+                    _ = page.failed(index, &if self.is_copy { error.fatal() } else { error });
                 }
             }
         }

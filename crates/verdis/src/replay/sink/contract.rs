@@ -27,6 +27,12 @@ pub trait Sink: Send {
         false
     }
 
+    /// What must not change about the sink while a job lives, such as its key or statement. The
+    /// checkpoint holds a digest of it.
+    fn target(&self) -> Option<&[u8]> {
+        None
+    }
+
     /// Comes once, before the first page. A sink that keeps the checkpoint takes the job over here,
     /// so that a page from an earlier process can no longer commit, and returns the checkpoint.
     ///
@@ -71,6 +77,10 @@ impl<S: Sink> Sink for &mut S {
         S::keeps_checkpoint(self)
     }
 
+    fn target(&self) -> Option<&[u8]> {
+        S::target(self)
+    }
+
     fn open(
         &mut self,
         opening: &Opening<'_>,
@@ -93,6 +103,7 @@ pub struct Opening<'a> {
     pub(in crate::replay) job: &'a str,
     pub(in crate::replay) is_resumable: bool,
     pub(in crate::replay) mark: Option<&'a str>,
+    pub(in crate::replay) was_closed: bool,
 }
 
 impl<'a> Opening<'a> {

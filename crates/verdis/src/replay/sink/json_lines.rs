@@ -5,8 +5,9 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
+use crate::replay::gap::Span;
 use crate::replay::select::digest;
-use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError, holes};
 use crate::verdict::{Cause, Error};
 
 /// So much of a file's end is compared when its job resumes.
@@ -58,24 +59,35 @@ fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> 
 /// Writes a file of JSON Lines that is the same, byte for byte, however often its job is interrupted.
 ///
 /// A resumed job cuts off what lies behind its checkpoint, and refuses a file that was changed. A new
-/// job refuses a file that is not empty. Without a job, the file is overwritten.
+/// job refuses a file that is not empty. Without a job, the file is overwritten. Gaps that the job
+/// passes are noted in `FILE.gaps`, for replays from this [archive](crate::replay::Replay::archive).
 pub struct JsonFile {
     path: PathBuf,
     file: Option<File>,
     /// Up to the end of the last whole page.
     len: u64,
     is_resumable: bool,
+    /// What was last written beside the file.
+    holes: Option<Vec<Span>>,
     buffer: Vec<u8>,
 }
 
 impl JsonFile {
     /// The file is opened when the replay starts.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), file: None, len: 0, is_resumable: false, buffer: Vec::new() }
+        Self {
+            path: path.into(),
+            file: None,
+            len: 0,
+            is_resumable: false,
+            holes: None,
+            buffer: Vec::new(),
+        }
     }
 
-    fn open_at(&mut self, mark: Option<&str>) -> io::Result<File> {
-        if !self.is_resumable {
+    fn open_at(&mut self, opening: &Opening<'_>) -> io::Result<File> {
+        let mark = opening.mark();
+        if !self.is_resumable && self.path.exists() && !self.path.is_file() {
             return File::create(&self.path);
         }
         self.len = mark.and_then(|mark| mark.split(' ').next()?.parse().ok()).unwrap_or(0);
@@ -92,6 +104,10 @@ impl JsonFile {
         let found = file.metadata()?.len();
         let mut behind = Vec::new();
         let refusal = match mark {
+            _ if !self.is_resumable => return file.set_len(0).map(|()| file),
+            Some(_) if opening.was_closed && self.len == 0 && found > 0 => {
+                "the job left it empty, and something else has written it since"
+            }
             None if found > 0 => "it is not empty, and a new job would overwrite it; move it away",
             Some(mark) if found < self.len || mark_at(&mut file, self.len)? != mark => {
                 "it was changed since the job wrote it; put it back, or forget the job"
@@ -131,12 +147,17 @@ fn mark_at(file: &mut File, len: u64) -> io::Result<String> {
 
 impl Sink for JsonFile {
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
-        (self.file, self.is_resumable) = (None, opening.is_resumable());
-        self.file = Some(self.open_at(opening.mark()).map_err(|error| self.cannot_write(&error))?);
+        (self.file, self.holes, self.is_resumable) = (None, None, opening.is_resumable());
+        self.file = Some(self.open_at(opening).map_err(|error| self.cannot_write(&error))?);
         Ok(None)
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let gaps = &page.ledger.state.gaps;
+        if self.holes.as_ref() != Some(gaps) && self.path.is_file() {
+            holes::write(&self.path, gaps).map_err(|error| self.cannot_write(&error))?;
+            self.holes = Some(gaps.clone());
+        }
         let file = self.file.as_mut().ok_or_else(|| SinkError::new("the file is not open"))?;
         write(page, &mut self.buffer, file).map_err(|error| self.cannot_write(&error))?;
         self.len += self.buffer.len() as u64;

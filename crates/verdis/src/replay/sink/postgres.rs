@@ -270,6 +270,10 @@ impl Sink for Postgres {
         true
     }
 
+    fn target(&self) -> Option<&[u8]> {
+        Some(self.text.trim().as_bytes())
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         (self.job, self.owner) = (opening.job().to_owned(), new_owner()?);
         in_time(self.timeout, self.take_over()).await

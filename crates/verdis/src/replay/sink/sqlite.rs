@@ -272,6 +272,13 @@ impl Sink for Sqlite {
         true
     }
 
+    fn target(&self) -> Option<&[u8]> {
+        match &self.effect {
+            Effect::Statement(text, _) => Some(text.trim().as_bytes()),
+            Effect::Closure(_) => None,
+        }
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         opening.job().clone_into(&mut self.job);
         Store::open(&mut self.store, &self.job)

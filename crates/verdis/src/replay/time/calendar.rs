@@ -31,12 +31,19 @@ const CLOCKS: &[&str] = &[
     "%H时%M分%S秒",
     "%H時%M分",
     "%H时%M分",
+    "%H点%M分",
     "%H時",
     "%H时",
     "%H点",
     "%H%M%S%.f",
     "%H",
 ];
+
+const CLOCK_WORDS: [(&str, &str); 4] =
+    [("noon", "12:00"), ("midnight", "00:00"), ("a.m.", "am"), ("p.m.", "pm")];
+const HALVES_OF_DAY: [(&str, &str); 4] =
+    [("上午", "am"), ("午前", "am"), ("下午", "pm"), ("午後", "pm")];
+const NOT_AN_OFFSET: &str = "a dash here is ambiguous; give each end of a range its own flag, write a clock time as 09:00, and put a space before an offset";
 
 pub(super) fn parse(text: &str, default: &TimeZone) -> Result<Timestamp, String> {
     let text = without_weekday(text);
@@ -75,8 +82,11 @@ pub(super) fn parse(text: &str, default: &TimeZone) -> Result<Timestamp, String>
 
 /// `rest` holds a clock time, a zone, both or neither.
 pub(super) fn on_day(day: Date, rest: &str, default: &TimeZone) -> Result<Timestamp, String> {
-    let rest = rest.trim_matches([' ', ',', ':', '_']).trim_start_matches("at ").replace(',', ".");
-    let rest = rest.strip_prefix('t').filter(|rest| starts_with_digit(rest)).unwrap_or(&rest);
+    if rest.starts_with('-') {
+        return Err(NOT_AN_OFFSET.to_owned());
+    }
+    let spelt = plain_clock(rest);
+    let rest = spelt.strip_prefix('t').filter(|rest| starts_with_digit(rest)).unwrap_or(&spelt);
     let too_far = |_| "it lies too far away".to_owned();
     if !starts_with_digit(rest) {
         let zone = if rest.is_empty() { default.clone() } else { zone(rest)? };
@@ -93,6 +103,14 @@ pub(super) fn on_day(day: Date, rest: &str, default: &TimeZone) -> Result<Timest
             .map(|(clock, rest)| (day, clock, rest))
             .ok_or("there is no such time of day")?,
     };
+    // Without its seconds or a T, 09:00-10:00 is more often a range than a time with an offset.
+    let written = &spelt[..spelt.len() - rest.len()];
+    if rest.starts_with('-')
+        && !written.starts_with('t')
+        && written.matches(char::is_numeric).count() < 5
+    {
+        return Err(NOT_AN_OFFSET.to_owned());
+    }
     let zone = if rest.is_empty() { default.clone() } else { zone(rest.trim())? };
     let time = zone.to_ambiguous_timestamp(day.to_datetime(clock));
     let name = zone.iana_name().unwrap_or("this zone");
@@ -105,6 +123,17 @@ pub(super) fn on_day(day: Date, rest: &str, default: &TimeZone) -> Result<Timest
             "this time is ambiguous, since daylight saving repeats it in {name}; add the offset {before} for the first or {after} for the second"
         )),
     }
+}
+
+/// Without what stands between a date and its clock time, and with words as digits.
+fn plain_clock(text: &str) -> String {
+    let text = text.trim_matches([' ', ',', ':', '_', '@']).trim_start_matches("at ");
+    let weekdays = ['月', '火', '水', '木', '金', '土', '日'];
+    let text = text.trim_start_matches(weekdays).trim_start_matches("曜日").trim_start();
+    let half = HALVES_OF_DAY.iter().find_map(|(word, half)| Some((text.strip_prefix(word)?, half)));
+    let text =
+        half.map_or_else(|| text.to_owned(), |(clock, half)| format!("{} {half}", clock.trim()));
+    CLOCK_WORDS.iter().fold(text, |text, (word, plain)| text.replace(word, plain)).replace(',', ".")
 }
 
 fn clock(text: &str) -> Option<(Time, &str)> {

@@ -79,7 +79,9 @@ impl Zone {
         if text.len() > MAX_TEXT_BYTES {
             return Err(Error::invalid("a time may have 200 bytes"));
         }
-        self.point(&normalize(text)).map_err(|why| refusal(text, &why))
+        check_signs(text.trim())
+            .and_then(|()| self.point(&normalize(text)))
+            .map_err(|why| refusal(text, &why))
     }
 
     /// `2026-12-24 09:00:00.000+09:00`, or `None` past the year 9999.
@@ -91,11 +93,13 @@ impl Zone {
 
     fn point(&self, text: &str) -> Result<Point, String> {
         if let Some(place) = numeric(text)? {
-            return Ok(Point::at(place));
+            let is_small_number =
+                text.parse().is_ok_and(|number: u64| (2..100_000_000).contains(&number));
+            return Ok(Point { is_small_number, ..Point::at(place) });
         }
         let relative = |time: Timestamp, words: String| Point {
-            place: Place::Nanos(time.as_nanosecond()),
             relative: Some(words),
+            ..Point::at(Place::Nanos(time.as_nanosecond()))
         };
         let now = self.now.to_zoned_datetime(self.zone.clone());
         if let Some(span) = offset_from_now(text) {
@@ -140,6 +144,26 @@ fn refusal(text: &str, why: &str) -> Error {
     Error::invalid(format_args!("{:?}: {why}", text.trim()))
 }
 
+/// Refuses what would change its meaning in [`normalize`].
+fn check_signs(text: &str) -> Result<(), String> {
+    let is_month = |unit: &str| unit == "M";
+    if offset_from_now(&normalize(text)).is_some()
+        && text.split(|sign: char| !sign.is_alphabetic()).any(is_month)
+    {
+        return Err("M is ambiguous; write min for minutes or mo for months".to_owned());
+    }
+    if text
+        .strip_prefix('(')
+        .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-'))
+    {
+        return Err(
+            "a window's start is always included and `until` is not; write the id without ("
+                .to_owned(),
+        );
+    }
+    Ok(())
+}
+
 /// Lower case, ASCII for the signs that keyboards and word processors swap in, and single spaces.
 fn normalize(text: &str) -> String {
     let plain = |character: char| match character {
@@ -174,7 +198,10 @@ fn numeric(text: &str) -> Result<Option<Place>, String> {
         return Ok(Some(Place::Id(id)));
     }
     if let Some(seconds) = text.strip_prefix('@') {
-        return Ok(Some(Place::Nanos(decimal(seconds).ok_or("@ takes epoch seconds")?)));
+        let nanos = decimal(seconds).filter(|nanos| nanos / 1_000_000_000 < 100_000_000_000);
+        return Ok(Some(Place::Nanos(
+            nanos.ok_or("@ takes epoch seconds; for milliseconds, leave it out")?,
+        )));
     }
     let Some(billionths) = decimal(text) else { return Ok(None) };
     let padded = format!("{text:0<14}");
@@ -219,5 +246,6 @@ fn named_day(text: &str, today: Date) -> Option<(Date, &str)> {
     let named = days.into_iter().find_map(|(word, day)| {
         Some((day, text.strip_prefix(word).or_else(|| text.strip_suffix(word))?))
     });
-    named.or_else(|| matches!(text.find(':'), Some(1 | 2)).then_some((today, text)))
+    let is_hour = text.len() <= 5 && (text.ends_with("am") || text.ends_with("pm"));
+    named.or_else(|| (is_hour || matches!(text.find(':'), Some(1 | 2))).then_some((today, text)))
 }

@@ -1,0 +1,42 @@
+//! The gaps that an archive's job has passed. They stand in `FILE.gaps`, since the archive itself
+//! holds entries only.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::gap::Span;
+
+#[derive(Serialize, Deserialize)]
+struct Holes {
+    v: u32,
+    gaps: Vec<Span>,
+}
+
+pub(super) fn path_for(archive: &Path) -> PathBuf {
+    archive.with_added_extension("gaps")
+}
+
+pub(super) fn read(archive: &Path) -> io::Result<Vec<Span>> {
+    match fs::read(path_for(archive)).map(|bytes| serde_json::from_slice(&bytes)) {
+        Ok(Ok(Holes { v: 1, gaps })) => Ok(gaps),
+        Ok(_) => Err(io::Error::other("it is damaged, or from a newer Verdis")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Without gaps there is no file.
+pub(super) fn write(archive: &Path, gaps: &[Span]) -> io::Result<()> {
+    let path = path_for(archive);
+    if gaps.is_empty() {
+        return if path.exists() { fs::remove_file(path) } else { Ok(()) };
+    }
+    let draft = path.with_added_extension("new");
+    let mut file = File::create(&draft)?;
+    writeln!(file, "{}", serde_json::to_string(&Holes { v: 1, gaps: gaps.to_vec() })?)?;
+    file.sync_all()?;
+    fs::rename(draft, path)
+}
