@@ -113,10 +113,10 @@ impl Scanner {
             b'$' | b'=' | b'!' => {
                 let Some((len, body)) = length(bytes, at + 1)? else { return Ok(None) };
                 let Some(len) = len else {
-                    return if kind == b'$' {
-                        Ok(Some((body, None)))
-                    } else {
-                        Err(Malformed::Syntax)
+                    return match kind {
+                        b'$' if body > self.max_frame_bytes => Err(Malformed::TooLarge),
+                        b'$' => Ok(Some((body, None))),
+                        _ => Err(Malformed::Syntax),
                     };
                 };
                 let end = body.saturating_add(usize::try_from(len).unwrap_or(usize::MAX));

@@ -113,3 +113,10 @@ fn limits_are_refused_from_the_header_alone() {
         assert_eq!(scan(bad.as_bytes()), Err(Malformed::Syntax), "{bad:?}");
     }
 }
+
+#[test]
+fn nils_count_towards_the_size_limit() {
+    let wire = b"*3\r\n$-1\r\n$-1\r\n$-1\r\n";
+    assert_eq!(Scanner::new(wire.len() - 1).scan(wire), Err(Malformed::TooLarge));
+    assert!(matches!(Scanner::new(wire.len()).scan(wire), Ok(Some(_))));
+}
