@@ -56,7 +56,18 @@ impl Topology {
         request: &Request,
         retry: Retry,
     ) -> Result<Delivery, Error> {
-        let mut budget = None;
+        Ok(self.ask_noting_loss(slot, purpose, request, retry).await?.0)
+    }
+
+    /// As [`ask_for`](Self::ask_for), and says whether an earlier copy may have run unanswered.
+    pub(crate) async fn ask_noting_loss(
+        &self,
+        slot: u16,
+        purpose: Purpose,
+        request: &Request,
+        retry: Retry,
+    ) -> Result<(Delivery, bool), Error> {
+        let (mut budget, mut was_lost) = (None, false);
         let mut redirect: Option<Redirect> = None;
         loop {
             let routes = self.routes().await?;
@@ -71,7 +82,7 @@ impl Topology {
                     let Some((line, refusal)) = refused.filter(|(_, refusal)| {
                         *refusal != Refusal::NotMaster || routes.fails_over()
                     }) else {
-                        return Ok(delivery);
+                        return Ok((delivery, was_lost));
                     };
                     redirect = self.heed(&routes, &node, &refusal);
                     Error::refused("the request", line)
@@ -82,6 +93,7 @@ impl Topology {
                 }
                 Err(error) if error.cause().is_transient() => {
                     routes.mark_stale();
+                    was_lost = true;
                     error
                 }
                 Err(error) => return Err(error),

@@ -11,7 +11,7 @@ use verdis::replay::{Entry, Sink, SinkError};
 use verdis::{Cause, Client, Verdict};
 
 use crate::replays::Memory;
-use crate::support::{NO_RETRY, Rig};
+use crate::support::{NO_RETRY, Rig, as_user, until};
 
 fn number(entry: &Entry) -> u64 {
     entry.id().millis()
@@ -47,6 +47,25 @@ async fn a_page_in_doubt_is_settled_by_resuming_and_its_late_copy_is_fenced_out(
         rig.settle(1).await;
         assert!(rig.server.entry_numbers("copy").into_iter().eq(1..=30));
     }
+}
+
+#[tokio::test]
+async fn a_page_stays_in_doubt_when_its_resend_is_refused() {
+    let server = Server::start();
+    let login = as_user(&server, "+@all");
+    let rig = Rig::on(server, login).await;
+    rig.server.add_entries("s", 1..=10);
+    rig.drill.inject(Fault::stall("XADD"));
+    let job = || rig.direct.replay("s", ..).job("j").run(rig.client.stream_sink("copy"));
+    let copy = tokio::spawn(job());
+    until("the page applies", || rig.server.query::<u64>("XLEN copy") == 10).await;
+    rig.server.run("ACL SETUSER app -@scripting");
+    rig.server.run("CLIENT KILL USER app");
+    assert_eq!(copy.await.unwrap().unwrap_err().error().verdict(), Some(Verdict::Unknown));
+
+    rig.server.run("ACL SETUSER app +@scripting");
+    assert!(job().await.unwrap().is_finished());
+    assert!(rig.server.entry_numbers("copy").into_iter().eq(1..=10));
 }
 
 #[tokio::test]

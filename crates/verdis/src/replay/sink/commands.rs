@@ -102,7 +102,7 @@ impl Commands {
     /// If the server cannot be asked.
     pub async fn partly_failed(&mut self, job: &str) -> Result<Vec<StreamId>, Error> {
         let [hash, _] = Self::names(&self.context, &self.home, job).await?;
-        let delivery =
+        let (delivery, _) =
             Self::ask(&self.context, &self.home, &Request::of([b"HKEYS", hash.as_slice()])).await?;
         let fields = Error::check("HKEYS of the checkpoint", delivery.replies().next())?.elements();
         let mut ids: Vec<_> = fields
@@ -124,16 +124,20 @@ impl Commands {
         Ok(["replay", "replay-keys"].map(name))
     }
 
-    async fn ask(context: &Context, home: &[u8], request: &Request) -> Result<Delivery, Error> {
+    /// The answer, and whether an earlier copy may have run unanswered.
+    async fn ask(
+        context: &Context,
+        home: &[u8],
+        request: &Request,
+    ) -> Result<(Delivery, bool), Error> {
         let topology = &context.topology;
         // A size that no reader uses, so that a wait for replicas holds up nothing else.
         let purpose = Purpose {
             page_bytes: Some(usize::MAX - 1),
             ..Purpose::database(topology.default_database())
         };
-        topology
-            .ask_for(topology.routes().await?.slot(home), purpose, request, topology.retry())
-            .await
+        let slot = topology.routes().await?.slot(home);
+        topology.ask_noting_loss(slot, purpose, request, topology.retry()).await
     }
 
     async fn request(
@@ -228,7 +232,7 @@ impl Sink for Commands {
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
         let request = self.request("open", &Load::default(), "").await?;
-        let delivery = Self::ask(&self.context, &self.home, &request).await?;
+        let (delivery, _) = Self::ask(&self.context, &self.home, &request).await?;
         let [text, after] = answer(&delivery, "opened")?;
         let mut checkpoint: Option<Checkpoint> =
             Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose()?;
@@ -243,14 +247,18 @@ impl Sink for Commands {
         self.step += 1;
         let mut request = self.request("page", &load, &page.final_checkpoint().to_string()).await?;
         self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
-        let delivery = Self::ask(&self.context, &self.home, &request).await.map_err(|error| {
-            let message = format!(
-                "{error}; the last page may have applied, and resuming the job settles that"
-            );
-            let error = SinkError::from(Error::new(error.cause(), message));
-            if load.indexes.is_empty() { error } else { error.in_doubt() }
-        })?;
-        let [letters, code] = answer(&delivery, "ran")?;
+        let (delivery, was_lost) =
+            Self::ask(&self.context, &self.home, &request).await.map_err(|error| {
+                let message = format!(
+                    "{error}; the last page may have applied, and resuming the job settles that"
+                );
+                let error = SinkError::from(Error::new(error.cause(), message));
+                if load.indexes.is_empty() { error } else { error.in_doubt() }
+            })?;
+        // A refusal speaks only for the last copy.
+        let is_in_doubt = was_lost && !load.indexes.is_empty();
+        let [letters, code] = answer(&delivery, "ran")
+            .map_err(|error| if is_in_doubt { error.in_doubt() } else { error })?;
         if let Some(durability) = self.durability {
             // Replication keeps order, so the last wait speaks for every page before it.
             self.fell_short = durability.is_met(delivery.replies(), 1) != Some(true);
@@ -280,7 +288,7 @@ impl Sink for Commands {
         let [hash, seen] = Self::names(&self.context, &self.home, job).await?;
         let mut request = Request::of([b"UNLINK", hash.as_slice()]);
         request.push([b"UNLINK", seen.as_slice()]);
-        let delivery = Self::ask(&self.context, &self.home, &request).await?;
+        let (delivery, _) = Self::ask(&self.context, &self.home, &request).await?;
         Ok(delivery.replies().try_for_each(|reply| {
             Error::check("UNLINK of the checkpoint", Some(reply)).map(drop)
         })?)
