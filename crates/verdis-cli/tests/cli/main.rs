@@ -2,6 +2,7 @@
 
 mod archives;
 mod blame;
+mod contract;
 mod drill;
 mod jobs;
 mod replay;

@@ -71,7 +71,7 @@ impl Caller {
 
     pub(crate) async fn wait_for_server(&mut self) {
         let answered = async {
-            while self.client.run(redis::cmd("DBSIZE")).await.into_result().is_err() {
+            while self.client.run(redis::cmd("DBSIZE")).await.to_result().is_err() {
                 sleep(Duration::from_millis(5)).await;
             }
         };
