@@ -37,7 +37,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     for _ in 0..ROUNDS {
         let report = client.run(batch).await;
         for operation in &report {
-            let product = operation.id().unwrap_or_default();
+            let product = operation.op_id().unwrap_or_default();
             match operation.verdict() {
                 Verdict::Confirmed => println!("{product}: cached"),
                 Verdict::Unmet => println!("{product}: was cached already"),

@@ -120,7 +120,7 @@ impl<'a> Operation<'a> {
 
     /// Its `once` id, or else its label.
     #[must_use]
-    pub fn id(self) -> Option<&'a str> {
+    pub fn op_id(self) -> Option<&'a str> {
         self.report.batch.op_id(self.index)
     }
 

@@ -26,7 +26,7 @@ pub(crate) fn record(context: &Context, report: &Report) {
                     $level,
                     batch = batch.as_str(),
                     index = op.index(),
-                    op = op.id(),
+                    op = op.op_id(),
                     command = redactor.command(&op.arguments()).as_str(),
                     key_id = redactor.key(&op.arguments()).map(|key| redactor.key_id(key)).as_deref(),
                     verdict = op.verdict().as_str(),

@@ -110,7 +110,7 @@ impl Caller {
     /// it is held to the stricter rule.
     async fn settle(&mut self, report: &Report, claims: &mut [Claim]) {
         let is_open =
-            |op: verdis::Operation<'_>| op.verdict() == Verdict::Unknown && op.id().is_some();
+            |op: verdis::Operation<'_>| op.verdict() == Verdict::Unknown && op.op_id().is_some();
         let mut replace = |settled: Report| {
             for op in &settled {
                 let field = str::from_utf8(op.arguments().nth(2).unwrap()).unwrap();
@@ -123,7 +123,7 @@ impl Caller {
             replace(self.client.run(report.follow_up_including_unknown(is_open)).await);
         } else {
             let mut open: Vec<_> = report.iter().filter(|op| is_open(*op)).collect();
-            open.dedup_by_key(|op| op.id());
+            open.dedup_by_key(|op| op.op_id());
             for op in open.into_iter().take(self.random.usize(..8)) {
                 replace(self.client.void(op).await.unwrap());
             }

@@ -189,6 +189,6 @@ async fn a_follow_up_carries_labels_attempts_and_doubt() {
         .run(report.follow_up_including_unknown(|op| op.verdict() != Verdict::Confirmed))
         .await;
     assert_eq!((letters(&next).as_str(), rig.server.number("n")), ("UCC", 3));
-    let carried: Vec<_> = next.iter().map(|op| (op.id().unwrap(), op.attempts())).collect();
+    let carried: Vec<_> = next.iter().map(|op| (op.op_id().unwrap(), op.attempts())).collect();
     assert_eq!(carried, [("lock-1", 2), ("pair", 1), ("pair", 1)]);
 }
