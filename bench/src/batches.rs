@@ -67,7 +67,7 @@ async fn send_with_fred(client: &fred::prelude::Client, times: usize) {
 
 pub fn thousands() {
     let server = Server::start();
-    let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 300);
+    let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 100);
     let (socket, bytes) = (sockets::connect(server.port()), pipeline.get_packed_pipeline());
     let mut blocking = clients::redis_rs(&server.url()).get_connection().unwrap();
     pipelines("Batches of 1,000 commands", &clients, &pipeline, times)
@@ -111,7 +111,7 @@ fn from_tasks<F: Future<Output = ()> + Send + 'static>(
 }
 
 pub fn tasks() {
-    const EACH: i64 = 3000;
+    const EACH: i64 = 1000;
     let server = Server::start();
     let clients = Clients::connect(&server.url());
     let verdis = |key: String| {

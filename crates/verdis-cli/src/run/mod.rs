@@ -142,6 +142,9 @@ impl Run {
     async fn connect(&self) -> Result<Result<(), String>, Failure> {
         let checks = async {
             self.is_cluster.set(self.client.is_cluster().await?);
+            if let Some(durability) = self.args.write.durability.durability() {
+                self.client.check(verdis::Batch::new().durability(durability)).await?;
+            }
             if self.is_cluster.get() || self.args.write.actor.is_some() {
                 let mut chunker = self.chunker()?;
                 while let Some(chunk) =

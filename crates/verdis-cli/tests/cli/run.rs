@@ -283,3 +283,13 @@ fn a_shortfall_in_durability_is_no_failure() {
         ("C", &json!(false), 1)
     );
 }
+
+#[test]
+fn waiting_for_fsync_works_or_is_refused_before_any_write() {
+    let server = testkit::Server::with(&["appendonly yes", "appendfsync always"]);
+    let desk = crate::support::Desk::new(server.url());
+    desk.write("f", "INCR n");
+    let (exit, count) = if server.is_at_least(7, 2) { (0, 1) } else { (2, 0) };
+    desk.run("run f --wait-aof --wait-timeout 1m", exit);
+    assert_eq!(server.number("n"), count);
+}

@@ -2,6 +2,7 @@
 
 mod builder;
 mod check;
+mod direct;
 mod durability;
 mod engine;
 mod follow_up;

@@ -87,7 +87,14 @@ impl Report {
         if self.batch.is_lone_command {
             return Operation { report: self, index: 0 }.decode();
         }
-        let values = self.iter().map(|op| op.decode()).collect::<Result<_, _>>()?;
+        let mut values = Vec::with_capacity(self.len());
+        for op in self {
+            match op.reply() {
+                // Only an aggregate can hold an error.
+                Some(reply) if !reply.is_aggregate() => values.push(reply.to_value()),
+                _ => values.push(op.decode()?),
+            }
+        }
         T::from_redis_value(Value::Array(values)).map_err(|_| mismatch::<T>())
     }
 

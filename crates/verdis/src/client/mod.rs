@@ -60,15 +60,18 @@ impl Client {
     }
 
     /// Checks a batch as [`run`](Self::run) would, and sends none of it. Beyond [`Batch::check`], this
-    /// finds commands that cannot be audited, and keyless ones on a Cluster.
+    /// finds commands that cannot be audited, keyless ones on a Cluster, and durability that the
+    /// server is too old for.
     ///
     /// # Errors
     /// With [`Error::index`] for a refused command, and without if the server cannot be asked.
     pub async fn check(&self, batch: &Batch) -> Result<(), Error> {
         batch.check()?;
         let topology = &self.context.topology;
+        let routes = topology.routes().await?;
+        batch.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
         let (is_cluster, is_audited) =
-            (self.is_cluster().await?, batch.actor.is_some() || self.context.actor.is_some());
+            (routes.is_cluster(), batch.actor.is_some() || self.context.actor.is_some());
         if !is_cluster && !is_audited {
             return Ok(());
         }

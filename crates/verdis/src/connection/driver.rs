@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -18,6 +18,8 @@ use crate::verdict::{Cause, Error};
 
 const READ_BYTES: usize = 64 << 10;
 const SLICES_PER_WRITE: usize = 128;
+/// Writing between groups of senders lets the server work on one group while the next runs.
+const WAKES_PER_TURN: usize = 32;
 /// A socket that spoke this recently is not idle, and is spared a system call.
 const IDLE_AFTER: Duration = Duration::from_micros(50);
 
@@ -80,6 +82,11 @@ impl Driver {
         }
         if is_orphaned && !self.needs_flush && !self.flight.wants_to_write() {
             return Err(Cause::Cancelled.into());
+        }
+        let answered = &mut self.flight.answered;
+        answered.drain(..answered.len().min(WAKES_PER_TURN)).for_each(Waker::wake);
+        if !answered.is_empty() {
+            context.waker().wake_by_ref();
         }
         self.watch_silence(context)
     }

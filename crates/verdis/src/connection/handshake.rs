@@ -97,6 +97,9 @@ impl RawConnection {
         if logs_in
             && let Err(error) = Error::check("the login", Some(Reply::new(&self.frame().await?)))
         {
+            if error.to_string().contains("wrong number of arguments") {
+                return Err(Error::new(Cause::Unsupported, "a user name needs Redis 6.0 or later"));
+            }
             return Err(turned_away(error, Cause::Credentials));
         }
         let hello = self.frame().await?;

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -58,7 +59,12 @@ impl Entry {
     }
 
     pub(super) fn deliver(&mut self, bytes: Bytes, error: Option<Error>) {
-        let Some(ticket) = self.ticket.take() else { return };
+        self.deliver_quietly(bytes, error).into_iter().for_each(Waker::wake);
+    }
+
+    /// Returns what wakes its sender.
+    fn deliver_quietly(&mut self, bytes: Bytes, error: Option<Error>) -> Option<Waker> {
+        let ticket = self.ticket.take()?;
         let error = error.or_else(|| self.cut_short.then(|| Cause::Cancelled.into()));
         let mut ticket = lock(&ticket);
         ticket.delivery = Some(Delivery {
@@ -67,11 +73,7 @@ impl Entry {
             pushes: std::mem::take(&mut self.pushes),
             error,
         });
-        let waker = ticket.waker.take();
-        drop(ticket);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+        ticket.waker.take()
     }
 
     /// Reserves the unwritten bytes for a write, so that a sender who leaves now counts them as sent.
@@ -150,6 +152,8 @@ pub(super) struct InFlight {
     /// The read buffer holds whole frames up to here, all for the oldest entry.
     scanned: usize,
     pushes: Vec<(usize, Instant)>,
+    /// Senders whose replies are in, for the driver to wake.
+    pub(super) answered: VecDeque<Waker>,
 }
 
 impl InFlight {
@@ -164,6 +168,7 @@ impl InFlight {
             scanner: Scanner::new(max_reply_bytes),
             scanned: 0,
             pushes: Vec::new(),
+            answered: VecDeque::new(),
         }
     }
 
@@ -242,12 +247,14 @@ impl InFlight {
             self.written -= 1;
             self.admitted -= 1;
             entry.pushes = std::mem::take(&mut self.pushes);
-            entry.deliver(buffer.split_to(std::mem::take(&mut self.scanned)).freeze(), None);
+            let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
+            self.answered.extend(entry.deliver_quietly(replies, None));
         }
     }
 
     /// Ends every segment, and keeps the whole replies that did arrive.
     pub(super) fn close(&mut self, buffer: &mut BytesMut, error: &Error) {
+        self.answered.drain(..).for_each(Waker::wake);
         for mut entry in self.entries.drain(..) {
             let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
             entry.deliver(replies, Some(error.clone()));

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 
 use super::lock;
-use crate::resp::Frames;
+use crate::resp::{Frames, Reply};
 use crate::verdict::{Cause, Error};
 
 /// What became of a segment.
@@ -26,6 +26,16 @@ pub(crate) struct Delivery {
 impl Delivery {
     pub(crate) fn replies(&self) -> Frames<'_> {
         Frames::new(&self.bytes)
+    }
+
+    /// The lines of the replies that are errors.
+    pub(crate) fn errors(&self) -> impl Iterator<Item = &[u8]> {
+        // A search for how they start is much quicker than a walk through a large reply.
+        let has_mark = |mark: &[u8]| {
+            self.bytes.starts_with(&mark[1..]) || memchr::memmem::find(&self.bytes, mark).is_some()
+        };
+        let bytes: &[u8] = if has_mark(b"\n-") || has_mark(b"\n!") { &self.bytes } else { &[] };
+        Frames::new(bytes).filter_map(Reply::as_error)
     }
 
     /// Leaves out the replies to the ASKING commands of [`Request::asking`](super::Request::asking).

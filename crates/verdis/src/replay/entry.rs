@@ -109,6 +109,11 @@ impl Entry {
         Arguments::new(&self.buffer.bytes[self.fields.clone()])
     }
 
+    /// Where it ends in its page's buffer.
+    pub(super) fn end(&self) -> usize {
+        self.fields.end
+    }
+
     pub(super) fn size(&self) -> usize {
         self.fields.len()
     }

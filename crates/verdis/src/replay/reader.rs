@@ -12,7 +12,7 @@ use super::watch::{Anchor, Counters, Info};
 use super::{Entry, StreamId};
 use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
-use crate::resp::{Reply, split_header};
+use crate::resp::{Frames, Reply, split_header};
 use crate::verdict::{Cause, Error};
 
 /// How far over its budget a page may turn out before it is dropped and asked for in parts.
@@ -71,7 +71,7 @@ impl Reader {
     pub(super) async fn info(&mut self) -> Result<Result<Info, Absent>, Error> {
         let delivery =
             self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
-        let info = self.parse_info(&delivery, 0)?;
+        let info = self.parse_info(&delivery, delivery.replies().next())?;
         self.count = self.fitting(self.info_bytes.saturating_sub(400) / 2);
         Ok(info)
     }
@@ -147,7 +147,12 @@ impl Reader {
             }
         };
         let entries = self.parse_entries(&delivery)?;
-        let info = self.parse_info(&delivery, 1)?.ok();
+        // Starting behind the last entry spares another pass over the page.
+        let second = match entries.last() {
+            Some(last) => Frames::new(&delivery.bytes[last.end()..]).next(),
+            None => delivery.replies().nth(1),
+        };
+        let info = self.parse_info(&delivery, second)?.ok();
         let last = entries.iter().try_fold(after, |previous, entry| {
             Some(entry.id()).filter(|&id| id > previous && id <= through)
         });
@@ -203,9 +208,8 @@ impl Reader {
     fn parse_info(
         &mut self,
         delivery: &Delivery,
-        index: usize,
+        reply: Option<Reply<'_>>,
     ) -> Result<Result<Info, Absent>, Error> {
-        let reply = delivery.replies().nth(index);
         if let Some(absent) = reply.and_then(absence) {
             return Ok(Err(absent));
         }

@@ -82,12 +82,16 @@ pub(crate) fn encode_header(wire: &mut Vec<u8>, kind: u8, len: usize) {
         Ok(len @ 10..100) => {
             wire.extend_from_slice(&[kind, b'0' + len / 10, b'0' + len % 10, b'\r', b'\n']);
         }
-        _ => {
-            wire.push(kind);
-            wire.extend_from_slice(itoa::Buffer::new().format(len).as_bytes());
-            wire.extend_from_slice(b"\r\n");
-        }
+        _ => encode_long_header(wire, kind, len),
     }
+}
+
+/// Apart, so that the rest is small enough to inline.
+#[inline(never)]
+fn encode_long_header(wire: &mut Vec<u8>, kind: u8, len: usize) {
+    wire.push(kind);
+    wire.extend_from_slice(itoa::Buffer::new().format(len).as_bytes());
+    wire.extend_from_slice(b"\r\n");
 }
 
 /// Upper-cases a command name or keyword on the stack. One too long to be either becomes empty.

@@ -79,6 +79,10 @@ impl<'a> Reply<'a> {
         self.kind() == b'+' && self.text() == status.as_bytes()
     }
 
+    pub(crate) fn is_aggregate(self) -> bool {
+        matches!(self.kind(), b'*' | b'~' | b'%' | b'>')
+    }
+
     pub(crate) fn is_array(self) -> bool {
         self.kind() == b'*' && !self.is_nil()
     }
@@ -94,8 +98,7 @@ impl<'a> Reply<'a> {
 
     /// The elements of an array, set or push; for a map, its keys and values in turn.
     pub(crate) fn elements(self) -> Frames<'a> {
-        let is_aggregate = matches!(self.kind(), b'*' | b'~' | b'%' | b'>');
-        Frames::new(if is_aggregate { split_header(self.bytes).1 } else { &[] })
+        Frames::new(if self.is_aggregate() { split_header(self.bytes).1 } else { &[] })
     }
 
     /// The entries of a map, or of the flat array that stands for one in RESP2.
@@ -203,6 +206,9 @@ fn step(bytes: &[u8]) -> (usize, &[u8]) {
 /// Splits off a `*3\r\n` or `$3\r\n` line. A nil header counts as zero.
 #[inline]
 pub(crate) fn split_header(bytes: &[u8]) -> (usize, &[u8]) {
+    if let [_, digit @ b'0'..=b'9', b'\r', _, rest @ ..] = bytes {
+        return (usize::from(digit - b'0'), rest);
+    }
     let mut value = 0_usize;
     let mut at = 1;
     while let Some(&byte @ b'0'..=b'9') = bytes.get(at) {
@@ -237,5 +243,10 @@ pub(crate) fn integer(text: &[u8]) -> Option<i64> {
     if (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit) {
         return Some(text.iter().fold(0, |value, digit| value * 10 + i64::from(digit - b'0')));
     }
+    signed_or_long_integer(text)
+}
+
+#[inline(never)]
+fn signed_or_long_integer(text: &[u8]) -> Option<i64> {
     str::from_utf8(text).ok()?.parse().ok()
 }

@@ -71,6 +71,15 @@ impl Scanner {
     pub(crate) fn scan(&mut self, bytes: &[u8]) -> Result<Option<Frame>, Malformed> {
         let mut at = self.position;
         loop {
+            // Most of a large reply is runs of short strings, which need none of the steps below.
+            if let Some(parent) = self.open.last_mut() {
+                let allowed = &bytes[..bytes.len().min(self.max_frame_bytes)];
+                while parent.remaining > 1
+                    && let Some(len) = allowed.get(at..).and_then(short_string)
+                {
+                    (at, parent.remaining) = (at + len, parent.remaining - 1);
+                }
+            }
             let Some((next, token)) = self.token(bytes, at)? else {
                 self.position = at;
                 return Ok(None);
@@ -168,6 +177,19 @@ impl Scanner {
             Some(_) => Err(Malformed::Syntax),
         }
     }
+}
+
+/// The length of the frame, if it is a whole string of under 100 bytes.
+#[inline]
+fn short_string(bytes: &[u8]) -> Option<usize> {
+    let end = match *bytes {
+        [b'$', ones @ b'0'..=b'9', b'\r', b'\n', ..] => 4 + usize::from(ones - b'0'),
+        [b'$', tens @ b'0'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] => {
+            5 + usize::from((tens - b'0') * 10 + (ones - b'0'))
+        }
+        _ => return None,
+    };
+    (bytes.get(end..end + 2)? == b"\r\n").then_some(end + 2)
 }
 
 #[inline]

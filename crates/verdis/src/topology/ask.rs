@@ -76,9 +76,9 @@ impl Topology {
                 .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
             let error = match ask_node(&node, purpose, request, asking).await {
                 Ok(delivery) => {
-                    let mut errors = delivery.replies().filter_map(|reply| reply.as_error());
-                    let refused =
-                        errors.find_map(|line| Some((line, Failure::of_own_step(line).refusal()?)));
+                    let refused = delivery
+                        .errors()
+                        .find_map(|line| Some((line, Failure::of_own_step(line).refusal()?)));
                     let Some((line, refusal)) = refused.filter(|(_, refusal)| {
                         *refusal != Refusal::NotMaster || routes.fails_over()
                     }) else {

@@ -36,6 +36,13 @@ impl Class {
         let Some(name) = arguments.next() else {
             return Self { nature: Nature::Refused, rule: Rule::Always };
         };
+        if is_ordinary(name, arguments.len()) {
+            return Self { nature: Nature::Plain, rule: Rule::Always };
+        }
+        Self::look_up(name, arguments)
+    }
+
+    fn look_up(name: &[u8], arguments: Arguments<'_>) -> Self {
         let mut buffer = [0; 48];
         let name = uppercase(name, &mut buffer);
         let nature = match name {
@@ -51,6 +58,20 @@ impl Class {
         };
         Self { nature, rule: Rule::of(name, arguments) }
     }
+}
+
+/// Spares the commonest commands the look-up, which gives them nothing special.
+#[inline]
+fn is_ordinary(name: &[u8], arguments: usize) -> bool {
+    matches!(
+        (name, arguments),
+        (b"SET", 2)
+            | (
+                b"GET" | b"DEL" | b"INCR" | b"INCRBY" | b"SETEX" | b"HGET" | b"HSET" | b"HINCRBY",
+                _
+            )
+            | (b"LPUSH" | b"RPUSH" | b"SADD" | b"SREM" | b"ZINCRBY", _)
+    )
 }
 
 /// Why this command may not be part of a batch, and what to do instead.

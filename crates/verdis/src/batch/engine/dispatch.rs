@@ -275,7 +275,7 @@ impl Engine {
 }
 
 /// Several segments fit a window, so that writing and reading overlap.
-fn segment_limit(window: Window) -> Window {
+pub(in crate::batch) fn segment_limit(window: Window) -> Window {
     Window {
         commands: (window.commands / 4).clamp(1, 1024),
         bytes: (window.bytes / 4).clamp(1, 256 << 10),

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
+pub(super) use self::dispatch::segment_limit;
 use self::lane::{Flight, Lane, Style};
 use self::recover::Setback;
 use self::work::{Task, Work};
