@@ -83,16 +83,21 @@ pub(crate) struct Call<'a> {
     db: i64,
     ttl: u64,
     max_bytes: usize,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     never_evicts: bool,
     /// Names the caller across all its attempts.
     call: &'a str,
     pub(crate) attempt: u32,
     /// An earlier copy may have run.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) again: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) supersede: bool,
     /// If every command fails, nothing has changed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) clean: bool,
     /// WAIT follows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) touch: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) fingerprint: Option<String>,

@@ -4,20 +4,13 @@
 --   n > 0   a command of n arguments
 --   n = 0   one argument: the finished reply of a command that must not run
 --   n < 0   the next -n steps are a group, which the ACL allows whole or not at all
+-- All of this runs on every call, so tables are made only where they are needed.
 local header = cjson.decode(ARGV[1])
 local try, unpack, type, format = redis.pcall, unpack, type, string.format
 
 local NOT_KEPT, NOT_RUN = '#f\r\n', '_\r\n'
 local EXACT = 2 ^ 53
-local READ_BACK = { INCR = 'GET', INCRBY = 'GET', DECR = 'GET', DECRBY = 'GET', HINCRBY = 'HGET' }
-
--- Servers reword some errors inside a script; these are the words used outside one.
-local REWORDED = {
-  { '[Uu]nknown %a* ?command called from', 'ERR unknown command' },
-  { 'Wrong number of args calling', 'ERR wrong number of arguments' },
-  { 'The user executing the script', 'NOPERM this user may not run this command on these keys' },
-  { 'ACL failure in script', 'NOPERM this user may not run this command on these keys' },
-}
+local DENIED = 'NOPERM this user may not run this command on these keys'
 
 local function is_error(reply)
   return type(reply) == 'table' and reply.err ~= nil
@@ -27,7 +20,14 @@ local function error_text(reply)
   local text = reply.err:gsub('[\r\n]', ' ')
   -- Redis 6.2 puts the script's line before an error, and before that error's own code.
   text = text:gsub('^@user_script: ?%d+: %-', ''):gsub('^@user_script: ?%d+: ', 'ERR ')
-  for _, pair in ipairs(REWORDED) do
+  -- Servers reword some errors inside a script; these are the words used outside one.
+  local reworded = {
+    { '[Uu]nknown %a* ?command called from', 'ERR unknown command' },
+    { 'Wrong number of args calling', 'ERR wrong number of arguments' },
+    { 'The user executing the script', DENIED },
+    { 'ACL failure in script', DENIED },
+  }
+  for _, pair in ipairs(reworded) do
     if text:find(pair[1]) then return pair[2] end
   end
   return text
@@ -53,7 +53,8 @@ end
 
 -- A counter's exact value is still on the server, as text.
 local function read_back(at)
-  local reader = READ_BACK[ARGV[at]:upper()]
+  local readers = { INCR = 'GET', INCRBY = 'GET', DECR = 'GET', DECRBY = 'GET', HINCRBY = 'HGET' }
+  local reader = readers[ARGV[at]:upper()]
   local text = reader and try(reader, unpack(ARGV, at + 1, reader == 'GET' and at + 1 or at + 2))
   return type(text) == 'string' and ':' .. text .. '\r\n' or NOT_KEPT
 end
@@ -70,7 +71,7 @@ local function refuse_group(steps, first, count, at)
   for index = 1, count do
     local size = steps[first + index - 1]
     local denied = is_denied(unpack(ARGV, at, at + size - 1))
-    replies[index] = denied and format('!%d\r\n%s\r\n', #REWORDED[3][2], REWORDED[3][2]) or NOT_RUN
+    replies[index] = denied and format('!%d\r\n%s\r\n', #DENIED, DENIED) or NOT_RUN
     refused = refused or denied
     at = at + size
   end

@@ -1,8 +1,8 @@
 //! Hash slots, and names for Verdis's own keys that land in a given slot.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use foldhash::HashMap;
 use redis::cluster_routing::Slot;
 
 pub(crate) const SLOTS: u16 = 16_384;

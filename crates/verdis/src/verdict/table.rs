@@ -1,6 +1,6 @@
 //! The server's `COMMAND` table: arity, write flags and key positions.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Class, Nature};
 use crate::resp::{Arguments, Reply, integer, uppercase};

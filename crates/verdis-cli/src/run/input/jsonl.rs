@@ -33,6 +33,7 @@ pub(super) fn parse(record: &mut Record, from: usize) -> Result<(), String> {
     };
     // serde's own message can quote a value.
     let line = line.map_err(|error| match error.classify() {
+        _ if text.trim_end().contains('\r') => super::text::LONE_CR.to_owned(),
         Category::Data => SHAPE.to_owned(),
         Category::Eof => format!("the JSON is not complete on this line; {SHAPE}"),
         _ => format!("the JSON is malformed at column {}; {SHAPE}", error.column()),

@@ -133,7 +133,8 @@ impl<R: BufRead> Reader<R> {
             let content = line.strip_prefix(BOM).unwrap_or(line).trim_ascii_start();
             let from = line.len() - content.len();
             let first = match content.trim_ascii_end() {
-                [] => continue,
+                // DOS tools end a file with Ctrl-Z.
+                [] | [0x1a] => continue,
                 comment @ [b'#', ..] if comment.contains(&b'\r') => {
                     return Err(text::LONE_CR.to_owned());
                 }

@@ -115,3 +115,9 @@ fn bad_input_names_its_line_and_cause() {
         assert!(error.line == line && error.message.contains(cause), "{error:?}");
     }
 }
+
+#[test]
+fn marks_of_old_systems_are_passed_or_named() {
+    assert_eq!(read(b"PING\r\n\x1a", 64), read(b"PING", 64));
+    assert_eq!(read(b"[\"PING\"]\r[\"PING\"]\r", 64).unwrap_err().message, super::text::LONE_CR);
+}
