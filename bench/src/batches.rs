@@ -3,7 +3,7 @@
 use fred::prelude::KeysInterface;
 use redis::{AsyncCommands, Cmd, Pipeline};
 use testkit::{Cluster, Server};
-use verdis::Batch;
+use verdis::{Batch, Verdict};
 
 use crate::clients::{self, Clients};
 use crate::measure::Race;
@@ -83,9 +83,17 @@ pub fn million() {
     let server = Server::start();
     let (clients, pipeline) = (Clients::connect(&server.url()), increments(1_000_000));
     let (socket, bytes) = (sockets::connect(server.port()), pipeline.get_packed_pipeline());
+    let limit = || sockets::exchange(&socket, &bytes, pipeline.len());
     pipelines("One batch of 1 million commands", &clients, &pipeline, 1)
-        .enter("the limit", || sockets::exchange(&socket, &bytes, pipeline.len()))
+        .enter("the limit", limit)
         .run(|| counted(&server, pipeline.len()));
+
+    let batch = Batch::from(&pipeline);
+    let verdicts = || clients.wait(clients.verdis.run(&batch)).count(Verdict::Confirmed);
+    Race::new("The same as the limit takes it: built before, and only counted", batch.len())
+        .enter("Verdis", || assert_eq!(verdicts(), batch.len()))
+        .enter("the limit", limit)
+        .run(|| counted(&server, batch.len()));
 }
 
 pub fn with_latency() {

@@ -40,7 +40,9 @@ impl<'a> Race<'a> {
     }
 
     pub fn enter(mut self, name: &'a str, run: impl FnMut() + 'a) -> Self {
-        if std::env::var("WITHOUT").is_ok_and(|names| names.split(',').any(|other| name.starts_with(other))) {
+        if std::env::var("WITHOUT")
+            .is_ok_and(|names| names.split(',').any(|other| name.starts_with(other)))
+        {
             return self;
         }
         let (seconds, cpu_seconds) = Default::default();

@@ -149,7 +149,7 @@ pub(super) struct DeliveryArgs {
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
     /// The most entries per page; fewer are asked for where they are large
-    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = positive)]
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
 }
 

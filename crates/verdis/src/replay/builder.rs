@@ -57,7 +57,7 @@ impl Replay {
             catches_up: false,
             limit: u64::MAX,
             rate: None,
-            page_entries: 2048,
+            page_entries: 4096,
             page_bytes: 1 << 20,
             concurrency: 1,
             order_by: None,
@@ -138,7 +138,7 @@ impl Replay {
         self
     }
 
-    /// The most entries per page, up to 100,000. Default: 2,048.
+    /// The most entries per page, up to 100,000. Default: 4,096.
     pub fn page_entries(mut self, entries: usize) -> Self {
         self.page_entries = entries.clamp(1, 100_000);
         self
