@@ -3,6 +3,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use verdis::replay::{Entry, SinkError};
@@ -33,13 +34,12 @@ impl Exec {
             }
             child.wait().await
         };
-        let late = |_| {
-            SinkError::new(format_args!(
-                "the command ran longer than {:?}; programs that it started may still be running",
-                self.timeout
-            ))
+        let Ok(status) = tokio::time::timeout(self.timeout, run).await else {
+            child.id().into_iter().for_each(kill_tree);
+            let timeout = self.timeout;
+            return Err(SinkError::new(format_args!("the command ran longer than {timeout:?}")));
         };
-        let status = tokio::time::timeout(self.timeout, run).await.map_err(late)??;
+        let status = status?;
         let error = SinkError::new(format_args!("the command ended with {status}"));
         match status.code() {
             Some(0) => Ok(()),
@@ -55,5 +55,20 @@ impl Exec {
 
     async fn is_stopping(&self) -> bool {
         tokio::time::timeout(Duration::from_millis(100), self.stop.requested()).await.is_ok()
+    }
+}
+
+/// A process group would be simpler, but it would cut the command off from Ctrl-C and from prompts on
+/// the terminal.
+fn kill_tree(root: u32) {
+    let Ok(mut system) = System::new() else { return };
+    let parents_only = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, true, parents_only);
+    let mut doomed = Vec::from_iter(system.process(Pid::from_u32(root)));
+    // Parents first, so that none goes on to its next step when its child dies.
+    while let Some(process) = doomed.pop() {
+        process.kill();
+        let all = system.processes().values();
+        doomed.extend(all.filter(|other| other.parent() == Some(process.pid())));
     }
 }

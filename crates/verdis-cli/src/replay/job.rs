@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use same_file::is_same_file;
 use serde::{Deserialize, Serialize};
 use verdis::Client;
 use verdis::replay::{Incomplete, SqliteStore, Summary};
@@ -104,6 +105,25 @@ impl Drop for ReplayJob {
             _ = self.job.remove();
         }
     }
+}
+
+/// Refuses to write to another job's file, which may be the only copy of what was trimmed.
+pub(super) fn spare_archives(args: &Args) -> Result<(), Failure> {
+    // A replay without a job does not depend on the state file.
+    let state = args.state.path().ok().filter(|path| path.exists());
+    let jobs = state.and_then(|path| State::open(&path).ok()?.specs::<Spec>(JobKind::Replay).ok());
+    let outputs = [&args.sink.out, &args.summary, &args.delivery.dead_letter];
+    for (name, spec) in jobs.into_iter().flatten() {
+        if let SinkSpec::File { path } = spec.sink
+            && args.job.as_ref() != Some(&name)
+            && outputs.into_iter().flatten().any(|out| is_same_file(out, &path).unwrap_or(false))
+        {
+            return Err(Failure::usage(format_args!(
+                "{path} belongs to the job {name}; go on with --job {name}, or name another file"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Removes a job, with its checkpoint and keys wherever they are.

@@ -72,6 +72,7 @@ fn check(args: &Args) -> Result<(), Failure> {
         ("--dead-letter", args.delivery.dead_letter.as_deref()),
         ("--summary", args.summary.as_deref()),
     ])?;
+    job::spare_archives(args)?;
     if let Some(path) = &args.window.archive
         && path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
     {

@@ -91,6 +91,20 @@ impl State {
         Err(Failure::usage(format_args!("the job {name} is running in another process")))
     }
 
+    /// The names of this kind's jobs, with what each was started with.
+    pub(crate) fn specs<T: DeserializeOwned>(
+        &self,
+        kind: JobKind,
+    ) -> Result<Vec<(String, T)>, Failure> {
+        let mut query = self.database.prepare("SELECT name, spec FROM jobs WHERE kind = ?")?;
+        let rows = query.query_map([kind.as_str()], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        rows.map(|row| {
+            let (name, spec): (String, String) = row?;
+            Ok((name, serde_json::from_str(&spec)?))
+        })
+        .collect()
+    }
+
     pub(crate) fn list(&self) -> Result<Vec<Listing>, Failure> {
         let mut query = self.database.prepare(
             "SELECT name, kind, subject, status, done, progress, updated FROM jobs ORDER BY name",

@@ -107,7 +107,7 @@ fn a_job_that_left_a_file_empty_does_not_cut_off_another_jobs_lines() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=5);
     desk.run("replay s --job a --out f --where n=9", 0);
-    desk.run("replay s --job b --out f", 0);
+    desk.run("replay s --job b --out f --state elsewhere", 0);
     desk.run("replay s --job a --out f --where n=9 --catch-up", 2).says("something else");
     assert_eq!(desk.rows("f").len(), 5);
 }
@@ -132,4 +132,19 @@ fn holes_in_an_archive_are_filled_or_named() {
     desk.run("replay s --archive copy", 0).says("cannot be proved complete");
     desk.write("copy.gaps", include_str!("../fixtures/archive-v1.gaps"));
     desk.run("replay s --archive copy", 5).says("a certain gap between 10-0 and 21-0");
+}
+
+#[test]
+fn a_jobs_file_is_not_written_by_another_replay() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=10);
+    desk.run("replay s --job archive --out a --catch-up", 0);
+    server.run("XTRIM s MAXLEN 1");
+    for flags in ["--out ./a", "--summary a", "--dead-letter a", "--job other --out a"] {
+        desk.run(&format!("replay s {flags}"), 2).says("belongs to the job archive");
+        assert_eq!(desk.rows("a").len(), 10);
+    }
+    desk.run("jobs archive --forget", 0);
+    desk.run("replay s --out a", 0);
+    assert_eq!(desk.rows("a").len(), 1);
 }

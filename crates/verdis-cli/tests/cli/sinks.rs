@@ -132,10 +132,16 @@ fn a_command_gets_the_entry_as_data() {
     assert_eq!(words(desk.run(command, 0).stdout), "2-0 s/1 1");
     assert!(!desk.path("hacked").exists());
     desk.run("replay s --exec no-such-program --dead-letter dead", 1);
-    desk.run(
-        "replay s --exec 'exec sleep 60' --sink-timeout 50ms --concurrency 3 --dead-letter dead",
-        0,
-    );
+}
+
+#[test]
+fn a_late_command_is_killed_with_what_it_started() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=3);
+    // A survivor would hold stdout open until it has spoken.
+    let command = "--exec '(sleep 60; echo survived); true' --sink-timeout 500ms";
+    let ended = desk.run(&format!("replay s {command} --concurrency 3 --dead-letter dead"), 0);
+    assert_eq!(ended.stdout, "");
     assert!(desk.rows("dead").len() == 3 && desk.read("dead").contains("ran longer"));
 }
 
