@@ -1,5 +1,7 @@
 //! A Cluster of three masters, with or without a replica each.
 
+use std::collections::BTreeSet;
+
 use redis::FromRedisValue;
 
 use crate::{Server, cmd, wait_until};
@@ -37,9 +39,11 @@ impl Cluster {
             node.run(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}"));
         }
         for (index, node) in nodes.iter().enumerate() {
-            nodes[..index]
-                .iter()
-                .for_each(|other| node.run(&format!("CLUSTER MEET 127.0.0.1 {}", other.port())));
+            for other in &nodes[..index] {
+                let is_tls = lines.contains(&"tls-cluster yes");
+                let port = if is_tls { other.tls_port } else { other.port() };
+                node.run(&format!("CLUSTER MEET 127.0.0.1 {port}"));
+            }
         }
         for (master, replica) in nodes.iter().zip(&nodes[3..]) {
             let follow = cmd(&format!("CLUSTER REPLICATE {}", id(master)));
@@ -96,6 +100,11 @@ impl Cluster {
 
     /// Marks `slot` as moving between two nodes. No key moves yet.
     pub fn begin_migration(&self, slot: u16, from: usize, to: usize) {
+        // A new owner that has missed the old one's epoch does not outbid it, and loses the slot.
+        wait_until("the masters agree on their epochs", || {
+            let views: Vec<_> = self.nodes[..3].iter().map(master_epochs).collect();
+            views.iter().all(|view| *view == views[0] && view.len() == 3)
+        });
         self.nodes[to].run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(&self.nodes[from])));
         self.nodes[from].run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(&self.nodes[to])));
     }
@@ -131,4 +140,10 @@ impl Cluster {
 
 fn id(node: &Server) -> String {
     node.query("CLUSTER MYID")
+}
+
+fn master_epochs(node: &Server) -> BTreeSet<String> {
+    let members: String = node.query("CLUSTER NODES");
+    let masters = members.lines().filter(|line| line.contains("master"));
+    masters.map(|line| line.split(' ').nth(6).unwrap().to_owned()).collect()
 }

@@ -232,7 +232,7 @@ impl<'a> JobRun<'a> {
                     *row = Row::unknown(
                         row.attempts,
                         Cause::RolledBack.as_str(),
-                        "the server is behind the journal: it confirmed these lines, and has no record of them now",
+                        "the server is behind the journal: it confirmed these lines, and no longer holds its record of them",
                     );
                     is_changed = true;
                 }

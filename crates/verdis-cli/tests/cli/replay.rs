@@ -119,7 +119,7 @@ fn a_small_number_is_no_time_in_a_stream_of_times() {
     let (server, desk) = direct();
     server.run("XADD s * n 1");
     desk.run("replay s --since 2026", 2).says("lies in 1970");
-    assert_eq!(numbers(&desk.run("replay s --since 0", 0)), [1]);
+    assert_eq!(numbers(&desk.run("replay s --since 0 --allow-gap", 0)), [1]);
 }
 
 #[test]
@@ -160,7 +160,8 @@ fn a_resumed_job_lists_the_gaps_that_it_passed_before() {
 fn a_checkpoint_on_the_target_knows_its_stream_and_its_target() {
     let ((server, desk), other) = (direct(), testkit::Server::start());
     server.add_entries("s", 1..=5);
-    other.add_entries("s", 3..=9);
+    // Without the counts of Redis 7.0, entries 3 to 9 look like the same stream, trimmed.
+    other.add_entries("s", if other.is_at_least(7, 0) { 3..=9 } else { 1..=3 });
     let copy = format!("replay s --job j --to-url {} --to-stream", server.url());
     desk.run(&format!("{copy} a --state first"), 0);
     desk.run(&format!("{copy} b --state second"), 2).says("another target");

@@ -23,7 +23,7 @@ fn use_it(desk: &Desk, flags: &str) {
 #[test]
 fn a_cluster_works_over_tls_with_a_user() {
     let certificates = Certificates::generate();
-    let cluster = Cluster::with(false, &[&certificates.server_config(), USER]);
+    let cluster = Cluster::with(false, &[&certificates.server_config(), "tls-cluster yes", USER]);
     use_it(&Desk::new(cluster.nodes[0].tls_url()), &flags(&certificates));
     let counters: Vec<i64> = (0..30).map(|n| cluster.query(&format!("GET n:{n}"))).collect();
     assert_eq!((counters[0], &counters[1..]), (70, [10; 29].as_slice()));

@@ -145,8 +145,10 @@ async fn a_job_keeps_its_window_and_refuses_another() {
     ] {
         assert_eq!(told(changed).await, "none, invalid");
     }
-    assert_eq!(told(job("s", ages())).await, "5..10 (6)");
-    assert_eq!(told(job("s", ages())).await, "none");
+    // Older servers cannot rule out a trim before the first entry.
+    let gap = if server.is_at_least(7, 0) { "" } else { ", possible 0..1" };
+    assert_eq!(told(job("s", ages())).await, format!("5..10 (6){gap}"));
+    assert_eq!(told(job("s", ages())).await, format!("none{gap}"));
     assert_eq!(told(job("s", ages()).catch_up(true)).await, "11..20 (10)");
     assert_eq!(told(client.replay("s", ..).job("without a store")).await, "none, invalid");
 }
