@@ -109,3 +109,13 @@ fn a_repeat_reports_that_the_commit_is_still_not_durable() {
     desk.run(command, 7).says("already committed");
     assert_eq!(server.query::<String>("GET k"), "new\n");
 }
+
+#[test]
+fn the_id_of_a_batch_is_no_commit() {
+    let (server, desk) = direct();
+    desk.write("f", r#"{"op":"p1","command":["INCR","n"]}"#);
+    desk.run("run f --once", 0);
+    server.run("SET k 5");
+    desk.run("update k --once p1 -- tr 5 6", 2).says("belongs to a batch");
+    assert_eq!(server.number("k"), 5);
+}

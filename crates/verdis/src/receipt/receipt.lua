@@ -168,8 +168,9 @@ local function once()
   local supersedes = header.supersede and state == 'failed' and receipt.caller ~= caller
     and not is_retired and #receipt.retired < 4096
   local has_run = state ~= 'open' and state ~= 'void' and not supersedes
-  -- A transaction matches by id alone, but what failed is no commit.
-  local matches_any = not header.fingerprint and (state ~= 'failed' or mode == 'void')
+  -- A transaction matches another by id alone. What failed is no commit, and neither is a batch.
+  local is_commit = has_run and state ~= 'failed' and receipt.fingerprint == '-'
+  local matches_any = not header.fingerprint and (is_commit or mode == 'void')
   if has_run and (matches_any or receipt.fingerprint == header.fingerprint) then
     return repeat_answer(receipt)
   end

@@ -232,10 +232,10 @@ impl<T> Runner<T> {
                 });
                 return self.finish(|attempts| Outcome::Committed { value, report, attempts });
             }
-            Answer::Mismatch => {
-                Error::invalid("the id belongs to an operation that failed; choose another")
-                    .with_code("IDCONFLICT")
-            }
+            Answer::Mismatch => Error::invalid(
+                "the id belongs to a batch, or to an operation that failed; choose another",
+            )
+            .with_code("IDCONFLICT"),
             Answer::Unproven(cause) => cause.into(),
             Answer::Refused(line) => Error::refused("the receipt script", line),
             Answer::Unreadable(error) | Answer::Obscure(error) => error,
