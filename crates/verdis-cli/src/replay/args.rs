@@ -145,7 +145,7 @@ pub(super) struct DeliveryArgs {
     /// The most entries per second
     #[arg(long, value_name = "N", value_parser = positive)]
     pub(super) rate: Option<u64>,
-    /// End this run after N entries
+    /// End this run after N entries were delivered or went to --dead-letter
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
     /// The most entries per page; fewer are asked for where they are large

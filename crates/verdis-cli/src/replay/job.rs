@@ -26,7 +26,6 @@ struct Spec {
 pub(super) struct ReplayJob {
     job: Job,
     is_new: bool,
-    done_before: u64,
     listed_at: Option<Instant>,
 }
 
@@ -57,7 +56,7 @@ impl ReplayJob {
                 job.create(&printable_bytes(args.key.as_encoded_bytes()), &new)?;
             }
         }
-        Ok(Self { done_before: job.done()?, job, is_new: old.is_none(), listed_at: None })
+        Ok(Self { job, is_new: old.is_none(), listed_at: None })
     }
 
     pub(super) fn name(&self) -> &str {
@@ -94,7 +93,7 @@ impl ReplayJob {
     }
 
     fn list(&self, summary: &Summary) -> Result<(), Failure> {
-        self.job.set_progress(self.done_before + summary.delivered(), summary.progress())
+        self.job.set_progress(summary.job_total(), summary.progress())
     }
 }
 

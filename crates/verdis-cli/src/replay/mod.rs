@@ -63,7 +63,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
 }
 
 fn check(args: &Args) -> Result<(), Failure> {
-    let state = args.job.as_ref().map(|_| args.state.path()).transpose()?;
+    let state = args.state.path().ok();
     check_distinct(&[
         ("the state file", state.as_deref()),
         ("--archive", args.window.archive.as_deref()),

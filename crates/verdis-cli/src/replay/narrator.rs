@@ -117,13 +117,16 @@ impl Narrator {
         let nothing = Summary::default();
         let started = result.as_ref().map_or_else(Incomplete::summary, Some);
         let summary = started.unwrap_or(&nothing);
+        let tried = summary.delivered() + summary.failed();
         let exit = match error {
             Some(error) if error.verdict() == Some(Verdict::Unknown) => Exit::Unknown,
             Some(error) if Exit::of(error) == Exit::Usage && summary.delivered() > 0 => {
                 Exit::Stopped
             }
             Some(error) => Exit::of(error),
-            None if !summary.is_finished() && args.delivery.limit != Some(summary.delivered()) => {
+            None if !summary.is_finished()
+                && args.delivery.limit.is_none_or(|limit| tried < limit) =>
+            {
                 Exit::Stopped
             }
             None if args.dry_run && !summary.gaps().is_empty() && !args.window.allow_gap => {
@@ -230,6 +233,9 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
     }
     let (advice, added): (_, &[&str]) = match exit {
         Exit::Gap => ("to go on without the missing entries", &["--allow-gap"]),
+        Exit::Failed if args.delivery.dead_letter.is_some() => {
+            ("once the cause is mended, go on", &[])
+        }
         Exit::Failed => ("once the cause is mended, or with --dead-letter FILE added, go on", &[]),
         _ => ("to go on", &[]),
     };

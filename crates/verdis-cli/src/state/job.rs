@@ -168,10 +168,6 @@ impl Job {
     }
 
     /// The progress that was last set.
-    pub(crate) fn done(&self) -> Result<u64, Failure> {
-        Ok(self.column::<i64>("done")?.unwrap_or(0).cast_unsigned())
-    }
-
     /// The refusal of a job whose `what` has changed.
     pub(crate) fn changed(&self, what: impl std::fmt::Display) -> Failure {
         let name = shlex::try_quote(&self.name).unwrap_or_default();

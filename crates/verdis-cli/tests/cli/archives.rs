@@ -148,3 +148,14 @@ fn a_jobs_file_is_not_written_by_another_replay() {
     desk.run("replay s --out a", 0);
     assert_eq!(desk.rows("a").len(), 1);
 }
+
+#[test]
+fn a_deletion_that_the_archive_fills_casts_no_doubt_on_the_start() {
+    let (server, desk) = direct();
+    server.add_entries("s", 11..=15);
+    desk.run("replay s --out a", 0);
+    server.run("XDEL s 13-0");
+    let ended = desk.run("replay s --archive a --since 1-0 --allow-gap --summary summary", 0);
+    assert!(numbers(&ended).into_iter().eq(11..=15));
+    assert_eq!(desk.json("summary")["gaps"] == json!([]), server.is_at_least(7, 0));
+}

@@ -47,6 +47,7 @@ fn a_stream_is_copied_once_through_twenty_kills() {
     let command = format!("replay s --job j --to-stream copy --to-url {}", target.url());
     desk.kill_often(&command, ENTRIES, || target.query("XLEN copy"));
     assert!(target.entry_numbers("copy").into_iter().eq(1..=ENTRIES));
+    assert_eq!(desk.run("jobs --json", 0).rows()[0]["done"], ENTRIES);
 }
 
 #[test]
@@ -55,6 +56,7 @@ fn sqlite_gets_each_row_once_through_twenty_kills() {
     let database = table(&desk, "n INTEGER");
     let rows = || select(&database, "SELECT coalesce(max(rowid), 0) FROM t").parse().unwrap();
     desk.kill_often("replay s --job j --db db --sql 'INSERT INTO t VALUES (:n)'", ENTRIES, rows);
+    assert_eq!(desk.run("jobs --json", 0).rows()[0]["done"], ENTRIES);
     assert_eq!(
         (rows(), select(&database, "SELECT count(*) FROM t WHERE n != rowid")),
         (ENTRIES, "0".to_owned())
@@ -177,6 +179,27 @@ fn endpoint(answers: &'static [&'static str]) -> (String, Arc<Mutex<Vec<String>>
         }
     });
     (url, requests)
+}
+
+#[test]
+fn wrong_credentials_do_not_send_the_window_to_the_dead_letter() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=2);
+    let (url, requests) = endpoint(&["401 Unauthorized", "200 OK", "200 OK"]);
+    let command = format!("replay s --job j --post {url} --dead-letter dead");
+    desk.run(&command, 1).says("401").says("once the cause is mended, go on");
+    desk.run(&format!("{command} --header 'Authorization: x'"), 0).says("2 entries delivered");
+    assert_eq!((requests.lock().unwrap().len(), desk.read("dead").as_str()), (3, ""));
+}
+
+#[test]
+fn the_limit_counts_entries_that_fail() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=9);
+    for (flags, file) in [("--exec false", "a"), ("--key-field missing", "b")] {
+        desk.run(&format!("replay s {flags} --limit 2 --dead-letter {file}"), 0);
+        assert_eq!(desk.rows(file).len(), 2);
+    }
 }
 
 #[test]

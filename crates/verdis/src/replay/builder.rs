@@ -126,7 +126,7 @@ impl Replay {
         self
     }
 
-    /// Ends this run after so many entries were delivered.
+    /// Ends this run after so many entries were delivered or went to the dead letter.
     pub fn limit(mut self, entries: u64) -> Self {
         self.limit = entries;
         self

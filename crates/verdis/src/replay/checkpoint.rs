@@ -37,6 +37,9 @@ pub(super) struct State {
     /// Those that the job has passed, in any of its runs.
     #[serde(default)]
     pub(super) gaps: Vec<Span>,
+    /// The entries that it has finished.
+    #[serde(default)]
+    pub(super) total: u64,
 }
 
 /// What must not change while a job lives.
@@ -86,6 +89,7 @@ impl State {
             mark: None,
             is_closed: false,
             gaps,
+            total: 0,
         }
     }
 }

@@ -80,11 +80,12 @@ impl Ledger {
     }
 
     pub(super) fn report_progress(&mut self) {
-        let State { after, last, origin, watch, .. } = &self.state;
+        let State { after, last, origin, watch, total, .. } = &self.state;
         let summary = &mut self.summary;
         summary.bounds = [after, last].map(|bound| bound.map(|id| id.0));
         (summary.origin, summary.position, summary.through) =
             (origin.0, watch.cursor, watch.through);
+        summary.job_total = *total;
         summary.is_finished = watch.is_finished();
         summary.is_unprovable = watch.is_unprovable;
         (self.replay.on_progress)(summary);

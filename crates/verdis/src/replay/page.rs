@@ -75,7 +75,7 @@ impl<'a> Page<'a> {
                 }
                 Choice::Wanted => Fate::Pending,
             };
-            room -= usize::from(fate == Fate::Pending);
+            room -= usize::from(matches!(fate, Fate::Pending | Fate::Keyless));
             fates.push(fate);
             if fate == Fate::Keyless && ledger.replay.dead_letter.is_none() {
                 break;
@@ -258,6 +258,7 @@ impl<'a> Page<'a> {
         let mut state: State = self.ledger.state.clone();
         let Stretch { entries, through, upcoming } = self.stretch;
         let passed = &entries[self.booked..count];
+        state.total = state.total.saturating_add(passed.len() as u64);
         match entries.get(count) {
             Some(next) => state.watch.pass(
                 passed,

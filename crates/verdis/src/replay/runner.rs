@@ -165,8 +165,7 @@ impl Runner {
     }
 
     fn should_end(&self) -> bool {
-        self.ledger.summary.delivered >= self.ledger.replay.limit
-            || self.ledger.replay.is_stopping()
+        self.ledger.summary.tried() >= self.ledger.replay.limit || self.ledger.replay.is_stopping()
     }
 
     /// Hands the sink the start of `stretch`. Returns how many entries are finished, or `None` to end.
@@ -178,17 +177,16 @@ impl Runner {
         if !stretch.entries.is_empty() && !self.wait_for_turn().await {
             return Ok(None);
         }
-        let (replay, before) =
-            (&self.ledger.replay, self.ledger.summary.delivered + self.ledger.summary.failed);
+        let (replay, before) = (&self.ledger.replay, self.ledger.summary.tried());
         let burst = replay
             .rate
             .map_or(u64::MAX, |rate| (rate / 20).max(replay.concurrency as u64).min(rate));
-        let room = burst.min(replay.limit.saturating_sub(self.ledger.summary.delivered));
+        let room = burst.min(replay.limit.saturating_sub(before));
         let room = usize::try_from(room).unwrap_or(usize::MAX).min(self.room);
         let (finished, taken) = self.hand_over(stretch, room, sink).await?;
         self.room = if finished < taken { finished.max(1) } else { self.room }.saturating_mul(2);
         if let Some(rate) = self.ledger.replay.rate {
-            let handled = self.ledger.summary.delivered + self.ledger.summary.failed - before;
+            let handled = self.ledger.summary.tried() - before;
             self.turn += Duration::from_secs_f64(handled as f64 / rate as f64);
         }
         if let Some(failure) = self.ledger.failure.take() {

@@ -15,6 +15,7 @@ pub struct Summary {
     pub(super) filtered: u64,
     pub(super) unreadable: u64,
     pub(super) failed: u64,
+    pub(super) job_total: u64,
     pub(super) last_id: Option<StreamId>,
     pub(super) first_unreadable: Option<StreamId>,
     pub(super) greatest_lateness: Option<u64>,
@@ -31,6 +32,16 @@ pub struct Summary {
 }
 
 impl Summary {
+    pub(super) fn tried(&self) -> u64 {
+        self.delivered + self.failed
+    }
+
+    /// Entries that the job has finished in all its runs, whether delivered, left out or failed.
+    #[must_use]
+    pub fn job_total(&self) -> u64 {
+        self.job_total
+    }
+
     /// Entries that the sink took.
     #[must_use]
     pub fn delivered(&self) -> u64 {

@@ -56,6 +56,11 @@ impl Info {
         self.counters.map(|counters| counters.added.saturating_sub(self.length))
     }
 
+    /// The most entries that can have gone from before the head.
+    fn removed_before_head(&self) -> Option<u64> {
+        Some(self.removed()?.saturating_sub(u64::from(self.max_deleted() > self.head())))
+    }
+
     fn max_deleted(&self) -> StreamId {
         self.counters.map_or(StreamId::MIN, |counters| counters.max_deleted)
     }
@@ -130,7 +135,8 @@ impl Watch {
     pub(super) fn take_in_archive(&mut self, archive: &Extent, info: Option<&Info>) {
         let from = self.cursor.max(self.floor);
         let is_needed = info.is_none_or(|info| from.next() < info.head()) && from < archive.last.id;
-        self.is_unprovable |= is_needed && info.and_then(Info::removed) != Some(archive.removed);
+        self.is_unprovable |=
+            is_needed && info.and_then(Info::removed_before_head) != Some(archive.removed);
         for hole in archive.holes.iter().filter(|hole| hole.before > from.next()) {
             if hole.after < self.through {
                 let is_inside = hole.after >= from && hole.before <= self.through.next();
@@ -290,7 +296,9 @@ impl Watch {
         let accounted =
             self.passed.max(known_deleted).max(archive.map_or(0, |archive| archive.removed));
         let upcoming = self.upcoming.map(|id| id.0).filter(|&id| id > from);
-        if now.removed().is_some_and(|removed| removed <= accounted) || upcoming >= Some(head) {
+        if now.removed_before_head().is_some_and(|removed| removed <= accounted)
+            || upcoming >= Some(head)
+        {
             return None;
         }
         let is_lost = |id: StreamId| id > from && id < head && id <= self.through;

@@ -18,7 +18,8 @@ const MAX_DRAINED_BYTES: usize = 64 << 10;
 /// POSTs each entry as JSON, at least once, with its key in the header `Idempotency-Key`.
 ///
 /// A 2xx answer delivers it. No answer, 408, 425, 429 and 5xx are tried again, after `Retry-After`
-/// if there is one. Any other answer fails the entry, and redirects are not followed.
+/// if there is one. 401, 405 and 407 stop the replay. Any other answer fails the entry, and
+/// redirects are not followed.
 pub struct Post {
     url: Url,
     headers: HeaderMap,
@@ -105,6 +106,7 @@ impl Post {
                     match status {
                         _ if status.is_success() => return Ok(()),
                         _ if may_pass(status) => (error, asked),
+                        _ if refuses_all(status) => return Err(error.fatal()),
                         _ => return Err(error),
                     }
                 }
@@ -123,6 +125,11 @@ impl Post {
 
 fn may_pass(status: StatusCode) -> bool {
     status.is_server_error() || matches!(status.as_u16(), 408 | 425 | 429)
+}
+
+/// The credentials and the method are the same for every entry.
+fn refuses_all(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 401 | 405 | 407)
 }
 
 fn retry_after(response: &Response) -> Option<Duration> {
