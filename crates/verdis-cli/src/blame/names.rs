@@ -1,13 +1,15 @@
 //! Clients' names, by address.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use verdis::Arguments;
 use verdis::monitor::Monitor;
 
 const MAX_NAMES: usize = 100_000;
 const MAX_NAME_CHARS: usize = 200;
+/// So much unused time counts towards listings, since clients tend to connect in bursts.
+const CREDIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Names {
@@ -30,7 +32,8 @@ impl Names {
         for (address, name) in monitor.client_names().await.unwrap_or_default() {
             self.insert(address, Some(&name));
         }
-        self.next_listing = Some(Instant::now() + started.elapsed() * 9);
+        let due = self.next_listing.max(started.checked_sub(CREDIT)).unwrap_or(started);
+        self.next_listing = Some(due + started.elapsed() * 10);
     }
 
     pub(super) async fn of(&mut self, address: &str, monitor: &Monitor) -> Option<String> {
