@@ -1,9 +1,9 @@
-//! Groups a file's commands into batches, with MULTI blocks whole and each SELECT by itself.
+//! Groups a file's commands into batches, with MULTI blocks whole and one database each.
 
 use std::io::BufRead;
 use std::ops::Range;
 
-use verdis::Batch;
+use verdis::{Arguments, Batch};
 
 use super::input::{Format, InputError, Reader, Record};
 use super::line_set::LineSet;
@@ -38,6 +38,11 @@ pub(super) struct Chunk {
 impl Chunk {
     pub(super) fn is_select(&self) -> bool {
         self.lines.first().is_some_and(|line| line.role == Role::Select)
+    }
+
+    /// Whether it is a SELECT, or starts with a block that opens with one.
+    pub(super) fn changes_database(&self) -> bool {
+        self.lines.iter().take(2).any(|line| line.role == Role::Select)
     }
 
     /// The lines that travel together: one command, or a block with its MULTI and EXEC.
@@ -116,8 +121,8 @@ impl Builder {
             (Role::Multi, Some(_), _) => {
                 return refuse("MULTI inside MULTI; end the first block with EXEC");
             }
-            (Role::Select, Some(_), _) => {
-                return refuse("SELECT inside MULTI; move it before the block");
+            (Role::Select, Some((_, first)), _) if *first + 1 < lines.len() => {
+                return refuse("SELECT inside MULTI; a block has one database, so move it before");
             }
             (Role::Exec, None, _) => {
                 return refuse("EXEC without MULTI; remove it, or open the block with MULTI");
@@ -163,6 +168,11 @@ impl Builder {
         Ok(())
     }
 
+    /// Takes back the MULTI, if that is the last line.
+    fn take_multi(&mut self) -> Option<Line> {
+        self.chunk.lines.pop_if(|line| line.role == Role::Multi).inspect(|_| self.block = None)
+    }
+
     fn finish(mut self) -> Chunk {
         if let Some(database) = self.chunk.database {
             self.chunk.batch.database(database);
@@ -185,6 +195,8 @@ pub(super) struct Chunker<'a, R> {
     database: Option<i64>,
     /// A SELECT that was read, and that ended the chunk before it.
     select: Option<Chunk>,
+    /// Likewise a block that opens with a SELECT, as Redis writes them in its append-only files.
+    begun: Option<Builder>,
     skips_block: bool,
 }
 
@@ -200,6 +212,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
             applies_ids_once,
             database: None,
             select: None,
+            begun: None,
             skips_block: false,
         }
     }
@@ -214,7 +227,8 @@ impl<'a, R: BufRead> Chunker<'a, R> {
         if let Some(select) = self.select.take() {
             return Ok(Some(select));
         }
-        let mut builder = Builder::new(self.database, self.applies_ids_once);
+        let mut builder =
+            self.begun.take().unwrap_or_else(|| Builder::new(self.database, self.applies_ids_once));
         builder.chunk.lines.reserve(lines.min(1024));
         while builder.block.is_some()
             || (builder.chunk.lines.len() < lines && builder.bytes < MAX_CHUNK_BYTES)
@@ -237,6 +251,18 @@ impl<'a, R: BufRead> Chunker<'a, R> {
                     return Ok(self.select.take());
                 }
                 builder.chunk.database = self.database;
+            } else if role == Role::Select
+                && let Some(multi) = builder.take_multi()
+            {
+                self.database = Some(database_of(record)?);
+                let mut block = Builder::new(self.database, self.applies_ids_once);
+                block.add(multi.number, multi.role, multi.op.as_deref(), None::<Arguments<'_>>)?;
+                block.add(record.line, role, None, Some(record.arguments()))?;
+                if !builder.chunk.lines.is_empty() {
+                    self.begun = Some(block);
+                    break;
+                }
+                builder = block;
             } else if is_wanted {
                 builder.add(record.line, role, record.op.as_deref(), Some(record.arguments()))?;
             }

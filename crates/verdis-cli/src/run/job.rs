@@ -12,7 +12,6 @@ use super::row::{Row, Rows};
 use super::totals::Totals;
 use super::{Run, Unknown};
 use crate::exit::{Exit, Failure};
-use crate::next_step::suggest;
 use crate::output::say;
 use crate::server::Target;
 use crate::state::{Job, JobKind, State};
@@ -285,18 +284,18 @@ impl<'a> JobRun<'a> {
         }
         let exit = reporter.finish(halt);
         if needs_choice {
-            suggest(
+            self.run.suggest(
                 "to leave the unknown lines as they are and go on",
                 &["--unknown"],
                 &["--unknown", "skip"],
             );
-            suggest(
+            self.run.suggest(
                 "to send them again, which may apply them twice",
                 &["--unknown"],
                 &["--unknown", "resend"],
             );
         } else if matches!(exit, Exit::Unknown | Exit::Stopped) {
-            suggest("to resume", &["--unknown"], &[]);
+            self.run.suggest("to resume", &["--unknown"], &[]);
         }
         let status = match exit {
             Exit::Unknown => "in_doubt",

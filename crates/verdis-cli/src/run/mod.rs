@@ -1,5 +1,6 @@
 //! `verdis run`: check the whole file, send it, and report every line.
 
+mod advice;
 mod args;
 mod chunk;
 mod failed_out;
@@ -26,7 +27,6 @@ use self::reporter::Reporter;
 use self::row::{Row, Rows};
 use self::sender::Sender;
 use crate::exit::{Exit, Failure};
-use crate::next_step::suggest;
 use crate::output::{check_distinct, plural, say};
 use crate::stop::Stop;
 use crate::values::size;
@@ -42,7 +42,7 @@ struct Run {
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
-    let state = args.job.as_ref().map(|_| args.state.path()).transpose()?;
+    let state = args.state.path().ok();
     check_distinct(&[
         ("the command file", Some(&args.file)),
         ("the state file", state.as_deref()),
@@ -237,35 +237,5 @@ impl Run {
         let exit = reporter.finish(sender.halt.as_deref());
         self.advise(&reporter);
         Ok(exit)
-    }
-
-    fn advise(&self, reporter: &Reporter) {
-        if self.args.once && reporter.totals.settled() < reporter.totals.lines() {
-            return suggest(
-                "the ids make it safe to run the file again while their receipts last",
-                &[],
-                &[],
-            );
-        }
-        let steps = [
-            (
-                &reporter.in_doubt,
-                "the unknown lines may have applied (--job NAME --once avoids this); if you find that they did not, send them",
-            ),
-            (&reporter.open, "to send the lines that did not run"),
-        ];
-        for (lines, advice) in steps.into_iter().filter(|(lines, _)| !lines.is_empty()) {
-            if lines.is_truncated {
-                say(
-                    "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
-                );
-            } else {
-                suggest(
-                    advice,
-                    &["--lines"],
-                    &["--lines", &lines.within(self.args.lines.as_ref()).to_string()],
-                );
-            }
-        }
     }
 }

@@ -216,6 +216,7 @@ impl Rows {
     pub(super) fn of_report(chunk: &Chunk, report: &Report, shows_values: bool) -> Self {
         let row = |line: &super::chunk::Line| match (report.get(line.index), line.role) {
             (Some(op), Role::Command) => Row::of_command(op, shows_values),
+            (Some(first), Role::Select) => Row::of_bracket(Role::Multi, first, shows_values),
             (Some(first), role) => Row::of_bracket(role, first, shows_values),
             (None, _) => Row::unsent(),
         };

@@ -69,7 +69,7 @@ impl<T> Sender<T> {
         loop {
             self.heed_signal();
             let must_wait = self.halt.is_some()
-                || chunk.is_select()
+                || chunk.changes_database()
                 || self.lines_flying + chunk.lines.len() > self.window;
             let turn = self
                 .pace

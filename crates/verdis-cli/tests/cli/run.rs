@@ -89,7 +89,7 @@ fn bad_input_anywhere_means_that_nothing_is_sent() {
     let rows = [
         ("INCR n\nMULTI\nINCR n", "f:2: this MULTI is never closed"),
         ("INCR n\nEXEC", "f:2: EXEC without MULTI"),
-        ("INCR n\nMULTI\nSELECT 1\nEXEC", "f:3: SELECT inside MULTI"),
+        ("INCR n\nMULTI\nINCR n\nSELECT 1\nEXEC", "f:4: SELECT inside MULTI"),
         ("INCR n\nMULTI\nINCR n\nsubscribe c\nEXEC", "f:4: SUBSCRIBE cannot be sent"),
         ("INCR n\nDEL a # note", "f:2: a lone #"),
         (
@@ -132,7 +132,7 @@ fn select_works_and_a_failed_one_stops_the_run() {
     desk.write("f", "INCR n\nSELECT 2\nINCRBY n 5\nLPUSH n x\nSELECT 99\nINCR n\nSELECT 0\nINCR n");
     let ended = desk.run("run f --report r --failed-out failed", 4).says("f:5: failed");
     assert_eq!((desk.letters("r").as_str(), server.number("n")), ("CCCFFNNN", 1));
-    assert_eq!(ended.suggestion(), "run f --report r --failed-out failed --lines 5-8");
+    assert_eq!(ended.suggestion(), "run f --lines 5-8 --report r-2 --failed-out failed-2");
     let kept: Vec<_> = desk
         .read("failed")
         .lines()
@@ -141,6 +141,33 @@ fn select_works_and_a_failed_one_stops_the_run() {
         .collect();
     assert_eq!(kept, ["SELECT 2", "LPUSH n x", "SELECT 99"]);
     assert_eq!(desk.run("run f --lines 3 --show-values", 0).stdout, "f:3: 10\n");
+}
+
+#[test]
+fn a_block_may_open_with_select_as_in_an_append_only_file() {
+    let block = |database| format!("MULTI\nSELECT {database}\nINCR n\nINCR n\nEXEC\n");
+    let file = block(1) + "INCR n\n" + &block(0) + &block(99) + &block(0);
+    for flags in ["", "--job j", "--job j --once"] {
+        let (server, desk) = direct();
+        desk.write("f", &file);
+        let ended = desk.try_run(&format!("run f --report r {flags}"));
+        assert_eq!(desk.letters("r"), "C".repeat(11) + &"N".repeat(10), "{}", ended.stderr);
+        assert_eq!((ended.code, server.number("n")), (Some(4), 2));
+        server.run("SELECT 1");
+        assert_eq!(server.number("n"), 3);
+    }
+}
+
+#[test]
+fn no_output_takes_the_place_of_the_state_file() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=1);
+    desk.write("f", "INCR n");
+    desk.run("run f --job j", 0);
+    for line in ["run f --report state.db", "replay s --out state.db"] {
+        desk.run(line, 2).says("the same file");
+    }
+    desk.run("run f --job j", 0).says("already finished");
 }
 
 #[test]

@@ -154,6 +154,8 @@ impl fmt::Display for Failure<'_> {
         };
         // Servers quote what they echo; an apostrophe inside a word opens no quote.
         let quote = [" '", " `", " \"", ":'", "='"].iter().filter_map(|mark| text.find(mark)).min();
+        // These two quote only the server's own words.
+        let quote = quote.filter(|_| code != "OOM" && !text.starts_with(" wrong number of argu"));
         let text = text[..quote.unwrap_or(text.len())].trim_end_matches([' ', ',', ':']);
         let is_fixed_text = matches!(code, "WRONGTYPE" | "READONLY" | "OOM" | "IDCONFLICT");
         if text.len() > 200
@@ -202,6 +204,12 @@ mod tests {
         assert_eq!(shown("SECRET", &["EVAL", "return redis.error_reply(x)", "0"]), "ERR");
         assert_eq!(shown("ERR stored secret", &["EVAL", "error(x)", "0"]), "ERR");
         assert_eq!([b"sk_live_12".as_slice(), b"r64.add"].map(command_name), ["?", "R64.ADD"]);
+        for (whole, command) in [
+            ("ERR wrong number of arguments for 'get' command", "GET"),
+            ("OOM command not allowed when used memory > 'maxmemory'.", "SET"),
+        ] {
+            assert_eq!(shown(whole, &[command]), whole);
+        }
         let plain = "ERR value is not an integer or out of range";
         assert_eq!(shown(plain, &["INCR", "k"]), plain);
     }

@@ -12,6 +12,8 @@ use crate::exit::Failure;
 pub(crate) struct Source {
     pub(crate) name: String,
     pub(crate) format: Option<Format>,
+    /// It came through a pipe, so a repeated command would not find it again.
+    pub(crate) is_spooled: bool,
     file: File,
     /// Lines that are appended later were not checked, so they are not read.
     len: u64,
@@ -38,6 +40,7 @@ impl Source {
             open().map_err(|error| Failure::usage(format_args!("cannot read {name}: {error}")))?;
         Ok(Self {
             name,
+            is_spooled: is_stdin || !path.is_file(),
             format: format.or_else(|| Format::of_extension(path)),
             file,
             len,

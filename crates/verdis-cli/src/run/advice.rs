@@ -1,0 +1,60 @@
+//! The commands to paste after a run that left lines open or in doubt.
+
+use std::path::Path;
+
+use super::Run;
+use super::reporter::Reporter;
+use crate::next_step::suggest;
+use crate::output::say;
+
+impl Run {
+    pub(super) fn suggest(&self, advice: &str, without: &[&str], with: &[&str]) {
+        let reminder = if self.source.is_spooled { ", with the same input piped in" } else { "" };
+        suggest(&format!("{advice}{reminder}"), without, with);
+    }
+
+    /// For a run without a job.
+    pub(super) fn advise(&self, reporter: &Reporter) {
+        if self.args.once && reporter.totals.settled() < reporter.totals.lines() {
+            let advice = "the ids make it safe to run the file again while their receipts last";
+            return self.suggest(advice, &[], &[]);
+        }
+        let steps = [
+            (
+                &reporter.in_doubt,
+                "the unknown lines may have applied (--job NAME --once avoids this); if you find that they did not, send them",
+            ),
+            (&reporter.open, "to send the lines that did not run"),
+        ];
+        let steps = steps.into_iter().filter(|(lines, _)| !lines.is_empty());
+        for (step, (lines, advice)) in steps.enumerate() {
+            if lines.is_truncated {
+                say(
+                    "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
+                );
+                continue;
+            }
+            let mut flags = vec![("--lines", lines.within(self.args.lines.as_ref()).to_string())];
+            // This run's files are the only record of its lines.
+            for (flag, path) in [
+                ("--report", &self.args.report),
+                ("--failed-out", &self.args.failed_out),
+                ("--summary", &self.args.summary),
+            ] {
+                flags.extend(path.as_ref().and_then(|path| Some((flag, free_name(path, step)?))));
+            }
+            let without: Vec<_> = flags.iter().map(|(flag, _)| *flag).collect();
+            let with: Vec<_> = flags.iter().flat_map(|(flag, value)| [*flag, value]).collect();
+            self.suggest(advice, &without, &with);
+        }
+    }
+}
+
+/// A name like `report-2.jsonl` that no file has, after `skipped` such names. `None` for stdout and pipes.
+fn free_name(path: &Path, skipped: usize) -> Option<String> {
+    path.symlink_metadata().ok().filter(std::fs::Metadata::is_file)?;
+    let stem = path.file_stem()?.display();
+    let extension = path.extension().map(|text| format!(".{}", text.display())).unwrap_or_default();
+    let names = (2_u32..).map(|number| path.with_file_name(format!("{stem}-{number}{extension}")));
+    Some(names.filter(|name| !name.exists()).nth(skipped)?.display().to_string())
+}
