@@ -75,14 +75,19 @@ async fn an_idle_connection_that_the_server_closed_is_replaced() {
     let client = Client::connect(server.url()).await.unwrap();
     let mut stream = client.stream();
     // These calls block the runtime, so it has not seen the close when the batch is written.
-    for round in 1..=20 {
+    let close_when_idle = || {
+        // A socket that spoke in the last microseconds does not count as idle.
+        std::thread::sleep(std::time::Duration::from_millis(1));
         server.run("CLIENT KILL TYPE normal");
+    };
+    for round in 1..=20 {
+        close_when_idle();
         let report = client.run(cmd("INCR n")).await;
         assert_eq!(
             (report.decode::<i64>().unwrap(), report.get(0).unwrap().attempts()),
             (round, 1)
         );
-        server.run("CLIENT KILL TYPE normal");
+        close_when_idle();
         assert!(stream.send(cmd("PING")).await.is_none());
         assert_eq!(letters(&stream.next().await.unwrap()), "C");
     }
