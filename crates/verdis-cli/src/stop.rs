@@ -28,8 +28,8 @@ impl Stop {
             };
             std::thread::Builder::new().spawn(move || {
                 runtime.block_on(signals.next());
-                say("stopping; a second signal exits at once");
                 sender.send_replace(true);
+                say("stopping; a second signal exits at once");
                 runtime.block_on(signals.next());
                 say("exiting at once; whatever was in flight is unknown");
                 std::process::exit(Exit::Unknown as i32);

@@ -40,11 +40,6 @@ impl Chunk {
         self.lines.first().is_some_and(|line| line.role == Role::Select)
     }
 
-    /// Whether it is a SELECT, or starts with a block that opens with one.
-    pub(super) fn changes_database(&self) -> bool {
-        self.lines.iter().take(2).any(|line| line.role == Role::Select)
-    }
-
     /// The lines that travel together: one command, or a block with its MULTI and EXEC.
     pub(super) fn units(&self) -> impl Iterator<Item = Range<usize>> {
         let mut start = 0;

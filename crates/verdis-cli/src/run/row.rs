@@ -136,7 +136,7 @@ impl Row {
         Self { open, duplicate: op.is_duplicate(), durable: op.is_durable(), ..row }
     }
 
-    /// The MULTI or EXEC line of the block whose first command is `first`.
+    /// The MULTI, SELECT or EXEC line of the block whose first command is `first`.
     fn of_bracket(role: Role, first: Operation<'_>, shows_values: bool) -> Self {
         let own = Self::of_command(first, false);
         let code = first
@@ -152,11 +152,11 @@ impl Row {
             (Some(Verdict::Failed), Role::Exec) => {
                 Self::failed("EXECABORT", "EXECABORT the block was refused, and none of it ran")
             }
-            (Some(Verdict::Unmet), _) => {
+            (Some(Verdict::Unmet), Role::Multi | Role::Exec) => {
                 Self::failed("NOPERM", "MULTI was denied, so the block's commands ran one by one")
             }
-            (Some(Verdict::Confirmed | Verdict::Failed), _) => {
-                Self::new(Verdict::Confirmed, 1, (shows_values && role == Role::Multi).then(ok))
+            (Some(Verdict::Confirmed | Verdict::Failed | Verdict::Unmet), _) => {
+                Self::new(Verdict::Confirmed, 1, (shows_values && role != Role::Exec).then(ok))
             }
             (Some(Verdict::Unknown), _) => {
                 Self::unknown(1, first.cause().unwrap_or(Cause::Closed).as_str(), own.text())
@@ -216,7 +216,6 @@ impl Rows {
     pub(super) fn of_report(chunk: &Chunk, report: &Report, shows_values: bool) -> Self {
         let row = |line: &super::chunk::Line| match (report.get(line.index), line.role) {
             (Some(op), Role::Command) => Row::of_command(op, shows_values),
-            (Some(first), Role::Select) => Row::of_bracket(Role::Multi, first, shows_values),
             (Some(first), role) => Row::of_bracket(role, first, shows_values),
             (None, _) => Row::unsent(),
         };

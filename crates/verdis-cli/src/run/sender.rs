@@ -69,7 +69,8 @@ impl<T> Sender<T> {
         loop {
             self.heed_signal();
             let must_wait = self.halt.is_some()
-                || chunk.changes_database()
+                || chunk.is_select()
+                || self.flying.back().is_some_and(|(last, _)| last.database != chunk.database)
                 || self.lines_flying + chunk.lines.len() > self.window;
             let turn = self
                 .pace

@@ -167,7 +167,6 @@ impl Job {
         &self.state.path
     }
 
-    /// The progress that was last set.
     /// The refusal of a job whose `what` has changed.
     pub(crate) fn changed(&self, what: impl std::fmt::Display) -> Failure {
         let name = shlex::try_quote(&self.name).unwrap_or_default();

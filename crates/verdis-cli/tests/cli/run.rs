@@ -159,6 +159,15 @@ fn a_block_may_open_with_select_as_in_an_append_only_file() {
 }
 
 #[test]
+fn a_select_behind_a_denied_multi_is_not_run() {
+    let (server, desk) = direct();
+    server.run("ACL SETUSER app on >pw ~* +@all -multi");
+    desk.write("f", "MULTI\nSELECT 1\nINCR n\nEXEC");
+    desk.try_run("run f --report r --user app -a pw");
+    assert_eq!((desk.letters("r").as_str(), server.calls("incr")), ("FNNN", 0));
+}
+
+#[test]
 fn no_output_takes_the_place_of_the_state_file() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=1);
