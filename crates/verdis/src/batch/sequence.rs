@@ -10,15 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::{Batch, Ops};
 use crate::connection::{Mark, Request};
 use crate::context::Context;
-use crate::receipt::Guard;
+use crate::receipt::{Guard, Place};
 use crate::resp::integer;
 use crate::verdict::{Cause, Error};
 
 /// A batch's place in a sequence.
 pub(crate) struct Link {
     pub(crate) name: Arc<str>,
-    pub(crate) number: u64,
-    pub(crate) release: u64,
     pub(crate) len: usize,
     pub(crate) parts: Vec<Part>,
     /// Set if an earlier process may have sent it.
@@ -28,7 +26,7 @@ pub(crate) struct Link {
 /// The operations of one slot, and the last batch before this one that had any there.
 pub(crate) struct Part {
     pub(crate) slot: u16,
-    pub(crate) previous: u64,
+    pub(crate) place: Place,
     pub(crate) ops: Ops,
 }
 
@@ -165,14 +163,7 @@ impl Sequence {
         batch.check_scriptable()?;
         let parts = self.split(batch).await?;
         self.advance(&parts);
-        let link = Link {
-            name: self.name.clone(),
-            number: self.len,
-            release: self.released,
-            len: batch.len(),
-            parts,
-            earlier,
-        };
+        let link = Link { name: self.name.clone(), len: batch.len(), parts, earlier };
         batch.link = Some(Arc::new(link));
         Ok(())
     }
@@ -183,8 +174,14 @@ impl Sequence {
     }
 
     async fn split(&self, batch: &Batch) -> Result<Vec<Part>, Error> {
-        let part =
-            |slot, ops| Part { slot, previous: self.heads.get(&slot).copied().unwrap_or(0), ops };
+        let part = |slot, ops| {
+            let previous = self.heads.get(&slot).copied().unwrap_or(0);
+            Part {
+                slot,
+                place: Place { number: self.len + 1, previous, release: self.released },
+                ops,
+            }
+        };
         let topology = &self.context.topology;
         let routes = topology.routes().await?;
         if !routes.is_cluster() {

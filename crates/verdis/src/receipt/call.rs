@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Guard, Receipts, SCRIPT, millis};
+use super::{Guard, Place, Receipts, SCRIPT, millis};
 use crate::connection::Request;
 use crate::resp::{Arguments, encode_header, encode_string};
 
@@ -104,19 +104,11 @@ pub(crate) struct Call<'a> {
     #[serde(flatten)]
     pub(crate) guard: Option<&'a Guard>,
     #[serde(flatten)]
-    pub(crate) place: Option<Place>,
+    pub(crate) place: Option<&'a Place>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) audit: Option<serde_json::Value>,
     #[serde(skip)]
     pub(crate) keys: Vec<Vec<u8>>,
-}
-
-/// A batch's place in its sequence.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct Place {
-    pub(crate) number: u64,
-    pub(crate) previous: u64,
-    pub(crate) release: u64,
 }
 
 impl<'a> Call<'a> {

@@ -2,6 +2,7 @@
 
 mod answer;
 mod call;
+mod cursor;
 mod guard;
 mod lookup;
 mod stored;
@@ -9,7 +10,8 @@ mod stored;
 use std::time::Duration;
 
 pub(crate) use answer::{Answer, is_not_kept, is_not_run};
-pub(crate) use call::{Call, Mode, Place, Steps, fingerprint};
+pub(crate) use call::{Call, Mode, Steps, fingerprint};
+pub(crate) use cursor::Place;
 pub(crate) use guard::Guard;
 pub use lookup::ReceiptId;
 pub use stored::{Receipt, ReceiptState};
@@ -133,5 +135,10 @@ impl Script {
     }
 }
 
-pub(crate) static SCRIPT: std::sync::LazyLock<Script> =
-    std::sync::LazyLock::new(|| Script::new(include_str!("receipt.lua")));
+pub(crate) static SCRIPT: std::sync::LazyLock<Script> = std::sync::LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("receipt.lua"),
+        include_str!("cursor.lua"),
+        include_str!("once.lua")
+    ))
+});

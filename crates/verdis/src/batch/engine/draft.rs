@@ -9,7 +9,7 @@ use crate::batch::Scripted;
 use crate::batch::builder::Doubt;
 use crate::connection::{Connection, Request, Segment, Window};
 use crate::context::Context;
-use crate::receipt::{Call, Guard, Mode, Place, Steps, fingerprint};
+use crate::receipt::{Call, Guard, Mode, Steps, fingerprint};
 use crate::topology::Routes;
 use crate::verdict::{Nature, block_time};
 
@@ -122,8 +122,8 @@ impl Draft {
             .is_some()
             .then(|| fingerprint(database, task.ops.iter().map(|index| batch.command(index))));
         call.keys.extend(key);
-        if let (Some(link), Form::Link { previous }) = (&batch.link, task.form) {
-            call.place = Some(Place { number: link.number, previous, release: link.release });
+        if let (Some(link), Form::Link { part }) = (&batch.link, task.form) {
+            call.place = Some(&link.parts[part].place);
         }
         let (context, keys, actor) = (target.context, work.keys.as_ref(), work.actor.as_deref());
         let steps = match mode {

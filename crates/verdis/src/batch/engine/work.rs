@@ -39,7 +39,7 @@ pub(super) enum Form {
     Script,
     /// One slot's part of a sequence's batch.
     Link {
-        previous: u64,
+        part: usize,
     },
 }
 
@@ -161,7 +161,7 @@ impl Work {
         if let Some(link) = &self.batch.link {
             let part = link.parts.get(self.next)?;
             self.next += 1;
-            return Some(task(part.ops.clone(), Form::Link { previous: part.previous }, part.slot));
+            return Some(task(part.ops.clone(), Form::Link { part: self.next - 1 }, part.slot));
         }
         let start = self.next;
         let form = (start < self.batch.len()).then(|| self.form(start, routes))?;
