@@ -12,7 +12,6 @@ use verdis::redis::{self, RedisConnectionInfo};
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, print, say, write_summary};
 use crate::server::ServerArgs;
-use crate::stop::Stop;
 use crate::values::{duration, positive};
 
 const FAULTS: &str = "\
@@ -89,7 +88,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         let fault = args.times.into_iter().fold(fault.clone(), Fault::times);
         drill.inject(if args.reset { fault.reset() } else { fault });
     }
-    let stop = Stop::on_signals()?;
+    let stop = crate::stop::on_signals()?;
     say(format_args!("listening on {}", drill.address()));
     let status = match args.program.split_first() {
         Some((program, arguments)) => {

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use verdis::{Cause, Error};
+use verdis::Error;
+use verdis_tools::ErrorKind;
 
 use crate::output::say;
 
@@ -22,12 +23,7 @@ pub(crate) enum Exit {
 impl Exit {
     /// The exit for an error that leaves nothing in doubt.
     pub(crate) fn of(error: &Error) -> Self {
-        match error.cause() {
-            Cause::Invalid | Cause::Credentials | Cause::Denied | Cause::Unsupported => Self::Usage,
-            Cause::Sink | Cause::Failed | Cause::Voided => Self::Failed,
-            Cause::Gap => Self::Gap,
-            _ => Self::Stopped,
-        }
+        ErrorKind::from(error).into()
     }
 
     /// Trouble after the work, such as a summary that cannot be written, must not hide a worse exit.
@@ -69,5 +65,35 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::new(Exit::of(&error), error)
+    }
+}
+
+impl From<ErrorKind> for Exit {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::Refused => Self::Usage,
+            ErrorKind::Failed => Self::Failed,
+            ErrorKind::Stopped => Self::Stopped,
+            ErrorKind::InDoubt => Self::Unknown,
+            ErrorKind::Gap => Self::Gap,
+        }
+    }
+}
+
+impl From<verdis_tools::Error> for Failure {
+    fn from(error: verdis_tools::Error) -> Self {
+        Self::new(error.kind.into(), error)
+    }
+}
+
+impl From<rusqlite::Error> for Failure {
+    fn from(error: rusqlite::Error) -> Self {
+        verdis_tools::Error::from(error).into()
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        verdis_tools::Error::from(error).into()
     }
 }

@@ -3,7 +3,8 @@
 use crate::exit::{Exit, Failure};
 use crate::output::{print, printable, say};
 use crate::server::ServerArgs;
-use crate::state::{JobKind, Listing, State, StateArgs};
+use crate::state::StateArgs;
+use verdis_tools::state::{JobKind, Listing, State};
 
 #[derive(clap::Args)]
 #[command(

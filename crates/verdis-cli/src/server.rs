@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 use verdis::{Audit, Client, ClientBuilder, Durability, Receipts, Retry, Sentinel};
+
+use verdis_tools::Target;
 
 use crate::exit::Failure;
 use crate::values::positive_duration;
@@ -67,35 +68,6 @@ pub(crate) struct ServerArgs {
     /// Print help
     #[arg(long, action = clap::ArgAction::Help, help_heading = "Options")]
     help: Option<bool>,
-}
-
-/// What a job remembers of its server. Credentials and restarts do not change it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Target {
-    addresses: Vec<String>,
-    database: i64,
-}
-
-impl Target {
-    /// Any node of a Cluster, or any of the Sentinels, stands for the whole.
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        self.database == other.database
-            && self.addresses.iter().any(|address| other.addresses.contains(address))
-    }
-
-    /// A guess at its URL, without TLS or credentials.
-    pub(crate) fn url(&self) -> String {
-        match self.addresses.first().map_or("", String::as_str) {
-            path if path.starts_with('/') => format!("unix://{path}?db={}", self.database),
-            address => format!("redis://{address}/{}", self.database),
-        }
-    }
-}
-
-impl std::fmt::Display for Target {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}, database {}", self.addresses.join(" "), self.database)
-    }
 }
 
 impl ServerArgs {

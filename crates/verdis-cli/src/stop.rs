@@ -2,54 +2,39 @@
 
 use std::io;
 
-use tokio::sync::watch;
+use verdis_tools::Stop;
 
 use crate::exit::{Exit, Failure};
 use crate::output::say;
 
-#[derive(Clone)]
-pub(crate) struct Stop(watch::Receiver<bool>);
+/// Until this is called, a signal just ends the process, which is right while nothing is sent.
+pub(crate) fn on_signals() -> Result<Stop, Failure> {
+    on_signals_and(false)
+}
 
-impl Stop {
-    /// Until this is called, a signal just ends the process, which is right while nothing is sent.
-    pub(crate) fn on_signals() -> Result<Self, Failure> {
-        Self::on_signals_and(false)
-    }
-
-    /// With `hangup`, on SIGHUP too, even under `nohup`.
-    pub(crate) fn on_signals_and(hangup: bool) -> Result<Self, Failure> {
-        let (sender, receiver) = watch::channel(false);
-        // Its own thread, so that the second signal works while the main one is stuck on a full pipe.
-        let listen = || -> io::Result<()> {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let mut signals = {
-                let _entered = runtime.enter();
-                Signals::new(hangup)?
-            };
-            std::thread::Builder::new().spawn(move || {
-                runtime.block_on(signals.next());
-                sender.send_replace(true);
-                say("stopping; a second signal exits at once");
-                runtime.block_on(signals.next());
-                say("exiting at once; whatever was in flight is unknown");
-                std::process::exit(Exit::Unknown as i32);
-            })?;
-            Ok(())
+/// With `hangup`, on SIGHUP too, even under `nohup`.
+pub(crate) fn on_signals_and(hangup: bool) -> Result<Stop, Failure> {
+    let stop = Stop::default();
+    let shared = stop.clone();
+    // Its own thread, so that the second signal works while the main one is stuck on a full pipe.
+    let listen = || -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut signals = {
+            let _entered = runtime.enter();
+            Signals::new(hangup)?
         };
-        listen()
-            .map_err(|error| Failure::usage(format_args!("cannot listen for signals: {error}")))?;
-        Ok(Self(receiver))
-    }
-
-    pub(crate) fn is_requested(&self) -> bool {
-        *self.0.borrow()
-    }
-
-    pub(crate) async fn requested(&self) {
-        if self.0.clone().wait_for(|&stop| stop).await.is_err() {
-            std::future::pending().await
-        }
-    }
+        std::thread::Builder::new().spawn(move || {
+            runtime.block_on(signals.next());
+            shared.request();
+            say("stopping; a second signal exits at once");
+            runtime.block_on(signals.next());
+            say("exiting at once; whatever was in flight is unknown");
+            std::process::exit(Exit::Unknown as i32);
+        })?;
+        Ok(())
+    };
+    listen().map_err(|error| Failure::usage(format_args!("cannot listen for signals: {error}")))?;
+    Ok(stop)
 }
 
 #[cfg(unix)]

@@ -14,9 +14,9 @@ use crate::exit::{Exit, Failure};
 use crate::next_step::suggest;
 use crate::output::{Output, plural, printable_bytes, say, write_summary};
 use crate::server::{ServerArgs, WriteArgs};
-use crate::stop::Stop;
 use crate::values::positive_duration;
 use crate::{audit, json};
+use verdis_tools::Stop;
 
 /// The server's own limit for a string.
 const MAX_VALUE_BYTES: u64 = 512 << 20;
@@ -59,7 +59,7 @@ pub(crate) struct Args {
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let client = args.write.apply(args.server.builder()?).build()?;
     let summary_file = Output::optional(args.summary.as_deref())?;
-    let stop = Stop::on_signals()?;
+    let stop = crate::stop::on_signals()?;
     let keys = [&args.key].into_iter().chain(&args.watch).map(|key| key.as_encoded_bytes());
     let retry = Retry::new()
         .attempts(args.attempts)

@@ -18,8 +18,8 @@ use self::windows::{Command, Windows};
 use crate::exit::{Exit, Failure};
 use crate::output::{plural, say};
 use crate::server::ServerArgs;
-use crate::stop::Stop;
 use crate::values::positive_duration;
+use verdis_tools::Stop;
 
 /// The server buffers all that has not been read, so this bounds what the watch costs it.
 const MAX_LAG: Duration = Duration::from_secs(3);
@@ -70,7 +70,7 @@ fn pattern(text: &str) -> Result<Pattern, String> {
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let mut monitors = args.server.builder()?.connect().await?.monitors().await?;
     // A closed terminal must not leave the server's setting changed.
-    let stop = Stop::on_signals_and(args.enable_events)?;
+    let stop = crate::stop::on_signals_and(args.enable_events)?;
     let result = watch_all(&args, &mut monitors, &stop).await;
     let mut exit = result.unwrap_or_else(Failure::report);
     for monitor in monitors {

@@ -9,7 +9,7 @@ use tokio::process::Command;
 use verdis::replay::{Entry, SinkError};
 use verdis::{Cause, Error};
 
-use crate::stop::Stop;
+use verdis_tools::Stop;
 
 pub(super) struct Exec {
     pub(super) command: String,

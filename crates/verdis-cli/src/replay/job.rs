@@ -11,8 +11,9 @@ use super::Args;
 use super::sink::{Destination, SinkSpec};
 use crate::exit::{Exit, Failure};
 use crate::output::{printable_bytes, say};
-use crate::server::{ServerArgs, Target};
-use crate::state::{Job, JobKind, State};
+use crate::server::ServerArgs;
+use verdis_tools::Target;
+use verdis_tools::state::{Job, JobKind, State};
 
 const LISTING_EVERY: Duration = Duration::from_millis(500);
 
@@ -45,10 +46,10 @@ impl ReplayJob {
         let new = Spec { target: args.server.target(client)?, sink: destination.spec(args)? };
         match &old {
             Some(old) if !old.target.is_same(&new.target) => {
-                return Err(job.changed(format_args!("another server, {}", old.target)));
+                return Err(job.changed(format_args!("another server, {}", old.target)).into());
             }
             Some(old) if !old.sink.is_same(&new.sink) => {
-                return Err(job.changed(format_args!("another target, {}", old.sink)));
+                return Err(job.changed(format_args!("another target, {}", old.sink)).into());
             }
             Some(_) => {}
             None => {
@@ -89,11 +90,12 @@ impl ReplayJob {
             Exit::Unknown => "in_doubt",
             _ if summary.is_finished() => "finished",
             _ => "stopped",
-        })
+        })?;
+        Ok(())
     }
 
     fn list(&self, summary: &Summary) -> Result<(), Failure> {
-        self.job.set_progress(summary.job_total(), summary.progress())
+        Ok(self.job.set_progress(summary.job_total(), summary.progress())?)
     }
 }
 
@@ -141,7 +143,7 @@ pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Failure> 
         )?;
     }
     SqliteStore::open(job.path())?.forget(&job.name)?;
-    job.remove()
+    Ok(job.remove()?)
 }
 
 /// A forgotten job's checkpoint that stayed on the target would make this one resume from it.

@@ -19,8 +19,8 @@ use self::narrator::Narrator;
 use self::sink::Destination;
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, check_distinct, say};
-use crate::stop::Stop;
 use crate::values::size;
+use verdis_tools::Stop;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
@@ -31,7 +31,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         None => Zone::system()?,
     };
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
-    let stop = Stop::on_signals()?;
+    let stop = crate::stop::on_signals()?;
     let mut replay = settings(&args, &client, &zone, stop.clone())?;
     let mut destination = Destination::new(&args, &client, stop)?;
     let job = match args.job.as_ref().filter(|_| !args.dry_run) {

@@ -13,8 +13,9 @@ use super::exec::Exec;
 use crate::exit::Failure;
 use crate::output::say;
 use crate::secrets::{without_login, without_password};
-use crate::server::{ServerArgs, Target, read_file};
-use crate::stop::Stop;
+use crate::server::{ServerArgs, read_file};
+use verdis_tools::Stop;
+use verdis_tools::Target;
 
 pub(super) enum Destination {
     Stdout,

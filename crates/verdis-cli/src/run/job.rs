@@ -13,8 +13,8 @@ use super::totals::Totals;
 use super::{Run, Unknown};
 use crate::exit::{Exit, Failure};
 use crate::output::say;
-use crate::server::Target;
-use crate::state::{Job, JobKind, State};
+use verdis_tools::Target;
+use verdis_tools::state::{Job, JobKind, State};
 
 /// What must not change while a job lives.
 #[derive(Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl<'a> JobRun<'a> {
                 }
                 _ => return Ok(this),
             };
-            return Err(this.job.changed(difference));
+            return Err(this.job.changed(difference).into());
         }
         Ok(this)
     }
@@ -148,7 +148,7 @@ impl<'a> JobRun<'a> {
                 "warning: the server has restarted or failed over since the job's last run, and may be behind the journal; only a job with --once can tell",
             );
         }
-        self.job.set_position(now)
+        Ok(self.job.set_position(now)?)
     }
 
     /// Returns why it stopped early, if it did, and whether a cursor was not where it should be.
@@ -302,6 +302,6 @@ impl<'a> JobRun<'a> {
             Exit::Stopped => "stopped",
             _ => "finished",
         };
-        Ok(exit.and(self.job.set_status(status)))
+        Ok(exit.and(self.job.set_status(status).map_err(Failure::from)))
     }
 }

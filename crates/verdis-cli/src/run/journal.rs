@@ -6,8 +6,8 @@ use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
 use super::row::{Row, Rows};
-use crate::exit::Failure;
-use crate::state::Job;
+use verdis_tools::Error;
+use verdis_tools::state::Job;
 
 /// Equal neighbours are stored once, with their count.
 #[derive(Serialize, Deserialize)]
@@ -19,7 +19,7 @@ struct Stored {
 pub(super) struct Journal<'a>(pub(super) &'a Job);
 
 impl Journal<'_> {
-    pub(super) fn read(&self, number: u64) -> Result<Option<Rows>, Failure> {
+    pub(super) fn read(&self, number: u64) -> Result<Option<Rows>, Error> {
         let mut query = self
             .0
             .database()
@@ -41,7 +41,7 @@ impl Journal<'_> {
     }
 
     /// Call it inside [`Job::atomically`].
-    pub(super) fn write(&self, number: u64, rows: &Rows) -> Result<(), Failure> {
+    pub(super) fn write(&self, number: u64, rows: &Rows) -> Result<(), Error> {
         let runs = rows
             .rows
             .chunk_by(Row::eq)
@@ -56,7 +56,7 @@ impl Journal<'_> {
         Ok(())
     }
 
-    pub(super) fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<(), Failure> {
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<(), Error> {
         for number in 0.. {
             let Some(rows) = self.read(number)? else { break };
             rows.rows.iter().for_each(&mut visit);
@@ -65,7 +65,7 @@ impl Journal<'_> {
     }
 
     /// Applies `change` to every row. Call it inside [`Job::atomically`].
-    pub(super) fn rewrite(&self, change: impl Fn(&mut Row)) -> Result<(), Failure> {
+    pub(super) fn rewrite(&self, change: impl Fn(&mut Row)) -> Result<(), Error> {
         for number in 0.. {
             let Some(mut rows) = self.read(number)? else { break };
             rows.rows.iter_mut().for_each(&change);

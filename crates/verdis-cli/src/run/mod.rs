@@ -28,8 +28,8 @@ use self::row::{Row, Rows};
 use self::sender::Sender;
 use crate::exit::{Exit, Failure};
 use crate::output::{check_distinct, plural, say};
-use crate::stop::Stop;
 use crate::values::size;
+use verdis_tools::Stop;
 
 struct Run {
     args: Args,
@@ -95,7 +95,7 @@ impl Run {
     }
 
     fn sender<T>(&self, may_outlive_a_node: bool) -> Result<Sender<T>, Failure> {
-        let stop = self.stop.get().cloned().map_or_else(Stop::on_signals, Ok)?;
+        let stop = self.stop.get().cloned().map_or_else(crate::stop::on_signals, Ok)?;
         Ok(Sender::new(
             &self.client,
             &self.args,

@@ -9,8 +9,8 @@ use verdis::{Batch, BatchStream, Client, Durability, Report, Verdict};
 use super::Args;
 use super::chunk::Chunk;
 use super::row::{Row, Rows};
-use crate::stop::Stop;
 use crate::values::size;
+use verdis_tools::Stop;
 
 /// A chunk that has its verdicts, and what its sender attached to it.
 pub(super) struct Landed<T> {

@@ -1,23 +1,23 @@
 //! One job's row in the state file, held by one process at a time.
 
 use std::fs::File;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::State;
-use crate::exit::{Exit, Failure};
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum JobKind {
+pub enum JobKind {
     Run,
     Replay,
 }
 
 impl JobKind {
-    pub(crate) fn as_str(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Run => "run",
             Self::Replay => "replay",
@@ -25,9 +25,9 @@ impl JobKind {
     }
 }
 
-pub(crate) struct Job {
+pub struct Job {
     state: State,
-    pub(crate) name: String,
+    pub name: String,
     kind: JobKind,
     /// `None` until the job is created.
     id: Option<i64>,
@@ -36,38 +36,38 @@ pub(crate) struct Job {
 
 /// A job as `verdis jobs` shows it.
 #[derive(Serialize)]
-pub(crate) struct Listing {
-    pub(crate) name: String,
-    pub(crate) kind: String,
-    pub(crate) subject: String,
-    pub(crate) state: String,
-    pub(crate) done: i64,
-    pub(crate) progress: f64,
-    pub(crate) updated: Option<String>,
+pub struct Listing {
+    pub name: String,
+    pub kind: String,
+    pub subject: String,
+    pub state: String,
+    pub done: i64,
+    pub progress: f64,
+    pub updated: Option<String>,
 }
 
-impl From<rusqlite::Error> for Failure {
+impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        Self::new(Exit::Stopped, format_args!("cannot use the state file: {error}"))
+        Self::new(ErrorKind::Stopped, format_args!("cannot use the state file: {error}"))
     }
 }
 
-impl From<serde_json::Error> for Failure {
+impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
-        Self::usage(format_args!("the job's record in the state file is damaged: {error}"))
+        Self::refused(format_args!("the job's record in the state file is damaged: {error}"))
     }
 }
 
 impl State {
     /// Takes the job of this name, which need not exist yet.
-    pub(crate) fn take(self, name: &str, kind: JobKind) -> Result<Job, Failure> {
+    pub fn take(self, name: &str, kind: JobKind) -> Result<Job, Error> {
         let lock = self.lock_patiently(name)?;
         let found =
             self.database.query_row("SELECT id, kind FROM jobs WHERE name = ?", [name], |row| {
                 Ok((row.get(0)?, row.get::<_, String>(1)?))
             });
         match found.optional()? {
-            Some((_, other)) if other != kind.as_str() => Err(Failure::usage(format_args!(
+            Some((_, other)) if other != kind.as_str() => Err(Error::refused(format_args!(
                 "the job {name} belongs to `verdis {other}`; choose another name"
             ))),
             found => Ok(Job {
@@ -81,21 +81,18 @@ impl State {
     }
 
     /// `verdis jobs` holds a lock for a moment, to see whether its job is running.
-    fn lock_patiently(&self, name: &str) -> Result<File, Failure> {
+    fn lock_patiently(&self, name: &str) -> Result<File, Error> {
         for _ in 0..5 {
             if let Some(lock) = self.lock(name)? {
                 return Ok(lock);
             }
             std::thread::sleep(Duration::from_millis(10));
         }
-        Err(Failure::usage(format_args!("the job {name} is running in another process")))
+        Err(Error::refused(format_args!("the job {name} is running in another process")))
     }
 
     /// The names of this kind's jobs, with what each was started with.
-    pub(crate) fn specs<T: DeserializeOwned>(
-        &self,
-        kind: JobKind,
-    ) -> Result<Vec<(String, T)>, Failure> {
+    pub fn specs<T: DeserializeOwned>(&self, kind: JobKind) -> Result<Vec<(String, T)>, Error> {
         let mut query = self.database.prepare("SELECT name, spec FROM jobs WHERE kind = ?")?;
         let rows = query.query_map([kind.as_str()], |row| Ok((row.get(0)?, row.get(1)?)))?;
         rows.map(|row| {
@@ -105,12 +102,12 @@ impl State {
         .collect()
     }
 
-    pub(crate) fn list(&self) -> Result<Vec<Listing>, Failure> {
+    pub fn list(&self) -> Result<Vec<Listing>, Error> {
         let mut query = self.database.prepare(
             "SELECT name, kind, subject, status, done, progress, updated FROM jobs ORDER BY name",
         )?;
         let rows = query.query_map([], |row| {
-            let updated = time(row.get(6)?).and_then(crate::json::time);
+            let updated = time(row.get(6)?);
             Ok(Listing {
                 name: row.get(0)?,
                 kind: row.get(1)?,
@@ -134,20 +131,20 @@ impl State {
 }
 
 impl Job {
-    pub(crate) fn database(&self) -> &Connection {
+    pub fn database(&self) -> &Connection {
         &self.state.database
     }
 
-    pub(crate) fn id(&self) -> Option<i64> {
+    pub fn id(&self) -> Option<i64> {
         self.id
     }
 
     /// What the job was started with, if it exists.
-    pub(crate) fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>, Failure> {
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>, Error> {
         Ok(self.column::<String>("spec")?.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
-    pub(crate) fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<(), Failure> {
+    pub fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<(), Error> {
         let values =
             params![self.name, self.kind.as_str(), subject, serde_json::to_string(spec)?, now()];
         self.database().execute(
@@ -158,36 +155,36 @@ impl Job {
         Ok(())
     }
 
-    pub(crate) fn remove(&self) -> Result<(), Failure> {
+    pub fn remove(&self) -> Result<(), Error> {
         self.database().execute("DELETE FROM jobs WHERE id = ?", [self.id])?;
         Ok(())
     }
 
-    pub(crate) fn path(&self) -> &std::path::Path {
+    pub fn path(&self) -> &std::path::Path {
         &self.state.path
     }
 
     /// The refusal of a job whose `what` has changed.
-    pub(crate) fn changed(&self, what: impl std::fmt::Display) -> Failure {
+    pub fn changed(&self, what: impl std::fmt::Display) -> Error {
         let name = shlex::try_quote(&self.name).unwrap_or_default();
-        Failure::usage(format_args!(
+        Error::refused(format_args!(
             "the job {name} was started with {what}; resume it as it was, choose another name, or start over after `verdis jobs {name} --forget`"
         ))
     }
 
     /// A run's sequence ticket.
-    pub(crate) fn position(&self) -> Result<Option<String>, Failure> {
+    pub fn position(&self) -> Result<Option<String>, Error> {
         Ok(self.column::<Option<String>>("position")?.flatten())
     }
 
-    pub(crate) fn set_position(&self, position: &str) -> Result<(), Failure> {
+    pub fn set_position(&self, position: &str) -> Result<(), Error> {
         self.database()
             .prepare_cached("UPDATE jobs SET position = ? WHERE id = ?")?
             .execute(params![position, self.id])?;
         Ok(())
     }
 
-    pub(crate) fn set_progress(&self, done: u64, progress: f64) -> Result<(), Failure> {
+    pub fn set_progress(&self, done: u64, progress: f64) -> Result<(), Error> {
         let mut update = self.database().prepare_cached(
             "UPDATE jobs SET status = 'running', done = ?, progress = ?, updated = ? WHERE id = ?",
         )?;
@@ -195,17 +192,14 @@ impl Job {
         Ok(())
     }
 
-    pub(crate) fn set_status(&self, status: &str) -> Result<(), Failure> {
+    pub fn set_status(&self, status: &str) -> Result<(), Error> {
         self.database()
             .execute("UPDATE jobs SET status = ? WHERE id = ?", params![status, self.id])?;
         Ok(())
     }
 
     /// Makes `changes` durable together.
-    pub(crate) fn atomically(
-        &self,
-        changes: impl FnOnce() -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+    pub fn atomically(&self, changes: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
         let transaction = rusqlite::Transaction::new_unchecked(
             self.database(),
             rusqlite::TransactionBehavior::Immediate,
@@ -214,10 +208,7 @@ impl Job {
         Ok(transaction.commit()?)
     }
 
-    fn column<T: rusqlite::types::FromSql>(
-        &self,
-        name: &'static str,
-    ) -> Result<Option<T>, Failure> {
+    fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<Option<T>, Error> {
         Ok(self
             .database()
             .query_row(&format!("SELECT {name} FROM jobs WHERE id = ?"), [self.id], |row| {
@@ -231,6 +222,6 @@ fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 
-fn time(millis: i64) -> Option<SystemTime> {
-    jiff::Timestamp::from_millisecond(millis).and_then(SystemTime::try_from).ok()
+fn time(millis: i64) -> Option<String> {
+    jiff::Timestamp::from_millisecond(millis).ok().map(|time| format!("{time:.3}"))
 }

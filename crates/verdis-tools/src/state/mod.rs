@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
-pub(crate) use job::{Job, JobKind, Listing};
+pub use job::{Job, JobKind, Listing};
 use rusqlite::{Connection, TransactionBehavior};
 
-use crate::exit::Failure;
+use crate::Error;
 
 const VERSION: i32 = 1;
 /// "VRDS", which tells a state file from any other database.
@@ -40,38 +40,22 @@ CREATE TABLE leftovers (
     sink TEXT NOT NULL
 );";
 
-#[derive(clap::Args, Clone)]
-pub(crate) struct StateArgs {
-    /// The file in which jobs live [default: verdis/state.db in the platform's state folder]
-    #[arg(long, value_name = "FILE", env = "VERDIS_STATE")]
-    state: Option<PathBuf>,
+/// Where the state file is unless the user names one.
+pub fn default_path() -> Result<PathBuf, Error> {
+    let folders = etcetera::base_strategy::choose_native_strategy()
+        .map_err(|_| Error::refused("there is no home folder; name a state file with --state"))?;
+    Ok(folders.state_dir().unwrap_or_else(|| folders.data_dir()).join("verdis").join("state.db"))
 }
 
-impl StateArgs {
-    pub(crate) fn path(&self) -> Result<PathBuf, Failure> {
-        if let Some(path) = &self.state {
-            return Ok(path.clone());
-        }
-        let folders = etcetera::base_strategy::choose_native_strategy().map_err(|_| {
-            Failure::usage("there is no home folder; name a state file with --state")
-        })?;
-        Ok(folders
-            .state_dir()
-            .unwrap_or_else(|| folders.data_dir())
-            .join("verdis")
-            .join("state.db"))
-    }
-}
-
-pub(crate) struct State {
+pub struct State {
     path: PathBuf,
-    pub(crate) database: Connection,
+    pub database: Connection,
 }
 
 impl State {
-    pub(crate) fn open(path: &Path) -> Result<Self, Failure> {
+    pub fn open(path: &Path) -> Result<Self, Error> {
         let cannot = |error: &dyn std::fmt::Display| {
-            Failure::usage(format_args!("cannot use the state file {}: {error}", path.display()))
+            Error::refused(format_args!("cannot use the state file {}: {error}", path.display()))
         };
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot(&error))?;
         // An absolute path is never taken for one of SQLite's special names.
@@ -90,10 +74,10 @@ impl State {
     }
 
     /// Holds the job for this process. The system frees the lock however the process ends.
-    fn lock(&self, name: &str) -> Result<Option<File>, Failure> {
+    fn lock(&self, name: &str) -> Result<Option<File>, Error> {
         let folder = self.path.with_added_extension("locks");
         let cannot = |error| {
-            Failure::usage(format_args!("cannot lock the job in {}: {error}", folder.display()))
+            Error::refused(format_args!("cannot lock the job in {}: {error}", folder.display()))
         };
         fs::create_dir_all(&folder).map_err(cannot)?;
         let file = File::create(folder.join(&blake3::hash(name.as_bytes()).to_hex()[..32]))

@@ -1,0 +1,1 @@
+//! Finds out from MONITOR who breaks whose WATCH.

@@ -1,0 +1,1 @@
+//! Replays as jobs in the state file, with their sinks and dead letters.

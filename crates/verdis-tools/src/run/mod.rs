@@ -1,0 +1,1 @@
+//! Command files: checking them, sending them, and resuming them as jobs.
