@@ -15,6 +15,10 @@ pub(crate) struct Context {
     pub(crate) actor: Option<Arc<str>>,
     pub(crate) redactor: Redactor,
     pub(crate) ids: Ids,
+    #[allow(dead_code)]
+    pub(crate) exactly_once: bool,
+    #[allow(dead_code)]
+    pub(crate) allows_at_most_once: bool,
 }
 
 impl Context {

@@ -33,6 +33,8 @@ pub struct ClientBuilder {
     audit: Audit,
     actor: Option<Arc<str>>,
     salt: Vec<u8>,
+    exactly_once: bool,
+    allows_at_most_once: bool,
 }
 
 impl ClientBuilder {
@@ -54,6 +56,8 @@ impl ClientBuilder {
             audit: Audit::new(),
             actor: None,
             salt: Vec::new(),
+            exactly_once: false,
+            allows_at_most_once: false,
         }
     }
 
@@ -165,6 +169,25 @@ impl ClientBuilder {
         self
     }
 
+    /// Makes every write of this client apply once and in order, with no ids to invent.
+    ///
+    /// After a cut or a timeout the client sends the write again, and the server answers with the
+    /// original reply if it had already applied it. Writes run inside a script for this, so the
+    /// user needs permission to run scripts. Default: off.
+    pub fn exactly_once(mut self, enabled: bool) -> Self {
+        self.exactly_once = enabled;
+        self
+    }
+
+    /// What [`exactly_once`](Self::exactly_once) does where the server denies scripts.
+    ///
+    /// By default such writes fail. With `true` they are sent as plain commands and never sent
+    /// again, so a cut can leave them unknown.
+    pub fn allow_at_most_once(mut self, allowed: bool) -> Self {
+        self.allows_at_most_once = allowed;
+        self
+    }
+
     /// The names, lifetime and size of receipts.
     pub fn receipts(mut self, receipts: Receipts) -> Self {
         self.receipts = receipts;
@@ -250,6 +273,8 @@ impl ClientBuilder {
             actor: self.actor,
             redactor: Redactor::new(&self.salt),
             ids: Ids::new()?,
+            exactly_once: self.exactly_once,
+            allows_at_most_once: self.allows_at_most_once,
         };
         Ok(Client { context: Arc::new(context) })
     }

@@ -1,5 +1,6 @@
 //! One socket's life: handshake, in-flight accounting and the task that drives it.
 
+mod attachments;
 mod driver;
 mod handshake;
 mod in_flight;
@@ -13,6 +14,7 @@ mod ticket;
 #[cfg(feature = "tls")]
 mod tls;
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -101,6 +103,7 @@ pub(crate) struct Connection {
     retired: AtomicBool,
     multi: OnceCell<Result<Multi, Error>>,
     mark: Mutex<Option<Arc<Mark>>>,
+    attachments: attachments::Attachments,
     pub(crate) greeting: Greeting,
     pub(crate) purpose: Purpose,
     pub(crate) script_loaded: AtomicBool,
@@ -131,11 +134,18 @@ impl Connection {
             retired: AtomicBool::new(false),
             multi: OnceCell::new(),
             mark: Mutex::new(None),
+            attachments: Default::default(),
             greeting,
             purpose,
             script_loaded: AtomicBool::new(false),
             is_tracking: AtomicBool::new(false),
         })
+    }
+
+    /// Another layer's state for this connection. There is one value per type, made on first use.
+    #[allow(dead_code)]
+    pub(crate) fn state<T: Any + Default + Send + Sync>(&self) -> &T {
+        self.attachments.get()
     }
 
     pub(crate) fn is_usable(&self) -> bool {

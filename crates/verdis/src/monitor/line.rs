@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use super::unquote;
 use crate::resp::{Arguments, Reply, encode_header, encode_string, integer};
 
 /// A command that the server ran, as MONITOR shows it. `Debug` shows no keys or values.
@@ -23,11 +24,13 @@ impl SeenCommand {
             (time.split_once('.')?, origin.split_once(' ')?);
         let time = Duration::from_secs(seconds.parse().ok()?)
             .checked_add(Duration::from_micros(micros.parse().ok()?))?;
-        let (mut strings, mut count, mut text) = (Vec::with_capacity(line.len()), 0, Vec::new());
-        let mut rest = &line[end + 1..];
-        while !rest.is_empty() {
-            rest = unquote(rest.strip_prefix(b" \"")?, &mut text)?;
-            encode_string(&mut strings, &text);
+        let (mut strings, mut count) = (Vec::with_capacity(line.len()), 0);
+        let (mut quoted, mut at) = (line[end + 1..].to_vec(), 0);
+        while at < quoted.len() {
+            let open = quoted[at..].starts_with(b" \"").then_some(at + 1)?;
+            let end;
+            (end, at) = unquote(&mut quoted, open)?;
+            encode_string(&mut strings, &quoted[open..end]);
             count += 1;
         }
         let mut wire = Vec::with_capacity(strings.len() + 16);
@@ -69,31 +72,6 @@ impl SeenCommand {
 impl fmt::Debug for SeenCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SeenCommand").field("client", &self.client).finish_non_exhaustive()
-    }
-}
-
-/// Puts the text up to the closing quote into `text`, and returns what follows.
-fn unquote<'a>(mut rest: &'a [u8], text: &mut Vec<u8>) -> Option<&'a [u8]> {
-    text.clear();
-    loop {
-        let (plain, special) = rest.split_at(memchr::memchr2(b'"', b'\\', rest)?);
-        text.extend_from_slice(plain);
-        let byte;
-        (byte, rest) = match special {
-            [b'"', rest @ ..] => return Some(rest),
-            [_, b'x', high, low, rest @ ..] => {
-                (u8::from_str_radix(str::from_utf8(&[*high, *low]).ok()?, 16).ok()?, rest)
-            }
-            [_, letter, rest @ ..] => (
-                b"nrtab"
-                    .iter()
-                    .position(|known| known == letter)
-                    .map_or(*letter, |at| b"\n\r\t\x07\x08"[at]),
-                rest,
-            ),
-            _ => return None,
-        };
-        text.push(byte);
     }
 }
 
