@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::entry::KeyRule;
-use super::gap::Span;
-use super::json::Line;
-use super::watch::Anchor;
-use super::{Entry, StreamId, holes};
+use super::json::ArchiveLine;
+use super::stream_info::{ArchiveContents, EntryDigest};
+use super::{Entry, StreamId, gap_file};
 use crate::verdict::Error;
 
 /// The server's own limit for an entry is 1 GiB.
@@ -23,20 +22,12 @@ pub(super) struct Archive {
     previous: StreamId,
 }
 
-/// What an archive holds.
-#[derive(Clone, Debug)]
-pub(super) struct Extent {
-    pub(super) first: StreamId,
-    pub(super) last: Anchor,
-    /// How many of its entries are older than the live stream's first.
-    pub(super) removed: u64,
-    /// The gaps that its job passed.
-    pub(super) holes: Vec<Span>,
-}
-
 impl Archive {
     /// Checks the whole file, so that a bad line is found before any effect. `None` if it is empty.
-    pub(super) fn open(path: &Path, live_first: StreamId) -> Result<Option<(Self, Extent)>, Error> {
+    pub(super) fn open(
+        path: &Path,
+        live_first: StreamId,
+    ) -> Result<Option<(Self, ArchiveContents)>, Error> {
         let cannot =
             |error| Error::invalid(format_args!("cannot read {}: {error}", path.display()));
         if !path.metadata().map_err(cannot)?.is_file() {
@@ -44,8 +35,11 @@ impl Archive {
                 "an archive is read twice, so it must be a regular file",
             )));
         }
-        let holes = holes::read(path).map_err(|error| {
-            Error::invalid(format_args!("cannot read {}: {error}", holes::path_for(path).display()))
+        let gaps = gap_file::read(path).map_err(|error| {
+            Error::invalid(format_args!(
+                "cannot read {}: {error}",
+                gap_file::path_for(path).display()
+            ))
         })?;
         let reader = BufReader::with_capacity(256 << 10, File::open(path).map_err(cannot)?);
         let mut archive = Self {
@@ -70,8 +64,9 @@ impl Archive {
             Entry::index(wire.into(), start, 1, &Arc::default()).and_then(|mut last| last.pop());
         archive.reader.rewind().map_err(cannot)?;
         (archive.number, archive.previous) = (0, StreamId::MIN);
-        let extent = |(first, last)| Extent { first, last: Anchor::of(&last), removed, holes };
-        Ok(first.zip(last).map(|ends| (archive, extent(ends))))
+        let contents =
+            |(first, last)| ArchiveContents { first, last: EntryDigest::of(&last), removed, gaps };
+        Ok(first.zip(last).map(|ends| (archive, contents(ends))))
     }
 
     /// The next entries in `after < id <= through`. There are none only at the end.
@@ -113,7 +108,7 @@ impl Archive {
                 continue;
             }
             // The parser's own words can quote a value.
-            let line: Line<'_> = serde_json::from_slice(text).map_err(|error| {
+            let line: ArchiveLine<'_> = serde_json::from_slice(text).map_err(|error| {
                 self.refusal(match error.is_eof() && !self.line.ends_with(b"\n") {
                     true => "the last line is cut off; resume the job that writes this archive".to_owned(),
                     false if str::from_utf8(text).is_err() => "the line is not UTF-8; save the file as UTF-8".to_owned(),

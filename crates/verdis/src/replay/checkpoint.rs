@@ -5,9 +5,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::gap::Span;
-use super::id::Stored;
-use super::watch::Watch;
+use super::gap::GapSpan;
+use super::gap_tracker::GapTracker;
+use super::id::StoredId;
 use super::{SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
@@ -17,18 +17,19 @@ const VERSION: u32 = 1;
 ///
 /// It holds ids and digests, and no keys or values.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Checkpoint(pub(super) Box<State>);
+pub struct Checkpoint(pub(super) Box<JobState>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct State {
+pub(super) struct JobState {
     v: u32,
     pub(super) identity: Identity,
     /// The window as it was asked for, resolved when the job started.
-    pub(super) after: Option<Stored>,
-    pub(super) last: Option<Stored>,
+    pub(super) after: Option<StoredId>,
+    pub(super) last: Option<StoredId>,
     /// Where reading began.
-    pub(super) origin: Stored,
-    pub(super) watch: Watch,
+    pub(super) origin: StoredId,
+    #[serde(rename = "watch")]
+    pub(super) tracker: GapTracker,
     /// What the sink's `flush` returned.
     pub(super) mark: Option<String>,
     /// The last run ended in order, so it had no effect behind the mark.
@@ -36,7 +37,7 @@ pub(super) struct State {
     pub(super) is_closed: bool,
     /// Those that the job has passed, in any of its runs.
     #[serde(default)]
-    pub(super) gaps: Vec<Span>,
+    pub(super) gaps: Vec<GapSpan>,
     /// The entries that it has finished.
     #[serde(default)]
     pub(super) total: u64,
@@ -75,17 +76,21 @@ impl Identity {
     }
 }
 
-impl State {
-    pub(super) fn new(identity: Identity, bounds: [Option<StreamId>; 2], watch: Watch) -> Self {
-        let [after, last] = bounds.map(|bound| bound.map(Stored));
-        let (origin, gaps) = (Stored(watch.cursor), Vec::new());
+impl JobState {
+    pub(super) fn new(
+        identity: Identity,
+        bounds: [Option<StreamId>; 2],
+        tracker: GapTracker,
+    ) -> Self {
+        let [after, last] = bounds.map(|bound| bound.map(StoredId));
+        let (origin, gaps) = (StoredId(tracker.cursor), Vec::new());
         Self {
             v: VERSION,
             identity,
             after,
             last,
             origin,
-            watch,
+            tracker,
             mark: None,
             is_closed: false,
             gaps,
@@ -98,7 +103,7 @@ impl Checkpoint {
     /// Every entry up to this id is finished.
     #[must_use]
     pub fn position(&self) -> StreamId {
-        self.0.watch.cursor
+        self.0.tracker.cursor
     }
 }
 

@@ -1,6 +1,6 @@
-//! Handles a page's entries side by side, and those of one lane in order.
+//! Handles a page's entries side by side, and those of one queue in order.
 
-use std::collections::hash_map::Entry as Lane;
+use std::collections::hash_map::Entry as Queue;
 use std::collections::{HashMap, VecDeque};
 
 use futures_util::StreamExt;
@@ -16,10 +16,11 @@ pub(super) async fn deliver<'a, F>(
 where
     F: Future<Output = Result<(), SinkError>>,
 {
-    let (width, order_by) = (page.ledger.replay.concurrency, page.ledger.replay.order_by.clone());
-    let lane_of = |entry: &'a Entry| order_by.as_ref().map(|field| entry.get(field));
-    // For each lane with a running entry, those that wait behind it.
-    let mut lanes = HashMap::<_, VecDeque<_>>::new();
+    let (width, order_by) =
+        (page.progress.replay.concurrency, page.progress.replay.order_by.clone());
+    let queue_of = |entry: &'a Entry| order_by.as_ref().map(|field| entry.get(field));
+    // For each queue with a running entry, those that wait behind it.
+    let mut queues = HashMap::<_, VecDeque<_>>::new();
     let (mut unstarted, mut freed) = (page.entries(), None);
     let mut running = FuturesUnordered::new();
     let (mut goes_on, mut saved) = (true, Ok(()));
@@ -29,13 +30,14 @@ where
             let (index, entry) = match freed.take().ok_or_else(|| unstarted.next()) {
                 Ok(next) => next,
                 Err(None) => break,
-                Err(Some((index, entry))) => match lane_of(entry).map(|lane| lanes.entry(lane)) {
-                    Some(Lane::Occupied(mut busy)) => {
+                Err(Some((index, entry))) => match queue_of(entry).map(|queue| queues.entry(queue))
+                {
+                    Some(Queue::Occupied(mut busy)) => {
                         busy.get_mut().push_back((index, entry));
                         continue;
                     }
                     free => {
-                        free.map(Lane::or_default);
+                        free.map(Queue::or_default);
                         (index, entry)
                     }
                 },
@@ -48,10 +50,10 @@ where
             Ok(()) => page.delivered(index),
             Err(error) => goes_on &= page.failed(index, &error),
         }
-        if let Some(lane) = lane_of(entry) {
-            freed = lanes.get_mut(&lane).and_then(VecDeque::pop_front);
+        if let Some(queue) = queue_of(entry) {
+            freed = queues.get_mut(&queue).and_then(VecDeque::pop_front);
             if freed.is_none() {
-                lanes.remove(&lane);
+                queues.remove(&queue);
             }
         }
         saved = saved.and_then(|()| page.save_if_due());

@@ -10,10 +10,10 @@ const MAX_GAPS: usize = 100;
 
 /// Entries between two ids are, or may be, missing from the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gap(pub(super) Span);
+pub struct Gap(pub(super) GapSpan);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Span {
+pub(super) struct GapSpan {
     #[serde(with = "super::id::text")]
     pub(super) after: StreamId,
     #[serde(with = "super::id::text")]
@@ -50,7 +50,7 @@ impl Gap {
 
 impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Span { after, before, certain, replaced } = self.0;
+        let GapSpan { after, before, certain, replaced } = self.0;
         let certainty = if certain { "certain" } else { "possible" };
         let why = match (replaced, certain) {
             (true, _) => "the stream was deleted or replaced",
@@ -61,7 +61,7 @@ impl fmt::Display for Gap {
     }
 }
 
-impl Span {
+impl GapSpan {
     pub(super) fn new(after: StreamId, before: StreamId, certain: bool) -> Self {
         Self { after, before, certain, replaced: false }
     }

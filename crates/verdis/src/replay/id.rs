@@ -98,7 +98,7 @@ impl fmt::Debug for StreamId {
     serde::Serialize,
     serde::Deserialize,
 )]
-pub(super) struct Stored(#[serde(with = "text")] pub(super) StreamId);
+pub(super) struct StoredId(#[serde(with = "text")] pub(super) StreamId);
 
 pub(super) mod text {
     use serde::{Deserialize, Deserializer, Serializer, de};

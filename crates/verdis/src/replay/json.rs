@@ -117,7 +117,7 @@ fn write_bytes(line: &mut Vec<u8>, bytes: &[u8]) -> bool {
 
 /// A line of an archive.
 #[derive(Deserialize)]
-pub(super) struct Line<'a> {
+pub(super) struct ArchiveLine<'a> {
     #[serde(with = "super::id::text")]
     pub(super) id: StreamId,
     #[serde(borrow)]
@@ -126,7 +126,7 @@ pub(super) struct Line<'a> {
     pairs: Option<Vec<(Text<'a>, Text<'a>)>>,
 }
 
-impl Line<'_> {
+impl ArchiveLine<'_> {
     /// Appends the entry as XRANGE would give it. `None` if the line has no fields.
     pub(super) fn encode(self, wire: &mut Vec<u8>) -> Option<()> {
         let pairs =

@@ -21,22 +21,23 @@ mod builder;
 mod checkpoint;
 mod concurrent;
 mod entry;
+mod feeder;
 mod gap;
-mod holes;
+mod gap_file;
+mod gap_tracker;
+#[cfg(test)]
+mod gap_tracker_tests;
 mod id;
 mod json;
-mod ledger;
 mod page;
+mod progress;
 mod reader;
-mod runner;
 mod select;
 pub mod sink;
 mod start;
+mod stream_info;
 mod summary;
 mod time;
-mod watch;
-#[cfg(test)]
-mod watch_tests;
 mod window;
 
 pub use builder::Replay;

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use super::checkpoint::State;
-use super::ledger::Ledger;
+use super::checkpoint::JobState;
+use super::progress::Progress;
 use super::select::Choice;
 use super::{Checkpoint, Entry, SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Status {
     Pending,
     Delivered,
     Duplicate,
@@ -37,56 +37,57 @@ pub(super) struct Stretch<'a> {
 /// The checkpoint moves to the end of the prefix that is accounted for. Entries that are left open
 /// come again.
 pub struct Page<'a> {
-    pub(super) ledger: &'a mut Ledger,
+    pub(super) progress: &'a mut Progress,
     stretch: Stretch<'a>,
-    fates: Vec<Fate>,
-    /// `fates[..finished]` need nothing more, and `fates[..booked]` are in the ledger.
+    statuses: Vec<Status>,
+    /// `statuses[..finished]` need nothing more, and `statuses[..counted]` are in the progress.
     finished: usize,
-    booked: usize,
+    counted: usize,
 }
 
 impl<'a> Page<'a> {
     /// Takes the stretch's first entries, of which at most `room` are for the sink.
     pub(super) fn new(
-        ledger: &'a mut Ledger,
+        progress: &'a mut Progress,
         stretch: Stretch<'a>,
         mut room: usize,
     ) -> Result<Self, SinkError> {
-        let mut fates = Vec::with_capacity(stretch.entries.len());
+        let mut statuses = Vec::with_capacity(stretch.entries.len());
         let mut keys = HashSet::new();
-        let bounds = [ledger.state.after, ledger.state.last];
+        let bounds = [progress.state.after, progress.state.last];
         for entry in stretch.entries {
-            let (choice, lateness) = ledger.replay.filter.choose(entry, bounds);
-            ledger.summary.greatest_lateness = ledger.summary.greatest_lateness.max(lateness);
-            let fate = match choice {
-                Choice::Filtered => Fate::Filtered,
-                Choice::Unreadable => Fate::Unreadable,
+            let (choice, lateness) = progress.replay.filter.choose(entry, bounds);
+            progress.summary.greatest_lateness = progress.summary.greatest_lateness.max(lateness);
+            let status = match choice {
+                Choice::Filtered => Status::Filtered,
+                Choice::Unreadable => Status::Unreadable,
                 Choice::Wanted if room == 0 => break,
-                Choice::Wanted if missing_field(ledger, entry).is_some() => Fate::Keyless,
-                Choice::Wanted if ledger.deduplicates() => {
+                Choice::Wanted if missing_field(progress, entry).is_some() => Status::Keyless,
+                Choice::Wanted if progress.deduplicates() => {
                     let key = entry.idempotency_key();
-                    match ledger.has_seen(&key)? {
-                        true => Fate::Duplicate,
-                        false if keys.insert(key) => Fate::Pending,
+                    match progress.has_seen(&key)? {
+                        true => Status::Duplicate,
+                        false if keys.insert(key) => Status::Pending,
                         // Whether it repeats an event depends on whether that one fails.
-                        false if ledger.replay.dead_letter.is_some() => break,
-                        false => Fate::Duplicate,
+                        false if progress.replay.dead_letter.is_some() => break,
+                        false => Status::Duplicate,
                     }
                 }
-                Choice::Wanted => Fate::Pending,
+                Choice::Wanted => Status::Pending,
             };
-            room -= usize::from(matches!(fate, Fate::Pending | Fate::Keyless));
-            fates.push(fate);
-            if fate == Fate::Keyless && ledger.replay.dead_letter.is_none() {
+            room -= usize::from(matches!(status, Status::Pending | Status::Keyless));
+            statuses.push(status);
+            if status == Status::Keyless && progress.replay.dead_letter.is_none() {
                 break;
             }
         }
-        Ok(Self { ledger, stretch, fates, finished: 0, booked: 0 })
+        Ok(Self { progress, stretch, statuses, finished: 0, counted: 0 })
     }
 
     /// The entries to deliver, in order, each with its index. There may be none.
     pub fn entries(&self) -> impl Iterator<Item = (usize, &'a Entry)> + use<'a> {
-        let pending = self.fates.iter().enumerate().filter(|(_, fate)| **fate == Fate::Pending);
+        let pending =
+            self.statuses.iter().enumerate().filter(|(_, status)| **status == Status::Pending);
         let (indexes, entries): (Vec<_>, _) =
             (pending.map(|(index, _)| index).collect(), self.stretch.entries);
         indexes.into_iter().map(move |index| (index, &entries[index]))
@@ -96,25 +97,25 @@ impl<'a> Page<'a> {
     /// the [keys](Entry::idempotency_key) that it has delivered, and skip those that come again.
     #[must_use]
     pub fn has_key_fields(&self) -> bool {
-        !self.ledger.replay.rule.fields.is_empty()
+        !self.progress.replay.rule.fields.is_empty()
     }
 
     /// The entry has had its effect.
     #[inline]
     pub fn delivered(&mut self, index: usize) {
-        self.settle(index, Fate::Delivered);
+        self.settle(index, Status::Delivered);
     }
 
     /// The entry repeats an event that was delivered before.
     pub fn duplicate(&mut self, index: usize) {
-        self.settle(index, Fate::Duplicate);
+        self.settle(index, Status::Duplicate);
     }
 
     /// The entry failed. Returns whether to go on, which is so if a dead letter took it.
     #[must_use = "after false, deliver nothing more"]
     pub fn failed(&mut self, index: usize, error: &SinkError) -> bool {
         let Some(entry) = self.stretch.entries.get(index) else { return false };
-        let refusal = match &mut self.ledger.replay.dead_letter {
+        let refusal = match &mut self.progress.replay.dead_letter {
             _ if error.is_fatal() => Some(error.to_error()),
             None => {
                 Some(Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.id())))
@@ -129,16 +130,16 @@ impl<'a> Page<'a> {
         let goes_on = refusal.is_none();
         self.settle(
             index,
-            if goes_on || error.has_applied_in_part() { Fate::Passed } else { Fate::Stuck },
+            if goes_on || error.has_applied_in_part() { Status::Passed } else { Status::Stuck },
         );
-        self.ledger.failure = self.ledger.failure.take().or(refusal);
+        self.progress.failure = self.progress.failure.take().or(refusal);
         goes_on
     }
 
     /// Whether the replay has been told to stop. A slow sink should then leave the rest open.
     #[must_use]
     pub fn is_stopping(&self) -> bool {
-        self.ledger.replay.is_stopping()
+        self.progress.replay.is_stopping()
     }
 
     /// The checkpoint behind the entries that are accounted for, for a sink that keeps its own.
@@ -151,134 +152,137 @@ impl<'a> Page<'a> {
     /// The checkpoint as it will be once every entry has been delivered.
     pub(super) fn final_checkpoint(&mut self) -> Checkpoint {
         self.advance();
-        let is_passable = |fate: &&Fate| !matches!(fate, Fate::Keyless | Fate::Stuck);
-        self.checkpoint_behind(self.fates.iter().take_while(is_passable).count())
+        let is_passable = |status: &&Status| !matches!(status, Status::Keyless | Status::Stuck);
+        self.checkpoint_behind(self.statuses.iter().take_while(is_passable).count())
     }
 
     pub(super) fn end_before(&mut self, index: usize) {
-        self.fates.truncate(index);
+        self.statuses.truncate(index);
     }
 
     /// Leaves out all from the first entry on that must reach the dead letter before it is passed.
     pub(super) fn end_before_dead_letters(&mut self) {
         self.advance();
-        if self.ledger.replay.dead_letter.is_some() {
-            let is_refused = |fate: &Fate| matches!(fate, Fate::Keyless | Fate::Unreadable);
-            let len = self.fates[self.finished..].iter().position(is_refused);
-            self.fates.truncate(len.map_or(usize::MAX, |len| self.finished + len));
+        if self.progress.replay.dead_letter.is_some() {
+            let is_refused =
+                |status: &Status| matches!(status, Status::Keyless | Status::Unreadable);
+            let len = self.statuses[self.finished..].iter().position(is_refused);
+            self.statuses.truncate(len.map_or(usize::MAX, |len| self.finished + len));
         }
     }
 
     /// For sinks whose effects need no flush: saves the checkpoint if it is time to.
     pub(super) fn save_if_due(&mut self) -> Result<(), SinkError> {
-        if self.ledger.is_save_due() {
-            self.book();
-            self.ledger.save()?;
-            self.ledger.report_progress();
+        if self.progress.is_save_due() {
+            self.count_finished();
+            self.progress.save()?;
+            self.progress.report_progress();
         }
         Ok(())
     }
 
     /// Ends the page. Returns how many of the stretch's entries are finished, and how many it took.
     pub(super) fn close(mut self) -> (usize, usize) {
-        self.book();
+        self.count_finished();
         // Under concurrency, entries behind a stuck one can have been delivered. They will be again.
-        let beyond = self.fates[self.finished..].iter().filter(|fate| **fate == Fate::Delivered);
-        self.ledger.summary.delivered += beyond.count() as u64;
-        (self.finished, self.fates.len())
+        let beyond =
+            self.statuses[self.finished..].iter().filter(|status| **status == Status::Delivered);
+        self.progress.summary.delivered += beyond.count() as u64;
+        (self.finished, self.statuses.len())
     }
 
     #[inline]
-    fn settle(&mut self, index: usize, fate: Fate) {
-        if let Some(open @ (Fate::Pending | Fate::Keyless)) = self.fates.get_mut(index) {
-            *open = fate;
+    fn settle(&mut self, index: usize, status: Status) {
+        if let Some(open @ (Status::Pending | Status::Keyless)) = self.statuses.get_mut(index) {
+            *open = status;
         }
     }
 
     /// Extends the finished prefix. Entries that never reach the sink are refused as it gets to them.
     fn advance(&mut self) {
-        while let Some(&fate) = self.fates.get(self.finished) {
+        while let Some(&status) = self.statuses.get(self.finished) {
             let entry = &self.stretch.entries[self.finished];
-            match fate {
-                Fate::Pending | Fate::Stuck => return,
-                Fate::Keyless => {
+            match status {
+                Status::Pending | Status::Stuck => return,
+                Status::Keyless => {
                     let field =
-                        missing_field(self.ledger, entry).unwrap_or_default().escape_ascii();
+                        missing_field(self.progress, entry).unwrap_or_default().escape_ascii();
                     let error = SinkError::new(format_args!("it lacks the key field {field}"));
                     if !self.failed(self.finished, &error) {
                         return;
                     }
                 }
-                Fate::Unreadable => {
+                Status::Unreadable => {
                     let error = SinkError::new("its event time is missing or unreadable");
-                    if self.ledger.replay.dead_letter.is_some()
+                    if self.progress.replay.dead_letter.is_some()
                         && !self.failed(self.finished, &error)
                     {
-                        self.fates[self.finished] = Fate::Stuck;
+                        self.statuses[self.finished] = Status::Stuck;
                         return;
                     }
                 }
-                Fate::Delivered | Fate::Duplicate | Fate::Filtered | Fate::Passed => {}
+                Status::Delivered | Status::Duplicate | Status::Filtered | Status::Passed => {}
             }
             self.finished += 1;
         }
     }
 
-    fn book(&mut self) {
+    fn count_finished(&mut self) {
         self.advance();
-        let deduplicates = self.ledger.deduplicates();
-        let Ledger { summary, keys, .. } = &mut *self.ledger;
-        for (entry, fate) in
-            self.stretch.entries[self.booked..self.finished].iter().zip(&self.fates[self.booked..])
+        let deduplicates = self.progress.deduplicates();
+        let Progress { summary, keys, .. } = &mut *self.progress;
+        for (entry, status) in self.stretch.entries[self.counted..self.finished]
+            .iter()
+            .zip(&self.statuses[self.counted..])
         {
-            match fate {
-                Fate::Delivered => {
+            match status {
+                Status::Delivered => {
                     (summary.delivered, summary.last_id) =
                         (summary.delivered + 1, Some(entry.id()));
                     if deduplicates {
                         keys.insert(entry.idempotency_key());
                     }
                 }
-                Fate::Duplicate => summary.duplicates += 1,
-                Fate::Filtered => summary.filtered += 1,
-                Fate::Unreadable => {
+                Status::Duplicate => summary.duplicates += 1,
+                Status::Filtered => summary.filtered += 1,
+                Status::Unreadable => {
                     (summary.filtered, summary.unreadable) =
                         (summary.filtered + 1, summary.unreadable + 1);
                     summary.first_unreadable.get_or_insert(entry.id());
                 }
-                Fate::Passed => summary.failed += 1,
-                Fate::Pending | Fate::Keyless | Fate::Stuck => {}
+                Status::Passed => summary.failed += 1,
+                Status::Pending | Status::Keyless | Status::Stuck => {}
             }
         }
-        self.ledger.state = *self.checkpoint_behind(self.finished).0;
-        self.booked = self.finished;
+        self.progress.state = *self.checkpoint_behind(self.finished).0;
+        self.counted = self.finished;
     }
 
     fn checkpoint_behind(&self, count: usize) -> Checkpoint {
-        let mut state: State = self.ledger.state.clone();
+        let mut state: JobState = self.progress.state.clone();
         let Stretch { entries, through, upcoming } = self.stretch;
-        let passed = &entries[self.booked..count];
+        let passed = &entries[self.counted..count];
         state.total = state.total.saturating_add(passed.len() as u64);
         match entries.get(count) {
-            Some(next) => state.watch.pass(
+            Some(next) => state.tracker.pass(
                 passed,
                 passed.last().map_or(StreamId::MIN, Entry::id),
                 Some(next.id()),
             ),
-            None => state.watch.pass(passed, through, upcoming),
+            None => state.tracker.pass(passed, through, upcoming),
         }
         Checkpoint(Box::new(state))
     }
 }
 
-fn missing_field<'a>(ledger: &'a Ledger, entry: &Entry) -> Option<&'a [u8]> {
-    let mut fields = ledger.replay.rule.fields.iter().map(Vec::as_slice);
+fn missing_field<'a>(progress: &'a Progress, entry: &Entry) -> Option<&'a [u8]> {
+    let mut fields = progress.replay.rule.fields.iter().map(Vec::as_slice);
     // All entries with an empty value would pass for one event.
     fields.find(|field| entry.get(field).is_none_or(<[u8]>::is_empty))
 }
 
 impl fmt::Debug for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Page").field("len", &self.fates.len()).finish_non_exhaustive()
+        f.debug_struct("Page").field("len", &self.statuses.len()).finish_non_exhaustive()
     }
 }

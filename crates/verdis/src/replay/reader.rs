@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::archive::{Archive, Extent};
+use super::archive::Archive;
 use super::entry::KeyRule;
-use super::id::Stored;
-use super::watch::{Anchor, Counters, Info};
+use super::id::StoredId;
+use super::stream_info::{ArchiveContents, Counters, EntryDigest, StreamInfo};
 use super::{Entry, StreamId};
 use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
@@ -19,15 +19,15 @@ use crate::verdict::{Cause, Error};
 const TOLERANCE: usize = 8;
 
 /// Entries, and the id up to which nothing else was there.
-pub(super) struct Fetched {
+pub(super) struct FetchedPage {
     pub(super) entries: Vec<Entry>,
     pub(super) through: StreamId,
-    pub(super) origin: Origin,
+    pub(super) origin: ReadFrom,
 }
 
-pub(super) enum Origin {
+pub(super) enum ReadFrom {
     /// With what the stream said of itself afterwards, unless it is gone.
-    Live(Option<Info>),
+    Live(Option<StreamInfo>),
     Archive,
 }
 
@@ -50,25 +50,25 @@ pub(super) struct Reader {
 }
 
 /// The task that reads ahead. Dropping this ends it.
-pub(super) struct Pages {
-    pages: mpsc::Receiver<Result<Fetched, Error>>,
+pub(super) struct ReadAhead {
+    pages: mpsc::Receiver<Result<FetchedPage, Error>>,
     task: JoinHandle<()>,
 }
 
-impl Pages {
-    pub(super) async fn next(&mut self) -> Result<Fetched, Error> {
+impl ReadAhead {
+    pub(super) async fn next(&mut self) -> Result<FetchedPage, Error> {
         self.pages.recv().await.unwrap_or_else(|| Err(Cause::Cancelled.into()))
     }
 }
 
-impl Drop for Pages {
+impl Drop for ReadAhead {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
 impl Reader {
-    pub(super) async fn info(&mut self) -> Result<Result<Info, Absent>, Error> {
+    pub(super) async fn info(&mut self) -> Result<Result<StreamInfo, Absent>, Error> {
         let delivery =
             self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
         let info = self.parse_info(&delivery, delivery.replies().next())?;
@@ -77,17 +77,17 @@ impl Reader {
     }
 
     /// The entry with this id, as it is now.
-    pub(super) async fn probe(&self, id: StreamId) -> Result<Option<Anchor>, Error> {
+    pub(super) async fn probe(&self, id: StreamId) -> Result<Option<EntryDigest>, Error> {
         let delivery = self.ask(&self.range(id.previous(), id, 1), usize::MAX).await?;
-        Ok(self.parse_entries(&delivery)?.first().map(Anchor::of))
+        Ok(self.parse_entries(&delivery)?.first().map(EntryDigest::of))
     }
 
     pub(super) fn start(
         mut self,
         mut cursor: StreamId,
         through: StreamId,
-        mut archive: Option<(Archive, Extent)>,
-    ) -> Pages {
+        mut archive: Option<(Archive, ArchiveContents)>,
+    ) -> ReadAhead {
         let (sender, pages) = mpsc::channel(1);
         let task = tokio::spawn(async move {
             let mut unmerged = Vec::new();
@@ -95,11 +95,11 @@ impl Reader {
                 // Reserving first keeps it to one page in use and one ahead.
                 let Ok(slot) = sender.reserve().await else { return };
                 let page = match &mut archive {
-                    Some((_, extent)) if cursor.next() < extent.first => {
-                        self.live(cursor, through.min(extent.first.previous())).await
+                    Some((_, contents)) if cursor.next() < contents.first => {
+                        self.live(cursor, through.min(contents.first.previous())).await
                     }
-                    Some((archive, extent)) if cursor < extent.last.id => {
-                        self.archived(archive, &mut unmerged, cursor, through.min(extent.last.id))
+                    Some((archive, contents)) if cursor < contents.last.id => {
+                        self.archived(archive, &mut unmerged, cursor, through.min(contents.last.id))
                             .await
                     }
                     _ => self.live(cursor, through).await,
@@ -108,7 +108,7 @@ impl Reader {
                 slot.send(page);
             }
         });
-        Pages { pages, task }
+        ReadAhead { pages, task }
     }
 
     /// The archive's entries together with the stream's, since a filter may have left some out of it.
@@ -118,7 +118,7 @@ impl Reader {
         unmerged: &mut Vec<Entry>,
         after: StreamId,
         through: StreamId,
-    ) -> Result<Fetched, Error> {
+    ) -> Result<FetchedPage, Error> {
         if unmerged.is_empty() {
             *unmerged =
                 archive.page((after, through), (self.max_count, self.max_bytes), &self.rule)?;
@@ -130,10 +130,10 @@ impl Reader {
         entries.extend(live.entries);
         entries.sort_by_key(Entry::id);
         entries.dedup_by_key(|entry| entry.id());
-        Ok(Fetched { entries, through: live.through, origin: Origin::Archive })
+        Ok(FetchedPage { entries, through: live.through, origin: ReadFrom::Archive })
     }
 
-    async fn live(&mut self, after: StreamId, through: StreamId) -> Result<Fetched, Error> {
+    async fn live(&mut self, after: StreamId, through: StreamId) -> Result<FetchedPage, Error> {
         let delivery = loop {
             let mut request = self.range(after, through, self.count);
             request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
@@ -162,7 +162,7 @@ impl Reader {
         let mean = entries.iter().map(Entry::size).sum::<usize>() / entries.len().max(1);
         let size = mean.max(entries.last().map_or(0, Entry::size));
         self.count = self.fitting(size).min(self.count.saturating_mul(4));
-        Ok(Fetched { entries, through, origin: Origin::Live(info) })
+        Ok(FetchedPage { entries, through, origin: ReadFrom::Live(info) })
     }
 
     fn fitting(&self, entry_bytes: usize) -> usize {
@@ -184,10 +184,7 @@ impl Reader {
 
     async fn ask(&self, request: &Request, page_bytes: usize) -> Result<Delivery, Error> {
         let topology = &self.context.topology;
-        let purpose = Purpose {
-            page_bytes: Some(page_bytes),
-            ..Purpose::database(topology.default_database())
-        };
+        let purpose = Purpose::pages(topology.default_database(), page_bytes);
         let slot = topology.routes().await?.slot(&self.key);
         topology.ask_for(slot, purpose, request, topology.retry()).await
     }
@@ -209,7 +206,7 @@ impl Reader {
         &mut self,
         delivery: &Delivery,
         reply: Option<Reply<'_>>,
-    ) -> Result<Result<Info, Absent>, Error> {
+    ) -> Result<Result<StreamInfo, Absent>, Error> {
         if let Some(absent) = reply.and_then(absence) {
             return Ok(Err(absent));
         }
@@ -228,10 +225,10 @@ impl Reader {
                 .topology
                 .current_routes()
                 .is_some_and(|routes| routes.is_older_than([8, 2, 0]));
-            Some(Info {
+            Some(StreamInfo {
                 length: number("length")?,
-                first: entry("first-entry").as_ref().map(Anchor::of),
-                newest: entry("last-entry").map(|entry| Stored(entry.id())),
+                first: entry("first-entry").as_ref().map(EntryDigest::of),
+                newest: entry("last-entry").map(|entry| StoredId(entry.id())),
                 last_generated: id("last-generated-id")?,
                 counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
                 may_trim_the_middle: trims_the_middle && number("groups")? > 0,

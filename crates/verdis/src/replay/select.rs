@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::id::Stored;
+use super::id::StoredId;
 use super::{Entry, StreamId, Zone};
 use crate::receipt::millis;
 
@@ -32,7 +32,7 @@ impl Filter {
     pub(super) fn choose(
         &self,
         entry: &Entry,
-        [after, last]: [Option<Stored>; 2],
+        [after, last]: [Option<StoredId>; 2],
     ) -> (Choice, Option<u64>) {
         if !self.equals.iter().all(|(name, value)| entry.get(name) == Some(value)) {
             return (Choice::Filtered, None);

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use super::archive::{Archive, Extent};
-use super::checkpoint::{Identity, State};
-use super::id::Stored;
-use super::ledger::Ledger;
+use super::archive::Archive;
+use super::checkpoint::{Identity, JobState};
+use super::feeder::Feeder;
+use super::gap_tracker::GapTracker;
+use super::id::StoredId;
+use super::progress::Progress;
 use super::reader::{Absent, Reader};
-use super::runner::Runner;
-use super::watch::{Info, Watch};
+use super::stream_info::{ArchiveContents, StreamInfo};
 use super::{Checkpoint, Opening, Replay, Sink, SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
 const MAX_JOB_NAME_BYTES: usize = 1024;
 
 impl Replay {
-    pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Runner, Error> {
+    pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Feeder, Error> {
         let keeps = sink.keeps_checkpoint();
         self.check(keeps)?;
         let identity = self.identity(sink.target());
@@ -28,10 +29,11 @@ impl Replay {
             .transpose()
             .map_err(SinkError::at_start)?;
         let stored = self.accept(stored.flatten(), &identity)?;
-        if let Some(state) =
-            stored.as_ref().filter(|state| state.watch.is_finished() && !self.catches_up && !keeps)
+        if let Some(state) = stored
+            .as_ref()
+            .filter(|state| state.tracker.is_finished() && !self.catches_up && !keeps)
         {
-            return Ok(Runner::idle(Ledger::new(self, job, state.clone(), true, keeps)));
+            return Ok(Feeder::idle(Progress::new(self, job, state.clone(), true, keeps)));
         }
         let mut reader = self.reader();
         let info = match reader.info().await? {
@@ -41,11 +43,11 @@ impl Replay {
             Err(absent @ Absent::WrongType) if stored.is_none() => return Err(no_stream(absent)),
             info => info.ok(),
         };
-        let head = info.as_ref().map_or(StreamId::MAX, Info::head);
+        let head = info.as_ref().map_or(StreamId::MAX, StreamInfo::head);
         self.window.check_numbers(info.as_ref().map(|info| info.last_generated))?;
         let archive =
             self.archive.as_deref().map(|path| Archive::open(path, head)).transpose()?.flatten();
-        let extent = archive.as_ref().map(|archive| &archive.1);
+        let contents = archive.as_ref().map(|archive| &archive.1);
 
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
         let was_closed = stored.as_ref().is_some_and(|state| state.is_closed);
@@ -54,7 +56,7 @@ impl Replay {
         let kept = self.accept(kept, &identity)?;
         if keeps
             && kept.is_none()
-            && stored.as_ref().is_some_and(|state| state.watch.cursor > state.origin.0)
+            && stored.as_ref().is_some_and(|state| state.tracker.cursor > state.origin.0)
         {
             return Err(Error::invalid(
                 "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over",
@@ -63,40 +65,40 @@ impl Replay {
         let is_known_here = stored.is_some();
         let (is_resumed, mut state) = match kept.or(stored) {
             Some(state) => (true, state),
-            None => (false, self.freeze(identity, info.as_ref(), extent)),
+            None => (false, self.freeze(identity, info.as_ref(), contents)),
         };
         if is_resumed && self.catches_up {
-            self.extend(&mut state, info.as_ref(), extent)?;
+            self.extend(&mut state, info.as_ref(), contents)?;
         }
         let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
-        if !(state.watch.is_finished() && is_known_here) || self.catches_up {
-            self.look_again(&mut state.watch, &mut reader, info, extent).await?;
+        if !(state.tracker.is_finished() && is_known_here) || self.catches_up {
+            self.look_again(&mut state.tracker, &mut reader, info, contents).await?;
         }
         let starts_at_head = !is_resumed && self.window.after().is_none() && archive.is_none();
-        let mut ledger = Ledger::new(self, job, state, is_resumed, keeps);
-        ledger.summary.stream = stream;
-        Ok(Runner::new(ledger, reader, archive, starts_at_head))
+        let mut progress = Progress::new(self, job, state, is_resumed, keeps);
+        progress.summary.stream = stream;
+        Ok(Feeder::new(progress, reader, archive, starts_at_head))
     }
 
     /// Compares the stream with what the checkpoint remembers of it.
     async fn look_again(
         &mut self,
-        watch: &mut Watch,
+        tracker: &mut GapTracker,
         reader: &mut Reader,
-        info: Option<Info>,
-        archive: Option<&Extent>,
+        info: Option<StreamInfo>,
+        archive: Option<&ArchiveContents>,
     ) -> Result<(), Error> {
-        let anchor = watch.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
+        let anchor = tracker.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
         // XINFO comes second, so that it accounts for whatever took the anchor away.
         let (anchor_now, info) = match anchor {
             Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
             None => (None, info),
         };
-        if !watch.is_finished() || self.catches_up {
-            watch.observe(info, anchor_now, archive);
+        if !tracker.is_finished() || self.catches_up {
+            tracker.observe(info, anchor_now, archive);
         } else if anchor.is_some()
             && archive.is_none()
-            && info.is_some_and(|info| watch.is_replaced(&info, anchor_now))
+            && info.is_some_and(|info| tracker.is_replaced(&info, anchor_now))
         {
             return Err(Error::invalid(
                 "the target has finished a job of this name from another stream; choose another name",
@@ -107,11 +109,11 @@ impl Replay {
 
     fn extend(
         &self,
-        state: &mut State,
-        info: Option<&Info>,
-        archive: Option<&Extent>,
+        state: &mut JobState,
+        info: Option<&StreamInfo>,
+        archive: Option<&ArchiveContents>,
     ) -> Result<(), Error> {
-        let last = self.window.last().map(Stored);
+        let last = self.window.last().map(StoredId);
         if self.filter.event_time.is_some() && state.last.is_some_and(|old| Some(old) != last) {
             return Err(Error::invalid(
                 "a job by event time cannot catch up beyond its end, since it has passed later events; start another from there",
@@ -119,7 +121,7 @@ impl Replay {
         }
         state.last = last;
         let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last.0));
-        state.watch.extend(end, info, archive);
+        state.tracker.extend(end, info, archive);
         Ok(())
     }
 
@@ -144,7 +146,7 @@ impl Replay {
         &self,
         checkpoint: Option<Checkpoint>,
         now: &Identity,
-    ) -> Result<Option<State>, Error> {
+    ) -> Result<Option<JobState>, Error> {
         let state = checkpoint.map(|checkpoint| *checkpoint.0);
         state.as_ref().map_or(Ok(()), |state| state.identity.check(now, self.catches_up))?;
         Ok(state)
@@ -162,21 +164,26 @@ impl Replay {
         }
     }
 
-    fn freeze(&self, identity: Identity, info: Option<&Info>, archive: Option<&Extent>) -> State {
+    fn freeze(
+        &self,
+        identity: Identity,
+        info: Option<&StreamInfo>,
+        archive: Option<&ArchiveContents>,
+    ) -> JobState {
         let (after, last) = (self.window.after(), self.window.last());
-        let head = info.map_or(StreamId::MAX, Info::head);
+        let head = info.map_or(StreamId::MAX, StreamInfo::head);
         let start = after.map(|after| self.filter.widen_start(after));
         let start = start.or(archive.map(|archive| archive.first.min(head).previous()));
-        let mut watch = Watch::new(start, after.unwrap_or_default(), info);
+        let mut tracker = GapTracker::new(start, after.unwrap_or_default(), info);
         // Where both hold the archive's last entry, it shows whether they are of one stream.
-        watch.anchor = archive.map(|archive| archive.last.clone());
+        tracker.anchor = archive.map(|archive| archive.last.clone());
         let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last));
-        watch.freeze(end, info, archive);
-        archive.inspect(|archive| watch.take_in_archive(archive, info));
+        tracker.freeze(end, info, archive);
+        archive.inspect(|archive| tracker.take_in_archive(archive, info));
         if info.is_none() {
-            watch.end_without_stream(end);
+            tracker.end_without_stream(end);
         }
-        State::new(identity, [after, last], watch)
+        JobState::new(identity, [after, last], tracker)
     }
 }
 

@@ -12,7 +12,7 @@ pub(super) const NANOS_PER_MILLI: i128 = 1_000_000;
 /// as people type it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Point {
-    pub(super) place: Place,
+    pub(super) place: TimeOrId,
     /// How it was put, if its meaning moves with the clock. A resumed job compares this.
     pub(super) relative: Option<String>,
     /// A small number was typed, such as `15` or `2026`. It fits only a stream with ids of its own.
@@ -20,7 +20,7 @@ pub struct Point {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum TimeOrId {
     Id(StreamId),
     /// Since the Unix epoch.
     Nanos(i128),
@@ -30,24 +30,24 @@ impl Point {
     /// This long before now. A resumed job keeps the time that it meant when the job started.
     #[must_use]
     pub fn ago(duration: Duration) -> Self {
-        let place = Place::Nanos(nanos(SystemTime::now()) - duration.as_nanos().cast_signed());
+        let place = TimeOrId::Nanos(nanos(SystemTime::now()) - duration.as_nanos().cast_signed());
         Self { relative: Some(format!("{}ms ago", duration.as_millis())), ..Self::at(place) }
     }
 
-    pub(super) fn at(place: Place) -> Self {
+    pub(super) fn at(place: TimeOrId) -> Self {
         Self { place, relative: None, is_small_number: false }
     }
 }
 
 impl From<SystemTime> for Point {
     fn from(time: SystemTime) -> Self {
-        Self::at(Place::Nanos(nanos(time)))
+        Self::at(TimeOrId::Nanos(nanos(time)))
     }
 }
 
 impl From<StreamId> for Point {
     fn from(id: StreamId) -> Self {
-        Self::at(Place::Id(id))
+        Self::at(TimeOrId::Id(id))
     }
 }
 
@@ -58,7 +58,7 @@ pub(super) fn nanos(time: SystemTime) -> i128 {
     }
 }
 
-impl Place {
+impl TimeOrId {
     /// The highest id before it.
     fn id_before(self) -> StreamId {
         match self {

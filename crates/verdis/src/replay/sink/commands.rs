@@ -58,7 +58,7 @@ struct Header<'a> {
 
 /// A page's commands, as the script takes them.
 #[derive(Default)]
-struct Load {
+struct PageCommands {
     batch: Batch,
     entries: Vec<(String, usize, String)>,
     indexes: Vec<usize>,
@@ -134,11 +134,7 @@ impl Commands {
         request: &Request,
     ) -> Result<(Delivery, bool), Error> {
         let topology = &context.topology;
-        // A size that no reader uses, so that a wait for replicas holds up nothing else.
-        let purpose = Purpose {
-            page_bytes: Some(usize::MAX - 1),
-            ..Purpose::database(topology.default_database())
-        };
+        let purpose = Purpose::sink(topology.default_database());
         let slot = topology.routes().await?.slot(home);
         topology.ask_noting_loss(slot, purpose, request, topology.retry()).await
     }
@@ -146,7 +142,7 @@ impl Commands {
     async fn request(
         &mut self,
         mode: &'static str,
-        load: &Load,
+        load: &PageCommands,
         checkpoint: &str,
     ) -> Result<Request, Error> {
         let (context, batch) = (&self.context, &load.batch);
@@ -176,8 +172,8 @@ impl Commands {
     }
 
     /// Collects the commands of the page's entries, up to the first that has none to give.
-    fn load(&mut self, page: &mut Page<'_>) -> Load {
-        let mut load = Load::default();
+    fn load(&mut self, page: &mut Page<'_>) -> PageCommands {
+        let mut load = PageCommands::default();
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
             let start = load.batch.len();
@@ -238,13 +234,13 @@ impl Sink for Commands {
         self.is_resumable = opening.is_resumable();
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
-        let request = self.request("open", &Load::default(), "").await?;
+        let request = self.request("open", &PageCommands::default(), "").await?;
         let (delivery, _) = Self::ask(&self.context, &self.home, &request).await?;
         let [text, after] = answer(&delivery, "opened")?;
         let mut checkpoint: Option<Checkpoint> =
             Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose()?;
         if let (Some(checkpoint), Ok(after)) = (&mut checkpoint, after.parse()) {
-            checkpoint.0.watch.jump(after);
+            checkpoint.0.tracker.jump(after);
         }
         Ok(checkpoint)
     }
@@ -269,7 +265,7 @@ impl Sink for Commands {
         if let Some(durability) = self.durability {
             // Replication keeps order, so the last wait speaks for every page before it.
             self.fell_short = durability.is_met(delivery.replies(), 1) != Some(true);
-            page.ledger.summary.is_durable = Some(!self.fell_short);
+            page.progress.summary.is_durable = Some(!self.fell_short);
         }
         let code = Failure::known_code(code.as_bytes());
         for (letter, &index) in letters.bytes().zip(&load.indexes) {

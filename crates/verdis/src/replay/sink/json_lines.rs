@@ -5,9 +5,9 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use crate::replay::gap::Span;
+use crate::replay::gap::GapSpan;
 use crate::replay::select::digest;
-use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError, holes};
+use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError, gap_file};
 use crate::verdict::{Cause, Error};
 
 /// So much of a file's end is compared when its job resumes.
@@ -68,7 +68,7 @@ pub struct JsonFile {
     len: u64,
     is_resumable: bool,
     /// What was last written beside the file.
-    holes: Option<Vec<Span>>,
+    gaps: Option<Vec<GapSpan>>,
     buffer: Vec<u8>,
 }
 
@@ -80,7 +80,7 @@ impl JsonFile {
             file: None,
             len: 0,
             is_resumable: false,
-            holes: None,
+            gaps: None,
             buffer: Vec::new(),
         }
     }
@@ -147,16 +147,16 @@ fn mark_at(file: &mut File, len: u64) -> io::Result<String> {
 
 impl Sink for JsonFile {
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
-        (self.file, self.holes, self.is_resumable) = (None, None, opening.is_resumable());
+        (self.file, self.gaps, self.is_resumable) = (None, None, opening.is_resumable());
         self.file = Some(self.open_at(opening).map_err(|error| self.cannot_write(&error))?);
         Ok(None)
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let gaps = &page.ledger.state.gaps;
-        if self.holes.as_ref() != Some(gaps) && self.path.is_file() {
-            holes::write(&self.path, gaps).map_err(|error| self.cannot_write(&error))?;
-            self.holes = Some(gaps.clone());
+        let gaps = &page.progress.state.gaps;
+        if self.gaps.as_ref() != Some(gaps) && self.path.is_file() {
+            gap_file::write(&self.path, gaps).map_err(|error| self.cannot_write(&error))?;
+            self.gaps = Some(gaps.clone());
         }
         let file = self.file.as_mut().ok_or_else(|| SinkError::new("the file is not open"))?;
         write(page, &mut self.buffer, file).map_err(|error| self.cannot_write(&error))?;

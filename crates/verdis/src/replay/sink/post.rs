@@ -174,7 +174,7 @@ impl Sink for Post {
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let client = self.client.as_ref().ok_or_else(|| SinkError::new("the sink is not open"))?;
-        let (sink, stop) = (&*self, page.ledger.replay.stop.clone());
+        let (sink, stop) = (&*self, page.progress.replay.stop.clone());
         concurrent::deliver(page, |entry| sink.send(client, entry, stop.clone())).await
     }
 }

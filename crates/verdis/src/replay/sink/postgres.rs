@@ -36,7 +36,7 @@ pub struct Postgres {
 }
 
 /// One entry's turn in a page.
-struct Row<'a> {
+struct BoundEntry<'a> {
     index: usize,
     key: Option<String>,
     values: Vec<Value<'a>>,
@@ -140,7 +140,7 @@ impl Postgres {
             self.session.as_mut().ok_or_else(|| SinkError::new("the database is not open"))?;
         let plain = |error| describe(&error, &[]);
         let rows: Vec<_> = (page.entries())
-            .map(|(index, entry)| Row {
+            .map(|(index, entry)| BoundEntry {
                 index,
                 key: page.has_key_fields().then(|| entry.idempotency_key()),
                 values: self.parameters.values(entry).into_iter().map(Value).collect(),
@@ -181,7 +181,7 @@ impl Postgres {
 async fn apply(
     transaction: &Transaction<'_>,
     statement: &Statement,
-    mut rows: &[Row<'_>],
+    mut rows: &[BoundEntry<'_>],
     mut seen: HashSet<String>,
     page: &mut Page<'_>,
 ) -> Result<Vec<String>, SinkError> {

@@ -11,7 +11,7 @@ use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 
-use super::window::{NANOS_PER_MILLI, Place};
+use super::window::{NANOS_PER_MILLI, TimeOrId};
 use super::{Point, StreamId};
 use crate::verdict::Error;
 
@@ -99,7 +99,7 @@ impl Zone {
         }
         let relative = |time: Timestamp, words: String| Point {
             relative: Some(words),
-            ..Point::at(Place::Nanos(time.as_nanosecond()))
+            ..Point::at(TimeOrId::Nanos(time.as_nanosecond()))
         };
         let now = self.now.to_zoned_datetime(self.zone.clone());
         if let Some(span) = offset_from_now(text) {
@@ -110,7 +110,7 @@ impl Zone {
             let time = calendar::on_day(day, clock, &self.zone)?;
             return Ok(relative(time, format!("{text} in {self}")));
         }
-        Ok(Point::at(Place::Nanos(calendar::parse(text, &self.zone)?.as_nanosecond())))
+        Ok(Point::at(TimeOrId::Nanos(calendar::parse(text, &self.zone)?.as_nanosecond())))
     }
 
     /// A field's value in epoch milliseconds. A bare number is read in the unit, from seconds to
@@ -187,7 +187,7 @@ fn decimal(text: &str) -> Option<i128> {
 }
 
 /// A stream id, `@seconds` or epoch milliseconds.
-fn numeric(text: &str) -> Result<Option<Place>, String> {
+fn numeric(text: &str) -> Result<Option<TimeOrId>, String> {
     if let Some(id) = StreamId::parse(text.as_bytes()) {
         let is_month = text.len() == 7 && (1970..2200).contains(&id.millis());
         if is_month && (1..=12).contains(&id.sequence()) {
@@ -195,11 +195,11 @@ fn numeric(text: &str) -> Result<Option<Place>, String> {
                 "it is a month or a stream id; write {text}-01, or 0{text} for the id"
             ));
         }
-        return Ok(Some(Place::Id(id)));
+        return Ok(Some(TimeOrId::Id(id)));
     }
     if let Some(seconds) = text.strip_prefix('@') {
         let nanos = decimal(seconds).filter(|nanos| nanos / 1_000_000_000 < 100_000_000_000);
-        return Ok(Some(Place::Nanos(
+        return Ok(Some(TimeOrId::Nanos(
             nanos.ok_or("@ takes epoch seconds; for milliseconds, leave it out")?,
         )));
     }
@@ -220,7 +220,7 @@ fn numeric(text: &str) -> Result<Option<Place>, String> {
             "it looks like microseconds or nanoseconds, and a bare number is milliseconds; shorten it, or {as_id}"
         )),
         ..100_000_000 if text.contains('.') => Err(format!("it is no time; {FORMS}")),
-        _ => Ok(Some(Place::Nanos(billionths / (1_000_000_000 / NANOS_PER_MILLI)))),
+        _ => Ok(Some(TimeOrId::Nanos(billionths / (1_000_000_000 / NANOS_PER_MILLI)))),
     }
 }
 

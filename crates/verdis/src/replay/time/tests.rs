@@ -9,8 +9,8 @@ fn tokyo() -> Zone {
 
 fn utc(zone: &Zone, text: &str) -> String {
     match zone.parse(text).unwrap_or_else(|error| panic!("{error}")).place {
-        Place::Nanos(nanos) => Timestamp::from_nanosecond(nanos).unwrap().to_string(),
-        Place::Id(id) => id.to_string(),
+        TimeOrId::Nanos(nanos) => Timestamp::from_nanosecond(nanos).unwrap().to_string(),
+        TimeOrId::Id(id) => id.to_string(),
     }
 }
 

@@ -6,8 +6,9 @@ use proptest::prelude::*;
 
 use super::Entry;
 use super::StreamId;
-use super::id::Stored;
-use super::watch::{Anchor, Counters, Info, Watch};
+use super::gap_tracker::GapTracker;
+use super::id::StoredId;
+use super::stream_info::{Counters, EntryDigest, StreamInfo};
 
 struct Model {
     ids: BTreeSet<u64>,
@@ -20,11 +21,14 @@ fn id(number: u64) -> StreamId {
 }
 
 impl Model {
-    fn info(&self) -> Info {
-        Info {
+    fn info(&self) -> StreamInfo {
+        StreamInfo {
             length: self.ids.len() as u64,
-            first: self.ids.first().map(|&first| Anchor { id: id(first), digest: String::new() }),
-            newest: self.ids.last().map(|&last| Stored(id(last))),
+            first: self
+                .ids
+                .first()
+                .map(|&first| EntryDigest { id: id(first), digest: String::new() }),
+            newest: self.ids.last().map(|&last| StoredId(id(last))),
             last_generated: id(self.added),
             counters: Some(Counters { added: self.added, max_deleted: id(self.max_deleted) }),
             may_trim_the_middle: false,
@@ -63,22 +67,22 @@ proptest! {
         let mut changes = changes.into_iter();
         let mut change = |model: &mut Model| changes.next().into_iter().for_each(|step| model.change(step));
         (0..3).for_each(|_| change(&mut model));
-        let mut watch = Watch::new(Some(id(since).previous()), id(since).previous(), Some(&model.info()));
-        watch.freeze(id(until), Some(&model.info()), None);
-        watch.observe(Some(model.info()), None, None);
-        let (last, mut read, mut gaps) = (watch.through.millis(), BTreeSet::new(), Vec::new());
-        while watch.cursor < watch.through {
+        let mut tracker = GapTracker::new(Some(id(since).previous()), id(since).previous(), Some(&model.info()));
+        tracker.freeze(id(until), Some(&model.info()), None);
+        tracker.observe(Some(model.info()), None, None);
+        let (last, mut read, mut gaps) = (tracker.through.millis(), BTreeSet::new(), Vec::new());
+        while tracker.cursor < tracker.through {
             change(&mut model);
-            let unread = model.ids.iter().copied().filter(|&number| id(number) > watch.cursor && number <= last);
+            let unread = model.ids.iter().copied().filter(|&number| id(number) > tracker.cursor && number <= last);
             let page: Vec<_> = unread.take(5).collect();
-            let through = page.get(4).map_or(watch.through, |&number| id(number));
+            let through = page.get(4).map_or(tracker.through, |&number| id(number));
             change(&mut model);
-            watch.observe(Some(model.info()), None, None);
-            while watch.clear_through() < through {
-                gaps.extend(watch.gap_at(&[]));
-                watch.pass_gap();
+            tracker.observe(Some(model.info()), None, None);
+            while tracker.clear_through() < through {
+                gaps.extend(tracker.gap_at(&[]));
+                tracker.pass_gap();
             }
-            watch.pass(&entries(&page), through, None);
+            tracker.pass(&entries(&page), through, None);
             read.extend(page);
         }
         for missed in (since..=last).filter(|number| !read.contains(number)) {

@@ -6,69 +6,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::archive::Extent;
-use super::gap::Span;
-use super::id::{Stored, text};
+use super::gap::GapSpan;
+use super::id::{StoredId, text};
+use super::stream_info::{ArchiveContents, EntryDigest, StreamInfo};
 use super::{Entry, StreamId};
-
-/// An entry that was seen, so that another with its id can be told from it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Anchor {
-    #[serde(with = "text")]
-    pub(super) id: StreamId,
-    pub(super) digest: String,
-}
-
-impl Anchor {
-    pub(super) fn of(entry: &Entry) -> Self {
-        Self { id: entry.id(), digest: entry.digest() }
-    }
-}
-
-/// What a stream says of itself.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Info {
-    pub(super) length: u64,
-    pub(super) first: Option<Anchor>,
-    pub(super) newest: Option<Stored>,
-    #[serde(with = "text")]
-    pub(super) last_generated: StreamId,
-    /// From Redis 7.0.
-    pub(super) counters: Option<Counters>,
-    /// `XTRIM ... ACKED` can take entries from the middle, and moves no marker.
-    pub(super) may_trim_the_middle: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Counters {
-    pub(super) added: u64,
-    #[serde(with = "text")]
-    pub(super) max_deleted: StreamId,
-}
-
-impl Info {
-    /// No entry lies before this id.
-    pub(super) fn head(&self) -> StreamId {
-        self.first.as_ref().map_or(self.last_generated.next(), |first| first.id)
-    }
-
-    fn removed(&self) -> Option<u64> {
-        self.counters.map(|counters| counters.added.saturating_sub(self.length))
-    }
-
-    /// The most entries that can have gone from before the head.
-    fn removed_before_head(&self) -> Option<u64> {
-        Some(self.removed()?.saturating_sub(u64::from(self.max_deleted() > self.head())))
-    }
-
-    fn max_deleted(&self) -> StreamId {
-        self.counters.map_or(StreamId::MIN, |counters| counters.max_deleted)
-    }
-}
 
 /// How far a replay has come, and its evidence that nothing on the way was missing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Watch {
+pub(super) struct GapTracker {
     /// Every entry up to here is finished.
     #[serde(with = "text")]
     pub(super) cursor: StreamId,
@@ -78,24 +23,24 @@ pub(super) struct Watch {
     /// Entries up to here are read only for the sake of early event times.
     #[serde(with = "text")]
     pub(super) floor: StreamId,
-    pub(super) anchor: Option<Anchor>,
+    pub(super) anchor: Option<EntryDigest>,
     /// The entry behind the cursor, if it has been seen.
-    pub(super) upcoming: Option<Stored>,
+    pub(super) upcoming: Option<StoredId>,
     /// At least this many entries were ever added up to the cursor, or exactly so many.
     passed: u64,
     is_exact: bool,
     /// The stream's last id when the window was frozen, and the entries added up to it.
-    tip: Option<(Stored, Option<u64>)>,
-    seen: Option<Info>,
+    tip: Option<(StoredId, Option<u64>)>,
+    seen: Option<StreamInfo>,
     /// Gaps that the cursor has not reached, in order.
-    ahead: Vec<Span>,
+    ahead: Vec<GapSpan>,
     pub(super) is_unprovable: bool,
 }
 
-impl Watch {
+impl GapTracker {
     /// Starts behind `after`, or else at the stream's first entry.
-    pub(super) fn new(after: Option<StreamId>, floor: StreamId, info: Option<&Info>) -> Self {
-        let head = info.map_or(StreamId::MIN, Info::head);
+    pub(super) fn new(after: Option<StreamId>, floor: StreamId, info: Option<&StreamInfo>) -> Self {
+        let head = info.map_or(StreamId::MIN, StreamInfo::head);
         let cursor = after.unwrap_or(head.previous());
         let removed = info.and_then(|info| info.removed().zip(Some(info.max_deleted())));
         let (passed, is_exact) = match removed {
@@ -107,16 +52,26 @@ impl Watch {
     }
 
     /// Sets the window's end, capped at the last id there is now.
-    pub(super) fn freeze(&mut self, end: StreamId, info: Option<&Info>, archive: Option<&Extent>) {
+    pub(super) fn freeze(
+        &mut self,
+        end: StreamId,
+        info: Option<&StreamInfo>,
+        archive: Option<&ArchiveContents>,
+    ) {
         let last = info.map(|info| info.last_generated).max(archive.map(|archive| archive.last.id));
         self.through = self.through.max(end.min(last.unwrap_or_default()));
         self.tip = info.map(|info| {
-            (Stored(info.last_generated), info.counters.map(|counters| counters.added))
+            (StoredId(info.last_generated), info.counters.map(|counters| counters.added))
         });
     }
 
     /// Moves the end of a window that was frozen before.
-    pub(super) fn extend(&mut self, end: StreamId, info: Option<&Info>, archive: Option<&Extent>) {
+    pub(super) fn extend(
+        &mut self,
+        end: StreamId,
+        info: Option<&StreamInfo>,
+        archive: Option<&ArchiveContents>,
+    ) {
         let old = self.through;
         self.freeze(end, info, archive);
         // A deletion beyond the old end was no gap when it was seen, and will not show as new again.
@@ -124,23 +79,23 @@ impl Watch {
         let deleted = seen.max_deleted();
         if old < self.through && deleted > old.max(seen.head()) {
             let span = match seen.removed() {
-                Some(1) => Span::of_entry(deleted),
-                _ => Span::new(old, deleted.min(self.through).next(), deleted <= self.through),
+                Some(1) => GapSpan::of_entry(deleted),
+                _ => GapSpan::new(old, deleted.min(self.through).next(), deleted <= self.through),
             };
             self.suspect(span, archive);
         }
     }
 
     /// Notes the gaps inside the archive, and whether it accounts for all that the stream has lost.
-    pub(super) fn take_in_archive(&mut self, archive: &Extent, info: Option<&Info>) {
+    pub(super) fn take_in_archive(&mut self, archive: &ArchiveContents, info: Option<&StreamInfo>) {
         let from = self.cursor.max(self.floor);
         let is_needed = info.is_none_or(|info| from.next() < info.head()) && from < archive.last.id;
         self.is_unprovable |=
-            is_needed && info.and_then(Info::removed_before_head) != Some(archive.removed);
-        for hole in archive.holes.iter().filter(|hole| hole.before > from.next()) {
-            if hole.after < self.through {
-                let is_inside = hole.after >= from && hole.before <= self.through.next();
-                Span { after: hole.after.max(from), certain: hole.certain && is_inside, ..*hole }
+            is_needed && info.and_then(StreamInfo::removed_before_head) != Some(archive.removed);
+        for gap in archive.gaps.iter().filter(|gap| gap.before > from.next()) {
+            if gap.after < self.through {
+                let is_inside = gap.after >= from && gap.before <= self.through.next();
+                GapSpan { after: gap.after.max(from), certain: gap.certain && is_inside, ..*gap }
                     .add_to(&mut self.ahead);
             }
         }
@@ -157,10 +112,10 @@ impl Watch {
         through: StreamId,
         upcoming: Option<StreamId>,
     ) {
-        self.anchor = entries.last().map(Anchor::of).or(self.anchor.take());
+        self.anchor = entries.last().map(EntryDigest::of).or(self.anchor.take());
         self.passed += entries.len() as u64;
         if upcoming.is_some() || through > self.cursor {
-            self.upcoming = upcoming.map(Stored);
+            self.upcoming = upcoming.map(StoredId);
         }
         self.cursor = self.cursor.max(through);
         if let Some((_, Some(added))) = self.tip.filter(|tip| tip.0.0 == self.cursor) {
@@ -184,19 +139,20 @@ impl Watch {
     /// `anchor_now` is what the stream holds at the anchor's id, if that was looked up.
     pub(super) fn observe(
         &mut self,
-        now: Option<Info>,
-        anchor_now: Option<Option<Anchor>>,
-        archive: Option<&Extent>,
+        now: Option<StreamInfo>,
+        anchor_now: Option<Option<EntryDigest>>,
+        archive: Option<&ArchiveContents>,
     ) {
         let from = self.cursor.max(self.floor);
         let is_open = from < self.through;
         let was_there =
             self.upcoming.is_some() || self.tip.is_some_and(|tip| tip.0.0 == self.through);
-        let rest = Span { replaced: true, ..Span::new(from, self.through.max(from).next(), false) };
+        let rest =
+            GapSpan { replaced: true, ..GapSpan::new(from, self.through.max(from).next(), false) };
         let Some(now) = now else {
             if self.seen.take().is_some() {
                 (self.anchor, self.passed, self.is_exact) = (None, 0, false);
-                Span { certain: is_open && was_there, ..rest }.add_to(&mut self.ahead);
+                GapSpan { certain: is_open && was_there, ..rest }.add_to(&mut self.ahead);
             }
             return;
         };
@@ -217,19 +173,19 @@ impl Watch {
     /// An archive that outlived its stream has nothing to continue in.
     pub(super) fn end_without_stream(&mut self, end: StreamId) {
         if end > self.through {
-            Span { replaced: true, ..Span::new(self.through, end.next(), false) }
+            GapSpan { replaced: true, ..GapSpan::new(self.through, end.next(), false) }
                 .add_to(&mut self.ahead);
         }
     }
 
     /// The page that starts at the cursor must start with the entry that was seen there before.
     pub(super) fn expect_upcoming(&mut self, first: Option<StreamId>) {
-        if let Some(Stored(id)) = self.upcoming.take()
+        if let Some(StoredId(id)) = self.upcoming.take()
             && id > self.floor
             && id <= self.through
             && first.is_none_or(|first| first > id)
         {
-            Span::of_entry(id).add_to(&mut self.ahead);
+            GapSpan::of_entry(id).add_to(&mut self.ahead);
         }
     }
 
@@ -240,13 +196,13 @@ impl Watch {
 
     /// The gap that the cursor has reached, bounded by the entries around it. `None` if it is one
     /// entry that was read before it was deleted.
-    pub(super) fn gap_at(&self, unread: &[Entry]) -> Option<Span> {
+    pub(super) fn gap_at(&self, unread: &[Entry]) -> Option<GapSpan> {
         let span = *self.ahead.first()?;
-        if unread.first().is_some_and(|entry| Span::of_entry(entry.id()) == span) {
+        if unread.first().is_some_and(|entry| GapSpan::of_entry(entry.id()) == span) {
             return None;
         }
         let behind = unread.iter().map(Entry::id).find(|&id| id >= span.before);
-        Some(Span {
+        Some(GapSpan {
             after: self.cursor.min(span.after),
             before: behind.unwrap_or(span.before),
             ..span
@@ -258,7 +214,11 @@ impl Watch {
         self.is_exact = false;
     }
 
-    pub(super) fn is_replaced(&self, now: &Info, anchor_now: Option<Option<Anchor>>) -> bool {
+    pub(super) fn is_replaced(
+        &self,
+        now: &StreamInfo,
+        anchor_now: Option<Option<EntryDigest>>,
+    ) -> bool {
         let anchor_differs = match (&self.anchor, anchor_now) {
             (Some(anchor), Some(Some(found))) => *anchor != found,
             (Some(anchor), Some(None)) => {
@@ -290,7 +250,12 @@ impl Watch {
     }
 
     /// The entries that may have gone between `from` and the stream's first.
-    fn trimmed(&self, from: StreamId, now: &Info, archive: Option<&Extent>) -> Option<Span> {
+    fn trimmed(
+        &self,
+        from: StreamId,
+        now: &StreamInfo,
+        archive: Option<&ArchiveContents>,
+    ) -> Option<GapSpan> {
         let (head, deleted) = (now.head(), now.max_deleted());
         let known_deleted = u64::from(deleted != StreamId::MIN && deleted <= from);
         let accounted =
@@ -313,13 +278,13 @@ impl Watch {
         let emptied = Some(now.last_generated).filter(|_| now.counters.is_some());
         let is_certain = is_counted
             || [upcoming, newest, emptied, Some(deleted)].into_iter().flatten().any(is_lost);
-        Some(Span::new(from, head, is_certain))
+        Some(GapSpan::new(from, head, is_certain))
     }
 
     /// The entries that may have gone from the middle since the last look.
-    fn deleted(&mut self, from: StreamId, now: &Info) -> Option<Span> {
+    fn deleted(&mut self, from: StreamId, now: &StreamInfo) -> Option<GapSpan> {
         let before = self.seen.as_ref();
-        let rest = Span::new(from, self.through.next(), false);
+        let rest = GapSpan::new(from, self.through.next(), false);
         let has_kept_its_head = before.is_some_and(|before| before.head() == now.head());
         let Some(removed) = now.removed() else {
             let has_shrunk =
@@ -328,34 +293,39 @@ impl Watch {
                 now.newest.map(|id| id.0).filter(|&id| id < now.last_generated && before.is_none());
             let tail = newest
                 .filter(|&id| id < self.through)
-                .map(|id| Span { after: id.max(from), ..rest });
+                .map(|id| GapSpan { after: id.max(from), ..rest });
             return has_shrunk.then_some(rest).or(tail);
         };
         let count = removed
-            .checked_sub(before.and_then(Info::removed).unwrap_or(0))
+            .checked_sub(before.and_then(StreamInfo::removed).unwrap_or(0))
             .filter(|&count| count > 0)?;
         let deleted = now.max_deleted();
-        let is_new = deleted != before.map_or(StreamId::MIN, Info::max_deleted);
+        let is_new = deleted != before.map_or(StreamId::MIN, StreamInfo::max_deleted);
         let is_inside = deleted > from && deleted <= self.through && deleted > now.head();
         if is_new && count == 1 {
-            return is_inside.then(|| Span::of_entry(deleted));
+            return is_inside.then(|| GapSpan::of_entry(deleted));
         }
         self.is_unprovable |= now.may_trim_the_middle;
         if is_new && is_inside {
-            return Some(Span::new(from, deleted.next(), true));
+            return Some(GapSpan::new(from, deleted.next(), true));
         }
         // The highest deletion hides those below it.
         if deleted > from && deleted > now.head() && now.head() <= self.through {
-            return Some(Span { before: rest.before.min(deleted), ..rest });
+            return Some(GapSpan { before: rest.before.min(deleted), ..rest });
         }
         (has_kept_its_head && deleted < now.head()).then_some(rest)
     }
 
     /// Notes the parts of `span` that the archive does not fill.
-    fn suspect(&mut self, span: Span, archive: Option<&Extent>) {
+    fn suspect(&mut self, span: GapSpan, archive: Option<&ArchiveContents>) {
         let parts = match archive {
-            Some(Extent { first, last, .. }) if span.after < last.id && span.before > *first => {
-                vec![Span::new(span.after, *first, false), Span::new(last.id, span.before, false)]
+            Some(ArchiveContents { first, last, .. })
+                if span.after < last.id && span.before > *first =>
+            {
+                vec![
+                    GapSpan::new(span.after, *first, false),
+                    GapSpan::new(last.id, span.before, false),
+                ]
             }
             _ => vec![span],
         };

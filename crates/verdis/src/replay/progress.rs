@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checkpoint::State;
+use super::checkpoint::JobState;
 use super::{Checkpoint, Gap, Replay, SinkError, Summary};
 use crate::verdict::Error;
 
@@ -13,10 +13,10 @@ use crate::verdict::Error;
 const SAVE_EVERY: Duration = Duration::from_millis(100);
 const MAX_UNSAVED_KEYS: usize = 50_000;
 
-pub(super) struct Ledger {
+pub(super) struct Progress {
     pub(super) replay: Replay,
     pub(super) job: String,
-    pub(super) state: State,
+    pub(super) state: JobState,
     pub(super) summary: Summary,
     pub(super) sink_keeps_checkpoint: bool,
     /// Keys of finished entries that the store does not have yet; without a store, all of them.
@@ -26,11 +26,11 @@ pub(super) struct Ledger {
     saved_at: Instant,
 }
 
-impl Ledger {
+impl Progress {
     pub(super) fn new(
         replay: Replay,
         job: String,
-        state: State,
+        state: JobState,
         is_resumed: bool,
         sink_keeps_checkpoint: bool,
     ) -> Self {
@@ -80,14 +80,14 @@ impl Ledger {
     }
 
     pub(super) fn report_progress(&mut self) {
-        let State { after, last, origin, watch, total, .. } = &self.state;
+        let JobState { after, last, origin, tracker, total, .. } = &self.state;
         let summary = &mut self.summary;
         summary.bounds = [after, last].map(|bound| bound.map(|id| id.0));
         (summary.origin, summary.position, summary.through) =
-            (origin.0, watch.cursor, watch.through);
+            (origin.0, tracker.cursor, tracker.through);
         summary.job_total = *total;
-        summary.is_finished = watch.is_finished();
-        summary.is_unprovable = watch.is_unprovable;
+        summary.is_finished = tracker.is_finished();
+        summary.is_unprovable = tracker.is_unprovable;
         (self.replay.on_progress)(summary);
     }
 }

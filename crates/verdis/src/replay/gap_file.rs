@@ -7,21 +7,21 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::gap::Span;
+use super::gap::GapSpan;
 
 #[derive(Serialize, Deserialize)]
-struct Holes {
+struct GapFile {
     v: u32,
-    gaps: Vec<Span>,
+    gaps: Vec<GapSpan>,
 }
 
 pub(super) fn path_for(archive: &Path) -> PathBuf {
     archive.with_added_extension("gaps")
 }
 
-pub(super) fn read(archive: &Path) -> io::Result<Vec<Span>> {
+pub(super) fn read(archive: &Path) -> io::Result<Vec<GapSpan>> {
     match fs::read(path_for(archive)).map(|bytes| serde_json::from_slice(&bytes)) {
-        Ok(Ok(Holes { v: 1, gaps })) => Ok(gaps),
+        Ok(Ok(GapFile { v: 1, gaps })) => Ok(gaps),
         Ok(_) => Err(io::Error::other("it is damaged, or from a newer Verdis")),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) => Err(error),
@@ -29,14 +29,14 @@ pub(super) fn read(archive: &Path) -> io::Result<Vec<Span>> {
 }
 
 /// Without gaps there is no file.
-pub(super) fn write(archive: &Path, gaps: &[Span]) -> io::Result<()> {
+pub(super) fn write(archive: &Path, gaps: &[GapSpan]) -> io::Result<()> {
     let path = path_for(archive);
     if gaps.is_empty() {
         return if path.exists() { fs::remove_file(path) } else { Ok(()) };
     }
     let draft = path.with_added_extension("new");
     let mut file = File::create(&draft)?;
-    writeln!(file, "{}", serde_json::to_string(&Holes { v: 1, gaps: gaps.to_vec() })?)?;
+    writeln!(file, "{}", serde_json::to_string(&GapFile { v: 1, gaps: gaps.to_vec() })?)?;
     file.sync_all()?;
     fs::rename(draft, path)
 }

@@ -4,20 +4,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::archive::{Archive, Extent};
-use super::gap::Span;
-use super::id::Stored;
-use super::ledger::Ledger;
+use super::archive::Archive;
+use super::gap::GapSpan;
+use super::id::StoredId;
 use super::page::Stretch;
-use super::reader::{Fetched, Origin, Reader};
+use super::progress::Progress;
+use super::reader::{FetchedPage, ReadFrom, Reader};
+use super::stream_info::ArchiveContents;
 use super::{Entry, Gap, Incomplete, Page, Sink, SinkError, StreamId, Summary};
 use crate::verdict::{Cause, Error};
 
-pub(super) struct Runner {
-    ledger: Ledger,
+pub(super) struct Feeder {
+    progress: Progress,
     /// `None` for a job that had finished.
     reader: Option<(Reader, Option<Archive>)>,
-    extent: Option<Extent>,
+    contents: Option<ArchiveContents>,
     /// Until the first page, whatever is trimmed counts as history.
     starts_at_head: bool,
     /// The most entries for the sink's next page. It shrinks while the sink leaves entries open.
@@ -28,23 +29,23 @@ pub(super) struct Runner {
     flush_error: Option<SinkError>,
 }
 
-impl Runner {
+impl Feeder {
     pub(super) fn new(
-        ledger: Ledger,
+        progress: Progress,
         reader: Reader,
-        archive: Option<(Archive, Extent)>,
+        archive: Option<(Archive, ArchiveContents)>,
         starts_at_head: bool,
     ) -> Self {
-        let (archive, extent) = archive.unzip();
-        Self { reader: Some((reader, archive)), extent, starts_at_head, ..Self::idle(ledger) }
+        let (archive, contents) = archive.unzip();
+        Self { reader: Some((reader, archive)), contents, starts_at_head, ..Self::idle(progress) }
     }
 
-    pub(super) fn idle(ledger: Ledger) -> Self {
+    pub(super) fn idle(progress: Progress) -> Self {
         let turn = Instant::now();
         Self {
-            ledger,
+            progress,
             reader: None,
-            extent: None,
+            contents: None,
             starts_at_head: false,
             room: usize::MAX,
             turn,
@@ -54,23 +55,23 @@ impl Runner {
     }
 
     pub(super) async fn run(mut self, sink: &mut impl Sink) -> Result<Summary, Incomplete> {
-        self.ledger.report_progress();
-        let Some((reader, archive)) = self.reader.take() else { return Ok(self.ledger.summary) };
-        self.ledger.state.is_closed = false;
+        self.progress.report_progress();
+        let Some((reader, archive)) = self.reader.take() else { return Ok(self.progress.summary) };
+        self.progress.state.is_closed = false;
         let mut result = self.commit(sink).await;
         if result.is_ok() {
             result = self.read_all(reader, archive, sink).await;
-            self.ledger.state.is_closed = result.is_ok();
+            self.progress.state.is_closed = result.is_ok();
             result = result.and(self.commit(sink).await);
         }
-        if self.ledger.replay.job.is_none() && !self.sink_is_broken {
+        if self.progress.replay.job.is_none() && !self.sink_is_broken {
             // What is left behind does no harm, and all the work is done.
-            _ = sink.forget(&self.ledger.job).await;
+            _ = sink.forget(&self.progress.job).await;
         }
-        self.ledger.report_progress();
+        self.progress.report_progress();
         match result {
-            Ok(()) => Ok(self.ledger.summary),
-            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.ledger.summary)) }),
+            Ok(()) => Ok(self.progress.summary),
+            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.progress.summary)) }),
         }
     }
 
@@ -80,43 +81,44 @@ impl Runner {
         archive: Option<Archive>,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
-        let watch = &self.ledger.state.watch;
-        let mut pages = reader.start(watch.cursor, watch.through, archive.zip(self.extent.clone()));
-        while self.ledger.state.watch.cursor < self.ledger.state.watch.through {
+        let tracker = &self.progress.state.tracker;
+        let mut pages =
+            reader.start(tracker.cursor, tracker.through, archive.zip(self.contents.clone()));
+        while self.progress.state.tracker.cursor < self.progress.state.tracker.through {
             if self.should_end() {
                 return Ok(());
             }
             let fetched = tokio::select! {
                 biased;
-                () = self.ledger.replay.stop.clone() => return Ok(()),
+                () = self.progress.replay.stop.clone() => return Ok(()),
                 fetched = pages.next() => fetched?,
             };
             // On a single thread, this is when the request for the next page leaves.
             tokio::task::yield_now().await;
-            let Fetched { entries, through, origin } = fetched;
+            let FetchedPage { entries, through, origin } = fetched;
             self.observe(entries.first().map(Entry::id), origin);
             if !self.deliver_page(&entries, through, sink).await? {
                 return Ok(());
             }
         }
-        while !self.ledger.state.watch.is_finished() {
+        while !self.progress.state.tracker.is_finished() {
             self.meet_gap(&[])?;
         }
         Ok(())
     }
 
-    fn observe(&mut self, first: Option<StreamId>, origin: Origin) {
-        let state = &mut self.ledger.state;
-        let Origin::Live(info) = origin else { return state.watch.lose_count() };
+    fn observe(&mut self, first: Option<StreamId>, origin: ReadFrom) {
+        let state = &mut self.progress.state;
+        let ReadFrom::Live(info) = origin else { return state.tracker.lose_count() };
         if let Some(info) = info.as_ref().filter(|_| std::mem::take(&mut self.starts_at_head)) {
-            state.watch.jump(first.unwrap_or(info.head()).previous().min(state.watch.through));
-            state.origin = Stored(state.watch.cursor);
+            state.tracker.jump(first.unwrap_or(info.head()).previous().min(state.tracker.through));
+            state.origin = StoredId(state.tracker.cursor);
             // The page itself shows that nothing before its first entry is wanted.
-            state.watch.floor =
-                state.watch.floor.max(info.head().previous().min(state.watch.through));
+            state.tracker.floor =
+                state.tracker.floor.max(info.head().previous().min(state.tracker.through));
         }
-        state.watch.observe(info, None, self.extent.as_ref());
-        state.watch.expect_upcoming(first);
+        state.tracker.observe(info, None, self.contents.as_ref());
+        state.tracker.expect_upcoming(first);
     }
 
     /// False if the replay ends before the page does.
@@ -127,7 +129,7 @@ impl Runner {
         sink: &mut impl Sink,
     ) -> Result<bool, Error> {
         loop {
-            let clear = self.ledger.state.watch.clear_through();
+            let clear = self.progress.state.tracker.clear_through();
             let (mut entries, behind) =
                 unread.split_at(unread.partition_point(|entry| entry.id() <= clear));
             // Before a gap, the cursor stays on the last entry.
@@ -136,7 +138,7 @@ impl Runner {
             } else {
                 entries.last().map_or(StreamId::MIN, Entry::id)
             };
-            while !entries.is_empty() || self.ledger.state.watch.cursor < end {
+            while !entries.is_empty() || self.progress.state.tracker.cursor < end {
                 let stretch =
                     Stretch { entries, through: end, upcoming: behind.first().map(Entry::id) };
                 let Some(finished) = self.deliver(stretch, sink).await? else { return Ok(false) };
@@ -151,21 +153,23 @@ impl Runner {
     }
 
     fn meet_gap(&mut self, unread: &[Entry]) -> Result<(), Error> {
-        if let Some(span) = self.ledger.state.watch.gap_at(unread) {
-            let mut spans: Vec<Span> = self.ledger.summary.gaps.iter().map(|gap| gap.0).collect();
+        if let Some(span) = self.progress.state.tracker.gap_at(unread) {
+            let mut spans: Vec<GapSpan> =
+                self.progress.summary.gaps.iter().map(|gap| gap.0).collect();
             span.add_to(&mut spans);
-            self.ledger.summary.gaps = spans.into_iter().map(Gap).collect();
-            if !self.ledger.replay.allows_gaps {
+            self.progress.summary.gaps = spans.into_iter().map(Gap).collect();
+            if !self.progress.replay.allows_gaps {
                 return Err(Error::new(Cause::Gap, format_args!("stopped at {}", Gap(span))));
             }
-            span.add_to(&mut self.ledger.state.gaps);
+            span.add_to(&mut self.progress.state.gaps);
         }
-        self.ledger.state.watch.pass_gap();
+        self.progress.state.tracker.pass_gap();
         Ok(())
     }
 
     fn should_end(&self) -> bool {
-        self.ledger.summary.tried() >= self.ledger.replay.limit || self.ledger.replay.is_stopping()
+        self.progress.summary.tried() >= self.progress.replay.limit
+            || self.progress.replay.is_stopping()
     }
 
     /// Hands the sink the start of `stretch`. Returns how many entries are finished, or `None` to end.
@@ -177,7 +181,7 @@ impl Runner {
         if !stretch.entries.is_empty() && !self.wait_for_turn().await {
             return Ok(None);
         }
-        let (replay, before) = (&self.ledger.replay, self.ledger.summary.tried());
+        let (replay, before) = (&self.progress.replay, self.progress.summary.tried());
         let burst = replay
             .rate
             .map_or(u64::MAX, |rate| (rate / 20).max(replay.concurrency as u64).min(rate));
@@ -185,23 +189,23 @@ impl Runner {
         let room = usize::try_from(room).unwrap_or(usize::MAX).min(self.room);
         let (finished, taken) = self.hand_over(stretch, room, sink).await?;
         self.room = if finished < taken { finished.max(1) } else { self.room }.saturating_mul(2);
-        if let Some(rate) = self.ledger.replay.rate {
-            let handled = self.ledger.summary.tried() - before;
+        if let Some(rate) = self.progress.replay.rate {
+            let handled = self.progress.summary.tried() - before;
             self.turn += Duration::from_secs_f64(handled as f64 / rate as f64);
         }
-        if let Some(failure) = self.ledger.failure.take() {
+        if let Some(failure) = self.progress.failure.take() {
             return Err(failure);
         }
-        if finished == 0 && taken > 0 && !self.ledger.replay.is_stopping() {
+        if finished == 0 && taken > 0 && !self.progress.replay.is_stopping() {
             return Err(Error::new(
                 Cause::Sink,
                 "the sink said nothing of the first entry of its page",
             ));
         }
-        if self.ledger.is_save_due() {
+        if self.progress.is_save_due() {
             self.save(sink)?;
         }
-        self.ledger.report_progress();
+        self.progress.report_progress();
         Ok(Some(finished))
     }
 
@@ -211,9 +215,9 @@ impl Runner {
         room: usize,
         sink: &mut impl Sink,
     ) -> Result<(usize, usize), Error> {
-        let keeps = self.ledger.sink_keeps_checkpoint;
+        let keeps = self.progress.sink_keeps_checkpoint;
         let mut page =
-            Page::new(&mut self.ledger, stretch, room).map_err(|error| error.to_error())?;
+            Page::new(&mut self.progress, stretch, room).map_err(|error| error.to_error())?;
         let Err(error) = sink.deliver(&mut page).await else { return Ok(page.close()) };
         self.sink_is_broken = keeps;
         // Where effects and checkpoint commit together, nothing of a failed page counts.
@@ -229,7 +233,7 @@ impl Runner {
         if self.turn > now && !self.should_end() {
             tokio::select! {
                 () = tokio::time::sleep_until(self.turn) => {},
-                () = self.ledger.replay.stop.clone() => {},
+                () = self.progress.replay.stop.clone() => {},
             }
         }
         // Time lost in a stall is not made up in a burst.
@@ -239,7 +243,7 @@ impl Runner {
 
     /// Stores the checkpoint as it stands, wherever it is kept.
     async fn commit(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
-        if self.ledger.sink_keeps_checkpoint && !self.sink_is_broken {
+        if self.progress.sink_keeps_checkpoint && !self.sink_is_broken {
             self.hand_over(
                 Stretch { entries: &[], through: StreamId::MIN, upcoming: None },
                 0,
@@ -254,13 +258,13 @@ impl Runner {
         // After a failed sync the next one can succeed without the data, so there must be none.
         if self.flush_error.is_none() {
             match sink.flush() {
-                Ok(mark) => self.ledger.state.mark = mark,
+                Ok(mark) => self.progress.state.mark = mark,
                 Err(error) => self.flush_error = Some(error),
             }
         }
         self.flush_error
             .clone()
-            .map_or_else(|| self.ledger.save(), Err)
+            .map_or_else(|| self.progress.save(), Err)
             .map_err(|error| error.to_error())
     }
 }
