@@ -40,6 +40,7 @@ mod context;
 #[cfg(feature = "drill")]
 pub mod drill;
 pub mod monitor;
+mod pace;
 mod receipt;
 pub mod replay;
 mod resp;
@@ -61,6 +62,13 @@ pub use transaction::{
     Attempt, AttemptResult, Conflict, Outcome, Touch, TouchedKey, Transaction, Tx,
 };
 pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
+
+/// What Verdis's other crates share with this one. It can change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::pace::Pace;
+    pub use crate::verdict::ends_doubt;
+}
 
 /// Property tests are seeded, so that a failure can be repeated.
 #[cfg(test)]

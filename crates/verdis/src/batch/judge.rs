@@ -347,11 +347,7 @@ impl<'a> Judge<'a> {
             _ if is_custom => Verdict::Unknown,
             Rule::Always | Rule::NonNil => Verdict::Confirmed,
             Rule::Nil => Verdict::Unmet,
-            Rule::Positive
-            | Rule::EveryField
-            | Rule::OldValue
-            | Rule::NoNilElement
-            | Rule::Incremented => Verdict::Unknown,
+            _ => Verdict::Unknown,
         };
         Finding {
             is_durable: self.is_durable,

@@ -1,4 +1,4 @@
-//! The verdicts of one batch, with their evidence. The one place that keeps doubt sticky.
+//! The verdicts of one batch, with their evidence.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Batch;
 use super::builder::Doubt;
-use crate::verdict::{Cause, Error, Failure, Verdict};
+use crate::verdict::{Cause, Error, Failure, Verdict, ends_doubt};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Evidence {
@@ -82,8 +82,7 @@ impl Ledger {
 
     #[inline]
     pub(crate) fn settle(&mut self, index: usize, finding: Finding) {
-        let is_decisive = finding.covers_all_attempts
-            || matches!(finding.verdict, Verdict::Confirmed | Verdict::Unknown);
+        let is_decisive = ends_doubt(finding.verdict, finding.covers_all_attempts);
         self.lines[index].finding = if self.is_in_doubt(index) && !is_decisive {
             self.still_in_doubt(index, finding)
         } else {

@@ -8,7 +8,7 @@ use super::Report;
 use super::ledger::Finding;
 use super::report::mismatch;
 use crate::resp::{Arguments, Reply};
-use crate::verdict::{Cause, Error, Failure, Verdict, command_name};
+use crate::verdict::{Cause, Error, Failure, Rule, Verdict, command_name};
 
 /// One command of a [`Report`], with its verdict and the evidence for it.
 ///
@@ -59,6 +59,39 @@ impl<'a> Operation<'a> {
         let line = self.bytes().filter(|_| self.verdict() == Verdict::Failed)?;
         let command = self.report.batch.encoded(self.index..self.index + 1);
         Some(Failure::new(line, command, self.finding().effects_possible))
+    }
+
+    /// Whether it changed data, or may have. If not, sending it again cannot repeat an effect.
+    ///
+    /// This is true for `Confirmed` and `Unknown`, for a script that failed, for an `Unmet` command that
+    /// wrote in part, such as `HEXPIRE` with one missing field, and for one that only missed your own
+    /// [`Condition`](crate::Condition).
+    #[must_use]
+    pub fn effects_possible(self) -> bool {
+        match self.verdict() {
+            Verdict::Confirmed | Verdict::Unknown => true,
+            Verdict::Failed => self.finding().effects_possible,
+            Verdict::NotRun => false,
+            Verdict::Unmet => {
+                let (rule, command) = self.rule();
+                self.wrote_in_part() || self.reply().is_none_or(|reply| rule.is_met(reply, command))
+            }
+        }
+    }
+
+    /// Whether it is not `Confirmed`, and has or may have done part of its work.
+    pub(super) fn wrote_in_part(self) -> bool {
+        let (rule, command) = self.rule();
+        match (self.verdict(), self.failure(), self.reply()) {
+            (_, Some(failure), _) => failure.effects_possible() && !failure.precedes_execution(),
+            (Verdict::Unmet, _, Some(reply)) => rule.wrote_in_part(reply, command),
+            _ => false,
+        }
+    }
+
+    fn rule(self) -> (Rule, &'a [u8]) {
+        let batch = &self.report.batch;
+        (batch.ops[self.index].class.rule, batch.encoded(self.index..self.index + 1))
     }
 
     /// Why there is no reply.

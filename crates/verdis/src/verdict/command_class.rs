@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::Rule;
+use super::condition::has_bad_digest;
 use crate::resp::{Arguments, uppercase};
 
 /// More arguments than this overflow Lua's stack; Redis 6.2.6 crashes at 7,996.
@@ -60,6 +61,41 @@ impl Class {
     }
 }
 
+impl Class {
+    /// Whether a few bytes of this command can take a lot of memory. A script is told only at its start
+    /// that the server is full, so a script call ends after such a command.
+    pub(crate) fn can_balloon(mut arguments: Arguments<'_>) -> bool {
+        let name = arguments.next().unwrap_or_default();
+        if is_ordinary(name, 2) {
+            return false;
+        }
+        let mut buffer = [0; 48];
+        let name = uppercase(name, &mut buffer);
+        // The offset's number of digits tells whether the string can grow past a few kilobytes.
+        let is_far = |offset: &[u8]| offset.len() > 4;
+        match name {
+            b"SETRANGE" | b"SETBIT" => arguments.get(1).is_some_and(is_far),
+            b"BITFIELD" => arguments.skip(1).any(|word| word.len() > 6 || word.starts_with(b"#")),
+            b"COPY" | b"BITOP" | b"RESTORE" | b"SORT" | b"GEORADIUS" | b"GEORADIUSBYMEMBER" => true,
+            _ => [b"STORE".as_slice(), b".RESERVE", b".INITBYDIM", b".INITBYPROB"]
+                .iter()
+                .any(|ending| name.ends_with(ending)),
+        }
+    }
+
+    /// False for the common commands that are sure to leave their key in place.
+    pub(crate) fn can_remove_key(mut arguments: Arguments<'_>) -> bool {
+        let mut buffer = [0; 48];
+        match uppercase(arguments.next().unwrap_or_default(), &mut buffer) {
+            b"SET" => arguments.len() > 2,
+            b"GET" | b"INCR" | b"INCRBY" | b"DECR" | b"DECRBY" | b"SETEX" | b"APPEND" | b"HGET"
+            | b"HSET" | b"HINCRBY" | b"LPUSH" | b"RPUSH" | b"SADD" | b"ZADD" | b"ZINCRBY"
+            | b"XADD" => false,
+            _ => true,
+        }
+    }
+}
+
 /// Spares the commonest commands the look-up, which gives them nothing special.
 #[inline]
 fn is_ordinary(name: &[u8], arguments: usize) -> bool {
@@ -95,6 +131,9 @@ fn reason_to_refuse(name: &[u8], rest: &Arguments<'_>) -> Option<&'static str> {
         b"RESET" | b"ASKING" | b"READONLY" | b"READWRITE" => STATE,
         b"QUIT" | b"POST" | b"HOST:" | b"SHUTDOWN" | b"DEBUG" | b"REPLICAOF" | b"SLAVEOF"
         | b"FAILOVER" => ENDS,
+        b"SET" if has_bad_digest(rest.clone()) => {
+            "its digest must have 16 characters; the server answers any other twice"
+        }
         b"SCRIPT" | b"CLIENT" => match (name, uppercase(rest.get(0)?, &mut [0; 48])) {
             (b"SCRIPT", b"DEBUG") | (b"CLIENT", b"REPLY") => ORDER,
             (b"CLIENT", b"KILL" | b"PAUSE") => ENDS,

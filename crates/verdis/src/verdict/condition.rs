@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::resp::{Arguments, Reply, uppercase};
+use crate::resp::{Arguments, Reply, integer, uppercase};
 
 /// Decides whether a normal reply is `Confirmed` or `Unmet`, in place of the built-in rule.
 ///
@@ -68,6 +68,14 @@ pub(crate) enum Rule {
     NoNilElement,
     /// INCREX answers with the value and the increment that it applied.
     Incremented,
+    /// XDELEX answers 2 for each entry that it kept because a group still needs it.
+    NoneKept,
+    /// As `NoneKept`, for XACKDEL, which acknowledges such an entry all the same.
+    NoneKeptAfterAck,
+    /// MIGRATE answers NOKEY if there was nothing to move.
+    Moved,
+    /// WAIT and WAITAOF answer with counts, which must reach those asked for.
+    Acknowledged,
 }
 
 impl Rule {
@@ -83,11 +91,16 @@ impl Rule {
             b"SET" if rest.len() > 2 => SetOptions::of(rest).rule(),
             b"SETNX" | b"MSETNX" | b"HSETNX" | b"RENAMENX" | b"EXPIRE" | b"PEXPIRE"
             | b"EXPIREAT" | b"PEXPIREAT" | b"PERSIST" | b"COPY" | b"MOVE" | b"SMOVE"
-            | b"LPUSHX" | b"RPUSHX" | b"LINSERT" | b"DELIFEQ" | b"MSETEX" | b"HSETEX" => {
-                Self::Positive
-            }
+            | b"LPUSHX" | b"RPUSHX" | b"LINSERT" | b"DELIFEQ" | b"MSETEX" | b"HSETEX"
+            | b"VSETATTR" | b"CF.ADDNX" => Self::Positive,
             b"DELEX" if rest.len() > 1 => Self::Positive,
-            b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" => Self::EveryField,
+            b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" | b"HPERSIST" => {
+                Self::EveryField
+            }
+            b"XDELEX" => Self::NoneKept,
+            b"XACKDEL" => Self::NoneKeptAfterAck,
+            b"MIGRATE" => Self::Moved,
+            b"WAIT" | b"WAITAOF" => Self::Acknowledged,
             // These answer nil only when NOMKSTREAM, NX or XX stopped them.
             b"XADD" | b"JSON.SET" => Self::NonNil,
             b"BITFIELD" if has(1, usize::MAX, &["FAIL"]) => Self::NoNilElement,
@@ -134,6 +147,16 @@ impl Rule {
                 reply.elements().nth(1).map(Reply::raw),
                 Some(b":0\r\n" | b",0\r\n" | b"$1\r\n0\r\n")
             ),
+            Self::NoneKept | Self::NoneKeptAfterAck => {
+                reply.elements().all(|entry| entry.as_int() != Some(2))
+            }
+            Self::Moved => !reply.is_status("NOKEY"),
+            Self::Acknowledged => {
+                let counts = reply.as_int().into_iter();
+                let counts = counts.chain(reply.elements().filter_map(Reply::as_int));
+                let asked = Arguments::new(command).skip(1).map(integer);
+                counts.zip(asked).all(|(count, asked)| Some(count) >= asked)
+            }
             Self::OldValue => {
                 let mut rest = Arguments::new(command);
                 rest.next();
@@ -141,6 +164,31 @@ impl Rule {
             }
         }
     }
+
+    /// Whether a reply that does not meet the rule shows that part of the command wrote all the same.
+    pub(crate) fn wrote_in_part(self, reply: Reply<'_>, command: &[u8]) -> bool {
+        match self {
+            Self::EveryField => reply.elements().any(|field| field.as_int() > Some(0)),
+            Self::NoneKept => reply.elements().any(|entry| entry.as_int() == Some(1)),
+            Self::NoneKeptAfterAck => true,
+            Self::NoNilElement => {
+                let is = |word: &[u8], step: &str| word.eq_ignore_ascii_case(step.as_bytes());
+                let steps = Arguments::new(command)
+                    .skip(2)
+                    .filter(|word| is(word, "GET") || is(word, "SET") || is(word, "INCRBY"));
+                steps
+                    .zip(reply.elements())
+                    .any(|(step, result)| !is(step, "GET") && !result.is_nil())
+            }
+            _ => false,
+        }
+    }
+}
+
+/// Redis 8 gives two replies to `SET ... GET` with a digest of the wrong length.
+pub(super) fn has_bad_digest(rest: Arguments<'_>) -> bool {
+    let SetOptions { get, comparison, .. } = SetOptions::of(rest);
+    get && comparison.is_some_and(|comparison| comparison.by_digest && comparison.with.len() != 16)
 }
 
 #[derive(Default)]

@@ -57,3 +57,12 @@ impl fmt::Display for Verdict {
         f.pad(self.as_str())
     }
 }
+
+/// Whether a new attempt's verdict replaces `Unknown`.
+///
+/// Once an attempt is `Unknown`, a later failure cannot change that: the first attempt may still have
+/// run. Only a success can, or a receipt, which speaks for every attempt.
+#[must_use]
+pub fn ends_doubt(latest: Verdict, has_receipt: bool) -> bool {
+    has_receipt || matches!(latest, Verdict::Confirmed | Verdict::Unknown)
+}
