@@ -1,24 +1,9 @@
 //! A command file reads the same through any buffer, and its commands survive being written out.
 #![no_main]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../crates/verdis-cli/src/run/input/mod.rs"]
-mod input;
-
-/// Stands in for the CLI's module, which only the opening of files uses.
-mod exit {
-    pub(crate) struct Failure;
-
-    impl Failure {
-        pub(crate) fn usage(_: impl std::fmt::Display) -> Self {
-            Self
-        }
-    }
-}
-
 use std::io::BufReader;
 
-use input::{Format, InputError, Reader, quote};
+use verdis_tools::run::input::{Format, InputError, Reader, quote};
 
 #[derive(Debug, PartialEq)]
 struct Command {

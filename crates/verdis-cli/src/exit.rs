@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use verdis::Error;
 use verdis_tools::ErrorKind;
 
-use crate::output::say;
+use crate::terminal::say;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {

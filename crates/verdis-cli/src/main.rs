@@ -16,6 +16,7 @@ mod secrets;
 mod server;
 mod state;
 mod stop;
+mod terminal;
 mod update;
 mod values;
 

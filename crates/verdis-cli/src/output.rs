@@ -6,11 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use crate::exit::{Exit, Failure};
-
-/// One line on stderr. Control characters are escaped, since names come from users and servers.
-pub(crate) fn say(line: impl Display) {
-    _ = io::stderr().write_all(format!("{}\n", printable(&line.to_string())).as_bytes());
-}
+pub(crate) use crate::terminal::{printable, say};
 
 /// One line on stdout. A reader that has left is no error.
 pub(crate) fn print(line: impl Display) -> Result<(), Failure> {
@@ -20,18 +16,6 @@ pub(crate) fn print(line: impl Display) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
-}
-
-pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            shown.extend(character.escape_default())
-        } else {
-            shown.push(character)
-        }
-    }
-    shown
 }
 
 /// A key, for a terminal.

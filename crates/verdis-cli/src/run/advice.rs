@@ -2,51 +2,59 @@
 
 use std::path::Path;
 
-use super::Run;
+use verdis_tools::run::{Outcome, Run};
+
+use super::args::Args;
 use super::reporter::Reporter;
-use crate::next_step::suggest;
 use crate::output::say;
 
-impl Run {
-    pub(super) fn suggest(&self, advice: &str, without: &[&str], with: &[&str]) {
-        let reminder = if self.source.is_spooled { ", with the same input piped in" } else { "" };
-        suggest(&format!("{advice}{reminder}"), without, with);
+pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Reporter) {
+    let reminder = if run.source.is_spooled { ", with the same input piped in" } else { "" };
+    let suggest = |advice: &str, without: &[&str], with: &[&str]| {
+        crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
+    };
+    if outcome.totals.settled() == outcome.totals.lines() {
+        return;
+    } else if outcome.needs_choice {
+        let choose = |advice, choice| suggest(advice, &["--unknown"], &["--unknown", choice]);
+        choose("to leave the unknown lines as they are and go on", "skip");
+        return choose("to send them again, which may apply them twice", "resend");
+    } else if args.job.is_some() {
+        return suggest("to resume", &["--unknown"], &[]);
+    } else if args.once {
+        return suggest(
+            "the ids make it safe to run the file again while their receipts last",
+            &[],
+            &[],
+        );
     }
-
-    /// For a run without a job.
-    pub(super) fn advise(&self, reporter: &Reporter) {
-        if self.args.once && reporter.totals.settled() < reporter.totals.lines() {
-            let advice = "the ids make it safe to run the file again while their receipts last";
-            return self.suggest(advice, &[], &[]);
+    let steps = [
+        (
+            &reporter.in_doubt,
+            "the unknown lines may have applied (--job NAME --once avoids this); if you find that they did not, send them",
+        ),
+        (&reporter.open, "to send the lines that did not run"),
+    ];
+    let steps = steps.into_iter().filter(|(lines, _)| !lines.is_empty());
+    for (step, (lines, advice)) in steps.enumerate() {
+        if lines.is_truncated {
+            say(
+                "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
+            );
+            continue;
         }
-        let steps = [
-            (
-                &reporter.in_doubt,
-                "the unknown lines may have applied (--job NAME --once avoids this); if you find that they did not, send them",
-            ),
-            (&reporter.open, "to send the lines that did not run"),
-        ];
-        let steps = steps.into_iter().filter(|(lines, _)| !lines.is_empty());
-        for (step, (lines, advice)) in steps.enumerate() {
-            if lines.is_truncated {
-                say(
-                    "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
-                );
-                continue;
-            }
-            let mut flags = vec![("--lines", lines.within(self.args.lines.as_ref()).to_string())];
-            // This run's files are the only record of its lines.
-            for (flag, path) in [
-                ("--report", &self.args.report),
-                ("--failed-out", &self.args.failed_out),
-                ("--summary", &self.args.summary),
-            ] {
-                flags.extend(path.as_ref().and_then(|path| Some((flag, free_name(path, step)?))));
-            }
-            let without: Vec<_> = flags.iter().map(|(flag, _)| *flag).collect();
-            let with: Vec<_> = flags.iter().flat_map(|(flag, value)| [*flag, value]).collect();
-            self.suggest(advice, &without, &with);
+        let mut flags = vec![("--lines", lines.within(args.lines.as_ref()).to_string())];
+        // This run's files are the only record of its lines.
+        for (flag, path) in [
+            ("--report", &args.report),
+            ("--failed-out", &args.failed_out),
+            ("--summary", &args.summary),
+        ] {
+            flags.extend(path.as_ref().and_then(|path| Some((flag, free_name(path, step)?))));
         }
+        let without: Vec<_> = flags.iter().map(|(flag, _)| *flag).collect();
+        let with: Vec<_> = flags.iter().flat_map(|(flag, value)| [*flag, value]).collect();
+        suggest(advice, &without, &with);
     }
 }
 

@@ -2,17 +2,25 @@
 
 use std::path::PathBuf;
 
-use super::input::Format;
-use super::line_set::LineSet;
+use verdis::Client;
+use verdis_tools::run::{self, JobOptions, LineSet, Options, input};
+
+use crate::exit::Failure;
 use crate::server::{ServerArgs, WriteArgs};
 use crate::state::StateArgs;
-use crate::values::positive;
+use crate::values::{positive, size};
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum Unknown {
-    /// Leave them unknown, and go on behind them
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Resp,
+    #[value(alias = "json", alias = "ndjson")]
+    Jsonl,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Unknown {
     Skip,
-    /// Send them again, which may apply them twice
     Resend,
 }
 
@@ -25,7 +33,7 @@ pub(crate) struct Args {
     pub(super) file: PathBuf,
     /// The file's format [default: by its extension or first byte]
     #[arg(long, ignore_case = true, hide_possible_values = true, value_name = "text|resp|jsonl")]
-    pub(super) format: Option<Format>,
+    format: Option<Format>,
     /// Check the file, and send nothing
     #[arg(long)]
     pub(super) check: bool,
@@ -73,7 +81,7 @@ pub(crate) struct Args {
     /// With --job, apply the file exactly once and in order; without, apply each line's op id once
     #[arg(long, help_heading = "Jobs")]
     pub(super) once: bool,
-    /// What a job does with its unknown lines
+    /// Leave a job's unknown lines as they are, or send them again, which may apply them twice
     #[arg(
         long,
         ignore_case = true,
@@ -82,11 +90,49 @@ pub(crate) struct Args {
         requires = "job",
         help_heading = "Jobs"
     )]
-    pub(super) unknown: Option<Unknown>,
+    unknown: Option<Unknown>,
     #[command(flatten, next_help_heading = "Jobs")]
     pub(super) state: StateArgs,
     #[command(flatten)]
     pub(super) write: WriteArgs,
     #[command(flatten)]
     pub(super) server: ServerArgs,
+}
+
+impl Args {
+    pub(super) fn format(&self) -> Option<input::Format> {
+        self.format.map(|format| match format {
+            Format::Text => input::Format::Text,
+            Format::Resp => input::Format::Resp,
+            Format::Jsonl => input::Format::Jsonl,
+        })
+    }
+
+    pub(super) fn options(&self, client: &Client) -> Result<Options, Failure> {
+        let job = |name: &String| {
+            Ok::<_, Failure>(JobOptions {
+                name: name.clone(),
+                state: self.state.path()?,
+                target: self.server.target(client)?,
+                receipt_prefix: self.write.receipts.prefix.receipt_prefix.clone(),
+                unknown: self.unknown.map(|unknown| match unknown {
+                    Unknown::Skip => run::Unknown::Skip,
+                    Unknown::Resend => run::Unknown::Resend,
+                }),
+            })
+        };
+        Ok(Options {
+            lines: self.lines.clone(),
+            window: size(self.window),
+            rate: self.rate,
+            max_errors: self.max_errors,
+            once: self.once,
+            job: self.job.as_ref().map(job).transpose()?,
+            durability: self.write.durability.durability(),
+            is_audited: self.write.actor.is_some(),
+            keeps_values: self.show_values,
+            reports_every_line: self.report.is_some() || self.show_values,
+            reports_commands: self.report.is_some() || self.failed_out.is_some(),
+        })
+    }
 }

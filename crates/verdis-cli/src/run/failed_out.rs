@@ -5,10 +5,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use verdis::Verdict;
+use verdis_tools::run::input::quote;
+use verdis_tools::run::{Chunk, Role, Row};
 
-use super::chunk::{Chunk, Role};
-use super::input::quote;
-use super::row::Row;
 use crate::exit::Failure;
 use crate::json;
 use crate::output::{Output, printable};

@@ -6,14 +6,12 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::Value;
 use verdis::{Redactor, Verdict};
+use verdis_tools::run::input::Format;
+use verdis_tools::run::{Chunk, Event, Line, LineSet, Outcome, Role, Row, Rows, Run, StoredCause};
 
-use super::Args;
-use super::chunk::{Chunk, Line, Role};
+use super::args::Args;
 use super::failed_out::FailedOut;
-use super::input::{Format, Source};
-use super::line_set::LineSet;
-use super::row::{Row, Rows};
-use super::totals::Totals;
+use super::wording;
 use crate::exit::{Exit, Failure};
 use crate::json;
 use crate::output::{Output, plural, printable, say, write_summary};
@@ -30,7 +28,7 @@ struct ReportLine<'a> {
     attempts: u32,
     error: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    cause: Option<&'a str>,
+    cause: Option<&'a StoredCause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     effects_possible: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,15 +50,15 @@ pub(super) struct Reporter {
     file_name: String,
     is_strict: bool,
     shows_values: bool,
-    /// Needed only for a report.
-    pub(super) redactor: Option<Redactor>,
+    redactor: Redactor,
     report: Option<Output>,
     /// Without a report, `--show-values` prints the replies.
     replies: Option<Output>,
     failed_out: Option<FailedOut>,
     summary: Option<Output>,
-    pub(super) bar: ProgressBar,
-    pub(super) totals: Totals,
+    bar: ProgressBar,
+    /// The number of lines told so far.
+    index: u64,
     pub(super) in_doubt: LineSet,
     pub(super) open: LineSet,
     skipped: LineSet,
@@ -70,14 +68,15 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub(super) fn new(args: &Args, source: &Source, lines: u64) -> Result<Self, Failure> {
+    pub(super) fn new(args: &Args, run: &Run, redactor: Redactor) -> Result<Self, Failure> {
+        let source = &run.source;
         let is_json =
             |path: &Path| Format::of_extension(path).or(source.format) == Some(Format::Jsonl);
         Ok(Self {
             file_name: source.name.clone(),
             is_strict: args.strict,
             shows_values: args.show_values,
-            redactor: None,
+            redactor,
             report: Output::optional(args.report.as_deref())?,
             replies: Output::optional(
                 (args.show_values && args.report.is_none()).then_some(Path::new("-")),
@@ -88,8 +87,8 @@ impl Reporter {
                 .map(|path| FailedOut::create(path, is_json(path)))
                 .transpose()?,
             summary: Output::optional(args.summary.as_deref())?,
-            bar: crate::progress::bar(lines),
-            totals: Totals::default(),
+            bar: crate::progress::bar(run.lines),
+            index: 0,
             in_doubt: LineSet::default(),
             open: LineSet::default(),
             skipped: LineSet::default(),
@@ -98,31 +97,30 @@ impl Reporter {
         })
     }
 
-    /// Whether confirmed lines have to be gone through one by one.
-    pub(super) fn wants_every_line(&self) -> bool {
-        self.report.is_some() || self.replies.is_some()
-    }
-
-    /// Whether [`add`](Self::add) looks at the chunk's batch.
-    pub(super) fn needs_commands(&self) -> bool {
-        self.report.is_some() || self.failed_out.is_some()
-    }
-
     pub(super) fn has_failed(&self) -> bool {
         self.report.as_ref().is_some_and(Output::has_failed)
     }
 
-    /// Takes the next chunk of the file.
-    pub(super) fn add(&mut self, chunk: &Chunk, rows: &Rows) {
+    pub(super) fn tell(&mut self, event: Event<'_>) {
+        match event {
+            Event::Lines(chunk, rows) => self.add(chunk, rows),
+            Event::Progress(lines) => self.bar.set_position(lines),
+            Event::Notice(notice) => {
+                self.bar.suspend(|| say(wording::notice(&notice, &self.file_name)))
+            }
+        }
+    }
+
+    fn add(&mut self, chunk: &Chunk, rows: &Rows) {
         let mut complaints = Vec::new();
         for (line, row) in chunk.lines.iter().zip(&rows.rows) {
-            if self.wants_every_line() {
+            if self.report.is_some() || self.replies.is_some() {
                 self.write(chunk, line, row, &rows.batch);
             }
             if row.verdict != Verdict::Confirmed || row.durable == Some(false) {
                 complaints.extend(self.note(line, row));
             }
-            self.totals.add(row);
+            self.index += 1;
         }
         if !complaints.is_empty() {
             self.bar.suspend(|| complaints.iter().for_each(say));
@@ -132,9 +130,9 @@ impl Reporter {
         }
     }
 
-    /// Files the line under its range, and returns what to say of it now.
+    /// Adds the line to the ranges that are listed at the end, and returns what to say of it now.
     fn note(&mut self, line: &Line, row: &Row) -> Option<String> {
-        let index = self.totals.lines();
+        let index = self.index;
         let sets = [
             (&mut self.in_doubt, row.is_in_doubt()),
             (&mut self.open, row.open),
@@ -183,11 +181,11 @@ impl Reporter {
             let text = printable(&format!("{}:{}: {reply}", self.file_name, line.number));
             replies.line(|writer| std::io::Write::write_all(writer, text.as_bytes()));
         }
-        let (Some(report), Some(redactor)) = (&mut self.report, &self.redactor) else { return };
+        let (Some(report), redactor) = (&mut self.report, &self.redactor) else { return };
         let arguments = chunk.batch.arguments(line.index).filter(|_| line.role == Role::Command);
         let key = arguments.as_ref().and_then(|arguments| redactor.key(arguments));
         report.json(&ReportLine {
-            index: self.totals.lines(),
+            index: self.index,
             line: line.number,
             batch,
             op: line.op.as_deref(),
@@ -213,10 +211,14 @@ impl Reporter {
         });
     }
 
-    /// Prints the ranges and the totals, and closes the files. `halt` is why the run stopped early.
-    pub(super) fn finish(&mut self, halt: Option<&str>) -> Exit {
+    /// Prints the ranges and the totals, and closes the files.
+    pub(super) fn finish(&mut self, Outcome { totals, halt, .. }: &Outcome) -> Exit {
+        let halt = match halt {
+            Some(_) if self.has_failed() => Some("the report cannot be written"),
+            halt => halt.as_ref().map(wording::halt),
+        };
         self.bar.finish_and_clear();
-        let mut exit = self.totals.exit(self.is_strict);
+        let mut exit = wording::exit(totals, self.is_strict);
         for output in [
             self.report.take(),
             self.replies.take(),
@@ -240,13 +242,13 @@ impl Reporter {
                 if why.is_empty() { "" } else { ": " }
             ));
         }
-        if self.totals.duplicates > 0 {
+        if totals.duplicates > 0 {
             say(format_args!(
                 "{} had been applied before, and changed nothing now",
-                plural(self.totals.duplicates, "line")
+                plural(totals.duplicates, "line")
             ));
         }
-        say(self.totals);
-        exit.and(write_summary(self.summary.take(), &self.totals.to_json()))
+        say(wording::totals(totals));
+        exit.and(write_summary(self.summary.take(), &wording::summary(totals)))
     }
 }

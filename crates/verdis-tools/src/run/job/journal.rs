@@ -5,9 +5,9 @@
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use super::row::{Row, Rows};
-use verdis_tools::Error;
-use verdis_tools::state::Job;
+use crate::Error;
+use crate::run::row::{Row, Rows};
+use crate::state::Job;
 
 /// Equal neighbours are stored once, with their count.
 #[derive(Serialize, Deserialize)]

@@ -7,13 +7,13 @@ use std::path::Path;
 
 use super::unchanged::Unchanged;
 use super::{Format, InputError, Reader};
-use crate::exit::Failure;
+use crate::Error;
 
-pub(crate) struct Source {
-    pub(crate) name: String,
-    pub(crate) format: Option<Format>,
+pub struct Source {
+    pub name: String,
+    pub format: Option<Format>,
     /// It came through a pipe, so a repeated command would not find it again.
-    pub(crate) is_spooled: bool,
+    pub is_spooled: bool,
     file: File,
     /// Lines that are appended later were not checked, so they are not read.
     len: u64,
@@ -22,7 +22,7 @@ pub(crate) struct Source {
 
 impl Source {
     /// Standard input and pipes are spooled to a temporary file.
-    pub(crate) fn open(path: &Path, format: Option<Format>) -> Result<Self, Failure> {
+    pub fn open(path: &Path, format: Option<Format>) -> Result<Self, Error> {
         let is_stdin = path == Path::new("-");
         let spool = |input: &mut dyn Read| {
             let mut file = tempfile::tempfile()?;
@@ -37,7 +37,7 @@ impl Source {
         };
         let name = if is_stdin { "stdin".to_owned() } else { path.display().to_string() };
         let (len, file) =
-            open().map_err(|error| Failure::usage(format_args!("cannot read {name}: {error}")))?;
+            open().map_err(|error| Error::refused(format_args!("cannot read {name}: {error}")))?;
         Ok(Self {
             name,
             is_spooled: is_stdin || !path.is_file(),
@@ -49,26 +49,26 @@ impl Source {
     }
 
     /// Starts again from the top. Only the newest reader may be used.
-    pub(crate) fn reader(&self) -> Result<Reader<impl BufRead>, Failure> {
+    pub fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
         Ok(Reader::new(self.rewound()?, self.format))
     }
 
-    pub(crate) fn digest(&self) -> Result<String, Failure> {
+    pub fn digest(&self) -> Result<String, Error> {
         let mut hasher = blake3::Hasher::new();
         hasher.update_reader(self.rewound()?).map_err(|error| self.unreadable(&error))?;
         Ok(hasher.finalize().to_string())
     }
 
-    pub(crate) fn explain(&self, error: &InputError) -> Failure {
-        Failure::usage(format_args!("{}:{}: {}", self.name, error.line, error.message))
+    pub fn explain(&self, error: &InputError) -> Error {
+        Error::refused(format_args!("{}:{}: {}", self.name, error.line, error.message))
     }
 
-    fn rewound(&self) -> Result<impl BufRead, Failure> {
+    fn rewound(&self) -> Result<impl BufRead, Error> {
         (&self.file).rewind().map_err(|error| self.unreadable(&error))?;
         Ok(Unchanged::new(&self.file, self.len, &self.digests))
     }
 
-    fn unreadable(&self, error: &io::Error) -> Failure {
-        Failure::usage(format_args!("cannot read {}: {error}", self.name))
+    fn unreadable(&self, error: &io::Error) -> Error {
+        Error::refused(format_args!("cannot read {}: {error}", self.name))
     }
 }

@@ -12,27 +12,27 @@ const MAX_CHUNK_BYTES: usize = 256 << 10;
 const MAX_BLOCK_COMMANDS: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub enum Role {
     Command,
     Multi,
     Exec,
     Select,
 }
 
-pub(super) struct Line {
-    pub(super) number: u64,
-    pub(super) role: Role,
+pub struct Line {
+    pub number: u64,
+    pub role: Role,
     /// Its operation in the batch; for MULTI and EXEC, the block's first.
-    pub(super) index: usize,
-    pub(super) op: Option<Box<str>>,
+    pub index: usize,
+    pub op: Option<Box<str>>,
 }
 
 #[derive(Default)]
-pub(super) struct Chunk {
-    pub(super) lines: Vec<Line>,
-    pub(super) batch: Batch,
+pub struct Chunk {
+    pub lines: Vec<Line>,
+    pub batch: Batch,
     /// As the last SELECT set it.
-    pub(super) database: Option<i64>,
+    pub database: Option<i64>,
 }
 
 impl Chunk {
@@ -41,7 +41,7 @@ impl Chunk {
     }
 
     /// The lines that travel together: one command, or a block with its MULTI and EXEC.
-    pub(super) fn units(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn units(&self) -> impl Iterator<Item = Range<usize>> {
         let mut start = 0;
         std::iter::from_fn(move || {
             let len = match self.lines.get(start)?.role {
@@ -55,7 +55,7 @@ impl Chunk {
         })
     }
 
-    /// The same chunk with only the units whose first line `keep` takes, and their places in this one.
+    /// The same chunk with only the units that `keep` takes, and the places of their lines in this one.
     pub(super) fn subset(&self, keep: impl Fn(&Range<usize>) -> bool) -> (Self, Vec<usize>) {
         let mut builder = Builder::new(self.database, false);
         let places: Vec<_> = self.units().filter(keep).flatten().collect();
@@ -72,7 +72,7 @@ impl Chunk {
     }
 
     /// The line that an error of the library is about.
-    pub(super) fn blame(&self, error: &verdis::Error) -> Option<InputError> {
+    pub(super) fn line_at_fault(&self, error: &verdis::Error) -> Option<InputError> {
         let line = self
             .lines
             .iter()
@@ -305,7 +305,7 @@ fn database_of(record: &Record) -> Result<i64, InputError> {
 
 impl Role {
     /// The command that a line of this role holds, unless it is an ordinary one.
-    pub(super) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Command => "",
             Self::Multi => "MULTI",

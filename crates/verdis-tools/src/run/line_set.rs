@@ -8,16 +8,16 @@ const MAX_RANGES: usize = 500;
 
 /// Inclusive ranges, ascending and apart.
 #[derive(Clone, Debug, Default)]
-pub(super) struct LineSet {
+pub struct LineSet {
     ranges: Vec<(u64, u64)>,
-    /// The row behind the last one that was added.
+    /// The row after the last one that was added.
     next_row: u64,
-    pub(super) is_truncated: bool,
+    pub is_truncated: bool,
 }
 
 impl LineSet {
     /// Adds the line of the `row`th command. Neighbouring commands join, whatever comments lie between.
-    pub(super) fn push(&mut self, row: u64, line: u64) {
+    pub fn push(&mut self, row: u64, line: u64) {
         let is_full = self.ranges.len() == MAX_RANGES;
         match self.ranges.last_mut() {
             Some(last) if row == self.next_row && !self.is_truncated => last.1 = line,
@@ -27,18 +27,18 @@ impl LineSet {
         self.next_row = row + 1;
     }
 
-    pub(super) fn contains(&self, line: u64) -> bool {
+    pub fn contains(&self, line: u64) -> bool {
         self.ranges
             .get(self.ranges.partition_point(|range| range.1 < line))
             .is_some_and(|range| range.0 <= line)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.ranges.is_empty()
     }
 
     /// The lines that are in both.
-    pub(super) fn within(&self, other: Option<&Self>) -> Self {
+    pub fn within(&self, other: Option<&Self>) -> Self {
         let Some(other) = other else { return self.clone() };
         let pairs = self.ranges.iter().flat_map(|own| {
             other.ranges.iter().map(move |theirs| (own.0.max(theirs.0), own.1.min(theirs.1)))

@@ -5,7 +5,7 @@ use serde_json::Value;
 use verdis::{Cause, Error, Operation, Report, Verdict};
 
 use super::chunk::{Chunk, Role};
-use crate::json;
+use super::json;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Verdict", rename_all = "snake_case")]
@@ -17,39 +17,66 @@ enum VerdictName {
     NotRun,
 }
 
+/// A [`Cause`] as the journal stores it. Those on which a job's decisions rest have a variant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoredCause {
+    ReceiptExpired,
+    ReceiptEvicted,
+    ReceiptUnverifiable,
+    ReplyNotKept,
+    RolledBack,
+    #[serde(untagged)]
+    Other(String),
+}
+
+impl From<Cause> for StoredCause {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::ReceiptExpired => Self::ReceiptExpired,
+            Cause::ReceiptEvicted => Self::ReceiptEvicted,
+            Cause::ReceiptUnverifiable => Self::ReceiptUnverifiable,
+            Cause::ReplyNotKept => Self::ReplyNotKept,
+            Cause::RolledBack => Self::RolledBack,
+            other => Self::Other(other.as_str().to_owned()),
+        }
+    }
+}
+
+/// What became of one line of the file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Row {
+pub struct Row {
     #[serde(with = "VerdictName")]
-    pub(super) verdict: Verdict,
-    pub(super) attempts: u32,
+    pub verdict: Verdict,
+    pub attempts: u32,
     /// It has not run yet, and a resumed job sends it.
     #[serde(default, skip_serializing_if = "is_false")]
-    pub(super) open: bool,
+    pub open: bool,
     /// It is unknown, and the user has said to leave it so.
     #[serde(default, skip_serializing_if = "is_false")]
-    pub(super) skipped: bool,
+    pub skipped: bool,
     /// It was settled before the job's present sequence began, and is no part of it.
     #[serde(default, skip_serializing_if = "is_false")]
-    pub(super) retired: bool,
+    pub retired: bool,
     #[serde(default, skip_serializing_if = "is_false")]
-    pub(super) duplicate: bool,
+    pub duplicate: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) durable: Option<bool>,
+    pub durable: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) detail: Option<Box<Detail>>,
+    pub detail: Option<Box<Detail>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Detail {
-    pub(super) error: Option<String>,
-    pub(super) cause: Option<String>,
+pub struct Detail {
+    pub error: Option<String>,
+    pub cause: Option<StoredCause>,
     /// Safe to print.
-    pub(super) text: String,
-    pub(super) effects_possible: bool,
+    pub text: String,
+    pub effects_possible: bool,
     /// These two hold values, and are kept only under `--show-values`. A nil reply is `[null]`.
-    pub(super) message: Option<String>,
-    pub(super) reply: Option<[Value; 1]>,
+    pub message: Option<String>,
+    pub reply: Option<[Value; 1]>,
 }
 
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
@@ -58,7 +85,7 @@ fn is_false(flag: &bool) -> bool {
 }
 
 impl Row {
-    fn new(verdict: Verdict, attempts: u32, detail: Option<Detail>) -> Self {
+    pub(super) fn new(verdict: Verdict, attempts: u32, detail: Option<Detail>) -> Self {
         let open = verdict == Verdict::NotRun;
         Self {
             verdict,
@@ -73,38 +100,34 @@ impl Row {
     }
 
     /// A line that nothing has tried to send.
-    pub(super) fn unsent() -> Self {
+    pub fn unsent() -> Self {
         Self::new(Verdict::NotRun, 0, None)
     }
 
-    pub(super) fn unknown(attempts: u32, cause: &str, text: &str) -> Self {
+    pub fn unknown(attempts: u32, cause: Cause, text: &str) -> Self {
         Self::new(
             Verdict::Unknown,
             attempts,
-            Some(Detail {
-                cause: Some(cause.to_owned()),
-                text: text.to_owned(),
-                ..Detail::default()
-            }),
+            Some(Detail { cause: Some(cause.into()), text: text.to_owned(), ..Detail::default() }),
         )
     }
 
-    pub(super) fn not_sent(error: &Error) -> Self {
+    pub fn not_sent(error: &Error) -> Self {
         Self::new(
             Verdict::NotRun,
             0,
             Some(Detail {
-                cause: Some(error.cause().as_str().to_owned()),
+                cause: Some(error.cause().into()),
                 text: error.to_string(),
                 ..Detail::default()
             }),
         )
     }
 
-    /// A failed SELECT stays open: the lines behind it wait for it.
-    pub(super) fn of_select(result: &Result<(), Error>, shows_values: bool) -> Self {
+    /// A failed SELECT stays open: the lines after it wait for it.
+    pub fn of_select(result: &Result<(), Error>, keeps_values: bool) -> Self {
         match result {
-            Ok(()) => Self::new(Verdict::Confirmed, 1, shows_values.then(ok)),
+            Ok(()) => Self::new(Verdict::Confirmed, 1, keeps_values.then(ok)),
             Err(error) if error.cause() == Cause::Denied => Self {
                 open: true,
                 ..Self::failed(error.code().unwrap_or("ERR"), &error.to_string())
@@ -126,10 +149,10 @@ impl Row {
     }
 
     #[inline]
-    fn of_command(op: Operation<'_>, shows_values: bool) -> Self {
-        let is_plain = !shows_values && matches!(op.verdict(), Verdict::Confirmed | Verdict::Unmet);
+    fn of_command(op: Operation<'_>, keeps_values: bool) -> Self {
+        let is_plain = !keeps_values && matches!(op.verdict(), Verdict::Confirmed | Verdict::Unmet);
         let row =
-            Self::new(op.verdict(), op.attempts(), (!is_plain).then(|| detail(op, shows_values)));
+            Self::new(op.verdict(), op.attempts(), (!is_plain).then(|| detail(op, keeps_values)));
         let open = row.open
             && op.group_verdict() != Some(Verdict::Failed)
             && op.cause() != Some(Cause::Voided);
@@ -137,7 +160,7 @@ impl Row {
     }
 
     /// The MULTI, SELECT or EXEC line of the block whose first command is `first`.
-    fn of_bracket(role: Role, first: Operation<'_>, shows_values: bool) -> Self {
+    fn of_bracket(role: Role, first: Operation<'_>, keeps_values: bool) -> Self {
         let own = Self::of_command(first, false);
         let code = first
             .to_error()
@@ -156,10 +179,10 @@ impl Row {
                 Self::failed("NOPERM", "MULTI was denied, so the block's commands ran one by one")
             }
             (Some(Verdict::Confirmed | Verdict::Failed | Verdict::Unmet), _) => {
-                Self::new(Verdict::Confirmed, 1, (shows_values && role != Role::Exec).then(ok))
+                Self::new(Verdict::Confirmed, 1, (keeps_values && role != Role::Exec).then(ok))
             }
             (Some(Verdict::Unknown), _) => {
-                Self::unknown(1, first.cause().unwrap_or(Cause::Closed).as_str(), own.text())
+                Self::unknown(1, first.cause().unwrap_or(Cause::Closed), own.text())
             }
             (Some(Verdict::NotRun) | None, _) if own.verdict == Verdict::Failed => Self::unsent(),
             (Some(Verdict::NotRun) | None, _) => return own,
@@ -167,19 +190,25 @@ impl Row {
         Self { attempts: own.attempts, duplicate: own.duplicate, ..row }
     }
 
-    pub(super) fn cause(&self) -> Option<&str> {
-        self.detail.as_ref()?.cause.as_deref()
+    pub fn cause(&self) -> Option<&StoredCause> {
+        self.detail.as_ref()?.cause.as_ref()
     }
 
-    pub(super) fn text(&self) -> &str {
+    pub fn text(&self) -> &str {
         self.detail.as_ref().map_or("", |detail| &detail.text)
     }
 
-    pub(super) fn is_in_doubt(&self) -> bool {
+    pub fn is_in_doubt(&self) -> bool {
         self.verdict == Verdict::Unknown && !self.skipped
     }
 
-    pub(super) fn is_settled(&self) -> bool {
+    /// With `--once`, the server's cursor settles ordinary doubt. This is doubt that it cannot settle.
+    pub fn is_beyond_proof(&self) -> bool {
+        self.is_in_doubt() && !matches!(self.cause(), None | Some(StoredCause::Other(_)))
+    }
+
+    /// Nothing more will be sent for it, and the user has nothing to decide about it.
+    pub fn is_settled(&self) -> bool {
         !self.open && !self.is_in_doubt()
     }
 }
@@ -188,35 +217,35 @@ fn ok() -> Detail {
     Detail { reply: Some(["OK".into()]), ..Detail::default() }
 }
 
-fn detail(op: Operation<'_>, shows_values: bool) -> Detail {
+fn detail(op: Operation<'_>, keeps_values: bool) -> Detail {
     let failure = op.failure();
     Detail {
         error: failure.map(|failure| failure.code().to_owned()),
-        cause: op.cause().map(|cause| cause.as_str().to_owned()),
+        cause: op.cause().map(StoredCause::from),
         text: op.to_error().map(|error| error.to_string()).unwrap_or_default(),
         effects_possible: failure.is_some_and(|failure| failure.effects_possible()),
-        message: failure.filter(|_| shows_values).map(|failure| failure.message().into_owned()),
-        reply: op.reply().filter(|_| shows_values).map(|reply| [json::reply(reply)]),
+        message: failure.filter(|_| keeps_values).map(|failure| failure.message().into_owned()),
+        reply: op.reply().filter(|_| keeps_values).map(|reply| [json::reply(reply)]),
     }
 }
 
 /// The rows of one chunk.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Rows {
+pub struct Rows {
     /// The id of the batch that last carried any of them.
-    pub(super) batch: String,
-    pub(super) rows: Vec<Row>,
+    pub batch: String,
+    pub rows: Vec<Row>,
 }
 
 impl Rows {
-    pub(super) fn all(len: usize, row: Row) -> Self {
+    pub fn all(len: usize, row: Row) -> Self {
         Self { batch: format!("{:016x}", fastrand::u64(..)), rows: vec![row; len] }
     }
 
-    pub(super) fn of_report(chunk: &Chunk, report: &Report, shows_values: bool) -> Self {
+    pub fn of_report(chunk: &Chunk, report: &Report, keeps_values: bool) -> Self {
         let row = |line: &super::chunk::Line| match (report.get(line.index), line.role) {
-            (Some(op), Role::Command) => Row::of_command(op, shows_values),
-            (Some(first), role) => Row::of_bracket(role, first, shows_values),
+            (Some(op), Role::Command) => Row::of_command(op, keeps_values),
+            (Some(first), role) => Row::of_bracket(role, first, keeps_values),
             (None, _) => Row::unsent(),
         };
         Self { batch: report.id(), rows: chunk.lines.iter().map(row).collect() }

@@ -13,8 +13,8 @@ use std::io::{BufRead, Read};
 use std::ops::Range;
 use std::path::Path;
 
-pub(crate) use source::Source;
-pub(crate) use text::quote;
+pub use source::Source;
+pub use text::quote;
 
 /// The server's own limit for one argument.
 const MAX_ARGUMENT_BYTES: usize = 512 << 20;
@@ -22,23 +22,20 @@ const MAX_COMMAND_BYTES: usize = MAX_ARGUMENT_BYTES + (1 << 20);
 const MAX_ARGUMENTS: usize = 1 << 22;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Format {
-    /// One command per line, quoted as for redis-cli
+pub enum Format {
+    /// One command per line, quoted as for redis-cli.
     Text,
-    /// The wire format, as `redis-cli --pipe` takes it
+    /// The wire format, as `redis-cli --pipe` takes it.
     Resp,
-    /// One JSON array or {"op": ..., "command": [...]} per line
-    #[value(alias = "json", alias = "ndjson")]
+    /// One JSON array or `{"op": ..., "command": [...]}` per line.
     Jsonl,
 }
 
 impl Format {
     /// `.txt` says nothing: RESP files are often called that.
-    pub(crate) fn of_extension(path: &Path) -> Option<Self> {
+    pub fn of_extension(path: &Path) -> Option<Self> {
         match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
             "resp" | "aof" => Some(Self::Resp),
             "jsonl" | "ndjson" | "json" => Some(Self::Jsonl),
@@ -48,33 +45,33 @@ impl Format {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct InputError {
-    pub(crate) line: u64,
-    pub(crate) message: String,
+pub struct InputError {
+    pub line: u64,
+    pub message: String,
 }
 
 impl InputError {
-    pub(crate) fn new(line: u64, message: impl Display) -> Self {
+    pub fn new(line: u64, message: impl Display) -> Self {
         Self { line, message: message.to_string() }
     }
 }
 
 /// One command. Its buffers are reused for the next.
 #[derive(Debug, Default)]
-pub(crate) struct Record {
+pub struct Record {
     /// In a RESP file, the command's number.
-    pub(crate) line: u64,
-    pub(crate) op: Option<String>,
+    pub line: u64,
+    pub op: Option<String>,
     data: Vec<u8>,
     spans: Vec<Range<usize>>,
 }
 
 impl Record {
-    pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+    pub fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.spans.iter().map(|span| &self.data[span.clone()])
     }
 
-    pub(crate) fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         self.arguments().next().is_some_and(|first| first.eq_ignore_ascii_case(name.as_bytes()))
     }
 
@@ -87,10 +84,10 @@ impl Record {
     }
 }
 
-pub(crate) struct Reader<R> {
+pub struct Reader<R> {
     input: R,
     /// Until the first command, `None` if nothing has named it.
-    pub(crate) format: Option<Format>,
+    pub format: Option<Format>,
     lines: u64,
     commands: u64,
     offset: u64,
@@ -98,11 +95,12 @@ pub(crate) struct Reader<R> {
 }
 
 impl<R: BufRead> Reader<R> {
-    pub(crate) fn new(input: R, format: Option<Format>) -> Self {
+    pub fn new(input: R, format: Option<Format>) -> Self {
         Self { input, format, lines: 0, commands: 0, offset: 0, record: Record::default() }
     }
 
-    pub(crate) fn next(&mut self) -> Result<Option<&Record>, InputError> {
+    #[expect(clippy::should_implement_trait, reason = "the record borrows from the reader")]
+    pub fn next(&mut self) -> Result<Option<&Record>, InputError> {
         let result = self.read();
         let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
         let has_command = result.map_err(|message| InputError::new(line, message))?;

@@ -22,7 +22,7 @@ fn write(commands: &Commands, format: Format, line_end: &str, filler: &str) -> V
         Format::Resp => verdis::redis::pack_command(arguments),
         Format::Jsonl => (arguments
             .iter()
-            .map(|bytes| crate::json::bytes(bytes))
+            .map(|bytes| crate::run::json::bytes(bytes))
             .collect::<serde_json::Value>()
             .to_string()
             + line_end)

@@ -47,44 +47,21 @@ pub(super) fn split(record: &mut Record, mut at: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// Moves the text of the quote that opens at `open` to that place. Returns where it ends now, and
-/// where the rest of the line starts.
+/// Decodes in place the quoted text at `open`. Returns its new end, and the start of the rest of the line.
 fn unquote(line: &mut [u8], open: usize, quote: u8) -> Result<(usize, usize), String> {
-    let (mut to, mut at) = (open, open + 1);
-    loop {
-        let hex =
-            |digit: &u8| char::from(*digit).to_digit(16).and_then(|value| u8::try_from(value).ok());
-        let (byte, width) = match (&line[at..], quote) {
-            ([], b'"') => return Err(r#"a double quote is never closed; close it on this line, and write \" for one inside and \n for a line break"#.to_owned()),
-            ([], _) => return Err(r#"a single quote is never closed; put a value with an apostrophe in double quotes, as in "O'Brien""#.to_owned()),
-            ([b'\\', b'x', high, low, ..], b'"') if let (Some(high), Some(low)) = (hex(high), hex(low)) => (high * 16 + low, 4),
-            ([b'\\', escaped, ..], b'"') => (unescape(*escaped), 2),
-            ([b'\\', b'\'', ..], b'\'') => (b'\'', 2),
-            ([byte] | [byte, b' ' | b'\t', ..], _) if *byte == quote => return Ok((to, at + 1)),
-            ([byte, b'\r', ..], _) if *byte == quote => return Err(LONE_CR.to_owned()),
-            ([byte, ..], _) if *byte == quote => {
-                return Err(r#"a closing quote must be followed by a space; quote the whole value, as in '{"a":1}' or "it's""#.to_owned());
-            }
-            ([byte, ..], _) => (*byte, 1),
-        };
-        line[to] = byte;
-        (to, at) = (to + 1, at + width);
-    }
-}
-
-fn unescape(letter: u8) -> u8 {
-    match letter {
-        b'n' => b'\n',
-        b'r' => b'\r',
-        b't' => b'\t',
-        b'b' => 0x08,
-        b'a' => 0x07,
-        other => other,
+    let (end, rest) = verdis::monitor::unquote(line, open).ok_or(match quote {
+        b'"' => r#"a double quote is never closed; close it on this line, and write \" for one inside and \n for a line break"#,
+        _ => r#"a single quote is never closed; put a value with an apostrophe in double quotes, as in "O'Brien""#,
+    })?;
+    match line.get(rest) {
+        None | Some(b' ' | b'\t') => Ok((end, rest)),
+        Some(b'\r') => Err(LONE_CR.to_owned()),
+        Some(_) => Err(r#"a closing quote must be followed by a space; quote the whole value, as in '{"a":1}' or "it's""#.to_owned()),
     }
 }
 
 /// A command as a line that reads back as the same bytes.
-pub(crate) fn quote<'a>(arguments: impl Iterator<Item = &'a [u8]>) -> String {
+pub fn quote<'a>(arguments: impl Iterator<Item = &'a [u8]>) -> String {
     let word = |(index, argument): (usize, &[u8])| {
         let starts_well = index > 0 || argument.first().is_some_and(u8::is_ascii_alphanumeric);
         let is_plain = |text: &&str| {

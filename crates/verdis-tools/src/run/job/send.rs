@@ -1,13 +1,14 @@
-//! Sends a job's unsettled lines, with the journal always ahead of the wire.
+//! Sends a job's unsettled lines, and writes each to the journal before it leaves.
 
-use indicatif::ProgressBar;
-use verdis::{Cause, Sequence, Verdict};
+use verdis::Sequence;
 
-use super::chunk::Chunk;
-use super::job::{JobRun, Step};
-use super::row::{Row, Rows};
-use super::sender::{Landed, Sender};
-use crate::exit::Failure;
+use super::merge::{in_flight, merge};
+use super::open::{RunJob, Step};
+use crate::run::chunk::Chunk;
+use crate::run::outcome::{Event, Halt, OnEvent};
+use crate::run::row::{Row, Rows, StoredCause};
+use crate::run::sender::{Answered, Sender};
+use crate::{Error, Stop};
 
 /// What is needed to put a sent chunk's verdicts into the journal.
 struct Tag {
@@ -20,7 +21,7 @@ struct Tag {
 }
 
 pub(super) struct JobSender<'a> {
-    job: &'a JobRun<'a>,
+    job: &'a RunJob<'a>,
     sender: Sender<Tag>,
     sequence: Option<Sequence>,
     /// Batches in the sequence so far, and how many from its start have durable verdicts.
@@ -28,17 +29,19 @@ pub(super) struct JobSender<'a> {
     released: u64,
     settled: u64,
     is_behind: bool,
-    bar: ProgressBar,
+    on_event: OnEvent<'a>,
 }
 
 impl<'a> JobSender<'a> {
     pub(super) fn new(
-        job: &'a JobRun<'a>,
+        job: &'a RunJob<'a>,
         sequence: Option<Sequence>,
-        bar: ProgressBar,
-    ) -> Result<Self, Failure> {
+        is_cluster: bool,
+        stop: &Stop,
+        on_event: OnEvent<'a>,
+    ) -> Result<Self, Error> {
         // A sequence that went on past a dead node could never release its replies.
-        let sender = job.run.sender(sequence.is_none())?;
+        let sender = Sender::new(job.run, stop, is_cluster && sequence.is_none());
         Ok(Self {
             job,
             sender,
@@ -47,20 +50,20 @@ impl<'a> JobSender<'a> {
             released: 0,
             settled: job.totals()?.settled(),
             is_behind: false,
-            bar,
+            on_event,
         })
     }
 
     /// Returns why it stopped early, if it did, and whether the server has lost earlier writes.
-    pub(super) async fn run(mut self) -> Result<(Option<String>, bool), Failure> {
+    pub(super) async fn run(mut self) -> Result<(Option<Halt>, bool), Error> {
         let result = self.send_all().await;
         self.sender.finish().await;
         self.commit(None)?;
-        Ok((result.err().map(|failure| failure.message).or(self.sender.halt), self.is_behind))
+        Ok((result.err().map(Halt::Error).or(self.sender.halt), self.is_behind))
     }
 
-    async fn send_all(&mut self) -> Result<(), Failure> {
-        for step in self.job.steps(self.job.run.chunk_size())? {
+    async fn send_all(&mut self) -> Result<(), Error> {
+        for step in self.job.steps(self.job.run.options.chunk_size())? {
             let Step { number, chunk, rows } = step?;
             let before = rows.unwrap_or_else(|| Rows::all(chunk.lines.len(), Row::unsent()));
             let (chunk, places) = self.pick(chunk, &before.rows);
@@ -108,28 +111,18 @@ impl<'a> JobSender<'a> {
     }
 
     /// Makes durable the verdicts that have come in, and that `next` is about to be sent.
-    fn commit(&mut self, next: Option<(&Tag, bool)>) -> Result<(), Failure> {
+    fn commit(&mut self, next: Option<(&Tag, bool)>) -> Result<(), Error> {
         let (job, journal) = (&self.job.job, self.job.journal());
         let mut released = self.released;
         job.atomically(|| {
-            while let Some(Landed { chunk, rows, tag }) = self.sender.take() {
+            for Answered { chunk, rows, tag } in self.sender.take_answered() {
                 self.is_behind |=
-                    rows.rows.iter().any(|row| row.cause() == Some(Cause::RolledBack.as_str()));
+                    rows.rows.iter().any(|row| row.cause() == Some(&StoredCause::RolledBack));
                 let count =
                     |rows: &Rows| rows.rows.iter().filter(|row| row.is_settled()).count() as u64;
                 let settled_before = count(&tag.before);
-                let blocks: Vec<_> = chunk
-                    .units()
-                    .filter(|unit| {
-                        unit.len() > 1 && rows.rows[unit.end - 1].verdict == Verdict::Confirmed
-                    })
-                    .collect();
-                let mut merged = merge(tag.before, &tag.places, rows, self.sequence.is_some());
-                // Sending a block yet again would not end such doubt, and would repeat its other lines.
-                for sent in blocks.into_iter().flatten().filter(|_| self.sequence.is_none()) {
-                    let row = &mut merged.rows[tag.places[sent]];
-                    row.skipped |= row.is_in_doubt();
-                }
+                let merged =
+                    merge(tag.before, &tag.places, rows, chunk.units(), self.sequence.is_some());
                 self.settled += count(&merged) - settled_before;
                 released += u64::from(
                     tag.link == released + 1 && count(&merged) == merged.rows.len() as u64,
@@ -139,7 +132,11 @@ impl<'a> JobSender<'a> {
             if let Some((tag, is_select)) = next {
                 journal.write(
                     tag.number,
-                    &if is_select { tag.before.clone() } else { in_flight(tag) },
+                    &if is_select {
+                        tag.before.clone()
+                    } else {
+                        in_flight(&tag.before, &tag.places)
+                    },
                 )?;
             }
             job.set_progress(
@@ -152,40 +149,7 @@ impl<'a> JobSender<'a> {
             )
         })?;
         self.released = released;
-        self.bar.set_position(self.settled);
+        (self.on_event)(Event::Progress(self.settled));
         Ok(())
     }
-}
-
-/// The rows that stand if the process dies now.
-fn in_flight(tag: &Tag) -> Rows {
-    let mut rows = tag.before.clone();
-    for &place in &tag.places {
-        let row = &mut rows.rows[place];
-        if !row.is_settled() {
-            *row = Row {
-                verdict: Verdict::Unknown,
-                attempts: row.attempts + 1,
-                open: false,
-                detail: None,
-                ..row.clone()
-            };
-        }
-    }
-    rows
-}
-
-/// Puts an attempt's rows at their places. Doubt stays unless a success or the sequence ends it.
-fn merge(mut before: Rows, places: &[usize], attempt: Rows, is_sequence: bool) -> Rows {
-    for (&place, new) in places.iter().zip(attempt.rows) {
-        let old = &mut before.rows[place];
-        let attempts = old.attempts + new.attempts;
-        let ends_doubt = matches!(new.verdict, Verdict::Confirmed | Verdict::Unknown)
-            || (is_sequence && !new.open);
-        if !old.is_settled() && (!old.is_in_doubt() || ends_doubt) {
-            *old = new;
-        }
-        old.attempts = attempts;
-    }
-    Rows { batch: attempt.batch, ..before }
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 use verdis::{Batch, BatchStream, Client, Durability, Report, Verdict};
 
-use super::Args;
+use super::check::Run;
 use super::chunk::Chunk;
-use super::row::{Row, Rows};
-use crate::values::size;
-use verdis_tools::Stop;
+use super::outcome::Halt;
+use super::row::{Row, Rows, StoredCause};
+use crate::Stop;
 
 /// A chunk that has its verdicts, and what its sender attached to it.
-pub(super) struct Landed<T> {
+pub(super) struct Answered<T> {
     pub(super) chunk: Chunk,
     pub(super) rows: Rows,
     pub(super) tag: T,
@@ -24,59 +24,60 @@ pub(super) struct Sender<T> {
     stream: BatchStream,
     stop: Stop,
     durability: Option<Durability>,
-    shows_values: bool,
+    keeps_values: bool,
     window: usize,
-    flying: VecDeque<(Chunk, T)>,
-    lines_flying: usize,
-    landed: VecDeque<Landed<T>>,
+    in_flight: VecDeque<(Chunk, T)>,
+    lines_in_flight: usize,
+    answered: VecDeque<Answered<T>>,
     /// Seconds per line, and when the next chunk may go.
     pace: Option<(f64, Instant)>,
     errors_left: Option<u64>,
     /// On a Cluster, a node that is down does not stop the others.
     outlives_a_node: bool,
     /// Why nothing more is sent.
-    pub(super) halt: Option<String>,
-    has_seen_signal: bool,
+    pub(super) halt: Option<Halt>,
+    has_seen_stop: bool,
 }
 
 impl<T> Sender<T> {
-    pub(super) fn new(client: &Client, args: &Args, stop: Stop, outlives_a_node: bool) -> Self {
+    pub(super) fn new(run: &Run, stop: &Stop, outlives_a_node: bool) -> Self {
+        let Run { client, options, .. } = run;
         Self {
             client: client.clone(),
             stream: client.stream(),
-            stop,
-            durability: args.write.durability.durability(),
-            shows_values: args.show_values,
-            window: size(args.window),
-            flying: VecDeque::new(),
-            lines_flying: 0,
-            landed: VecDeque::new(),
-            pace: args.rate.map(|rate| (1.0 / rate as f64, Instant::now())),
-            errors_left: args.max_errors,
+            stop: stop.clone(),
+            durability: options.durability,
+            keeps_values: options.keeps_values,
+            window: options.window,
+            in_flight: VecDeque::new(),
+            lines_in_flight: 0,
+            answered: VecDeque::new(),
+            pace: options.rate.map(|rate| (1.0 / rate as f64, Instant::now())),
+            errors_left: options.max_errors,
             outlives_a_node,
             halt: None,
-            has_seen_signal: false,
+            has_seen_stop: false,
         }
     }
 
-    /// The next chunk that has landed, in the order of sending.
-    pub(super) fn take(&mut self) -> Option<Landed<T>> {
-        self.landed.pop_front()
+    /// The chunks that have their verdicts by now, in the order of sending.
+    pub(super) fn take_answered(&mut self) -> impl Iterator<Item = Answered<T>> {
+        self.answered.drain(..)
     }
 
     /// Waits until `chunk` may go. False if it must not, and then nothing is in flight any more.
     pub(super) async fn admit(&mut self, chunk: &Chunk) -> bool {
         loop {
-            self.heed_signal();
+            self.notice_stop();
             let must_wait = self.halt.is_some()
                 || chunk.is_select()
-                || self.flying.back().is_some_and(|(last, _)| last.database != chunk.database)
-                || self.lines_flying + chunk.lines.len() > self.window;
+                || self.in_flight.back().is_some_and(|(last, _)| last.database != chunk.database)
+                || self.lines_in_flight + chunk.lines.len() > self.window;
             let turn = self
                 .pace
                 .map(|(_, turn)| turn)
                 .filter(|turn| *turn > Instant::now() && self.halt.is_none());
-            if turn.is_none() && (!must_wait || self.flying.is_empty()) {
+            if turn.is_none() && (!must_wait || self.in_flight.is_empty()) {
                 return self.halt.is_none();
             }
             self.wait(turn).await;
@@ -93,27 +94,27 @@ impl<T> Sender<T> {
         }
         if let Some(database) = chunk.database.filter(|_| chunk.is_select()) {
             let row =
-                Row::of_select(&self.client.check_database(database).await, self.shows_values);
+                Row::of_select(&self.client.check_database(database).await, self.keeps_values);
             if row.open {
-                self.halt.get_or_insert_with(|| "SELECT did not succeed".to_owned());
+                self.halt.get_or_insert(Halt::SelectFailed);
             }
-            return self.landed.push_back(Landed { chunk, rows: Rows::all(1, row), tag });
+            return self.answered.push_back(Answered { chunk, rows: Rows::all(1, row), tag });
         }
         self.durability.inspect(|durability| _ = batch.durability(*durability));
-        self.lines_flying += chunk.lines.len();
-        self.flying.push_back((chunk, tag));
+        self.lines_in_flight += chunk.lines.len();
+        self.in_flight.push_back((chunk, tag));
         let report = tokio::select! {
             biased;
             report = self.stream.send(batch) => report,
             () = self.stop.requested() => None,
         };
-        report.inspect(|report| self.land(report));
+        report.inspect(|report| self.receive(report));
     }
 
     /// Waits for all that is in flight.
     pub(super) async fn finish(&mut self) {
-        while !self.flying.is_empty() {
-            self.heed_signal();
+        while !self.in_flight.is_empty() {
+            self.notice_stop();
             self.wait(None).await;
         }
     }
@@ -121,38 +122,37 @@ impl<T> Sender<T> {
     async fn wait(&mut self, until: Option<Instant>) {
         let report = tokio::select! {
             biased;
-            report = self.stream.next(), if !self.flying.is_empty() => report,
-            () = self.stop.requested(), if !self.has_seen_signal => None,
+            report = self.stream.next(), if !self.in_flight.is_empty() => report,
+            () = self.stop.requested(), if !self.has_seen_stop => None,
             () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => None,
         };
-        report.inspect(|report| self.land(report));
+        report.inspect(|report| self.receive(report));
     }
 
-    fn heed_signal(&mut self) {
-        if !self.has_seen_signal && self.stop.is_requested() {
-            self.has_seen_signal = true;
-            self.halt.get_or_insert_with(|| "stopped by a signal".to_owned());
+    fn notice_stop(&mut self) {
+        if !self.has_seen_stop && self.stop.is_requested() {
+            self.has_seen_stop = true;
+            self.halt.get_or_insert(Halt::Requested);
             self.stream.stop();
         }
     }
 
-    fn land(&mut self, report: &Report) {
-        let Some((chunk, tag)) = self.flying.pop_front() else { return };
-        self.lines_flying -= chunk.lines.len();
-        let rows = Rows::of_report(&chunk, report, self.shows_values);
+    fn receive(&mut self, report: &Report) {
+        let Some((chunk, tag)) = self.in_flight.pop_front() else { return };
+        self.lines_in_flight -= chunk.lines.len();
+        let rows = Rows::of_report(&chunk, report, self.keeps_values);
         // A batch that was settled long ago has no replies left, and that stops nothing.
-        let is_trouble = |row: &&Row| {
-            !row.is_settled() && row.cause() != Some(verdis::Cause::ReplyNotKept.as_str())
-        };
+        let is_trouble =
+            |row: &&Row| !row.is_settled() && row.cause() != Some(&StoredCause::ReplyNotKept);
         if let Some(row) = rows.rows.iter().find(is_trouble).filter(|_| !self.outlives_a_node) {
-            self.halt.get_or_insert_with(|| row.text().to_owned());
+            self.halt.get_or_insert_with(|| Halt::Line(row.text().to_owned()));
         }
         if let Some(left) = &mut self.errors_left {
             *left = left.saturating_sub(report.count(Verdict::Failed) as u64);
             if *left == 0 {
-                self.halt.get_or_insert_with(|| "--max-errors was reached".to_owned());
+                self.halt.get_or_insert(Halt::MaxErrors);
             }
         }
-        self.landed.push_back(Landed { chunk, rows, tag });
+        self.answered.push_back(Answered { chunk, rows, tag });
     }
 }

@@ -1,0 +1,56 @@
+//! How a file is to be sent.
+
+use std::path::PathBuf;
+
+use verdis::Durability;
+
+use super::line_set::LineSet;
+use crate::Target;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Send only these lines.
+    pub lines: Option<LineSet>,
+    /// The most lines in flight.
+    pub window: usize,
+    /// The most lines per second.
+    pub rate: Option<u64>,
+    /// Send nothing new after this many failures.
+    pub max_errors: Option<u64>,
+    /// A job applies its file exactly once. Without a job, each line's id applies once.
+    pub once: bool,
+    pub job: Option<JobOptions>,
+    pub durability: Option<Durability>,
+    /// The client has an actor, so every write must be one that a script can run.
+    pub is_audited: bool,
+    /// Keep replies and whole error messages in the rows.
+    pub keeps_values: bool,
+    /// Without this, a job whose lines are all confirmed gives only its totals.
+    pub reports_every_line: bool,
+    /// Without this, the chunks of a run without a job may come back without their commands.
+    pub reports_commands: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobOptions {
+    pub name: String,
+    pub state: PathBuf,
+    pub target: Target,
+    pub receipt_prefix: String,
+    pub unknown: Option<Unknown>,
+}
+
+/// What a job does with lines that may or may not have applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unknown {
+    Skip,
+    Resend,
+}
+
+impl Options {
+    /// Lines per chunk. Several chunks fit the window, and 20 or more fit a second of the rate.
+    pub(super) fn chunk_size(&self) -> usize {
+        let by_rate = self.rate.and_then(|rate| usize::try_from(rate / 20).ok());
+        (self.window / 4).min(by_rate.unwrap_or(usize::MAX)).clamp(1, 1024)
+    }
+}

@@ -1,0 +1,51 @@
+//! What a run tells its caller, on the way and at the end.
+
+use super::chunk::Chunk;
+use super::row::Rows;
+use super::totals::Totals;
+use crate::Error;
+
+pub enum Event<'a> {
+    /// The verdicts of the next lines, in the file's order. A job gives them at its end, for all its runs.
+    Lines(&'a Chunk, &'a Rows),
+    /// This many lines are done.
+    Progress(u64),
+    Notice(Notice),
+}
+
+pub(super) type OnEvent<'a> = &'a mut dyn FnMut(Event<'_>);
+
+/// Something that the user should hear, and that changes no verdict.
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// An earlier run had settled every line, so nothing is sent.
+    AlreadyFinished,
+    /// The job's cursor expired or was evicted, and the journal stands in for it.
+    CursorLapsed,
+    /// Another server process answers than before, so it may lack earlier writes.
+    ServerReplaced,
+    /// The file changed, and this many lines at its end could not be read.
+    FileChanged(u64),
+}
+
+/// Why a run stopped sending before the end of the file.
+#[derive(Clone, Debug)]
+pub enum Halt {
+    /// Its [`Stop`](crate::Stop) was requested.
+    Requested,
+    MaxErrors,
+    SelectFailed,
+    /// Unknown lines wait for the user to choose between skipping and resending.
+    AwaitsChoice,
+    /// A line could not be settled, for the reason in its row.
+    Line(String),
+    Error(Error),
+}
+
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    pub totals: Totals,
+    pub halt: Option<Halt>,
+    /// The job goes on only with an [`Unknown`](super::Unknown) choice.
+    pub needs_choice: bool,
+}

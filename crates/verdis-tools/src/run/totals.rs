@@ -1,0 +1,53 @@
+//! A run's totals.
+
+use verdis::Verdict;
+
+use super::row::Row;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub confirmed: u64,
+    pub unmet: u64,
+    pub failed: u64,
+    pub unknown: u64,
+    pub not_run: u64,
+    pub duplicates: u64,
+    pub not_durable: u64,
+    /// Unknown and not skipped.
+    pub in_doubt: u64,
+    /// Still to be sent.
+    pub open: u64,
+}
+
+impl Totals {
+    #[inline]
+    pub fn add(&mut self, row: &Row) {
+        *match row.verdict {
+            Verdict::Confirmed => &mut self.confirmed,
+            Verdict::Unmet => &mut self.unmet,
+            Verdict::Failed => &mut self.failed,
+            Verdict::Unknown => &mut self.unknown,
+            Verdict::NotRun => &mut self.not_run,
+        } += 1;
+        self.duplicates += u64::from(row.duplicate);
+        self.not_durable += u64::from(row.durable == Some(false));
+        self.in_doubt += u64::from(row.is_in_doubt());
+        self.open += u64::from(row.open);
+    }
+
+    /// Counts as not run the lines of a file of `lines` that have no row, and returns their number.
+    pub(super) fn fill_up(&mut self, lines: u64) -> u64 {
+        let unsent = lines.saturating_sub(self.lines());
+        self.not_run += unsent;
+        self.open += unsent;
+        unsent
+    }
+
+    pub fn lines(&self) -> u64 {
+        self.confirmed + self.unmet + self.failed + self.unknown + self.not_run
+    }
+
+    pub fn settled(&self) -> u64 {
+        self.lines() - self.in_doubt - self.open
+    }
+}
