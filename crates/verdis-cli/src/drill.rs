@@ -20,7 +20,7 @@ Faults (COMMAND may be * for any; INCR also matches INCRBY):
   cut-before:COMMAND[:N]    let N pass, and cut before the next reaches the server
   stall:COMMAND[:N]         let it run, and answer nothing more
   delay:COMMAND:DURATION    cut the client, and deliver the request late
-  random:SEED[:N]           cut at one command in N (default 100), without end
+  random:SEED[:N]           keep cutting at random, at one command in N (default 100)
 
 Example:
   verdis drill -u redis://127.0.0.1:6390 --fault lose-reply:INCR -- python app.py";
@@ -28,7 +28,7 @@ Example:
 #[derive(clap::Args)]
 #[command(after_help = FAULTS)]
 pub(crate) struct Args {
-    /// What goes wrong; repeatable
+    /// The fault to inject (see below); repeatable
     #[arg(long, value_name = "SPEC", required = true, value_parser = fault)]
     fault: Vec<Fault>,
     /// Fire each fault N times [default: 1]
@@ -43,7 +43,7 @@ pub(crate) struct Args {
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
-    /// Runs with REDIS_URL pointing at the proxy. Without one, the proxy runs until interrupted
+    /// A program to run with REDIS_URL pointing at the proxy. Without one, the proxy runs until interrupted
     #[arg(last = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
     #[command(flatten)]
@@ -62,7 +62,7 @@ fn fault(spec: &str) -> Result<Fault, String> {
         Ok(make(&parts[1].replace('-', "_")).after(count(parts.get(2), 0)?))
     };
     match parts[..] {
-        [_, "", ..] => Err("name a command behind the colon".to_owned()),
+        [_, "", ..] => Err("name a command after the colon".to_owned()),
         ["lose-reply", _] | ["lose-reply", _, _] => on(Fault::lose_reply),
         ["cut-before", _] | ["cut-before", _, _] => on(Fault::cut_before),
         ["stall", _] | ["stall", _, _] => on(Fault::stall),
@@ -109,7 +109,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
             None
         }
     };
-    // A request that is still held has yet to show what it does. Its client is gone, so it goes now.
+    // The client is gone, so delayed requests are delivered now, to see what they do.
     drill.release();
     _ = tokio::time::timeout(Duration::from_secs(3), drill.settle()).await;
 
@@ -154,11 +154,11 @@ fn conclude(drill: &Drill, findings: &[Finding]) -> Result<Exit, Failure> {
         .map(Finding::kind)
         .collect();
     likely.dedup();
-    likely.iter().for_each(|kind| {
-        say(format_args!("the usual cure for {}: {}", kind.as_str(), kind.cure()))
-    });
+    likely
+        .iter()
+        .for_each(|kind| say(format_args!("the usual fix for {}: {}", kind.as_str(), kind.cure())));
     let unfired = drill.unfired();
-    unfired.iter().for_each(|fault| say(format_args!("the fault {fault} never fired, so it has shown nothing; check that the client uses the proxy and sends that command")));
+    unfired.iter().for_each(|fault| say(format_args!("the fault {fault} never fired, so nothing was tested; check that the client uses the proxy and sends that command")));
     let verdict = match (likely.is_empty(), findings.is_empty()) {
         (false, _) => "an unsafe retry was found",
         (true, false) => {

@@ -12,15 +12,16 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, Sleep};
 
 use super::in_flight::{Entry, InFlight};
-use super::socket::Socket;
+use super::socket::{Socket, closed};
 use super::{RawConnection, Settings, after};
 use crate::verdict::{Cause, Error};
 
 const READ_BYTES: usize = 64 << 10;
 const SLICES_PER_WRITE: usize = 128;
-/// Writing between groups of senders lets the server work on one group while the next runs.
+/// Senders are woken in groups, so that the server works on one group's next commands while the
+/// following group prepares its own.
 const WAKES_PER_TURN: usize = 32;
-/// A socket that spoke this recently is not idle, and is spared a system call.
+/// A socket that was read this recently is assumed to be open, which saves a system call.
 const IDLE_AFTER: Duration = Duration::from_micros(50);
 
 pub(super) struct Driver {
@@ -112,7 +113,9 @@ impl Driver {
         while self.flight.wants_to_write() {
             // The runtime may not have seen the server close an idle socket yet. If anything is
             // readable, the pending read gets it first.
-            if self.flight.is_idle() && now - self.last_read > IDLE_AFTER && self.socket.has_news()
+            if self.flight.is_idle()
+                && now - self.last_read > IDLE_AFTER
+                && self.socket.is_readable()
             {
                 return Ok(());
             }
@@ -134,7 +137,8 @@ impl Driver {
                 Some(Poll::Ready(Err(error))) => return self.stop_writing(&error),
                 Some(Poll::Ready(Ok(_))) => {
                     self.needs_flush = true;
-                    // Filling a kernel buffer is no sign of life while a reply is due.
+                    // The kernel takes bytes even if the server is dead, so while a reply is due a
+                    // write does not restart the timeout.
                     if !was_waiting {
                         self.quiet_since = now;
                     }
@@ -164,15 +168,15 @@ impl Driver {
     fn watch_silence(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
         let Some(patience) = self.flight.patience() else { return Ok(()) };
         let deadline = after(self.quiet_since, self.timeout.saturating_add(patience));
-        // The timer is left alone while the deadline only moves away, which is nearly always.
+        // Resetting the timer is costly, so a later deadline is only applied when it fires.
         if deadline < self.timer.deadline() {
             self.timer.as_mut().reset(deadline);
         }
         while self.timer.as_mut().poll(context).is_ready() {
             if self.timer.deadline() < deadline {
                 self.timer.as_mut().reset(deadline);
-            } else if self.socket.has_news() {
-                // This process was the silent one; the pending read will wake the task.
+            } else if self.socket.is_readable() {
+                // The server did answer, but this process was paused. The pending read wakes us.
                 break;
             } else {
                 let message = format!("the server was silent for {:?}", self.timeout);
@@ -209,8 +213,4 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.end(Error::new(Cause::Closed, "the runtime that drove the connection has ended"));
     }
-}
-
-pub(super) fn closed(error: &io::Error) -> Error {
-    Error::new(Cause::Closed, format_args!("the connection was closed: {error}"))
 }

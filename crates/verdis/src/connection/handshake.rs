@@ -5,8 +5,7 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::driver::closed;
-use super::socket::{Socket, dial};
+use super::socket::{Socket, closed, dial};
 use super::{Address, Request, Settings};
 use crate::resp::{Reply, Scanner};
 use crate::verdict::{Cause, Error};

@@ -11,24 +11,20 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
-use super::ticket::Ticket;
+use super::pending::{Mailbox, stopping_point};
 use super::{Delivery, Pending, Segment, Window, lock};
-use crate::resp::{Frames, Scanner};
+use crate::resp::Scanner;
 use crate::verdict::{Cause, Error};
 
-/// Pushes wait for the next reply to carry them, but not without bound.
+/// Pushes are delivered together with the next reply. This limits how many can pile up before it.
 const MAX_WAITING_PUSH_BYTES: usize = 16 << 20;
 
-const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
-const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
-const DISCARD: &[u8] = b"*1\r\n$7\r\nDISCARD\r\n";
-const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
-
+/// One segment, and how far writing it and reading its replies have got.
 #[derive(Debug)]
 pub(super) struct Entry {
     segment: Segment,
     load: Window,
-    ticket: Option<Arc<Mutex<Ticket>>>,
+    mailbox: Option<Arc<Mutex<Mailbox>>>,
     written: usize,
     /// Commands whose last byte was written, and the offset at which they end.
     sent: usize,
@@ -41,12 +37,12 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn new(segment: Segment) -> (Self, Pending) {
-        let ticket = Arc::new(Mutex::default());
-        let pending = Pending { ticket: Arc::clone(&ticket), wire: segment.wire.clone() };
+        let mailbox = Arc::new(Mutex::default());
+        let pending = Pending { mailbox: Arc::clone(&mailbox), wire: segment.wire.clone() };
         let entry = Self {
             load: Window { commands: segment.weight.max(1), bytes: segment.wire.len() },
             segment,
-            ticket: Some(ticket),
+            mailbox: Some(mailbox),
             written: 0,
             sent: 0,
             sent_bytes: 0,
@@ -62,31 +58,32 @@ impl Entry {
         self.deliver_quietly(bytes, error).into_iter().for_each(Waker::wake);
     }
 
-    /// Returns what wakes its sender.
+    /// Stores the delivery, and returns the sender's waker for the caller to wake.
     fn deliver_quietly(&mut self, bytes: Bytes, error: Option<Error>) -> Option<Waker> {
-        let ticket = self.ticket.take()?;
+        let mailbox = self.mailbox.take()?;
         let error = error.or_else(|| self.cut_short.then(|| Cause::Cancelled.into()));
-        let mut ticket = lock(&ticket);
-        ticket.delivery = Some(Delivery {
+        let mut mailbox = lock(&mailbox);
+        mailbox.delivery = Some(Delivery {
             bytes,
             sent: self.sent,
             pushes: std::mem::take(&mut self.pushes),
             error,
         });
-        ticket.waker.take()
+        mailbox.waker.take()
     }
 
-    /// Reserves the unwritten bytes for a write, so that a sender who leaves now counts them as sent.
+    /// Marks the unwritten bytes as about to be written. A sender that gives up during the write
+    /// must count them as sent, since it cannot know how many the socket took.
     fn claim(&mut self) {
-        let Some(ticket) = &self.ticket else { return };
-        let mut ticket = lock(ticket);
-        if ticket.withdrawn && !self.cut_short {
+        let Some(mailbox) = &self.mailbox else { return };
+        let mut mailbox = lock(mailbox);
+        if mailbox.withdrawn && !self.cut_short {
             let (bytes, commands) = stopping_point(&self.segment.wire, self.written);
             self.cut_short = commands < self.segment.commands;
             self.segment.wire.truncate(bytes);
             self.segment.commands = commands;
         }
-        ticket.claimed = self.segment.wire.len();
+        mailbox.claimed = self.segment.wire.len();
     }
 
     fn advance(&mut self, bytes: usize) {
@@ -95,8 +92,8 @@ impl Entry {
             self.sent = self.segment.commands;
             return;
         }
-        if let Some(ticket) = &self.ticket {
-            lock(ticket).claimed = self.written;
+        if let Some(mailbox) = &self.mailbox {
+            lock(mailbox).claimed = self.written;
         }
         let wire = &self.segment.wire;
         while let Ok(Some(command)) = self.next_command.scan(&wire[self.sent_bytes..self.written]) {
@@ -113,28 +110,10 @@ impl Entry {
 impl Drop for Entry {
     /// A runtime that shuts down drops queued entries, and their senders must still hear of it.
     fn drop(&mut self) {
-        if self.ticket.is_some() {
+        if self.mailbox.is_some() {
             self.deliver(Bytes::new(), Some(Cause::Closed.into()));
         }
     }
-}
-
-/// The first place at or behind `offset` where writing can stop and leave the connection clean:
-/// its byte offset, and the number of commands before it.
-pub(super) fn stopping_point(wire: &[u8], offset: usize) -> (usize, usize) {
-    let (mut bytes, mut commands) = (0, 0);
-    let (mut in_multi, mut asking) = (false, false);
-    for command in Frames::new(wire) {
-        if bytes >= offset && !in_multi && !asking {
-            break;
-        }
-        let command = command.raw();
-        in_multi = command == MULTI || (in_multi && command != EXEC && command != DISCARD);
-        asking = command == ASKING;
-        bytes += command.len();
-        commands += 1;
-    }
-    (bytes, commands)
 }
 
 /// The segments of one connection, oldest first.

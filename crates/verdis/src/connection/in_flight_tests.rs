@@ -5,7 +5,8 @@ use futures_util::FutureExt;
 use proptest::prelude::*;
 use tokio::time::Instant;
 
-use super::in_flight::{Entry, InFlight, stopping_point};
+use super::in_flight::{Entry, InFlight};
+use super::pending::stopping_point;
 use super::{Pending, Request, Window};
 use crate::resp::{Arguments, Scanner, encode_string};
 use crate::verdict::Cause;

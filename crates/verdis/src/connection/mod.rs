@@ -1,16 +1,17 @@
 //! One socket's life: handshake, in-flight accounting and the task that drives it.
 
 mod attachments;
+mod delivery;
 mod driver;
 mod handshake;
 mod in_flight;
 #[cfg(test)]
 mod in_flight_tests;
 mod mark;
+mod pending;
 mod retry;
 mod settings;
 mod socket;
-mod ticket;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -22,13 +23,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::{OnceCell, mpsc};
 
+pub(crate) use delivery::Delivery;
 pub(crate) use handshake::{Greeting, Purpose, RawConnection, info_field};
 use in_flight::Entry;
 pub(crate) use mark::Mark;
+pub(crate) use pending::Pending;
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
-pub(crate) use ticket::{Delivery, Pending};
 #[cfg(feature = "tls")]
 pub(crate) use tls::client_config;
 
@@ -42,7 +44,7 @@ pub(crate) struct Segment {
     pub(crate) commands: usize,
     /// How many operations a cut would leave in doubt; one script can carry many.
     pub(crate) weight: usize,
-    /// Silence that these commands may add to the timeout, by blocking.
+    /// How long these commands may block on the server. It is added to the timeout.
     pub(crate) patience: Duration,
 }
 
@@ -71,7 +73,7 @@ impl Request {
         self.commands += 1;
     }
 
-    /// The same commands for a node that is importing their slot. Every second reply is theirs.
+    /// The same commands with ASKING before each, for a node that is importing their slot.
     pub(crate) fn asking(&self) -> Self {
         let mut prefixed = Self { patience: self.patience, ..Self::default() };
         for command in Frames::new(&self.wire) {
@@ -110,7 +112,7 @@ pub(crate) struct Connection {
     pub(crate) is_tracking: AtomicBool,
 }
 
-/// How an empty MULTI can be ended on a connection whose user may open one.
+/// Proof that the user may run MULTI, with the command that it may use to end an empty one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Multi {
     pub(crate) closer: &'static str,
@@ -152,7 +154,7 @@ impl Connection {
         self.ended.get().is_none() && !self.retired.load(Ordering::Relaxed)
     }
 
-    /// Lets its present users finish, and keeps new ones away.
+    /// Stops the connection from being handed out again. Whoever holds it can go on using it.
     pub(crate) fn retire(&self) {
         self.retired.store(true, Ordering::Relaxed);
     }
@@ -178,7 +180,8 @@ impl Connection {
         self.multi.get()
     }
 
-    /// Finds out whether MULTI is allowed, since commands behind a refused one run unwrapped.
+    /// Finds out whether the user may run MULTI. If the server refused it, the commands after it
+    /// would run one by one, outside any transaction.
     pub(crate) async fn probe_multi(&self) -> Result<&Result<Multi, Error>, Error> {
         self.multi.get_or_try_init(|| self.try_multi()).await
     }
@@ -196,7 +199,7 @@ impl Connection {
             Ok(_) => Ok(Ok(Multi { closer })),
             Err(error) if error.cause().is_transient() => Err(error),
             Err(error) => {
-                // The answer lasts as long as the connection, and the ACL may be mended.
+                // The answer is cached per connection, so a new one is needed to see a fixed ACL.
                 self.retire();
                 Ok(Err(error))
             }

@@ -56,7 +56,7 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    /// Whether `more` may join `used`. Anything may go alone, or it could never go.
+    /// Whether `more` fits beside `used`. An empty window takes any load, however large.
     pub(crate) fn admits(self, used: Self, more: Self) -> bool {
         used.commands == 0
             || (used.commands + more.commands <= self.commands

@@ -20,7 +20,7 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
     fn kernel_socket(&self) -> SockRef<'_>;
 
     /// Asks the kernel, not the runtime, whether bytes or the end of the stream are waiting.
-    fn has_news(&self) -> bool {
+    fn is_readable(&self) -> bool {
         let peeked = self.kernel_socket().peek(&mut [MaybeUninit::uninit()]);
         !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
@@ -29,6 +29,13 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
 impl Stream for TcpStream {
     fn kernel_socket(&self) -> SockRef<'_> {
         self.into()
+    }
+}
+
+#[cfg(feature = "tls")]
+impl Stream for tokio_rustls::client::TlsStream<TcpStream> {
+    fn kernel_socket(&self) -> SockRef<'_> {
+        self.get_ref().0.into()
     }
 }
 
@@ -52,7 +59,7 @@ pub(crate) async fn dial(settings: &Settings, address: &Address) -> Result<Socke
             stream.kernel_socket().set_tcp_keepalive(&keepalive).map_err(unreachable)?;
             #[cfg(feature = "tls")]
             if let Some(config) = &settings.tls {
-                return super::tls::wrap(config, host, stream).await;
+                return Ok(Box::new(super::tls::wrap(config, host, stream).await?));
             }
             Ok(Box::new(stream))
         }
@@ -63,4 +70,8 @@ pub(crate) async fn dial(settings: &Settings, address: &Address) -> Result<Socke
         #[cfg(not(unix))]
         Address::Unix(_) => Err(Error::invalid("this platform has no Unix sockets")),
     }
+}
+
+pub(super) fn closed(error: &io::Error) -> Error {
+    Error::new(Cause::Closed, format_args!("the connection was closed: {error}"))
 }

@@ -6,20 +6,12 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
-use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Pem;
-use super::socket::{Socket, Stream};
 use crate::verdict::{Cause, Error};
-
-impl Stream for TlsStream<TcpStream> {
-    fn kernel_socket(&self) -> SockRef<'_> {
-        self.get_ref().0.into()
-    }
-}
 
 /// Trusts `pem`'s authority, or else the system's.
 pub(crate) fn client_config(pem: &Pem) -> Result<ClientConfig, Error> {
@@ -52,10 +44,10 @@ pub(super) async fn wrap(
     config: &Arc<ClientConfig>,
     host: &str,
     stream: TcpStream,
-) -> Result<Socket, Error> {
+) -> Result<TlsStream<TcpStream>, Error> {
     let name = ServerName::try_from(host.to_owned()).map_err(Error::invalid)?;
     match TlsConnector::from(config.clone()).connect(name, stream).await {
-        Ok(stream) => Ok(Box::new(stream)),
+        Ok(stream) => Ok(stream),
         Err(error) => {
             let cause = if error.kind() == io::ErrorKind::InvalidData {
                 Cause::Credentials

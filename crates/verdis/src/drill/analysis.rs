@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use super::log::{Answer, Entry};
-use super::request::{Role, digest};
+use super::request::{Answer, Entry, Role, digest};
 use super::{Certainty, Event, FindingKind};
 
 /// A count and the first occurrence, per kind, certainty and command.
 pub(super) type Tally = BTreeMap<(FindingKind, Certainty, String), (u64, Event)>;
 
 /// A write that took effect.
-struct Run<'a> {
+struct Applied<'a> {
     entry: &'a Entry,
     /// The client learnt that it ran.
     is_known: bool,
@@ -23,9 +22,9 @@ struct Run<'a> {
     precedes_stray_exec: bool,
 }
 
-/// One connection's state as the client sees it. That is what it will act on after a cut.
+/// One connection's state as the client sees it, which is what the client acts on after a cut.
 #[derive(Default)]
-struct Belief {
+struct ClientView {
     watched: HashSet<u64>,
     /// Digests of commands given to a MULTI whose end it has not seen.
     queued: HashSet<u64>,
@@ -35,24 +34,24 @@ struct Belief {
 
 /// One connection's state on the server.
 #[derive(Default)]
-struct Session<'a> {
+struct ServerView<'a> {
     watched: Vec<u64>,
     queued: Option<Vec<&'a Entry>>,
-    /// Runs outside MULTI since its last transaction.
+    /// The indexes of its writes outside MULTI since its last transaction.
     loose: Vec<usize>,
-    belief: Belief,
+    client: ClientView,
 }
 
 struct Traffic<'a> {
-    runs: Vec<Run<'a>>,
+    runs: Vec<Applied<'a>>,
     /// The connections that a fault hit, oldest first.
-    cuts: Vec<(Duration, u64, Belief)>,
+    cuts: Vec<(Duration, u64, ClientView)>,
     entries: &'a [Entry],
 }
 
 pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally: &mut Tally) {
-    let traffic = replay(entries, faults);
-    let mut count = |kind, is_likely: bool, run: &Run<'_>, text: &str| {
+    let traffic = reconstruct(entries, faults);
+    let mut count = |kind, is_likely: bool, run: &Applied<'_>, text: &str| {
         let Entry { connection, at, request, .. } = run.entry;
         let certainty = if is_likely && request.role == Role::Write {
             Certainty::Likely
@@ -92,23 +91,23 @@ pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally:
     }
 }
 
-fn replay<'a>(entries: &'a [Entry], faults: &HashMap<u64, Duration>) -> Traffic<'a> {
-    let mut sessions = HashMap::<u64, Session<'a>>::new();
+fn reconstruct<'a>(entries: &'a [Entry], faults: &HashMap<u64, Duration>) -> Traffic<'a> {
+    let mut views = HashMap::<u64, ServerView<'a>>::new();
     let mut runs = Vec::new();
     for entry in entries {
-        let session = sessions.entry(entry.connection).or_default();
-        session.belief.follow(entry);
-        session.follow(entry, &mut runs);
+        let view = views.entry(entry.connection).or_default();
+        view.client.follow(entry);
+        view.follow(entry, &mut runs);
     }
     let cut = |(connection, at): (&u64, &Duration)| {
-        Some((*at, *connection, sessions.remove(connection)?.belief))
+        Some((*at, *connection, views.remove(connection)?.client))
     };
     let mut cuts: Vec<_> = faults.iter().filter_map(cut).collect();
     cuts.sort_by_key(|cut| cut.0);
     Traffic { runs, cuts, entries }
 }
 
-impl Belief {
+impl ClientView {
     fn follow(&mut self, entry: &Entry) {
         let request = &entry.request;
         if !entry.is_relayed && !request.keys.is_empty() {
@@ -128,9 +127,9 @@ impl Belief {
     }
 }
 
-impl<'a> Session<'a> {
-    fn follow(&mut self, entry: &'a Entry, runs: &mut Vec<Run<'a>>) {
-        let run = |entry, is_known| Run {
+impl<'a> ServerView<'a> {
+    fn follow(&mut self, entry: &'a Entry, runs: &mut Vec<Applied<'a>>) {
+        let run = |entry, is_known| Applied {
             entry,
             is_known,
             in_transaction: false,
@@ -149,7 +148,7 @@ impl<'a> Session<'a> {
                     let is_watched = !self.watched.is_empty();
                     let shape = is_watched
                         .then(|| digest((&self.watched, &write.request.name, &write.request.keys)));
-                    runs.push(Run {
+                    runs.push(Applied {
                         in_transaction: true,
                         is_watched,
                         shape,
@@ -172,12 +171,13 @@ impl<'a> Session<'a> {
     }
 }
 
-fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
+fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let cut_at: HashMap<_, _> =
         traffic.cuts.iter().map(|(at, connection, _)| (*connection, *at)).collect();
     let mut last_seen = HashMap::new();
     traffic.entries.iter().for_each(|entry| _ = last_seen.insert(entry.request.digest, entry));
-    // A write that the client saw succeed comes again only with the rest of its pipeline.
+    // A client resends a write that it saw succeed only if it resends the whole pipeline. So look
+    // for the pipeline's unanswered commands on another connection.
     let came_again = |connection, digest| {
         last_seen.get(digest).is_some_and(|entry| entry.connection != connection)
     };
@@ -189,16 +189,16 @@ fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
         .collect();
 
     let mut found = BTreeMap::new();
-    let identities: [fn(&Run<'_>) -> Option<u64>; 2] =
+    let identities: [fn(&Applied<'_>) -> Option<u64>; 2] =
         [|run| Some(run.entry.request.digest), |run| run.shape];
     for (is_shape, identity) in [false, true].into_iter().zip(identities) {
-        let mut suspects = HashMap::<u64, Vec<&Run<'_>>>::new();
+        let mut suspects = HashMap::<u64, Vec<&Applied<'_>>>::new();
         let mut first_runs = HashMap::<u64, u32>::new();
         let mut repeats = Vec::new();
         for (index, run) in traffic.runs.iter().enumerate() {
             let Some(identity) = identity(run) else { continue };
             let earlier = suspects.entry(identity).or_default();
-            let is_original = |original: &mut &Run<'_>| {
+            let is_original = |original: &mut &Applied<'_>| {
                 original.entry.connection != run.entry.connection
                     && cut_at[&original.entry.connection] <= run.entry.at
             };
@@ -221,7 +221,7 @@ fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
     found.into_iter().map(|(index, is_likely)| (&traffic.runs[index], is_likely)).collect()
 }
 
-fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
+fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let unwatched: Vec<_> =
         traffic.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
     let watches: Vec<_> =
@@ -229,20 +229,22 @@ fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
     let mut opened = HashMap::new();
     traffic.entries.iter().for_each(|entry| _ = opened.entry(entry.connection).or_insert(entry.at));
     let mut found = Vec::new();
-    for (at, connection, belief) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
+    for (at, connection, client) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
         let touches =
-            |entry: &Entry| entry.request.keys.iter().any(|key| belief.watched.contains(key));
+            |entry: &Entry| entry.request.keys.iter().any(|key| client.watched.contains(key));
         let is_new = |entry: &Entry| opened[&entry.connection] >= *at;
         let later_watches = watches[watches.partition_point(|watch| watch.at < *at)..].iter();
-        // A WATCH on an older connection may be a rival's, and then a new one can still be the victim's.
+        // A later WATCH on an old connection may come from another client. So for a commit on a new
+        // connection, only a WATCH on a new connection counts as watching again.
         let [watched_by_any, watched_by_new] = [false, true].map(|only_new| {
             let mut again = later_watches
                 .clone()
                 .filter(|watch| watch.connection != *connection && touches(watch));
             again.find(|watch| !only_new || is_new(watch)).map_or(Duration::MAX, |watch| watch.at)
         });
-        let is_related =
-            |run: &Run<'_>| touches(run.entry) || belief.queued.contains(&run.entry.request.digest);
+        let is_related = |run: &Applied<'_>| {
+            touches(run.entry) || client.queued.contains(&run.entry.request.digest)
+        };
         // A program that also writes these keys unwatched may have meant to.
         let is_habit = unwatched.iter().any(|run| run.entry.at < *at && is_related(run));
         let mut after = unwatched.iter().filter(|run| {
@@ -258,20 +260,20 @@ fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
     found
 }
 
-fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Run<'a>, bool)> {
+fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let open: Vec<_> = traffic.cuts.iter().filter(|cut| cut.2.in_multi).collect();
     let loose = traffic.runs.iter().filter(|run| !run.in_transaction);
     let mut times = HashMap::<u64, u32>::new();
     loose.clone().for_each(|run| *times.entry(run.entry.request.digest).or_default() += 1);
     let mut counted = HashSet::new();
-    let judge = |run: &'b Run<'a>| {
+    let judge = |run: &'b Applied<'a>| {
         let digest = run.entry.request.digest;
         let mut earlier = open.iter().filter(|(at, connection, _)| {
             *at <= run.entry.at && *connection != run.entry.connection
         });
-        let belongs = earlier.any(|(_, connection, belief)| {
+        let belongs = earlier.any(|(_, connection, client)| {
             run.precedes_stray_exec
-                || (belief.queued.contains(&digest) && counted.insert((*connection, digest)))
+                || (client.queued.contains(&digest) && counted.insert((*connection, digest)))
         });
         // Bytes that also run outside MULTI at other times may have been meant to.
         belongs.then(|| (run, run.precedes_stray_exec || times[&digest] == 1))

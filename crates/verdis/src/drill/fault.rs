@@ -26,7 +26,7 @@ enum Kind {
     Slice(usize),
 }
 
-/// Something that goes wrong on the way to the server. It fires once, unless [`times`](Self::times)
+/// A network fault for a [`Drill`](super::Drill) to inject. It fires once, unless [`times`](Self::times)
 /// says otherwise.
 ///
 /// A command is named in any letter case, or as `*` for any. `INCR` also matches `INCRBY`, and `DECR`
@@ -49,7 +49,7 @@ impl Fault {
         Self::new(Kind::OnCommand(action, command.to_ascii_uppercase()), 1)
     }
 
-    /// Withholds the reply to `command` and all behind it, lets the server run what was sent, and cuts.
+    /// Withholds the reply to `command` and all later ones, lets the server run what was sent, and cuts.
     pub fn lose_reply(command: &str) -> Self {
         Self::on(Action::LoseReply, command)
     }
@@ -101,7 +101,7 @@ impl Fault {
         self
     }
 
-    /// Fires this often.
+    /// Makes it fire this many times.
     pub fn times(mut self, times: u64) -> Self {
         self.times = times;
         self

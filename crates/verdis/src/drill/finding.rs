@@ -26,7 +26,7 @@ impl FindingKind {
         }
     }
 
-    /// What usually mends it.
+    /// Advice on how this is usually fixed, as one sentence for a person to read.
     #[must_use]
     pub fn cure(self) -> &'static str {
         match self {
@@ -64,7 +64,7 @@ impl Certainty {
     }
 }
 
-/// Unsafe retries of one kind, command and certainty.
+/// An unsafe retry that a [`Drill`](super::Drill) saw, with the number of times that it happened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub(super) kind: FindingKind,

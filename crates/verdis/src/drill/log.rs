@@ -4,29 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::analysis::{Tally, analyse};
-use super::request::Request;
+use super::request::{Answer, Entry, Request};
 use super::{Event, Finding};
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_EVENTS: usize = 50;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Answer {
-    None,
-    Fine,
-    Nil,
-    Error,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Entry {
-    pub(super) connection: u64,
-    pub(super) at: Duration,
-    pub(super) request: Request,
-    pub(super) answer: Answer,
-    /// The client got the whole answer.
-    pub(super) is_relayed: bool,
-}
 
 pub(super) struct Log {
     started: Instant,
@@ -35,7 +17,7 @@ pub(super) struct Log {
     first: u64,
     /// When each connection that a fault hit was cut off.
     faults: HashMap<u64, Duration>,
-    /// Of entries that had to make room.
+    /// The findings among entries that were dropped to bound memory.
     earlier: Tally,
     events: Vec<Event>,
     pub(super) fired: u64,

@@ -20,8 +20,8 @@ mod analysis;
 mod fault;
 mod finding;
 mod log;
+mod relay;
 mod request;
-mod session;
 mod tap;
 
 use std::fmt;
@@ -56,7 +56,10 @@ struct State {
     log: Log,
 }
 
-/// A running proxy. Dropping it closes its port and all its connections.
+/// A proxy that breaks connections on purpose, to test how a client copes. The [module](self) has
+/// an example.
+///
+/// Dropping it closes its port and all its connections.
 ///
 /// It passes RESP2, RESP3, pub/sub and inline commands through unchanged. It keeps digests of the
 /// last 500,000 commands, and no values.
@@ -117,6 +120,15 @@ impl Drill {
     }
 
     /// Arms a fault. It counts commands and bytes from now on, over all connections.
+    ///
+    /// ```no_run
+    /// # fn example(drill: &verdis::drill::Drill) {
+    /// use verdis::drill::Fault;
+    ///
+    /// // Let two INCRs through, and lose the reply to the third.
+    /// drill.inject(Fault::lose_reply("INCR").after(2));
+    /// # }
+    /// ```
     pub fn inject(&self, fault: Fault) {
         lock(&self.shared.state).faults.push(Armed::new(fault));
     }
@@ -155,7 +167,7 @@ impl Drill {
         lock(&self.shared.state).log.findings()
     }
 
-    /// The first 50 faults and what followed them, in order of time.
+    /// The first 50 faults, and what each client did next, in order of time.
     #[must_use]
     pub fn timeline(&self) -> Vec<Event> {
         lock(&self.shared.state).log.timeline()
@@ -163,14 +175,14 @@ impl Drill {
 }
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>) {
-    let mut sessions = JoinSet::new();
+    let mut relays = JoinSet::new();
     for number in 1.. {
         match listener.accept().await {
-            Ok((client, _)) => _ = sessions.spawn(session::run(shared.clone(), client, number)),
-            // Out of file descriptors, most likely; sessions that end will free some.
+            Ok((client, _)) => _ = relays.spawn(relay::run(shared.clone(), client, number)),
+            // Out of file descriptors, most likely; relays that end will free some.
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
-        while sessions.try_join_next().is_some() {}
+        while relays.try_join_next().is_some() {}
     }
 }
 

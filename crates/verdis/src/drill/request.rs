@@ -1,6 +1,7 @@
 //! What the drill needs to know of one request, without its values.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use crate::resp::{Arguments, encode, integer};
 use crate::verdict::{Class, CommandTable, Keys, Nature, command_name};
@@ -34,6 +35,26 @@ pub(super) struct Request {
     pub(super) role: Role,
     pub(super) digest: u64,
     pub(super) keys: Box<[u64]>,
+}
+
+/// The kind of reply that the server gave to a request, if any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Answer {
+    None,
+    Fine,
+    Nil,
+    Error,
+}
+
+/// A request that passed through the proxy, and what became of it.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) connection: u64,
+    pub(super) at: Duration,
+    pub(super) request: Request,
+    pub(super) answer: Answer,
+    /// The client got the whole answer.
+    pub(super) is_relayed: bool,
 }
 
 /// Returns the request, its pairing, and the names that faults match against. `None` for an empty one.

@@ -7,8 +7,7 @@ use bytes::BytesMut;
 
 use super::State;
 use super::fault::{Action, Direction};
-use super::log::Answer;
-use super::request::{Pairing, describe};
+use super::request::{Answer, Pairing, describe};
 use crate::resp::{Frames, Reply, Scanner};
 use crate::verdict::CommandTable;
 
@@ -24,6 +23,7 @@ pub(super) enum Hit {
     Severed,
 }
 
+/// A reply that the server still owes.
 struct Due {
     entry: u64,
     /// From this reply on, the client gets nothing.
@@ -36,6 +36,8 @@ pub(super) struct Pipe {
     pub(super) output: BytesMut,
 }
 
+/// The state of one proxied connection. Bytes go into the `input` of a pipe, and what may pass
+/// comes out of its `output`.
 pub(super) struct Tap {
     number: u64,
     pub(super) requests: Pipe,
@@ -48,8 +50,9 @@ pub(super) struct Tap {
     pub(super) resets: bool,
     pub(super) withholds: bool,
     database: i64,
-    /// Replies cannot be matched to requests any more, or the requests are not even RESP.
+    /// Replies can no longer be matched to requests, as after SUBSCRIBE in RESP2.
     is_unpaired: bool,
+    /// The client sent something that is not RESP, so its bytes are passed on unread.
     is_opaque: bool,
     speaks_resp3: bool,
 }
@@ -151,7 +154,7 @@ impl Tap {
                 end => Ok(end.map(|end| end + 1)),
             },
         };
-        // What is not RESP is the server's to refuse.
+        // Malformed input is passed on, so that the client gets the server's own error.
         len.unwrap_or_else(|()| {
             (self.is_opaque, self.is_unpaired) = (true, true);
             Some(input.len())

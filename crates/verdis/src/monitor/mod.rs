@@ -20,7 +20,7 @@ use crate::verdict::{Cause, Error};
 
 const SETTING: &str = "notify-keyspace-events";
 
-/// What a [`Monitor`] saw.
+/// One item of a [`Monitor`]'s feed: a command that ran, or a keyspace event.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Sighting {
@@ -30,15 +30,32 @@ pub enum Sighting {
     Event(KeyEvent),
 }
 
-/// Watches one master. Get one for each from [`Client::monitors`](crate::Client::monitors).
+/// A live feed of the commands that one master runs, from any client. Get one for each master from
+/// [`Client::monitors`](crate::Client::monitors).
 ///
-/// Dropping it ends the watch, but only [`close`](Self::close) restores a setting that it changed.
+/// Dropping it ends the feed, but only [`close`](Self::close) restores a setting that it changed.
+///
+/// ```no_run
+/// # async fn example(client: &verdis::Client) -> Result<(), verdis::Error> {
+/// use verdis::monitor::Sighting;
+///
+/// let mut monitor = client.monitors().await?.remove(0);
+/// monitor.start().await?;
+/// while let Some(sighting) = monitor.next().await? {
+///     if let Sighting::Command(command) = sighting {
+///         println!("{} sent {} arguments", command.client(), command.arguments().len());
+///     }
+/// }
+/// monitor.close().await
+/// # }
+/// ```
 pub struct Monitor {
     context: Arc<Context>,
     node: Arc<Node>,
     connection: Option<RawConnection>,
-    /// The server's event setting, if it would tell, and what it was before [`enable_events`](Self::enable_events).
+    /// The server's `notify-keyspace-events`, or `None` if CONFIG GET is denied.
     setting: Option<String>,
+    /// What that setting was, if [`enable_events`](Self::enable_events) changed it.
     original: Option<String>,
     is_subscribed: bool,
 }
@@ -114,8 +131,8 @@ impl Monitor {
         self.is_subscribed && self.setting.as_deref().is_some_and(covers_every_change)
     }
 
-    /// The next sighting, or `None` once all before [`finish`](Self::finish) have been given. An idle
-    /// server keeps it waiting. Dropping the future loses nothing.
+    /// Waits for the next command or event. After [`finish`](Self::finish), it returns what was
+    /// still on its way and then `None`. Dropping the future loses nothing.
     ///
     /// # Errors
     /// If the connection ends, as it does when the reader falls far behind.
@@ -126,7 +143,7 @@ impl Monitor {
             if let Some(command) = reply.as_bytes().and_then(SeenCommand::parse) {
                 return Ok(Some(Sighting::Command(command)));
             }
-            if let Some(event) = KeyEvent::parse(reply) {
+            if let Some(event) = KeyEvent::parse(&frame) {
                 return Ok(Some(Sighting::Event(event)));
             }
             let word = reply.elements().next().unwrap_or(reply).as_bytes();
@@ -165,7 +182,7 @@ impl Monitor {
         })
     }
 
-    /// The keys that a command can change, by the server's command table. Before Redis 7 that takes in
+    /// The keys that a command can change, by the server's command table. Before Redis 7 this includes
     /// the keys that a write only reads. A script has none: its commands are seen one by one.
     ///
     /// # Errors

@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_BUFFER_BYTES: usize = 4 << 20;
 
-/// Counts as one disturbed connection for as long as it lives.
+/// While this exists, its connection counts as hit by a fault, and `Drill::settle` waits.
 struct Disturbance(Arc<Shared>);
 
 impl Drop for Disturbance {
@@ -31,7 +31,7 @@ impl Drop for Disturbance {
     }
 }
 
-struct Session {
+struct Relay {
     shared: Arc<Shared>,
     server: RawConnection,
     tap: Tap,
@@ -47,21 +47,21 @@ pub(super) async fn run(shared: Arc<Shared>, mut client: TcpStream, number: u64)
     let Ok(server) = dial.await else { return };
     _ = client.set_nodelay(true);
     let mut releases = shared.releases.subscribe();
-    let mut session = Session { shared, server, tap: Tap::new(number), disturbance: None };
-    _ = session.relay(&mut client, &mut releases).await;
-    if session.tap.hit.is_none() {
+    let mut relay = Relay { shared, server, tap: Tap::new(number), disturbance: None };
+    _ = relay.until_cut(&mut client, &mut releases).await;
+    if relay.tap.hit.is_none() {
         return;
     }
-    lock(&session.shared.state).log.event(number, "closed".to_owned());
-    let resets = session.tap.resets;
+    lock(&relay.shared.state).log.event(number, "closed".to_owned());
+    let resets = relay.tap.resets;
     let aftermath = async move {
-        if let Some(delay) = session.tap.delay() {
+        if let Some(delay) = relay.tap.delay() {
             _ = timeout(delay.unwrap_or(Duration::MAX), releases.changed()).await;
-            lock(&session.shared.state)
+            lock(&relay.shared.state)
                 .log
                 .event(number, "its held requests went to the server".to_owned());
         }
-        _ = timeout(PATIENCE, session.drain()).await;
+        _ = timeout(PATIENCE, relay.drain()).await;
     };
     tokio::join!(cut(client, resets), aftermath);
 }
@@ -76,9 +76,9 @@ async fn cut(mut client: TcpStream, resets: bool) {
     _ = timeout(PATIENCE, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
 
-impl Session {
+impl Relay {
     /// Relays until a side closes, or a fault is ready to cut.
-    async fn relay(
+    async fn until_cut(
         &mut self,
         client: &mut TcpStream,
         releases: &mut tokio::sync::watch::Receiver<u64>,
