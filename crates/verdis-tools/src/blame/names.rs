@@ -8,7 +8,7 @@ use verdis::monitor::Monitor;
 
 const MAX_NAMES: usize = 100_000;
 const MAX_NAME_CHARS: usize = 200;
-/// So much unused time counts towards listings, since clients tend to connect in bursts.
+/// Up to this much idle time is saved up for listings, since clients tend to connect in bursts.
 const CREDIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
