@@ -15,16 +15,20 @@ impl Certificates {
     /// Makes new ones.
     #[must_use]
     pub fn generate() -> Self {
+        Self::for_name("127.0.0.1")
+    }
+
+    /// Makes new ones for another name than 127.0.0.1.
+    #[must_use]
+    pub fn for_name(name: &str) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "test authority");
         let authority =
             CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["127.0.0.1".to_owned()])
-            .unwrap()
-            .signed_by(&key, &authority)
-            .unwrap();
+        let leaf =
+            CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
         let certificates = Self { folder: TempDir::new().unwrap() };
         for (name, pem) in
             [("ca", authority.pem()), ("cert", leaf.pem()), ("key", key.serialize_pem())]

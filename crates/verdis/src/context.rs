@@ -1,15 +1,40 @@
 //! What all the clones of one client share.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use crate::audit::Audit;
 use crate::receipt::Receipts;
 use crate::topology::Topology;
 use crate::verdict::{Cause, Error, Redactor};
 
+/// Leads to the client's [`State`] for the current process. A forked child gets a new one, since it
+/// must share neither sockets nor ids with its parent.
 pub(crate) struct Context {
-    pub(crate) topology: Topology,
+    state: PerProcess<State>,
+    make: Box<dyn Fn() -> State + Send + Sync>,
+}
+
+impl Context {
+    pub(crate) fn new(make: impl Fn() -> State + Send + Sync + 'static) -> Self {
+        Self { state: PerProcess::new(make()), make: Box::new(make) }
+    }
+}
+
+impl Deref for Context {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        self.state.get(&self.make)
+    }
+}
+
+pub(crate) struct State {
+    pub(crate) topology: Arc<Topology>,
     pub(crate) receipts: Receipts,
     pub(crate) audit: Audit,
     pub(crate) actor: Option<Arc<str>>,
@@ -21,14 +46,14 @@ pub(crate) struct Context {
     pub(crate) allows_at_most_once: bool,
 }
 
-impl Context {
+impl State {
     /// A redactor that uses the command table if it is loaded by now.
     pub(crate) fn redactor(&self) -> Redactor {
         self.redactor.with_table(self.topology.loaded_table())
     }
 }
 
-/// Numbers that differ between calls, also across processes: receipts name their writer by them.
+/// Numbers that differ between calls, also across processes: a receipt records which call wrote it.
 pub(crate) struct Ids(AtomicU64);
 
 impl Ids {
@@ -39,7 +64,45 @@ impl Ids {
         Ok(Self(AtomicU64::new(start)))
     }
 
+    /// Another run of numbers, far from this one and different in every process.
+    pub(crate) fn for_this_process(&self) -> Self {
+        let source = (self.next(), std::process::id(), SystemTime::now());
+        Self(AtomicU64::new(RandomState::new().hash_one(source)))
+    }
+
     pub(crate) fn next(&self) -> u64 {
         self.0.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+/// A value that a forked child replaces with its own. It takes no lock, because a lock that another
+/// thread holds during a fork stays locked in the child for ever.
+pub(crate) struct PerProcess<T> {
+    maker: forkguard::Guard,
+    /// `None` only while it is being dropped.
+    value: Option<T>,
+    in_child: OnceLock<Box<Self>>,
+}
+
+impl<T> PerProcess<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { maker: forkguard::new(), value: Some(value), in_child: OnceLock::new() }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, make: &impl Fn() -> T) -> &T {
+        match &self.value {
+            Some(value) if !self.maker.clone().detected_fork() => value,
+            _ => self.in_child.get_or_init(|| Box::new(Self::new(make()))).get(make),
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    /// A child leaks its parent's value: dropping it would call into a runtime that has no threads.
+    fn drop(&mut self) {
+        if self.maker.detected_fork() {
+            std::mem::forget(self.value.take());
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::in_flight::{Entry, InFlight};
 use super::socket::{Socket, closed};
-use super::{RawConnection, Settings, after};
+use super::{RawConnection, Settings, after, lock};
 use crate::verdict::{Cause, Error};
 
 const READ_BYTES: usize = 64 << 10;
@@ -23,21 +23,30 @@ const SLICES_PER_WRITE: usize = 128;
 const WAKES_PER_TURN: usize = 32;
 /// A socket that was read this recently is assumed to be open, which saves a system call.
 const IDLE_AFTER: Duration = Duration::from_micros(50);
+/// How long a connection that has stopped writing waits in silence for the replies still due.
+const LAST_REPLIES: Duration = Duration::from_millis(250);
+
+/// What a connection's handle and its driver tell each other.
+#[derive(Debug, Default)]
+pub(super) struct Status {
+    /// Once this is set nothing more is written, but replies that are due can still arrive.
+    pub(super) ended: OnceLock<Error>,
+    /// After this moment, writes wait until it is moved on. `None` means no limit.
+    pub(super) write_until: Mutex<Option<Instant>>,
+}
 
 pub(super) struct Driver {
     socket: Socket,
     buffer: BytesMut,
     flight: InFlight,
     queue: UnboundedReceiver<Entry>,
-    ended: Arc<OnceLock<Error>>,
+    status: Arc<Status>,
     timeout: Duration,
     timer: Pin<Box<Sleep>>,
     /// The last sign of life, or the moment when waiting for one began.
     quiet_since: Instant,
     last_read: Instant,
     needs_flush: bool,
-    /// After a failed write, replies may still be readable.
-    write_error: Option<Error>,
 }
 
 impl Driver {
@@ -46,7 +55,7 @@ impl Driver {
         settings: &Settings,
         max_reply_bytes: usize,
         queue: UnboundedReceiver<Entry>,
-        ended: Arc<OnceLock<Error>>,
+        status: Arc<Status>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -54,13 +63,12 @@ impl Driver {
             buffer: raw.buffer,
             flight: InFlight::new(settings.window, max_reply_bytes),
             queue,
-            ended,
+            status,
             timeout: settings.timeout,
             timer: Box::pin(tokio::time::sleep_until(now)),
             quiet_since: now,
             last_read: now,
             needs_flush: false,
-            write_error: None,
         }
     }
 
@@ -78,7 +86,9 @@ impl Driver {
             }
         };
         self.read(context, now)?;
-        if self.write_error.is_none() {
+        if self.status.ended.get().is_some() {
+            self.stop_writing(Cause::Closed.into())?;
+        } else if lock(&self.status.write_until).is_none_or(|until| now < until) {
             self.write(context, now)?;
         }
         if is_orphaned && !self.needs_flush && !self.flight.wants_to_write() {
@@ -132,9 +142,9 @@ impl Driver {
                 None => self.flight.received(&mut self.buffer, now)?,
                 Some(Poll::Pending) => break,
                 Some(Poll::Ready(Ok(0))) => {
-                    return self.stop_writing(&io::ErrorKind::WriteZero.into());
+                    return self.stop_writing(closed(&io::ErrorKind::WriteZero.into()));
                 }
-                Some(Poll::Ready(Err(error))) => return self.stop_writing(&error),
+                Some(Poll::Ready(Err(error))) => return self.stop_writing(closed(&error)),
                 Some(Poll::Ready(Ok(_))) => {
                     self.needs_flush = true;
                     // The kernel takes bytes even if the server is dead, so while a reply is due a
@@ -148,26 +158,30 @@ impl Driver {
         if self.needs_flush {
             match Pin::new(&mut self.socket).poll_flush(context) {
                 Poll::Ready(Ok(())) => self.needs_flush = false,
-                Poll::Ready(Err(error)) => return self.stop_writing(&error),
+                Poll::Ready(Err(error)) => return self.stop_writing(closed(&error)),
                 Poll::Pending => {}
             }
         }
         Ok(())
     }
 
-    fn stop_writing(&mut self, error: &io::Error) -> Result<(), Error> {
-        let error = closed(error);
-        if !self.flight.is_reply_due() {
-            return Err(error);
+    /// Keeps the connection only for the replies that are still due. The first error given stands.
+    fn stop_writing(&self, error: Error) -> Result<(), Error> {
+        let error = self.status.ended.get_or_init(|| error);
+        if self.flight.is_reply_due() || self.socket.is_readable() {
+            Ok(())
+        } else {
+            Err(error.clone())
         }
-        self.ended.get_or_init(|| error.clone());
-        self.write_error = Some(error);
-        Ok(())
     }
 
     fn watch_silence(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
         let Some(patience) = self.flight.patience() else { return Ok(()) };
-        let deadline = after(self.quiet_since, self.timeout.saturating_add(patience));
+        let silence = match self.status.ended.get() {
+            Some(_) => LAST_REPLIES,
+            None => self.timeout.saturating_add(patience),
+        };
+        let deadline = after(self.quiet_since, silence);
         // Resetting the timer is costly, so a later deadline is only applied when it fires.
         if deadline < self.timer.deadline() {
             self.timer.as_mut().reset(deadline);
@@ -180,17 +194,14 @@ impl Driver {
                 break;
             } else {
                 let message = format!("the server was silent for {:?}", self.timeout);
-                return Err(self
-                    .write_error
-                    .take()
-                    .unwrap_or_else(|| Error::new(Cause::Timeout, message)));
+                return Err(Error::new(Cause::Timeout, message));
             }
         }
         Ok(())
     }
 
     fn end(&mut self, error: Error) {
-        let error = self.ended.get_or_init(|| error);
+        let error = self.status.ended.get_or_init(|| error);
         self.flight.close(&mut self.buffer, error);
         self.queue.close();
         while let Ok(mut entry) = self.queue.try_recv() {

@@ -1,50 +1,13 @@
 //! Opens a socket, logs in, and learns what kind of server is behind it.
 
-use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-use super::socket::{Socket, closed, dial};
-use super::{Address, Request, Settings};
-use crate::resp::{Reply, Scanner};
+use super::raw::in_time;
+use super::{Address, Login, Purpose, RawConnection, Request, Settings};
+use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
-/// The state that a connection is opened with, and keeps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Purpose {
-    pub(crate) database: i64,
-    /// It needs pushes, and so RESP3 whatever the settings say.
-    pub(crate) tracking: bool,
-    /// It carries a replay's pages, apart from other traffic, and takes no larger reply than this.
-    pub(crate) page_bytes: Option<usize>,
-}
-
-impl Purpose {
-    pub(crate) fn database(database: i64) -> Self {
-        Self { database, tracking: false, page_bytes: None }
-    }
-
-    /// For a transaction. With `tracking` it gets pushes, and so RESP3 whatever the settings say.
-    #[allow(dead_code)]
-    pub(crate) fn transaction(database: i64, tracking: bool) -> Self {
-        Self { tracking, ..Self::database(database) }
-    }
-
-    /// For reading a replay's pages. A reply above `max_bytes` ends the connection.
-    #[allow(dead_code)]
-    pub(crate) fn pages(database: i64, max_bytes: usize) -> Self {
-        Self { page_bytes: Some(max_bytes), ..Self::database(database) }
-    }
-
-    /// For a sink's writes, which must not hold up the client's other commands.
-    #[allow(dead_code)]
-    pub(crate) fn sink(database: i64) -> Self {
-        Self::pages(database, usize::MAX - 1)
-    }
-}
-
-/// What the server said of itself.
+/// What the server said about itself.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Greeting {
     /// All zero if the server would not tell.
@@ -52,6 +15,8 @@ pub(crate) struct Greeting {
     pub(crate) is_cluster: bool,
     pub(crate) is_sentinel: bool,
     pub(crate) is_replica: bool,
+    /// It hangs up at any command that it does not know, as twemproxy does.
+    pub(crate) is_strict_proxy: bool,
 }
 
 impl Greeting {
@@ -63,161 +28,175 @@ impl Greeting {
             is_cluster: mode == Some("cluster"),
             is_sentinel: mode == Some("sentinel"),
             is_replica: matches!(role, Some("replica" | "slave")),
+            is_strict_proxy: false,
         }
     }
 }
 
-/// A socket that is read frame by frame, with no accounting.
-pub(crate) struct RawConnection {
-    pub(crate) socket: Socket,
-    pub(super) buffer: BytesMut,
-    scanner: Scanner,
+struct Handshake<'a> {
+    settings: &'a Settings,
+    address: &'a Address,
+    purpose: Purpose,
+    /// The arguments of AUTH.
+    login: Vec<String>,
 }
 
 impl RawConnection {
-    /// A socket on which nothing has been said.
-    pub(crate) async fn dial(settings: &Settings, address: &Address) -> Result<Self, Error> {
-        let socket = in_time(settings, address, dial(settings, address)).await?;
-        Ok(Self {
-            socket,
-            buffer: BytesMut::new(),
-            scanner: Scanner::new(settings.max_reply_bytes),
-        })
-    }
-
+    /// Connects, logs in and selects the database.
     pub(crate) async fn open(
         settings: &Settings,
         address: &Address,
         purpose: Purpose,
     ) -> Result<(Self, Greeting), Error> {
-        let mut raw = Self::dial(settings, address).await?;
-        let greeting = in_time(settings, address, raw.greet(settings, purpose)).await?;
-        Ok((raw, greeting))
+        let attempt = |word_is_user| async move {
+            let login = settings.login.arguments(word_is_user);
+            let login = tokio::time::timeout(settings.timeout, login).await.map_err(|_| {
+                Error::new(Cause::Timeout, "the credentials provider did not answer in time")
+            })??;
+            let opened = Handshake { settings, address, purpose, login }.run().await?;
+            settings.learned.word_is_user.store(word_is_user, Relaxed);
+            Ok::<_, Error>(opened)
+        };
+        let word_is_user = settings.learned.word_is_user.load(Relaxed);
+        match (attempt(word_is_user).await, &settings.login) {
+            // The URL's word has a second reading, and a token may have been replaced just now.
+            (Err(refused), Login::PasswordOrUser(_) | Login::Provided(_))
+                if refused.cause() == Cause::Credentials =>
+            {
+                let second = attempt(!word_is_user).await;
+                second.map_err(|e| if e.cause() == Cause::Unsupported { refused } else { e })
+            }
+            (result, _) => result,
+        }
+    }
+}
+
+impl Handshake<'_> {
+    async fn run(&self) -> Result<(RawConnection, Greeting), Error> {
+        let Self { settings, address, purpose, .. } = *self;
+        let is_hang_up = |error: &Error| {
+            error.cause() == Cause::Closed && !settings.learned.survives_hello.load(Relaxed)
+        };
+        let mut raw = RawConnection::dial(settings, address).await?;
+        match in_time(settings, address, self.hello(&mut raw, &self.login)).await {
+            Err(error) if is_hang_up(&error) => {}
+            greeting => return Ok((raw, greeting?)),
+        }
+        // One hang-up may be a fault. A server that answers PING and hangs up again means it.
+        let mut raw = self.ping().await?;
+        match in_time(settings, address, self.hello(&mut raw, &[])).await {
+            Err(error) if is_hang_up(&error) => {}
+            greeting => return Ok((raw, greeting?)),
+        }
+        let raw = self.ping().await?;
+        if settings.resp3 || purpose != Purpose::database(0) {
+            return Err(strict_proxy_refusal(address));
+        }
+        Ok((raw, Greeting { is_strict_proxy: true, ..Greeting::default() }))
     }
 
-    async fn greet(&mut self, settings: &Settings, purpose: Purpose) -> Result<Greeting, Error> {
-        let login = &settings.login;
-        let resp3 = purpose.tracking || login.protocol().supports_resp3();
-        // AUTH goes first: Redis 8 sends no reply to a failed login behind other output.
-        let mut request = Request::default();
-        match (login.username(), login.password()) {
-            (Some(user), password) => request.push(["AUTH", user, password.unwrap_or_default()]),
-            (None, Some(password)) => request.push(["AUTH", password]),
-            (None, None) => {}
-        }
-        let logs_in = request.commands > 0;
-        request.push(["HELLO", if resp3 { "3" } else { "2" }]);
-        if purpose.database != 0 {
-            request.push(["SELECT", &purpose.database.to_string()]);
-        }
-        self.send(&request).await?;
-        if logs_in
-            && let Err(error) = Error::check("the login", Some(Reply::new(&self.frame().await?)))
-        {
-            if error.to_string().contains("wrong number of arguments") {
-                return Err(Error::new(Cause::Unsupported, "a user name needs Redis 6.0 or later"));
+    /// Opens a connection with only those commands that every proxy knows.
+    async fn ping(&self) -> Result<RawConnection, Error> {
+        let Self { settings, address, .. } = *self;
+        let mut raw = RawConnection::dial(settings, address).await?;
+        let exchange = async {
+            log_in(&mut raw, &self.login, Request::of(["PING"])).await?;
+            match Error::check("the connection", Some(Reply::new(&raw.frame().await?))) {
+                Err(error) if error.cause() == Cause::Credentials => Err(error),
+                _ => Ok(()),
             }
-            return Err(turned_away(error, Cause::Credentials));
+        };
+        in_time(settings, address, exchange).await.map_err(|error| match error.cause() {
+            Cause::Closed => Error::new(
+                Cause::Closed,
+                format_args!("{address} closed the connection without an answer; if it expects TLS, use rediss://"),
+            ),
+            _ => error,
+        })?;
+        Ok(raw)
+    }
+
+    async fn hello(&self, raw: &mut RawConnection, login: &[String]) -> Result<Greeting, Error> {
+        let resp3 = self.purpose.tracking || self.settings.resp3;
+        let database = self.purpose.database;
+        let mut request = Request::of(["HELLO", if resp3 { "3" } else { "2" }]);
+        if database != 0 {
+            request.push(["SELECT", &database.to_string()]);
         }
-        let hello = self.frame().await?;
+        log_in(raw, login, request).await?;
+        let hello = raw.frame().await?;
+        self.settings.learned.survives_hello.store(true, Relaxed);
         let hello = Reply::new(&hello);
-        let greeting = match hello.as_error() {
-            None => {
-                let field = |name| hello.field(name).and_then(Reply::as_str);
-                Some(Greeting::new(field("version"), field("mode"), field("role")))
-            }
-            Some(line)
-                if !line.starts_with(b"ERR unknown command") && !line.starts_with(b"NOPERM") =>
-            {
-                return Err(turned_away(Error::refused("the connection", line), Cause::Denied));
+        let lacks_hello = ["ERR unknown command", "unsupported command", "NOPERM", "NOPROTO"];
+        match hello.as_error() {
+            Some(line) if !lacks_hello.iter().any(|start| line.starts_with(start.as_bytes())) => {
+                return Err(turned_away("the connection", line, Cause::Denied));
             }
             Some(_) if resp3 => {
                 return Err(Error::new(Cause::Unsupported, "RESP3 needs Redis 6.0 or later"));
             }
-            Some(_) => None,
-        };
-        if purpose.database != 0 {
-            Error::check(
-                &format!("SELECT {}", purpose.database),
-                Some(Reply::new(&self.frame().await?)),
-            )?;
+            _ => {}
         }
-        match greeting {
-            Some(greeting) => Ok(greeting),
-            None => self.greet_without_hello().await,
+        if database != 0 {
+            Error::check(&format!("SELECT {database}"), Some(Reply::new(&raw.frame().await?)))?;
         }
-    }
-
-    async fn greet_without_hello(&mut self) -> Result<Greeting, Error> {
-        self.send(&Request::of(["INFO"])).await?;
-        let frame = self.frame().await?;
-        match Error::check("the connection", Some(Reply::new(&frame))) {
-            Err(error) if error.cause() != Cause::Denied => Err(error),
-            reply => {
-                let info = reply.ok().and_then(Reply::as_str).unwrap_or_default();
-                let field = |name| info_field(info, name);
-                Ok(Greeting::new(field("redis_version"), field("redis_mode"), field("role")))
-            }
+        if hello.as_error().is_some() {
+            return greeting_from_info(raw).await;
         }
+        let field = |name| hello.field(name).and_then(Reply::as_str);
+        Ok(Greeting::new(field("version"), field("mode"), field("role")))
     }
+}
 
-    pub(crate) fn allow_long_lines(&mut self) {
-        self.scanner.allow_long_lines();
+/// Sends AUTH, if there is a login, and `rest` after it. Reads only the reply to AUTH.
+async fn log_in(raw: &mut RawConnection, login: &[String], rest: Request) -> Result<(), Error> {
+    if login.is_empty() {
+        return raw.send(&rest).await;
     }
-
-    pub(crate) async fn send(&mut self, request: &Request) -> Result<(), Error> {
-        self.socket.write_all(&request.wire).await.map_err(|error| broken(&error))?;
-        self.socket.flush().await.map_err(|error| broken(&error))
+    // AUTH goes first, because Redis 8 does not answer a failed login that follows other commands.
+    let mut request = Request::of([&["AUTH".to_owned()], login].concat());
+    request.push_encoded(&rest.wire, rest.commands);
+    raw.send(&request).await?;
+    match Reply::new(&raw.frame().await?).as_error() {
+        None => Ok(()),
+        Some(line) if line.starts_with(b"ERR wrong number of arguments") => {
+            Err(Error::new(Cause::Unsupported, "a user name needs Redis 6.0 or later"))
+        }
+        Some(line) => Err(turned_away("the login", line, Cause::Credentials)),
     }
+}
 
-    /// The next frame. Dropping the future loses nothing.
-    pub(crate) async fn frame(&mut self) -> Result<Bytes, Error> {
-        loop {
-            let found =
-                self.scanner.scan(&self.buffer).map_err(|why| Error::new(Cause::Protocol, why))?;
-            if let Some(frame) = found {
-                return Ok(self.buffer.split_to(frame.len).freeze());
-            }
-            self.buffer.reserve(16 << 10);
-            if self.socket.read_buf(&mut self.buffer).await.map_err(|error| broken(&error))? == 0 {
-                return Err(Error::new(Cause::Closed, "the server closed the connection"));
-            }
+async fn greeting_from_info(raw: &mut RawConnection) -> Result<Greeting, Error> {
+    raw.send(&Request::of(["INFO"])).await?;
+    let frame = raw.frame().await?;
+    match Error::check("the connection", Some(Reply::new(&frame))) {
+        Err(error) if error.cause() != Cause::Denied => Err(error),
+        reply => {
+            let info = reply.ok().and_then(Reply::as_str).unwrap_or_default();
+            let field = |name| info_field(info, name);
+            let mode = field("redis_mode").or_else(|| field("server_mode"));
+            Ok(Greeting::new(field("redis_version"), mode, field("role")))
         }
     }
 }
 
-async fn in_time<T>(
-    settings: &Settings,
-    address: &Address,
-    step: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    tokio::time::timeout(settings.timeout, step).await.unwrap_or_else(|_| {
-        Err(Error::new(
-            Cause::Timeout,
-            format_args!("{address} did not answer within {:?}", settings.timeout),
-        ))
-    })
-}
-
-/// A full server greets with an error too, and that passes.
-fn turned_away(error: Error, otherwise: Cause) -> Error {
+/// The error for a refused handshake. A server with too many clients may have room later.
+fn turned_away(step: &str, line: &[u8], otherwise: Cause) -> Error {
+    let error = Error::refused(step, line);
     match error.cause() {
-        Cause::Denied if error.to_string().contains("max number of clients") => {
-            error.with_cause(Cause::Unreachable)
-        }
+        _ if line.starts_with(b"ERR max number of clients") => error.with_cause(Cause::Unreachable),
         Cause::Denied => error.with_cause(otherwise),
         _ => error,
     }
 }
 
-/// TLS 1.3 reports a rejected client certificate at the first read, as invalid data.
-fn broken(error: &io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::InvalidData => {
-            Error::new(Cause::Credentials, format_args!("TLS failed: {error}"))
-        }
-        _ => closed(error),
-    }
+pub(super) fn strict_proxy_refusal(address: &Address) -> Error {
+    Error::new(
+        Cause::Unsupported,
+        format_args!(
+            "{address} hangs up at commands that it does not know, as twemproxy does, so it can only take plain commands, in RESP2 and database 0; for anything else, connect to the server behind it"
+        ),
+    )
 }
 
 /// One value of an `INFO` reply.

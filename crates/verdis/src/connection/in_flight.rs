@@ -19,6 +19,14 @@ use crate::verdict::{Cause, Error};
 /// Pushes are delivered together with the next reply. This limits how many can pile up before it.
 const MAX_WAITING_PUSH_BYTES: usize = 16 << 20;
 
+pub(super) const PROTOCOL_ERROR: &[u8] = b"-ERR Protocol error";
+
+pub(super) fn too_large() -> Error {
+    Error::invalid(
+        "the server refused a command as too large (ERR Protocol error); its setting proto-max-bulk-len is the limit",
+    )
+}
+
 /// One segment, and how far writing it and reading its replies have got.
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -31,7 +39,11 @@ pub(super) struct Entry {
     sent_bytes: usize,
     next_command: Scanner,
     answered: usize,
+    /// The length of its replies in the read buffer, once they are all there.
+    reply_bytes: usize,
     cut_short: bool,
+    /// The server hung up because of its command, so sending it again is pointless.
+    is_too_large: bool,
     pushes: Vec<(usize, Instant)>,
 }
 
@@ -48,7 +60,9 @@ impl Entry {
             sent_bytes: 0,
             next_command: Scanner::new(usize::MAX),
             answered: 0,
+            reply_bytes: 0,
             cut_short: false,
+            is_too_large: false,
             pushes: Vec::new(),
         };
         (entry, pending)
@@ -195,40 +209,63 @@ impl InFlight {
     }
 
     /// Matches the frames in `buffer` to commands, and delivers the segments that are complete.
+    ///
+    /// Nothing is delivered until all of `buffer` has been matched, since a reply too many at its
+    /// end means that earlier replies may belong to other commands.
     pub(super) fn received(&mut self, buffer: &mut BytesMut, now: Instant) -> Result<(), Error> {
-        loop {
-            self.deliver_finished(buffer);
-            let frame = self.scanner.scan(&buffer[self.scanned..]);
-            let Some(frame) = frame.map_err(|why| Error::new(Cause::Protocol, why))? else {
-                return Ok(());
-            };
-            match self.entries.front_mut() {
-                Some(entry) if entry.answered < entry.sent => {
-                    entry.answered += usize::from(!frame.is_push)
+        // The entries that have all their replies, and where the next entry's replies start.
+        let (mut finished, mut start) = (0, 0);
+        let result = loop {
+            while finished < self.written
+                && let entry = &mut self.entries[finished]
+                && entry.answered == entry.segment.commands
+            {
+                entry.reply_bytes = self.scanned - start;
+                entry.pushes = std::mem::take(&mut self.pushes);
+                (finished, start) = (finished + 1, self.scanned);
+            }
+            let rest = &buffer[self.scanned..];
+            let due = self.entries.get_mut(finished).filter(|entry| entry.answered < entry.sent);
+            if due.is_none() && rest.first().is_some_and(|first| !b">|".contains(first)) {
+                // The server sends this one error unasked, when a command is too large for it.
+                if rest.starts_with(PROTOCOL_ERROR) {
+                    if let Some(entry) = self.entries.get_mut(finished) {
+                        entry.is_too_large = entry.written > 0;
+                    }
+                    break Err(Cause::Closed.into());
                 }
-                _ if frame.is_push && self.scanned < MAX_WAITING_PUSH_BYTES => {}
-                _ => return Err(Error::new(Cause::Protocol, "a reply matches no command")),
+                return Err(self.distrust_replies());
+            }
+            let frame = match self.scanner.scan(rest) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break Ok(()),
+                Err(why) => break Err(Error::new(Cause::Protocol, why)),
+            };
+            match due {
+                Some(entry) => entry.answered += usize::from(!frame.is_push),
+                None if frame.is_push && self.scanned - start < MAX_WAITING_PUSH_BYTES => {}
+                None => return Err(self.distrust_replies()),
             }
             if frame.is_push {
-                self.pushes.push((self.scanned, now));
+                self.pushes.push((self.scanned - start, now));
             }
             self.scanned += frame.len;
-        }
-    }
-
-    #[inline]
-    fn deliver_finished(&mut self, buffer: &mut BytesMut) {
-        while self.written > 0
-            && let Some(mut entry) =
-                self.entries.pop_front_if(|entry| entry.answered == entry.segment.commands)
-        {
+        };
+        for mut entry in self.entries.drain(..finished) {
             self.used.remove(entry.load);
-            self.written -= 1;
-            self.admitted -= 1;
-            entry.pushes = std::mem::take(&mut self.pushes);
-            let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
+            let replies = buffer.split_to(entry.reply_bytes).freeze();
             self.answered.extend(entry.deliver_quietly(replies, None));
         }
+        self.written -= finished;
+        self.admitted -= finished;
+        self.scanned -= start;
+        result
+    }
+
+    /// Drops every undelivered reply, since there is no telling which of them was the extra one.
+    fn distrust_replies(&mut self) -> Error {
+        self.scanned = 0;
+        Error::new(Cause::Protocol, "the server sent more replies than it was sent commands")
     }
 
     /// Ends every segment, and keeps the whole replies that did arrive.
@@ -236,7 +273,10 @@ impl InFlight {
         self.answered.drain(..).for_each(Waker::wake);
         for mut entry in self.entries.drain(..) {
             let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
-            entry.deliver(replies, Some(error.clone()));
+            entry.deliver(
+                replies,
+                Some(if entry.is_too_large { too_large() } else { error.clone() }),
+            );
         }
         (self.written, self.admitted, self.used) = (0, 0, Window::EMPTY);
     }

@@ -126,3 +126,28 @@ fn a_reply_to_nothing_is_a_protocol_error() {
     buffer.extend_from_slice(b"+OK\r\n");
     assert_eq!(flight.received(&mut buffer, Instant::now()).unwrap_err().cause(), Cause::Protocol);
 }
+
+/// What two segments of one command each are given, if both are sent and `replies` arrive at once.
+fn two_segments_given(replies: &[u8]) -> [usize; 2] {
+    let mut flight = InFlight::new(Window { commands: 9, bytes: 99 }, 1 << 20);
+    let pendings = [(); 2].map(|()| {
+        let (entry, pending) = Entry::new(Request::of(["PING"]).into());
+        flight.push(entry);
+        pending
+    });
+    assert!(flight.wants_to_write());
+    flight.claim(&mut [IoSlice::new(&[]); 2]);
+    flight.wrote(usize::MAX);
+    let mut buffer = BytesMut::from(replies);
+    if let Err(error) = flight.received(&mut buffer, Instant::now()) {
+        flight.close(&mut buffer, &error);
+    }
+    pendings.map(|pending| pending.now_or_never().unwrap().replies().count())
+}
+
+#[test]
+fn a_reply_too_many_withholds_every_reply_that_came_with_it() {
+    assert_eq!(two_segments_given(b":1\r\n:2\r\n:3\r\n"), [0, 0]);
+    assert_eq!(two_segments_given(b":1\r\n:2\r\n>1\r\n+push\r\n>1"), [1, 1]);
+    assert_eq!(two_segments_given(b":1\r\n:2\r\n-ERR Protocol error: x\r\n"), [1, 1]);
+}

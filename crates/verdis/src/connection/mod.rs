@@ -7,8 +7,11 @@ mod handshake;
 mod in_flight;
 #[cfg(test)]
 mod in_flight_tests;
+mod login;
 mod mark;
 mod pending;
+mod purpose;
+mod raw;
 mod retry;
 mod settings;
 mod socket;
@@ -17,22 +20,26 @@ mod tls;
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{OnceCell, mpsc};
+use tokio::time::Instant;
 
 pub(crate) use delivery::Delivery;
-pub(crate) use handshake::{Greeting, Purpose, RawConnection, info_field};
-use in_flight::Entry;
+pub(crate) use handshake::{Greeting, info_field};
+use in_flight::{Entry, PROTOCOL_ERROR, too_large};
+pub(crate) use login::{Login, Provider};
 pub(crate) use mark::Mark;
 pub(crate) use pending::Pending;
+pub(crate) use purpose::Purpose;
+pub(crate) use raw::RawConnection;
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
 #[cfg(feature = "tls")]
-pub(crate) use tls::client_config;
+pub(crate) use tls::{Tls, client_config};
 
 use crate::resp::{Frames, encode};
 use crate::verdict::{Cause, Error};
@@ -101,7 +108,11 @@ impl From<Request> for Segment {
 #[derive(Debug)]
 pub(crate) struct Connection {
     queue: mpsc::UnboundedSender<Entry>,
-    ended: Arc<OnceLock<Error>>,
+    status: Arc<driver::Status>,
+    /// When it stops being handed out, so that a new connection logs in afresh.
+    expires: Option<Instant>,
+    process: forkguard::Guard,
+    pub(crate) address: Address,
     retired: AtomicBool,
     multi: OnceCell<Result<Multi, Error>>,
     mark: Mutex<Option<Arc<Mark>>>,
@@ -127,12 +138,15 @@ impl Connection {
         let (raw, greeting) = RawConnection::open(settings, address, purpose).await?;
         // Every sender holds at most a window of segments, which is what bounds this queue.
         let (queue, entries) = mpsc::unbounded_channel();
-        let ended = Arc::new(OnceLock::new());
+        let status = Arc::new(driver::Status::default());
         let limit = settings.max_reply_bytes.min(purpose.page_bytes.unwrap_or(usize::MAX));
-        tokio::spawn(driver::Driver::new(raw, settings, limit, entries, ended.clone()));
+        tokio::spawn(driver::Driver::new(raw, settings, limit, entries, status.clone()));
         Ok(Self {
             queue,
-            ended,
+            status,
+            expires: settings.max_age.map(|age| after(Instant::now(), age)),
+            process: forkguard::new(),
+            address: address.clone(),
             retired: AtomicBool::new(false),
             multi: OnceCell::new(),
             mark: Mutex::new(None),
@@ -151,7 +165,31 @@ impl Connection {
     }
 
     pub(crate) fn is_usable(&self) -> bool {
-        self.ended.get().is_none() && !self.retired.load(Ordering::Relaxed)
+        self.status.ended.get().is_none()
+            && !self.retired.load(Ordering::Relaxed)
+            && self.expires.is_none_or(|expires| Instant::now() < expires)
+            && !self.process.clone().detected_fork()
+    }
+
+    /// Stops all writing, because the server is no longer the master. Commands that have not left
+    /// come back unsent, and the others get a moment for their replies.
+    pub(crate) fn end_as_replaced(&self) {
+        let message = format_args!("{} was replaced as the master", self.address);
+        if self.status.ended.set(Error::new(Cause::Closed, message)).is_ok() {
+            self.wake_driver();
+        }
+    }
+
+    /// Lets writes go out until `until`. After that they wait for the next call of this.
+    pub(crate) fn allow_writes_until(&self, until: Instant) {
+        let before = lock(&self.status.write_until).replace(until);
+        if before.is_some_and(|before| before <= Instant::now()) {
+            self.wake_driver();
+        }
+    }
+
+    fn wake_driver(&self) {
+        drop(self.send(Segment::default()));
     }
 
     /// Stops the connection from being handed out again. Whoever holds it can go on using it.
@@ -164,7 +202,7 @@ impl Connection {
         if let Err(mpsc::error::SendError(mut entry)) = self.queue.send(entry) {
             entry.deliver(
                 Bytes::new(),
-                Some(self.ended.get().cloned().unwrap_or_else(|| Cause::Closed.into())),
+                Some(self.status.ended.get().cloned().unwrap_or_else(|| Cause::Closed.into())),
             );
         }
         pending
@@ -172,7 +210,15 @@ impl Connection {
 
     /// Sends commands whose effects do not matter, and returns all their replies or none.
     pub(crate) async fn ask(&self, request: Request) -> Result<Delivery, Error> {
-        self.send(request).await.complete()
+        // Such a proxy would hang up, and so cut off the commands of other tasks too.
+        if self.greeting.is_strict_proxy {
+            return Err(handshake::strict_proxy_refusal(&self.address));
+        }
+        let delivery = self.send(request).await;
+        if delivery.errors().any(|line| line.starts_with(&PROTOCOL_ERROR[1..])) {
+            return Err(too_large());
+        }
+        delivery.complete()
     }
 
     /// What [`probe_multi`](Self::probe_multi) found, if it has run.

@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use redis::{ConnectionAddr, RedisConnectionInfo};
+use redis::ConnectionAddr;
 
+use super::Login;
 use crate::verdict::Error;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,12 +87,24 @@ pub(crate) struct Pem {
     pub(crate) identity: Option<(Vec<u8>, Vec<u8>)>,
 }
 
+/// What earlier handshakes found out, so that later ones need not try again.
+#[derive(Default)]
+pub(crate) struct Learned {
+    /// See [`Login::PasswordOrUser`].
+    pub(super) word_is_user: AtomicBool,
+    /// The server has answered HELLO before, so a hang-up there is an ordinary fault.
+    pub(super) survives_hello: AtomicBool,
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
-    /// User, password, protocol and default database.
-    pub(crate) login: RedisConnectionInfo,
+    pub(crate) login: Login,
+    pub(crate) database: i64,
+    pub(crate) resp3: bool,
     #[cfg(feature = "tls")]
-    pub(crate) tls: Option<std::sync::Arc<rustls::ClientConfig>>,
+    pub(crate) tls: Option<super::Tls>,
+    pub(crate) max_age: Option<Duration>,
+    pub(crate) learned: Arc<Learned>,
     pub(crate) timeout: Duration,
     pub(crate) window: Window,
     pub(crate) max_reply_bytes: usize,

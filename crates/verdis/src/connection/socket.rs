@@ -58,8 +58,8 @@ pub(crate) async fn dial(settings: &Settings, address: &Address) -> Result<Socke
             let keepalive = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3);
             stream.kernel_socket().set_tcp_keepalive(&keepalive).map_err(unreachable)?;
             #[cfg(feature = "tls")]
-            if let Some(config) = &settings.tls {
-                return Ok(Box::new(super::tls::wrap(config, host, stream).await?));
+            if let Some(tls) = &settings.tls {
+                return Ok(Box::new(tls.wrap(host, stream).await?));
             }
             Ok(Box::new(stream))
         }

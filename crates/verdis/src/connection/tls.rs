@@ -1,11 +1,10 @@
 //! TLS through rustls.
 
-use std::io;
 use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{CertificateError, ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -13,7 +12,48 @@ use tokio_rustls::client::TlsStream;
 use super::Pem;
 use crate::verdict::{Cause, Error};
 
-/// Trusts `pem`'s authority, or else the system's.
+#[derive(Clone)]
+pub(crate) struct Tls {
+    config: Arc<ClientConfig>,
+    /// Used in place of the host's own name, if given.
+    pub(crate) server_name: Option<ServerName<'static>>,
+}
+
+impl Tls {
+    pub(crate) fn new(pem: &Pem, server_name: Option<&str>) -> Result<Self, Error> {
+        let server_name = server_name.map(parse_name).transpose()?;
+        Ok(Self { config: Arc::new(client_config(pem)?), server_name })
+    }
+
+    pub(super) async fn wrap(
+        &self,
+        host: &str,
+        stream: TcpStream,
+    ) -> Result<TlsStream<TcpStream>, Error> {
+        let name = self.server_name.clone().map_or_else(|| parse_name(host), Ok)?;
+        TlsConnector::from(self.config.clone()).connect(name, stream).await.map_err(|error| {
+            let (cause, advice) = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(
+                    CertificateError::NotValidForName
+                    | CertificateError::NotValidForNameContext { .. },
+                )) => (
+                    Cause::Credentials,
+                    "; give the certificate's name with --sni or `server_name`",
+                ),
+                Some(_) => (Cause::Credentials, ""),
+                None => (Cause::Unreachable, ""),
+            };
+            Error::new(cause, format_args!("the TLS handshake with {host} failed: {error}{advice}"))
+        })
+    }
+}
+
+fn parse_name(name: &str) -> Result<ServerName<'static>, Error> {
+    ServerName::try_from(name.to_owned())
+        .map_err(|_| Error::invalid(format_args!("{name:?} is not a valid TLS server name")))
+}
+
+/// Trusts the given authority, or else the system's.
 pub(crate) fn client_config(pem: &Pem) -> Result<ClientConfig, Error> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &pem.authority {
@@ -38,23 +78,4 @@ fn certificates(pem: &[u8], what: &str) -> Result<Vec<CertificateDer<'static>>, 
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
     let found = found.ok().filter(|found| !found.is_empty());
     found.ok_or_else(|| Error::invalid(format_args!("the {what} holds no PEM certificate")))
-}
-
-pub(super) async fn wrap(
-    config: &Arc<ClientConfig>,
-    host: &str,
-    stream: TcpStream,
-) -> Result<TlsStream<TcpStream>, Error> {
-    let name = ServerName::try_from(host.to_owned()).map_err(Error::invalid)?;
-    match TlsConnector::from(config.clone()).connect(name, stream).await {
-        Ok(stream) => Ok(stream),
-        Err(error) => {
-            let cause = if error.kind() == io::ErrorKind::InvalidData {
-                Cause::Credentials
-            } else {
-                Cause::Unreachable
-            };
-            Err(Error::new(cause, format_args!("the TLS handshake with {host} failed: {error}")))
-        }
-    }
 }

@@ -84,7 +84,7 @@ impl Drill {
     /// # Errors
     /// As [`start`](Self::start), and if the address is in use.
     pub async fn start_on(upstream: &Client, address: SocketAddr) -> Result<Self, Error> {
-        if upstream.is_cluster().await? {
+        if !upstream.context.topology.routes().await?.has_one_address() {
             return Err(Error::new(
                 Cause::Unsupported,
                 "the server is a Cluster node, whose redirects would lead clients around the proxy; drill against a standalone server",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Node, Routes, Topology, briefly, first_answer};
+use super::{FEW_ATTEMPTS, Node, Routes, Topology, briefly, first_answer};
 use crate::connection::{Budget, Delivery, Purpose, Request, Retry};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
@@ -33,7 +33,7 @@ impl Topology {
         };
         let (host, port) = address.rsplit_once(':')?;
         let address = from.address()?.peer(host, port.parse().ok()?);
-        routes.is_cluster().then(|| Redirect { node: self.node(address), asking })
+        (!routes.has_one_address()).then(|| Redirect { node: self.node(address), asking })
     }
 
     /// Sends `request` to the owner of `slot`, as often as it takes. It must be safe to repeat, and
@@ -56,10 +56,11 @@ impl Topology {
         request: &Request,
         retry: Retry,
     ) -> Result<Delivery, Error> {
-        Ok(self.ask_noting_loss(slot, purpose, request, retry).await?.0)
+        self.ask_tracking_loss(slot, purpose, request, retry, &mut false).await
     }
 
     /// As [`ask_for`](Self::ask_for), and says whether an earlier copy may have run unanswered.
+    #[allow(dead_code)]
     pub(crate) async fn ask_noting_loss(
         &self,
         slot: u16,
@@ -67,33 +68,51 @@ impl Topology {
         request: &Request,
         retry: Retry,
     ) -> Result<(Delivery, bool), Error> {
-        let (mut budget, mut was_lost) = (None, false);
+        let mut was_lost = false;
+        Ok((self.ask_tracking_loss(slot, purpose, request, retry, &mut was_lost).await?, was_lost))
+    }
+
+    /// As [`ask_for`](Self::ask_for). Sets `was_lost` if a copy may have run without an answer.
+    pub(crate) async fn ask_tracking_loss(
+        &self,
+        slot: u16,
+        purpose: Purpose,
+        request: &Request,
+        retry: Retry,
+        was_lost: &mut bool,
+    ) -> Result<Delivery, Error> {
+        let (mut budget, mut malformed) = (None, 0);
         let mut redirect: Option<Redirect> = None;
         loop {
             let routes = self.routes().await?;
             let Redirect { node, asking } = redirect
                 .take()
                 .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
-            let error = match ask_node(&node, purpose, request, asking).await {
+            let answer = match node.shared_for(purpose).await {
+                Ok(connection) => connection
+                    .ask(if asking { request.asking() } else { request.clone() })
+                    .await
+                    .map(|delivery| if asking { delivery.without_asking() } else { delivery })
+                    .inspect_err(|error| *was_lost |= error.cause().is_transient()),
+                Err(error) => Err(error),
+            };
+            let error = match answer {
                 Ok(delivery) => {
-                    let refused = delivery
-                        .errors()
-                        .find_map(|line| Some((line, Failure::of_own_step(line).refusal()?)));
-                    let Some((line, refusal)) = refused.filter(|(_, refusal)| {
-                        *refusal != Refusal::NotMaster || routes.fails_over()
-                    }) else {
-                        return Ok((delivery, was_lost));
-                    };
+                    let refused = delivery.errors().find_map(|line| {
+                        let refusal = Failure::of_own_step(line).refusal()?;
+                        can_pass(&refusal, &routes).then_some((line, refusal))
+                    });
+                    let Some((line, refusal)) = refused else { return Ok(delivery) };
                     redirect = self.heed(&routes, &node, &refusal);
                     Error::refused("the request", line)
                 }
-                // The page is too large, most likely, and would be so again.
-                Err(error) if error.cause() == Cause::Protocol && purpose.page_bytes.is_some() => {
-                    return Err(error);
-                }
                 Err(error) if error.cause().is_transient() => {
+                    // Most likely the reply is above the size limit, and would be so again.
+                    malformed += u32::from(error.cause() == Cause::Protocol);
+                    if malformed >= if purpose.page_bytes.is_some() { 1 } else { FEW_ATTEMPTS } {
+                        return Err(error);
+                    }
                     routes.mark_stale();
-                    was_lost = true;
                     error
                 }
                 Err(error) => return Err(error),
@@ -110,25 +129,22 @@ impl Topology {
     /// Asks whichever master answers first something that all of them know.
     pub(super) async fn ask_any(&self, request: &Request) -> Result<Delivery, Error> {
         let routes = self.routes().await?;
-        let purpose = Purpose::database(self.default_database());
-        let attempts = routes
-            .masters()
-            .iter()
-            .map(|node| briefly(move || ask_node(node, purpose, request, false)))
-            .collect();
+        let mut attempts = Vec::new();
+        for node in routes.masters() {
+            attempts.push(briefly(move || async move {
+                node.shared(self.default_database()).await?.ask(request.clone()).await
+            }));
+        }
         first_answer(attempts).await
     }
 }
 
-async fn ask_node(
-    node: &Node,
-    purpose: Purpose,
-    request: &Request,
-    asking: bool,
-) -> Result<Delivery, Error> {
-    let connection = node.shared_for(purpose).await?;
-    if !asking {
-        return connection.ask(request.clone()).await;
+/// Whether the same request could be accepted later, or by another node.
+fn can_pass(refusal: &Refusal, routes: &Routes) -> bool {
+    match refusal {
+        Refusal::Moved(_) | Refusal::Ask(_) => !routes.has_one_address(),
+        Refusal::NotMaster => routes.fails_over(),
+        Refusal::NoScript => false,
+        Refusal::Unsettled | Refusal::Overloaded => true,
     }
-    Ok(connection.ask(request.asking()).await?.without_asking())
 }

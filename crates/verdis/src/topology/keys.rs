@@ -18,6 +18,12 @@ pub(crate) struct KeyMap {
 }
 
 impl KeyMap {
+    /// A map that knows only the keys that the table can tell.
+    #[allow(dead_code)]
+    pub(crate) fn new(table: Arc<CommandTable>) -> Self {
+        Self { table, movable: HashMap::new() }
+    }
+
     pub(crate) fn keys<'a>(&'a self, index: usize, arguments: &Arguments<'a>) -> Vec<&'a [u8]> {
         match self.table.keys(arguments) {
             Keys::Known(keys) => keys,
@@ -36,7 +42,7 @@ impl KeyMap {
         self.table.first_key(arguments).unwrap_or_else(asked)
     }
 
-    /// The keys that the command can change. Before Redis 7, that takes in those it only reads.
+    /// The keys that the command can change. Before Redis 7, this includes those it only reads.
     pub(crate) fn written_keys<'a>(
         &'a self,
         index: usize,

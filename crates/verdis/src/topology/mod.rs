@@ -1,19 +1,21 @@
 //! Which node serves a key: a standalone server, a Sentinel's master, or one of a Cluster's.
 
 mod ask;
+mod cluster_watch;
 mod keys;
 mod node;
 mod routes;
 mod sentinel;
 mod slot;
+mod watching;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::select_ok;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
@@ -21,7 +23,6 @@ pub(crate) use ask::Redirect;
 pub(crate) use keys::KeyMap;
 pub(crate) use node::{Lease, Node};
 pub(crate) use routes::Routes;
-pub(crate) use sentinel::Discovery;
 pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
@@ -31,10 +32,23 @@ use crate::verdict::{Cause, CommandTable, Error};
 /// The next node is asked if the last has not answered by then.
 const STAGGER: Duration = Duration::from_millis(100);
 
+/// A slot map from a node that has missed a failover is used only if no other comes in this time.
+const OUTDATED_DELAY: Duration = Duration::from_millis(500);
+
 /// For work that is cheap to fail: a server that refuses three connections in a row is down.
 pub(crate) const FEW_ATTEMPTS: u32 = 3;
 
+/// Where a client starts looking for its servers.
+#[derive(Clone)]
+pub(crate) enum Entrance {
+    /// A standalone server, or some nodes of a Cluster.
+    Seeds(Vec<Address>),
+    /// A master's name, and how to reach each of its Sentinels.
+    Sentinels(String, Vec<(Address, Settings)>),
+}
+
 pub(crate) struct Topology {
+    this: Weak<Self>,
     pub(crate) settings: Arc<Settings>,
     seeds: Vec<Arc<Node>>,
     nodes: Mutex<HashMap<Address, Arc<Node>>>,
@@ -43,34 +57,48 @@ pub(crate) struct Topology {
     table: OnceCell<Arc<CommandTable>>,
     table_is_denied: AtomicBool,
     retry: Option<Retry>,
+    is_sharded: bool,
+    /// The highest epoch that a Cluster node has reported since the slot map was last fetched.
+    newest_epoch: AtomicU64,
+    cluster_watcher: watching::Background,
 }
 
 impl Topology {
     pub(crate) fn new(
         settings: Settings,
-        seeds: Vec<Address>,
-        sentinel: Option<Discovery>,
+        entrance: Entrance,
         retry: Option<Retry>,
-    ) -> Self {
-        let mut topology = Self {
-            settings: Arc::new(settings),
-            seeds: Vec::new(),
-            nodes: Mutex::default(),
+        is_sharded: bool,
+    ) -> Arc<Self> {
+        let settings = Arc::new(settings);
+        let seeds: Vec<_> = match entrance {
+            Entrance::Seeds(addresses) => {
+                addresses.into_iter().map(|address| Node::at(settings.clone(), address)).collect()
+            }
+            Entrance::Sentinels(name, sentinels) => {
+                let discovery = sentinel::Discovery::new(name, sentinels, settings.timeout);
+                vec![Node::behind_sentinel(settings.clone(), discovery)]
+            }
+        };
+        let nodes = seeds.iter().filter_map(|node| Some((node.address()?.clone(), node.clone())));
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            settings,
+            nodes: Mutex::new(nodes.collect()),
+            seeds: seeds.clone(),
             routes: Mutex::default(),
             refreshing: tokio::sync::Mutex::default(),
             table: OnceCell::new(),
             table_is_denied: AtomicBool::new(false),
             retry,
-        };
-        topology.seeds = match sentinel {
-            Some(discovery) => vec![Node::behind_sentinel(topology.settings.clone(), discovery)],
-            None => seeds.into_iter().map(|address| topology.node(address)).collect(),
-        };
-        topology
+            is_sharded,
+            newest_epoch: AtomicU64::new(0),
+            cluster_watcher: watching::Background::default(),
+        })
     }
 
     pub(crate) fn default_database(&self) -> i64 {
-        self.settings.login.db()
+        self.settings.database
     }
 
     /// The budget for riding out a fault. A failover takes longer than a reconnect.
@@ -96,7 +124,7 @@ impl Topology {
         lock(&self.routes).clone().filter(|routes| !routes.is_stale())
     }
 
-    /// The routes, found anew if they are stale. Stale ones are still better than none.
+    /// The routes, fetched again if they are stale. If that fails, the stale ones are returned.
     pub(crate) async fn routes(&self) -> Result<Arc<Routes>, Error> {
         match self.current_routes() {
             Some(routes) => Ok(routes),
@@ -119,7 +147,14 @@ impl Topology {
             None => briefly(|| self.discover(None)).await,
         };
         match found {
-            Ok(routes) => Ok(lock(&self.routes).insert(Arc::new(routes)).clone()),
+            Ok(routes) => {
+                let routes = lock(&self.routes).insert(Arc::new(routes)).clone();
+                if let Some(epoch) = routes.epoch {
+                    self.newest_epoch.store(epoch, Ordering::Relaxed);
+                    self.cluster_watcher.keep_running(cluster_watch::watch(self.this.clone()));
+                }
+                Ok(routes)
+            }
             Err(error) => known.ok_or(last_failure.insert((Instant::now(), error)).1.clone()),
         }
     }
@@ -140,15 +175,21 @@ impl Topology {
         }
         let Some(address) = node.address().filter(|_| connection.greeting.is_cluster) else {
             return match self.seeds.len() {
-                1 => Ok(Routes::single(node, connection.greeting.version)),
+                1 => Ok(Routes::single(node, connection.greeting.version, self.is_sharded)),
                 _ => Err(Error::invalid(format_args!(
                     "several addresses were given, but {node} is not a Cluster node"
                 ))),
             };
         };
-        let delivery = connection.ask(Request::of(["CLUSTER", "SLOTS"])).await?;
-        let slots = Error::check("CLUSTER SLOTS", delivery.replies().next())?;
-        Routes::cluster(slots, connection.greeting.version, |host, port| {
+        let mut request = Request::of(["CLUSTER", "INFO"]);
+        request.push(["CLUSTER", "SLOTS"]);
+        let delivery = connection.ask(request).await?;
+        let epoch = delivery.replies().next().and_then(routes::parse_epoch);
+        if epoch.is_some_and(|epoch| epoch < self.newest_epoch.load(Ordering::Relaxed)) {
+            tokio::time::sleep(OUTDATED_DELAY).await;
+        }
+        let slots = Error::check("CLUSTER SLOTS", delivery.replies().nth(1))?;
+        Routes::cluster(slots, epoch, connection.greeting.version, |host, port| {
             self.node(address.peer(host, port))
         })
     }
@@ -157,7 +198,7 @@ impl Topology {
         self.table.get().cloned()
     }
 
-    /// Whether those who can do without the table should ask for it.
+    /// Whether the table is neither loaded nor known to be denied.
     pub(crate) fn is_table_worth_asking_for(&self) -> bool {
         !self.table.initialized() && !self.table_is_denied.load(Ordering::Relaxed)
     }
@@ -165,17 +206,16 @@ impl Topology {
     pub(crate) async fn table(&self) -> Result<Arc<CommandTable>, Error> {
         let load = || async {
             let delivery = self.ask_any(&Request::of(["COMMAND"])).boxed().await?;
-            let reply =
-                Error::check("COMMAND", delivery.replies().next()).inspect_err(|error| {
-                    self.table_is_denied.store(error.cause() == Cause::Denied, Ordering::Relaxed);
-                })?;
-            Ok(Arc::new(CommandTable::parse(reply)))
+            Ok(Arc::new(CommandTable::parse(Error::check("COMMAND", delivery.replies().next())?)))
         };
-        self.table.get_or_try_init(load).await.cloned()
+        self.table.get_or_try_init(load).await.cloned().inspect_err(|error: &Error| {
+            let is_denied = matches!(error.cause(), Cause::Denied | Cause::Unsupported);
+            self.table_is_denied.store(is_denied, Ordering::Relaxed);
+        })
     }
 }
 
-/// Tries a step a few times. Silence is not tried again, so that it costs one timeout.
+/// Tries a step a few times, but not again after a timeout, so a silent server costs only one.
 pub(crate) async fn briefly<T, F: Future<Output = Result<T, Error>>>(
     step: impl Fn() -> F,
 ) -> Result<T, Error> {
@@ -195,17 +235,30 @@ pub(crate) async fn briefly<T, F: Future<Output = Result<T, Error>>>(
 async fn first_answer<T>(
     attempts: Vec<impl Future<Output = Result<T, Error>>>,
 ) -> Result<T, Error> {
-    if attempts.is_empty() {
-        return Err(Error::invalid("no server address was given"));
-    }
-    let mut staggered = Vec::new();
+    let mut staggered = FuturesUnordered::new();
     for (place, attempt) in (0..).zip(attempts) {
-        staggered.push(Box::pin(async move {
+        staggered.push(async move {
             if place > 0 {
                 tokio::time::sleep(STAGGER * place).await;
             }
             attempt.await
-        }));
+        });
     }
-    Ok(select_ok(staggered).await?.0)
+    first_success(&mut staggered).await
+}
+
+/// If all fail, an error that will not pass, such as a wrong password, wins over a dead server's.
+async fn first_success<T>(
+    attempts: &mut (impl Stream<Item = Result<T, Error>> + Unpin),
+) -> Result<T, Error> {
+    let mut worst = None;
+    while let Some(attempt) = attempts.next().await {
+        match attempt {
+            Ok(answer) => return Ok(answer),
+            Err(error) => {
+                worst = worst.filter(|e: &Error| !e.cause().is_transient()).or(Some(error))
+            }
+        }
+    }
+    Err(worst.unwrap_or_else(|| Error::invalid("no server address was given")))
 }

@@ -8,17 +8,19 @@ use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::Discovery;
+use super::sentinel::Discovery;
+use super::watching::{Background, OpenConnections, Probe};
 use crate::connection::{Address, Connection, Purpose, Retry, Settings, lock};
 use crate::verdict::{Cause, Error};
 
 const RECONNECT: Retry = Retry::new().backoff(Duration::from_millis(5), Duration::from_millis(500));
 
 enum Endpoint {
-    Fixed(Address),
-    Sentinel(Box<Discovery>),
+    Fixed(Address, OpenConnections),
+    Sentinel(Arc<Discovery>, Background),
 }
 
+/// The failed attempts to connect since the last one that worked.
 struct Outage {
     failures: u32,
     last_failed: Instant,
@@ -55,11 +57,11 @@ impl Lease {
 
 impl Node {
     pub(super) fn at(settings: Arc<Settings>, address: Address) -> Arc<Self> {
-        Self::new(settings, Endpoint::Fixed(address))
+        Self::new(settings, Endpoint::Fixed(address, OpenConnections::default()))
     }
 
     pub(super) fn behind_sentinel(settings: Arc<Settings>, discovery: Discovery) -> Arc<Self> {
-        Self::new(settings, Endpoint::Sentinel(Box::new(discovery)))
+        Self::new(settings, Endpoint::Sentinel(Arc::new(discovery), Background::default()))
     }
 
     fn new(settings: Arc<Settings>, endpoint: Endpoint) -> Arc<Self> {
@@ -77,18 +79,30 @@ impl Node {
     /// `None` behind Sentinel, where each connection asks anew.
     pub(crate) fn address(&self) -> Option<&Address> {
         match &self.endpoint {
-            Endpoint::Fixed(address) => Some(address),
-            Endpoint::Sentinel(_) => None,
+            Endpoint::Fixed(address, _) => Some(address),
+            Endpoint::Sentinel(..) => None,
         }
     }
 
     pub(crate) async fn locate(&self) -> Result<Address, Error> {
         match &self.endpoint {
-            Endpoint::Fixed(address) => Ok(address.clone()),
-            Endpoint::Sentinel(discovery) => discovery.master(self.settings.timeout).await,
+            Endpoint::Fixed(address, _) => Ok(address.clone()),
+            Endpoint::Sentinel(discovery, _) => discovery.master().await,
         }
     }
 
+    pub(super) fn probe(&self) -> Option<Probe> {
+        Some(Probe::new(self.settings.clone(), self.address()?.clone()))
+    }
+
+    /// Ends all connections to a Cluster master that has been replaced, leased ones included.
+    pub(super) fn end_as_replaced(&self) {
+        if let Endpoint::Fixed(_, connections) = &self.endpoint {
+            connections.all().iter().for_each(|open| open.end_as_replaced());
+        }
+    }
+
+    /// The shared connection for `database`, if it is open already.
     pub(crate) fn open_shared(&self, database: i64) -> Option<Arc<Connection>> {
         self.find_shared(Purpose::database(database))
     }
@@ -110,7 +124,7 @@ impl Node {
         if let Some(connection) = self.find_shared(purpose) {
             return Ok(connection);
         }
-        // Those who queued behind a failed attempt share its result, so each waits one timeout.
+        // Callers that waited for an attempt that failed take its error, and do not each try again.
         if let Some(outage) =
             lock(&self.outage).as_ref().filter(|outage| outage.last_failed > asked)
         {
@@ -178,20 +192,23 @@ impl Node {
 
     async fn open(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
         let address = self.locate().await?;
-        let connection = Connection::open(&self.settings, &address, purpose).await?;
-        if self.address().is_none() && connection.greeting.is_replica {
-            let message = format!("Sentinel names {address} as the master, but it is a replica");
-            return Err(Error::new(Cause::Unreachable, message));
+        let connection = Arc::new(Connection::open(&self.settings, &address, purpose).await?);
+        match &self.endpoint {
+            Endpoint::Fixed(_, connections) => connections.add(&connection),
+            Endpoint::Sentinel(discovery, watcher) => {
+                watcher.keep_running(discovery.clone().watch());
+                discovery.admit(&connection).await?;
+            }
         }
-        Ok(Arc::new(connection))
+        Ok(connection)
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.endpoint {
-            Endpoint::Fixed(address) => address.fmt(f),
-            Endpoint::Sentinel(discovery) => write!(f, "master {}", discovery.name),
+            Endpoint::Fixed(address, _) => address.fmt(f),
+            Endpoint::Sentinel(discovery, _) => write!(f, "master {}", discovery.name),
         }
     }
 }

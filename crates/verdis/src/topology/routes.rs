@@ -4,27 +4,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Node, SLOTS, slot_of};
+use crate::connection::info_field;
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
-/// Outside a Cluster there is one node, and every key counts as slot 0.
+enum Layout {
+    /// One server. Every key counts as slot 0.
+    Single,
+    /// One address that spreads keys over shards by their hash tags.
+    Sharded,
+    /// An index into `masters` per slot. An unowned slot points at a node that will say so.
+    Cluster(Vec<u16>),
+}
+
 pub(crate) struct Routes {
     /// Never empty.
     masters: Vec<Arc<Node>>,
     replicas: Vec<Arc<Node>>,
-    /// An index into `masters` per slot. An unowned slot points at a node that will say so.
-    owners: Option<Vec<u16>>,
+    layout: Layout,
+    /// The Cluster's epoch, which each failover raises. `None` if the node would not tell.
+    pub(super) epoch: Option<u64>,
     stale: AtomicBool,
     /// Of the node that was asked. All zero if it would not tell.
     version: [u32; 3],
 }
 
 impl Routes {
-    pub(super) fn single(node: Arc<Node>, version: [u32; 3]) -> Self {
+    pub(super) fn single(node: Arc<Node>, version: [u32; 3], is_sharded: bool) -> Self {
         Self {
             masters: vec![node],
             replicas: Vec::new(),
-            owners: None,
+            layout: if is_sharded { Layout::Sharded } else { Layout::Single },
+            epoch: None,
             stale: AtomicBool::new(false),
             version,
         }
@@ -33,6 +44,7 @@ impl Routes {
     /// Reads the reply of `CLUSTER SLOTS`.
     pub(super) fn cluster(
         slots: Reply<'_>,
+        epoch: Option<u64>,
         version: [u32; 3],
         node: impl Fn(&str, u16) -> Arc<Node>,
     ) -> Result<Self, Error> {
@@ -55,19 +67,33 @@ impl Routes {
         if masters.is_empty() {
             return Err(Error::new(Cause::Unreachable, "the cluster has no slots assigned"));
         }
-        Ok(Self { masters, replicas, owners: Some(owners), stale: AtomicBool::new(false), version })
+        Ok(Self {
+            masters,
+            replicas,
+            layout: Layout::Cluster(owners),
+            epoch,
+            stale: AtomicBool::new(false),
+            version,
+        })
     }
 
+    /// Whether keys have slots: on a Cluster, and on an endpoint that shards behind one address.
     pub(crate) fn is_cluster(&self) -> bool {
-        self.owners.is_some()
+        !matches!(self.layout, Layout::Single)
+    }
+
+    /// Whether all commands go to one address, so that there are no redirects to follow.
+    pub(crate) fn has_one_address(&self) -> bool {
+        !matches!(self.layout, Layout::Cluster(_))
     }
 
     pub(crate) fn is_older_than(&self, version: [u32; 3]) -> bool {
         self.version != [0; 3] && self.version < version
     }
 
+    /// Whether another server can take over from a master: on a Cluster, and behind Sentinel.
     pub(crate) fn fails_over(&self) -> bool {
-        self.is_cluster() || self.masters[0].address().is_none()
+        !self.has_one_address() || self.masters[0].address().is_none()
     }
 
     pub(crate) fn slot(&self, key: &[u8]) -> u16 {
@@ -80,8 +106,8 @@ impl Routes {
     }
 
     pub(crate) fn owner(&self, slot: u16) -> &Arc<Node> {
-        let index = self.owners.as_ref().and_then(|owners| owners.get(usize::from(slot)));
-        &self.masters[index.map_or(0, |&index| usize::from(index))]
+        let Layout::Cluster(owners) = &self.layout else { return &self.masters[0] };
+        &self.masters[owners.get(usize::from(slot)).map_or(0, |&index| usize::from(index))]
     }
 
     pub(crate) fn slots_of<'a>(&'a self, node: &'a Arc<Node>) -> impl Iterator<Item = u16> + 'a {
@@ -99,7 +125,7 @@ impl Routes {
 
     /// Has the next user of the topology fetch the slot map again.
     pub(crate) fn mark_stale(&self) {
-        self.stale.store(self.is_cluster(), Ordering::Relaxed);
+        self.stale.store(!self.has_one_address(), Ordering::Relaxed);
     }
 
     pub(crate) fn is_stale(&self) -> bool {
@@ -107,6 +133,12 @@ impl Routes {
     }
 }
 
+/// Reads the reply of `CLUSTER INFO`.
+pub(super) fn parse_epoch(info: Reply<'_>) -> Option<u64> {
+    info_field(info.as_str()?, "cluster_current_epoch")?.parse().ok()
+}
+
+/// The index of `node` in `nodes`, to which it is added if it is new.
 fn place(nodes: &mut Vec<Arc<Node>>, node: Arc<Node>) -> usize {
     nodes.iter().position(|known| Arc::ptr_eq(known, &node)).unwrap_or_else(|| {
         nodes.push(node);

@@ -113,3 +113,19 @@ fn a_replay_stops_when_asked() {
     let summary = summary.unwrap();
     assert!(!summary.is_finished() && summary.delivered() > 0);
 }
+
+#[tokio::test]
+async fn a_call_from_async_code_stays_on_its_thread() {
+    let server = Server::start();
+    server.add_entries("s", 1..=300);
+    let (client, caller) = (Client::connect(server.url()).unwrap(), std::thread::current().id());
+    let outer = client.replay("s", ..).limit(2).for_each(|_| {
+        let inner = client.replay("s", ..).for_each(|_| {
+            assert_eq!(std::thread::current().id(), caller);
+            Ok(client.run(cmd("INCR n")).to_result()?)
+        });
+        assert_eq!(inner.unwrap().delivered(), 300);
+        Ok(())
+    });
+    assert_eq!((outer.unwrap().delivered(), server.number("n")), (2, 600));
+}

@@ -1,5 +1,10 @@
 //! Reaching a server, and staying connected.
 
+mod logins;
+mod never;
+mod replaced;
+mod sharded;
+
 use std::time::Duration;
 
 use testkit::{Certificates, Server, cmd, free_port, pipe};
@@ -123,6 +128,15 @@ async fn a_bad_frame_closes_the_connection_and_leaves_the_rest_unknown() {
 }
 
 #[tokio::test]
+async fn a_reply_too_many_leaves_all_unknown_and_shifts_no_verdict() {
+    for bytes in [&b"-ERR twice\r\n$-1\r\n:1\r\n+OK\r\n"[..], b":1\r\n:2\r\n:3\r\n$5\r\nab"] {
+        let report = misbehaving(bytes).await.run(pipe(&["INCR n"; 3])).await;
+        assert_eq!(letters(&report), "UUU");
+        assert!(report.iter().all(|op| op.cause() == Some(Cause::Protocol)));
+    }
+}
+
+#[tokio::test]
 async fn replies_before_a_write_error_are_kept() {
     let server = Server::with(&["proto-max-bulk-len 1mb"]);
     let client = Client::builder(server.url()).window_bytes(1 << 30).connect().await.unwrap();
@@ -184,8 +198,8 @@ async fn sentinel_finds_the_master_with_its_own_credentials_and_follows_a_switch
             .address(format!("redis://watcher:{password}@127.0.0.1:{}", watcher.port()));
         Client::builder("redis://app:data@unused/1").sentinel(sentinel).connect()
     };
-    assert!(connect("other", "watch").await.is_err());
-    assert!(connect("main", "wrong").await.is_err());
+    assert_eq!(connect("other", "watch").await.unwrap_err().cause(), Cause::Invalid);
+    assert_eq!(connect("main", "wrong").await.unwrap_err().cause(), Cause::Credentials);
     assert_eq!(Client::connect(watcher.url()).await.unwrap_err().cause(), Cause::Invalid);
     let client = connect("main", "watch").await.unwrap();
     assert_eq!(client.run(cmd("INCR n")).await.decode::<i64>().unwrap(), 1);
