@@ -1,7 +1,7 @@
 //! The command to paste after a run that did not finish.
 
 use crate::output::say;
-use crate::secrets::{without_login, without_password, without_query};
+use crate::secrets::{without_login, without_password, without_query, without_redis_password};
 
 /// Flags whose values are secret.
 const SECRET: &[&str] = &["-a", "--pass", "--sentinel-pass", "--header", "--key-salt"];
@@ -18,9 +18,10 @@ pub(crate) fn suggest(advice: &str, without: &[&str], with: &[&str]) {
 /// For a flag whose value can hold a secret among other things, what takes it out.
 fn hider(flag: &str) -> Option<fn(&str) -> String> {
     match flag {
-        "-u" | "--url" | "--to-url" | "--db" => Some(without_password),
+        "-u" | "--url" | "--to-url" => Some(without_redis_password),
+        "--db" => Some(without_password),
         "--sentinel" => {
-            Some(|list| list.split(',').map(without_password).collect::<Vec<_>>().join(","))
+            Some(|list| list.split(',').map(without_redis_password).collect::<Vec<_>>().join(","))
         }
         "--post" => Some(|url| without_query(&without_login(url))),
         _ => None,
@@ -36,6 +37,14 @@ fn rewrite(
     let (mut words, mut hides) = (vec!["verdis".to_owned()], false);
     let mut program = Vec::new();
     while let Some(argument) = arguments.next() {
+        // In `-3ca secret`, the flag that takes a value comes after switches that take none.
+        let mut argument = argument;
+        while argument.len() > 2
+            && (argument.starts_with("-c") || argument.starts_with("-3"))
+            && argument[2..].trim_start_matches(['c', '3']).starts_with(['a', 'u'])
+        {
+            words.push(format!("-{}", argument.remove(1)));
+        }
         let flag =
             if argument.starts_with("--") { argument.split('=').next() } else { argument.get(..2) }
                 .unwrap_or_default();
@@ -81,8 +90,19 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_is_found_in_a_bundle_of_short_flags() {
+        let (command, _) =
+            super::rewrite(["-3ca", "s", "-cus@h"].map(String::from).into_iter(), &[], &[]);
+        assert_eq!(command, "verdis -3 -c -a '***' -c '-u***@h'");
+    }
+
+    #[test]
     fn every_form_of_address_loses_its_secret_and_nothing_else() {
         for (flag, value, expected) in [
+            ("-u", "redis://s@h:1/2", "redis://***@h:1/2"),
+            ("--to-url", "s@h", "***@h"),
+            ("--sentinel", "s@a,rediss://s@b", "***@a,rediss://***@b"),
+            ("--db", "postgres://me@h", "postgres://me@h"),
             ("-u", "me:s@h:1", "me:***@h:1"),
             ("-u", "unix:/s?user=me&pass=s", "unix:/s?user=me&pass=***"),
             ("--sentinel", "redis://:s@a,redis://:s@b", "redis://:***@a,redis://:***@b"),

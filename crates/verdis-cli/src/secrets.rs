@@ -20,6 +20,20 @@ pub(crate) fn without_password(text: &str) -> String {
     format!("{scheme}{place}?{}", query.split('&').map(hide).collect::<Vec<_>>().join("&"))
 }
 
+/// As [`without_password`], for a Redis URL. There the word of `redis://word@host` may be a password.
+pub(crate) fn without_redis_password(url: &str) -> String {
+    match split_scheme(url) {
+        (scheme, rest)
+            if let Some((login, place)) = rest.rsplit_once('@')
+                && !login.contains([':', '?'])
+                && !rest.starts_with('/') =>
+        {
+            without_password(&format!("{scheme}***@{place}"))
+        }
+        _ => without_password(url),
+    }
+}
+
 /// An HTTP URL with `***` for its whole login, since a token often stands as the user.
 pub(crate) fn without_login(url: &str) -> String {
     let (scheme, rest) = split_scheme(url);

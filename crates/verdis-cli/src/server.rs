@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion};
 use verdis::{Audit, Client, ClientBuilder, Durability, Receipts, Retry, Sentinel};
 
 use verdis_tools::Target;
@@ -32,15 +32,33 @@ pub(crate) struct ServerArgs {
     /// ACL user
     #[arg(long)]
     user: Option<String>,
-    /// Password [env: REDISCLI_AUTH, which other users cannot see]
+    /// Password; other users can see flags, so prefer the variable [env: REDISCLI_AUTH, then VALKEYCLI_AUTH]
     #[arg(short = 'a', long, value_name = "PASSWORD", allow_hyphen_values = true)]
     pass: Option<String>,
+    /// Speak RESP3
+    #[arg(short = '3')]
+    resp3: bool,
+    /// Accepted as in redis-cli; a Cluster is always detected
+    #[arg(short = 'c')]
+    cluster: bool,
+    /// Accepted as in redis-cli; there is no such warning
+    #[arg(long)]
+    no_auth_warning: bool,
+    /// The address spreads keys over shards (Dragonfly, clustered Redis Cloud); treat it as a Cluster
+    #[arg(long, env = "VERDIS_SHARDED", value_parser = clap::builder::FalseyValueParser::new())]
+    sharded: bool,
     /// Use TLS
     #[arg(long)]
     tls: bool,
     /// Trust this PEM certificate in place of the system's
     #[arg(long, value_name = "FILE")]
     cacert: Option<PathBuf>,
+    /// Trust the PEM certificates in this folder in place of the system's
+    #[arg(long, value_name = "DIR")]
+    cacertdir: Option<PathBuf>,
+    /// The name to expect in every server's certificate, whatever its address
+    #[arg(long, value_name = "NAME")]
+    sni: Option<String>,
     /// Client certificate, as PEM
     #[arg(long, value_name = "FILE", requires = "key_file")]
     cert: Option<PathBuf>,
@@ -59,10 +77,10 @@ pub(crate) struct ServerArgs {
     /// Password at the Sentinels
     #[arg(long, value_name = "PASSWORD", env = "VERDIS_SENTINEL_AUTH", hide_env_values = true)]
     sentinel_pass: Option<String>,
-    /// The longest silence while a reply is due
+    /// How long the server may stay silent while a reply is due
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration)]
     timeout: Duration,
-    /// How long to ride out a fault without progress [default: 10s; 60s on Cluster and Sentinel]
+    /// How long to keep retrying while nothing gets through [default: 10s; 60s on Cluster and Sentinel]
     #[arg(long, value_name = "DURATION", value_parser = crate::values::duration)]
     retry_for: Option<Duration>,
     /// Print help
@@ -86,6 +104,9 @@ impl ServerArgs {
             pass: Some(String::new()),
             tls: false,
             cacert: tls(&self.cacert),
+            cacertdir: tls(&self.cacertdir),
+            sni: None,
+            sharded: false,
             cert: tls(&self.cert),
             sentinel: Vec::new(),
             master: None,
@@ -115,10 +136,12 @@ impl ServerArgs {
                 (self.host.clone().unwrap_or_else(|| host.clone()), self.port.unwrap_or(*port));
         }
         let mut login = info.redis_settings().clone();
-        let password = self
-            .pass
-            .clone()
-            .or_else(|| variable("REDISCLI_AUTH").filter(|_| login.password().is_none()));
+        let stored = variable("REDISCLI_AUTH").or_else(|| variable("VALKEYCLI_AUTH"));
+        // With --user, the word of `redis://word@host` can only be the password.
+        let word =
+            login.username().filter(|word| self.user.as_ref().is_some_and(|user| user != word));
+        let fallback = stored.or(word.map(str::to_owned)).filter(|_| login.password().is_none());
+        let password = self.pass.clone().or(fallback);
         login = password
             .iter()
             .filter(|password| !password.is_empty())
@@ -130,14 +153,19 @@ impl ServerArgs {
 
     pub(crate) fn builder(&self) -> Result<ClientBuilder, Failure> {
         let mut builder = Client::builder(self.info()?).timeout(self.timeout);
+        builder = self.user.iter().fold(builder.sharded(self.sharded), ClientBuilder::username);
+        builder = self.sni.iter().fold(builder, ClientBuilder::server_name);
+        if self.resp3 {
+            builder = builder.protocol(ProtocolVersion::RESP3);
+        }
         for seed in self.url.iter().skip(1) {
             builder = builder.seed(parse(seed)?);
         }
         if self.tls {
             builder = builder.tls();
         }
-        if let Some(path) = &self.cacert {
-            builder = builder.ca_certificate(read_file(path)?);
+        if self.cacert.is_some() || self.cacertdir.is_some() {
+            builder = builder.ca_certificate(self.authorities()?);
         }
         if let (Some(chain), Some(key)) = (&self.cert, &self.key_file) {
             builder = builder.client_certificate(read_file(chain)?, read_file(key)?);
@@ -152,12 +180,21 @@ impl ServerArgs {
         }))
     }
 
+    /// The contents of --cacert and of every file in --cacertdir, as one PEM text.
+    fn authorities(&self) -> Result<Vec<u8>, Failure> {
+        let mut files = Vec::from_iter(self.cacert.clone());
+        if let Some(folder) = &self.cacertdir {
+            let entries = folder.read_dir().map_err(|error| unreadable(folder, &error))?;
+            files.extend(entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()));
+        }
+        let texts = files.iter().map(|path| read_file(path)).collect::<Result<Vec<_>, _>>()?;
+        Ok(texts.join(&b'\n'))
+    }
+
     fn sentinels(&self) -> Result<Vec<ConnectionInfo>, Failure> {
-        let scheme = if self.tls || self.cacert.is_some() || self.cert.is_some() {
-            "rediss"
-        } else {
-            "redis"
-        };
+        let has_files =
+            [&self.cacert, &self.cacertdir, &self.cert].into_iter().any(Option::is_some);
+        let scheme = if self.tls || has_files || self.sni.is_some() { "rediss" } else { "redis" };
         let sentinel = |address: &String| {
             let port = if address.contains(':') { "" } else { ":26379" };
             let info = parse(&if address.contains("://") {
@@ -194,8 +231,11 @@ impl ServerArgs {
 }
 
 pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, Failure> {
-    std::fs::read(path)
-        .map_err(|error| Failure::usage(format_args!("cannot read {}: {error}", path.display())))
+    std::fs::read(path).map_err(|error| unreadable(path, &error))
+}
+
+fn unreadable(path: &Path, error: &std::io::Error) -> Failure {
+    Failure::usage(format_args!("cannot read {}: {error}", path.display()))
 }
 
 /// The error leaves the URL out, since it may hold a password.
@@ -270,7 +310,7 @@ pub(crate) struct DurabilityArgs {
     /// Wait until the append-only files are synced (Redis 7.2 or later)
     #[arg(long)]
     wait_aof: bool,
-    /// The longest such wait
+    /// How long to wait for replicas or the append-only files
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = positive_duration)]
     wait_timeout: Duration,
 }

@@ -1,5 +1,7 @@
 //! `drill`, `blame` and the audit trail under redis-py and ioredis.
 
+mod twemproxy;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;

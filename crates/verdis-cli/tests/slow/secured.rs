@@ -1,5 +1,7 @@
 //! TLS with client certificates, and ACL users, on Cluster and Sentinel.
 
+mod flags;
+
 use testkit::{Certificates, Cluster, Sentinels};
 
 use crate::support::{Desk, lines};

@@ -61,7 +61,7 @@ async fn rotate_under(builder: ClientBuilder, servers: &[Server]) {
     leased.await.into_result().unwrap();
     token.rotate(servers, "third");
     servers.iter().for_each(|server| server.run("CLIENT KILL USER app"));
-    assert_eq!(client.run(once("id", "INCR a")).await.decode::<i64>().unwrap(), 3);
+    assert_eq!(client.run(once("id", "INCR a")).await.decode::<(i64,)>().unwrap(), (3,));
 }
 
 #[tokio::test]
