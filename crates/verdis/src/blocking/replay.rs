@@ -35,6 +35,8 @@ impl Replay {
         fn concurrency(entries: usize);
         fn order_by(field: impl AsRef<[u8]>);
         fn dead_letter(keep: impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send + 'static);
+        fn outage_after(failures: usize);
+        fn stop_grace(grace: Duration);
         fn on_progress(observe: impl FnMut(&Summary) + Send + 'static);
     }
 
@@ -74,6 +76,14 @@ impl Replay {
     /// As [the async `dry_run`](crate::replay::Replay::dry_run).
     pub fn dry_run(self) -> Result<Summary, Incomplete> {
         self.runtime.wait(self.inner.dry_run())
+    }
+
+    /// [`dry_run`](Self::dry_run) for a sink that keeps the job's checkpoint. The sink is only read.
+    ///
+    /// # Errors
+    /// As [the async `dry_run_for`](crate::replay::Replay::dry_run_for).
+    pub fn dry_run_for(self, sink: impl Sink) -> Result<Summary, Incomplete> {
+        self.runtime.wait(self.inner.dry_run_for(sink))
     }
 }
 

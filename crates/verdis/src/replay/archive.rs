@@ -9,7 +9,7 @@ use super::entry::KeyRule;
 use super::json::ArchiveLine;
 use super::stream_info::{ArchiveContents, EntryDigest};
 use super::{Entry, StreamId, gap_file};
-use crate::verdict::Error;
+use crate::verdict::{Cause, Error};
 
 /// The server's own limit for an entry is 1 GiB.
 const MAX_LINE_BYTES: u64 = 2 << 30;
@@ -135,4 +135,11 @@ impl Archive {
     fn refusal(&self, why: impl std::fmt::Display) -> Error {
         Error::invalid(format_args!("{}:{}: {why}", self.path.display(), self.number))
     }
+}
+
+/// Runs file work where it holds up no connection.
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Cause::Cancelled.into()))
 }

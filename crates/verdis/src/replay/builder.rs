@@ -11,10 +11,12 @@ use futures_util::future::{BoxFuture, Shared};
 use super::checkpoint::Identity;
 use super::entry::KeyRule;
 use super::select::{EventTime, Filter, digest};
-use super::sink::closure::{Counting, InTurn};
+use super::sink::closure::InTurn;
 use super::{Entry, Incomplete, Sink, SinkError, Store, Summary, Window, Zone};
 use crate::context::Context;
+use crate::verdict::{Cause, Error};
 
+type Signal = Shared<BoxFuture<'static, ()>>;
 pub(super) type DeadLetter = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
 
 /// The settings of one replay. Get it from [`Client::replay`](crate::Client::replay), and end with
@@ -39,7 +41,11 @@ pub struct Replay {
     pub(super) order_by: Option<Vec<u8>>,
     pub(super) dead_letter: Option<DeadLetter>,
     pub(super) on_progress: Box<dyn FnMut(&Summary) + Send>,
-    pub(super) stop: Shared<BoxFuture<'static, ()>>,
+    pub(super) outage_after: Option<usize>,
+    pub(super) stop: Signal,
+    stop_grace: Duration,
+    /// Completes when the grace after a stop is over.
+    pub(super) abandon: Signal,
 }
 
 impl Replay {
@@ -63,7 +69,10 @@ impl Replay {
             order_by: None,
             dead_letter: None,
             on_progress: Box::new(|_| {}),
+            outage_after: None,
             stop: std::future::pending().boxed().shared(),
+            stop_grace: Duration::from_secs(5),
+            abandon: std::future::pending().boxed().shared(),
         }
     }
 
@@ -163,13 +172,26 @@ impl Replay {
         self
     }
 
-    /// Hands failing entries to `keep` and goes on, in place of stopping there. It also gets those
-    /// whose event time is unreadable. After a crash it may get an entry again.
+    /// Hands an entry that failed by [its own fault](SinkError) to `keep` and goes on, in place of
+    /// stopping there. `keep` also gets entries whose event time is unreadable, and after a crash it
+    /// may get an entry again. A fault of the sink still stops the replay.
     pub fn dead_letter(
         mut self,
         keep: impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send + 'static,
     ) -> Self {
         self.dead_letter = Some(Box::new(keep));
+        self
+    }
+
+    /// How many failures of unclear cause in a row mean that the sink is down.
+    ///
+    /// An HTTP 500, or an error of a type that Verdis does not know, can be the entry's fault or the
+    /// sink's. Such an entry goes to the [dead letter](Self::dead_letter) once the sink delivers
+    /// another, or the window ends. If this many fail in a row, the replay stops before the first of
+    /// them instead. Default: 5 for HTTP answers and 100 for other errors, plus 2 for each further
+    /// entry that [runs at once](Self::concurrency).
+    pub fn outage_after(mut self, failures: usize) -> Self {
+        self.outage_after = Some(failures);
         self
     }
 
@@ -185,6 +207,15 @@ impl Replay {
         self
     }
 
+    /// How long after a [stop](Self::stop_on) to wait for a sink or server that does not answer. The
+    /// replay then ends with [`Cause::Cancelled`] and its summary. Default: 5 s.
+    ///
+    /// A sink that blocks the task, as SQLite and a plain closure do, is always waited for.
+    pub fn stop_grace(mut self, grace: Duration) -> Self {
+        self.stop_grace = grace;
+        self
+    }
+
     /// Hands the window's entries to `sink`, in order.
     ///
     /// Dropping the future is like a crash: the job resumes from its last checkpoint, with the sink's
@@ -193,8 +224,16 @@ impl Replay {
     /// # Errors
     /// If it cannot start, meets a gap or a failing entry, or cannot reach the server within the
     /// client's retry budget.
-    pub async fn run(self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
-        self.start(&mut sink).await?.run(&mut sink).await
+    pub async fn run(mut self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
+        let grace = self.stop_grace;
+        self.abandon = self.stop.clone().then(move |()| tokio::time::sleep(grace)).boxed().shared();
+        let abandon = self.abandon.clone();
+        let feeder = tokio::select! {
+            biased;
+            feeder = self.start(&mut sink) => feeder?,
+            () = abandon => return Err(Error::from(Cause::Cancelled).into()),
+        };
+        feeder.run(&mut sink).await
     }
 
     /// [`run`](Self::run) with a closure as its sink, which gets each entry at least once.
@@ -205,20 +244,7 @@ impl Replay {
         self,
         handle: impl FnMut(&Entry) -> Result<(), SinkError> + Send,
     ) -> Result<Summary, Incomplete> {
-        self.run(InTurn(handle)).await
-    }
-
-    /// Counts what [`run`](Self::run) would deliver, past any gap. It stores nothing and takes no job
-    /// over, so it counts the whole window.
-    ///
-    /// # Errors
-    /// If it cannot start, or cannot reach the server.
-    pub async fn dry_run(mut self) -> Result<Summary, Incomplete> {
-        if self.job.take().is_some() {
-            self.store = None;
-        }
-        self.rate = None;
-        self.allow_gap(true).dead_letter(|_, _| Ok(())).run(Counting).await
+        self.run(InTurn::new(handle)).await
     }
 
     pub(super) fn identity(&self, target: Option<&[u8]>) -> Identity {

@@ -138,6 +138,15 @@ impl FromStr for Checkpoint {
 ///
 /// The calls block the replay's task. `save` comes about ten times a second.
 pub trait Store: Send {
+    /// Reads the job's checkpoint, and changes nothing. See [`Sink::peek`](super::Sink::peek).
+    ///
+    /// # Errors
+    /// End the replay before any effect.
+    fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        _ = job;
+        Ok(None)
+    }
+
     /// Takes the job over, and returns its checkpoint if it has one.
     ///
     /// # Errors

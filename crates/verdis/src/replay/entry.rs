@@ -109,6 +109,13 @@ impl Entry {
         Arguments::new(&self.buffer.bytes[self.fields.clone()])
     }
 
+    /// A copy that does not keep its page in memory.
+    pub(super) fn detached(&self) -> Self {
+        let bytes = Bytes::copy_from_slice(&self.buffer.bytes[self.fields.clone()]);
+        let buffer = Arc::new(Buffer { bytes, rule: self.buffer.rule.clone() });
+        Self { id: self.id, buffer, fields: 0..self.size() }
+    }
+
     /// Where it ends in its page's buffer.
     pub(super) fn end(&self) -> usize {
         self.fields.end

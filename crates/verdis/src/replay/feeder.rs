@@ -56,19 +56,51 @@ impl Feeder {
 
     pub(super) async fn run(mut self, sink: &mut impl Sink) -> Result<Summary, Incomplete> {
         self.progress.report_progress();
-        let Some((reader, archive)) = self.reader.take() else { return Ok(self.progress.summary) };
+        let Some((reader, archive)) = self.reader.take() else {
+            let result = self.meet_last_gaps();
+            return self.end(result);
+        };
         self.progress.state.is_closed = false;
         let mut result = self.commit(sink).await;
         if result.is_ok() {
             result = self.read_all(reader, archive, sink).await;
+            result = self.settle_suspects(result);
             self.progress.state.is_closed = result.is_ok();
-            result = result.and(self.commit(sink).await);
+            let committed = self.commit(sink).await;
+            self.progress.is_unsaved = committed.is_err() || self.sink_is_broken;
+            result = result.and(committed);
+        } else {
+            self.progress.is_unsaved = true;
         }
         if self.progress.replay.job.is_none() && !self.sink_is_broken {
             // What is left behind does no harm, and all the work is done.
-            _ = sink.forget(&self.progress.job).await;
+            tokio::select! {
+                biased;
+                _ = sink.forget(&self.progress.job) => {},
+                () = self.progress.replay.abandon.clone() => {},
+            }
         }
         self.progress.report_progress();
+        self.end(result)
+    }
+
+    /// Entries that were held back go to the dead letter if the run has nothing more to try.
+    /// Otherwise the next run tries them again.
+    fn settle_suspects(&mut self, result: Result<(), Error>) -> Result<(), Error> {
+        let is_at_its_end = match &result {
+            Ok(()) => {
+                self.progress.state.tracker.is_finished() || !self.progress.replay.is_stopping()
+            }
+            Err(error) => error.cause() == Cause::Gap,
+        };
+        if is_at_its_end {
+            self.progress.give_up_suspects();
+        }
+        self.progress.rewind_to_suspects();
+        self.progress.failure.take().filter(|_| is_at_its_end).map_or(result, Err)
+    }
+
+    fn end(self, result: Result<(), Error>) -> Result<Summary, Incomplete> {
         match result {
             Ok(()) => Ok(self.progress.summary),
             Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.progress.summary)) }),
@@ -101,6 +133,10 @@ impl Feeder {
                 return Ok(());
             }
         }
+        self.meet_last_gaps()
+    }
+
+    fn meet_last_gaps(&mut self) -> Result<(), Error> {
         while !self.progress.state.tracker.is_finished() {
             self.meet_gap(&[])?;
         }
@@ -215,10 +251,17 @@ impl Feeder {
         room: usize,
         sink: &mut impl Sink,
     ) -> Result<(usize, usize), Error> {
-        let keeps = self.progress.sink_keeps_checkpoint;
+        let (keeps, abandon) =
+            (self.progress.sink_keeps_checkpoint, self.progress.replay.abandon.clone());
+        let may_have_effects = !stretch.entries.is_empty();
         let mut page =
             Page::new(&mut self.progress, stretch, room).map_err(|error| error.to_error())?;
-        let Err(error) = sink.deliver(&mut page).await else { return Ok(page.close()) };
+        let delivered = tokio::select! {
+            biased;
+            delivered = sink.deliver(&mut page) => delivered,
+            () = abandon => Err(abandoned(keeps && may_have_effects)),
+        };
+        let Err(error) = delivered else { return Ok(page.close()) };
         self.sink_is_broken = keeps;
         // Where effects and checkpoint commit together, nothing of a failed page counts.
         if !keeps {
@@ -243,15 +286,13 @@ impl Feeder {
 
     /// Stores the checkpoint as it stands, wherever it is kept.
     async fn commit(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        let mut kept = Ok(());
         if self.progress.sink_keeps_checkpoint && !self.sink_is_broken {
-            self.hand_over(
-                Stretch { entries: &[], through: StreamId::MIN, upcoming: None },
-                0,
-                sink,
-            )
-            .await?;
+            let nothing = Stretch { entries: &[], through: StreamId::MIN, upcoming: None };
+            kept = self.hand_over(nothing, 0, sink).await.map(drop);
         }
-        self.save(sink)
+        // The store's copy is saved even so, since it is what shows the next run that the target lost its own.
+        kept.and(self.save(sink))
     }
 
     fn save(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
@@ -267,4 +308,12 @@ impl Feeder {
             .map_or_else(|| self.progress.save(), Err)
             .map_err(|error| error.to_error())
     }
+}
+
+fn abandoned(is_in_doubt: bool) -> SinkError {
+    let error = SinkError::from(Error::new(
+        Cause::Cancelled,
+        "stopped without waiting any longer for the sink",
+    ));
+    if is_in_doubt { error.in_doubt() } else { error }
 }

@@ -35,8 +35,10 @@ pub(super) fn write(archive: &Path, gaps: &[GapSpan]) -> io::Result<()> {
         return if path.exists() { fs::remove_file(path) } else { Ok(()) };
     }
     let draft = path.with_added_extension("new");
+    let text = serde_json::to_string(&GapFile { v: 1, gaps: gaps.to_vec() })?;
     let mut file = File::create(&draft)?;
-    writeln!(file, "{}", serde_json::to_string(&GapFile { v: 1, gaps: gaps.to_vec() })?)?;
-    file.sync_all()?;
+    writeln!(file, "{text}")
+        .and_then(|()| file.sync_all())
+        .inspect_err(|_| _ = fs::remove_file(&draft))?;
     fs::rename(draft, path)
 }

@@ -209,6 +209,13 @@ impl GapTracker {
         })
     }
 
+    /// Whether the next thing to meet is that the stream is another one.
+    pub(super) fn is_at_replacement(&self) -> bool {
+        self.ahead
+            .first()
+            .is_some_and(|span| span.replaced && span.after <= self.cursor.max(self.floor))
+    }
+
     pub(super) fn pass_gap(&mut self) {
         self.ahead.drain(..self.ahead.len().min(1));
         self.is_exact = false;

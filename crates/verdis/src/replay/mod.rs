@@ -20,6 +20,8 @@ mod archive;
 mod builder;
 mod checkpoint;
 mod concurrent;
+mod dead_letter;
+mod dry_run;
 mod entry;
 mod feeder;
 mod gap;
@@ -46,7 +48,8 @@ pub use entry::Entry;
 pub use gap::Gap;
 pub use id::StreamId;
 pub use page::Page;
-pub use sink::contract::{Opening, Sink, SinkError};
+pub use sink::contract::{Opening, Sink};
+pub use sink::error::SinkError;
 #[cfg(feature = "sqlite")]
 pub use sink::sqlite::SqliteStore;
 pub use summary::{Incomplete, Summary};

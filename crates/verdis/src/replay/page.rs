@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::checkpoint::JobState;
+use super::dead_letter::entry_failed;
 use super::progress::Progress;
 use super::select::Choice;
+use super::sink::culprit::Culprit;
 use super::{Checkpoint, Entry, SinkError, StreamId};
-use crate::verdict::{Cause, Error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
@@ -104,6 +105,9 @@ impl<'a> Page<'a> {
     #[inline]
     pub fn delivered(&mut self, index: usize) {
         self.settle(index, Status::Delivered);
+        if self.progress.suspects.is_some() {
+            self.progress.give_up_suspects();
+        }
     }
 
     /// The entry repeats an event that was delivered before.
@@ -115,22 +119,24 @@ impl<'a> Page<'a> {
     #[must_use = "after false, deliver nothing more"]
     pub fn failed(&mut self, index: usize, error: &SinkError) -> bool {
         let Some(entry) = self.stretch.entries.get(index) else { return false };
-        let refusal = match &mut self.progress.replay.dead_letter {
-            _ if error.is_fatal() => Some(error.to_error()),
-            None => {
-                Some(Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.id())))
+        // A sink that keeps its checkpoint cannot be taken back to an earlier one.
+        let can_hold_back =
+            self.progress.replay.dead_letter.is_some() && !self.progress.sink_keeps_checkpoint;
+        let refusal = match error.culprit {
+            Culprit::Sink => Some(error.to_error()),
+            Culprit::Outage => Some(entry_failed(entry, error)),
+            Culprit::Unclear { limit } if can_hold_back => {
+                self.count_finished();
+                self.progress.add_suspect(entry, error, limit).err()
             }
-            Some(keep) => keep(entry, error).err().map(|why| {
-                Error::new(
-                    Cause::Sink,
-                    format_args!("entry {} failed, and so did the dead letter: {why}", entry.id()),
-                )
-            }),
+            Culprit::Unclear { .. } | Culprit::Entry => {
+                self.progress.send_to_dead_letter(entry, error).err()
+            }
         };
         let goes_on = refusal.is_none();
         self.settle(
             index,
-            if goes_on || error.has_applied_in_part() { Status::Passed } else { Status::Stuck },
+            if goes_on || error.has_applied_in_part { Status::Passed } else { Status::Stuck },
         );
         self.progress.failure = self.progress.failure.take().or(refusal);
         goes_on
@@ -149,11 +155,11 @@ impl<'a> Page<'a> {
         self.checkpoint_behind(self.finished)
     }
 
-    /// The checkpoint as it will be once every entry has been delivered.
-    pub(super) fn final_checkpoint(&mut self) -> Checkpoint {
+    /// The checkpoint as it will be once every entry before `index` has been delivered.
+    pub(super) fn checkpoint_before(&mut self, index: usize) -> Checkpoint {
         self.advance();
         let is_passable = |status: &&Status| !matches!(status, Status::Keyless | Status::Stuck);
-        self.checkpoint_behind(self.statuses.iter().take_while(is_passable).count())
+        self.checkpoint_behind(self.statuses.iter().take(index).take_while(is_passable).count())
     }
 
     pub(super) fn end_before(&mut self, index: usize) {

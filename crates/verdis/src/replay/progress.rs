@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::checkpoint::JobState;
+use super::dead_letter::Suspects;
 use super::{Checkpoint, Gap, Replay, SinkError, Summary};
 use crate::verdict::Error;
 
@@ -23,6 +24,9 @@ pub(super) struct Progress {
     pub(super) keys: HashSet<String>,
     /// The entry at which the replay must stop.
     pub(super) failure: Option<Error>,
+    /// The checkpoint could not be stored at the end, so the job is not finished whatever it says.
+    pub(super) is_unsaved: bool,
+    pub(super) suspects: Option<Suspects>,
     saved_at: Instant,
 }
 
@@ -44,6 +48,8 @@ impl Progress {
             sink_keeps_checkpoint,
             keys: HashSet::new(),
             failure: None,
+            is_unsaved: false,
+            suspects: None,
             saved_at: Instant::now(),
         }
     }
@@ -72,7 +78,10 @@ impl Progress {
             let mut keys: Vec<_> = self.keys.iter().map(String::as_str).collect();
             // In order, they touch fewer pages of an index.
             keys.sort_unstable();
-            store.save(&self.job, &Checkpoint(Box::new(self.state.clone())), &keys)?;
+            let mut state =
+                self.suspects.as_ref().map_or(&self.state, |held| &held.state_before).clone();
+            state.mark.clone_from(&self.state.mark);
+            store.save(&self.job, &Checkpoint(Box::new(state)), &keys)?;
             self.keys.clear();
         }
         self.saved_at = Instant::now();
@@ -86,7 +95,7 @@ impl Progress {
         (summary.origin, summary.position, summary.through) =
             (origin.0, tracker.cursor, tracker.through);
         summary.job_total = *total;
-        summary.is_finished = tracker.is_finished();
+        summary.is_finished = tracker.is_finished() && !self.is_unsaved;
         summary.is_unprovable = tracker.is_unprovable;
         (self.replay.on_progress)(summary);
     }

@@ -1,16 +1,16 @@
 //! Fetches pages one ahead of their use, from the stream and from its archive.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::archive::Archive;
+use super::archive::{Archive, off_thread};
 use super::entry::KeyRule;
 use super::id::StoredId;
 use super::stream_info::{ArchiveContents, Counters, EntryDigest, StreamInfo};
 use super::{Entry, StreamId};
-use crate::connection::{Delivery, Purpose, Request};
+use crate::connection::{Delivery, Purpose, Request, lock};
 use crate::context::Context;
 use crate::resp::{Frames, Reply, split_header};
 use crate::verdict::{Cause, Error};
@@ -47,6 +47,8 @@ pub(super) struct Reader {
     /// The next page's COUNT, and the size of the last XINFO, which holds two whole entries.
     pub(super) count: usize,
     pub(super) info_bytes: usize,
+    /// Whether the server has `XTRIM ... ACKED`, once that is known.
+    pub(super) has_acked_trim: Option<bool>,
 }
 
 /// The task that reads ahead. Dropping this ends it.
@@ -69,11 +71,25 @@ impl Drop for ReadAhead {
 
 impl Reader {
     pub(super) async fn info(&mut self) -> Result<Result<StreamInfo, Absent>, Error> {
+        if self.has_acked_trim.is_none() {
+            self.has_acked_trim = Some(self.ask_about_acked_trim().await?);
+        }
         let delivery =
             self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
         let info = self.parse_info(&delivery, delivery.replies().next())?;
         self.count = self.fitting(self.info_bytes.saturating_sub(400) / 2);
         Ok(info)
+    }
+
+    /// Redis 8.2 brought that option together with XDELEX. Valkey has higher version numbers and
+    /// neither of them. A server that will not tell may have it.
+    async fn ask_about_acked_trim(&self) -> Result<bool, Error> {
+        if self.context.topology.routes().await?.is_older_than([8, 2, 0]) {
+            return Ok(false);
+        }
+        let delivery = self.ask(&Request::of(["COMMAND", "INFO", "XDELEX"]), usize::MAX).await?;
+        let command = delivery.replies().flat_map(Reply::elements).next();
+        Ok(command.is_none_or(|command| command.elements().next().is_some()))
     }
 
     /// The entry with this id, as it is now.
@@ -86,15 +102,16 @@ impl Reader {
         mut self,
         mut cursor: StreamId,
         through: StreamId,
-        mut archive: Option<(Archive, ArchiveContents)>,
+        archive: Option<(Archive, ArchiveContents)>,
     ) -> ReadAhead {
+        let archive = archive.map(|(file, contents)| (Arc::new(Mutex::new(file)), contents));
         let (sender, pages) = mpsc::channel(1);
         let task = tokio::spawn(async move {
             let mut unmerged = Vec::new();
             while cursor < through {
                 // Reserving first keeps it to one page in use and one ahead.
                 let Ok(slot) = sender.reserve().await else { return };
-                let page = match &mut archive {
+                let page = match &archive {
                     Some((_, contents)) if cursor.next() < contents.first => {
                         self.live(cursor, through.min(contents.first.previous())).await
                     }
@@ -114,14 +131,16 @@ impl Reader {
     /// The archive's entries together with the stream's, since a filter may have left some out of it.
     async fn archived(
         &mut self,
-        archive: &mut Archive,
+        archive: &Arc<Mutex<Archive>>,
         unmerged: &mut Vec<Entry>,
         after: StreamId,
         through: StreamId,
     ) -> Result<FetchedPage, Error> {
         if unmerged.is_empty() {
+            let (archive, rule, limits) =
+                (archive.clone(), self.rule.clone(), (self.max_count, self.max_bytes));
             *unmerged =
-                archive.page((after, through), (self.max_count, self.max_bytes), &self.rule)?;
+                off_thread(move || lock(&archive).page((after, through), limits, &rule)).await?;
         }
         let live = self.live(after, unmerged.last().map_or(through, Entry::id)).await?;
         let later =
@@ -220,18 +239,13 @@ impl Reader {
         };
         let info = || {
             let counters = number("entries-added").zip(id("max-deleted-entry-id"));
-            let trims_the_middle = !self
-                .context
-                .topology
-                .current_routes()
-                .is_some_and(|routes| routes.is_older_than([8, 2, 0]));
             Some(StreamInfo {
                 length: number("length")?,
                 first: entry("first-entry").as_ref().map(EntryDigest::of),
                 newest: entry("last-entry").map(|entry| StoredId(entry.id())),
                 last_generated: id("last-generated-id")?,
                 counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
-                may_trim_the_middle: trims_the_middle && number("groups")? > 0,
+                may_trim_the_middle: self.has_acked_trim != Some(false) && number("groups")? > 0,
             })
         };
         info().map(Ok).ok_or_else(|| Error::unexpected("XINFO STREAM"))

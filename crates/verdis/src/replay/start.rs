@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::archive::Archive;
+use super::archive::{Archive, off_thread};
 use super::checkpoint::{Identity, JobState};
 use super::feeder::Feeder;
 use super::gap_tracker::GapTracker;
@@ -22,13 +22,7 @@ impl Replay {
         let identity = self.identity(sink.target());
         let job =
             self.job.clone().unwrap_or_else(|| format!("run-{:016x}", self.context.ids.next()));
-        let stored = self
-            .store
-            .as_mut()
-            .map(|store| store.open(&job))
-            .transpose()
-            .map_err(SinkError::at_start)?;
-        let stored = self.accept(stored.flatten(), &identity)?;
+        let stored = self.open_store(&job, &identity)?;
         if let Some(state) = stored
             .as_ref()
             .filter(|state| state.tracker.is_finished() && !self.catches_up && !keeps)
@@ -45,13 +39,27 @@ impl Replay {
         };
         let head = info.as_ref().map_or(StreamId::MAX, StreamInfo::head);
         self.window.check_numbers(info.as_ref().map(|info| info.last_generated))?;
-        let archive =
-            self.archive.as_deref().map(|path| Archive::open(path, head)).transpose()?.flatten();
+        let archive = match self.archive.clone() {
+            Some(path) => off_thread(move || Archive::open(&path, head)).await?,
+            None => None,
+        };
         let contents = archive.as_ref().map(|archive| &archive.1);
 
+        // Opening the sink takes the job from any process that is running it. So whatever shows that
+        // this is another replay under the same name is checked first.
+        let peeked = if self.job.is_some() { sink.peek(&job).await } else { Ok(None) };
+        let peeked = self.accept(peeked.map_err(SinkError::at_start)?, &identity)?;
+        if let Some(mut state) = peeked.filter(|_| stored.is_none()) {
+            self.resume(&mut state, &mut reader, info.clone(), contents).await?;
+            if state.tracker.is_at_replacement() && !self.allows_gaps {
+                return Ok(Feeder::idle(Progress::new(self, job, state, true, keeps)));
+            }
+        }
+
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
-        let was_closed = stored.as_ref().is_some_and(|state| state.is_closed);
-        let opening = Opening { job: &job, is_resumable: self.job.is_some(), mark, was_closed };
+        let was_interrupted = stored.as_ref().is_some_and(|state| !state.is_closed);
+        let opening =
+            Opening { job: &job, is_resumable: self.job.is_some(), mark, was_interrupted };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
         if keeps
@@ -62,22 +70,44 @@ impl Replay {
                 "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over",
             ));
         }
-        let is_known_here = stored.is_some();
+        let reached = stored.as_ref().map(|state| state.tracker.cursor);
+        let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
         let (is_resumed, mut state) = match kept.or(stored) {
             Some(state) => (true, state),
             None => (false, self.freeze(identity, info.as_ref(), contents)),
         };
-        if is_resumed && self.catches_up {
-            self.extend(&mut state, info.as_ref(), contents)?;
-        }
-        let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
-        if !(state.tracker.is_finished() && is_known_here) || self.catches_up {
+        if !is_resumed {
             self.look_again(&mut state.tracker, &mut reader, info, contents).await?;
+        } else if !state.tracker.is_finished() || reached.is_none() || self.catches_up {
+            self.resume(&mut state, &mut reader, info, contents).await?;
         }
         let starts_at_head = !is_resumed && self.window.after().is_none() && archive.is_none();
+        let went_back_from = reached.filter(|&reached| reached > state.tracker.cursor);
         let mut progress = Progress::new(self, job, state, is_resumed, keeps);
-        progress.summary.stream = stream;
+        (progress.summary.stream, progress.summary.went_back_from) = (stream, went_back_from);
         Ok(Feeder::new(progress, reader, archive, starts_at_head))
+    }
+
+    /// Takes the job over in the store, unless the name belongs to another replay.
+    fn open_store(&mut self, job: &str, identity: &Identity) -> Result<Option<JobState>, Error> {
+        let Some(mut store) = self.store.take() else { return Ok(None) };
+        self.accept(store.peek(job).map_err(SinkError::at_start)?, identity)?;
+        let stored = store.open(job).map_err(SinkError::at_start)?;
+        self.store = Some(store);
+        self.accept(stored, identity)
+    }
+
+    async fn resume(
+        &mut self,
+        state: &mut JobState,
+        reader: &mut Reader,
+        info: Option<StreamInfo>,
+        archive: Option<&ArchiveContents>,
+    ) -> Result<(), Error> {
+        if self.catches_up {
+            self.extend(state, info.as_ref(), archive)?;
+        }
+        self.look_again(&mut state.tracker, reader, info, archive).await
     }
 
     /// Compares the stream with what the checkpoint remembers of it.
@@ -161,6 +191,7 @@ impl Replay {
             max_bytes: self.page_bytes,
             count: 1,
             info_bytes: 0,
+            has_acked_trim: None,
         }
     }
 

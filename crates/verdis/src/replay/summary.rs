@@ -29,6 +29,9 @@ pub struct Summary {
     pub(super) is_finished: bool,
     pub(super) is_unprovable: bool,
     pub(super) is_durable: Option<bool>,
+    pub(super) went_back_from: Option<StreamId>,
+    pub(super) is_stuck_on_an_entry: bool,
+    pub(super) is_outage_suspected: bool,
 }
 
 impl Summary {
@@ -153,6 +156,28 @@ impl Summary {
     #[must_use]
     pub fn is_resumed(&self) -> bool {
         self.is_resumed
+    }
+
+    /// How far the job's last run had come, if the target's checkpoint was found before that. The
+    /// target has then lost what it confirmed, as in a failover, and this run delivers it again.
+    /// It takes a [`store`](super::Replay::store) to notice this.
+    #[must_use]
+    pub fn went_back_from(&self) -> Option<StreamId> {
+        self.went_back_from
+    }
+
+    /// Whether it stopped at an entry that a dead letter could have taken.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn is_stuck_on_an_entry(&self) -> bool {
+        self.is_stuck_on_an_entry
+    }
+
+    /// Whether it stopped because of [`Replay::outage_after`](super::Replay::outage_after).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn is_outage_suspected(&self) -> bool {
+        self.is_outage_suspected
     }
 
     /// Whether the window's end was reached. A limit or a stop ends a replay sooner, without an error.

@@ -17,6 +17,10 @@ use crate::support::{NO_RETRY, Rig, as_user};
 pub(crate) struct Memory(Arc<Mutex<(Option<String>, Vec<String>)>>);
 
 impl Store for Memory {
+    fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        self.open(job)
+    }
+
     fn open(&mut self, _: &str) -> Result<Option<Checkpoint>, SinkError> {
         Ok(self.0.lock().unwrap().0.as_deref().map(str::parse).transpose()?)
     }
@@ -37,7 +41,7 @@ fn id(millis: u64) -> StreamId {
     StreamId::new(millis, 0)
 }
 
-async fn stream_of(entries: u64) -> (Server, Client) {
+pub(crate) async fn stream_of(entries: u64) -> (Server, Client) {
     let server = Server::start();
     server.add_entries("s", 1..=entries);
     let client = Client::connect(server.url()).await.unwrap();
@@ -208,6 +212,16 @@ async fn deletions_are_found_where_the_server_counts_them() {
     assert_eq!(told(client.replay("s", ..)).await, "none, certain 0..9, gap");
     assert_eq!(told(client.replay("s", ..id(7))).await, "none, possible 0..7, gap");
     assert!(ids(client.replay("s", id(9)..)).await.1.unwrap().is_provable());
+}
+
+#[tokio::test]
+async fn a_trimmed_stream_with_a_group_is_provable_unless_the_server_can_trim_its_middle() {
+    let (server, client) = stream_of(10).await;
+    server.run("XGROUP CREATE s readers 0");
+    server.run("XTRIM s MINID 5");
+    let trims_the_middle = server.try_query::<()>(&cmd("XTRIM other MAXLEN 9 ACKED")).is_ok();
+    let summary = ids(client.replay("s", ..)).await.1.unwrap();
+    assert_eq!(summary.is_provable(), server.is_at_least(7, 0) && !trims_the_middle);
 }
 
 #[tokio::test]

@@ -1,5 +1,9 @@
 //! What each sink of a replay guarantees.
 
+mod embedding;
+mod losses;
+mod outages;
+
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};

@@ -1,36 +1,57 @@
 //! Closures as sinks.
 
-use crate::replay::{Entry, Page, Sink, SinkError, concurrent};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-/// Looking at the clock costs more than a quick closure does.
-const LOOK_UP_EVERY: usize = 64;
+use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, concurrent};
 
-pub(in crate::replay) struct InTurn<F>(pub(in crate::replay) F);
+const TICK: Duration = Duration::from_millis(10);
+
+/// Calls a plain closure for one entry after another.
+pub(in crate::replay) struct InTurn<F> {
+    handle: F,
+    /// A thread sets this at every tick, because reading the clock per entry would cost as much as a
+    /// quick closure does.
+    has_ticked: Arc<AtomicBool>,
+}
+
+impl<F> InTurn<F> {
+    pub(in crate::replay) fn new(handle: F) -> Self {
+        Self { handle, has_ticked: Arc::default() }
+    }
+}
+
+fn tick_while_in_use(has_ticked: &Weak<AtomicBool>) {
+    while has_ticked.upgrade().map(|flag| flag.store(true, Ordering::Relaxed)).is_some() {
+        std::thread::sleep(TICK);
+    }
+}
 
 impl<F: FnMut(&Entry) -> Result<(), SinkError> + Send> Sink for InTurn<F> {
+    async fn open(&mut self, _: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        let has_ticked = Arc::downgrade(&self.has_ticked);
+        std::thread::Builder::new().spawn(move || tick_while_in_use(&has_ticked))?;
+        Ok(None)
+    }
+
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        for (count, (index, entry)) in (1..).zip(page.entries()) {
-            match (self.0)(entry) {
+        for (index, entry) in page.entries() {
+            match (self.handle)(entry) {
                 Ok(()) => page.delivered(index),
                 Err(error) if page.failed(index, &error) => {}
                 Err(_) => break,
             }
-            if count % LOOK_UP_EVERY == 0 {
+            if self.has_ticked.load(Ordering::Relaxed) {
+                self.has_ticked.store(false, Ordering::Relaxed);
                 page.save_if_due()?;
+                // On a single thread, this lets the stop signal's timer or task run.
+                tokio::task::yield_now().await;
                 if page.is_stopping() {
                     break;
                 }
             }
         }
-        Ok(())
-    }
-}
-
-pub(in crate::replay) struct Counting;
-
-impl Sink for Counting {
-    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        page.entries().for_each(|(index, _)| page.delivered(index));
         Ok(())
     }
 }

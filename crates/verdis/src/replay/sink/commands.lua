@@ -4,9 +4,9 @@
 -- header.mode 'open' takes the job over, and answers { checkpoint, after }.
 -- Otherwise header.entries[n] is { id, number of commands, idempotency key or '' }, and the answer
 -- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
-local job, seen = KEYS[1], KEYS[2]
+local job, seen = KEYS[1], header.has_key_fields and KEYS[2]
 
-local found = try('HMGET', job, 'format', 'owner', 'step', 'letters', 'error', 'checkpoint', 'after')
+local found = try('HMGET', job, 'format', 'owner', 'step', 'letters', 'error', 'checkpoint', 'after', 'keys')
 if is_error(found) then return found end
 if found[1] and found[1] ~= '1' then return { 'unreadable' } end
 local is_owner, step = found[2] == header.owner, tonumber(found[3])
@@ -14,7 +14,7 @@ local is_owner, step = found[2] == header.owner, tonumber(found[3])
 local function expire()
   if header.ttl then
     try('PEXPIRE', job, header.ttl)
-    try('PEXPIRE', seen, header.ttl)
+    if seen then try('PEXPIRE', seen, header.ttl) end
   end
 end
 
@@ -25,7 +25,7 @@ if header.mode == 'open' then
   return { 'opened', found[6] or '', found[7] or '' }
 end
 
-if not is_owner then return { 'taken' } end
+if not is_owner then return { found[2] and 'taken' or 'behind' } end
 if header.step == step then
   -- A resend. WAIT covers only what this connection wrote.
   try('HSET', job, 'owner', header.owner)
@@ -33,9 +33,13 @@ if header.step == step then
 end
 if header.step ~= step + 1 then return { 'behind' } end
 
--- The marker goes first: if it cannot be written, nothing may happen.
-local checked = try('HLEN', seen)
-local marked = is_error(checked) and checked or try('HSET', job, 'step', header.step, 'letters', '', 'error', '')
+-- The server can evict one hash and keep the other, so the job's hash counts the keys seen.
+local key_count = seen and try('HLEN', seen) or 0
+if is_error(key_count) then return key_count end
+if key_count < (tonumber(found[8]) or 0) then return { 'keys_lost' } end
+
+-- The step is written first: if that is refused, nothing may happen.
+local marked = try('HSET', job, 'step', header.step, 'letters', '', 'error', '')
 if is_error(marked) then return marked end
 
 local letters, failure, after = {}, '', nil
@@ -51,7 +55,8 @@ for index, entry in ipairs(header.entries) do
       if not is_error(reply) then
         succeeded = succeeded + 1
       elseif failure == '' then
-        failure = error_text(reply):match('^%S*')
+        local text = error_text(reply)
+        failure = text == 'ERR unknown command' and 'UNKNOWN' or text:match('^%S*')
       end
     end
     size, at = size + 1, last + 1
@@ -72,5 +77,6 @@ if failure == '' then
 else
   try('HSET', job, 'letters', letters, 'error', failure, 'after', after or found[7] or '')
 end
+if seen then try('HSET', job, 'keys', try('HLEN', seen)) end
 expire()
 return { 'ran', letters, failure }

@@ -1,19 +1,22 @@
 //! Redis commands per entry, applied exactly once on the target.
 
+mod stored;
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 
+use self::stored::{StoredJob, ask, newer_format, parse_checkpoint, texts, unless_denied};
 use super::contract::{new_owner, taken_over};
+use super::culprit::Culprit;
 use crate::batch::{Batch, Durability};
-use crate::connection::{Delivery, Purpose, Request};
+use crate::connection::{Delivery, Request};
 use crate::context::Context;
 use crate::receipt::{Script, Steps, millis};
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, StreamId};
-use crate::resp::{Arguments, Reply, encode};
-use crate::topology::stored_key;
+use crate::resp::{Arguments, encode};
 use crate::verdict::{Cause, Error, Failure};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("commands.lua")));
@@ -52,6 +55,7 @@ struct Header<'a> {
     steps: &'a [i64],
     entries: &'a [(String, usize, String)],
     checkpoint: &'a str,
+    has_key_fields: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     ttl: Option<String>,
 }
@@ -62,6 +66,7 @@ struct PageCommands {
     batch: Batch,
     entries: Vec<(String, usize, String)>,
     indexes: Vec<usize>,
+    has_key_fields: bool,
 }
 
 impl Commands {
@@ -104,39 +109,13 @@ impl Commands {
     /// # Errors
     /// If the server cannot be asked.
     pub async fn partly_failed(&mut self, job: &str) -> Result<Vec<StreamId>, Error> {
-        let [hash, _] = Self::names(&self.context, &self.home, job).await?;
-        let (delivery, _) =
-            Self::ask(&self.context, &self.home, &Request::of([b"HKEYS", hash.as_slice()])).await?;
-        let fields = Error::check("HKEYS of the checkpoint", delivery.replies().next())?.elements();
-        let mut ids: Vec<_> = fields
-            .filter_map(|field| StreamId::parse(field.as_bytes()?.strip_prefix(b"failed:")?))
-            .collect();
-        ids.sort_unstable();
-        Ok(ids)
+        let names = self.names(job).await?;
+        names[StoredJob::find(&names).await?.map_or(0, |found| found.0)].partly_failed().await
     }
 
-    async fn names(context: &Context, home: &[u8], job: &str) -> Result<[Vec<u8>; 2], Error> {
-        let routes = context.topology.routes().await?;
-        let name = |kind| {
-            stored_key(
-                &format!("{}{kind}:", context.receipts.prefix),
-                routes.tag(routes.slot(home)),
-                job.as_bytes(),
-            )
-        };
-        Ok(["replay", "replay-keys"].map(name))
-    }
-
-    /// The answer, and whether an earlier copy may have run unanswered.
-    async fn ask(
-        context: &Context,
-        home: &[u8],
-        request: &Request,
-    ) -> Result<(Delivery, bool), Error> {
-        let topology = &context.topology;
-        let purpose = Purpose::sink(topology.default_database());
-        let slot = topology.routes().await?.slot(home);
-        topology.ask_noting_loss(slot, purpose, request, topology.retry()).await
+    // This takes `&mut` because the closure in `self` need not be `Sync`.
+    async fn names(&mut self, job: &str) -> Result<[StoredJob; 2], Error> {
+        StoredJob::names(&self.context, &self.home, job).await
     }
 
     async fn request(
@@ -145,8 +124,11 @@ impl Commands {
         load: &PageCommands,
         checkpoint: &str,
     ) -> Result<Request, Error> {
+        let [StoredJob { hash, seen, .. }, _] =
+            StoredJob::names(&self.context, &self.home, &self.job).await?;
         let (context, batch) = (&self.context, &load.batch);
-        let mut keys = Self::names(context, &self.home, &self.job).await?.to_vec();
+        // In a migrating slot, a declared key that does not exist makes the server refuse the call.
+        let mut keys = if load.has_key_fields { vec![hash, seen] } else { vec![hash] };
         // A key that is not declared could be written on a node that has just given it away.
         if context.topology.routes().await?.is_cluster() {
             let map = context.topology.key_map(batch.len(), |index| batch.command(index)).await?;
@@ -164,6 +146,7 @@ impl Commands {
             steps: &steps.sizes,
             entries: &load.entries,
             checkpoint,
+            has_key_fields: load.has_key_fields,
             ttl,
         };
         let mut request = Request::default();
@@ -173,7 +156,8 @@ impl Commands {
 
     /// Collects the commands of the page's entries, up to the first that has none to give.
     fn load(&mut self, page: &mut Page<'_>) -> PageCommands {
-        let mut load = PageCommands::default();
+        let mut load =
+            PageCommands { has_key_fields: page.has_key_fields(), ..PageCommands::default() };
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
             let start = load.batch.len();
@@ -198,26 +182,25 @@ impl Commands {
     }
 }
 
-/// The script's two values behind its status, if that is the `expected` one.
+/// The two values that follow the script's status, if that is the `expected` one.
 fn answer<'a>(delivery: &'a Delivery, expected: &str) -> Result<[&'a str; 2], SinkError> {
-    let mut parts = Error::check("the replay's script", delivery.replies().next())?.elements();
     let [status, first, second] =
-        std::array::from_fn(|_| parts.next().and_then(Reply::as_str).unwrap_or_default());
-    match status {
-        _ if status == expected => Ok([first, second]),
-        "taken" => Err(taken_over()),
-        "behind" => Err(Error::new(
+        texts(Some(Error::check("the replay's script", delivery.replies().next())?));
+    let error = match status {
+        _ if status == expected => return Ok([first, second]),
+        "taken" => return Err(taken_over()),
+        "behind" => Error::new(
             Cause::RolledBack,
-            "the target has lost pages that it confirmed; resuming the job sends them again",
-        )
-        .into()),
-        "unreadable" => Err(Error::new(
-            Cause::Unsupported,
-            "the job's checkpoint on the target is of a newer format; upgrade Verdis",
-        )
-        .into()),
-        _ => Err(Error::unexpected("the replay's script").into()),
-    }
+            "the target has lost pages that it confirmed, or the job's checkpoint, as in a failover, a restart or an eviction",
+        ),
+        "keys_lost" => Error::new(
+            Cause::Sink,
+            "the target has lost the keys that this job has seen, as in an eviction, so going on could repeat events; restore them, or forget the job to start over",
+        ),
+        "unreadable" => newer_format(),
+        _ => Error::unexpected("the replay's script"),
+    };
+    Err(error.into())
 }
 
 impl Sink for Commands {
@@ -229,58 +212,72 @@ impl Sink for Commands {
         Some(&self.home)
     }
 
+    async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        Ok(StoredJob::find(&self.names(job).await?).await?.map(|found| found.1))
+    }
+
+    async fn peek_keys(&mut self, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError> {
+        let names = self.names(job).await?;
+        match StoredJob::find(&names).await? {
+            Some((index, _)) if !keys.is_empty() => Ok(names[index].seen_among(keys).await?),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         (self.job, self.owner, self.step) = (opening.job().to_owned(), new_owner()?, 0);
         self.is_resumable = opening.is_resumable();
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
-        let request = self.request("open", &PageCommands::default(), "").await?;
-        let (delivery, _) = Self::ask(&self.context, &self.home, &request).await?;
-        let [text, after] = answer(&delivery, "opened")?;
-        let mut checkpoint: Option<Checkpoint> =
-            Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose()?;
-        if let (Some(checkpoint), Ok(after)) = (&mut checkpoint, after.parse()) {
-            checkpoint.0.tracker.jump(after);
+        let names = self.names(opening.job()).await?;
+        if self.is_resumable
+            && let Some((1, _)) = StoredJob::find(&names).await?
+        {
+            names[1].move_to(&names[0]).await?;
         }
-        Ok(checkpoint)
+        let request = self.request("open", &PageCommands::default(), "").await?;
+        let delivery = ask(&self.context, &self.home, &request, &mut false).await?;
+        let [text, after] = answer(&delivery, "opened")?;
+        Ok(parse_checkpoint(text, after)?)
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let load = self.load(page);
         self.step += 1;
-        let mut request = self.request("page", &load, &page.final_checkpoint().to_string()).await?;
+        let mut request =
+            self.request("page", &load, &page.checkpoint_before(usize::MAX).to_string()).await?;
         self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
-        let (delivery, was_lost) =
-            Self::ask(&self.context, &self.home, &request).await.map_err(|error| {
-                let message = format!(
-                    "{error}; the last page may have applied, and resuming the job settles that"
-                );
-                let error = SinkError::from(Error::new(error.cause(), message));
-                if load.indexes.is_empty() { error } else { error.in_doubt() }
-            })?;
-        // A refusal speaks only for the last copy.
-        let is_in_doubt = was_lost && !load.indexes.is_empty();
-        let [letters, code] = answer(&delivery, "ran")
-            .map_err(|error| if is_in_doubt { error.in_doubt() } else { error })?;
+        let mut was_lost = false;
+        let delivery = ask(&self.context, &self.home, &request, &mut was_lost).await;
+        // A refusal shows only that the last copy of the page did not run.
+        let with_doubt = |error: SinkError| {
+            if was_lost && !load.indexes.is_empty() { error.in_doubt() } else { error }
+        };
+        let delivery = delivery.map_err(|error| with_doubt(error.into()))?;
+        let [letters, code] = answer(&delivery, "ran").map_err(with_doubt)?;
         if let Some(durability) = self.durability {
             // Replication keeps order, so the last wait speaks for every page before it.
             self.fell_short = durability.is_met(delivery.replies(), 1) != Some(true);
             page.progress.summary.is_durable = Some(!self.fell_short);
         }
-        let code = Failure::known_code(code.as_bytes());
+        let (code, culprit) = match Failure::known_code(code.as_bytes()) {
+            _ if code == "UNKNOWN" => ("that it has no such command", Culprit::Outage),
+            code if self.is_copy => (code, Culprit::Outage),
+            code => (code, Culprit::of_redis_code(code)),
+        };
         for (letter, &index) in letters.bytes().zip(&load.indexes) {
             match letter {
                 b'D' => page.delivered(index),
                 b'R' => page.duplicate(index),
                 b'P' => {
                     let message = format!(
-                        "some of its commands applied and one failed with {code}; it will not run again"
+                        "some of its commands applied, and then the target answered {code}; it will not run again"
                     );
-                    _ = page.failed(index, &SinkError::new(message).in_part());
+                    _ = page.failed(index, &SinkError::new(message).blaming(culprit).in_part());
                 }
                 _ => {
                     let error = SinkError::new(format_args!("the target answered {code}"));
-                    _ = page.failed(index, &if self.is_copy { error.fatal() } else { error });
+                    _ = page.failed(index, &error.blaming(culprit));
                 }
             }
         }
@@ -288,13 +285,12 @@ impl Sink for Commands {
     }
 
     async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
-        let [hash, seen] = Self::names(&self.context, &self.home, job).await?;
-        let mut request = Request::of([b"UNLINK", hash.as_slice()]);
-        request.push([b"UNLINK", seen.as_slice()]);
-        let (delivery, _) = Self::ask(&self.context, &self.home, &request).await?;
-        Ok(delivery.replies().try_for_each(|reply| {
-            Error::check("UNLINK of the checkpoint", Some(reply)).map(drop)
-        })?)
+        let [own, other] = self.names(job).await?;
+        own.remove().await?;
+        if self.is_resumable || job != self.job {
+            unless_denied(other.remove().await)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,10 +1,6 @@
 //! What a replay asks of its sink.
 
-use std::any::Any;
-use std::fmt;
-
-use crate::replay::{Checkpoint, Page};
-use crate::verdict::{Cause, Error, Verdict};
+use crate::replay::{Checkpoint, Page, SinkError};
 
 /// Where a replay's entries go.
 ///
@@ -15,7 +11,8 @@ pub trait Sink: Send {
     ///
     /// # Errors
     /// End the replay. One entry's failure goes to [`Page::failed`] instead. If the sink keeps the
-    /// checkpoint, nothing of the page counts as delivered after an error.
+    /// checkpoint, nothing of the page counts as delivered after an error; use
+    /// [`SinkError::in_doubt`] if it may have been committed.
     fn deliver(
         &mut self,
         page: &mut Page<'_>,
@@ -31,6 +28,34 @@ pub trait Sink: Send {
     /// checkpoint holds a digest of it.
     fn target(&self) -> Option<&[u8]> {
         None
+    }
+
+    /// Reads the checkpoint that it keeps for `job`, and changes nothing. With this, a replay that
+    /// reuses a job's name by mistake is refused before it takes the job from a running process, and a
+    /// [dry run](crate::replay::Replay::dry_run_for) counts only what is left.
+    ///
+    /// # Errors
+    /// End the replay before any effect.
+    fn peek(
+        &mut self,
+        job: &str,
+    ) -> impl Future<Output = Result<Option<Checkpoint>, SinkError>> + Send {
+        _ = job;
+        async { Ok(None) }
+    }
+
+    /// Returns those of `keys` that it has delivered for `job`, and changes nothing. Only a dry run
+    /// with key fields asks, after [`peek`](Self::peek).
+    ///
+    /// # Errors
+    /// End the dry run.
+    fn peek_keys(
+        &mut self,
+        job: &str,
+        keys: &[String],
+    ) -> impl Future<Output = Result<Vec<String>, SinkError>> + Send {
+        _ = (job, keys);
+        async { Ok(Vec::new()) }
     }
 
     /// Comes once, before the first page. A sink that keeps the checkpoint takes the job over here,
@@ -65,45 +90,14 @@ pub trait Sink: Send {
     }
 }
 
-impl<S: Sink> Sink for &mut S {
-    fn deliver(
-        &mut self,
-        page: &mut Page<'_>,
-    ) -> impl Future<Output = Result<(), SinkError>> + Send {
-        S::deliver(self, page)
-    }
-
-    fn keeps_checkpoint(&self) -> bool {
-        S::keeps_checkpoint(self)
-    }
-
-    fn target(&self) -> Option<&[u8]> {
-        S::target(self)
-    }
-
-    fn open(
-        &mut self,
-        opening: &Opening<'_>,
-    ) -> impl Future<Output = Result<Option<Checkpoint>, SinkError>> + Send {
-        S::open(self, opening)
-    }
-
-    fn flush(&mut self) -> Result<Option<String>, SinkError> {
-        S::flush(self)
-    }
-
-    fn forget(&mut self, job: &str) -> impl Future<Output = Result<(), SinkError>> + Send {
-        S::forget(self, job)
-    }
-}
-
 /// The run that a [`Sink`] is opened for.
 #[derive(Clone, Copy, Debug)]
 pub struct Opening<'a> {
     pub(in crate::replay) job: &'a str,
     pub(in crate::replay) is_resumable: bool,
     pub(in crate::replay) mark: Option<&'a str>,
-    pub(in crate::replay) was_closed: bool,
+    /// The job's last run was killed or ended on an error, so it may have had effects past its checkpoint.
+    pub(in crate::replay) was_interrupted: bool,
 }
 
 impl<'a> Opening<'a> {
@@ -123,95 +117,6 @@ impl<'a> Opening<'a> {
     #[must_use]
     pub fn mark(&self) -> Option<&'a str> {
         self.mark
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Reach {
-    Entry,
-    /// The entry had some of its effects, so it must not run again.
-    PartOfEntry,
-    Sink,
-}
-
-/// Why a sink, a store or one entry failed. Any error converts into it with `?`.
-#[derive(Clone, Debug)]
-pub struct SinkError {
-    error: Error,
-    reach: Reach,
-}
-
-impl SinkError {
-    /// A failure of one entry, which a dead letter can take.
-    pub fn new(message: impl fmt::Display) -> Self {
-        Self { error: Error::new(Cause::Sink, message), reach: Reach::Entry }
-    }
-
-    /// Makes it end the replay even with a dead letter: the next entry would fare no better.
-    #[must_use]
-    pub fn fatal(self) -> Self {
-        Self { reach: Reach::Sink, ..self }
-    }
-
-    pub(super) fn in_part(self) -> Self {
-        Self { reach: Reach::PartOfEntry, ..self }
-    }
-
-    /// The page may have been committed.
-    pub(super) fn in_doubt(self) -> Self {
-        Self { error: self.error.with_verdict(Verdict::Unknown), ..self }
-    }
-
-    pub(in crate::replay) fn is_fatal(&self) -> bool {
-        self.reach == Reach::Sink
-    }
-
-    pub(in crate::replay) fn has_applied_in_part(&self) -> bool {
-        self.reach == Reach::PartOfEntry
-    }
-
-    /// Once entries may have had effects, nothing counts as bad input any more.
-    pub(in crate::replay) fn to_error(&self) -> Error {
-        match self.error.cause() {
-            Cause::Invalid | Cause::Denied | Cause::Credentials | Cause::Unsupported => {
-                self.error.clone().with_cause(Cause::Sink)
-            }
-            _ => self.error.clone(),
-        }
-    }
-
-    pub(in crate::replay) fn at_start(self) -> Error {
-        match self.error.cause() {
-            Cause::Sink => self.error.with_cause(Cause::Invalid),
-            _ => self.error,
-        }
-    }
-}
-
-impl<E: std::error::Error + 'static> From<E> for SinkError {
-    fn from(error: E) -> Self {
-        match (&error as &dyn Any).downcast_ref::<Error>() {
-            Some(own) => Self { error: own.clone(), reach: Reach::Entry },
-            None => Self::new(error),
-        }
-    }
-}
-
-impl From<SinkError> for Box<dyn std::error::Error> {
-    fn from(error: SinkError) -> Self {
-        error.error.into()
-    }
-}
-
-impl From<SinkError> for Box<dyn std::error::Error + Send + Sync> {
-    fn from(error: SinkError) -> Self {
-        error.error.into()
-    }
-}
-
-impl fmt::Display for SinkError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
     }
 }
 

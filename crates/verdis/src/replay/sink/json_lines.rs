@@ -29,12 +29,7 @@ impl<W: Write + Send> JsonLines<W> {
 
 impl<W: Write + Send> Sink for JsonLines<W> {
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        write(page, &mut self.buffer, &mut self.writer).map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe => {
-                Error::new(Cause::Cancelled, "the output's reader has left").into()
-            }
-            _ => SinkError::new(format_args!("cannot write the output: {error}")),
-        })
+        write(page, &mut self.buffer, &mut self.writer).map_err(|error| cannot_write_output(&error))
     }
 }
 
@@ -44,12 +39,46 @@ impl<W> fmt::Debug for JsonLines<W> {
     }
 }
 
-fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> io::Result<()> {
+/// [`JsonLines`] on stdout, written from another thread, so that a replay can be stopped while the
+/// pipe is full.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Stdout(Vec<u8>);
+
+impl Sink for Stdout {
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let mut buffer = std::mem::take(&mut self.0);
+        encode(page, &mut buffer);
+        let write = move || io::stdout().write_all(&buffer).map(|()| buffer);
+        self.0 = tokio::task::spawn_blocking(write)
+            .await?
+            .map_err(|error| cannot_write_output(&error))?;
+        page.entries().for_each(|(index, _)| page.delivered(index));
+        Ok(())
+    }
+}
+
+fn cannot_write_output(error: &io::Error) -> SinkError {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => Error::new(
+            Cause::Cancelled,
+            "the output's reader has left; entries that it had not yet taken from the pipe count as delivered",
+        )
+        .into(),
+        _ => SinkError::new(format_args!("cannot write the output: {error}")),
+    }
+}
+
+fn encode(page: &Page<'_>, buffer: &mut Vec<u8>) {
     buffer.clear();
     for (_, entry) in page.entries() {
         entry.write_json(buffer);
         buffer.push(b'\n');
     }
+}
+
+fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> io::Result<()> {
+    encode(page, buffer);
     writer.write_all(buffer)?;
     writer.flush()?;
     page.entries().for_each(|(index, _)| page.delivered(index));
@@ -105,10 +134,12 @@ impl JsonFile {
         let mut behind = Vec::new();
         let refusal = match mark {
             _ if !self.is_resumable => return file.set_len(0).map(|()| file),
-            Some(_) if opening.was_closed && self.len == 0 && found > 0 => {
+            Some(_) if !opening.was_interrupted && self.len == 0 && found > 0 => {
                 "the job left it empty, and something else has written it since"
             }
-            None if found > 0 => "it is not empty, and a new job would overwrite it; move it away",
+            None if found > 0 => {
+                "it is not empty, and this job has no checkpoint, so it would start at the top; if its state was lost, restore that, or else move the file away"
+            }
             Some(mark) if found < self.len || mark_at(&mut file, self.len)? != mark => {
                 "it was changed since the job wrote it; put it back, or forget the job"
             }
@@ -159,7 +190,11 @@ impl Sink for JsonFile {
             self.gaps = Some(gaps.clone());
         }
         let file = self.file.as_mut().ok_or_else(|| SinkError::new("the file is not open"))?;
-        write(page, &mut self.buffer, file).map_err(|error| self.cannot_write(&error))?;
+        if let Err(error) = write(page, &mut self.buffer, file) {
+            // A full disk takes part of the page. If it cannot be cut off now, resuming does that.
+            _ = file.set_len(self.len);
+            return Err(self.cannot_write(&error));
+        }
         self.len += self.buffer.len() as u64;
         Ok(())
     }

@@ -6,9 +6,12 @@
 //! | [`JsonFile`] | exactly once, with a [`Store`](super::Store) |
 //! | [`Commands`], `Sqlite` (feature `sqlite`), `Postgres` (feature `postgres`) | exactly once; the target keeps the checkpoint |
 
+mod boxed;
 pub(super) mod closure;
 mod commands;
 pub(super) mod contract;
+pub(super) mod culprit;
+pub(super) mod error;
 mod json_lines;
 #[cfg(feature = "http")]
 mod post;
@@ -18,10 +21,13 @@ mod postgres;
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
+#[cfg(any(feature = "http", feature = "postgres"))]
+mod tls;
 
+pub use boxed::BoxSink;
 pub use closure::each;
 pub use commands::Commands;
-pub use json_lines::{JsonFile, JsonLines};
+pub use json_lines::{JsonFile, JsonLines, Stdout};
 #[cfg(feature = "http")]
 pub use post::Post;
 #[cfg(feature = "postgres")]

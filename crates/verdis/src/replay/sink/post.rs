@@ -2,13 +2,14 @@
 
 use std::error::Error as _;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
-use jiff::Timestamp;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
-use reqwest::{Client, Response, StatusCode, Url, redirect};
+use reqwest::{Client, Response, Url, redirect};
 
-use crate::connection::{Budget, Pem, Retry, client_config};
+use super::culprit::Culprit;
+use super::tls;
+use crate::connection::{Budget, Retry};
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, concurrent};
 use crate::verdict::{Cause, Error};
 
@@ -17,16 +18,23 @@ const MAX_DRAINED_BYTES: usize = 64 << 10;
 
 /// POSTs each entry as JSON, at least once, with its key in the header `Idempotency-Key`.
 ///
-/// A 2xx answer delivers it. No answer, 408, 425, 429 and 5xx are tried again, after `Retry-After`
-/// if there is one. 401, 405 and 407 stop the replay. Any other answer fails the entry, and
-/// redirects are not followed.
+/// | Answer | What happens |
+/// |---|---|
+/// | 2xx | The entry is delivered. |
+/// | none, 408, 425, 429, 5xx | It is tried again, after `Retry-After` if there is one. If that lasts, the replay stops, except on 500. |
+/// | 409 | It is tried again if an earlier request for it may still be in progress. Otherwise it fails. |
+/// | 401, 402, 405 to 407, 411, 414, 415, 421, 426 | The replay stops, since every entry would get this. |
+/// | 3xx, 403, 404, 410, a lasting 500 | It fails, unless [several do in a row](crate::replay::Replay::outage_after). Redirects are not followed. |
+/// | any other | It fails. |
 pub struct Post {
     url: Url,
     headers: HeaderMap,
-    pem: Pem,
+    authority: Option<Vec<u8>>,
     timeout: Duration,
     retry: Retry,
     client: Option<Client>,
+    /// When it was opened, if an earlier run may have left requests in progress.
+    reopened_at: Option<Instant>,
 }
 
 impl Post {
@@ -41,13 +49,14 @@ impl Post {
                 Error::invalid("the URL to post to must start with http:// or https://")
             })?,
             headers: HeaderMap::new(),
-            pem: Pem::default(),
+            authority: None,
             timeout: Duration::from_secs(60),
             retry: Retry::new()
                 .attempts(6)
                 .deadline(Duration::from_secs(300))
                 .backoff(Duration::from_millis(200), Duration::from_secs(10)),
             client: None,
+            reopened_at: None,
         })
     }
 
@@ -69,7 +78,7 @@ impl Post {
     /// Trusts these PEM certificates in place of the system's.
     #[must_use]
     pub fn ca_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.pem.authority = Some(pem.into());
+        self.authority = Some(pem.into());
         self
     }
 
@@ -95,6 +104,8 @@ impl Post {
     ) -> Result<(), SinkError> {
         let mut budget = Budget::start(self.retry);
         let mut stop = std::pin::pin!(stop);
+        let follows_a_crash = self.reopened_at.is_some_and(|time| time.elapsed() < self.timeout);
+        let mut may_be_in_progress = false;
         loop {
             let request =
                 client.post(self.url.clone()).header("Idempotency-Key", entry.idempotency_key());
@@ -102,15 +113,25 @@ impl Post {
                 Ok(response) => {
                     let (status, asked) = (response.status(), retry_after(&response));
                     drain(response).await;
-                    let error = SinkError::new(format_args!("the endpoint answered {status}"));
-                    match status {
-                        _ if status.is_success() => return Ok(()),
-                        _ if may_pass(status) => (error, asked),
-                        _ if refuses_all(status) => return Err(error.fatal()),
+                    let error = SinkError::new(format_args!("the endpoint answered {status}"))
+                        .blaming(Culprit::of_http_status(status.as_u16()));
+                    // A gateway gives these when it has lost sight of the request.
+                    may_be_in_progress |= matches!(status.as_u16(), 502 | 504);
+                    match status.as_u16() {
+                        200..300 => return Ok(()),
+                        // That is how an endpoint says that it is still working on this key.
+                        409 if may_be_in_progress || asked.is_some() => {
+                            (error.blaming(Culprit::Outage), asked)
+                        }
+                        409 if follows_a_crash => (error, None),
+                        408 | 425 | 429 | 500.. => (error, asked),
                         _ => return Err(error),
                     }
                 }
-                Err(error) => (unanswered(error), None),
+                Err(error) => {
+                    may_be_in_progress |= !error.is_connect();
+                    (unanswered(error), None)
+                }
             };
             let Some(pause) = budget.spend_at_least(asked.unwrap_or_default()) else {
                 return Err(error);
@@ -123,20 +144,13 @@ impl Post {
     }
 }
 
-fn may_pass(status: StatusCode) -> bool {
-    status.is_server_error() || matches!(status.as_u16(), 408 | 425 | 429)
-}
-
-/// The credentials and the method are the same for every entry.
-fn refuses_all(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 401 | 405 | 407)
-}
-
 fn retry_after(response: &Response) -> Option<Duration> {
     let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
     text.parse().map(Duration::from_secs).ok().or_else(|| {
-        let time = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
-        time.duration_since(Timestamp::now()).try_into().ok()
+        // Some servers send a mail date, with an offset in place of GMT.
+        let mail_date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok();
+        let time = httpdate::parse_http_date(text).ok().or_else(|| mail_date()?.try_into().ok())?;
+        time.duration_since(SystemTime::now()).ok()
     })
 }
 
@@ -149,21 +163,22 @@ async fn drain(mut response: Response) {
     }
 }
 
-/// An endpoint that cannot be reached would fail every entry. The URL may hold a secret.
+/// The message leaves the URL out, since it may hold a secret.
 fn unanswered(error: reqwest::Error) -> SinkError {
     let error = error.without_url();
     let reason = std::iter::successors(error.source(), |&source| source.source()).last();
-    let failure =
-        SinkError::new(format_args!("the endpoint did not answer: {}", reason.unwrap_or(&error)));
-    if error.is_connect() { failure.fatal() } else { failure }
+    let (reason, advice) = (reason.unwrap_or(&error), tls::advice(&error).unwrap_or_default());
+    SinkError::new(format_args!("the endpoint did not answer: {reason}{advice}"))
+        .blaming(Culprit::Outage)
 }
 
 impl Sink for Post {
-    async fn open(&mut self, _: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        self.reopened_at = opening.was_interrupted.then(Instant::now);
         let mut headers = self.headers.clone();
         headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         let builder = Client::builder()
-            .tls_backend_preconfigured(client_config(&self.pem)?)
+            .tls_backend_preconfigured(tls::config(self.authority.as_deref())?)
             .user_agent(concat!("verdis/", env!("CARGO_PKG_VERSION")))
             .default_headers(headers)
             .redirect(redirect::Policy::none())

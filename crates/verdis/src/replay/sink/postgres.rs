@@ -1,5 +1,6 @@
 //! PostgreSQL as a sink.
 
+mod address;
 mod placeholders;
 
 use std::borrow::Cow;
@@ -10,13 +11,17 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures_util::future::join_all;
+use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
-use tokio_postgres::{Client, Config, Statement, Transaction};
+use tokio_postgres::{Client, Statement, Transaction};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use self::address::Address;
 use super::contract::{new_owner, taken_over};
+use super::culprit::Culprit;
 use super::sql::{self, Parameters};
-use crate::connection::{Pem, client_config};
+use super::tls;
+
 use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
 use crate::verdict::{Cause, Error};
 
@@ -24,13 +29,16 @@ use crate::verdict::{Cause, Error};
 /// checkpoint are one transaction. A failing entry is rolled back alone.
 ///
 /// A lost connection ends the replay, and resuming the job settles the page that was in flight.
+/// Nothing outlives a transaction, so it works through PgBouncer in transaction mode.
 pub struct Postgres {
-    config: Config,
-    pem: Pem,
+    address: Address,
+    authority: Option<Vec<u8>>,
     timeout: Duration,
     text: String,
     parameters: Parameters,
-    session: Option<(Client, Statement)>,
+    /// The parameters' types, as the server inferred them.
+    types: Vec<Type>,
+    client: Option<Client>,
     job: String,
     owner: String,
 }
@@ -50,19 +58,16 @@ impl Postgres {
     /// # Errors
     /// If `url` is no `postgres://` URL or connection string.
     pub fn statement(url: &str, statement: &str) -> Result<Self, Error> {
-        // The parser's words can quote the password.
-        let config = url.parse().map_err(|_| {
-            Error::invalid("the database URL cannot be used; write it as postgres://user:password@host:port/database?sslmode=require")
-        })?;
         let (text, names) = placeholders::number(statement);
-        let (job, owner, pem) = Default::default();
+        let (job, owner) = Default::default();
         Ok(Self {
-            config,
-            pem,
+            address: Address::parse(url)?,
+            authority: None,
             timeout: Duration::from_secs(60),
             text,
             parameters: Parameters::new(names),
-            session: None,
+            types: Vec::new(),
+            client: None,
             job,
             owner,
         })
@@ -71,16 +76,26 @@ impl Postgres {
     /// The password, unless the URL has one.
     #[must_use]
     pub fn default_password(mut self, password: impl AsRef<[u8]>) -> Self {
-        if self.config.get_password().is_none() {
-            self.config.password(password);
+        if self.address.config.get_password().is_none() {
+            self.address.config.password(password);
         }
         self
+    }
+
+    /// Takes what the URL leaves out from `PGHOST`, `PGPORT`, `PGUSER`, `PGPASSWORD`, `PGDATABASE`,
+    /// `PGSSLMODE` and `PGSSLROOTCERT`.
+    ///
+    /// # Errors
+    /// If one of them has a value that cannot be used.
+    pub fn defaults_from_environment(mut self) -> Result<Self, Error> {
+        self.address.fill(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))?;
+        Ok(self)
     }
 
     /// Trusts these PEM certificates in place of the system's. Certificates are always verified.
     #[must_use]
     pub fn ca_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.pem.authority = Some(pem.into());
+        self.authority = Some(pem.into());
         self
     }
 
@@ -96,39 +111,54 @@ impl Postgres {
         self.parameters.never_bound()
     }
 
-    async fn connect(&self) -> Result<Client, SinkError> {
-        let tls = MakeRustlsConnect::new(client_config(&self.pem)?);
-        let (client, connection) =
-            self.config.connect(tls).await.map_err(|error| describe(&error, &[]))?;
+    /// The connection, which is made anew unless it is open.
+    async fn connect(&mut self) -> Result<&mut Client, SinkError> {
+        if let Some(client) = self.client.take().filter(|client| !client.is_closed()) {
+            return Ok(self.client.insert(client));
+        }
+        if let (None, Some(path)) = (&self.authority, &self.address.authority_file) {
+            let cannot =
+                |error| Error::invalid(format_args!("cannot read {}: {error}", path.display()));
+            self.authority = Some(std::fs::read(path).map_err(cannot)?);
+        }
+        let tls = MakeRustlsConnect::new(tls::config(self.authority.as_deref())?);
+        let (client, connection) = self.address.config.connect(tls).await.map_err(plain)?;
         tokio::spawn(connection);
-        Ok(client)
+        Ok(self.client.insert(client))
     }
 
     async fn take_over(&mut self) -> Result<Option<Checkpoint>, SinkError> {
-        let client = self.connect().await?;
-        let statement = client.prepare(&self.text).await.map_err(|error| describe(&error, &[]))?;
-        if statement.params().len() != self.parameters.names.len()
-            || !placeholders::is_data_change(&self.text)
-        {
+        let (text, names) = (self.text.clone(), self.parameters.names.clone());
+        let [job, owner] = [self.job.clone(), self.owner.clone()];
+        let transaction = self.connect().await?.transaction().await.map_err(plain)?;
+        let mut types = transaction.prepare(&text).await.map_err(plain)?.params().to_vec();
+        if types.len() != names.len() || !placeholders::is_data_change(&text) {
             return Err(SinkError::new(
                 "the statement must be an INSERT, UPDATE, DELETE, MERGE, CALL, SELECT or WITH, with each parameter written as :name",
             ));
         }
-        let opened = async {
-            // Creating needs a right that using does not.
-            let exists = "SELECT to_regclass('verdis_replay_jobs') IS NOT NULL AND to_regclass('verdis_replay_keys') IS NOT NULL";
-            if !client.query_one(exists, &[]).await?.try_get::<_, bool>(0)? {
-                let lock = "SELECT pg_advisory_xact_lock(hashtext('verdis_replay_jobs'))";
-                client.batch_execute(&format!("{lock}; {}; {}", sql::JOBS, sql::KEYS)).await?;
-            }
-            client
-                .query_one(sql::TAKE_OVER, &[&self.job, &self.owner])
-                .await?
-                .try_get::<_, Option<String>>(0)
-        };
-        let text = opened.await.map_err(|error| describe(&error, &[]))?;
-        self.session = Some((client, statement));
-        Ok(text.map(|text| text.parse()).transpose()?)
+        // In `:_ms / 1000` the server infers a type that is too small for any time since 1970.
+        let too_small = types
+            .iter_mut()
+            .zip(&names)
+            .filter(|(kind, name)| **kind == Type::INT4 && *name == sql::MILLIS);
+        too_small.for_each(|(kind, _)| *kind = Type::INT8);
+        // Looking up a user's types leaves prepared statements behind, on a connection that a pooler
+        // hands to others.
+        transaction.batch_execute("DEALLOCATE ALL").await.map_err(plain)?;
+        // Creating needs a right that using does not.
+        if !has_tables(transaction.client()).await? {
+            let lock = "SELECT pg_advisory_xact_lock(hashtext('verdis_replay_jobs'))";
+            transaction
+                .batch_execute(&format!("{lock}; {}; {}", sql::JOBS, sql::KEYS))
+                .await
+                .map_err(plain)?;
+        }
+        let checkpoint =
+            read_checkpoint(transaction.client(), sql::TAKE_OVER, &[&job, &owner]).await?;
+        transaction.commit().await.map_err(plain)?;
+        self.types = types;
+        Ok(checkpoint)
     }
 
     async fn commit(
@@ -136,9 +166,8 @@ impl Postgres {
         page: &mut Page<'_>,
         is_committing: &mut bool,
     ) -> Result<(), SinkError> {
-        let (client, statement) =
-            self.session.as_mut().ok_or_else(|| SinkError::new("the database is not open"))?;
-        let plain = |error| describe(&error, &[]);
+        let client =
+            self.client.as_mut().ok_or_else(|| SinkError::new("the database is not open"))?;
         let rows: Vec<_> = (page.entries())
             .map(|(index, entry)| BoundEntry {
                 index,
@@ -147,47 +176,73 @@ impl Postgres {
             })
             .collect();
         let transaction = client.transaction().await.map_err(plain)?;
-        let keys: Vec<_> = rows.iter().filter_map(|row| row.key.as_deref()).collect();
-        let mut seen = HashSet::new();
-        if !keys.is_empty() {
-            let query = "SELECT key FROM verdis_replay_keys WHERE job = $1 AND key = ANY($2)";
-            let found = transaction.query(query, &[&self.job, &keys]).await.map_err(plain)?;
-            seen.extend(found.iter().filter_map(|row| row.try_get::<_, String>(0).ok()));
-        }
+        let keys: Vec<_> = rows.iter().filter_map(|row| row.key.clone()).collect();
+        let seen = seen_among(transaction.client(), &self.job, &keys).await?.into_iter().collect();
+        // A pooler may give each transaction another connection, so the statement lives in this one only.
+        let statement = transaction.prepare_typed(&self.text, &self.types).await.map_err(plain)?;
         let new_keys = apply(&transaction, statement, &rows, seen, page).await?;
         if !new_keys.is_empty() {
-            let insert = "INSERT INTO verdis_replay_keys SELECT $1, unnest($2::text[])";
-            transaction.execute(insert, &[&self.job, &new_keys]).await.map_err(plain)?;
+            let insert = "INSERT INTO verdis_replay_keys SELECT $1, unnest($2)";
+            let values: [Typed<'_>; 2] = [(&self.job, Type::TEXT), (&new_keys, Type::TEXT_ARRAY)];
+            transaction.execute_typed(insert, &values).await.map_err(plain)?;
         }
         let checkpoint = page.checkpoint().to_string();
-        if transaction
-            .execute(sql::SAVE, &[&checkpoint, &self.job, &self.owner])
-            .await
-            .map_err(plain)?
-            == 0
-        {
+        let values = as_text(&[&checkpoint, &self.job, &self.owner]);
+        if transaction.execute_typed(sql::SAVE, &values).await.map_err(plain)? == 0 {
             return Err(taken_over());
         }
         *is_committing = !rows.is_empty();
         transaction.commit().await.map_err(|error| {
-            *is_committing &= error.as_db_error().is_none();
+            // An error that ends the connection can come after the commit, from the server or a pooler.
+            *is_committing &= error.as_db_error().is_none_or(|refusal| {
+                refusal.parsed_severity() != Some(Severity::Error)
+                    || refusal.code().code().starts_with("08")
+            });
             plain(error)
         })
     }
+}
+
+type Typed<'a> = (&'a (dyn ToSql + Sync), Type);
+
+fn as_text<'a>(values: &[&'a String]) -> Vec<Typed<'a>> {
+    values.iter().map(|&value| (value as _, Type::TEXT)).collect()
+}
+
+async fn has_tables(client: &Client) -> Result<bool, SinkError> {
+    let query = "SELECT to_regclass('verdis_replay_jobs') IS NOT NULL AND to_regclass('verdis_replay_keys') IS NOT NULL";
+    client.query_typed_one(query, &[]).await.and_then(|row| row.try_get(0)).map_err(plain)
+}
+
+async fn read_checkpoint(
+    client: &Client,
+    query: &str,
+    values: &[&String],
+) -> Result<Option<Checkpoint>, SinkError> {
+    let row = client.query_typed_opt(query, &as_text(values)).await.map_err(plain)?;
+    let text: Option<String> = row.map_or(Ok(None), |row| row.try_get(0)).map_err(plain)?;
+    Ok(text.map(|text| text.parse()).transpose()?)
+}
+
+async fn seen_among(client: &Client, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError> {
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = "SELECT key FROM verdis_replay_keys WHERE job = $1 AND key = ANY($2)";
+    let found = client.query_typed(query, &[(&job, Type::TEXT), (&keys, Type::TEXT_ARRAY)]).await;
+    found.and_then(|rows| rows.iter().map(|row| row.try_get(0)).collect()).map_err(plain)
 }
 
 /// Pipelines the rows' statements. After a failure it goes back, and repeats those before it.
 /// Returns the keys of the rows that applied.
 async fn apply(
     transaction: &Transaction<'_>,
-    statement: &Statement,
+    statement: Statement,
     mut rows: &[BoundEntry<'_>],
     mut seen: HashSet<String>,
     page: &mut Page<'_>,
 ) -> Result<Vec<String>, SinkError> {
-    let run = async |sql: &str| {
-        transaction.batch_execute(sql).await.map_err(|error| describe(&error, &[]))
-    };
+    let run = async |sql: &str| transaction.batch_execute(sql).await.map_err(plain);
     run("SET CONSTRAINTS ALL IMMEDIATE").await?;
     let (mut new_keys, mut len) = (Vec::new(), rows.len());
     while !rows.is_empty() {
@@ -200,7 +255,7 @@ async fn apply(
         run("SAVEPOINT entries").await?;
         let mut statements = Vec::new();
         for &place in &fresh {
-            statements.push(transaction.execute_raw(statement, tried[place].values.as_slice()));
+            statements.push(transaction.execute_raw(&statement, tried[place].values.as_slice()));
         }
         let results = join_all(statements).await;
         let Some((place, error)) =
@@ -228,15 +283,18 @@ async fn apply(
     Ok(new_keys)
 }
 
+fn plain(error: tokio_postgres::Error) -> SinkError {
+    describe(&error, &[])
+}
+
 /// The error without the values that the server quotes. Only one about the data is the entry's own.
 fn describe(error: &tokio_postgres::Error, values: &[Value<'_>]) -> SinkError {
     let Some(refusal) = error.as_db_error() else {
         let reason = error.source().map(|source| format!(": {source}")).unwrap_or_default();
-        return SinkError::from(Error::new(
-            Cause::Unreachable,
-            format_args!("PostgreSQL: {error}{reason}"),
-        ))
-        .fatal();
+        let advice = tls::advice(error);
+        let cause = if advice.is_some() { Cause::Credentials } else { Cause::Unreachable };
+        let message = format!("PostgreSQL: {error}{reason}{}", advice.unwrap_or_default());
+        return SinkError::from(Error::new(cause, message)).fatal();
     };
     let quoted = values
         .iter()
@@ -244,11 +302,8 @@ fn describe(error: &tokio_postgres::Error, values: &[Value<'_>]) -> SinkError {
     let message = quoted
         .fold(refusal.message().to_owned(), |message, value| message.replace(&value, "\"...\""));
     let code = refusal.code().code();
-    let error = SinkError::new(format_args!("PostgreSQL: {message} (SQLSTATE {code})"));
-    let is_about_the_server = ["08", "25", "28", "40", "42", "53", "55", "57", "58", "XX"]
-        .iter()
-        .any(|class| code.starts_with(class));
-    if is_about_the_server { error.fatal() } else { error }
+    SinkError::new(format_args!("PostgreSQL: {message} (SQLSTATE {code})"))
+        .blaming(Culprit::of_sqlstate(code))
 }
 
 async fn in_time<T>(
@@ -274,6 +329,21 @@ impl Sink for Postgres {
         Some(self.text.trim().as_bytes())
     }
 
+    async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        in_time(self.timeout, async {
+            let client = self.connect().await?;
+            if !has_tables(client).await? {
+                return Ok(None);
+            }
+            read_checkpoint(client, sql::PEEK, &[&job.to_owned()]).await
+        })
+        .await
+    }
+
+    async fn peek_keys(&mut self, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError> {
+        in_time(self.timeout, async { seen_among(self.connect().await?, job, keys).await }).await
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         (self.job, self.owner) = (opening.job().to_owned(), new_owner()?);
         in_time(self.timeout, self.take_over()).await
@@ -282,29 +352,28 @@ impl Sink for Postgres {
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let mut is_committing = false;
         let result = in_time(self.timeout, self.commit(page, &mut is_committing)).await;
+        // A connection that timed out would hold up the next run with this sink.
+        self.client.take_if(|_| result.is_err());
         result.map_err(|error| if is_committing { error.in_doubt() } else { error })
     }
 
     async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
+        let timeout = self.timeout;
         let forget = async {
-            let mut client = self.connect().await?;
+            let client = self.connect().await?;
             let delete = async {
                 let transaction = client.transaction().await?;
                 for delete in sql::FORGET {
-                    transaction.execute(delete, &[&job]).await?;
+                    transaction.execute_typed(delete, &[(&job, Type::TEXT)]).await?;
                 }
                 transaction.commit().await
             };
             match delete.await {
-                Err(error)
-                    if error.code() != Some(&tokio_postgres::error::SqlState::UNDEFINED_TABLE) =>
-                {
-                    Err(describe(&error, &[]))
-                }
+                Err(error) if error.code() != Some(&SqlState::UNDEFINED_TABLE) => Err(plain(error)),
                 _ => Ok(()),
             }
         };
-        in_time(self.timeout, forget).await
+        in_time(timeout, forget).await
     }
 }
 

@@ -8,12 +8,16 @@ pub(super) const JOBS: &str = "CREATE TABLE IF NOT EXISTS verdis_replay_jobs (jo
 pub(super) const KEYS: &str = "CREATE TABLE IF NOT EXISTS verdis_replay_keys (job TEXT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (job, key))";
 pub(super) const TAKE_OVER: &str = "INSERT INTO verdis_replay_jobs (job, owner) VALUES ($1, $2)
     ON CONFLICT (job) DO UPDATE SET owner = excluded.owner RETURNING checkpoint";
+pub(super) const PEEK: &str = "SELECT checkpoint FROM verdis_replay_jobs WHERE job = $1";
 pub(super) const SAVE: &str =
     "UPDATE verdis_replay_jobs SET checkpoint = $1 WHERE job = $2 AND owner = $3";
 pub(super) const FORGET: [&str; 2] = [
     "DELETE FROM verdis_replay_keys WHERE job = $1",
     "DELETE FROM verdis_replay_jobs WHERE job = $1",
 ];
+
+/// The parameter for the entry's time. It is the only one that is a number.
+pub(super) const MILLIS: &str = "_ms";
 
 /// A statement's parameters, in order.
 #[derive(Debug, Default)]
@@ -32,7 +36,7 @@ impl Parameters {
         let own = |text: String| Some(Cow::Owned(text.into_bytes()));
         let value = |name: &String| match name.as_str() {
             "_id" => own(entry.id().to_string()),
-            "_ms" => own(entry.id().millis().to_string()),
+            MILLIS => own(entry.id().millis().to_string()),
             "_key" => own(entry.idempotency_key()),
             "_json" => own(entry.to_json()),
             field => entry.get(field).map(Cow::Borrowed),

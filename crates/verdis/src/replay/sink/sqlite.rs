@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use super::contract::{new_owner, taken_over};
 use super::sql::{self, Parameters};
@@ -99,6 +99,14 @@ fn save(
 }
 
 impl Store for SqliteStore {
+    fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        if !self.database.table_exists(None, "verdis_replay_jobs")? {
+            return Ok(None);
+        }
+        let text = self.database.query_row(sql::PEEK, [job], |row| row.get::<_, Option<String>>(0));
+        Ok(text.optional()?.flatten().map(|text| text.parse()).transpose()?)
+    }
+
     fn open(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
         self.owner = new_owner()?;
         let transaction =
@@ -148,6 +156,9 @@ pub struct Sqlite {
 impl Sqlite {
     /// Runs one statement per entry. `:name` is bound to that field, or to NULL if the entry lacks it.
     /// `:_id`, `:_ms`, `:_key` and `:_json` are its id, time, idempotency key and whole line.
+    ///
+    /// `:_ms` is an integer. Fields are text, which SQLite ranks above every number, so compare one as
+    /// `CAST(:amount AS NUMERIC) > 100`.
     ///
     /// # Errors
     /// If the file does not exist, or the statement does not compile or writes nothing.
@@ -211,55 +222,95 @@ impl Sqlite {
         .flatten()
     }
 
+    /// Commits the page's entries up to the first that fails, and then reports that one.
     fn commit(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let transaction =
-            self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let run = |sql| transaction.prepare_cached(sql)?.execute([]);
-        for (index, entry) in page.entries() {
-            let key = page.has_key_fields().then(|| entry.idempotency_key());
-            if key.as_ref().map_or(Ok(false), |key| has_seen(&transaction, &self.job, key))? {
-                page.duplicate(index);
-                continue;
-            }
-            run("SAVEPOINT entry")?;
-            let applied = self.effect.apply(&transaction, entry);
-            if transaction.is_autocommit() {
-                let why = applied.err().map(|error| format!(": {error}")).unwrap_or_default();
-                return Err(SinkError::new(format_args!(
-                    "entry {} ended the page's transaction{why}",
-                    entry.id()
-                )));
-            }
-            if applied.is_err() {
-                run("ROLLBACK TO entry")?;
-            }
-            run("RELEASE entry")?;
-            match applied {
-                Ok(()) => {
+        page.end_before_dead_letters();
+        let entries: Vec<_> = page.entries().collect();
+        let (mut len, mut failure) = (entries.len(), None);
+        let are_new = loop {
+            let transaction =
+                self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let mut are_new = Vec::with_capacity(len);
+            for (_, entry) in &entries[..len] {
+                let key = page.has_key_fields().then(|| entry.idempotency_key());
+                let is_new = !key
+                    .as_ref()
+                    .map_or(Ok(false), |key| has_seen(&transaction, &self.job, key))?;
+                if is_new {
+                    if let Err(error) = self.effect.apply_alone(&transaction, entry)? {
+                        failure = Some(error);
+                        break;
+                    }
                     key.map_or(Ok(()), |key| add_key(&transaction, &self.job, &key))?;
-                    page.delivered(index);
                 }
-                Err(error) if page.failed(index, &error) => {}
-                Err(_) => break,
+                are_new.push(is_new);
             }
+            len = are_new.len();
+            let checkpoint =
+                page.checkpoint_before(entries.get(len).map_or(usize::MAX, |next| next.0));
+            save(&transaction, &self.job, &self.store.owner, &checkpoint)?;
+            match transaction.commit() {
+                // A deferred foreign key fails only here, and names no row. Halving finds it.
+                Err(error)
+                    if len > 0
+                        && error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) =>
+                {
+                    failure = (len == 1).then(|| error.into());
+                    len /= 2;
+                }
+                committed => break committed.map(|()| are_new)?,
+            }
+        };
+        for (&(index, _), is_new) in entries.iter().zip(are_new) {
+            if is_new { page.delivered(index) } else { page.duplicate(index) }
         }
-        save(&transaction, &self.job, &self.store.owner, &page.checkpoint())?;
-        Ok(transaction.commit()?)
+        if let Some(error) = failure {
+            _ = page.failed(entries[len].0, &error);
+        }
+        Ok(())
     }
 }
 
 impl Effect {
+    /// Rolls the entry back if it fails, which is the inner error. The outer one ends the page.
+    fn apply_alone(
+        &mut self,
+        database: &Connection,
+        entry: &Entry,
+    ) -> Result<Result<(), SinkError>, SinkError> {
+        let run = |sql| database.prepare_cached(sql)?.execute([]);
+        run("SAVEPOINT entry")?;
+        let applied = self.apply(database, entry);
+        if database.is_autocommit() {
+            let (id, why) =
+                (entry.id(), applied.err().map(|error| format!(": {error}")).unwrap_or_default());
+            return Err(SinkError::new(format_args!(
+                "entry {id} ended the page's transaction{why}"
+            )));
+        }
+        if applied.is_err() {
+            run("ROLLBACK TO entry")?;
+        }
+        run("RELEASE entry")?;
+        Ok(applied)
+    }
+
     fn apply(&mut self, database: &Connection, entry: &Entry) -> Result<(), SinkError> {
         let (statement, parameters) = match self {
             Self::Closure(apply) => return apply(database, entry),
             Self::Statement(statement, parameters) => (statement, parameters),
         };
         let values = parameters.values(entry);
-        let bound = values.iter().map(|value| match value.as_deref() {
-            None => ValueRef::Null,
-            Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
-            Some(bytes) => ValueRef::Blob(bytes),
-        });
+        let bound =
+            values.iter().zip(&parameters.names).map(|(value, name)| match value.as_deref() {
+                None => ValueRef::Null,
+                Some(_) if name == sql::MILLIS => {
+                    let millis = entry.id().millis();
+                    i64::try_from(millis).map_or(ValueRef::Real(millis as f64), ValueRef::Integer)
+                }
+                Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
+                Some(bytes) => ValueRef::Blob(bytes),
+            });
         let mut statement = database.prepare_cached(statement)?;
         let mut rows = statement.query(rusqlite::params_from_iter(bound))?;
         while rows.next()?.is_some() {}
@@ -277,6 +328,17 @@ impl Sink for Sqlite {
             Effect::Statement(text, _) => Some(text.trim().as_bytes()),
             Effect::Closure(_) => None,
         }
+    }
+
+    async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
+        self.store.peek(job)
+    }
+
+    async fn peek_keys(&mut self, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError> {
+        let seen = |key: &String| {
+            self.store.has_seen(job, key).map(|seen| seen.then(|| key.clone())).transpose()
+        };
+        keys.iter().filter_map(seen).collect()
     }
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {

@@ -1,0 +1,155 @@
+//! The two hashes in which the Redis sink keeps a job: its checkpoint, and the keys seen.
+//!
+//! On a Cluster their names hold a tag that puts them in the target's slot, and on a single server
+//! they do not. So when all keys have moved from one kind of server to the other, a job's hashes are
+//! there under the other names.
+
+use std::sync::Arc;
+
+use crate::connection::{Delivery, Purpose, Request};
+use crate::context::Context;
+use crate::replay::{Checkpoint, StreamId};
+use crate::resp::Reply;
+use crate::topology::{slot_of, stored_key};
+use crate::verdict::{Cause, Error};
+
+/// Where one job's hashes are.
+pub(super) struct StoredJob {
+    context: Arc<Context>,
+    pub(super) hash: Vec<u8>,
+    pub(super) seen: Vec<u8>,
+}
+
+impl StoredJob {
+    /// The names that this server uses, and those that the other kind of server would.
+    pub(super) async fn names(
+        context: &Arc<Context>,
+        home: &[u8],
+        job: &str,
+    ) -> Result<[Self; 2], Error> {
+        let is_cluster = context.topology.routes().await?.is_cluster();
+        Ok([is_cluster, !is_cluster].map(|is_tagged| {
+            let [hash, seen] = ["replay", "replay-keys"].map(|kind| {
+                let prefix = format!("{}{kind}:", context.receipts.prefix);
+                stored_key(&prefix, is_tagged.then(|| slot_of(home)), job.as_bytes())
+            });
+            Self { context: context.clone(), hash, seen }
+        }))
+    }
+
+    /// Finds the job's checkpoint under either name. Returns the index of that name too.
+    pub(super) async fn find(names: &[Self; 2]) -> Result<Option<(usize, Checkpoint)>, Error> {
+        if let Some(checkpoint) = names[0].checkpoint().await? {
+            return Ok(Some((0, checkpoint)));
+        }
+        Ok(unless_denied(names[1].checkpoint().await)?.map(|checkpoint| (1, checkpoint)))
+    }
+
+    async fn checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
+        let found = self.run("HMGET", &self.hash, &[b"format", b"checkpoint", b"after"]).await?;
+        match texts(found.replies().next()) {
+            ["" | "1", text, after] => parse_checkpoint(text, after),
+            _ => Err(newer_format()),
+        }
+    }
+
+    /// Those of `keys` that the job has seen.
+    pub(super) async fn seen_among(&self, keys: &[String]) -> Result<Vec<String>, Error> {
+        let fields: Vec<_> = keys.iter().map(String::as_bytes).collect();
+        let found = self.run("HMGET", &self.seen, &fields).await?;
+        let values = found.replies().flat_map(Reply::elements);
+        let seen = keys.iter().zip(values).filter(|(_, value)| value.as_bytes().is_some());
+        Ok(seen.map(|(key, _)| key.clone()).collect())
+    }
+
+    pub(super) async fn partly_failed(&self) -> Result<Vec<StreamId>, Error> {
+        let found = self.run("HKEYS", &self.hash, &[]).await?;
+        let mut ids: Vec<_> = (found.replies().flat_map(Reply::elements))
+            .filter_map(|field| StreamId::parse(field.as_bytes()?.strip_prefix(b"failed:")?))
+            .collect();
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// Renames both hashes, across slots if need be. The checkpoint goes last, so a move that is
+    /// interrupted is made again.
+    pub(super) async fn move_to(&self, new: &Self) -> Result<(), Error> {
+        let moved = async {
+            for (from, to) in [(&self.seen, &new.seen), (&self.hash, &new.hash)] {
+                let dump = self.run("DUMP", from, &[]).await?;
+                let Some(payload) = dump.replies().next().and_then(Reply::as_bytes) else {
+                    continue;
+                };
+                match new.run("RESTORE", to, &[b"0", payload]).await {
+                    Err(error) if error.code() == Some("BUSYKEY") && to == &new.seen => {}
+                    restored => _ = restored?,
+                }
+            }
+            self.remove().await
+        };
+        moved.await.map_err(|error: Error| {
+            let [from, from_seen, to, to_seen] =
+                [&self.hash, &self.seen, &new.hash, &new.seen].map(|name| name.escape_ascii());
+            Error::new(
+                error.cause(),
+                format_args!(
+                    "the job was begun on another kind of server, and its checkpoint cannot be moved ({error}); allow DUMP and RESTORE, or move {from} to {to}, and {from_seen}, if it exists, to {to_seen}"
+                ),
+            )
+        })
+    }
+
+    pub(super) async fn remove(&self) -> Result<(), Error> {
+        self.run("UNLINK", &self.hash, &[]).await?;
+        self.run("UNLINK", &self.seen, &[]).await.map(drop)
+    }
+
+    async fn run(&self, command: &str, key: &[u8], arguments: &[&[u8]]) -> Result<Delivery, Error> {
+        let request = Request::of([&[command.as_bytes(), key], arguments].concat());
+        let delivery = ask(&self.context, key, &request, &mut false).await?;
+        Error::check(&format!("{command} of the checkpoint"), delivery.replies().next())?;
+        Ok(delivery)
+    }
+}
+
+/// Sends `request` to the owner of `key`. Sets `was_lost` if a copy may have run unanswered.
+pub(super) async fn ask(
+    context: &Context,
+    key: &[u8],
+    request: &Request,
+    was_lost: &mut bool,
+) -> Result<Delivery, Error> {
+    let topology = &context.topology;
+    let (slot, purpose) =
+        (topology.routes().await?.slot(key), Purpose::sink(topology.default_database()));
+    let asked = topology.ask_noting_loss(slot, purpose, request, topology.retry()).await;
+    *was_lost = asked.as_ref().map_or(true, |asked| asked.1);
+    Ok(asked?.0)
+}
+
+/// An ACL need not cover the names that this server does not use.
+pub(super) fn unless_denied<T: Default>(result: Result<T, Error>) -> Result<T, Error> {
+    result
+        .or_else(|error| if error.code() == Some("NOPERM") { Ok(T::default()) } else { Err(error) })
+}
+
+/// The first elements of an array. One that is nil or missing is empty.
+pub(super) fn texts<const N: usize>(array: Option<Reply<'_>>) -> [&str; N] {
+    let mut elements = array.into_iter().flat_map(Reply::elements);
+    std::array::from_fn(|_| elements.next().and_then(Reply::as_str).unwrap_or_default())
+}
+
+/// `after` is the last entry that applied, if a page stopped partway since the checkpoint was stored.
+pub(super) fn parse_checkpoint(text: &str, after: &str) -> Result<Option<Checkpoint>, Error> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let mut checkpoint: Checkpoint = text.parse()?;
+    after.parse().into_iter().for_each(|after| checkpoint.0.tracker.jump(after));
+    Ok(Some(checkpoint))
+}
+
+pub(super) fn newer_format() -> Error {
+    let message = "the job's checkpoint on the target is of a newer format; upgrade Verdis";
+    Error::new(Cause::Unsupported, message)
+}

@@ -1,0 +1,118 @@
+//! A sink's error, and whether the entry or the sink is at fault.
+
+use std::any::Any;
+use std::fmt;
+
+use super::culprit::Culprit;
+use crate::verdict::{Cause, Error, Verdict};
+
+/// Why a sink, a store or one entry failed.
+///
+/// A [dead letter](crate::replay::Replay::dead_letter) takes only what is an entry's own fault, so the
+/// error says whose fault it is:
+///
+/// | Made with | Whose fault | With a dead letter |
+/// |---|---|---|
+/// | [`new`](Self::new), or `?` on a parse error or a broken constraint | the entry's | it takes the entry |
+/// | [`fatal`](Self::fatal), or `?` on a lost connection, a timeout, a full disk or a refused login | the sink's | the replay stops |
+/// | `?` on any other error | unclear | see [`Replay::outage_after`](crate::replay::Replay::outage_after) |
+///
+/// ```
+/// use verdis::replay::{Entry, SinkError};
+///
+/// fn cents(entry: &Entry) -> Result<u64, SinkError> {
+///     Ok(entry.text("cents").ok_or_else(|| SinkError::new("it has no amount"))?.parse()?)
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SinkError {
+    error: Error,
+    pub(in crate::replay) culprit: Culprit,
+    /// The entry had some of its effects, so it must not run again.
+    pub(in crate::replay) has_applied_in_part: bool,
+}
+
+impl SinkError {
+    /// A failure of one entry, which a dead letter can take.
+    pub fn new(message: impl fmt::Display) -> Self {
+        let error = Error::new(Cause::Sink, message);
+        Self { error, culprit: Culprit::Entry, has_applied_in_part: false }
+    }
+
+    /// Makes it end the replay even with a dead letter, because the next entry would fail too.
+    #[must_use]
+    pub fn fatal(self) -> Self {
+        self.blaming(Culprit::Sink)
+    }
+
+    /// Says that the effects may have been committed all the same, as when the answer to a COMMIT is
+    /// lost. The replay ends, and its error has the verdict [`Verdict::Unknown`].
+    #[must_use]
+    pub fn in_doubt(self) -> Self {
+        Self { error: self.error.with_verdict(Verdict::Unknown), ..self }.fatal()
+    }
+
+    /// Says that either the entry or the sink may be at fault, and that `limit` such failures in a
+    /// row are an outage.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unclear(self, limit: usize) -> Self {
+        self.blaming(Culprit::Unclear { limit })
+    }
+
+    pub(in crate::replay) fn blaming(self, culprit: Culprit) -> Self {
+        Self { culprit, ..self }
+    }
+
+    pub(super) fn in_part(self) -> Self {
+        Self { has_applied_in_part: true, ..self }
+    }
+
+    /// The replay's error once entries may have had effects. It must not read as "bad input, nothing
+    /// was written".
+    pub(in crate::replay) fn to_error(&self) -> Error {
+        match self.error.cause() {
+            Cause::Invalid | Cause::Denied | Cause::Credentials | Cause::Unsupported => {
+                self.error.clone().with_cause(Cause::Sink)
+            }
+            _ => self.error.clone(),
+        }
+    }
+
+    /// The replay's error before any entry was handed over.
+    pub(in crate::replay) fn at_start(self) -> Error {
+        match self.error.cause() {
+            Cause::Sink => self.error.with_cause(Cause::Invalid),
+            _ => self.error,
+        }
+    }
+}
+
+impl<E: std::error::Error + 'static> From<E> for SinkError {
+    fn from(error: E) -> Self {
+        let own = (&error as &dyn Any).downcast_ref::<Error>().cloned();
+        Self {
+            culprit: Culprit::of(&error),
+            error: own.unwrap_or_else(|| Error::new(Cause::Sink, error)),
+            has_applied_in_part: false,
+        }
+    }
+}
+
+impl From<SinkError> for Box<dyn std::error::Error> {
+    fn from(error: SinkError) -> Self {
+        error.error.into()
+    }
+}
+
+impl From<SinkError> for Box<dyn std::error::Error + Send + Sync> {
+    fn from(error: SinkError) -> Self {
+        error.error.into()
+    }
+}
+
+impl fmt::Display for SinkError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
