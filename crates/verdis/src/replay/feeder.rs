@@ -1,8 +1,6 @@
 //! Moves pages from the reader to the sink, and the checkpoint behind them.
 
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::Instant;
 
 use super::archive::Archive;
 use super::gap::GapSpan;
@@ -12,6 +10,7 @@ use super::progress::Progress;
 use super::reader::{FetchedPage, ReadFrom, Reader};
 use super::stream_info::ArchiveContents;
 use super::{Entry, Gap, Incomplete, Page, Sink, SinkError, StreamId, Summary};
+use crate::pace::Pace;
 use crate::verdict::{Cause, Error};
 
 pub(super) struct Feeder {
@@ -23,8 +22,7 @@ pub(super) struct Feeder {
     starts_at_head: bool,
     /// The most entries for the sink's next page. It shrinks while the sink leaves entries open.
     room: usize,
-    /// When the rate lets the next entry go.
-    turn: Instant,
+    pace: Option<Pace>,
     sink_is_broken: bool,
     flush_error: Option<SinkError>,
 }
@@ -41,14 +39,14 @@ impl Feeder {
     }
 
     pub(super) fn idle(progress: Progress) -> Self {
-        let turn = Instant::now();
+        let pace = progress.replay.rate.map(|rate| Pace::new(rate, Instant::now()));
         Self {
             progress,
             reader: None,
             contents: None,
             starts_at_head: false,
             room: usize::MAX,
-            turn,
+            pace,
             sink_is_broken: false,
             flush_error: None,
         }
@@ -218,16 +216,16 @@ impl Feeder {
             return Ok(None);
         }
         let (replay, before) = (&self.progress.replay, self.progress.summary.tried());
-        let burst = replay
-            .rate
-            .map_or(u64::MAX, |rate| (rate / 20).max(replay.concurrency as u64).min(rate));
+        // A burst keeps every concurrent handler busy, but is never more than one second's entries.
+        let at_once = (replay.concurrency as u64).min(replay.rate.unwrap_or(u64::MAX));
+        let (burst, started) =
+            (self.pace.map_or(u64::MAX, |pace| pace.burst().max(at_once)), Instant::now());
         let room = burst.min(replay.limit.saturating_sub(before));
         let room = usize::try_from(room).unwrap_or(usize::MAX).min(self.room);
         let (finished, taken) = self.hand_over(stretch, room, sink).await?;
         self.room = if finished < taken { finished.max(1) } else { self.room }.saturating_mul(2);
-        if let Some(rate) = self.progress.replay.rate {
-            let handled = self.progress.summary.tried() - before;
-            self.turn += Duration::from_secs_f64(handled as f64 / rate as f64);
+        if let Some(pace) = &mut self.pace {
+            pace.spend(self.progress.summary.tried() - before, started);
         }
         if let Some(failure) = self.progress.failure.take() {
             return Err(failure);
@@ -272,15 +270,15 @@ impl Feeder {
 
     /// False if the replay should end instead.
     async fn wait_for_turn(&mut self) -> bool {
-        let now = Instant::now();
-        if self.turn > now && !self.should_end() {
+        if let Some(turn) = self.pace.map(|pace| pace.next_turn())
+            && turn > Instant::now()
+            && !self.should_end()
+        {
             tokio::select! {
-                () = tokio::time::sleep_until(self.turn) => {},
+                () = tokio::time::sleep_until(turn.into()) => {},
                 () = self.progress.replay.stop.clone() => {},
             }
         }
-        // Time lost in a stall is not made up in a burst.
-        self.turn = self.turn.max(now.checked_sub(Duration::from_millis(10)).unwrap_or(now));
         !self.should_end()
     }
 
