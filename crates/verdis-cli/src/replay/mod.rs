@@ -1,26 +1,25 @@
 //! `verdis replay`.
 
 mod args;
-mod dead_letter;
-mod exec;
-mod job;
 mod narrator;
-mod sink;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
 
 pub(crate) use args::Args;
-pub(crate) use job::forget;
 use verdis::Client;
-use verdis::replay::{Replay, SqliteStore, Summary, Window, Zone};
+use verdis::replay::{Replay, Window, Zone};
+use verdis_tools::replay::{
+    self, JobOptions, Options, Prepared, SecretUrl, Server, SinkChoice, SinkOptions,
+};
+use verdis_tools::state::Job;
+use verdis_tools::{Error, Target};
 
-use self::job::ReplayJob;
 use self::narrator::Narrator;
-use self::sink::Destination;
 use crate::exit::{Exit, Failure};
-use crate::output::{Output, check_distinct, say};
+use crate::output::{Output, check_distinct, printable_bytes, say};
+use crate::secrets::{without_login, without_password};
+use crate::server::{ServerArgs, read_file};
 use crate::values::size;
-use verdis_tools::Stop;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
@@ -32,34 +31,86 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     };
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
     let stop = crate::stop::on_signals()?;
-    let mut replay = settings(&args, &client, &zone, stop.clone())?;
-    let mut destination = Destination::new(&args, &client, stop)?;
-    let job = match args.job.as_ref().filter(|_| !args.dry_run) {
-        Some(name) => Some(ReplayJob::open(name, &args, &client, &mut destination).await?),
-        None => None,
-    };
-    replay = match &job {
-        Some(job) => replay.job(job.name()).store(job.store()?),
-        None if args.delivery.key_field.is_empty() => replay,
-        None => replay.store(SqliteStore::temporary()?),
-    };
-    if let Some(path) = args.delivery.dead_letter.as_ref().filter(|_| !args.dry_run) {
-        replay = replay.dead_letter(dead_letter::open(path)?);
-    }
-    let summary_file = Output::optional(args.summary.as_deref())?;
-
-    let watchers = Arc::new(Mutex::new((Narrator::new(&args, zone), job)));
-    let shared = watchers.clone();
-    let replay = replay.on_progress(move |summary: &Summary| {
-        let (narrator, job) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
-        narrator.progress(summary);
-        job.iter_mut().for_each(|job| job.progress(summary));
+    let job = args.job.clone().map(|name| {
+        let subject = printable_bytes(args.key.as_encoded_bytes());
+        args.state.path().map(|state_file| JobOptions { name, state_file, subject })
     });
-    let result = if args.dry_run { replay.dry_run().await } else { destination.run(replay).await };
+    let options = Options {
+        replay: settings(&args, &client, &zone)?,
+        sink: SinkOptions {
+            choice: choose_sink(&args, &client)?,
+            timeout: args.sink.sink_timeout,
+            authority: args.sink.sink_cacert.as_deref().map(read_file).transpose()?,
+        },
+        source: server(args.server.clone(), client),
+        job: job.transpose()?,
+        key_fields: args.delivery.key_field.clone(),
+        dead_letter: args.delivery.dead_letter.clone(),
+        limit: args.delivery.limit,
+        allows_gaps: args.window.allow_gap,
+        is_dry_run: args.dry_run,
+    };
+    let prepared = Prepared::open(options, stop).await?;
+    let summary_file = Output::optional(args.summary.as_deref())?;
+    let narrator = Narrator::new(&args, zone);
+    let shared = narrator.clone();
+    let outcome = prepared.run(move |summary| shared.progress(summary)).await;
+    Ok(narrator.conclude(&args, outcome, summary_file))
+}
 
-    let (narrator, job) = &mut *watchers.lock().unwrap_or_else(PoisonError::into_inner);
-    let exit = narrator.conclude(&args, &result, summary_file);
-    Ok(job.as_mut().map_or(exit, |job| exit.and(job.end(&result, exit))))
+/// Removes a job, and its checkpoint on the target with the credentials that `flags` has.
+pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Failure> {
+    let reach = |server: &Target| {
+        let is_named = flags.target(&flags.builder()?.build()?)?.is_same(server);
+        if is_named { flags.builder() } else { flags.for_url(&server.url()).builder() }
+    };
+    if let Some(error) = replay::forget(job, |server| reach(server).map_err(refused)).await? {
+        say(format_args!(
+            "warning: the job's checkpoint stays on its target ({error}); the next job of this name there removes it"
+        ));
+    }
+    Ok(())
+}
+
+fn refused(failure: Failure) -> Error {
+    Error::refused(failure.message)
+}
+
+fn server(flags: ServerArgs, client: Client) -> Server {
+    Server { client, target: Box::new(move |client| flags.target(client).map_err(refused)) }
+}
+
+fn choose_sink(args: &Args, source: &Client) -> Result<SinkChoice, Failure> {
+    let flags = &args.sink;
+    let secret = |url: &str, redact: fn(&str) -> String| SecretUrl {
+        whole: url.to_owned(),
+        redacted: redact(url),
+    };
+    Ok(if let Some(path) = flags.out.clone().filter(|path| path != "-") {
+        SinkChoice::File(path)
+    } else if let Some(key) = flags.to_stream.clone() {
+        let server = match flags.to_url.as_ref().map(|url| args.server.for_url(url)) {
+            Some(other) => {
+                server(other.clone(), other.builder()?.receipts(args.prefix.receipts()).build()?)
+            }
+            None => server(args.server.clone(), source.clone()),
+        };
+        let (prefix, durability) =
+            (args.prefix.receipt_prefix.clone(), args.durability.durability());
+        SinkChoice::Stream { key: key.into_encoded_bytes(), server, prefix, durability }
+    } else if let Some((statement, database)) = flags.sql.clone().zip(flags.db.as_ref()) {
+        SinkChoice::Sql { database: secret(database, without_password), statement }
+    } else if let Some(url) = &flags.post {
+        let pairs = flags.header.iter().map(|header| header.split_once(':'));
+        let headers =
+            pairs.map(|pair| pair.map(|(name, value)| (name.trim().into(), value.trim().into())));
+        let headers = headers
+            .collect::<Option<_>>()
+            .ok_or_else(|| Failure::usage("write each --header as 'Name: value'"))?;
+        SinkChoice::Post { url: secret(url, without_login), headers }
+    } else {
+        flags.exec.clone().map_or(SinkChoice::Stdout, SinkChoice::Exec)
+    })
 }
 
 fn check(args: &Args) -> Result<(), Failure> {
@@ -72,7 +123,9 @@ fn check(args: &Args) -> Result<(), Failure> {
         ("--dead-letter", args.delivery.dead_letter.as_deref()),
         ("--summary", args.summary.as_deref()),
     ])?;
-    job::spare_archives(args)?;
+    let outputs = [&args.sink.out, &args.summary, &args.delivery.dead_letter];
+    let outputs: Vec<&Path> = outputs.into_iter().filter_map(Option::as_deref).collect();
+    state.map_or(Ok(()), |state| replay::spare_archives(&state, args.job.as_deref(), &outputs))?;
     if let Some(path) = &args.window.archive
         && path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
     {
@@ -92,7 +145,7 @@ fn check(args: &Args) -> Result<(), Failure> {
     Ok(())
 }
 
-fn settings(args: &Args, client: &Client, zone: &Zone, stop: Stop) -> Result<Replay, Failure> {
+fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure> {
     let (window, delivery) = (&args.window, &args.delivery);
     let point = |flag: &str, text: &Option<String>| {
         let point = text.as_deref().map(|text| zone.parse(text)).transpose();
@@ -104,11 +157,9 @@ fn settings(args: &Args, client: &Client, zone: &Zone, stop: Stop) -> Result<Rep
 
     let mut replay = client
         .replay(args.key.as_encoded_bytes(), range)
-        .allow_gap(window.allow_gap)
         .catch_up(args.catch_up)
         .concurrency(delivery.concurrency.into())
-        .page_entries(size(delivery.count))
-        .stop_on(async move { stop.requested().await });
+        .page_entries(size(delivery.count));
     replay = window
         .conditions
         .iter()
@@ -118,8 +169,7 @@ fn settings(args: &Args, client: &Client, zone: &Zone, stop: Stop) -> Result<Rep
     }
     replay = window.archive.iter().fold(replay, Replay::archive);
     replay = delivery.source.iter().fold(replay, Replay::source);
-    replay = delivery.key_field.iter().fold(replay, Replay::key_field);
+
     replay = delivery.order_by.iter().fold(replay, Replay::order_by);
-    replay = delivery.rate.into_iter().fold(replay, Replay::rate);
-    Ok(delivery.limit.into_iter().fold(replay, Replay::limit))
+    Ok(delivery.rate.into_iter().fold(replay, Replay::rate))
 }

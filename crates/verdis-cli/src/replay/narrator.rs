@@ -1,11 +1,13 @@
 //! What a replay says: its window, its progress, its summary and the next step.
 
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
-use verdis::replay::{Gap, Incomplete, StreamId, Summary, Zone};
-use verdis::{Cause, Verdict};
+use verdis::Cause;
+use verdis::replay::{Gap, StreamId, Summary, Zone};
+use verdis_tools::replay::{Ending, Outcome};
 
 use super::Args;
 use crate::exit::Exit;
@@ -14,13 +16,14 @@ use crate::output::{Output, plural, printable_bytes, say, write_summary};
 
 const BAR_STEPS: u16 = 1000;
 
+#[derive(Clone)]
 pub(super) struct Narrator {
     zone: Zone,
     key: String,
     lateness: Option<Duration>,
     /// Entries on a terminal would scroll a bar away.
     shows_bar: bool,
-    bar: Option<ProgressBar>,
+    bar: Arc<OnceLock<ProgressBar>>,
 }
 
 impl Narrator {
@@ -41,22 +44,19 @@ impl Narrator {
             shows_bar: is_quiet
                 || args.dry_run
                 || !std::io::IsTerminal::is_terminal(&std::io::stdout()),
-            bar: None,
+            bar: Arc::default(),
         }
     }
 
-    pub(super) fn progress(&mut self, summary: &Summary) {
-        if self.bar.is_none() {
+    pub(super) fn progress(&self, summary: &Summary) {
+        let bar = self.bar.get_or_init(|| {
             self.announce(summary);
-        }
-        let new_bar = || {
             if self.shows_bar {
                 crate::progress::bar(BAR_STEPS.into())
             } else {
                 ProgressBar::hidden()
             }
-        };
-        let bar = self.bar.get_or_insert_with(new_bar);
+        });
         bar.set_position((summary.progress() * f64::from(BAR_STEPS)) as u64);
         if !bar.is_hidden() {
             bar.set_message(plural(summary.delivered(), "entry"));
@@ -106,35 +106,18 @@ impl Narrator {
         }
     }
 
-    pub(super) fn conclude(
-        &mut self,
-        args: &Args,
-        result: &Result<Summary, Incomplete>,
-        file: Option<Output>,
-    ) -> Exit {
-        self.bar.take().inspect(ProgressBar::finish_and_clear);
-        let error = result.as_ref().err().map(Incomplete::error);
-        let nothing = Summary::default();
-        let started = result.as_ref().map_or_else(Incomplete::summary, Some);
-        let summary = started.unwrap_or(&nothing);
-        let tried = summary.delivered() + summary.failed();
-        let exit = match error {
-            Some(error) if error.verdict() == Some(Verdict::Unknown) => Exit::Unknown,
-            Some(error) if Exit::of(error) == Exit::Usage && summary.delivered() > 0 => {
-                Exit::Stopped
-            }
-            Some(error) => Exit::of(error),
-            None if !summary.is_finished()
-                && args.delivery.limit.is_none_or(|limit| tried < limit) =>
-            {
-                Exit::Stopped
-            }
-            None if args.dry_run && !summary.gaps().is_empty() && !args.window.allow_gap => {
-                Exit::Gap
-            }
-            None if summary.is_durable() == Some(false) => Exit::NotDurable,
-            None => Exit::Done,
+    pub(super) fn conclude(&self, args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
+        self.bar.get().inspect(|bar| bar.finish_and_clear());
+        let Outcome { ending, summary: started, error, never_bound, listed } = outcome;
+        let summary = &started.clone().unwrap_or_default();
+        let exit = match ending {
+            Ending::Done => Exit::Done,
+            Ending::NotDurable => Exit::NotDurable,
+            Ending::Early(kind) => kind.into(),
         };
+        for name in never_bound {
+            say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
+        }
         summary.gaps().iter().for_each(say);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
             say(format_args!("verdis: {}: {error}", self.key));
@@ -147,6 +130,7 @@ impl Narrator {
             suggest("to try again", &[], &[]);
         }
         exit.and(write_summary(file, &to_json(summary, args.dry_run)))
+            .and(listed.map_err(Into::into))
     }
 
     fn remark(&self, args: &Args, summary: &Summary) {

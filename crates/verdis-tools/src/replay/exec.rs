@@ -1,4 +1,4 @@
-//! `--exec COMMAND`. Nothing of an entry is ever part of the command line.
+//! A shell command as a sink. Nothing of an entry is ever part of the command line.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use tokio::process::Command;
 use verdis::replay::{Entry, SinkError};
 use verdis::{Cause, Error};
 
-use verdis_tools::Stop;
+use crate::Stop;
 
+#[derive(Clone)]
 pub(super) struct Exec {
     pub(super) command: String,
     pub(super) timeout: Duration,
@@ -18,7 +19,7 @@ pub(super) struct Exec {
 }
 
 impl Exec {
-    pub(super) async fn handle(&self, entry: Entry) -> Result<(), SinkError> {
+    pub(super) async fn handle(self, entry: Entry) -> Result<(), SinkError> {
         let mut child = Command::new("sh")
             .args(["-c", &self.command])
             .env("VERDIS_ID", entry.id().to_string())

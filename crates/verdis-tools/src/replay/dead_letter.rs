@@ -1,4 +1,4 @@
-//! `--dead-letter FILE`.
+//! A file as the dead letter.
 
 use std::fs::File;
 use std::io::Write;
@@ -7,15 +7,15 @@ use std::path::Path;
 use serde_json::Value;
 use verdis::replay::{Entry, SinkError};
 
-use crate::exit::Failure;
+use crate::Error;
 
 /// Appends each entry's line with an `error` added, and syncs it before the checkpoint can pass it.
 pub(super) fn open(
     path: &Path,
-) -> Result<impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + use<>, Failure> {
+) -> Result<impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + use<>, Error> {
     let file = File::options().append(true).create(true).open(path);
     let mut file = file.map_err(|error| {
-        Failure::usage(format_args!("cannot write {}: {error}", path.display()))
+        Error::refused(format_args!("cannot write {}: {error}", path.display()))
     })?;
     let can_sync = file.metadata().is_ok_and(|metadata| metadata.is_file());
     Ok(move |entry: &Entry, error: &SinkError| {

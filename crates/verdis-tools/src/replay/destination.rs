@@ -1,0 +1,136 @@
+//! Makes the sink that the options name.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use verdis::replay::sink::{self, BoxSink, Commands, JsonFile, Post, Postgres, Sqlite, Stdout};
+use verdis::{Client, Durability};
+
+use super::exec::Exec;
+use crate::{Error, Stop, Target};
+
+pub struct SinkOptions {
+    pub choice: SinkChoice,
+    /// The longest time for a POST, a PostgreSQL page or a command.
+    pub timeout: Option<Duration>,
+    /// The PEM certificates that a POST or PostgreSQL trusts in place of the system's.
+    pub authority: Option<Vec<u8>>,
+}
+
+pub enum SinkChoice {
+    Stdout,
+    File(PathBuf),
+    /// `prefix` is the receipt prefix of the server's client.
+    Stream {
+        key: Vec<u8>,
+        server: Server,
+        prefix: String,
+        durability: Option<Durability>,
+    },
+    /// `database` is an SQLite file, or a PostgreSQL URL or connection string.
+    Sql {
+        database: SecretUrl,
+        statement: String,
+    },
+    Post {
+        url: SecretUrl,
+        headers: Vec<(String, String)>,
+    },
+    Exec(String),
+}
+
+/// An address, and the same with `***` for its login, which is all that a job stores.
+pub struct SecretUrl {
+    pub whole: String,
+    pub redacted: String,
+}
+
+/// A server, and how a job remembers it.
+pub struct Server {
+    pub client: Client,
+    /// A job's first run calls this after connecting, when a Cluster's other nodes are known.
+    pub target: Box<DescribeServer>,
+}
+
+type DescribeServer = dyn Fn(&Client) -> Result<Target, Error> + Send + Sync;
+
+impl Server {
+    pub(super) async fn describe(&self, is_first_run: bool) -> Result<Target, Error> {
+        if is_first_run {
+            self.client.is_cluster().await?;
+        }
+        (self.target)(&self.client)
+    }
+}
+
+/// The SQL sinks keep their types, since they are asked about their parameters afterwards.
+pub(super) enum Destination {
+    Sqlite(Box<Sqlite>),
+    Postgres(Box<Postgres>),
+    Other(BoxSink<'static>),
+}
+
+impl Destination {
+    pub(super) fn new(options: &SinkOptions, stop: Stop) -> Result<Self, Error> {
+        let (timeout, authority) = (options.timeout.into_iter(), options.authority.iter().cloned());
+        Ok(Self::Other(match &options.choice {
+            SinkChoice::Stdout => BoxSink::new(Stdout::default()),
+            SinkChoice::File(path) => BoxSink::new(JsonFile::new(path)),
+            SinkChoice::Stream { key, server, durability, .. } => BoxSink::new(
+                durability
+                    .iter()
+                    .copied()
+                    .fold(server.client.stream_sink(key), Commands::durability),
+            ),
+            SinkChoice::Sql { database, statement } => {
+                if let Some(path) = sqlite_path(&database.whole) {
+                    return Ok(Self::Sqlite(Sqlite::statement(path, statement)?.into()));
+                }
+                let sink = timeout.fold(postgres(&database.whole, statement)?, Postgres::timeout);
+                return Ok(Self::Postgres(authority.fold(sink, Postgres::ca_certificate).into()));
+            }
+            SinkChoice::Post { url, headers } => {
+                let mut sink = timeout.fold(Post::new(&url.whole)?, Post::timeout);
+                sink = headers
+                    .iter()
+                    .try_fold(sink, |sink, (name, value)| sink.header(name, value))?;
+                BoxSink::new(authority.fold(sink, Post::ca_certificate))
+            }
+            SinkChoice::Exec(command) => {
+                let timeout = options.timeout.unwrap_or(Duration::from_secs(3600));
+                let exec = Exec { command: command.clone(), timeout, stop };
+                BoxSink::new(sink::each(move |entry| exec.clone().handle(entry)))
+            }
+        }))
+    }
+
+    pub(super) fn sink(&mut self) -> BoxSink<'_> {
+        match self {
+            Self::Sqlite(sink) => BoxSink::new(&mut **sink),
+            Self::Postgres(sink) => BoxSink::new(&mut **sink),
+            Self::Other(sink) => BoxSink::new(sink),
+        }
+    }
+
+    pub(super) fn never_bound(&self) -> Vec<String> {
+        match self {
+            Self::Sqlite(sink) => sink.never_bound().map(str::to_owned).collect(),
+            Self::Postgres(sink) => sink.never_bound().map(str::to_owned).collect(),
+            Self::Other(_) => Vec::new(),
+        }
+    }
+}
+
+/// `None` if `database` names a PostgreSQL server.
+pub(super) fn sqlite_path(database: &str) -> Option<&Path> {
+    let is_setting = |word: &str| {
+        ["host=", "dbname=", "user=", "password="].iter().any(|name| word.starts_with(name))
+    };
+    let is_postgres = (database.contains("://") && !database.starts_with("sqlite:"))
+        || database.split(' ').any(is_setting);
+    (!is_postgres).then(|| Path::new(database.strip_prefix("sqlite://").unwrap_or(database)))
+}
+
+pub(super) fn postgres(url: &str, statement: &str) -> Result<Postgres, Error> {
+    Ok(Postgres::statement(url, statement)?.defaults_from_environment()?)
+}
