@@ -51,11 +51,15 @@ server_program() {
   }
 }
 
-# Installs PostgreSQL, and other clients at pinned versions.
+# Installs PostgreSQL, PgBouncer, and other clients at pinned versions.
 install_peers() {
   conda_install postgres postgresql
   conda_install clients python=3.12 pip nodejs
   export VERDIS_TEST_INITDB=$tools/postgres/bin/initdb
+  # conda-forge has no PgBouncer, and Debian puts it outside a user's PATH.
+  PATH=$PATH:/usr/sbin command -v pgbouncer >/dev/null || system_install pgbouncer pgbouncer
+  VERDIS_TEST_PGBOUNCER=$(PATH=$PATH:/usr/sbin command -v pgbouncer)
+  export VERDIS_TEST_PGBOUNCER
   if [ ! -e "$tools/clients/.redis-py-8.2.1-ioredis-6.2.0" ]; then
     "$tools/clients/bin/python" -m pip install --quiet --root-user-action ignore 'redis[hiredis]==8.2.1'
     PATH=$tools/clients/bin:$PATH npm install --silent --no-save --prefix "$tools/clients/node" ioredis@6.2.0

@@ -29,7 +29,7 @@ pub(crate) struct Args {
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub(super) summary: Option<PathBuf>,
-    /// Show the window and count its entries; deliver and store nothing
+    /// Show the window and count the entries that would be delivered; change nothing
     #[arg(long)]
     pub(super) dry_run: bool,
     #[command(flatten)]
@@ -64,22 +64,22 @@ pub(super) struct WindowArgs {
     /// End before this time [default: with the last entry there is now]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub(super) until: Option<String>,
-    /// End with this time's whole millisecond, or with this id
+    /// End at this time or id, which is included
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, conflicts_with = "until")]
     pub(super) through: Option<String>,
-    /// The zone of times that carry none, as Asia/Tokyo or +09:00 [default: the system's]
+    /// The time zone for times that name none, such as Asia/Tokyo or +09:00 [default: the system's]
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
     pub(super) tz: Option<String>,
-    /// Apply the window to the time in this field, and not to ids
+    /// Choose entries by the time in this field, and not by when they were added
     #[arg(long, value_name = "FIELD")]
     pub(super) event_time: Option<String>,
-    /// How far an entry's id can lie from its event time [default: 0]
+    /// How long after (or before) its event an entry may have been added [default: 0]
     #[arg(long, value_name = "DURATION", requires = "event_time", value_parser = duration)]
     pub(super) lateness: Option<Duration>,
     /// Take only entries with this value; repeatable, and all must hold
     #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
     pub(super) conditions: Vec<(String, String)>,
-    /// Read the ids that this file covers from it, and the rest from the stream
+    /// Also read this file, written earlier with --out, for entries that the stream no longer has
     #[arg(long, value_name = "FILE")]
     pub(super) archive: Option<PathBuf>,
     /// Go on past entries that were trimmed or deleted, and exit 0
@@ -96,14 +96,16 @@ pub(super) struct SinkArgs {
     /// Append the entries to this stream, exactly once
     #[arg(long, value_name = "KEY", group = "sink")]
     pub(super) to_stream: Option<OsString>,
-    /// That stream's server [default: the same]
+    /// The server for --to-stream [default: the one that is read]
     #[arg(long, value_name = "URL", requires = "to_stream", conflicts_with_all = ["out", "sql", "post", "exec"])]
     pub(super) to_url: Option<String>,
     /// Run this statement per entry, exactly once. :name is a field; :_id, :_ms, :_key and :_json are
-    /// the entry's id, time, idempotency key and line
+    /// the entry's id, time in milliseconds, idempotency key and JSON line. In SQLite fields are text, so
+    /// compare one with a number as CAST(:amount AS NUMERIC) > 100
     #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
     pub(super) sql: Option<String>,
-    /// Its database: an SQLite file, or a postgres:// URL [env: PGPASSWORD]
+    /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
+    /// PGPASSWORD, PGDATABASE, PGSSLMODE, PGSSLROOTCERT]
     #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "to_stream", "post", "exec"])]
     pub(super) db: Option<String>,
     /// POST each entry as JSON, with an Idempotency-Key, at least once
@@ -113,7 +115,8 @@ pub(super) struct SinkArgs {
     #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
     pub(super) header: Vec<String>,
     /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID and
-    /// VERDIS_KEY (the idempotency key) in its environment
+    /// VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
+    /// reports an outage, which stops the replay
     #[arg(long, value_name = "COMMAND", group = "sink")]
     pub(super) exec: Option<String>,
     /// The longest time for a POST, a PostgreSQL page or a command [default: 60s; 1h for --exec]
@@ -130,16 +133,20 @@ pub(super) struct DeliveryArgs {
     /// What idempotency keys start with [default: the stream's key]
     #[arg(long, value_name = "NAME")]
     pub(super) source: Option<String>,
-    /// Name events by this field and not by id, and skip those that repeat; repeatable
+    /// Identify events by this field and not by id, and skip an event that comes again; repeatable
     #[arg(long, value_name = "FIELD")]
     pub(super) key_field: Vec<String>,
-    /// Append failing entries to FILE and go on, in place of stopping at the first
+    /// Append entries that fail by their own fault to FILE, and go on. An outage of the sink still stops the replay
     #[arg(long, value_name = "FILE")]
     pub(super) dead_letter: Option<PathBuf>,
-    /// Entries in progress at once, for --post and --exec
+    /// Stop after N failures in a row that could be the sink's fault, such as HTTP 500 or exit 1, and
+    /// keep them out of the dead letter [default: 5 for --post and timeouts, 100 for --exec]
+    #[arg(long, value_name = "N", requires = "dead_letter", value_parser = positive)]
+    pub(super) outage_after: Option<u64>,
+    /// How many entries may be in progress at once, for --post and --exec
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub(super) concurrency: u16,
-    /// Keep entries with the same value of this field in order
+    /// With --concurrency, keep entries that have the same value of this field in order
     #[arg(long, value_name = "FIELD")]
     pub(super) order_by: Option<String>,
     /// The most entries per second
@@ -148,7 +155,7 @@ pub(super) struct DeliveryArgs {
     /// End this run after N entries were delivered or went to --dead-letter
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
-    /// The most entries per page; fewer are asked for where they are large
+    /// The most entries to read at a time; fewer are read if they are large
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
 }

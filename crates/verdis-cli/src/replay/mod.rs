@@ -2,6 +2,7 @@
 
 mod args;
 mod narrator;
+mod stdout;
 
 use std::path::Path;
 
@@ -50,6 +51,14 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         allows_gaps: args.window.allow_gap,
         is_dry_run: args.dry_run,
     };
+    if matches!(options.sink.choice, SinkChoice::Stdout) && !args.dry_run && stdout::is_closed() {
+        let problem = "stdout is closed, so nobody gets the entries; to discard them on purpose, use > /dev/null";
+        // Some programs discard a child's output in a way that looks the same. Without a job, that loses nothing.
+        if args.job.is_some() {
+            return Err(Failure::new(Exit::Stopped, problem));
+        }
+        say(format_args!("warning: {problem}"));
+    }
     let prepared = Prepared::open(options, stop).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;
     let narrator = Narrator::new(&args, zone);
@@ -171,5 +180,6 @@ fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure
     replay = delivery.source.iter().fold(replay, Replay::source);
 
     replay = delivery.order_by.iter().fold(replay, Replay::order_by);
+    replay = delivery.outage_after.map(size).into_iter().fold(replay, Replay::outage_after);
     Ok(delivery.rate.into_iter().fold(replay, Replay::rate))
 }

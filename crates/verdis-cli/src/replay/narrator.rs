@@ -88,6 +88,12 @@ impl Narrator {
             (true, Some((word, id))) => say(format_args!("  as ids: {} {word} {id}", ids.start())),
             (true, None) => say(format_args!("  as ids: from {}", ids.start())),
         }
+        if let Some(reached) = summary.went_back_from() {
+            say(format_args!(
+                "warning: the job had come to {reached}, but the target's checkpoint is at {}, as after a failover or a restore; going on from there",
+                summary.position()
+            ));
+        }
         if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
         } else if summary.is_resumed() {
@@ -157,7 +163,7 @@ impl Narrator {
             );
         } else if !summary.is_provable() {
             say(
-                "note: this server cannot prove that the window is complete: before Redis 7.0 deletions leave no mark, and neither does XTRIM ... ACKED",
+                "note: this server cannot prove that no entry is missing: it is older than Redis 7.0, or XTRIM ... ACKED may have removed entries, which leaves no trace",
             );
         }
         if summary.is_durable() == Some(false) {
@@ -217,16 +223,21 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
     }
     let (advice, added): (_, &[&str]) = match exit {
         Exit::Gap => ("to go on without the missing entries", &["--allow-gap"]),
-        Exit::Failed if args.delivery.dead_letter.is_some() => {
-            ("once the cause is mended, go on", &[])
+        Exit::Failed if summary.is_stuck_on_an_entry() => {
+            ("once the cause is mended, or with --dead-letter FILE added, go on", &[])
         }
-        Exit::Failed => ("once the cause is mended, or with --dead-letter FILE added, go on", &[]),
+        Exit::Failed if summary.is_outage_suspected() => (
+            "once the cause is mended, or with a higher --outage-after if the entries are at fault, go on",
+            &[],
+        ),
+        Exit::Failed => ("once the cause is mended, go on", &[]),
         _ => ("to go on", &[]),
     };
     if args.job.is_some() {
         return suggest(advice, &[], added);
     }
-    // A range of ids would lose the event time's window and the keys seen, and overwrite a file.
+    // Without a job, the way on is a new replay of the remaining ids. That would not know the window of
+    // event times or the keys seen, and it would overwrite --out.
     if exit == Exit::Unknown
         || args.window.event_time.is_some()
         || args.sink.out.is_some()

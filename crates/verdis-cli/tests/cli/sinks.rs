@@ -1,5 +1,7 @@
 //! The sinks of `verdis replay`.
 
+mod outages;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
@@ -211,7 +213,7 @@ fn posts_are_retried_under_one_key() {
         "503 Busy\r\nretry-after: 0",
         "200 OK",
         "302 Found\r\nlocation: /",
-        "429 Slow\r\nretry-after: 9999",
+        "422 Invalid",
         "204 Done",
     ]);
     let command =
@@ -231,7 +233,7 @@ fn posts_are_retried_under_one_key() {
     );
     assert!(
         desk.read("dead").contains("302")
-            && desk.read("dead").contains("429")
+            && desk.read("dead").contains("422")
             && !ended.stderr.contains("secret")
     );
     desk.run(&format!("replay s --post {url} --header 'A: b\r\nC: d'"), 2)

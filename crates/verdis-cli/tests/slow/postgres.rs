@@ -1,8 +1,8 @@
 //! The PostgreSQL sink.
 
-use testkit::{Postgres, cmd, wait_until};
+use testkit::{Certificates, Postgres, cmd, wait_until};
 
-use crate::support::direct;
+use crate::support::{Ended, direct};
 
 #[test]
 fn each_row_arrives_once_through_twenty_kills() {
@@ -69,4 +69,109 @@ fn a_job_resumes_exactly_after_its_connection_is_ended() {
     assert!(matches!(running.wait(), Some(3 | 4)), "{}", desk.read("stderr"));
     desk.run(&command, 0);
     assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "20000|20000");
+}
+
+#[test]
+fn a_pooler_in_transaction_mode_serves_one_run_after_another() {
+    let ((server, desk), mut database) = (direct(), Postgres::start());
+    server.add_entries("s", 1..=600);
+    database
+        .sql("CREATE DOMAIN allowed AS integer CHECK (VALUE != 77); CREATE TABLE t (n allowed)");
+    let command = format!(
+        "replay s --job j --key-field n --count 20 --dead-letter dead --db {} --sql 'INSERT INTO t VALUES (:n)'",
+        database.pool()
+    );
+    (0..5).for_each(|_| _ = desk.run(&format!("{command} --limit 100"), 0));
+    desk.run(&format!("{command} --dry-run --state lost"), 0)
+        .says("100 entries would be delivered");
+    desk.run(&format!("{command} --state lost"), 0).says("100 entries delivered");
+    assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "599|599");
+    assert_eq!(desk.rows("dead").len(), 1);
+    desk.run("jobs j --forget", 0);
+    assert_eq!(database.sql("SELECT count(*) FROM verdis_replay_jobs"), "0");
+}
+
+#[test]
+fn the_environment_names_the_server_and_the_time_is_a_big_number() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    server.run("XADD s 1798102800000-0 n 1");
+    database.sql("CREATE TABLE t (seconds bigint, millis text)");
+    let mut command =
+        desk.command("replay s --db postgres:// --sql 'INSERT INTO t VALUES (:_ms / 1000, :_ms)'");
+    command.envs([("PGHOST", "127.0.0.1"), ("PGUSER", "postgres"), ("PGDATABASE", "postgres")]);
+    Ended::from(command.env("PGPORT", database.port().to_string()).output().unwrap())
+        .says("1 entry delivered");
+    assert_eq!(database.sql("SELECT * FROM t"), "1798102800|1798102800000");
+}
+
+#[test]
+fn certificates_are_verified_and_the_message_says_how_to_trust_one() {
+    let ((server, desk), database, signed) =
+        (direct(), Postgres::start(), Certificates::generate());
+    server.add_entries("s", 1..=1);
+    database.sql("CREATE TABLE t (n integer)");
+    let replay = |url: &str, flags: &str, exit| {
+        desk.run(&format!("replay s --sql 'INSERT INTO t VALUES (:n)' --db '{url}' {flags}"), exit)
+    };
+    let url = database.url() + "?sslmode=verify-full";
+    replay(&url, "", 4).says("does not support TLS");
+
+    // This is how PostgreSQL's manual makes a self-signed certificate, which marks it as an authority.
+    let mut openssl = database.openssl();
+    openssl.args(["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=db"]);
+    openssl.args(["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:TRUE"]);
+    openssl.args(["-keyout", "own.key", "-out", "own.pem"]).current_dir(desk.path(""));
+    assert!(openssl.output().unwrap().status.success());
+    desk.write("ca.pem", signed.pem("ca"));
+    for (certificate, key, trusted, other) in [
+        (signed.pem("cert"), signed.pem("key"), "ca.pem", "own.pem"),
+        (desk.read("own.pem").into(), desk.read("own.key").into(), "own.pem", "ca.pem"),
+    ] {
+        database.use_tls(&certificate, &key);
+        replay(&database.url(), "", 2).says("--sink-cacert");
+        replay(&url, &format!("--sink-cacert {other}"), 2).says("certificate");
+        let misnamed = url.replace("127.0.0.1", "db.invalid") + "&hostaddr=127.0.0.1";
+        replay(&misnamed, &format!("--sink-cacert {trusted}"), 2).says("not valid for name");
+        replay(&url, &format!("--sink-cacert {trusted}"), 0);
+        replay(&format!("{url}&sslrootcert={trusted}"), "", 0);
+    }
+    assert_eq!(database.sql("SELECT count(*) FROM t"), "4");
+}
+
+#[test]
+fn a_fault_of_the_database_is_no_dead_letter_and_a_second_replay_is_refused_alone() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    server.add_entries("s", 1..=2000);
+    server.add_entries("other", 1..=5);
+    database.sql("CREATE TABLE t (n integer)");
+    let flags = format!(
+        "--job j --dead-letter dead --db {} --sql 'INSERT INTO t VALUES (:n)'",
+        database.url()
+    );
+    let count = || database.sql("SELECT count(*) FROM t").parse::<u64>().unwrap();
+    let running = desk.spawn(&format!("replay s {flags} --rate 10"));
+    wait_until("it has begun", || count() > 0);
+    desk.run(&format!("replay other {flags} --state elsewhere"), 2).says("another stream key");
+    let before = count();
+    wait_until("it goes on", || count() > before + 1);
+    database.sql("ALTER TABLE t RENAME TO away");
+    assert_eq!(running.wait(), Some(1), "{}", desk.read("stderr"));
+    database.sql("ALTER TABLE away RENAME TO t");
+    desk.run(&format!("replay s {flags}"), 0);
+    assert_eq!((count(), desk.read("dead").as_str()), (2000, ""));
+}
+
+#[test]
+fn a_database_that_was_restored_gets_the_rows_that_it_lost() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    server.add_entries("s", 1..=30);
+    database.sql("CREATE TABLE t (n integer)");
+    let command =
+        format!("replay s --job j --db {} --sql 'INSERT INTO t VALUES (:n)'", database.url());
+    desk.run(&format!("{command} --limit 10"), 0);
+    database.sql("CREATE TABLE backup AS TABLE verdis_replay_jobs");
+    desk.run(&command, 0);
+    database.sql("DELETE FROM t WHERE n > 10; DELETE FROM verdis_replay_jobs; INSERT INTO verdis_replay_jobs TABLE backup");
+    desk.run(&command, 0).says("had come to 30-0");
+    assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "30|30");
 }

@@ -11,6 +11,15 @@ use verdis::{Cause, Error};
 
 use crate::Stop;
 
+/// The exit codes of `sysexits.h` by which a command says whose fault a failure is.
+const EX_DATAERR: i32 = 65;
+const EX_UNAVAILABLE: i32 = 69;
+const EX_TEMPFAIL: i32 = 75;
+
+/// So many failures of unclear cause are an outage.
+const FAILURES_IN_A_ROW: usize = 100;
+const TIMEOUTS_IN_A_ROW: usize = 5;
+
 #[derive(Clone)]
 pub(super) struct Exec {
     pub(super) command: String,
@@ -38,19 +47,21 @@ impl Exec {
         let Ok(status) = tokio::time::timeout(self.timeout, run).await else {
             child.id().into_iter().for_each(kill_tree);
             let timeout = self.timeout;
-            return Err(SinkError::new(format_args!("the command ran longer than {timeout:?}")));
+            let error = SinkError::new(format_args!("the command ran longer than {timeout:?}"));
+            return Err(error.unclear(TIMEOUTS_IN_A_ROW));
         };
         let status = status?;
         let error = SinkError::new(format_args!("the command ended with {status}"));
         match status.code() {
             Some(0) => Ok(()),
-            // The shell could not find or start the program.
-            Some(126 | 127) => Err(error.fatal()),
+            Some(EX_DATAERR) => Err(error),
+            // The last two mean that the shell could not start or find the program.
+            Some(EX_UNAVAILABLE | EX_TEMPFAIL | 126 | 127) => Err(error.fatal()),
             // Ctrl-C reaches the command too, and can end it before this process has heard.
             None | Some(130 | 143) if self.is_stopping().await => {
                 Err(SinkError::from(Error::from(Cause::Cancelled)).fatal())
             }
-            _ => Err(error),
+            _ => Err(error.unclear(FAILURES_IN_A_ROW)),
         }
     }
 
@@ -59,6 +70,8 @@ impl Exec {
     }
 }
 
+/// Kills a process and all that it started.
+///
 /// A process group would be simpler, but it would cut the command off from Ctrl-C and from prompts on
 /// the terminal.
 fn kill_tree(root: u32) {

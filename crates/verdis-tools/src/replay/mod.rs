@@ -10,11 +10,12 @@ mod sink_record;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 pub use destination::{SecretUrl, Server, SinkChoice, SinkOptions};
 pub use job::{forget, spare_archives};
-use verdis::Verdict;
 use verdis::replay::{Incomplete, Replay, SqliteStore, Summary};
+use verdis::{Cause, Verdict};
 
 use self::destination::Destination;
 use self::job::ReplayJob;
@@ -90,17 +91,31 @@ impl Prepared {
             .allow_gap(allows_gaps)
             .limit(limit.unwrap_or(u64::MAX))
             .stop_on(async move { stop.requested().await });
-        let mut row = None;
-        if let Some(job) = job.filter(|_| !is_dry_run) {
-            row = Some(ReplayJob::open(&job, &source, &sink.choice, &mut destination).await?);
-            replay = replay.job(job.name).store(SqliteStore::open(job.state_file)?);
+        if matches!(sink.choice, SinkChoice::Exec(_)) {
+            // Killing a user's program halfway is worse than waiting for its timeout.
+            replay = replay.stop_grace(Duration::MAX);
+        }
+        let (is_job, mut row) = (job.is_some(), None);
+        if let Some(job) = job {
+            if !is_dry_run {
+                row = Some(ReplayJob::open(&job, &source, &sink.choice, &mut destination).await?);
+            }
+            if job.state_file.exists() {
+                replay = replay.store(SqliteStore::open(job.state_file)?);
+            }
+            replay = replay.job(job.name);
         } else if !key_fields.is_empty() {
             replay = replay.store(SqliteStore::temporary()?);
         }
         if let Some(path) = dead_letter.filter(|_| !is_dry_run) {
             replay = replay.dead_letter(dead_letter::open(&path)?);
         }
-        Ok(Self { replay, destination, job: row, goal: Goal { limit, allows_gaps, is_dry_run } })
+        Ok(Self {
+            replay,
+            destination,
+            job: row,
+            goal: Goal { is_job, limit, allows_gaps, is_dry_run },
+        })
     }
 
     /// Calls `on_progress` once the window is known, before any delivery, and then as it moves on.
@@ -116,11 +131,9 @@ impl Prepared {
                 .iter_mut()
                 .for_each(|job| job.progress(summary));
         });
-        let result = if goal.is_dry_run {
-            replay.dry_run().await
-        } else {
-            replay.run(destination.sink()).await
-        };
+        let sink = destination.sink();
+        let result =
+            if goal.is_dry_run { replay.dry_run_for(sink).await } else { replay.run(sink).await };
         let ending = goal.judge(&result);
         let (summary, error) = match result {
             Ok(summary) => (Some(summary), None),
@@ -135,6 +148,7 @@ impl Prepared {
 
 /// The options that decide whether a replay has done what was asked.
 struct Goal {
+    is_job: bool,
     limit: Option<u64>,
     allows_gaps: bool,
     is_dry_run: bool,
@@ -149,6 +163,8 @@ impl Goal {
                     (incomplete.error(), incomplete.summary().map_or(0, Summary::delivered));
                 return Ending::Early(match ErrorKind::from(error) {
                     _ if error.verdict() == Some(Verdict::Unknown) => ErrorKind::InDoubt,
+                    // Only a job's checkpoint on the target can tell which pages are lost.
+                    _ if error.cause() == Cause::RolledBack && !self.is_job => ErrorKind::InDoubt,
                     // A refusal would say that nothing was written.
                     ErrorKind::Refused if delivered > 0 => ErrorKind::Stopped,
                     kind => kind,
