@@ -10,7 +10,16 @@ use crate::replay::{Entry, Incomplete, Sink, SinkError, Store, Summary, Zone};
 
 const STOP_CHECK_EVERY: Duration = Duration::from_millis(20);
 
-/// The blocking form of [`verdis::replay::Replay`](crate::replay::Replay).
+/// A replay of one stream, for programs without async. Its settings are those of
+/// [`verdis::replay::Replay`](crate::replay::Replay), and the sink runs while the caller waits.
+///
+/// ```no_run
+/// # fn example(client: verdis::blocking::Client) -> Result<(), verdis::replay::Incomplete> {
+/// let replay = client.replay("verdis-demo:orders", ..).field_equals("type", "refund");
+/// let summary = replay.for_each(|entry| Ok(println!("{}", entry.to_json())))?;
+/// println!("{} refunds", summary.delivered());
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing happens until it is run"]
 pub struct Replay {
     pub(super) inner: crate::replay::Replay,
@@ -40,7 +49,7 @@ impl Replay {
         fn on_progress(observe: impl FnMut(&Summary) + Send + 'static);
     }
 
-    /// Once `should_stop` says so, finishes the entries in hand, saves the checkpoint and ends. It is
+    /// Once `should_stop` says so, finishes the entries in progress, saves the checkpoint and ends. It is
     /// asked about every 20 ms.
     pub fn stop_when(self, mut should_stop: impl FnMut() -> bool + Send + 'static) -> Self {
         let signal = async move {

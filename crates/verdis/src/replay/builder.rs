@@ -19,7 +19,8 @@ use crate::verdict::{Cause, Error};
 type Signal = Shared<BoxFuture<'static, ()>>;
 pub(super) type DeadLetter = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
 
-/// The settings of one replay. Get it from [`Client::replay`](crate::Client::replay), and end with
+/// A replay of one stream that has not started yet: its window, filters and other settings. Get it from
+/// [`Client::replay`](crate::Client::replay), and end with
 /// [`run`](Self::run) or [`for_each`](Self::for_each).
 #[must_use = "nothing happens until it is run"]
 pub struct Replay {
@@ -76,15 +77,26 @@ impl Replay {
         }
     }
 
-    /// Makes it resumable under this name. A job keeps its first window, and refuses another key,
-    /// window, filter, key rule or target. It needs a [`store`](Self::store), unless its sink keeps the checkpoint.
+    /// Makes the replay a job: running it again under this name goes on where it stopped.
+    ///
+    /// A job keeps the window of its first run, and refuses another stream key, window, filter, source,
+    /// key field or target. It needs a [`store`](Self::store), unless its sink keeps the checkpoint.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// // After a crash, the same line copies the rest, and no entry twice.
+    /// let copy = client.stream_sink("verdis-demo:copy");
+    /// client.replay("verdis-demo:orders", ..).job("copy").run(copy).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn job(mut self, name: impl Into<String>) -> Self {
         self.job = Some(name.into());
         self
     }
 
     /// Where a job's checkpoint and the keys seen are kept. Without one, the keys stay in memory.
-    /// Beside a sink that keeps its own, it holds a copy, which shows if the sink's is lost.
+    /// If the sink keeps the checkpoint itself, the store holds a copy, by which a loss on the target is
+    /// noticed.
     pub fn store(mut self, store: impl Store + 'static) -> Self {
         self.store = Some(Box::new(store));
         self
@@ -96,8 +108,9 @@ impl Replay {
         self
     }
 
-    /// Applies the window to the time in `field` and not to ids, and reads `lateness` beyond both
-    /// its ends. Values are epoch numbers or dates, read in `zone` if they name none.
+    /// Chooses entries by the time in `field`, and not by when they were added. To find those that were
+    /// added late or early, it reads `lateness` beyond both ends of the window.
+    /// Values are epoch numbers or dates, read in `zone` if they name none.
     pub fn event_time(mut self, field: impl AsRef<[u8]>, lateness: Duration, zone: Zone) -> Self {
         self.filter.event_time = Some(EventTime { field: field.as_ref().to_vec(), lateness, zone });
         self
@@ -109,15 +122,24 @@ impl Replay {
         self
     }
 
-    /// Adds a field that names the event, in place of the entry's id. An event that comes again is
+    /// Identifies events by this field, and not by the entry's id. Call it again to add more fields.
+    /// An event that comes again is
     /// then skipped, also in later runs of the job, and an entry without the field fails.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// let replay = client.replay("verdis-demo:orders", ..).key_field("order");
+    /// let summary = replay.for_each(|entry| Ok(println!("{}", entry.idempotency_key()))).await?;
+    /// println!("{} orders had been published twice", summary.duplicates());
+    /// # Ok(()) }
+    /// ```
     pub fn key_field(mut self, field: impl AsRef<[u8]>) -> Self {
         self.rule.fields.push(field.as_ref().to_vec());
         self
     }
 
-    /// Reads the ids that this file of [`JsonLines`](super::sink::JsonLines) covers from it, and the
-    /// rest from the stream.
+    /// Also reads this file, which [`JsonFile`](super::sink::JsonFile) wrote earlier, for entries that
+    /// the stream no longer has. An id that is in both is delivered once.
     pub fn archive(mut self, path: impl Into<PathBuf>) -> Self {
         self.archive = Some(path.into());
         self
@@ -160,7 +182,7 @@ impl Replay {
     }
 
     /// How many entries [`sink::each`](super::sink::each) and the HTTP sink handle at once. The
-    /// checkpoint is then the end of the finished prefix. Default: 1.
+    /// checkpoint then stays before the first entry that is unfinished. Default: 1.
     pub fn concurrency(mut self, entries: usize) -> Self {
         self.concurrency = entries.max(1);
         self
@@ -175,6 +197,17 @@ impl Replay {
     /// Hands an entry that failed by [its own fault](SinkError) to `keep` and goes on, in place of
     /// stopping there. `keep` also gets entries whose event time is unreadable, and after a crash it
     /// may get an entry again. A fault of the sink still stops the replay.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// let mut cents = 0;
+    /// client
+    ///     .replay("verdis-demo:orders", ..)
+    ///     .dead_letter(|entry, error| Ok(eprintln!("skipped {}: {error}", entry.id())))
+    ///     .for_each(|entry| Ok(cents += entry.text("cents").unwrap_or("0").parse::<u64>()?))
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
     pub fn dead_letter(
         mut self,
         keep: impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send + 'static,
@@ -201,7 +234,17 @@ impl Replay {
         self
     }
 
-    /// When `signal` completes, finishes the entries in hand, saves the checkpoint and ends.
+    /// When `signal` completes, finishes the entries in progress, saves the checkpoint and ends. See
+    /// [`stop_grace`](Self::stop_grace) for a sink that does not answer.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// let a_minute = tokio::time::sleep(std::time::Duration::from_secs(60));
+    /// let replay = client.replay("verdis-demo:orders", ..).job("copy").stop_on(a_minute);
+    /// let summary = replay.run(client.stream_sink("verdis-demo:copy")).await?;
+    /// println!("finished: {}", summary.is_finished());
+    /// # Ok(()) }
+    /// ```
     pub fn stop_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
         self.stop = signal.boxed().shared();
         self
@@ -217,6 +260,17 @@ impl Replay {
     }
 
     /// Hands the window's entries to `sink`, in order.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// use verdis::replay::sink::JsonFile;
+    ///
+    /// match client.replay("verdis-demo:orders", ..).run(JsonFile::new("orders.jsonl")).await {
+    ///     Ok(summary) => println!("wrote {} entries", summary.delivered()),
+    ///     Err(early) => println!("{early}; came to {:?}", early.summary().map(|done| done.position())),
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// Dropping the future is like a crash: the job resumes from its last checkpoint, with the sink's
     /// guarantee.

@@ -13,7 +13,10 @@ use crate::verdict::{Cause, Error};
 
 const VERSION: u32 = 1;
 
-/// A job's frozen window and its place in it. Store it as text, with `to_string` and `parse`.
+/// What a job needs to resume: its window, and how far it has come.
+///
+/// Only those who write a [`Store`] or an exactly-once [`Sink`](super::Sink) handle one. They keep it
+/// as text, with `to_string` and `parse`.
 ///
 /// It holds ids and digests, and no keys or values.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,13 +35,13 @@ pub(super) struct JobState {
     pub(super) tracker: GapTracker,
     /// What the sink's `flush` returned.
     pub(super) mark: Option<String>,
-    /// The last run ended in order, so it had no effect behind the mark.
+    /// The last run was not killed and met no error, so it had no effects past this checkpoint.
     #[serde(default)]
     pub(super) is_closed: bool,
-    /// Those that the job has passed, in any of its runs.
+    /// The gaps that the job has passed, in any of its runs.
     #[serde(default)]
     pub(super) gaps: Vec<GapSpan>,
-    /// The entries that it has finished.
+    /// How many entries it has finished.
     #[serde(default)]
     pub(super) total: u64,
 }
@@ -55,7 +58,7 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    /// Catching up moves the end, so then it need not be repeated.
+    /// A run that catches up may leave out the window's end, since it moves that end anyway.
     pub(super) fn check(&self, now: &Self, catches_up: bool) -> Result<(), Error> {
         let differences = [
             (self.key != now.key, "another stream key"),
@@ -136,7 +139,7 @@ impl FromStr for Checkpoint {
 
 /// Keeps checkpoints, and the idempotency keys seen, for sinks that do not keep their own.
 ///
-/// The calls block the replay's task. `save` comes about ten times a second.
+/// `SqliteStore` (feature `sqlite`) is a ready-made one. The calls block the replay's task. `save` comes about ten times a second.
 pub trait Store: Send {
     /// Reads the job's checkpoint, and changes nothing. See [`Sink::peek`](super::Sink::peek).
     ///

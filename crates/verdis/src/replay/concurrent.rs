@@ -1,4 +1,4 @@
-//! Handles a page's entries side by side, and those of one queue in order.
+//! Handles a page's entries side by side, but those with the same `order_by` value in order.
 
 use std::collections::hash_map::Entry as Queue;
 use std::collections::{HashMap, VecDeque};
@@ -19,7 +19,7 @@ where
     let (width, order_by) =
         (page.progress.replay.concurrency, page.progress.replay.order_by.clone());
     let queue_of = |entry: &'a Entry| order_by.as_ref().map(|field| entry.get(field));
-    // For each queue with a running entry, those that wait behind it.
+    // For each `order_by` value that has a running entry, the entries that wait for it.
     let mut queues = HashMap::<_, VecDeque<_>>::new();
     let (mut unstarted, mut freed) = (page.entries(), None);
     let mut running = FuturesUnordered::new();

@@ -8,6 +8,13 @@ impl Replay {
     /// Counts what [`run`](Self::run) would deliver, past any gap. It stores nothing and takes no job
     /// over. A job is counted from the checkpoint in its [`store`](Self::store).
     ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
+    /// let counted = client.replay("verdis-demo:orders", ..).field_equals("type", "refund").dry_run().await?;
+    /// println!("{} refunds, {} gaps", counted.delivered(), counted.gaps().len());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// If it cannot start, or cannot reach the server.
     pub async fn dry_run(self) -> Result<Summary, Incomplete> {

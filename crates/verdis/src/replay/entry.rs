@@ -32,7 +32,7 @@ struct Buffer {
 pub struct Entry {
     id: StreamId,
     buffer: Arc<Buffer>,
-    /// Of an array of bulk strings.
+    /// Where its names and values are in the buffer, as a RESP array.
     fields: Range<usize>,
 }
 
@@ -76,7 +76,7 @@ impl Entry {
         std::iter::from_fn(move || Some((strings.next()?, strings.next()?)))
     }
 
-    /// The value of a field. Of a name that repeats, the last.
+    /// The value of a field. If the name occurs more than once, its last value.
     #[must_use]
     pub fn get(&self, name: impl AsRef<[u8]>) -> Option<&[u8]> {
         self.pairs().filter(|pair| pair.0 == name.as_ref()).last().map(|pair| pair.1)
@@ -125,7 +125,8 @@ impl Entry {
         self.fields.len()
     }
 
-    /// Tells this entry from another with the same id. An archive may have had its fields sorted.
+    /// Tells this entry from another with the same id. The order of fields does not count, since a tool
+    /// may have sorted them in an archive.
     pub(super) fn digest(&self) -> String {
         let mut pairs: Vec<_> = self.pairs().collect();
         pairs.sort_unstable();

@@ -1,4 +1,4 @@
-//! Moves pages from the reader to the sink, and the checkpoint behind them.
+//! Moves pages from the reader to the sink, and moves the checkpoint as they are finished.
 
 use std::time::Instant;
 
@@ -15,14 +15,15 @@ use crate::verdict::{Cause, Error};
 
 pub(super) struct Feeder {
     progress: Progress,
-    /// `None` for a job that had finished.
+    /// `None` if there is nothing to read: the job had finished, or its stream is another one.
     reader: Option<(Reader, Option<Archive>)>,
     contents: Option<ArchiveContents>,
-    /// Until the first page, whatever is trimmed counts as history.
+    /// The window has no start, and no page has been read yet. Entries trimmed until then are no gap.
     starts_at_head: bool,
-    /// The most entries for the sink's next page. It shrinks while the sink leaves entries open.
+    /// The most entries for the sink's next page. It shrinks while the sink finishes only part of each.
     room: usize,
     pace: Option<Pace>,
+    /// A sink that keeps the checkpoint has failed on a page, and gets no further calls.
     sink_is_broken: bool,
     flush_error: Option<SinkError>,
 }
@@ -71,7 +72,7 @@ impl Feeder {
             self.progress.is_unsaved = true;
         }
         if self.progress.replay.job.is_none() && !self.sink_is_broken {
-            // What is left behind does no harm, and all the work is done.
+            // Failing to tidy up is no error: the work is done, and what stays on the target is harmless.
             tokio::select! {
                 biased;
                 _ = sink.forget(&self.progress.job) => {},
@@ -164,7 +165,7 @@ impl Feeder {
     ) -> Result<bool, Error> {
         loop {
             let clear = self.progress.state.tracker.clear_through();
-            let (mut entries, behind) =
+            let (mut entries, later) =
                 unread.split_at(unread.partition_point(|entry| entry.id() <= clear));
             // Before a gap, the cursor stays on the last entry.
             let end = if clear >= through {
@@ -174,15 +175,15 @@ impl Feeder {
             };
             while !entries.is_empty() || self.progress.state.tracker.cursor < end {
                 let stretch =
-                    Stretch { entries, through: end, upcoming: behind.first().map(Entry::id) };
+                    Stretch { entries, through: end, upcoming: later.first().map(Entry::id) };
                 let Some(finished) = self.deliver(stretch, sink).await? else { return Ok(false) };
                 entries = &entries[finished..];
             }
             if clear >= through || self.should_end() {
                 return Ok(clear >= through);
             }
-            self.meet_gap(behind)?;
-            unread = behind;
+            self.meet_gap(later)?;
+            unread = later;
         }
     }
 
@@ -294,7 +295,7 @@ impl Feeder {
     }
 
     fn save(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
-        // After a failed sync the next one can succeed without the data, so there must be none.
+        // After a failed sync, a second one can succeed although the data is lost. So it is never retried.
         if self.flush_error.is_none() {
             match sink.flush() {
                 Ok(mark) => self.progress.state.mark = mark,

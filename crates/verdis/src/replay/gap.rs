@@ -8,7 +8,11 @@ use super::StreamId;
 
 const MAX_GAPS: usize = 100;
 
-/// Entries between two ids are, or may be, missing from the stream.
+/// A part of the window where entries are, or may be, missing, because the stream was trimmed, had
+/// entries deleted, or was replaced.
+///
+/// A replay stops at one unless it [allows gaps](super::Replay::allow_gap), and lists them in
+/// [`Summary::gaps`](super::Summary::gaps).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gap(pub(super) GapSpan);
 
@@ -23,13 +27,13 @@ pub(super) struct GapSpan {
 }
 
 impl Gap {
-    /// The id behind which it starts.
+    /// The gap starts after this id.
     #[must_use]
     pub fn after(&self) -> StreamId {
         self.0.after
     }
 
-    /// The id before which it ends. Other entries between the two may still be there.
+    /// The gap ends before this id. Other entries between the two may still be there.
     #[must_use]
     pub fn before(&self) -> StreamId {
         self.0.before

@@ -20,17 +20,20 @@ pub(super) struct GapTracker {
     /// The last id to read.
     #[serde(with = "text")]
     pub(super) through: StreamId,
-    /// Entries up to here are read only for the sake of early event times.
+    /// Where the window itself starts. Entries before it are read only because their event time may lie
+    /// inside, so losing them is no gap.
     #[serde(with = "text")]
     pub(super) floor: StreamId,
+    /// The last entry that was passed. If the stream holds another under its id, it was replaced.
     pub(super) anchor: Option<EntryDigest>,
-    /// The entry behind the cursor, if it has been seen.
+    /// The next entry after the cursor, if it has been seen.
     pub(super) upcoming: Option<StoredId>,
-    /// At least this many entries were ever added up to the cursor, or exactly so many.
+    /// How many entries were ever added up to the cursor. It is a lower bound unless `is_exact`.
     passed: u64,
     is_exact: bool,
     /// The stream's last id when the window was frozen, and the entries added up to it.
     tip: Option<(StoredId, Option<u64>)>,
+    /// The stream as it was last seen.
     seen: Option<StreamInfo>,
     /// Gaps that the cursor has not reached, in order.
     ahead: Vec<GapSpan>,
@@ -38,7 +41,7 @@ pub(super) struct GapTracker {
 }
 
 impl GapTracker {
-    /// Starts behind `after`, or else at the stream's first entry.
+    /// Starts after the id `after`, or else at the stream's first entry.
     pub(super) fn new(after: Option<StreamId>, floor: StreamId, info: Option<&StreamInfo>) -> Self {
         let head = info.map_or(StreamId::MIN, StreamInfo::head);
         let cursor = after.unwrap_or(head.previous());
@@ -123,14 +126,14 @@ impl GapTracker {
         }
     }
 
-    /// Puts the cursor on `id`, with no word of what lay between.
+    /// Moves the cursor to `id` without knowing how many entries lay between.
     pub(super) fn jump(&mut self, id: StreamId) {
         if id > self.cursor {
             (self.cursor, self.upcoming, self.is_exact) = (id, None, false);
         }
     }
 
-    /// What lies between the cursor and here has come from somewhere that the stream cannot vouch for.
+    /// The next entries come from the archive, so they cannot be counted against the stream's figures.
     pub(super) fn lose_count(&mut self) {
         self.is_exact = false;
     }
@@ -170,7 +173,7 @@ impl GapTracker {
         self.seen = Some(now);
     }
 
-    /// An archive that outlived its stream has nothing to continue in.
+    /// The stream is gone, so the part of the window after the archive's end is a gap.
     pub(super) fn end_without_stream(&mut self, end: StreamId) {
         if end > self.through {
             GapSpan { replaced: true, ..GapSpan::new(self.through, end.next(), false) }
@@ -201,10 +204,10 @@ impl GapTracker {
         if unread.first().is_some_and(|entry| GapSpan::of_entry(entry.id()) == span) {
             return None;
         }
-        let behind = unread.iter().map(Entry::id).find(|&id| id >= span.before);
+        let next = unread.iter().map(Entry::id).find(|&id| id >= span.before);
         Some(GapSpan {
             after: self.cursor.min(span.after),
-            before: behind.unwrap_or(span.before),
+            before: next.unwrap_or(span.before),
             ..span
         })
     }
@@ -242,7 +245,7 @@ impl GapTracker {
         // The entries that were passed count as added, and as removed once the head is beyond them.
         let counts_too_few = now.counters.is_some_and(|counters| counters.added < self.passed)
             || (now.head() > self.cursor && now.removed().is_some_and(|count| count < self.passed));
-        // Figures also fall in a failover, which is harmless if only writes behind the window were lost.
+        // A failover can lower the figures too. That is harmless if it lost only entries after the window.
         let first_differs = match (&before.first, &now.first) {
             (Some(old), Some(new)) if old.id == new.id => old != new,
             (Some(_), _) if now.removed().is_some() => {

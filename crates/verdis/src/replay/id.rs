@@ -28,7 +28,7 @@ impl StreamId {
         (self.0 >> 64) as u64
     }
 
-    /// The part behind the dash.
+    /// The part after the dash.
     #[must_use]
     pub const fn sequence(self) -> u64 {
         self.0 as u64

@@ -1,4 +1,7 @@
-//! Replays a frozen window of a stream: resumably, idempotently, and with its gaps named.
+//! Reads a stream's entries between two times again, and hands them to a sink.
+//!
+//! A replay that has a [job name](Replay::job) resumes where it stopped. Entries that the stream has
+//! lost are reported as [gaps](Gap), and never skipped in silence.
 //!
 //! ```no_run
 //! # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {
@@ -15,6 +18,11 @@
 //! ```
 //!
 //! Start with [`Client::replay`](crate::Client::replay). The ready-made sinks are in [`sink`].
+
+// The way of an entry: `start` fixes the window or loads the job's checkpoint. `reader` fetches pages
+// from the stream and the archive. `feeder` asks `gap_tracker` how far a page is free of gaps, and hands
+// that part to the sink as a `Page`, which applies the filter (`select`) and notes what became of each
+// entry. `progress` adds that up and saves the checkpoint.
 
 mod archive;
 mod builder;

@@ -17,9 +17,9 @@ enum Status {
     Duplicate,
     Filtered,
     Unreadable,
-    /// It lacks a key field, and has yet to be refused.
+    /// It lacks a key field. It fails once all entries before it are finished.
     Keyless,
-    /// It failed, and the job goes on behind it.
+    /// It failed, and the job goes on after it.
     Passed,
     /// It failed, and the job stops before it.
     Stuck,
@@ -33,15 +33,15 @@ pub(super) struct Stretch<'a> {
     pub(super) upcoming: Option<StreamId>,
 }
 
-/// Entries for a [`Sink`](super::Sink) to deliver. It says what became of each, by index.
+/// The entries that a [`Sink`](super::Sink) gets in one call, and where it reports what became of each.
 ///
-/// The checkpoint moves to the end of the prefix that is accounted for. Entries that are left open
-/// come again.
+/// The checkpoint moves up to the first entry that the sink said nothing about. That entry and those
+/// after it come again in the next page.
 pub struct Page<'a> {
     pub(super) progress: &'a mut Progress,
     stretch: Stretch<'a>,
     statuses: Vec<Status>,
-    /// `statuses[..finished]` need nothing more, and `statuses[..counted]` are in the progress.
+    /// `statuses[..finished]` need nothing more, and `statuses[..counted]` are in the run's counts.
     finished: usize,
     counted: usize,
 }
@@ -69,7 +69,8 @@ impl<'a> Page<'a> {
                     match progress.has_seen(&key)? {
                         true => Status::Duplicate,
                         false if keys.insert(key) => Status::Pending,
-                        // Whether it repeats an event depends on whether that one fails.
+                        // Its event is earlier in this page too. If that entry fails, this one is no
+                        // duplicate, so it must wait for the next page.
                         false if progress.replay.dead_letter.is_some() => break,
                         false => Status::Duplicate,
                     }
@@ -142,31 +143,32 @@ impl<'a> Page<'a> {
         goes_on
     }
 
-    /// Whether the replay has been told to stop. A slow sink should then leave the rest open.
+    /// Whether the replay has been told to stop. A slow sink should then return without the rest.
     #[must_use]
     pub fn is_stopping(&self) -> bool {
         self.progress.replay.is_stopping()
     }
 
-    /// The checkpoint behind the entries that are accounted for, for a sink that keeps its own.
+    /// The checkpoint after the entries reported so far, for a sink that keeps its own.
     /// It must be stored atomically with their effects.
     pub fn checkpoint(&mut self) -> Checkpoint {
         self.advance();
-        self.checkpoint_behind(self.finished)
+        self.checkpoint_after(self.finished)
     }
 
     /// The checkpoint as it will be once every entry before `index` has been delivered.
     pub(super) fn checkpoint_before(&mut self, index: usize) -> Checkpoint {
         self.advance();
         let is_passable = |status: &&Status| !matches!(status, Status::Keyless | Status::Stuck);
-        self.checkpoint_behind(self.statuses.iter().take(index).take_while(is_passable).count())
+        self.checkpoint_after(self.statuses.iter().take(index).take_while(is_passable).count())
     }
 
     pub(super) fn end_before(&mut self, index: usize) {
         self.statuses.truncate(index);
     }
 
-    /// Leaves out all from the first entry on that must reach the dead letter before it is passed.
+    /// Ends the page before the first entry that is bound for the dead letter without reaching the sink.
+    /// [`checkpoint_before`](Self::checkpoint_before) must not pass one that the dead letter lacks.
     pub(super) fn end_before_dead_letters(&mut self) {
         self.advance();
         if self.progress.replay.dead_letter.is_some() {
@@ -190,7 +192,7 @@ impl<'a> Page<'a> {
     /// Ends the page. Returns how many of the stretch's entries are finished, and how many it took.
     pub(super) fn close(mut self) -> (usize, usize) {
         self.count_finished();
-        // Under concurrency, entries behind a stuck one can have been delivered. They will be again.
+        // Under concurrency, entries after a stuck one can have been delivered. They will come again.
         let beyond =
             self.statuses[self.finished..].iter().filter(|status| **status == Status::Delivered);
         self.progress.summary.delivered += beyond.count() as u64;
@@ -204,7 +206,8 @@ impl<'a> Page<'a> {
         }
     }
 
-    /// Extends the finished prefix. Entries that never reach the sink are refused as it gets to them.
+    /// Moves `finished` on as far as it can. An entry that lacks a key field or an event time fails here,
+    /// when its turn comes.
     fn advance(&mut self) {
         while let Some(&status) = self.statuses.get(self.finished) {
             let entry = &self.stretch.entries[self.finished];
@@ -260,11 +263,11 @@ impl<'a> Page<'a> {
                 Status::Pending | Status::Keyless | Status::Stuck => {}
             }
         }
-        self.progress.state = *self.checkpoint_behind(self.finished).0;
+        self.progress.state = *self.checkpoint_after(self.finished).0;
         self.counted = self.finished;
     }
 
-    fn checkpoint_behind(&self, count: usize) -> Checkpoint {
+    fn checkpoint_after(&self, count: usize) -> Checkpoint {
         let mut state: JobState = self.progress.state.clone();
         let Stretch { entries, through, upcoming } = self.stretch;
         let passed = &entries[self.counted..count];
@@ -283,7 +286,7 @@ impl<'a> Page<'a> {
 
 fn missing_field<'a>(progress: &'a Progress, entry: &Entry) -> Option<&'a [u8]> {
     let mut fields = progress.replay.rule.fields.iter().map(Vec::as_slice);
-    // All entries with an empty value would pass for one event.
+    // An empty value counts as missing, or all entries with one would be taken for the same event.
     fields.find(|field| entry.get(field).is_none_or(<[u8]>::is_empty))
 }
 

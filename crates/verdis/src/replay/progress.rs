@@ -22,7 +22,7 @@ pub(super) struct Progress {
     pub(super) sink_keeps_checkpoint: bool,
     /// Keys of finished entries that the store does not have yet; without a store, all of them.
     pub(super) keys: HashSet<String>,
-    /// The entry at which the replay must stop.
+    /// Why the replay must stop at an entry.
     pub(super) failure: Option<Error>,
     /// The checkpoint could not be stored at the end, so the job is not finished whatever it says.
     pub(super) is_unsaved: bool,
@@ -38,7 +38,7 @@ impl Progress {
         is_resumed: bool,
         sink_keeps_checkpoint: bool,
     ) -> Self {
-        // Each catching up reports its own gaps alone.
+        // A run that catches up lists only the gaps that it meets itself.
         let gaps = state.gaps.iter().filter(|_| !replay.catches_up).copied().map(Gap).collect();
         Self {
             replay,

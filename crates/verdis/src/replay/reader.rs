@@ -18,7 +18,7 @@ use crate::verdict::{Cause, Error};
 /// How far over its budget a page may turn out before it is dropped and asked for in parts.
 const TOLERANCE: usize = 8;
 
-/// Entries, and the id up to which nothing else was there.
+/// All the entries that there were up to the id `through`.
 pub(super) struct FetchedPage {
     pub(super) entries: Vec<Entry>,
     pub(super) through: StreamId,
@@ -26,7 +26,7 @@ pub(super) struct FetchedPage {
 }
 
 pub(super) enum ReadFrom {
-    /// With what the stream said of itself afterwards, unless it is gone.
+    /// The stream, with its XINFO from just after the page. `None` if the stream is gone.
     Live(Option<StreamInfo>),
     Archive,
 }
@@ -166,7 +166,7 @@ impl Reader {
             }
         };
         let entries = self.parse_entries(&delivery)?;
-        // Starting behind the last entry spares another pass over the page.
+        // XINFO's reply starts where the last entry ends, which saves scanning the page again.
         let second = match entries.last() {
             Some(last) => Frames::new(&delivery.bytes[last.end()..]).next(),
             None => delivery.replies().nth(1),

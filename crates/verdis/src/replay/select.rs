@@ -51,7 +51,8 @@ impl Filter {
         (choice, Some(entry.id().millis().saturating_sub(time)))
     }
 
-    /// The id behind which reading starts. A producer's clock can also run ahead of the server's.
+    /// The id after which reading starts. The start is widened too, since a producer's clock can be
+    /// ahead of the server's.
     pub(super) fn widen_start(&self, after: StreamId) -> StreamId {
         self.lateness().map_or(after, |lateness| {
             StreamId::new(after.next().millis().saturating_sub(lateness), 0).previous()

@@ -1,4 +1,4 @@
-//! Freezes a new job's window, or takes up an old one's. Nothing here has an effect on entries.
+//! Fixes a new job's window, or loads an old job's checkpoint. No entry is delivered here.
 
 use std::sync::Arc;
 
@@ -119,7 +119,7 @@ impl Replay {
         archive: Option<&ArchiveContents>,
     ) -> Result<(), Error> {
         let anchor = tracker.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
-        // XINFO comes second, so that it accounts for whatever took the anchor away.
+        // XINFO is read after the probe, so that it reflects any trim or deletion that the probe saw.
         let (anchor_now, info) = match anchor {
             Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
             None => (None, info),
@@ -146,7 +146,7 @@ impl Replay {
         let last = self.window.last().map(StoredId);
         if self.filter.event_time.is_some() && state.last.is_some_and(|old| Some(old) != last) {
             return Err(Error::invalid(
-                "a job by event time cannot catch up beyond its end, since it has passed later events; start another from there",
+                "a job that chooses by event time cannot catch up beyond its end, because it has already skipped later events; start a new job at that time",
             ));
         }
         state.last = last;
@@ -206,7 +206,8 @@ impl Replay {
         let start = after.map(|after| self.filter.widen_start(after));
         let start = start.or(archive.map(|archive| archive.first.min(head).previous()));
         let mut tracker = GapTracker::new(start, after.unwrap_or_default(), info);
-        // Where both hold the archive's last entry, it shows whether they are of one stream.
+        // If the stream still has the archive's last id, comparing the two shows whether the archive is
+        // of this stream.
         tracker.anchor = archive.map(|archive| archive.last.clone());
         let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last));
         tracker.freeze(end, info, archive);

@@ -20,7 +20,7 @@ impl EntryDigest {
     }
 }
 
-/// What a stream says of itself.
+/// What XINFO STREAM reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct StreamInfo {
     pub(super) length: u64,
@@ -30,7 +30,8 @@ pub(super) struct StreamInfo {
     pub(super) last_generated: StreamId,
     /// From Redis 7.0.
     pub(super) counters: Option<Counters>,
-    /// `XTRIM ... ACKED` can take entries from the middle, and moves no marker.
+    /// `XTRIM ... ACKED` may have run. It can remove entries from the middle without changing the first
+    /// entry or `max_deleted`.
     pub(super) may_trim_the_middle: bool,
 }
 

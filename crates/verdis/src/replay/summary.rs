@@ -7,7 +7,10 @@ use std::time::Duration;
 use super::{Gap, StreamId};
 use crate::verdict::Error;
 
-/// What a replay has done so far. The counts are those of this run, not of the whole job.
+/// A replay's report: what it delivered and left out, how far it came, and the gaps that it met.
+///
+/// A replay returns one, and [`on_progress`](super::Replay::on_progress) gets one as it goes.
+/// The counts are those of this run, not of the whole job.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     pub(super) delivered: u64,
@@ -99,8 +102,11 @@ impl Summary {
         &self.gaps
     }
 
-    /// False where the server can hide a removal: before Redis 7.0, where `XTRIM ... ACKED` may have
-    /// run, and where an archive does not hold all that the stream has lost. If true, a finished replay without gaps has seen every entry of its window.
+    /// Whether every missing entry would have shown as a gap. If so, a finished replay without gaps has
+    /// seen its whole window.
+    ///
+    /// It is false before Redis 7.0, where `XTRIM ... ACKED` may have run, and where an archive does not
+    /// hold all that the stream has lost.
     #[must_use]
     pub fn is_provable(&self) -> bool {
         !self.is_unprovable
@@ -194,7 +200,7 @@ impl Summary {
     }
 }
 
-/// Why a replay ended before its window did, and how far it came.
+/// The error of a replay: why it ended early, together with the [`Summary`] of what it had done.
 #[derive(Clone, Debug)]
 pub struct Incomplete {
     pub(super) error: Error,

@@ -13,9 +13,10 @@ pub(super) const NANOS_PER_MILLI: i128 = 1_000_000;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Point {
     pub(super) place: TimeOrId,
-    /// How it was put, if its meaning moves with the clock. A resumed job compares this.
+    /// The text of a relative time such as `1h`. A resumed job compares this, since the time has moved.
     pub(super) relative: Option<String>,
-    /// A small number was typed, such as `15` or `2026`. It fits only a stream with ids of its own.
+    /// A small number was typed, such as `15` or `2026`. That is a mistake unless the stream's ids
+    /// are not times.
     pub(super) is_small_number: bool,
 }
 
@@ -126,7 +127,7 @@ impl Window {
         self
     }
 
-    /// The id behind which it starts, if it has a start.
+    /// The id after which it starts, if it has a start.
     pub(super) fn after(&self) -> Option<StreamId> {
         self.start.as_ref().map(|point| point.place.id_before())
     }

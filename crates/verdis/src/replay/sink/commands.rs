@@ -23,12 +23,26 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("com
 
 type Build = Box<dyn FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send>;
 
-/// Runs Redis commands for each entry. Effects, duplicate check and checkpoint are one script call
-/// per page, which is sent again after a cut. Make one with [`Client::commands_sink`] or
+/// A sink that runs Redis commands for each entry, exactly once. One script call per page checks for
+/// duplicates, runs the commands and stores the checkpoint, so it is safe to send again after a cut.
+/// Make one with [`Client::commands_sink`] or
 /// [`Client::stream_sink`].
 ///
 /// Redis does not roll back. An entry whose commands all failed stops the job before it. One whose
 /// commands partly failed is recorded, counts as failed, and never runs again.
+///
+/// ```no_run
+/// # async fn example(client: verdis::Client) -> Result<(), verdis::replay::Incomplete> {
+/// use verdis::redis::Cmd;
+///
+/// let totals = client.commands_sink("verdis-demo:totals", |entry, batch| {
+///     let cents: i64 = entry.text("cents").unwrap_or("0").parse()?;
+///     batch.push(Cmd::hincr("verdis-demo:totals", entry.get("customer").unwrap_or(b"-"), cents));
+///     Ok(())
+/// });
+/// client.replay("verdis-demo:orders", ..).job("totals").run(totals).await?;
+/// # Ok(()) }
+/// ```
 ///
 /// [`Client::commands_sink`]: crate::Client::commands_sink
 /// [`Client::stream_sink`]: crate::Client::stream_sink
@@ -121,14 +135,14 @@ impl Commands {
     async fn request(
         &mut self,
         mode: &'static str,
-        load: &PageCommands,
+        commands: &PageCommands,
         checkpoint: &str,
     ) -> Result<Request, Error> {
         let [StoredJob { hash, seen, .. }, _] =
             StoredJob::names(&self.context, &self.home, &self.job).await?;
-        let (context, batch) = (&self.context, &load.batch);
+        let (context, batch) = (&self.context, &commands.batch);
         // In a migrating slot, a declared key that does not exist makes the server refuse the call.
-        let mut keys = if load.has_key_fields { vec![hash, seen] } else { vec![hash] };
+        let mut keys = if commands.has_key_fields { vec![hash, seen] } else { vec![hash] };
         // A key that is not declared could be written on a node that has just given it away.
         if context.topology.routes().await?.is_cluster() {
             let map = context.topology.key_map(batch.len(), |index| batch.command(index)).await?;
@@ -137,16 +151,16 @@ impl Commands {
             keys.extend(used.into_iter().map(<[u8]>::to_vec));
         }
         let mut steps = Steps::default();
-        (0..load.batch.len()).for_each(|index| steps.command(&load.batch.command(index)));
+        (0..commands.batch.len()).for_each(|index| steps.command(&commands.batch.command(index)));
         let ttl = (!self.is_resumable).then(|| millis(self.context.receipts.ttl).to_string());
         let header = Header {
             mode,
             owner: &self.owner,
             step: self.step,
             steps: &steps.sizes,
-            entries: &load.entries,
+            entries: &commands.entries,
             checkpoint,
-            has_key_fields: load.has_key_fields,
+            has_key_fields: commands.has_key_fields,
             ttl,
         };
         let mut request = Request::default();
@@ -154,31 +168,31 @@ impl Commands {
         Ok(request)
     }
 
-    /// Collects the commands of the page's entries, up to the first that has none to give.
-    fn load(&mut self, page: &mut Page<'_>) -> PageCommands {
-        let mut load =
+    /// Collects the commands of the page's entries, up to the first for which `build` fails.
+    fn collect(&mut self, page: &mut Page<'_>) -> PageCommands {
+        let mut commands =
             PageCommands { has_key_fields: page.has_key_fields(), ..PageCommands::default() };
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
-            let start = load.batch.len();
-            let built = (self.build)(entry, &mut load.batch).and_then(|()| {
-                Ok((start..load.batch.len())
-                    .try_for_each(|command| load.batch.check_in_replay(command))?)
+            let start = commands.batch.len();
+            let built = (self.build)(entry, &mut commands.batch).and_then(|()| {
+                Ok((start..commands.batch.len())
+                    .try_for_each(|command| commands.batch.check_in_replay(command))?)
             });
             if let Err(error) = built {
-                load.batch.truncate(start);
+                commands.batch.truncate(start);
                 // Its failure can be reported only once all before it have applied.
-                if !load.indexes.is_empty() || !page.failed(index, &error) {
-                    page.end_before(index + usize::from(load.indexes.is_empty()));
+                if !commands.indexes.is_empty() || !page.failed(index, &error) {
+                    page.end_before(index + usize::from(commands.indexes.is_empty()));
                     break;
                 }
                 continue;
             }
             let key = if page.has_key_fields() { entry.idempotency_key() } else { String::new() };
-            load.entries.push((entry.id().to_string(), load.batch.len() - start, key));
-            load.indexes.push(index);
+            commands.entries.push((entry.id().to_string(), commands.batch.len() - start, key));
+            commands.indexes.push(index);
         }
-        load
+        commands
     }
 }
 
@@ -242,16 +256,17 @@ impl Sink for Commands {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let load = self.load(page);
+        let commands = self.collect(page);
         self.step += 1;
-        let mut request =
-            self.request("page", &load, &page.checkpoint_before(usize::MAX).to_string()).await?;
+        let mut request = self
+            .request("page", &commands, &page.checkpoint_before(usize::MAX).to_string())
+            .await?;
         self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
         let mut was_lost = false;
         let delivery = ask(&self.context, &self.home, &request, &mut was_lost).await;
         // A refusal shows only that the last copy of the page did not run.
         let with_doubt = |error: SinkError| {
-            if was_lost && !load.indexes.is_empty() { error.in_doubt() } else { error }
+            if was_lost && !commands.indexes.is_empty() { error.in_doubt() } else { error }
         };
         let delivery = delivery.map_err(|error| with_doubt(error.into()))?;
         let [letters, code] = answer(&delivery, "ran").map_err(with_doubt)?;
@@ -265,7 +280,7 @@ impl Sink for Commands {
             code if self.is_copy => (code, Culprit::Outage),
             code => (code, Culprit::of_redis_code(code)),
         };
-        for (letter, &index) in letters.bytes().zip(&load.indexes) {
+        for (letter, &index) in letters.bytes().zip(&commands.indexes) {
             match letter {
                 b'D' => page.delivered(index),
                 b'R' => page.duplicate(index),

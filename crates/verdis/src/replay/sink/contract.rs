@@ -6,6 +6,28 @@ use crate::replay::{Checkpoint, Page, SinkError};
 ///
 /// A sink that only implements [`deliver`](Self::deliver) gets each entry at least once. For exactly
 /// once, it [keeps the checkpoint](Self::keeps_checkpoint) in the same transaction as its effects.
+///
+/// ```
+/// use verdis::replay::{Page, Sink, SinkError};
+///
+/// struct Total(u64);
+///
+/// impl Sink for Total {
+///     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+///         for (index, entry) in page.entries() {
+///             match entry.text("cents").unwrap_or("0").parse::<u64>() {
+///                 Ok(cents) => {
+///                     self.0 += cents;
+///                     page.delivered(index);
+///                 }
+///                 Err(error) if page.failed(index, &error.clone().into()) => {}
+///                 Err(_) => break,
+///             }
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait Sink: Send {
     /// Applies the page's entries in order, and tells the page what became of each.
     ///
@@ -90,7 +112,7 @@ pub trait Sink: Send {
     }
 }
 
-/// The run that a [`Sink`] is opened for.
+/// Tells [`Sink::open`] which job is starting or resuming.
 #[derive(Clone, Copy, Debug)]
 pub struct Opening<'a> {
     pub(in crate::replay) job: &'a str,
@@ -120,7 +142,7 @@ impl<'a> Opening<'a> {
     }
 }
 
-/// Names this opening of a job among all others, so that a later one can fence it out.
+/// A random name for this run. The target stores the latest, and refuses pages from any other.
 pub(super) fn new_owner() -> Result<String, SinkError> {
     Ok(format!("{:016x}", crate::context::Ids::new()?.next()))
 }

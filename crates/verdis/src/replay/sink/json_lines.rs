@@ -87,16 +87,16 @@ fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> 
 
 /// Writes a file of JSON Lines that is the same, byte for byte, however often its job is interrupted.
 ///
-/// A resumed job cuts off what lies behind its checkpoint, and refuses a file that was changed. A new
+/// A resumed job cuts off what was written after its checkpoint, and refuses a file that was changed. A new
 /// job refuses a file that is not empty. Without a job, the file is overwritten. Gaps that the job
 /// passes are noted in `FILE.gaps`, for replays from this [archive](crate::replay::Replay::archive).
 pub struct JsonFile {
     path: PathBuf,
     file: Option<File>,
-    /// Up to the end of the last whole page.
+    /// The file's length up to the end of the last whole page.
     len: u64,
     is_resumable: bool,
-    /// What was last written beside the file.
+    /// What was last written to `FILE.gaps`.
     gaps: Option<Vec<GapSpan>>,
     buffer: Vec<u8>,
 }
@@ -131,7 +131,7 @@ impl JsonFile {
             TryLockError::Error(error) => error,
         })?;
         let found = file.metadata()?.len();
-        let mut behind = Vec::new();
+        let mut excess = Vec::new();
         let refusal = match mark {
             _ if !self.is_resumable => return file.set_len(0).map(|()| file),
             Some(_) if !opening.was_interrupted && self.len == 0 && found > 0 => {
@@ -144,9 +144,9 @@ impl JsonFile {
                 "it was changed since the job wrote it; put it back, or forget the job"
             }
             // A crash leaves lines of ours there, or zeros after a power cut.
-            _ if Read::by_ref(&mut file).take(7).read_to_end(&mut behind)? > 0
-                && !b"{\"id\":\"".starts_with(&behind)
-                && behind[0] != 0 =>
+            _ if Read::by_ref(&mut file).take(7).read_to_end(&mut excess)? > 0
+                && !b"{\"id\":\"".starts_with(&excess)
+                && excess[0] != 0 =>
             {
                 "something else has appended to it; remove those lines"
             }

@@ -16,7 +16,7 @@ use crate::verdict::{Cause, Error};
 /// A longer body is not read to its end, which costs only the connection.
 const MAX_DRAINED_BYTES: usize = 64 << 10;
 
-/// POSTs each entry as JSON, at least once, with its key in the header `Idempotency-Key`.
+/// A sink that POSTs each entry as JSON, at least once, with its key in the header `Idempotency-Key`.
 ///
 /// | Answer | What happens |
 /// |---|---|

@@ -25,8 +25,8 @@ use super::tls;
 use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
 use crate::verdict::{Cause, Error};
 
-/// Applies each entry to a PostgreSQL database exactly once: a page's effects, duplicate check and
-/// checkpoint are one transaction. A failing entry is rolled back alone.
+/// A sink that applies each entry to a PostgreSQL database exactly once: a page's effects, duplicate
+/// check and checkpoint are one transaction. A failing entry is rolled back alone.
 ///
 /// A lost connection ends the replay, and resuming the job settles the page that was in flight.
 /// Nothing outlives a transaction, so it works through PgBouncer in transaction mode.
@@ -43,7 +43,7 @@ pub struct Postgres {
     owner: String,
 }
 
-/// One entry's turn in a page.
+/// An entry with the values for the statement's parameters.
 struct BoundEntry<'a> {
     index: usize,
     key: Option<String>,
@@ -146,7 +146,7 @@ impl Postgres {
         // Looking up a user's types leaves prepared statements behind, on a connection that a pooler
         // hands to others.
         transaction.batch_execute("DEALLOCATE ALL").await.map_err(plain)?;
-        // Creating needs a right that using does not.
+        // A user who may not create tables can still use them once they exist.
         if !has_tables(transaction.client()).await? {
             let lock = "SELECT pg_advisory_xact_lock(hashtext('verdis_replay_jobs'))";
             transaction
@@ -233,7 +233,7 @@ async fn seen_among(client: &Client, job: &str, keys: &[String]) -> Result<Vec<S
     found.and_then(|rows| rows.iter().map(|row| row.try_get(0)).collect()).map_err(plain)
 }
 
-/// Pipelines the rows' statements. After a failure it goes back, and repeats those before it.
+/// Pipelines the rows' statements. A failure rolls them all back, so those before it run again.
 /// Returns the keys of the rows that applied.
 async fn apply(
     transaction: &Transaction<'_>,

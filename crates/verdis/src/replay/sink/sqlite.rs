@@ -14,7 +14,9 @@ use crate::verdict::Error;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Keeps checkpoints and keys seen in the tables `verdis_replay_jobs` and `verdis_replay_keys`.
+/// A [`Store`] in an SQLite file, which makes a job resumable if its sink keeps no checkpoint.
+///
+/// It uses the tables `verdis_replay_jobs` and `verdis_replay_keys`.
 pub struct SqliteStore {
     database: Connection,
     owner: String,
@@ -145,8 +147,17 @@ enum Effect {
     Closure(Closure),
 }
 
-/// Applies each entry to an SQLite database exactly once: a page's effects, duplicate check and
-/// checkpoint are one transaction. A failing entry is rolled back alone. It blocks the replay's task.
+/// A sink that applies each entry to an SQLite database exactly once: a page's effects, duplicate check
+/// and checkpoint are one transaction. A failing entry is rolled back alone. It blocks the replay's task.
+///
+/// ```no_run
+/// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+/// use verdis::replay::sink::Sqlite;
+///
+/// let sink = Sqlite::statement("shop.db", "INSERT INTO orders VALUES (:_id, :customer, :cents)")?;
+/// client.replay("verdis-demo:orders", ..).job("orders").run(sink).await?;
+/// # Ok(()) }
+/// ```
 pub struct Sqlite {
     store: SqliteStore,
     effect: Effect,

@@ -5,7 +5,7 @@
 pub(super) fn number(statement: &str) -> (String, Vec<String>) {
     let (mut text, mut names, mut rest) = (String::new(), Vec::new(), statement);
     while !rest.is_empty() {
-        let (token, behind) = rest.split_at(token_len(rest));
+        let (token, after) = rest.split_at(token_len(rest));
         match token.strip_prefix(':').filter(|name| name.starts_with(is_word_start)) {
             Some(name) => {
                 names.push(name.to_owned());
@@ -13,12 +13,12 @@ pub(super) fn number(statement: &str) -> (String, Vec<String>) {
             }
             None => text += token,
         }
-        rest = behind;
+        rest = after;
     }
     (text, names)
 }
 
-/// COMMIT and its kind would part a page's effects from its checkpoint.
+/// Other statements are refused: a COMMIT, for one, would separate a page's effects from its checkpoint.
 pub(super) fn is_data_change(mut statement: &str) -> bool {
     while !statement.is_empty() && !statement.starts_with(is_word_start) {
         statement = &statement[token_len(statement)..];
