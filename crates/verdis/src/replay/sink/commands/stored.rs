@@ -122,9 +122,7 @@ pub(super) async fn ask(
     let topology = &context.topology;
     let (slot, purpose) =
         (topology.routes().await?.slot(key), Purpose::sink(topology.default_database()));
-    let asked = topology.ask_noting_loss(slot, purpose, request, topology.retry()).await;
-    *was_lost = asked.as_ref().map_or(true, |asked| asked.1);
-    Ok(asked?.0)
+    topology.ask_tracking_loss(slot, purpose, request, topology.retry(), was_lost).await
 }
 
 /// An ACL need not cover the names that this server does not use.
