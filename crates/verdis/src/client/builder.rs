@@ -108,7 +108,7 @@ impl ClientBuilder {
     /// Redis Cloud database do. Default: off.
     ///
     /// The client then treats it as a Cluster with one node. Receipts, audit trails and checkpoints
-    /// are stored with their key's hash tag, scripts declare every key, and a Cluster's rules on
+    /// are stored in their key's slot, scripts declare every key, and a Cluster's rules on
     /// slots apply. Give every client of that database the same setting, since it changes the names
     /// under which receipts are looked up.
     pub fn sharded(mut self, is_sharded: bool) -> Self {

@@ -138,7 +138,7 @@ impl Handshake<'_> {
             _ => {}
         }
         if database != 0 {
-            Error::check(&format!("SELECT {database}"), Some(Reply::new(&raw.frame().await?)))?;
+            check_select(database, Reply::new(&raw.frame().await?))?;
         }
         if hello.as_error().is_some() {
             return greeting_from_info(raw).await;
@@ -164,6 +164,17 @@ async fn log_in(raw: &mut RawConnection, login: &[String], rest: Request) -> Res
         }
         Some(line) => Err(turned_away("the login", line, Cause::Credentials)),
     }
+}
+
+fn check_select(database: i64, reply: Reply<'_>) -> Result<(), Error> {
+    let Err(error) = Error::check(&format!("SELECT {database}"), Some(reply)) else {
+        return Ok(());
+    };
+    if error.code() != Some("NOPERM") {
+        return Err(error);
+    }
+    let advice = format!("the user needs +select and, on Valkey, {database} in its ACL rule db=");
+    Err(Error::new(error.cause(), format_args!("{error}; {advice}")).with_code("NOPERM"))
 }
 
 async fn greeting_from_info(raw: &mut RawConnection) -> Result<Greeting, Error> {

@@ -214,8 +214,10 @@ impl Connection {
         if self.greeting.is_strict_proxy {
             return Err(handshake::strict_proxy_refusal(&self.address));
         }
+        // The server's limit cannot be set lower, so the replies to small requests need no search.
+        let is_large = request.wire.len() > 1 << 20;
         let delivery = self.send(request).await;
-        if delivery.errors().any(|line| line.starts_with(&PROTOCOL_ERROR[1..])) {
+        if is_large && delivery.errors().any(|line| line.starts_with(&PROTOCOL_ERROR[1..])) {
             return Err(too_large());
         }
         delivery.complete()

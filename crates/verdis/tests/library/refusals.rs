@@ -50,3 +50,14 @@ async fn a_receipt_that_answers_a_resend_outlives_the_late_original() {
     rig.settle(1).await;
     assert_eq!(rig.server.number("n"), 1);
 }
+
+#[tokio::test]
+async fn a_database_that_the_user_may_not_select_is_named_with_the_rule() {
+    let server = Server::start();
+    // Only Valkey 9.1 and later can limit a user to some databases.
+    let has_rule = server.try_query::<()>(&cmd("ACL SETUSER probe db=1")).is_ok();
+    let login = as_user(&server, if has_rule { "+@all db=1" } else { "+@all -select" });
+    let error = login(Client::builder(server.url())).database(2).connect().await.unwrap_err();
+    assert_eq!(error.code(), Some("NOPERM"));
+    assert!(error.to_string().contains("+select and, on Valkey, 2 in its ACL rule"), "{error}");
+}
