@@ -31,8 +31,14 @@ const LAST_REPLIES: Duration = Duration::from_millis(250);
 pub(super) struct Status {
     /// Once this is set nothing more is written, but replies that are due can still arrive.
     pub(super) ended: OnceLock<Error>,
+    pub(super) writing: Mutex<Writing>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Writing {
     /// After this moment, writes wait until it is moved on. `None` means no limit.
-    pub(super) write_until: Mutex<Option<Instant>>,
+    pub(super) allowed_until: Option<Instant>,
+    pub(super) last: Option<Instant>,
 }
 
 pub(super) struct Driver {
@@ -88,7 +94,7 @@ impl Driver {
         self.read(context, now)?;
         if self.status.ended.get().is_some() {
             self.stop_writing(Cause::Closed.into())?;
-        } else if lock(&self.status.write_until).is_none_or(|until| now < until) {
+        } else if self.may_write(now) {
             self.write(context, now)?;
         }
         if is_orphaned && !self.needs_flush && !self.flight.wants_to_write() {
@@ -100,6 +106,15 @@ impl Driver {
             context.waker().wake_by_ref();
         }
         self.watch_silence(context)
+    }
+
+    fn may_write(&mut self, now: Instant) -> bool {
+        if !self.flight.wants_to_write() {
+            return self.needs_flush;
+        }
+        let mut writing = lock(&self.status.writing);
+        writing.last = Some(now);
+        writing.allowed_until.is_none_or(|until| now < until)
     }
 
     fn read(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Error> {

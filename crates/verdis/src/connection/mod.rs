@@ -173,19 +173,24 @@ impl Connection {
 
     /// Stops all writing, because the server is no longer the master. Commands that have not left
     /// come back unsent, and the others get a moment for their replies.
-    pub(crate) fn end_as_replaced(&self) {
+    /// Returns whether it was still open.
+    pub(crate) fn end_as_replaced(&self) -> bool {
         let message = format_args!("{} was replaced as the master", self.address);
-        if self.status.ended.set(Error::new(Cause::Closed, message)).is_ok() {
-            self.wake_driver();
-        }
+        let ending = self.status.ended.set(Error::new(Cause::Closed, message));
+        ending.inspect(|()| self.wake_driver()).is_ok()
     }
 
     /// Lets writes go out until `until`. After that they wait for the next call of this.
     pub(crate) fn allow_writes_until(&self, until: Instant) {
-        let before = lock(&self.status.write_until).replace(until);
+        let before = lock(&self.status.writing).allowed_until.replace(until);
         if before.is_some_and(|before| before <= Instant::now()) {
             self.wake_driver();
         }
+    }
+
+    /// Whether anything was written in the last second.
+    pub(crate) fn is_busy(&self) -> bool {
+        lock(&self.status.writing).last.is_some_and(|last| last.elapsed() < Duration::from_secs(1))
     }
 
     fn wake_driver(&self) {

@@ -98,7 +98,7 @@ impl Node {
     /// Ends all connections to a Cluster master that has been replaced, leased ones included.
     pub(super) fn end_as_replaced(&self) {
         if let Endpoint::Fixed(_, connections) = &self.endpoint {
-            connections.all().iter().for_each(|open| open.end_as_replaced());
+            connections.end_all_but(None);
         }
     }
 

@@ -22,6 +22,11 @@ const STRAGGLERS: Duration = Duration::from_millis(200);
 const ANSWER_LIFE: Duration = Duration::from_secs(30);
 /// If this process is paused for longer, its writes wait until the Sentinels have been asked again.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// Sentinel takes at least this long from starting a failover to promoting the replica.
+const BUSY_POLL: Duration = Duration::from_millis(100);
+/// Sentinel names a promoted replica about a second late, and what the old master is sent meanwhile
+/// is lost. So writes wait during a promotion, but only this long, since a failover can get stuck.
+const MAX_HOLD: Duration = Duration::from_secs(3);
 
 /// Tells a client to find its master through Sentinel, and to follow failovers. Pass it to
 /// [`ClientBuilder::sentinel`].
@@ -71,6 +76,8 @@ struct Answer {
     heard: Instant,
     /// When this Sentinel last went from naming one master to naming another.
     switched: Option<Instant>,
+    /// Since when it has been working on a failover whose new master it does not name yet.
+    promoting_since: Option<Instant>,
 }
 
 /// The Sentinels' answers, and the master that follows from them. No I/O.
@@ -80,16 +87,33 @@ struct Answers {
 }
 
 impl Answers {
-    fn note(&mut self, sentinel: usize, master: Address, epoch: u64, now: Instant) {
+    fn note(
+        &mut self,
+        sentinel: usize,
+        master: Address,
+        epoch: u64,
+        is_promoting: bool,
+        now: Instant,
+    ) {
         let last = self.by_sentinel[sentinel].take();
+        let promoting_since = is_promoting
+            .then(|| last.as_ref().and_then(|last| last.promoting_since).unwrap_or(now));
         let switched =
             last.and_then(|last| if last.master == master { last.switched } else { Some(now) });
-        self.by_sentinel[sentinel] = Some(Answer { master, epoch, heard: now, switched });
+        self.by_sentinel[sentinel] =
+            Some(Answer { master, epoch, heard: now, switched, promoting_since });
         let recent = self.by_sentinel.iter().flatten().filter(|a| now - a.heard < ANSWER_LIFE);
         let best = recent.max_by_key(|answer| {
             (answer.epoch, answer.switched, Some(&answer.master) == self.master.as_ref())
         });
         self.master = best.map(|answer| answer.master.clone());
+    }
+
+    fn is_failing_over(&self, now: Instant) -> bool {
+        self.by_sentinel.iter().flatten().any(|answer| {
+            Some(&answer.master) == self.master.as_ref()
+                && answer.promoting_since.is_some_and(|since| now - since < MAX_HOLD)
+        })
     }
 }
 
@@ -138,11 +162,11 @@ impl Discovery {
         let delivery = probe.ask(request).await.map_err(failed)?;
         let mut replies = delivery.replies();
         let named = Error::check("the command SENTINEL", replies.next()).map_err(failed)?;
-        let epoch =
-            replies.next().and_then(|state| state.field("config-epoch")?.as_str()?.parse().ok());
+        let state = replies.next();
+        let field = |name| state?.field(name)?.as_str();
         let mut parts = named.elements().filter_map(Reply::as_str);
         let mut answers = lock(&self.answers);
-        let Some((host, Ok(port))) = parts.next().zip(parts.next().map(str::parse)) else {
+        let Some((host, Ok(port))) = parts.next().zip(parts.next().map(str::parse::<u16>)) else {
             answers.by_sentinel[sentinel] = None;
             // A name that has worked before is probably being configured again.
             let cause = if answers.master.is_some() { Cause::Unreachable } else { Cause::Invalid };
@@ -151,9 +175,14 @@ impl Discovery {
                 format_args!("it knows no master named {name:?}"),
             )));
         };
-        answers.note(sentinel, probe.address.peer(host, port), epoch.unwrap_or(0), Instant::now());
+        let epoch = field("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
+        // The state keeps the old master's address until the failover has ended.
+        let is_promoting = field("flags")
+            .is_some_and(|flags| flags.contains("failover_in_progress"))
+            && (field("ip"), field("port")) == (Some(host), Some(&port.to_string()));
+        answers.note(sentinel, probe.address.peer(host, port), epoch, is_promoting, Instant::now());
         drop(answers);
-        self.end_connections_to_others();
+        self.review_connections(false);
         Ok(())
     }
 
@@ -167,17 +196,22 @@ impl Discovery {
             let message = format!("Sentinel names {address} as the master, but it is a replica");
             return Err(Error::new(Cause::Unreachable, message));
         }
-        connection.allow_writes_until(Instant::now() + MAX_PAUSE);
         self.connections.add(connection);
-        self.end_connections_to_others();
+        self.review_connections(true);
         Ok(())
     }
 
-    fn end_connections_to_others(&self) {
-        let master = lock(&self.answers).master.clone();
-        let open = self.connections.all();
-        let replaced = open.iter().filter(|open| Some(&open.address) != master.as_ref());
-        replaced.for_each(|open| open.end_as_replaced());
+    /// Ends the connections to replaced masters, and holds back writes while a failover begins.
+    /// Otherwise `renews` lets writes go on for another [`MAX_PAUSE`].
+    fn review_connections(&self, renews: bool) {
+        let (answers, now) = (lock(&self.answers), Instant::now());
+        self.connections.end_all_but(answers.master.as_ref());
+        let until = match answers.is_failing_over(now) {
+            true => now,
+            false if renews => now + MAX_PAUSE,
+            false => return,
+        };
+        self.connections.all().iter().for_each(|open| open.allow_writes_until(until));
     }
 
     /// Polls each Sentinel for ever. Unlike a subscription, that cannot miss a switch, and it hears
@@ -186,7 +220,8 @@ impl Discovery {
         let this = &*self;
         let poll = |sentinel| async move {
             loop {
-                sleep(POLL).await;
+                let is_busy = this.connections.all().iter().any(|open| open.is_busy());
+                sleep(if is_busy { BUSY_POLL } else { POLL }).await;
                 _ = this.ask(sentinel).await;
             }
         };
@@ -201,8 +236,7 @@ impl Discovery {
             if before.elapsed() > MAX_PAUSE {
                 _ = timeout(MAX_PAUSE, self.master()).await;
             }
-            let until = Instant::now() + MAX_PAUSE;
-            self.connections.all().iter().for_each(|open| open.allow_writes_until(until));
+            self.review_connections(true);
         }
     }
 }
@@ -217,7 +251,7 @@ mod tests {
             (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
         let step = |&(second, sentinel, port, epoch): &(u64, usize, u16, u64)| {
             let now = start + Duration::from_secs(second);
-            answers.note(sentinel, Address::Tcp("host".into(), port), epoch, now);
+            answers.note(sentinel, Address::Tcp("host".into(), port), epoch, false, now);
             let Some(Address::Tcp(_, port)) = answers.master else { panic!("no master") };
             port
         };
@@ -230,6 +264,19 @@ mod tests {
             chosen(&[(0, 0, 1, 0), (0, 1, 2, 1), (9, 0, 1, 0), (40, 0, 1, 0)]),
             [1, 2, 2, 1]
         );
+    }
+
+    #[test]
+    fn a_promotion_holds_writes_until_it_names_a_master_or_has_taken_too_long() {
+        let (start, mut answers) =
+            (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
+        let mut holds = |second, sentinel, port, epoch, is_promoting| {
+            let now = start + Duration::from_secs(second);
+            answers.note(sentinel, Address::Tcp("host".into(), port), epoch, is_promoting, now);
+            answers.is_failing_over(now)
+        };
+        assert!(holds(0, 0, 1, 0, true) && holds(1, 1, 1, 0, false) && !holds(4, 0, 1, 0, true));
+        assert!(holds(5, 1, 1, 0, true) && !holds(6, 0, 2, 1, false));
     }
 
     #[test]

@@ -49,6 +49,17 @@ impl OpenConnections {
         list.push(Arc::downgrade(connection));
     }
 
+    /// Ends those that do not lead to `master`.
+    pub(super) fn end_all_but(&self, master: Option<&Address>) {
+        let mut replaced = self.all();
+        replaced.retain(|open| Some(&open.address) != master && open.end_as_replaced());
+        if let Some(address) = replaced.first().map(|open| &open.address) {
+            tracing::warn!(
+                "{address} was replaced as the master; writes that it confirmed last may be lost"
+            );
+        }
+    }
+
     pub(super) fn all(&self) -> Vec<Arc<Connection>> {
         lock(&self.0).iter().filter_map(Weak::upgrade).collect()
     }

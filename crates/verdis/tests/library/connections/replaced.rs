@@ -64,6 +64,23 @@ async fn old_and_new_clients_follow_a_failover_that_has_not_ended() {
     assert_eq!(master.info("role"), "master");
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn writes_wait_while_a_replica_is_being_promoted_but_not_for_ever() {
+    let master = Server::start();
+    // Sentinel tells it to take over, and then waits in vain.
+    let _deaf = master.replica(&["rename-command SLAVEOF x", "rename-command REPLICAOF y"]);
+    let leader = sentinel_of(&master, 0);
+    let client = connect([&leader]).await;
+    wait_until("the failover starts", || {
+        leader.try_query::<()>(&cmd("SENTINEL FAILOVER main")).is_ok()
+    });
+    let started = std::time::Instant::now();
+    let newcomer = connect([&leader]).await;
+    assert_eq!(letters(&newcomer.run(cmd("INCR n")).await), "C");
+    assert!(started.elapsed() >= Duration::from_secs(3));
+    assert_eq!((letters(&client.run(cmd("INCR n")).await), master.number("n")), ("C".into(), 2));
+}
+
 #[tokio::test]
 async fn a_sentinel_that_lags_or_hangs_misleads_nobody() {
     let [old, new, newest] = [(); 3].map(|()| Server::start());
