@@ -223,6 +223,8 @@ impl Replay {
     /// another, or the window ends. If this many fail in a row, the replay stops before the first of
     /// them instead. Default: 5 for HTTP answers and 100 for other errors, plus 2 for each further
     /// entry that [runs at once](Self::concurrency).
+    ///
+    /// A sink that keeps its checkpoint cannot go back, so there such a failure counts as the entry's.
     pub fn outage_after(mut self, failures: usize) -> Self {
         self.outage_after = Some(failures);
         self

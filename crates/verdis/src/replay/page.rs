@@ -163,6 +163,11 @@ impl<'a> Page<'a> {
         self.checkpoint_after(self.statuses.iter().take(index).take_while(is_passable).count())
     }
 
+    /// Whether it only moves the checkpoint, as the first and last page of a run do.
+    pub(super) fn is_empty(&self) -> bool {
+        self.stretch.entries.is_empty()
+    }
+
     pub(super) fn end_before(&mut self, index: usize) {
         self.statuses.truncate(index);
     }

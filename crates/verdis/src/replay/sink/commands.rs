@@ -8,7 +8,9 @@ use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 
-use self::stored::{StoredJob, ask, newer_format, parse_checkpoint, texts, unless_denied};
+use self::stored::{
+    StoredJob, ask, find_master_again, newer_format, parse_checkpoint, texts, unless_denied,
+};
 use super::contract::{new_owner, taken_over};
 use super::culprit::Culprit;
 use crate::batch::{Batch, Durability};
@@ -123,13 +125,13 @@ impl Commands {
     /// # Errors
     /// If the server cannot be asked.
     pub async fn partly_failed(&mut self, job: &str) -> Result<Vec<StreamId>, Error> {
-        let names = self.names(job).await?;
-        names[StoredJob::find(&names).await?.map_or(0, |found| found.0)].partly_failed().await
+        let stored = self.stored(job).await?;
+        stored.find().await?.map_or(stored, |found| found.0).partly_failed().await
     }
 
     // This takes `&mut` because the closure in `self` need not be `Sync`.
-    async fn names(&mut self, job: &str) -> Result<[StoredJob; 2], Error> {
-        StoredJob::names(&self.context, &self.home, job).await
+    async fn stored(&mut self, job: &str) -> Result<StoredJob, Error> {
+        StoredJob::on(&self.context, &self.home, job).await
     }
 
     async fn request(
@@ -138,8 +140,8 @@ impl Commands {
         commands: &PageCommands,
         checkpoint: &str,
     ) -> Result<Request, Error> {
-        let [StoredJob { hash, seen, .. }, _] =
-            StoredJob::names(&self.context, &self.home, &self.job).await?;
+        let StoredJob { hash, seen, .. } =
+            StoredJob::on(&self.context, &self.home, &self.job).await?;
         let (context, batch) = (&self.context, &commands.batch);
         // In a migrating slot, a declared key that does not exist makes the server refuse the call.
         let mut keys = if commands.has_key_fields { vec![hash, seen] } else { vec![hash] };
@@ -227,13 +229,12 @@ impl Sink for Commands {
     }
 
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
-        Ok(StoredJob::find(&self.names(job).await?).await?.map(|found| found.1))
+        Ok(self.stored(job).await?.find().await?.map(|found| found.1))
     }
 
     async fn peek_keys(&mut self, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError> {
-        let names = self.names(job).await?;
-        match StoredJob::find(&names).await? {
-            Some((index, _)) if !keys.is_empty() => Ok(names[index].seen_among(keys).await?),
+        match self.stored(job).await?.find().await? {
+            Some((stored, _)) if !keys.is_empty() => Ok(stored.seen_among(keys).await?),
             _ => Ok(Vec::new()),
         }
     }
@@ -243,11 +244,12 @@ impl Sink for Commands {
         self.is_resumable = opening.is_resumable();
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
-        let names = self.names(opening.job()).await?;
+        let stored = self.stored(opening.job()).await?;
         if self.is_resumable
-            && let Some((1, _)) = StoredJob::find(&names).await?
+            && let Some((found, _)) = stored.find().await?
+            && found.hash != stored.hash
         {
-            names[1].move_to(&names[0]).await?;
+            found.move_to(&stored).await?;
         }
         let request = self.request("open", &PageCommands::default(), "").await?;
         let delivery = ask(&self.context, &self.home, &request, &mut false).await?;
@@ -257,6 +259,9 @@ impl Sink for Commands {
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let commands = self.collect(page);
+        if page.is_empty() && self.step > 0 {
+            find_master_again(&self.context).await?;
+        }
         self.step += 1;
         let mut request = self
             .request("page", &commands, &page.checkpoint_before(usize::MAX).to_string())
@@ -300,10 +305,10 @@ impl Sink for Commands {
     }
 
     async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
-        let [own, other] = self.names(job).await?;
-        own.remove().await?;
+        let stored = self.stored(job).await?;
+        stored.remove().await?;
         if self.is_resumable || job != self.job {
-            unless_denied(other.remove().await)?;
+            unless_denied(stored.under_other_names().remove().await)?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use testkit::{Cluster, Server, cmd};
+use testkit::{Cluster, Sentinels, Server, cmd, wait_until};
 use verdis::replay::sink::Sqlite;
 use verdis::replay::{Sink, SqliteStore, StreamId};
 use verdis::{Cause, Client};
@@ -57,6 +57,33 @@ async fn a_promoted_replica_that_lagged_gets_the_pages_that_it_lacks() {
     job().run(to.stream_sink("copy")).await.unwrap();
     job().run(connect(replica.url()).await.stream_sink("copy")).await.unwrap();
     assert!(replica.entry_numbers("copy").into_iter().eq(1..=30));
+}
+
+#[tokio::test]
+async fn a_run_does_not_end_well_on_a_master_that_sentinel_has_replaced() {
+    let ((_source, client), servers) = (stream_of(20).await, Arc::new(Sentinels::with(&[], &[])));
+    let sentinel = verdis::Sentinel::new("main").address(servers.sentinels[0].url());
+    let to = Client::builder(servers.master.url()).sentinel(sentinel).connect().await.unwrap();
+    let mut waiting = Some(servers.clone());
+    let job = || client.replay("s", ..).job("j").page_entries(10);
+    // This blocks the only thread, so the client has had no chance to hear of the switch.
+    let first = job().on_progress(move |summary| {
+        let Some(servers) = waiting.take_if(|_| summary.delivered() == 10) else { return };
+        let sentinel = &servers.sentinels[0];
+        wait_until("the replica is in step", || servers.replica.query::<u64>("XLEN copy") == 10);
+        wait_until("it starts", || {
+            sentinel.try_query::<()>(&cmd("SENTINEL FAILOVER main")).is_ok()
+        });
+        wait_until("the replica is the master", || {
+            sentinel.query::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME main").1
+                == servers.replica.port()
+        });
+    });
+    if let Err(end) = first.run(to.stream_sink("copy")).await {
+        assert_eq!(end.error().cause(), Cause::RolledBack, "{end}");
+        job().run(to.stream_sink("copy")).await.unwrap();
+    }
+    assert!(servers.replica.entry_numbers("copy").into_iter().eq(1..=20));
 }
 
 #[tokio::test]

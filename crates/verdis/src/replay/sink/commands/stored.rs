@@ -14,35 +14,49 @@ use crate::topology::{slot_of, stored_key};
 use crate::verdict::{Cause, Error};
 
 /// Where one job's hashes are.
+#[derive(Clone)]
 pub(super) struct StoredJob {
     context: Arc<Context>,
+    home: Vec<u8>,
+    job: String,
+    is_tagged: bool,
     pub(super) hash: Vec<u8>,
     pub(super) seen: Vec<u8>,
 }
 
 impl StoredJob {
-    /// The names that this server uses, and those that the other kind of server would.
-    pub(super) async fn names(
-        context: &Arc<Context>,
-        home: &[u8],
-        job: &str,
-    ) -> Result<[Self; 2], Error> {
-        let is_cluster = context.topology.routes().await?.is_cluster();
-        Ok([is_cluster, !is_cluster].map(|is_tagged| {
-            let [hash, seen] = ["replay", "replay-keys"].map(|kind| {
-                let prefix = format!("{}{kind}:", context.receipts.prefix);
-                stored_key(&prefix, is_tagged.then(|| slot_of(home)), job.as_bytes())
-            });
-            Self { context: context.clone(), hash, seen }
-        }))
+    /// Under the names that this server uses.
+    pub(super) async fn on(context: &Arc<Context>, home: &[u8], job: &str) -> Result<Self, Error> {
+        Ok(Self::new(context, home, job, context.topology.routes().await?.is_cluster()))
     }
 
-    /// Finds the job's checkpoint under either name. Returns the index of that name too.
-    pub(super) async fn find(names: &[Self; 2]) -> Result<Option<(usize, Checkpoint)>, Error> {
-        if let Some(checkpoint) = names[0].checkpoint().await? {
-            return Ok(Some((0, checkpoint)));
+    /// Under the names that the other kind of server would use.
+    pub(super) fn under_other_names(&self) -> Self {
+        Self::new(&self.context, &self.home, &self.job, !self.is_tagged)
+    }
+
+    fn new(context: &Arc<Context>, home: &[u8], job: &str, is_tagged: bool) -> Self {
+        let [hash, seen] = ["replay", "replay-keys"].map(|kind| {
+            let prefix = format!("{}{kind}:", context.receipts.prefix);
+            stored_key(&prefix, is_tagged.then(|| slot_of(home)), job.as_bytes())
+        });
+        Self {
+            context: context.clone(),
+            home: home.to_vec(),
+            job: job.to_owned(),
+            is_tagged,
+            hash,
+            seen,
         }
-        Ok(unless_denied(names[1].checkpoint().await)?.map(|checkpoint| (1, checkpoint)))
+    }
+
+    /// Finds the job's checkpoint under either name, and says where it is.
+    pub(super) async fn find(&self) -> Result<Option<(Self, Checkpoint)>, Error> {
+        if let Some(checkpoint) = self.checkpoint().await? {
+            return Ok(Some((self.clone(), checkpoint)));
+        }
+        let other = self.under_other_names();
+        Ok(unless_denied(other.checkpoint().await)?.map(|checkpoint| (other, checkpoint)))
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
@@ -123,6 +137,16 @@ pub(super) async fn ask(
     let (slot, purpose) =
         (topology.routes().await?.slot(key), Purpose::sink(topology.default_database()));
     topology.ask_tracking_loss(slot, purpose, request, topology.retry(), was_lost).await
+}
+
+/// Behind Sentinel, makes the next request ask who the master is. A run ends with an empty page, and a
+/// master that has just been replaced would confirm it, with all the pages that are about to be lost.
+pub(super) async fn find_master_again(context: &Context) -> Result<(), Error> {
+    let node = context.topology.routes().await?.owner(0).clone();
+    if node.address().is_none() {
+        node.shared_for(Purpose::sink(context.topology.default_database())).await?.retire();
+    }
+    Ok(())
 }
 
 /// An ACL need not cover the names that this server does not use.
