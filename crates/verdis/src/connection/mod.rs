@@ -111,6 +111,7 @@ pub(crate) struct Connection {
     status: Arc<driver::Status>,
     /// When it stops being handed out, so that a new connection logs in afresh.
     expires: Option<Instant>,
+    /// A forked child has no task to drive this socket, and must not use it.
     process: forkguard::Guard,
     pub(crate) address: Address,
     retired: AtomicBool,
@@ -173,6 +174,7 @@ impl Connection {
 
     /// Stops all writing, because the server is no longer the master. Commands that have not left
     /// come back unsent, and the others get a moment for their replies.
+    ///
     /// Returns whether it was still open.
     pub(crate) fn end_as_replaced(&self) -> bool {
         let message = format_args!("{} was replaced as the master", self.address);

@@ -59,19 +59,6 @@ impl Topology {
         self.ask_tracking_loss(slot, purpose, request, retry, &mut false).await
     }
 
-    /// As [`ask_for`](Self::ask_for), and says whether an earlier copy may have run unanswered.
-    #[allow(dead_code)]
-    pub(crate) async fn ask_noting_loss(
-        &self,
-        slot: u16,
-        purpose: Purpose,
-        request: &Request,
-        retry: Retry,
-    ) -> Result<(Delivery, bool), Error> {
-        let mut was_lost = false;
-        Ok((self.ask_tracking_loss(slot, purpose, request, retry, &mut was_lost).await?, was_lost))
-    }
-
     /// As [`ask_for`](Self::ask_for). Sets `was_lost` if a copy may have run without an answer.
     pub(crate) async fn ask_tracking_loss(
         &self,
