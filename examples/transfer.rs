@@ -21,7 +21,8 @@ impl From<RedisError> for Refusal {
 }
 
 async fn transfer(client: Client, id: &str, from: String, to: String, amount: i64) {
-    let transaction = client.transaction([&from]).once(id).explain(true);
+    let request = format!("{from} {to} {amount}");
+    let transaction = client.transaction([&from]).once(id).fingerprint(request).explain(true);
     let outcome = transaction
         .try_run(async |tx| {
             let balance: i64 = tx.get(&from).await?;
@@ -43,7 +44,10 @@ async fn transfer(client: Client, id: &str, from: String, to: String, amount: i6
             Ok(()) => println!("{id}: paid {amount}, which leaves {value}"),
             Err(error) => println!("{id}: paid in part: {error}"),
         },
-        Outcome::AlreadyCommitted { .. } => println!("{id}: was paid before"),
+        Outcome::AlreadyCommitted { receipt, .. } => match receipt.to_result() {
+            Ok(()) => println!("{id}: was paid before"),
+            Err(error) => println!("{id}: was paid in part before: {error}"),
+        },
         Outcome::Abandoned { error: Refusal::TooPoor(balance), .. } => {
             println!("{id}: not paid: {amount} is more than {balance}");
         }

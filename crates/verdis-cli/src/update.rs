@@ -66,6 +66,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         .deadline(args.deadline)
         .backoff(Duration::from_millis(10), Duration::from_secs(1));
     let mut transaction = client.transaction(keys).explain(true).retry(retry);
+    // The id stands for a change of this key, so that using it for another is noticed.
+    let database = args.server.info()?.redis_settings().db();
+    transaction = transaction
+        .fingerprint([format!("{database} ").as_bytes(), args.key.as_encoded_bytes()].concat());
     transaction = args.once.iter().fold(transaction, verdis::Transaction::once);
     transaction = args
         .write
@@ -160,6 +164,9 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
     let attempts = plural(outcome.attempts().len() as u64, "attempt");
     let (exit, text) = match outcome {
         Outcome::Committed { report, .. } => committed(report, &attempts),
+        Outcome::AlreadyCommitted { receipt, .. } if let Err(error) = receipt.to_result() => {
+            (Exit::Failed, format!("this id has run before, and {error}; nothing was written now"))
+        }
         Outcome::AlreadyCommitted { is_durable: Some(false), .. } => (
             Exit::NotDurable,
             "already committed under this id, but not as durably as asked".to_owned(),
@@ -178,6 +185,9 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
         }
         Outcome::Unknown { error, .. } => {
             (Exit::Unknown, format!("unknown: {error}; the update may have committed"))
+        }
+        Outcome::NotRun { error, .. } if error.code() == Some("IDCONFLICT") => {
+            (Exit::of(error), format!("not run: IDCONFLICT {error}; nothing was written"))
         }
         Outcome::NotRun { error, .. } => {
             (Exit::of(error), format!("not run: {error}; nothing was written"))

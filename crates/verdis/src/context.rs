@@ -40,6 +40,7 @@ pub(crate) struct State {
     pub(crate) actor: Option<Arc<str>>,
     pub(crate) redactor: Redactor,
     pub(crate) ids: Ids,
+    pub(crate) scripts: std::sync::Mutex<crate::verdict::Scripts>,
     #[allow(dead_code)]
     pub(crate) exactly_once: bool,
     #[allow(dead_code)]

@@ -119,3 +119,13 @@ fn the_id_of_a_batch_is_no_commit() {
     desk.run("update k --once p1 -- tr 5 6", 2).says("belongs to a batch");
     assert_eq!(server.number("k"), 5);
 }
+
+#[test]
+fn an_id_belongs_to_one_key() {
+    let (server, desk) = direct();
+    desk.run("update u1 --create --once id -- echo new", 0);
+    desk.run("update u1 --create --once id -- echo new", 0).says("already committed");
+    desk.run("update u2 --create --once id -- echo new", 2).says("IDCONFLICT");
+    desk.run("update u1 -n 1 --create --once id -- echo new", 2).says("IDCONFLICT");
+    assert_eq!(server.query::<i64>("EXISTS u2"), 0);
+}

@@ -58,34 +58,9 @@ impl Audit {
         stored_key(&self.prefix, slot, key)
     }
 
-    /// The script's `audit` header. `commands` gives each one's operation id and written keys;
-    /// the trails' names are appended to the script's `keys`.
-    pub(crate) fn header<'a>(
-        &self,
-        actor: &str,
-        slot: Option<u16>,
-        commands: impl Iterator<Item = (&'a str, Vec<&'a [u8]>)>,
-        keys: &mut Vec<Vec<u8>>,
-    ) -> serde_json::Value {
-        let before = keys.len();
-        let records: Vec<_> = commands
-            .map(|(operation, written)| {
-                let mut record = vec![serde_json::Value::from(operation)];
-                for key in written {
-                    record.push((keys.len() - before).into());
-                    keys.push(self.key(slot, key));
-                }
-                record
-            })
-            .collect();
-        serde_json::json!({
-            "actor": actor,
-            "length": self.length.to_string(),
-            "ttl": millis(self.ttl).to_string(),
-            "first_key": before + 1,
-            "last_key": keys.len(),
-            "records": records,
-        })
+    pub(crate) fn records<'a>(&self, actor: &'a str) -> Records<'a> {
+        let (length, ttl) = (self.length.to_string(), millis(self.ttl).to_string());
+        Records { actor, length, ttl, records: Vec::new() }
     }
 
     pub(crate) async fn read(
@@ -107,6 +82,23 @@ impl Audit {
 impl Default for Audit {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+/// What one script call writes to the trails. `trail.lua` reads it.
+#[derive(Debug, serde::Serialize)]
+pub(crate) struct Records<'a> {
+    actor: &'a str,
+    length: String,
+    ttl: String,
+    records: Vec<Vec<serde_json::Value>>,
+}
+
+impl Records<'_> {
+    /// Adds the record of the next step, whose trails are at these places among the call's keys.
+    pub(crate) fn push(&mut self, operation: &str, trails: std::ops::Range<usize>) {
+        let places = trails.map(|place| (place + 1).into());
+        self.records.push([operation.into()].into_iter().chain(places).collect());
     }
 }
 

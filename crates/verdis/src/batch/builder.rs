@@ -36,12 +36,24 @@ pub struct Batch {
     pub(crate) durability: Option<Durability>,
     pub(crate) actor: Option<Arc<str>>,
     pub(crate) link: Option<Arc<Link>>,
+    pub(crate) origin: Origin,
     pub(crate) misuse: Option<Error>,
     /// It was made from one `Cmd`, so it decodes as that reply and not as a list of one.
     pub(crate) is_lone_command: bool,
     pub(crate) has_blocking: bool,
+    /// It runs or loads a script.
+    pub(crate) has_scripts: bool,
     /// False if no operation has a note or is refused, which spares the checks a pass.
     pub(crate) needs_check: bool,
+}
+
+/// Where a batch's operations came from.
+#[derive(Clone, Default)]
+pub(crate) enum Origin {
+    #[default]
+    Caller,
+    /// They are the writes of a transaction's attempt. `caller` is the call and the attempt's number.
+    Transaction { caller: (Arc<str>, u32), is_watched: bool },
 }
 
 /// The encoded commands: growable while the batch is built, shared once it is sent.
@@ -67,6 +79,8 @@ pub(crate) struct Note {
     pub(crate) safe_to_resend: bool,
     pub(crate) once: Option<Arc<str>>,
     pub(crate) supersede: bool,
+    /// A script as `EVAL` with its source, once that is known.
+    pub(crate) with_source: Option<Arc<[u8]>>,
     /// What an earlier report knew.
     pub(crate) past: Option<Past>,
 }
@@ -136,6 +150,12 @@ impl Batch {
             let message = "inside a group, only labels and conditions can be set; set the rest on the group or its batch";
             self.misuse.get_or_insert_with(|| Error::invalid(message).at(start));
         }
+        if group.link.is_some() {
+            let message =
+                "a batch of a sequence cannot join a group, where it would lose its place";
+            self.misuse.get_or_insert_with(|| Error::invalid(message).at(start));
+        }
+        self.misuse = group.misuse.clone().or(self.misuse.take());
         for index in 0..group.len() {
             self.copy_from(&group, index);
         }
@@ -208,7 +228,8 @@ impl Batch {
         let class = Class::of(Arguments::new(&wire[self.offset(index)..]));
         self.ops.push(Op { end: wire.len(), class, note: None });
         self.has_blocking |= class.nature == Nature::Blocking;
-        self.needs_check |= class.nature == Nature::Refused;
+        self.has_scripts |= matches!(class.nature, Nature::Script | Nature::Scripting);
+        self.needs_check |= matches!(class.nature, Nature::Refused | Nature::Blocking);
         self.is_lone_command = false;
         Queued { batch: self, range: index..index + 1 }
     }
@@ -240,6 +261,20 @@ impl Batch {
     /// The operations that travel with the one at `index`: its group, or itself.
     pub(crate) fn unit(&self, index: usize) -> Range<usize> {
         self.group(index).unwrap_or(index..index + 1)
+    }
+
+    pub(crate) fn units(&self) -> impl Iterator<Item = Range<usize>> {
+        let next = |start: usize| (start < self.len()).then(|| self.unit(start));
+        std::iter::successors(next(0), move |unit| next(unit.end))
+    }
+
+    pub(crate) fn notes(&self) -> impl Iterator<Item = &Note> {
+        let noted = if self.needs_check { &self.ops[..] } else { &[] };
+        noted.iter().filter_map(|op| op.note.as_deref())
+    }
+
+    pub(crate) fn has_ids(&self) -> bool {
+        self.notes().any(|note| note.once.is_some())
     }
 
     pub(crate) fn once(&self, index: usize) -> Option<&str> {

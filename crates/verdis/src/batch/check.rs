@@ -1,10 +1,12 @@
 //! Refuses a batch before anything of it is sent.
 
+use std::ops::Range;
+
 use super::Batch;
 use crate::receipt::check_id;
 use crate::resp::uppercase;
-use crate::topology::KeyMap;
-use crate::verdict::{Error, Nature, command_name, refusal, script_refusal};
+use crate::topology::{KeyMap, slot_of};
+use crate::verdict::{Error, Nature, Rule, command_name, is_read_only, refusal, script_refusal};
 
 /// A receipt holds at least a short reply per command, so this bounds its size.
 const MAX_COMMANDS_PER_RECEIPT: usize = 100_000;
@@ -35,13 +37,30 @@ impl Batch {
     /// As [`check`](Self::check), as if every operation had `once`.
     pub fn check_scriptable(&self) -> Result<(), Error> {
         self.check()?;
-        (0..self.len()).try_for_each(|index| self.check_scripted(index, "run under a receipt"))
+        (0..self.len()).try_for_each(|index| {
+            if self.command(index).next().is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
+            {
+                return Err(self.refuse(
+                    index,
+                    "run in a sequence",
+                    "another process may not know its source; use EVAL",
+                ));
+            }
+            self.check_scripted(index, "run under a receipt")
+        })
     }
 
     /// Checks one command of a batch that a replay's script runs.
     pub(crate) fn check_in_replay(&self, index: usize) -> Result<(), Error> {
         if self.database.is_some() || self.actor.is_some() || self.durability.is_some() {
             return Err(Error::invalid("a sink's batch takes no database, actor or durability"));
+        }
+        if self.ops[index].class.nature == Nature::Script {
+            return Err(self.refuse(
+                index,
+                "run in a replay",
+                "a script cannot run another script",
+            ));
         }
         self.check_one(index).and_then(|()| self.check_scripted(index, "run in a replay"))
     }
@@ -55,6 +74,13 @@ impl Batch {
             ));
         }
         let Some(note) = self.note(index) else { return Ok(()) };
+        if note.group.is_some() && self.ops[index].class.rule == Rule::Acknowledged {
+            return Err(self.refuse(
+                index,
+                "be part of a group",
+                "it does not wait there; put it after the group",
+            ));
+        }
         match &note.once {
             Some(id) => {
                 check_id(id).and_then(|()| self.check_scripted(index, "run under a receipt"))
@@ -67,7 +93,7 @@ impl Batch {
     }
 
     pub(crate) fn check_scripted(&self, index: usize, action: &str) -> Result<(), Error> {
-        let reason = script_refusal(self.command(index), self.ops[index].class.nature);
+        let reason = script_refusal(self.command_in_script(index), self.ops[index].class.nature);
         let too_long = self.unit(index).len() > MAX_COMMANDS_PER_RECEIPT;
         match reason.or(too_long.then_some("its group has more than 100,000 commands")) {
             Some(reason) => Err(self.refuse(index, action, reason)),
@@ -83,7 +109,8 @@ impl Batch {
     /// Whether the unit that starts at `index` can write, and so belongs in the audit trail.
     pub(crate) fn unit_writes(&self, index: usize, keys: &KeyMap) -> bool {
         self.unit(index).any(|index| {
-            self.ops[index].class.nature == Nature::Script
+            (self.ops[index].class.nature == Nature::Script
+                && !is_read_only(&self.command_in_script(index)))
                 || keys.table.writes(&self.command(index))
         })
     }
@@ -96,10 +123,8 @@ pub(crate) fn check_on(
     is_cluster: bool,
     is_audited: bool,
 ) -> Result<(), Error> {
-    let mut start = 0;
-    while start < batch.len() {
-        let unit = batch.unit(start);
-        if is_audited && batch.unit_writes(start, keys) {
+    for unit in batch.units() {
+        if is_audited && batch.unit_writes(unit.start, keys) {
             unit.clone().try_for_each(|index| batch.check_scripted(index, "be audited"))?;
         }
         if is_cluster
@@ -111,7 +136,6 @@ pub(crate) fn check_on(
                 "it has no key, so it would cover one node only; run it on each",
             ));
         }
-        start = unit.end;
     }
     Ok(())
 }
@@ -136,14 +160,29 @@ impl Batch {
     /// The slot of the first key in `unit`. Commands without a key go where slot 0 is.
     pub(crate) fn slot(
         &self,
-        mut unit: std::ops::Range<usize>,
+        unit: Range<usize>,
         keys: &KeyMap,
         routes: &crate::topology::Routes,
     ) -> u16 {
-        if !routes.is_cluster() {
-            return 0;
-        }
-        unit.find_map(|index| keys.first_key(index, &self.command(index)))
-            .map_or(0, |key| routes.slot(key))
+        if routes.is_cluster() { self.cluster_slot(unit, keys) } else { 0 }
+    }
+
+    pub(crate) fn cluster_slot(&self, mut unit: Range<usize>, keys: &KeyMap) -> u16 {
+        unit.find_map(|index| keys.first_key(index, &self.command(index))).map_or(0, slot_of)
+    }
+
+    /// Whether the keys of `unit` lie in more than one slot of a Cluster.
+    pub(crate) fn spans_slots(&self, unit: Range<usize>, keys: &KeyMap) -> bool {
+        let mut slots = unit.flat_map(|index| keys.keys(index, &self.command(index))).map(slot_of);
+        slots.next().is_some_and(|first| slots.any(|slot| slot != first))
+    }
+
+    /// Refuses a group that no node of a Cluster could ever take.
+    pub(crate) fn check_slots(&self, keys: &KeyMap) -> Result<(), Error> {
+        let mut groups = self.units().filter(|unit| self.group(unit.start).is_some());
+        groups.find(|unit| self.spans_slots(unit.clone(), keys)).map_or(Ok(()), |unit| {
+            let reason = "its group has keys in several slots; give them one hash tag, as in {user:7}:balance";
+            Err(self.refuse(unit.start, "run on a Cluster", reason).with_code("CROSSSLOT"))
+        })
     }
 }

@@ -1,14 +1,16 @@
 //! A short cut for the commonest batch: plain commands in one segment, on an open connection to a
-//! standalone server. Nothing of such a batch is ever sent twice, so it needs none of the engine's state.
+//! standalone server. Nothing of such a batch is ever sent twice, so there is nothing to decide, and it is
+//! judged by the same [`Judge`] as any other. `docs/architecture.md` gives the measured gain.
 
 use std::sync::Arc;
 
-use super::engine::segment_limit;
+use super::machine::segment_limit;
+use super::record::is_recording;
 use super::{Batch, Judge, Ledger, Report, Witness};
 use crate::connection::{Connection, Delivery, Pending, Segment, Window};
 use crate::context::Context;
 
-/// `None` if the batch is one for the engine.
+/// `None` if the batch is one for the machine.
 pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Pending> {
     let connection = connection_for(context, batch)?;
     let (wire, commands) = (batch.wire.seal().clone(), batch.len());
@@ -27,7 +29,9 @@ fn connection_for(context: &Context, batch: &Batch) -> Option<Arc<Connection>> {
     let limit = segment_limit(topology.settings.window);
     let load = Window { commands: batch.len(), bytes: batch.encoded(0..batch.len()).len() };
     let is_plain = !batch.needs_check
-        && !batch.has_blocking
+        && !batch.has_scripts
+        && batch.misuse.is_none()
+        && !(is_recording() && topology.is_table_worth_asking_for())
         && batch.link.is_none()
         && batch.durability.is_none()
         && batch.actor.is_none()

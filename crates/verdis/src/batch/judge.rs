@@ -4,26 +4,28 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::ledger::Finding;
-use super::{Batch, Ledger, Ops};
+use super::ledger::Ruling;
+use super::{Batch, Ledger, Ops, Origin};
 use crate::connection::Delivery;
 use crate::receipt::{Answer, is_not_kept, is_not_run};
 use crate::resp::{Frames, Reply};
-use crate::verdict::{Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
+use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
 
 const SCRIPT_DENIED: &[u8] =
-    b"NOPERM once and audit run as a script, which needs EVAL, EVALSHA and its own keys";
+    b"NOPERM once and audit run as a script, which needs EVAL, EVALSHA, its own keys, and database 0 for receipts";
 const ID_CONFLICT: &[u8] = b"IDCONFLICT this id was already used for other commands";
+const UNSEEN_SCRIPT: &[u8] = b"NOSCRIPT this client has not seen the script's source; send it with EVAL or SCRIPT LOAD first";
 
 /// What is known of one command on the wire.
 #[derive(Clone, Copy)]
-pub(crate) enum Fate<'a> {
-    Answered(Reply<'a>),
-    Lost,
+pub(crate) enum Heard<'a> {
+    Reply(Reply<'a>),
+    /// It left, and no reply came.
+    Silence,
     Unsent,
 }
 
-/// Gives the fate of a segment's commands, one after another.
+/// Tells what was heard of a segment's commands, one after another.
 pub(crate) struct Witness<'a> {
     replies: Frames<'a>,
     position: usize,
@@ -36,17 +38,17 @@ impl<'a> Witness<'a> {
     }
 
     #[inline]
-    pub(crate) fn next(&mut self) -> Fate<'a> {
+    pub(crate) fn next(&mut self) -> Heard<'a> {
         self.position += 1;
         match self.replies.next() {
-            Some(reply) => Fate::Answered(reply),
-            None if self.position <= self.delivery.sent => Fate::Lost,
-            None => Fate::Unsent,
+            Some(reply) => Heard::Reply(reply),
+            None if self.position <= self.delivery.sent => Heard::Silence,
+            None => Heard::Unsent,
         }
     }
 
     pub(crate) fn reply(&mut self) -> Option<Reply<'a>> {
-        if let Fate::Answered(reply) = self.next() { Some(reply) } else { None }
+        if let Heard::Reply(reply) = self.next() { Some(reply) } else { None }
     }
 
     /// Where the replies not yet given start.
@@ -106,17 +108,58 @@ impl<'a> Judge<'a> {
     #[inline]
     pub(crate) fn command(&mut self, index: usize, witness: &mut Witness<'_>) -> Ending {
         match witness.next() {
-            Fate::Answered(reply) => {
+            Heard::Reply(reply) => {
                 self.ledger.lines[index].attempts += 1;
-                let finding = self.reply(index, reply);
-                self.ledger.settle(index, finding);
+                let ruling = self.reply(index, reply);
+                self.ledger.settle(index, ruling);
                 match reply.as_error() {
-                    Some(line) if !finding.effects_possible => refused(line),
+                    Some(line) if !ruling.effects_possible => refused(line),
                     _ => Ending::Settled,
                 }
             }
-            fate => self.silence(&Ops::Run(index..index + 1), fate, witness),
+            heard => self.silence(&Ops::Run(index..index + 1), heard, witness),
         }
+    }
+
+    /// Judges WAIT or WAITAOF, and the two commands with which Verdis wrote just before it.
+    /// `carried_all` says that its connection has carried earlier segments, and no other has.
+    pub(crate) fn wait(
+        &mut self,
+        index: usize,
+        carried_all: bool,
+        witness: &mut Witness<'_>,
+    ) -> Ending {
+        let own_write = error_of(witness.next());
+        witness.next();
+        let ending = self.command(index, witness);
+        if let Some(line) = own_write.filter(|_| !carried_all)
+            && self.ledger.lines[index].ruling.verdict == Verdict::Confirmed
+        {
+            let error = Error::refused("the write that makes the count cover earlier writes", line);
+            self.ledger.settle_all(index..index + 1, Verdict::Unknown, error);
+        }
+        ending
+    }
+
+    /// Settles a group that is not sent, since it could not run as one.
+    pub(crate) fn refuse_group(&mut self, ops: &Ops, error: Error) {
+        let ruling =
+            Ruling { group: Some(Verdict::Failed), ..self.without_reply(Verdict::NotRun, error) };
+        ops.iter().for_each(|index| self.ledger.settle(index, ruling));
+    }
+
+    /// Settles a unit that is not sent, since the script at `culprit` is known only by its SHA-1.
+    pub(crate) fn refuse_unseen_script(&mut self, ops: &Ops, culprit: usize) {
+        self.refuse_group(ops, Cause::Aborted.into());
+        let ruling = self.own_failure(UNSEEN_SCRIPT);
+        self.ledger.settle(culprit, ruling);
+    }
+
+    /// A unit's failure in Verdis's own words.
+    fn own_failure(&mut self, line: &'static [u8]) -> Ruling {
+        let buffer = self.ledger.keep_buffer(Bytes::from_static(line));
+        let ruling = Ruling::new(Verdict::Failed, self.ledger.point_at(buffer, line));
+        Ruling { group: Some(Verdict::Failed), ..ruling }
     }
 
     /// Judges MULTI, the commands of `range` and EXEC.
@@ -146,26 +189,35 @@ impl<'a> Judge<'a> {
         let exec = witness.next();
         let own = |position: usize| queued[extra + if is_scripted { 0 } else { position }];
         for (position, index) in ops.iter().enumerate() {
-            self.ledger.lines[index].attempts += u32::from(!matches!(own(position), Fate::Unsent));
+            self.ledger.lines[index].attempts += u32::from(!matches!(own(position), Heard::Unsent));
         }
-        let is_open = matches!(multi, Fate::Answered(reply) if reply.as_error().is_none());
-        let is_guarded = is_open || queued.iter().all(|fate| matches!(fate, Fate::Unsent));
-        let queue_error = queued.iter().find_map(|fate| error_of(*fate));
+        let is_open = matches!(multi, Heard::Reply(reply) if reply.as_error().is_none());
+        let is_guarded = is_open || queued.iter().all(|heard| matches!(heard, Heard::Unsent));
+        let queue_error = queued.iter().find_map(|heard| error_of(*heard));
 
         let (verdict, group, error, ending) = match exec {
-            _ if !is_open && matches!(multi, Fate::Answered(_)) => {
+            _ if let Some(line) = queued
+                .iter()
+                .chain([&multi, &exec])
+                .filter_map(|heard| error_of(*heard))
+                .find(|line| Failure::author(line) == Author::Proxy) =>
+            {
+                self.ledger.settle_all(ops.iter(), Verdict::Unknown, from_proxy(line));
+                return Exec::Other(Ending::Irregular(from_proxy(line)));
+            }
+            _ if !is_open && matches!(multi, Heard::Reply(_)) => {
                 return Exec::Other(self.unwrapped(ops, is_scripted, own, witness));
             }
-            Fate::Answered(reply) if reply.is_array() && reply.elements().count() == count => {
+            Heard::Reply(reply) if reply.is_array() && reply.elements().count() == count => {
                 let mut replies = reply.elements();
                 replies.by_ref().take(extra).for_each(drop);
                 return Exec::Ran(replies);
             }
-            Fate::Answered(reply) if reply.is_nil() => {
+            Heard::Reply(reply) if reply.is_nil() => {
                 let error = Error::new(Cause::Aborted, "a watched key was touched");
                 (Verdict::NotRun, Verdict::NotRun, error, Ending::Conflict)
             }
-            Fate::Answered(reply) => match reply.as_error() {
+            Heard::Reply(reply) => match reply.as_error() {
                 Some(line) => {
                     let reason = queue_error.unwrap_or_else(|| abort_reason(line));
                     let code = Failure::known_code(reason);
@@ -182,22 +234,22 @@ impl<'a> Judge<'a> {
                     Ending::Irregular(Error::unexpected("EXEC")),
                 ),
             },
-            Fate::Unsent if is_guarded => {
+            Heard::Unsent if is_guarded => {
                 (Verdict::NotRun, Verdict::NotRun, witness.error(), Ending::Unsent(witness.error()))
             }
             // Without MULTI's answer, commands that left may have run unwrapped.
-            Fate::Unsent | Fate::Lost => {
+            Heard::Unsent | Heard::Silence => {
                 (Verdict::Unknown, Verdict::Unknown, witness.error(), Ending::Lost(witness.error()))
             }
         };
-        let evidence = self.ledger.keep_error(error);
+        let grounds = self.ledger.keep_error(error);
         for (position, index) in ops.iter().enumerate() {
-            let finding = match own(position) {
-                Fate::Unsent => Finding::new(Verdict::NotRun, evidence),
-                fate => error_of(fate)
-                    .map_or(Finding::new(verdict, evidence), |line| self.failure(line, false)),
+            let ruling = match own(position) {
+                Heard::Unsent => Ruling::new(Verdict::NotRun, grounds),
+                heard => error_of(heard)
+                    .map_or(Ruling::new(verdict, grounds), |line| self.failure(line, false)),
             };
-            self.ledger.settle(index, Finding { group: Some(group), ..finding });
+            self.ledger.settle(index, Ruling { group: Some(group), ..ruling });
         }
         Exec::Other(ending)
     }
@@ -207,53 +259,45 @@ impl<'a> Judge<'a> {
         &mut self,
         ops: &Ops,
         is_scripted: bool,
-        own: impl Fn(usize) -> Fate<'w>,
+        own: impl Fn(usize) -> Heard<'w>,
         witness: &Witness<'_>,
     ) -> Ending {
         let error =
             Error::new(Cause::Denied, "the server refused MULTI, so the commands ran without it");
         for (position, index) in ops.iter().enumerate() {
-            let finding = match own(position) {
-                Fate::Answered(reply) if !is_scripted => self.reply(index, reply),
-                Fate::Unsent => {
-                    Finding::new(Verdict::NotRun, self.ledger.keep_error(witness.error()))
+            let ruling = match own(position) {
+                Heard::Reply(reply) if !is_scripted => self.reply(index, reply),
+                Heard::Unsent => {
+                    Ruling::new(Verdict::NotRun, self.ledger.keep_error(witness.error()))
                 }
-                _ => Finding::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
+                _ => Ruling::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
             };
-            self.ledger.settle(index, Finding { group: Some(Verdict::Unmet), ..finding });
+            self.ledger.settle(index, Ruling { group: Some(Verdict::Unmet), ..ruling });
         }
         Ending::Irregular(error)
     }
 
-    /// Judges one call of the receipt script that carried `ops`, made as `call`.
-    pub(crate) fn script(&mut self, ops: &Ops, call: &str, witness: &mut Witness<'_>) -> Ending {
-        match witness.next() {
-            Fate::Answered(reply) => {
-                ops.iter().for_each(|index| self.ledger.lines[index].attempts += 1);
-                self.answer(ops, call, Answer::parse(reply))
-            }
-            fate => self.silence(ops, fate, witness),
-        }
-    }
-
+    /// Judges the receipt script's answer for the unit `ops`, which was sent as `own_call`.
     pub(crate) fn answer(&mut self, ops: &Ops, own_call: &str, answer: Answer<'_>) -> Ending {
+        ops.iter().for_each(|index| self.ledger.lines[index].attempts += 1);
         let was_in_doubt = ops.iter().next().is_some_and(|first| self.ledger.is_in_doubt(first));
-        let (finding, ending) = match answer {
+        let (ruling, ending) = match answer {
             Answer::Ran(replies) => return self.stored_replies(ops, replies, false),
+            // Another attempt of the transaction committed, and it may have queued other commands.
+            Answer::Found { call, attempt, .. } if matches!(&self.batch.origin, Origin::Transaction { caller, .. } if (&*caller.0, caller.1) != (call, attempt)) =>
+            {
+                let ruling = self.without_reply(Verdict::NotRun, Cause::AlreadyCommitted.into());
+                (Ruling { covers_all_attempts: true, ..ruling }, Ending::Settled)
+            }
             Answer::Found { replies, call, .. } => {
                 return self.stored_replies(ops, replies, call != own_call);
             }
-            Answer::Mismatch => {
-                let buffer = self.ledger.keep_buffer(Bytes::from_static(ID_CONFLICT));
-                let finding =
-                    Finding::new(Verdict::Failed, self.ledger.point_at(buffer, ID_CONFLICT));
-                (
-                    Finding { covers_all_attempts: true, group: Some(Verdict::Failed), ..finding },
-                    Ending::Settled,
-                )
-            }
+            Answer::Mismatch => (
+                Ruling { covers_all_attempts: true, ..self.own_failure(ID_CONFLICT) },
+                Ending::Settled,
+            ),
             Answer::Void => (
-                Finding {
+                Ruling {
                     covers_all_attempts: true,
                     ..self.without_reply(Verdict::NotRun, Cause::Voided.into())
                 },
@@ -266,13 +310,10 @@ impl<'a> Judge<'a> {
             ),
             // The server's words would read as if the command itself were denied.
             Answer::Refused(line) if line.starts_with(b"NOPERM") => {
-                let buffer = self.ledger.keep_buffer(Bytes::from_static(SCRIPT_DENIED));
-                let finding =
-                    Finding::new(Verdict::Failed, self.ledger.point_at(buffer, SCRIPT_DENIED));
-                (Finding { group: Some(Verdict::Failed), ..finding }, Ending::Settled)
+                (self.own_failure(SCRIPT_DENIED), Ending::Settled)
             }
             Answer::Refused(line) => (
-                Finding { group: Some(Verdict::Failed), ..self.failure(line, false) },
+                Ruling { group: Some(Verdict::Failed), ..self.failure(line, false) },
                 refused(line),
             ),
             Answer::Unproven(cause) if was_in_doubt => {
@@ -292,8 +333,8 @@ impl<'a> Judge<'a> {
                 (self.without_reply(Verdict::Unknown, error), Ending::Settled)
             }
         };
-        ops.iter().for_each(|index| self.ledger.settle(index, finding));
-        let error = self.ledger.error(finding.evidence).cloned();
+        ops.iter().for_each(|index| self.ledger.settle(index, ruling));
+        let error = self.ledger.error(ruling.grounds).cloned();
         match (ending, error) {
             (Ending::Settled, error)
                 if self.batch.link.is_some()
@@ -316,7 +357,7 @@ impl<'a> Judge<'a> {
         let has_receipt = self.batch.link.is_some() || self.batch.once(ops.span().start).is_some();
         for index in ops.iter() {
             let reply = replies.next();
-            let finding = match reply {
+            let ruling = match reply {
                 None => {
                     self.without_reply(Verdict::Unknown, Error::unexpected("the receipt script"))
                 }
@@ -334,29 +375,26 @@ impl<'a> Judge<'a> {
             });
             self.ledger.settle(
                 index,
-                Finding { group, is_duplicate, covers_all_attempts: has_receipt, ..finding },
+                Ruling { group, is_duplicate, covers_all_attempts: has_receipt, ..ruling },
             );
         }
         Ending::Settled
     }
 
-    /// The reply was long, so it was neither nil nor an error. That decides most conditions.
-    fn not_kept(&mut self, index: usize) -> Finding {
-        let is_custom = self.batch.note(index).is_some_and(|note| note.condition.is_some());
-        let verdict = match self.batch.ops[index].class.rule {
-            _ if is_custom => Verdict::Unknown,
-            Rule::Always | Rule::NonNil => Verdict::Confirmed,
-            Rule::Nil => Verdict::Unmet,
-            _ => Verdict::Unknown,
+    fn not_kept(&mut self, index: usize) -> Ruling {
+        let verdict = match self.batch.built_in_rule(index).and_then(Rule::is_met_by_long_reply) {
+            Some(true) => Verdict::Confirmed,
+            Some(false) => Verdict::Unmet,
+            None => Verdict::Unknown,
         };
-        Finding {
+        Ruling {
             is_durable: self.is_durable,
             ..self.without_reply(verdict, Cause::ReplyNotKept.into())
         }
     }
 
-    pub(crate) fn silence(&mut self, ops: &Ops, fate: Fate<'_>, witness: &Witness<'_>) -> Ending {
-        let is_lost = !matches!(fate, Fate::Unsent);
+    pub(crate) fn silence(&mut self, ops: &Ops, heard: Heard<'_>, witness: &Witness<'_>) -> Ending {
+        let is_lost = !matches!(heard, Heard::Unsent);
         ops.iter().for_each(|index| self.ledger.lines[index].attempts += u32::from(is_lost));
         self.ledger.settle_all(
             ops.iter(),
@@ -367,14 +405,19 @@ impl<'a> Judge<'a> {
     }
 
     #[inline]
-    fn reply(&mut self, index: usize, reply: Reply<'_>) -> Finding {
+    fn reply(&mut self, index: usize, reply: Reply<'_>) -> Ruling {
         let op = &self.batch.ops[index];
         let command = || self.batch.encoded(index..index + 1);
         if let Some(line) = reply.as_error() {
-            let effects_possible = match op.class.nature {
-                Nature::Script => true,
-                Nature::Partial => !Failure::of_own_step(line).precedes_execution(),
-                _ => false,
+            let effects_possible = match (op.class.nature, Failure::author(line)) {
+                (Nature::Script, _) if !line.starts_with(b"UNKNOWN ") => true,
+                (Nature::Partial, _) if !line.starts_with(b"UNKNOWN ") => {
+                    !Failure::of_own_step(line).precedes_execution()
+                }
+                (_, Author::Proxy) => {
+                    return self.without_reply(Verdict::Unknown, from_proxy(line));
+                }
+                (_, author) => author == Author::Unclear,
             };
             return self.failure(line, effects_possible);
         }
@@ -387,41 +430,47 @@ impl<'a> Judge<'a> {
             None => op.class.rule == Rule::Always || op.class.rule.is_met(reply, command()),
         };
         let verdict = if is_met { Verdict::Confirmed } else { Verdict::Unmet };
-        Finding {
+        Ruling {
             is_durable: self.is_durable,
-            ..Finding::new(verdict, self.ledger.point_at(self.buffer, reply.raw()))
+            ..Ruling::new(verdict, self.ledger.point_at(self.buffer, reply.raw()))
         }
     }
 
-    fn failure(&self, line: &[u8], effects_possible: bool) -> Finding {
-        Finding {
+    fn failure(&self, line: &[u8], effects_possible: bool) -> Ruling {
+        Ruling {
             effects_possible,
-            ..Finding::new(Verdict::Failed, self.ledger.point_at(self.buffer, line))
+            ..Ruling::new(Verdict::Failed, self.ledger.point_at(self.buffer, line))
         }
     }
 
-    fn without_reply(&mut self, verdict: Verdict, error: Error) -> Finding {
-        Finding::new(verdict, self.ledger.keep_error(error))
+    fn without_reply(&mut self, verdict: Verdict, error: Error) -> Ruling {
+        Ruling::new(verdict, self.ledger.keep_error(error))
     }
 
     /// Settles the operations of a group that ran, by the elements of EXEC's reply.
     pub(crate) fn elements(&mut self, range: Range<usize>, replies: Frames<'_>) {
         for (index, reply) in range.zip(replies) {
-            let finding = Finding { group: Some(Verdict::Confirmed), ..self.reply(index, reply) };
-            self.ledger.settle(index, finding);
+            let ruling = Ruling { group: Some(Verdict::Confirmed), ..self.reply(index, reply) };
+            self.ledger.settle(index, ruling);
         }
     }
 }
 
-fn error_of(fate: Fate<'_>) -> Option<&[u8]> {
-    if let Fate::Answered(reply) = fate { reply.as_error() } else { None }
+fn error_of(heard: Heard<'_>) -> Option<&[u8]> {
+    if let Heard::Reply(reply) = heard { reply.as_error() } else { None }
+}
+
+fn from_proxy(line: &[u8]) -> Error {
+    let message =
+        "a proxy answered with an error of its own, so the server may have run the command";
+    Error::new(Cause::Protocol, message).with_server_message(line)
 }
 
 fn refused(line: &[u8]) -> Ending {
     Failure::of_own_step(line).refusal().map_or(Ending::Settled, Ending::Refused)
 }
 
-/// When EXEC itself is refused, the server quotes the reason behind its own words.
+/// When EXEC itself is refused, the server quotes the reason after its own words.
 fn abort_reason(line: &[u8]) -> &[u8] {
     line.strip_prefix(b"EXECABORT Transaction discarded because of: ").unwrap_or(line)
 }

@@ -8,8 +8,9 @@ use super::Batch;
 use super::builder::Doubt;
 use crate::verdict::{Cause, Error, Failure, Verdict, ends_doubt};
 
+/// What a verdict rests on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Evidence {
+pub(crate) enum Grounds {
     None,
     /// A reply frame, or for `Failed` the text of the error, in one of the buffers.
     Bytes {
@@ -22,9 +23,9 @@ pub(crate) enum Evidence {
 
 /// What one attempt showed about one operation.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Finding {
+pub(crate) struct Ruling {
     pub(crate) verdict: Verdict,
-    pub(crate) evidence: Evidence,
+    pub(crate) grounds: Grounds,
     pub(crate) group: Option<Verdict>,
     pub(crate) effects_possible: bool,
     pub(crate) is_duplicate: bool,
@@ -33,11 +34,11 @@ pub(crate) struct Finding {
     pub(crate) covers_all_attempts: bool,
 }
 
-impl Finding {
-    pub(crate) fn new(verdict: Verdict, evidence: Evidence) -> Self {
+impl Ruling {
+    pub(crate) fn new(verdict: Verdict, grounds: Grounds) -> Self {
         Self {
             verdict,
-            evidence,
+            grounds,
             group: None,
             effects_possible: false,
             is_duplicate: false,
@@ -49,7 +50,7 @@ impl Finding {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Line {
-    pub(crate) finding: Finding,
+    pub(crate) ruling: Ruling,
     pub(crate) attempts: u32,
 }
 
@@ -68,7 +69,7 @@ impl Ledger {
         let in_doubt = batch.link.as_ref().is_some_and(|link| link.earlier.is_some());
         let line = |is_unknown: bool, attempts| {
             let verdict = if is_unknown { Verdict::Unknown } else { Verdict::NotRun };
-            Line { finding: Finding::new(verdict, Evidence::None), attempts }
+            Line { ruling: Ruling::new(verdict, Grounds::None), attempts }
         };
         let mut ledger = Self { lines: vec![line(in_doubt, 0); batch.len()], ..Self::default() };
         for index in 0..if batch.needs_check { batch.len() } else { 0 } {
@@ -81,19 +82,19 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn settle(&mut self, index: usize, finding: Finding) {
-        let is_decisive = ends_doubt(finding.verdict, finding.covers_all_attempts);
-        self.lines[index].finding = if self.is_in_doubt(index) && !is_decisive {
-            self.still_in_doubt(index, finding)
+    pub(crate) fn settle(&mut self, index: usize, ruling: Ruling) {
+        let is_decisive = ends_doubt(ruling.verdict, ruling.covers_all_attempts);
+        self.lines[index].ruling = if self.is_in_doubt(index) && !is_decisive {
+            self.still_in_doubt(index, ruling)
         } else {
-            finding
+            ruling
         };
     }
 
     #[cold]
-    fn still_in_doubt(&mut self, index: usize, latest: Finding) -> Finding {
-        let cause = self.error(self.lines[index].finding.evidence).map(Error::cause);
-        let (cause, what) = match (self.error(latest.evidence), self.bytes(latest.evidence)) {
+    fn still_in_doubt(&mut self, index: usize, latest: Ruling) -> Ruling {
+        let cause = self.error(self.lines[index].ruling.grounds).map(Error::cause);
+        let (cause, what) = match (self.error(latest.grounds), self.bytes(latest.grounds)) {
             (Some(error), _) if error.cause() == Cause::RolledBack => {
                 (Some(error.cause()), error.to_string())
             }
@@ -105,8 +106,8 @@ impl Ledger {
         };
         let message =
             format!("an earlier attempt may have run, and the latest did not settle it: {what}");
-        let evidence = self.keep_error(Error::new(cause.unwrap_or(Cause::EarlierAttempt), message));
-        Finding::new(Verdict::Unknown, evidence)
+        let grounds = self.keep_error(Error::new(cause.unwrap_or(Cause::EarlierAttempt), message));
+        Ruling::new(Verdict::Unknown, grounds)
     }
 
     /// Gives operations a verdict that rests on no reply.
@@ -116,8 +117,8 @@ impl Ledger {
         verdict: Verdict,
         error: Error,
     ) {
-        let finding = Finding::new(verdict, self.keep_error(error));
-        indexes.for_each(|index| self.settle(index, finding));
+        let ruling = Ruling::new(verdict, self.keep_error(error));
+        indexes.for_each(|index| self.settle(index, ruling));
     }
 
     /// Marks every operation as not run because of `error`, which may name the one at fault.
@@ -135,10 +136,10 @@ impl Ledger {
 
     #[inline]
     pub(crate) fn is_in_doubt(&self, index: usize) -> bool {
-        self.lines[index].finding.verdict == Verdict::Unknown
+        self.lines[index].ruling.verdict == Verdict::Unknown
     }
 
-    pub(crate) fn keep_error(&mut self, error: Error) -> Evidence {
+    pub(crate) fn keep_error(&mut self, error: Error) -> Grounds {
         // A cut gives thousands of operations the same error.
         let recent =
             self.errors.iter().enumerate().rev().take(4).find(|(_, kept)| kept.is_like(&error));
@@ -146,7 +147,7 @@ impl Ledger {
         if index == self.errors.len() {
             self.errors.push(error);
         }
-        u32::try_from(index).map_or(Evidence::None, Evidence::Error)
+        u32::try_from(index).map_or(Grounds::None, Grounds::Error)
     }
 
     pub(crate) fn keep_buffer(&mut self, bytes: Bytes) -> u32 {
@@ -154,25 +155,25 @@ impl Ledger {
         u32::try_from(self.buffers.len() - 1).unwrap_or(u32::MAX)
     }
 
-    /// Evidence for `part`, which must lie inside the buffer with this number.
+    /// Grounds for `part`, which must lie inside the buffer with this number.
     #[inline]
-    pub(crate) fn point_at(&self, buffer: u32, part: &[u8]) -> Evidence {
+    pub(crate) fn point_at(&self, buffer: u32, part: &[u8]) -> Grounds {
         let start = self
             .buffers
             .get(buffer as usize)
             .and_then(|whole| part.as_ptr().addr().checked_sub(whole.as_ptr().addr()));
         start
             .zip(u32::try_from(part.len()).ok())
-            .map_or(Evidence::None, |(start, len)| Evidence::Bytes { buffer, start, len })
+            .map_or(Grounds::None, |(start, len)| Grounds::Bytes { buffer, start, len })
     }
 
-    pub(crate) fn bytes(&self, evidence: Evidence) -> Option<&[u8]> {
-        let Evidence::Bytes { buffer, start, len } = evidence else { return None };
+    pub(crate) fn bytes(&self, grounds: Grounds) -> Option<&[u8]> {
+        let Grounds::Bytes { buffer, start, len } = grounds else { return None };
         self.buffers.get(buffer as usize)?.get(start..start + len as usize)
     }
 
-    pub(crate) fn error(&self, evidence: Evidence) -> Option<&Error> {
-        let Evidence::Error(index) = evidence else { return None };
+    pub(crate) fn error(&self, grounds: Grounds) -> Option<&Error> {
+        let Grounds::Error(index) = grounds else { return None };
         self.errors.get(index as usize)
     }
 }

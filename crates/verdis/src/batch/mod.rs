@@ -1,32 +1,37 @@
-//! Batches, the engine that sends them, and their reports.
+//! Batches, the machine that decides how they are sent, its driver, and their reports.
 
 mod builder;
 mod check;
 mod direct;
+mod driver;
 mod durability;
-mod engine;
 mod follow_up;
 mod judge;
 mod ledger;
+mod machine;
 mod operation;
+mod ops;
 mod record;
-mod recovery;
 mod report;
 mod running;
 mod scripted;
 mod sequence;
+mod sources;
 mod stream;
+mod survey;
 
 pub use builder::{Batch, Queued};
+pub(crate) use builder::{Doubt, Origin};
 pub(crate) use check::check_on;
+pub(crate) use driver::Driver;
 pub use durability::Durability;
-pub(crate) use engine::Engine;
-pub(crate) use judge::{Ending, Exec, Judge, Witness};
+pub(crate) use judge::{Ending, Exec, Heard, Judge, Witness};
 pub(crate) use ledger::Ledger;
 pub use operation::Operation;
+pub(crate) use ops::Ops;
 pub(crate) use record::record;
 pub use report::{Operations, Report};
 pub use running::Running;
-pub(crate) use scripted::{Ops, Scripted};
+pub(crate) use scripted::{CROSS_SLOT, Scripted};
 pub use sequence::Sequence;
 pub use stream::BatchStream;

@@ -5,7 +5,7 @@ use std::fmt;
 use redis::FromRedisValue;
 
 use super::Report;
-use super::ledger::Finding;
+use super::ledger::Ruling;
 use super::report::mismatch;
 use crate::resp::{Arguments, Reply};
 use crate::verdict::{Cause, Error, Failure, Rule, Verdict, command_name};
@@ -30,7 +30,7 @@ impl<'a> Operation<'a> {
     #[must_use]
     #[inline]
     pub fn verdict(self) -> Verdict {
-        self.finding().verdict
+        self.ruling().verdict
     }
 
     /// The reply of a `Confirmed` or `Unmet` operation. Under a receipt it can be missing, with the
@@ -58,7 +58,7 @@ impl<'a> Operation<'a> {
     pub fn failure(self) -> Option<Failure<'a>> {
         let line = self.bytes().filter(|_| self.verdict() == Verdict::Failed)?;
         let command = self.report.batch.encoded(self.index..self.index + 1);
-        Some(Failure::new(line, command, self.finding().effects_possible))
+        Some(Failure::new(line, command, self.ruling().effects_possible))
     }
 
     /// Whether it changed data, or may have. If not, sending it again cannot repeat an effect.
@@ -70,7 +70,7 @@ impl<'a> Operation<'a> {
     pub fn effects_possible(self) -> bool {
         match self.verdict() {
             Verdict::Confirmed | Verdict::Unknown => true,
-            Verdict::Failed => self.finding().effects_possible,
+            Verdict::Failed => self.ruling().effects_possible,
             Verdict::NotRun => false,
             Verdict::Unmet => {
                 let (rule, command) = self.rule();
@@ -98,7 +98,7 @@ impl<'a> Operation<'a> {
     #[must_use]
     #[inline]
     pub fn cause(self) -> Option<Cause> {
-        match (self.report.ledger.error(self.finding().evidence), self.verdict()) {
+        match (self.report.ledger.error(self.ruling().grounds), self.verdict()) {
             (Some(error), _) => Some(error.cause()),
             (None, Verdict::Unknown) => Some(Cause::EarlierAttempt),
             (None, Verdict::NotRun) => Some(Cause::Cancelled),
@@ -109,9 +109,11 @@ impl<'a> Operation<'a> {
     /// What went wrong, in words that are safe to log. `None` if it is `Confirmed` with a reply.
     #[must_use]
     pub fn to_error(self) -> Option<Error> {
-        let error = match (self.report.ledger.error(self.finding().evidence), self.failure()) {
+        let error = match (self.report.ledger.error(self.ruling().grounds), self.failure()) {
             (Some(error), _) => error.clone(),
-            (None, Some(failure)) => Error::new(Cause::Failed, failure).with_code(failure.code()),
+            (None, Some(failure)) => Error::new(Cause::Failed, failure)
+                .with_code(failure.code())
+                .with_server_message(failure.message().as_bytes()),
             (None, None) => {
                 self.cause().or((self.verdict() == Verdict::Unmet).then_some(Cause::Unmet))?.into()
             }
@@ -130,7 +132,7 @@ impl<'a> Operation<'a> {
     #[must_use]
     #[inline]
     pub fn is_duplicate(self) -> bool {
-        self.finding().is_duplicate
+        self.ruling().is_duplicate
     }
 
     /// Whether its effects were as safe as the batch's [`Durability`](crate::Durability) asked.
@@ -138,7 +140,7 @@ impl<'a> Operation<'a> {
     #[must_use]
     #[inline]
     pub fn is_durable(self) -> Option<bool> {
-        self.finding().is_durable
+        self.ruling().is_durable
     }
 
     /// What became of its atomic group as a whole, if it is in one.
@@ -148,7 +150,7 @@ impl<'a> Operation<'a> {
     /// commands ran one by one.
     #[must_use]
     pub fn group_verdict(self) -> Option<Verdict> {
-        self.report.batch.group(self.index).map(|_| self.finding().group.unwrap_or(self.verdict()))
+        self.report.batch.group(self.index).map(|_| self.ruling().group.unwrap_or(self.verdict()))
     }
 
     /// Its `once` id, or else its label.
@@ -164,12 +166,12 @@ impl<'a> Operation<'a> {
     }
 
     #[inline]
-    fn finding(self) -> &'a Finding {
-        &self.report.ledger.lines[self.index].finding
+    fn ruling(self) -> &'a Ruling {
+        &self.report.ledger.lines[self.index].ruling
     }
 
     fn bytes(self) -> Option<&'a [u8]> {
-        self.report.ledger.bytes(self.finding().evidence)
+        self.report.ledger.bytes(self.ruling().grounds)
     }
 }
 

@@ -60,7 +60,7 @@ impl Report {
     /// How many operations have this verdict.
     #[must_use]
     pub fn count(&self, verdict: Verdict) -> usize {
-        self.ledger.lines.iter().filter(|line| line.finding.verdict == verdict).count()
+        self.ledger.lines.iter().filter(|line| line.ruling.verdict == verdict).count()
     }
 
     /// `Ok` if every operation is `Confirmed`.
@@ -99,7 +99,7 @@ impl Report {
     }
 
     fn first_error(&self, is_fine: impl Fn(Verdict) -> bool) -> Option<Error> {
-        let first = self.ledger.lines.iter().position(|line| !is_fine(line.finding.verdict))?;
+        let first = self.ledger.lines.iter().position(|line| !is_fine(line.ruling.verdict))?;
         let rest = || self.iter().skip(first).filter(|op| !is_fine(op.verdict()));
         // An operation that only shares its neighbour's fate explains nothing.
         let unknown = rest().find(|op| op.verdict() == Verdict::Unknown);

@@ -4,11 +4,15 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
+use std::time::Duration;
 
-use super::record::is_recording;
-use super::{Batch, Engine, Report, direct};
+use super::record::{is_recording, record};
+use super::{Batch, Driver, Report, direct};
 use crate::connection::Pending;
 use crate::context::Context;
+
+/// After a stop, replies that are on their way are awaited for this long.
+const STOP_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The future that [`Client::run`](crate::Client::run) returns. It borrows nothing, so it can be spawned.
 #[must_use = "nothing is sent until it is awaited"]
@@ -21,23 +25,61 @@ pub struct Running {
 enum Stage {
     New,
     Direct(Pending),
-    Engine(Pin<Box<dyn Future<Output = Report> + Send>>),
+    Driven(Pin<Box<dyn Future<Output = Report> + Send>>),
+    Ended,
 }
 
 impl Running {
     pub(crate) fn new(context: Arc<Context>, batch: Batch) -> Self {
-        let mut running = Self { context, batch, stage: Stage::New };
-        // Only the engine writes log records, also for a future that is never polled.
-        if is_recording() {
-            running.start_engine();
-        }
-        running
+        Self { context, batch, stage: Stage::New }
     }
 
-    fn start_engine(&mut self) {
-        let batch = std::mem::take(&mut self.batch);
-        self.stage = Stage::Engine(Box::pin(Engine::run(self.context.clone(), batch)));
+    /// Runs the batch until `signal` completes, and gives its report in any case.
+    ///
+    /// After the signal nothing more is sent or resent. Replies that are due get one more second.
+    /// Operations that have none by then are `Unknown`, and those that never left are `NotRun`.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client, batch: verdis::Batch) {
+    /// let deadline = tokio::time::sleep(std::time::Duration::from_secs(2));
+    /// let report = client.run(batch).stop_on(deadline).await;
+    /// # }
+    /// ```
+    ///
+    /// # Panics
+    /// If the future has been polled before.
+    pub async fn stop_on(mut self, signal: impl Future<Output = ()>) -> Report {
+        assert!(matches!(self.stage, Stage::New), "stop_on must come before the first poll");
+        let mut driver = self.driver();
+        let mut report = tokio::select! {
+            biased;
+            () = signal => None,
+            report = driver.next() => report,
+        };
+        if report.is_none() {
+            driver.stop();
+            report = tokio::time::timeout(STOP_PATIENCE, driver.next()).await.ok().flatten();
+        }
+        match report {
+            Some(report) => report,
+            None => {
+                driver.abandon();
+                only_report(driver).await
+            }
+        }
     }
+
+    fn driver(&mut self) -> Driver {
+        let mut driver = Driver::new(self.context.clone());
+        driver.push(std::mem::take(&mut self.batch));
+        self.stage = Stage::Ended;
+        driver
+    }
+}
+
+/// The driver must hold one batch.
+async fn only_report(mut driver: Driver) -> Report {
+    driver.next().await.unwrap_or_else(|| Report::new(0, Batch::new(), super::Ledger::default()))
 }
 
 impl Future for Running {
@@ -47,21 +89,44 @@ impl Future for Running {
         let this = &mut *self;
         loop {
             match &mut this.stage {
-                Stage::New => match direct::send(&this.context, &mut this.batch) {
-                    Some(pending) => this.stage = Stage::Direct(pending),
-                    None => this.start_engine(),
-                },
+                Stage::New => {
+                    if let Some(pending) = direct::send(&this.context, &mut this.batch) {
+                        this.stage = Stage::Direct(pending);
+                        continue;
+                    }
+                }
                 Stage::Direct(pending) => {
                     let delivery = ready!(Pin::new(pending).poll(context));
+                    // Otherwise the connection had closed while idle, and the driver replaces it.
                     if delivery.sent > 0 {
-                        let batch = std::mem::take(&mut this.batch);
-                        return Poll::Ready(direct::report(&this.context, batch, &delivery));
+                        this.stage = Stage::Ended;
+                        let report = direct::report(
+                            &this.context,
+                            std::mem::take(&mut this.batch),
+                            &delivery,
+                        );
+                        record(&this.context, &report);
+                        return Poll::Ready(report);
                     }
-                    // The connection had closed while idle, and the engine replaces it.
-                    this.start_engine();
                 }
-                Stage::Engine(engine) => return engine.as_mut().poll(context),
+                Stage::Driven(driven) => return driven.as_mut().poll(context),
+                Stage::Ended => return Poll::Pending,
             }
+            this.stage = Stage::Driven(Box::pin(only_report(this.driver())));
+        }
+    }
+}
+
+impl Drop for Running {
+    /// A batch that is dropped still leaves its log records.
+    fn drop(&mut self) {
+        match std::mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::New if is_recording() => drop(self.driver()),
+            Stage::Direct(pending) if is_recording() => {
+                let batch = std::mem::take(&mut self.batch);
+                record(&self.context, &direct::report(&self.context, batch, &pending.abandon()));
+            }
+            _ => {}
         }
     }
 }

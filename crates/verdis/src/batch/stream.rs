@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{Batch, Engine, Report};
+use super::{Batch, Driver, Report};
 
-/// Sends batches one behind another without waiting for each, and yields their reports in order.
+/// Sends batches one after another without waiting for each, and yields their reports in order.
 ///
 /// The batches behave as one long batch: after a cut or a refused batch, later operations are
 /// `NotRun`, since they could overtake commands still in flight. Only operations with `once` or
@@ -29,7 +29,7 @@ use super::{Batch, Engine, Report};
 /// }
 /// # }
 /// ```
-pub struct BatchStream(pub(crate) Engine);
+pub struct BatchStream(pub(crate) Driver);
 
 impl BatchStream {
     /// Takes a batch. If more than a window of operations is then unreported, it waits for the

@@ -8,7 +8,7 @@ use redis::{Cmd, Pipeline, RedisError, RedisResult, Value};
 use super::forward_setters;
 use super::runtime::Runtime;
 use crate::resp::{Frames, Reply};
-use crate::transaction::Runner;
+use crate::transaction::Attempts;
 use crate::{Batch, Durability, Outcome, Retry};
 
 /// The blocking form of [`verdis::Transaction`](crate::Transaction).
@@ -23,6 +23,7 @@ impl Transaction {
     forward_setters! { "Transaction":
         fn retry(retry: Retry);
         fn once(id: impl AsRef<str>);
+        fn fingerprint(request: impl AsRef<[u8]>);
         fn label(id: impl AsRef<str>);
         fn actor(actor: impl AsRef<str>);
         fn database(database: i64);
@@ -44,14 +45,14 @@ impl Transaction {
         mut body: impl FnMut(&mut Tx) -> Result<T, E>,
     ) -> Outcome<T, E> {
         let Self { inner, runtime } = self;
-        let mut runner = Runner::new(inner);
+        let mut attempts = Attempts::new(inner);
         loop {
-            let mut tx = match runtime.wait(runner.begin()) {
+            let mut tx = match runtime.wait(attempts.begin()) {
                 Ok(inner) => Tx { inner, runtime },
-                Err(error) => return runtime.wait(runner.not_run(error)),
+                Err(error) => return runtime.wait(attempts.not_run(error)),
             };
-            let result = (!tx.inner.is_spoiled()).then(|| body(&mut tx));
-            if let Some(outcome) = runtime.wait(runner.end(tx.inner, result)) {
+            let result = (!tx.inner.is_interrupted()).then(|| body(&mut tx));
+            if let Some(outcome) = runtime.wait(attempts.end(tx.inner, result)) {
                 return outcome;
             }
         }
@@ -139,7 +140,7 @@ impl redis::ConnectionLike for Tx {
     }
 
     fn is_open(&self) -> bool {
-        !self.inner.is_spoiled()
+        !self.inner.is_interrupted()
     }
 }
 

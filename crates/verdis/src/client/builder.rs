@@ -365,6 +365,7 @@ impl ClientBuilder {
             actor: self.actor.clone(),
             redactor: Redactor::new(&self.salt),
             ids: ids.for_this_process(),
+            scripts: Default::default(),
             exactly_once: self.exactly_once,
             allows_at_most_once: self.allows_at_most_once,
         });

@@ -9,7 +9,7 @@ pub use builder::ClientBuilder;
 use redis::IntoConnectionInfo;
 
 use crate::audit::AuditRecord;
-use crate::batch::{Batch, BatchStream, Engine, Operation, Report, Running, Sequence, check_on};
+use crate::batch::{Batch, BatchStream, Driver, Operation, Report, Running, Sequence, check_on};
 use crate::context::Context;
 use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
@@ -56,12 +56,12 @@ impl Client {
     /// Opens a stream for more operations than should be in memory at once.
     #[must_use]
     pub fn stream(&self) -> BatchStream {
-        BatchStream(Engine::new(self.context.clone()))
+        BatchStream(Driver::new(self.context.clone()))
     }
 
     /// Checks a batch as [`run`](Self::run) would, and sends none of it. Beyond [`Batch::check`], this
-    /// finds commands that cannot be audited, keyless ones on a Cluster, and durability that the
-    /// server is too old for.
+    /// finds commands that cannot be audited, keyless ones and groups across slots on a Cluster, and
+    /// durability that the server is too old for.
     ///
     /// # Errors
     /// With [`Error::index`] for a refused command, and without if the server cannot be asked.
@@ -75,12 +75,9 @@ impl Client {
         if !is_cluster && !is_audited {
             return Ok(());
         }
-        check_on(
-            batch,
-            &topology.key_map(batch.len(), |index| batch.command(index)).await?,
-            is_cluster,
-            is_audited,
-        )
+        let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;
+        check_on(batch, &keys, is_cluster, is_audited)?;
+        if is_cluster { batch.check_slots(&keys) } else { Ok(()) }
     }
 
     /// Whether the server is part of a Cluster.

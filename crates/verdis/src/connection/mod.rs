@@ -116,12 +116,9 @@ pub(crate) struct Connection {
     pub(crate) address: Address,
     retired: AtomicBool,
     multi: OnceCell<Result<Multi, Error>>,
-    mark: Mutex<Option<Arc<Mark>>>,
     attachments: attachments::Attachments,
     pub(crate) greeting: Greeting,
     pub(crate) purpose: Purpose,
-    pub(crate) script_loaded: AtomicBool,
-    pub(crate) is_tracking: AtomicBool,
 }
 
 /// Proof that the user may run MULTI, with the command that it may use to end an empty one.
@@ -150,12 +147,9 @@ impl Connection {
             address: address.clone(),
             retired: AtomicBool::new(false),
             multi: OnceCell::new(),
-            mark: Mutex::new(None),
             attachments: Default::default(),
             greeting,
             purpose,
-            script_loaded: AtomicBool::new(false),
-            is_tracking: AtomicBool::new(false),
         })
     }
 

@@ -1,8 +1,6 @@
 //! The one budget and backoff that every retry in Verdis uses.
 
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::{Duration, Instant};
 
 /// A bound on trying again: attempts, a deadline, and a capped, jittered pause between attempts.
 ///
@@ -73,7 +71,11 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn start(retry: Retry) -> Self {
-        Self { retry, started: Instant::now(), failures: 0 }
+        Self::start_at(retry, Instant::now())
+    }
+
+    pub(crate) fn start_at(retry: Retry, now: Instant) -> Self {
+        Self { retry, started: now, failures: 0 }
     }
 
     pub(crate) fn failures(&self) -> u32 {
@@ -82,8 +84,13 @@ impl Budget {
 
     /// Counts a failed attempt. Returns the pause before the next, or `None` if there is none.
     pub(crate) fn spend(&mut self) -> Option<Duration> {
+        self.spend_at(Instant::now())
+    }
+
+    pub(crate) fn spend_at(&mut self, now: Instant) -> Option<Duration> {
         self.failures = self.failures.saturating_add(1);
-        let left = self.retry.deadline.checked_sub(self.started.elapsed())?;
+        let left =
+            self.retry.deadline.checked_sub(now - self.started).filter(|left| !left.is_zero())?;
         (self.failures < self.retry.attempts)
             .then(|| self.retry.pause_after(self.failures).min(left))
     }
@@ -104,6 +111,6 @@ impl Budget {
 }
 
 /// `start + wait`, where a wait too long for the clock means "not in this process's life".
-pub(crate) fn after(start: Instant, wait: Duration) -> Instant {
+pub(crate) fn after<T: std::ops::Add<Duration, Output = T>>(start: T, wait: Duration) -> T {
     start + wait.min(Duration::from_secs(86_400 * 365 * 10))
 }

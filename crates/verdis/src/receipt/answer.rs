@@ -1,5 +1,6 @@
 //! Reads what the receipt script answered.
 
+use super::About;
 use crate::resp::{Frames, Reply, Scanner};
 use crate::verdict::{Cause, Error, Failure};
 
@@ -10,6 +11,7 @@ pub(crate) enum Answer<'a> {
     /// They ran earlier, for `attempt` of `call`.
     Found {
         replies: Frames<'a>,
+        about: About,
         call: &'a str,
         attempt: u32,
     },
@@ -35,6 +37,15 @@ impl<'a> Answer<'a> {
             .unwrap_or_else(|| Self::Obscure(Error::unexpected("the receipt script")))
     }
 
+    /// The answers for the units of a call. An answer to the call as a whole stands for each.
+    pub(crate) fn of_each_unit(reply: Reply<'a>) -> impl Iterator<Item = Self> {
+        let mut parts = reply.elements();
+        let is_many = parts.next().and_then(Reply::as_bytes) == Some(b"many");
+        std::iter::repeat_with(move || {
+            Self::parse(parts.next().filter(|_| is_many).unwrap_or(reply))
+        })
+    }
+
     fn try_parse(reply: Reply<'a>) -> Option<Self> {
         if let Some(line) = reply.as_error() {
             return Some(match Failure::of_own_step(line) {
@@ -49,9 +60,10 @@ impl<'a> Answer<'a> {
         Some(match parts.next()? {
             b"ran" => Self::Ran(checked_frames(parts.next()?)?),
             b"found" => {
-                let replies = checked_frames(parts.next()?)?;
+                let stored = parts.next()?;
+                let (replies, about) = (checked_frames(stored)?, About::parse(stored));
                 let (call, attempt) = str::from_utf8(parts.next()?).ok()?.split_once('.')?;
-                Self::Found { replies, call, attempt: attempt.parse().ok()? }
+                Self::Found { replies, about, call, attempt: attempt.parse().ok()? }
             }
             b"mismatch" => Self::Mismatch,
             b"void" => Self::Void,

@@ -1,8 +1,11 @@
 //! Encodes one call of the receipt script.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 
-use super::{Guard, Place, Receipts, SCRIPT, millis};
+use super::{Guard, Place, Receipts, SCRIPT, Steps, millis};
+use crate::audit::Records;
 use crate::connection::Request;
 use crate::resp::{Arguments, encode_header, encode_string};
 
@@ -23,125 +26,95 @@ pub(crate) enum Mode {
     Audit,
 }
 
-/// Commands laid out as `commands.lua` reads them.
+impl Mode {
+    pub(crate) fn runs_commands(self) -> bool {
+        matches!(self, Self::Once | Self::Sequence | Self::Audit)
+    }
+}
+
+/// A command or group that has a receipt, and an answer, of its own.
 #[derive(Debug, Default)]
-pub(crate) struct Steps {
-    pub(crate) sizes: Vec<i64>,
-    arguments: usize,
-    wire: Vec<u8>,
+pub(crate) struct Unit {
+    /// How many of the call's steps are its own.
+    pub(crate) steps: usize,
+    /// `CALL.ATTEMPT`: who sends it.
+    pub(crate) caller: String,
+    /// Empty for a transaction, whose commands can differ between attempts.
+    pub(crate) fingerprint: String,
+    /// If every command fails, nothing has changed.
+    pub(crate) is_clean: bool,
+    pub(crate) supersedes: bool,
+    /// An encoded [`About`](super::About), or nothing.
+    pub(crate) about: String,
 }
 
-impl Steps {
-    pub(crate) fn command(&mut self, arguments: &Arguments<'_>) {
-        self.sizes.push(i64::try_from(arguments.len()).unwrap_or(i64::MAX));
-        self.arguments += arguments.len();
-        self.wire.extend_from_slice(arguments.encoded());
-    }
-
-    /// Announces that the next `len` commands are one group.
-    pub(crate) fn group(&mut self, len: usize) {
-        self.sizes.push(-i64::try_from(len).unwrap_or(i64::MAX));
-    }
-
-    /// Stands in for a command of a refused group: the one at fault, or with `None` a neighbour.
-    pub(crate) fn rejected(&mut self, error: Option<&str>) {
-        let reply = error
-            .map_or_else(|| "_\r\n".to_owned(), |error| format!("!{}\r\n{error}\r\n", error.len()));
-        self.text(reply.as_bytes());
-        self.sizes.push(0);
-    }
-
-    /// An argument that is no step.
-    pub(crate) fn text(&mut self, text: &[u8]) {
-        self.arguments += 1;
-        encode_string(&mut self.wire, text);
-    }
-
-    /// Appends `EVAL[SHA] script numkeys keys... header arguments...` to `request`.
-    pub(crate) fn encode(
-        &self,
-        invocation: [&str; 2],
-        keys: &[Vec<u8>],
-        header: &impl Serialize,
-        request: &mut Request,
-    ) {
-        let wire = &mut request.wire;
-        encode_header(wire, b'*', 4 + keys.len() + self.arguments);
-        invocation.iter().for_each(|word| encode_string(wire, word.as_bytes()));
-        encode_string(wire, itoa::Buffer::new().format(keys.len()).as_bytes());
-        keys.iter().for_each(|key| encode_string(wire, key));
-        // Headers hold only strings, numbers and maps with string keys, which cannot fail.
-        encode_string(wire, &serde_json::to_vec(header).unwrap_or_default());
-        request.push_encoded(&self.wire, 1);
+impl Unit {
+    pub(crate) fn sent_by(call: &str, attempt: u32) -> Self {
+        Self { caller: [call, itoa::Buffer::new().format(attempt)].join("."), ..Self::default() }
     }
 }
 
-/// The header of a call. Absent options are left out, because JSON's null is truthy in Lua.
+impl Serialize for Unit {
+    /// As a list, which Lua reads much faster than a map.
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { steps, caller, fingerprint, is_clean, supersedes, about } = self;
+        (steps, caller, fingerprint, is_clean, supersedes, about).serialize(serializer)
+    }
+}
+
+/// One call. Absent options are left out of its header, because JSON's null is truthy in Lua.
 #[derive(Debug, Serialize)]
 pub(crate) struct Call<'a> {
-    mode: Mode,
+    pub(crate) mode: Mode,
     db: i64,
-    ttl: u64,
+    pub(crate) ttl: u64,
     max_bytes: usize,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     never_evicts: bool,
-    /// Names the caller across all its attempts.
-    call: &'a str,
-    pub(crate) attempt: u32,
     /// An earlier copy may have run.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) again: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) supersede: bool,
-    /// If every command fails, nothing has changed.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) clean: bool,
     /// WAIT follows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) touch: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) fingerprint: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_all_keys: bool,
     #[serde(flatten)]
     pub(crate) guard: Option<&'a Guard>,
     #[serde(flatten)]
     pub(crate) place: Option<&'a Place>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) audit: Option<serde_json::Value>,
+    pub(crate) audit: Option<Records<'a>>,
+    pub(crate) units: Vec<Unit>,
+    #[serde(flatten)]
+    pub(crate) steps: Steps<'a>,
+    /// First a receipt per unit, then every other key that the script touches.
     #[serde(skip)]
-    pub(crate) keys: Vec<Vec<u8>>,
+    pub(crate) keys: Vec<Cow<'a, [u8]>>,
 }
 
-impl<'a> Call<'a> {
-    pub(crate) fn new(receipts: &Receipts, mode: Mode, database: i64, call: &'a str) -> Self {
+impl Call<'_> {
+    pub(crate) fn new(receipts: &Receipts, mode: Mode, database: i64) -> Self {
         Self {
             mode,
             db: database,
             ttl: millis(receipts.ttl),
             max_bytes: receipts.max_bytes,
             never_evicts: receipts.never_evicts,
-            call,
-            attempt: 0,
             again: false,
-            supersede: false,
-            clean: false,
             touch: false,
-            fingerprint: None,
+            has_all_keys: false,
             guard: None,
             place: None,
             audit: None,
+            units: Vec::new(),
+            steps: Steps::default(),
             keys: Vec::new(),
         }
     }
 
-    pub(crate) fn encode(&self, steps: &Steps, is_loaded: bool, request: &mut Request) {
-        #[derive(Serialize)]
-        struct Header<'a> {
-            #[serde(flatten)]
-            call: &'a Call<'a>,
-            steps: &'a [i64],
-        }
-        let header = Header { call: self, steps: &steps.sizes };
-        steps.encode(SCRIPT.invocation(is_loaded), &self.keys, &header, request);
+    pub(crate) fn encode(&self, is_loaded: bool, request: &mut Request) {
+        self.steps.encode(SCRIPT.invocation(is_loaded), &self.keys, self, request);
     }
 }
 
@@ -150,14 +123,22 @@ pub(crate) fn fingerprint<'a>(
     database: i64,
     commands: impl Iterator<Item = Arguments<'a>>,
 ) -> String {
-    // Hashing one buffer is several times faster than hashing many short pieces.
-    let mut canonical = format!("{database}\n").into_bytes();
+    // Short pieces are gathered, which hashes several times faster. Long ones are not copied.
+    const GATHERED_BYTES: usize = 64 << 10;
+    let (mut hasher, mut gathered) = (blake3::Hasher::new(), Vec::with_capacity(128));
+    gathered.extend_from_slice(itoa::Buffer::new().format(database).as_bytes());
+    gathered.push(b'\n');
     for mut arguments in commands {
-        encode_header(&mut canonical, b'*', arguments.len());
-        let start = canonical.len();
-        encode_string(&mut canonical, arguments.next().unwrap_or_default());
-        canonical[start..].make_ascii_uppercase();
-        canonical.extend_from_slice(arguments.encoded());
+        encode_header(&mut gathered, b'*', arguments.len());
+        let start = gathered.len();
+        encode_string(&mut gathered, arguments.next().unwrap_or_default());
+        gathered[start..].make_ascii_uppercase();
+        if gathered.len() + arguments.encoded().len() > GATHERED_BYTES {
+            hasher.update(&gathered).update(arguments.encoded());
+            gathered.clear();
+        } else {
+            gathered.extend_from_slice(arguments.encoded());
+        }
     }
-    blake3::hash(&canonical).to_hex()[..32].to_owned()
+    hasher.update(&gathered).finalize().to_hex()[..32].to_owned()
 }

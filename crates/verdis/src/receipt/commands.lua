@@ -1,9 +1,10 @@
--- Runs commands and encodes their replies as RESP2. Shared by every script that Verdis sends.
+-- Runs commands and encodes their replies. Every script that Verdis sends starts with this.
 --
--- ARGV[1] is a JSON header. header.steps says how the arguments behind it divide:
+-- ARGV[1] is a JSON header. header.steps says how the arguments after it divide:
 --   n > 0   a command of n arguments
 --   n = 0   one argument: the finished reply of a command that must not run
 --   n < 0   the next -n steps are a group, which the ACL allows whole or not at all
+-- A command named EVAL is the user's own script. header.scripts is set if there is one.
 -- All of this runs on every call, so tables are made only where they are needed.
 local header = cjson.decode(ARGV[1])
 local try, unpack, type, format = redis.pcall, unpack, type, string.format
@@ -11,6 +12,9 @@ local try, unpack, type, format = redis.pcall, unpack, type, string.format
 local NOT_KEPT, NOT_RUN = '#f\r\n', '_\r\n'
 local EXACT = 2 ^ 53
 local DENIED = 'NOPERM this user may not run this command on these keys'
+
+-- The server's OOM error, once it has refused a write for lack of memory.
+local full
 
 local function is_error(reply)
   return type(reply) == 'table' and reply.err ~= nil
@@ -25,15 +29,70 @@ local function error_text(reply)
     { '[Uu]nknown %a* ?command called from', 'ERR unknown command' },
     { 'Wrong number of args calling', 'ERR wrong number of arguments' },
     { 'The user executing the script', DENIED },
-    { 'ACL failure in script', DENIED },
   }
   for _, pair in ipairs(reworded) do
     if text:find(pair[1]) then return pair[2] end
   end
-  return text
+  return (text:gsub('^ERR ACL failure in script:', 'NOPERM'))
 end
 
--- Returns nil if the reply holds a number that Lua has rounded.
+-- An error if the server would turn these commands away, but would not tell a script so in time.
+-- own_key is one of Verdis's keys, and read a command that the ACL allows on such keys.
+local function early_refusal(read, own_key)
+  if header.removes_keys then
+    -- While a slot migrates, a key that one command removes is refused to the next.
+    local absent = own_key .. '\0'
+    local probe = try('EXISTS', absent, absent .. '\0')
+    if is_error(probe) and error_text(probe):find('^NOPERM') then probe = try(read, absent) end
+    if is_error(probe) and (probe.err:find('local key') or probe.err:find('rehash')) then
+      return { err = 'TRYAGAIN the slot is migrating' }
+    end
+  end
+  if header.min_replicas then
+    -- Before Redis 7, scripts ignore min-replicas-to-write.
+    local text = try('INFO', 'replication')
+    local good = type(text) == 'string' and text:match('min_slaves_good_slaves:(%d+)')
+    if good and tonumber(good) < header.min_replicas then
+      return { err = 'NOREPLICAS Not enough good replicas to write.' }
+    end
+  end
+end
+
+-- Whether the server gives a command this flag. True if it will not say.
+local function has_flag(flag, name, word)
+  local entry = try('COMMAND', 'INFO', name)
+  if is_error(entry) then return true end
+  entry = entry[1]
+  if entry and word and entry[10] and entry[10][1] then entry = try('COMMAND', 'INFO', name .. '|' .. word)[1] end
+  for _, own in ipairs(entry and entry[3] or {}) do
+    if own.ok == flag then return true end
+  end
+  return false
+end
+
+-- Whether a full server would take every command of these steps, the first of which is at ARGV[at].
+local function needs_no_memory(first, last, at)
+  for step = first, last do
+    local size = header.steps[step]
+    local is_script = size > 0 and ARGV[at] == 'EVAL'
+    if size > 0 and not is_script and has_flag('denyoom', ARGV[at], ARGV[at + 1]) then return false end
+    at = at + (size == 0 and 1 or math.max(size, 0))
+  end
+  return true
+end
+
+-- Calls write, which makes Verdis's own first write. On a full server it is refused, unless the given
+-- steps need no memory. A script that has tried any write may write freely, so one is tried that fails.
+local function write_first(write, first, last, at)
+  local reply = full or write()
+  if not (is_error(reply) and error_text(reply):find('^OOM')) then return reply end
+  full = { err = error_text(reply) }
+  if not needs_no_memory(first, last, at) then return full end
+  try('PEXPIRE', KEYS[1], 'never')
+  return write()
+end
+
+-- As RESP2. Returns nil if the reply holds a number that Lua has rounded.
 local function encode(reply)
   local kind = type(reply)
   if kind == 'string' then return '$' .. #reply .. '\r\n' .. reply .. '\r\n' end
@@ -76,42 +135,4 @@ local function refuse_group(steps, first, count, at)
     at = at + size
   end
   return refused and replies
-end
-
--- Returns the encoded replies and the number of commands that succeeded.
--- after_success(n, at) is called for the nth command, whose name is ARGV[at].
-local function run_commands(steps, at, after_success)
-  local replies, count, succeeded = {}, 0, 0
-  local refusals, refusals_start
-  -- Most replies are OK or a small count, and formatting costs more than looking up.
-  local numbers = {}
-  for step = 1, #steps do
-    local size = steps[step]
-    if size < 0 then
-      refusals, refusals_start = refuse_group(steps, step + 1, -size, at), count
-    else
-      count = count + 1
-      if size == 0 then
-        replies[count], size = ARGV[at], 1
-      elseif refusals and refusals[count - refusals_start] then
-        replies[count] = refusals[count - refusals_start]
-      else
-        local reply = try(unpack(ARGV, at, at + size - 1))
-        local text, failed = numbers[reply], false
-        if not text then
-          local kind = type(reply)
-          text = kind == 'table' and reply.ok == 'OK' and '+OK\r\n' or encode(reply)
-          if kind == 'number' then numbers[reply] = text end
-          failed = kind == 'table' and reply.err
-        end
-        replies[count] = text or read_back(at)
-        if not failed then
-          succeeded = succeeded + 1
-          if after_success then after_success(count, at) end
-        end
-      end
-      at = at + size
-    end
-  end
-  return replies, succeeded
 end

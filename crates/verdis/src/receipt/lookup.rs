@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::answer::unreadable;
-use super::{Answer, Call, Mode, Receipt, Receipts, Steps, check_id};
+use super::{Answer, Call, Mode, Receipt, Receipts, Unit, check_id};
 use crate::connection::Request;
 use crate::topology::Topology;
 use crate::verdict::Error;
@@ -46,7 +46,10 @@ impl Receipts {
         check_id(&id.id)?;
         match (topology.routes().await?.is_cluster(), id.slot) {
             (false, _) => Ok((0, self.key(None, &id.id))),
-            (true, Some(slot)) => Ok((slot, self.key(Some(slot), &id.id))),
+            (true, Some(slot)) => {
+                self.adopt(topology, vec![(slot, id.id.as_str())]).await?;
+                Ok((slot, self.key(Some(slot), &id.id)))
+            }
             (true, None) => Err(Error::invalid(
                 "on a Cluster a receipt lives in its key's slot; name a key of the operation",
             )),
@@ -74,13 +77,14 @@ impl Receipts {
         &self,
         topology: &Topology,
         id: &ReceiptId,
-        call: &str,
+        caller: &str,
     ) -> Result<Receipt, Error> {
         let (slot, key) = self.locate(topology, id).await?;
-        let mut call = Call::new(self, Mode::Void, 0, call);
-        call.keys.push(key);
+        let mut call = Call::new(self, Mode::Void, 0);
+        call.units.push(Unit::sent_by(caller, 0));
+        call.keys.push(key.into());
         let mut request = Request::default();
-        call.encode(&Steps::default(), false, &mut request);
+        call.encode(false, &mut request);
         let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
         match delivery.replies().next().map(Answer::parse) {
             Some(Answer::Refused(line)) => Err(Error::refused("the void", line)),

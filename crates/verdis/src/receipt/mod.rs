@@ -1,19 +1,24 @@
 //! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
 
+mod about;
+mod adopt;
 mod answer;
 mod call;
 mod cursor;
 mod guard;
 mod lookup;
+mod steps;
 mod stored;
 
 use std::time::Duration;
 
+pub(crate) use about::About;
 pub(crate) use answer::{Answer, is_not_kept, is_not_run};
-pub(crate) use call::{Call, Mode, Steps, fingerprint};
+pub(crate) use call::{Call, Mode, Unit, fingerprint};
 pub(crate) use cursor::Place;
 pub(crate) use guard::Guard;
 pub use lookup::ReceiptId;
+pub(crate) use steps::Steps;
 pub use stored::{Receipt, ReceiptState};
 
 use crate::topology::stored_key;
@@ -75,7 +80,12 @@ impl Receipts {
     }
 
     pub(crate) fn key(&self, slot: Option<u16>, id: &str) -> Vec<u8> {
-        stored_key(&format!("{}receipt:", self.prefix), slot, id.as_bytes())
+        stored_key(&[&self.prefix, "receipt:"].concat(), slot, id.as_bytes())
+    }
+
+    /// A key that is written and removed just before a WAIT.
+    pub(crate) fn wait_key(&self) -> String {
+        format!("{}wait", self.prefix)
     }
 
     pub(crate) fn cursor_key(&self, slot: Option<u16>, name: &str) -> Vec<u8> {
@@ -137,8 +147,12 @@ impl Script {
 
 pub(crate) static SCRIPT: std::sync::LazyLock<Script> = std::sync::LazyLock::new(|| {
     Script::new(concat!(
+        include_str!("user_script.lua"),
+        include_str!("steps.lua"),
+        include_str!("../audit/trail.lua"),
         include_str!("receipt.lua"),
         include_str!("cursor.lua"),
-        include_str!("once.lua")
+        include_str!("once.lua"),
+        include_str!("units.lua"),
     ))
 });

@@ -1,11 +1,15 @@
--- Checks a receipt, runs commands and stores their replies, in one step. Follows commands.lua.
+-- Checks a receipt, runs commands and stores their replies, in one step. Follows steps.lua.
 --
--- KEYS[1] is the receipt, or a sequence's cursor, unless header.mode is 'audit'.
--- The answer is { status, detail, caller }. The script raises no error of its own, so an error
+-- A call holds one or more units, each a command or a group with a receipt of its own:
+-- header.units[n] is { steps, call, fingerprint, is clean, supersedes, about }, and KEYS[n] its receipt,
+-- or a sequence's cursor. In the mode 'audit' there are no receipts.
+-- A unit's answer is { status, detail, caller }. The script raises no error of its own, so an error
 -- reply means that the server refused it before it ran.
 local RECEIPT = '^v1 (%l+) (%S+) (%S+) (%d+) (%S+)\n'
-local key, mode = KEYS[1], header.mode
-local caller = header.call and header.call .. '.' .. header.attempt
+local mode = header.mode
+
+-- The unit in hand: its receipt, who sends it, its steps, and where their arguments start.
+local unit, key, caller, first, last, at
 
 local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
@@ -15,39 +19,9 @@ local function use_database(number)
   return header.db ~= 0 and refusal(try('SELECT', number))
 end
 
-local function audit_refusal()
-  -- This write always fails. Its error shows whether the server takes writes, before any has run.
-  local trail = header.audit.first_key <= header.audit.last_key and KEYS[header.audit.first_key]
-  local probed = trail and refusal(try('XADD', trail, '0-0', 'v', '1'))
-  if probed and not probed[2]:find('^ERR') then return probed end
-  for index = header.audit.first_key, header.audit.last_key do
-    local refused = refusal(try('XLEN', KEYS[index]))
-    if refused then return refused end
-    if is_denied('XADD', KEYS[index], '*', 'v', '1') or is_denied('PEXPIRE', KEYS[index], '1') then
-      return { 'refused', 'NOPERM this user may not write the audit trail' }
-    end
-  end
-end
-
-local function audit(number, at)
-  local settings = header.audit
-  local record = settings.records[number]
-  for index = 2, #record do
-    local stream = KEYS[settings.first_key + record[index]]
-    try('XADD', stream, 'MAXLEN', settings.length, '*',
-      'v', '1', 'actor', settings.actor, 'op', record[1], 'command', ARGV[at]:upper())
-    try('PEXPIRE', stream, settings.ttl)
-  end
-end
-
-local refused = header.audit and audit_refusal()
-if refused then return refused end
-if mode == 'audit' then
-  return { 'ran', table.concat((run_commands(header.steps, 2, audit))) }
-end
-
-local time = try('TIME')
-local now = not is_error(time) and time[1] * 1000 + math.floor(time[2] / 1000)
+local time = mode ~= 'audit' and try('TIME')
+local now = time and not is_error(time) and time[1] * 1000 + math.floor(time[2] / 1000)
+local stamp = format(' %d ', now or 0)
 -- A receipt outlives every copy of the request, whatever the two clocks think.
 local ttl = format('%d', math.max(header.ttl, now and header.deadline and header.deadline - now + 1 or 0))
 
@@ -56,8 +30,7 @@ local function info(section, name)
   return type(text) == 'string' and text:match('\n' .. name .. ':([^\r]*)')
 end
 
--- Why the absence of a receipt would prove nothing, or nil if it is proof.
-local function doubt()
+local function find_doubt()
   if now and header.deadline and now >= header.deadline then return 'expired' end
   if header.again and not (now and header.deadline) then return 'unverifiable' end
   local is_late = now and header.check_after and now >= header.check_after
@@ -70,6 +43,13 @@ local function doubt()
   return (evicts or header.evicts) and 'evicted' or nil
 end
 
+-- Why the absence of a receipt would prove nothing, or nil if it is proof.
+local known_doubt
+local function doubt()
+  known_doubt = known_doubt or { find_doubt() }
+  return known_doubt[1]
+end
+
 local function parse(text)
   local _, head, state, fingerprint, writer, _, retired = text:find(RECEIPT)
   return head and {
@@ -79,8 +59,7 @@ local function parse(text)
 end
 
 local function compose(state, retired, replies)
-  local head = format('v1 %s %s %s %d %s\n', state, header.fingerprint or '-', caller, now or 0, retired)
-  return head .. replies
+  return 'v1 ' .. state .. ' ' .. (header.fingerprint or '-') .. ' ' .. caller .. stamp .. retired .. '\n' .. replies
 end
 
 -- Over the limit, long replies give way to a mark. Errors keep their start, for the verdict.
@@ -97,16 +76,22 @@ local function bounded(replies, whole)
   return table.concat(kept)
 end
 
+-- Runs the unit, whose marker is written, and stores its replies.
+local function run_and_store(store, retired)
+  local failed = use_database(header.db)
+  if failed then return failed end
+  local replies, succeeded = run_steps(first, last, at, record_write)
+  local whole = replies[2] and table.concat(replies) or replies[1] or ''
+  use_database(0)
+  local state = succeeded == 0 and unit[4] and 'failed' or 'done'
+  store(compose(state, retired, unit[6] .. bounded(replies, whole)))
+  return { 'ran', whole }
+end
+
 -- The marker goes first: if it cannot be written, nothing may happen.
 local function apply(store, retired)
-  local failed = refusal(store(compose('started', retired, ''))) or use_database(header.db)
-  if failed then return failed end
-  local replies, succeeded = run_commands(header.steps, 2, header.audit and audit)
-  local whole = table.concat(replies)
-  use_database(0)
-  local state = succeeded == 0 and header.clean and 'failed' or 'done'
-  store(compose(state, retired, bounded(replies, whole)))
-  return { 'ran', whole }
+  local function mark() return store(compose('started', retired, '')) end
+  return refusal(early_refusal('GET', key) or write_first(mark, first, last, at)) or run_and_store(store, retired)
 end
 
 local function outlive_request()

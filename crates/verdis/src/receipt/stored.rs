@@ -4,9 +4,9 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use super::answer::{checked_frames, unreadable};
-use super::is_not_kept;
+use super::{About, is_not_kept};
 use crate::resp::{Frames, Reply};
-use crate::verdict::Error;
+use crate::verdict::{Cause, Error, Failure, Verdict};
 
 /// What a receipt says about its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,13 +36,17 @@ impl ReceiptState {
     }
 }
 
-/// The server's record of one operation id.
+/// The server's record of one operation id: whether it applied, and with what replies.
+///
+/// Get one from [`Client::receipt`](crate::Client::receipt), or from a transaction that had
+/// [already committed](crate::Outcome::AlreadyCommitted).
 #[derive(Clone)]
 pub struct Receipt {
     state: ReceiptState,
     written: Option<SystemTime>,
     expires_in: Option<Duration>,
     replies: Vec<u8>,
+    about: About,
 }
 
 impl Receipt {
@@ -68,12 +72,18 @@ impl Receipt {
         let millis = time.parse().ok().filter(|&millis| millis > 0);
         let written = millis
             .and_then(|millis| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
-        Ok(Some(Self { state, written, expires_in, replies: replies.to_vec() }))
+        Ok(Some(Self {
+            state,
+            written,
+            expires_in,
+            replies: replies.to_vec(),
+            about: About::parse(replies),
+        }))
     }
 
-    pub(crate) fn of_replies(replies: Frames<'_>) -> Self {
+    pub(crate) fn of_replies(replies: Frames<'_>, about: About) -> Self {
         let replies = replies.flat_map(Reply::raw).copied().collect();
-        Self { state: ReceiptState::Applied, written: None, expires_in: None, replies }
+        Self { state: ReceiptState::Applied, written: None, expires_in: None, replies, about }
     }
 
     /// Whether the operation applied, failed or was voided.
@@ -99,6 +109,50 @@ impl Receipt {
     pub fn replies(&self) -> impl Iterator<Item = Option<Reply<'_>>> {
         Frames::new(&self.replies)
             .map(|reply| (!is_not_kept(reply) && reply.raw() != b"_\r\n").then_some(reply))
+    }
+
+    /// The verdict that each command got when it ran.
+    ///
+    /// `None` if it ran without an error, and only the command itself could tell `Confirmed` from
+    /// `Unmet`. That happens with a [`Condition`](crate::Condition) of your own, for example.
+    pub fn verdicts(&self) -> impl Iterator<Item = Option<Verdict>> {
+        Frames::new(&self.replies).enumerate().map(|(index, reply)| match reply.raw() {
+            [b'-' | b'!', ..] => Some(Verdict::Failed),
+            [b'_', ..] => Some(Verdict::NotRun),
+            _ => self.about.judge(index, Some(reply).filter(|reply| !is_not_kept(*reply))),
+        })
+    }
+
+    /// `Ok` if the commands ran, and none of them failed or is known to be unmet.
+    ///
+    /// # Errors
+    /// For the first command that failed, or else the first that was unmet, with its index and
+    /// verdict. The commands around it may have applied.
+    pub fn to_result(&self) -> Result<(), Error> {
+        let mut replies = Frames::new(&self.replies).enumerate();
+        if let Some((index, line)) =
+            replies.find_map(|(index, reply)| Some((index, reply.as_error()?)))
+        {
+            let code = Failure::known_code(line);
+            let error =
+                Error::new(Cause::Failed, format_args!("command {index} failed with {code}"));
+            return Err(error
+                .with_code(code)
+                .with_server_message(line)
+                .at(index)
+                .with_verdict(Verdict::Failed));
+        }
+        let (cause, verdict) = match self.state {
+            ReceiptState::Voided => (Cause::Voided, Verdict::NotRun),
+            ReceiptState::Interrupted => (Cause::ReplyNotKept, Verdict::Unknown),
+            _ => match self.verdicts().position(|verdict| verdict == Some(Verdict::Unmet)) {
+                Some(index) => {
+                    return Err(Error::from(Cause::Unmet).at(index).with_verdict(Verdict::Unmet));
+                }
+                None => return Ok(()),
+            },
+        };
+        Err(Error::from(cause).with_verdict(verdict))
     }
 }
 

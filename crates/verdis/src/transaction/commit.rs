@@ -1,15 +1,16 @@
 //! The commit of one attempt: MULTI, the writes and EXEC, and what their replies mean.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
-use super::session::push_with_keys;
-use super::tx::{Spoil, Tx};
-use crate::batch::{Batch, Ending, Exec, Judge, Ledger, Ops, Report, Scripted, Witness, check_on};
-use crate::connection::{Delivery, Request};
-use crate::receipt::{Answer, Guard, Mode};
+use super::pinned::push_with_keys;
+use super::tx::{Interruption, Tx};
+use crate::batch::{
+    Batch, Doubt, Ending, Exec, Judge, Ledger, Ops, Origin, Report, Scripted, Witness, check_on,
+};
+use crate::connection::{Delivery, Mark, Request};
+use crate::receipt::{Answer, Guard, Mode, Unit};
 use crate::topology::KeyMap;
 use crate::verdict::{Cause, Error, Verdict, command_name};
 
@@ -20,12 +21,13 @@ pub(super) enum Commit {
     Rejected(Error),
     /// It may have run. With a guard, its receipt can tell.
     InDoubt(Report, Error, Option<Arc<Guard>>),
-    Spoiled(Spoil),
+    Interrupted(Interruption),
 }
 
 /// What the commit's request holds besides the writes.
 struct Layout {
-    is_scripted: bool,
+    /// Set if the writes run in the receipt script.
+    mark: Option<Arc<Mark>>,
     /// EXISTS on the watched keys leads the group.
     checks_keys: bool,
     /// Commands before the wait for durability.
@@ -36,19 +38,25 @@ struct Layout {
 impl Tx {
     pub(super) async fn commit(&mut self) -> Commit {
         let mut writes = std::mem::take(&mut self.writes);
-        let transaction = self.setting.transaction.clone();
+        let transaction = self.plan.transaction.clone();
         let queued = writes.group_from(0);
         match (&transaction.once, &transaction.label) {
             (Some(id), _) => _ = queued.once(id),
             (None, Some(label)) => _ = queued.label(label),
             (None, None) => {}
         }
+        // A follow-up of the report must know all this.
+        (writes.database, writes.durability, writes.actor) =
+            (Some(transaction.database), transaction.durability, transaction.actor.clone());
+        let caller = (self.plan.call.clone(), self.plan.number);
+        writes.origin = Origin::Transaction { caller, is_watched: !self.watched.is_empty() };
+        writes.resolve_scripts(&transaction.context.scripts);
         let (request, layout) = match self.prepare(&writes).await {
             Ok(prepared) => prepared,
             Err(commit) => return commit,
         };
         let Some(connection) = self.connection() else {
-            return Commit::Spoiled(Spoil::Fatal(Cause::Closed.into()));
+            return Commit::Interrupted(Interruption::Fatal(Cause::Closed.into()));
         };
         let delivery = connection.send(request).await;
         self.judge(writes, &layout, &delivery)
@@ -56,16 +64,16 @@ impl Tx {
 
     /// Nothing has left when this fails.
     async fn prepare(&mut self, writes: &Batch) -> Result<(Request, Layout), Commit> {
-        let (transaction, routes) = (self.setting.transaction.clone(), self.setting.routes.clone());
-        let fatal = |error| Commit::Spoiled(Spoil::Fatal(error));
+        let (transaction, routes) = (self.plan.transaction.clone(), self.plan.routes.clone());
+        let fatal = |error| Commit::Interrupted(Interruption::Fatal(error));
         writes.check().map_err(fatal)?;
-        let keys = self.key_map(writes).await.map_err(Commit::Spoiled)?;
+        let keys = self.key_map(writes).await.map_err(Commit::Interrupted)?;
         check_on(writes, &keys, routes.is_cluster(), transaction.actor.is_some()).map_err(fatal)?;
         if routes.is_cluster() {
             let written: Vec<_> = (0..writes.len())
                 .flat_map(|index| keys.keys(index, &writes.command(index)))
                 .collect();
-            self.pin(&written).await.map_err(Commit::Spoiled)?;
+            self.pin(&written).await.map_err(Commit::Interrupted)?;
         }
         let is_audited =
             transaction.actor.is_some() && !writes.is_empty() && writes.unit_writes(0, &keys);
@@ -75,21 +83,22 @@ impl Tx {
         {
             return Err(Commit::Rejected(error));
         }
-        let guard =
-            match (&self.setting.earlier, self.connection().filter(|_| transaction.once.is_some()))
-            {
-                (Some(earlier), _) => Some(earlier.clone()),
-                (None, Some(connection)) => {
-                    let mark = connection
-                        .mark()
-                        .await
-                        .map_err(|error| Commit::Spoiled(self.failed(error)))?;
-                    Some(Arc::new(Guard::new(&transaction.context.receipts, [&*mark].into_iter())))
-                }
-                (None, None) => None,
-            };
+        let mark = match self.connection().filter(|_| is_scripted) {
+            Some(connection) => Some(
+                connection.mark().await.map_err(|error| Commit::Interrupted(self.failed(error)))?,
+            ),
+            None => None,
+        };
+        let new_guard = |mark: &Arc<Mark>| {
+            Arc::new(Guard::new(&transaction.context.receipts, [&**mark].into_iter()))
+        };
+        let guard = self
+            .plan
+            .earlier
+            .clone()
+            .or_else(|| mark.as_ref().filter(|_| transaction.once.is_some()).map(new_guard));
         let mut layout = Layout {
-            is_scripted,
+            mark,
             checks_keys: routes.is_cluster() && !self.watched.is_empty(),
             commands: 0,
             guard,
@@ -102,11 +111,11 @@ impl Tx {
 
     fn encode(&self, writes: &Batch, keys: &KeyMap, layout: &Layout) -> Request {
         let mut request = Request::default();
-        let Some(session) = &self.session else { return request };
-        let (transaction, tag) = (&self.setting.transaction, self.setting.routes.tag(session.slot));
+        let Some(pinned) = &self.pinned else { return request };
+        let (transaction, tag) = (&self.plan.transaction, self.plan.routes.tag(pinned.slot));
         // A key that expired unseen is invalidated only when something looks at it.
         self.explained_keys().iter().for_each(|key| request.push([b"PTTL", key.as_slice()]));
-        if session.is_asking {
+        if pinned.is_asking {
             request.push(["ASKING"]);
         }
         request.push(["MULTI"]);
@@ -115,29 +124,19 @@ impl Tx {
         if layout.checks_keys {
             push_with_keys(&mut request, "EXISTS", &self.watched);
         }
-        if layout.is_scripted {
-            let mut call = self.setting.call(
-                if transaction.once.is_some() { Mode::Once } else { Mode::Audit },
-                session.slot,
-            );
+        if let Some(mark) = &layout.mark {
+            let mode = if transaction.once.is_some() { Mode::Once } else { Mode::Audit };
+            let mut call = self.plan.call(mode, pinned.slot);
             call.guard = layout.guard.as_deref();
-            let (context, actor) = (&*transaction.context, transaction.actor.as_deref());
-            let steps = Scripted {
-                context,
-                batch: writes,
-                ops: &Ops::Run(0..writes.len()),
-                keys: Some(keys),
-                slot: tag,
-                actor,
-            }
-            .pack(&mut call);
-            // A commit whose commands all failed is still a commit.
-            call.clean = false;
-            call.encode(
-                &steps,
-                session.lease.connection.script_loaded.load(Ordering::Relaxed),
-                &mut request,
-            );
+            (call.has_all_keys, call.steps.min_replicas) = (mark.has_all_keys, mark.min_replicas);
+            let (ops, mut unit) =
+                (Ops::Run(0..writes.len()), Unit::sent_by(&self.plan.call, self.plan.number));
+            unit.about = writes.about(&ops, &transaction.request).encode();
+            let audit =
+                transaction.actor.as_deref().map(|actor| (&transaction.context.audit, actor));
+            Scripted { batch: writes, keys: Some(keys), slot: tag, audit }
+                .pack(&ops, unit, &mut call);
+            call.encode(pinned.lease.connection.has_script(), &mut request);
         } else {
             request.push_encoded(writes.encoded(0..writes.len()), writes.len());
         }
@@ -168,11 +167,11 @@ impl Tx {
     fn judge(&mut self, writes: Batch, layout: &Layout, delivery: &Delivery) -> Commit {
         let mut witness = Witness::new(delivery);
         self.explained_keys().iter().for_each(|key| self.evidence.check(key, witness.reply()));
-        if self.session.as_ref().is_some_and(|session| session.is_asking) {
+        if self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking) {
             witness.next();
         }
         let waited = self
-            .setting
+            .plan
             .transaction
             .durability
             .map(|durability| durability.is_met(delivery.replies(), layout.commands));
@@ -181,12 +180,12 @@ impl Tx {
         let mut judge = Judge::new(&writes, &mut ledger, &delivery.bytes);
         judge.is_durable = waited.map(|met| met == Some(true));
         let exec =
-            judge.exec(&ops, layout.is_scripted, usize::from(layout.checks_keys), &mut witness);
+            judge.exec(&ops, layout.mark.is_some(), usize::from(layout.checks_keys), &mut witness);
         let is_clean = delivery.error.is_none()
             && matches!(exec, Exec::Ran(_) | Exec::Other(Ending::Conflict));
 
         let mut step = match exec {
-            Exec::Ran(replies) if !layout.is_scripted => {
+            Exec::Ran(replies) if layout.mark.is_none() => {
                 judge.elements(0..writes.len(), replies);
                 Step::Ran
             }
@@ -204,28 +203,32 @@ impl Tx {
                     .for_each(|(key, _)| self.evidence.read_trail(key, witness.reply()));
                 Step::End(Commit::Conflict)
             }
-            Exec::Other(Ending::Unsent(error)) => Step::End(Commit::Spoiled(self.failed(error))),
+            Exec::Other(Ending::Unsent(error)) => {
+                Step::End(Commit::Interrupted(self.failed(error)))
+            }
             Exec::Other(Ending::Lost(error) | Ending::Irregular(error)) => {
-                self.setting.routes.mark_stale();
+                self.plan.routes.mark_stale();
                 Step::InDoubt(error)
             }
             Exec::Other(Ending::Refused(refusal)) => match self
                 .redirected(&refusal, Error::new(Cause::Unreachable, "the commit was redirected"))
             {
-                Spoil::Fatal(_) => Step::Rejected,
-                retry => Step::End(Commit::Spoiled(retry)),
+                Interruption::Fatal(_) => Step::Rejected,
+                retry => Step::End(Commit::Interrupted(retry)),
             },
             Exec::Other(_) => Step::Rejected,
         };
         if let Step::InDoubt(error) = &step {
             let unsettled: Vec<_> =
-                ops.iter().filter(|&index| ledger.lines[index].finding.group.is_none()).collect();
+                ops.iter().filter(|&index| ledger.lines[index].ruling.group.is_none()).collect();
             ledger.settle_all(unsettled.into_iter(), Verdict::Unknown, error.clone());
+            let doubt = |guard| (0, Doubt { call: self.plan.call.clone(), guard });
+            ledger.doubts.extend(layout.guard.clone().map(doubt));
         }
-        if is_clean && let Some(session) = self.session.take() {
-            session.lease.release();
+        if is_clean && let Some(pinned) = self.pinned.take() {
+            pinned.lease.release();
         }
-        let report = Report::new(self.setting.transaction.context.ids.next(), writes, ledger);
+        let report = Report::new(self.plan.transaction.context.ids.next(), writes, ledger);
         if matches!(step, Step::Ran)
             && report.get(0).is_some_and(|first| first.group_verdict() == Some(Verdict::Failed))
         {
@@ -249,21 +252,22 @@ impl Tx {
         let Some(reply) = reply else { return Step::InDoubt(Error::unexpected("EXEC")) };
         match Answer::parse(reply) {
             Answer::Ran(replies) => {
-                self.connection()
-                    .inspect(|connection| connection.script_loaded.store(true, Ordering::Relaxed));
+                self.connection().inspect(|connection| connection.note_script(true));
                 judge.stored_replies(ops, replies, false);
                 Step::Ran
             }
             Answer::Refused(line) => Step::End(match self.refused("the receipt script", line) {
-                Spoil::Fatal(error) => Commit::Rejected(error),
-                retry => Commit::Spoiled(retry),
+                Interruption::Fatal(error) => Commit::Rejected(error),
+                retry => Commit::Interrupted(retry),
             }),
-            Answer::Unproven(cause) if self.setting.earlier.is_none() => {
+            Answer::Unproven(cause) if self.plan.earlier.is_none() => {
                 self.connection().inspect(|connection| connection.forget_mark());
-                Step::End(Commit::Spoiled(Spoil::Retry(cause.into(), None)))
+                Step::End(Commit::Interrupted(Interruption::Retry(cause.into(), None)))
             }
             Answer::Obscure(error) => Step::InDoubt(error),
-            _ => Step::End(Commit::Spoiled(Spoil::Receipt(bytes.slice_ref(reply.raw())))),
+            _ => {
+                Step::End(Commit::Interrupted(Interruption::Receipt(bytes.slice_ref(reply.raw()))))
+            }
         }
     }
 }
@@ -279,6 +283,10 @@ enum Step {
 /// Inside the script, a malformed command would fail alone and leave the others applied.
 fn malformed(writes: &Batch, index: usize, keys: &KeyMap) -> Option<Error> {
     let arguments = writes.command(index);
+    if writes.lacks_source(index) {
+        let reason = "NOSCRIPT this client has not seen the script's source";
+        return Some(rejected(index, arguments.get(0), reason).with_code("NOSCRIPT"));
+    }
     let reason = keys.table.queue_error(&arguments)?;
     Some(rejected(index, arguments.get(0), reason).with_code("ERR"))
 }

@@ -2,9 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::audit::AuditRecord;
 use crate::connection::Delivery;
@@ -96,7 +94,7 @@ impl fmt::Display for Conflict {
 
 /// What was seen of one watched key.
 #[derive(Debug, Default)]
-pub(super) struct Sighting {
+pub(super) struct WatchedKey {
     existed: bool,
     /// It cannot have expired before this.
     expires: Option<Instant>,
@@ -109,7 +107,7 @@ pub(super) struct Sighting {
 
 #[derive(Debug, Default)]
 pub(super) struct Evidence {
-    pub(super) keys: HashMap<Vec<u8>, Sighting>,
+    pub(super) keys: HashMap<Vec<u8>, WatchedKey>,
     saw_flush: bool,
 }
 
@@ -131,16 +129,16 @@ impl Evidence {
                 .unwrap_or(b"0-0")
                 .to_vec()
         };
-        let sighting = Sighting {
+        let seen_key = WatchedKey {
             existed: ttl.is_some_and(|ttl| ttl != -2),
             // The server counts in whole milliseconds.
             expires: ttl.and_then(|ttl| {
                 sent.checked_add(Duration::from_millis(u64::try_from(ttl).ok()?.saturating_sub(1)))
             }),
             trail_end: trail.filter(|trail| trail.is_array()).map(last_id),
-            ..Sighting::default()
+            ..WatchedKey::default()
         };
-        self.keys.insert(key.to_vec(), sighting);
+        self.keys.insert(key.to_vec(), seen_key);
     }
 
     /// Takes the pushes in `range` of the delivery's bytes, for the keys that are watched by then.
@@ -150,7 +148,7 @@ impl Evidence {
             let arrival = delivery
                 .pushes
                 .binary_search_by_key(&offset, |push| push.0)
-                .map_or_else(|_| Instant::now(), |found| delivery.pushes[found].1);
+                .map_or_else(|_| Instant::now(), |found| delivery.pushes[found].1.into());
             let mut parts = push.elements();
             let (Some(b"invalidate"), Some(keys)) =
                 (parts.next().and_then(Reply::as_bytes), parts.next())
@@ -159,25 +157,25 @@ impl Evidence {
             };
             self.saw_flush |= keys.is_nil();
             for key in keys.elements().filter_map(Reply::as_bytes) {
-                self.keys.get_mut(key).map(|sighting| sighting.invalidated.get_or_insert(arrival));
+                self.keys.get_mut(key).map(|seen_key| seen_key.invalidated.get_or_insert(arrival));
             }
         }
     }
 
     /// Takes the reply to `PTTL key` from just before EXEC.
     pub(super) fn check(&mut self, key: &[u8], ttl: Option<Reply<'_>>) {
-        if let Some(sighting) = self.keys.get_mut(key) {
-            sighting.is_gone = ttl.and_then(Reply::as_int) == Some(-2);
+        if let Some(seen_key) = self.keys.get_mut(key) {
+            seen_key.is_gone = ttl.and_then(Reply::as_int) == Some(-2);
         }
     }
 
     /// Takes the key's audit trail from its `trail_end` on, as read just behind EXEC.
     pub(super) fn read_trail(&mut self, key: &[u8], entries: Option<Reply<'_>>) {
-        let (Some(sighting), Some(entries)) = (self.keys.get_mut(key), entries) else { return };
+        let (Some(seen_key), Some(entries)) = (self.keys.get_mut(key), entries) else { return };
         let is_new = |entry: &Reply<'_>| {
-            entry.elements().next().and_then(Reply::as_bytes) != sighting.trail_end.as_deref()
+            entry.elements().next().and_then(Reply::as_bytes) != seen_key.trail_end.as_deref()
         };
-        sighting.records = entries
+        seen_key.records = entries
             .elements()
             .filter(is_new)
             .filter_map(|entry| AuditRecord::parse(key, entry).ok())
@@ -188,22 +186,22 @@ impl Evidence {
     pub(super) fn conclude(mut self, watched: &[Vec<u8>]) -> Conflict {
         let mut conflict = Conflict::default();
         for key in watched {
-            let sighting = self.keys.remove(key).unwrap_or_default();
-            let ran_out = sighting
+            let seen_key = self.keys.remove(key).unwrap_or_default();
+            let ran_out = seen_key
                 .expires
-                .is_some_and(|expires| sighting.invalidated.is_some_and(|seen| seen >= expires));
-            let touch = match sighting.invalidated {
-                Some(_) if ran_out && sighting.is_gone && sighting.records.is_empty() => {
+                .is_some_and(|expires| seen_key.invalidated.is_some_and(|seen| seen >= expires));
+            let touch = match seen_key.invalidated {
+                Some(_) if ran_out && seen_key.is_gone && seen_key.records.is_empty() => {
                     Some(Touch::Expired)
                 }
                 Some(_) => Some(Touch::Invalidated),
-                None if self.saw_flush && sighting.existed && sighting.is_gone => {
+                None if self.saw_flush && seen_key.existed && seen_key.is_gone => {
                     Some(Touch::Flushed)
                 }
                 None => (watched.len() == 1).then_some(Touch::OnlyKey),
             };
             conflict.keys.extend(touch.map(|touch| TouchedKey { key: key.clone(), touch }));
-            conflict.writers.extend(sighting.records);
+            conflict.writers.extend(seen_key.records);
         }
         conflict
     }

@@ -1,19 +1,19 @@
 //! Optimistic transactions: watch, read, decide, and commit if nothing changed.
 
+mod attempts;
 mod commit;
 mod evidence;
 mod outcome;
-mod runner;
-mod session;
+mod pinned;
 mod tx;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use attempts::Attempts;
 pub use evidence::{Conflict, Touch, TouchedKey};
 pub use outcome::{Attempt, AttemptResult, Outcome};
 use redis::RedisError;
-pub(crate) use runner::Runner;
 pub use tx::Tx;
 
 use crate::batch::Durability;
@@ -46,6 +46,8 @@ pub struct Transaction {
     database: i64,
     retry: Option<Retry>,
     once: Option<Arc<str>>,
+    /// The digest of its request, or nothing.
+    request: String,
     label: Option<Arc<str>>,
     actor: Option<Arc<str>>,
     durability: Option<Durability>,
@@ -59,6 +61,7 @@ impl Transaction {
             database: context.topology.default_database(),
             retry: None,
             once: None,
+            request: String::new(),
             label: None,
             actor: context.actor.clone(),
             durability: None,
@@ -77,6 +80,16 @@ impl Transaction {
     /// EXEC. The writes then have the restrictions of [`Queued::once`](crate::Queued::once).
     pub fn once(mut self, id: impl AsRef<str>) -> Self {
         self.once = Some(id.as_ref().into());
+        self
+    }
+
+    /// Says which request the [`once`](Self::once) id stands for, such as a payment's parties and amount.
+    /// The same id with another request then ends as [`Outcome::NotRun`], with the code `IDCONFLICT`.
+    ///
+    /// Without this the id alone decides, since another attempt may rightly queue other commands.
+    /// Only a digest is stored.
+    pub fn fingerprint(mut self, request: impl AsRef<[u8]>) -> Self {
+        self.request = blake3::hash(request.as_ref()).to_hex()[..32].to_owned();
         self
     }
 
@@ -130,14 +143,14 @@ impl Transaction {
         self,
         body: impl AsyncFnOnce(&mut Tx) -> Result<T, E> + Clone,
     ) -> Outcome<T, E> {
-        let mut runner = Runner::new(self);
+        let mut attempts = Attempts::new(self);
         loop {
-            let mut tx = match runner.begin().await {
+            let mut tx = match attempts.begin().await {
                 Ok(tx) => tx,
-                Err(error) => return runner.not_run(error).await,
+                Err(error) => return attempts.not_run(error).await,
             };
-            let result = if tx.is_spoiled() { None } else { Some(body.clone()(&mut tx).await) };
-            if let Some(outcome) = runner.end(tx, result).await {
+            let result = if tx.is_interrupted() { None } else { Some(body.clone()(&mut tx).await) };
+            if let Some(outcome) = attempts.end(tx, result).await {
                 return outcome;
             }
         }

@@ -25,7 +25,7 @@ pub enum Outcome<T, E = redis::RedisError> {
     /// Another call had committed the same `once` id. This one wrote nothing.
     #[non_exhaustive]
     AlreadyCommitted {
-        /// That call's replies.
+        /// That call's replies and verdicts. Some of its commands may have failed.
         receipt: Receipt,
         /// Whether that commit is as durable as this call asked, if it asked.
         is_durable: Option<bool>,
@@ -107,12 +107,16 @@ impl<T, E> Outcome<T, E> {
     /// The closure's value, if this call committed and every command is `Confirmed`.
     ///
     /// # Errors
-    /// For all else. [`Error::verdict`] is `Unknown` if it may have committed. The closure's own
-    /// error is left out, since it may hold values.
+    /// For all else. [`Error::verdict`] is `Unknown` if it may have committed. If another call had
+    /// committed the id, it is that call's verdict. The closure's own error is left out, since it may
+    /// hold values.
     pub fn into_result(self) -> Result<T, Error> {
         let (error, verdict) = match self {
             Self::Committed { value, report, .. } => return report.to_result().map(|()| value),
-            Self::AlreadyCommitted { .. } => (Cause::AlreadyCommitted.into(), Verdict::Confirmed),
+            Self::AlreadyCommitted { receipt, .. } => match receipt.to_result() {
+                Ok(()) => (Cause::AlreadyCommitted.into(), Verdict::Confirmed),
+                Err(error) => return Err(error),
+            },
             Self::Conflict { .. } => (Cause::Conflict.into(), Verdict::NotRun),
             Self::Abandoned { .. } => {
                 (Error::new(Cause::Cancelled, "the closure gave up"), Verdict::NotRun)

@@ -10,16 +10,16 @@ use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Valu
 
 use super::Transaction;
 use super::evidence::Evidence;
-use super::session::{Outstanding, Session};
+use super::pinned::{Outstanding, Pinned};
 use crate::batch::{Batch, check_on};
-use crate::receipt::{Call, Guard, Mode};
+use crate::receipt::{Call, Guard, Mode, Unit};
 use crate::resp::{Frames, Reply, uppercase};
 use crate::topology::{KeyMap, Redirect, Routes};
 use crate::verdict::{Error, Nature, command_name};
 
 /// What an attempt inherits from the transaction and its earlier attempts.
 #[derive(Clone)]
-pub(super) struct Setting {
+pub(super) struct Plan {
     pub(super) transaction: Arc<Transaction>,
     pub(super) routes: Arc<Routes>,
     pub(super) call: Arc<str>,
@@ -30,7 +30,7 @@ pub(super) struct Setting {
 }
 
 /// Why an attempt cannot commit.
-pub(super) enum Spoil {
+pub(super) enum Interruption {
     /// Another attempt may do better.
     Retry(Error, Option<Redirect>),
     Fatal(Error),
@@ -44,9 +44,9 @@ pub(super) enum Spoil {
 /// are watched first. A write sent that way is refused, since it would break its own watch, and so is
 /// a blocking command; either ends the transaction.
 pub struct Tx {
-    pub(super) setting: Setting,
-    pub(super) session: Option<Session>,
-    /// Set when the session opens, and kept when it ends.
+    pub(super) plan: Plan,
+    pub(super) pinned: Option<Pinned>,
+    /// Set when the connection opens, and kept when it ends.
     pub(super) slot: Option<u16>,
     pub(super) watched: Vec<Vec<u8>>,
     pub(super) watched_set: HashSet<Vec<u8>>,
@@ -54,7 +54,7 @@ pub struct Tx {
     pub(super) reads: Vec<Bytes>,
     pub(super) writes: Batch,
     pub(super) evidence: Evidence,
-    pub(super) spoil: Option<Spoil>,
+    pub(super) interruption: Option<Interruption>,
     watches_reads: bool,
 }
 
@@ -83,14 +83,14 @@ impl Tx {
     /// Which attempt this is, from 1.
     #[must_use]
     pub fn attempt(&self) -> u32 {
-        self.setting.number
+        self.plan.number
     }
 
     /// Sends the declared WATCH without waiting, so that it shares a round trip with the first read.
-    pub(super) async fn begin(setting: Setting) -> Self {
+    pub(super) async fn begin(plan: Plan) -> Self {
         let mut tx = Self {
-            setting,
-            session: None,
+            plan,
+            pinned: None,
             slot: None,
             watched: Vec::new(),
             watched_set: HashSet::new(),
@@ -98,34 +98,34 @@ impl Tx {
             reads: Vec::new(),
             writes: Batch::new(),
             evidence: Evidence::default(),
-            spoil: None,
+            interruption: None,
             watches_reads: true,
         };
-        let transaction = tx.setting.transaction.clone();
+        let transaction = tx.plan.transaction.clone();
         let keys: Vec<_> = transaction.keys.iter().map(Vec::as_slice).collect();
-        if !keys.is_empty() || !tx.setting.routes.is_cluster() {
-            tx.spoil = tx.send(&keys, true, &Batch::new()).await.err();
+        if !keys.is_empty() || !tx.plan.routes.is_cluster() {
+            tx.interruption = tx.send(&keys, true, &Batch::new()).await.err();
         }
         // The receipt may make running the closure again needless.
-        if tx.setting.earlier.is_some() {
+        if tx.plan.earlier.is_some() {
             tx.settle().await;
         }
         tx
     }
 
-    pub(crate) fn is_spoiled(&self) -> bool {
-        self.spoil.is_some()
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.interruption.is_some()
     }
 
     pub(super) fn explains(&self) -> bool {
-        self.setting.transaction.explains
-            && self.session.as_ref().is_some_and(|session| !session.is_asking)
+        self.plan.transaction.explains
+            && self.pinned.as_ref().is_some_and(|pinned| !pinned.is_asking)
     }
 
     /// Waits for all that was sent.
     pub(super) async fn settle(&mut self) {
-        if self.spoil.is_none() {
-            self.spoil = self.drain().await.err();
+        if self.interruption.is_none() {
+            self.interruption = self.drain().await.err();
         }
     }
 
@@ -137,46 +137,48 @@ impl Tx {
         Ok(values)
     }
 
-    async fn try_read(&mut self, reads: &Batch) -> Result<Bytes, Option<Spoil>> {
-        reads.check().map_err(Spoil::Fatal)?;
+    async fn try_read(&mut self, reads: &Batch) -> Result<Bytes, Option<Interruption>> {
+        reads.check().map_err(Interruption::Fatal)?;
         let map = self.key_map(reads).await?;
         (0..reads.len())
             .try_for_each(|index| check_read(reads, index, &map))
-            .map_err(Spoil::Fatal)?;
-        check_on(reads, &map, self.setting.routes.is_cluster(), false).map_err(Spoil::Fatal)?;
+            .map_err(Interruption::Fatal)?;
+        check_on(reads, &map, self.plan.routes.is_cluster(), false).map_err(Interruption::Fatal)?;
         let keys: Vec<_> =
             (0..reads.len()).flat_map(|index| map.keys(index, &reads.command(index))).collect();
         self.exchange(&keys, self.watches_reads, reads).await
     }
 
-    /// `Err(None)` if the attempt was spoiled before.
+    /// `Err(None)` if the attempt was interrupted before.
     async fn exchange(
         &mut self,
         keys: &[&[u8]],
         watches: bool,
         reads: &Batch,
-    ) -> Result<Bytes, Option<Spoil>> {
-        if self.is_spoiled() {
+    ) -> Result<Bytes, Option<Interruption>> {
+        if self.is_interrupted() {
             return Err(None);
         }
         self.send(keys, watches, reads).await?;
         Ok(self.drain().await?)
     }
 
-    /// Keeps the first spoil, even if the closure swallows the error that it is given.
-    fn report(&mut self, result: Result<Bytes, Option<Spoil>>) -> RedisResult<Bytes> {
-        result.map_err(|spoil| {
-            self.spoil = self.spoil.take().or(spoil);
-            let detail = match &self.spoil {
-                Some(Spoil::Retry(error, _) | Spoil::Fatal(error)) => error.to_string(),
+    /// Keeps the first interruption, even if the closure swallows the error that it is given.
+    fn report(&mut self, result: Result<Bytes, Option<Interruption>>) -> RedisResult<Bytes> {
+        result.map_err(|interruption| {
+            self.interruption = self.interruption.take().or(interruption);
+            let detail = match &self.interruption {
+                Some(Interruption::Retry(error, _) | Interruption::Fatal(error)) => {
+                    error.to_string()
+                }
                 _ => "its id already has a receipt".to_owned(),
             };
             RedisError::from((ErrorKind::Client, "this attempt of the transaction is over", detail))
         })
     }
 
-    pub(super) async fn key_map(&self, batch: &Batch) -> Result<KeyMap, Spoil> {
-        let topology = &self.setting.transaction.context.topology;
+    pub(super) async fn key_map(&self, batch: &Batch) -> Result<KeyMap, Interruption> {
+        let topology = &self.plan.transaction.context.topology;
         topology
             .key_map(batch.len(), |index| batch.command(index))
             .await
@@ -184,18 +186,21 @@ impl Tx {
     }
 }
 
-impl Setting {
+impl Plan {
     /// A call of the receipt script for this attempt. A rerun computes other commands, so it has no
     /// fingerprint and matches by id alone.
     pub(super) fn call(&self, mode: Mode, slot: u16) -> Call<'_> {
         let transaction = &self.transaction;
         let receipts = &transaction.context.receipts;
-        let mut call = Call::new(receipts, mode, transaction.database, &self.call);
-        (call.attempt, call.again, call.guard) =
-            (self.number, self.earlier.is_some(), self.earlier.as_deref());
+        let mut call = Call::new(receipts, mode, transaction.database);
+        (call.again, call.guard) = (self.earlier.is_some(), self.earlier.as_deref());
+        if !mode.runs_commands() {
+            call.units.push(Unit::sent_by(&self.call, self.number));
+        }
         call.touch = transaction.durability.is_some();
-        call.keys
-            .extend(transaction.once.as_ref().map(|id| receipts.key(self.routes.tag(slot), id)));
+        call.keys.extend(
+            transaction.once.as_ref().map(|id| receipts.key(self.routes.tag(slot), id).into()),
+        );
         call
     }
 }
@@ -237,12 +242,12 @@ impl ConnectionLike for Tx {
     }
 
     fn get_db(&self) -> i64 {
-        self.setting.transaction.database
+        self.plan.transaction.database
     }
 }
 
 impl fmt::Debug for Tx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tx").field("attempt", &self.setting.number).finish_non_exhaustive()
+        f.debug_struct("Tx").field("attempt", &self.plan.number).finish_non_exhaustive()
     }
 }

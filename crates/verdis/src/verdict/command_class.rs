@@ -20,6 +20,8 @@ pub(crate) enum Nature {
     Partial,
     /// It runs the user's code, which can write and then return any error.
     Script,
+    /// It loads or flushes scripts. Otherwise it is `Plain`.
+    Scripting,
     Blocking,
     Refused,
 }
@@ -54,6 +56,7 @@ impl Class {
             b"MIGRATE" | b"HINCRBYFLOAT" => Nature::Partial,
             _ if blocks(name, &arguments).is_some() => Nature::Blocking,
             _ if reason_to_refuse(name, &arguments).is_some() => Nature::Refused,
+            _ if name == b"SCRIPT" => Nature::Scripting,
             _ if name.contains(&b'.') => Nature::Partial,
             _ => Nature::Plain,
         };
@@ -153,8 +156,10 @@ pub(crate) fn script_refusal(mut arguments: Arguments<'_>, nature: Nature) -> Op
     if arguments.len() > MAX_SCRIPTED_ARGUMENTS {
         return Some("it has more than 7,900 arguments, which Lua cannot pass on; split it");
     }
+    if nature == Nature::Script {
+        return super::scripts::refusal(&arguments);
+    }
     match (nature, uppercase(arguments.next()?, &mut [0; 48])) {
-        (Nature::Script, _) => Some("a script cannot run another script"),
         (Nature::Blocking, _) => Some("a script cannot block"),
         (_, b"FLUSHDB" | b"FLUSHALL" | b"SWAPDB") => Some("it would remove the receipts"),
         (

@@ -165,6 +165,15 @@ impl Rule {
         }
     }
 
+    /// For a reply that was too long to keep, and so was neither nil nor an error.
+    pub(crate) fn is_met_by_long_reply(self) -> Option<bool> {
+        match self {
+            Self::Always | Self::NonNil => Some(true),
+            Self::Nil => Some(false),
+            _ => None,
+        }
+    }
+
     /// Whether a reply that does not meet the rule shows that part of the command wrote all the same.
     pub(crate) fn wrote_in_part(self, reply: Reply<'_>, command: &[u8]) -> bool {
         match self {

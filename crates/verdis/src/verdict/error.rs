@@ -9,14 +9,15 @@ use crate::resp::Reply;
 /// Why a call could not do its work. Its text holds no values or passwords.
 ///
 /// The wording may change between releases; [`cause`](Self::cause) does not.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 struct Details {
     cause: Cause,
     message: String,
     code: Option<String>,
+    server_message: Option<String>,
     index: Option<usize>,
     verdict: Option<Verdict>,
 }
@@ -24,7 +25,14 @@ struct Details {
 impl Error {
     pub(crate) fn new(cause: Cause, message: impl fmt::Display) -> Self {
         let message = message.to_string();
-        Self(Arc::new(Details { cause, message, code: None, index: None, verdict: None }))
+        Self(Arc::new(Details {
+            cause,
+            message,
+            code: None,
+            server_message: None,
+            index: None,
+            verdict: None,
+        }))
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
@@ -55,6 +63,11 @@ impl Error {
 
     pub(crate) fn with_code(mut self, code: &str) -> Self {
         Arc::make_mut(&mut self.0).code = Some(code.to_owned());
+        self
+    }
+
+    pub(crate) fn with_server_message(mut self, line: &[u8]) -> Self {
+        Arc::make_mut(&mut self.0).server_message = Some(String::from_utf8_lossy(line).into());
         self
     }
 
@@ -89,6 +102,15 @@ impl Error {
         self.0.code.as_deref()
     }
 
+    /// The server's whole error line, if an operation failed. A script's own code, such as the `POOR`
+    /// of `redis.error_reply('POOR ...')`, is only here.
+    ///
+    /// It can hold keys and values, so keep it out of logs. `Display` and `Debug` leave it out.
+    #[must_use]
+    pub fn server_message(&self) -> Option<&str> {
+        self.0.server_message.as_deref()
+    }
+
     /// The index of the operation at fault, if the error is about one operation of a batch.
     #[must_use]
     pub fn index(&self) -> Option<usize> {
@@ -112,6 +134,15 @@ impl From<Cause> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { cause, message, code, index, verdict, .. } = &*self.0;
+        let mut error = f.debug_struct("Error");
+        error.field("cause", cause).field("message", message).field("code", code);
+        error.field("index", index).field("verdict", verdict).finish_non_exhaustive()
     }
 }
 

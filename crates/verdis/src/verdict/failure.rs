@@ -25,6 +25,7 @@ const CODES: &[&str] = &[
     "MISCONF",
     "MOVED",
     "NOAUTH",
+    "NOTBUSY",
     "NOGROUP",
     "NOPERM",
     "NOPROTO",
@@ -47,6 +48,14 @@ pub struct Failure<'a> {
     line: &'a [u8],
     command: &'a [u8],
     effects_possible: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Author {
+    Server,
+    /// It has a code, but none that the server is known to use.
+    Unclear,
+    Proxy,
 }
 
 /// A refusal that came before the command ran and that may pass.
@@ -115,6 +124,39 @@ impl<'a> Failure<'a> {
         self.refusal().is_some()
             || matches!(self.code(), "NOAUTH" | "NOPERM" | "CROSSSLOT" | "MISCONF")
             || texts.iter().any(|text| self.line.starts_with(text))
+    }
+
+    /// Who wrote an error. A proxy can give up on a command that the server goes on to run.
+    pub(crate) fn author(line: &[u8]) -> Author {
+        /// What twemproxy, Codis, Predixy and others put after `ERR` when they lose their server.
+        const OF_PROXIES: &[&str] = &[
+            "connection",
+            "broken pipe",
+            "timed out",
+            "timeout",
+            "upstream",
+            "backend",
+            "server closed",
+            "no route",
+            "network is",
+            "resource temporarily",
+            "transport endpoint",
+            "handle re",
+            "server connection",
+            "proxy",
+            "operation timed out",
+        ];
+        let text = String::from_utf8_lossy(&line[..line.len().min(64)]);
+        let (code, rest) = text.split_once(' ').unwrap_or((&text, ""));
+        let rest = rest.to_ascii_lowercase();
+        let is_code = code.len() > 1 && code.bytes().all(|byte| byte.is_ascii_uppercase());
+        match code {
+            "ERR" if rest.starts_with("timeout is") => Author::Server,
+            "ERR" if OF_PROXIES.iter().any(|words| rest.starts_with(words)) => Author::Proxy,
+            _ if CODES.contains(&code) => Author::Server,
+            _ if is_code && code != "UNKNOWN" => Author::Unclear,
+            _ => Author::Proxy,
+        }
     }
 
     pub(crate) fn refusal(&self) -> Option<Refusal> {

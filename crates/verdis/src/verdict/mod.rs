@@ -6,6 +6,7 @@ mod condition;
 mod error;
 mod failure;
 mod redactor;
+mod scripts;
 mod table;
 
 use std::fmt;
@@ -16,8 +17,9 @@ pub use condition::Condition;
 pub(crate) use condition::Rule;
 pub use error::Error;
 pub use failure::Failure;
-pub(crate) use failure::{Refusal, command_name};
+pub(crate) use failure::{Author, Refusal, command_name};
 pub use redactor::Redactor;
+pub(crate) use scripts::{Scripts, is_read_only};
 pub(crate) use table::{CommandTable, Keys, Written};
 
 /// What became of one operation.

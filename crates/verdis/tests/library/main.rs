@@ -1,5 +1,6 @@
 //! The library against real servers. Verdicts are judged by what the server holds.
 
+mod answers;
 mod batches;
 mod blocking;
 mod cluster;
@@ -7,10 +8,12 @@ mod connections;
 mod cuts;
 mod explanations;
 mod once;
+mod origins;
 mod proof;
 mod records;
 mod refusals;
 mod replays;
+mod scripts;
 mod sequences;
 mod sinks;
 mod support;

@@ -142,7 +142,8 @@ async fn what_a_script_cannot_run_is_refused_before_sending() {
     let Rig { server, client, .. } = &Rig::start().await;
     let many = |count: usize| format!("SADD s {}", "m ".repeat(count - 2));
     for line in [
-        "EVAL x 0",
+        "FCALL x 0",
+        "EVAL_RO x 0",
         "BLPOP q 1",
         "XREAD BLOCK 1 STREAMS x $",
         "FLUSHDB",

@@ -1,7 +1,7 @@
 //! Decides what may be sent again after a round of setbacks. No I/O.
 //!
 //! Two rules shape it. Nothing in doubt is resent unless a receipt or the caller makes that harmless.
-//! And nothing is sent where it could overtake, or fall behind, another command on its keys.
+//! And nothing is sent where it would change places with another command on its keys.
 
 use std::collections::{HashMap, HashSet};
 

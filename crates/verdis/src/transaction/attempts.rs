@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::Instant;
 
 use super::commit::Commit;
-use super::tx::{Setting, Spoil, Tx};
+use super::tx::{Interruption, Plan, Tx};
 use super::{Attempt, AttemptResult, Outcome, Transaction};
 use crate::batch::{Judge, Ledger, Ops, Report, record};
 use crate::connection::{Budget, Request};
-use crate::receipt::{Answer, Guard, Mode, Receipt, Steps, check_id};
+use crate::receipt::{Answer, Guard, Mode, Receipt, check_id};
 use crate::resp::Reply;
 use crate::topology::{Redirect, Routes};
 use crate::verdict::{Cause, Error};
@@ -32,11 +32,11 @@ struct Unsettled<T> {
     number: u32,
     value: T,
     report: Report,
-    setting: Setting,
+    plan: Plan,
     slot: u16,
 }
 
-pub(crate) struct Runner<T> {
+pub(crate) struct Attempts<T> {
     transaction: Arc<Transaction>,
     call: Arc<str>,
     budget: Option<Budget>,
@@ -49,7 +49,7 @@ pub(crate) struct Runner<T> {
     if_dropped: Option<&'static str>,
 }
 
-impl<T> Runner<T> {
+impl<T> Attempts<T> {
     pub(crate) fn new(transaction: Transaction) -> Self {
         Self {
             call: format!("{:016x}", transaction.context.ids.next()).into(),
@@ -78,7 +78,7 @@ impl<T> Runner<T> {
         let number = u32::try_from(self.attempts.len() + 1).unwrap_or(u32::MAX);
         let (call, redirect, earlier) =
             (self.call.clone(), self.redirect.take(), self.earlier.clone());
-        Ok(Tx::begin(Setting { transaction, routes, call, number, redirect, earlier }).await)
+        Ok(Tx::begin(Plan { transaction, routes, call, number, redirect, earlier }).await)
     }
 
     /// Ends an attempt whose closure gave `result`, if it ran. `None` asks for another attempt.
@@ -88,20 +88,22 @@ impl<T> Runner<T> {
         result: Option<Result<T, E>>,
     ) -> Option<Outcome<T, E>> {
         tx.settle().await;
-        let value = match (tx.spoil.take(), result) {
-            (Some(spoil), _) => return self.spoiled(tx, spoil).await,
+        let value = match (tx.interruption.take(), result) {
+            (Some(interruption), _) => return self.interrupted(tx, interruption).await,
             (None, Some(Ok(value))) => value,
             (None, Some(Err(error))) => {
                 self.close(tx, AttemptResult::Abandoned).await;
                 return Some(self.give_up(Last::Abandoned(error)).await);
             }
-            (None, None) => return self.spoiled(tx, Spoil::Fatal(Cause::Cancelled.into())).await,
+            (None, None) => {
+                return self.interrupted(tx, Interruption::Fatal(Cause::Cancelled.into())).await;
+            }
         };
         self.if_dropped = Some("unknown");
         let commit = tx.commit().await;
         self.if_dropped = Some(if self.unsettled.is_empty() { "not_run" } else { "unknown" });
         match commit {
-            Commit::Spoiled(spoil) => self.spoiled(tx, spoil).await,
+            Commit::Interrupted(interruption) => self.interrupted(tx, interruption).await,
             Commit::Done(report) => {
                 self.close(tx, AttemptResult::Committed).await;
                 Some(self.finish(|attempts| Outcome::Committed { value, report, attempts }))
@@ -116,9 +118,8 @@ impl<T> Runner<T> {
             }
             Commit::InDoubt(report, error, guard) => {
                 self.if_dropped = Some("unknown");
-                let (number, setting, slot) =
-                    (tx.attempt(), tx.setting.clone(), tx.slot.unwrap_or(0));
-                tx.session = None;
+                let (number, plan, slot) = (tx.attempt(), tx.plan.clone(), tx.slot.unwrap_or(0));
+                tx.pinned = None;
                 self.close(tx, AttemptResult::Unknown(error.cause())).await;
                 let Some(guard) = guard else {
                     return Some(self.finish(|attempts| Outcome::Unknown {
@@ -130,24 +131,28 @@ impl<T> Runner<T> {
                 if let Some(moment) = self.earlier.get_or_insert(guard).resend_after() {
                     tokio::time::sleep_until(moment).await;
                 }
-                self.unsettled.push(Unsettled { number, value, report, setting, slot });
+                self.unsettled.push(Unsettled { number, value, report, plan, slot });
                 self.retry_or(Last::NotRun(error)).await
             }
         }
     }
 
-    async fn spoiled<E>(&mut self, tx: Tx, spoil: Spoil) -> Option<Outcome<T, E>> {
-        match spoil {
-            Spoil::Retry(error, redirect) => {
+    async fn interrupted<E>(
+        &mut self,
+        tx: Tx,
+        interruption: Interruption,
+    ) -> Option<Outcome<T, E>> {
+        match interruption {
+            Interruption::Retry(error, redirect) => {
                 self.close(tx, AttemptResult::NotRun(error.cause())).await;
                 self.redirect = redirect;
                 self.retry_or(Last::NotRun(error)).await
             }
-            Spoil::Fatal(error) => {
+            Interruption::Fatal(error) => {
                 self.close(tx, AttemptResult::NotRun(error.cause())).await;
                 Some(self.give_up(Last::NotRun(error)).await)
             }
-            Spoil::Receipt(answer) => {
+            Interruption::Receipt(answer) => {
                 // The lookup touched the receipt on this connection, which is what WAIT counts.
                 let mut is_durable = self.transaction.durability.map(|_| false);
                 if let (Some(durability), Some(connection)) =
@@ -182,11 +187,10 @@ impl<T> Runner<T> {
     /// Before it stops, it makes sure that no attempt in doubt can still commit.
     async fn give_up<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
         let Some(unsettled) = self.unsettled.last() else { return self.stop(last) };
-        let setting = Setting { earlier: self.earlier.clone(), ..unsettled.setting.clone() };
+        let plan = Plan { earlier: self.earlier.clone(), ..unsettled.plan.clone() };
         let mut request = Request::default();
-        setting.call(Mode::Fence, unsettled.slot).encode(&Steps::default(), false, &mut request);
-        let (topology, database) =
-            (&setting.transaction.context.topology, setting.transaction.database);
+        plan.call(Mode::Fence, unsettled.slot).encode(false, &mut request);
+        let (topology, database) = (&plan.transaction.context.topology, plan.transaction.database);
         match topology.ask(unsettled.slot, database, &request, topology.retry()).boxed().await {
             Ok(delivery) => {
                 let answer =
@@ -210,7 +214,13 @@ impl<T> Runner<T> {
     ) -> Outcome<T, E> {
         let error = match Answer::parse(Reply::new(answer)) {
             Answer::Void => return self.stop(last),
-            Answer::Found { replies, call, attempt } => {
+            Answer::Found { about, .. } if about.conflicts_with(&self.transaction.request) => {
+                // The receipt is another call's, so none of our attempts can commit any more.
+                self.unsettled.clear();
+                Error::invalid("the id was already used for another request; choose another id")
+                    .with_code("IDCONFLICT")
+            }
+            Answer::Found { replies, about, call, attempt } => {
                 let own = self
                     .unsettled
                     .iter()
@@ -218,7 +228,7 @@ impl<T> Runner<T> {
                 let Some(Unsettled { value, report, .. }) =
                     own.map(|index| self.unsettled.swap_remove(index))
                 else {
-                    let receipt = Receipt::of_replies(replies);
+                    let receipt = Receipt::of_replies(replies, about);
                     return self.finish(|attempts| Outcome::AlreadyCommitted {
                         receipt,
                         is_durable,
@@ -320,7 +330,7 @@ impl<T> Runner<T> {
     }
 }
 
-impl<T> Drop for Runner<T> {
+impl<T> Drop for Attempts<T> {
     fn drop(&mut self) {
         if let Some(outcome) = self.if_dropped {
             self.log_end(outcome, self.attempts.len() + 1);

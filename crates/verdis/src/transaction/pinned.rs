@@ -1,20 +1,25 @@
 //! An attempt's leased connection: what is sent on it before the commit, and what its replies mean.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use bytes::Bytes;
-use tokio::time::Instant;
 
-use super::tx::{Setting, Spoil, Tx};
+use super::tx::{Interruption, Plan, Tx};
 use crate::batch::Batch;
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
-use crate::receipt::{Answer, Mode, Steps};
+use crate::receipt::{Answer, Mode};
 use crate::resp::Reply;
 use crate::topology::{Lease, Node, Redirect};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
-pub(super) struct Session {
+/// Whether client tracking has been turned on for a connection.
+#[derive(Default)]
+struct Tracking(AtomicBool);
+
+/// The one connection that carries an attempt from WATCH to EXEC.
+pub(super) struct Pinned {
     pub(super) lease: Lease,
     pub(super) node: Arc<Node>,
     pub(super) slot: u16,
@@ -36,14 +41,14 @@ struct Opening {
 }
 
 impl Tx {
-    /// Sends WATCH for the new ones among `keys`, then `reads`. The first call opens the session.
+    /// Sends WATCH for the new ones among `keys`, then `reads`. The first call opens the connection.
     pub(super) async fn send(
         &mut self,
         keys: &[&[u8]],
         watches: bool,
         reads: &Batch,
-    ) -> Result<(), Spoil> {
-        let is_first = self.session.is_none();
+    ) -> Result<(), Interruption> {
+        let is_first = self.pinned.is_none();
         self.check_slots(keys)?;
         let mut request = Request::default();
         let opening = if is_first {
@@ -51,22 +56,22 @@ impl Tx {
         } else {
             None
         };
-        let Some(session) = &self.session else { return Ok(()) };
-        if session.is_asking && !is_first && keys.iter().any(|key| !self.watched_set.contains(*key))
+        let Some(pinned) = &self.pinned else { return Ok(()) };
+        if pinned.is_asking && !is_first && keys.iter().any(|key| !self.watched_set.contains(*key))
         {
             let error = Error::new(
                 Cause::Unreachable,
                 "the slot is migrating, and only some of the keys are known to have moved",
             );
-            return Err(Spoil::Retry(error, None));
+            return Err(Interruption::Retry(error, None));
         }
         let watched: Vec<_> = keys
             .iter()
             .filter(|key| watches && self.watched_set.insert(key.to_vec()))
             .map(|key| key.to_vec())
             .collect();
-        let transaction = &self.setting.transaction;
-        let tag = self.setting.routes.tag(session.slot);
+        let transaction = &self.plan.transaction;
+        let tag = self.plan.routes.tag(pinned.slot);
         if !watched.is_empty() {
             push_with_keys(&mut request, "WATCH", &watched);
         }
@@ -83,16 +88,12 @@ impl Tx {
             ]);
         }
         if is_first && transaction.once.is_some() {
-            let is_loaded = session.lease.connection.script_loaded.load(Ordering::Relaxed);
-            self.setting.call(Mode::Look, session.slot).encode(
-                &Steps::default(),
-                is_loaded,
-                &mut request,
-            );
+            let is_loaded = pinned.lease.connection.has_script();
+            self.plan.call(Mode::Look, pinned.slot).encode(is_loaded, &mut request);
         }
         request.push_encoded(reads.encoded(0..reads.len()), reads.len());
         if request.commands > 0 {
-            let pending = session.lease.connection.send(if session.is_asking {
+            let pending = pinned.lease.connection.send(if pinned.is_asking {
                 request.asking()
             } else {
                 request
@@ -108,34 +109,43 @@ impl Tx {
         Ok(())
     }
 
-    /// Makes sure that the session is open, and that these keys are in its slot.
-    pub(super) async fn pin(&mut self, keys: &[&[u8]]) -> Result<(), Spoil> {
+    /// Makes sure that the connection is open, and that these keys are in its slot.
+    pub(super) async fn pin(&mut self, keys: &[&[u8]]) -> Result<(), Interruption> {
         self.check_slots(keys)?;
-        if self.session.is_none() {
+        if self.pinned.is_none() {
             self.send(keys, false, &Batch::new()).await?;
         }
         self.drain().await.map(drop)
     }
 
-    fn check_slots(&self, keys: &[&[u8]]) -> Result<(), Spoil> {
-        let mut slots = keys.iter().map(|key| self.setting.routes.slot(key));
+    fn check_slots(&self, keys: &[&[u8]]) -> Result<(), Interruption> {
+        let mut slots = keys.iter().map(|key| self.plan.routes.slot(key));
         let pinned = self.slot.or_else(|| slots.next());
         if slots.all(|slot| Some(slot) == pinned) {
             return Ok(());
         }
         let message = "a transaction's keys must be in one slot; give them one hash tag, as in {user:7}:balance and {user:7}:orders";
-        Err(Spoil::Fatal(Error::invalid(message).with_code("CROSSSLOT")))
+        Err(Interruption::Fatal(Error::invalid(message).with_code("CROSSSLOT")))
     }
 
-    async fn open(&mut self, key: Option<&[u8]>, request: &mut Request) -> Result<Opening, Spoil> {
-        let Setting { transaction, routes, redirect, .. } = &self.setting;
+    async fn open(
+        &mut self,
+        key: Option<&[u8]>,
+        request: &mut Request,
+    ) -> Result<Opening, Interruption> {
+        let Plan { transaction, routes, redirect, .. } = &self.plan;
         let slot = key.map_or(0, |key| routes.slot(key));
         let Redirect { node, asking } = redirect
             .clone()
             .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
+        if let Some(id) = transaction.once.as_deref().filter(|_| routes.is_cluster()) {
+            let (receipts, topology) =
+                (&transaction.context.receipts, &transaction.context.topology);
+            receipts.adopt(topology, vec![(slot, id)]).await.map_err(|error| self.failed(error))?;
+        }
         let tracking = transaction.explains && !routes.is_older_than([6, 0, 0]);
         let lease = node
-            .lease(Purpose { database: transaction.database, tracking, page_bytes: None })
+            .lease(Purpose::transaction(transaction.database, tracking))
             .await
             .map_err(|error| self.failed(error))?;
         let multi = lease
@@ -144,38 +154,43 @@ impl Tx {
             .await
             .map_err(|error| self.failed(error))?
             .clone()
-            .map_err(Spoil::Fatal)?;
+            .map_err(Interruption::Fatal)?;
         // The ACL may have changed since the probe, and writes behind a refused MULTI would run unguarded.
         if !asking {
             request.push(["MULTI"]);
             request.push([multi.closer]);
         }
-        let starts_tracking =
-            tracking && !asking && !lease.connection.is_tracking.swap(true, Ordering::Relaxed);
+        let starts_tracking = tracking
+            && !asking
+            && !lease.connection.state::<Tracking>().0.swap(true, Ordering::Relaxed);
         if starts_tracking {
             request.push(["CLIENT", "TRACKING", "ON"]);
         }
         self.slot = Some(slot);
-        self.session = Some(Session { lease, node, slot, is_asking: asking });
+        self.pinned = Some(Pinned { lease, node, slot, is_asking: asking });
         Ok(Opening { probes: !asking, starts_tracking })
     }
 
     /// Takes in every outstanding request, and returns the replies to the last one's reads.
     /// Dropping the future loses nothing.
-    pub(super) async fn drain(&mut self) -> Result<Bytes, Spoil> {
+    pub(super) async fn drain(&mut self) -> Result<Bytes, Interruption> {
         let mut reads = Bytes::new();
         while let Some(next) = self.outstanding.front_mut() {
             let delivery = (&mut next.pending).await;
             let Some(request) = self.outstanding.pop_front() else { break };
             let delivery = delivery.complete().map_err(|error| self.failed(error))?;
-            let is_asking = self.session.as_ref().is_some_and(|session| session.is_asking);
+            let is_asking = self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking);
             reads = self
                 .take_in(&request, &if is_asking { delivery.without_asking() } else { delivery })?;
         }
         Ok(reads)
     }
 
-    fn take_in(&mut self, request: &Outstanding, delivery: &Delivery) -> Result<Bytes, Spoil> {
+    fn take_in(
+        &mut self,
+        request: &Outstanding,
+        delivery: &Delivery,
+    ) -> Result<Bytes, Interruption> {
         let mut replies = delivery.replies();
         if request.opening.is_some_and(|opening| opening.probes) {
             self.require("MULTI", replies.next())?;
@@ -188,8 +203,8 @@ impl Tx {
         let mut watch_start = 0;
         if !request.watched.is_empty() {
             let reply = replies.next();
-            if let Some(spoil) = reply.and_then(|reply| self.moved_keys(request, reply)) {
-                return Err(spoil);
+            if let Some(interruption) = reply.and_then(|reply| self.moved_keys(request, reply)) {
+                return Err(interruption);
             }
             watch_start = self.require("WATCH", reply)?.offset_in(&delivery.bytes);
         }
@@ -200,18 +215,14 @@ impl Tx {
             });
             self.evidence.listen(delivery, watch_start..delivery.bytes.len());
         }
-        if request.opening.is_some() && self.setting.transaction.once.is_some() {
+        if request.opening.is_some() && self.plan.transaction.once.is_some() {
             let reply = replies
                 .next()
-                .ok_or_else(|| Spoil::Fatal(Error::unexpected("the receipt script")))?;
+                .ok_or_else(|| Interruption::Fatal(Error::unexpected("the receipt script")))?;
             match Answer::parse(reply) {
-                Answer::Absent => {
-                    _ = self
-                        .connection()
-                        .inspect(|open| open.script_loaded.store(true, Ordering::Relaxed))
-                }
+                Answer::Absent => _ = self.connection().inspect(|open| open.note_script(true)),
                 Answer::Refused(line) => return Err(self.refused("the receipt script", line)),
-                _ => return Err(Spoil::Receipt(delivery.bytes.slice_ref(reply.raw()))),
+                _ => return Err(Interruption::Receipt(delivery.bytes.slice_ref(reply.raw()))),
             }
         }
         let is_redirect = |line: &&[u8]| {
@@ -227,18 +238,18 @@ impl Tx {
     }
 
     pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
-        self.session.as_ref().map(|session| &session.lease.connection)
+        self.pinned.as_ref().map(|pinned| &pinned.lease.connection)
     }
 
-    fn require<'a>(&self, step: &str, reply: Option<Reply<'a>>) -> Result<Reply<'a>, Spoil> {
-        let reply = reply.ok_or_else(|| Spoil::Fatal(Error::unexpected(step)))?;
+    fn require<'a>(&self, step: &str, reply: Option<Reply<'a>>) -> Result<Reply<'a>, Interruption> {
+        let reply = reply.ok_or_else(|| Interruption::Fatal(Error::unexpected(step)))?;
         reply.as_error().map_or(Ok(reply), |line| Err(self.refused(step, line)))
     }
 
     /// Only an ASK for the declared keys shows that the importing node speaks for them. After any
     /// other, it would call a key missing that has not moved yet.
-    fn moved_keys(&self, request: &Outstanding, reply: Reply<'_>) -> Option<Spoil> {
-        let Setting { transaction, routes, .. } = &self.setting;
+    fn moved_keys(&self, request: &Outstanding, reply: Reply<'_>) -> Option<Interruption> {
+        let Plan { transaction, routes, .. } = &self.plan;
         let line = reply
             .as_error()
             .filter(|_| request.opening.is_some() && !transaction.keys.is_empty())?;
@@ -246,56 +257,55 @@ impl Tx {
             .refusal()
             .filter(|refusal| matches!(refusal, Refusal::Ask(_)) && routes.is_cluster())?;
         let redirect =
-            transaction.context.topology.heed(routes, &self.session.as_ref()?.node, &refusal);
-        Some(Spoil::Retry(Error::refused("WATCH", line), redirect))
+            transaction.context.topology.heed(routes, &self.pinned.as_ref()?.node, &refusal);
+        Some(Interruption::Retry(Error::refused("WATCH", line), redirect))
     }
 
     fn follows(&self, refusal: &Refusal) -> bool {
-        !matches!(refusal, Refusal::Overloaded | Refusal::NoScript)
-            && self.setting.routes.fails_over()
+        !matches!(refusal, Refusal::Overloaded | Refusal::NoScript) && self.plan.routes.fails_over()
     }
 
-    pub(super) fn refused(&self, step: &str, line: &[u8]) -> Spoil {
+    pub(super) fn refused(&self, step: &str, line: &[u8]) -> Interruption {
         let error = Error::refused(step, line);
         match Failure::of_own_step(line).refusal() {
             Some(refusal) => self.redirected(&refusal, error),
-            None => Spoil::Fatal(error),
+            None => Interruption::Fatal(error),
         }
     }
 
-    pub(super) fn redirected(&self, refusal: &Refusal, error: Error) -> Spoil {
-        let topology = &self.setting.transaction.context.topology;
-        match &self.session {
-            Some(session) if self.follows(refusal) => {
-                let redirect = topology.heed(&self.setting.routes, &session.node, refusal);
-                Spoil::Retry(error, redirect.filter(|redirect| !redirect.asking))
+    pub(super) fn redirected(&self, refusal: &Refusal, error: Error) -> Interruption {
+        let topology = &self.plan.transaction.context.topology;
+        match &self.pinned {
+            Some(pinned) if self.follows(refusal) => {
+                let redirect = topology.heed(&self.plan.routes, &pinned.node, refusal);
+                Interruption::Retry(error, redirect.filter(|redirect| !redirect.asking))
             }
-            Some(session) if *refusal == Refusal::NoScript => {
-                session.lease.connection.script_loaded.store(false, Ordering::Relaxed);
-                Spoil::Retry(error, None)
+            Some(pinned) if *refusal == Refusal::NoScript => {
+                pinned.lease.connection.note_script(false);
+                Interruption::Retry(error, None)
             }
-            _ => Spoil::Fatal(error),
+            _ => Interruption::Fatal(error),
         }
     }
 
-    pub(super) fn failed(&self, error: Error) -> Spoil {
+    pub(super) fn failed(&self, error: Error) -> Interruption {
         if !error.cause().is_transient() {
-            return Spoil::Fatal(error);
+            return Interruption::Fatal(error);
         }
-        self.setting.routes.mark_stale();
-        Spoil::Retry(error, None)
+        self.plan.routes.mark_stale();
+        Interruption::Retry(error, None)
     }
 
     /// Ends an attempt that sent no EXEC. A connection in any doubt is closed and not reused.
     pub(super) async fn unwatch(&mut self) {
-        let Some(session) = self.session.take().filter(|_| self.outstanding.is_empty()) else {
+        let Some(pinned) = self.pinned.take().filter(|_| self.outstanding.is_empty()) else {
             return;
         };
-        let answer = session.lease.connection.ask(Request::of(["UNWATCH"])).await;
+        let answer = pinned.lease.connection.ask(Request::of(["UNWATCH"])).await;
         if answer
             .is_ok_and(|answer| answer.replies().next().is_some_and(|reply| reply.is_status("OK")))
         {
-            session.lease.release();
+            pinned.lease.release();
         }
     }
 }

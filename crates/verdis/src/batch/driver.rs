@@ -1,0 +1,263 @@
+//! Carries out, with Tokio, what the [`Machine`] decides.
+//!
+//! All state changes happen between awaits, so its futures can be dropped and called again.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+
+use super::machine::{Action, Connected, Machine, Need, Policy, ScriptTerms, Wanted};
+use super::record::{is_recording, record};
+use super::survey::{Map, survey};
+use super::{Batch, Report};
+use crate::connection::{Connection, Pending, Purpose, Retry, Window};
+use crate::context::Context;
+use crate::receipt::{Guard, Receipts};
+use crate::topology::{Lease, Node};
+use crate::verdict::Error;
+
+/// How long one reading of the server's clock serves for first copies.
+const TERMS_LAST: Duration = Duration::from_millis(100);
+
+pub(crate) struct Driver {
+    context: Arc<Context>,
+    machine: Machine<Arc<Context>, Map>,
+    /// By the machine's channel numbers.
+    channels: Vec<Option<Held>>,
+    flights: VecDeque<Pending>,
+}
+
+struct Held {
+    node: Arc<Node>,
+    connection: Arc<Connection>,
+    lease: Option<Lease>,
+}
+
+impl Driver {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        let (machine, flights) = (Machine::new(context.clone()), VecDeque::new());
+        Self { context, machine, channels: Vec::new(), flights }
+    }
+
+    pub(crate) fn push(&mut self, mut batch: Batch) {
+        batch.resolve_scripts(&self.context.scripts);
+        self.machine.push(batch, self.context.ids.next());
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.machine.is_full()
+    }
+
+    /// Sends what the window allows, without waiting for replies.
+    pub(crate) async fn start(&mut self) {
+        while self.machine.is_fresh() {
+            match self.poll() {
+                Need::Delivery | Need::Nothing => break,
+                need => self.meet(need).await,
+            }
+        }
+    }
+
+    /// The report of the oldest batch, or `None` if there is no batch.
+    pub(crate) async fn next(&mut self) -> Option<Report> {
+        loop {
+            let need = self.poll();
+            if let Some(report) = self.machine.take_report() {
+                self.flush();
+                record(&self.context, &report);
+                return Some(report);
+            }
+            match (need, self.flights.front_mut()) {
+                (Need::Nothing, _) | (Need::Delivery, None) => return None,
+                (Need::Delivery, Some(pending)) => {
+                    let delivery = pending.await;
+                    self.flights.pop_front();
+                    self.machine.delivered(&delivery);
+                }
+                (need, _) => self.meet(need).await,
+            }
+        }
+    }
+
+    /// Sends nothing more. What has started to leave still gets its verdict.
+    pub(crate) fn stop(&mut self) {
+        self.machine.stop();
+        // Newest first, so that no command leaves after one that was withdrawn.
+        self.flights.iter().rev().for_each(Pending::withdraw);
+    }
+
+    /// Stops, and waits for no reply. Every batch then has its report at once.
+    pub(crate) fn abandon(&mut self) {
+        self.stop();
+        for pending in self.flights.drain(..) {
+            self.machine.delivered(&pending.abandon());
+        }
+        // Replies may still be due on them.
+        self.channels.iter_mut().flatten().for_each(|held| held.lease = None);
+    }
+
+    fn poll(&mut self) -> Need<Arc<Node>> {
+        let need = self.machine.poll(Instant::now());
+        self.carry_out();
+        need
+    }
+
+    fn flush(&mut self) {
+        self.machine.flush();
+        self.carry_out();
+    }
+
+    fn carry_out(&mut self) {
+        while let Some(action) = self.machine.next_action() {
+            let held = |channel: usize| self.channels.get(channel)?.as_ref();
+            let connection = |channel| held(channel).map(|held| &held.connection);
+            let routes = || self.context.topology.current_routes();
+            match action {
+                Action::Send(channel, segment) => {
+                    self.flights.extend(connection(channel).map(|open| open.send(segment)));
+                }
+                Action::Heed(channel, refusal) => {
+                    if let (Some(held), Some(routes)) = (held(channel), routes()) {
+                        self.context.topology.heed(&routes, &held.node, &refusal);
+                    }
+                }
+                Action::DistrustMap => routes().iter().for_each(|routes| routes.mark_stale()),
+                Action::Retire(channel) => {
+                    connection(channel).iter().for_each(|open| open.retire())
+                }
+                Action::ForgetServerState(channel) => {
+                    connection(channel).iter().for_each(|open| open.forget_mark());
+                }
+                Action::NoteScript { channel, is_loaded } => {
+                    connection(channel).iter().for_each(|open| open.note_script(is_loaded));
+                }
+                Action::CloseChannels => self.release_leases(),
+            }
+        }
+    }
+
+    fn release_leases(&mut self) {
+        self.channels.drain(..).flatten().filter_map(|held| held.lease).for_each(Lease::release);
+    }
+
+    async fn meet(&mut self, need: Need<Arc<Node>>) {
+        let context = self.context.clone();
+        match need {
+            Need::Survey(number) => {
+                let survey = survey(&context, self.machine.batch(number)).await;
+                self.machine.surveyed(number, survey);
+            }
+            Need::Keys(number) => {
+                let batch = self.machine.batch(number);
+                let keys = context.topology.key_map(batch.len(), |index| batch.command(index));
+                let keys = keys.boxed().await.ok();
+                self.machine.keys_found(number, keys);
+            }
+            Need::Connection(wanted) => {
+                let connected = self.connect(&wanted).await;
+                self.machine.connected(wanted.channel, connected);
+            }
+            Need::Time(moment) => self.wait(tokio::time::sleep_until(moment.into())).await,
+            Need::Round(moment) => {
+                if moment > Instant::now() {
+                    tokio::time::sleep_until(moment.into()).await;
+                }
+                let routes = context.topology.routes().await.ok();
+                self.machine.start_round(routes.map(|routes| Map { context, routes }));
+            }
+            Need::Delivery | Need::Nothing => {}
+        }
+    }
+
+    /// Awaits `step`. If that takes time, what is ready leaves first.
+    async fn wait<T>(&mut self, step: impl Future<Output = T>) -> T {
+        let mut step = pin!(step);
+        if let Some(result) = step.as_mut().now_or_never() {
+            return result;
+        }
+        self.flush();
+        step.await
+    }
+
+    async fn connect(&mut self, wanted: &Wanted<Arc<Node>>) -> Result<Connected, Error> {
+        let Wanted { channel, node, style, .. } = wanted;
+        self.channels.resize_with(self.channels.len().max(channel + 1), || None);
+        let held = self.channels[*channel].as_ref().map(|held| held.connection.clone());
+        let connection = match held.filter(|open| !wanted.may_replace || open.is_usable()) {
+            Some(connection) => connection,
+            None => {
+                let (connection, lease) = if style.is_leased {
+                    let lease =
+                        self.wait(node.lease(Purpose::database(style.database)).boxed()).await?;
+                    (lease.connection.clone(), Some(lease))
+                } else {
+                    (self.wait(node.shared(style.database)).await?, None)
+                };
+                self.channels[*channel] =
+                    Some(Held { node: node.clone(), connection: connection.clone(), lease });
+                connection
+            }
+        };
+        let mut connected =
+            Connected { is_script_loaded: connection.has_script(), ..Connected::default() };
+        if wanted.multi {
+            connected.multi =
+                Some(self.wait(connection.probe_multi().boxed()).await?.clone().map(drop));
+        }
+        if wanted.script_terms {
+            let mark = self.wait(connection.mark().boxed()).await?;
+            connected.script_terms = Some(ScriptTerms {
+                guard: Arc::new(Guard::new(&self.context.receipts, [&*mark].into_iter())),
+                expires: Instant::now() + TERMS_LAST.min(self.context.receipts.ttl / 4),
+                has_all_keys: mark.has_all_keys,
+                min_replicas: mark.min_replicas,
+            });
+        }
+        Ok(connected)
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if self.flights.is_empty() {
+            self.release_leases();
+        }
+        self.stop();
+        if is_recording() {
+            self.abandon();
+            self.machine.poll(Instant::now());
+            while let Some(report) = self.machine.take_report() {
+                record(&self.context, &report);
+            }
+        }
+    }
+}
+
+impl Policy for Arc<Context> {
+    fn window(&self) -> Window {
+        self.topology.settings.window
+    }
+
+    fn retry(&self) -> Retry {
+        self.topology.retry()
+    }
+
+    fn default_database(&self) -> i64 {
+        self.topology.default_database()
+    }
+
+    fn receipts(&self) -> &Receipts {
+        &self.receipts
+    }
+
+    fn audit(&self) -> &crate::Audit {
+        &self.audit
+    }
+
+    fn actor(&self) -> Option<&Arc<str>> {
+        self.actor.as_ref()
+    }
+}

@@ -1,0 +1,163 @@
+//! Judges a delivered segment, and notes what went wrong in it.
+
+use super::open_batch::{Form, OpenBatch, Task};
+use super::recovery::Trouble;
+use super::setbacks::Setback;
+use super::{Action, Machine, Phase, Policy, SlotMap};
+use crate::batch::{Ending, Heard, Judge, Ops, Witness};
+use crate::connection::Delivery;
+use crate::receipt::Answer;
+use crate::verdict::{Cause, Error, Refusal};
+
+/// What became of the wait for durability that followed a segment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Waited {
+    NotAsked,
+    Answered {
+        is_met: bool,
+    },
+    /// It may have gone down with the master, and the writes with it. Receipts can find out.
+    Lost {
+        can_resend: bool,
+    },
+}
+
+impl<P: Policy, M: SlotMap> Machine<P, M> {
+    /// Meets [`Need::Delivery`](super::Need::Delivery).
+    pub(crate) fn delivered(&mut self, delivery: &Delivery) {
+        let Some(flight) = self.flights.pop_front() else { return };
+        let (channel, open) = (&mut self.channels[flight.channel], &mut self.queue[flight.batch]);
+        channel.used.remove(flight.load);
+        let carried_all = flight.batch == 0 && channel.last_carried == Some(0);
+        if delivery.sent > 0 {
+            channel.last_carried = Some(flight.batch);
+        }
+        let is_met =
+            open.batch.durability.map(|asked| asked.is_met(delivery.replies(), flight.commands));
+        let waited = match is_met {
+            None => Waited::NotAsked,
+            Some(Some(is_met)) => Waited::Answered { is_met },
+            Some(None) => Waited::Lost { can_resend: !self.setbacks.is_stopped },
+        };
+        channel.fell_short = waited == Waited::Answered { is_met: false };
+
+        let (endings, settled) = judge_tasks(open, &flight.tasks, delivery, waited, carried_all);
+        if settled > 0 {
+            self.setbacks.renew_budget();
+        }
+        if flight.tasks.iter().any(|task| task.form.is_scripted())
+            && let Some(Ok(connection)) = &mut channel.connection
+        {
+            let is_missing =
+                |(_, ending): &(_, _)| matches!(ending, Ending::Refused(Refusal::NoScript));
+            let is_loaded =
+                !endings.iter().any(is_missing) && (settled > 0 || connection.is_script_loaded);
+            connection.is_script_loaded = is_loaded;
+            self.actions.push_back(Action::NoteScript { channel: flight.channel, is_loaded });
+        }
+        for (task, ending) in endings {
+            self.note(task, ending, flight.channel);
+        }
+    }
+
+    fn note(&mut self, mut task: Task<M::Node>, ending: Ending, number: usize) {
+        let (channel, Some(map)) = (&self.channels[number], &self.map) else { return };
+        task.redirect = None;
+        let (trouble, error) = match ending {
+            Ending::Settled | Ending::Conflict => return,
+            Ending::Irregular(_) => return self.actions.push_back(Action::Retire(number)),
+            Ending::Broken(error) => return self.setbacks.halt(task.slot, error),
+            Ending::Lost(error) => (Trouble::Lost, Some(error)),
+            Ending::Unsent(error) => (
+                Trouble::Unsent { is_clean: channel.last_carried != Some(task.batch) },
+                Some(error),
+            ),
+            Ending::Gap => (Trouble::Gap, None),
+            Ending::Stale => {
+                self.actions.push_back(Action::ForgetServerState(number));
+                (Trouble::Refused, None)
+            }
+            Ending::Refused(refusal) => {
+                let can_pass = match &refusal {
+                    Refusal::Moved(address) | Refusal::Ask(address) if map.is_cluster() => {
+                        let asking = matches!(refusal, Refusal::Ask(_));
+                        task.redirect =
+                            map.named(&channel.node, address).map(|node| (node, asking));
+                        true
+                    }
+                    Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled => map.is_cluster(),
+                    Refusal::NotMaster => map.fails_over(),
+                    Refusal::NoScript | Refusal::Overloaded => task.form.is_scripted(),
+                };
+                self.actions.push_back(Action::Heed(number, refusal));
+                if !can_pass && !matches!(task.form, Form::Link { .. }) {
+                    return;
+                }
+                let lasting = || Error::new(Cause::Denied, "the server is a read-only replica");
+                (Trouble::Refused, (!can_pass).then(lasting))
+            }
+        };
+        self.setbacks.add(Setback { task, trouble, error, node: channel.node.clone() });
+        self.phase = Phase::Draining;
+    }
+}
+
+/// Returns the units that did not settle, each as a task of its own, and the number that did.
+fn judge_tasks<N: Clone>(
+    open: &mut OpenBatch,
+    tasks: &[Task<N>],
+    delivery: &Delivery,
+    waited: Waited,
+    carried_all: bool,
+) -> (Vec<(Task<N>, Ending)>, usize) {
+    let mut witness = Witness::new(delivery);
+    let mut judge = Judge::new(&open.batch, &mut open.ledger, &delivery.bytes);
+    judge.is_durable =
+        (waited != Waited::NotAsked).then_some(waited == Waited::Answered { is_met: true });
+    let (mut endings, mut settled) = (Vec::new(), 0);
+    for call in tasks.chunk_by(|_, next| next.shares_call) {
+        let mut end = |task: &Task<N>, ops: Option<Ops>, ending| match ending {
+            Ending::Settled => settled += 1,
+            ending => {
+                let ops = ops.unwrap_or_else(|| task.ops.clone());
+                endings.push((Task { ops, ..task.clone() }, ending));
+            }
+        };
+        let task = &call[0];
+        if task.is_asking() {
+            witness.next();
+        }
+        match task.form {
+            Form::Plain => task.ops.span().for_each(|index| {
+                end(task, Some(Ops::Run(index..index + 1)), judge.command(index, &mut witness));
+            }),
+            Form::Wait => end(task, None, judge.wait(task.first(), carried_all, &mut witness)),
+            Form::Group | Form::Shielded => {
+                end(task, None, judge.group(task.ops.span(), &mut witness))
+            }
+            Form::Script | Form::Link { .. } => {
+                let is_verified =
+                    task.sent_as.is_some() && waited == Waited::Lost { can_resend: true };
+                match witness.next() {
+                    Heard::Reply(reply) if !is_verified => {
+                        for (task, answer) in call.iter().zip(Answer::of_each_unit(reply)) {
+                            let caller = task.sent_as.as_ref().map_or("", |sent| &sent.call);
+                            end(task, None, judge.answer(&task.ops, caller, answer));
+                        }
+                    }
+                    heard => call.iter().for_each(|task| {
+                        end(task, None, judge.silence(&task.ops, heard, &witness));
+                    }),
+                }
+            }
+        }
+    }
+    for task in tasks {
+        if let Some(sent_as) =
+            task.sent_as.as_ref().filter(|_| open.ledger.is_in_doubt(task.first()))
+        {
+            open.ledger.doubts.entry(task.first()).or_insert_with(|| sent_as.clone());
+        }
+    }
+    (endings, settled)
+}

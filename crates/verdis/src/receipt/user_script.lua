@@ -1,0 +1,120 @@
+-- Runs a user's script inside one of Verdis's, since a script cannot call EVAL. Follows commands.lua.
+-- These functions are made only for calls that need them.
+local run_script, encode_value
+if header.scripts then
+  local is_resp3, is_recent = header.resp3, redis.acl_check_cmd ~= nil
+
+  local function bulk(text)
+    return '$' .. #text .. '\r\n' .. text .. '\r\n'
+  end
+
+  local function one_line(text)
+    return (text:gsub('[\r\n]', ' '))
+  end
+
+  -- From Redis 7.2 on, a double has the fewest digits that read back as the same number.
+  local function digits(number)
+    for precision = (redis.REDIS_VERSION_NUM or 0) >= 0x070200 and 15 or 17, 17 do
+      local text = format('%.' .. precision .. 'g', number)
+      if precision == 17 or tonumber(text) == number then return text end
+    end
+  end
+
+  -- Converts a Lua value as the server converts what a script returns.
+  -- has_booleans is set for a reply that a command gave in RESP3, where nil and false differ.
+  function encode_value(value, has_booleans, depth)
+    local kind = type(value)
+    if kind == 'string' then return bulk(value) end
+    if kind == 'number' then return format(':%d\r\n', value) end
+    if kind == 'boolean' and has_booleans then return value and '#t\r\n' or '#f\r\n' end
+    if value == true then return ':1\r\n' end
+    if kind ~= 'table' then return is_resp3 and '_\r\n' or '$-1\r\n' end
+    if depth > 50 then return '-ERR reached lua stack limit\r\n' end
+    local function field(name, wanted)
+      local found = rawget(value, name)
+      return type(found) == wanted and found
+    end
+    if field('err', 'string') then return '-' .. one_line(value.err):gsub('^%-', '') .. '\r\n' end
+    if field('ok', 'string') then return '+' .. one_line(value.ok) .. '\r\n' end
+    if field('double', 'number') then
+      return is_resp3 and ',' .. digits(value.double) .. '\r\n' or bulk(digits(value.double))
+    end
+    if is_recent and field('big_number', 'string') then
+      return is_resp3 and '(' .. one_line(value.big_number) .. '\r\n' or bulk(one_line(value.big_number))
+    end
+    local verbatim = is_recent and field('verbatim_string', 'table')
+    if verbatim and type(verbatim.format) == 'string' and type(verbatim.string) == 'string' then
+      local marked = (verbatim.format .. '   '):sub(1, 3) .. ':' .. verbatim.string
+      return is_resp3 and '=' .. bulk(marked):sub(2) or bulk(verbatim.string)
+    end
+    local parts, map, set = {}, field('map', 'table'), field('set', 'table')
+    local function add(item)
+      parts[#parts + 1] = encode_value(item, has_booleans, depth + 1)
+    end
+    for name, item in pairs(map or set or {}) do
+      add(name)
+      if map then add(item) end
+    end
+    if not (map or set) then
+      local last = has_booleans and table.maxn(value) or 0
+      while rawget(value, last + 1) ~= nil do last = last + 1 end
+      for index = 1, last do add(rawget(value, index)) end
+    end
+    local head = is_resp3 and (map and '%' .. #parts / 2 or set and '~' .. #parts) or '*' .. #parts
+    return head .. '\r\n' .. table.concat(parts)
+  end
+
+  -- On a full server, a script without a shebang is refused what needs memory until its first write.
+  local function on_full_server()
+    local has_written = false
+    local function guard(call, raises)
+      return function(name, ...)
+        if not has_written and has_flag('denyoom', tostring(name), (...)) then
+          return raises and error(is_recent and full or full.err, 0) or full
+        end
+        has_written = has_written or has_flag('write', tostring(name), (...))
+        return call(name, ...)
+      end
+    end
+    return setmetatable({ call = guard(redis.call, true), pcall = guard(try) }, { __index = redis })
+  end
+
+  -- Words a failure as the server does, with the line of the script on which it happened.
+  local function describe(failure, source)
+    local line = '?'
+    for level = 4, 5 do
+      local _, place = pcall(error, '', level)
+      line = line == '?' and place:match(':(%d+):') or line
+    end
+    local sha, text = redis.sha1hex(source), type(failure) == 'table' and failure.err
+    if not is_recent then
+      return format('ERR Error running script (call to f_%s): @user_script:%s: ', sha, line) .. tostring(failure)
+    end
+    text = type(text) == 'string' and text or 'ERR ' .. (type(failure) == 'table' and 'unknown error' or tostring(failure))
+    return text .. format(' script: %s, on @user_script:%s.', sha, line)
+  end
+
+  -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply.
+  local compiled = {}
+  function run_script(at, size)
+    local source, last_key = ARGV[at + 1], at + 2 + tonumber(ARGV[at + 2])
+    local shebang = is_recent and source:match('^#![^\n]*')
+    if full and shebang and not shebang:find('allow-oom', 1, true) then return '-' .. full.err .. '\r\n' end
+    if not compiled[source] then
+      -- On the same line as the source, so that its lines keep their numbers.
+      local head = 'local KEYS, ARGV, redis = ... ' .. (rawget(_G, 'server') and 'local server = redis ' or '')
+      local code, problem = loadstring(head .. source:sub(shebang and #shebang + 1 or 1), '@user_script')
+      if not code then return '-ERR Error compiling script (new function): ' .. one_line(problem) .. '\r\n' end
+      compiled[source] = code
+    end
+    local keys, arguments = { unpack(ARGV, at + 3, last_key) }, { unpack(ARGV, last_key + 1, at + size - 1) }
+    local api = full and not shebang and on_full_server() or redis
+    local succeeded, result = xpcall(
+      function() return (compiled[source](keys, arguments, api)) end,
+      function(failure) return (describe(failure, source)) end
+    )
+    -- The script's SELECT must end with it.
+    if source:find('[Ss][Ee][Ll][Ee][Cc][Tt]') then try('SELECT', header.db) end
+    return encode_value(succeeded and result or not succeeded and { err = result }, false, 0)
+  end
+end
