@@ -15,7 +15,8 @@ if header.audit then
           -- This write always fails. Its error shows whether the server takes writes.
           local function probe() return try('XADD', trail, '0-0', 'v', '1') end
           local probed = write_first(probe, first, last, at)
-          if is_error(probed) and not error_text(probed):find('^ERR') then return probed end
+          local text = is_error(probed) and error_text(probed)
+          if text and not (text:find('^ERR') or text:find('greater than 0-0', 1, true)) then return probed end
         end
         if not checked[trail] then
           local length = try('XLEN', trail)

@@ -85,8 +85,12 @@ async fn find_keys(
     }
     let count = if is_needed || is_scripted { batch.len() } else { 0 };
     let keys = match topology.key_map(count, |index| batch.command(index)).await {
-        // Declared keys and log records can do without, but a silent server must not cost a second timeout.
-        Err(error) if !is_needed && error.cause() != Cause::Timeout => return Ok(None),
+        // Log records can do without the table, but a silent server must not cost a second timeout.
+        Err(error) if !is_needed && !is_scripted && error.cause() != Cause::Timeout => {
+            return Ok(None);
+        }
+        // So can scripts, whose keys then stay undeclared.
+        Err(error) if !is_needed && error.cause() == Cause::Denied => return Ok(None),
         keys => keys?,
     };
     if count == 0 {

@@ -65,6 +65,12 @@ impl Receipts {
         let mut request = Request::of([b"GET", key.as_slice()]);
         request.push([b"PTTL", key.as_slice()]);
         let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
+        if delivery.errors().any(|line| line.ends_with(b"access database")) {
+            return Err(Error::refused(
+                "the look-up, as receipts are kept in database 0",
+                b"NOPERM",
+            ));
+        }
         let mut replies = delivery.replies();
         let Some(text) = Error::check("GET of the receipt", replies.next())?.as_bytes() else {
             return Ok(None);
