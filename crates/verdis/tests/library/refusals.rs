@@ -61,3 +61,20 @@ async fn a_database_that_the_user_may_not_select_is_named_with_the_rule() {
     assert_eq!(error.code(), Some("NOPERM"));
     assert!(error.to_string().contains("+select and, on Valkey, 2 in its ACL rule"), "{error}");
 }
+
+#[tokio::test]
+async fn a_user_who_cannot_reach_the_receipts_is_told_where_they_are() {
+    let server = Server::start();
+    let has_rule = server.try_query::<()>(&cmd("ACL SETUSER probe db=1")).is_ok();
+    let login = as_user(&server, if has_rule { "+@all db=1" } else { "+@all" });
+    let client = login(Client::builder(server.url())).database(1).connect().await.unwrap();
+    if has_rule {
+        let error = client.receipt("id").await.unwrap_err();
+        assert!(error.to_string().contains("database 0"), "{error}");
+    } else {
+        server.run("ACL SETUSER app -select");
+    }
+    let error = client.run(once("id", "INCR n")).await.to_result().unwrap_err();
+    assert!(error.to_string().contains("database 0"), "{error}");
+    assert_eq!(server.info("db1"), "");
+}
