@@ -13,7 +13,7 @@ pub(crate) struct Delivery {
     /// How many commands were written to the socket completely. The others cannot have run.
     pub(crate) sent: usize,
     /// Where each push between the replies starts, and when it arrived.
-    pub(crate) pushes: Vec<(usize, tokio::time::Instant)>,
+    pub(crate) pushes: Vec<(usize, std::time::Instant)>,
     /// Why some commands have no reply.
     pub(crate) error: Option<Error>,
 }

@@ -128,7 +128,7 @@ impl Driver {
                 Poll::Ready(Err(error)) => return Err(closed(&error)),
                 Poll::Ready(Ok(_)) => {
                     (self.quiet_since, self.last_read) = (now, now);
-                    self.flight.received(&mut self.buffer, now)?;
+                    self.flight.received(&mut self.buffer, now.into_std())?;
                 }
             }
         }
@@ -154,7 +154,7 @@ impl Driver {
             };
             self.flight.wrote(if let Some(Poll::Ready(Ok(bytes))) = result { bytes } else { 0 });
             match result {
-                None => self.flight.received(&mut self.buffer, now)?,
+                None => self.flight.received(&mut self.buffer, now.into_std())?,
                 Some(Poll::Pending) => break,
                 Some(Poll::Ready(Ok(0))) => {
                     return self.stop_writing(closed(&io::ErrorKind::WriteZero.into()));

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::raw::in_time;
-use super::{Address, Login, Purpose, RawConnection, Request, Settings};
+use super::{Address, Login, Purpose, RawConnection, Request, Settings, Traffic};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
@@ -117,7 +117,7 @@ impl Handshake<'_> {
     }
 
     async fn hello(&self, raw: &mut RawConnection, login: &[String]) -> Result<Greeting, Error> {
-        let resp3 = self.purpose.tracking || self.settings.resp3;
+        let resp3 = self.purpose.traffic == Traffic::Tracked || self.settings.resp3;
         let database = self.purpose.database;
         let mut request = Request::of(["HELLO", if resp3 { "3" } else { "2" }]);
         if database != 0 {

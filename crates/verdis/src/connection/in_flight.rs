@@ -6,10 +6,9 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use tokio::time::Instant;
 
 use super::pending::{Mailbox, stopping_point};
 use super::{Delivery, Pending, Segment, Window, lock};

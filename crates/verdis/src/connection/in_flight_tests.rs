@@ -1,9 +1,9 @@
 use std::io::IoSlice;
+use std::time::Instant;
 
 use bytes::BytesMut;
 use futures_util::FutureExt;
 use proptest::prelude::*;
-use tokio::time::Instant;
 
 use super::in_flight::{Entry, InFlight};
 use super::pending::stopping_point;

@@ -33,7 +33,7 @@ use in_flight::{Entry, PROTOCOL_ERROR, too_large};
 pub(crate) use login::{Login, Provider};
 pub(crate) use mark::Mark;
 pub(crate) use pending::Pending;
-pub(crate) use purpose::Purpose;
+pub(crate) use purpose::{Purpose, Traffic};
 pub(crate) use raw::RawConnection;
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
@@ -137,7 +137,10 @@ impl Connection {
         // Every sender holds at most a window of segments, which is what bounds this queue.
         let (queue, entries) = mpsc::unbounded_channel();
         let status = Arc::new(driver::Status::default());
-        let limit = settings.max_reply_bytes.min(purpose.page_bytes.unwrap_or(usize::MAX));
+        let limit = match purpose.traffic {
+            Traffic::Pages { max_bytes } => settings.max_reply_bytes.min(max_bytes),
+            _ => settings.max_reply_bytes,
+        };
         tokio::spawn(driver::Driver::new(raw, settings, limit, entries, status.clone()));
         Ok(Self {
             queue,
@@ -154,7 +157,6 @@ impl Connection {
     }
 
     /// Another layer's state for this connection. There is one value per type, made on first use.
-    #[allow(dead_code)]
     pub(crate) fn state<T: Any + Default + Send + Sync>(&self) -> &T {
         self.attachments.get()
     }
@@ -222,11 +224,6 @@ impl Connection {
             return Err(too_large());
         }
         delivery.complete()
-    }
-
-    /// What [`probe_multi`](Self::probe_multi) found, if it has run.
-    pub(crate) fn multi(&self) -> Option<&Result<Multi, Error>> {
-        self.multi.get()
     }
 
     /// Finds out whether the user may run MULTI. If the server refused it, the commands after it

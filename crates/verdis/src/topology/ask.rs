@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{FEW_ATTEMPTS, Node, Routes, Topology, briefly, first_answer};
-use crate::connection::{Budget, Delivery, Purpose, Request, Retry};
+use crate::connection::{Budget, Delivery, Purpose, Request, Retry, Traffic};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
 /// Where a node said to go, for one attempt.
@@ -96,7 +96,8 @@ impl Topology {
                 Err(error) if error.cause().is_transient() => {
                     // Most likely the reply is above the size limit, and would be so again.
                     malformed += u32::from(error.cause() == Cause::Protocol);
-                    if malformed >= if purpose.page_bytes.is_some() { 1 } else { FEW_ATTEMPTS } {
+                    let is_page = matches!(purpose.traffic, Traffic::Pages { .. });
+                    if malformed >= if is_page { 1 } else { FEW_ATTEMPTS } {
                         return Err(error);
                     }
                     routes.mark_stale();

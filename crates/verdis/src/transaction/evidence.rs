@@ -148,7 +148,7 @@ impl Evidence {
             let arrival = delivery
                 .pushes
                 .binary_search_by_key(&offset, |push| push.0)
-                .map_or_else(|_| Instant::now(), |found| delivery.pushes[found].1.into());
+                .map_or_else(|_| Instant::now(), |found| delivery.pushes[found].1);
             let mut parts = push.elements();
             let (Some(b"invalidate"), Some(keys)) =
                 (parts.next().and_then(Reply::as_bytes), parts.next())
