@@ -1,15 +1,7 @@
 //! No MONITOR line or keyspace event panics, and what the server quotes reads back as the same bytes.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../crates/verdis/src/monitor/line.rs"]
-mod line;
-#[allow(dead_code, unused_imports)]
-#[path = "../../crates/verdis/src/resp/mod.rs"]
-mod resp;
-
-use line::{KeyEvent, SeenCommand};
-use resp::{Reply, encode};
+use verdis::monitor::{KeyEvent, SeenCommand};
 
 /// The line that the server would show for this command.
 fn show(arguments: &[&[u8]]) -> Vec<u8> {
@@ -30,9 +22,7 @@ fn show(arguments: &[&[u8]]) -> Vec<u8> {
 }
 
 fn event(channel: &[u8], payload: &[u8]) -> Option<KeyEvent> {
-    let mut wire = Vec::new();
-    encode(&mut wire, [b"pmessage", &b"*"[..], channel, payload]);
-    KeyEvent::parse(Reply::new(&wire))
+    KeyEvent::parse(&redis::cmd("pmessage").arg("*").arg(channel).arg(payload).get_packed_command())
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

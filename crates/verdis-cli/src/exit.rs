@@ -86,12 +86,6 @@ impl From<verdis_tools::Error> for Failure {
     }
 }
 
-impl From<rusqlite::Error> for Failure {
-    fn from(error: rusqlite::Error) -> Self {
-        verdis_tools::Error::from(error).into()
-    }
-}
-
 impl From<serde_json::Error> for Failure {
     fn from(error: serde_json::Error) -> Self {
         verdis_tools::Error::from(error).into()

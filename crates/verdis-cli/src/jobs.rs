@@ -2,13 +2,15 @@
 
 use crate::exit::{Exit, Failure};
 use crate::output::{print, printable, say};
-use crate::server::ServerArgs;
+use crate::server::{PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
-use verdis_tools::state::{JobKind, Listing, State};
+use verdis::Receipts;
+use verdis_tools::run::Trace;
+use verdis_tools::state::{Job, JobKind, Listing, State};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The server flags serve --forget, which removes a replay's checkpoint from its target."
+    after_help = "The server flags serve --forget, which also removes a run's cursors or a replay's checkpoint from the server."
 )]
 pub(crate) struct Args {
     /// Show only this job
@@ -22,6 +24,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     state: StateArgs,
     #[command(flatten)]
+    prefix: PrefixArgs,
+    #[command(flatten)]
     server: ServerArgs,
 }
 
@@ -31,6 +35,7 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
     let mut jobs = state.as_ref().map(State::list).transpose()?.unwrap_or_default();
     jobs.retain(|job| args.name.as_ref().is_none_or(|name| *name == job.name));
     match (&args.name, state.filter(|_| !jobs.is_empty())) {
+        (Some(name), None) if args.forget => forget_on_server(name, args, &path).await?,
         (Some(name), None) => {
             return Err(Failure::usage(format_args!(
                 "there is no job {name} in {}",
@@ -42,7 +47,7 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
             if jobs[0].kind == JobKind::Replay.as_str() {
                 crate::replay::forget(state.take(name, JobKind::Replay)?, &args.server).await?;
             } else {
-                state.take(name, JobKind::Run)?.remove()?;
+                forget_run(&state.take(name, JobKind::Run)?, &args.server).await?;
             }
             say(format_args!("forgot the job {name}"));
         }
@@ -50,6 +55,38 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
         _ => table(&jobs)?,
     }
     Ok(Exit::Done)
+}
+
+async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
+    if let Some(trace) = Trace::of(job)? {
+        let remove = async {
+            let is_named = flags.target(&flags.builder()?.build()?)?.is_same(&trace.target);
+            let flags = if is_named { flags.clone() } else { flags.for_url(&trace.target.url()) };
+            let client = flags
+                .builder()?
+                .receipts(Receipts::new().prefix(&trace.receipt_prefix))
+                .connect()
+                .await?;
+            Ok::<_, Failure>(trace.remove(&client).await?)
+        };
+        if let Err(Failure { message, .. }) = remove.await {
+            say(format_args!(
+                "warning: the server still knows the job ({message}), so the same name and file would go on from where it was; to start from the top, repeat this command with the server's flags"
+            ));
+        }
+    }
+    Ok(job.remove()?)
+}
+
+/// For a job whose state file is elsewhere, or lost.
+async fn forget_on_server(name: &str, args: &Args, state: &std::path::Path) -> Result<(), Failure> {
+    let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
+    let on_server = match Trace::remove_all(&client, name).await {
+        Ok(true) => return Ok(say(format_args!("forgot the job {name} on the server"))),
+        Ok(false) => "or on the server".to_owned(),
+        Err(error) => format!("and the server could not be asked: {error}"),
+    };
+    Err(Failure::usage(format_args!("there is no job {name} in {}, {on_server}", state.display())))
 }
 
 fn table(jobs: &[Listing]) -> Result<(), Failure> {

@@ -91,6 +91,9 @@ fn main() -> ExitCode {
 }
 
 async fn dispatch(command: Command) -> Result<Exit, Failure> {
+    // With a listener, a write past `ulimit -f` is an error that can be told, and does not end the process.
+    #[cfg(unix)]
+    let _listener = tokio::signal::unix::signal(libc::SIGXFSZ.into());
     match command {
         Command::Run(args) => run::main(args).await,
         Command::Update(args) => update::main(args).await,

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::exit::{Exit, Failure};
@@ -35,25 +35,24 @@ pub(crate) fn plural(count: u64, noun: &str) -> String {
 }
 
 /// An output file, or stdout for `-`. It is opened before any work, so that a bad path costs nothing.
+/// A file that cannot be written to its end keeps only whole lines.
 pub(crate) struct Output {
     path: PathBuf,
-    writer: BufWriter<Box<dyn Write>>,
+    /// `None` for stdout.
+    file: Option<File>,
+    /// Whole lines that are not written yet, and the bytes that are.
+    buffer: Vec<u8>,
+    written: u64,
     error: Option<io::Error>,
 }
 
 impl Output {
     pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
-        let writer: Box<dyn Write> = match path.to_str() {
-            Some("-") => Box::new(io::stdout()),
-            _ => Box::new(File::create(path).map_err(|error| {
-                Failure::usage(format_args!("cannot write {}: {error}", path.display()))
-            })?),
-        };
-        Ok(Self {
-            path: path.to_owned(),
-            writer: BufWriter::with_capacity(64 << 10, writer),
-            error: None,
-        })
+        let file = (path != Path::new("-")).then(|| File::create(path)).transpose();
+        let file = file.map_err(|error| {
+            Failure::usage(format_args!("cannot write {}: {error}", path.display()))
+        })?;
+        Ok(Self { path: path.to_owned(), file, buffer: Vec::new(), written: 0, error: None })
     }
 
     pub(crate) fn optional(path: Option<&Path>) -> Result<Option<Self>, Failure> {
@@ -61,13 +60,28 @@ impl Output {
     }
 
     /// The first error is kept for [`finish`](Self::finish), so that the work in flight can end.
-    pub(crate) fn line(
-        &mut self,
-        write: impl FnOnce(&mut BufWriter<Box<dyn Write>>) -> io::Result<()>,
-    ) {
+    pub(crate) fn line(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) {
         if self.error.is_none() {
-            self.error = write(&mut self.writer).and_then(|()| self.writer.write_all(b"\n")).err();
+            self.error = write(&mut self.buffer).err();
+            self.buffer.push(b'\n');
         }
+        if self.buffer.len() >= 64 << 10 {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        if self.error.is_none() {
+            let result = match &mut self.file {
+                Some(file) => {
+                    file.write_all(&self.buffer).inspect_err(|_| _ = file.set_len(self.written))
+                }
+                None => io::stdout().write_all(&self.buffer),
+            };
+            self.error = result.err();
+            self.written += self.buffer.len() as u64;
+        }
+        self.buffer.clear();
     }
 
     pub(crate) fn json(&mut self, value: &impl serde::Serialize) {
@@ -80,7 +94,7 @@ impl Output {
     }
 
     pub(crate) fn finish(mut self) -> Result<(), Failure> {
-        self.error = self.error.take().or_else(|| self.writer.flush().err());
+        self.flush();
         match &self.error {
             Some(error) if self.has_failed() => Err(Failure::new(
                 Exit::Failed,

@@ -25,7 +25,11 @@ impl FailedOut {
 
     /// Running the file must repeat no effect, so whatever may have had one is commented out.
     pub(super) fn add(&mut self, chunk: &Chunk, rows: &[Row]) {
-        let is_trouble = |row: &Row| matches!(row.verdict, Verdict::Failed | Verdict::Unknown);
+        // A command that wrote only in part is listed too, since the rest needs a person's attention.
+        let is_trouble = |row: &Row| {
+            matches!(row.verdict, Verdict::Failed | Verdict::Unknown)
+                || (row.verdict == Verdict::Unmet && row.may_have_had_effect())
+        };
         for unit in chunk.units().filter(|unit| rows[unit.clone()].iter().any(is_trouble)) {
             if let Some(database) = chunk.database.filter(|_| self.database != chunk.database) {
                 self.database = chunk.database;
@@ -33,9 +37,8 @@ impl FailedOut {
             }
             let is_in_doubt = rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
             for (line, row) in chunk.lines[unit.clone()].iter().zip(&rows[unit]) {
-                let may_have_run = is_in_doubt
-                    || matches!(row.verdict, Verdict::Confirmed | Verdict::Unmet)
-                    || row.detail.as_ref().is_some_and(|detail| detail.effects_possible);
+                let may_have_run =
+                    is_in_doubt || row.verdict == Verdict::Unmet || row.may_have_had_effect();
                 match (line.role, chunk.batch.arguments(line.index)) {
                     (Role::Command, Some(arguments)) => {
                         let note = printable(&format!(

@@ -37,6 +37,9 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         say("note: with --job the file applies once as a whole, and its op ids are only labels");
     }
     if args.check {
+        if let Err(error) = run.check_feasible().await? {
+            say(format_args!("note: the file was not checked against the server: {error}"));
+        }
         let commands = plural(run.lines, "command");
         say(format_args!("{}: {commands}, all well formed; nothing was sent", run.source.name));
         return Ok(Exit::Done);
@@ -46,8 +49,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
 
 async fn send(args: &Args, run: &Run) -> Result<Exit, Failure> {
     let mut job = run.options.job.as_ref().map(|job| RunJob::open(run, job)).transpose()?;
-    let is_finished = job.as_ref().map_or(Ok(false), RunJob::is_finished)?;
-    let reached = if is_finished { Ok(false) } else { run.connect().await? };
+    let reached = match &job {
+        Some(job) => job.connect().await?,
+        None => run.connect().await?,
+    };
     let redactor = match (&args.report, &reached) {
         (Some(_), Ok(_)) => run.client.load_redactor().await,
         // A server that was silent once is not waited for again.

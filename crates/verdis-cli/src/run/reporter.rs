@@ -63,6 +63,8 @@ pub(super) struct Reporter {
     pub(super) open: LineSet,
     skipped: LineSet,
     not_durable: LineSet,
+    /// Lines that ran, and whose verdicts were not kept.
+    forgotten: LineSet,
     /// Why the first line in doubt is so, and why the first open one was not sent.
     reasons: [String; 2],
 }
@@ -92,13 +94,18 @@ impl Reporter {
             in_doubt: LineSet::default(),
             open: LineSet::default(),
             skipped: LineSet::default(),
+            forgotten: LineSet::default(),
             not_durable: LineSet::default(),
             reasons: Default::default(),
         })
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        self.report.as_ref().is_some_and(Output::has_failed)
+        let failed_out = self.failed_out.as_ref().map(|file| &file.output);
+        [self.report.as_ref(), self.replies.as_ref(), failed_out]
+            .into_iter()
+            .flatten()
+            .any(Output::has_failed)
     }
 
     pub(super) fn tell(&mut self, event: Event<'_>) {
@@ -133,10 +140,12 @@ impl Reporter {
     /// Adds the line to the ranges that are listed at the end, and returns what to say of it now.
     fn note(&mut self, line: &Line, row: &Row) -> Option<String> {
         let index = self.index;
+        let is_forgotten = row.cause() == Some(&StoredCause::ReplyNotKept);
         let sets = [
             (&mut self.in_doubt, row.is_in_doubt()),
             (&mut self.open, row.open),
-            (&mut self.skipped, row.skipped),
+            (&mut self.skipped, row.skipped && !is_forgotten),
+            (&mut self.forgotten, row.skipped && is_forgotten),
             (&mut self.not_durable, row.durable == Some(false)),
         ];
         sets.into_iter()
@@ -165,7 +174,10 @@ impl Reporter {
                 } else {
                     ""
                 };
-                format!("failed: {text}{caution}")
+                format!(
+                    "failed{}: {text}{caution}",
+                    if row.duplicate { " before, and was not run again" } else { "" }
+                )
             }
             Verdict::NotRun if !row.open => format!("not run: {}", row.text()),
             Verdict::Unmet if self.is_strict => "unmet: the condition was not met".to_owned(),
@@ -199,7 +211,7 @@ impl Reporter {
             error: detail.and_then(|detail| detail.error.as_deref()),
             cause: row.cause(),
             effects_possible: detail
-                .filter(|_| row.verdict == Verdict::Failed)
+                .filter(|detail| row.verdict == Verdict::Failed || detail.effects_possible)
                 .map(|detail| detail.effects_possible),
             duplicate: row.duplicate.then_some(true),
             durable: row.durable,
@@ -214,7 +226,7 @@ impl Reporter {
     /// Prints the ranges and the totals, and closes the files.
     pub(super) fn finish(&mut self, Outcome { totals, halt, .. }: &Outcome) -> Exit {
         let halt = match halt {
-            Some(_) if self.has_failed() => Some("the report cannot be written"),
+            Some(_) if self.has_failed() => Some("an output file cannot be written"),
             halt => halt.as_ref().map(wording::halt),
         };
         self.bar.finish_and_clear();
@@ -232,6 +244,7 @@ impl Reporter {
         let ranges = [
             (&self.in_doubt, "unknown", self.reasons[0].as_str()),
             (&self.skipped, "unknown", "skipped on request"),
+            (&self.forgotten, "unknown", "they ran, but their verdicts were not kept"),
             (&self.open, "not run", halt.unwrap_or(&self.reasons[1])),
             (&self.not_durable, "written, but not as durably as asked", ""),
         ];
@@ -242,11 +255,22 @@ impl Reporter {
                 if why.is_empty() { "" } else { ": " }
             ));
         }
-        if totals.duplicates > 0 {
-            say(format_args!(
-                "{} had been applied before, and changed nothing now",
-                plural(totals.duplicates, "line")
-            ));
+        for (count, what) in [
+            (
+                totals.duplicates - totals.failed_before,
+                "had been applied before, and changed nothing now",
+            ),
+            (
+                totals.failed_before,
+                "had failed before, and did not run again; a corrected line needs a new op id",
+            ),
+        ] {
+            if count > 0 {
+                say(format_args!("{} {what}", plural(count, "line")));
+            }
+        }
+        if totals.troubles.failed && totals.failed + totals.not_run == 0 {
+            say("at least one of the unknown lines failed");
         }
         say(wording::totals(totals));
         exit.and(write_summary(self.summary.take(), &wording::summary(totals)))

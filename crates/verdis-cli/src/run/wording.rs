@@ -1,7 +1,7 @@
 //! The words, summary fields and exit code for what a run returns.
 
 use serde_json::{Value, json};
-use verdis_tools::run::{Halt, Notice, Totals};
+use verdis_tools::run::{Halt, Loss, Notice, Totals, Troubles};
 
 use crate::exit::Exit;
 use crate::output::plural;
@@ -10,9 +10,9 @@ pub(super) fn exit(totals: &Totals, is_strict: bool) -> Exit {
     match totals {
         Totals { in_doubt: 1.., .. } => Exit::Unknown,
         Totals { open: 1.., .. } => Exit::Stopped,
-        Totals { failed: 1.., .. } | Totals { not_run: 1.., .. } => Exit::Failed,
-        Totals { unmet: 1.., .. } if is_strict => Exit::Failed,
-        Totals { not_durable: 1.., .. } => Exit::NotDurable,
+        Totals { troubles: Troubles { failed: true, .. }, .. } => Exit::Failed,
+        Totals { troubles: Troubles { unmet: true, .. }, .. } if is_strict => Exit::Failed,
+        Totals { troubles: Troubles { not_durable: true, .. }, .. } => Exit::NotDurable,
         _ => Exit::Done,
     }
 }
@@ -51,7 +51,17 @@ pub(super) fn notice(notice: &Notice, file: &str) -> String {
     match notice {
         Notice::AlreadyFinished => "the job has already finished; nothing was sent".to_owned(),
         Notice::CursorLapsed => "the job's cursor has expired or was evicted; going on from the journal".to_owned(),
-        Notice::ServerReplaced => "warning: the server has restarted or failed over since the job's last run, and may be behind the journal; only a job with --once can tell".to_owned(),
+        Notice::Unchecked(error) => format!(
+            "warning: could not check that the server still holds the job's lines: {}",
+            error.as_ref().map_or("its cursor has expired or was evicted", |error| &error.message)
+        ),
+        Notice::KnownToServer { is_all: true, .. } => "the server knows this job, and it has already finished; nothing applies again".to_owned(),
+        Notice::KnownToServer { applied, .. } => format!("the server knows this job, with {} applied; going on from there", plural(*applied, "command")),
+        Notice::CursorCanBeEvicted => "warning: the server may evict the job's cursor; if the state file is lost too, the job starts from the top again".to_owned(),
+        Notice::JournalDamaged => "warning: the state file is damaged, and has lost the last part of the job's journal".to_owned(),
+        Notice::Loss(Loss::Replaced) => "warning: the server has restarted or failed over, and may have lost lines that it confirmed".to_owned(),
+        Notice::Loss(Loss::Evicted(keys)) => format!("warning: the server has evicted {}, perhaps some that this file wrote", plural(*keys, "key")),
+        Notice::Loss(Loss::Flushed) => "warning: someone has run FLUSHDB or FLUSHALL on the server, which may have removed what this file wrote".to_owned(),
         Notice::FileChanged(unread) => format!(
             "{file} changed or became unreadable during the run; its last {} not sent",
             plural(*unread, "command")

@@ -145,7 +145,8 @@ fn the_rights_in_the_manual_are_enough() {
     let desk = Desk::new(format!("redis://app:pw@127.0.0.1:{}", server.port()));
     let grant = |features: &[&str]| {
         let rules: Vec<_> = features.iter().map(|feature| rights(feature)).collect();
-        let own = "reset on >pw ~n ~s ~copy +incr";
+        // INFO only serves the warning that the server has lost keys.
+        let own = "reset on >pw ~n ~s ~copy +incr +info";
         server.run(&format!("ACL SETUSER app {own} {} {}", rights("Batches"), rules.join(" ")));
     };
     desk.write("f", r#"{"op": "id", "command": ["INCR", "n"]}"#);

@@ -1,5 +1,10 @@
 //! Resumable jobs, `--once`, and receipts.
 
+mod damaged_state;
+mod lost_on_the_server;
+mod old_formats;
+mod refusing_server;
+
 use serde_json::json;
 use testkit::{Server, wait_until};
 use verdis::drill::Fault;
@@ -237,34 +242,6 @@ fn denied_scripting_stops_a_once_job_with_nothing_written() {
 }
 
 #[test]
-fn a_state_file_of_format_one_opens_and_a_newer_one_is_refused() {
-    let (server, desk) = direct();
-    desk.write("state.db", include_bytes!("../fixtures/state-v1.sqlite"));
-    let state = rusqlite::Connection::open(desk.path("state.db")).unwrap();
-    let address = json!([format!("127.0.0.1:{}", server.port())]).to_string();
-    state
-        .execute("UPDATE jobs SET spec = json_set(spec, '$.target.addresses', json(?))", [address])
-        .unwrap();
-    desk.write("f", "INCR n\nLPUSH n x\nINCRBY n 10\nINCRBY n 100\n");
-    desk.run("run f --job plain --report r", 3);
-    assert_eq!(desk.letters("r"), "CFUN");
-    desk.run("run f --job plain --unknown skip", 1);
-    assert_eq!(server.number("n"), 100);
-    desk.run("run f --job once --once --report r", 1).says("already finished");
-    assert_eq!(desk.letters("r"), "CFCC");
-
-    server.add_entries("s", 1..=10);
-    let resumed = desk.run("replay s --job replay --key-field event", 0).rows();
-    assert_eq!(resumed.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["6-0", "8-0", "10-0"]);
-
-    state.pragma_update(None, "user_version", 2).unwrap();
-    desk.run("jobs", 2).says("format version 2");
-    desk.write("other.db", "not a database, and not to be overwritten");
-    desk.run("run f --job j --state other.db", 2);
-    assert!(desk.read("other.db").starts_with("not a database"));
-}
-
-#[test]
 fn a_cursor_that_lapses_during_a_run_costs_no_verdict() {
     let cluster = testkit::Cluster::start();
     let desk = crate::support::Desk::new(cluster.url());
@@ -317,7 +294,7 @@ fn a_job_without_once_warns_after_a_restart() {
     desk.write("f", "INCR n\nGET\nINCR n");
     desk.run("run f --job j --window 1 --max-errors 1", 4);
     server.restart();
-    desk.run("run f --job j", 1).says("may be behind the journal");
+    desk.run("run f --job j", 1).says("has restarted or failed over");
 }
 
 #[test]

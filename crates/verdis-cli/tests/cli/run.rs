@@ -1,5 +1,8 @@
 //! `verdis run` without a job.
 
+mod limits;
+mod warnings;
+
 use std::process::Stdio;
 
 use serde_json::json;
@@ -328,4 +331,45 @@ fn waiting_for_fsync_works_or_is_refused_before_any_write() {
     let (exit, count) = if server.is_at_least(7, 2) { (0, 1) } else { (2, 0) };
     desk.run("run f --wait-aof --wait-timeout 1m", exit);
     assert_eq!(server.number("n"), count);
+}
+
+#[test]
+fn resp_after_a_line_of_text_is_read_as_the_server_would() {
+    let (server, desk) = direct();
+    server.run("SET kept 1");
+    let set = "*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$8\r\nFLUSHALL\r\n";
+    desk.write("f.txt", format!("SELECT 0\n{set}INCR k\n"));
+    desk.run("run f.txt", 1).says("f.txt:9: failed");
+    assert_eq!(server.query::<String>("GET k"), "FLUSHALL");
+    for (rest, message) in
+        [(set.replace('\r', ""), "CRLF"), (set.replace("*3", "*2"), "expected `*`")]
+    {
+        desk.write("f.txt", format!("SELECT 0\n{rest}"));
+        desk.run("run f.txt --format text", 2).says(message);
+    }
+    assert_eq!(server.number("kept"), 1);
+}
+
+#[test]
+fn an_id_that_failed_is_not_said_to_have_applied() {
+    let (_server, desk) = direct();
+    desk.write("f", r#"{"op": "id", "command": ["INCRBY", "n", "x"]}"#);
+    desk.run("run f --once", 1);
+    let again =
+        desk.run("run f --once", 1).says("f:1: failed before").says("1 line had failed before");
+    assert!(!again.stderr.contains("applied"));
+}
+
+#[test]
+fn the_failed_file_names_a_command_that_wrote_in_part_and_does_not_repeat_it() {
+    let (_server, desk) = direct();
+    let partly = "BITFIELD k OVERFLOW FAIL INCRBY u8 0 1 INCRBY u2 8 9";
+    desk.write("f", format!("{partly}\nSETNX k 1"));
+    desk.run("run f --failed-out failed --report r", 0);
+    let failed = desk.read("failed");
+    assert_eq!(failed.lines().skip(1).collect::<Vec<_>>(), [format!("# {partly}")]);
+    assert_eq!(
+        (desk.letters("r").as_str(), &desk.rows("r")[0]["effects_possible"]),
+        ("MM", &json!(true))
+    );
 }

@@ -93,6 +93,17 @@ impl Desk {
         self.run(line, 0);
     }
 
+    /// Runs it under `ulimit` with these options.
+    pub(crate) fn run_limited(&self, limit: &str, line: &str) -> Ended {
+        let (own, mut shell) = (self.command(line), Command::new("sh"));
+        shell
+            .args(["-c", r#"ulimit $0 && exec "$@""#, limit])
+            .arg(own.get_program())
+            .args(own.get_args());
+        shell.env_clear().envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell.current_dir(self.folder.path()).output().unwrap().into()
+    }
+
     pub(crate) fn try_run(&self, line: &str) -> Ended {
         self.command(line).output().unwrap().into()
     }

@@ -134,9 +134,52 @@ fn a_job_notices_that_the_new_master_lacks_confirmed_writes() {
     };
     wait_until("the replica has taken over", || setup.sentinels.iter().all(names_replica));
     let before = held(|line| setup.replica.query(line));
-    // Lines that were in flight at the kill stay unknown.
-    assert!(matches!(desk.try_run(&command).says("no longer holds").code, Some(3 | 4)));
+    desk.run(&command, 3).says("no longer holds");
     assert_eq!(held(|line| setup.replica.query(line)), before);
+    desk.run(&format!("{command} --unknown resend"), 0);
+    assert_eq!(held(|line| setup.replica.query(line)).len(), 12_000);
+}
+
+#[test]
+fn lines_that_the_old_master_took_during_a_sentinel_switch_are_found_and_restored() {
+    let setup = Sentinels::with(&[], &[]);
+    let desk = Desk::new("redis://main".into());
+    desk.write("f", pushes(20_000));
+    let command = format!("run f --job j --once --report r {}", sentinel_flags(&setup));
+    let running = desk.spawn(&format!("{command} --rate 2000"));
+    wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
+    let switch = testkit::cmd("SENTINEL FAILOVER main");
+    wait_until("the switch begins", || setup.sentinels[0].try_query::<()>(&switch).is_ok());
+    let code = running.wait();
+    let held_now = || held(|line| setup.replica.query(line));
+    let before = held_now();
+    let is_true = |(n, letter)| letter != 'C' || before.contains(&n);
+    assert!(desk.letters("r").chars().enumerate().all(is_true), "{}", desk.read("stderr"));
+    assert_eq!(code, Some(if before.len() == 20_000 { 0 } else { 3 }), "{}", desk.read("stderr"));
+    desk.run(&format!("{command} --unknown resend"), 0);
+    assert_eq!(held_now().len(), 20_000);
+}
+
+#[test]
+fn a_cluster_master_that_dies_ahead_of_its_replica_is_found_at_the_end() {
+    let mut cluster = Cluster::with_replicas();
+    let desk = Desk::new(cluster.url());
+    let (lost, busy) = (list_on(&cluster, 1), list_on(&cluster, 0));
+    desk.write(
+        "f",
+        lines(10_000, |n| format!("RPUSH {} {n}", if n < 100 { &lost } else { &busy })),
+    );
+    cluster.nodes[4].run("CONFIG SET masterauth wrong");
+    cluster.nodes[1].run("CLIENT KILL TYPE replica");
+    let running = desk.spawn("run f --job j --once --rate 4000");
+    wait_until("it is past them", || cluster.query::<usize>(&format!("LLEN {busy}")) > 1000);
+    running.signal("STOP");
+    cluster.nodes[1].kill();
+    running.signal("CONT");
+    assert_eq!(running.wait(), Some(3), "{}", desk.read("stderr"));
+    desk.run("run f --job j --once", 3).says("f:1-100: unknown");
+    desk.run("run f --job j --once --unknown resend", 0);
+    assert_eq!(held(|line| cluster.query(line)).len(), 10_000);
 }
 
 #[test]

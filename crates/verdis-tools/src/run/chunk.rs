@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use verdis::{Arguments, Batch};
 
-use super::input::{Format, InputError, Reader, Record};
+use super::input::{Format, InputError, LARGE_BYTES, Reader, Record, out_of_memory};
 use super::line_set::LineSet;
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
+/// What RESP adds to an argument, or to a command.
+const MAX_FRAMING_BYTES: usize = 16;
 const MAX_BLOCK_COMMANDS: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,20 +57,34 @@ impl Chunk {
         })
     }
 
+    /// The operations of the batch that a unit's `lines` stand for.
+    pub(super) fn operations(&self, lines: &Range<usize>) -> Range<usize> {
+        self.lines[lines.start].index
+            ..self.lines.get(lines.end).map_or(self.batch.len(), |next| next.index)
+    }
+
+    /// Whether it should be sent and dropped before the next is read.
+    pub(super) fn is_large(&self) -> bool {
+        self.batch.encoded_len() >= LARGE_BYTES
+    }
+
     /// The same chunk with only the units that `keep` takes, and the places of their lines in this one.
-    pub(super) fn subset(&self, keep: impl Fn(&Range<usize>) -> bool) -> (Self, Vec<usize>) {
+    pub(super) fn subset(
+        &self,
+        keep: impl Fn(&Range<usize>) -> bool,
+    ) -> Result<(Self, Vec<usize>), InputError> {
         let mut builder = Builder::new(self.database, false);
         let places: Vec<_> = self.units().filter(keep).flatten().collect();
         for line in places.iter().map(|&place| &self.lines[place]) {
-            // These lines have passed once, so they cannot fail.
-            _ = builder.add(
+            // These lines have passed once, so only memory can be short.
+            builder.add(
                 line.number,
                 line.role,
                 line.op.as_deref(),
                 self.batch.arguments(line.index),
-            );
+            )?;
         }
-        (builder.finish(), places)
+        Ok((builder.finish(), places))
     }
 
     /// The line that an error of the library is about.
@@ -104,13 +120,20 @@ impl Builder {
         number: u64,
         role: Role,
         op: Option<&str>,
-        arguments: Option<impl ExactSizeIterator<Item = &'a [u8]>>,
+        arguments: Option<impl ExactSizeIterator<Item = &'a [u8]> + Clone>,
     ) -> Result<(), InputError> {
         let refuse = |message: &str| Err(InputError::new(number, message));
         let Chunk { lines, batch, .. } = &mut self.chunk;
         let mut index = batch.len();
-        let arguments =
-            arguments.map(|arguments| arguments.inspect(|argument| self.bytes += argument.len()));
+        let (count, bytes) =
+            arguments.clone().map_or((0, 0), |all| (all.len(), all.map(<[u8]>::len).sum()));
+        self.bytes += bytes;
+        // Growing by doubling could take twice the memory, and failing to grow would abort.
+        let target = self.block.as_mut().map_or(&mut *batch, |(commands, _)| commands);
+        if self.bytes >= LARGE_BYTES && !target.try_reserve(bytes + (count + 1) * MAX_FRAMING_BYTES)
+        {
+            return refuse(&out_of_memory(self.bytes));
+        }
         match (role, &mut self.block, arguments) {
             (Role::Multi, None, _) => self.block = Some((Batch::new(), lines.len())),
             (Role::Multi, Some(_), _) => {
@@ -127,6 +150,9 @@ impl Builder {
                 // An empty block still needs an answer from the server.
                 if commands.is_empty() {
                     commands.push_arguments(["PING"]);
+                }
+                if !batch.try_reserve(commands.encoded_len()) {
+                    return refuse(&out_of_memory(self.bytes));
                 }
                 let queued = batch.push_group(commands);
                 let mut ids = lines[first + 1..].iter().filter_map(|line| line.op.as_deref());
@@ -193,6 +219,8 @@ pub(super) struct Chunker<'a, R> {
     /// Likewise a block that opens with a SELECT, as Redis writes them in its append-only files.
     begun: Option<Builder>,
     skips_block: bool,
+    /// Whether FLUSHDB or FLUSHALL has been read.
+    pub(super) has_flush: bool,
 }
 
 impl<'a, R: BufRead> Chunker<'a, R> {
@@ -209,6 +237,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
             select: None,
             begun: None,
             skips_block: false,
+            has_flush: false,
         }
     }
 
@@ -230,6 +259,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
         {
             let Some(record) = self.reader.next()? else { break };
             let role = role_of(record)?;
+            self.has_flush |= record.is("FLUSHDB") || record.is("FLUSHALL");
             let is_wanted = builder.block.is_some()
                 || (!self.skips_block
                     && self.selection.is_none_or(|set| set.contains(record.line)));
@@ -262,6 +292,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
                 builder.add(record.line, role, record.op.as_deref(), Some(record.arguments()))?;
             }
         }
+        self.reader.free_large_buffer();
         if let Some((_, first)) = builder.block {
             return Err(InputError::new(
                 builder.chunk.lines[first].number,

@@ -3,8 +3,9 @@
 use super::check::{Reached, Run};
 use super::chunk::Chunk;
 use super::outcome::{Event, Halt, Notice, OnEvent, Outcome};
-use super::row::{Row, Rows};
+use super::row::Rows;
 use super::sender::Sender;
+use super::servers::Servers;
 use super::totals::Totals;
 use crate::{Error, Stop};
 
@@ -17,6 +18,7 @@ impl Run {
         on_event: OnEvent<'_>,
     ) -> Result<Outcome, Error> {
         let mut sender = Sender::new(self, stop, matches!(reached, Ok(true)));
+        let servers = if reached.is_ok() { Some(Servers::ask(self).await) } else { None };
         sender.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
         let mut report = |chunk: &Chunk, rows: &Rows| {
@@ -29,20 +31,30 @@ impl Run {
             let is_admitted = sender.admit(&chunk).await;
             sender.take_answered().for_each(|answered| report(&answered.chunk, &answered.rows));
             if is_admitted {
+                let is_large = chunk.is_large();
                 let batch = if self.options.reports_commands {
-                    chunk.batch.clone()
+                    chunk.batch.share()
                 } else {
                     std::mem::take(&mut chunk.batch)
                 };
                 sender.send(chunk, batch, ()).await;
+                if is_large {
+                    sender.finish().await;
+                    sender
+                        .take_answered()
+                        .for_each(|answered| report(&answered.chunk, &answered.rows));
+                }
             } else {
-                report(&chunk, &Rows::all(chunk.lines.len(), Row::unsent()));
+                report(&chunk, &Rows::unsent(&chunk));
             }
         }
         sender.finish().await;
         sender.take_answered().for_each(|answered| report(&answered.chunk, &answered.rows));
         if let unread @ 1.. = totals.fill_up(self.lines) {
             on_event(Event::Notice(Notice::FileChanged(unread)));
+        }
+        if let Some(servers) = servers {
+            servers.warn_of_losses(self, on_event).await;
         }
         Ok(Outcome { totals, halt: sender.halt, needs_choice: false })
     }

@@ -14,13 +14,14 @@ mod options;
 mod outcome;
 mod row;
 mod sender;
+mod servers;
 mod totals;
 
 pub use check::Run;
 pub use chunk::{Chunk, Line, Role};
-pub use job::RunJob;
+pub use job::{RunJob, Trace};
 pub use line_set::LineSet;
 pub use options::{JobOptions, Options, Unknown};
-pub use outcome::{Event, Halt, Notice, Outcome};
-pub use row::{Detail, Row, Rows, StoredCause};
+pub use outcome::{Event, Halt, Loss, Notice, Outcome};
+pub use row::{Detail, Row, Rows, StoredCause, Troubles};
 pub use totals::Totals;

@@ -22,10 +22,31 @@ pub enum Notice {
     AlreadyFinished,
     /// The job's cursor expired or was evicted, and the journal stands in for it.
     CursorLapsed,
-    /// Another server process answers than before, so it may lack earlier writes.
-    ServerReplaced,
+    /// The job is finished, but it could not be checked that the server still holds it: for this
+    /// error, or because its cursors have expired or were evicted.
+    Unchecked(Option<Error>),
+    /// The journal was new, and the server had this many of the job's commands as applied.
+    KnownToServer {
+        applied: u64,
+        is_all: bool,
+    },
+    /// The server may evict the job's cursors, and then only the journal knows the job.
+    CursorCanBeEvicted,
+    /// The state file has lost the journal's last commits.
+    JournalDamaged,
+    Loss(Loss),
     /// The file changed, and this many lines at its end could not be read.
     FileChanged(u64),
+}
+
+/// A sign that the server may no longer hold what it confirmed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Another process answers than before, after a restart or a failover.
+    Replaced,
+    Evicted(u64),
+    /// Someone has run FLUSHDB or FLUSHALL.
+    Flushed,
 }
 
 /// Why a run stopped sending before the end of the file.

@@ -55,7 +55,7 @@ pub struct Row {
     /// It is unknown, and the user has said to leave it so.
     #[serde(default, skip_serializing_if = "is_false")]
     pub skipped: bool,
-    /// It was settled before the job's present sequence began, and is no part of it.
+    /// Under cursors of format 1: it was settled before the job's present sequence began.
     #[serde(default, skip_serializing_if = "is_false")]
     pub retired: bool,
     #[serde(default, skip_serializing_if = "is_false")]
@@ -64,6 +64,9 @@ pub struct Row {
     pub durable: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<Box<Detail>>,
+    /// The server refused it for its own state, such as LOADING or OOM, and not for a fault of the line.
+    #[serde(skip)]
+    pub(super) is_turned_away: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,7 +80,49 @@ pub struct Detail {
     /// These two hold values, and are kept only under `--show-values`. A nil reply is `[null]`.
     pub message: Option<String>,
     pub reply: Option<[Value; 1]>,
+    /// If the line's own verdict was not kept: what is known to have happened to it or its neighbours.
+    #[serde(skip_serializing_if = "Troubles::is_empty")]
+    pub hides: Troubles,
 }
+
+/// What has gone wrong with at least one of several lines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Troubles {
+    pub failed: bool,
+    pub unmet: bool,
+    pub not_durable: bool,
+}
+
+impl Troubles {
+    /// These, and those of `row`.
+    pub(super) fn with(self, row: &Row) -> Self {
+        let hidden = row.hidden_troubles();
+        Self {
+            failed: self.failed
+                || hidden.failed
+                || (matches!(row.verdict, Verdict::Failed | Verdict::NotRun) && !row.open),
+            unmet: self.unmet || hidden.unmet || row.verdict == Verdict::Unmet,
+            not_durable: self.not_durable || hidden.not_durable || row.durable == Some(false),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Errors that say something about the server's state, and nothing about the command.
+const PASSING_ERRORS: [&str; 9] = [
+    "BUSY",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOREPLICAS",
+    "OOM",
+    "READONLY",
+    "TRYAGAIN",
+];
 
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
 fn is_false(flag: &bool) -> bool {
@@ -93,6 +138,7 @@ impl Row {
             open,
             skipped: false,
             retired: false,
+            is_turned_away: false,
             duplicate: false,
             durable: None,
             detail: detail.map(Box::new),
@@ -110,6 +156,12 @@ impl Row {
             attempts,
             Some(Detail { cause: Some(cause.into()), text: text.to_owned(), ..Detail::default() }),
         )
+    }
+
+    /// A line that was settled, and that the server has lost since.
+    pub(super) fn lost(attempts: u32) -> Self {
+        let text = "the server is behind the journal: it confirmed these lines, and no longer holds its record of them";
+        Self::unknown(attempts, Cause::RolledBack, text)
     }
 
     pub fn not_sent(error: &Error) -> Self {
@@ -150,13 +202,19 @@ impl Row {
 
     #[inline]
     fn of_command(op: Operation<'_>, keeps_values: bool) -> Self {
-        let is_plain = !keeps_values && matches!(op.verdict(), Verdict::Confirmed | Verdict::Unmet);
+        let is_plain = !keeps_values
+            && (op.verdict() == Verdict::Confirmed
+                || (op.verdict() == Verdict::Unmet && !op.effects_possible()));
+        let is_turned_away = matches!(op.verdict(), Verdict::Failed | Verdict::NotRun)
+            && op.to_error().is_some_and(|error| {
+                error.code().is_some_and(|code| PASSING_ERRORS.contains(&code))
+            });
         let row =
             Self::new(op.verdict(), op.attempts(), (!is_plain).then(|| detail(op, keeps_values)));
         let open = row.open
             && op.group_verdict() != Some(Verdict::Failed)
             && op.cause() != Some(Cause::Voided);
-        Self { open, duplicate: op.is_duplicate(), durable: op.is_durable(), ..row }
+        Self { open, is_turned_away, duplicate: op.is_duplicate(), durable: op.is_durable(), ..row }
     }
 
     /// The MULTI, SELECT or EXEC line of the block whose first command is `first`.
@@ -198,6 +256,16 @@ impl Row {
         self.detail.as_ref().map_or("", |detail| &detail.text)
     }
 
+    /// Whether sending it again could repeat an effect.
+    pub fn may_have_had_effect(&self) -> bool {
+        matches!(self.verdict, Verdict::Confirmed | Verdict::Unknown)
+            || self.detail.as_ref().is_some_and(|detail| detail.effects_possible)
+    }
+
+    pub(super) fn hidden_troubles(&self) -> Troubles {
+        self.detail.as_ref().map(|detail| detail.hides).unwrap_or_default()
+    }
+
     pub fn is_in_doubt(&self) -> bool {
         self.verdict == Verdict::Unknown && !self.skipped
     }
@@ -223,7 +291,9 @@ fn detail(op: Operation<'_>, keeps_values: bool) -> Detail {
         error: failure.map(|failure| failure.code().to_owned()),
         cause: op.cause().map(StoredCause::from),
         text: op.to_error().map(|error| error.to_string()).unwrap_or_default(),
-        effects_possible: failure.is_some_and(|failure| failure.effects_possible()),
+        effects_possible: matches!(op.verdict(), Verdict::Failed | Verdict::Unmet)
+            && op.effects_possible(),
+        hides: Troubles::default(),
         message: failure.filter(|_| keeps_values).map(|failure| failure.message().into_owned()),
         reply: op.reply().filter(|_| keeps_values).map(|reply| [json::reply(reply)]),
     }
@@ -240,6 +310,10 @@ pub struct Rows {
 impl Rows {
     pub fn all(len: usize, row: Row) -> Self {
         Self { batch: format!("{:016x}", fastrand::u64(..)), rows: vec![row; len] }
+    }
+
+    pub(super) fn unsent(chunk: &Chunk) -> Self {
+        Self::all(chunk.lines.len(), Row::unsent())
     }
 
     pub fn of_report(chunk: &Chunk, report: &Report, keeps_values: bool) -> Self {

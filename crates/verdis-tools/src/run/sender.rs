@@ -1,9 +1,9 @@
 //! Sends chunks under the window and the rate, and stops when told to.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::Instant;
 
-use tokio::time::Instant;
+use verdis::internal::Pace;
 use verdis::{Batch, BatchStream, Client, Durability, Report, Verdict};
 
 use super::check::Run;
@@ -29,11 +29,12 @@ pub(super) struct Sender<T> {
     in_flight: VecDeque<(Chunk, T)>,
     lines_in_flight: usize,
     answered: VecDeque<Answered<T>>,
-    /// Seconds per line, and when the next chunk may go.
-    pace: Option<(f64, Instant)>,
+    pace: Option<Pace>,
     errors_left: Option<u64>,
     /// On a Cluster, a node that is down does not stop the others.
     outlives_a_node: bool,
+    /// A job stops at a server that is busy or full, since it can be resumed.
+    pub(super) halts_when_turned_away: bool,
     /// Why nothing more is sent.
     pub(super) halt: Option<Halt>,
     has_seen_stop: bool,
@@ -52,9 +53,10 @@ impl<T> Sender<T> {
             in_flight: VecDeque::new(),
             lines_in_flight: 0,
             answered: VecDeque::new(),
-            pace: options.rate.map(|rate| (1.0 / rate as f64, Instant::now())),
+            pace: options.rate.map(|rate| Pace::new(rate, Instant::now())),
             errors_left: options.max_errors,
             outlives_a_node,
+            halts_when_turned_away: false,
             halt: None,
             has_seen_stop: false,
         }
@@ -63,6 +65,15 @@ impl<T> Sender<T> {
     /// The chunks that have their verdicts by now, in the order of sending.
     pub(super) fn take_answered(&mut self) -> impl Iterator<Item = Answered<T>> {
         self.answered.drain(..)
+    }
+
+    pub(super) fn answered_mut(&mut self) -> &mut [Answered<T>] {
+        self.answered.make_contiguous()
+    }
+
+    /// Whether every chunk that was sent has been taken again.
+    pub(super) fn is_idle(&self) -> bool {
+        self.in_flight.is_empty() && self.answered.is_empty()
     }
 
     /// Waits until `chunk` may go. False if it must not, and then nothing is in flight any more.
@@ -75,7 +86,7 @@ impl<T> Sender<T> {
                 || self.lines_in_flight + chunk.lines.len() > self.window;
             let turn = self
                 .pace
-                .map(|(_, turn)| turn)
+                .map(|pace| pace.next_turn())
                 .filter(|turn| *turn > Instant::now() && self.halt.is_none());
             if turn.is_none() && (!must_wait || self.in_flight.is_empty()) {
                 return self.halt.is_none();
@@ -86,12 +97,7 @@ impl<T> Sender<T> {
 
     /// Sends `batch`, which holds the chunk's commands. The chunk must have been admitted.
     pub(super) async fn send(&mut self, chunk: Chunk, mut batch: Batch, tag: T) {
-        if let Some((seconds, turn)) = &mut self.pace {
-            // Time lost in a stall is not made up in a burst.
-            let earliest = Instant::now().checked_sub(Duration::from_millis(100)).unwrap_or(*turn);
-            *turn =
-                earliest.max(*turn) + Duration::from_secs_f64(*seconds * chunk.lines.len() as f64);
-        }
+        self.pace.iter_mut().for_each(|pace| pace.spend(chunk.lines.len() as u64, Instant::now()));
         if let Some(database) = chunk.database.filter(|_| chunk.is_select()) {
             let row =
                 Row::of_select(&self.client.check_database(database).await, self.keeps_values);
@@ -124,7 +130,7 @@ impl<T> Sender<T> {
             biased;
             report = self.stream.next(), if !self.in_flight.is_empty() => report,
             () = self.stop.requested(), if !self.has_seen_stop => None,
-            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => None,
+            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now).into()), if until.is_some() => None,
         };
         report.inspect(|report| self.receive(report));
     }
@@ -141,10 +147,14 @@ impl<T> Sender<T> {
         let Some((chunk, tag)) = self.in_flight.pop_front() else { return };
         self.lines_in_flight -= chunk.lines.len();
         let rows = Rows::of_report(&chunk, report, self.keeps_values);
-        // A batch that was settled long ago has no replies left, and that stops nothing.
-        let is_trouble =
-            |row: &&Row| !row.is_settled() && row.cause() != Some(&StoredCause::ReplyNotKept);
-        if let Some(row) = rows.rows.iter().find(is_trouble).filter(|_| !self.outlives_a_node) {
+        // A line whose reply was not kept has run, so it holds up nothing.
+        let is_trouble = |row: &&Row| {
+            (!row.is_settled()
+                && !self.outlives_a_node
+                && row.cause() != Some(&StoredCause::ReplyNotKept))
+                || (row.is_turned_away && self.halts_when_turned_away)
+        };
+        if let Some(row) = rows.rows.iter().find(is_trouble) {
             self.halt.get_or_insert_with(|| Halt::Line(row.text().to_owned()));
         }
         if let Some(left) = &mut self.errors_left {

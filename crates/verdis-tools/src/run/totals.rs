@@ -2,7 +2,7 @@
 
 use verdis::Verdict;
 
-use super::row::Row;
+use super::row::{Row, Troubles};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
@@ -12,7 +12,11 @@ pub struct Totals {
     pub unknown: u64,
     pub not_run: u64,
     pub duplicates: u64,
+    /// Those of the duplicates that had no effect the first time either.
+    pub failed_before: u64,
     pub not_durable: u64,
+    /// Also those of lines whose own verdicts were not kept.
+    pub troubles: Troubles,
     /// Unknown and not skipped.
     pub in_doubt: u64,
     /// Still to be sent.
@@ -30,6 +34,12 @@ impl Totals {
             Verdict::NotRun => &mut self.not_run,
         } += 1;
         self.duplicates += u64::from(row.duplicate);
+        self.failed_before += u64::from(
+            row.duplicate
+                && matches!(row.verdict, Verdict::Failed | Verdict::NotRun)
+                && !row.may_have_had_effect(),
+        );
+        self.troubles = self.troubles.with(row);
         self.not_durable += u64::from(row.durable == Some(false));
         self.in_doubt += u64::from(row.is_in_doubt());
         self.open += u64::from(row.open);

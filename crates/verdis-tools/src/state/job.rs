@@ -1,13 +1,14 @@
 //! One job's row in the state file, held by one process at a time.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io::Write;
 use std::time::Duration;
 
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::State;
+use super::{State, WITNESS};
 use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +49,9 @@ pub struct Listing {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        Self::new(ErrorKind::Stopped, format_args!("cannot use the state file: {error}"))
+        let is_io = error.sqlite_error_code() == Some(rusqlite::ErrorCode::SystemIoFailure);
+        let hint = if is_io { "; the disk may be full, or the file at its size limit" } else { "" };
+        Self::new(ErrorKind::Stopped, format_args!("cannot use the state file: {error}{hint}"))
     }
 }
 
@@ -156,6 +159,7 @@ impl Job {
     }
 
     pub fn remove(&self) -> Result<(), Error> {
+        _ = fs::remove_file(self.witness_path());
         self.database().execute("DELETE FROM jobs WHERE id = ?", [self.id])?;
         Ok(())
     }
@@ -172,7 +176,26 @@ impl Job {
         ))
     }
 
-    /// A run's sequence ticket.
+    /// The text that [`set_witness`](Self::set_witness) last stored.
+    pub fn witness(&self) -> Option<String> {
+        fs::read_to_string(self.witness_path()).ok()
+    }
+
+    /// Stores a text of constant length outside the state file. SQLite drops the damaged end of its log
+    /// without a word, and only such a second record can show that.
+    pub fn set_witness(&self, text: &str) -> Result<(), Error> {
+        let path = self.witness_path();
+        let file = File::options().write(true).create(true).truncate(false).open(&path);
+        file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
+            Error::new(ErrorKind::Stopped, format_args!("cannot write {}: {error}", path.display()))
+        })
+    }
+
+    fn witness_path(&self) -> std::path::PathBuf {
+        self.state.lock_path(&self.name).with_extension(WITNESS)
+    }
+
+    /// What a run keeps beside its journal.
     pub fn position(&self) -> Result<Option<String>, Error> {
         Ok(self.column::<Option<String>>("position")?.flatten())
     }

@@ -16,6 +16,9 @@ const VERSION: i32 = 1;
 /// "VRDS", which tells a state file from any other database.
 const APPLICATION_ID: i32 = 0x5652_4453;
 
+/// The extension of the file beside a job's lock that repeats how far the job has come.
+const WITNESS: &str = "witness";
+
 const SCHEMA: &str = "
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -62,6 +65,17 @@ impl State {
         let mut database = std::path::absolute(path)
             .map_err(|error| cannot(&error))
             .and_then(|path| Connection::open(path).map_err(|error| cannot(&error)))?;
+        // Witnesses of a state file that someone has deleted would accuse the new one.
+        if fs::metadata(path).is_ok_and(|file| file.len() == 0) {
+            let folder = fs::canonicalize(path)
+                .map_err(|error| cannot(&error))?
+                .with_added_extension("locks");
+            let files =
+                fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path());
+            files
+                .filter(|file| file.extension() == Some(WITNESS.as_ref()))
+                .for_each(|file| _ = fs::remove_file(file));
+        }
         match prepare(&mut database).map_err(|error| cannot(&error))? {
             (APPLICATION_ID, VERSION) => {
                 Ok(Self { path: fs::canonicalize(path).map_err(|error| cannot(&error))?, database })
@@ -73,6 +87,10 @@ impl State {
         }
     }
 
+    fn lock_path(&self, name: &str) -> PathBuf {
+        self.path.with_added_extension("locks").join(&blake3::hash(name.as_bytes()).to_hex()[..32])
+    }
+
     /// Holds the job for this process. The system frees the lock however the process ends.
     fn lock(&self, name: &str) -> Result<Option<File>, Error> {
         let folder = self.path.with_added_extension("locks");
@@ -80,8 +98,7 @@ impl State {
             Error::refused(format_args!("cannot lock the job in {}: {error}", folder.display()))
         };
         fs::create_dir_all(&folder).map_err(cannot)?;
-        let file = File::create(folder.join(&blake3::hash(name.as_bytes()).to_hex()[..32]))
-            .map_err(cannot)?;
+        let file = File::create(self.lock_path(name)).map_err(cannot)?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
             Err(TryLockError::WouldBlock) => Ok(None),

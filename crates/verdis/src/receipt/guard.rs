@@ -1,13 +1,13 @@
 //! What a request carries so that the script can tell whether a missing receipt is proof.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::{Receipts, millis};
 use crate::connection::Mark;
+use crate::verdict::Cause;
 
 /// On a server that evicts, the count moves all the time, so a first copy skips the eviction check
 /// if it arrives within this time. Resends wait until it is over. Otherwise a resend could apply,
@@ -49,19 +49,39 @@ impl Guard {
         }
     }
 
-    /// Whether what was stored under this guard can have expired or been evicted by `now`.
-    pub(crate) fn may_have_lapsed(&self, now: &Mark) -> bool {
-        let has_evicted = now.eviction.as_ref().is_some_and(|eviction| {
-            let before = self.evicted.as_ref().and_then(|all| all.get(&eviction.run_id));
-            before.map_or("0", String::as_str) != eviction.evicted_keys
-        });
-        has_evicted || self.deadline.zip(now.server_millis()).is_some_and(|(end, now)| now >= end)
+    /// Why a key that was stored under this guard may be missing from the node that gave `now`.
+    /// `None` if it can neither have expired nor been evicted there.
+    ///
+    /// Only the process that evicted can vouch for it. One that has started since may just as well
+    /// have lost the key with the data, which gives `ReceiptUnverifiable`.
+    pub(crate) fn excuse(&self, receipts: &Receipts, now: &Mark) -> Option<Cause> {
+        let has_expired = self.deadline.zip(now.server_millis()).map(|(end, now)| now >= end);
+        let eviction = now.eviction.as_ref().zip(self.evicted.as_ref());
+        let counts = eviction.map(|(now, all)| (all.get(&now.run_id), now));
+        match (has_expired, counts) {
+            (Some(true), _) => Some(Cause::ReceiptExpired),
+            (_, Some((Some(before), now))) if *before != now.evicted_keys => {
+                Some(Cause::ReceiptEvicted)
+            }
+            (Some(false), _) if receipts.never_evicts => None,
+            (Some(false), Some((Some(_), _))) => None,
+            (Some(false), Some((None, now))) if !now.is_possible && !self.evicts => None,
+            _ => Some(Cause::ReceiptUnverifiable),
+        }
     }
 
-    /// When a second copy may leave, if not at once.
-    pub(crate) fn resend_after(&self) -> Option<Instant> {
+    /// Keys that were stored under `earlier` still expire at its deadline.
+    pub(crate) fn keep_deadline_of(&mut self, earlier: &Self) {
+        self.deadline = self.deadline.into_iter().chain(earlier.deadline).min();
+    }
+
+    pub(crate) fn server_evicts(&self) -> bool {
+        self.evicts
+    }
+
+    /// From when a second copy may leave, if not at once.
+    pub(crate) fn resend_from(&self) -> Option<Instant> {
         // The server's clock is estimated in whole milliseconds.
-        let end = self.made + GRACE + Duration::from_millis(5);
-        (self.evicts && Instant::now() < end).then_some(end)
+        self.evicts.then(|| self.made + GRACE + Duration::from_millis(5))
     }
 }

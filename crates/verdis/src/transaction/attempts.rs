@@ -128,8 +128,8 @@ impl<T> Attempts<T> {
                         attempts,
                     }));
                 };
-                if let Some(moment) = self.earlier.get_or_insert(guard).resend_after() {
-                    tokio::time::sleep_until(moment).await;
+                if let Some(moment) = self.earlier.get_or_insert(guard).resend_from() {
+                    tokio::time::sleep_until(moment.into()).await;
                 }
                 self.unsettled.push(Unsettled { number, value, report, plan, slot });
                 self.retry_or(Last::NotRun(error)).await

@@ -1,11 +1,13 @@
 //! JSON Lines: an array of arguments, or an object with `op` and `command`.
 
+use std::borrow::Cow;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
-use super::Record;
+use super::{LARGE_BYTES, Record, has_room, out_of_memory};
 
 const SHAPE: &str = r#"write one command per line, as ["SET", "k", "v"] or {"op": "id", "command": ["SET", "k", "v"]}"#;
 
@@ -44,27 +46,45 @@ pub(super) fn parse(record: &mut Record, from: usize) -> Result<(), String> {
     if let Some(op) = line.op {
         record.op = Some(
             bytes(op)
-                .and_then(|op| String::from_utf8(op).ok())
+                .and_then(|op| String::from_utf8(op.into_owned()).ok())
                 .ok_or("op must be a string or a number")?,
         );
     }
+    record.reserve(data.len())?;
     record.data.reserve(data.len());
+    // Decoding an argument copies it twice more, and would abort if there were no room.
+    if data.len() >= LARGE_BYTES
+        && line
+            .command
+            .iter()
+            .any(|value| plain(value).is_none() && !has_room(2 * value.get().len()))
+    {
+        return Err(out_of_memory(data.len()));
+    }
     for (number, argument) in (1..).zip(line.command) {
         let start = record.data.len();
         let bytes = bytes(argument).ok_or_else(|| format!(r#"argument {number} must be a string, a number or {{"base64": "..."}}; to store JSON, put it in a string"#))?;
-        record.data.extend(bytes);
+        record.data.extend_from_slice(&bytes);
         record.push(start..record.data.len())?;
     }
     Ok(())
 }
 
-/// A number keeps its digits as they were written.
-fn bytes(value: &RawValue) -> Option<Vec<u8>> {
-    let text = value.get();
-    match text.as_bytes().first()? {
-        b'"' => serde_json::from_str::<String>(text).ok().map(String::into_bytes),
-        b'{' => BASE64_STANDARD.decode(serde_json::from_str::<Binary>(text).ok()?.base64).ok(),
-        b'-' | b'0'..=b'9' => Some(text.into()),
+/// The bytes of a string without escapes, or of a number, which keeps its digits as they were written.
+fn plain(value: &RawValue) -> Option<&[u8]> {
+    match value.get().as_bytes() {
+        [b'"', text @ .., b'"'] if memchr::memchr(b'\\', text).is_none() => Some(text),
+        number @ [b'-' | b'0'..=b'9', ..] => Some(number),
         _ => None,
     }
+}
+
+fn bytes(value: &RawValue) -> Option<Cow<'_, [u8]>> {
+    let text = value.get();
+    let decode = || match text.as_bytes().first()? {
+        b'"' => serde_json::from_str::<String>(text).ok().map(String::into_bytes),
+        b'{' => BASE64_STANDARD.decode(serde_json::from_str::<Binary>(text).ok()?.base64).ok(),
+        _ => None,
+    };
+    plain(value).map(Cow::Borrowed).or_else(|| decode().map(Cow::Owned))
 }

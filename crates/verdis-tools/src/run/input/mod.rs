@@ -9,7 +9,7 @@ mod text;
 mod unchanged;
 
 use std::fmt::Display;
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 use std::ops::Range;
 use std::path::Path;
 
@@ -20,6 +20,9 @@ pub use text::quote;
 const MAX_ARGUMENT_BYTES: usize = 512 << 20;
 const MAX_COMMAND_BYTES: usize = MAX_ARGUMENT_BYTES + (1 << 20);
 const MAX_ARGUMENTS: usize = 1 << 22;
+/// From this size on, memory is asked for in a way that can be refused, and is given back early.
+pub(super) const LARGE_BYTES: usize = 4 << 20;
+const LONG_LINE: &str = "the line is longer than 513 MiB; split the command";
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -67,12 +70,21 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+    pub fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         self.spans.iter().map(|span| &self.data[span.clone()])
     }
 
     pub fn is(&self, name: &str) -> bool {
         self.arguments().next().is_some_and(|first| first.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    /// Makes room for `bytes` more, with little to spare if that is much.
+    fn reserve(&mut self, bytes: usize) -> Result<(), String> {
+        let (needed, data) = (self.data.len() + bytes, &mut self.data);
+        if needed >= LARGE_BYTES && needed > data.capacity() {
+            data.try_reserve_exact(bytes + LARGE_BYTES).map_err(|_| out_of_memory(needed))?;
+        }
+        Ok(())
     }
 
     fn push(&mut self, span: Range<usize>) -> Result<(), String> {
@@ -89,6 +101,8 @@ pub struct Reader<R> {
     /// Until the first command, `None` if nothing has named it.
     pub format: Option<Format>,
     lines: u64,
+    /// Those that the last command took after its first.
+    further_lines: u64,
     commands: u64,
     offset: u64,
     record: Record,
@@ -96,21 +110,37 @@ pub struct Reader<R> {
 
 impl<R: BufRead> Reader<R> {
     pub fn new(input: R, format: Option<Format>) -> Self {
-        Self { input, format, lines: 0, commands: 0, offset: 0, record: Record::default() }
+        Self {
+            input,
+            format,
+            lines: 0,
+            further_lines: 0,
+            commands: 0,
+            offset: 0,
+            record: Record::default(),
+        }
     }
 
     #[expect(clippy::should_implement_trait, reason = "the record borrows from the reader")]
     pub fn next(&mut self) -> Result<Option<&Record>, InputError> {
         let result = self.read();
         let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
+        self.lines += std::mem::take(&mut self.further_lines);
         let has_command = result.map_err(|message| InputError::new(line, message))?;
         (self.commands, self.record.line) = (self.commands + 1, line);
         Ok(has_command.then_some(&self.record))
     }
 
+    pub(super) fn free_large_buffer(&mut self) {
+        if self.record.data.capacity() >= LARGE_BYTES {
+            self.record = Record::default();
+        }
+    }
+
     fn read(&mut self) -> Result<bool, String> {
         self.record.op = None;
         self.record.spans.clear();
+        self.free_large_buffer();
         loop {
             self.record.data.clear();
             if self.format == Some(Format::Resp) && self.read_buffered_array() {
@@ -147,6 +177,12 @@ impl<R: BufRead> Reader<R> {
             match (*self.format.get_or_insert(by_first_byte), first) {
                 (Format::Jsonl, _) => jsonl::parse(&mut self.record, from)?,
                 (Format::Resp, b'*' | b'$') => self.read_array(from, start)?,
+                // The server takes RESP after a line of text too. Read as text, its values would run.
+                (Format::Text, b'*' | b'$') => {
+                    self.read_array(from, start)?;
+                    self.further_lines =
+                        memchr::memchr_iter(b'\n', &self.record.data).count() as u64 - 1;
+                }
                 (Format::Text | Format::Resp, _) => text::split(&mut self.record, from)?,
             }
             return Ok(true);
@@ -155,27 +191,38 @@ impl<R: BufRead> Reader<R> {
 
     /// Appends a line to the record's data, and returns its length.
     fn read_line(&mut self) -> Result<usize, String> {
-        let buffer = self.input.fill_buf().map_err(unreadable)?;
-        let bytes = match memchr::memchr(b'\n', buffer) {
-            Some(end) => {
-                self.record.data.extend_from_slice(&buffer[..=end]);
-                self.input.consume(end + 1);
-                end + 1
+        let mut bytes = 0;
+        loop {
+            let buffer = self.input.fill_buf().map_err(unreadable)?;
+            let end = memchr::memchr(b'\n', buffer);
+            let piece = &buffer[..end.map_or(buffer.len(), |end| end + 1)];
+            let len = piece.len();
+            bytes += len;
+            if bytes >= MAX_COMMAND_BYTES {
+                return Err(LONG_LINE.to_owned());
             }
-            None => self
-                .input
-                .by_ref()
-                .take(MAX_COMMAND_BYTES as u64)
-                .read_until(b'\n', &mut self.record.data)
-                .map_err(unreadable)?,
-        };
-        self.offset += bytes as u64;
-        if bytes >= MAX_COMMAND_BYTES {
-            Err("the line is longer than 513 MiB; split the command".to_owned())
-        } else {
-            Ok(bytes)
+            self.record.reserve(len)?;
+            self.record.data.extend_from_slice(piece);
+            self.input.consume(len);
+            if end.is_some() || len == 0 {
+                self.offset += bytes as u64;
+                return Ok(bytes);
+            }
         }
     }
+}
+
+/// Whether this much more memory can be had.
+pub(super) fn has_room(bytes: usize) -> bool {
+    let mut probe = Vec::<u8>::new();
+    std::hint::black_box(&mut probe).try_reserve_exact(bytes).is_ok()
+}
+
+pub(super) fn out_of_memory(bytes: usize) -> String {
+    format!(
+        "this process has too little memory for {} MiB or more in one command or block, which takes twice that; raise its memory limit, or split the command",
+        bytes >> 20
+    )
 }
 
 fn unreadable(error: std::io::Error) -> String {

@@ -46,6 +46,7 @@ impl<R: BufRead> Reader<R> {
                     "the argument at byte offset {offset} takes the command past 512 MiB; split it"
                 ));
             }
+            self.record.reserve(len + 2)?;
             let read = self
                 .input
                 .by_ref()

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Read, Seek};
 use std::path::Path;
 
 use super::unchanged::Unchanged;
-use super::{Format, InputError, Reader};
+use super::{Format, InputError, LONG_LINE, MAX_COMMAND_BYTES, Reader};
 use crate::Error;
 
 pub struct Source {
@@ -51,6 +51,19 @@ impl Source {
     /// Starts again from the top. Only the newest reader may be used.
     pub fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
         Ok(Reader::new(self.rewound()?, self.format))
+    }
+
+    /// Refuses a line that is past the limit, without first holding that much of it in memory.
+    pub fn check_line_lengths(&self) -> Result<(), Error> {
+        let (mut input, mut line) = (self.rewound()?, 1);
+        while self.len >= MAX_COMMAND_BYTES as u64 {
+            match input.skip_until(b'\n').map_err(|error| self.unreadable(&error))? {
+                0 => break,
+                MAX_COMMAND_BYTES.. => return Err(self.explain(&InputError::new(line, LONG_LINE))),
+                _ => line += 1,
+            }
+        }
+        Ok(())
     }
 
     pub fn digest(&self) -> Result<String, Error> {

@@ -1,9 +1,12 @@
 //! How an attempt changes a chunk's rows in the journal. No I/O.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use verdis::Verdict;
+use verdis::internal::ends_doubt;
 
+use crate::run::chunk::{Chunk, Role};
 use crate::run::row::{Row, Rows};
 
 /// The rows that stand if the process dies while the lines at `places` are in flight.
@@ -36,9 +39,8 @@ pub(super) fn merge(
         for (&place, new) in places[unit.clone()].iter().zip(&attempt.rows[unit]) {
             let old = &mut before.rows[place];
             let attempts = old.attempts + new.attempts;
-            let ends_doubt = matches!(new.verdict, Verdict::Confirmed | Verdict::Unknown)
-                || (has_cursor && !new.open);
-            if !old.is_settled() && (!old.is_in_doubt() || ends_doubt) {
+            let is_decisive = ends_doubt(new.verdict, has_cursor && !new.open);
+            if !old.is_settled() && (!old.is_in_doubt() || is_decisive) {
                 *old = new.clone();
             }
             old.attempts = attempts;
@@ -49,34 +51,75 @@ pub(super) fn merge(
     Rows { batch: attempt.batch, ..before }
 }
 
+/// A chunk, the keys of each of its operations if the server has told them, and its new rows.
+pub(super) type KeyedChunk<'a> = (&'a Chunk, Vec<Vec<Vec<u8>>>, &'a mut [Row]);
+
+/// Makes the lines that the server turned away open again, so that a resumed job sends them.
+///
+/// One stays failed if a later line has used one of its keys, since it would then apply out of order.
+/// A command without known keys counts as using them all.
+pub(super) fn reopen_turned_away(chunks: &mut [KeyedChunk<'_>]) {
+    let (mut used, mut is_any_used, mut are_all_used) = (HashSet::new(), false, false);
+    for (chunk, keys, rows) in chunks.iter_mut().rev().filter(|(chunk, ..)| !chunk.is_select()) {
+        for lines in chunk.units().collect::<Vec<_>>().into_iter().rev() {
+            let own = keys.get(chunk.operations(&lines)).unwrap_or_default();
+            let is_unbounded = own.is_empty() || own.iter().any(Vec::is_empty);
+            let (lines, rows) = (&chunk.lines[lines.clone()], &mut rows[lines]);
+            let has_run = lines.iter().zip(&*rows).any(|(line, row)| {
+                line.role == Role::Command
+                    && (row.verdict == Verdict::Unmet || row.may_have_had_effect())
+            });
+            let is_overtaken = are_all_used
+                || (is_unbounded && is_any_used)
+                || own.iter().flatten().any(|key| used.contains(key));
+            if has_run {
+                used.extend(own.iter().flatten().cloned());
+                (is_any_used, are_all_used) = (true, are_all_used || is_unbounded);
+            } else if let Some(refusal) =
+                rows.iter().find(|row| row.is_turned_away).filter(|_| !is_overtaken)
+            {
+                let open = Row { verdict: Verdict::NotRun, open: true, ..refusal.clone() };
+                rows.fill(open);
+            }
+        }
+    }
+}
+
+/// Rows as letters: Confirmed, unMet, Failed, Unknown, `?` for lost, Skipped, Not run.
 #[cfg(test)]
-mod tests {
+pub(super) mod letters {
     use super::*;
 
-    /// Confirmed, unMet, Failed, Unknown, Skipped, Not run.
-    const LETTERS: &str = "CMFUSN";
-
-    fn row(letter: char) -> Row {
-        let verdict = match letter {
-            'C' => Verdict::Confirmed,
-            'M' => Verdict::Unmet,
-            'F' => Verdict::Failed,
-            'N' => Verdict::NotRun,
-            _ => Verdict::Unknown,
+    pub(in super::super) fn rows(letters: &str) -> Rows {
+        let row = |letter| match letter {
+            'C' => Row::new(Verdict::Confirmed, 1, None),
+            'M' => Row::new(Verdict::Unmet, 1, None),
+            'F' => Row::new(Verdict::Failed, 1, None),
+            'N' => Row::new(Verdict::NotRun, 1, None),
+            '?' => Row::lost(1),
+            _ => Row { skipped: letter == 'S', ..Row::new(Verdict::Unknown, 1, None) },
         };
-        Row { skipped: letter == 'S', ..Row::new(verdict, 1, None) }
-    }
-
-    fn rows(letters: &str) -> Rows {
         Rows { batch: String::new(), rows: letters.chars().map(row).collect() }
     }
 
-    fn letters(rows: &Rows) -> String {
-        let letter = |found: &Row| {
-            LETTERS.chars().find(|&letter| row(letter) == Row { attempts: 1, ..found.clone() })
+    pub(in super::super) fn letters(rows: &Rows) -> String {
+        let letter = |row: &Row| match row.verdict {
+            Verdict::Confirmed => 'C',
+            Verdict::Unmet => 'M',
+            Verdict::Failed => 'F',
+            Verdict::NotRun => 'N',
+            Verdict::Unknown if row.skipped => 'S',
+            Verdict::Unknown if row.is_beyond_proof() => '?',
+            Verdict::Unknown => 'U',
         };
-        rows.rows.iter().filter_map(letter).collect()
+        rows.rows.iter().map(letter).collect()
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::letters::{letters, rows};
+    use super::*;
 
     fn merged(before: &str, attempt: &str, has_cursor: bool) -> String {
         let (places, units) =

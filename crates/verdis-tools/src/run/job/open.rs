@@ -1,8 +1,10 @@
 //! A job that this process holds: its file, its row in the state file and its journal.
 
 use serde::{Deserialize, Serialize};
+use verdis::Verdict;
 
 use super::journal::Journal;
+use super::progress::Progress;
 use crate::run::check::Run;
 use crate::run::chunk::Chunk;
 use crate::run::input::Format;
@@ -11,6 +13,8 @@ use crate::run::row::{Row, Rows};
 use crate::run::totals::Totals;
 use crate::state::{Job, JobKind, State};
 use crate::{Error, Target};
+
+const CHUNKS_PER_COMMIT: usize = 128;
 
 /// What must not change while a job lives.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +32,7 @@ pub struct RunJob<'a> {
     pub(super) options: &'a JobOptions,
     pub(super) job: Job,
     pub(super) spec: Spec,
+    pub(super) is_cluster: bool,
 }
 
 /// One chunk of the file, and its rows if the journal has them.
@@ -49,7 +54,7 @@ impl<'a> RunJob<'a> {
         };
         match job.spec::<Spec>()?.and_then(|old| old.difference(&spec, &run.source.name)) {
             Some(difference) => Err(job.changed(difference)),
-            None => Ok(Self { run, options, job, spec }),
+            None => Ok(Self { run, options, job, spec, is_cluster: false }),
         }
     }
 
@@ -80,6 +85,55 @@ impl<'a> RunJob<'a> {
         Ok((0..).map_while(move |number| step(number).transpose()))
     }
 
+    pub(super) fn progress(&self) -> Result<Progress, Error> {
+        Progress::load(&self.job, self.run.options.once)
+    }
+
+    /// Lets `change` correct each chunk's rows, and tells it whether the journal has them; if not, they
+    /// are added. It returns false for the first chunk that is of no interest.
+    pub(super) async fn revise(
+        &self,
+        mut change: impl AsyncFnMut(&Chunk, &mut [Row], bool) -> Result<bool, Error>,
+    ) -> Result<(), Error> {
+        let mut changed = Vec::new();
+        let save = |changed: &mut Vec<(u64, Rows)>| {
+            let mut chunks = changed.drain(..);
+            self.job.atomically(|| {
+                chunks.try_for_each(|(number, rows)| self.journal().write(number, &rows))
+            })
+        };
+        for step in self.steps(self.run.options.chunk_size())? {
+            let Step { number, chunk, rows: before } = step?;
+            let mut rows = before.clone().unwrap_or_else(|| Rows::unsent(&chunk));
+            if !change(&chunk, &mut rows.rows, before.is_some()).await? {
+                break;
+            }
+            if before.is_none_or(|before| before.rows != rows.rows) {
+                changed.push((number, rows));
+            }
+            if changed.len() == CHUNKS_PER_COMMIT {
+                save(&mut changed)?;
+            }
+        }
+        save(&mut changed)
+    }
+
+    /// Marks as unknown the lines before the index `reached` that the journal has as unsent.
+    pub(super) async fn doubt_through(&self, reached: u64) -> Result<(), Error> {
+        let mut index = 0;
+        let doubt = async |_: &Chunk, rows: &mut [Row], _| {
+            let is_reached = index < reached;
+            for row in rows {
+                if row.open && index < reached {
+                    *row = Row::new(Verdict::Unknown, row.attempts.max(1), None);
+                }
+                index += 1;
+            }
+            Ok(is_reached)
+        };
+        self.revise(doubt).await
+    }
+
     pub(super) fn totals(&self) -> Result<Totals, Error> {
         let mut totals = Totals::default();
         self.journal().for_each(|row| totals.add(row))?;
@@ -88,17 +142,35 @@ impl<'a> RunJob<'a> {
     }
 
     /// Whether the journal has every line as settled.
-    pub fn is_finished(&self) -> Result<bool, Error> {
+    pub(super) fn is_finished(&self) -> Result<bool, Error> {
         Ok(self.job.id().is_some() && self.totals()?.settled() == self.run.lines)
     }
 
+    pub(super) fn awaits_choice(&self) -> Result<bool, Error> {
+        let mut awaits = false;
+        self.journal().for_each(|row| awaits |= self.needs_choice(row))?;
+        Ok(awaits)
+    }
+
     /// Whether only the user can say what to do with this row.
-    pub(super) fn needs_choice(&self, row: &Row) -> bool {
+    fn needs_choice(&self, row: &Row) -> bool {
         if self.run.options.once { row.is_beyond_proof() } else { row.is_in_doubt() }
     }
 }
 
+/// What the names of a job's cursors start with, whatever its file.
+pub(super) fn cursor_prefix(job: &str) -> String {
+    format!("job-{}-", &blake3::hash(job.as_bytes()).to_hex()[..16])
+}
+
 impl Spec {
+    /// The server knows a job by its name, its file and the database that the file starts in.
+    pub(super) fn cursor_name(&self, job: &str) -> String {
+        let content =
+            serde_json::json!([self.digest, self.format, self.target.database]).to_string();
+        cursor_prefix(job) + &blake3::hash(content.as_bytes()).to_hex()[..32]
+    }
+
     /// What the job was started with, where that differs from `new`.
     fn difference(&self, new: &Self, file: &str) -> Option<String> {
         Some(match (&self.once, &new.once) {

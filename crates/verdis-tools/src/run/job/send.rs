@@ -2,13 +2,32 @@
 
 use verdis::Sequence;
 
-use super::merge::{in_flight, merge};
+use super::cursor::{Counter, Unit};
+use super::merge::{in_flight, merge, reopen_turned_away};
 use super::open::{RunJob, Step};
-use crate::run::chunk::Chunk;
+use super::parts::Parts;
+use super::progress::Progress;
 use crate::run::outcome::{Event, Halt, OnEvent};
 use crate::run::row::{Row, Rows, StoredCause};
 use crate::run::sender::{Answered, Sender};
 use crate::{Error, Stop};
+
+/// How many lines ahead a Cluster is told that the job may have reached.
+const ANNOUNCED_AHEAD: u64 = 8192;
+
+/// What a pass over the file needs under `--once`.
+pub(super) struct Cursors {
+    pub(super) sequence: Sequence,
+    pub(super) counter: Counter,
+    pub(super) parts: Parts,
+}
+
+pub(super) struct Sent {
+    /// Why it stopped early, if it did.
+    pub(super) halt: Option<Halt>,
+    /// A cursor was not where it was expected.
+    pub(super) is_surprised: bool,
+}
 
 /// What is needed to put a sent chunk's verdicts into the journal.
 struct Tag {
@@ -16,140 +35,158 @@ struct Tag {
     /// The chunk's rows before this attempt, and the places of those that were sent.
     before: Rows,
     places: Vec<usize>,
-    /// Its number in the sequence.
-    link: u64,
+    units: Vec<Unit>,
 }
 
 pub(super) struct JobSender<'a> {
     job: &'a RunJob<'a>,
     sender: Sender<Tag>,
-    sequence: Option<Sequence>,
-    /// Batches in the sequence so far, and how many from its start have durable verdicts.
-    links: u64,
-    released: u64,
+    cursors: Option<&'a mut Cursors>,
+    progress: Progress,
     settled: u64,
-    is_behind: bool,
+    is_surprised: bool,
     on_event: OnEvent<'a>,
 }
 
 impl<'a> JobSender<'a> {
     pub(super) fn new(
         job: &'a RunJob<'a>,
-        sequence: Option<Sequence>,
-        is_cluster: bool,
+        cursors: Option<&'a mut Cursors>,
         stop: &Stop,
         on_event: OnEvent<'a>,
     ) -> Result<Self, Error> {
-        // A sequence that went on past a dead node could never release its replies.
-        let sender = Sender::new(job.run, stop, is_cluster && sequence.is_none());
-        Ok(Self {
-            job,
-            sender,
-            sequence,
-            links: 0,
-            released: 0,
-            settled: job.totals()?.settled(),
-            is_behind: false,
-            on_event,
+        // Under cursors, the slots of a dead node would stay behind for the whole file.
+        let mut sender = Sender::new(job.run, stop, job.is_cluster && cursors.is_none());
+        sender.halts_when_turned_away = cursors.is_none();
+        let (progress, settled) = (job.progress()?, job.totals()?.settled());
+        Ok(Self { job, sender, cursors, progress, settled, is_surprised: false, on_event })
+    }
+
+    pub(super) async fn run(mut self) -> Result<Sent, Error> {
+        let result = self.send_all().await;
+        self.drain().await?;
+        Ok(Sent {
+            halt: result.err().map(Halt::Error).or(self.sender.halt),
+            is_surprised: self.is_surprised,
         })
     }
 
-    /// Returns why it stopped early, if it did, and whether the server has lost earlier writes.
-    pub(super) async fn run(mut self) -> Result<(Option<Halt>, bool), Error> {
-        let result = self.send_all().await;
-        self.sender.finish().await;
-        self.commit(None)?;
-        Ok((result.err().map(Halt::Error).or(self.sender.halt), self.is_behind))
-    }
-
     async fn send_all(&mut self) -> Result<(), Error> {
+        let mut reached = 0;
         for step in self.job.steps(self.job.run.options.chunk_size())? {
             let Step { number, chunk, rows } = step?;
-            let before = rows.unwrap_or_else(|| Rows::all(chunk.lines.len(), Row::unsent()));
-            let (chunk, places) = self.pick(chunk, &before.rows);
-            let is_link = self.sequence.is_some() && !chunk.is_select() && !places.is_empty();
-            self.links += u64::from(is_link);
-            if places.iter().all(|&place| before.rows[place].is_settled()) {
-                if let Some(sequence) = self.sequence.as_mut().filter(|_| is_link) {
-                    sequence.skip(&chunk.batch).await?;
-                    self.released += u64::from(self.released + 1 == self.links);
+            reached += chunk.lines.len() as u64;
+            let before = rows.unwrap_or_else(|| Rows::unsent(&chunk));
+            let units = match &mut self.cursors {
+                Some(Cursors { sequence, counter, .. }) => {
+                    counter.units(&chunk, &sequence.slots(&chunk.batch).await?)
                 }
+                None => Vec::new(),
+            };
+            let is_due = |lines: &std::ops::Range<usize>| {
+                !before.rows[lines.clone()].iter().all(Row::is_settled)
+            };
+            if !is_due(&(0..chunk.lines.len())) {
+                // The cursors take the verdicts in the file's order.
+                if self.cursors.is_some() && !self.sender.is_idle() {
+                    self.drain().await?;
+                }
+                self.cursors
+                    .iter_mut()
+                    .for_each(|cursors| cursors.parts.settle(&units, &before.rows));
                 continue;
             }
+            let (mut chunk, places) = if before.rows.iter().any(Row::is_settled) {
+                chunk.subset(is_due).map_err(|error| self.job.run.source.explain(&error))?
+            } else {
+                (chunk, (0..before.rows.len()).collect())
+            };
             if !self.sender.admit(&chunk).await {
                 break;
             }
-            let mut batch = chunk.batch.clone();
-            if let Some(sequence) = self.sequence.as_mut().filter(|_| is_link) {
-                sequence.release(self.released);
-                // What the user chose to resend goes as if for the first time.
-                let is_again = |&place: &usize| {
-                    before.rows[place].is_in_doubt() && !self.job.needs_choice(&before.rows[place])
-                };
-                if places.iter().any(is_again) {
-                    sequence.append_again(&mut batch).await?
-                } else {
-                    sequence.append(&mut batch).await?
+            let is_announced = reached <= self.progress.announced
+                || self.cursors.is_none()
+                || !self.job.is_cluster;
+            self.progress.reached = self.progress.reached.max(reached);
+            if !is_announced {
+                self.progress.announced = reached + ANNOUNCED_AHEAD;
+            }
+            let pending =
+                if chunk.is_select() { before.clone() } else { in_flight(&before, &places) };
+            self.commit(Some((number, &pending)))?;
+
+            let mut batch = chunk.batch.share();
+            if let Some(Cursors { sequence, parts, .. }) = &mut self.cursors {
+                sequence.join(
+                    &mut batch,
+                    parts.divide(units.iter().filter(|unit| is_due(&unit.lines))).into_iter(),
+                );
+                if !is_announced {
+                    let reached = vec![("reached", self.progress.announced.to_string())];
+                    sequence.set_cursors(&[(0, "any".to_owned(), reached)]).await?;
                 }
             }
-            let tag = Tag { number, before, places, link: if is_link { self.links } else { 0 } };
-            self.commit(Some((&tag, chunk.is_select())))?;
-            self.sender.send(chunk, batch, tag).await;
+            let is_large = chunk.is_large();
+            self.sender.send(chunk, batch, Tag { number, before, places, units }).await;
+            if is_large {
+                self.drain().await?;
+            }
         }
         Ok(())
     }
 
-    /// The part of the chunk that goes to the server, and its rows' places. A sequence must see the
-    /// same batch every time, and skips for itself what has applied.
-    fn pick(&self, chunk: Chunk, rows: &[Row]) -> (Chunk, Vec<usize>) {
-        let goes =
-            |row: &Row| if self.sequence.is_some() { !row.retired } else { !row.is_settled() };
-        if rows.iter().all(goes) {
-            return (chunk, (0..rows.len()).collect());
+    /// Waits for all that is in flight, and journals it. Lines that a busy or full server turned away
+    /// halt the sender, so they are all found here, together with everything that was sent after them.
+    async fn drain(&mut self) -> Result<(), Error> {
+        self.sender.finish().await;
+        let answered = self.sender.answered_mut();
+        if self.cursors.is_none()
+            && answered.iter().any(|one| one.rows.rows.iter().any(|row| row.is_turned_away))
+        {
+            let mut chunks = Vec::new();
+            for Answered { chunk, rows, .. } in answered {
+                let keys =
+                    Sequence::keys(&self.job.run.client, &chunk.batch).await.unwrap_or_default();
+                chunks.push((&*chunk, keys, &mut rows.rows[..]));
+            }
+            reopen_turned_away(&mut chunks);
         }
-        chunk.subset(|unit| rows[unit.clone()].iter().any(goes))
+        self.commit(None)
     }
 
-    /// Makes durable the verdicts that have come in, and that `next` is about to be sent.
-    fn commit(&mut self, next: Option<(&Tag, bool)>) -> Result<(), Error> {
+    /// Makes durable the verdicts that have come in, and the rows of the chunk that is about to be sent.
+    fn commit(&mut self, next: Option<(u64, &Rows)>) -> Result<(), Error> {
         let (job, journal) = (&self.job.job, self.job.journal());
-        let mut released = self.released;
+        let count_settled =
+            |rows: &Rows| rows.rows.iter().filter(|row| row.is_settled()).count() as u64;
+        self.progress.commits += 1;
         job.atomically(|| {
             for Answered { chunk, rows, tag } in self.sender.take_answered() {
-                self.is_behind |=
-                    rows.rows.iter().any(|row| row.cause() == Some(&StoredCause::RolledBack));
-                let count =
-                    |rows: &Rows| rows.rows.iter().filter(|row| row.is_settled()).count() as u64;
-                let settled_before = count(&tag.before);
+                self.is_surprised |= rows.rows.iter().any(|row| {
+                    !row.is_settled()
+                        && matches!(
+                            row.cause(),
+                            Some(StoredCause::RolledBack | StoredCause::ReplyNotKept)
+                        )
+                });
+                self.settled -= count_settled(&tag.before);
                 let merged =
-                    merge(tag.before, &tag.places, rows, chunk.units(), self.sequence.is_some());
-                self.settled += count(&merged) - settled_before;
-                released += u64::from(
-                    tag.link == released + 1 && count(&merged) == merged.rows.len() as u64,
-                );
+                    merge(tag.before, &tag.places, rows, chunk.units(), self.cursors.is_some());
+                self.settled += count_settled(&merged);
+                self.cursors
+                    .iter_mut()
+                    .for_each(|cursors| cursors.parts.settle(&tag.units, &merged.rows));
                 journal.write(tag.number, &merged)?;
             }
-            if let Some((tag, is_select)) = next {
-                journal.write(
-                    tag.number,
-                    &if is_select {
-                        tag.before.clone()
-                    } else {
-                        in_flight(&tag.before, &tag.places)
-                    },
-                )?;
-            }
+            next.map_or(Ok(()), |(number, rows)| journal.write(number, rows))?;
+            self.progress.save(job)?;
+            let lines = self.job.run.lines;
             job.set_progress(
                 self.settled,
-                if self.job.run.lines == 0 {
-                    1.0
-                } else {
-                    self.settled as f64 / self.job.run.lines as f64
-                },
+                if lines == 0 { 1.0 } else { self.settled as f64 / lines as f64 },
             )
         })?;
-        self.released = released;
         (self.on_event)(Event::Progress(self.settled));
-        Ok(())
+        self.progress.witness(job, &self.job.spec.digest)
     }
 }

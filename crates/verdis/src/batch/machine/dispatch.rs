@@ -230,9 +230,8 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 .refuse_unseen_script(&task.ops, culprit);
             return Way::Settled;
         }
-        let earliest = open
-            .earlier_copy(task.first())
-            .and_then(|earlier| earlier.guard.resend_after().map(Instant::from));
+        let earliest =
+            open.earlier_copy(task.first()).and_then(|earlier| earlier.guard.resend_from());
         earliest
             .filter(|moment| now < *moment)
             .map_or(Way::Send(load), |moment| Way::Wait(Some(Need::Time(moment))))

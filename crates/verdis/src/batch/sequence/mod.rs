@@ -1,17 +1,19 @@
 //! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
 
+mod counted;
+mod survey;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Ops};
-use crate::connection::{Mark, Request};
+use crate::connection::Mark;
 use crate::context::Context;
 use crate::receipt::{Guard, Place};
-use crate::resp::integer;
+use crate::topology::Routes;
 use crate::verdict::{Cause, Error};
 
 /// A batch's place in a sequence.
@@ -58,16 +60,21 @@ pub struct Sequence {
     heads: HashMap<u16, u64>,
     /// The server's cursors, as first read.
     cursors: HashMap<u16, u64>,
-    /// Whether expiry or eviction explains a cursor that is gone. `None` until one is.
-    has_lapsed: Option<bool>,
+    /// Per slot, why its cursor may be missing. Empty until one is.
+    excuses: Vec<Option<Cause>>,
+    has_lapsed: bool,
 }
 
 impl Sequence {
     pub(crate) async fn begin(context: Arc<Context>) -> Result<Self, Error> {
-        let marks = fresh_marks(&context).await?;
-        let guard = Guard::new(&context.receipts, marks.iter().map(|mark| &**mark));
         let name = format!("{:016x}", context.ids.next());
-        Ok(Self::new(context, &name, guard))
+        Self::begin_as(context, &name).await
+    }
+
+    async fn begin_as(context: Arc<Context>, name: &str) -> Result<Self, Error> {
+        let marks = fresh_marks(&context, &*context.topology.routes().await?).await?;
+        let guard = Guard::new(&context.receipts, marks.iter().map(|mark| &**mark));
+        Ok(Self::new(context, name, guard))
     }
 
     pub(crate) fn resume(context: Arc<Context>, ticket: &str) -> Result<Self, Error> {
@@ -89,7 +96,8 @@ impl Sequence {
             released: 0,
             heads: HashMap::new(),
             cursors: HashMap::new(),
-            has_lapsed: None,
+            excuses: Vec::new(),
+            has_lapsed: false,
         }
     }
 
@@ -125,22 +133,26 @@ impl Sequence {
     /// If the server cannot be asked.
     pub async fn skip(&mut self, batch: &Batch) -> Result<Vec<usize>, Error> {
         let parts = self.split(batch).await?;
-        let unread =
-            parts.iter().map(|part| part.slot).filter(|slot| !self.cursors.contains_key(slot));
-        let cursors = try_join_all(unread.map(|slot| self.read_cursor(slot))).await?;
-        self.cursors.extend(cursors);
-        if self.has_lapsed.is_none()
-            && parts.iter().any(|part| self.cursors.get(&part.slot) == Some(&0))
-        {
-            let marks = fresh_marks(&self.context).await?;
-            self.has_lapsed = Some(marks.iter().any(|mark| self.guard.may_have_lapsed(mark)));
+        let slots = || parts.iter().map(|part| part.slot);
+        let unread: Vec<_> = slots().filter(|slot| !self.cursors.contains_key(slot)).collect();
+        for (slot, fields) in self.read_cursors(&unread, ["position"]).await? {
+            let position = fields[0].as_ref().and_then(|text| text.parse().ok());
+            self.cursors.insert(slot, position.unwrap_or(0));
+        }
+        if self.excuses.is_empty() && slots().any(|slot| self.cursors.get(&slot) == Some(&0)) {
+            self.excuses = self.excuses().await?;
         }
         self.advance(&parts);
-        let behind = parts.iter().filter(|part| match self.cursors.get(&part.slot) {
-            Some(0) => !self.has_lapsed(),
-            position => position < Some(&self.len),
-        });
-        let mut missing: Vec<_> = behind.flat_map(|part| part.ops.iter()).collect();
+        let mut missing = Vec::new();
+        for part in &parts {
+            match (self.cursors.get(&part.slot), self.excuses.get(usize::from(part.slot))) {
+                (Some(0), Some(Some(Cause::ReceiptExpired | Cause::ReceiptEvicted))) => {
+                    self.has_lapsed = true
+                }
+                (position, _) if position < Some(&self.len) => missing.extend(part.ops.iter()),
+                _ => {}
+            }
+        }
         missing.sort_unstable();
         Ok(missing)
     }
@@ -149,7 +161,7 @@ impl Sequence {
     /// Such a sequence cannot go on: begin another for the batches that have not applied.
     #[must_use]
     pub fn has_lapsed(&self) -> bool {
-        self.has_lapsed == Some(true)
+        self.has_lapsed
     }
 
     /// Lets the server drop the replies of the first `batches` batches, once you have stored their
@@ -178,45 +190,35 @@ impl Sequence {
             let previous = self.heads.get(&slot).copied().unwrap_or(0);
             Part {
                 slot,
-                place: Place { number: self.len + 1, previous, release: self.released },
+                place: Place {
+                    number: self.len + 1,
+                    previous,
+                    release: self.released,
+                    counted: None,
+                },
                 ops,
             }
         };
-        let topology = &self.context.topology;
-        let routes = topology.routes().await?;
-        if !routes.is_cluster() {
+        let slots = self.slots(batch).await?;
+        if slots.is_empty() {
             return Ok(Vec::from_iter(
                 (!batch.is_empty()).then(|| part(0, Ops::Run(0..batch.len()))),
             ));
         }
-        let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;
         let mut by_slot = BTreeMap::<u16, Vec<usize>>::new();
-        let mut start = 0;
-        while start < batch.len() {
-            let unit = batch.unit(start);
-            start = unit.end;
-            by_slot.entry(batch.slot(unit.clone(), &keys, &routes)).or_default().extend(unit);
+        for (index, slot) in slots.into_iter().enumerate() {
+            by_slot.entry(slot).or_default().push(index);
         }
         Ok(by_slot.into_iter().map(|(slot, list)| part(slot, Ops::List(list.into()))).collect())
     }
-
-    async fn read_cursor(&self, slot: u16) -> Result<(u16, u64), Error> {
-        let topology = &self.context.topology;
-        let key = self.context.receipts.cursor_key(topology.routes().await?.tag(slot), &self.name);
-        let request = Request::of([b"HGET", key.as_slice(), b"position"]);
-        let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
-        let position = Error::check("HGET of the cursor", delivery.replies().next())?
-            .as_bytes()
-            .and_then(integer);
-        Ok((slot, position.and_then(|position| u64::try_from(position).ok()).unwrap_or(0)))
-    }
 }
 
-async fn fresh_marks(context: &Context) -> Result<Vec<Arc<Mark>>, Error> {
-    let (topology, mut marks) = (&context.topology, Vec::new());
-    for node in topology.routes().await?.masters() {
+/// One for each of the masters, in their order.
+async fn fresh_marks(context: &Context, routes: &Routes) -> Result<Vec<Arc<Mark>>, Error> {
+    let mut marks = Vec::new();
+    for node in routes.masters() {
         let mark = || async {
-            let connection = node.shared(topology.default_database()).await?;
+            let connection = node.shared(context.topology.default_database()).await?;
             connection.forget_mark();
             connection.mark().await
         };

@@ -1,0 +1,164 @@
+//! Jobs whose state file is lost, damaged or cannot grow.
+
+use std::fs;
+
+use testkit::{Cluster, Server, wait_until};
+
+use super::{list, pushes};
+use crate::support::{Desk, direct, lines};
+
+fn length(server: &Server) -> usize {
+    server.query("LLEN list")
+}
+
+#[test]
+fn a_once_job_goes_on_from_a_new_disk_under_other_flags_with_true_verdicts() {
+    let (server, desk) = direct();
+    server.run("SET text x");
+    // Failed, unmet, and blocks that run and that are refused, between the pushes.
+    let rare = [
+        ("INCR text", "F"),
+        ("SETNX text y", "M"),
+        ("MULTI\nGET text\nLPOP text\nEXEC", "CCFC"),
+        ("MULTI\nGET\nEXEC", "CFF"),
+        ("LRANGE list 0 1", "C"),
+        ("SELECT 0", "C"),
+    ];
+    let extra = |index: usize| rare.get(index % 997);
+    desk.write(
+        "f",
+        lines(30_000, |index| {
+            format!("RPUSH list {index}\n{}", extra(index).map_or("", |extra| extra.0))
+        }),
+    );
+    let expected: String =
+        (0..30_000).flat_map(|index| ["C", extra(index).map_or("", |extra| extra.1)]).collect();
+    for (disk, flags) in
+        (1..).zip(["--rate 9000", "--rate 7001 --window 333", "--window 50 --rate 5000"])
+    {
+        let _running = desk.spawn(&format!("run f --job j --once --state {disk}.db {flags}"));
+        wait_until("it has come far enough", || length(&server) > disk * 4000);
+    }
+    desk.run("run f --job j --once --report r --state 4.db", 1)
+        .says("the server knows this job, with");
+    assert!(desk.letters("r") == expected && list(&server).into_iter().eq(0..30_000));
+    // A journal that is merely old is brought up to date too.
+    for (state, words) in [("5.db", "already finished"), ("1.db", "f:2: failed")] {
+        desk.run(&format!("run f --job j --once --report r --window 7 --state {state}"), 1)
+            .says(words);
+        assert!(desk.letters("r") == expected && length(&server) == 30_000);
+    }
+    assert_eq!(server.query::<Vec<String>>("KEYS verdis:*").len(), 1);
+}
+
+#[test]
+fn the_server_knows_a_job_by_name_and_content_until_it_is_forgotten() {
+    let cluster = Cluster::start();
+    let server = Server::start();
+    for (url, read) in [
+        (server.url(), &(|| server.number("n")) as &dyn Fn() -> i64),
+        (cluster.url(), &|| cluster.query("GET n")),
+    ] {
+        let desk = Desk::new(url);
+        desk.write("f", "INCR n\nINCR other");
+        desk.write("g", "INCRBY n 10");
+        let run = |line: &str, expected| {
+            desk.run(&format!("run {line} --once --receipt-prefix p*:"), 0);
+            assert_eq!(read(), expected, "{line}");
+        };
+        run("f --job j --state 1.db", 1);
+        run("f --job j --state 2.db", 1);
+        run("g --job j --state 3.db", 11);
+        run("f --job k --state 4.db", 12);
+        desk.run("jobs j --forget --state 1.db", 0);
+        run("f --job j --state 1.db", 13);
+        desk.run("jobs j --forget --state none.db", 2);
+        desk.run("jobs j --forget --state none.db --receipt-prefix p*:", 0).says("on the server");
+        run("f --job j --state 5.db", 14);
+        run("f --job k --state 6.db", 14);
+    }
+}
+
+#[test]
+fn processes_that_race_apply_the_file_once() {
+    let (server, desk) = direct();
+    desk.write("f", pushes(20_000));
+    let racer = |window| {
+        desk.spawn(&format!("run f --job j --once --rate 30000 --window {window} --state {window}.db --report r{window}"))
+    };
+    for (window, running) in [100, 777, 4096].map(|window| (window, racer(window))) {
+        assert_eq!(running.wait(), Some(0), "{}", desk.read("stderr"));
+        assert!(desk.letters(&format!("r{window}")) == "C".repeat(20_000));
+    }
+    assert!(list(&server).into_iter().eq(0..20_000));
+}
+
+#[test]
+fn verdicts_that_outgrow_the_cursor_become_unknown_and_keep_the_exit_code() {
+    let (server, desk) = direct();
+    let line = |index| match index {
+        25_000 => "GET",
+        _ if index % 2 == 0 => "INCR n",
+        _ => "SETNX n 0",
+    };
+    desk.write("f", lines(40_000, |index| line(index).to_owned()));
+    desk.run("run f --job j --once --report first", 1);
+    desk.run("run f --job j --once --report r --state new.db", 1)
+        .says("at least one of the unknown lines failed");
+    let (first, again) = (desk.letters("first"), desk.letters("r"));
+    assert!(first.chars().zip(again.chars()).all(|(first, again)| again == first || again == 'U'));
+    assert!(again.starts_with(&"CM".repeat(2000)) && server.number("n") == 19_999);
+    let key = &server.query::<Vec<String>>("KEYS verdis:*")[0];
+    assert!(server.query::<usize>(&format!("HSTRLEN {key} notes")) < 66 << 10);
+}
+
+#[test]
+fn a_lost_or_damaged_log_repeats_no_line() {
+    for (once, is_lost) in [("", false), ("", true), ("--once", false), ("--once", true)] {
+        let (server, desk) = direct();
+        desk.write("f", pushes(5000));
+        let command = format!("run f --job j {once}");
+        let running = desk.spawn(&format!("{command} --rate 2000"));
+        wait_until("it is under way", || length(&server) > 1000);
+        drop(running);
+        let mut log = fs::read(desk.path("state.db-wal")).unwrap();
+        let middle = log.len() / 2;
+        log[middle] ^= 1;
+        desk.write("state.db-wal", if is_lost { &[][..] } else { &log });
+        fs::remove_file(desk.path("state.db-shm")).unwrap();
+        if once.is_empty() {
+            // The mended journal can be lost as well.
+            let damaged =
+                ["state.db", "state.db-wal"].map(|name| (name, fs::read(desk.path(name)).unwrap()));
+            for _ in 0..2 {
+                damaged.iter().for_each(|(name, bytes)| desk.write(name, bytes));
+                desk.run(&command, 3).says("the state file is damaged");
+            }
+            desk.run(&format!("{command} --unknown skip"), 0);
+            assert!(list(&server).is_sorted_by(|one, next| one < next) && length(&server) > 4500);
+        } else {
+            desk.run(&command, 0);
+            assert!(list(&server).into_iter().eq(0..5000));
+        }
+    }
+}
+
+#[test]
+fn deleting_the_state_file_starts_a_job_without_once_afresh() {
+    let (server, desk) = direct();
+    desk.write("f", "INCR n");
+    desk.run("run f --job j", 0);
+    fs::remove_file(desk.path("state.db")).unwrap();
+    desk.run("run f --job j", 0);
+    assert_eq!(server.number("n"), 2);
+}
+
+#[test]
+fn a_state_file_that_cannot_grow_stops_the_job_and_it_resumes() {
+    let (server, desk) = direct();
+    desk.write("f", pushes(5000));
+    let ended = desk.run_limited("-f 400", "run f --job j --once --window 40").says("size limit");
+    assert!(matches!(ended.code, Some(3 | 4)) && (1..5000).contains(&length(&server)));
+    desk.run("run f --job j --once", 0);
+    assert!(list(&server).into_iter().eq(0..5000));
+}

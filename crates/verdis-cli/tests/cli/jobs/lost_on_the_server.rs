@@ -1,0 +1,106 @@
+//! Jobs whose server loses writes, evicts cursors, or is another one by now.
+
+use testkit::{Cluster, Server, cmd, wait_until};
+
+use super::{list, pushes};
+use crate::support::{Desk, direct, lines};
+
+fn key_on(cluster: &Cluster, node: usize) -> String {
+    (0..).map(|n| format!("list:{n}")).find(|key| cluster.first_owner(key) == node).unwrap()
+}
+
+fn evict_cursors(node: &Server) {
+    node.run("CONFIG SET maxmemory-policy volatile-lru");
+    node.run("CONFIG SET maxmemory 1");
+    wait_until("the cursors are evicted", || node.query::<Vec<String>>("KEYS verdis:*").is_empty());
+    node.run("CONFIG SET maxmemory 0");
+}
+
+#[test]
+fn a_finished_job_finds_what_an_older_snapshot_lacks() {
+    let (mut server, desk) = direct();
+    desk.write("f", pushes(3) + "GET\nRPUSH list 3\nRPUSH list 4");
+    desk.run("run f --job j --once --window 1 --max-errors 1", 4);
+    server.run("SAVE");
+    desk.run("run f --job j --once", 1);
+    server.kill();
+    desk.run("run f --job j --once", 1).says("already finished").says("could not check");
+    server.restart();
+    desk.run("run f --job j --once", 3).says("f:5-6: unknown: the server is behind");
+    desk.run("run f --job j --once --unknown resend --report r", 1);
+    assert_eq!((desk.letters("r").as_str(), list(&server)), ("CCCFCC", vec![0, 1, 2, 3, 4]));
+
+    // What the user has skipped stays unknown and unsent, also from another disk.
+    server.restart();
+    desk.run("run f --job j --once --unknown skip", 1);
+    desk.run("run f --job j --once --report r --state new.db", 1);
+    assert_eq!((desk.letters("r").as_str(), list(&server)), ("CCCFUU", vec![0, 1, 2]));
+}
+
+#[test]
+fn a_loss_in_slots_that_no_later_line_touches_is_found_at_the_end() {
+    let mut cluster = Cluster::start();
+    let desk = Desk::new(cluster.url());
+    let [busy, lost, evicted] = [0, 1, 2].map(|node| key_on(&cluster, node));
+    let head = format!("RPUSH {lost} 1\nRPUSH {evicted} 1\nRPUSH {lost} 2\n");
+    desk.write("f", head + &lines(100_000, |_| format!("INCR {busy}")));
+    let running = desk.spawn("run f --job j --once --rate 50000");
+    wait_until("it is under way", || cluster.nodes[0].number(&busy) > 10_000);
+    running.signal("STOP");
+    cluster.nodes[1].restart();
+    evict_cursors(&cluster.nodes[2]);
+    running.signal("CONT");
+    assert_eq!(running.wait(), Some(3), "{}", desk.read("stderr"));
+    let said = desk.read("stderr");
+    // The eviction on one node excuses nothing on the other.
+    assert!(
+        ["f:1,3: unknown", "has restarted", "has evicted 1 key"]
+            .iter()
+            .all(|words| said.contains(words)),
+        "{said}"
+    );
+    desk.run("run f --job j --once --unknown resend", 0);
+    assert_eq!(
+        [lost, evicted].map(|key| cluster.query::<Vec<i64>>(&format!("LRANGE {key} 0 -1"))),
+        [vec![1, 2], vec![1]]
+    );
+    assert_eq!(cluster.nodes[0].number(&busy), 100_000);
+}
+
+#[test]
+fn without_a_journal_an_evicted_cursor_makes_its_lines_unknown() {
+    // Node 0 holds the job's record too.
+    for node in [1, 0] {
+        let cluster = Cluster::start();
+        let desk = Desk::new(cluster.url());
+        let keys = [key_on(&cluster, node), key_on(&cluster, 2)];
+        desk.write("f", format!("INCR {}\nINCR {}", keys[0], keys[1]));
+        desk.run("run f --job j --once", 0);
+        evict_cursors(&cluster.nodes[node]);
+        desk.run("run f --job j --once --state new.db", 3);
+        desk.run("run f --job j --once --state new.db --unknown skip --report r", 0);
+        assert_eq!(
+            (
+                desk.letters("r").as_str(),
+                keys.map(|key| cluster.query::<i64>(&format!("GET {key}")))
+            ),
+            ("UC", [1, 1])
+        );
+    }
+}
+
+#[test]
+fn a_job_whose_keys_moved_to_a_cluster_is_refused_with_the_way_on() {
+    let ((server, desk), cluster) = (direct(), Cluster::start());
+    desk.write("f", "INCR n\nGET\n\nINCR n");
+    desk.run("run f --job j --once --window 1 --max-errors 1", 4);
+    for key in server.query::<Vec<String>>("KEYS *") {
+        let dump: Vec<u8> = server.query(&format!("DUMP {key}"));
+        let owner = &cluster.nodes[cluster.first_owner(&key)];
+        owner.try_query::<()>(cmd("RESTORE").arg(&key).arg(0).arg(dump)).unwrap();
+    }
+    let there = format!("run f -u {}", cluster.url());
+    desk.run(&format!("{there} --job j --once --state new.db"), 2).says("--lines 4-");
+    desk.run(&format!("{there} --lines 4-"), 0);
+    assert_eq!(cluster.query::<i64>("GET n"), 2);
+}

@@ -1,0 +1,80 @@
+//! Jobs that release 0.1 began. Its binary wrote the fixtures.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use testkit::{Server, cmd};
+
+use super::list;
+use crate::support::{Desk, direct, lines};
+
+fn retarget(desk: &Desk, server: &Server) -> rusqlite::Connection {
+    let state = rusqlite::Connection::open(desk.path("state.db")).unwrap();
+    let address = json!([format!("127.0.0.1:{}", server.port())]).to_string();
+    state
+        .execute("UPDATE jobs SET spec = json_set(spec, '$.target.addresses', json(?))", [address])
+        .unwrap();
+    state
+}
+
+#[test]
+fn a_state_file_of_format_one_opens_and_a_newer_one_is_refused() {
+    let (server, desk) = direct();
+    desk.write("state.db", include_bytes!("../../fixtures/state-v1.sqlite"));
+    let state = retarget(&desk, &server);
+    desk.write("f", "INCR n\nLPUSH n x\nINCRBY n 10\nINCRBY n 100\n");
+    desk.run("run f --job plain --report r", 3);
+    assert_eq!(desk.letters("r"), "CFUN");
+    desk.run("run f --job plain --unknown skip", 1);
+    assert_eq!(server.number("n"), 100);
+    server.run("HSET verdis:sequence:47296846c1c5f44f format 1 position 4");
+    desk.run("run f --job once --once --report r", 1).says("already finished");
+    assert_eq!(desk.letters("r"), "CFCC");
+
+    server.add_entries("s", 1..=10);
+    let resumed = desk.run("replay s --job replay --key-field event", 0).rows();
+    assert_eq!(resumed.iter().map(|row| &row["id"]).collect::<Vec<_>>(), ["6-0", "8-0", "10-0"]);
+
+    state.pragma_update(None, "user_version", 2).unwrap();
+    desk.run("jobs", 2).says("format version 2");
+    desk.write("other.db", "not a database, and not to be overwritten");
+    desk.run("run f --job j --state other.db", 2);
+    assert!(desk.read("other.db").starts_with("not a database"));
+}
+
+/// The journal has batches 1 and 2 as settled, and 3 to 6 as in flight. Each has two lines.
+#[test]
+fn a_once_job_under_a_cursor_of_format_one_resumes_exactly_once() {
+    let is_wrong = |index: &usize| [1, 7].contains(index);
+    let pushed = |lines: usize| Vec::from_iter((0..lines).filter(|index| !is_wrong(index)));
+    for applied in [6, 4, 2, 1] {
+        let (server, desk) = direct();
+        desk.write(
+            "f",
+            lines(
+                20,
+                |index| if is_wrong(&index) { "GET".into() } else { format!("RPUSH list {index}") },
+            ),
+        );
+        desk.write("state.db", include_bytes!("../../fixtures/state-v1-in-flight.sqlite"));
+        drop(retarget(&desk, &server));
+        let mut cursor: BTreeMap<String, String> =
+            serde_json::from_str(include_str!("../../fixtures/cursor-v1.json")).unwrap();
+        cursor.retain(|field, _| field.parse().map_or(true, |batch: usize| batch <= applied));
+        cursor.insert("position".into(), applied.to_string());
+        server.try_query::<()>(cmd("HSET verdis:sequence:ec212785ccae8a2c").arg(&cursor)).unwrap();
+        server.try_query::<()>(cmd("RPUSH list").arg(pushed(applied * 2))).unwrap();
+
+        if applied == 1 {
+            desk.run("run f --job j --once", 3).says("f:3-12: unknown");
+            desk.run("run f --job j --once --unknown resend", 1);
+        }
+        for state in ["state.db", "another.db"] {
+            desk.run(&format!("run f --job j --once --report r --state {state}"), 1);
+            assert_eq!(
+                (desk.letters("r"), list(&server)),
+                (format!("CFCCCCCF{}", "C".repeat(12)), pushed(20))
+            );
+        }
+    }
+}

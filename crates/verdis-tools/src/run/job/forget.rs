@@ -1,0 +1,34 @@
+//! Frees a job's name on the server.
+
+use verdis::{Client, Sequence};
+
+use super::open::{Spec, cursor_prefix};
+use crate::state::Job;
+use crate::{Error, Target};
+
+/// Where a job with `--once` has its cursors.
+pub struct Trace {
+    pub target: Target,
+    pub receipt_prefix: String,
+    name: String,
+}
+
+impl Trace {
+    /// `None` for a job without `--once`, of which the server knows nothing.
+    pub fn of(job: &Job) -> Result<Option<Self>, Error> {
+        Ok(job.spec::<Spec>()?.and_then(|spec| {
+            let name = spec.cursor_name(&job.name);
+            Some(Self { name, target: spec.target, receipt_prefix: spec.once? })
+        }))
+    }
+
+    /// `client` must have the job's target and prefix.
+    pub async fn remove(&self, client: &Client) -> Result<(), Error> {
+        Ok(Sequence::remove_cursors(client, &self.name).await.map(drop)?)
+    }
+
+    /// Removes the cursors of every job of this name, whatever its file. Returns whether there were any.
+    pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
+        Ok(Sequence::remove_cursors(client, &format!("{}*", cursor_prefix(job))).await? > 0)
+    }
+}

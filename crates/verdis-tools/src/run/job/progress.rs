@@ -1,0 +1,72 @@
+//! What a job keeps beside its journal, and the check that the journal is whole.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::run::servers::Servers;
+use crate::state::Job;
+
+const VERSION: u32 = 2;
+
+/// The `position` column of a run's job, as JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Progress {
+    v: u32,
+    /// How often the journal was written before lines were sent.
+    pub(super) commits: u64,
+    /// No line from this index on has been sent.
+    pub(super) reached: u64,
+    /// The same, as the server was last told it. It is told a good way ahead.
+    pub(super) announced: u64,
+    /// With `--once`: the server's clock and eviction counts when the cursors were last seen.
+    pub(super) ticket: Option<String>,
+    /// The job began under cursors of format 1, so the journal alone knows its first lines.
+    pub(super) is_migrating: bool,
+    /// Without `--once`: the masters at the end of the last run.
+    pub(super) servers: Servers,
+    /// The ticket of a job that is still under cursors of format 1.
+    #[serde(skip)]
+    pub(super) old_ticket: Option<String>,
+}
+
+impl Progress {
+    pub(super) fn load(job: &Job, is_once: bool) -> Result<Self, Error> {
+        let Some(text) = job.position()? else { return Ok(Self::default()) };
+        match serde_json::from_str::<Self>(&text) {
+            Ok(progress) if progress.v == VERSION => Ok(progress),
+            Ok(Self { v: 3.., .. }) => {
+                Err(Error::refused("a newer Verdis has run this job; upgrade Verdis"))
+            }
+            // Version 1 was a sequence's ticket, or else the server's run id.
+            _ if is_once => Ok(Self { old_ticket: Some(text), ..Self::default() }),
+            _ => Ok(Self { servers: Servers::of_run_id(text), ..Self::default() }),
+        }
+    }
+
+    pub(super) fn save(&self, job: &Job) -> Result<(), Error> {
+        job.set_position(&serde_json::to_string(&Self { v: VERSION, ..self.clone() })?)
+    }
+
+    /// Repeats outside the state file how far the job is. Call it between saving and sending.
+    pub(super) fn witness(&self, job: &Job, digest: &str) -> Result<(), Error> {
+        job.set_witness(&format!("{digest} {:020} {:020}", self.commits, self.reached))
+    }
+
+    /// If the journal lacks commits, as when SQLite has dropped a damaged log, takes the witness's
+    /// figures and returns true. The count of commits never falls, so that a second loss shows too.
+    pub(super) fn catch_up(&mut self, job: &Job, digest: &str) -> bool {
+        let witness = job.witness().unwrap_or_default();
+        let [file, commits, reached] = witness.split(' ').collect::<Vec<_>>()[..] else {
+            return false;
+        };
+        let (Ok(commits), Ok(reached)) = (commits.parse::<u64>(), reached.parse()) else {
+            return false;
+        };
+        let is_behind = file == digest && commits > self.commits;
+        if is_behind {
+            (self.commits, self.reached) = (commits, reached);
+        }
+        is_behind
+    }
+}

@@ -1,0 +1,139 @@
+//! Reads a job's cursors, and brings them and the journal into agreement.
+//!
+//! Slot 0's cursor also holds the job's record: its `ticket`, and on a Cluster how far it may have
+//! `reached`. With those, a run that has no journal can judge the cursors that are missing.
+
+use verdis::{Cause, Sequence};
+
+use super::compare::Comparison;
+use super::cursor::{Counter, Cursor, FIELDS, FORMAT};
+use super::open::RunJob;
+use crate::Error;
+use crate::run::chunk::Chunk;
+use crate::run::options::Unknown;
+use crate::run::outcome::{Event, Notice, OnEvent};
+use crate::run::row::Row;
+
+const CLUSTER_SLOTS: u16 = 16_384;
+/// Another process, or a very short lifetime, can keep undoing the repairs.
+const ROUNDS: u32 = 3;
+
+impl RunJob<'_> {
+    /// Corrects the journal from the cursors and, unless the user has to choose first, the cursors from
+    /// the journal. Returns the cursors as they then are.
+    pub(super) async fn reconcile(
+        &self,
+        choice: Option<Unknown>,
+        on_event: OnEvent<'_>,
+    ) -> Result<(Sequence, Vec<Cursor>), Error> {
+        let mut round = 1;
+        loop {
+            let (sequence, cursors, is_repaired) = self.compare(choice, on_event).await?;
+            if !is_repaired || round == ROUNDS {
+                return Ok((sequence, cursors));
+            }
+            round += 1;
+        }
+    }
+
+    /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
+    async fn compare(
+        &self,
+        choice: Option<Unknown>,
+        on_event: OnEvent<'_>,
+    ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
+        let (client, mut progress) = (&self.run.client, self.progress()?);
+        let slots = Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 });
+        // Counted before the cursors are read, so that no eviction of one goes unseen.
+        let mut sequence = Sequence::named(client, &self.cursor_name()).await?;
+        let mut cursors = vec![Cursor::default(); slots.len()];
+        for (slot, fields) in sequence.read_cursors(&slots, FIELDS).await? {
+            cursors[usize::from(slot)] = Cursor::parse(fields)?;
+        }
+        let record = sequence.read_cursors(&[0], ["ticket", "reached"]).await?;
+        let [ticket, reached] = record.into_iter().next().unwrap_or_default().1;
+        let mut reached = reached.and_then(|text| text.parse().ok()).unwrap_or(0);
+        let is_known = cursors.iter().any(|cursor| cursor.exists);
+        let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
+        let earlier = progress.ticket.clone().or(ticket);
+        let earlier = earlier.map(|ticket| client.resume_sequence(&ticket)).transpose()?;
+        let excuses = match &earlier {
+            _ if progress.is_migrating => vec![Some(Cause::ReceiptExpired); slots.len()],
+            Some(earlier) => earlier.excuses().await?,
+            // Without the record, nothing says how far the job came, or why a cursor is missing.
+            None if is_known => {
+                reached = self.run.lines;
+                vec![Some(Cause::ReceiptUnverifiable); slots.len()]
+            }
+            None => vec![None; slots.len()],
+        };
+        if reached > progress.announced {
+            self.doubt_through(reached).await?;
+            progress.announced = reached;
+        }
+
+        let (mut comparison, mut counter) =
+            (Comparison::new(&cursors, &excuses, choice), Counter::new(slots.len()));
+        let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
+            if !is_journaled && comparison.ahead == 0 {
+                return Ok(false);
+            }
+            for unit in counter.units(chunk, &sequence.slots(&chunk.batch).await?) {
+                comparison.unit(&unit, &mut rows[unit.lines.clone()]);
+            }
+            Ok(true)
+        };
+        self.revise(compare).await?;
+        if comparison.ahead > 0 {
+            return Err(Error::refused("the job's cursors count more commands than its file has"));
+        }
+        let mut notify = |notice| on_event(Event::Notice(notice));
+        let is_finished = self.is_finished()?;
+        if is_new_here && comparison.learnt > 0 {
+            let applied = cursors.iter().map(|cursor| cursor.position).sum();
+            notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
+        } else if is_new_here && sequence.server_evicts() {
+            notify(Notice::CursorCanBeEvicted);
+        } else if comparison.has_lapsed && !progress.is_migrating {
+            notify(if is_finished { Notice::Unchecked(None) } else { Notice::CursorLapsed });
+        }
+        // A finished job whose cursors have lapsed leaves the server as it is.
+        let is_over = is_finished && comparison.has_lapsed && !progress.is_migrating;
+        let mut is_repaired = false;
+        if is_over || (choice.is_none() && self.awaits_choice()?) {
+            sequence = earlier.unwrap_or(sequence);
+        } else {
+            let repairs = comparison.repairs();
+            is_repaired = !repairs.is_empty();
+            sequence.set_cursors(&repairs).await?;
+            cursors[0].exists |= repairs.first().is_some_and(|(slot, ..)| *slot == 0);
+            renew(&mut sequence, earlier.as_ref(), &cursors, progress.announced).await?;
+            (cursors[0].exists, progress.is_migrating) = (true, false);
+        }
+        progress.ticket = Some(sequence.ticket());
+        progress.save(&self.job)?;
+        Ok((sequence, cursors, is_repaired))
+    }
+}
+
+/// Gives the cursors a full lifetime again, so that expiry excuses none for that long, and writes the
+/// job's record.
+async fn renew(
+    sequence: &mut Sequence,
+    earlier: Option<&Sequence>,
+    cursors: &[Cursor],
+    reached: u64,
+) -> Result<(), Error> {
+    let format = || ("format", FORMAT.to_owned());
+    let existing = (0..).zip(cursors).filter(|(_, cursor)| cursor.exists);
+    let touches: Vec<_> =
+        existing.map(|(slot, _)| (slot, "any".to_owned(), vec![format()])).collect();
+    if !sequence.set_cursors(&touches).await? {
+        earlier.inspect(|earlier| sequence.succeed(earlier));
+    }
+    let mut record =
+        vec![format(), ("ticket", sequence.ticket()), ("reached", reached.to_string())];
+    record.extend((!cursors[0].exists).then(|| ("position", "0".to_owned())));
+    let expected = if cursors[0].exists { "any" } else { "missing" };
+    Ok(sequence.set_cursors(&[(0, expected.to_owned(), record)]).await.map(drop)?)
+}

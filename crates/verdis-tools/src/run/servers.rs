@@ -1,0 +1,72 @@
+//! Notices that a server has restarted or lost keys while a file was sent.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use verdis::Sequence;
+
+use super::check::Run;
+use super::outcome::{Event, Loss, Notice, OnEvent};
+
+/// A warning is not worth a long wait for a silent server.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What each master has counted, by its run id. Those that do not answer INFO are left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Servers(BTreeMap<String, Option<Counts>>);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Counts {
+    evicted: u64,
+    flushes: u64,
+}
+
+impl Servers {
+    pub(super) async fn ask(run: &Run) -> Self {
+        let asked = Sequence::ask_masters(&run.client, &[&["INFO"], &["INFO", "commandstats"]]);
+        let masters = tokio::time::timeout(PATIENCE, asked).await.unwrap_or_default();
+        Self(masters.iter().filter_map(|texts| parse(&texts.concat())).collect())
+    }
+
+    pub(super) fn of_run_id(run_id: String) -> Self {
+        Self([(run_id, None)].into())
+    }
+
+    /// Asks again, tells what has been lost since, and returns the new answers.
+    pub(super) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> Self {
+        let now = Self::ask(run).await;
+        for loss in self.losses(&now, run.has_flush) {
+            on_event(Event::Notice(Notice::Loss(loss)));
+        }
+        if now.0.is_empty() { self.clone() } else { now }
+    }
+
+    fn losses(&self, now: &Self, expects_flush: bool) -> impl Iterator<Item = Loss> + use<> {
+        let lacks = |one: &Self, other: &Self| other.0.keys().any(|id| !one.0.contains_key(id));
+        let growth = |count: fn(Counts) -> u64| -> u64 {
+            let pairs = self.0.iter().filter_map(|(id, before)| before.zip(*now.0.get(id)?));
+            pairs.map(|(before, now)| count(now).saturating_sub(count(before))).sum()
+        };
+        let (evicted, flushes) = (growth(|counts| counts.evicted), growth(|counts| counts.flushes));
+        let losses = [
+            (lacks(now, self) && lacks(self, now)).then_some(Loss::Replaced),
+            (evicted > 0).then_some(Loss::Evicted(evicted)),
+            (flushes > 0 && !expects_flush).then_some(Loss::Flushed),
+        ];
+        losses.into_iter().flatten()
+    }
+}
+
+fn parse(info: &str) -> Option<(String, Option<Counts>)> {
+    let fields: BTreeMap<_, _> = info.lines().filter_map(|line| line.split_once(':')).collect();
+    // A command's line reads `calls=3,usec=...`.
+    let count = |name| {
+        fields
+            .get(name)
+            .and_then(|text| text.split([',', '=']).find_map(|part| part.parse::<u64>().ok()))
+    };
+    let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(count).sum();
+    let counts = count("evicted_keys").map(|evicted| Counts { evicted, flushes });
+    Some(((*fields.get("run_id")?).to_owned(), counts))
+}
