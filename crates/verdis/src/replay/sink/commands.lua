@@ -1,13 +1,18 @@
 -- Applies a page of a replay and moves its checkpoint, in one step. Follows receipt/commands.lua.
 --
--- KEYS[1] is the job's hash and KEYS[2] its keys seen. An error reply means that nothing ran.
+-- KEYS[1] is the job's hash and, with key fields, KEYS[2] its keys seen. An error reply means that nothing ran.
 -- header.mode 'open' takes the job over, and answers { checkpoint, after }.
 -- Otherwise header.entries[n] is { id, number of commands, idempotency key or '' }, and the answer
 -- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
 local job, seen = KEYS[1], header.has_key_fields and KEYS[2]
 
+-- Redis 6.2 hides an error's code behind the script's line number.
+local function refused(reply)
+  return { err = error_text(reply) }
+end
+
 local found = try('HMGET', job, 'format', 'owner', 'step', 'letters', 'error', 'checkpoint', 'after', 'keys')
-if is_error(found) then return found end
+if is_error(found) then return refused(found) end
 if found[1] and found[1] ~= '1' then return { 'unreadable' } end
 local is_owner, step = found[2] == header.owner, tonumber(found[3])
 
@@ -19,8 +24,9 @@ local function expire()
 end
 
 if header.mode == 'open' then
-  local taken = is_owner or try('HSET', job, 'format', '1', 'owner', header.owner, 'step', '0')
-  if is_error(taken) then return taken end
+  local function take() return try('HSET', job, 'format', '1', 'owner', header.owner, 'step', '0') end
+  local taken = is_owner or write_first(take, 1, 0, 2)
+  if is_error(taken) then return refused(taken) end
   expire()
   return { 'opened', found[6] or '', found[7] or '' }
 end
@@ -35,22 +41,26 @@ if header.step ~= step + 1 then return { 'behind' } end
 
 -- The server can evict one hash and keep the other, so the job's hash counts the keys seen.
 local key_count = seen and try('HLEN', seen) or 0
-if is_error(key_count) then return key_count end
+if is_error(key_count) then return refused(key_count) end
 if key_count < (tonumber(found[8]) or 0) then return { 'keys_lost' } end
 
 -- The step is written first: if that is refused, nothing may happen.
-local marked = try('HSET', job, 'step', header.step, 'letters', '', 'error', '')
-if is_error(marked) then return marked end
+local function mark() return try('HSET', job, 'step', header.step, 'letters', '', 'error', '') end
+local marked = early_refusal('HLEN', job) or write_first(mark, 1, #header.steps, 2)
+if is_error(marked) then return refused(marked) end
 
 local letters, failure, after = {}, '', nil
 local size, at = 1, 2
 for index, entry in ipairs(header.entries) do
   local id, count, key = entry[1], entry[2], entry[3]
   local is_repeat = key ~= '' and try('HEXISTS', seen, key) == 1
+  -- An entry that the ACL would stop halfway does not begin.
+  local is_forbidden = count > 1 and not is_repeat and refuse_group(header.steps, size, count, at)
+  if is_forbidden then failure = 'NOPERM' end
   local succeeded = 0
   for _ = 1, count do
     local last = at + header.steps[size] - 1
-    if not is_repeat then
+    if not is_repeat and not is_forbidden then
       local reply = try(unpack(ARGV, at, last))
       if not is_error(reply) then
         succeeded = succeeded + 1

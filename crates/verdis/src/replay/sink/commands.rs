@@ -18,10 +18,13 @@ use crate::connection::{Delivery, Request};
 use crate::context::Context;
 use crate::receipt::{Script, Steps, millis};
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, StreamId};
-use crate::resp::{Arguments, encode};
-use crate::verdict::{Cause, Error, Failure};
+use crate::resp::{Arguments, Reply, encode};
+use crate::verdict::{Author, Cause, Class, Error, Failure};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("commands.lua")));
+
+/// A script is told only at its start that the server is full, so one call must not write much more.
+const MAX_PAGE_BYTES: usize = 4 << 20;
 
 type Build = Box<dyn FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send>;
 
@@ -61,6 +64,8 @@ pub struct Commands {
     step: u64,
     is_resumable: bool,
     fell_short: bool,
+    /// Outside a Cluster, the ACL has refused to let the script declare the commands' keys.
+    hides_keys: bool,
 }
 
 #[derive(Serialize)]
@@ -68,7 +73,8 @@ struct Header<'a> {
     mode: &'static str,
     owner: &'a str,
     step: u64,
-    steps: &'a [i64],
+    #[serde(flatten)]
+    steps: &'a Steps<'a>,
     entries: &'a [(String, usize, String)],
     checkpoint: &'a str,
     has_key_fields: bool,
@@ -99,6 +105,7 @@ impl Commands {
             step: 0,
             is_resumable: true,
             fell_short: false,
+            hides_keys: false,
         }
     }
 
@@ -145,21 +152,34 @@ impl Commands {
         let (context, batch) = (&self.context, &commands.batch);
         // In a migrating slot, a declared key that does not exist makes the server refuse the call.
         let mut keys = if commands.has_key_fields { vec![hash, seen] } else { vec![hash] };
-        // A key that is not declared could be written on a node that has just given it away.
-        if context.topology.routes().await?.is_cluster() {
-            let map = context.topology.key_map(batch.len(), |index| batch.command(index)).await?;
-            let used: BTreeSet<_> =
-                (0..batch.len()).flat_map(|index| map.keys(index, &batch.command(index))).collect();
-            keys.extend(used.into_iter().map(<[u8]>::to_vec));
+        let is_cluster = context.topology.routes().await?.is_cluster();
+        // A Cluster, and servers such as Dragonfly, need every key declared.
+        let declares = !batch.is_empty() && (is_cluster || !self.hides_keys);
+        if declares && self.is_copy {
+            keys.push(self.home.clone());
+        } else if declares {
+            match context.topology.key_map(batch.len(), |index| batch.command(index)).await {
+                Ok(map) => {
+                    let used =
+                        (0..batch.len()).flat_map(|index| map.keys(index, &batch.command(index)));
+                    keys.extend(used.collect::<BTreeSet<_>>().into_iter().map(<[u8]>::to_vec));
+                }
+                Err(error) if error.cause() == Cause::Denied && !is_cluster => {
+                    self.hides_keys = true
+                }
+                Err(error) => return Err(error),
+            }
         }
         let mut steps = Steps::default();
-        (0..commands.batch.len()).for_each(|index| steps.command(&commands.batch.command(index)));
+        (0..batch.len()).for_each(|index| steps.command(&batch.command(index)));
+        steps.removes_keys = is_cluster
+            && (1..batch.len()).any(|next| Class::can_remove_key(batch.command(next - 1)));
         let ttl = (!self.is_resumable).then(|| millis(self.context.receipts.ttl).to_string());
         let header = Header {
             mode,
             owner: &self.owner,
             step: self.step,
-            steps: &steps.sizes,
+            steps: &steps,
             entries: &commands.entries,
             checkpoint,
             has_key_fields: commands.has_key_fields,
@@ -170,10 +190,41 @@ impl Commands {
         Ok(request)
     }
 
+    /// Sends a page, and returns the script's answer with any WAIT's after it.
+    async fn send(
+        &mut self,
+        commands: &PageCommands,
+        checkpoint: &str,
+        was_lost: &mut bool,
+    ) -> Result<Delivery, Error> {
+        if !commands.batch.is_empty()
+            && self.context.topology.routes().await?.is_older_than([7, 0, 0])
+        {
+            StoredJob::on(&self.context, &self.home, &self.job)
+                .await?
+                .wait_until_writable()
+                .await?;
+        }
+        loop {
+            let mut request = self.request("page", commands, checkpoint).await?;
+            self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
+            let delivery = ask(&self.context, &self.home, &request, was_lost).await?;
+            let refusal = delivery.replies().next().and_then(Reply::as_error);
+            // A proxy can give up on a call that the server goes on to run.
+            *was_lost |= refusal.is_some_and(|line| Failure::author(line) == Author::Proxy);
+            // A declared key needs the rights to read and to write it, which its commands may not.
+            if self.hides_keys || refusal.map(Failure::known_code) != Some("NOPERM") {
+                return Ok(delivery);
+            }
+            self.hides_keys = true;
+        }
+    }
+
     /// Collects the commands of the page's entries, up to the first for which `build` fails.
     fn collect(&mut self, page: &mut Page<'_>) -> PageCommands {
         let mut commands =
             PageCommands { has_key_fields: page.has_key_fields(), ..PageCommands::default() };
+        let mut bytes = 0;
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
             let start = commands.batch.len();
@@ -193,6 +244,13 @@ impl Commands {
             let key = if page.has_key_fields() { entry.idempotency_key() } else { String::new() };
             commands.entries.push((entry.id().to_string(), commands.batch.len() - start, key));
             commands.indexes.push(index);
+            let mut own =
+                (start..commands.batch.len()).map(|command| commands.batch.command(command));
+            bytes += own.clone().map(|command| command.encoded().len()).sum::<usize>();
+            if bytes > MAX_PAGE_BYTES || (!self.is_copy && own.any(Class::can_balloon)) {
+                page.end_before(index + 1);
+                break;
+            }
         }
         commands
     }
@@ -263,12 +321,8 @@ impl Sink for Commands {
             find_master_again(&self.context).await?;
         }
         self.step += 1;
-        let mut request = self
-            .request("page", &commands, &page.checkpoint_before(usize::MAX).to_string())
-            .await?;
-        self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
-        let mut was_lost = false;
-        let delivery = ask(&self.context, &self.home, &request, &mut was_lost).await;
+        let (checkpoint, mut was_lost) = (page.checkpoint_before(usize::MAX).to_string(), false);
+        let delivery = self.send(&commands, &checkpoint, &mut was_lost).await;
         // A refusal shows only that the last copy of the page did not run.
         let with_doubt = |error: SinkError| {
             if was_lost && !commands.indexes.is_empty() { error.in_doubt() } else { error }
