@@ -15,6 +15,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// The configuration that every node needs.
+    pub const LINES: &[&str] = &["cluster-enabled yes", "cluster-require-full-coverage no"];
+
     /// Three masters that never fail over.
     #[must_use]
     pub fn start() -> Self {
@@ -30,9 +33,18 @@ impl Cluster {
     /// A Cluster whose nodes have these extra lines of configuration.
     #[must_use]
     pub fn with(replicas: bool, lines: &[&str]) -> Self {
-        let lines = [&["cluster-enabled yes", "cluster-require-full-coverage no"], lines].concat();
-        let nodes: Vec<_> =
-            (0..if replicas { 6 } else { 3 }).map(|_| Server::with(&lines)).collect();
+        let lines = [Self::LINES, lines].concat();
+        let nodes = (0..if replicas { 6 } else { 3 }).map(|_| Server::with(&lines)).collect();
+        Self::join(nodes, lines.contains(&"tls-cluster yes"))
+    }
+
+    /// A Cluster of three or six new servers, each started with [`Cluster::LINES`].
+    #[must_use]
+    pub fn of(nodes: Vec<Server>) -> Self {
+        Self::join(nodes, false)
+    }
+
+    fn join(nodes: Vec<Server>, is_tls: bool) -> Self {
         for (epoch, (node, (first, last))) in (1..).zip(nodes.iter().zip(RANGES)) {
             node.try_query::<()>(cmd("CLUSTER ADDSLOTS").arg((first..=last).collect::<Vec<_>>()))
                 .unwrap();
@@ -40,7 +52,6 @@ impl Cluster {
         }
         for (index, node) in nodes.iter().enumerate() {
             for other in &nodes[..index] {
-                let is_tls = lines.contains(&"tls-cluster yes");
                 let port = if is_tls { other.tls_port } else { other.port() };
                 node.run(&format!("CLUSTER MEET 127.0.0.1 {port}"));
             }

@@ -1,13 +1,14 @@
 //! Replays of a random window, to Redis exactly once and to a closure.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use verdis::replay::{Entry, Incomplete, Replay, StreamId, Summary};
 use verdis::{Client, Verdict};
 
-use crate::caller::{Caller, told};
-use crate::history::{Reading, Source, Word};
-use crate::layout::{ENTRIES, STREAM, write};
+use crate::caller::Caller;
+use crate::history::{Claim, Reading, Source, Word};
+use crate::layout::{ENTRIES, STREAM};
 
 fn number(entry: &Entry) -> u64 {
     entry.text("n").unwrap().parse().unwrap()
@@ -20,7 +21,7 @@ fn summary_of(result: &Result<Summary, Incomplete>) -> Option<&Summary> {
 }
 
 impl Caller {
-    fn window(&mut self) -> RangeInclusive<u64> {
+    pub(super) fn window(&mut self) -> RangeInclusive<u64> {
         let first = self.random.u64(1..=ENTRIES);
         first..=ENTRIES.min(first + self.random.u64(..300))
     }
@@ -30,17 +31,18 @@ impl Caller {
         client.replay(STREAM, ids).page_entries(self.random.usize(16..128))
     }
 
-    /// Resumes until the job is finished, or leaves it after its first run to test that run's word.
+    /// Resumes the job a few times, or leaves it after its first run to test that run's word.
     pub(crate) async fn replay_to_redis(&mut self) {
         let window = self.window();
-        let effects = self.progress.take(window.clone().count() as i64);
+        let effects = self.progress().take(window.clone().count() as i64);
         let (job, base) =
             (format!("job-{}", effects.start), effects.start - *window.start() as i64);
-        let may_leave = self.random.bool();
+        let (may_leave, place) = (self.random.bool(), self.place(0));
+        let mut runs = 0..20;
         let (position, rest) = loop {
             let client = if self.one_in(4) { self.other.clone() } else { self.client.clone() };
-            let sink = client.commands_sink(STREAM, move |entry, batch| {
-                Ok(_ = batch.push(write(base + number(entry) as i64)))
+            let sink = client.commands_sink(place.list(0), move |entry, batch| {
+                Ok(_ = batch.push(place.write(base + number(entry) as i64)))
             });
             let run = self.replay(&client, &window).job(&job).run(sink);
             let result = self.may_drop(run).await;
@@ -48,7 +50,11 @@ impl Caller {
             let position = summary.map_or(0, |summary| summary.position().millis());
             match result {
                 Some(Ok(summary)) if summary.is_finished() => break (u64::MAX, Word::NotRun),
-                _ if !may_leave => self.wait_for_server().await,
+                _ if !may_leave && runs.next().is_some() => {
+                    tokio::time::sleep(Duration::from_millis(30)).await;
+                }
+                // An earlier run may have got further than this one could see.
+                _ if !may_leave => break (position, Word::Unknown),
                 None => break (position, Word::Dropped),
                 Some(Err(stop)) if stop.error().verdict() == Some(Verdict::Unknown) => {
                     break (position, Word::Unknown);
@@ -56,8 +62,11 @@ impl Caller {
                 Some(_) => break (position, Word::NotRun),
             }
         };
+        self.history.orders.push(effects.clone().collect());
+        self.history.chains.push(effects.clone().collect());
         self.history.claims.extend(effects.zip(window).map(|(effect, number)| {
-            told(effect, Source::Replay, if number <= position { Word::Confirmed } else { rest })
+            let word = if number <= position { Word::Confirmed } else { rest };
+            Claim::new(effect, Source::RedisSink, word)
         }));
     }
 

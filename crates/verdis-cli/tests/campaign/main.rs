@@ -1,0 +1,133 @@
+//! Many tasks use the library and the program under faults, on one server, behind Sentinel and on a
+//! Cluster. A checker then holds every verdict against what the servers have.
+//!
+//! A seed fixes the faults, the settings and each task's random choices. It cannot fix the timing, so
+//! a failure may take several runs to come back. `docs/campaign.md` has the rules, and
+//! `scripts/campaign` runs it at length.
+
+mod caller;
+mod check;
+mod epoch;
+mod faults;
+mod history;
+mod layout;
+mod progress;
+mod servers;
+mod totals;
+mod workloads;
+
+use std::fmt::Debug;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use fastrand::Rng;
+
+use crate::caller::Workload;
+use crate::check::describe;
+use crate::epoch::{Findings, Plan};
+use crate::faults::{ServerFault, WireFault, server_deck, wire_deck};
+use crate::servers::Topology;
+use crate::totals::{Table, Totals, tabulate};
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}
+
+/// Those of `all` that the variable lists, with commas between; or all, if it is not set.
+fn chosen<T: Debug + Copy>(name: &str, all: &[T]) -> Vec<T> {
+    let Ok(list) = std::env::var(name) else { return all.to_vec() };
+    let find = |word: &str| all.iter().find(|one| format!("{one:?}").eq_ignore_ascii_case(word));
+    list.split(',').map(|word| *find(word).unwrap_or_else(|| panic!("{name}: {all:?}"))).collect()
+}
+
+/// What the topologies share while they run side by side.
+struct Campaign {
+    first_seed: u64,
+    wanted: u64,
+    operations: AtomicU64,
+    has_failed: AtomicBool,
+    workloads: Vec<Workload>,
+}
+
+impl Campaign {
+    /// Each epoch has a seed of its own, so that a campaign can start at the one that failed.
+    fn run_on(&self, topology: Topology) -> Totals {
+        let mut totals = Totals::default();
+        for epoch in 0.. {
+            // By default the first epoch's servers keep their keys, and the second's evict.
+            let is_enough = epoch >= 2 && self.operations.load(SeqCst) >= self.wanted;
+            if is_enough || self.has_failed.load(SeqCst) {
+                break;
+            }
+            let seed = self.first_seed.wrapping_add(epoch);
+            let (mut random, evicts) = (Rng::with_seed(seed), seed % 4 == 2);
+            let plan = Plan {
+                topology,
+                evicts,
+                wire_faults: wire_deck(&mut random),
+                server_faults: server_deck(topology, evicts, &mut random),
+                pace: if self.wanted > 0 { 8000 } else { 800 },
+                workloads: self.workloads.clone(),
+            };
+            let Findings { totals: counted, violations, timeline } = epoch::run(&plan, random);
+            let operations = counted.sum(Table::Operations);
+            let so_far = self.operations.fetch_add(operations, SeqCst) + operations;
+            totals.absorb(&counted);
+            if violations.is_empty() {
+                eprintln!("{topology:?} passed with seed {seed}; {so_far} operations so far");
+            } else {
+                let found = describe(&violations);
+                eprintln!("{topology:?} FAILED with seed {seed}\n{found}  under {timeline:?}");
+                self.has_failed.store(true, SeqCst);
+            }
+        }
+        totals
+    }
+}
+
+#[test]
+fn no_verdict_is_wrong_under_faults() {
+    let all = [Topology::Standalone, Topology::Sentinel, Topology::Cluster];
+    let campaign = Campaign {
+        first_seed: setting("VERDIS_CAMPAIGN_SEED", 1),
+        wanted: setting("VERDIS_CAMPAIGN_OPERATIONS", 0),
+        operations: AtomicU64::new(0),
+        has_failed: AtomicBool::new(false),
+        workloads: chosen("VERDIS_CAMPAIGN_WORKLOADS", &Workload::all()),
+    };
+    let columns: Vec<_> = std::thread::scope(|scope| {
+        let campaign = &campaign;
+        let start = |topology| scope.spawn(move || (topology, campaign.run_on(topology)));
+        let threads: Vec<_> =
+            chosen("VERDIS_CAMPAIGN_TOPOLOGIES", &all).into_iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    println!("{}", tabulate(&columns));
+    assert!(!campaign.has_failed.load(SeqCst), "there are violations; see above");
+
+    for (topology, totals) in &columns {
+        for workload in &campaign.workloads {
+            assert!(totals.get(Table::Calls, &format!("{workload:?}")) > 0, "{topology:?}");
+        }
+        if campaign.workloads == Workload::all() {
+            for word in ["Confirmed", "Duplicate", "Failed", "NotRun", "Unknown"] {
+                assert!(totals.get(Table::Verdicts, word) > 0, "{topology:?} had no {word}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_checker_catches_a_client_that_resends_blindly() {
+    let plan = Plan {
+        topology: Topology::Standalone,
+        evicts: false,
+        wire_faults: vec![WireFault::LostReply; 12],
+        server_faults: vec![ServerFault::ScriptFlush],
+        pace: 1000,
+        workloads: vec![Workload::BlindResend],
+    };
+    let violations = epoch::run(&plan, Rng::with_seed(1)).violations;
+    assert!(!violations.is_empty());
+    assert!(violations.iter().all(|found| found.kind() == "RanTwice in Plain"), "{violations:?}");
+}

@@ -1,0 +1,82 @@
+//! Reads a server's effects without the library.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use testkit::cmd;
+use verdis::redis::{self, RedisResult};
+
+use super::{Servers, Topology, poll};
+use crate::history::{Effect, Run};
+use crate::layout::{self, KEY_PATTERN, PLACEHOLDER};
+
+/// The effects in each key of each database, in the order in which they ran.
+pub(super) struct Contents(HashMap<(i64, String), Vec<Effect>>);
+
+fn runs((database, key): (i64, String), effects: Vec<Effect>) -> impl Iterator<Item = Run> {
+    let is_misplaced = layout::database_of(&key) != database;
+    let key: Arc<str> = key.into();
+    let positioned = (1..).zip(effects).filter(|(_, effect)| *effect != PLACEHOLDER);
+    positioned.map(move |(position, effect)| Run {
+        effect,
+        key: key.clone(),
+        position,
+        is_lost: false,
+        is_misplaced,
+    })
+}
+
+impl Contents {
+    pub(super) fn into_runs(self) -> impl Iterator<Item = Run> {
+        self.0.into_iter().flat_map(|(key, effects)| runs(key, effects))
+    }
+
+    /// What this has and an older copy of it lacks.
+    pub(super) fn lost_to(self, older: &Self) -> impl Iterator<Item = Run> {
+        self.0.into_iter().flat_map(|(key, effects)| {
+            let old = older.0.get(&key).into_iter().flatten();
+            let shared = effects.iter().zip(old).take_while(|(one, other)| one == other).count();
+            let lost = runs(key, effects).filter(move |run| run.position > shared as i64);
+            lost.map(|run| Run { is_lost: true, ..run })
+        })
+    }
+}
+
+impl Servers {
+    /// Nothing may be writing to the node.
+    pub(super) fn contents(&self, node: usize) -> Contents {
+        let mut contents = None;
+        // A Cluster that has just missed a heartbeat refuses reads for a moment.
+        poll("a node's contents can be read", || {
+            contents = self.try_contents(node).inspect_err(|error| eprintln!("{error}")).ok();
+            contents.is_some()
+        });
+        contents.unwrap()
+    }
+
+    fn try_contents(&self, node: usize) -> RedisResult<Contents> {
+        let (mut connection, mut contents) = (self.nodes[node].server.connect()?, HashMap::new());
+        if self.topology == Topology::Cluster {
+            cmd("READONLY").exec(&mut connection)?;
+        }
+        for &database in layout::databases(self.topology) {
+            cmd("SELECT").arg(database).exec(&mut connection)?;
+            let keys: Vec<String> = cmd("KEYS").arg(KEY_PATTERN).query(&mut connection)?;
+            let (copies, lists): (Vec<_>, Vec<_>) =
+                keys.into_iter().partition(|key| layout::base_of_copy(key).is_some());
+            let mut reads = redis::pipe();
+            lists.iter().for_each(|key| _ = reads.lrange(key, 0, -1));
+            let held: Vec<Vec<Effect>> =
+                if lists.is_empty() { Vec::new() } else { reads.query(&mut connection)? };
+            contents.extend(lists.into_iter().map(|key| (database, key)).zip(held));
+            for key in copies {
+                let entries: Vec<(String, HashMap<String, i64>)> =
+                    cmd("XRANGE").arg(&key).arg("-").arg("+").query(&mut connection)?;
+                let base = layout::base_of_copy(&key).unwrap();
+                let effects = entries.iter().map(|(_, fields)| base + fields["n"]).collect();
+                contents.insert((database, key), effects);
+            }
+        }
+        Ok(Contents(contents))
+    }
+}

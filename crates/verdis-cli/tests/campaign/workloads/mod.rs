@@ -1,0 +1,12 @@
+//! The ways in which callers use Verdis.
+
+mod batches;
+mod blind;
+mod jobs;
+mod program;
+mod replay_jobs;
+mod replays;
+mod sequences;
+mod transactions;
+
+pub(crate) use jobs::Job;
