@@ -1,8 +1,11 @@
 //! What scripts rely on: flags, exit codes, JSON fields, and the rights that the manual lists.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 use testkit::{Server, pipe, wait_until};
 use verdis::drill::Fault;
+use verdis::redis::FromRedisValue;
 
 use crate::support::{Desk, Rig, direct};
 
@@ -162,5 +165,8 @@ fn the_rights_in_the_manual_are_enough() {
     grant(&["Replay", "`--to-stream`"]);
     desk.run("replay s --to-stream copy --key-field event", 0);
     assert_eq!((server.number("n"), server.entry_numbers("copy")), (4, vec![1, 2]));
-    assert_eq!(server.query::<Vec<verdis::redis::Value>>("ACL LOG"), []);
+    // Verdis asks for one made-up key, to learn whether the user may use them all.
+    let log: Vec<HashMap<String, verdis::redis::Value>> = server.query("ACL LOG");
+    let denied = log.iter().map(|entry| String::from_redis_value_ref(&entry["object"]).unwrap());
+    assert_eq!(Vec::from_iter(denied.filter(|object| !object.starts_with('\x01'))), [""; 0]);
 }

@@ -55,15 +55,17 @@ impl Source {
 
     /// Refuses a line that is past the limit, without first holding that much of it in memory.
     pub fn check_line_lengths(&self) -> Result<(), Error> {
+        if self.len < MAX_COMMAND_BYTES as u64 {
+            return Ok(());
+        }
         let (mut input, mut line) = (self.rewound()?, 1);
-        while self.len >= MAX_COMMAND_BYTES as u64 {
+        loop {
             match input.skip_until(b'\n').map_err(|error| self.unreadable(&error))? {
-                0 => break,
+                0 => return Ok(()),
                 MAX_COMMAND_BYTES.. => return Err(self.explain(&InputError::new(line, LONG_LINE))),
                 _ => line += 1,
             }
         }
-        Ok(())
     }
 
     pub fn digest(&self) -> Result<String, Error> {

@@ -16,6 +16,9 @@ use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error};
 
+/// A slot, what its cursor must be as `set_cursor.lua` has it, and fields with their new values.
+type Change<'a> = (u16, String, Vec<(&'a str, String)>);
+
 #[doc(hidden)]
 impl Sequence {
     /// A sequence whose cursors have this name. It writes nothing yet.
@@ -93,15 +96,11 @@ impl Sequence {
         Ok(cursors)
     }
 
-    /// Each change is a slot, what its cursor must be as `set_cursor.lua` has it, and fields with
-    /// their values. A cursor that is otherwise stays as it is, and makes the result false.
-    pub async fn set_cursors(
-        &self,
-        changes: &[(u16, String, Vec<(&str, String)>)],
-    ) -> Result<bool, Error> {
+    /// A cursor that is not as its change expects stays as it is, and makes the result false.
+    pub async fn set_cursors(&self, changes: &[Change<'_>]) -> Result<bool, Error> {
         let (routes, receipts) = (self.context.topology.routes().await?, &self.context.receipts);
         let ttl = millis(receipts.ttl).to_string();
-        let set = |(slot, expected, fields): &(u16, String, Vec<(&str, String)>)| {
+        let set = |(slot, expected, fields): &Change<'_>| {
             let key = receipts.cursor_key(routes.tag(*slot), &self.name);
             let script = include_bytes!("set_cursor.lua").as_slice();
             let mut words = vec![b"EVAL", script, b"1", &key, expected.as_bytes(), ttl.as_bytes()];
