@@ -86,7 +86,10 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
             for &fault in &plan.server_faults {
                 let_pass(progress, plan.pace, 3000);
                 let first = progress.effects();
-                incidents.extend(strike_server(fault, &mut servers, &wire, progress, &mut random));
+                let mut strike =
+                    || strike_server(fault, &mut servers, &wire, progress, &mut random);
+                let refuses = fault.brings_refusals();
+                incidents.extend(if refuses { progress.refusals.during(strike) } else { strike() });
                 timeline.push((fault, first..progress.effects()));
             }
             incidents

@@ -40,6 +40,12 @@ pub(crate) enum ServerFault {
     Resharding,
 }
 
+impl ServerFault {
+    pub(crate) fn brings_refusals(self) -> bool {
+        !matches!(self, Self::ClientKill | Self::Sigstop)
+    }
+}
+
 /// Commands that callers keep sending, so that a cut which waits for one does fire.
 const COMMANDS: &[&str] = &["RPUSH", "RPUSH", "WATCH", "MULTI", "EXEC", "EXEC", "EVAL", "XRANGE"];
 const EFFECTS_PER_CUT: i64 = 300;
@@ -155,7 +161,11 @@ pub(crate) fn strike_server(
     let master = &servers.master_of(tag).server;
     match fault {
         ServerFault::ClientKill => master.run("CLIENT KILL TYPE normal"),
-        ServerFault::ScriptFlush => master.run("SCRIPT FLUSH"),
+        ServerFault::ScriptFlush => {
+            master.run("SCRIPT FLUSH");
+            // It lasts until some caller has loaded the scripts again.
+            let_pass(progress, 1000, 100);
+        }
         ServerFault::Sigstop => {
             master.signal("STOP");
             sleep(outage + Duration::from_millis(300));

@@ -12,6 +12,8 @@ pub(crate) struct Progress {
     pub(crate) evictions: Occurrences,
     /// Restarts from an older log count too.
     pub(crate) failovers: Occurrences,
+    /// Faults at whose end a server can refuse one command of a pipeline and run the next.
+    pub(crate) refusals: Occurrences,
     /// No more faults will come.
     pub(crate) is_over: AtomicBool,
 }
@@ -25,6 +27,7 @@ pub(crate) struct Occurrences(AtomicU64);
 pub(crate) struct Moment {
     evictions: u64,
     failovers: u64,
+    refusals: u64,
 }
 
 impl Occurrences {
@@ -59,6 +62,7 @@ impl Progress {
         Moment {
             evictions: self.evictions.0.load(SeqCst),
             failovers: self.failovers.0.load(SeqCst),
+            refusals: self.refusals.0.load(SeqCst),
         }
     }
 
@@ -68,6 +72,10 @@ impl Progress {
 
     pub(crate) fn has_failed_over_since(&self, moment: Moment) -> bool {
         self.failovers.any_since(moment.failovers)
+    }
+
+    pub(crate) fn has_refused_since(&self, moment: Moment) -> bool {
+        self.refusals.any_since(moment.refusals)
     }
 
     /// Whether a key that Verdis stored can have gone.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use verdis::redis::{Cmd, cmd, pipe};
 use verdis::{Batch, Durability, Operation, ReceiptId, ReceiptState, Report, Verdict};
 
-use crate::caller::{Caller, reported};
+use crate::caller::{Caller, effect_of, reported};
 use crate::history::{Claim, Effect, Source, Word};
 use crate::layout::{PLACEHOLDER, Place, TAGS};
 
@@ -111,6 +111,11 @@ impl Caller {
         let mut claims = claims_of(&units, report.as_ref());
         let mut duplicates = claims_of(racing, duplicate.as_ref());
         let (mut resent, mut voids) = (HashSet::new(), Vec::new());
+        // If a lost reply hides that one operation was refused and the next ran, the resend swaps them.
+        if self.progress().has_refused_since(began) {
+            let is_resent = |op: &Operation<'_>| op.attempts() > 1 && op.op_id().is_some();
+            resent.extend(report.iter().flatten().filter(is_resent).filter_map(effect_of));
+        }
         match &report {
             Some(report) => resent.extend(self.follow_up(report, &mut claims).await),
             None => voids = self.void_by_id(&once).await,
