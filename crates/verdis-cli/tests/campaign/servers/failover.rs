@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use memchr::memmem::rfind;
 use testkit::cmd;
 
 use super::relay::Replication;
@@ -21,19 +22,16 @@ const LAST_CALL: Duration = Duration::from_secs(6);
 impl Servers {
     /// Kills the lone server. It comes back with every write that it answered.
     pub(crate) fn restart(&mut self) {
-        self.nodes[0].server.restart();
+        restart_with_log_of(&mut self.nodes[0], usize::MAX);
     }
 
     /// Kills the lone server, and brings it back without the writes made during `lag`.
     pub(crate) fn restart_from_older_log(&mut self, lag: impl FnOnce()) {
-        let log = log_file(&self.nodes[0]);
-        let length = fs::metadata(&log).unwrap().len();
+        let length = fs::metadata(log_file(&self.nodes[0])).unwrap().len();
         lag();
         self.nodes[0].shut_out_clients();
         let newer = self.contents(0);
-        self.nodes[0].server.kill();
-        File::options().write(true).open(log).unwrap().set_len(length).unwrap();
-        self.nodes[0].server.restart();
+        restart_with_log_of(&mut self.nodes[0], length as usize);
         self.lost.extend(newer.lost_to(&self.contents(0)));
         self.nodes[0].admit_clients();
     }
@@ -147,6 +145,18 @@ fn falls_quiet(node: &Node) -> bool {
         }
     }
     false
+}
+
+/// Keeps at most `length` bytes of the log, and no part of an unfinished MULTI block. A server
+/// that left such a part in its log would run it at its next start.
+fn restart_with_log_of(node: &mut Node, length: usize) {
+    node.server.kill();
+    let bytes = fs::read(log_file(node)).unwrap();
+    let kept = &bytes[..length.min(bytes.len())];
+    let open = rfind(kept, b"*1\r\n$5\r\nMULTI\r\n");
+    let end = open.filter(|_| open > rfind(kept, b"*1\r\n$4\r\nEXEC\r\n")).unwrap_or(kept.len());
+    File::options().write(true).open(log_file(node)).unwrap().set_len(end as u64).unwrap();
+    node.server.restart();
 }
 
 /// From Redis 7.0 on, the log is one of several files in a folder.
