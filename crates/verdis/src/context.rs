@@ -3,13 +3,14 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use crate::audit::Audit;
+use crate::courier::Sessions;
 use crate::receipt::Receipts;
 use crate::topology::Topology;
-use crate::verdict::{Cause, Error, Redactor};
+use crate::verdict::{Cause, Error, Redactor, Scripts};
 
 /// Leads to the client's [`State`] for the current process. A forked child gets a new one, since it
 /// must share neither sockets nor ids with its parent.
@@ -40,14 +41,25 @@ pub(crate) struct State {
     pub(crate) actor: Option<Arc<str>>,
     pub(crate) redactor: Redactor,
     pub(crate) ids: Ids,
-    pub(crate) scripts: std::sync::Mutex<crate::verdict::Scripts>,
-    #[allow(dead_code)]
+    pub(crate) scripts: Arc<Mutex<Scripts>>,
+    pub(crate) sessions: Sessions,
     pub(crate) exactly_once: bool,
-    #[allow(dead_code)]
     pub(crate) allows_at_most_once: bool,
 }
 
 impl State {
+    /// The receipts of ids that a session made up need only outlast its retries.
+    pub(crate) fn receipts_for(&self, are_ids_private: bool) -> Receipts {
+        let brief = self
+            .topology
+            .retry()
+            .longest()
+            .saturating_mul(4)
+            .max(std::time::Duration::from_secs(300));
+        let ttl = if are_ids_private { self.receipts.ttl.min(brief) } else { self.receipts.ttl };
+        self.receipts.clone().ttl(ttl)
+    }
+
     /// A redactor that uses the command table if it is loaded by now.
     pub(crate) fn redactor(&self) -> Redactor {
         self.redactor.with_table(self.topology.loaded_table())

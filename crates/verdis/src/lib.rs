@@ -37,22 +37,28 @@ pub mod blocking;
 mod client;
 mod connection;
 mod context;
+mod courier;
 #[cfg(feature = "drill")]
 pub mod drill;
+#[doc(hidden)]
+pub mod embed;
 pub mod monitor;
 mod pace;
 mod receipt;
 pub mod replay;
 mod resp;
+mod session;
 mod topology;
 mod transaction;
+#[doc(hidden)]
+pub mod upstream;
 mod verdict;
 
 pub use audit::{Audit, AuditRecord};
 pub use batch::{
     Batch, BatchStream, Durability, Operation, Operations, Queued, Report, Running, Sequence,
 };
-pub use client::{Client, ClientBuilder};
+pub use client::{Client, ClientBuilder, KeyScan, Once};
 pub use connection::Retry;
 pub use receipt::{Receipt, ReceiptId, ReceiptState, Receipts};
 pub use redis;
@@ -67,7 +73,14 @@ pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::pace::Pace;
+    pub use crate::resp::Splitter;
+    pub use crate::session::{Acceptance, Conversation, Counts, Failure, Rules};
     pub use crate::verdict::ends_doubt;
+
+    /// An error with this cause and message.
+    pub fn error(cause: crate::Cause, message: impl std::fmt::Display) -> crate::Error {
+        crate::Error::new(cause, message)
+    }
 }
 
 /// Property tests are seeded, so that a failure can be repeated.

@@ -35,6 +35,8 @@ pub struct Batch {
     pub(crate) database: Option<i64>,
     pub(crate) durability: Option<Durability>,
     pub(crate) actor: Option<Arc<str>>,
+    /// The client's actor does not apply to it.
+    pub(crate) is_unaudited: bool,
     pub(crate) link: Option<Arc<Link>>,
     pub(crate) origin: Origin,
     pub(crate) misuse: Option<Error>,
@@ -78,6 +80,8 @@ pub(crate) struct Note {
     pub(crate) condition: Option<Condition>,
     pub(crate) safe_to_resend: bool,
     pub(crate) once: Option<Arc<str>>,
+    /// Its id was made up by a session, and is nobody else's business.
+    pub(crate) is_id_private: bool,
     pub(crate) supersede: bool,
     /// A script as `EVAL` with its source, once that is known.
     pub(crate) with_source: Option<Arc<[u8]>>,
@@ -182,6 +186,43 @@ impl Batch {
         self
     }
 
+    /// Leaves the batch out of the audit trail, though the client has an actor. It can then hold commands
+    /// that cannot be audited, such as FCALL or a blocking pop.
+    pub fn without_actor(&mut self) -> &mut Self {
+        (self.actor, self.is_unaudited) = (None, true);
+        self
+    }
+
+    /// The actor that its writes are recorded under, given the client's.
+    pub(crate) fn actor_or<'a>(&'a self, of_client: Option<&'a Arc<str>>) -> Option<&'a Arc<str>> {
+        self.actor.as_ref().or(of_client.filter(|_| !self.is_unaudited))
+    }
+
+    /// One command, or a pipeline as one group, that applies at most once under `id`. See [`Queued::once`].
+    ///
+    /// Its report [decodes](crate::Report::decode) as it would without the id: for a `Cmd`, as that
+    /// command's reply and not as a list of one.
+    ///
+    /// ```
+    /// use verdis::{Batch, redis::Cmd};
+    ///
+    /// let batch = Batch::with_id("lock-17", Cmd::set_nx("lock", "mine"));
+    /// ```
+    pub fn with_id(id: impl AsRef<str>, commands: impl Into<Batch>) -> Self {
+        let mut batch = commands.into();
+        batch.give_id(id.as_ref());
+        batch
+    }
+
+    pub(crate) fn give_id(&mut self, id: &str) {
+        let queued = if self.len() > 1 {
+            self.group_from(0)
+        } else {
+            Queued { range: 0..self.len(), batch: self }
+        };
+        queued.once(id);
+    }
+
     /// The number of operations.
     #[must_use]
     pub fn len(&self) -> usize {
@@ -264,8 +305,12 @@ impl Batch {
     }
 
     pub(crate) fn units(&self) -> impl Iterator<Item = Range<usize>> {
-        let next = |start: usize| (start < self.len()).then(|| self.unit(start));
-        std::iter::successors(next(0), move |unit| next(unit.end))
+        self.units_in(0..self.len())
+    }
+
+    pub(crate) fn units_in(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let next = move |start: usize| (start < range.end).then(|| self.unit(start));
+        std::iter::successors(next(range.start), move |unit| next(unit.end))
     }
 
     pub(crate) fn notes(&self) -> impl Iterator<Item = &Note> {
@@ -282,7 +327,8 @@ impl Batch {
     }
 
     pub(crate) fn op_id(&self, index: usize) -> Option<&str> {
-        self.once(index).or_else(|| self.note(index)?.label.as_deref())
+        let note = self.note(index)?;
+        note.once.as_deref().filter(|_| !note.is_id_private).or(note.label.as_deref())
     }
 
     fn of_pipeline(pipeline: &Pipeline) -> Self {
@@ -321,6 +367,15 @@ impl Wire {
                 Self::Sealed(bytes) => return bytes,
                 Self::Open(bytes) => *self = Self::Sealed(std::mem::take(bytes).into()),
             }
+        }
+    }
+
+    /// It copies, unless it is sealed.
+    #[inline]
+    pub(crate) fn slice(&self, range: Range<usize>) -> bytes::Bytes {
+        match self {
+            Self::Open(bytes) => bytes::Bytes::copy_from_slice(&bytes[range]),
+            Self::Sealed(bytes) => bytes.slice(range),
         }
     }
 

@@ -1,20 +1,57 @@
-//! A short cut for the commonest batch: plain commands in one segment, on an open connection to a
-//! standalone server. Nothing of such a batch is ever sent twice, so there is nothing to decide, and it is
-//! judged by the same [`Judge`] as any other. `docs/architecture.md` gives the measured gain.
-
-use std::sync::Arc;
+//! A short cut for the commonest batch: a few plain commands, on a client that is connected.
+//!
+//! Such a batch goes whole to an open connection, and is never sent twice, or whole to the client's
+//! session. So the machine would have nothing to decide. It is judged by the same [`Judge`] as any other.
+//! `docs/architecture.md` gives the measured gain.
 
 use super::machine::segment_limit;
 use super::record::is_recording;
 use super::{Batch, Judge, Ledger, Report, Witness};
-use crate::connection::{Connection, Delivery, Pending, Segment, Window};
+use crate::connection::{Delivery, Pending, Segment};
 use crate::context::Context;
+use crate::courier::{Order, Results, Submitted};
+
+pub(super) enum Sent {
+    Bare(Pending),
+    InSession(Submitted),
+}
 
 /// `None` if the batch is one for the machine.
-pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Pending> {
-    let connection = connection_for(context, batch)?;
-    let (wire, commands) = (batch.wire.seal().clone(), batch.len());
-    Some(connection.send(Segment { wire, commands, weight: commands, ..Segment::default() }))
+pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
+    let (context, commands) = (&**context, batch.len());
+    let (topology, limit) = (&context.topology, segment_limit(context.topology.settings.window));
+    let is_plain = !(batch.needs_check || batch.has_scripts)
+        && (batch.misuse.is_none() && batch.link.is_none() && batch.durability.is_none())
+        && batch.actor_or(context.actor.as_ref()).is_none()
+        && !(is_recording() && topology.is_table_worth_asking_for());
+    if !is_plain
+        || !(1..=limit.commands).contains(&commands)
+        || batch.offset(commands) > limit.bytes
+    {
+        return None;
+    }
+    let database = batch.database.unwrap_or(topology.default_database());
+    if context.exactly_once {
+        let (rules, number) =
+            (context.known_rules().filter(|rules| !rules.is_cluster)?, context.ids.next());
+        batch.wire.seal();
+        let items = batch.items(0..commands, (number, number), rules);
+        return Some(Sent::InSession(context.submit(
+            rules,
+            database,
+            Order { number, caller: number, items, halt: None },
+        )));
+    }
+    let routes =
+        topology.current_routes().filter(|routes| !routes.fails_over() && !routes.is_cluster())?;
+    let connection = routes.owner(0).open_shared(database)?;
+    let wire = batch.wire.seal().clone();
+    Some(Sent::Bare(connection.send(Segment {
+        wire,
+        commands,
+        weight: commands,
+        ..Segment::default()
+    })))
 }
 
 pub(super) fn report(context: &Context, batch: Batch, delivery: &Delivery) -> Report {
@@ -24,20 +61,8 @@ pub(super) fn report(context: &Context, batch: Batch, delivery: &Delivery) -> Re
     Report::new(context.ids.next(), batch, ledger)
 }
 
-fn connection_for(context: &Context, batch: &Batch) -> Option<Arc<Connection>> {
-    let topology = &context.topology;
-    let limit = segment_limit(topology.settings.window);
-    let load = Window { commands: batch.len(), bytes: batch.encoded(0..batch.len()).len() };
-    let is_plain = !batch.needs_check
-        && !batch.has_scripts
-        && batch.misuse.is_none()
-        && !(is_recording() && topology.is_table_worth_asking_for())
-        && batch.link.is_none()
-        && batch.durability.is_none()
-        && batch.actor.is_none()
-        && context.actor.is_none();
-    let fits = (1..=limit.commands).contains(&load.commands) && load.bytes <= limit.bytes;
-    let routes = (is_plain && fits).then(|| topology.current_routes())??;
-    let database = batch.database.unwrap_or(topology.default_database());
-    (!routes.fails_over()).then(|| routes.owner(0).open_shared(database))?
+pub(super) fn session_report(context: &Context, batch: Batch, results: &Results) -> Report {
+    let mut ledger = Ledger::new(&batch);
+    batch.judge_results(0..batch.len(), results, &mut ledger);
+    Report::new(context.ids.next(), batch, ledger)
 }

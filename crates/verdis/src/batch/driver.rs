@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -15,6 +15,7 @@ use super::survey::{Map, survey};
 use super::{Batch, Report};
 use crate::connection::{Connection, Pending, Purpose, Retry, Window};
 use crate::context::Context;
+use crate::courier::{Order, Submitted};
 use crate::receipt::{Guard, Receipts};
 use crate::topology::{Lease, Node};
 use crate::verdict::Error;
@@ -28,6 +29,9 @@ pub(crate) struct Driver {
     /// By the machine's channel numbers.
     channels: Vec<Option<Held>>,
     flights: VecDeque<Pending>,
+    submitted: VecDeque<Submitted>,
+    /// The driver's name with the session, and where the session notes that it has given up on it.
+    caller: Option<(u64, Arc<OnceLock<Error>>)>,
 }
 
 struct Held {
@@ -39,7 +43,14 @@ struct Held {
 impl Driver {
     pub(crate) fn new(context: Arc<Context>) -> Self {
         let (machine, flights) = (Machine::new(context.clone()), VecDeque::new());
-        Self { context, machine, channels: Vec::new(), flights }
+        Self {
+            context,
+            machine,
+            channels: Vec::new(),
+            flights,
+            submitted: VecDeque::new(),
+            caller: None,
+        }
     }
 
     pub(crate) fn push(&mut self, mut batch: Batch) {
@@ -55,7 +66,7 @@ impl Driver {
     pub(crate) async fn start(&mut self) {
         while self.machine.is_fresh() {
             match self.poll() {
-                Need::Delivery | Need::Nothing => break,
+                Need::Delivery | Need::Results | Need::Nothing => break,
                 need => self.meet(need).await,
             }
         }
@@ -87,6 +98,7 @@ impl Driver {
         self.machine.stop();
         // Newest first, so that no command leaves after one that was withdrawn.
         self.flights.iter().rev().for_each(Pending::withdraw);
+        self.submitted.iter_mut().for_each(Submitted::withdraw);
     }
 
     /// Stops, and waits for no reply. Every batch then has its report at once.
@@ -95,6 +107,9 @@ impl Driver {
         for pending in self.flights.drain(..) {
             self.machine.delivered(&pending.abandon());
         }
+        self.submitted
+            .drain(..)
+            .for_each(|submitted| self.machine.results_came(&submitted.abandon()));
         // Replies may still be due on them.
         self.channels.iter_mut().flatten().for_each(|held| held.lease = None);
     }
@@ -119,6 +134,7 @@ impl Driver {
                 Action::Send(channel, segment) => {
                     self.flights.extend(connection(channel).map(|open| open.send(segment)));
                 }
+                Action::Submit { batch, ops, database } => self.submit(batch, ops, database),
                 Action::Heed(channel, refusal) => {
                     if let (Some(held), Some(routes)) = (held(channel), routes()) {
                         self.context.topology.heed(&routes, &held.node, &refusal);
@@ -137,6 +153,19 @@ impl Driver {
                 Action::CloseChannels => self.release_leases(),
             }
         }
+    }
+
+    fn submit(&mut self, batch: u64, ops: std::ops::Range<usize>, database: i64) {
+        // The survey has found the rules.
+        let Some(rules) = self.context.known_rules() else { return };
+        let number = self.context.ids.next();
+        let (caller, halt) = self.caller.get_or_insert_with(|| (number, Arc::default())).clone();
+        let items = self.machine.batch(batch).items(ops, (number, caller), rules);
+        self.submitted.push_back(self.context.submit(
+            rules,
+            database,
+            Order { number, caller, items, halt: Some(halt) },
+        ));
     }
 
     fn release_leases(&mut self) {
@@ -167,6 +196,13 @@ impl Driver {
                 }
                 let routes = context.topology.routes().await.ok();
                 self.machine.start_round(routes.map(|routes| Map { context, routes }));
+            }
+            Need::Results => {
+                if let Some(submitted) = self.submitted.front_mut() {
+                    let results = submitted.await;
+                    self.submitted.pop_front();
+                    self.machine.results_came(&results);
+                }
             }
             Need::Delivery | Need::Nothing => {}
         }
@@ -209,8 +245,10 @@ impl Driver {
         }
         if wanted.script_terms {
             let mark = self.wait(connection.mark().boxed()).await?;
+            let receipts = self.context.receipts_for(wanted.are_ids_private);
             connected.script_terms = Some(ScriptTerms {
-                guard: Arc::new(Guard::new(&self.context.receipts, [&*mark].into_iter())),
+                receipts_last: receipts.ttl,
+                guard: Arc::new(Guard::new(&receipts, [&*mark].into_iter())),
                 expires: Instant::now() + TERMS_LAST.min(self.context.receipts.ttl / 4),
                 has_all_keys: mark.has_all_keys,
                 min_replicas: mark.min_replicas,
@@ -255,6 +293,10 @@ impl Policy for Arc<Context> {
 
     fn audit(&self) -> &crate::Audit {
         &self.audit
+    }
+
+    fn is_exactly_once(&self) -> bool {
+        self.exactly_once
     }
 
     fn actor(&self) -> Option<&Arc<str>> {

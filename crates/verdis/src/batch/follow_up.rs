@@ -99,7 +99,7 @@ impl Report {
         let (old, mut next) = (&self.batch, Batch::new());
         (next.database, next.durability, next.actor) =
             (old.database, old.durability, old.actor.clone());
-        next.origin = old.origin.clone();
+        (next.origin, next.is_unaudited) = (old.origin.clone(), old.is_unaudited);
         let is_transaction = matches!(old.origin, Origin::Transaction { .. });
         let mode = if is_transaction && mode == Mode::Once { Mode::Fence } else { mode };
         for unit in picked.chunk_by(|one, other| old.unit(one.index) == old.unit(other.index)) {

@@ -9,6 +9,7 @@ use super::{Batch, Ledger, Ops, Origin};
 use crate::connection::Delivery;
 use crate::receipt::{Answer, is_not_kept, is_not_run};
 use crate::resp::{Frames, Reply};
+use crate::session::NOT_KEPT;
 use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
 
 const SCRIPT_DENIED: &[u8] =
@@ -29,12 +30,34 @@ pub(crate) enum Heard<'a> {
 pub(crate) struct Witness<'a> {
     replies: Frames<'a>,
     position: usize,
-    delivery: &'a Delivery,
+    bytes: usize,
+    sent: usize,
+    error: Option<&'a Error>,
 }
 
 impl<'a> Witness<'a> {
     pub(crate) fn new(delivery: &'a Delivery) -> Self {
-        Self { replies: delivery.replies(), position: 0, delivery }
+        Self {
+            sent: delivery.sent,
+            error: delivery.error.as_ref(),
+            ..Self::of_replies(&delivery.bytes)
+        }
+    }
+
+    /// For commands that all left.
+    #[inline]
+    pub(crate) fn of_replies(bytes: &'a [u8]) -> Self {
+        Self {
+            replies: Frames::new(bytes),
+            position: 0,
+            bytes: bytes.len(),
+            sent: usize::MAX,
+            error: None,
+        }
+    }
+
+    pub(crate) fn of_error(error: &'a Error) -> Self {
+        Self { error: Some(error), ..Self::of_replies(&[]) }
     }
 
     #[inline]
@@ -42,7 +65,7 @@ impl<'a> Witness<'a> {
         self.position += 1;
         match self.replies.next() {
             Some(reply) => Heard::Reply(reply),
-            None if self.position <= self.delivery.sent => Heard::Silence,
+            None if self.position <= self.sent => Heard::Silence,
             None => Heard::Unsent,
         }
     }
@@ -53,11 +76,11 @@ impl<'a> Witness<'a> {
 
     /// Where the replies not yet given start.
     pub(crate) fn offset(&self) -> usize {
-        self.delivery.bytes.len() - self.replies.remaining_bytes()
+        self.bytes - self.replies.remaining_bytes()
     }
 
     pub(crate) fn error(&self) -> Error {
-        self.delivery.error.clone().unwrap_or_else(|| Error::unexpected("a command"))
+        self.error.cloned().unwrap_or_else(|| Error::unexpected("a command"))
     }
 }
 
@@ -119,6 +142,14 @@ impl<'a> Judge<'a> {
             }
             heard => self.silence(&Ops::Run(index..index + 1), heard, witness),
         }
+    }
+
+    /// Corrects the count of a unit that was judged as sent once.
+    #[inline]
+    pub(crate) fn recount(&mut self, unit: Range<usize>, attempts: u32) {
+        self.ledger.lines[unit]
+            .iter_mut()
+            .for_each(|line| line.attempts = (line.attempts + attempts).saturating_sub(1));
     }
 
     /// Judges WAIT or WAITAOF, and the two commands with which Verdis wrote just before it.
@@ -409,6 +440,16 @@ impl<'a> Judge<'a> {
         let op = &self.batch.ops[index];
         let command = || self.batch.encoded(index..index + 1);
         if let Some(line) = reply.as_error() {
+            if reply.raw() == NOT_KEPT {
+                return self.not_kept(index);
+            }
+            // From a session elsewhere, as in Verdis's proxy. A script could make it up.
+            if line.starts_with(b"NOTRUN ") && op.class.nature != Nature::Script {
+                return self.without_reply(
+                    Verdict::NotRun,
+                    Error::from(Cause::Unreachable).with_server_message(line),
+                );
+            }
             let effects_possible = match (op.class.nature, Failure::author(line)) {
                 (Nature::Script, _) if !line.starts_with(b"UNKNOWN ") => true,
                 (Nature::Partial, _) if !line.starts_with(b"UNKNOWN ") => {
@@ -461,8 +502,12 @@ fn error_of(heard: Heard<'_>) -> Option<&[u8]> {
 }
 
 fn from_proxy(line: &[u8]) -> Error {
-    let message =
-        "a proxy answered with an error of its own, so the server may have run the command";
+    let message = match line.starts_with(b"UNKNOWN ") {
+        true => "its reply was lost, and the session could not settle it",
+        false => {
+            "a proxy answered with an error of its own, so the server may have run the command"
+        }
+    };
     Error::new(Cause::Protocol, message).with_server_message(line)
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
+use super::direct::Sent;
 use super::record::{is_recording, record};
 use super::{Batch, Driver, Report, direct};
-use crate::connection::Pending;
 use crate::context::Context;
 
 /// After a stop, replies that are on their way are awaited for this long.
@@ -24,7 +24,7 @@ pub struct Running {
 
 enum Stage {
     New,
-    Direct(Pending),
+    Direct(Sent),
     Driven(Pin<Box<dyn Future<Output = Report> + Send>>),
     Ended,
 }
@@ -90,12 +90,23 @@ impl Future for Running {
         loop {
             match &mut this.stage {
                 Stage::New => {
-                    if let Some(pending) = direct::send(&this.context, &mut this.batch) {
-                        this.stage = Stage::Direct(pending);
+                    if let Some(sent) = direct::send(&this.context, &mut this.batch) {
+                        this.stage = Stage::Direct(sent);
                         continue;
                     }
                 }
-                Stage::Direct(pending) => {
+                Stage::Direct(Sent::InSession(submitted)) => {
+                    let results = ready!(Pin::new(submitted).poll(context));
+                    this.stage = Stage::Ended;
+                    let report = direct::session_report(
+                        &this.context,
+                        std::mem::take(&mut this.batch),
+                        &results,
+                    );
+                    record(&this.context, &report);
+                    return Poll::Ready(report);
+                }
+                Stage::Direct(Sent::Bare(pending)) => {
                     let delivery = ready!(Pin::new(pending).poll(context));
                     // Otherwise the connection had closed while idle, and the driver replaces it.
                     if delivery.sent > 0 {
@@ -122,9 +133,15 @@ impl Drop for Running {
     fn drop(&mut self) {
         match std::mem::replace(&mut self.stage, Stage::Ended) {
             Stage::New if is_recording() => drop(self.driver()),
-            Stage::Direct(pending) if is_recording() => {
-                let batch = std::mem::take(&mut self.batch);
-                record(&self.context, &direct::report(&self.context, batch, &pending.abandon()));
+            Stage::Direct(sent) if is_recording() => {
+                let (context, batch) = (&self.context, std::mem::take(&mut self.batch));
+                let report = match sent {
+                    Sent::Bare(pending) => direct::report(context, batch, &pending.abandon()),
+                    Sent::InSession(submitted) => {
+                        direct::session_report(context, batch, &submitted.abandon())
+                    }
+                };
+                record(context, &report);
             }
             _ => {}
         }

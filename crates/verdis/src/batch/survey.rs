@@ -58,8 +58,13 @@ impl SlotMap for Map {
 pub(super) async fn survey(context: &Arc<Context>, batch: &Batch) -> Result<Survey<Map>, Error> {
     let routes = context.topology.routes().await?;
     batch.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
-    let is_audited = batch.actor.is_some() || context.actor.is_some();
-    let is_scripted = batch.link.is_some() || batch.has_ids();
+    let is_audited = batch.actor_or(context.actor.as_ref()).is_some();
+    let is_scripted = batch.link.is_some()
+        || batch.has_ids()
+        || (context.exactly_once && batch.durability.is_some());
+    if context.exactly_once && context.known_rules().is_none() {
+        context.rules().boxed().await?;
+    }
     let wants_table = is_recording() && context.topology.is_table_worth_asking_for();
     let keys = match routes.is_cluster() || is_audited || is_scripted || wants_table {
         true => find_keys(context, batch, &routes, is_audited, is_scripted).boxed().await?,
@@ -97,7 +102,7 @@ async fn find_keys(
         return Ok(None);
     }
     check_on(batch, &keys, routes.is_cluster(), is_audited)?;
-    if routes.is_cluster() && batch.link.is_none() && is_scripted {
+    if routes.is_cluster() && batch.link.is_none() && batch.has_ids() {
         let id = |unit: std::ops::Range<usize>| {
             Some((batch.cluster_slot(unit.clone(), &keys), batch.once(unit.start)?))
         };

@@ -14,8 +14,8 @@ use crate::{AuditRecord, Batch, ClientBuilder, Error, Operation, Receipt, Receip
 /// and can be used from many threads.
 #[derive(Clone)]
 pub struct Client {
-    inner: crate::Client,
-    runtime: Runtime,
+    pub(super) inner: crate::Client,
+    pub(super) runtime: Runtime,
 }
 
 impl ClientBuilder {
@@ -54,6 +54,34 @@ impl Client {
     /// Sends a batch, and reports a verdict per operation. See [the async `run`](crate::Client::run).
     pub fn run(&self, batch: impl Into<Batch>) -> Report {
         self.runtime.wait(self.inner.run(batch))
+    }
+
+    /// As [`run`](Self::run), until `should_stop` says so. It is asked about every 20 ms. See
+    /// [`Running::stop_on`](crate::Running::stop_on).
+    pub fn run_until(&self, batch: impl Into<Batch>, should_stop: impl FnMut() -> bool) -> Report {
+        self.runtime.wait(self.inner.run(batch).stop_on(super::until(should_stop)))
+    }
+
+    /// Has redis-rs's commands apply at most once under `id`. See [the async `once`](crate::Client::once).
+    pub fn once(&self, id: impl AsRef<str>) -> super::Once {
+        super::Once { inner: self.inner.once(id), runtime: self.runtime }
+    }
+
+    /// Runs plain commands on every master.
+    ///
+    /// # Errors
+    /// As [the async `run_on_masters`](crate::Client::run_on_masters).
+    pub fn run_on_masters(&self, batch: impl Into<Batch>) -> Result<Vec<(String, Report)>, Error> {
+        self.runtime.wait(self.inner.run_on_masters(batch))
+    }
+
+    /// Gives the keys that match `pattern`. See [the async `scan_masters`](crate::Client::scan_masters).
+    pub fn scan_masters<P: AsRef<[u8]>>(
+        &self,
+        pattern: P,
+    ) -> impl Iterator<Item = Result<Vec<u8>, Error>> + use<P> {
+        let (mut scan, runtime) = (self.inner.scan_masters(pattern), self.runtime);
+        std::iter::from_fn(move || runtime.wait(scan.next()))
     }
 
     /// Opens a stream for more operations than should be in memory at once.

@@ -19,13 +19,22 @@
 //! call does.
 
 mod client;
+mod connection_like;
 mod replay;
 mod runtime;
 mod transaction;
 
 pub use client::{BatchStream, Client};
+pub use connection_like::Once;
 pub use replay::Replay;
 pub use transaction::{Transaction, Tx};
+
+/// Completes once `should_stop` says so.
+async fn until(mut should_stop: impl FnMut() -> bool) {
+    while !should_stop() {
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+}
 
 /// Defines setters that hand their arguments to the async type in the field `inner`.
 macro_rules! forward_setters {

@@ -2,12 +2,10 @@
 
 use std::fmt;
 
-use redis::aio::ConnectionLike as _;
-use redis::{Cmd, Pipeline, RedisError, RedisResult, Value};
+use redis::{RedisError, RedisResult};
 
 use super::forward_setters;
 use super::runtime::Runtime;
-use crate::resp::{Frames, Reply};
 use crate::transaction::Attempts;
 use crate::{Batch, Durability, Outcome, Retry};
 
@@ -68,8 +66,8 @@ impl fmt::Debug for Transaction {
 /// The blocking form of [`verdis::Tx`](crate::Tx). redis-rs's `Commands`, `TypedCommands` and `query`
 /// work on it.
 pub struct Tx {
-    inner: crate::Tx,
-    runtime: Runtime,
+    pub(super) inner: crate::Tx,
+    pub(super) runtime: Runtime,
 }
 
 impl Tx {
@@ -96,51 +94,6 @@ impl Tx {
     #[must_use]
     pub fn attempt(&self) -> u32 {
         self.inner.attempt()
-    }
-}
-
-/// redis-rs hands a blocking connection its commands already encoded.
-fn unpack(packed: &[u8]) -> impl Iterator<Item = Cmd> {
-    Frames::new(packed).map(|frame| {
-        let mut command = Cmd::new();
-        frame.elements().filter_map(Reply::as_bytes).for_each(|bytes| _ = command.arg(bytes));
-        command
-    })
-}
-
-impl redis::ConnectionLike for Tx {
-    fn req_packed_command(&mut self, packed: &[u8]) -> RedisResult<Value> {
-        Ok(self.req_packed_commands(packed, 0, 1)?.pop().unwrap_or(Value::Nil))
-    }
-
-    fn req_packed_commands(
-        &mut self,
-        packed: &[u8],
-        offset: usize,
-        count: usize,
-    ) -> RedisResult<Vec<Value>> {
-        let mut pipeline = Pipeline::new();
-        // Only an atomic pipeline skips replies: those to its MULTI and its queued commands.
-        let inside = if offset == 0 { 0..usize::MAX } else { 1..offset };
-        for command in unpack(packed).take(inside.end).skip(inside.start) {
-            pipeline.add_command(command);
-        }
-        if offset > 0 {
-            pipeline.atomic();
-        }
-        self.runtime.wait(self.inner.req_packed_commands(&pipeline, offset, count))
-    }
-
-    fn get_db(&self) -> i64 {
-        self.inner.get_db()
-    }
-
-    fn check_connection(&mut self) -> bool {
-        self.is_open()
-    }
-
-    fn is_open(&self) -> bool {
-        !self.inner.is_interrupted()
     }
 }
 

@@ -365,11 +365,12 @@ impl ClientBuilder {
             actor: self.actor.clone(),
             redactor: Redactor::new(&self.salt),
             ids: ids.for_this_process(),
-            scripts: Default::default(),
+            scripts: Arc::default(),
+            sessions: Default::default(),
             exactly_once: self.exactly_once,
             allows_at_most_once: self.allows_at_most_once,
         });
-        Ok(Client { context: Arc::new(context) })
+        Ok(Client { context: Arc::new(context), handle: Default::default() })
     }
 
     fn settings(&self, addresses: &[Address], tls: bool, login: Login) -> Result<Settings, Error> {

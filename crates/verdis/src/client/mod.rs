@@ -1,11 +1,15 @@
 //! The async front door.
 
 mod builder;
+mod connection_like;
+mod key_scan;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use builder::ClientBuilder;
+pub use connection_like::Once;
+pub use key_scan::KeyScan;
 use redis::IntoConnectionInfo;
 
 use crate::audit::AuditRecord;
@@ -22,9 +26,22 @@ use crate::verdict::{Error, Redactor};
 ///
 /// Clones are cheap and share their connections. Unless a method says otherwise, dropping its future
 /// has no effect on the server.
+///
+/// It is also a redis-rs connection, so `AsyncCommands`, `query_async`, `Script` and generic code work
+/// on it. WATCH, MULTI and SELECT sent that way hold for the one handle, and not for its clones.
+///
+/// ```no_run
+/// # async fn example(url: &str) -> verdis::redis::RedisResult<()> {
+/// use verdis::redis::AsyncCommands;
+///
+/// let mut client = verdis::Client::builder(url).exactly_once(true).connect().await?;
+/// let visits: i64 = client.incr("visits", 1).await?; // once, whatever the network does
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Client {
     pub(crate) context: Arc<Context>,
+    handle: connection_like::HandleState,
 }
 
 impl Client {
@@ -53,6 +70,47 @@ impl Client {
         Running::new(self.context.clone(), batch.into())
     }
 
+    /// Has redis-rs's commands apply at most once under `id`, from any process. See [`Queued::once`].
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> verdis::redis::RedisResult<()> {
+    /// use verdis::redis::AsyncCommands;
+    ///
+    /// let balance: i64 = client.once("payment-8841").incr("balance", 25).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// [`Queued::once`]: crate::Queued::once
+    pub fn once(&self, id: impl AsRef<str>) -> Once {
+        Once { client: self.clone(), id: id.as_ref().into() }
+    }
+
+    /// Runs plain commands on every master, such as `SCRIPT LOAD`, `INFO` or `FLUSHDB` on a Cluster.
+    /// Gives each master's address and report, ordered by address. Nothing is sent twice.
+    ///
+    /// For SCAN, whose cursor differs between masters, see [`scan_masters`](Self::scan_masters).
+    ///
+    /// # Errors
+    /// If the batch has groups, ids or blocking commands, or the masters cannot be found.
+    pub async fn run_on_masters(
+        &self,
+        batch: impl Into<Batch>,
+    ) -> Result<Vec<(String, Report)>, Error> {
+        crate::batch::run_on_masters(&self.context, batch.into()).await
+    }
+
+    /// Gives the keys that match `pattern`, from every master in turn. As with SCAN, a key can come
+    /// twice, and one that is added or moves between nodes meanwhile can be missed.
+    ///
+    /// The scan ends after its first error.
+    pub fn scan_masters(&self, pattern: impl AsRef<[u8]>) -> KeyScan {
+        KeyScan::new(
+            self.context.clone(),
+            redis::aio::ConnectionLike::get_db(self),
+            pattern.as_ref(),
+        )
+    }
+
     /// Opens a stream for more operations than should be in memory at once.
     #[must_use]
     pub fn stream(&self) -> BatchStream {
@@ -71,7 +129,7 @@ impl Client {
         let routes = topology.routes().await?;
         batch.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
         let (is_cluster, is_audited) =
-            (routes.is_cluster(), batch.actor.is_some() || self.context.actor.is_some());
+            (routes.is_cluster(), batch.actor_or(self.context.actor.as_ref()).is_some());
         if !is_cluster && !is_audited {
             return Ok(());
         }

@@ -48,6 +48,11 @@ impl Retry {
         self
     }
 
+    /// About how long it can go on.
+    pub(crate) fn longest(&self) -> Duration {
+        self.deadline
+    }
+
     pub(crate) fn pause_after(&self, failures: u32) -> Duration {
         let factor = 1 << failures.saturating_sub(1).min(30);
         let full = self.first_pause.saturating_mul(factor).min(self.longest_pause);

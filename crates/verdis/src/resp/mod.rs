@@ -3,6 +3,7 @@
 mod command;
 mod reply;
 mod scanner;
+mod splitter;
 #[cfg(test)]
 mod tests;
 
@@ -11,3 +12,4 @@ pub(crate) use command::{encode, encode_header, encode_string, uppercase};
 pub use reply::Reply;
 pub(crate) use reply::{Frames, integer, split_header, split_string};
 pub(crate) use scanner::Scanner;
+pub use splitter::Splitter;

@@ -120,6 +120,11 @@ impl Topology {
         addresses
     }
 
+    /// The last routes that were found, even if they are stale.
+    pub(crate) fn known_routes(&self) -> Option<Arc<Routes>> {
+        lock(&self.routes).clone()
+    }
+
     pub(crate) fn current_routes(&self) -> Option<Arc<Routes>> {
         lock(&self.routes).clone().filter(|routes| !routes.is_stale())
     }

@@ -45,6 +45,10 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
     /// Returns the connection to the pool. Nothing may be in flight, watched or queued on it.
     pub(crate) fn release(self) {
         let mut idle = lock(&self.node.idle);

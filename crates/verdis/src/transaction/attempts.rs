@@ -50,7 +50,13 @@ pub(crate) struct Attempts<T> {
 }
 
 impl<T> Attempts<T> {
-    pub(crate) fn new(transaction: Transaction) -> Self {
+    pub(crate) fn new(mut transaction: Transaction) -> Self {
+        // A session knows nothing of audit trails and waits for durability, so there a receipt stands in.
+        let needs_receipt = transaction.actor.is_some() || transaction.durability.is_some();
+        if transaction.context.exactly_once && needs_receipt && transaction.once.is_none() {
+            let id = format!("session-{:016x}", transaction.context.ids.next());
+            (transaction.once, transaction.is_id_private) = (Some(id.into()), true);
+        }
         Self {
             call: format!("{:016x}", transaction.context.ids.next()).into(),
             transaction: Arc::new(transaction),
@@ -317,7 +323,11 @@ impl<T> Attempts<T> {
     }
 
     fn op_id(&self) -> Option<&str> {
-        self.transaction.once.as_deref().or(self.transaction.label.as_deref())
+        self.transaction
+            .once
+            .as_deref()
+            .filter(|_| !self.transaction.is_id_private)
+            .or(self.transaction.label.as_deref())
     }
 
     fn log_end(&self, outcome: &str, attempts: usize) {

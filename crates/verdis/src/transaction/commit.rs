@@ -7,7 +7,8 @@ use bytes::Bytes;
 use super::pinned::push_with_keys;
 use super::tx::{Interruption, Tx};
 use crate::batch::{
-    Batch, Doubt, Ending, Exec, Judge, Ledger, Ops, Origin, Report, Scripted, Witness, check_on,
+    Batch, Doubt, Ending, Exec, Judge, Ledger, Ops, Origin, Queued, Report, Scripted, Witness,
+    check_on,
 };
 use crate::connection::{Delivery, Mark, Request};
 use crate::receipt::{Answer, Guard, Mode, Unit};
@@ -30,6 +31,9 @@ struct Layout {
     mark: Option<Arc<Mark>>,
     /// EXISTS on the watched keys leads the group.
     checks_keys: bool,
+    is_asking: bool,
+    /// The keys whose lifetimes are read before the commit.
+    explained: Vec<Vec<u8>>,
     /// Commands before the wait for durability.
     commands: usize,
     guard: Option<Arc<Guard>>,
@@ -40,11 +44,13 @@ impl Tx {
         let mut writes = std::mem::take(&mut self.writes);
         let transaction = self.plan.transaction.clone();
         let queued = writes.group_from(0);
-        match (&transaction.once, &transaction.label) {
-            (Some(id), _) => _ = queued.once(id),
-            (None, Some(label)) => _ = queued.label(label),
-            (None, None) => {}
-        }
+        let queued = transaction.label.iter().fold(queued, Queued::label);
+        transaction.once.iter().fold(queued, Queued::once);
+        writes
+            .ops
+            .iter_mut()
+            .flat_map(|op| &mut op.note)
+            .for_each(|note| note.is_id_private = transaction.is_id_private);
         // A follow-up of the report must know all this.
         (writes.database, writes.durability, writes.actor) =
             (Some(transaction.database), transaction.durability, transaction.actor.clone());
@@ -55,6 +61,15 @@ impl Tx {
             Ok(prepared) => prepared,
             Err(commit) => return commit,
         };
+        if transaction.context.exactly_once && layout.mark.is_none() {
+            let explanation = self.explanation();
+            return match Box::pin(self.commit_in_session(&writes, layout.checks_keys, explanation))
+                .await
+            {
+                Ok(delivery) => self.judge(writes, &layout, &delivery),
+                Err(error) => Commit::Interrupted(self.failed(error)),
+            };
+        }
         let Some(connection) = self.connection() else {
             return Commit::Interrupted(Interruption::Fatal(Cause::Closed.into()));
         };
@@ -90,7 +105,10 @@ impl Tx {
             None => None,
         };
         let new_guard = |mark: &Arc<Mark>| {
-            Arc::new(Guard::new(&transaction.context.receipts, [&**mark].into_iter()))
+            Arc::new(Guard::new(
+                &transaction.context.receipts_for(transaction.is_id_private),
+                [&**mark].into_iter(),
+            ))
         };
         let guard = self
             .plan
@@ -100,6 +118,8 @@ impl Tx {
         let mut layout = Layout {
             mark,
             checks_keys: routes.is_cluster() && !self.watched.is_empty(),
+            is_asking: self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking),
+            explained: self.explained_keys(),
             commands: 0,
             guard,
         };
@@ -110,11 +130,9 @@ impl Tx {
     }
 
     fn encode(&self, writes: &Batch, keys: &KeyMap, layout: &Layout) -> Request {
-        let mut request = Request::default();
+        let (mut request, after) = self.explanation();
         let Some(pinned) = &self.pinned else { return request };
         let (transaction, tag) = (&self.plan.transaction, self.plan.routes.tag(pinned.slot));
-        // A key that expired unseen is invalidated only when something looks at it.
-        self.explained_keys().iter().for_each(|key| request.push([b"PTTL", key.as_slice()]));
         if pinned.is_asking {
             request.push(["ASKING"]);
         }
@@ -141,17 +159,21 @@ impl Tx {
             request.push_encoded(writes.encoded(0..writes.len()), writes.len());
         }
         request.push(["EXEC"]);
-        for (key, last) in self.trail_ends() {
-            request.push([
-                b"XRANGE",
-                transaction.context.audit.key(tag, &key).as_slice(),
-                &last,
-                b"+",
-                b"COUNT",
-                b"101",
-            ]);
-        }
+        request.push_encoded(&after.wire, after.commands);
         request
+    }
+
+    /// The commands before and after the commit that tell who broke it.
+    fn explanation(&self) -> (Request, Request) {
+        let (mut before, mut after) = <(Request, Request)>::default();
+        // A key that expired unseen is invalidated only when something looks at it.
+        self.explained_keys().iter().for_each(|key| before.push([b"PTTL", key.as_slice()]));
+        let tag = self.plan.routes.tag(self.slot.unwrap_or(0));
+        for (key, last) in self.trail_ends() {
+            let trail = self.plan.transaction.context.audit.key(tag, &key);
+            after.push([b"XRANGE", trail.as_slice(), &last, b"+", b"COUNT", b"101"]);
+        }
+        (before, after)
     }
 
     fn explained_keys(&self) -> Vec<Vec<u8>> {
@@ -166,8 +188,8 @@ impl Tx {
 
     fn judge(&mut self, writes: Batch, layout: &Layout, delivery: &Delivery) -> Commit {
         let mut witness = Witness::new(delivery);
-        self.explained_keys().iter().for_each(|key| self.evidence.check(key, witness.reply()));
-        if self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking) {
+        layout.explained.iter().for_each(|key| self.evidence.check(key, witness.reply()));
+        if layout.is_asking {
             witness.next();
         }
         let waited = self

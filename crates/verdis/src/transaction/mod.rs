@@ -3,6 +3,7 @@
 mod attempts;
 mod commit;
 mod evidence;
+mod in_session;
 mod outcome;
 mod pinned;
 mod tx;
@@ -46,6 +47,8 @@ pub struct Transaction {
     database: i64,
     retry: Option<Retry>,
     once: Option<Arc<str>>,
+    /// Its id was made up by a session.
+    is_id_private: bool,
     /// The digest of its request, or nothing.
     request: String,
     label: Option<Arc<str>>,
@@ -61,6 +64,7 @@ impl Transaction {
             database: context.topology.default_database(),
             retry: None,
             once: None,
+            is_id_private: false,
             request: String::new(),
             label: None,
             actor: context.actor.clone(),

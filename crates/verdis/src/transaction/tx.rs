@@ -191,7 +191,7 @@ impl Plan {
     /// fingerprint and matches by id alone.
     pub(super) fn call(&self, mode: Mode, slot: u16) -> Call<'_> {
         let transaction = &self.transaction;
-        let receipts = &transaction.context.receipts;
+        let receipts = &transaction.context.receipts_for(transaction.is_id_private);
         let mut call = Call::new(receipts, mode, transaction.database);
         (call.again, call.guard) = (self.earlier.is_some(), self.earlier.as_deref());
         if !mode.runs_commands() {

@@ -61,6 +61,8 @@ causes! {
     /// There is no receipt, and INFO or TIME is denied, so that proves nothing.
     ReceiptUnverifiable "receipt_unverifiable"
         "there is no receipt, and without INFO and TIME that proves nothing",
+    /// It was in doubt when its session's key was lost, as to an eviction, a flush or a restart.
+    SessionLost "session_lost" "the session's key is gone, so the server cannot tell",
     /// It ran, but its reply was too large for the receipt, was released, or is a number that Lua
     /// would round.
     ReplyNotKept "reply_not_kept" "it ran, but its reply was not kept",

@@ -113,6 +113,14 @@ fn is_ordinary(name: &[u8], arguments: usize) -> bool {
     )
 }
 
+/// Whether the server would answer this one command twice.
+pub(crate) fn has_two_replies(arguments: &Arguments<'_>) -> bool {
+    let mut rest = arguments.clone();
+    rest.len() > 5
+        && rest.next().is_some_and(|name| name.eq_ignore_ascii_case(b"SET"))
+        && has_bad_digest(rest)
+}
+
 /// Why this command may not be part of a batch, and what to do instead.
 pub(crate) fn refusal(mut arguments: Arguments<'_>) -> Option<&'static str> {
     let Some(name) = arguments.next() else { return Some("an empty command gets no reply") };

@@ -20,6 +20,8 @@ struct Details {
     server_message: Option<String>,
     index: Option<usize>,
     verdict: Option<Verdict>,
+    /// Other operations of its batch have run, or may have.
+    is_beside_effects: bool,
 }
 
 impl Error {
@@ -32,6 +34,7 @@ impl Error {
             server_message: None,
             index: None,
             verdict: None,
+            is_beside_effects: false,
         }))
     }
 
@@ -84,6 +87,15 @@ impl Error {
     pub(crate) fn with_verdict(mut self, verdict: Verdict) -> Self {
         Arc::make_mut(&mut self.0).verdict = Some(verdict);
         self
+    }
+
+    pub(crate) fn beside_effects(mut self, is_beside_effects: bool) -> Self {
+        Arc::make_mut(&mut self.0).is_beside_effects = is_beside_effects;
+        self
+    }
+
+    pub(super) fn is_beside_effects(&self) -> bool {
+        self.0.is_beside_effects
     }
 
     pub(crate) fn is_like(&self, other: &Self) -> bool {

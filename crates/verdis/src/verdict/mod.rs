@@ -6,13 +6,16 @@ mod condition;
 mod error;
 mod failure;
 mod redactor;
+mod redis_error;
 mod scripts;
 mod table;
 
 use std::fmt;
 
 pub use cause::Cause;
-pub(crate) use command_class::{Class, Nature, block_time, refusal, script_refusal};
+pub(crate) use command_class::{
+    Class, Nature, block_time, has_two_replies, refusal, script_refusal,
+};
 pub use condition::Condition;
 pub(crate) use condition::Rule;
 pub use error::Error;

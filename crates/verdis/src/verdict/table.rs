@@ -22,10 +22,21 @@ pub(crate) enum Keys<'a> {
     Movable,
 }
 
+/// What the table says of one use of a command.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Traits {
+    pub(crate) has_right_arity: bool,
+    pub(crate) writes: bool,
+    pub(crate) only_reads: bool,
+    pub(crate) runs_in_scripts: bool,
+}
+
 #[derive(Debug, Default)]
 struct Entry {
     arity: i64,
     writes: bool,
+    only_reads: bool,
+    runs_in_scripts: bool,
     movable_keys: bool,
     first_key: i64,
     last_key: i64,
@@ -55,14 +66,62 @@ impl CommandTable {
 
     /// The error with which the server would refuse to queue this command in a MULTI.
     pub(crate) fn queue_error(&self, arguments: &Arguments<'_>) -> Option<&'static str> {
-        let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
-        match self.entry(arguments) {
+        match self.traits(arguments) {
             None => Some("ERR unknown command"),
-            Some(entry) if given == entry.arity || (entry.arity < 0 && given >= -entry.arity) => {
-                None
-            }
-            Some(_) => Some("ERR wrong number of arguments"),
+            Some(traits) => (!traits.has_right_arity).then_some("ERR wrong number of arguments"),
         }
+    }
+
+    pub(crate) fn traits(&self, arguments: &Arguments<'_>) -> Option<Traits> {
+        let &Entry { arity, writes, only_reads, runs_in_scripts, .. } = self.entry(arguments)?;
+        let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
+        let has_right_arity = given == arity || (arity < 0 && given >= -arity);
+        Some(Traits { has_right_arity, writes, only_reads, runs_in_scripts })
+    }
+
+    /// Goes through the command's keys without asking the server. Of a command whose keys move and
+    /// that is not listed here, it may miss some.
+    pub(crate) fn each_known_key<'a>(
+        &self,
+        arguments: &Arguments<'a>,
+        mut visit: impl FnMut(&'a [u8]),
+    ) {
+        let Some(entry) = self.entry(arguments) else { return };
+        entry.fixed_keys(arguments).for_each(&mut visit);
+        if !entry.movable_keys {
+            return;
+        }
+        let after = |word: &str| {
+            let place = arguments
+                .clone()
+                .skip(1)
+                .position(|other| other.eq_ignore_ascii_case(word.as_bytes()));
+            place.map_or(arguments.len(), |place| place + 2)
+        };
+        let count_at = |place| {
+            arguments
+                .get(place)
+                .and_then(integer)
+                .and_then(|count| usize::try_from(count).ok())
+                .unwrap_or(0)
+        };
+        let (first, count, step) =
+            match uppercase(arguments.get(0).unwrap_or_default(), &mut [0; 48]) {
+                b"ZUNION" | b"ZINTER" | b"ZDIFF" | b"ZINTERCARD" | b"SINTERCARD" | b"LMPOP"
+                | b"ZMPOP" => (2, count_at(1), 1),
+                b"MSETEX" => (2, count_at(1), 2),
+                b"XREAD" | b"XREADGROUP" => {
+                    (after("STREAMS"), arguments.len().saturating_sub(after("STREAMS")) / 2, 1)
+                }
+                b"SORT" | b"GEORADIUS" | b"GEORADIUSBYMEMBER" => {
+                    (after("STORE").min(after("STOREDIST")), 1, 1)
+                }
+                b"ZUNIONSTORE" | b"ZINTERSTORE" | b"ZDIFFSTORE" | b"BLMPOP" | b"BZMPOP" => {
+                    (3, count_at(2), 1)
+                }
+                _ => return script_keys(arguments).into_iter().flatten().for_each(visit),
+            };
+        arguments.clone().skip(first).step_by(step).take(count).for_each(visit);
     }
 
     pub(crate) fn has_movable_keys(&self, arguments: &Arguments<'_>) -> bool {
@@ -141,6 +200,8 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, Entry)> {
     let entry = Entry {
         arity: number(1)?.max(-i64::MAX),
         writes: has(flags, "write"),
+        only_reads: has(flags, "readonly"),
+        runs_in_scripts: !has(flags, "noscript"),
         movable_keys: has(flags, "movablekeys"),
         first_key: number(3)?,
         last_key: number(4)?,

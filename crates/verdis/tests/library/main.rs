@@ -15,6 +15,7 @@ mod refusals;
 mod replays;
 mod scripts;
 mod sequences;
+mod sessions;
 mod sinks;
 mod support;
 mod transactions;

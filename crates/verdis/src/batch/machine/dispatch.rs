@@ -90,7 +90,8 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             is_leased: self.style.is_leased || batch.has_blocking || batch.durability.is_some(),
         };
         // Another connection or node could overtake what is in flight on this one.
-        if (style != self.style || *stage == Stage::WaitsForLanding) && !self.flights.is_empty() {
+        let is_in_flight = !self.flights.is_empty() || !self.submitted.is_empty();
+        if (style != self.style || *stage == Stage::WaitsForLanding) && is_in_flight {
             return Err(None);
         }
         if style != self.style {
@@ -112,6 +113,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             Ok(Survey { map, keys }) => {
                 let open = &mut self.queue[number];
                 (self.map, open.keys, open.stage) = (Some(map), keys, Stage::Surveyed);
+                open.give_private_ids();
             }
         }
     }
@@ -142,6 +144,12 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         mut task: Task<M::Node>,
         now: Instant,
     ) -> Option<(Task<M::Node>, Wait<M::Node>)> {
+        if task.form == Form::InSession {
+            return self.submit(task);
+        }
+        if !self.submitted.is_empty() {
+            return Some((task, None));
+        }
         let Some(number) = self.channel_for(&task) else {
             let need = Need::Survey(task.batch);
             return Some((task, Some(need)));
@@ -171,6 +179,22 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         None
     }
 
+    fn submit(&mut self, task: Task<M::Node>) -> Option<(Task<M::Node>, Wait<M::Node>)> {
+        self.flush();
+        let (load, mut used) = (self.queue[task.batch].load(&task.ops), Window::EMPTY);
+        self.submitted.iter().for_each(|(_, load)| used.add(*load));
+        if !self.flights.is_empty() || !self.policy.window().admits(used, load) {
+            return Some((task, None));
+        }
+        self.actions.push_back(Action::Submit {
+            batch: task.batch,
+            ops: task.ops.span(),
+            database: self.style.database,
+        });
+        self.submitted.push_back((task, load));
+        None
+    }
+
     fn way(&mut self, task: &mut Task<M::Node>, number: usize, now: Instant) -> Way<M::Node> {
         let (channel, open) = (&self.channels[number], &mut self.queue[task.batch]);
         let is_new_batch = channel.asked_for != Some(task.batch);
@@ -193,6 +217,8 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                     may_replace: is_new_batch && channel.used.commands == 0,
                     multi: needs_multi || open.has_plain_groups,
                     script_terms: open.has_scripted,
+                    are_ids_private: open.batch.link.is_none()
+                        && open.batch.notes().all(|note| note.once.is_none() || note.is_id_private),
                 })));
             }
         };

@@ -6,6 +6,7 @@ use super::setbacks::Setback;
 use super::{Action, Machine, Phase, Policy, SlotMap};
 use crate::batch::{Ending, Heard, Judge, Ops, Witness};
 use crate::connection::Delivery;
+use crate::courier::Results;
 use crate::receipt::Answer;
 use crate::verdict::{Cause, Error, Refusal};
 
@@ -57,6 +58,18 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         }
         for (task, ending) in endings {
             self.note(task, ending, flight.channel);
+        }
+    }
+
+    /// Meets [`Need::Results`](super::Need::Results). The session has tried all that can be tried.
+    pub(crate) fn results_came(&mut self, results: &Results) {
+        let Some((task, _)) = self.submitted.pop_front() else { return };
+        let open = &mut self.queue[task.batch];
+        open.batch.judge_results(task.ops.span(), results, &mut open.ledger);
+        let mut errors =
+            results.items.iter().filter_map(|item| Some(&item.replies.as_ref().err()?.1));
+        if let Some(error) = errors.find(|error| error.cause() != Cause::SessionLost) {
+            self.setbacks.barrier.get_or_insert_with(|| error.clone());
         }
     }
 
@@ -131,6 +144,7 @@ fn judge_tasks<N: Clone>(
             Form::Plain => task.ops.span().for_each(|index| {
                 end(task, Some(Ops::Run(index..index + 1)), judge.command(index, &mut witness));
             }),
+            Form::InSession => {}
             Form::Wait => end(task, None, judge.wait(task.first(), carried_all, &mut witness)),
             Form::Group | Form::Shielded => {
                 end(task, None, judge.group(task.ops.span(), &mut witness))

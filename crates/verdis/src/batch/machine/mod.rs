@@ -38,6 +38,8 @@ pub(crate) trait Policy {
     fn default_database(&self) -> i64;
     fn receipts(&self) -> &Receipts;
     fn audit(&self) -> &Audit;
+    /// Whether writes go through a session.
+    fn is_exactly_once(&self) -> bool;
     fn actor(&self) -> Option<&std::sync::Arc<str>>;
 }
 
@@ -91,6 +93,8 @@ pub(crate) struct Machine<P, M: SlotMap> {
     style: Style,
     channels: Vec<Channel<M::Node>>,
     flights: VecDeque<Flight<M::Node>>,
+    /// Tasks that are with the session. Nothing else is in flight meanwhile, so that order holds.
+    submitted: VecDeque<(Task<M::Node>, Window)>,
     setbacks: Setbacks<M::Node>,
     actions: VecDeque<Action>,
 }
@@ -106,6 +110,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             map: None,
             channels: Vec::new(),
             flights: VecDeque::new(),
+            submitted: VecDeque::new(),
             setbacks: Setbacks::new(),
             actions: VecDeque::new(),
         }
@@ -113,7 +118,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
 
     /// Takes a batch. `id` must differ from that of every other batch, also in other processes.
     pub(crate) fn push(&mut self, batch: Batch, id: u64) {
-        let open = OpenBatch::new(batch, id, self.policy.actor());
+        let open = OpenBatch::new(batch, id, &self.policy);
         self.queue.load.add(open.size());
         self.queue.batches.reserve_exact(usize::from(self.queue.batches.capacity() == 0));
         self.queue.batches.push_back(open);
@@ -153,6 +158,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             if !self.flights.is_empty() {
                 return Need::Delivery;
             }
+            if !self.submitted.is_empty() {
+                return Need::Results;
+            }
             if self.phase == Phase::Fresh {
                 return Need::Nothing;
             }
@@ -189,6 +197,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             || self.waiting.as_ref().is_some_and(|task| task.batch == first)
             || self.flights.front().is_some_and(|flight| flight.batch == first)
             || self.channels.iter().any(|channel| channel.segment.batch() == Some(first))
+            || self.submitted.front().is_some_and(|(task, _)| task.batch == first)
             || self.setbacks.concern(first);
         if is_open {
             return None;

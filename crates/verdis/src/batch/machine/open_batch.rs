@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::Policy;
 use super::recovery::Kind;
 use crate::batch::{Batch, Doubt, Ledger, Ops, Report};
 use crate::connection::Window;
@@ -24,6 +25,7 @@ pub(super) struct OpenBatch {
     pub(super) stage: Stage,
     /// Some operations may go without the receipt script.
     pub(super) is_mixed: bool,
+    is_exactly_once: bool,
     pub(super) has_scripted: bool,
     pub(super) has_plain_groups: bool,
     /// The next operation to hand out; in a sequence, the next part. `None` once the rest is given up.
@@ -43,6 +45,8 @@ pub(super) enum Stage {
 pub(super) enum Form {
     /// Commands as they are.
     Plain,
+    /// Commands and groups that a session carries.
+    InSession,
     /// WAIT or WAITAOF, after a write of Verdis's own.
     Wait,
     Group,
@@ -89,10 +93,11 @@ impl<N> Task<N> {
 }
 
 impl OpenBatch {
-    pub(super) fn new(mut batch: Batch, id: u64, actor: Option<&Arc<str>>) -> Self {
-        let actor = batch.actor.clone().or_else(|| actor.cloned());
+    pub(super) fn new(mut batch: Batch, id: u64, policy: &impl Policy) -> Self {
+        let actor = batch.actor_or(policy.actor()).cloned();
         let is_plain = actor.is_none() && batch.link.is_none();
         Self {
+            is_exactly_once: policy.is_exactly_once(),
             has_scripted: !is_plain || batch.has_ids(),
             has_plain_groups: batch.link.is_none()
                 && batch.notes().any(|note| note.group.is_some() && note.once.is_none()),
@@ -105,6 +110,30 @@ impl OpenBatch {
             is_mixed: batch.len() > 1 && (0..batch.len()).any(|index| batch.once(index).is_none()),
             next: Some(0),
             batch,
+        }
+    }
+
+    /// A session knows nothing of audit trails and waits for durability. So with those, an exactly-once
+    /// client's writes get ids of its own making.
+    pub(super) fn give_private_ids(&mut self) {
+        let is_wanted = self.is_exactly_once
+            && self.batch.link.is_none()
+            && (self.actor.is_some() || self.batch.durability.is_some());
+        let Some(keys) = self.keys.as_ref().filter(|_| is_wanted) else { return };
+        let batch = &self.batch;
+        let fits = |index| batch.check_scripted(index, "").is_ok() && !batch.lacks_source(index);
+        let takes_id = |unit: &std::ops::Range<usize>| {
+            batch.once(unit.start).is_none()
+                && batch.unit_writes(unit.start, keys)
+                && unit.clone().all(fits)
+        };
+        for unit in batch.units().filter(takes_id).collect::<Vec<_>>() {
+            let id: Arc<str> = format!("session-{}", self.call_name(unit.start)).into();
+            for op in &mut self.batch.ops[unit] {
+                let note = op.note.get_or_insert_default();
+                (note.once, note.is_id_private) = (Some(id.clone()), true);
+            }
+            (self.batch.needs_check, self.has_scripted) = (true, true);
         }
     }
 
@@ -205,7 +234,21 @@ impl OpenBatch {
         }
         let form = (start < self.batch.len()).then(|| self.form(start, is_cluster))?;
         let mut unit = self.batch.unit(start);
-        if !is_cluster && self.is_ordinary(start) {
+        if form == Form::InSession {
+            let (last, byte_limit) =
+                (start + limit.commands, self.batch.offset(start) + limit.bytes);
+            let joins = |next: &std::ops::Range<usize>| {
+                next.end <= last
+                    && self.batch.offset(next.end) <= byte_limit
+                    && self.form(next.start, is_cluster) == form
+            };
+            unit.end = self
+                .batch
+                .units_in(unit.end..self.batch.len())
+                .take_while(joins)
+                .last()
+                .map_or(unit.end, |last| last.end);
+        } else if !is_cluster && !self.is_exactly_once && self.is_ordinary(start) {
             let last = self.batch.len().min(start + limit.commands);
             let byte_limit = self.batch.offset(start) + limit.bytes;
             unit.end = (start + 1..last)
@@ -227,12 +270,26 @@ impl OpenBatch {
             && op.note.as_ref().is_none_or(|note| note.group.is_none() && note.once.is_none())
     }
 
+    /// A blocking command needs a connection of its own, and a write that waits for durability the
+    /// connection that waits.
+    fn goes_in_session(&self, index: usize) -> bool {
+        let waits = || {
+            self.batch.durability.is_some()
+                && self.keys.as_ref().is_none_or(|keys| self.batch.unit_writes(index, keys))
+        };
+        let blocks = self.batch.ops[index].class.nature == Nature::Blocking
+            && self.batch.group(index).is_none();
+        self.is_exactly_once && !blocks && !waits()
+    }
+
     fn form(&self, index: usize, is_cluster: bool) -> Form {
         let class = self.batch.ops[index].class;
         let is_audited = self.actor.is_some()
             && self.keys.as_ref().is_some_and(|keys| self.batch.unit_writes(index, keys));
         if is_audited || self.batch.once(index).is_some() {
             Form::Script
+        } else if self.goes_in_session(index) {
+            Form::InSession
         } else if self.batch.group(index).is_some() {
             Form::Group
         } else if class.rule == Rule::Acknowledged {

@@ -24,6 +24,12 @@ pub(crate) trait SlotMap: Clone + PartialEq {
 pub(crate) enum Action {
     /// Its [`Delivery`](crate::connection::Delivery) must come back in the order of sending.
     Send(usize, Segment),
+    /// Hand these operations of this batch to the client's session. Their results must come back in order.
+    Submit {
+        batch: u64,
+        ops: std::ops::Range<usize>,
+        database: i64,
+    },
     /// The node refused something, which may mean that the slot map is out of date.
     Heed(usize, Refusal),
     /// A node could not be reached, so the slot map may be out of date.
@@ -51,6 +57,8 @@ pub(crate) enum Need<N> {
     Connection(Wanted<N>),
     /// The delivery of the oldest segment in flight.
     Delivery,
+    /// The results of the oldest operations that are with the session.
+    Results,
     Time(Instant),
     /// A new slot map, once this moment has come. See [`Machine::start_round`](super::Machine::start_round).
     Round(Instant),
@@ -76,6 +84,8 @@ pub(crate) struct Wanted<N> {
     pub(crate) may_replace: bool,
     pub(crate) multi: bool,
     pub(crate) script_terms: bool,
+    /// The batch's only ids are private ones, whose receipts need not last.
+    pub(crate) are_ids_private: bool,
 }
 
 /// What is known of a channel's connection.
@@ -93,6 +103,7 @@ pub(crate) struct ScriptTerms {
     pub(crate) guard: Arc<Guard>,
     /// The guard holds the server's time, so it is good for first copies only until then.
     pub(crate) expires: Instant,
+    pub(crate) receipts_last: std::time::Duration,
     pub(crate) has_all_keys: bool,
     pub(crate) min_replicas: Option<u32>,
 }

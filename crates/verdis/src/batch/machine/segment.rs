@@ -7,7 +7,7 @@ use super::open_batch::{Form, OpenBatch, Task};
 use super::port::Connected;
 use crate::batch::{Doubt, Origin, Scripted};
 use crate::connection::{Request, Segment, Window};
-use crate::receipt::{Call, Mode, Unit, fingerprint};
+use crate::receipt::{Call, Mode, Unit, fingerprint, millis};
 use crate::verdict::{Class, Nature, Rule, block_time};
 
 /// One script call holds up every other client, so it is kept short.
@@ -85,7 +85,7 @@ impl<N> SegmentBuilder<N> {
                 request.push_encoded(commands, span.len());
                 request.push(["EXEC"]);
             }
-            Form::Script | Form::Link { .. } => {}
+            Form::Script | Form::Link { .. } | Form::InSession => {}
         }
         self.encoded += usize::from(!task.form.is_scripted());
         self.load.add(load);
@@ -180,6 +180,7 @@ fn call_for<'a, N>(tasks: &'a [Task<N>], target: &Target<'a, impl Policy>) -> Ca
     call.again = call.guard.is_some() && open.ledger.is_in_doubt(first.first());
     call.touch = batch.durability.is_some();
     if let Some(terms) = &target.connection.script_terms {
+        call.ttl = millis(terms.receipts_last);
         (call.has_all_keys, call.steps.min_replicas) = (terms.has_all_keys, terms.min_replicas);
     }
     if let (Some(link), Form::Link { part }) = (&batch.link, first.form) {

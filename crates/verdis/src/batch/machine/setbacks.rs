@@ -75,6 +75,10 @@ impl<N: Clone> Setbacks<N> {
 
     /// Why a fresh task must not be sent at all.
     pub(super) fn bar(&mut self, task: &Task<N>, open: &OpenBatch) -> Option<Error> {
+        // Its operations can be in any slot.
+        if task.form == Form::InSession {
+            return self.barrier.as_ref().or_else(|| self.halted.values().next()).cloned();
+        }
         if let Some(error) = self.cut.get(&task.slot) {
             let is_safe = |index| open.batch.note(index).is_some_and(|note| note.safe_to_resend);
             if !matches!(open.kind(task), Kind::Once | Kind::Link) && !task.ops.iter().all(is_safe)

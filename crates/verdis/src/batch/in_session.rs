@@ -1,0 +1,54 @@
+//! Hands a batch's operations to a session, and judges what comes back.
+
+use std::ops::Range;
+
+use super::{Batch, Heard, Judge, Ledger, Ops, Witness};
+use crate::courier::{Results, Tag};
+use crate::session::{Item, Rules};
+use crate::verdict::Verdict;
+
+impl Batch {
+    /// An item per unit of `range`. The batch's wire must be sealed.
+    pub(super) fn items(
+        &self,
+        range: Range<usize>,
+        (order, caller): (u64, u64),
+        rules: &Rules,
+    ) -> Vec<Item<Tag>> {
+        let mut items = Vec::with_capacity(range.len());
+        for (place, unit) in self.units_in(range).enumerate() {
+            let wire = self.wire.slice(self.offset(unit.start)..self.offset(unit.end));
+            let block = self.group(unit.start).map(|group| group.len());
+            items.push(Item::new((order, place), caller, wire, block, rules));
+        }
+        items
+    }
+
+    /// Settles the operations of `range`.
+    pub(super) fn judge_results(
+        &self,
+        range: Range<usize>,
+        results: &Results,
+        ledger: &mut Ledger,
+    ) {
+        let mut judge = Judge::new(self, ledger, &results.bytes);
+        for (unit, result) in self.units_in(range).zip(&results.items) {
+            match &result.replies {
+                Ok(span) => {
+                    let mut witness = Witness::of_replies(&results.bytes[span.clone()]);
+                    match self.group(unit.start) {
+                        Some(_) => judge.group(unit.clone(), &mut witness),
+                        None => judge.command(unit.start, &mut witness),
+                    };
+                    judge.recount(unit, result.attempts);
+                }
+                Err((verdict, error)) => {
+                    let heard =
+                        if *verdict == Verdict::Unknown { Heard::Silence } else { Heard::Unsent };
+                    judge.silence(&Ops::Run(unit.clone()), heard, &Witness::of_error(error));
+                    judge.recount(unit, result.attempts + u32::from(*verdict != Verdict::Unknown));
+                }
+            }
+        }
+    }
+}

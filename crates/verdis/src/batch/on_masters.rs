@@ -1,0 +1,62 @@
+//! Runs a batch on every master, for commands that have no key.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::{Batch, Ledger, Report, direct, record};
+use crate::connection::{Purpose, Segment};
+use crate::context::Context;
+use crate::topology::{Node, briefly};
+use crate::verdict::{Error, Verdict};
+
+pub(crate) async fn run_on_masters(
+    context: &Arc<Context>,
+    mut batch: Batch,
+) -> Result<Vec<(String, Report)>, Error> {
+    batch.check()?;
+    let has_options = batch.notes().any(|note| note.group.is_some() || note.once.is_some());
+    if has_options
+        || batch.has_blocking
+        || batch.link.is_some()
+        || batch.durability.is_some()
+        || batch.actor.is_some()
+    {
+        return Err(Error::invalid(
+            "only plain commands that do not block can run on every master",
+        ));
+    }
+    batch.resolve_scripts(&context.scripts);
+    batch.wire.seal();
+    let routes = context.topology.routes().await?;
+    let mut reports =
+        join_all(routes.masters().iter().map(|node| run_on(context, node, batch.clone()))).await;
+    if reports
+        .iter()
+        .any(|(_, report)| report.count(Verdict::NotRun) + report.count(Verdict::Unknown) > 0)
+    {
+        routes.mark_stale();
+    }
+    reports.sort_by(|one, other| one.0.cmp(&other.0));
+    Ok(reports)
+}
+
+async fn run_on(context: &Context, node: &Arc<Node>, batch: Batch) -> (String, Report) {
+    let purpose = Purpose::database(batch.database.unwrap_or(context.topology.default_database()));
+    let report = match briefly(|| node.shared_for(purpose)).await {
+        Ok(connection) => {
+            let (wire, commands) = (batch.wire.slice(0..batch.offset(batch.len())), batch.len());
+            let delivery = connection
+                .send(Segment { wire, commands, weight: commands, ..Segment::default() })
+                .await;
+            direct::report(context, batch, &delivery)
+        }
+        Err(error) => {
+            let mut ledger = Ledger::new(&batch);
+            ledger.refuse(&error);
+            Report::new(context.ids.next(), batch, ledger)
+        }
+    };
+    record(context, &report);
+    (node.to_string(), report)
+}

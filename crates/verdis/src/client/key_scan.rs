@@ -1,0 +1,94 @@
+//! SCAN over every master.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::connection::Request;
+use crate::context::Context;
+use crate::resp::Reply;
+use crate::topology::{Node, briefly};
+use crate::verdict::Error;
+
+/// The keys of every master that match a pattern. Get it from
+/// [`Client::scan_masters`](crate::Client::scan_masters).
+///
+/// ```no_run
+/// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+/// let mut keys = client.scan_masters("orders:*");
+/// while let Some(key) = keys.next().await {
+///     println!("{}", key?.escape_ascii());
+/// }
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing is read until `next` is called"]
+pub struct KeyScan {
+    context: Arc<Context>,
+    database: i64,
+    pattern: Vec<u8>,
+    /// The masters that are left, the present one last. `None` before the first page.
+    masters: Option<Vec<Arc<Node>>>,
+    cursor: Vec<u8>,
+    page: VecDeque<Vec<u8>>,
+}
+
+impl KeyScan {
+    pub(super) fn new(context: Arc<Context>, database: i64, pattern: &[u8]) -> Self {
+        Self {
+            context,
+            database,
+            pattern: pattern.to_vec(),
+            masters: None,
+            cursor: b"0".to_vec(),
+            page: VecDeque::new(),
+        }
+    }
+
+    /// The next key. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Result<Vec<u8>, Error>> {
+        while self.page.is_empty()
+            && self.masters.as_ref().is_none_or(|masters| !masters.is_empty())
+        {
+            if let Err(error) = self.read_page().await {
+                self.masters = Some(Vec::new());
+                return Some(Err(error));
+            }
+        }
+        self.page.pop_front().map(Ok)
+    }
+
+    async fn read_page(&mut self) -> Result<(), Error> {
+        if self.masters.is_none() {
+            self.masters = Some(self.context.topology.routes().await?.masters().to_vec());
+        }
+        let masters = self.masters.get_or_insert_default();
+        let Some(node) = masters.last() else { return Ok(()) };
+        let request = Request::of([
+            b"SCAN".as_slice(),
+            &self.cursor,
+            b"MATCH",
+            &self.pattern,
+            b"COUNT",
+            b"1000",
+        ]);
+        let delivery =
+            briefly(|| async { node.shared(self.database).await?.ask(request.clone()).await })
+                .await?;
+        let mut parts = Error::check("SCAN", delivery.replies().next())?.elements();
+        self.cursor = parts
+            .next()
+            .and_then(Reply::as_bytes)
+            .ok_or_else(|| Error::unexpected("SCAN"))?
+            .to_vec();
+        self.page.extend(
+            parts.flat_map(Reply::elements).filter_map(Reply::as_bytes).map(<[u8]>::to_vec),
+        );
+        masters.pop_if(|_| self.cursor == b"0");
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for KeyScan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KeyScan").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,399 @@
+//! The task that carries one database's sessions over the client's shared connections.
+//!
+//! On a Cluster each slot has a session of its own, so that a slot in trouble holds up no other.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use foldhash::HashMap;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{ItemResult, Message, Order, Results, Tag};
+use crate::connection::{Connection, Delivery, Pending, Request};
+use crate::session::{Outcome, Rules, Session};
+use crate::topology::{Node, Routes, Topology};
+use crate::verdict::{Cause, Error, Verdict};
+
+/// A segment leaves once it is this large, so that the server works on it while the next is written.
+const SEGMENT_BYTES: usize = 4 << 10;
+
+pub(super) struct Courier {
+    topology: Arc<Topology>,
+    rules: Arc<Rules>,
+    database: i64,
+    id: u64,
+    messages: mpsc::UnboundedReceiver<Message>,
+    slots: HashMap<u16, Slot>,
+    /// Slots that may have something to send.
+    ready: Vec<u16>,
+    outlets: Vec<Outlet>,
+    waits: FuturesUnordered<BoxFuture<'static, Waited>>,
+    waiting: Vec<(Wait, Vec<u16>)>,
+    /// What the topology gave when it was last asked, even if that is stale.
+    stale_routes: Option<Arc<Routes>>,
+    orders: Orders,
+}
+
+struct Slot {
+    session: Session<Tag>,
+    /// Its place in `outlets` while replies are due.
+    outlet: usize,
+    /// Its parts of segments in flight, and the routes by which they were sent.
+    segments: usize,
+    routes: Option<Arc<Routes>>,
+    /// After a cut: how many unanswered commands had left, and the error.
+    cut: Option<(usize, Error)>,
+    redirect: Option<Arc<Node>>,
+    is_ready: bool,
+    is_parked: bool,
+}
+
+/// A connection, and the segments on it.
+struct Outlet {
+    node: Arc<Node>,
+    connection: Arc<Connection>,
+    request: Request,
+    /// Whose commands `request` holds, and how many.
+    parts: Vec<(u16, usize)>,
+    flights: VecDeque<(Pending, Vec<(u16, usize)>)>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Wait {
+    Routes,
+    Connection(Arc<Node>),
+    Time(Instant),
+}
+
+struct Waited {
+    wait: Wait,
+    routes: Option<Arc<Routes>>,
+    error: Option<Error>,
+}
+
+#[derive(Default)]
+struct Orders(HashMap<u64, OpenOrder>);
+
+struct OpenOrder {
+    bytes: Vec<u8>,
+    items: Vec<ItemResult>,
+    remaining: usize,
+    halt: Option<Arc<OnceLock<Error>>>,
+    sender: oneshot::Sender<Results>,
+}
+
+impl Orders {
+    fn end(&mut self, (number, place): Tag, attempts: u32, outcome: Outcome<'_>) {
+        let Some(order) = self.0.get_mut(&number) else { return };
+        let replies = match outcome {
+            Outcome::Replied(frames) => {
+                order.bytes.extend_from_slice(frames);
+                Ok(order.bytes.len() - frames.len()..order.bytes.len())
+            }
+            Outcome::Unknown(error) => Err((Verdict::Unknown, error)),
+            Outcome::NotRun(error) => Err((Verdict::NotRun, error)),
+        };
+        // With its key gone, a call in doubt can no longer apply, so nothing can overtake it.
+        if let (Err((_, error)), Some(halt)) = (&replies, &order.halt)
+            && error.cause() != Cause::SessionLost
+        {
+            halt.get_or_init(|| error.clone());
+        }
+        order.items[place] = ItemResult { attempts, replies };
+        order.remaining -= 1;
+        if order.remaining == 0
+            && let Some(OpenOrder { bytes, items, sender, .. }) = self.0.remove(&number)
+        {
+            _ = sender.send(Results { bytes: bytes.into(), items });
+        }
+    }
+}
+
+impl Courier {
+    pub(super) fn new(
+        topology: Arc<Topology>,
+        rules: Arc<Rules>,
+        database: i64,
+        id: u64,
+        messages: mpsc::UnboundedReceiver<Message>,
+    ) -> Self {
+        let (slots, ready, outlets, waits, waiting, stale_routes, orders) = Default::default();
+        Self {
+            topology,
+            rules,
+            database,
+            id,
+            messages,
+            slots,
+            ready,
+            outlets,
+            waits,
+            waiting,
+            stale_routes,
+            orders,
+        }
+    }
+
+    fn take(&mut self, Order { number, items, halt, .. }: Order, sender: oneshot::Sender<Results>) {
+        let halted = halt.as_ref().and_then(|halt| halt.get().cloned());
+        let open = OpenOrder {
+            bytes: Vec::with_capacity(items.len() * 8),
+            items: vec![ItemResult { attempts: 0, replies: Ok(0..0) }; items.len()],
+            remaining: items.len(),
+            halt,
+            sender,
+        };
+        self.orders.0.insert(number, open);
+        for (place, item) in items.into_iter().enumerate() {
+            if let Some(error) = &halted {
+                self.orders.end((number, place), 0, Outcome::NotRun(error.clone()));
+                continue;
+            }
+            let number = item.slot;
+            let slot = self.slots.entry(number).or_insert_with(|| {
+                let id = u128::from(self.id) << 64 | u128::from(number) << 48;
+                let session = Session::new(
+                    self.rules.clone(),
+                    id,
+                    self.database,
+                    self.topology.settings.resp3,
+                );
+                Slot {
+                    session,
+                    outlet: 0,
+                    segments: 0,
+                    routes: None,
+                    cut: None,
+                    redirect: None,
+                    is_ready: false,
+                    is_parked: false,
+                }
+            });
+            slot.session.push(item);
+            slot.wake(number, &mut self.ready);
+        }
+    }
+
+    fn land(&mut self, node: &Node, parts: &[(u16, usize)], delivery: &Delivery, now: Instant) {
+        let (mut replies, mut start) = (delivery.replies(), 0);
+        let done =
+            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+        for &(number, commands) in parts {
+            let Some(slot) = self.slots.get_mut(&number) else { continue };
+            let mut answered = 0;
+            for reply in replies.by_ref().take(commands) {
+                slot.session.reply(reply, now, done);
+                answered += 1;
+            }
+            if answered < commands {
+                let left = delivery.sent.saturating_sub(start).clamp(answered, commands);
+                slot.cut
+                    .get_or_insert_with(|| {
+                        (
+                            0,
+                            delivery
+                                .error
+                                .clone()
+                                .unwrap_or_else(|| Error::unexpected("a command")),
+                        )
+                    })
+                    .0 += left - answered;
+            }
+            start += commands;
+            slot.segments -= 1;
+            // How much of a cut slot has left is known only when its last segment is back.
+            if slot.segments == 0
+                && let Some((left, error)) = slot.cut.take()
+            {
+                slot.session.lost(left, &error, now, done);
+                self.topology.current_routes().inspect(|routes| routes.mark_stale());
+            }
+            if let Some(routes) = slot.routes.take_if(|_| slot.segments == 0)
+                && let Some(refusal) = slot.session.detour()
+            {
+                slot.redirect =
+                    self.topology.heed(&routes, node, refusal).map(|redirect| redirect.node);
+            }
+            slot.wake(number, &mut self.ready);
+        }
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        let mut ready = std::mem::take(&mut self.ready);
+        for number in ready.drain(..) {
+            if let Err(wait) = self.send_from(number, now) {
+                self.park(number, wait);
+            }
+        }
+        self.ready = ready;
+        self.outlets.iter_mut().for_each(Outlet::flush);
+    }
+
+    fn send_from(&mut self, number: u16, now: Instant) -> Result<(), Wait> {
+        let Some(slot) = self.slots.get_mut(&number) else { return Ok(()) };
+        slot.is_ready = false;
+        if !slot.session.has_more() || slot.cut.is_some() {
+            return Ok(());
+        }
+        if let Some(moment) = slot.session.resume_at().filter(|moment| now < *moment) {
+            return Err(Wait::Time(moment));
+        }
+        if slot.segments == 0 {
+            let routes =
+                self.topology.current_routes().or(self.stale_routes.clone()).ok_or(Wait::Routes)?;
+            let redirect = slot.redirect.as_ref().filter(|_| slot.session.detour().is_some());
+            let node = redirect.unwrap_or_else(|| routes.owner(number));
+            let is_open = |outlet: &Outlet| outlet.node == *node && outlet.connection.is_usable();
+            slot.outlet = match self.outlets.iter().position(is_open) {
+                Some(place) => place,
+                None => {
+                    let connection = node
+                        .open_shared(self.database)
+                        .ok_or_else(|| Wait::Connection(node.clone()))?;
+                    let (request, parts, flights) = Default::default();
+                    let outlet = Outlet { node: node.clone(), connection, request, parts, flights };
+                    let is_spent = |old: &Outlet| {
+                        old.flights.is_empty()
+                            && old.parts.is_empty()
+                            && !old.connection.is_usable()
+                    };
+                    let place =
+                        self.outlets.iter().position(is_spent).unwrap_or(self.outlets.len());
+                    self.outlets.splice(place..self.outlets.len().min(place + 1), [outlet]);
+                    place
+                }
+            };
+            slot.routes = Some(routes);
+        }
+        let outlet = &mut self.outlets[slot.outlet];
+        let done =
+            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+        loop {
+            let before = outlet.request.commands;
+            if !slot.session.send(now, &mut outlet.request, done) {
+                return Ok(());
+            }
+            outlet.parts.push((number, outlet.request.commands - before));
+            slot.segments += 1;
+            if outlet.request.wire.len() >= SEGMENT_BYTES {
+                outlet.flush();
+            }
+        }
+    }
+
+    fn park(&mut self, number: u16, wait: Wait) {
+        self.slots.entry(number).and_modify(|slot| slot.is_parked = true);
+        if let Some((_, slots)) = self.waiting.iter_mut().rfind(|(known, _)| *known == wait) {
+            return slots.push(number);
+        }
+        self.waiting.push((wait.clone(), vec![number]));
+        let (topology, database) = (self.topology.clone(), self.database);
+        let waited = async move {
+            let (mut routes, mut error) = (None, None);
+            match &wait {
+                Wait::Routes => match topology.routes().await {
+                    Ok(found) => routes = Some(found),
+                    Err(why) => error = Some(why),
+                },
+                Wait::Connection(node) => error = node.shared(database).await.err(),
+                Wait::Time(moment) => tokio::time::sleep_until((*moment).into()).await,
+            }
+            Waited { wait, routes, error }
+        };
+        self.waits.push(waited.boxed());
+    }
+
+    fn unpark(&mut self, Waited { wait, routes, error }: Waited, now: Instant) {
+        self.stale_routes = routes.or(self.stale_routes.take());
+        if error.is_some() {
+            self.topology.current_routes().inspect(|routes| routes.mark_stale());
+        }
+        let done =
+            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+        for number in
+            self.waiting.extract_if(.., |(known, _)| *known == wait).flat_map(|(_, slots)| slots)
+        {
+            let Some(slot) = self.slots.get_mut(&number) else { continue };
+            error.iter().for_each(|error| slot.session.lost(0, error, now, done));
+            slot.is_parked = false;
+            slot.wake(number, &mut self.ready);
+        }
+    }
+}
+
+impl Slot {
+    fn wake(&mut self, number: u16, ready: &mut Vec<u16>) {
+        if !self.is_parked && !std::mem::replace(&mut self.is_ready, true) {
+            ready.push(number);
+        }
+    }
+}
+
+impl Outlet {
+    fn flush(&mut self) {
+        if !self.parts.is_empty() {
+            let pending = self.connection.send(std::mem::take(&mut self.request));
+            self.flights.push_back((pending, std::mem::take(&mut self.parts)));
+        }
+    }
+}
+
+impl Future for Courier {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let this = &mut *self;
+        loop {
+            let now = Instant::now();
+            let is_orphaned = loop {
+                match this.messages.poll_recv(context) {
+                    Poll::Ready(Some(Message::Order(order, sender))) => this.take(order, sender),
+                    Poll::Ready(Some(Message::Withdraw { caller })) => {
+                        let done = &mut |tag, attempts, outcome: Outcome<'_>| {
+                            this.orders.end(tag, attempts, outcome)
+                        };
+                        let why = Cause::Cancelled.into();
+                        let busy = this.slots.values_mut().filter(|slot| slot.session.has_more());
+                        busy.for_each(|slot| slot.session.withdraw(caller, &why, done));
+                    }
+                    Poll::Ready(None) => break true,
+                    Poll::Pending => break false,
+                }
+            };
+            while let Poll::Ready(Some(waited)) = this.waits.poll_next_unpin(context) {
+                this.unpark(waited, now);
+            }
+            let has_work = !this.ready.is_empty();
+            this.dispatch(now);
+            // Routes that could not be renewed serve for one round only.
+            this.stale_routes = None;
+            let mut has_landed = false;
+            for place in 0..this.outlets.len() {
+                while let Some(Poll::Ready(delivery)) = this.outlets[place]
+                    .flights
+                    .front_mut()
+                    .map(|(pending, _)| pending.poll_unpin(context))
+                {
+                    let outlet = &mut this.outlets[place];
+                    let (node, parts) =
+                        (outlet.node.clone(), outlet.flights.pop_front().map(|(_, parts)| parts));
+                    this.land(&node, &parts.unwrap_or_default(), &delivery, now);
+                    has_landed = true;
+                }
+            }
+            if is_orphaned && this.orders.0.is_empty() {
+                return Poll::Ready(());
+            }
+            // A wait that was just made has not been polled yet.
+            if !has_landed && (!has_work || this.waits.is_empty()) {
+                return Poll::Pending;
+            }
+        }
+    }
+}

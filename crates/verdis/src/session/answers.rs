@@ -1,0 +1,419 @@
+//! What each reply, and each cut, means for a session's items.
+
+use std::time::Instant;
+
+use super::item::{Item, Reason, Way};
+use super::key::Answer;
+use super::queue::{Due, Form, Outcome, Parcel, Session, Watch};
+use super::shape;
+use crate::connection::{Budget, after};
+use crate::resp::{Frames, Reply, encode_header};
+use crate::topology::FEW_ATTEMPTS;
+use crate::verdict::{Cause, Error, Failure, Refusal};
+
+const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
+
+/// Why the first parcel did not end as hoped. It is dealt with once no reply is due any more.
+#[derive(Debug)]
+pub(super) enum Setback {
+    /// Something was put right, and it can go again at once.
+    Mended,
+    /// It can go again after a pause, while the budget lasts.
+    Passing(Error),
+    /// The server will not take its writes, and said so in this line.
+    Refused(Vec<u8>),
+    /// Scripts are denied, and from now on writes go without.
+    Unguarded,
+    /// The key of the first item's slot is gone.
+    KeyGone,
+}
+
+impl<T> Session<T> {
+    /// Takes the server's next reply. Pushes are no replies.
+    pub(crate) fn reply(
+        &mut self,
+        reply: Reply<'_>,
+        now: Instant,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) {
+        let setback = match self.due.front() {
+            None => return,
+            Some(&Due::Parcel { frames: frames @ 2.., .. }) if self.partial.1 + 1 < frames => {
+                self.partial.0.extend_from_slice(reply.raw());
+                self.partial.1 += 1;
+                return;
+            }
+            Some(&Due::Parcel { is_commit, .. }) => {
+                self.due.pop_front();
+                let (mut earlier, _) = std::mem::take(&mut self.partial);
+                if !earlier.is_empty() {
+                    earlier.extend_from_slice(reply.raw());
+                }
+                self.parcel_replied(
+                    if earlier.is_empty() { reply.raw() } else { &earlier },
+                    is_commit,
+                    done,
+                )
+            }
+            Some(_) => match self.due.pop_front() {
+                Some(Due::Open(slot, mut key)) => match Answer::parse(reply) {
+                    Answer::Opened { needs_replica } => {
+                        key.opened(needs_replica);
+                        self.keys.insert((self.dialect.database, slot), key);
+                        self.dialect.is_script_loaded = true;
+                        None
+                    }
+                    // Another slot's key is opened again when its turn comes.
+                    _ if self.passing_over.is_some()
+                        || self.items.front().is_none_or(|item| item.slot != slot) =>
+                    {
+                        None
+                    }
+                    Answer::Refused(line) => self.refused(line, false),
+                    _ => self.refused(
+                        reply.as_error().unwrap_or(b"ERR the session could not be opened"),
+                        false,
+                    ),
+                },
+                _ => None,
+            },
+        };
+        if let Some(setback) = setback {
+            self.passing_over = Some((self.sent.0.min(1), setback));
+        }
+        if self.due.is_empty()
+            && let Some((_, setback)) = self.passing_over.take()
+        {
+            self.rewind(setback, now, done);
+        }
+    }
+
+    /// The connection has ended, or none could be made. Of the commands whose replies are due, the first
+    /// `left` were written to their last byte.
+    pub(crate) fn lost(
+        &mut self,
+        left: usize,
+        error: &Error,
+        now: Instant,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) {
+        let (mut left, mut place) = (
+            left.saturating_add(self.partial.1),
+            self.passing_over.take().map_or(0, |(place, _)| place),
+        );
+        let mut item: usize = self.parcels.range(..place).map(|parcel| parcel.items).sum();
+        for due in std::mem::take(&mut self.due) {
+            let frames = if let Due::Parcel { frames, .. } = due { frames } else { 1 };
+            if let Due::Parcel { .. } = due {
+                let parcel = &mut self.parcels[place];
+                parcel.is_in_doubt |= left > 0;
+                let items = self.items.range_mut(item..item + parcel.items);
+                items.for_each(|item| item.attempts -= u32::from(left == 0));
+                (place, item) = (place + 1, item + parcel.items);
+            }
+            left = left.saturating_sub(frames);
+        }
+        (self.partial, self.sent, self.detour) = ((Vec::new(), 0), (0, 0), None);
+        self.dialect.is_script_loaded = false;
+        self.counts.cuts += 1;
+        if self.watch == Watch::Held {
+            self.watch = Watch::Lost;
+        }
+        // What went unguarded is not sent again, and its caller's later items could overtake it.
+        let mut callers = Vec::new();
+        while let Some(Parcel { form: Form::Bare, is_in_doubt: true, .. }) = self.parcels.front()
+            && self.items[0].may_write()
+        {
+            self.counts.unknown += 1;
+            self.end_parcel(None, |item| {
+                callers.push(item.caller);
+                done(item.tag, item.attempts, Outcome::Unknown(error.clone()));
+            });
+        }
+        if !callers.is_empty() {
+            // Only more of the same can have been packed after it, and those did not leave.
+            (self.packed, self.parcels) = (0, Default::default());
+            callers.dedup();
+            callers.into_iter().for_each(|caller| self.withdraw(caller, error, done));
+        }
+        self.rewind(Setback::Passing(error.clone()), now, done);
+    }
+
+    /// Nothing is due. Has all that is left sent again, if the budget allows.
+    fn rewind(
+        &mut self,
+        setback: Setback,
+        now: Instant,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) {
+        self.sent = (0, 0);
+        self.keys.values_mut().for_each(|key| key.rewind(None));
+        let error = match setback {
+            _ if self.items.is_empty() => return,
+            Setback::Mended => return,
+            Setback::Refused(line) => return self.refuse_first(&line),
+            Setback::Unguarded => {
+                self.is_unguarded = true;
+                return self.unpack(|_| true, &Error::new(Cause::Denied, "scripts are denied now"));
+            }
+            Setback::KeyGone => {
+                let (slot, message) = (
+                    self.items[0].slot,
+                    "the session's key is gone, as after an eviction, a flush or a restart",
+                );
+                self.unpack(|item| item.slot == slot, &Error::new(Cause::SessionLost, message));
+                Error::new(Cause::Closed, message)
+            }
+            Setback::Passing(error) => error,
+        };
+        let budget = self.budget.get_or_insert_with(|| Budget::start_at(self.rules.retry, now));
+        let (pause, failures) = (budget.spend_at(now), budget.failures());
+        // A reply that cannot be read, such as one that is too large, will come again.
+        let can_pass = error.cause().is_transient()
+            && (error.cause() != Cause::Protocol || failures < FEW_ATTEMPTS);
+        match pause.filter(|_| can_pass) {
+            Some(pause) => self.resume_at = (failures > 1).then(|| after(now, pause)),
+            None => self.give_up(&error, done),
+        }
+    }
+
+    /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
+    fn refuse_first(&mut self, line: &[u8]) {
+        let parcel = self.parcels.pop_front().unwrap_or_else(|| {
+            self.packed += 1;
+            Parcel { items: 1, form: Form::Bare, is_in_doubt: false }
+        });
+        let key = self.keys.get_mut(&(self.dialect.database, self.items[0].slot));
+        if let (Form::Call(Some(call)), Some(key)) = (parcel.form, key) {
+            key.end_call(call, None);
+        }
+        for item in self.items.range_mut(..parcel.items) {
+            item.way = match item.is_read_in_call {
+                true => Way::Read { fits_script: false },
+                false => Way::Answered(shape::refused(item.block, line).into()),
+            };
+            // If EXEC has not been sent, the connection still has its WATCH.
+            item.unwatches = std::mem::take(&mut item.is_watched);
+            self.parcels.push_front(Parcel { items: 1, form: Form::Bare, is_in_doubt: false });
+        }
+    }
+
+    /// Drops the keys of the items that `is_affected` picks, and takes those items out of their calls.
+    /// Calls in doubt can then never be settled.
+    fn unpack(&mut self, is_affected: impl Fn(&Item<T>) -> bool, why: &Error) {
+        let mut first = 0;
+        for parcel in std::mem::take(&mut self.parcels) {
+            let range = first..first + parcel.items;
+            first = range.end;
+            let item = &self.items[range.start];
+            if matches!(parcel.form, Form::Bare) || !is_affected(item) {
+                self.parcels.push_back(parcel);
+                continue;
+            }
+            self.keys.remove(&(self.dialect.database, item.slot));
+            if !parcel.is_in_doubt && !self.is_unguarded {
+                self.parcels.push_back(Parcel { form: Form::Call(None), ..parcel });
+                continue;
+            }
+            for item in self.items.range_mut(range) {
+                if parcel.is_in_doubt {
+                    item.way = Way::Lost(Reason(why.clone()));
+                }
+                self.parcels.push_back(Parcel {
+                    items: 1,
+                    form: Form::Bare,
+                    is_in_doubt: parcel.is_in_doubt,
+                });
+            }
+        }
+    }
+
+    fn parcel_replied(
+        &mut self,
+        frames: &[u8],
+        is_commit: bool,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) -> Option<Setback> {
+        let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
+        if let Some((place, _)) = &mut self.passing_over {
+            let parcel = &mut self.parcels[*place];
+            let did_nothing =
+                matches!(Answer::parse(last()), Answer::Gap(_) | Answer::Gone | Answer::Refused(_));
+            parcel.is_in_doubt |= matches!(parcel.form, Form::Call(_)) && !did_nothing;
+            *place += 1;
+            return None;
+        }
+        match self.parcels.front()?.form {
+            Form::Bare => self.bare_replied(frames, done),
+            Form::Call(_) if !is_commit => self.call_replied(Reply::new(frames), done),
+            Form::Call(_) => {
+                // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
+                self.watch = Watch::Lost;
+                let (exec, queued) = (last(), Frames::new(frames).nth(1));
+                match (exec.elements().next(), queued.filter(|queued| !queued.is_status("QUEUED")))
+                {
+                    (Some(answer), _) | (None, Some(answer)) => self.call_replied(answer, done),
+                    (None, None) if exec.is_nil() => Some(Setback::Mended),
+                    (None, None) => {
+                        let line = exec.as_error().unwrap_or_default();
+                        match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
+                            Some(reason) => self.refused(reason, false),
+                            None => self.call_replied(exec, done),
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn bare_replied(
+        &mut self,
+        frames: &[u8],
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) -> Option<Setback> {
+        let item = &self.items[0];
+        // A script can fake a refusal, and so can a block that ran. After others of a run, it is too late.
+        let is_turned_away =
+            frames.starts_with(b"-") || (item.block.is_some() && frames.ends_with(shape::ABORTED));
+        if is_turned_away
+            && !(item.may_write() && (item.ends_call || self.sent.0 > 1))
+            && !item.is_watched
+        {
+            let mut lines = Frames::new(frames).filter_map(Reply::as_error);
+            if let Some(setback) = lines.find_map(|line| self.ride_out(line, false)) {
+                return Some(setback);
+            }
+        }
+        let item = &self.items[0];
+        let name =
+            item.commands().next().and_then(|mut command| command.next()).unwrap_or_default();
+        let is = |word: &str| name.eq_ignore_ascii_case(word.as_bytes());
+        if item.way == Way::State && !frames.starts_with(b"-") {
+            self.watch = match self.watch {
+                Watch::None if is("WATCH") => Watch::Held,
+                _ if is("UNWATCH") || is("RESET") => Watch::None,
+                watch => watch,
+            };
+        } else if item.way == Way::Unguarded && (is("FLUSHDB") || is("FLUSHALL") || is("SWAPDB")) {
+            self.keys.clear();
+        }
+        self.made_progress();
+        self.end_parcel(None, |item| done(item.tag, item.attempts, Outcome::Replied(frames)));
+        None
+    }
+
+    fn call_replied(
+        &mut self,
+        reply: Reply<'_>,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) -> Option<Setback> {
+        let is_in_doubt = self.parcels.front()?.is_in_doubt;
+        let (place, is_resp3) =
+            ((self.dialect.database, self.items[0].slot), self.dialect.is_resp3);
+        match Answer::parse(reply) {
+            Answer::Applied { mut replies, is_earlier } => {
+                let (mut out, mut items) = (std::mem::take(&mut self.scratch), 0);
+                self.end_parcel(Some(reply.raw().len()), |item| {
+                    out.clear();
+                    restore(&item, &mut replies, is_resp3, &mut out);
+                    items += u64::from(!item.is_read_in_call);
+                    done(item.tag, item.attempts, Outcome::Replied(&out));
+                });
+                self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
+                self.counts.saved += u64::from(is_earlier) * items;
+                self.made_progress();
+                None
+            }
+            Answer::Void => {
+                self.end_parcel(Some(0), |item| {
+                    let replies = shape::conflict(item.block.unwrap_or(0), is_resp3);
+                    done(item.tag, item.attempts, Outcome::Replied(&replies));
+                });
+                self.made_progress();
+                None
+            }
+            // The server has lost calls that it confirmed, as after a failover. This one follows what is left.
+            Answer::Gap(position) => {
+                self.keys.get_mut(&place)?.rewind(Some(position));
+                Some(Setback::Passing(Error::new(Cause::Closed, "the server lost earlier writes")))
+            }
+            Answer::Gone => Some(Setback::KeyGone),
+            Answer::Refused(line) => self.refused(line, is_in_doubt),
+            Answer::Obscure | Answer::Opened { .. } => {
+                self.parcels[0].is_in_doubt = true;
+                // A proxy may have answered in the server's place, and then a resend finds the replies.
+                Some(Setback::Passing(Error::unexpected("the session's script")))
+            }
+        }
+    }
+
+    /// The server turned away a call, or the opening of its key, with this error line.
+    fn refused(&mut self, line: &[u8], is_in_doubt: bool) -> Option<Setback> {
+        let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
+        if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
+            return Some(Setback::Mended);
+        }
+        // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
+        if is_denied && !self.parcels.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
+        {
+            return Some(Setback::Mended);
+        }
+        if let Some(setback) = self.ride_out(line, is_in_doubt) {
+            return Some(setback);
+        }
+        if is_in_doubt {
+            return Some(Setback::Passing(Error::refused("the resend", line)));
+        }
+        Some(match is_denied {
+            true if self.rules.allows_at_most_once => Setback::Unguarded,
+            true => Setback::Refused(SCRIPTS_DENIED.to_vec()),
+            false => Setback::Refused(line.to_vec()),
+        })
+    }
+
+    /// The setback, if this refusal is one that the caller need not see.
+    fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<Setback> {
+        let refusal = Failure::of_own_step(line).refusal()?;
+        let follows = self.rules.is_cluster && (self.follows_redirects || is_in_doubt);
+        let can_pass = match refusal {
+            Refusal::Moved(_) | Refusal::Ask(_) => follows,
+            Refusal::Unsettled => self.rules.is_cluster,
+            Refusal::NotMaster => self.rules.fails_over,
+            Refusal::Overloaded => is_in_doubt || line.starts_with(b"LOADING"),
+            Refusal::NoScript => false,
+        };
+        can_pass.then(|| {
+            self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
+            Setback::Passing(Error::refused("the command", line))
+        })
+    }
+
+    fn made_progress(&mut self) {
+        (self.budget, self.detour) = (None, None);
+    }
+}
+
+/// Appends the replies that `item` would have got outside the script.
+fn restore<T>(item: &Item<T>, replies: &mut Frames<'_>, is_resp3: bool, out: &mut Vec<u8>) {
+    if let Some(commands) = item.block {
+        let refusal = |reply| shape::marked(reply, "verdis-refused");
+        if commands > 0 && replies.clone().next().and_then(refusal).is_some() {
+            shape::queued(0, out);
+            for reply in replies.take(commands) {
+                match refusal(reply).flatten() {
+                    Some(line) => shape::error(line, out),
+                    None => out.extend_from_slice(b"+QUEUED\r\n"),
+                }
+            }
+            return out.extend_from_slice(shape::ABORTED);
+        }
+        shape::queued(commands, out);
+        encode_header(out, b'*', commands);
+    }
+    for command in item.commands() {
+        match replies.next() {
+            Some(reply) => shape::restore(reply, &command, is_resp3, out),
+            None => out.extend_from_slice(shape::NOT_KEPT),
+        }
+    }
+}

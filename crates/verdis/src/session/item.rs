@@ -1,0 +1,241 @@
+//! One command or MULTI block, and the way in which it may travel.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Rules;
+use crate::connection::lock;
+use crate::resp::{Arguments, Frames, integer, uppercase};
+use crate::topology::slot_of;
+use crate::verdict::{Class, Error, Nature, block_time, is_read_only, script_refusal};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Way {
+    /// Inside a call, which applies it once.
+    Guarded,
+    /// Bare, and again after a cut. Before a write of its caller it goes inside that write's call if it
+    /// `fits_script`, since a second reading would see the write.
+    Read { fits_script: bool },
+    /// It changes the connection, so it goes alone. It is safe to repeat.
+    State,
+    /// Bare and alone, and never again.
+    Unguarded,
+    /// It is not sent. These are its replies.
+    Answered(Bytes),
+    /// It may have applied, and nothing can tell any more.
+    Lost(Reason),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Reason(pub(super) Error);
+
+impl PartialEq for Reason {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.is_like(&other.0)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Item<T> {
+    /// The submitter's name for it.
+    pub(super) tag: T,
+    /// Order is kept between the items of one caller.
+    pub(super) caller: u64,
+    /// Its commands, without MULTI and EXEC.
+    pub(super) wire: Bytes,
+    /// The same with every script as EVAL, if it has scripts.
+    pub(super) with_sources: Option<Bytes>,
+    /// The number of commands, if it is a block.
+    pub(super) block: Option<usize>,
+    pub(super) way: Way,
+    pub(crate) slot: u16,
+    /// How long it may block on the server.
+    pub(super) patience: Duration,
+    /// A call ends after it, because it can take much time or memory.
+    pub(super) ends_call: bool,
+    /// It is a read that has joined the call of a write.
+    pub(super) is_read_in_call: bool,
+    /// A block that must commit only under the connection's WATCH.
+    pub(super) is_watched: bool,
+    /// It takes the place of an EXEC or DISCARD, so the connection's WATCH must end with it.
+    pub(super) unwatches: bool,
+    /// The caller is following an ASK.
+    pub(super) is_asking: bool,
+    pub(super) attempts: u32,
+}
+
+impl<T> Item<T> {
+    /// `wire` holds one command, or with `block` that many.
+    pub(crate) fn new(
+        tag: T,
+        caller: u64,
+        wire: Bytes,
+        block: Option<usize>,
+        rules: &Rules,
+    ) -> Self {
+        let mut item = Self::with_way(tag, caller, wire, Way::Read { fits_script: true });
+        item.block = block;
+        let (wire, mut with_sources, mut slots) = (item.wire.clone(), None::<Vec<u8>>, Slots::None);
+        let mut offset = 0;
+        for command in split(&wire, block) {
+            let arguments = Arguments::new(command);
+            let nature = Class::of(arguments.clone()).nature;
+            let resolved = matches!(nature, Nature::Script | Nature::Scripting)
+                .then(|| lock(&rules.scripts).resolve(arguments.clone()))
+                .flatten();
+            let way = way_of(
+                &resolved.as_deref().map_or(arguments.clone(), Arguments::new),
+                nature,
+                rules,
+            );
+            item.way = together(item.way, way);
+            item.ends_call |= nature == Nature::Script || Class::can_balloon(arguments.clone());
+            if nature == Nature::Blocking && block.is_none() {
+                item.patience = block_time(arguments.clone());
+            }
+            if rules.is_cluster {
+                each_key(&arguments, rules, |key| slots = slots.and(slot_of(key)));
+            }
+            if resolved.is_some() || with_sources.is_some() {
+                let so_far = with_sources.get_or_insert_with(|| wire[..offset].to_vec());
+                so_far.extend_from_slice(resolved.as_deref().unwrap_or(command));
+            }
+            offset += command.len();
+        }
+        item.with_sources = with_sources.map(Bytes::from);
+        match slots {
+            Slots::One(slot) => item.slot = slot,
+            // Only the server can refuse it in its own words.
+            Slots::Several(slot) => (item.slot, item.way) = (slot, Way::Unguarded),
+            Slots::None => {}
+        }
+        item
+    }
+
+    pub(super) fn with_way(tag: T, caller: u64, wire: Bytes, way: Way) -> Self {
+        Self {
+            tag,
+            caller,
+            wire,
+            with_sources: None,
+            block: None,
+            way,
+            slot: 0,
+            patience: Duration::ZERO,
+            ends_call: false,
+            is_read_in_call: false,
+            is_watched: false,
+            unwatches: false,
+            is_asking: false,
+            attempts: 0,
+        }
+    }
+
+    /// Its commands as a script runs them.
+    pub(super) fn commands(&self) -> impl Iterator<Item = Arguments<'_>> {
+        split(self.with_sources.as_ref().unwrap_or(&self.wire), self.block).map(Arguments::new)
+    }
+
+    pub(super) fn may_write(&self) -> bool {
+        matches!(self.way, Way::Guarded | Way::Unguarded)
+    }
+}
+
+/// One command is not searched for its end.
+fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> {
+    let (one, many) = if block.is_some() { (None, wire) } else { (Some(wire), &[][..]) };
+    one.into_iter().chain(Frames::new(many).map(crate::resp::Reply::raw))
+}
+
+#[derive(Clone, Copy)]
+enum Slots {
+    None,
+    One(u16),
+    Several(u16),
+}
+
+impl Slots {
+    fn and(self, slot: u16) -> Self {
+        match self {
+            Self::None => Self::One(slot),
+            Self::One(first) if first != slot => Self::Several(first),
+            known => known,
+        }
+    }
+}
+
+/// The way of a block with both.
+fn together(one: Way, other: Way) -> Way {
+    match (one, other) {
+        (Way::Read { fits_script: one }, Way::Read { fits_script }) => {
+            Way::Read { fits_script: one && fits_script }
+        }
+        (
+            Way::Guarded | Way::Read { fits_script: true },
+            Way::Guarded | Way::Read { fits_script: true },
+        ) => Way::Guarded,
+        _ => Way::Unguarded,
+    }
+}
+
+fn way_of(arguments: &Arguments<'_>, nature: Nature, rules: &Rules) -> Way {
+    let fits_script =
+        || nature != Nature::Refused && script_refusal(arguments.clone(), nature).is_none();
+    let write =
+        |fits: bool| if fits && rules.guards_writes { Way::Guarded } else { Way::Unguarded };
+    // Without the table, a read cannot be told from a write.
+    let Some(table) = rules.table() else {
+        return write(fits_script() && nature != Nature::Script && !rules.is_cluster);
+    };
+    let Some(traits) = table.traits(arguments) else { return Way::Unguarded };
+    let mut buffer = [0; 48];
+    match nature {
+        _ if !traits.has_right_arity => Way::Read { fits_script: false },
+        Nature::Script if is_read_only(arguments) => Way::Read { fits_script: false },
+        // A script that is still named by its SHA-1 is one whose source is not known.
+        Nature::Script => write(arguments.get(0) == Some(b"EVAL") && fits_script()),
+        Nature::Blocking | Nature::Refused => Way::Unguarded,
+        _ if traits.writes => {
+            write(traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments))
+        }
+        _ if traits.only_reads => Way::Read {
+            fits_script: traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments),
+        },
+        _ => match uppercase(arguments.get(0).unwrap_or_default(), &mut buffer) {
+            b"PUBLISH" | b"SPUBLISH" => write(fits_script()),
+            b"PING" | b"ECHO" | b"TIME" => Way::Read { fits_script: true },
+            name if is_question(name, arguments.get(1).unwrap_or_default()) => {
+                Way::Read { fits_script: false }
+            }
+            _ => Way::Unguarded,
+        },
+    }
+}
+
+/// Commands without keys that do no harm when they run twice.
+fn is_question(name: &[u8], word: &[u8]) -> bool {
+    matches!(
+        (name, uppercase(word, &mut [0; 48])),
+        (b"INFO" | b"COMMAND" | b"ROLE" | b"LASTSAVE" | b"PUBSUB", _)
+            | (b"SCRIPT", b"LOAD" | b"EXISTS")
+            | (b"CONFIG" | b"SLOWLOG", b"GET")
+            | (b"CLIENT", b"ID" | b"GETNAME" | b"INFO" | b"LIST")
+            | (b"CLUSTER", b"SLOTS" | b"SHARDS" | b"NODES" | b"INFO" | b"KEYSLOT")
+    )
+}
+
+/// Whether BITFIELD can answer with a number that Lua would round.
+fn has_wide_fields(arguments: &Arguments<'_>) -> bool {
+    let is_wide = |word: &[u8]| matches!(word, [b'i' | b'I' | b'u' | b'U', bits @ ..] if integer(bits).is_some_and(|bits| bits > 53));
+    arguments
+        .get(0)
+        .is_some_and(|name| name.len() >= 8 && name[..8].eq_ignore_ascii_case(b"BITFIELD"))
+        && arguments.clone().skip(2).any(is_wide)
+}
+
+pub(super) fn each_key<'a>(arguments: &Arguments<'a>, rules: &Rules, visit: impl FnMut(&'a [u8])) {
+    if let Some(table) = rules.table() {
+        table.each_known_key(arguments, visit);
+    }
+}

@@ -1,0 +1,469 @@
+//! The items that wait for one connection, and what is sent next.
+//!
+//! Items leave in parcels, and end in order. When a reply is not the hoped-for one, the replies after it
+//! are passed over and everything from there is sent again. That is safe because a call applies once,
+//! a read can be repeated, and all else travels alone.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::answers::Setback;
+use super::item::{Item, Way};
+use super::key::{Call, Dialect, SessionKey};
+use super::{Rules, shape};
+use crate::connection::{Budget, Request};
+use crate::verdict::{Error, Refusal};
+
+/// One call holds up every other client, so it is kept short. A larger block or command goes alone.
+const MAX_CALL_COMMANDS: usize = 250;
+const MAX_CALL_BYTES: usize = 256 << 10;
+/// The most replies that are due at once.
+const MAX_DUE: usize = 4096;
+
+/// What became of an item.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome<'a> {
+    /// The replies that it would have got from the server, with those to MULTI and EXEC for a block.
+    Replied(&'a [u8]),
+    Unknown(Error),
+    NotRun(Error),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Form {
+    /// Without an identity while its key is not open.
+    Call(Option<Call>),
+    /// One item as it is.
+    Bare,
+}
+
+#[derive(Debug)]
+pub(super) struct Parcel {
+    pub(super) items: usize,
+    pub(super) form: Form,
+    /// A copy may have applied, or may still.
+    pub(super) is_in_doubt: bool,
+}
+
+/// What the next replies answer.
+#[derive(Debug)]
+pub(super) enum Due {
+    /// ASKING or UNWATCH, of Verdis's own.
+    Aside,
+    Open(u16, SessionKey),
+    /// The next parcel, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
+    Parcel {
+        frames: usize,
+        is_commit: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Watch {
+    None,
+    Held,
+    /// It was set on a connection that is gone.
+    Lost,
+}
+
+/// Items of any number of callers, on their way through one connection at a time.
+#[derive(Debug)]
+pub(crate) struct Session<T> {
+    pub(super) rules: Arc<Rules>,
+    pub(super) dialect: Dialect,
+    /// The first `packed` of them are in `parcels`, and the first `sent` parcels are on the wire.
+    pub(super) items: VecDeque<Item<T>>,
+    pub(super) parcels: VecDeque<Parcel>,
+    pub(super) packed: usize,
+    pub(super) sent: (usize, usize),
+    pub(super) due: VecDeque<Due>,
+    /// The frames so far of a parcel that has several, and their number.
+    pub(super) partial: (Vec<u8>, usize),
+    /// While replies are passed over, the place of the parcel that the next one answers, and the reason.
+    pub(super) passing_over: Option<(usize, Setback)>,
+    /// By database and slot.
+    pub(super) keys: HashMap<(i64, u16), SessionKey>,
+    pub(super) given_up: HashMap<(i64, u16), SessionKey>,
+    next_id: u128,
+    pub(super) watch: Watch,
+    pub(super) budget: Option<Budget>,
+    pub(super) resume_at: Option<Instant>,
+    /// Why the next parcels must go to another node or connection.
+    pub(super) detour: Option<Refusal>,
+    /// With `false`, a redirect that leaves nothing in doubt is an item's answer.
+    pub(super) follows_redirects: bool,
+    /// Scripts are denied, and the rules allow writes without them.
+    pub(super) is_unguarded: bool,
+    pub(super) counts: super::Counts,
+    pub(super) scratch: Vec<u8>,
+}
+
+impl<T> Session<T> {
+    /// `id` must differ, by a wide margin, from that of every other session anywhere.
+    pub(crate) fn new(rules: Arc<Rules>, id: u128, database: i64, is_resp3: bool) -> Self {
+        Self {
+            rules,
+            dialect: Dialect { database, is_resp3, declares_keys: true, is_script_loaded: false },
+            items: VecDeque::new(),
+            parcels: VecDeque::new(),
+            packed: 0,
+            sent: (0, 0),
+            due: VecDeque::new(),
+            partial: (Vec::new(), 0),
+            passing_over: None,
+            keys: HashMap::new(),
+            given_up: HashMap::new(),
+            next_id: id,
+            watch: Watch::None,
+            budget: None,
+            resume_at: None,
+            detour: None,
+            follows_redirects: true,
+            is_unguarded: false,
+            counts: super::Counts::default(),
+            scratch: Vec::new(),
+        }
+    }
+
+    pub(crate) fn push(&mut self, item: Item<T>) {
+        if item.way == Way::Guarded {
+            // The reads that it follows must not be repeated after it, so they join its call.
+            let (caller, slot) = (item.caller, item.slot);
+            let before = self.items.range_mut(self.packed..).rev();
+            let reads = before.take_while(|read| {
+                (read.caller, read.slot, &read.way)
+                    == (caller, slot, &Way::Read { fits_script: true })
+                    && !read.is_watched
+                    && !read.is_asking
+            });
+            reads.for_each(|read| (read.way, read.is_read_in_call) = (Way::Guarded, true));
+        }
+        self.items.push_back(item);
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.items.is_empty() && self.due.is_empty()
+    }
+
+    /// Whether replies are due, so that the connection must stay the same.
+    pub(crate) fn is_waiting(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Whether it has items that are not on the wire.
+    pub(crate) fn has_more(&self) -> bool {
+        self.sent.1 < self.items.len()
+    }
+
+    /// The end of the pause after a fault, before which nothing is sent.
+    pub(crate) fn resume_at(&self) -> Option<Instant> {
+        self.resume_at
+    }
+
+    /// The refusal that the driver must heed before it chooses the next connection.
+    pub(crate) fn detour(&self) -> Option<&Refusal> {
+        self.detour.as_ref().filter(|_| self.due.is_empty())
+    }
+
+    /// Ends those of a caller's items that have not been packed into parcels, as `NotRun`.
+    pub(crate) fn withdraw(
+        &mut self,
+        caller: u64,
+        why: &Error,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) {
+        for item in self.items.split_off(self.packed) {
+            if item.caller == caller {
+                done(item.tag, item.attempts, Outcome::NotRun(why.clone()));
+            } else {
+                self.items.push_back(item);
+            }
+        }
+    }
+
+    /// Appends the next call, or a run of bare commands, to `request`. False if nothing can go now.
+    pub(crate) fn send(
+        &mut self,
+        now: Instant,
+        request: &mut Request,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) -> bool {
+        if self.passing_over.is_some() || self.resume_at.is_some_and(|moment| now < moment) {
+            return false;
+        }
+        self.resume_at = None;
+        let commands = request.commands;
+        while self.due.len() < MAX_DUE && self.send_one(now, request, done) {
+            if matches!(
+                self.parcels.get(self.sent.0.wrapping_sub(1)),
+                Some(Parcel { form: Form::Call(_), .. })
+            ) {
+                break;
+            }
+        }
+        request.commands > commands
+    }
+
+    fn send_one(
+        &mut self,
+        now: Instant,
+        request: &mut Request,
+        done: &mut impl FnMut(T, u32, Outcome<'_>),
+    ) -> bool {
+        let (place, first) = self.sent;
+        let Some(item) = self.items.get(first) else { return false };
+        if !self.due.is_empty() && !self.may_follow(item) {
+            return false;
+        }
+        let is_in_doubt = self.parcels.get(place).is_some_and(|parcel| parcel.is_in_doubt);
+        let has_lost_watch =
+            item.is_watched && self.watch != Watch::Held && !(is_in_doubt && item.may_write());
+        let unwatches = item.unwatches || has_lost_watch;
+        let own_replies;
+        let outcome = match item.way.clone() {
+            Way::Lost(why) => Outcome::Unknown(why.0),
+            Way::Answered(replies) => {
+                own_replies = replies;
+                Outcome::Replied(&own_replies)
+            }
+            _ if has_lost_watch => {
+                own_replies =
+                    shape::conflict(item.block.unwrap_or(0), self.dialect.is_resp3).into();
+                Outcome::Replied(&own_replies)
+            }
+            _ => {
+                if place == self.parcels.len() {
+                    self.pack();
+                }
+                return self.identify(now, request) && {
+                    self.encode(now, request);
+                    true
+                };
+            }
+        };
+        self.end_first(outcome, done);
+        if unwatches {
+            self.watch = Watch::None;
+            request.push(["UNWATCH"]);
+            self.due.push_back(Due::Aside);
+        }
+        true
+    }
+
+    /// Whether `item` may leave while replies are due.
+    fn may_follow(&self, item: &Item<T>) -> bool {
+        // After a fault one parcel goes alone, so that a server that drops long bursts lets something through.
+        if self.budget.is_some() && self.sent.0 > 0 {
+            return false;
+        }
+        let is_bare = |item: &Item<T>| {
+            item.way == Way::Unguarded || (self.is_unguarded && item.way == Way::Guarded)
+        };
+        // Nothing of such a run is ever sent again, so it need not go one by one.
+        let is_bare_run = |item: &Item<T>| {
+            (self.is_unguarded || !self.rules.guards_writes)
+                && !self.rules.fails_over
+                && is_bare(item)
+                && item.patience.is_zero()
+        };
+        let goes_alone = |item: &Item<T>| {
+            is_bare(item)
+                || item.is_watched
+                || item.is_asking
+                || matches!(item.way, Way::State | Way::Answered(_) | Way::Lost(_))
+        };
+        let Some(last) = self.sent.1.checked_sub(1).map(|last| &self.items[last]) else {
+            return matches!(self.due.back(), Some(Due::Aside)) && !goes_alone(item);
+        };
+        if is_bare_run(item) && is_bare_run(last) && !item.is_watched && !last.is_watched {
+            return true;
+        }
+        !(goes_alone(item) || goes_alone(last) || matches!(self.detour, Some(Refusal::Ask(_))))
+            && !(item.way == Way::Guarded && self.has_read_on_wire(item.caller))
+    }
+
+    /// Makes the next parcel.
+    fn pack(&mut self) {
+        let first = &self.items[self.packed];
+        let (mut items, mut form) = (1, Form::Bare);
+        if first.way == Way::Guarded && !self.is_unguarded {
+            let (mut commands, mut bytes, mut is_closed) = (0, 0, false);
+            let joins = |item: &&Item<T>| {
+                (commands, bytes) = (commands + item.block.unwrap_or(1), bytes + item.wire.len());
+                let is_special = item.is_watched || item.is_asking;
+                let fits = !is_closed
+                    && !is_special
+                    && commands <= MAX_CALL_COMMANDS
+                    && bytes <= MAX_CALL_BYTES;
+                is_closed = item.ends_call;
+                fits && item.way == Way::Guarded
+                    && item.slot == first.slot
+                    && (item.caller == first.caller || !self.has_read_on_wire(item.caller))
+            };
+            (items, form) = (
+                self.items.range(self.packed..).take_while(joins).count().max(1),
+                Form::Call(None),
+            );
+        }
+        self.parcels.push_back(Parcel { items, form, is_in_doubt: false });
+        self.packed += items;
+    }
+
+    /// Gives the next parcel its number, if it is a call. False if that must wait, as for its key.
+    fn identify(&mut self, now: Instant, request: &mut Request) -> bool {
+        let Form::Call(call @ None) = &mut self.parcels[self.sent.0].form else { return true };
+        let place = (self.dialect.database, self.items[self.sent.1].slot);
+        if let Some(key) = self.keys.get_mut(&place).filter(|key| !key.is_old(now)) {
+            *call = key.new_call();
+            return call.is_some();
+        }
+        self.open_keys(now, request);
+        false
+    }
+
+    fn has_read_on_wire(&self, caller: u64) -> bool {
+        let mut parcels = self.parcels.range(..self.sent.0);
+        parcels.any(|parcel| matches!(parcel.form, Form::Bare))
+            && self
+                .items
+                .range(..self.sent.1)
+                .any(|sent| sent.caller == caller && matches!(sent.way, Way::Read { .. }))
+    }
+
+    /// Opens the keys that the next items lack. A call waits for that: were it to make its own key, a
+    /// resend could not tell a key that was lost from one that was never made.
+    fn open_keys(&mut self, now: Instant, request: &mut Request) {
+        if !self.due.is_empty() {
+            return;
+        }
+        let is_asking = self.is_asking(0);
+        let next = self.items.iter().take(if is_asking { 1 } else { MAX_DUE / 4 });
+        let mut slots: Vec<_> = next
+            .take_while(|item| item.way != Way::State)
+            .filter(|item| item.way == Way::Guarded)
+            .map(|item| item.slot)
+            .collect();
+        // The first slot's answer comes first, since a refusal of it concerns the first item.
+        let first = slots[0];
+        slots.sort_unstable_by_key(|&slot| (slot != first, slot));
+        slots.dedup();
+        self.keys.retain(|_, key| !key.is_old(now));
+        for slot in slots {
+            let place = (self.dialect.database, slot);
+            if !self.keys.contains_key(&place) {
+                self.ask_if(is_asking, request);
+                self.next_id = self.next_id.wrapping_add(1);
+                let given_up = self.given_up.remove(&place);
+                let key = SessionKey::open(
+                    &self.rules,
+                    (self.next_id, slot),
+                    given_up.as_ref(),
+                    now,
+                    request,
+                );
+                self.due.push_back(Due::Open(slot, key));
+            }
+        }
+    }
+
+    fn is_asking(&self, item: usize) -> bool {
+        self.items[item].is_asking || matches!(self.detour, Some(Refusal::Ask(_)))
+    }
+
+    fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
+        if is_asking {
+            request.push(["ASKING"]);
+            self.due.push_back(Due::Aside);
+        }
+    }
+
+    fn encode(&mut self, now: Instant, request: &mut Request) {
+        let (place, first) = self.sent;
+        self.ask_if(self.is_asking(first), request);
+        let (parcel, commands) = (&mut self.parcels[place], request.commands);
+        let range = first..first + parcel.items;
+        self.items.range_mut(range.clone()).for_each(|item| item.attempts += 1);
+        let item = &self.items[first];
+        self.counts.resent +=
+            u64::from(item.attempts > 1 && parcel.is_in_doubt) * parcel.items as u64;
+        // A commit whose WATCH is lost may only be looked up or blocked, and must not run.
+        let is_fence = item.is_watched && self.watch != Watch::Held;
+        let is_wrapped = match parcel.form {
+            Form::Bare => item.block.is_some(),
+            Form::Call(_) => item.is_watched && !is_fence,
+        };
+        is_wrapped.then(|| request.push(["MULTI"]));
+        match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
+            (Form::Call(Some(call)), Some(key)) => {
+                let items = self.items.range(range.clone()).filter(|_| !is_fence);
+                key.encode(call, items, (&self.rules, self.dialect), now, request);
+                self.dialect.is_script_loaded = true;
+            }
+            _ => {
+                request.push_encoded(&item.wire, item.block.unwrap_or(1));
+                request.patience = request.patience.saturating_add(item.patience);
+            }
+        }
+        is_wrapped.then(|| request.push(["EXEC"]));
+        let is_commit = is_wrapped && matches!(parcel.form, Form::Call(_));
+        self.due.push_back(Due::Parcel { frames: request.commands - commands, is_commit });
+        self.sent = (place + 1, range.end);
+    }
+
+    /// Ends the first item, which is alone in its parcel and not on the wire.
+    fn end_first(&mut self, outcome: Outcome<'_>, done: &mut impl FnMut(T, u32, Outcome<'_>)) {
+        self.counts.unknown += u64::from(matches!(outcome, Outcome::Unknown(_)));
+        if self.parcels.is_empty() {
+            self.parcels.push_back(Parcel { items: 1, form: Form::Bare, is_in_doubt: false });
+            self.packed += 1;
+        }
+        self.end_parcel(None, |item| done(item.tag, item.attempts, outcome.clone()));
+        self.keys.values_mut().for_each(|key| key.rewind(None));
+    }
+
+    /// Takes the first parcel out, and hands over its items. See [`SessionKey::end_call`].
+    pub(super) fn end_parcel(&mut self, reply_bytes: Option<usize>, end: impl FnMut(Item<T>)) {
+        let Some(parcel) = self.parcels.pop_front() else { return };
+        let first = &self.items[0];
+        if let (Form::Call(Some(call)), Some(key)) =
+            (parcel.form, self.keys.get_mut(&(self.dialect.database, first.slot)))
+        {
+            key.end_call(call, reply_bytes);
+        }
+        if first.is_watched {
+            self.watch = Watch::None;
+        }
+        self.packed -= parcel.items;
+        if self.sent.0 > 0 {
+            self.sent = (self.sent.0 - 1, self.sent.1 - parcel.items);
+        }
+        self.items.drain(..parcel.items).for_each(end);
+    }
+
+    /// Ends every item. Nothing may be due.
+    pub(crate) fn give_up(&mut self, why: &Error, done: &mut impl FnMut(T, u32, Outcome<'_>)) {
+        let in_doubt: Vec<_> = self
+            .parcels
+            .drain(..)
+            .flat_map(|parcel| std::iter::repeat_n(parcel.is_in_doubt, parcel.items))
+            .collect();
+        for (place, item) in self.items.drain(..).enumerate() {
+            // Its numbers may be on their way, so the key can serve no other call.
+            let key = (self.dialect.database, item.slot);
+            if place < in_doubt.len() {
+                self.given_up.extend(self.keys.remove_entry(&key));
+            }
+            let outcome = match &item.way {
+                Way::Answered(replies) => Outcome::Replied(replies),
+                Way::Lost(why) => Outcome::Unknown(why.0.clone()),
+                _ if in_doubt.get(place) == Some(&true) => Outcome::Unknown(why.clone()),
+                _ => Outcome::NotRun(why.clone()),
+            };
+            self.counts.unknown += u64::from(matches!(outcome, Outcome::Unknown(_)));
+            done(item.tag, item.attempts, outcome);
+        }
+        (self.packed, self.sent, self.budget, self.resume_at, self.detour) =
+            (0, (0, 0), None, None, None);
+    }
+}

@@ -1,0 +1,122 @@
+-- Runs one call of a session, once. Follows receipt/commands.lua and receipt/user_script.lua.
+--
+-- KEYS[1] is the session: a hash whose 'position' is the number of the last call that applied. A call
+-- applies only if that is header.previous, and keeps its replies in header.field for a resend.
+-- The answer is { status, ... }. The script raises no error of its own, so an error reply means that
+-- the server refused it before it ran.
+local key, steps = KEYS[1], header.steps
+local MAX_KEPT_BYTES = 4 * 1024 * 1024
+
+local function refusal(reply)
+  return is_error(reply) and { 'refused', error_text(reply) }
+end
+
+-- Only this makes the key. So a call that finds the key can trust it, however late the call comes.
+if header.mode == 'open' then
+  local function create() return try('HSET', key, 'format', '1', 'position', '0') end
+  local refused = refusal(try('HGET', key, 'position')) or refusal(try('PEXPIRE', key, header.ttl))
+    or refusal(write_first(create, 1, 0, 2))
+  if refused then return refused end
+  try('PEXPIRE', key, header.ttl)
+  -- Without its position, a session that was given up takes no late call.
+  if KEYS[2] then try('HDEL', KEYS[2], 'position') end
+  local replication = not redis.acl_check_cmd and try('INFO', 'replication')
+  return { 'opened', type(replication) == 'string' and replication:find('min_slaves_good') and 1 or 0 }
+end
+
+local position = try('HGET', key, 'position')
+if position ~= header.previous then
+  if type(position) ~= 'string' then return refusal(position) or { 'gone' } end
+  if tonumber(position) < tonumber(header.number) then return { 'gap', position } end
+  local kept = try('HGET', key, header.field)
+  if type(kept) ~= 'string' then return { 'interrupted' } end
+  local number, replies = cmsgpack.unpack(kept)
+  if number ~= header.number then return { 'interrupted' } end
+  if replies[1] == 'ran' then replies[1] = 'found' end
+  return replies
+end
+
+-- The position moves first: if it cannot be written, nothing may happen.
+local function advance() return try('HSET', key, 'position', header.number) end
+local refused = refusal(early_refusal('HLEN', key) or write_first(advance, 1, 0, 2))
+if refused then return refused end
+
+-- Replies go back as Lua values, which the server encodes. One that would suffer from that is
+-- encoded here, and marked.
+local function marked(mark, text)
+  return { { ok = mark }, text }
+end
+
+local function is_refused_for_memory(at)
+  return full and ARGV[at] ~= 'EVAL' and has_flag('denyoom', ARGV[at], ARGV[at + 1])
+end
+
+-- As MULTI would while it queues: the error or false per command, if there is any error.
+local function queue_errors(first, count, at)
+  local errors, has_error = {}, false
+  for index = 1, count do
+    local size = steps[first + index - 1]
+    errors[index] = is_denied(unpack(ARGV, at, at + size - 1)) and DENIED or is_refused_for_memory(at) and full.err or false
+    has_error, at = has_error or errors[index], at + size
+  end
+  return has_error and errors
+end
+
+local function run_with_care(step, at, size)
+  if is_refused_for_memory(at) then return full end
+  if ARGV[at] == 'EVAL' then return marked('verdis', run_script(at, size)) end
+  if not (header.in_resp3 and header.in_resp3[tostring(step)]) then return try(unpack(ARGV, at, at + size - 1)) end
+  redis.setresp(3)
+  local reply = try(unpack(ARGV, at, at + size - 1))
+  redis.setresp(2)
+  return is_error(reply) and reply or marked('verdis', encode_value(reply, true, 0))
+end
+
+-- A fence takes the number of a commit whose WATCH is lost, and runs nothing.
+local replies, count, at = { header.mode == 'fence' and 'void' or 'ran' }, 1, 2
+local needs_care, errors, errors_start = full or header.scripts, nil, 0
+for step = 1, #steps do
+  local size = steps[step]
+  if size < 0 then
+    errors, errors_start = queue_errors(step + 1, -size, at), count
+  else
+    count = count + 1
+    local reply
+    if errors and errors[count - errors_start] ~= nil then
+      reply = marked('verdis-refused', errors[count - errors_start])
+    elseif needs_care then
+      reply = run_with_care(step, at, size)
+    else
+      reply = try(unpack(ARGV, at, at + size - 1))
+    end
+    local kind = type(reply)
+    if kind == 'number' then
+      if reply >= EXACT or reply <= -EXACT then
+        local text = read_back(at)
+        reply = marked('verdis', text ~= NOT_KEPT and text)
+      end
+    elseif kind == 'table' and reply.err then
+      reply = { err = error_text(reply) }
+    elseif kind == 'table' and type(reply[1]) == 'number' and math.abs(reply[1]) >= EXACT then
+      local value = ARGV[at]:upper() == 'INCREX' and math.abs(reply[2]) < EXACT and try('GET', ARGV[at + 1])
+      reply = marked('verdis', type(value) == 'string' and '*2\r\n:' .. value .. format('\r\n:%d\r\n', reply[2]))
+    end
+    replies[count], at = reply, at + size
+  end
+end
+
+local kept = cmsgpack.pack(header.number, replies)
+if #kept > MAX_KEPT_BYTES then
+  local short, room = { replies[1] }, MAX_KEPT_BYTES
+  for index = 2, count do
+    local bytes = #cmsgpack.pack(replies[index])
+    local fits = bytes <= 512 or bytes <= room
+    short[index], room = replies[index], room - (fits and bytes or 0)
+    if not fits then short[index] = marked('verdis', false) end
+  end
+  kept = cmsgpack.pack(header.number, short)
+end
+try('HSET', key, header.field, kept)
+if header.ttl then try('PEXPIRE', key, header.ttl) end
+if header.clear then try('HDEL', key, unpack(header.clear)) end
+return replies

@@ -1,0 +1,203 @@
+//! Makes a reply that came through the script look as it does outside.
+//!
+//! Lua cannot hold all of RESP3: a nil ends an array, and maps lose their order. So commands answer the
+//! script in RESP2, and the few whose replies differ in RESP3 are converted here.
+
+use super::Rules;
+use crate::resp::{Arguments, Reply, encode_header, uppercase};
+
+/// Stands for the reply of a command that ran.
+pub(crate) const NOT_KEPT: &[u8] =
+    b"-UNKNOWN it ran, but its reply was too large or too long a number to keep\r\n";
+/// Lua holds numbers as doubles.
+const EXACT: i64 = 1 << 53;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shape {
+    Same,
+    Map,
+    Set,
+    /// Every string in it is a double.
+    Doubles,
+    /// A member and its score.
+    Scored,
+    /// A flat list that RESP3 gives as pairs, and the shape of a pair.
+    Pairs,
+    ScoredPairs,
+    /// A key, and a list of members with their scores.
+    KeyAndScored,
+    /// A list of streams with their entries, which RESP3 gives as a map.
+    Streams,
+}
+
+fn shape(command: &Arguments<'_>) -> Shape {
+    let has = |option: &str, from| {
+        command.clone().skip(from).any(|word| word.eq_ignore_ascii_case(option.as_bytes()))
+    };
+    match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
+        b"HGETALL" => Shape::Map,
+        b"SMEMBERS" | b"SINTER" | b"SUNION" | b"SDIFF" | b"SPOP" => Shape::Set,
+        b"ZSCORE" | b"ZMSCORE" | b"ZINCRBY" | b"ZADD" | b"ZRANK" | b"ZREVRANK" | b"GEOPOS"
+        | b"INCREX" => Shape::Doubles,
+        b"HRANDFIELD" if command.len() == 4 => Shape::Pairs,
+        b"ZPOPMIN" | b"ZPOPMAX" if command.len() == 2 => Shape::Scored,
+        b"ZPOPMIN" | b"ZPOPMAX" => Shape::ScoredPairs,
+        b"ZRANDMEMBER" if command.len() == 4 => Shape::ScoredPairs,
+        b"ZRANGE" | b"ZREVRANGE" | b"ZRANGEBYSCORE" | b"ZREVRANGEBYSCORE"
+            if has("WITHSCORES", 4) =>
+        {
+            Shape::ScoredPairs
+        }
+        b"ZUNION" | b"ZINTER" | b"ZDIFF" => {
+            let keys = command
+                .get(1)
+                .and_then(crate::resp::integer)
+                .and_then(|keys| usize::try_from(keys).ok());
+            if has("WITHSCORES", keys.unwrap_or(0).saturating_add(2)) {
+                Shape::ScoredPairs
+            } else {
+                Shape::Same
+            }
+        }
+        b"ZMPOP" => Shape::KeyAndScored,
+        b"XREAD" | b"XREADGROUP" => Shape::Streams,
+        _ => Shape::Same,
+    }
+}
+
+/// Whether its shape in RESP3 is not known here, so that the script must ask for that protocol. The keys
+/// of a map in such a reply can come in another order.
+pub(super) fn needs_resp3(command: &Arguments<'_>, rules: &Rules) -> bool {
+    let mut buffer = [0; 48];
+    let name = uppercase(command.get(0).unwrap_or_default(), &mut buffer);
+    matches!(name, b"XINFO" | b"LCS" | b"LOLWUT" | b"MEMORY" | b"INFO" | b"COMMAND" | b"GEOSEARCH")
+        || name.starts_with(b"GEORADIUS")
+        || name.starts_with(b"AR")
+        || name.contains(&b'.')
+        || (name.starts_with(b"V")
+            && rules.table().is_none_or(|table| table.traits(command).is_some()))
+}
+
+/// Whether RESP2 gives this command's nil as a nil array.
+fn has_nil_array(command: &Arguments<'_>) -> bool {
+    match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
+        b"LPOP" | b"RPOP" => command.len() > 2,
+        b"ZRANK" | b"ZREVRANK" => command.len() > 3,
+        name => matches!(
+            name,
+            b"LMPOP" | b"ZMPOP" | b"XREAD" | b"XREADGROUP" | b"XRANGE" | b"XREVRANGE" | b"GEOPOS"
+        ),
+    }
+}
+
+/// What the script marked, as `[mark, text or nil]`.
+pub(super) fn marked<'a>(reply: Reply<'a>, mark: &str) -> Option<Option<&'a [u8]>> {
+    let mut parts = reply.elements();
+    parts.next().filter(|first| first.is_status(mark))?;
+    Some(parts.next().and_then(Reply::as_bytes))
+}
+
+/// Appends the reply that `command` would have got outside the script.
+#[inline]
+pub(super) fn restore(
+    reply: Reply<'_>,
+    command: &Arguments<'_>,
+    is_resp3: bool,
+    out: &mut Vec<u8>,
+) {
+    match reply.raw().first() {
+        Some(b':' | b'+' | b'-') => out.extend_from_slice(reply.raw()),
+        _ => restore_value(reply, command, is_resp3, out),
+    }
+}
+
+fn restore_value(reply: Reply<'_>, command: &Arguments<'_>, is_resp3: bool, out: &mut Vec<u8>) {
+    let is_rounded = |element: Reply<'_>| {
+        element.as_int().is_some_and(|number| !(1 - EXACT..EXACT).contains(&number))
+    };
+    if let Some(text) = marked(reply, "verdis") {
+        out.extend_from_slice(text.unwrap_or(NOT_KEPT));
+    } else if reply.elements().any(is_rounded) {
+        out.extend_from_slice(NOT_KEPT);
+    } else if is_resp3 {
+        convert(reply, shape(command), out);
+    } else if !has_nil_array(command) {
+        out.extend_from_slice(reply.raw());
+    } else if reply.is_nil() {
+        out.extend_from_slice(b"*-1\r\n");
+    } else {
+        encode_header(out, b'*', reply.elements().count());
+        let frames = reply
+            .elements()
+            .map(|element| if element.is_nil() { b"*-1\r\n" } else { element.raw() });
+        frames.for_each(|frame| out.extend_from_slice(frame));
+    }
+}
+
+fn convert(reply: Reply<'_>, shape: Shape, out: &mut Vec<u8>) {
+    if let (Shape::Doubles, Some(digits)) = (shape, reply.as_bytes()) {
+        return out.extend_from_slice(&[b",", digits, b"\r\n"].concat());
+    }
+    if shape == Shape::Same || !reply.is_array() {
+        return out.extend_from_slice(reply.raw());
+    }
+    let len = reply.elements().count();
+    let (kind, len) = match shape {
+        Shape::Map => (b'%', len / 2),
+        Shape::Streams => (b'%', len),
+        Shape::Set => (b'~', len),
+        Shape::Pairs | Shape::ScoredPairs => (b'*', len / 2),
+        _ => (b'*', len),
+    };
+    encode_header(out, kind, len);
+    for (index, element) in reply.elements().enumerate() {
+        match (shape, index % 2) {
+            (Shape::Pairs | Shape::ScoredPairs, 0) => {
+                out.extend_from_slice(&[b"*2\r\n", element.raw()].concat())
+            }
+            (Shape::Doubles, _) | (Shape::Scored | Shape::ScoredPairs, 1) => {
+                convert(element, Shape::Doubles, out)
+            }
+            (Shape::KeyAndScored, 1) => {
+                encode_header(out, b'*', element.elements().count());
+                element.elements().for_each(|pair| convert(pair, Shape::Scored, out));
+            }
+            (Shape::Streams, _) => {
+                element.elements().for_each(|part| out.extend_from_slice(part.raw()))
+            }
+            _ => out.extend_from_slice(element.raw()),
+        }
+    }
+}
+
+/// The replies to MULTI and to `commands` queued commands.
+pub(super) fn queued(commands: usize, out: &mut Vec<u8>) {
+    out.extend_from_slice(b"+OK\r\n");
+    (0..commands).for_each(|_| out.extend_from_slice(b"+QUEUED\r\n"));
+}
+
+pub(super) fn error(line: &[u8], out: &mut Vec<u8>) {
+    out.push(b'-');
+    out.extend(line.iter().map(|&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte }));
+    out.extend_from_slice(b"\r\n");
+}
+
+pub(super) const ABORTED: &[u8] =
+    b"-EXECABORT Transaction discarded because of previous errors.\r\n";
+
+/// The replies to a block of `commands` whose WATCH was broken.
+pub(super) fn conflict(commands: usize, is_resp3: bool) -> Vec<u8> {
+    let mut out = Vec::new();
+    queued(commands, &mut out);
+    out.extend_from_slice(if is_resp3 { b"_\r\n" } else { b"*-1\r\n" });
+    out
+}
+
+/// The replies to a command, or to a block of that many, that the server turns away with `line`.
+pub(super) fn refused(block: Option<usize>, line: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    block.inspect(|_| queued(0, &mut out));
+    (0..block.unwrap_or(1)).for_each(|_| error(line, &mut out));
+    block.inspect(|_| out.extend_from_slice(ABORTED));
+    out
+}

@@ -1,0 +1,54 @@
+//! Commits through a session, which settles a lost reply to EXEC without an id.
+
+use bytes::Bytes;
+
+use super::pinned::push_with_keys;
+use super::tx::Tx;
+use crate::batch::Batch;
+use crate::connection::{Delivery, Request};
+use crate::courier::Line;
+use crate::resp::{Frames, Reply};
+use crate::verdict::Error;
+
+impl Tx {
+    /// Sends the commit, and returns what a connection without faults would have delivered for it.
+    /// `before` and `after` are the commands that explain a conflict.
+    pub(super) async fn commit_in_session(
+        &mut self,
+        writes: &Batch,
+        checks_keys: bool,
+        (before, after): (Request, Request),
+    ) -> Result<Delivery, Error> {
+        let Some(pinned) = self.pinned.take() else { return Err(crate::Cause::Closed.into()) };
+        let connection = pinned.lease.connection.clone();
+        let before = connection.ask(before).await?;
+        self.evidence.listen(&before, 0..before.bytes.len());
+        let mut block = Request::default();
+        pinned.is_asking.then(|| block.push(["ASKING"]));
+        block.push(["MULTI"]);
+        checks_keys.then(|| push_with_keys(&mut block, "EXISTS", &self.watched));
+        block.push_encoded(writes.encoded(0..writes.len()), writes.len());
+        block.push(["EXEC"]);
+
+        let mut line =
+            Line::over(self.plan.transaction.context.clone(), pinned.lease, pinned.slot).await?;
+        if !self.watched.is_empty() {
+            line.conversation.assume_watch();
+        }
+        let wire = Bytes::from(block.wire);
+        let (replies, _) =
+            line.exchange(Frames::new(&wire).map(|command| wire.slice_ref(command.raw()))).await;
+        for delivery in std::mem::take(&mut line.pushed) {
+            self.evidence.listen(&delivery, 0..delivery.bytes.len());
+        }
+        let mut bytes: Vec<u8> =
+            before.replies().flat_map(Reply::raw).chain(&replies).copied().collect();
+        if Frames::new(&replies).last().is_some_and(Reply::is_nil) && after.commands > 0 {
+            bytes.extend_from_slice(
+                &connection.ask(after).await.map(|trails| trails.bytes).unwrap_or_default(),
+            );
+        }
+        self.pinned = line.into_lease().map(|lease| super::pinned::Pinned { lease, ..pinned });
+        Ok(Delivery { bytes: bytes.into(), sent: usize::MAX, pushes: Vec::new(), error: None })
+    }
+}

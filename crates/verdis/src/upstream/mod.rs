@@ -1,0 +1,1 @@
+//! Sockets to the server for Verdis's proxy. It can change in any release.
