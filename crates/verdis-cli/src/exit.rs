@@ -1,7 +1,6 @@
 //! Exit codes, and errors that end the program.
 
 use std::fmt::Display;
-use std::process::ExitCode;
 
 use verdis::Error;
 use verdis_tools::ErrorKind;
@@ -32,12 +31,6 @@ impl Exit {
             Err(_) if self == Self::Done => Self::Failed,
             _ => self,
         }
-    }
-}
-
-impl From<Exit> for ExitCode {
-    fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
     }
 }
 
