@@ -76,6 +76,7 @@ impl Servers {
     fn freeze_replica(&self, shard: usize) -> (usize, usize) {
         let (master, replica) = (self.shards[shard].master, self.shards[shard].replica.unwrap());
         self.wait_for_agreement();
+        self.wait_until_sentinels_see_a_replica();
         self.nodes[replica].catch_up_with(&self.nodes[master]);
         self.nodes[master].relay.replication.send_replace(Replication::Frozen);
         (master, replica)
@@ -129,6 +130,19 @@ impl Servers {
                 let (_, port): (String, u16) =
                     insist(sentinel, "SENTINEL GET-MASTER-ADDR-BY-NAME main");
                 port == self.master_of(0).relay.port
+            });
+        }
+    }
+
+    /// A Sentinel that last saw the replica as a master would undo its promotion at once.
+    fn wait_until_sentinels_see_a_replica(&self) {
+        for sentinel in &self.sentinels {
+            poll("a Sentinel sees the replica as one", || {
+                let replicas: Vec<HashMap<String, String>> =
+                    insist(sentinel, "SENTINEL REPLICAS main");
+                replicas.iter().any(|replica| {
+                    replica["role-reported"] == "slave" && replica["master-host"] != "?"
+                })
             });
         }
     }

@@ -209,6 +209,9 @@ impl Servers {
         let monitor = format!("sentinel monitor main 127.0.0.1 {} 2", self.nodes[0].relay.port);
         let lines = [&monitor, "sentinel down-after-milliseconds main 600000"];
         self.sentinels = (0..3).map(|_| Server::with(&lines)).collect();
+        // Redis 6.2 lacks this, and notices a change of role only every 10 s.
+        let look_often = cmd("SENTINEL DEBUG INFO-PERIOD 1000");
+        self.sentinels.iter().for_each(|sentinel| _ = sentinel.try_query::<()>(&look_often));
     }
 
     fn form_cluster(&mut self) {
