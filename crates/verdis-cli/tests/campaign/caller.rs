@@ -16,7 +16,7 @@ use crate::layout::{self, Place, TAGS};
 use crate::progress::Progress;
 use crate::servers::{Addresses, Topology};
 use crate::totals::{Table, Totals};
-use crate::workloads::Job;
+use crate::workloads::{Job, Session};
 
 /// Far above every timeout and retry budget.
 pub(crate) const HANG: Duration = Duration::from_secs(55);
@@ -29,6 +29,10 @@ pub(crate) enum Workload {
     Replacement,
     Transaction,
     Sequence,
+    SessionBatch,
+    SessionTraits,
+    SessionTransaction,
+    SessionWatch,
     ReplayToRedis,
     ReplayToClosure,
     Job,
@@ -47,6 +51,10 @@ impl Workload {
         (Self::Replacement, 6),
         (Self::Transaction, 30),
         (Self::Sequence, 4),
+        (Self::SessionBatch, 14),
+        (Self::SessionTraits, 14),
+        (Self::SessionTransaction, 6),
+        (Self::SessionWatch, 6),
         (Self::ReplayToRedis, 2),
         (Self::ReplayToClosure, 1),
     ];
@@ -83,12 +91,14 @@ pub(crate) struct Shared {
 #[derive(Clone)]
 pub(crate) struct Clients {
     pub(crate) plain: Client,
+    pub(crate) session: Session,
 }
 
 pub(crate) struct Caller {
     pub(crate) client: Client,
     /// Stands for another process, which sends duplicates and takes over.
     pub(crate) other: Client,
+    pub(crate) session: Session,
     pub(crate) shared: Arc<Shared>,
     pub(crate) random: Rng,
     pub(crate) history: History,
@@ -104,6 +114,7 @@ impl Caller {
     pub(crate) fn new(own: Clients, other: Client, shared: Arc<Shared>, random: Rng) -> Self {
         Self {
             client: own.plain,
+            session: own.session,
             other,
             shared,
             random,
@@ -128,6 +139,7 @@ impl Caller {
             next = self.random.choice(&workloads).copied().filter(|_| !self.progress().is_over());
         }
         self.close_jobs().await;
+        self.history.orders.push(std::mem::take(&mut self.session.order));
         // The client must find every master again, and so sends whatever it still holds.
         if timeout(HANG, self.wait_for_servers()).await.is_err() {
             self.history.incidents.push(Incident::Hung("reconnecting".into()));
@@ -142,7 +154,11 @@ impl Caller {
             Workload::OnceBatch => timeout(HANG, self.batch(100)).await,
             Workload::MixedBatch => timeout(HANG, self.batch(60)).await,
             Workload::Replacement => timeout(HANG, self.replace()).await,
-            Workload::Transaction => timeout(HANG, self.transaction()).await,
+            Workload::Transaction => timeout(HANG, self.transaction(false)).await,
+            Workload::SessionBatch => timeout(HANG, self.session_batch()).await,
+            Workload::SessionWatch => timeout(HANG, self.session_watch()).await,
+            Workload::SessionTraits => timeout(HANG, self.session_traits()).await,
+            Workload::SessionTransaction => timeout(HANG, self.transaction(true)).await,
             Workload::Sequence => timeout(HANG, self.sequence()).await,
             Workload::ReplayToRedis => timeout(HANG, self.replay_to_redis()).await,
             Workload::ReplayToClosure => timeout(HANG, self.replay_to_closure()).await,

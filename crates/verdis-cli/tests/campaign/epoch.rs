@@ -10,14 +10,16 @@ use testkit::wait_until;
 use verdis::Retry;
 use verdis::redis::ProtocolVersion::{RESP2, RESP3};
 
-use crate::caller::{Caller, Clients, Shared, Workload};
+use crate::caller::{Caller, Clients, HANG, Shared, Workload};
 use crate::check::{Violation, check};
 use crate::faults::{ServerFault, WireFault, let_pass, strike_server, strike_wire};
 use crate::history::{Effect, History};
+use crate::layout;
 use crate::progress::Progress;
 use crate::servers::wire::Wire;
 use crate::servers::{Addresses, Servers, Topology};
 use crate::totals::{Table, Totals};
+use crate::workloads::Session;
 
 const CLIENTS: usize = 8;
 const CALLERS: usize = 32;
@@ -51,7 +53,13 @@ fn clients(addresses: &Addresses, number: usize, random: &mut Rng) -> Clients {
         .protocol(if random.bool() { RESP2 } else { RESP3 })
         .window([32, 256, 4096][random.usize(..3)])
         .timeout(Duration::from_millis(500));
-    Clients { plain: builder.retry(retry).build().unwrap() }
+    let database = *random.choice(layout::databases(addresses.topology)).unwrap();
+    let lasting = retry.attempts(u32::MAX).deadline(HANG);
+    let session = builder.clone().database(database).retry(lasting).exactly_once(true);
+    Clients {
+        plain: builder.retry(retry).build().unwrap(),
+        session: Session::new(session.build().unwrap(), database),
+    }
 }
 
 pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {

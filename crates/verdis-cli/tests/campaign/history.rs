@@ -33,6 +33,7 @@ pub(crate) enum Source {
     Job,
     OnceJob,
     RedisSink,
+    Session,
 }
 
 impl Source {
@@ -106,6 +107,8 @@ pub(crate) enum Incident {
     Hung(String),
     /// Clients kept writing to a master that Sentinel had replaced.
     StayedOnOldMaster,
+    /// A session left a write unknown, though it had its key and retries to spare.
+    DoubtInSession(String),
     /// A program ended in a way that nothing explains, or never finished. With all that it said.
     BadExit(String),
 }

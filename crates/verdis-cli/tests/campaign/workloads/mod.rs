@@ -7,6 +7,8 @@ mod program;
 mod replay_jobs;
 mod replays;
 mod sequences;
+mod sessions;
 mod transactions;
 
 pub(crate) use jobs::Job;
+pub(crate) use sessions::Session;

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use verdis::redis::{AsyncCommands, Cmd};
-use verdis::{AttemptResult, Outcome, Reply, Transaction, Verdict};
+use verdis::{AttemptResult, Cause, Outcome, Reply, Transaction, Verdict};
 
 use crate::caller::{Caller, Shared, reported};
-use crate::history::{Claim, Effect, FoundCommit, Source, Update, Word};
+use crate::history::{Claim, Effect, FoundCommit, Incident, Source, Update, Word};
 use crate::layout::{self, COUNTERS, Place};
+use crate::progress::Moment;
 
 /// The attempts that came as far as queueing, each with its index in the outcome's history.
 type Attempts = Arc<Mutex<Vec<(usize, Update)>>>;
@@ -58,14 +59,16 @@ fn claim(outcome: Option<&Outcome<Effect>>, index: usize, effect: Effect) -> Cla
 }
 
 impl Caller {
-    pub(crate) async fn transaction(&mut self) {
+    pub(crate) async fn transaction(&mut self, is_in_session: bool) {
         let tag = self.random.usize(..COUNTERS);
         let place = Place { tag, database: layout::counter_database(self.topology(), tag) };
-        let id = self.random.bool().then(|| format!("transaction-{}", self.random.u128(..)));
+        let has_id = !is_in_session && self.random.bool();
+        let id = has_id.then(|| format!("transaction-{}", self.random.u128(..)));
         let (durability, stumbles, began) =
             (self.durability(), self.one_in(10), self.progress().now());
-        let mut clients = vec![self.client.clone()];
-        if id.is_some() && self.one_in(4) {
+        let own = if is_in_session { &self.session.client } else { &self.client };
+        let mut clients = vec![own.clone()];
+        if has_id && self.one_in(4) {
             clients.push(self.other.clone());
         }
         let calls = clients.iter().map(|client| {
@@ -88,8 +91,19 @@ impl Caller {
                 rivals.push(update.effect);
             }
         }
+        if let (Some(Outcome::Unknown { error, .. }), _) = &calls[0] {
+            // Its connection has a session of its own, which may have been idle for long. One that
+            // waits for durability has a receipt instead.
+            let is_excused = self.progress().has_lost_keys_since(Moment::default())
+                || (self.shared.evicts && error.cause() == Cause::ReceiptEvicted);
+            let incident = Incident::DoubtInSession(format!("a transaction: {error}"));
+            self.history.incidents.extend((is_in_session && !is_excused).then_some(incident));
+        }
         for outcome in calls.iter().filter_map(|(outcome, _)| outcome.as_ref()) {
-            self.follow_up_transaction(outcome, id.is_some(), &mut claims).await;
+            // In a session, the caller cannot tell whether Verdis gave it an id.
+            if !is_in_session {
+                self.follow_up_transaction(outcome, has_id, &mut claims).await;
+            }
         }
         for (outcome, _) in &calls {
             if let Some(Outcome::AlreadyCommitted { receipt, is_durable, .. }) = outcome {
