@@ -51,13 +51,16 @@ server_program() {
   }
 }
 
-# Installs PostgreSQL, PgBouncer, and other clients at pinned versions.
+# Installs PostgreSQL, PgBouncer, twemproxy, and other clients at pinned versions.
 install_peers() {
   conda_install postgres postgresql
   conda_install clients python=3.12 pip nodejs
   export VERDIS_TEST_INITDB=$tools/postgres/bin/initdb
-  # conda-forge has no PgBouncer, and Debian puts it outside a user's PATH.
-  PATH=$PATH:/usr/sbin command -v pgbouncer >/dev/null || system_install pgbouncer pgbouncer
+  # conda-forge has neither of these, and Debian puts them outside a user's PATH.
+  local program
+  for program in pgbouncer nutcracker; do
+    PATH=$PATH:/usr/sbin command -v "$program" >/dev/null || system_install "$program" "$program"
+  done
   VERDIS_TEST_PGBOUNCER=$(PATH=$PATH:/usr/sbin command -v pgbouncer)
   export VERDIS_TEST_PGBOUNCER
   if [ ! -e "$tools/clients/.redis-py-8.2.1-ioredis-6.2.0" ]; then
