@@ -1,23 +1,20 @@
-//! The scanner finds the same frames however the bytes arrive, and the views agree with it.
+//! The splitter finds the same frames however the bytes arrive, and the views agree with it.
 #![no_main]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../crates/verdis/src/resp/mod.rs"]
-mod resp;
+use verdis::Reply;
+use verdis::internal::Splitter;
 
-use resp::{Frames, Reply, Scanner};
-
-/// The whole frames, each with whether it is a push, and whether malformed bytes follow them.
-fn scan(wire: &[u8], limit: usize, slice: usize) -> (Vec<(&[u8], bool)>, bool) {
-    let (mut scanner, mut frames, mut start) = (Scanner::new(limit), Vec::new(), 0);
-    for end in (0..wire.len()).step_by(slice).chain([wire.len()]) {
+/// The whole frames, and whether malformed bytes follow them.
+fn scan(wire: &[u8], limit: usize, slice: usize) -> (Vec<Vec<u8>>, bool) {
+    let (mut splitter, mut frames) = (Splitter::new(limit), Vec::new());
+    for bytes in wire.chunks(slice) {
+        splitter.buffer().extend_from_slice(bytes);
         loop {
-            match scanner.scan(&wire[start..end]) {
+            match splitter.next_frame() {
                 Ok(None) => break,
                 Ok(Some(frame)) => {
-                    assert!((1..=limit).contains(&frame.len));
-                    frames.push((&wire[start..start + frame.len], frame.is_push));
-                    start += frame.len;
+                    assert!((1..=limit).contains(&frame.len()));
+                    frames.push(frame.to_vec());
                 }
                 Err(_) => return (frames, true),
             }
@@ -36,7 +33,9 @@ fn read(reply: Reply<'_>) {
     ];
     assert!(kinds.into_iter().filter(|&is| is).count() <= 1);
     if reply.is_array() {
-        assert_eq!(reply.elements().count(), resp::split_header(reply.raw()).0);
+        let digits = reply.raw()[1..].iter().take_while(|byte| byte.is_ascii_digit());
+        let announced = digits.fold(0, |count, digit| count * 10 + usize::from(digit - b'0'));
+        assert_eq!(reply.elements().count(), announced);
     }
     reply.elements().for_each(read);
 }
@@ -49,14 +48,14 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 
     let mut scanned = 0;
     let mut replies = Vec::new();
-    for (frame, is_push) in whole.0 {
+    for frame in &whole.0 {
         // One reply too many or too few would hand every later one to the wrong caller.
-        assert_eq!(Frames::new(frame).count(), usize::from(!is_push));
-        replies.extend(Frames::new(frame));
+        assert_eq!(Reply::each_in(frame).count(), usize::from(frame[0] != b'>'));
+        replies.extend(Reply::each_in(frame));
         Reply::pushes_in(frame).into_iter().for_each(read);
         scanned += frame.len();
     }
-    assert!(Frames::new(&wire[..scanned]).eq(replies.iter().copied()));
+    assert!(Reply::each_in(&wire[..scanned]).eq(replies.iter().copied()));
     for reply in replies {
         read(reply);
         _ = reply.to_value();
