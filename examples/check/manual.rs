@@ -2,6 +2,7 @@
 
 #![cfg_attr(doctest, doc = include_str!("../../README.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/batches.md"))]
+#![cfg_attr(doctest, doc = include_str!("../../docs/sessions.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/once.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/transactions.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/replay.md"))]

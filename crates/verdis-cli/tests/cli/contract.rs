@@ -35,7 +35,13 @@ fn the_flags_are_those_of_the_fixture_and_the_manual_names_each() {
     let desk = Desk::new(String::new());
     let manual = include_str!("../../../../docs/cli.md");
     let mut found = String::new();
-    for command in ["run", "update", "replay", "jobs", "receipt", "audit", "blame", "drill"] {
+    let overview = desk.run("--help", 0).stdout;
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands = listed
+        .take_while(|line| !line.is_empty())
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .filter(|name| !["", "completions", "help"].contains(name));
+    for command in commands {
         let help = desk.run(&format!("{command} --help"), 0).stdout;
         let is_flag = |line: &&str| line.starts_with("  -") || line.starts_with("      --");
         for flag in help.lines().filter(is_flag).filter_map(|line| line.trim().split("  ").next()) {
@@ -145,7 +151,8 @@ fn rights(feature: &str) -> String {
 #[test]
 fn the_rights_in_the_manual_are_enough() {
     let server = Server::start();
-    let desk = Desk::new(format!("redis://app:pw@127.0.0.1:{}", server.port()));
+    let url = format!("redis://app:pw@127.0.0.1:{}", server.port());
+    let desk = Desk::new(url.clone());
     let grant = |features: &[&str]| {
         let rules: Vec<_> = features.iter().map(|feature| rights(feature)).collect();
         // INFO only serves the warning that the server has lost keys.
@@ -164,7 +171,10 @@ fn the_rights_in_the_manual_are_enough() {
     server.add_entries("s", 1..=3);
     grant(&["Replay", "`--to-stream`"]);
     desk.run("replay s --to-stream copy --key-field event", 0);
-    assert_eq!((server.number("n"), server.entry_numbers("copy")), (4, vec![1, 2]));
+    grant(&["Sessions"]);
+    let session = verdis::Client::builder(url).exactly_once(true).connect_blocking().unwrap();
+    session.run(pipe(&["INCR n", "INCR n"])).to_result().unwrap();
+    assert_eq!((server.number("n"), server.entry_numbers("copy")), (6, vec![1, 2]));
     // Verdis asks for one made-up key, to learn whether the user may use them all.
     let log: Vec<HashMap<String, verdis::redis::Value>> = server.query("ACL LOG");
     let denied = log.iter().map(|entry| String::from_redis_value_ref(&entry["object"]).unwrap());
