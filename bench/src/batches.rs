@@ -146,11 +146,53 @@ pub fn tasks() {
             }
         }
     };
+    // A label keeps a batch off the short cut for plain commands.
+    let labelled = |key: String| {
+        let client = clients.verdis.clone();
+        async move {
+            for count in 1..=EACH {
+                let mut batch = Batch::new();
+                batch.push(Cmd::incr(&key, 1)).label("");
+                assert_eq!(client.run(batch).await.decode::<[i64; 1]>().unwrap(), [count]);
+            }
+        }
+    };
     Race::new("64 tasks, one command at a time", 64 * EACH as usize)
         .enter("Verdis", || from_tasks(&clients, verdis))
+        .enter("Verdis, without its short cut", || from_tasks(&clients, labelled))
         .enter("redis-rs", || from_tasks(&clients, redis_rs))
         .enter("fred", || from_tasks(&clients, fred))
         .run(|| counted(&server, 64 * EACH as usize));
+}
+
+pub fn sessions() {
+    let server = Server::start();
+    let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 100);
+    let guarded = verdis::Client::builder(server.url()).exactly_once(true).build().unwrap();
+    Race::new("Batches of 1,000 commands in a session", KEYS * times)
+        .enter("in a session", || clients.wait(send(&guarded, &pipeline, times)))
+        .enter("plain", || clients.wait(send(&clients.verdis, &pipeline, times)))
+        .run(|| counted(&server, KEYS * times));
+    let stats = server.info("cmdstat_evalsha");
+    let micros = stats.split(',').find_map(|field| field.strip_prefix("usec_per_call=")).unwrap();
+    println!("  a call of 250 commands holds the server for {micros} microseconds");
+
+    let count_up = |client: &verdis::Client, key: String, each: i64| {
+        let client = client.clone();
+        async move {
+            for count in 1..=each {
+                assert_eq!(client.run(Cmd::incr(&key, 1)).await.decode::<i64>().unwrap(), count);
+            }
+        }
+    };
+    Race::new("64 tasks in a session", 64_000)
+        .enter("in a session", || from_tasks(&clients, |key| count_up(&guarded, key, 1000)))
+        .enter("plain", || from_tasks(&clients, |key| count_up(&clients.verdis, key, 1000)))
+        .run(|| counted(&server, 64_000));
+    Race::new("One write at a time in a session", 5000)
+        .enter("in a session", || clients.wait(count_up(&guarded, key(0), 5000)))
+        .enter("plain", || clients.wait(count_up(&clients.verdis, key(0), 5000)))
+        .run(|| counted(&server, 5000));
 }
 
 pub fn costs() {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::process::Command;
 
-use testkit::Server;
+use testkit::{Cluster, Server};
 
 use crate::measure::Race;
 use crate::programs::{self, Desk};
@@ -67,6 +67,29 @@ pub fn run() {
         .enter("--job", || desk.verdis(&["run", "f.txt", "--job", "j"]))
         .enter("--report", || desk.verdis(&["run", "f.txt", "--report", "r"]))
         .run(|| loaded(&server, &desk, LINES));
+}
+
+/// Each line has a key of its own, so a chunk of lines touches about as many slots.
+pub fn on_cluster() {
+    const LINES: usize = 300_000;
+    let cluster = Cluster::start();
+    let desk = Desk::new(cluster.url());
+    let lines: String = (0..LINES).map(|number| format!("INCR key:{number}\n")).collect();
+    std::fs::write(desk.path("f.txt"), lines).unwrap();
+    Race::new("300,000 lines on all slots of a Cluster of three", LINES)
+        .enter("--job --once", || desk.verdis(&["run", "f.txt", "--job", "j", "--once"]))
+        .enter("plain", || desk.verdis(&["run", "f.txt"]))
+        .run(|| {
+            assert_eq!(
+                cluster.nodes.iter().map(|node| node.calls("incr")).sum::<u64>(),
+                LINES as u64
+            );
+            for node in &cluster.nodes {
+                node.run("FLUSHALL");
+                node.run("CONFIG RESETSTAT");
+            }
+            desk.clear(&[]);
+        });
 }
 
 pub fn scale() {

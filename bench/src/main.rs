@@ -11,14 +11,16 @@ mod sinks;
 mod sockets;
 mod transactions;
 
-const WORKS: [(&str, fn()); 13] = [
+const WORKS: [(&str, fn()); 15] = [
     ("batches", batches::thousands),
     ("million", batches::million),
     ("tasks", batches::tasks),
+    ("sessions", batches::sessions),
     ("costs", batches::costs),
     ("cluster", batches::cluster),
     ("transactions", transactions::uncontended),
     ("run", files::run),
+    ("cluster-job", files::on_cluster),
     ("replay", replays::to_closure),
     ("out", replays::to_file),
     ("sinks", sinks::rates),

@@ -335,6 +335,12 @@ impl<'a> Judge<'a> {
                 Ending::Settled,
             ),
             // A sequence stands still and can go on later, so its operations have not failed.
+            Answer::Refused(line)
+                if self.batch.link.is_some() && line.ends_with(b"access database") =>
+            {
+                let error = Error::refused("the cursor, which is kept in database 0", line);
+                (self.without_reply(Verdict::NotRun, error), Ending::Settled)
+            }
             Answer::Refused(line) if self.batch.link.is_some() => (
                 self.without_reply(Verdict::NotRun, Error::refused("the receipt script", line)),
                 refused(line),

@@ -91,7 +91,8 @@ if header.scripts then
       return format('ERR Error running script (call to f_%s): @user_script:%s: ', sha, line) .. tostring(failure)
     end
     text = type(text) == 'string' and text or 'ERR ' .. (type(failure) == 'table' and 'unknown error' or tostring(failure))
-    return text .. format(' script: %s, on @user_script:%s.', sha, line)
+    local name = (rawget(redis, 'VALKEY_VERSION_NUM') or 0) >= 0x090100 and '' or sha .. ', '
+    return text .. format(' script: %son @user_script:%s.', name, line)
   end
 
   -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply.

@@ -106,6 +106,10 @@ impl<T> Session<T> {
             let frames = if let Due::Parcel { frames, .. } = due { frames } else { 1 };
             if let Due::Parcel { .. } = due {
                 let parcel = &mut self.parcels[place];
+                // A call that is cut twice may be too long for this link. If it has applied, a look will do.
+                if let Form::Call(Some(call)) = &mut parcel.form {
+                    call.looks |= parcel.is_in_doubt && left > 0 && !self.items[item].is_watched;
+                }
                 parcel.is_in_doubt |= left > 0;
                 let items = self.items.range_mut(item..item + parcel.items);
                 items.for_each(|item| item.attempts -= u32::from(left == 0));
@@ -237,8 +241,10 @@ impl<T> Session<T> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
         if let Some((place, _)) = &mut self.passing_over {
             let parcel = &mut self.parcels[*place];
-            let did_nothing =
-                matches!(Answer::parse(last()), Answer::Gap(_) | Answer::Gone | Answer::Refused(_));
+            let did_nothing = matches!(
+                Answer::parse(last()),
+                Answer::Gap(_) | Answer::Gone | Answer::Absent | Answer::Refused(_)
+            );
             parcel.is_in_doubt |= matches!(parcel.form, Form::Call(_)) && !did_nothing;
             *place += 1;
             return None;
@@ -336,6 +342,12 @@ impl<T> Session<T> {
             Answer::Gap(position) => {
                 self.keys.get_mut(&place)?.rewind(Some(position));
                 Some(Setback::Passing(Error::new(Cause::Closed, "the server lost earlier writes")))
+            }
+            Answer::Absent => {
+                if let Form::Call(Some(call)) = &mut self.parcels[0].form {
+                    call.looks = false;
+                }
+                Some(Setback::Mended)
             }
             Answer::Gone => Some(Setback::KeyGone),
             Answer::Refused(line) => self.refused(line, is_in_doubt),

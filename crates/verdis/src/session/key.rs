@@ -46,6 +46,9 @@ pub(super) struct SessionKey {
 pub(super) struct Call {
     number: u64,
     field: usize,
+    /// Its next copy only asks for its replies. Otherwise a copy without commands is a fence, which takes
+    /// its number.
+    pub(super) looks: bool,
     was_sent: bool,
     /// When its first copy left, if it renews the key's lifetime.
     renews: Option<Instant>,
@@ -132,7 +135,7 @@ impl SessionKey {
         let field = (self.fields_in_use.trailing_ones() as usize..FIELDS).next()?;
         self.fields_in_use |= 1 << field;
         self.last_number += 1;
-        Some(Call { number: self.last_number, field, was_sent: false, renews: None })
+        Some(Call { number: self.last_number, field, looks: false, was_sent: false, renews: None })
     }
 
     /// `reply_bytes` is `None` if it did not apply, and never will.
@@ -150,7 +153,7 @@ impl SessionKey {
         self.last_sent = self.position;
     }
 
-    /// Writes a call of `items`. With none, it is a fence: it only takes the call's number.
+    /// Writes a call of `items`. With none, it is a fence or a look.
     pub(super) fn encode<'a, T: 'a>(
         &mut self,
         call: &mut Call,
@@ -161,7 +164,7 @@ impl SessionKey {
     ) {
         let (mut previous, mut number) = (itoa::Buffer::new(), itoa::Buffer::new());
         let mut header = Header {
-            mode: "fence",
+            mode: if call.looks { "look" } else { "fence" },
             previous: previous.format(std::mem::replace(&mut self.last_sent, call.number)),
             number: number.format(call.number),
             field: FIELD_NAMES[call.field],
@@ -222,6 +225,8 @@ pub(super) enum Answer<'a> {
     /// The call does not follow this position, so it changed nothing.
     Gap(u64),
     Gone,
+    /// A look found that the call has not applied so far.
+    Absent,
     /// This copy changed nothing, for the reason in this error line.
     Refused(&'a [u8]),
     /// It may have applied, and there are no replies to show for it.
@@ -243,6 +248,7 @@ impl<'a> Answer<'a> {
                 Self::Opened { needs_replica: parts.next().and_then(Reply::as_int) == Some(1) }
             }
             b"void" => Self::Void,
+            b"absent" => Self::Absent,
             b"gone" => Self::Gone,
             b"gap" => parts
                 .next()

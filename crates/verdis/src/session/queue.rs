@@ -396,11 +396,13 @@ impl<T> Session<T> {
         is_wrapped.then(|| request.push(["MULTI"]));
         match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
             (Form::Call(Some(call)), Some(key)) => {
-                let items = self.items.range(range.clone()).filter(|_| !is_fence);
+                let is_empty = is_fence || call.looks;
+                let items = self.items.range(range.clone()).filter(|_| !is_empty);
                 key.encode(call, items, (&self.rules, self.dialect), now, request);
                 self.dialect.is_script_loaded = true;
             }
             _ => {
+                debug_assert!(matches!(parcel.form, Form::Bare), "a call's key outlives it");
                 request.push_encoded(&item.wire, item.block.unwrap_or(1));
                 request.patience = request.patience.saturating_add(item.patience);
             }
@@ -419,7 +421,6 @@ impl<T> Session<T> {
             self.packed += 1;
         }
         self.end_parcel(None, |item| done(item.tag, item.attempts, outcome.clone()));
-        self.keys.values_mut().for_each(|key| key.rewind(None));
     }
 
     /// Takes the first parcel out, and hands over its items. See [`SessionKey::end_call`].

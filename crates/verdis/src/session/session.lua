@@ -36,6 +36,8 @@ if position ~= header.previous then
   return replies
 end
 
+if header.mode == 'look' then return { 'absent' } end
+
 -- The position moves first: if it cannot be written, nothing may happen.
 local function advance() return try('HSET', key, 'position', header.number) end
 local refused = refusal(early_refusal('HLEN', key) or write_first(advance, 1, 0, 2))

@@ -16,6 +16,8 @@ const EXACT: i64 = 1 << 53;
 enum Shape {
     Same,
     Map,
+    /// A list of maps.
+    Maps,
     Set,
     /// Every string in it is a double.
     Doubles,
@@ -35,7 +37,11 @@ fn shape(command: &Arguments<'_>) -> Shape {
         command.clone().skip(from).any(|word| word.eq_ignore_ascii_case(option.as_bytes()))
     };
     match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
-        b"HGETALL" => Shape::Map,
+        b"HGETALL" | b"LCS" => Shape::Map,
+        b"XINFO" if command.get(1).is_some_and(|what| what.eq_ignore_ascii_case(b"STREAM")) => {
+            Shape::Map
+        }
+        b"XINFO" => Shape::Maps,
         b"SMEMBERS" | b"SINTER" | b"SUNION" | b"SDIFF" | b"SPOP" => Shape::Set,
         b"ZSCORE" | b"ZMSCORE" | b"ZINCRBY" | b"ZADD" | b"ZRANK" | b"ZREVRANK" | b"GEOPOS"
         | b"INCREX" => Shape::Doubles,
@@ -65,12 +71,13 @@ fn shape(command: &Arguments<'_>) -> Shape {
     }
 }
 
-/// Whether its shape in RESP3 is not known here, so that the script must ask for that protocol. The keys
-/// of a map in such a reply can come in another order.
+/// Whether its shape in RESP3 is not known here, so that the script must ask for that protocol. In such a
+/// reply a map's keys can come in another order, and nils are lost from a map and from the end of a list.
 pub(super) fn needs_resp3(command: &Arguments<'_>, rules: &Rules) -> bool {
     let mut buffer = [0; 48];
     let name = uppercase(command.get(0).unwrap_or_default(), &mut buffer);
-    matches!(name, b"XINFO" | b"LCS" | b"LOLWUT" | b"MEMORY" | b"INFO" | b"COMMAND" | b"GEOSEARCH")
+    matches!(name, b"LOLWUT" | b"MEMORY" | b"INFO" | b"COMMAND" | b"GEOSEARCH")
+        || (name == b"XINFO" && command.len() != 3)
         || name.starts_with(b"GEORADIUS")
         || name.starts_with(b"AR")
         || name.contains(&b'.')
@@ -162,6 +169,7 @@ fn convert(reply: Reply<'_>, shape: Shape, out: &mut Vec<u8>) {
                 encode_header(out, b'*', element.elements().count());
                 element.elements().for_each(|pair| convert(pair, Shape::Scored, out));
             }
+            (Shape::Maps, _) => convert(element, Shape::Map, out),
             (Shape::Streams, _) => {
                 element.elements().for_each(|part| out.extend_from_slice(part.raw()))
             }

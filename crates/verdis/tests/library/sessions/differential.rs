@@ -74,22 +74,9 @@ fn command(random: &mut Rng, stream_id: &mut u64) -> Cmd {
     command
 }
 
-/// Lua tables have no order, which shows in the few maps that only the script can ask for.
-fn sorted(value: Value) -> Value {
-    match value {
-        Value::Array(items) => Value::Array(items.into_iter().map(sorted).collect()),
-        Value::Map(mut pairs) => {
-            pairs.sort_by_key(|(name, _)| format!("{name:?}"));
-            Value::Map(pairs)
-        }
-        other => other,
-    }
-}
-
 fn seen(op: Operation<'_>, words_errors_alike: bool) -> String {
     let name = op.arguments().next().unwrap();
     let value = op.reply().map(|reply| reply.to_value());
-    let value = if matches!(name, b"XINFO" | b"LCS") { value.map(sorted) } else { value };
     let error = op.failure().map(|failure| match name {
         b"EVAL" if !words_errors_alike => failure.code().into(),
         _ => failure.message(),
