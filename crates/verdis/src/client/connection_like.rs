@@ -1,31 +1,34 @@
 //! redis-rs's connection trait, so that its commands, pipelines, scripts and generic code work on a client.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Value};
+use tokio::sync::Mutex;
 
 use super::Client;
 use crate::batch::{Batch, Operation, Report};
 use crate::connection::Purpose;
 use crate::courier::Line;
 use crate::resp::{Arguments, Frames, Reply, integer, uppercase};
+use crate::topology::Lease;
 use crate::verdict::{Error, Nature, Verdict, refusal};
 
 /// What one handle has done through the trait that a connection would remember.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct HandleState {
     /// As SELECT set it.
     database: Option<i64>,
-    /// The handle's own connection, from WATCH or MULTI until EXEC. The lock only makes it `Sync`.
-    line: Option<Box<Mutex<Line>>>,
+    /// Its own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile share it,
+    /// since redis-rs's `transaction_async` gives its closure a clone.
+    line: Option<Arc<Mutex<Option<Line>>>>,
 }
 
-impl Clone for HandleState {
-    /// A clone is in no transaction.
-    fn clone(&self) -> Self {
-        Self { database: self.database, line: None }
+impl HandleState {
+    fn is_in_transaction(&mut self) -> bool {
+        self.line.take_if(|line| line.try_lock().is_ok_and(|line| line.is_none()));
+        self.line.is_some()
     }
 }
 
@@ -42,13 +45,14 @@ pub struct Once {
 impl Client {
     /// Runs the commands, and gives a value for each: with MULTI and EXEC, one value for the whole block.
     async fn query(&mut self, mut batch: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
+        let is_in_transaction = self.handle.is_in_transaction();
         let name = |index| batch.command(index).next().unwrap_or_default().to_ascii_uppercase();
         let is_stateful = |index: usize| batch.ops[index].class.nature == Nature::Refused;
         if batch.needs_check
             && (0..batch.len()).any(is_stateful)
             && name(0) == b"SELECT"
             && batch.len() == 1
-            && self.handle.line.is_none()
+            && !is_in_transaction
         {
             let database = batch.command(0).get(1).and_then(integer);
             let database =
@@ -57,7 +61,7 @@ impl Client {
             self.handle.database = Some(database);
             return Ok(vec![Value::Okay]);
         }
-        if self.handle.line.is_some() || (batch.needs_check && (0..batch.len()).any(is_stateful)) {
+        if is_in_transaction || (batch.needs_check && (0..batch.len()).any(is_stateful)) {
             return Box::pin(self.query_on_own_connection(&batch, is_atomic)).await;
         }
         if batch.has_scripts
@@ -96,16 +100,11 @@ impl Client {
         if self.handle.line.is_none() && commands().all(|command| is_named(&command, b"UNWATCH")) {
             return Ok(vec![Value::Okay; batch.len()]);
         }
-        let line = match self.handle.line.take() {
+        let mut held = self.handle.line.get_or_insert_default().clone().lock_owned().await;
+        let line = match &mut *held {
             Some(line) => line,
-            None => Box::new(Mutex::new(self.open_line(batch).await?)),
+            None => held.insert(self.open_line(batch).await?),
         };
-        let line = self
-            .handle
-            .line
-            .insert(line)
-            .get_mut()
-            .unwrap_or_else(std::sync::PoisonError::into_inner);
         let bracket = |text: &'static [u8]| is_atomic.then_some(Bytes::from_static(text));
         let own =
             (0..batch.len()).map(|index| Bytes::copy_from_slice(batch.encoded(index..index + 1)));
@@ -116,8 +115,8 @@ impl Client {
         let (replies, failure) = line.exchange(all).await;
         let may_have_written = line.conversation.take_may_have_written();
         if !line.conversation.is_in_transaction() {
-            let line = self.handle.line.take().and_then(|line| line.into_inner().ok());
-            line.and_then(Line::into_lease).into_iter().for_each(crate::topology::Lease::release);
+            held.take().and_then(Line::into_lease).into_iter().for_each(Lease::release);
+            self.handle.line = None;
         }
         if let Some(failure) = failure {
             let verdict = if failure.is_write_in_doubt || failure.is_pop_in_doubt {
@@ -230,6 +229,11 @@ impl Once {
         // redis-rs's `Script` loads its source through the same connection, and then calls it again.
         if batch.len() == 1 && batch.ops[0].class.nature == Nature::Scripting {
             return self.client.query(batch, false).await;
+        }
+        if self.client.handle.is_in_transaction() {
+            let message =
+                "an id cannot be used between WATCH and EXEC; use Client::transaction with once";
+            return Err(Error::invalid(message).into());
         }
         batch.give_id(&self.id);
         batch.database = self.client.handle.database;

@@ -28,7 +28,8 @@ use crate::verdict::{Error, Redactor};
 /// has no effect on the server.
 ///
 /// It is also a redis-rs connection, so `AsyncCommands`, `query_async`, `Script` and generic code work
-/// on it. WATCH, MULTI and SELECT sent that way hold for the one handle, and not for its clones.
+/// on it. WATCH, MULTI and SELECT sent that way hold for that handle and for clones made from it
+/// afterwards, and not for other tasks' handles.
 ///
 /// ```no_run
 /// # async fn example(url: &str) -> verdis::redis::RedisResult<()> {

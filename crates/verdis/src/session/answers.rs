@@ -7,9 +7,9 @@ use super::key::Answer;
 use super::queue::{Due, Form, Outcome, Parcel, Session, Watch};
 use super::shape;
 use crate::connection::{Budget, after};
-use crate::resp::{Frames, Reply, encode_header};
+use crate::resp::{Arguments, Frames, Reply, encode_header};
 use crate::topology::FEW_ATTEMPTS;
-use crate::verdict::{Cause, Error, Failure, Refusal};
+use crate::verdict::{Cause, Class, Error, Failure, Nature, Refusal};
 
 const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
 
@@ -59,6 +59,7 @@ impl<T> Session<T> {
                 Some(Due::Open(slot, mut key)) => match Answer::parse(reply) {
                     Answer::Opened { needs_replica } => {
                         key.opened(needs_replica);
+                        self.given_up.remove(&(self.dialect.database, slot));
                         self.keys.insert((self.dialect.database, slot), key);
                         self.dialect.is_script_loaded = true;
                         None
@@ -155,12 +156,16 @@ impl<T> Session<T> {
         let error = match setback {
             _ if self.items.is_empty() => return,
             Setback::Mended => return,
-            Setback::Refused(line) => return self.refuse_first(&line),
+            Setback::Refused(line) => {
+                self.made_progress();
+                return self.refuse_first(&line);
+            }
             Setback::Unguarded => {
                 self.is_unguarded = true;
                 return self.unpack(|_| true, &Error::new(Cause::Denied, "scripts are denied now"));
             }
             Setback::KeyGone => {
+                self.detour = None;
                 let (slot, message) = (
                     self.items[0].slot,
                     "the session's key is gone, as after an eviction, a flush or a restart",
@@ -278,13 +283,14 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, Outcome<'_>),
     ) -> Option<Setback> {
         let item = &self.items[0];
-        // A script can fake a refusal, and so can a block that ran. After others of a run, it is too late.
-        let is_turned_away =
-            frames.starts_with(b"-") || (item.block.is_some() && frames.ends_with(shape::ABORTED));
-        if is_turned_away
-            && !(item.may_write() && (item.ends_call || self.sent.0 > 1))
-            && !item.is_watched
-        {
+        // A script can fake a refusal. And once later writes have left, a resend would be out of order.
+        let is_turned_away = match item.block {
+            Some(_) => frames.ends_with(shape::ABORTED) && frames.starts_with(b"+OK"),
+            None => {
+                frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
+            }
+        };
+        if is_turned_away && !(item.may_write() && self.sent.0 > 1) && !item.is_watched {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
             if let Some(setback) = lines.find_map(|line| self.ride_out(line, false)) {
                 return Some(setback);
@@ -386,7 +392,7 @@ impl<T> Session<T> {
     /// The setback, if this refusal is one that the caller need not see.
     fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<Setback> {
         let refusal = Failure::of_own_step(line).refusal()?;
-        let follows = self.rules.is_cluster && (self.follows_redirects || is_in_doubt);
+        let follows = self.rules.is_cluster && (!self.is_foreign || is_in_doubt);
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster,
@@ -403,6 +409,10 @@ impl<T> Session<T> {
     fn made_progress(&mut self) {
         (self.budget, self.detour) = (None, None);
     }
+}
+
+fn is_script(command: Arguments<'_>) -> bool {
+    Class::of(command).nature == Nature::Script
 }
 
 /// Appends the replies that `item` would have got outside the script.

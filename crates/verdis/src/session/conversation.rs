@@ -36,6 +36,9 @@ pub struct Failure {
     pub is_write_in_doubt: bool,
     /// A blocking command was cut, and may have taken an element.
     pub is_pop_in_doubt: bool,
+    /// A command such as SELECT or WATCH did not run. What the client has sent after it must not run
+    /// either, so its connection must be closed.
+    pub is_state_lost: bool,
 }
 
 /// What has happened since the start.
@@ -88,7 +91,8 @@ struct Record {
     may_have_written: bool,
     /// Commands that changed the connection and succeeded, not yet taken in.
     changes: Vec<Bytes>,
-    table: Option<Option<Option<Arc<CommandTable>>>>,
+    /// The answer to COMMAND: the table, none if that is denied, or an error that may pass.
+    table: Option<Result<Option<Arc<CommandTable>>, Vec<u8>>>,
 }
 
 /// One client connection's commands, each applied once.
@@ -114,7 +118,7 @@ impl Conversation {
     pub fn new(rules: Arc<Rules>, database: i64, is_resp3: bool) -> Result<Self, Error> {
         let half = || crate::context::Ids::new().map(|ids| u128::from(ids.next()));
         let mut session = Session::new(rules, half()? << 64 | half()?, database, is_resp3);
-        session.follows_redirects = false;
+        session.is_foreign = true;
         let (record, unread, block, setup) = Default::default();
         Ok(Self {
             session,
@@ -349,7 +353,9 @@ impl Conversation {
                     && self.session.rules.guards_writes
                 {
                     let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
-                    self.session.push(Item::with_way(Purpose::Discard, 0, ping, Way::Guarded));
+                    let mut touch = Item::with_way(Purpose::Discard, 0, ping, Way::Guarded);
+                    self.place(&mut touch);
+                    self.session.push(touch);
                 }
                 let item = self.item(command, None, 0, None);
                 self.session.push(item);
@@ -365,6 +371,7 @@ impl Conversation {
         change: Option<Bytes>,
     ) -> Item<Purpose> {
         let mut item = Item::new(Purpose::Discard, 0, wire, block, &self.session.rules);
+        self.place(&mut item);
         let effect = match () {
             () if !item.patience.is_zero() => Effect::Pop,
             () if item.may_write() => Effect::Write,
@@ -373,6 +380,16 @@ impl Conversation {
         (item.tag, item.is_asking) =
             (Purpose::Client { skip, block, effect, change }, std::mem::take(&mut self.is_asking));
         item
+    }
+
+    /// On a Cluster, a write without keys must use a session key that this node has.
+    fn place(&self, item: &mut Item<Purpose>) {
+        if self.session.rules.is_cluster && !item.has_slot && item.way == Way::Guarded {
+            match self.session.keys.keys().next() {
+                Some(&(_, slot)) => item.slot = slot,
+                None => item.way = Way::Unguarded,
+            }
+        }
     }
 
     fn commit(&mut self) {
@@ -433,25 +450,16 @@ impl Conversation {
         }
         let Some(table) = self.record.table.take() else { return };
         self.is_table_asked_for = false;
-        match (table, self.record.failure.clone()) {
-            (Some(table), _) => _ = self.session.rules.table.set(table),
-            // It has not logged in, or the server is away. The next command hears that for itself.
-            (None, failure) => {
-                while let Some(command) = self.unread.pop_front() {
-                    let way = match &failure {
-                        Some(failure) => Way::Answered(
-                            shape::refused(None, format!("NOTRUN {}", failure.error).as_bytes())
-                                .into(),
-                        ),
-                        None => Way::Answered(
-                            shape::refused(None, b"NOAUTH Authentication required.").into(),
-                        ),
-                    };
-                    self.session.push(Item { way, ..answered(Vec::new()) });
-                    drop(command);
-                    if failure.is_none() {
-                        break;
-                    }
+        match table {
+            Ok(table) => _ = self.session.rules.table.set(table),
+            // The client has not logged in, or the server is busy or away. Its commands would hear the same.
+            Err(line) => {
+                while self
+                    .unread
+                    .pop_front_if(|command| change_kind(&Arguments::new(command)).is_none())
+                    .is_some()
+                {
+                    self.session.push(answered(shape::refused(None, &line)));
                 }
             }
         }
@@ -504,11 +512,17 @@ impl Record {
         let (code, error) = match (&purpose, outcome) {
             (Purpose::Discard, _) => return,
             (Purpose::Table, Outcome::Replied(frame)) => {
-                let is_logged_in = !frame.starts_with(b"-NOAUTH");
-                let table = Some(Reply::new(frame))
-                    .filter(|reply| reply.is_array())
-                    .map(CommandTable::parse);
-                return self.table = Some(is_logged_in.then_some(table.map(Arc::new)));
+                let reply = Reply::new(frame);
+                return self.table = Some(match reply.as_error() {
+                    None => Ok(Some(Arc::new(CommandTable::parse(reply)))),
+                    Some(line)
+                        if line.starts_with(b"NOPERM")
+                            || line.starts_with(b"ERR unknown command") =>
+                    {
+                        Ok(None)
+                    }
+                    Some(line) => Err(line.to_vec()),
+                });
             }
             (Purpose::Client { skip, effect, change, .. }, Outcome::Replied(frames)) => {
                 let start = Frames::new(frames)
@@ -517,9 +531,16 @@ impl Record {
                 self.replies.extend_from_slice(&frames[if *skip == 0 { 0 } else { start }..]);
                 self.may_have_written |= *effect != Effect::None;
                 let has_succeeded = |_: &Bytes| {
+                    let is_fine = |reply: Reply<'_>| reply.as_error().is_none() && !reply.is_nil();
+                    // In a block, the only error that SELECT gives is about the index.
+                    let is_bad_select = |reply: Reply<'_>| {
+                        reply.as_error().is_some_and(|line| {
+                            line.starts_with(b"ERR DB index") || line.starts_with(b"ERR invalid DB")
+                        })
+                    };
                     Frames::new(frames)
                         .last()
-                        .is_some_and(|last| last.as_error().is_none() && !last.is_nil())
+                        .is_some_and(|last| is_fine(last) && !last.elements().any(is_bad_select))
                 };
                 return self.changes.extend(change.clone().filter(has_succeeded));
             }
@@ -530,11 +551,13 @@ impl Record {
             error: error.clone(),
             is_write_in_doubt: false,
             is_pop_in_doubt: false,
+            is_state_lost: false,
         });
-        let Purpose::Client { skip, block, effect, .. } = purpose else {
-            return self.table = Some(None);
+        let Purpose::Client { skip, block, effect, change } = purpose else {
+            return self.table = Some(Err(format!("NOTRUN it did not run: {error}").into_bytes()));
         };
         let doubt = if code == "UNKNOWN" { effect } else { Effect::None };
+        failure.is_state_lost |= change.is_some();
         failure.is_write_in_doubt |= doubt == Effect::Write;
         failure.is_pop_in_doubt |= doubt == Effect::Pop;
         self.may_have_written |= doubt == Effect::Write;

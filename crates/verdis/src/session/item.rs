@@ -25,6 +25,8 @@ pub(super) enum Way {
     Answered(Bytes),
     /// It may have applied, and nothing can tell any more.
     Lost(Reason),
+    /// It is not to be sent after all.
+    Withdrawn(Reason),
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +52,8 @@ pub(crate) struct Item<T> {
     pub(super) block: Option<usize>,
     pub(super) way: Way,
     pub(crate) slot: u16,
+    /// On a Cluster, whether a key of its own chose the slot.
+    pub(super) has_slot: bool,
     /// How long it may block on the server.
     pub(super) patience: Duration,
     /// A call ends after it, because it can take much time or memory.
@@ -104,6 +108,7 @@ impl<T> Item<T> {
             offset += command.len();
         }
         item.with_sources = with_sources.map(Bytes::from);
+        item.has_slot = !matches!(slots, Slots::None);
         match slots {
             Slots::One(slot) => item.slot = slot,
             // Only the server can refuse it in its own words.
@@ -122,6 +127,7 @@ impl<T> Item<T> {
             block: None,
             way,
             slot: 0,
+            has_slot: false,
             patience: Duration::ZERO,
             ends_call: false,
             is_read_in_call: false,

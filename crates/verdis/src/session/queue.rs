@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::answers::Setback;
-use super::item::{Item, Way};
+use super::item::{Item, Reason, Way};
 use super::key::{Call, Dialect, SessionKey};
 use super::{Rules, shape};
 use crate::connection::{Budget, Request};
@@ -91,8 +91,9 @@ pub(crate) struct Session<T> {
     pub(super) resume_at: Option<Instant>,
     /// Why the next parcels must go to another node or connection.
     pub(super) detour: Option<Refusal>,
-    /// With `false`, a redirect that leaves nothing in doubt is an item's answer.
-    pub(super) follows_redirects: bool,
+    /// It stands for another client's connection. That client follows redirects itself, unless a call is
+    /// in doubt, and it tells replies apart by their order.
+    pub(super) is_foreign: bool,
     /// Scripts are denied, and the rules allow writes without them.
     pub(super) is_unguarded: bool,
     pub(super) counts: super::Counts,
@@ -119,7 +120,7 @@ impl<T> Session<T> {
             budget: None,
             resume_at: None,
             detour: None,
-            follows_redirects: true,
+            is_foreign: false,
             is_unguarded: false,
             counts: super::Counts::default(),
             scratch: Vec::new(),
@@ -127,6 +128,9 @@ impl<T> Session<T> {
     }
 
     pub(crate) fn push(&mut self, item: Item<T>) {
+        if self.items.is_empty() {
+            (self.budget, self.resume_at, self.detour) = (None, None, None);
+        }
         if item.way == Way::Guarded {
             // The reads that it follows must not be repeated after it, so they join its call.
             let (caller, slot) = (item.caller, item.slot);
@@ -174,10 +178,15 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, Outcome<'_>),
     ) {
         for item in self.items.split_off(self.packed) {
-            if item.caller == caller {
-                done(item.tag, item.attempts, Outcome::NotRun(why.clone()));
-            } else {
+            // What sets up the connection must hold for the commands that the caller sends next.
+            if item.caller != caller || matches!(item.way, Way::State | Way::Answered(_)) {
                 self.items.push_back(item);
+            } else if item.is_watched || (self.is_foreign && !self.items.is_empty()) {
+                // A connection's replies must stay in order, so it ends when its turn comes.
+                let (way, unwatches) = (Way::Withdrawn(Reason(why.clone())), item.is_watched);
+                self.items.push_back(Item { way, unwatches, is_watched: false, ..item });
+            } else {
+                done(item.tag, item.attempts, Outcome::NotRun(why.clone()));
             }
         }
     }
@@ -223,6 +232,7 @@ impl<T> Session<T> {
         let own_replies;
         let outcome = match item.way.clone() {
             Way::Lost(why) => Outcome::Unknown(why.0),
+            Way::Withdrawn(why) => Outcome::NotRun(why.0),
             Way::Answered(replies) => {
                 own_replies = replies;
                 Outcome::Replied(&own_replies)
@@ -243,6 +253,7 @@ impl<T> Session<T> {
             }
         };
         self.end_first(outcome, done);
+        self.detour = None;
         if unwatches {
             self.watch = Watch::None;
             request.push(["UNWATCH"]);
@@ -271,7 +282,10 @@ impl<T> Session<T> {
             is_bare(item)
                 || item.is_watched
                 || item.is_asking
-                || matches!(item.way, Way::State | Way::Answered(_) | Way::Lost(_))
+                || matches!(
+                    item.way,
+                    Way::State | Way::Answered(_) | Way::Lost(_) | Way::Withdrawn(_)
+                )
         };
         let Some(last) = self.sent.1.checked_sub(1).map(|last| &self.items[last]) else {
             return matches!(self.due.back(), Some(Due::Aside)) && !goes_alone(item);
@@ -279,8 +293,13 @@ impl<T> Session<T> {
         if is_bare_run(item) && is_bare_run(last) && !item.is_watched && !last.is_watched {
             return true;
         }
+        let next_items = self.parcels.get(self.sent.0).map_or(1, |parcel| parcel.items);
         !(goes_alone(item) || goes_alone(last) || matches!(self.detour, Some(Refusal::Ask(_))))
-            && !(item.way == Way::Guarded && self.has_read_on_wire(item.caller))
+            && !self
+                .items
+                .range(self.sent.1..)
+                .take(next_items)
+                .any(|item| item.way == Way::Guarded && self.has_read_on_wire(item.caller))
     }
 
     /// Makes the next parcel.
@@ -354,14 +373,9 @@ impl<T> Session<T> {
             if !self.keys.contains_key(&place) {
                 self.ask_if(is_asking, request);
                 self.next_id = self.next_id.wrapping_add(1);
-                let given_up = self.given_up.remove(&place);
-                let key = SessionKey::open(
-                    &self.rules,
-                    (self.next_id, slot),
-                    given_up.as_ref(),
-                    now,
-                    request,
-                );
+                let given_up = self.given_up.get(&place);
+                let key =
+                    SessionKey::open(&self.rules, (self.next_id, slot), given_up, now, request);
                 self.due.push_back(Due::Open(slot, key));
             }
         }
@@ -372,6 +386,8 @@ impl<T> Session<T> {
     }
 
     fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
+        // The driver has chosen its node by now. Only ASK holds until its parcel has ended.
+        self.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
         if is_asking {
             request.push(["ASKING"]);
             self.due.push_back(Due::Aside);
@@ -454,6 +470,10 @@ impl<T> Session<T> {
             let key = (self.dialect.database, item.slot);
             if place < in_doubt.len() {
                 self.given_up.extend(self.keys.remove_entry(&key));
+            }
+            if item.is_watched || item.unwatches {
+                // The connection may still have the WATCH, which can only cause a conflict.
+                self.watch = Watch::None;
             }
             let outcome = match &item.way {
                 Way::Answered(replies) => Outcome::Replied(replies),

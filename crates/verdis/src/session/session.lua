@@ -118,7 +118,10 @@ if #kept > MAX_KEPT_BYTES then
   end
   kept = cmsgpack.pack(header.number, short)
 end
-try('HSET', key, header.field, kept)
+-- The call itself may have removed the key, and a new one without a lifetime must not stay.
+if try('HSET', key, header.field, kept) == 1 and not try('HGET', key, 'position') then
+  try('HDEL', key, header.field)
+end
 if header.ttl then try('PEXPIRE', key, header.ttl) end
 if header.clear then try('HDEL', key, unpack(header.clear)) end
 return replies
