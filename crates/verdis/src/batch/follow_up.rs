@@ -29,8 +29,7 @@ impl Report {
     /// id that wrote in part. See [`follow_up_including_unknown`](Self::follow_up_including_unknown).
     pub fn follow_up(&self, pick: impl FnMut(Operation<'_>) -> bool) -> Result<Batch, Error> {
         let picked = self.pick(pick);
-        let is_guarded =
-            |op: &Operation<'_>| self.batch.link.is_some() || self.batch.once(op.index).is_some();
+        let is_guarded = |op: &Operation<'_>| self.batch.link.is_some() || self.keeps_id(op.index);
         let is_risky = |op: &&Operation<'_>| {
             op.verdict() == Verdict::Unknown || (op.wrote_in_part() && !is_guarded(op))
         };
@@ -68,8 +67,7 @@ impl Report {
                 self.op(unit.start).group_verdict(),
                 Some(Verdict::Confirmed | Verdict::Unmet)
             );
-            let is_whole =
-                !has_run || (self.batch.link.is_none() && self.batch.once(unit.start).is_some());
+            let is_whole = !has_run || (self.batch.link.is_none() && self.keeps_id(unit.start));
             if is_whole && is_picked[unit.clone()].contains(&true) {
                 is_picked[unit].fill(true);
             }
@@ -101,14 +99,20 @@ impl Report {
             (old.database, old.durability, old.actor.clone());
         (next.origin, next.is_unaudited) = (old.origin.clone(), old.is_unaudited);
         let is_transaction = matches!(old.origin, Origin::Transaction { .. });
-        let mode = if is_transaction && mode == Mode::Once { Mode::Fence } else { mode };
+        let has_id = picked.first().is_some_and(|op| self.keeps_id(op.index));
+        let mode = if is_transaction && has_id && mode == Mode::Once { Mode::Fence } else { mode };
+        // What a transaction has committed is an ordinary batch from now on.
+        if !has_id && picked.iter().all(|op| op.group_verdict() == Some(Verdict::Confirmed)) {
+            next.origin = Origin::Caller;
+        }
         for unit in picked.chunk_by(|one, other| old.unit(one.index) == old.unit(other.index)) {
             let start = next.len();
             for op in unit {
                 let was_unknown = op.verdict() == Verdict::Unknown;
                 let doubt = self.ledger.doubts.get(&op.index).filter(|_| was_unknown).cloned();
-                next.copy_from(old, op.index).past =
-                    Some(Past { attempts: op.attempts(), was_unknown, doubt, mode });
+                let note = next.copy_from(old, op.index);
+                note.once.take_if(|_| !self.keeps_id(op.index));
+                note.past = Some(Past { attempts: op.attempts(), was_unknown, doubt, mode });
             }
             if unit[0].group_verdict().is_some() {
                 next.group_from(start);
@@ -125,6 +129,18 @@ impl Report {
         }
         next.link = self.link_for(picked).map(|link| Arc::new(narrowed(link, picked)));
         next
+    }
+
+    /// An id that a session made up serves only to settle doubt, and is dropped once its unit has run.
+    fn keeps_id(&self, index: usize) -> bool {
+        let op = self.op(index);
+        let has_run = match op.group_verdict() {
+            Some(verdict) => verdict == Verdict::Confirmed,
+            None => !matches!(op.verdict(), Verdict::Unknown | Verdict::NotRun),
+        };
+        self.batch
+            .note(index)
+            .is_some_and(|note| note.once.is_some() && !(note.is_id_private && has_run))
     }
 
     fn op(&self, index: usize) -> Operation<'_> {

@@ -56,13 +56,13 @@ end
 
 -- The replies of operations that have applied, however they were divided into calls then.
 local function recall()
-  local ends, replies, count, receipt = {}, {}, header.previous, nil
+  local ends, replies, count = {}, {}, header.previous
   for _, field in ipairs(try('HKEYS', key)) do
     if (tonumber(field) or 0) > count then ends[#ends + 1] = tonumber(field) end
   end
   table.sort(ends)
   for _, stop in ipairs(ends) do
-    receipt = parse(try('HGET', key, stop))
+    local receipt = parse(try('HGET', key, stop))
     if not receipt or receipt.state == 'started' then return { 'interrupted' } end
     local held = split_replies(receipt.replies)
     if count < stop - #held then break end

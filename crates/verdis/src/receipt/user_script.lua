@@ -90,7 +90,9 @@ if header.scripts then
     if not is_recent then
       return format('ERR Error running script (call to f_%s): @user_script:%s: ', sha, line) .. tostring(failure)
     end
-    text = type(text) == 'string' and text or 'ERR ' .. (type(failure) == 'table' and 'unknown error' or tostring(failure))
+    if type(text) ~= 'string' then
+      text = 'ERR ' .. (type(failure) == 'table' and 'unknown error' or tostring(failure))
+    end
     local name = (rawget(redis, 'VALKEY_VERSION_NUM') or 0) >= 0x090100 and '' or sha .. ', '
     return text .. format(' script: %son @user_script:%s.', name, line)
   end

@@ -58,7 +58,8 @@ local function queue_errors(first, count, at)
   local errors, has_error = {}, false
   for index = 1, count do
     local size = steps[first + index - 1]
-    errors[index] = is_denied(unpack(ARGV, at, at + size - 1)) and DENIED or is_refused_for_memory(at) and full.err or false
+    errors[index] = is_denied(unpack(ARGV, at, at + size - 1)) and DENIED
+      or is_refused_for_memory(at) and full.err or false
     has_error, at = has_error or errors[index], at + size
   end
   return has_error and errors

@@ -36,11 +36,18 @@ impl Tx {
             line.conversation.assume_watch();
         }
         let wire = Bytes::from(block.wire);
-        let (replies, _) =
+        let (mut replies, failure) =
             line.exchange(Frames::new(&wire).map(|command| wire.slice_ref(command.raw()))).await;
         for delivery in std::mem::take(&mut line.pushed) {
             self.evidence.listen(&delivery, 0..delivery.bytes.len());
         }
+        let error = match failure {
+            Some(failure) if !failure.is_write_in_doubt => return Err(failure.error),
+            failure => failure.map(|failure| failure.error),
+        };
+        // In doubt, the last frame is the session's own word, and EXEC has no reply.
+        let exec = Frames::new(&replies).last().filter(|_| error.is_some());
+        replies.truncate(exec.map_or(replies.len(), |exec| exec.offset_in(&replies)));
         let mut bytes: Vec<u8> =
             before.replies().flat_map(Reply::raw).chain(&replies).copied().collect();
         if Frames::new(&replies).last().is_some_and(Reply::is_nil) && after.commands > 0 {
@@ -49,6 +56,6 @@ impl Tx {
             );
         }
         self.pinned = line.into_lease().map(|lease| super::pinned::Pinned { lease, ..pinned });
-        Ok(Delivery { bytes: bytes.into(), sent: usize::MAX, pushes: Vec::new(), error: None })
+        Ok(Delivery { bytes: bytes.into(), sent: usize::MAX, pushes: Vec::new(), error })
     }
 }

@@ -337,3 +337,23 @@ async fn the_key_lives_in_the_callers_database_and_long_replies_do_not_stay() {
     assert!(cmd("MEMORY USAGE").arg(key).query_async::<usize>(&mut client).await.unwrap() < 4096);
     assert_eq!(server.query::<i64>("DBSIZE"), 0);
 }
+
+#[tokio::test]
+async fn a_call_that_removes_its_own_key_leaves_none_without_a_lifetime() {
+    let Rig { server, client, .. } = &Rig::with(in_session).await;
+    assert_eq!(letters(&client.run(cmd("INCR n")).await), "C");
+    assert_eq!(letters(&client.run(Cmd::del(session_keys(server))).await), "C");
+    assert!(session_keys(server).is_empty());
+    assert_eq!(client.run(cmd("INCR n")).await.decode::<i64>().unwrap(), 2);
+}
+
+#[tokio::test]
+async fn a_made_up_id_does_not_keep_a_failed_command_from_being_followed_up() {
+    let Rig { server, client, .. } = &Rig::with(|builder| in_session(builder).actor("me")).await;
+    server.run("LPUSH list x");
+    let first = client.run(pipe(&["INCR n", "INCR list"]).atomic()).await;
+    server.run("DEL list");
+    let second = client.run(first.follow_up(|op| op.failure().is_some()).unwrap()).await;
+    assert_eq!([&first, &second].map(letters), ["CF", "C"]);
+    assert_eq!(["n", "list"].map(|key| server.number(key)), [1, 1]);
+}

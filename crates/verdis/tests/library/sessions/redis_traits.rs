@@ -174,3 +174,22 @@ async fn everyday_work_on_a_cluster_needs_no_second_client() {
         [[true]; 3]
     );
 }
+
+#[tokio::test]
+async fn redis_rs_async_transaction_keeps_its_watch_in_the_closures_clone() {
+    let Rig { server, client, .. } = &Rig::with(in_session).await;
+    let rivals = std::sync::atomic::AtomicBool::new(true);
+    let body = |mut connection: Client, mut pipeline: redis::Pipeline| {
+        let rivals = &rivals;
+        async move {
+            let old: Option<i64> = connection.get("n").await?;
+            assert!(connection.once("id").incr::<_, _, i64>("n", 1).await.is_err());
+            if rivals.swap(false, std::sync::atomic::Ordering::Relaxed) {
+                server.run("INCRBY n 10");
+            }
+            pipeline.set("n", old.unwrap_or(0) + 1).query_async::<Option<()>>(&mut connection).await
+        }
+    };
+    redis::aio::transaction_async(client.clone(), &["n"], body).await.unwrap();
+    assert_eq!(server.number("n"), 11);
+}
