@@ -294,12 +294,11 @@ impl<T> Session<T> {
             return true;
         }
         let next_items = self.parcels.get(self.sent.0).map_or(1, |parcel| parcel.items);
-        !(goes_alone(item) || goes_alone(last) || matches!(self.detour, Some(Refusal::Ask(_))))
-            && !self
-                .items
-                .range(self.sent.1..)
-                .take(next_items)
-                .any(|item| item.way == Way::Guarded && self.has_read_on_wire(item.caller))
+        let is_asking = matches!(self.detour, Some(Refusal::Ask(_)));
+        let overtakes_read =
+            |item: &Item<T>| item.way == Way::Guarded && self.has_read_on_wire(item.caller);
+        let mut next = self.items.range(self.sent.1..).take(next_items);
+        !(goes_alone(item) || goes_alone(last) || is_asking || next.any(overtakes_read))
     }
 
     /// Makes the next parcel.

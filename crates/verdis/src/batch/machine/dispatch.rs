@@ -15,8 +15,11 @@ use crate::verdict::{Cause, Error, Nature, Verdict};
 /// Why a task cannot go now. Without a need, it waits for replies.
 type Wait<N> = Option<Need<N>>;
 
+/// A task that must wait, and why.
+type HandedBack<N> = Option<(Task<N>, Wait<N>)>;
+
 /// What can be done with a task on its channel.
-enum Way<N> {
+enum Prospect<N> {
     Send(Window),
     Wait(Wait<N>),
     /// Its channel has no connection.
@@ -139,11 +142,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     }
 
     /// Puts the task into its channel's segment, or settles it, or hands it back with the reason to wait.
-    fn offer(
-        &mut self,
-        mut task: Task<M::Node>,
-        now: Instant,
-    ) -> Option<(Task<M::Node>, Wait<M::Node>)> {
+    fn offer(&mut self, mut task: Task<M::Node>, now: Instant) -> HandedBack<M::Node> {
         if task.form == Form::InSession {
             return self.submit(task);
         }
@@ -154,11 +153,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             let need = Need::Survey(task.batch);
             return Some((task, Some(need)));
         };
-        match self.way(&mut task, number, now) {
-            Way::Wait(wait) => return Some((task, wait)),
-            Way::Settled => {}
-            Way::Fail(error) => self.fail_to_send(task, number, error),
-            Way::Send(load) => {
+        match self.prospect(&mut task, number, now) {
+            Prospect::Wait(wait) => return Some((task, wait)),
+            Prospect::Settled => {}
+            Prospect::Fail(error) => self.fail_to_send(task, number, error),
+            Prospect::Send(load) => {
                 let batch = &self.queue[task.batch].batch;
                 let blocks = batch.ops[task.first()].class.nature == Nature::Blocking;
                 let limit = segment_limit(self.policy.window());
@@ -179,7 +178,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         None
     }
 
-    fn submit(&mut self, task: Task<M::Node>) -> Option<(Task<M::Node>, Wait<M::Node>)> {
+    fn submit(&mut self, task: Task<M::Node>) -> HandedBack<M::Node> {
         self.flush();
         let (load, mut used) = (self.queue[task.batch].load(&task.ops), Window::EMPTY);
         self.submitted.iter().for_each(|(_, load)| used.add(*load));
@@ -195,7 +194,12 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         None
     }
 
-    fn way(&mut self, task: &mut Task<M::Node>, number: usize, now: Instant) -> Way<M::Node> {
+    fn prospect(
+        &mut self,
+        task: &mut Task<M::Node>,
+        number: usize,
+        now: Instant,
+    ) -> Prospect<M::Node> {
         let (channel, open) = (&self.channels[number], &mut self.queue[task.batch]);
         let is_new_batch = channel.asked_for != Some(task.batch);
         let needs_multi = matches!(task.form, Form::Group | Form::Shielded);
@@ -206,11 +210,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 || (task.form.is_scripted() && !has_terms)
         };
         let connection = match &channel.connection {
-            Some(Err(error)) => return Way::Fail(error.clone()),
+            Some(Err(error)) => return Prospect::Fail(error.clone()),
             Some(Ok(known)) if !is_lacking(known) => known,
             // All that the batch needs is asked at once, since asking later would split its round trip.
             _ => {
-                return Way::Wait(Some(Need::Connection(Wanted {
+                return Prospect::Wait(Some(Need::Connection(Wanted {
                     channel: number,
                     node: channel.node.clone(),
                     style: self.style,
@@ -224,7 +228,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         };
         let load = open.load(&task.ops);
         if !self.policy.window().admits(channel.used, load) {
-            return Way::Wait(None);
+            return Prospect::Wait(None);
         }
         let spans_slots = |keys| open.batch.spans_slots(task.ops.span(), keys);
         let refusal = match (task.form, &connection.multi) {
@@ -246,21 +250,21 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         if let Some(error) = refusal {
             Judge::new(&open.batch, &mut open.ledger, &bytes::Bytes::new())
                 .refuse_group(&task.ops, error);
-            return Way::Settled;
+            return Prospect::Settled;
         }
         if !task.form.is_scripted() {
-            return Way::Send(load);
+            return Prospect::Send(load);
         }
         if let Some(culprit) = task.ops.iter().find(|&index| open.batch.lacks_source(index)) {
             Judge::new(&open.batch, &mut open.ledger, &bytes::Bytes::new())
                 .refuse_unseen_script(&task.ops, culprit);
-            return Way::Settled;
+            return Prospect::Settled;
         }
         let earliest =
             open.earlier_copy(task.first()).and_then(|earlier| earlier.guard.resend_from());
         earliest
             .filter(|moment| now < *moment)
-            .map_or(Way::Send(load), |moment| Way::Wait(Some(Need::Time(moment))))
+            .map_or(Prospect::Send(load), |moment| Prospect::Wait(Some(Need::Time(moment))))
     }
 
     fn channel_for(&mut self, task: &Task<M::Node>) -> Option<usize> {

@@ -1,0 +1,145 @@
+//! Judges MULTI, the commands that it queues, and EXEC.
+
+use std::ops::Range;
+
+use super::{Ending, Heard, Judge, Witness, error_of, from_proxy, refused};
+use crate::batch::Ops;
+use crate::batch::ledger::Ruling;
+use crate::resp::Frames;
+use crate::verdict::{Author, Cause, Error, Failure, Verdict};
+
+/// What EXEC said.
+pub(crate) enum Exec<'a> {
+    Ran(Frames<'a>),
+    Other(Ending),
+}
+
+impl Judge<'_> {
+    /// Judges MULTI, the commands of `range` and EXEC.
+    pub(crate) fn group(&mut self, range: Range<usize>, witness: &mut Witness<'_>) -> Ending {
+        let ops = Ops::Run(range.clone());
+        match self.exec(&ops, false, 0, witness) {
+            Exec::Other(ending) => ending,
+            Exec::Ran(replies) => {
+                self.elements(range, replies);
+                Ending::Settled
+            }
+        }
+    }
+
+    /// Follows a MULTI up to its EXEC, and settles `ops` unless it ran. Inside it are `extra` commands
+    /// of Verdis's own, then the operations, or one script that holds them all.
+    pub(crate) fn exec<'w>(
+        &mut self,
+        ops: &Ops,
+        is_scripted: bool,
+        extra: usize,
+        witness: &mut Witness<'w>,
+    ) -> Exec<'w> {
+        let multi = witness.next();
+        let count = extra + if is_scripted { 1 } else { ops.len() };
+        let queued: Vec<_> = (0..count).map(|_| witness.next()).collect();
+        let exec = witness.next();
+        let own = |position: usize| queued[extra + if is_scripted { 0 } else { position }];
+        for (position, index) in ops.iter().enumerate() {
+            self.ledger.lines[index].attempts += u32::from(!matches!(own(position), Heard::Unsent));
+        }
+        let is_open = matches!(multi, Heard::Reply(reply) if reply.as_error().is_none());
+        let is_guarded = is_open || queued.iter().all(|heard| matches!(heard, Heard::Unsent));
+        let queue_error = queued.iter().find_map(|heard| error_of(*heard));
+
+        let (verdict, group, error, ending) = match exec {
+            _ if let Some(line) = queued
+                .iter()
+                .chain([&multi, &exec])
+                .filter_map(|heard| error_of(*heard))
+                .find(|line| Failure::author(line) == Author::Proxy) =>
+            {
+                self.ledger.settle_all(ops.iter(), Verdict::Unknown, from_proxy(line));
+                return Exec::Other(Ending::Irregular(from_proxy(line)));
+            }
+            _ if !is_open && matches!(multi, Heard::Reply(_)) => {
+                return Exec::Other(self.unwrapped(ops, is_scripted, own, witness));
+            }
+            Heard::Reply(reply) if reply.is_array() && reply.elements().count() == count => {
+                let mut replies = reply.elements();
+                replies.by_ref().take(extra).for_each(drop);
+                return Exec::Ran(replies);
+            }
+            Heard::Reply(reply) if reply.is_nil() => {
+                let error = Error::new(Cause::Aborted, "a watched key was touched");
+                (Verdict::NotRun, Verdict::NotRun, error, Ending::Conflict)
+            }
+            Heard::Reply(reply) => match reply.as_error() {
+                Some(line) => {
+                    let reason = queue_error.unwrap_or_else(|| abort_reason(line));
+                    let code = Failure::known_code(reason);
+                    let error = Error::new(
+                        Cause::Aborted,
+                        format_args!("its group was refused as a whole ({code})"),
+                    );
+                    (Verdict::NotRun, Verdict::Failed, error.with_code(code), refused(reason))
+                }
+                None => (
+                    Verdict::Unknown,
+                    Verdict::Unknown,
+                    Error::unexpected("EXEC"),
+                    Ending::Irregular(Error::unexpected("EXEC")),
+                ),
+            },
+            Heard::Unsent if is_guarded => {
+                (Verdict::NotRun, Verdict::NotRun, witness.error(), Ending::Unsent(witness.error()))
+            }
+            // Without MULTI's answer, commands that left may have run unwrapped.
+            Heard::Unsent | Heard::Silence => {
+                (Verdict::Unknown, Verdict::Unknown, witness.error(), Ending::Lost(witness.error()))
+            }
+        };
+        let grounds = self.ledger.keep_error(error);
+        for (position, index) in ops.iter().enumerate() {
+            let ruling = match own(position) {
+                Heard::Unsent => Ruling::new(Verdict::NotRun, grounds),
+                heard => error_of(heard)
+                    .map_or(Ruling::new(verdict, grounds), |line| self.failure(line, false)),
+            };
+            self.ledger.settle(index, Ruling { group: Some(group), ..ruling });
+        }
+        Exec::Other(ending)
+    }
+
+    /// MULTI was refused after all, so each command stands by its own reply.
+    fn unwrapped<'w>(
+        &mut self,
+        ops: &Ops,
+        is_scripted: bool,
+        own: impl Fn(usize) -> Heard<'w>,
+        witness: &Witness<'_>,
+    ) -> Ending {
+        let error =
+            Error::new(Cause::Denied, "the server refused MULTI, so the commands ran without it");
+        for (position, index) in ops.iter().enumerate() {
+            let ruling = match own(position) {
+                Heard::Reply(reply) if !is_scripted => self.reply(index, reply),
+                Heard::Unsent => {
+                    Ruling::new(Verdict::NotRun, self.ledger.keep_error(witness.error()))
+                }
+                _ => Ruling::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
+            };
+            self.ledger.settle(index, Ruling { group: Some(Verdict::Unmet), ..ruling });
+        }
+        Ending::Irregular(error)
+    }
+
+    /// Settles the operations of a group that ran, by the elements of EXEC's reply.
+    pub(crate) fn elements(&mut self, range: Range<usize>, replies: Frames<'_>) {
+        for (index, reply) in range.zip(replies) {
+            let ruling = Ruling { group: Some(Verdict::Confirmed), ..self.reply(index, reply) };
+            self.ledger.settle(index, ruling);
+        }
+    }
+}
+
+/// When EXEC itself is refused, the server quotes the reason after its own words.
+fn abort_reason(line: &[u8]) -> &[u8] {
+    line.strip_prefix(b"EXECABORT Transaction discarded because of: ").unwrap_or(line)
+}

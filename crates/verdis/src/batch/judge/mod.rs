@@ -1,0 +1,217 @@
+//! Turns what a connection delivered into verdicts. No I/O.
+
+mod group;
+mod receipt;
+mod witness;
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+pub(crate) use self::group::Exec;
+pub(crate) use self::witness::{Heard, Witness};
+use super::ledger::Ruling;
+use super::{Batch, Ledger, Ops};
+use crate::resp::Reply;
+use crate::session::NOT_KEPT;
+use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
+
+const UNSEEN_SCRIPT: &[u8] = b"NOSCRIPT this client has not seen the script's source; send it with EVAL or SCRIPT LOAD first";
+
+/// How a unit's attempt ended, as far as trying again is concerned.
+#[derive(Clone, Debug)]
+pub(crate) enum Ending {
+    Settled,
+    /// It left, and no answer came.
+    Lost(Error),
+    /// It did not leave, or not far enough to have an effect.
+    Unsent(Error),
+    /// The server turned it away before it could have an effect.
+    Refused(Refusal),
+    /// A group neither ran as one nor was refused. The connection is not to be trusted.
+    Irregular(Error),
+    /// EXEC answered nil.
+    Conflict,
+    /// The script found its guard out of date, though no other copy is in doubt.
+    Stale,
+    /// The sequence's cursor does not name its predecessor.
+    Gap,
+    /// The sequence cannot go on in this slot.
+    Broken(Error),
+}
+
+pub(crate) struct Judge<'a> {
+    batch: &'a Batch,
+    ledger: &'a mut Ledger,
+    buffer: u32,
+    /// Applies to every operation that gets a reply.
+    pub(crate) is_durable: Option<bool>,
+}
+
+impl<'a> Judge<'a> {
+    /// Every reply that it is shown must lie in `replies`.
+    pub(crate) fn new(batch: &'a Batch, ledger: &'a mut Ledger, replies: &Bytes) -> Self {
+        let buffer = ledger.keep_buffer(replies.clone());
+        Self { batch, ledger, buffer, is_durable: None }
+    }
+
+    /// Judges one command that was sent by itself.
+    #[inline]
+    pub(crate) fn command(&mut self, index: usize, witness: &mut Witness<'_>) -> Ending {
+        match witness.next() {
+            Heard::Reply(reply) => {
+                self.ledger.lines[index].attempts += 1;
+                let ruling = self.reply(index, reply);
+                self.ledger.settle(index, ruling);
+                match reply.as_error() {
+                    Some(line) if !ruling.effects_possible => refused(line),
+                    _ => Ending::Settled,
+                }
+            }
+            heard => self.silence(&Ops::Run(index..index + 1), heard, witness),
+        }
+    }
+
+    /// Corrects the count of a unit that was judged as sent once.
+    #[inline]
+    pub(crate) fn recount(&mut self, unit: Range<usize>, attempts: u32) {
+        self.ledger.lines[unit]
+            .iter_mut()
+            .for_each(|line| line.attempts = (line.attempts + attempts).saturating_sub(1));
+    }
+
+    /// Judges WAIT or WAITAOF, and the two commands with which Verdis wrote just before it.
+    /// `carried_all` says that its connection has carried earlier segments, and no other has.
+    pub(crate) fn wait(
+        &mut self,
+        index: usize,
+        carried_all: bool,
+        witness: &mut Witness<'_>,
+    ) -> Ending {
+        let own_write = error_of(witness.next());
+        witness.next();
+        let ending = self.command(index, witness);
+        if let Some(line) = own_write.filter(|_| !carried_all)
+            && self.ledger.lines[index].ruling.verdict == Verdict::Confirmed
+        {
+            let error = Error::refused("the write that makes the count cover earlier writes", line);
+            self.ledger.settle_all(index..index + 1, Verdict::Unknown, error);
+        }
+        ending
+    }
+
+    /// Settles a group that is not sent, since it could not run as one.
+    pub(crate) fn refuse_group(&mut self, ops: &Ops, error: Error) {
+        let ruling =
+            Ruling { group: Some(Verdict::Failed), ..self.without_reply(Verdict::NotRun, error) };
+        ops.iter().for_each(|index| self.ledger.settle(index, ruling));
+    }
+
+    /// Settles a unit that is not sent, since the script at `culprit` is known only by its SHA-1.
+    pub(crate) fn refuse_unseen_script(&mut self, ops: &Ops, culprit: usize) {
+        self.refuse_group(ops, Cause::Aborted.into());
+        let ruling = self.own_failure(UNSEEN_SCRIPT);
+        self.ledger.settle(culprit, ruling);
+    }
+
+    /// A unit's failure in Verdis's own words.
+    fn own_failure(&mut self, line: &'static [u8]) -> Ruling {
+        let buffer = self.ledger.keep_buffer(Bytes::from_static(line));
+        let ruling = Ruling::new(Verdict::Failed, self.ledger.point_at(buffer, line));
+        Ruling { group: Some(Verdict::Failed), ..ruling }
+    }
+
+    fn not_kept(&mut self, index: usize) -> Ruling {
+        let verdict = match self.batch.built_in_rule(index).and_then(Rule::is_met_by_long_reply) {
+            Some(true) => Verdict::Confirmed,
+            Some(false) => Verdict::Unmet,
+            None => Verdict::Unknown,
+        };
+        Ruling {
+            is_durable: self.is_durable,
+            ..self.without_reply(verdict, Cause::ReplyNotKept.into())
+        }
+    }
+
+    pub(crate) fn silence(&mut self, ops: &Ops, heard: Heard<'_>, witness: &Witness<'_>) -> Ending {
+        let is_lost = !matches!(heard, Heard::Unsent);
+        ops.iter().for_each(|index| self.ledger.lines[index].attempts += u32::from(is_lost));
+        self.ledger.settle_all(
+            ops.iter(),
+            if is_lost { Verdict::Unknown } else { Verdict::NotRun },
+            witness.error(),
+        );
+        if is_lost { Ending::Lost(witness.error()) } else { Ending::Unsent(witness.error()) }
+    }
+
+    #[inline]
+    fn reply(&mut self, index: usize, reply: Reply<'_>) -> Ruling {
+        let op = &self.batch.ops[index];
+        let command = || self.batch.encoded(index..index + 1);
+        if let Some(line) = reply.as_error() {
+            if reply.raw() == NOT_KEPT {
+                return self.not_kept(index);
+            }
+            // From a session elsewhere, as in Verdis's proxy. A script could make it up.
+            if line.starts_with(b"NOTRUN ") && op.class.nature != Nature::Script {
+                return self.without_reply(
+                    Verdict::NotRun,
+                    Error::from(Cause::Unreachable).with_server_message(line),
+                );
+            }
+            let effects_possible = match (op.class.nature, Failure::author(line)) {
+                (Nature::Script, _) if !line.starts_with(b"UNKNOWN ") => true,
+                (Nature::Partial, _) if !line.starts_with(b"UNKNOWN ") => {
+                    !Failure::of_own_step(line).precedes_execution()
+                }
+                (_, Author::Proxy) => {
+                    return self.without_reply(Verdict::Unknown, from_proxy(line));
+                }
+                (_, author) => author == Author::Unclear,
+            };
+            return self.failure(line, effects_possible);
+        }
+        if reply.raw() == b"+QUEUED\r\n" && op.class.nature != Nature::Script {
+            return self
+                .without_reply(Verdict::Unknown, Error::unexpected("a command outside MULTI"));
+        }
+        let is_met = match op.note.as_ref().and_then(|note| note.condition.as_ref()) {
+            Some(condition) => condition.is_met(reply),
+            None => op.class.rule == Rule::Always || op.class.rule.is_met(reply, command()),
+        };
+        let verdict = if is_met { Verdict::Confirmed } else { Verdict::Unmet };
+        Ruling {
+            is_durable: self.is_durable,
+            ..Ruling::new(verdict, self.ledger.point_at(self.buffer, reply.raw()))
+        }
+    }
+
+    fn failure(&self, line: &[u8], effects_possible: bool) -> Ruling {
+        Ruling {
+            effects_possible,
+            ..Ruling::new(Verdict::Failed, self.ledger.point_at(self.buffer, line))
+        }
+    }
+
+    fn without_reply(&mut self, verdict: Verdict, error: Error) -> Ruling {
+        Ruling::new(verdict, self.ledger.keep_error(error))
+    }
+}
+
+fn error_of(heard: Heard<'_>) -> Option<&[u8]> {
+    if let Heard::Reply(reply) = heard { reply.as_error() } else { None }
+}
+
+fn from_proxy(line: &[u8]) -> Error {
+    let message = match line.starts_with(b"UNKNOWN ") {
+        true => "its reply was lost, and the session could not settle it",
+        false => {
+            "a proxy answered with an error of its own, so the server may have run the command"
+        }
+    };
+    Error::new(Cause::Protocol, message).with_server_message(line)
+}
+
+fn refused(line: &[u8]) -> Ending {
+    Failure::of_own_step(line).refusal().map_or(Ending::Settled, Ending::Refused)
+}
