@@ -94,8 +94,11 @@ impl Caller {
         if let (Some(Outcome::Unknown { error, .. }), _) = &calls[0] {
             // Its connection has a session of its own, which may have been idle for long. One that
             // waits for durability has a receipt instead.
-            let is_excused = self.progress().has_lost_keys_since(Moment::default())
-                || (self.shared.evicts && error.cause() == Cause::ReceiptEvicted);
+            let is_excused = match error.cause() {
+                Cause::SessionLost => self.progress().has_lost_keys_since(Moment::default()),
+                Cause::ReceiptEvicted => self.shared.evicts,
+                _ => false,
+            };
             let incident = Incident::DoubtInSession(format!("a transaction: {error}"));
             self.history.incidents.extend((is_in_session && !is_excused).then_some(incident));
         }
