@@ -23,18 +23,20 @@ pub(crate) struct Session {
     /// For each slot, when this caller began its last call there that was confirmed. The session's
     /// key existed after that.
     last_confirmed: [Moment; TAGS],
+    has_loaded_script: bool,
     /// This caller's writes, which must apply in this order.
     pub(crate) order: Vec<Effect>,
 }
 
 impl Session {
     pub(crate) fn new(client: Client, database: i64) -> Self {
-        Self { client, database, last_confirmed: Default::default(), order: Vec::new() }
+        let (last_confirmed, has_loaded_script, order) = Default::default();
+        Self { client, database, last_confirmed, has_loaded_script, order }
     }
 }
 
 /// The ways in which redis-rs code writes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Style {
     Command,
     Script,
@@ -115,6 +117,12 @@ impl Caller {
     pub(crate) async fn session_traits(&mut self) {
         let styles = [Style::Command, Style::Script, Style::Pipeline, Style::AtomicPipeline];
         let (style, began) = (styles[self.random.usize(..4)], self.progress().now());
+        // Until the client has seen a script's source, EVALSHA goes unguarded and may stay unknown.
+        if matches!(style, Style::Script) && !self.session.has_loaded_script {
+            let loaded = Script::new(WRITE).load_async(&mut self.session.client).await;
+            self.session.has_loaded_script = loaded.is_ok();
+            return;
+        }
         let count = match style {
             Style::Command | Style::Script => 1,
             Style::Pipeline | Style::AtomicPipeline => self.random.i64(2..40),
@@ -130,9 +138,10 @@ impl Caller {
             let claim = match &result {
                 None => told(Word::Dropped),
                 Some(Ok(replies)) => Claim { reply: Some(replies[index]), ..told(Word::Confirmed) },
-                Some(Err(error)) => {
-                    Claim { note: Some(error.to_string().into()), ..told(meaning(error, style)) }
-                }
+                Some(Err(error)) => Claim {
+                    note: Some(format!("{style:?}: {error}").into()),
+                    ..told(meaning(error, style))
+                },
             };
             (place.tag, claim)
         };
