@@ -1,7 +1,7 @@
 //! `verdis drill`.
 
 use std::ffi::OsString;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use verdis::redis::{self, RedisConnectionInfo};
 
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, print, say, write_summary};
-use crate::server::ServerArgs;
+use crate::server::{ServerArgs, address};
 use crate::values::{duration, positive};
 
 const FAULTS: &str = "\
@@ -70,14 +70,6 @@ fn fault(spec: &str) -> Result<Fault, String> {
         ["random", _] | ["random", _, _] => Ok(Fault::random_cuts(count(parts.get(1), 0)?, count(parts.get(2), 100)?.try_into().unwrap_or(u32::MAX))),
         _ => Err("write lose-reply:COMMAND[:N], cut-before:COMMAND[:N], stall:COMMAND[:N], delay:COMMAND:DURATION or random:SEED[:N]".to_owned()),
     }
-}
-
-fn address(text: &str) -> Result<SocketAddr, String> {
-    if let Ok(port) = text.trim_start_matches(':').parse::<u16>() {
-        return Ok(([127, 0, 0, 1], port).into());
-    }
-    let found = text.to_socket_addrs().map_err(|error| format!("{error}; write HOST:PORT"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".to_owned())
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {

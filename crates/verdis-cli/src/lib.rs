@@ -9,6 +9,7 @@ mod json;
 mod next_step;
 mod output;
 mod progress;
+mod proxy;
 mod receipt;
 mod replay;
 mod run;
@@ -64,6 +65,8 @@ enum Command {
     Blame(blame::Args),
     /// Cut connections under any client, and catch its unsafe retries
     Drill(drill::Args),
+    /// Apply any client's writes once, by changing its URL
+    Proxy(proxy::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell to complete for
@@ -107,6 +110,7 @@ async fn dispatch(command: Command) -> Result<Exit, Failure> {
         Command::Audit(args) => audit::main(args).await,
         Command::Blame(args) => blame::main(args).await,
         Command::Drill(args) => drill::main(args).await,
+        Command::Proxy(args) => proxy::main(args).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "verdis", &mut script);

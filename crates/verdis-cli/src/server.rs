@@ -1,5 +1,6 @@
 //! The flags that say how to reach a server and how to write to it.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -79,10 +80,10 @@ pub(crate) struct ServerArgs {
     sentinel_pass: Option<String>,
     /// How long the server may stay silent while a reply is due
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration)]
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     /// How long to keep retrying while nothing gets through [default: 10s; 60s on Cluster and Sentinel]
     #[arg(long, value_name = "DURATION", value_parser = crate::values::duration)]
-    retry_for: Option<Duration>,
+    pub(crate) retry_for: Option<Duration>,
     /// Print help
     #[arg(long, action = clap::ArgAction::Help, help_heading = "Options")]
     help: Option<bool>,
@@ -180,6 +181,13 @@ impl ServerArgs {
         }))
     }
 
+    /// Whether connections prove who they are, by a login or a client certificate.
+    pub(crate) fn has_credentials(&self) -> Result<bool, Failure> {
+        let info = self.info()?;
+        let login = info.redis_settings();
+        Ok(login.username().or(login.password()).is_some() || self.cert.is_some())
+    }
+
     /// The contents of --cacert and of every file in --cacertdir, as one PEM text.
     fn authorities(&self) -> Result<Vec<u8>, Failure> {
         let mut files = Vec::from_iter(self.cacert.clone());
@@ -228,6 +236,15 @@ impl ServerArgs {
             addresses.iter().map(|address| address.replace("localhost:", "127.0.0.1:")).collect();
         Ok(Target { addresses, database: self.info()?.redis_settings().db() })
     }
+}
+
+/// An address to listen on: HOST:PORT, or a port of the loopback address.
+pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = text.trim_start_matches(':').parse::<u16>() {
+        return Ok(([127, 0, 0, 1], port).into());
+    }
+    let found = text.to_socket_addrs().map_err(|error| format!("{error}; write HOST:PORT"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".to_owned())
 }
 
 pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, Failure> {

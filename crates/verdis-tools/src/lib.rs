@@ -7,6 +7,8 @@
 
 pub mod blame;
 mod error;
+pub mod metrics;
+pub mod proxy;
 pub mod replay;
 pub mod run;
 pub mod state;

@@ -5,6 +5,7 @@ mod blame;
 mod contract;
 mod drill;
 mod jobs;
+mod proxy;
 mod replay;
 mod run;
 mod sinks;

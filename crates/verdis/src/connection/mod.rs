@@ -34,10 +34,11 @@ pub(crate) use login::{Login, Provider};
 pub(crate) use mark::Mark;
 pub(crate) use pending::Pending;
 pub(crate) use purpose::{Purpose, Traffic};
-pub(crate) use raw::RawConnection;
+pub(crate) use raw::{RawConnection, broken};
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
+pub(crate) use socket::Socket;
 #[cfg(feature = "tls")]
 pub(crate) use tls::{Tls, client_config};
 

@@ -68,7 +68,7 @@ pub(super) async fn in_time<T>(
 }
 
 /// TLS 1.3 reports a rejected client certificate at the first read, as invalid data.
-fn broken(error: &io::Error) -> Error {
+pub(crate) fn broken(error: &io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::InvalidData => {
             Error::new(Cause::Credentials, format_args!("TLS failed: {error}"))

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use redis::ConnectionAddr;
@@ -110,6 +110,13 @@ pub(crate) struct Settings {
     pub(crate) max_reply_bytes: usize,
     pub(crate) pool_size: usize,
     pub(crate) pool_timeout: Duration,
+}
+
+impl Settings {
+    /// The arguments of AUTH, in the reading that last worked.
+    pub(crate) async fn login_arguments(&self) -> Result<Vec<String>, Error> {
+        self.login.arguments(self.learned.word_is_user.load(Ordering::Relaxed)).await
+    }
 }
 
 /// The error leaves the URL out, since it may hold a password.

@@ -23,6 +23,7 @@ pub(crate) use ask::Redirect;
 pub(crate) use keys::KeyMap;
 pub(crate) use node::{Lease, Node};
 pub(crate) use routes::Routes;
+pub(crate) use sentinel::Mastership;
 pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
@@ -99,6 +100,15 @@ impl Topology {
 
     pub(crate) fn default_database(&self) -> i64 {
         self.settings.database
+    }
+
+    /// Whether the settings alone do not make it a Cluster.
+    pub(crate) fn may_be_single(&self) -> bool {
+        self.seeds.len() == 1 && !self.is_sharded
+    }
+
+    pub(crate) fn first_seed(&self) -> &Node {
+        &self.seeds[0]
     }
 
     /// The budget for riding out a fault. A failover takes longer than a reconnect.

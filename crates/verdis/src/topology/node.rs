@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::sentinel::Discovery;
+use super::sentinel::{Discovery, Mastership};
 use super::watching::{Background, OpenConnections, Probe};
 use crate::connection::{Address, Connection, Purpose, Retry, Settings, lock};
 use crate::verdict::{Cause, Error};
@@ -92,6 +92,18 @@ impl Node {
         match &self.endpoint {
             Endpoint::Fixed(address, _) => Ok(address.clone()),
             Endpoint::Sentinel(discovery, _) => discovery.master().await,
+        }
+    }
+
+    /// As [`locate`](Self::locate), for a socket that is no [`Connection`] and must heed a failover itself.
+    pub(crate) async fn follow(&self) -> Result<(Address, Option<Mastership>), Error> {
+        match &self.endpoint {
+            Endpoint::Fixed(address, _) => Ok((address.clone(), None)),
+            Endpoint::Sentinel(discovery, watcher) => {
+                watcher.keep_running(discovery.clone().watch());
+                let (address, mastership) = discovery.follow().await?;
+                Ok((address, Some(mastership)))
+            }
         }
     }
 

@@ -8,6 +8,7 @@ use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
 use futures_util::stream::FuturesUnordered;
 use redis::{ConnectionInfo, IntoConnectionInfo};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::first_success;
@@ -117,6 +118,27 @@ impl Answers {
     }
 }
 
+/// What the Sentinels last said, for sockets that are no [`Connection`].
+#[derive(Clone)]
+pub(crate) struct Mastership(watch::Receiver<Standing>);
+
+#[derive(Default)]
+struct Standing {
+    master: Option<Address>,
+    writes_until: Option<Instant>,
+}
+
+impl Mastership {
+    pub(crate) fn allows_writes(&self, now: std::time::Instant) -> bool {
+        self.0.borrow().writes_until.is_none_or(|until| now < until.into_std())
+    }
+
+    /// Returns once `address` is not the master.
+    pub(crate) async fn replaced(mut self, address: Address) {
+        _ = self.0.wait_for(|standing| standing.master.as_ref() != Some(&address)).await;
+    }
+}
+
 /// Knows which server is the master, and ends the connections to any other.
 pub(super) struct Discovery {
     pub(super) name: String,
@@ -124,6 +146,7 @@ pub(super) struct Discovery {
     timeout: Duration,
     answers: Mutex<Answers>,
     connections: OpenConnections,
+    standing: watch::Sender<Standing>,
 }
 
 impl Discovery {
@@ -136,7 +159,8 @@ impl Discovery {
             Mutex::new(Answers { by_sentinel: vec![None; sentinels.len()], master: None });
         let probe = |(address, settings)| Probe::new(Arc::new(settings), address);
         let sentinels = sentinels.into_iter().map(probe).collect();
-        Self { name, sentinels, timeout, answers, connections: OpenConnections::default() }
+        let (connections, standing) = Default::default();
+        Self { name, sentinels, timeout, answers, connections, standing }
     }
 
     /// Asks all the Sentinels at once for the master's address.
@@ -149,6 +173,16 @@ impl Discovery {
         })??;
         _ = timeout(STRAGGLERS, asked.count()).await;
         lock(&self.answers).master.clone().ok_or_else(|| Cause::Unreachable.into())
+    }
+
+    /// The master as the running [`watch`](Self::watch) knows it, so that many sockets cost no more questions.
+    pub(super) async fn follow(&self) -> Result<(Address, Mastership), Error> {
+        let known = self.standing.borrow().master.clone();
+        let address = match known {
+            Some(address) => address,
+            None => self.master().await?,
+        };
+        Ok((address, Mastership(self.standing.subscribe())))
     }
 
     async fn ask(&self, sentinel: usize) -> Result<(), Error> {
@@ -206,11 +240,19 @@ impl Discovery {
     fn review_connections(&self, renews: bool) {
         let (answers, now) = (lock(&self.answers), Instant::now());
         self.connections.end_all_but(answers.master.as_ref());
+        self.standing.send_if_modified(|standing| {
+            std::mem::replace(&mut standing.master, answers.master.clone()) != standing.master
+        });
         let until = match answers.is_failing_over(now) {
             true => now,
             false if renews => now + MAX_PAUSE,
             false => return,
         };
+        // Sockets look at this before they write, so none needs waking.
+        self.standing.send_if_modified(|standing| {
+            standing.writes_until = Some(until);
+            false
+        });
         self.connections.all().iter().for_each(|open| open.allow_writes_until(until));
     }
 
@@ -220,7 +262,8 @@ impl Discovery {
         let this = &*self;
         let poll = |sentinel| async move {
             loop {
-                let is_busy = this.connections.all().iter().any(|open| open.is_busy());
+                let is_busy = !this.standing.is_closed()
+                    || this.connections.all().iter().any(|open| open.is_busy());
                 sleep(if is_busy { BUSY_POLL } else { POLL }).await;
                 _ = this.ask(sentinel).await;
             }

@@ -1,1 +1,179 @@
-//! Sockets to the server for Verdis's proxy. It can change in any release.
+//! Bare connections to a client's server, for the proxy. This can change in any release.
+
+mod link;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+pub use link::{Link, make_room};
+
+use crate::connection::{Purpose, RawConnection, Request, Retry};
+use crate::resp::{Arguments, Reply};
+use crate::session::Rules;
+use crate::topology::Topology;
+use crate::{Cause, Client, Error};
+
+/// One server, or the master that Sentinel names. It needs no login of its own.
+#[derive(Clone)]
+pub struct Upstream(Arc<Topology>);
+
+/// How to make a new connection like one that was lost.
+#[derive(Clone, Debug, Default)]
+pub struct Setup {
+    /// Whole commands, such as AUTH and CLIENT SETNAME.
+    pub commands: Vec<Bytes>,
+    /// The database to end up in.
+    pub database: i64,
+}
+
+impl Upstream {
+    /// Uses the address, TLS settings, login and timeout of `client`, which need not be connected.
+    ///
+    /// # Errors
+    /// If the client is set up for a Cluster.
+    pub fn of(client: &Client) -> Result<Self, Error> {
+        let topology = &client.context.topology;
+        if topology.may_be_single() { Ok(Self(topology.clone())) } else { Err(cluster_refusal()) }
+    }
+
+    /// The rules for sessions on this server.
+    #[must_use]
+    pub fn rules(&self, prefix: String, retry: Retry, allows_at_most_once: bool) -> Rules {
+        let fails_over = self.0.first_seed().address().is_none();
+        Rules { prefix, retry, fails_over, allows_at_most_once, ..Rules::default() }
+    }
+
+    /// The database that the URL names.
+    #[must_use]
+    pub fn database(&self) -> i64 {
+        self.0.default_database()
+    }
+
+    /// Checks the login, and that the server is of a kind that can be used. Returns false if the server
+    /// wants a login and there is none, so that only [`check_as`](Self::check_as) can tell.
+    ///
+    /// # Errors
+    /// If it cannot be reached, refuses the login or the database, or is a Cluster node or a Sentinel.
+    pub async fn check(&self) -> Result<bool, Error> {
+        let (settings, address) = (&self.0.settings, self.0.first_seed().locate().await?);
+        match RawConnection::open(settings, &address, Purpose::database(self.database())).await {
+            Ok((_, greeting)) => check_kind(greeting.is_cluster, greeting.is_sentinel),
+            Err(error) if error.code() == Some("NOAUTH") => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// As [`check`](Self::check), with a client's login. Returns false if there was no answer.
+    ///
+    /// # Errors
+    /// If the server is a Cluster node or a Sentinel.
+    pub async fn check_as(&self, setup: &Setup) -> Result<bool, Error> {
+        let hello = async {
+            let mut link = self.connect(setup, None).await?;
+            link.ask(&Request::of(["HELLO"]), self.0.settings.timeout).await
+        };
+        let Some(hello) = hello.await.ok().and_then(|mut replies| replies.pop()) else {
+            return Ok(false);
+        };
+        let mode = Reply::new(&hello).field("mode").and_then(Reply::as_str);
+        let is_told = !hello.starts_with(b"-") || hello.starts_with(b"-ERR unknown");
+        Ok(check_kind(mode == Some("cluster"), mode == Some("sentinel"))? && is_told)
+    }
+
+    /// Connects, logs in and sends `setup`. With `proof`, the server must also show within that time that
+    /// it is running commands.
+    ///
+    /// # Errors
+    /// If it cannot be reached, or refuses the login, the protocol or the database.
+    pub async fn connect(&self, setup: &Setup, proof: Option<Duration>) -> Result<Link, Error> {
+        let (settings, node) = (&self.0.settings, self.0.first_seed());
+        let (address, mastership) = node.follow().await?;
+        let mut request = Request::default();
+        let login = settings.login_arguments().await?;
+        if !login.is_empty() {
+            request.push([&["AUTH".to_owned()], &login[..]].concat());
+        }
+        setup.commands.iter().for_each(|command| request.push_encoded(command, 1));
+        if setup.database != 0 {
+            request.push(["SELECT", &setup.database.to_string()]);
+        }
+        if mastership.is_some() {
+            request.push(["ROLE"]);
+        } else if proof.is_some() {
+            request.push(["PING"]);
+        }
+        let socket = RawConnection::dial(settings, &address).await?.socket;
+        let mut link = Link::new(socket, settings.max_reply_bytes, address, mastership);
+        let replies = link.ask(&request, proof.unwrap_or(settings.timeout)).await?;
+        for (command, reply) in crate::resp::Frames::new(&request.wire).zip(&replies) {
+            check_step(
+                Arguments::new(command.raw()).get(0).unwrap_or_default(),
+                Reply::new(reply),
+            )?;
+        }
+        Ok(link)
+    }
+}
+
+/// Only a refused login, protocol or database would change what later commands do.
+fn check_step(name: &[u8], reply: Reply<'_>) -> Result<(), Error> {
+    let name = String::from_utf8_lossy(name).to_ascii_uppercase();
+    if reply.as_error().is_some_and(|line| line.starts_with(b"ERR max number of clients")) {
+        return Err(Error::new(Cause::Unreachable, "the server has too many clients"));
+    }
+    match Error::check(&name, Some(reply)) {
+        Ok(role) if name == "ROLE" => match role.elements().next().and_then(Reply::as_str) {
+            Some("slave" | "replica") => {
+                Err(Error::new(Cause::Unreachable, "Sentinel names a replica as the master"))
+            }
+            _ => Ok(()),
+        },
+        Err(error)
+            if error.cause().is_transient() || matches!(&*name, "AUTH" | "HELLO" | "SELECT") =>
+        {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_kind(is_cluster: bool, is_sentinel: bool) -> Result<bool, Error> {
+    match (is_cluster, is_sentinel) {
+        (true, _) => Err(cluster_refusal()),
+        (_, true) => {
+            Err(Error::invalid("the server is a Sentinel; give it as one, with the master's name"))
+        }
+        _ => Ok(true),
+    }
+}
+
+fn cluster_refusal() -> Error {
+    Error::new(
+        Cause::Unsupported,
+        "the proxy does not take a Cluster, whose redirects would lead clients around it; use one server or Sentinel",
+    )
+}
+
+/// The words of `command`, which must be a whole array of strings.
+#[must_use]
+pub fn arguments(command: &[u8]) -> Arguments<'_> {
+    Arguments::new(command)
+}
+
+/// The elements of `frame`, which must be whole. There are none unless it is an aggregate or a push.
+pub fn elements(frame: &[u8]) -> impl Iterator<Item = Reply<'_>> {
+    Reply::new(frame).elements()
+}
+
+/// A command of these words.
+#[must_use]
+pub fn command(words: &[impl AsRef<[u8]>]) -> Bytes {
+    Request::of(words).wire.into()
+}
+
+/// Whether another connection could do better.
+#[must_use]
+pub fn is_transient(error: &Error) -> bool {
+    error.cause().is_transient()
+}

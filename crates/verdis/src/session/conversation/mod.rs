@@ -182,6 +182,12 @@ impl Conversation {
         self.unread.is_empty() && self.session.is_idle()
     }
 
+    /// Whether a command that has no reply yet may write.
+    #[must_use]
+    pub fn has_writes(&self) -> bool {
+        !self.unread.is_empty() || self.session.items.iter().any(super::Item::may_write)
+    }
+
     /// Whether replies of the server are due.
     #[must_use]
     pub fn is_waiting(&self) -> bool {

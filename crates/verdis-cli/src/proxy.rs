@@ -1,0 +1,117 @@
+//! `verdis proxy`.
+
+use std::net::SocketAddr;
+
+use verdis_tools::proxy::{Limits, Options, Place, Proxy};
+
+use crate::exit::{Exit, Failure};
+use crate::output::{plural, say};
+use crate::server::{PrefixArgs, ServerArgs, address};
+use crate::values::{positive, positive_duration, size};
+
+const NOTES: &str = "\
+The hop between the application and the proxy is not protected, so run them on one machine.
+A write that stays in doubt gets -UNKNOWN, and one that certainly did not run may get -NOTRUN.
+
+Example:
+  verdis proxy --listen 127.0.0.1:6380 -u rediss://redis.example.com:6390";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = NOTES,
+    mut_arg("timeout", |flag| flag.default_value("1s").help("How long a connection may stay silent before a second one is tried")),
+    mut_arg("retry_for", |flag| flag.default_value("4s").value_parser(positive_duration).help("How long a write may wait for its answer; keep it below the clients' own timeout")),
+    mut_arg("resp3", |flag| flag.help("No effect: each client chooses its protocol")),
+)]
+pub(crate) struct Args {
+    /// Listen on this HOST:PORT, PORT of the loopback address, or path of a Unix socket
+    #[arg(long, value_name = "ADDR|SOCKET", default_value = "127.0.0.1:6380", value_parser = place)]
+    listen: Place,
+    /// Let callers on an interface other than loopback use the proxy's own login or certificate
+    #[arg(long)]
+    lend_credentials: bool,
+    /// Where the server denies scripts, send writes unguarded and never again, in place of failing them
+    #[arg(long)]
+    at_most_once: bool,
+    /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    metrics: Option<SocketAddr>,
+    /// The most clients at once
+    #[arg(long, value_name = "N", default_value = "10000", value_parser = positive)]
+    max_clients: u64,
+    /// The largest command or MULTI block
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = bytes)]
+    max_request: usize,
+    /// The most that is kept, in each direction, for a client that sends and does not read
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = bytes)]
+    max_buffer: usize,
+    #[command(flatten)]
+    prefix: PrefixArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+fn place(text: &str) -> Result<Place, String> {
+    match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
+        Some(path) => Ok(Place::Socket(path.into())),
+        None if text.contains("://") => Err("write HOST:PORT or a path, not a URL".to_owned()),
+        None if text.contains('/') || text.ends_with(".sock") => Ok(Place::Socket(text.into())),
+        None => address(text).map(Place::Tcp),
+    }
+}
+
+fn bytes(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::parse_size(text.trim()).ok().filter(|&bytes| bytes >= 1024);
+    bytes.map(size).ok_or_else(|| "write a size of at least 1KiB, such as 64MiB".to_owned())
+}
+
+pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    if !args.listen.is_local() {
+        if args.server.has_credentials()? && !args.lend_credentials {
+            return Err(Failure::usage(format_args!(
+                "anyone who reaches {} could use the proxy's own credentials; listen on loopback, leave the credentials to the clients, or pass --lend-credentials",
+                args.listen
+            )));
+        }
+        say(
+            "warning: callers from other machines come without TLS, and a cut on their way can still double a write",
+        );
+    }
+    // Each client takes a descriptor, its connection to the server another, and a reconnect a third.
+    let files =
+        rlimit::increase_nofile_limit(args.max_clients.saturating_mul(3).saturating_add(64));
+    let room = files.map_or(u64::MAX, |files| files.saturating_sub(32) / 2);
+    if room < args.max_clients {
+        say(format_args!(
+            "warning: the limit on open files leaves room for {}",
+            plural(room, "client")
+        ));
+    }
+    let options = Options {
+        listen: args.listen,
+        metrics: args.metrics,
+        prefix: args.prefix.receipt_prefix,
+        allows_at_most_once: args.at_most_once,
+        max_clients: size(args.max_clients.min(room)),
+        limits: Limits {
+            silence: args.server.timeout,
+            answer_within: args.server.retry_for.unwrap_or_default(),
+            request_bytes: args.max_request,
+            buffer_bytes: args.max_buffer,
+        },
+    };
+    let proxy = Proxy::bind(&args.server.builder()?.build()?, options).await?;
+    let stop = crate::stop::on_signals()?;
+    proxy.metrics_address().inspect(|address| say(format_args!("metrics on {address}")));
+    say(format_args!("listening on {}", proxy.place()));
+    match proxy.serve(&stop).await? {
+        0 => Ok(Exit::Done),
+        left => Err(Failure::new(
+            Exit::Unknown,
+            format_args!(
+                "{} had not finished; what was in flight is unknown",
+                plural(left, "client")
+            ),
+        )),
+    }
+}

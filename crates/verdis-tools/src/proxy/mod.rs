@@ -1,0 +1,191 @@
+//! A proxy that carries each of its clients through a session, so that their writes apply once.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `requests` | cuts a client's bytes into commands |
+//! | `carrier` | decides what is read, sent, answered and closed, without I/O |
+//! | `pipeline` | guesses what a client would send again after a closed connection |
+//! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
+//! | `task` | moves one client's bytes |
+
+mod carrier;
+mod counters;
+mod listener;
+mod pipeline;
+mod requests;
+mod subscriptions;
+mod task;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+pub use listener::Place;
+pub use requests::Requests;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use verdis::internal::Rules;
+use verdis::upstream::{Setup, Upstream, is_transient};
+use verdis::{Client, Retry};
+
+use self::counters::Counters;
+use self::listener::Listener;
+use crate::metrics::Exporter;
+use crate::{Error, Stop};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub listen: Place,
+    pub metrics: Option<SocketAddr>,
+    /// What the names of session keys start with.
+    pub prefix: String,
+    pub allows_at_most_once: bool,
+    pub max_clients: usize,
+    pub limits: Limits,
+}
+
+/// The limits of one client.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How long a connection to the server may stay silent before a second one is tried.
+    pub silence: Duration,
+    /// How long a write may wait for its answer.
+    pub answer_within: Duration,
+    /// The largest command or MULTI block.
+    pub request_bytes: usize,
+    /// The most that is kept in each direction for a client that sends and does not read.
+    pub buffer_bytes: usize,
+}
+
+/// What all clients share.
+struct Shared {
+    upstream: Upstream,
+    rules: Arc<Rules>,
+    limits: Limits,
+    counters: Arc<Counters>,
+    /// The server is known to be no Cluster node.
+    is_checked: AtomicBool,
+    /// Takes the news that it is one after all.
+    unfit: mpsc::Sender<verdis::Error>,
+    draining: Stop,
+}
+
+impl Shared {
+    /// A server that was down at the start, or wanted a login, is checked with a client's login.
+    async fn check_as(self: Arc<Self>, setup: Setup) {
+        match self.upstream.check_as(&setup).await {
+            Ok(is_checked) => _ = self.is_checked.fetch_or(is_checked, Ordering::Relaxed),
+            Err(error) => _ = self.unfit.try_send(error),
+        }
+    }
+}
+
+pub struct Proxy {
+    shared: Arc<Shared>,
+    listener: Listener,
+    exporter: Option<Exporter>,
+    max_clients: usize,
+    unfit: mpsc::Receiver<verdis::Error>,
+}
+
+impl Proxy {
+    /// Checks the server of `client`, which need not be connected, and starts to listen. A server that is
+    /// down is no error, since it may start later.
+    pub async fn bind(client: &Client, options: Options) -> Result<Self, Error> {
+        let Options { listen, metrics, prefix, allows_at_most_once, max_clients, mut limits } =
+            options;
+        // Longer times could overflow the clock, and would outlast a session's key.
+        for time in [&mut limits.silence, &mut limits.answer_within] {
+            *time = Duration::from_secs(3600).min(*time);
+        }
+        let upstream = Upstream::of(client)?;
+        let is_checked = match upstream.check().await {
+            Err(error) if is_transient(&error) => {
+                tracing::warn!("{error}; starting all the same");
+                false
+            }
+            result => result?,
+        };
+        let listener = Listener::bind(&listen)
+            .await
+            .map_err(|error| Error::refused(format_args!("cannot listen on {listen}: {error}")))?;
+        if client.addresses().iter().any(|server| listener.place.is(server)) {
+            return Err(Error::refused(
+                "the server's address is the proxy's own; name the real server with -u",
+            ));
+        }
+        let counters = Arc::new(Counters::default());
+        let exporter = match (metrics, counters.clone()) {
+            (Some(address), counters) => {
+                Some(Exporter::start(address, move |page| counters.fill(page)).await?)
+            }
+            (None, _) => None,
+        };
+        let retry = Retry::new()
+            .attempts(u32::MAX)
+            .deadline(limits.answer_within)
+            .backoff(Duration::from_millis(2), Duration::from_millis(200));
+        let (sender, unfit) = mpsc::channel(1);
+        let shared = Arc::new(Shared {
+            rules: Arc::new(upstream.rules(prefix, retry, allows_at_most_once)),
+            upstream,
+            limits,
+            counters,
+            is_checked: is_checked.into(),
+            unfit: sender,
+            draining: Stop::default(),
+        });
+        Ok(Self { shared, listener, exporter, max_clients, unfit })
+    }
+
+    pub fn place(&self) -> &Place {
+        &self.listener.place
+    }
+
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.exporter.as_ref().map(|exporter| exporter.address)
+    }
+
+    /// Serves until `stop`, and then lets the clients finish. Returns how many did not in time.
+    pub async fn serve(mut self, stop: &Stop) -> Result<u64, Error> {
+        let (shared, mut clients) = (&self.shared, JoinSet::new());
+        let outcome = loop {
+            tokio::select! {
+                biased;
+                () = stop.requested() => break Ok(()),
+                Some(error) = self.unfit.recv() => break Err(error),
+                Some(_) = clients.join_next() => {}
+                accepted = self.listener.accept() => match accepted {
+                    Ok(socket) if clients.len() < self.max_clients => {
+                        clients.spawn(task::run(shared.clone(), socket));
+                    }
+                    Ok(socket) => {
+                        shared.counters.rejected.add(1);
+                        tokio::spawn(tokio::time::timeout(Duration::from_millis(100), turn_away(socket)).map(drop));
+                    }
+                    // Out of file descriptors, most likely; clients that leave will free some.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+                },
+            }
+            shared.counters.clients.set(clients.len() as u64);
+        };
+        drop(self.listener);
+        shared.draining.request();
+        // One such time for a client's last commands to come, one for their answers, and one to spare.
+        let finished = async { while clients.join_next().await.is_some() {} };
+        _ = tokio::time::timeout(
+            shared.limits.answer_within * 3 + Duration::from_secs(2),
+            finished,
+        )
+        .await;
+        Ok(outcome.map(|()| clients.len() as u64)?)
+    }
+}
+
+async fn turn_away(mut socket: listener::Socket) {
+    _ = socket.write_all(b"-ERR max number of clients reached\r\n").await;
+    task::close(socket).await;
+}

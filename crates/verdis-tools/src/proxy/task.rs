@@ -1,0 +1,288 @@
+//! Moves one client's bytes, and keeps it connected to the server.
+
+use std::future::pending;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Sleep, sleep, timeout};
+use verdis::internal::error;
+use verdis::upstream::{Link, command, is_transient, make_room};
+use verdis::{Cause, Error};
+
+use super::Shared;
+use super::carrier::{Carrier, End};
+use super::listener::Socket;
+
+/// How often a link is asked again while a failover holds its writes back.
+const HOLD_POLL: Duration = Duration::from_millis(10);
+/// A server that was busy answers the old connection and the new one at about the same time.
+const HEAD_START: Duration = Duration::from_millis(100);
+const LINGER: Duration = Duration::from_millis(500);
+/// How long to keep trying to block a write that its client left in doubt.
+const BLOCK_FOR: Duration = Duration::from_secs(60);
+
+struct Task {
+    shared: Arc<Shared>,
+    carrier: Carrier,
+    link: Option<Link>,
+    /// A new link. If there is one already, it has been silent for too long.
+    dialing: Option<BoxFuture<'static, Result<Link, Error>>>,
+    has_dialed: bool,
+    /// The length of the setup with which the server's kind was last asked for.
+    checked_with: Option<usize>,
+}
+
+pub(super) async fn run(shared: Arc<Shared>, mut client: Socket) {
+    let Ok(carrier) = Carrier::new(shared.clone(), Instant::now()) else { return };
+    let mut task =
+        Task { shared, carrier, link: None, dialing: None, has_dialed: false, checked_with: None };
+    let end = task.carry(&mut client).await;
+    let (link, replies) = (task.link.take(), std::mem::take(&mut task.carrier.replies));
+    task.dialing = None;
+    if let (End::Relay(command), Some(link)) = (end, link) {
+        let first = [&command[..], task.carrier.requests.buffer()].concat();
+        let relay = async {
+            if client.write_all(&replies).await.is_ok() {
+                link.relay(&first, &mut client).await;
+            }
+        };
+        tokio::select! {
+            () = relay.boxed() => {}
+            () = task.shared.draining.requested() => {}
+        }
+    } else {
+        _ = timeout(LINGER, client.write_all(&replies)).await;
+    }
+    _ = tokio::join!(timeout(LINGER, close(client)), task.block_loose_write().boxed());
+}
+
+/// Closing with unread bytes would reset the connection, and drop replies that are still on their way.
+pub(super) async fn close(mut client: Socket) {
+    _ = client.shutdown().await;
+    _ = tokio::io::copy(&mut client, &mut tokio::io::sink()).await;
+}
+
+impl Task {
+    async fn carry(&mut self, client: &mut Socket) -> End {
+        let draining = self.shared.draining.clone();
+        let (mut draining, mut is_draining) = (pin!(draining.requested()), false);
+        let mut timer = pin!(sleep(Duration::ZERO));
+        let (mut from_client, mut to_client) = tokio::io::split(client);
+        let mut now = Instant::now();
+        loop {
+            self.link.take_if(|_| !self.carrier.is_linked());
+            let wire = self.link.as_mut().map(|link| link.outgoing(now));
+            let is_held = matches!(wire, Some(None));
+            if let Some(end) = self.carrier.advance(now, wire.flatten()) {
+                return end;
+            }
+            self.tend_link(now);
+            let stall = self.carrier.stalls_at().filter(|_| self.dialing.is_none());
+            let poll = (is_held && self.carrier.is_busy()).then(|| now + HOLD_POLL);
+            let wake = [self.carrier.wakes_at(now), stall, poll].into_iter().flatten().min();
+            wake.inspect(|&moment| arm(timer.as_mut(), moment));
+            let carrier = &mut self.carrier;
+            let (gives, takes, reads) = (
+                carrier.has_replies_to_give(now),
+                carrier.wants_requests(),
+                carrier.wants_frames(),
+            );
+            make_room(carrier.requests.buffer());
+            // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
+            let event = tokio::select! {
+                biased;
+                written = to_client.write_buf(&mut carrier.replies), if gives => Event::Written(written.is_ok()),
+                read = from_client.read_buf(carrier.requests.buffer()), if takes => Event::Read(read.ok()),
+                result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Event::Exchanged(result),
+                link = or_never(self.dialing.as_mut()) => Event::Dialed(link.map(Box::new)),
+                () = &mut draining, if !is_draining => Event::Draining,
+                () = &mut timer, if wake.is_some() => Event::Time,
+            };
+            is_draining |= matches!(event, Event::Draining);
+            now = Instant::now();
+            self.handle(event, now);
+        }
+    }
+
+    fn handle(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Written(true) => self.carrier.delivered(now),
+            Event::Written(false) | Event::Read(None) => self.carrier.hung_up(false, now),
+            Event::Read(Some(0)) => self.carrier.hung_up(true, now),
+            Event::Read(Some(bytes)) => self.carrier.heard(bytes, now),
+            Event::Exchanged(result) => {
+                self.dialing = None;
+                match result.and_then(|()| self.take_frames(now)) {
+                    Ok(()) => self.carrier.heed_refusal(now),
+                    Err(error) => self.carrier.lost(&error, now),
+                }
+            }
+            Event::Dialed(link) => self.dialed(link.map(|link| *link), now),
+            Event::Draining => self.carrier.leave(now),
+            Event::Time => {
+                self.carrier.wake(now);
+                if self.dialing.is_none()
+                    && self.carrier.stalls_at().is_some_and(|moment| moment <= now)
+                {
+                    self.dial();
+                }
+                if self.carrier.is_resting() {
+                    (*self.carrier.requests.buffer(), self.carrier.replies) =
+                        (BytesMut::new(), BytesMut::new());
+                    self.link.iter_mut().for_each(Link::shrink);
+                }
+            }
+        }
+    }
+
+    fn take_frames(&mut self, now: Instant) -> Result<(), Error> {
+        self.carrier.exchanged(now);
+        while let Some(link) = &mut self.link
+            && let Some(frame) = link.next_frame()?
+        {
+            self.carrier.frame(&frame, now);
+        }
+        Ok(())
+    }
+
+    fn tend_link(&mut self, now: Instant) {
+        let carrier = &self.carrier;
+        if !carrier.is_busy() {
+            self.dialing = None;
+        } else if self.dialing.is_none() && carrier.wants_link(now) {
+            self.dial();
+        }
+        let Some(link) = &mut self.link else { return };
+        if self.carrier.is_leaving()
+            && self.carrier.is_blocked()
+            && link.outgoing(now).is_some_and(|wire| wire.is_empty())
+        {
+            link.hang_up();
+        }
+        if !self.shared.is_checked.load(Ordering::Relaxed) && !self.carrier.is_busy() {
+            let setup = self.carrier.setup();
+            if self.checked_with.replace(setup.commands.len()) != Some(setup.commands.len()) {
+                tokio::spawn(self.shared.clone().check_as(setup));
+            }
+        }
+    }
+
+    /// A silent link is given up only once a new one works. Until then the server may just be busy, and
+    /// sending it the same commands again would add to its load.
+    fn dial(&mut self) {
+        let (shared, setup, is_second) =
+            (self.shared.clone(), self.carrier.setup(), self.carrier.is_linked());
+        let proof = match (is_second, self.has_dialed) {
+            (true, _) => Some(shared.limits.silence * 2),
+            (false, true) => Some(shared.limits.silence),
+            (false, false) => None,
+        };
+        self.dialing = Some(Box::pin(async move {
+            let link = shared.upstream.connect(&setup, proof).await?;
+            if is_second {
+                sleep(HEAD_START).await;
+            }
+            Ok(link)
+        }));
+    }
+
+    fn dialed(&mut self, link: Result<Link, Error>, now: Instant) {
+        self.dialing = None;
+        match link {
+            Ok(link) => {
+                if self.carrier.is_linked() {
+                    self.carrier.lost(
+                        &error(Cause::Timeout, "the connection to the server fell silent"),
+                        now,
+                    );
+                }
+                self.shared
+                    .counters
+                    .reconnects
+                    .add(std::mem::replace(&mut self.has_dialed, true).into());
+                self.link = Some(link);
+                self.carrier.linked(now);
+            }
+            Err(_) if self.carrier.is_linked() => self.carrier.exchanged(now),
+            Err(error) => self.carrier.lost(&error, now),
+        }
+    }
+
+    /// A session blocks the calls that it gave up before its next write. So this sends a write that changes
+    /// nothing, and a request that is still on its way cannot apply after the client's own second try.
+    async fn block_loose_write(&mut self) {
+        let started = Instant::now();
+        while self.carrier.has_loose_write {
+            match timeout(self.shared.limits.answer_within, self.write_nothing()).await {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) if !is_transient(&error) => break,
+                _ if started.elapsed() > BLOCK_FOR || self.shared.draining.is_requested() => break,
+                _ => sleep(self.shared.limits.silence / 4).await,
+            }
+        }
+        if self.carrier.has_loose_write {
+            tracing::warn!(
+                "a write that its client left in doubt could not be blocked, and may still apply"
+            );
+        }
+    }
+
+    async fn write_nothing(&mut self) -> Result<(), Error> {
+        let mut link = self
+            .shared
+            .upstream
+            .connect(&self.carrier.setup(), Some(self.shared.limits.silence))
+            .await?;
+        let conversation = &mut self.carrier.conversation;
+        conversation.give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
+        conversation.take_failure();
+        conversation.push(command(&[
+            "HDEL",
+            &format!("{}session:none", self.shared.rules.prefix),
+            "none",
+        ]));
+        while !conversation.is_idle() {
+            let now = Instant::now();
+            if let Some(wire) = link.outgoing(now) {
+                conversation.output(now, wire);
+            }
+            timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
+            while let Some(frame) = link.next_frame()? {
+                if !frame.starts_with(b">") {
+                    conversation.reply(&frame, now);
+                }
+            }
+        }
+        conversation.take_failure().map_or(Ok(()), |failure| Err(failure.error))
+    }
+}
+
+enum Event {
+    Written(bool),
+    /// `None` if the connection is broken.
+    Read(Option<usize>),
+    Exchanged(Result<(), Error>),
+    Dialed(Result<Box<Link>, Error>),
+    Draining,
+    Time,
+}
+
+/// Moving a timer costs more than waking too early now and then, so it is only ever moved closer.
+fn arm(timer: Pin<&mut Sleep>, moment: Instant) {
+    if timer.is_elapsed() || moment < timer.deadline().into_std() {
+        timer.reset(moment.into());
+    }
+}
+
+async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}
