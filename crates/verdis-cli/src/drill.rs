@@ -3,11 +3,13 @@
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde_json::json;
-use verdis::drill::{Certainty, Drill, Fault, Finding};
+use verdis::drill::{Certainty, Drill, Fault, Finding, Writes};
 use verdis::redis::{self, RedisConnectionInfo};
+use verdis_tools::Stop;
 
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, print, say, write_summary};
@@ -37,6 +39,9 @@ pub(crate) struct Args {
     /// Cut with a TCP reset
     #[arg(long)]
     reset: bool,
+    /// Run the program without faults first, and compare the writes that the server ran (uses MONITOR)
+    #[arg(long, requires = "program")]
+    baseline: bool,
     /// Listen on this HOST:PORT, or PORT of the loopback address [default: a free one]
     #[arg(long, value_name = "ADDR", default_value = "0", hide_default_value = true, value_parser = address)]
     listen: SocketAddr,
@@ -76,52 +81,101 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let upstream = args.server.builder()?.connect().await?;
     let drill = Drill::start_on(&upstream, args.listen).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;
+    let stop = crate::stop::on_signals()?;
+    let baseline =
+        if args.baseline { Some(run_baseline(&args, &drill, &stop).await?) } else { None };
+    let census = if args.baseline { Some(drill.census().await?) } else { None };
     for fault in &args.fault {
         let fault = args.times.into_iter().fold(fault.clone(), Fault::times);
         drill.inject(if args.reset { fault.reset() } else { fault });
     }
-    let stop = crate::stop::on_signals()?;
     say(format_args!("listening on {}", drill.address()));
-    let status = match args.program.split_first() {
-        Some((program, arguments)) => {
-            let url = url_for(&drill, args.server.info()?.redis_settings());
-            let mut command = tokio::process::Command::new(program);
-            command
-                .args(arguments)
-                .env("REDIS_URL", &url)
-                .env("VERDIS_URL", &url)
-                .kill_on_drop(true);
-            tokio::select! {
-                status = command.status() => Some(status.map_err(|error| Failure::usage(format_args!("cannot run {}: {error}", program.display())))?),
-                () = stop.requested() => None,
-            }
-        }
-        None => {
-            stop.requested().await;
-            None
-        }
-    };
+    let status = run_program(&args, &drill, "faults", &stop).await?;
     // The client is gone, so delayed requests are delivered now, to see what they do.
     drill.release();
     _ = tokio::time::timeout(Duration::from_secs(3), drill.settle()).await;
 
-    let findings = drill.findings();
+    let (mut findings, mut summary) = (drill.findings(), json!({}));
     drill.timeline().iter().for_each(say);
     status
         .filter(|status| !status.success())
         .inspect(|status| say(format_args!("the program ended with {status}")));
-    let mut exit = conclude(&drill, &findings)?;
+    if let Some((baseline, census)) = baseline.zip(census) {
+        let writes = census.finish().await?;
+        summary["baseline"] = compare(&writes, &baseline);
+        findings = writes.judge(&baseline, findings);
+    }
+    let mut exit = conclude(&drill, &findings, args.baseline)?;
     if !args.program.is_empty() && stop.is_requested() {
         say("the program was interrupted, so the drill is incomplete");
         exit = Exit::Stopped;
     }
     let to_json = |finding: &Finding| json!({ "kind": finding.kind().as_str(), "command": finding.command(), "count": finding.count(), "certainty": finding.certainty().as_str() });
-    let summary = json!({
-        "fired": drill.fired(),
-        "findings": findings.iter().map(to_json).collect::<Vec<_>>(),
-        "program_exit": status.and_then(|status| status.code()),
-    });
+    summary["fired"] = drill.fired().into();
+    summary["findings"] = findings.iter().map(to_json).collect();
+    summary["program_exit"] = status.and_then(|status| status.code()).into();
     Ok(exit.and(write_summary(summary_file, &summary)))
+}
+
+/// `None` if it was interrupted, which without a program is the only end.
+async fn run_program(
+    args: &Args,
+    drill: &Drill,
+    run: &str,
+    stop: &Stop,
+) -> Result<Option<ExitStatus>, Failure> {
+    let Some((program, arguments)) = args.program.split_first() else {
+        stop.requested().await;
+        return Ok(None);
+    };
+    let url = url_for(drill, args.server.info()?.redis_settings());
+    let mut command = tokio::process::Command::new(program);
+    command.args(arguments).envs([
+        ("REDIS_URL", &*url),
+        ("VERDIS_URL", &url),
+        ("VERDIS_DRILL_RUN", run),
+    ]);
+    let cannot_run =
+        |error| Failure::usage(format_args!("cannot run {}: {error}", program.display()));
+    tokio::select! {
+        status = command.kill_on_drop(true).status() => status.map(Some).map_err(cannot_run),
+        () = stop.requested() => Ok(None),
+    }
+}
+
+async fn run_baseline(args: &Args, drill: &Drill, stop: &Stop) -> Result<Writes, Failure> {
+    let census = drill.census().await?;
+    say("running the program without faults");
+    match run_program(args, drill, "baseline", stop).await? {
+        None => Err(Failure::new(
+            Exit::Stopped,
+            "the program was interrupted, so the drill is incomplete",
+        )),
+        Some(status) if status.success() => Ok(census.finish().await?),
+        Some(status) => Err(Failure::usage(format_args!(
+            "the program ended with {status} without any fault, so there is nothing to compare with"
+        ))),
+    }
+}
+
+/// Says where the two runs differ, and returns all their counts.
+fn compare(writes: &Writes, baseline: &Writes) -> serde_json::Value {
+    let counts = writes.beside(baseline);
+    say(format_args!(
+        "the server ran {} without faults, and {} with them",
+        plural(baseline.total(), "write"),
+        writes.total()
+    ));
+    for (command, (expected, ran)) in counts.iter().filter(|(_, (expected, ran))| expected != ran) {
+        say(format_args!("  {command}: {ran} in place of {expected}"));
+    }
+    if counts.values().any(|(expected, ran)| ran < expected) {
+        say(
+            "fewer writes can hide a double; the program may have stopped early, or have found the first run's data",
+        );
+    }
+    let row = |(command, (expected, ran))| json!({ "command": command, "expected": expected, "ran": ran });
+    counts.into_iter().map(row).collect()
 }
 
 /// The proxy passes logins through, so its URL carries the upstream's credentials and database.
@@ -135,33 +189,47 @@ fn url_for(drill: &Drill, login: &RedisConnectionInfo) -> String {
     url.into()
 }
 
-fn conclude(drill: &Drill, findings: &[Finding]) -> Result<Exit, Failure> {
+fn conclude(drill: &Drill, findings: &[Finding], has_baseline: bool) -> Result<Exit, Failure> {
     for finding in findings {
         let (kind, certainty) = (finding.kind().as_str(), finding.certainty().as_str());
         print(format_args!("{kind}: {} x {} ({certainty})", finding.command(), finding.count()))?;
     }
-    let mut likely: Vec<_> = findings
-        .iter()
-        .filter(|finding| finding.certainty() == Certainty::Likely)
-        .map(Finding::kind)
-        .collect();
-    likely.dedup();
+    let likely = findings.iter().filter(|finding| finding.certainty() == Certainty::Likely);
+    let mut likely: Vec<_> = likely.map(Finding::kind).collect();
+    let unfired = drill.unfired();
+    unfired.iter().for_each(|fault| say(format_args!("the fault {fault} never fired, so nothing was tested; check that the client uses the proxy and sends that command")));
+    let verdict = match (likely.is_empty(), findings.is_empty(), has_baseline) {
+        (false, ..) => "an unsafe retry was found",
+        (true, false, false) => {
+            "only inconclusive findings; --baseline settles them by counting the writes that ran"
+        }
+        (true, false, true) => "only inconclusive findings; no write certainly doubled",
+        (true, true, false) => {
+            "no unsafe retry was found; one whose bytes differ shows only with --baseline"
+        }
+        (true, true, true) => "no unsafe retry was found",
+    };
+    say(format_args!("{} fired: {verdict}", plural(drill.fired(), "fault")));
+    if likely.is_empty() {
+        return Ok(if unfired.is_empty() { Exit::Done } else { Exit::Usage });
+    }
+    likely.sort_by_key(|kind| kind.cure());
+    likely.dedup_by_key(|kind| kind.cure());
     likely
         .iter()
         .for_each(|kind| say(format_args!("the usual fix for {}: {}", kind.as_str(), kind.cure())));
-    let unfired = drill.unfired();
-    unfired.iter().for_each(|fault| say(format_args!("the fault {fault} never fired, so nothing was tested; check that the client uses the proxy and sends that command")));
-    let verdict = match (likely.is_empty(), findings.is_empty()) {
-        (false, _) => "an unsafe retry was found",
-        (true, false) => {
-            "only inconclusive findings; give each write its own key or value to be sure"
-        }
-        (true, true) => "no unsafe retry was found",
-    };
-    say(format_args!("{} fired: {verdict}", plural(drill.fired(), "fault")));
-    Ok(match (likely.is_empty(), unfired.is_empty()) {
-        (false, _) => Exit::Failed,
-        (true, false) => Exit::Usage,
-        (true, true) => Exit::Done,
-    })
+    for library in drill.libraries() {
+        say(match library {
+            "redis-py" => {
+                "the cure for redis-py: use verdis.Redis in place of redis.Redis, or call verdis.install() where a library such as Celery builds the client"
+            }
+            _ => {
+                "the cure for redis-rs: use verdis::Client::builder(url).exactly_once(true) as the connection"
+            }
+        });
+    }
+    say(
+        "the cure for any client: run `verdis proxy -u <the server's URL>` beside it, and point its URL there",
+    );
+    Ok(Exit::Failed)
 }

@@ -1,5 +1,7 @@
 //! `verdis drill`, under a scripted client.
 
+mod baseline;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
@@ -106,6 +108,19 @@ fn what_only_looks_like_a_retry_is_not_likely() {
     );
     let elsewhere = drill("lose-reply:INCR", &[&[&["SELECT 1"], hit], &[&["SELECT 2"], hit]]);
     assert_eq!(elsewhere, (Some(0), vec![]));
+}
+
+#[test]
+fn a_service_that_checks_its_own_ids_before_it_goes_on_is_not_accused() {
+    let check: &[&str] = &["WATCH balance paid", "SISMEMBER paid 1"];
+    let pay = |id| ["MULTI", "INCRBY balance 5", id, "EXEC"];
+    let (first, second) = (pay("SADD paid 1"), pay("SADD paid 2"));
+    let found =
+        drill("lose-reply:EXEC", &[&[check, &first], &[check, &["UNWATCH"], check, &second]]);
+    assert_eq!(
+        found,
+        (Some(0), vec!["resent INCRBY 1 inconclusive".into(), "resent SADD 1 inconclusive".into()])
+    );
 }
 
 #[test]

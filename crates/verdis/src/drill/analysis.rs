@@ -18,6 +18,8 @@ struct Applied<'a> {
     is_watched: bool,
     /// For a write under WATCH, a digest without the values: a rerun computes new ones.
     shape: Option<u64>,
+    /// Its connection has given up a WATCH before, as one does that finds its own id already there.
+    follows_check: bool,
     /// An EXEC without MULTI followed it.
     precedes_stray_exec: bool,
 }
@@ -39,6 +41,7 @@ struct ServerView<'a> {
     queued: Option<Vec<&'a Entry>>,
     /// The indexes of its writes outside MULTI since its last transaction.
     loose: Vec<usize>,
+    has_backed_off: bool,
     client: ClientView,
 }
 
@@ -135,6 +138,7 @@ impl<'a> ServerView<'a> {
             in_transaction: false,
             is_watched: false,
             shape: None,
+            follows_check: false,
             precedes_stray_exec: false,
         };
         match (entry.request.role, entry.answer, &mut self.queued) {
@@ -152,6 +156,7 @@ impl<'a> ServerView<'a> {
                         in_transaction: true,
                         is_watched,
                         shape,
+                        follows_check: is_watched && self.has_backed_off,
                         ..run(write, entry.is_relayed)
                     });
                 }
@@ -165,7 +170,9 @@ impl<'a> ServerView<'a> {
             (Role::Write | Role::MaybeWrite, _, Some(queued)) => queued.push(entry),
             (Role::Multi, _, None) => self.queued = Some(Vec::new()),
             (Role::Watch, _, None) => self.watched.extend(&entry.request.keys),
-            (Role::Unwatch, _, None) => self.watched.clear(),
+            (Role::Unwatch, _, None) => {
+                self.has_backed_off |= !std::mem::take(&mut self.watched).is_empty()
+            }
             _ => {}
         }
     }
@@ -206,7 +213,8 @@ fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
                 Some(original) => repeats.push((
                     index,
                     identity,
-                    !original.is_known || retried.contains(&original.entry.connection),
+                    !run.follows_check
+                        && (!original.is_known || retried.contains(&original.entry.connection)),
                 )),
                 None => *first_runs.entry(identity).or_default() += 1,
             }

@@ -13,6 +13,9 @@ pub enum FindingKind {
     LostWatch,
     /// Commands that belonged in a MULTI ran outside one.
     SplitTransaction,
+    /// The server ran a write more often than without faults. Only `verdis drill --baseline` finds it.
+    #[doc(hidden)]
+    ExtraWrites,
 }
 
 impl FindingKind {
@@ -23,6 +26,7 @@ impl FindingKind {
             Self::Resent => "resent",
             Self::LostWatch => "lost_watch",
             Self::SplitTransaction => "split_transaction",
+            Self::ExtraWrites => "extra_writes",
         }
     }
 
@@ -30,7 +34,7 @@ impl FindingKind {
     #[must_use]
     pub fn cure(self) -> &'static str {
         match self {
-            Self::Resent => {
+            Self::Resent | Self::ExtraWrites => {
                 "turn off automatic retries for writes (redis-py: retry=Retry(NoBackoff(), 0); ioredis: autoResendUnfulfilledCommands: false), do not rerun a transaction whose EXEC got no reply, or give each write an idempotency id"
             }
             Self::LostWatch => {

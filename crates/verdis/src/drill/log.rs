@@ -23,8 +23,8 @@ pub(super) struct Log {
     pub(super) fired: u64,
 }
 
-impl Log {
-    pub(super) fn new() -> Self {
+impl Default for Log {
+    fn default() -> Self {
         Self {
             started: Instant::now(),
             entries: Vec::new(),
@@ -34,6 +34,13 @@ impl Log {
             events: Vec::new(),
             fired: 0,
         }
+    }
+}
+
+impl Log {
+    /// Forgets all. Numbers go on rising, since answers to old requests may still come.
+    pub(super) fn restart(&mut self) {
+        *self = Self { first: self.first + self.entries.len() as u64, ..Self::default() };
     }
 
     pub(super) fn add(&mut self, connection: u64, request: Request) -> u64 {

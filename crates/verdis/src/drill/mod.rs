@@ -17,6 +17,8 @@
 //! ```
 
 mod analysis;
+mod census;
+mod comparison;
 mod fault;
 mod finding;
 mod log;
@@ -24,11 +26,16 @@ mod relay;
 mod request;
 mod tap;
 
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+#[doc(hidden)]
+pub use census::Census;
+#[doc(hidden)]
+pub use comparison::Writes;
 pub use fault::Fault;
 pub use finding::{Certainty, Event, Finding, FindingKind};
 use tokio::net::TcpListener;
@@ -48,12 +55,18 @@ struct Shared {
     state: Mutex<State>,
     /// Connections that a fault has hit and that are not over yet.
     disturbed: watch::Sender<usize>,
+    clients: watch::Sender<usize>,
     releases: watch::Sender<u64>,
 }
 
+#[derive(Default)]
 struct State {
     faults: Vec<Armed>,
     log: Log,
+    /// The addresses that the drill has connected from, as the server shows them.
+    sources: HashSet<String>,
+    /// Those of the libraries that Verdis can stand in for that clients have named.
+    libraries: BTreeSet<&'static str>,
 }
 
 /// A proxy that breaks connections on purpose, to test how a client copes. The [module](self) has
@@ -96,8 +109,9 @@ impl Drill {
         let shared = Arc::new(Shared {
             table: upstream.context.topology.table().await.ok(),
             upstream: upstream.clone(),
-            state: Mutex::new(State { faults: Vec::new(), log: Log::new() }),
+            state: Mutex::default(),
             disturbed: watch::Sender::new(0),
+            clients: watch::Sender::new(0),
             releases: watch::Sender::new(0),
         });
         Ok(Self {
@@ -167,6 +181,13 @@ impl Drill {
         lock(&self.shared.state).log.findings()
     }
 
+    /// Which of `redis-py` and `redis-rs` clients have named as their library.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn libraries(&self) -> Vec<&'static str> {
+        lock(&self.shared.state).libraries.iter().copied().collect()
+    }
+
     /// The first 50 faults, and what each client did next, in order of time.
     #[must_use]
     pub fn timeline(&self) -> Vec<Event> {
@@ -178,7 +199,14 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let mut relays = JoinSet::new();
     for number in 1.. {
         match listener.accept().await {
-            Ok((client, _)) => _ = relays.spawn(relay::run(shared.clone(), client, number)),
+            Ok((client, _)) => {
+                let shared = shared.clone();
+                shared.clients.send_modify(|count| *count += 1);
+                relays.spawn(async move {
+                    relay::run(shared.clone(), client, number).await;
+                    shared.clients.send_modify(|count| *count -= 1);
+                });
+            }
             // Out of file descriptors, most likely; relays that end will free some.
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }

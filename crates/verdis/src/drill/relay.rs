@@ -45,6 +45,8 @@ pub(super) async fn run(shared: Arc<Shared>, mut client: TcpStream, number: u64)
             .await
     };
     let Ok(server) = dial.await else { return };
+    let source = server.socket.kernel_socket().local_addr().ok().and_then(|own| own.as_socket());
+    lock(&shared.state).sources.extend(source.map(|source| source.to_string()));
     _ = client.set_nodelay(true);
     let mut releases = shared.releases.subscribe();
     let mut relay = Relay { shared, server, tap: Tap::new(number), disturbance: None };

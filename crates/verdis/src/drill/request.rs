@@ -119,6 +119,12 @@ pub(super) fn describe(
     Some((request, pairing, names))
 }
 
+/// The library that a CLIENT SETINFO names, if Verdis can stand in for it.
+pub(super) fn library(request: &Request, frame: &[u8]) -> Option<&'static str> {
+    let is_named = |name: &&str| memchr::memmem::find(frame, name.as_bytes()).is_some();
+    ["redis-py", "redis-rs"].into_iter().filter(|_| &*request.name == "CLIENT").find(is_named)
+}
+
 pub(super) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -126,7 +132,7 @@ pub(super) fn digest(value: impl Hash) -> u64 {
 }
 
 /// For a call of one of Verdis's scripts: whether a receipt guards it, and the commands inside.
-fn inside_own_script(arguments: &Arguments<'_>) -> Option<(bool, Vec<String>)> {
+pub(super) fn inside_own_script(arguments: &Arguments<'_>) -> Option<(bool, Vec<String>)> {
     #[derive(serde::Deserialize)]
     struct Header {
         mode: String,

@@ -7,7 +7,7 @@ use bytes::BytesMut;
 
 use super::State;
 use super::fault::{Action, Direction};
-use super::request::{Answer, Pairing, describe};
+use super::request::{Answer, Pairing, describe, library};
 use crate::resp::{Frames, Reply, Scanner};
 use crate::verdict::CommandTable;
 
@@ -101,6 +101,7 @@ impl Tap {
             if let Some((request, pairing, names)) =
                 describe(&frame, table, &mut self.database).filter(|_| !self.is_opaque)
             {
+                state.libraries.extend(library(&request, &frame));
                 let mut is_withheld = false;
                 if self.hit.is_none()
                     && let Some((action, resets)) = state

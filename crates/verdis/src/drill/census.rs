@@ -1,0 +1,132 @@
+//! Counts the writes that the server really ran, as MONITOR shows them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::comparison::Writes;
+use super::request::{digest, inside_own_script};
+use super::{Drill, Shared};
+use crate::connection::lock;
+use crate::monitor::{SeenCommand, Sighting};
+use crate::verdict::{Cause, Class, CommandTable, Error, Nature, command_name};
+
+const MAX_WRITES: u64 = 2_000_000;
+
+/// A count that is going on.
+pub struct Census {
+    shared: Arc<Shared>,
+    end: oneshot::Sender<()>,
+    task: JoinSet<Result<Writes, Error>>,
+}
+
+impl Drill {
+    /// Forgets the traffic so far, and starts to count the writes that the server runs.
+    ///
+    /// # Errors
+    /// If the server refuses MONITOR or COMMAND.
+    #[doc(hidden)]
+    pub async fn census(&self) -> Result<Census, Error> {
+        let table = self.shared.upstream.context.topology.table().await?;
+        let mut monitor = self.shared.upstream.monitors().await?.remove(0);
+        monitor.start().await?;
+        lock(&self.shared.state).log.restart();
+        let mut counter = Counter {
+            shared: self.shared.clone(),
+            table,
+            caller: Caller::default(),
+            counts: Default::default(),
+        };
+        let ((end, mut ended), mut task) = (oneshot::channel(), JoinSet::new());
+        task.spawn(async move {
+            loop {
+                tokio::select! {
+                    _ = &mut ended, if !ended.is_terminated() => monitor.finish().await?,
+                    sighting = monitor.next() => match sighting? {
+                        Some(Sighting::Command(command)) => counter.add(&command)?,
+                        Some(Sighting::Event(_)) => {}
+                        None => return Ok(counter.into_writes()),
+                    },
+                }
+            }
+        });
+        Ok(Census { shared: self.shared.clone(), end, task })
+    }
+}
+
+impl Census {
+    /// The writes that have run until now.
+    ///
+    /// # Errors
+    /// If the connection to the server was lost, or there were too many writes.
+    pub async fn finish(mut self) -> Result<Writes, Error> {
+        // A program need not have waited for the replies to its last writes.
+        let mut clients = self.shared.clients.subscribe();
+        _ = timeout(Duration::from_secs(1), clients.wait_for(|&count| count == 0)).await;
+        _ = self.end.send(());
+        let limit = self.shared.upstream.context.topology.settings.timeout;
+        let ended = timeout(limit, self.task.join_next()).await.map_err(|_| Cause::Timeout)?;
+        ended.and_then(Result::ok).ok_or(Cause::Cancelled)?
+    }
+}
+
+/// The client of the last command, to which the commands of a script belong.
+#[derive(Default)]
+struct Caller {
+    is_drilled: bool,
+    /// The receipt or session of a call of Verdis's own.
+    bookkeeping: Option<Vec<u8>>,
+}
+
+struct Counter {
+    shared: Arc<Shared>,
+    table: Arc<CommandTable>,
+    caller: Caller,
+    /// Those of other clients, and those that came through the drill.
+    counts: (Writes, Option<Writes>),
+}
+
+impl Counter {
+    fn add(&mut self, command: &SeenCommand) -> Result<(), Error> {
+        let arguments = command.arguments();
+        let nature = Class::of(arguments.clone()).nature;
+        if command.client() != "lua" {
+            let is_guarded =
+                nature == Nature::Script && inside_own_script(&arguments).is_some_and(|own| own.0);
+            self.caller = Caller {
+                is_drilled: lock(&self.shared.state).sources.contains(command.client()),
+                bookkeeping: arguments.get(3).filter(|_| is_guarded).map(<[u8]>::to_vec),
+            };
+        }
+        let writes = if self.caller.is_drilled {
+            self.counts.1.get_or_insert_default()
+        } else {
+            &mut self.counts.0
+        };
+        let name = command_name(arguments.get(0).unwrap_or_default());
+        let key = self.table.first_key(&arguments).ok().flatten().unwrap_or_default();
+        // How often a worker asks for work depends on time, and not on faults.
+        let is_write = (self.table.writes(&arguments) && nature != Nature::Blocking)
+            || name.ends_with("PUBLISH");
+        // Verdis also tests its rights on each connection, with a key that does not exist.
+        let is_own = key.starts_with(b"verdis:")
+            || self.caller.bookkeeping.as_deref() == Some(key)
+            || (name == "PEXPIRE" && key.starts_with(b"\x01"));
+        if is_write && !is_own {
+            let place = command.database();
+            writes.add(name, digest((place, key)), digest((place, arguments.encoded())));
+        }
+        match writes.total() {
+            ..=MAX_WRITES => Ok(()),
+            _ => Err(Error::invalid(format_args!("the server ran more than {MAX_WRITES} writes"))),
+        }
+    }
+
+    /// Behind NAT or a Unix socket, the server does not show which connections are the drill's.
+    fn into_writes(self) -> Writes {
+        self.counts.1.unwrap_or(self.counts.0)
+    }
+}
