@@ -94,12 +94,13 @@ impl Task {
                 carrier.wants_frames(),
             );
             make_room(carrier.requests.buffer());
+            // The server comes before the client, so that no command is put on a link that has closed.
             // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
             let event = tokio::select! {
                 biased;
                 written = to_client.write_buf(&mut carrier.replies), if gives => Event::Written(written.is_ok()),
-                read = from_client.read_buf(carrier.requests.buffer()), if takes => Event::Read(read.ok()),
                 result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Event::Exchanged(result),
+                read = from_client.read_buf(carrier.requests.buffer()), if takes => Event::Read(read.ok()),
                 link = or_never(self.dialing.as_mut()) => Event::Dialed(link.map(Box::new)),
                 () = &mut draining, if !is_draining => Event::Draining,
                 () = &mut timer, if wake.is_some() => Event::Time,
