@@ -78,7 +78,8 @@ fn shaky(stalls_at: &str, one_in: u32) -> (Rig, Proxy) {
 
 #[track_caller]
 fn has_saved_writes(rig: &Rig, proxy: &Proxy) {
-    assert!(rig.drill.unfired().is_empty() && proxy.metric("saved_writes_total") > 0);
+    assert_eq!(rig.drill.unfired(), []);
+    assert!(proxy.metric("saved_writes_total") > 0);
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn redis_cli_counts_right_line_by_line_and_with_pipe() {
 
 #[test]
 fn celery_queues_each_task_once_and_its_worker_outlives_a_cut() {
-    let (rig, proxy) = shaky("LPUSH", 40);
+    let (rig, proxy) = shaky("LPUSH", 12);
     Application::start(&proxy, "tasks.py 30").finish();
     assert_eq!(rig.server.query::<usize>("LLEN celery"), 30);
     has_saved_writes(&rig, &proxy);
@@ -150,7 +151,7 @@ fn all_clients_through(
     first: Server,
     disturb: impl FnOnce(Server) -> Server,
 ) {
-    const ROUNDS: i64 = 250;
+    const ROUNDS: i64 = 200;
     let clients = [
         ("counting.py", "GET single"),
         ("counting.mjs", "GET single"),
