@@ -244,8 +244,7 @@ impl Carrier {
         let is_early = self.leaves_by.is_some_and(|moment| now < moment)
             && !self.is_safe_to_leave()
             && !self.conversation.is_in_transaction();
-        !self.replies.is_empty()
-            && !(is_early && self.replies.len() < UNREAD_BYTES.min(self.limits.buffer_bytes))
+        self.replies.len() >= if is_early { UNREAD_BYTES.min(self.limits.buffer_bytes) } else { 1 }
     }
 
     /// Closes the connection at the first moment at which that leads to no harmful resend.
