@@ -1,1 +1,141 @@
 //! Glue without I/O for front doors in other languages. It can change in any release.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use bytes::Bytes;
+
+use crate::batch::{Batch, Judge, Ledger, Report, Witness};
+use crate::connection::lock;
+use crate::context::Ids;
+use crate::resp::{Arguments, Frames, Reply, integer};
+use crate::session::{Failure, Rules};
+use crate::verdict::{Error, Redactor, Scripts, Verdict};
+
+/// A SHA-1 names the same script everywhere, so all clients of a process can share what they have seen.
+static SCRIPTS: LazyLock<Arc<Mutex<Scripts>>> = LazyLock::new(Arc::default);
+
+/// Default rules that know every script given to [`learn_script`] or seen under other such rules.
+#[must_use]
+pub fn rules() -> Rules {
+    Rules { scripts: SCRIPTS.clone(), ..Rules::default() }
+}
+
+/// Makes a script's source known to all [`rules`].
+pub fn learn_script(source: &[u8]) {
+    lock(&SCRIPTS).learn(source);
+}
+
+/// Describes commands for log records, as a client with these rules and this salt would.
+#[must_use]
+pub fn redactor(rules: &Rules, salt: &[u8]) -> Redactor {
+    Redactor::new(salt).with_table(rules.table.get().cloned().flatten())
+}
+
+/// A reply's frame.
+#[must_use]
+pub fn raw(reply: Reply<'_>) -> &[u8] {
+    reply.raw()
+}
+
+/// Splits packed commands.
+///
+/// # Errors
+/// Unless they are whole, non-empty RESP arrays of strings.
+pub fn commands(mut packed: Bytes) -> Result<Vec<Bytes>, Error> {
+    let mut commands = Vec::new();
+    while !packed.is_empty() {
+        let len = command_len(&packed)
+            .ok_or_else(|| Error::invalid("a command must be a whole RESP array of strings"))?;
+        commands.push(packed.split_to(len));
+    }
+    Ok(commands)
+}
+
+fn command_len(bytes: &[u8]) -> Option<usize> {
+    fn header(bytes: &[u8], kind: u8) -> Option<(usize, &[u8])> {
+        let bytes = bytes.strip_prefix(&[kind])?;
+        let (digits, rest) = bytes.split_at(bytes.iter().position(|byte| !byte.is_ascii_digit())?);
+        Some((usize::try_from(integer(digits)?).ok()?, rest.strip_prefix(b"\r\n")?))
+    }
+    let (count, mut rest) = header(bytes, b'*').filter(|(count, _)| *count > 0)?;
+    for _ in 0..count {
+        let (len, string) = header(rest, b'$')?;
+        rest = string.get(len..)?.strip_prefix(b"\r\n")?;
+    }
+    Some(bytes.len() - rest.len())
+}
+
+/// Makes a batch of packed commands, as one group if it `is_atomic`.
+///
+/// # Errors
+/// As [`commands`].
+pub fn batch(packed: Bytes, is_atomic: bool) -> Result<Batch, Error> {
+    let mut batch = Batch::new();
+    for command in commands(packed)? {
+        batch.push_arguments(Arguments::new(&command));
+    }
+    if is_atomic && !batch.is_empty() {
+        batch.group_from(0);
+    }
+    Ok(batch)
+}
+
+/// Judges the replies that a [`Conversation`](crate::internal::Conversation) gave for a [`batch`].
+/// A group's replies include those to MULTI and EXEC.
+///
+/// # Errors
+/// If the system gives no randomness for the report's id.
+pub fn judge(batch: Batch, replies: &Bytes, failure: Option<&Failure>) -> Result<Report, Error> {
+    let (mut ledger, mut frames) = (Ledger::new(&batch), Frames::new(replies));
+    let (mut judge, mut unanswered) = (Judge::new(&batch, &mut ledger, replies), Vec::new());
+    for unit in batch.units() {
+        let is_group = batch.group(unit.start).is_some();
+        let start = replies.len() - frames.remaining_bytes();
+        let last = frames.nth(if is_group { unit.len() + 1 } else { 0 });
+        let mut witness = Witness::of_replies(&replies[start..]);
+        match failure.zip(last.and_then(Reply::as_error).and_then(given_up)) {
+            Some((failure, verdict)) => unanswered.push((unit, verdict, failure.error.clone())),
+            None if is_group => _ = judge.group(unit, &mut witness),
+            None => _ = judge.command(unit.start, &mut witness),
+        }
+    }
+    for (unit, verdict, error) in unanswered {
+        ledger.settle_all(unit, verdict, error);
+    }
+    Ok(Report::new(Ids::new()?.next(), batch, ledger))
+}
+
+/// A report in which nothing left the process.
+///
+/// # Errors
+/// As [`judge`].
+pub fn not_run(batch: Batch, error: &Error) -> Result<Report, Error> {
+    let mut ledger = Ledger::new(&batch);
+    ledger.refuse(error);
+    Ok(Report::new(Ids::new()?.next(), batch, ledger))
+}
+
+/// The verdict that an error line stands for, if a conversation wrote it in place of a reply.
+#[must_use]
+pub fn given_up(line: &[u8]) -> Option<Verdict> {
+    let is_unknown = line.starts_with(b"UNKNOWN it ");
+    is_unknown
+        .then_some(Verdict::Unknown)
+        .or(line.starts_with(b"NOTRUN ").then_some(Verdict::NotRun))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_commands_are_split() {
+        let split =
+            |packed: &'static [u8]| commands(Bytes::from_static(packed)).map(|all| all.len());
+        assert_eq!(split(b"*1\r\n$4\r\nPING\r\n*2\r\n$3\r\nGET\r\n$0\r\n\r\n").ok(), Some(2));
+        for bad in [&b"PING\r\n"[..], b"*0\r\n", b"*1\r\n:1\r\n", b"*1\r\n$9\r\nPING\r\n", b"*\r\n"]
+        {
+            assert!(split(bad).is_err(), "{}", bad.escape_ascii());
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The Rust client, for receipts, audit trails, transactions and replays.
+
+use bytes::Bytes;
+use pyo3::prelude::*;
+use verdis::{Batch, Client, Receipts, Sentinel, embed};
+
+use crate::codec::Codec;
+use crate::task::{self, Started};
+use crate::{invalid, replay, report, seconds, setting, talk, transaction};
+
+#[pyclass(frozen, module = "verdis._core")]
+pub struct Engine {
+    pub client: Client,
+}
+
+#[pymethods]
+impl Engine {
+    /// `target` is a `verdis._engine.Target`. Nothing connects yet.
+    #[new]
+    fn new(target: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (settings, urls) =
+            (target.getattr("settings")?, setting!(target, "urls" as Vec<String>));
+        let receipts = Receipts::new()
+            .prefix(setting!(settings, "prefix" as String))
+            .ttl(seconds(setting!(settings, "receipt_ttl" as f64))?);
+        let mut builder = Client::builder(urls.first().map_or("", String::as_str))
+            .retry(talk::retry(&settings)?)
+            .receipts(receipts)
+            .key_salt(setting!(settings, "key_salt" as Vec<u8>))
+            .exactly_once(true)
+            .allow_at_most_once(setting!(settings, "allow_at_most_once" as bool));
+        builder = urls.iter().skip(1).fold(builder, |builder, url| builder.seed(url.as_str()));
+        if let Some((name, urls)) = setting!(target, "sentinel" as Option<(String, Vec<String>)>) {
+            let add = |sentinel: Sentinel, url: &String| sentinel.address(url.as_str());
+            builder = builder.sentinel(urls.iter().fold(Sentinel::new(name), add));
+        }
+        if let Some(timeout) = setting!(target, "timeout" as Option<f64>) {
+            builder = builder.timeout(seconds(timeout)?);
+        }
+        if let Some(pem) = setting!(target, "ca_certificate" as Option<Vec<u8>>) {
+            builder = builder.ca_certificate(pem);
+        }
+        if let Some((chain, key)) =
+            setting!(target, "client_certificate" as Option<(Vec<u8>, Vec<u8>)>)
+        {
+            builder = builder.client_certificate(chain, key);
+        }
+        let _entered = task::runtime()?.enter();
+        Ok(Self { client: builder.build().map_err(invalid)? })
+    }
+
+    fn run(
+        &self,
+        packed: &[u8],
+        is_atomic: bool,
+        once: Option<&str>,
+        actor: Option<&str>,
+    ) -> PyResult<Started> {
+        let packed = Bytes::copy_from_slice(packed);
+        let mut batch = embed::batch(packed, is_atomic && once.is_none()).map_err(invalid)?;
+        if let Some(id) = once {
+            batch = Batch::with_id(id, batch);
+        }
+        if let Some(actor) = actor {
+            batch.actor(actor);
+        }
+        let client = self.client.clone();
+        task::start(|link| async move {
+            let report = client.run(batch).await;
+            link.tell("end", report::of_report(&report, &client.redactor()));
+        })
+    }
+
+    fn audit_trail(&self, key: Vec<u8>) -> PyResult<Started> {
+        let client = self.client.clone();
+        task::start(|link| async move {
+            match client.audit_trail(key).await {
+                Ok(records) => {
+                    link.tell("end", records.iter().map(report::of_writer).collect::<Vec<_>>())
+                }
+                Err(error) => link.tell("error", report::of_error(&error)),
+            }
+        })
+    }
+
+    fn transact(&self, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
+        transaction::start(&self.client, plan)
+    }
+
+    fn replay(
+        &self,
+        plan: &Bound<'_, PyAny>,
+        codec: Py<Codec>,
+        keeps_checkpoint: bool,
+    ) -> PyResult<Started> {
+        replay::start(&self.client, plan, codec, keeps_checkpoint)
+    }
+}

@@ -1,0 +1,6 @@
+"""What the workers in test_frameworks.py run. Each job leaves a line in a file."""
+
+
+def note(path, number):
+    with open(path, "a") as file:
+        file.write(f"{number}\n")

@@ -1,0 +1,152 @@
+"""Forks, threads, gevent, signals and asyncio."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+from servers import wait_for
+
+import verdis
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("is_single", [False, True])
+def test_a_forked_child_has_its_own_session(server, is_single):
+    r = verdis.from_url(server.url, single_connection_client=is_single)
+
+    def count(name):
+        r.once(name).incr("ids")
+        return [r.incr(name) for _ in range(200)] == list(range(1, 201))
+
+    assert count("before")
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(0 if count("child") else 1)
+        finally:
+            os._exit(2)
+    assert count("parent")
+    assert (os.waitpid(child, 0)[1], r.get("ids")) == (0, b"3")
+
+
+def test_threads_get_their_own_replies(r, proxy):
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: r.ping(), range(8)))
+        proxy.lose_reply("INCRBY", after=20, times=5)
+        counts = threads.map(lambda name: [r.incr(name) for _ in range(50)], range(8))
+        assert list(counts) == [list(range(1, 51))] * 8
+    assert proxy.fired == 5
+
+
+def test_gevent_runs_other_greenlets_meanwhile(server):
+    code = """
+from gevent import monkey; monkey.patch_all()
+import gevent, sys, verdis
+r = verdis.from_url(sys.argv[1], socket_timeout=60)
+waiter = gevent.spawn(r.blpop, "list", 0)
+gevent.idle()
+ids = [gevent.spawn(r.once(str(n)).incr, "n") for n in range(20)]
+r.rpush("list", sum(each.get() for each in ids))
+print(waiter.get())
+"""
+    assert "b'210'" in run_python(code, server.url).stdout
+
+
+@pytest.mark.parametrize("through", [lambda r: r, lambda r: r.once("id")], ids=["session", "once"])
+def test_ctrl_c_ends_a_wait_and_leaves_no_reply_behind(r, proxy, through):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    r.set("other", "mine")
+    proxy.stall("INCRBY")
+
+    def interrupt():
+        wait_for(lambda: proxy.fired)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+        thread.submit(interrupt)
+        through(r).incr("n")
+    assert (r.get("other"), r.incr("m")) == (b"mine", 1)
+
+
+def test_asyncio_writes_apply_once(server, proxy):
+    async def main():
+        async with verdis.asyncio.from_url(proxy.url) as r:
+            proxy.lose_reply("INCRBY", times=2)
+            assert await r.incr("n") == 1
+            for count, is_atomic in ((2, False), (3, True)):
+                proxy.lose_reply("INCRBY")
+                assert await r.pipeline(is_atomic).incr("n").execute() == [count]
+            report = await r.pipeline(False).incr("n").lpush("n", "x").run()
+            assert [op.verdict for op in report] == ["confirmed", "failed"]
+            assert [await r.once("id").incr("n") for _ in range(2)] == [5, 5]
+
+    asyncio.run(main())
+    assert proxy.fired >= 3 and server.plain.get("n") == b"5"
+
+
+def test_a_cancelled_task_leaves_no_reply_behind(proxy):
+    async def main():
+        async with verdis.asyncio.from_url(proxy.url, single_connection_client=True) as r:
+            await r.set("other", "mine")
+            proxy.stall("INCRBY")
+            task = asyncio.create_task(r.incr("n"))
+            while not proxy.fired:
+                await asyncio.sleep(0.01)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            assert (await r.get("other"), await r.incr("m")) == (b"mine", 1)
+
+    asyncio.run(main())
+
+
+def test_install_reaches_stock_clients_and_warns_of_old_connections(server, proxy):
+    code = """
+import asyncio, redis, redis.asyncio, sys, verdis
+old = redis.from_url(sys.argv[1]); old.ping()
+verdis.install()
+async def main():
+    async with redis.asyncio.from_url(sys.argv[1]) as r:
+        return await r.decr("m")
+print(redis.from_url(sys.argv[1]).incr("n"), asyncio.run(main()))
+"""
+    proxy.lose_reply("INCRBY")
+    proxy.lose_reply("DECRBY")
+    result = run_python(code, proxy.url)
+    assert (result.stdout, proxy.fired) == ("1 -1\n", 2), result.stderr
+    assert "UnprotectedWarning" in result.stderr
+
+
+def test_another_redis_py_fails_at_import():
+    result = run_python("import redis; redis.__version__ = '4.6.0'; import verdis")
+    assert "ImportError: Verdis needs redis-py" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda r: verdis.Settings(deadline=float("nan")),
+        lambda r: r.once(""),
+        lambda r: r.once(5),
+        lambda r: r.execute_command(""),
+        lambda r: r.transact(print, attempts=-1),
+        lambda r: r.transact(print, deadline=float("inf")),
+        lambda r: r.replay("s", sincee="1h"),
+        lambda r: list(r.replay("s", since="the day after never")),
+        lambda r: list(r.replay("s", since="09:00", tz="Nowhere")),
+        lambda r: list(r.replay("s", job="no-state")),
+    ],
+)
+def test_bad_arguments_raise_ordinary_errors(server, call):
+    with pytest.raises((ValueError, TypeError, OverflowError, redis.DataError)):
+        call(verdis.from_url(server.url))

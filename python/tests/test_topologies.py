@@ -1,0 +1,128 @@
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+from servers import Server, wait_for
+
+import verdis
+from verdis._session import Session
+
+PATIENT = verdis.Settings(deadline=60)
+NODE = "cluster-enabled yes\ncluster-node-timeout 3000\nrepl-diskless-sync-delay 0\n"
+
+
+def is_linked(replica):
+    return replica.plain.info("replication").get("master_link_status") == "up"
+
+
+@pytest.fixture
+def cluster():
+    """Two masters, and a replica of the first, which has the key `b`."""
+    with ExitStack() as stack:
+        nodes = first, second, replica = [
+            stack.enter_context(Server(config=NODE, is_node=True)) for _ in range(3)
+        ]
+        for epoch, (node, slots) in enumerate(
+            ((first, range(8192)), (second, range(8192, 16384))), 1
+        ):
+            node.plain.execute_command("CLUSTER", "ADDSLOTS", *slots)
+            node.plain.execute_command("CLUSTER", "SET-CONFIG-EPOCH", epoch)
+        for node, other in ((second, first), (replica, first), (replica, second)):
+            node.plain.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port)
+        master = first.plain.execute_command("CLUSTER", "MYID")
+        wait_for(lambda: replica.plain.execute_command("CLUSTER", "REPLICATE", master))
+        for node in nodes:
+            wait_for(
+                lambda node=node: (
+                    b"cluster_state:ok" in node.plain.execute_command("CLUSTER", "INFO")
+                )
+            )
+        wait_for(lambda: is_linked(replica))
+        wait_for(lambda: len(first.plain.execute_command("CLUSTER", "SLOTS")) == 2)
+        wait_for(lambda: str(replica.port) in str(first.plain.execute_command("CLUSTER", "SLOTS")))
+        yield nodes
+
+
+@pytest.fixture
+def lose_reply(monkeypatch):
+    """Drops the reply to the next write, and then calls a function. No proxy can follow a failover."""
+    feed, pending = Session._feed, []
+
+    def feed_or_lose(connection, talk, data):
+        if pending and b"\r\nran\r\n" in data:
+            pending.pop()()
+            data = b""
+        return feed(connection, talk, data)
+
+    monkeypatch.setattr(Session, "_feed", feed_or_lose)
+    yield lambda then=lambda: None: pending.append(then)
+    assert not pending
+
+
+def kill_once_copied(master, replica):
+    offset = master.plain.info("replication")["master_repl_offset"]
+    wait_for(lambda: replica.plain.info("replication")["slave_repl_offset"] >= offset)
+    master.kill()
+
+
+def test_cluster_writes_apply_once(cluster, lose_reply):
+    r = verdis.RedisCluster(host="127.0.0.1", port=cluster[0].port)
+    lose_reply()
+    assert r.incr("a") == 1
+    lose_reply()
+    assert r.pipeline().incr("a").incr("b").get("a").execute() == [2, 1, b"2"]
+    assert [op.verdict for op in r.pipeline().incr("a").lpush("b", 1).run()] == [
+        "confirmed",
+        "failed",
+    ]
+    assert [r.once("id").incr("b") for _ in range(2)] == [2, 2]
+
+    async def main():
+        async with verdis.asyncio.RedisCluster(host="127.0.0.1", port=cluster[0].port) as r:
+            lose_reply()
+            assert await r.incr("a") == 4
+            lose_reply()
+            assert await r.pipeline().incr("a").incr("b").execute() == [5, 3]
+            assert (await r.pipeline().incr("a").run()).replies() == [6]
+
+    asyncio.run(main())
+
+
+def test_a_write_in_doubt_follows_a_cluster_failover(cluster, lose_reply):
+    master, _, replica = cluster
+
+    def fail_over():
+        kill_once_copied(master, replica)
+        replica.plain.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+
+    r = verdis.RedisCluster(host="127.0.0.1", port=master.port, settings=PATIENT)
+    assert r.incr("b") == 1
+    lose_reply(fail_over)
+    assert (r.incr("b"), replica.plain.get("b")) == (2, b"2")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_write_in_doubt_follows_a_sentinel_failover(lose_reply, is_async):
+    with ExitStack() as stack:
+        master = stack.enter_context(Server("--repl-diskless-sync-delay", "0"))
+        replica = stack.enter_context(Server("--replicaof", "127.0.0.1", str(master.port)))
+        wait_for(lambda: is_linked(replica))
+        watch = f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+        sentinel = stack.enter_context(Server("--sentinel", config=watch))
+
+        def fail_over():
+            kill_once_copied(master, replica)
+            replica.plain.execute_command("REPLICAOF", "NO", "ONE")
+            sentinel.plain.execute_command("SENTINEL", "REMOVE", "main")
+            sentinel.plain.execute_command(
+                "SENTINEL", "MONITOR", "main", "127.0.0.1", replica.port, 1
+            )
+
+        async def count(r):
+            return await r.incr("n"), await r.once("id").incr("n"), await r.aclose()
+
+        kind = verdis.asyncio.Sentinel if is_async else verdis.Sentinel
+        r = kind([("127.0.0.1", sentinel.port)], settings=PATIENT).master_for("main")
+        lose_reply(fail_over)
+        counts = asyncio.run(count(r))[:2] if is_async else (r.incr("n"), r.once("id").incr("n"))
+        assert (counts, replica.plain.get("n")) == ((1, 2), b"2")

@@ -1,0 +1,266 @@
+"""asyncio connections with a session."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import redis.asyncio
+import redis.asyncio.sentinel
+from redis import exceptions
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from . import _core
+from ._session import FAULTS, Session, joined
+
+_READ_SIZE = 65_536
+_NO_RETRY = Retry(NoBackoff(), 0)
+_inherited: list[object] = []
+
+
+class Protected(Session):
+    """Moves a session's bytes over redis-py's streams."""
+
+    _reader: Any
+    _writer: Any
+    socket_timeout: Any
+    check_health: Any
+    health_check_interval: Any
+    next_health_check: Any
+
+    async def connect(self) -> None:
+        # Pools call this for each new borrower, who must get nothing of the last one's.
+        if not self._is_handshaking and not self._is_mending:
+            self._check_process()
+            if self._talk is not None and self._talk.unanswered:
+                await self.disconnect(nowait=True)
+            if self._is_deserted:
+                await self._tidy()
+                if self._writer is None:
+                    self._forget_state()
+        if self._writer is None:
+            stock: Any = super()
+            await self._persist(stock.connect)
+
+    async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
+        stock: Any = super()
+        await self._handshake(lambda: stock.connect_check_health(*args, **kwargs))
+
+    async def disconnect(self, *args: Any, **kwargs: Any) -> None:
+        self._note_disconnect()
+        stock: Any = super()
+        await stock.disconnect(*args, **kwargs)
+
+    async def send_command(self, *args: Any, **kwargs: Any) -> None:
+        await self.send_packed_command(self._codec.pack((args,)), kwargs.get("check_health", True))
+
+    async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+        packed = joined(command)
+        talk = None if self._is_handshaking else await self._ready(check_health)
+        try:
+            if talk is not None and self._push(talk, packed):
+                if self._line is self._writer is not None:
+                    try:
+                        await self._write(talk.output())
+                    except OSError as error:
+                        await self._cut(talk, error, False)
+                return
+        except BaseException:
+            await self.disconnect(nowait=True)
+            raise
+        self._pass_by(packed)
+        stock: Any = super()
+        await stock.send_packed_command([packed], check_health and self._is_handshaking)
+
+    async def read_response(self, disable_decoding: bool = False, *args: Any, **kwargs: Any) -> Any:
+        talk = self._talk
+        if talk is None or not talk.unanswered or self._is_handshaking:
+            stock: Any = super()
+            return await stock.read_response(disable_decoding, *args, **kwargs)
+        if not talk.is_settled:
+            await self._settle(talk)
+        self._raise_if_harmless(talk)
+        reply = talk.take(self._codec, disable_decoding)
+        if isinstance(reply, Exception):
+            reply = self._error_for(talk, reply)
+            try:
+                raise reply
+            finally:
+                del reply
+        return reply
+
+    async def _exchange(self, packed: bytes) -> _core.Talk:
+        """Sends commands, and waits until each has its reply or never will."""
+        await self.send_packed_command(packed)
+        if self._talk is None or not self._talk.unanswered:
+            await self.disconnect(nowait=True)
+            raise exceptions.DataError("these commands cannot go through a session")
+        await self._settle(self._talk)
+        return self._talk
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            # The parent goes on with this socket and this session. Closing the stream would take it
+            # out of the parent's event loop too, so it is kept from the garbage collector.
+            _inherited.append(self._writer)
+            self._reader = self._writer = None
+            self._go_home()
+            self._start_afresh()
+
+    async def _tidy(self) -> None:
+        if self._talk is not None and self._talk.is_waiting:
+            await self.disconnect(nowait=True)
+        self._desert()
+
+    async def _ready(self, check_health: bool) -> _core.Talk | None:
+        """The talk that the next commands go through, or None if they go without."""
+        if self._process != os.getpid():
+            self._check_process()
+        if self._is_deserted:
+            await self._tidy()
+        talk = self._talk
+        if talk is None or not talk.unanswered:
+            if self._writer is None:
+                # A WATCH that was on the old socket must end as a conflict, so it is not forgotten.
+                if talk is None or not talk.is_in_transaction:
+                    await self.connect()
+                    self._forget_state()
+            elif check_health and self.health_check_interval:
+                await self.check_health()
+            if self._talk is None and not self._is_foreign:
+                await self._persist(self._greet)
+        return None if self._is_foreign or self._is_sentinel else self._talk
+
+    async def _handshake(self, steps: Callable[[], Awaitable[object]]) -> None:
+        was_handshaking, self._is_handshaking = self._is_handshaking, True
+        try:
+            await steps()
+        finally:
+            self._is_handshaking = was_handshaking
+
+    async def _persist(self, steps: Callable[[], Awaitable[object]]) -> None:
+        """Repeats a handshake while the server is away."""
+        started = time.monotonic()
+        while True:
+            try:
+                await self._handshake(steps)
+            except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+                if (pause := self._pause_after(error, started)) is None:
+                    raise
+                await asyncio.sleep(pause)
+            else:
+                return self._note_connected()
+
+    async def _greet(self) -> None:
+        await self.connect()
+        if self._meet(await self._ask("HELLO")):
+            self._meet_peers(await self._ask("CLUSTER", "SLOTS"))
+        self._line, self._line_reader = self._writer, self._reader
+
+    async def _ask(self, *command: str) -> Any:
+        await self.send_command(*command, check_health=False)
+        try:
+            return await self.read_response()
+        except (exceptions.ResponseError, exceptions.AuthenticationError):
+            return []
+
+    async def _settle(self, talk: _core.Talk) -> None:
+        try:
+            while not talk.is_settled:
+                await self._step(talk)
+        except BaseException:
+            await self.disconnect(nowait=True)
+            self._desert()
+            raise
+        self._failed_connects = 0
+        if self._home is not None and not talk.is_in_transaction:
+            await self._drop_socket()
+            self._go_home()
+        if self.health_check_interval:
+            self.next_health_check = asyncio.get_running_loop().time() + self.health_check_interval
+
+    async def _step(self, talk: _core.Talk) -> None:
+        is_connecting = False
+        try:
+            if not talk.is_waiting:
+                if talk.pause:
+                    await asyncio.sleep(talk.pause)
+                wanted = talk.wanted_elsewhere
+                if wanted is not None or self._line is None or self._line is not self._writer:
+                    is_connecting = True
+                    await self._mend(talk, wanted)
+                    is_connecting = False
+            if wire := talk.output():
+                await self._write(wire)
+            if talk.is_waiting:
+                async with asyncio.timeout(self.socket_timeout):
+                    data = await self._line_reader.read(_READ_SIZE)
+                for push in self._feed(talk, data):
+                    if handle := getattr(self._parser, "handle_push_response", None):
+                        await handle(self._codec.parse(push, False))
+        except FAULTS as error:
+            await self._cut(talk, error, is_connecting)
+
+    async def _write(self, wire: bytes) -> None:
+        if self._line.is_closing():
+            raise ConnectionResetError("Connection closed before the write.")
+        self._line.write(wire)
+        if self._line.transport.get_write_buffer_size():
+            async with asyncio.timeout(self.socket_timeout):
+                await self._line.drain()
+
+    async def _cut(self, talk: _core.Talk, error: Exception, is_connecting: bool) -> None:
+        await self._drop_socket()
+        self._lose(talk, error, is_connecting)
+
+    async def _drop_socket(self) -> None:
+        self._is_mending = True
+        try:
+            await self.disconnect(nowait=True)
+        finally:
+            self._is_mending = False
+
+    async def _mend(self, talk: _core.Talk, wanted: str | None) -> None:
+        """Puts the talk on a socket that is set up as its last one was."""
+        if wanted is not None:
+            await self._drop_socket()
+        # The session has its own budget, which redis-py's retries would multiply.
+        retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
+        try:
+            if self._writer is None:
+                self._choose_server(wanted)
+                await self.connect()
+            await self._handshake(lambda: self._repeat(talk.setup))
+        finally:
+            self.retry, self._is_mending = retry, False
+        talk.leave()
+        self._line, self._line_reader = self._writer, self._reader
+
+    async def _repeat(self, commands: list[bytes]) -> None:
+        for command in commands:
+            await self.send_packed_command(command, False)
+            await self.read_response()
+
+
+class Connection(Protected, redis.asyncio.Connection):
+    """A TCP connection whose writes apply once. It fits any pool as `connection_class`."""
+
+
+class SSLConnection(Protected, redis.asyncio.SSLConnection):
+    """A TLS connection whose writes apply once."""
+
+
+class UnixDomainSocketConnection(Protected, redis.asyncio.UnixDomainSocketConnection):
+    """A Unix socket connection whose writes apply once."""
+
+
+class SentinelManagedConnection(Protected, redis.asyncio.sentinel.SentinelManagedConnection):
+    """A connection whose writes apply once, and follow the master that Sentinel names."""
+
+
+class SentinelManagedSSLConnection(Protected, redis.asyncio.sentinel.SentinelManagedSSLConnection):
+    """`SentinelManagedConnection` over TLS."""

@@ -1,0 +1,110 @@
+"""redis-py's synchronous client, pools and Sentinel, with sessions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import redis
+import redis.client
+import redis.sentinel
+
+from . import _flow, _pipeline
+from ._engine import Source
+from ._features import Features
+from ._protect import AdoptsPool, adopt
+from ._report import Report
+from ._settings import Settings
+
+
+class Pipeline(redis.client.Pipeline):
+    """redis-py's pipeline, which can also `run`."""
+
+    def run(self) -> Report:
+        """Sends the commands as `execute` does, and returns a verdict for each.
+
+        It raises nothing for an error reply, a broken WATCH or a cut. Those are in the report.
+        """
+        return _flow.run(
+            _pipeline.run(self, bool(self.transaction or self.explicit_transaction), False)  # type: ignore[truthy-function]
+        )
+
+    def execute_command(self, *args: Any, **kwargs: Any) -> Any:
+        if self.watching or args[0] == "WATCH":
+            stock: Any = super()
+            return stock.execute_command(*args, **kwargs)
+        self.command_stack.append((args, kwargs))
+        return self
+
+    def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
+        callbacks = _pipeline.callbacks_for(self, connection, commands)
+        if not callbacks or connection._ready(True) is None:
+            stock: Any = super()
+            return stock._execute_pipeline(connection, commands, raise_on_error)
+        connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        return _pipeline.take_replies(self, connection, commands, callbacks, raise_on_error)
+
+
+class Redis(Features, redis.Redis):
+    """A `redis.Redis` whose writes apply once. It takes the same arguments, and `settings`."""
+
+    if not TYPE_CHECKING:
+        connection_pool = AdoptsPool()
+
+    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
+        self._settings = settings
+        super().__init__(*args, **kwargs)
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def from_url(cls, url: str, **kwargs: Any) -> Redis: ...
+
+    def pipeline(self, transaction: bool = True, shard_hint: Any = None) -> Pipeline:
+        """As in redis-py. See also `Pipeline.run`."""
+        return Pipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
+
+    def _source(self) -> Source:
+        return Source.of_pool(self, False)
+
+
+class ConnectionPool(redis.ConnectionPool):
+    """A `redis.ConnectionPool` whose connections have sessions, whatever its URL's scheme."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        adopt(self)
+
+
+class BlockingConnectionPool(redis.BlockingConnectionPool):
+    """A `redis.BlockingConnectionPool` whose connections have sessions."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        adopt(self)
+
+
+class Sentinel(redis.sentinel.Sentinel):
+    """A `redis.Sentinel` whose clients have sessions."""
+
+    def master_for(
+        self, service_name: str, redis_class: Any = Redis, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A client for the master. A write that a failover interrupts follows it to the new one."""
+        stock: Any = super()
+        client = stock.master_for(service_name, redis_class, *args, **kwargs)
+        adopt(client.connection_pool)
+        return client
+
+    def slave_for(
+        self, service_name: str, redis_class: Any = Redis, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A client for the replicas."""
+        stock: Any = super()
+        client = stock.slave_for(service_name, redis_class, *args, **kwargs)
+        adopt(client.connection_pool)
+        return client
+
+
+def from_url(url: str, **kwargs: Any) -> Redis:
+    """A client for a `redis://`, `rediss://` or `unix://` URL."""
+    return Redis.from_url(url, **kwargs)

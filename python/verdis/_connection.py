@@ -1,0 +1,265 @@
+"""Synchronous connections with a session."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import time
+from collections.abc import Callable
+from typing import Any
+
+import redis
+import redis.sentinel
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from . import _core
+from ._session import FAULTS, Session, joined
+
+_READ_SIZE = 65_536
+_NO_RETRY = Retry(NoBackoff(), 0)
+
+
+class Protected(Session):
+    """Moves a session's bytes over redis-py's socket."""
+
+    _sock: Any
+    check_health: Any
+    health_check_interval: Any
+    next_health_check: Any
+
+    def connect(self) -> None:
+        # Pools call this for each new borrower, who must get nothing of the last one's.
+        if not self._is_handshaking and not self._is_mending:
+            self._check_process()
+            if self._talk is not None and self._talk.unanswered:
+                self.disconnect()
+            if self._is_deserted:
+                self._tidy()
+                if self._sock is None:
+                    self._forget_state()
+        if self._sock is None:
+            stock: Any = super()
+            self._persist(stock.connect)
+
+    def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
+        stock: Any = super()
+        self._handshake(lambda: stock.connect_check_health(*args, **kwargs))
+
+    def disconnect(self, *args: Any, **kwargs: Any) -> None:
+        self._note_disconnect()
+        stock: Any = super()
+        stock.disconnect(*args, **kwargs)
+
+    def send_command(self, *args: Any, **kwargs: Any) -> None:
+        self.send_packed_command(self._codec.pack((args,)), kwargs.get("check_health", True))
+
+    def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+        packed = joined(command)
+        talk = None if self._is_handshaking else self._ready(check_health)
+        try:
+            if talk is not None and self._push(talk, packed):
+                if self._line is self._sock is not None:
+                    try:
+                        self._line.sendall(talk.output())
+                    except OSError as error:
+                        self._cut(talk, error, False)
+                return
+        except BaseException:
+            self.disconnect()
+            raise
+        self._pass_by(packed)
+        stock: Any = super()
+        stock.send_packed_command([packed], check_health and self._is_handshaking)
+
+    def can_read(self, timeout: float | None = 0) -> bool:
+        talk = self._talk
+        if talk is None or not talk.unanswered or self._is_handshaking:
+            stock: Any = super()
+            return bool(stock.can_read(timeout))
+        if not talk.is_waiting or self._sock is None:
+            return True
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._sock, selectors.EVENT_READ)
+            return bool(selector.select(timeout))
+
+    def read_response(self, disable_decoding: bool = False, *args: Any, **kwargs: Any) -> Any:
+        talk = self._talk
+        if talk is None or not talk.unanswered or self._is_handshaking:
+            stock: Any = super()
+            return stock.read_response(disable_decoding, *args, **kwargs)
+        if not talk.is_settled:
+            self._settle(talk)
+        self._raise_if_harmless(talk)
+        reply = talk.take(self._codec, disable_decoding)
+        if isinstance(reply, Exception):
+            reply = self._error_for(talk, reply)
+            try:
+                raise reply
+            finally:
+                del reply
+        return reply
+
+    def _exchange(self, packed: bytes) -> _core.Talk:
+        """Sends commands, and waits until each has its reply or never will."""
+        self.send_packed_command(packed)
+        if self._talk is None or not self._talk.unanswered:
+            self.disconnect()
+            raise exceptions.DataError("these commands cannot go through a session")
+        self._settle(self._talk)
+        return self._talk
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            # The parent goes on with this socket and this session. Closing a copy harms neither.
+            inherited, self._sock = self._sock, None
+            if inherited is not None:
+                inherited.close()
+            self._go_home()
+            self._start_afresh()
+
+    def _tidy(self) -> None:
+        if self._talk is not None and self._talk.is_waiting:
+            self.disconnect()
+        self._desert()
+
+    def _ready(self, check_health: bool) -> _core.Talk | None:
+        """The talk that the next commands go through, or None if they go without."""
+        if self._process != os.getpid():
+            self._check_process()
+        if self._is_deserted:
+            self._tidy()
+        talk = self._talk
+        if talk is None or not talk.unanswered:
+            if self._sock is None:
+                # A WATCH that was on the old socket must end as a conflict, so it is not forgotten.
+                if talk is None or not talk.is_in_transaction:
+                    self.connect()
+                    self._forget_state()
+            elif check_health and self.health_check_interval:
+                self.check_health()
+            if self._talk is None and not self._is_foreign:
+                self._persist(self._greet)
+        return None if self._is_foreign or self._is_sentinel else self._talk
+
+    def _handshake(self, steps: Callable[[], object]) -> None:
+        was_handshaking, self._is_handshaking = self._is_handshaking, True
+        try:
+            steps()
+        finally:
+            self._is_handshaking = was_handshaking
+
+    def _persist(self, steps: Callable[[], object]) -> None:
+        """Repeats a handshake while the server is away."""
+        started = time.monotonic()
+        while True:
+            try:
+                self._handshake(steps)
+            except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+                if (pause := self._pause_after(error, started)) is None:
+                    raise
+                time.sleep(pause)
+            else:
+                return self._note_connected()
+
+    def _greet(self) -> None:
+        self.connect()
+        if self._meet(self._ask("HELLO")):
+            self._meet_peers(self._ask("CLUSTER", "SLOTS"))
+        self._line = self._sock
+
+    def _ask(self, *command: str) -> Any:
+        self.send_command(*command, check_health=False)
+        try:
+            return self.read_response()
+        except (exceptions.ResponseError, exceptions.AuthenticationError):
+            return []
+
+    def _settle(self, talk: _core.Talk) -> None:
+        try:
+            while not talk.is_settled:
+                self._step(talk)
+        except BaseException:
+            self.disconnect()
+            self._desert()
+            raise
+        self._failed_connects = 0
+        if self._home is not None and not talk.is_in_transaction:
+            self._drop_socket()
+            self._go_home()
+        if self.health_check_interval:
+            self.next_health_check = time.monotonic() + self.health_check_interval
+
+    def _step(self, talk: _core.Talk) -> None:
+        is_connecting = False
+        try:
+            if not talk.is_waiting:
+                if talk.pause:
+                    time.sleep(talk.pause)
+                wanted = talk.wanted_elsewhere
+                if wanted is not None or self._line is None or self._line is not self._sock:
+                    is_connecting = True
+                    self._mend(talk, wanted)
+                    is_connecting = False
+            line = self._line
+            if wire := talk.output():
+                line.sendall(wire)
+            if talk.is_waiting:
+                for push in self._feed(talk, line.recv(_READ_SIZE)):
+                    if handle := getattr(self._parser, "handle_push_response", None):
+                        handle(self._codec.parse(push, False))
+        except FAULTS as error:
+            self._cut(talk, error, is_connecting)
+
+    def _cut(self, talk: _core.Talk, error: Exception, is_connecting: bool) -> None:
+        self._drop_socket()
+        self._lose(talk, error, is_connecting)
+
+    def _drop_socket(self) -> None:
+        self._is_mending = True
+        try:
+            self.disconnect()
+        finally:
+            self._is_mending = False
+
+    def _mend(self, talk: _core.Talk, wanted: str | None) -> None:
+        """Puts the talk on a socket that is set up as its last one was."""
+        if wanted is not None:
+            self._drop_socket()
+        # The session has its own budget, which redis-py's retries would multiply.
+        retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
+        try:
+            if self._sock is None:
+                self._choose_server(wanted)
+                self.connect()
+            self._handshake(lambda: self._repeat(talk.setup))
+        finally:
+            self.retry, self._is_mending = retry, False
+        talk.leave()
+        self._line = self._sock
+
+    def _repeat(self, commands: list[bytes]) -> None:
+        for command in commands:
+            self.send_packed_command(command, False)
+            self.read_response()
+
+
+class Connection(Protected, redis.Connection):
+    """A TCP connection whose writes apply once. It fits any pool as `connection_class`."""
+
+
+class SSLConnection(Protected, redis.SSLConnection):
+    """A TLS connection whose writes apply once."""
+
+
+class UnixDomainSocketConnection(Protected, redis.UnixDomainSocketConnection):
+    """A Unix socket connection whose writes apply once."""
+
+
+class SentinelManagedConnection(Protected, redis.sentinel.SentinelManagedConnection):
+    """A connection whose writes apply once, and follow the master that Sentinel names."""
+
+
+class SentinelManagedSSLConnection(Protected, redis.sentinel.SentinelManagedSSLConnection):
+    """`SentinelManagedConnection` over TLS."""

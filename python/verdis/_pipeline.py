@@ -1,0 +1,96 @@
+"""What the synchronous and asyncio pipelines share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from redis import exceptions
+from redis.client import EMPTY_RESPONSE, NEVER_DECODE
+
+from . import _core
+from ._engine import Source
+from ._flow import Flow
+from ._protect import learn
+from ._report import Command, Dialect, Report, to_report
+from ._session import FAULTS, cause_of
+from ._version import REDIS_PY
+
+_CHANGE_A_PIPELINE = frozenset(("WATCH", "UNWATCH", "MULTI", "EXEC", "DISCARD"))
+
+
+def callbacks_for(
+    pipeline: Any, connection: Any, commands: Sequence[Command]
+) -> dict[Any, Any] | None:
+    """The callback per command name, or None if redis-py must read these replies one by one."""
+    names = {args[0] for args, _ in commands}
+    is_special = (
+        not names.isdisjoint(_CHANGE_A_PIPELINE)
+        or any(not isinstance(name, str) or name.upper().startswith("HIMPORT") for name in names)
+        or any(
+            EMPTY_RESPONSE in options or NEVER_DECODE in options
+            for _, options in commands
+            if options
+        )
+        or getattr(connection, "_resp2_fallback", False)
+    )
+    return None if is_special else {name: pipeline.response_callbacks.get(name) for name in names}
+
+
+def take_replies(
+    pipeline: Any,
+    connection: Any,
+    commands: Sequence[Command],
+    callbacks: dict[Any, Any],
+    raise_on_error: bool,
+) -> list[Any]:
+    """Reads a whole pipeline's replies in one step."""
+    talk = connection._talk
+    connection._raise_if_harmless(talk)
+    replies: list[Any] = talk.take_all(connection._codec)
+    has_errors = False
+    for index, reply in enumerate(replies):
+        if isinstance(reply, Exception):
+            replies[index], has_errors = connection._error_for(talk, reply), True
+            if not isinstance(replies[index], exceptions.ResponseError):
+                raise replies[index]
+        else:
+            args, options = commands[index]
+            if (callback := callbacks[args[0]]) is not None:
+                options.pop("keys", None)
+                replies[index] = callback(reply, **options)
+    if raise_on_error and has_errors:
+        pipeline.raise_first_error(commands, replies)
+    return replies
+
+
+def run(pipeline: Any, is_atomic: bool, is_async: bool) -> Flow[Report]:
+    commands = pipeline.command_stack
+    source = Source.of_pool(pipeline, is_async)
+    try:
+        if not commands:
+            return Report("", ())
+        if any(str(args[0]).upper() in _CHANGE_A_PIPELINE for args, _ in commands):
+            raise exceptions.DataError("run() cannot judge a queued WATCH, MULTI, EXEC or DISCARD")
+        packed = source.codec.pack([args for args, _ in commands])
+        for script in pipeline.scripts:
+            learn(script)
+        multi, commit = (source.codec.pack([(name,)]) * is_atomic for name in ("MULTI", "EXEC"))
+        try:
+            if pipeline.connection is None:
+                name = () if REDIS_PY >= (5, 3) else ("MULTI",)
+                pipeline.connection = yield pipeline.connection_pool.get_connection(*name)
+            talk = yield pipeline.connection._exchange(multi + packed + commit)
+        except exceptions.DataError:
+            raise
+        except FAULTS as error:
+            # Once commands are in a session, faults become verdicts and are not raised.
+            rules = _core.Rules(source.settings, False, False)
+            return to_report(
+                _core.not_run(rules, packed, cause_of(error, True), str(error)), commands, None
+            )
+        pipeline.watching = pipeline.watching and not is_atomic
+        dialect = Dialect(source.codec, pipeline.response_callbacks)
+        return to_report(talk.take_report(packed, is_atomic), commands, dialect)
+    finally:
+        yield pipeline.reset()

@@ -1,0 +1,290 @@
+"""What the synchronous and asyncio connections share: all that needs no waiting.
+
+A connection is in one of two modes. During its handshake, and from a subscription or MONITOR
+until it closes, redis-py's own code has the socket. Otherwise commands go through a `Talk`.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import logging
+import os
+import random
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from redis import exceptions
+from redis._parsers import Encoder
+
+from . import _core
+from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning
+from ._settings import Settings
+from ._version import REDIS_PY
+
+log = logging.getLogger("verdis")
+
+Address = tuple[str, int]
+
+FAULTS = (OSError, exceptions.RedisError)
+_KEEPALIVES = (b"\r\nPING\r\n", b"\r\nAUTH\r\n", b"\r\nRESET\r\n")
+
+# The servers that have answered and not been given up since. Only those are worth waiting for, so a
+# wrong address or a long outage fails at once.
+_reached: set[object] = set()
+
+
+def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.Codec:
+    def make_error(line: str) -> Exception:
+        if line.startswith("UNKNOWN it ran"):
+            return ReplyNotKept(line.removeprefix("UNKNOWN "), "reply_not_kept")
+        return parse_error(line)
+
+    is_plain = type(encoder) is Encoder and codecs.lookup(encoder.encoding).name == "utf-8"
+    decoding = (encoder.encoding, encoder.encoding_errors) if encoder.decode_responses else None
+    return _core.Codec(encoder.encode, is_plain, decoding, make_error, REDIS_PY < (5, 1))
+
+
+@functools.lru_cache(maxsize=256)
+def _rules(server: object, settings: Settings, is_cluster: bool, fails_over: bool) -> _core.Rules:
+    """Connections to one server share its command table, which is slow to load."""
+    return _core.Rules(settings, is_cluster, fails_over)
+
+
+def cause_of(error: BaseException, is_connecting: bool) -> str:
+    if isinstance(error, exceptions.AuthenticationError):
+        return "credentials"
+    if isinstance(error, exceptions.InvalidResponse):
+        return "protocol"
+    if isinstance(error, exceptions.ResponseError):
+        return "denied"
+    if is_connecting:
+        return "unreachable"
+    return "timeout" if isinstance(error, TimeoutError | exceptions.TimeoutError) else "closed"
+
+
+def plain_error(cause: str, message: str) -> exceptions.RedisError:
+    """redis-py's own error for a call that has changed nothing, which may be tried again."""
+    kinds = {"timeout": exceptions.TimeoutError, "credentials": exceptions.AuthenticationError}
+    return kinds.get(cause, exceptions.ConnectionError)(message)
+
+
+def joined(packed: Any) -> bytes:
+    if isinstance(packed, str):
+        return packed.encode()
+    return packed if isinstance(packed, bytes) else b"".join(packed)
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+class Session:
+    """The state of one connection's session. It comes before redis-py's class among the bases."""
+
+    settings = Settings()
+    # Turns an address that a cluster announces into the one to connect to.
+    _remap: Callable[[Address], Address] | None = None
+
+    # redis-py's.
+    _parser: Any
+    db: Any
+    encoder: Any
+    host: Any
+    port: Any
+    protocol: Any
+    retry: Any
+    username: Any
+
+    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
+        if settings is not None:
+            self.settings = settings
+        self._start_afresh()
+        super().__init__(*args, **kwargs)
+        self._codec = make_codec(self.encoder, self._parser.parse_error)
+
+    def _start_afresh(self) -> None:
+        self._talk: _core.Talk | None = None
+        self._process = os.getpid()
+        # The socket or stream that the talk is on.
+        self._line: Any = None
+        self._is_handshaking = self._is_foreign = self._is_sentinel = self._is_cluster = False
+        # The caller has disconnected or had an error, so it will not read the replies that are left.
+        self._is_deserted = False
+        # It is reconnecting by itself, so the caller's commands go on.
+        self._is_mending = False
+        # The cluster's nodes, and this connection's own while it visits another.
+        self._peers: list[Address] = []
+        self._home: Address | None = None
+        self._failed_connects = 0
+
+    def register_connect_callback(self, callback: Any) -> None:
+        if type(getattr(callback, "__self__", None)).__name__ == "CacheProxyConnection":
+            raise ValueError(
+                "client-side caching cannot be used with Verdis: the cache would miss "
+                "invalidations while a session reconnects"
+            )
+        stock: Any = super()
+        stock.register_connect_callback(callback)
+
+    def pack_command(self, *args: Any) -> list[bytes]:
+        return [self._codec.pack((args,))]
+
+    def pack_commands(self, commands: Iterable[Any]) -> list[bytes]:
+        return [self._codec.pack(commands)]
+
+    def _sentinel_pool(self) -> Any:
+        return getattr(self, "connection_pool", None)
+
+    def _place(self) -> object:
+        if service := getattr(self._sentinel_pool(), "service_name", None):
+            return service, self._sentinel_pool().is_master
+        return getattr(self, "path", None) or (self.host, self.port)
+
+    def _pause_after(self, error: Exception, started: float) -> float | None:
+        """How long to wait before connecting again, or None to give up."""
+        is_own_budget = self._is_handshaking or self._is_mending
+        if is_own_budget or cause_of(error, True) != "unreachable" or self._place() not in _reached:
+            return None
+        elapsed = time.monotonic() - started
+        if elapsed >= self.settings.deadline:
+            _reached.discard(self._place())
+            return None
+        return min(elapsed + 0.002, 0.5) * random.uniform(0.5, 1)
+
+    def _note_connected(self) -> None:
+        # A client of a cluster or of sentinels must hear at once that it should try another.
+        if self._talk is not None and not self._is_cluster and not self._is_sentinel:
+            _reached.add(self._place())
+
+    def _meet(self, hello: Any) -> bool:
+        """Takes in the server's answer to HELLO, and returns whether it is a cluster node."""
+        pairs = (
+            hello.items() if isinstance(hello, dict) else zip(hello[::2], hello[1::2], strict=False)
+        )
+        facts = {_text(name): value for name, value in pairs}
+        mode = _text(facts.get("mode"))
+        self._is_sentinel = mode == "sentinel"
+        self._is_cluster = mode == "cluster"
+        server = (
+            self._place(),
+            self.username,
+            _text(facts.get("version")),
+            str(facts.get("modules")),
+        )
+        fails_over = mode == "cluster" or getattr(self._sentinel_pool(), "is_master", False)
+        self._rules = _rules(server, self.settings, mode == "cluster", fails_over)
+        self._talk = self._new_talk()
+        return mode == "cluster"
+
+    def _meet_peers(self, slots: Any) -> None:
+        nodes = {(_text(node[0]), int(node[1])) for owners in slots for node in owners[2:]}
+        self._peers = [self._reachable(address) for address in sorted(nodes)]
+
+    def _reachable(self, address: Address) -> Address:
+        address = (address[0] if address[0] not in ("", "None", "?") else self.host, address[1])
+        return self._remap(address) if self._remap else address
+
+    def _new_talk(self) -> _core.Talk:
+        return _core.Talk(self._rules, int(self.db or 0), str(self.protocol) == "3")
+
+    def _desert(self) -> None:
+        """Ends the commands that the caller has left behind."""
+        self._is_deserted = False
+        if self._talk is not None and self._talk.abandon():
+            log.warning("unknown: a call was interrupted, and its write or pop may have run")
+
+    def _forget_state(self) -> None:
+        """After the caller's own disconnect, redis-py starts without SELECT, WATCH or MULTI."""
+        if self._talk is not None and (self._talk.setup or self._talk.is_in_transaction):
+            self._talk = self._new_talk()
+
+    def _note_disconnect(self) -> None:
+        self._is_foreign = False
+        if not self._is_mending:
+            self._is_deserted = True
+            self._go_home()
+
+    def _go_home(self) -> None:
+        if self._home is not None:
+            (self.host, self.port), self._home = self._home, None
+
+    def _choose_server(self, wanted: str | None) -> None:
+        """While a cluster node is away, its peers are asked, since they know who took over."""
+        if wanted:
+            host, _, port = wanted.rpartition(":")
+            address = self._reachable((host, int(port)))
+        elif self._peers and self._failed_connects % 2:
+            address = self._peers[self._failed_connects // 2 % len(self._peers)]
+        else:
+            return self._go_home()
+        self._home = self._home or (self.host, self.port)
+        self.host, self.port = address
+
+    def _pass_by(self, packed: bytes) -> None:
+        """Notes commands that redis-py's own code is about to send."""
+        if _core.is_foreign(packed):
+            self._is_foreign = not packed.upper().endswith(b"\r\nREPLY\r\n$2\r\nON\r\n")
+        elif self._is_foreign and not any(name in packed[:20].upper() for name in _KEEPALIVES):
+            message = "this connection subscribes or monitors, so its commands have no session"
+            warnings.warn(message, UnprotectedWarning, stacklevel=2)
+
+    def _push(self, talk: _core.Talk, packed: bytes) -> bool:
+        """Returns False if the commands are for redis-py's own code to send."""
+        was_idle = not talk.unanswered
+        try:
+            if talk.push(packed):
+                return True
+        except ValueError as error:
+            raise exceptions.DataError(str(error)) from None
+        if was_idle and not talk.unanswered:
+            return False
+        self._is_deserted = True
+        raise exceptions.DataError(
+            "a subscription, MONITOR, CLIENT REPLY or QUIT cannot follow unanswered commands"
+        )
+
+    def _lose(self, talk: _core.Talk, error: BaseException, is_connecting: bool) -> None:
+        self._line = None
+        self._failed_connects += is_connecting
+        message = f"{getattr(self, 'path', None) or f'{self.host}:{self.port}'}: {error}"
+        talk.lost(cause_of(error, is_connecting), message)
+
+    def _feed(self, talk: _core.Talk, data: bytes) -> list[bytes]:
+        if not data:
+            raise exceptions.ConnectionError("Connection closed by server.")
+        try:
+            return talk.feed(data)
+        except ValueError as error:
+            raise exceptions.InvalidResponse(str(error)) from None
+
+    def _raise_if_harmless(self, talk: _core.Talk) -> None:
+        """An exchange that failed before any write ends as it would with redis-py alone."""
+        failure = talk.failure
+        if failure is not None and not talk.may_have_written:
+            cause, message, is_pop_in_doubt = failure
+            if is_pop_in_doubt:
+                log.warning("unknown: a blocking command was cut, and may have taken an element")
+            if cause == "unreachable":
+                _reached.discard(self._place())
+            talk.abandon()
+            raise plain_error(cause, message)
+
+    def _error_for(self, talk: _core.Talk, error: Exception) -> Exception:
+        """What to raise for an error reply."""
+        text, failure = str(error), talk.failure
+        if failure is not None and text.startswith(("UNKNOWN it ", "NOTRUN ")):
+            code, _, message = text.partition(" ")
+            self._is_deserted = True
+            return (Unknown if code == "UNKNOWN" else NotRun)(message, failure[0])
+        if isinstance(error, exceptions.ConnectionError):
+            # redis-py would send the whole call again, with the writes that have applied.
+            if talk.may_have_written and not isinstance(error, exceptions.AuthenticationError):
+                return exceptions.ResponseError(text)
+        elif text.startswith("UNBLOCKED force") and getattr(
+            self._sentinel_pool(), "is_master", False
+        ):
+            return exceptions.ConnectionError("The previous master is now a slave")
+        return error

@@ -1,0 +1,199 @@
+"""The WATCH loop. Rust runs it, and calls back for the body."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from redis.commands.core import AsyncCoreCommands, CoreCommands
+
+from . import _flow
+from ._engine import Source
+from ._errors import Error
+from ._flow import Flow, Task
+from ._report import Command, Dialect, Report, Verdict, to_error, to_report
+
+log = logging.getLogger("verdis.transaction")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AuditRecord:
+    """One write to one key, as its writer recorded it."""
+
+    key: bytes = field(repr=False)
+    actor: str
+    op_id: str | None
+    command: str
+    time: datetime
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One round of watching, reading and committing. Its `repr` shows no keys."""
+
+    result: str
+    """committed, found_receipt, conflict, rejected, abandoned, unknown or not_run."""
+    cause: str | None
+    watched: list[bytes] = field(repr=False)
+    touched: list[bytes] = field(repr=False)
+    """The keys that interrupted it. Among several watched keys, only `explain` can tell."""
+    writers: list[AuditRecord]
+    """With `explain`, the audited writes that interrupted it."""
+    read_digest: str
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """How a transaction ended, and the history of its attempts."""
+
+    kind: Literal["committed", "already_committed", "conflict", "rejected", "unknown", "not_run"]
+    attempts: list[Attempt]
+    value: T | None = field(repr=False)
+    """What the body returned in the attempt that committed."""
+    report: Report | None
+    """A verdict per queued command, if it is committed or unknown."""
+    earlier: list[tuple[Verdict | None, Any]] = field(repr=False)
+    """If it was already committed, the verdict and reply of each command of that commit."""
+    error: Exception | None = field(repr=False)
+    """None only if this call committed and every command is confirmed."""
+
+    def result(self) -> T:
+        """The body's value, or else `error` is raised."""
+        if self.error is not None:
+            raise self.error
+        return self.value  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    keys: list[bytes]
+    attempts: int
+    deadline: float
+    explain: bool
+    once: str | None
+    fingerprint: bytes | None
+    actor: str | None
+
+
+class SyncCommands(CoreCommands):
+    """redis-py's commands, with what its type hints ask of a client."""
+
+    _is_async_client: Literal[False] = False
+    _event_dispatcher: Any = None
+
+
+class AsyncCommands(AsyncCoreCommands):
+    _is_async_client: Literal[True] = True
+    _event_dispatcher: Any = None
+
+
+class Queue(SyncCommands):
+    """Collects commands for later. Each method returns the queue."""
+
+    def __init__(self) -> None:
+        self.command_stack: list[Command] = []
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        self.command_stack.append((args, options))
+        return self
+
+
+class _Reader:
+    attempt: int
+    """Which attempt this is, from 1."""
+    queue: Queue
+    """Takes the writes, which go out together when the body returns."""
+
+    _run: Callable[[Flow[Any]], Any]
+
+    def __init__(self, task: Task, dialect: Dialect, attempt: int) -> None:
+        self.attempt, self.queue = attempt, Queue()
+        self._task: Task | None = task
+        self._dialect = dialect
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        return self._run(self._ask("read", (args, options)))
+
+    def watch(self, *names: Any) -> Any:
+        """Watches more keys."""
+        return self._run(self._ask("watch", (("WATCH", *names), {})))
+
+    def _ask(self, kind: str, command: Command) -> Flow[Any]:
+        packed = self._dialect.codec.pack([command[0]])
+        task, self._task = self._task, None
+        if task is None:
+            raise Error(
+                "a transaction reads one command at a time, and only within its body", "invalid"
+            )
+        task.answer(kind, packed)
+        event, data = yield task
+        self._task = task
+        if event == "over":
+            raise Error(data, "aborted")
+        reply = self._dialect.value(data, command)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+
+class Tx(_Reader, SyncCommands):
+    """The body's handle. It reads at once, and watches each key that it reads. See `queue`."""
+
+    _run = staticmethod(_flow.run)
+
+
+class AsyncTx(_Reader, AsyncCommands):  # type: ignore[misc]
+    """`Tx` for asyncio: await its reads, but not what goes into `queue`."""
+
+    _run = staticmethod(_flow.run_async)
+
+
+def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Outcome[Any]]:
+    engine = yield from source.engine()
+    # To explain a conflict, the connection speaks RESP3. Receipts keep replies in RESP2.
+    reads = source.dialect(3 if plan.explain else 2)
+    writes = reads if plan.once is None and plan.actor is None else source.dialect()
+    results: dict[int, tuple[Any, list[Command]]] = {}
+    raised: Exception | None = None
+    with Task(engine.transact(plan)) as task:
+        while (event := (yield task))[0] == "attempt":
+            tx = (AsyncTx if source.is_async else Tx)(task, reads, event[1])
+            try:
+                value = body(tx)
+                if inspect.isawaitable(value):
+                    value = yield value
+                packed = source.codec.pack([args for args, _ in tx.queue.command_stack])
+            except Exception as error:
+                raised, answer = error, ("abandon", b"")
+            else:
+                results[tx.attempt], answer = (value, tx.queue.command_stack), ("commit", packed)
+            # A read that was cut short has left an event behind, so the dialogue cannot go on.
+            if tx._task is None:
+                raise raised or Error("the body ended while a read was in progress", "invalid")
+            tx._task = None
+            task.answer(*answer)
+    data: Mapping[str, Any] = event[1]
+    level = logging.DEBUG if data["kind"] == "committed" else logging.INFO
+    log.log(level, "op=%r outcome=%r attempts=%d", plan.once, data["kind"], len(data["attempts"]))
+    if data["kind"] == "abandoned" and raised is not None:
+        raise raised
+    value, commands = results.get(data["committed"], (None, []))
+    report = data["report"] and to_report(data["report"], commands, writes if commands else None)
+    attempts = [
+        Attempt(**{**attempt, "writers": [AuditRecord(**record) for record in attempt["writers"]]})
+        for attempt in data["attempts"]
+    ]
+    earlier = [
+        (verdict and Verdict(verdict), frame and source.codec.parse(frame, False))
+        for frame, verdict in data["receipt"]
+    ]
+    return Outcome(
+        data["kind"], attempts, value, report, earlier, data["error"] and to_error(data["error"])
+    )

@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Sets up Python for the package's scripts. Source it from the project's root, after scripts/lib.sh.
+
+# shellcheck disable=SC2154
+python_home=$tools/python-package
+python=$python_home/bin/python
+
+# Installs the pinned requirements, unless that has been done.
+install_python() {
+  conda_install clients python=3.12 pip nodejs
+  cmp -s python/requirements.txt "$python_home/requirements.txt" && return
+  "$tools/clients/bin/python" -m venv --clear "$python_home"
+  "$python" -m pip install --quiet --requirement python/requirements.txt
+  cp python/requirements.txt "$python_home"
+}
+
+# install_package FOLDER [MATURIN_FLAG]...: builds the wheel, and unpacks it into FOLDER.
+install_package() {
+  local folder=$1
+  shift
+  rm -rf "$folder"
+  "$python_home/bin/maturin" build --quiet --interpreter "$python" --target-dir target --out "$folder" "$@"
+  "$python" -m pip install --quiet --no-deps --target "$folder" "$folder"/*.whl
+}
