@@ -86,11 +86,12 @@ def test_a_conflict_names_its_key_and_writer(r):
         tx.queue.set("n", old + 1)
         return old
 
-    outcome = r.actor("shop").transact(add, "other", "n", explain=True)
+    outcome = r.transact(add, "other", explain=True)
     assert (outcome.result(), outcome.report.replies()) == (10, [True])
     conflict, commit = outcome.attempts
     assert (conflict.result, conflict.touched, commit.result) == ("conflict", [b"n"], "committed")
     assert [writer.actor for writer in conflict.writers] == ["billing"]
+    assert r.actor("shop").transact(lambda tx: tx.queue.incr("n")).kind == "committed"
     assert [record.actor for record in r.audit_trail("n")] == ["billing", "shop"]
 
 

@@ -11,6 +11,7 @@ import functools
 import logging
 import os
 import random
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -29,6 +30,8 @@ log = logging.getLogger("verdis")
 Address = tuple[str, int]
 
 FAULTS = (OSError, exceptions.RedisError)
+# Until redis-py 5.1 its parser made the sets, except with hiredis 3.
+_MAKES_SETS = REDIS_PY < (5, 1) and getattr(sys.modules.get("hiredis"), "__version__", "") < "3"
 _KEEPALIVES = (b"\r\nPING\r\n", b"\r\nAUTH\r\n", b"\r\nRESET\r\n")
 
 # The servers that have answered and not been given up since. Only those are worth waiting for, so a
@@ -44,7 +47,7 @@ def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.C
 
     is_plain = type(encoder) is Encoder and codecs.lookup(encoder.encoding).name == "utf-8"
     decoding = (encoder.encoding, encoder.encoding_errors) if encoder.decode_responses else None
-    return _core.Codec(encoder.encode, is_plain, decoding, make_error, REDIS_PY < (5, 1))
+    return _core.Codec(encoder.encode, is_plain, decoding, make_error, _MAKES_SETS)
 
 
 @functools.lru_cache(maxsize=256)
