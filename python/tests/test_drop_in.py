@@ -171,3 +171,15 @@ def test_what_cannot_be_covered_is_refused(server):
     with pytest.raises(redis.DataError):
         verdis.Connection(port=server.port).send_packed_command([b"*1\r\n$9\r\nPING\r\n"])
     assert r.get("n") is None
+
+
+def test_cleaning_up_a_watch_does_not_hide_unknown(server, proxy):
+    r = verdis.from_url(proxy.url, settings=verdis.Settings(deadline=0), socket_timeout=2)
+    pipe = r.pipeline()
+    pipe.watch("n")
+    pipe.multi()
+    proxy.stall("EXEC")
+    proxy.stall("UNWATCH")
+    with pytest.raises(verdis.Unknown):
+        pipe.incr("n").execute()
+    assert server.plain.get("n") == b"1"

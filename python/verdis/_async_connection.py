@@ -60,6 +60,8 @@ class Protected(Session):
 
     async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         packed = joined(command)
+        if self._is_deserted:
+            self._skip_late_unwatch(packed)
         talk = None if self._is_handshaking else await self._ready(check_health)
         try:
             if talk is not None and self._push(talk, packed):

@@ -57,6 +57,8 @@ class Protected(Session):
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         packed = joined(command)
+        if self._is_deserted:
+            self._skip_late_unwatch(packed)
         talk = None if self._is_handshaking else self._ready(check_health)
         try:
             if talk is not None and self._push(talk, packed):

@@ -80,15 +80,13 @@ def run(pipeline: Any, is_atomic: bool, is_async: bool) -> Flow[Report]:
             if pipeline.connection is None:
                 name = () if REDIS_PY >= (5, 3) else ("MULTI",)
                 pipeline.connection = yield pipeline.connection_pool.get_connection(*name)
-            talk = yield pipeline.connection._exchange(multi + packed + commit)
-        except exceptions.DataError:
-            raise
+            yield pipeline.connection._ready(True)
         except FAULTS as error:
-            # Once commands are in a session, faults become verdicts and are not raised.
             rules = _core.Rules(source.settings, False, False)
             return to_report(
                 _core.not_run(rules, packed, cause_of(error, True), str(error)), commands, None
             )
+        talk = yield pipeline.connection._exchange(multi + packed + commit)
         pipeline.watching = pipeline.watching and not is_atomic
         dialect = Dialect(source.codec, pipeline.response_callbacks)
         return to_report(talk.take_report(packed, is_atomic), commands, dialect)

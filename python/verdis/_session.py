@@ -234,6 +234,11 @@ class Session:
             message = "this connection subscribes or monitors, so its commands have no session"
             warnings.warn(message, UnprotectedWarning, stacklevel=2)
 
+    def _skip_late_unwatch(self, packed: bytes) -> None:
+        """A pipeline cleans up with UNWATCH, and a timeout of that would hide its `Unknown`."""
+        if self._line is None and packed == b"*1\r\n$7\r\nUNWATCH\r\n":
+            raise exceptions.ConnectionError("The connection is closed, and its WATCH with it.")
+
     def _push(self, talk: _core.Talk, packed: bytes) -> bool:
         """Returns False if the commands are for redis-py's own code to send."""
         was_idle = not talk.unanswered
