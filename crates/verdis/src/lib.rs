@@ -48,6 +48,7 @@ mod receipt;
 pub mod replay;
 mod resp;
 mod session;
+pub mod template;
 mod topology;
 mod transaction;
 #[doc(hidden)]
