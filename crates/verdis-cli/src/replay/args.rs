@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 
+use super::{FilterArgs, SinkArgs};
 use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
-use crate::values::{duration, positive, positive_duration};
+use crate::values::{duration, positive};
 
 const TIMES: &str = "\
 Times:
@@ -21,8 +22,7 @@ Examples:
   verdis replay orders --job archive --out orders.jsonl --catch-up";
 
 #[derive(clap::Args)]
-#[command(after_help = TIMES, group = clap::ArgGroup::new("sink"))]
-#[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "sql"]))]
+#[command(after_help = TIMES)]
 pub(crate) struct Args {
     /// The stream
     pub(super) key: OsString,
@@ -34,6 +34,8 @@ pub(crate) struct Args {
     pub(super) dry_run: bool,
     #[command(flatten)]
     pub(super) window: WindowArgs,
+    #[command(flatten)]
+    pub(super) filter: FilterArgs,
     #[command(flatten)]
     pub(super) sink: SinkArgs,
     #[command(flatten)]
@@ -76,55 +78,12 @@ pub(super) struct WindowArgs {
     /// How long after (or before) its event an entry may have been added [default: 0]
     #[arg(long, value_name = "DURATION", requires = "event_time", value_parser = duration)]
     pub(super) lateness: Option<Duration>,
-    /// Take only entries with this value; repeatable, and all must hold
-    #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
-    pub(super) conditions: Vec<(String, String)>,
     /// Also read this file, written earlier with --out, for entries that the stream no longer has
     #[arg(long, value_name = "FILE")]
     pub(super) archive: Option<PathBuf>,
     /// Go on past entries that were trimmed or deleted, and exit 0
     #[arg(long)]
     pub(super) allow_gap: bool,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
-pub(super) struct SinkArgs {
-    /// Write JSON Lines to FILE, exactly once. Without --job, FILE is overwritten
-    #[arg(long, value_name = "FILE", group = "sink")]
-    pub(super) out: Option<PathBuf>,
-    /// Append the entries to this stream, exactly once
-    #[arg(long, value_name = "KEY", group = "sink")]
-    pub(super) to_stream: Option<OsString>,
-    /// The server for --to-stream [default: the one that is read]
-    #[arg(long, value_name = "URL", requires = "to_stream", conflicts_with_all = ["out", "sql", "post", "exec"])]
-    pub(super) to_url: Option<String>,
-    /// Run this statement per entry, exactly once. :name is a field; :_id, :_ms, :_key and :_json are
-    /// the entry's id, time in milliseconds, idempotency key and JSON line. In SQLite fields are text, so
-    /// compare one with a number as CAST(:amount AS NUMERIC) > 100
-    #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
-    pub(super) sql: Option<String>,
-    /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
-    /// PGPASSWORD, PGDATABASE, PGSSLMODE, PGSSLROOTCERT]
-    #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "to_stream", "post", "exec"])]
-    pub(super) db: Option<String>,
-    /// POST each entry as JSON, with an Idempotency-Key, at least once
-    #[arg(long, value_name = "URL", group = "sink")]
-    pub(super) post: Option<String>,
-    /// Add this header to each POST; repeatable
-    #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
-    pub(super) header: Vec<String>,
-    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID and
-    /// VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
-    /// reports an outage, which stops the replay
-    #[arg(long, value_name = "COMMAND", group = "sink")]
-    pub(super) exec: Option<String>,
-    /// The longest time for a POST, a PostgreSQL page or a command [default: 60s; 1h for --exec]
-    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
-    pub(super) sink_timeout: Option<Duration>,
-    /// For --post and PostgreSQL, trust this PEM certificate in place of the system's
-    #[arg(long, value_name = "FILE")]
-    pub(super) sink_cacert: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -158,12 +117,4 @@ pub(super) struct DeliveryArgs {
     /// The most entries to read at a time; fewer are read if they are large
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
-}
-
-fn condition(text: &str) -> Result<(String, String), String> {
-    let (field, value) = text.split_once('=').ok_or("write FIELD=VALUE")?;
-    if field.ends_with(['!', '<', '>', '~']) {
-        return Err("only = is supported; write FIELD=VALUE".to_owned());
-    }
-    Ok((field.to_owned(), value.to_owned()))
 }

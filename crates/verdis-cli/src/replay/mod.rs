@@ -1,25 +1,26 @@
 //! `verdis replay`.
 
 mod args;
+mod filter_args;
 mod narrator;
+mod sink_args;
 mod stdout;
 
 use std::path::Path;
 
 pub(crate) use args::Args;
+pub(crate) use filter_args::FilterArgs;
+pub(crate) use sink_args::SinkArgs;
 use verdis::Client;
 use verdis::replay::{Replay, Window, Zone};
-use verdis_tools::replay::{
-    self, JobOptions, Options, Prepared, SecretUrl, Server, SinkChoice, SinkOptions,
-};
+use verdis_tools::replay::{self, JobOptions, Options, Prepared, Server, SinkChoice};
 use verdis_tools::state::Job;
 use verdis_tools::{Error, Target};
 
 use self::narrator::Narrator;
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, check_distinct, printable_bytes, say};
-use crate::secrets::{without_login, without_password};
-use crate::server::{ServerArgs, read_file};
+use crate::server::ServerArgs;
 use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
@@ -38,11 +39,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     });
     let options = Options {
         replay: settings(&args, &client, &zone)?,
-        sink: SinkOptions {
-            choice: choose_sink(&args, &client)?,
-            timeout: args.sink.sink_timeout,
-            authority: args.sink.sink_cacert.as_deref().map(read_file).transpose()?,
-        },
+        sink: args.sink.options(&args.server, &args.prefix, &args.durability, &client)?,
         source: server(args.server.clone(), client),
         job: job.transpose()?,
         key_fields: args.delivery.key_field.clone(),
@@ -89,39 +86,6 @@ fn server(flags: ServerArgs, client: Client) -> Server {
     Server { client, target: Box::new(move |client| flags.target(client).map_err(refused)) }
 }
 
-fn choose_sink(args: &Args, source: &Client) -> Result<SinkChoice, Failure> {
-    let flags = &args.sink;
-    let secret = |url: &str, redact: fn(&str) -> String| SecretUrl {
-        whole: url.to_owned(),
-        redacted: redact(url),
-    };
-    Ok(if let Some(path) = flags.out.clone().filter(|path| path != "-") {
-        SinkChoice::File(path)
-    } else if let Some(key) = flags.to_stream.clone() {
-        let server = match flags.to_url.as_ref().map(|url| args.server.for_url(url)) {
-            Some(other) => {
-                server(other.clone(), other.builder()?.receipts(args.prefix.receipts()).build()?)
-            }
-            None => server(args.server.clone(), source.clone()),
-        };
-        let (prefix, durability) =
-            (args.prefix.receipt_prefix.clone(), args.durability.durability());
-        SinkChoice::Stream { key: key.into_encoded_bytes(), server, prefix, durability }
-    } else if let Some((statement, database)) = flags.sql.clone().zip(flags.db.as_ref()) {
-        SinkChoice::Sql { database: secret(database, without_password), statement }
-    } else if let Some(url) = &flags.post {
-        let pairs = flags.header.iter().map(|header| header.split_once(':'));
-        let headers =
-            pairs.map(|pair| pair.map(|(name, value)| (name.trim().into(), value.trim().into())));
-        let headers = headers
-            .collect::<Option<_>>()
-            .ok_or_else(|| Failure::usage("write each --header as 'Name: value'"))?;
-        SinkChoice::Post { url: secret(url, without_login), headers }
-    } else {
-        flags.exec.clone().map_or(SinkChoice::Stdout, SinkChoice::Exec)
-    })
-}
-
 fn check(args: &Args) -> Result<(), Failure> {
     let state = args.state.path().ok();
     check_distinct(&[
@@ -140,18 +104,7 @@ fn check(args: &Args) -> Result<(), Failure> {
     {
         say(format_args!("warning: the archive {} is empty", path.display()));
     }
-    let sink = &args.sink;
-    if args.delivery.concurrency > 1
-        && (sink.out.is_some() || sink.to_stream.is_some() || sink.sql.is_some())
-    {
-        return Err(Failure::usage(
-            "--concurrency is for --post and --exec; an exactly-once sink commits a page at a time",
-        ));
-    }
-    if args.durability.durability().is_some() && sink.to_stream.is_none() {
-        return Err(Failure::usage("--wait-replicas and --wait-aof are for --to-stream"));
-    }
-    Ok(())
+    args.sink.check(args.delivery.concurrency, &args.durability)
 }
 
 fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure> {
@@ -169,10 +122,7 @@ fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure
         .catch_up(args.catch_up)
         .concurrency(delivery.concurrency.into())
         .page_entries(size(delivery.count));
-    replay = window
-        .conditions
-        .iter()
-        .fold(replay, |replay, (field, value)| replay.field_equals(field, value));
+    replay = args.filter.apply(replay);
     if let Some(field) = &window.event_time {
         replay = replay.event_time(field, window.lateness.unwrap_or_default(), zone.clone());
     }

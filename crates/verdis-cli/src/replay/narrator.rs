@@ -28,11 +28,6 @@ pub(super) struct Narrator {
 
 impl Narrator {
     pub(super) fn new(args: &Args, zone: Zone) -> Self {
-        let sink = &args.sink;
-        let is_quiet = sink.out.is_some()
-            || sink.to_stream.is_some()
-            || sink.sql.is_some()
-            || sink.post.is_some();
         Self {
             zone,
             key: printable_bytes(args.key.as_encoded_bytes()),
@@ -41,7 +36,7 @@ impl Narrator {
                 .event_time
                 .as_ref()
                 .map(|_| args.window.lateness.unwrap_or_default()),
-            shows_bar: is_quiet
+            shows_bar: !args.sink.writes_to_stdout()
                 || args.dry_run
                 || !std::io::IsTerminal::is_terminal(&std::io::stdout()),
             bar: Arc::default(),

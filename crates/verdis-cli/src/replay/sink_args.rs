@@ -1,0 +1,134 @@
+//! The flags that name a sink.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use verdis::Client;
+use verdis_tools::replay::{SecretUrl, SinkChoice, SinkOptions};
+
+use super::server;
+use crate::exit::Failure;
+use crate::secrets::{without_login, without_password};
+use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, read_file};
+use crate::values::positive_duration;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
+#[command(group = clap::ArgGroup::new("sink"))]
+#[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "sql"]))]
+pub(crate) struct SinkArgs {
+    /// Write JSON Lines to FILE, exactly once. Without --job, FILE is overwritten
+    #[arg(long, value_name = "FILE", group = "sink")]
+    pub(crate) out: Option<PathBuf>,
+    /// Append the entries to this stream, exactly once
+    #[arg(long, value_name = "KEY", group = "sink")]
+    pub(crate) to_stream: Option<OsString>,
+    /// The server for --to-stream [default: the one that is read]
+    #[arg(long, value_name = "URL", requires = "to_stream", conflicts_with_all = ["out", "sql", "post", "exec"])]
+    pub(crate) to_url: Option<String>,
+    /// Run this statement per entry, exactly once. :name is a field; :_id, :_ms, :_key and :_json are
+    /// the entry's id, time in milliseconds, idempotency key and JSON line. In SQLite fields are text, so
+    /// compare one with a number as CAST(:amount AS NUMERIC) > 100
+    #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
+    pub(crate) sql: Option<String>,
+    /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
+    /// PGPASSWORD, PGDATABASE, PGSSLMODE, PGSSLROOTCERT]
+    #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "to_stream", "post", "exec"])]
+    pub(crate) db: Option<String>,
+    /// POST each entry as JSON, with an Idempotency-Key, at least once
+    #[arg(long, value_name = "URL", group = "sink")]
+    pub(crate) post: Option<String>,
+    /// Add this header to each POST; repeatable
+    #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
+    pub(crate) header: Vec<String>,
+    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID and
+    /// VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
+    /// reports an outage, which stops the replay
+    #[arg(long, value_name = "COMMAND", group = "sink")]
+    pub(crate) exec: Option<String>,
+    /// The longest time for a POST, a PostgreSQL page or a command [default: 60s; 1h for --exec]
+    #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
+    pub(crate) sink_timeout: Option<Duration>,
+    /// For --post and PostgreSQL, trust this PEM certificate in place of the system's
+    #[arg(long, value_name = "FILE")]
+    pub(crate) sink_cacert: Option<PathBuf>,
+}
+
+impl SinkArgs {
+    /// Whether the entries, or a command's output, can appear on stdout.
+    pub(crate) fn writes_to_stdout(&self) -> bool {
+        !self.is_exactly_once() && self.post.is_none()
+    }
+
+    fn is_exactly_once(&self) -> bool {
+        self.out.is_some() || self.is_redis() || self.sql.is_some()
+    }
+
+    fn is_redis(&self) -> bool {
+        self.to_stream.is_some()
+    }
+
+    /// Refuses other flags that this sink cannot heed.
+    pub(crate) fn check(
+        &self,
+        concurrency: u16,
+        durability: &DurabilityArgs,
+    ) -> Result<(), Failure> {
+        if concurrency > 1 && self.is_exactly_once() {
+            return Err(Failure::usage(
+                "--concurrency is for --post and --exec; an exactly-once sink commits a page at a time",
+            ));
+        }
+        if durability.durability().is_some() && !self.is_redis() {
+            return Err(Failure::usage("--wait-replicas and --wait-aof are for --to-stream"));
+        }
+        Ok(())
+    }
+
+    /// `source` is the client that reads, and `flags` are those that it was made from.
+    pub(crate) fn options(
+        &self,
+        flags: &ServerArgs,
+        prefix: &PrefixArgs,
+        durability: &DurabilityArgs,
+        source: &Client,
+    ) -> Result<SinkOptions, Failure> {
+        let choice = if let Some(key) = self.to_stream.clone() {
+            let server = match self.to_url.as_ref().map(|url| flags.for_url(url)) {
+                Some(other) => {
+                    server(other.clone(), other.builder()?.receipts(prefix.receipts()).build()?)
+                }
+                None => server(flags.clone(), source.clone()),
+            };
+            let (prefix, durability) = (prefix.receipt_prefix.clone(), durability.durability());
+            SinkChoice::Stream { key: key.into_encoded_bytes(), server, prefix, durability }
+        } else {
+            self.choose_outside_redis()?
+        };
+        let authority = self.sink_cacert.as_deref().map(read_file).transpose()?;
+        Ok(SinkOptions { choice, timeout: self.sink_timeout, authority })
+    }
+
+    fn choose_outside_redis(&self) -> Result<SinkChoice, Failure> {
+        let secret = |url: &str, redact: fn(&str) -> String| SecretUrl {
+            whole: url.to_owned(),
+            redacted: redact(url),
+        };
+        Ok(if let Some(path) = self.out.clone().filter(|path| path != "-") {
+            SinkChoice::File(path)
+        } else if let Some((statement, database)) = self.sql.clone().zip(self.db.as_ref()) {
+            SinkChoice::Sql { database: secret(database, without_password), statement }
+        } else if let Some(url) = &self.post {
+            let pairs = self.header.iter().map(|header| header.split_once(':'));
+            let headers = pairs
+                .map(|pair| pair.map(|(name, value)| (name.trim().into(), value.trim().into())));
+            let headers = headers
+                .collect::<Option<_>>()
+                .ok_or_else(|| Failure::usage("write each --header as 'Name: value'"))?;
+            SinkChoice::Post { url: secret(url, without_login), headers }
+        } else {
+            self.exec.clone().map_or(SinkChoice::Stdout, SinkChoice::Exec)
+        })
+    }
+}
