@@ -3,9 +3,9 @@
 use std::fmt::Write;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -79,6 +79,70 @@ impl Page {
 
     fn describe(&mut self, name: &str, help: &str, kind: &str) {
         _ = writeln!(self.0, "# HELP verdis_{name} {help}\n# TYPE verdis_{name} {kind}");
+    }
+}
+
+/// The metrics of a command that hands entries to a sink.
+#[derive(Debug, Default)]
+pub struct Delivery {
+    pub delivered: Number,
+    pub failed: Number,
+    pub duplicates: Number,
+    pub filtered: Number,
+    pub gaps: Number,
+    pub outages: Number,
+    lag: Mutex<Lag>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Lag {
+    entries: Option<u64>,
+    time: Duration,
+    /// When it was measured, if it grows with the clock.
+    grows_since: Option<Instant>,
+}
+
+impl Delivery {
+    /// How many entries wait, if that is known, and the age of the oldest. An age above zero goes on
+    /// growing until the next call, so that it shows a sink that hangs.
+    pub fn set_lag(&self, entries: Option<u64>, age: Duration) {
+        self.store(Lag { entries, time: age, grows_since: (!age.is_zero()).then(Instant::now) });
+    }
+
+    /// As [`set_lag`](Self::set_lag), for work whose end is fixed.
+    pub fn set_remainder(&self, entries: Option<u64>, time: Duration) {
+        self.store(Lag { entries, time, grows_since: None });
+    }
+
+    fn store(&self, lag: Lag) {
+        *self.lag.lock().unwrap_or_else(PoisonError::into_inner) = lag;
+    }
+
+    /// The lag now, in entries and in time.
+    pub fn lag(&self) -> (Option<u64>, Duration) {
+        let lag = *self.lag.lock().unwrap_or_else(PoisonError::into_inner);
+        let growth = lag.grows_since.map_or(Duration::ZERO, |since| since.elapsed());
+        (lag.entries, lag.time.saturating_add(growth))
+    }
+
+    pub async fn serve(self: &Arc<Self>, address: SocketAddr) -> Result<Exporter, Error> {
+        let metrics = self.clone();
+        Exporter::start(address, move |page| metrics.fill(page)).await
+    }
+
+    fn fill(&self, page: &mut Page) {
+        page.counter("delivered_total", "Entries that the sink took.", &self.delivered);
+        page.counter("failed_total", "Entries that failed and were passed.", &self.failed);
+        page.counter("duplicates_total", "Entries skipped as repeats.", &self.duplicates);
+        page.counter("filtered_total", "Entries that a filter left out.", &self.filtered);
+        page.counter("gaps_total", "Places where entries are, or may be, missing.", &self.gaps);
+        page.counter("outages_total", "Outages of the server or the sink.", &self.outages);
+        let (entries, time) = self.lag();
+        page.describe("lag_seconds", "How far behind the oldest waiting entry is.", "gauge");
+        _ = writeln!(page.0, "verdis_lag_seconds {:.3}", time.as_secs_f64());
+        if let Some(entries) = entries {
+            page.gauge("lag_entries", "Entries that wait.", &Number(entries.into()));
+        }
     }
 }
 

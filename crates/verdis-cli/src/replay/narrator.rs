@@ -24,6 +24,7 @@ pub(super) struct Narrator {
     /// Entries on a terminal would scroll a bar away.
     shows_bar: bool,
     bar: Arc<OnceLock<ProgressBar>>,
+    log: Arc<OnceLock<crate::progress::Log>>,
 }
 
 impl Narrator {
@@ -40,6 +41,7 @@ impl Narrator {
                 || args.dry_run
                 || !std::io::IsTerminal::is_terminal(&std::io::stdout()),
             bar: Arc::default(),
+            log: Arc::default(),
         }
     }
 
@@ -51,6 +53,10 @@ impl Narrator {
             } else {
                 ProgressBar::hidden()
             }
+        });
+        self.log.get_or_init(|| {
+            let bar = bar.clone();
+            crate::progress::log(move || format!("{}%", bar.position() / 10))
         });
         bar.set_position((summary.progress() * f64::from(BAR_STEPS)) as u64);
         if !bar.is_hidden() {

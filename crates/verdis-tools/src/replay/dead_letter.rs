@@ -5,12 +5,11 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use serde::de::IgnoredAny;
-use serde_json::Value;
 use verdis::replay::{Entry, SinkError};
 
 use crate::Error;
 
-/// Appends each entry's line with an `error` added, and syncs it before the checkpoint can pass it.
+/// Appends each entry's line, and syncs it before the checkpoint can pass it.
 pub(super) fn open(
     path: &Path,
 ) -> Result<impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + use<>, Error> {
@@ -22,9 +21,7 @@ pub(super) fn open(
         while_locked(&mut file, end_last_line).map_err(cannot)?;
     }
     Ok(move |entry: &Entry, error: &SinkError| {
-        let mut line = entry.to_json();
-        line.pop();
-        line += &format!(",\"error\":{}}}\n", Value::from(error.to_string()));
+        let line = entry.to_dead_letter(error) + "\n";
         if !is_regular {
             return Ok(file.write_all(line.as_bytes())?);
         }

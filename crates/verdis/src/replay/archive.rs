@@ -5,8 +5,8 @@ use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::entry::KeyRule;
 use super::json::ArchiveLine;
+use super::naming::Naming;
 use super::stream_info::{ArchiveContents, EntryDigest};
 use super::{Entry, StreamId, gap_file};
 use crate::verdict::{Cause, Error};
@@ -74,7 +74,7 @@ impl Archive {
         &mut self,
         (after, through): (StreamId, StreamId),
         (max_count, max_bytes): (usize, usize),
-        rule: &Arc<KeyRule>,
+        naming: &Arc<Naming>,
     ) -> Result<Vec<Entry>, Error> {
         let (mut wire, mut count) = (Vec::new(), 0);
         while count < max_count && wire.len() < max_bytes && self.previous < through {
@@ -85,7 +85,7 @@ impl Archive {
                 None => return Err(self.refusal("the archive became shorter while it was read")),
             }
         }
-        Ok(Entry::index(wire.into(), 0, count, rule).unwrap_or_default())
+        Ok(Entry::index(wire.into(), 0, count, naming).unwrap_or_default())
     }
 
     /// Appends the next entry to `wire`.

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
 use super::checkpoint::Identity;
-use super::entry::KeyRule;
+use super::naming::KeyRule;
 use super::select::{EventTime, Filter, digest};
 use super::sink::closure::InTurn;
 use super::{Entry, Incomplete, Sink, SinkError, Store, Summary, Window, Zone};
@@ -58,7 +58,7 @@ impl Replay {
             job: None,
             store: None,
             filter: Filter::default(),
-            rule: KeyRule { source: key.to_vec(), fields: Vec::new() },
+            rule: KeyRule::default(),
             archive: None,
             allows_gaps: false,
             catches_up: false,
@@ -118,7 +118,7 @@ impl Replay {
 
     /// What [idempotency keys](Entry::idempotency_key) start with. Default: the stream's key.
     pub fn source(mut self, name: impl AsRef<[u8]>) -> Self {
-        self.rule.source = name.as_ref().to_vec();
+        self.rule.source = Some(name.as_ref().to_vec());
         self
     }
 
@@ -305,11 +305,12 @@ impl Replay {
 
     pub(super) fn identity(&self, target: Option<&[u8]>) -> Identity {
         let fields = self.rule.fields.iter().map(Vec::as_slice);
+        let source = self.rule.source.as_ref().unwrap_or(&self.key);
         Identity {
             key: digest([self.key.as_slice()]),
             window: self.window.identity(),
             filter: self.filter.identity(),
-            keys: digest([self.rule.source.as_slice()].into_iter().chain(fields)),
+            keys: digest([source.as_slice()].into_iter().chain(fields)),
             target: target.map(|target| digest([target])).unwrap_or_default(),
         }
     }

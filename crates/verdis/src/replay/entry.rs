@@ -5,24 +5,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use percent_encoding::percent_encode;
 
 use super::StreamId;
+use super::naming::{ESCAPED, Naming, Position};
 use crate::resp::{Arguments, split_header, split_string};
 
 const MAX_KEY_BYTES: usize = 200;
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%').add(b'/').add(b'\\').add(b',');
-
-/// What idempotency keys are made of.
-#[derive(Clone, Debug, Default)]
-pub(super) struct KeyRule {
-    pub(super) source: Vec<u8>,
-    pub(super) fields: Vec<Vec<u8>>,
-}
 
 struct Buffer {
     bytes: Bytes,
-    rule: Arc<KeyRule>,
+    naming: Arc<Naming>,
 }
 
 /// One entry of a stream, with its fields in order, repeated names and binary bytes included.
@@ -43,9 +36,9 @@ impl Entry {
         bytes: Bytes,
         start: usize,
         count: usize,
-        rule: &Arc<KeyRule>,
+        naming: &Arc<Naming>,
     ) -> Option<Vec<Self>> {
-        let buffer = Arc::new(Buffer { bytes, rule: rule.clone() });
+        let buffer = Arc::new(Buffer { bytes, naming: naming.clone() });
         let offset = |rest: &[u8]| buffer.bytes.len() - rest.len();
         let mut rest = buffer.bytes.get(start..)?;
         let mut entries = Vec::with_capacity(count.min(rest.len()));
@@ -69,6 +62,12 @@ impl Entry {
         self.id
     }
 
+    /// The key of its stream. It is empty if the entry comes from a file that does not say.
+    #[must_use]
+    pub fn stream(&self) -> &[u8] {
+        &self.naming().stream
+    }
+
     /// Its names and values, in order.
     #[inline]
     pub fn pairs(&self) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
@@ -90,10 +89,16 @@ impl Entry {
 
     /// A name for the event that is the same in every run: `source/id`, or with key fields
     /// `source/value/value`. It is printable ASCII of at most 200 bytes; a longer one is hashed.
+    ///
+    /// The [source](super::Replay::source) is the stream's key unless one is given. A dead letter that
+    /// is replayed from its file keeps the key that it had.
     #[must_use]
     pub fn idempotency_key(&self) -> String {
-        let KeyRule { source, fields } = &*self.buffer.rule;
-        let mut key = percent_encode(source, ESCAPED).to_string();
+        let Naming { prefix, key_fields: fields, original_key, .. } = self.naming();
+        if let Some(key) = original_key {
+            return key.clone();
+        }
+        let mut key = prefix.clone();
         if fields.is_empty() {
             key = format!("{key}/{}", self.id);
         }
@@ -105,6 +110,21 @@ impl Entry {
     }
 
     #[inline]
+    pub(super) fn naming(&self) -> &Naming {
+        &self.buffer.naming
+    }
+
+    /// Where it was read, and its rank there. Among entries from one place, a job's sink gets rising
+    /// ranks, which are the same in every run.
+    #[allow(dead_code, reason = "for sinks that keep a position per stream")]
+    pub(super) fn place(&self) -> (&[u8], StreamId) {
+        match self.naming().position {
+            Position::Line(number) => (b"", StreamId::new(number, 0)),
+            Position::OnlyStream | Position::Stream(_) => (self.stream(), self.id),
+        }
+    }
+
+    #[inline]
     pub(super) fn strings(&self) -> Arguments<'_> {
         Arguments::new(&self.buffer.bytes[self.fields.clone()])
     }
@@ -112,7 +132,7 @@ impl Entry {
     /// A copy that does not keep its page in memory.
     pub(super) fn detached(&self) -> Self {
         let bytes = Bytes::copy_from_slice(&self.buffer.bytes[self.fields.clone()]);
-        let buffer = Arc::new(Buffer { bytes, rule: self.buffer.rule.clone() });
+        let buffer = Arc::new(Buffer { bytes, naming: self.buffer.naming.clone() });
         Self { id: self.id, buffer, fields: 0..self.size() }
     }
 

@@ -10,7 +10,7 @@ use jiff::fmt::temporal::DateTimePrinter;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::{Entry, StreamId};
+use super::{Entry, SinkError, StreamId};
 use crate::resp::{encode_header, encode_string};
 
 const TIME: DateTimePrinter = DateTimePrinter::new().precision(Some(3));
@@ -24,6 +24,31 @@ impl Entry {
         String::from_utf8(line).unwrap_or_default()
     }
 
+    /// The line for a file of dead letters: [`to_json`](Self::to_json), with the error, the stream and
+    /// the idempotency key added.
+    #[must_use]
+    pub fn to_dead_letter(&self, error: &SinkError) -> String {
+        let (naming, mut line) = (self.naming(), Vec::new());
+        self.write_json(&mut line);
+        line.pop();
+        let mut add = |name: &str, value: &[u8]| {
+            line.extend_from_slice(format!(",\"{name}\":").as_bytes());
+            write_bytes(&mut line, value);
+        };
+        add("error", error.to_string().as_bytes());
+        // Under another name than `stream`, so that a second delivery has the same body as the first.
+        if !naming.shows_stream && !naming.stream.is_empty() {
+            add("origin", &naming.stream);
+        }
+        // All entries that lack a key field would share one key.
+        let has_field = |name: &Vec<u8>| self.get(name).is_some_and(|value| !value.is_empty());
+        if naming.original_key.is_some() || naming.key_fields.iter().all(has_field) {
+            add("key", self.idempotency_key().as_bytes());
+        }
+        line.push(b'}');
+        String::from_utf8(line).unwrap_or_default()
+    }
+
     pub(super) fn write_json(&self, line: &mut Vec<u8>) {
         let mut number = itoa::Buffer::new();
         line.extend_from_slice(b"{\"id\":\"");
@@ -34,10 +59,15 @@ impl Entry {
             Ok(Ok(time)) => {
                 line.extend_from_slice(b"\",\"time\":\"");
                 _ = TIME.print_timestamp(&time, &mut *line);
-                line.extend_from_slice(b"\",\"fields\":{");
+                line.push(b'"');
             }
-            _ => line.extend_from_slice(b"\",\"time\":null,\"fields\":{"),
+            _ => line.extend_from_slice(b"\",\"time\":null"),
         }
+        if self.naming().shows_stream {
+            line.extend_from_slice(b",\"stream\":");
+            write_bytes(line, self.stream());
+        }
+        line.extend_from_slice(b",\"fields\":{");
         let start = line.len();
         if !self.write_plain_fields(line) {
             line.truncate(start);

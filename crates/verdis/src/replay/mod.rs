@@ -39,6 +39,7 @@ mod gap_tracker;
 mod gap_tracker_tests;
 mod id;
 mod json;
+mod naming;
 mod page;
 mod progress;
 mod reader;

@@ -6,8 +6,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::archive::{Archive, off_thread};
-use super::entry::KeyRule;
 use super::id::StoredId;
+use super::naming::Naming;
 use super::stream_info::{ArchiveContents, Counters, EntryDigest, StreamInfo};
 use super::{Entry, StreamId};
 use crate::connection::{Delivery, Purpose, Request, lock};
@@ -41,7 +41,7 @@ pub(super) enum Absent {
 pub(super) struct Reader {
     pub(super) context: Arc<Context>,
     pub(super) key: Vec<u8>,
-    pub(super) rule: Arc<KeyRule>,
+    pub(super) naming: Arc<Naming>,
     pub(super) max_count: usize,
     pub(super) max_bytes: usize,
     /// The next page's COUNT, and the size of the last XINFO, which holds two whole entries.
@@ -137,10 +137,10 @@ impl Reader {
         through: StreamId,
     ) -> Result<FetchedPage, Error> {
         if unmerged.is_empty() {
-            let (archive, rule, limits) =
-                (archive.clone(), self.rule.clone(), (self.max_count, self.max_bytes));
+            let (archive, naming, limits) =
+                (archive.clone(), self.naming.clone(), (self.max_count, self.max_bytes));
             *unmerged =
-                off_thread(move || lock(&archive).page((after, through), limits, &rule)).await?;
+                off_thread(move || lock(&archive).page((after, through), limits, &naming)).await?;
         }
         let live = self.live(after, unmerged.last().map_or(through, Entry::id)).await?;
         let later =
@@ -217,7 +217,7 @@ impl Reader {
             };
         }
         let (count, rest) = split_header(&delivery.bytes);
-        Entry::index(delivery.bytes.clone(), delivery.bytes.len() - rest.len(), count, &self.rule)
+        Entry::index(delivery.bytes.clone(), delivery.bytes.len() - rest.len(), count, &self.naming)
             .ok_or_else(|| Error::unexpected("XRANGE"))
     }
 
@@ -235,7 +235,7 @@ impl Reader {
         let id = |name| StreamId::parse(reply.field(name)?.as_bytes()?);
         let entry = |name| {
             let start = reply.field(name)?.offset_in(&delivery.bytes);
-            Entry::index(delivery.bytes.clone(), start, 1, &self.rule)?.pop()
+            Entry::index(delivery.bytes.clone(), start, 1, &self.naming)?.pop()
         };
         let info = || {
             let counters = number("entries-added").zip(id("max-deleted-entry-id"));

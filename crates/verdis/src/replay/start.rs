@@ -1,12 +1,11 @@
 //! Fixes a new job's window, or loads an old job's checkpoint. No entry is delivered here.
 
-use std::sync::Arc;
-
 use super::archive::{Archive, off_thread};
 use super::checkpoint::{Identity, JobState};
 use super::feeder::Feeder;
 use super::gap_tracker::GapTracker;
 use super::id::StoredId;
+use super::naming::Naming;
 use super::progress::Progress;
 use super::reader::{Absent, Reader};
 use super::stream_info::{ArchiveContents, StreamInfo};
@@ -186,7 +185,7 @@ impl Replay {
         Reader {
             context: self.context.clone(),
             key: self.key.clone(),
-            rule: Arc::new(self.rule.clone()),
+            naming: Naming::only(&self.rule, &self.key),
             max_count: self.page_entries,
             max_bytes: self.page_bytes,
             count: 1,
