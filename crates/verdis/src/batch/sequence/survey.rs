@@ -1,6 +1,7 @@
 //! Questions that `verdis-tools` puts to many slots or to every master. None of this is public API.
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 
 use super::Sequence;
 use crate::Client;
@@ -11,40 +12,24 @@ use crate::resp::Reply;
 use crate::topology::{SLOTS, briefly, slot_of};
 use crate::verdict::Error;
 
+const SLOTS_ASKED_AT_ONCE: usize = 1024;
+
 impl Context {
-    /// Sends one repeatable command for each slot to database 0, in one round trip per master. Those
-    /// that fail go again one by one, which follows redirects and rides out a failover.
+    /// Sends one repeatable command for each slot to database 0. Many are in flight at once, and each
+    /// follows redirects and rides out a failover. The replies come in any order.
     pub(super) async fn ask_slots(
         &self,
         step: &str,
         requests: Vec<(u16, Request)>,
         mut on_reply: impl FnMut(u16, Reply<'_>),
     ) -> Result<(), Error> {
-        let (topology, routes) = (&self.topology, self.topology.routes().await?);
-        let answers = join_all(routes.masters().iter().map(|node| {
-            let is_own =
-                |(slot, _): &&(u16, Request)| std::sync::Arc::ptr_eq(routes.owner(*slot), node);
-            let own: Vec<_> = requests.iter().filter(is_own).collect();
-            async move {
-                let mut all = Request::default();
-                own.iter().for_each(|(_, request)| all.push_encoded(&request.wire, 1));
-                if own.len() < 2 {
-                    return (own, None);
-                }
-                (own, async { node.shared(0).await?.ask(all).await }.await.ok())
-            }
-        }));
-        for (own, delivery) in answers.await {
-            let mut replies = delivery.as_ref().map(|delivery| delivery.replies());
-            for (slot, request) in own {
-                match replies.as_mut().and_then(Iterator::next) {
-                    Some(reply) if reply.as_error().is_none() => on_reply(*slot, reply),
-                    _ => {
-                        let delivery = topology.ask(*slot, 0, request, topology.retry()).await?;
-                        on_reply(*slot, Error::check(step, delivery.replies().next())?);
-                    }
-                }
-            }
+        let topology = &self.topology;
+        let ask = |(slot, request)| async move {
+            (slot, topology.ask(slot, 0, &request, topology.retry()).await)
+        };
+        let mut answers = stream::iter(requests).map(ask).buffer_unordered(SLOTS_ASKED_AT_ONCE);
+        while let Some((slot, delivery)) = answers.next().await {
+            on_reply(slot, Error::check(step, delivery?.replies().next())?);
         }
         Ok(())
     }
