@@ -41,7 +41,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "RANGES", conflicts_with = "job")]
     pub(super) lines: Option<LineSet>,
     /// The most commands in flight, and so the most that a cut leaves unknown
-    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
+    #[arg(long, value_name = "N", default_value_t = run::DEFAULT_WINDOW as u64, value_parser = positive)]
     pub(super) window: u64,
     /// The most commands per second
     #[arg(long, value_name = "N", value_parser = positive)]

@@ -8,7 +8,7 @@ use verdis::{Arguments, Batch};
 use super::input::{Format, InputError, LARGE_BYTES, Reader, Record, out_of_memory};
 use super::line_set::LineSet;
 
-const MAX_CHUNK_BYTES: usize = 256 << 10;
+pub(super) const MAX_CHUNK_BYTES: usize = 256 << 10;
 /// What RESP adds to an argument, or to a command.
 const MAX_FRAMING_BYTES: usize = 16;
 const MAX_BLOCK_COMMANDS: usize = 1_000_000;
@@ -221,6 +221,8 @@ pub(super) struct Chunker<'a, R> {
     skips_block: bool,
     /// Whether FLUSHDB or FLUSHALL has been read.
     pub(super) has_flush: bool,
+    /// A chunk ends once its arguments have this many bytes.
+    pub(super) max_bytes: usize,
 }
 
 impl<'a, R: BufRead> Chunker<'a, R> {
@@ -238,6 +240,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
             begun: None,
             skips_block: false,
             has_flush: false,
+            max_bytes: MAX_CHUNK_BYTES,
         }
     }
 
@@ -255,7 +258,7 @@ impl<'a, R: BufRead> Chunker<'a, R> {
             self.begun.take().unwrap_or_else(|| Builder::new(self.database, self.applies_ids_once));
         builder.chunk.lines.reserve(lines.min(1024));
         while builder.block.is_some()
-            || (builder.chunk.lines.len() < lines && builder.bytes < MAX_CHUNK_BYTES)
+            || (builder.chunk.lines.len() < lines && builder.bytes < self.max_bytes)
         {
             let Some(record) = self.reader.next()? else { break };
             let role = role_of(record)?;

@@ -21,7 +21,7 @@ pub use check::Run;
 pub use chunk::{Chunk, Line, Role};
 pub use job::{RunJob, Trace};
 pub use line_set::LineSet;
-pub use options::{JobOptions, Options, Unknown};
+pub use options::{DEFAULT_WINDOW, JobOptions, Options, Unknown};
 pub use outcome::{Event, Halt, Loss, Notice, Outcome};
 pub use row::{Detail, Row, Rows, StoredCause, Troubles};
 pub use totals::Totals;

@@ -7,6 +7,9 @@ use verdis::Durability;
 use super::line_set::LineSet;
 use crate::Target;
 
+/// The most lines in flight, unless the user says otherwise.
+pub const DEFAULT_WINDOW: usize = 4096;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Send only these lines.

@@ -22,7 +22,7 @@ impl RunJob<'_> {
         let (client, options) = (&self.run.client, &self.run.options);
         let mut sequence = client.resume_sequence(ticket)?;
         let mut is_broken = false;
-        for step in self.steps(1)? {
+        for step in self.steps(None)? {
             let Step { number, chunk, rows: Some(mut rows) } = step? else { break };
             let (mut members, places) = chunk
                 .subset(|unit| !rows.rows[unit.start].retired)

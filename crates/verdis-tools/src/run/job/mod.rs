@@ -80,7 +80,7 @@ impl RunJob<'_> {
             || totals.confirmed < totals.lines()
             || totals.not_durable > 0
         {
-            for step in self.steps(1024)? {
+            for step in self.steps(None)? {
                 let Step { chunk, rows, .. } = step?;
                 let rows = rows.unwrap_or_else(|| Rows::unsent(&chunk));
                 on_event(Event::Lines(&chunk, &rows));

@@ -76,7 +76,7 @@ impl RunJob<'_> {
     /// The number of the line that follows the file's first `operations`.
     fn line_after(&self, operations: u64) -> Result<Option<u64>, Error> {
         let mut counter = Counter::new(1);
-        for step in self.steps(1024)? {
+        for step in self.steps(None)? {
             let chunk = step?.chunk;
             if let Some(unit) =
                 counter.units(&chunk, &[]).iter().find(|unit| unit.counts.end > operations)

@@ -1,20 +1,21 @@
 //! A job that this process holds: its file, its row in the state file and its journal.
 
 use serde::{Deserialize, Serialize};
-use verdis::Verdict;
+use verdis::{Sequence, Verdict};
 
 use super::journal::Journal;
 use super::progress::Progress;
 use crate::run::check::Run;
-use crate::run::chunk::Chunk;
+use crate::run::chunk::{Chunk, MAX_CHUNK_BYTES};
 use crate::run::input::Format;
-use crate::run::options::JobOptions;
+use crate::run::options::{DEFAULT_WINDOW, JobOptions};
 use crate::run::row::{Row, Rows};
 use crate::run::totals::Totals;
 use crate::state::{Job, JobKind, State};
 use crate::{Error, Target};
 
-const CHUNKS_PER_COMMIT: usize = 128;
+const LINES_PER_COMMIT: usize = 128 << 10;
+const CLUSTER_CHUNK: (usize, usize) = (64 << 10, 3 << 20);
 
 /// What must not change while a job lives.
 #[derive(Serialize, Deserialize)]
@@ -62,19 +63,36 @@ impl<'a> RunJob<'a> {
         Journal(&self.job)
     }
 
-    /// The file's chunks, cut as the journal has them, and as `size` says after that.
+    /// The most lines and bytes of a new chunk.
+    ///
+    /// A Cluster takes a script call for each slot of a chunk, so there a chunk has several lines per
+    /// slot. It stays small if the user has asked for small steps, or if a cursor can be evicted, which
+    /// would leave its lines of the chunk unknown.
+    fn chunk_size(&self, sequence: Option<&Sequence>) -> (usize, usize) {
+        let options = &self.run.options;
+        let is_paced = options.rate.is_some() || options.max_errors.is_some();
+        let is_safe = sequence.is_some_and(|sequence| !sequence.server_evicts());
+        if self.is_cluster && is_safe && !is_paced && options.window >= DEFAULT_WINDOW {
+            CLUSTER_CHUNK
+        } else {
+            (options.chunk_size(), MAX_CHUNK_BYTES)
+        }
+    }
+
+    /// The file's chunks, cut as the journal has them, and after that to suit the cursors of `sequence`.
     pub(super) fn steps(
         &self,
-        size: usize,
-    ) -> Result<impl Iterator<Item = Result<Step, Error>>, Error> {
-        let mut chunker = self.run.chunker()?;
+        sequence: Option<&Sequence>,
+    ) -> Result<impl Iterator<Item = Result<Step, Error>> + use<'_, 'a>, Error> {
+        let (mut chunker, size) = (self.run.chunker()?, self.chunk_size(sequence));
         let mut is_journaled = true;
         let mut step = move |number| {
             let rows = if is_journaled { self.journal().read(number)? } else { None };
             is_journaled = rows.is_some();
-            let chunk = chunker
-                .next(rows.as_ref().map_or(size, |rows| rows.rows.len()))
-                .map_err(|error| self.run.source.explain(&error))?;
+            let lines;
+            (lines, chunker.max_bytes) =
+                rows.as_ref().map_or(size, |rows| (rows.rows.len(), usize::MAX));
+            let chunk = chunker.next(lines).map_err(|error| self.run.source.explain(&error))?;
             if rows.as_ref().is_some_and(|rows| {
                 Some(rows.rows.len()) != chunk.as_ref().map(|chunk| chunk.lines.len())
             }) {
@@ -95,23 +113,25 @@ impl<'a> RunJob<'a> {
         &self,
         mut change: impl AsyncFnMut(&Chunk, &mut [Row], bool) -> Result<bool, Error>,
     ) -> Result<(), Error> {
-        let mut changed = Vec::new();
+        let (mut changed, mut unsaved_lines) = (Vec::new(), 0);
         let save = |changed: &mut Vec<(u64, Rows)>| {
             let mut chunks = changed.drain(..);
             self.job.atomically(|| {
                 chunks.try_for_each(|(number, rows)| self.journal().write(number, &rows))
             })
         };
-        for step in self.steps(self.run.options.chunk_size())? {
+        for step in self.steps(None)? {
             let Step { number, chunk, rows: before } = step?;
             let mut rows = before.clone().unwrap_or_else(|| Rows::unsent(&chunk));
             if !change(&chunk, &mut rows.rows, before.is_some()).await? {
                 break;
             }
             if before.is_none_or(|before| before.rows != rows.rows) {
+                unsaved_lines += rows.rows.len();
                 changed.push((number, rows));
             }
-            if changed.len() == CHUNKS_PER_COMMIT {
+            if unsaved_lines >= LINES_PER_COMMIT {
+                unsaved_lines = 0;
                 save(&mut changed)?;
             }
         }

@@ -73,7 +73,7 @@ impl<'a> JobSender<'a> {
 
     async fn send_all(&mut self) -> Result<(), Error> {
         let mut reached = 0;
-        for step in self.job.steps(self.job.run.options.chunk_size())? {
+        for step in self.job.steps(self.cursors.as_ref().map(|cursors| &cursors.sequence))? {
             let Step { number, chunk, rows } = step?;
             reached += chunk.lines.len() as u64;
             let before = rows.unwrap_or_else(|| Rows::unsent(&chunk));

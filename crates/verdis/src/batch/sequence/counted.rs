@@ -16,6 +16,10 @@ use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error};
 
+/// One script call holds up every other client, so it ends once it has this many operations or bytes.
+const CALL_OPERATIONS: usize = 1024;
+const CALL_BYTES: usize = 256 << 10;
+
 /// A slot, what its cursor must be as `set_cursor.lua` has it, and fields with their new values.
 type Change<'a> = (u16, String, Vec<(&'a str, String)>);
 
@@ -174,9 +178,10 @@ fn first_call(batch: &Batch, ops: &[usize]) -> usize {
                 | b"PEXPIREAT"
         )
     };
-    let (mut len, mut only_frees) = (0, true);
-    while let Some(&first) = ops.get(len) {
+    let (mut len, mut bytes, mut only_frees) = (0, 0, true);
+    while let Some(&first) = ops.get(len).filter(|_| len < CALL_OPERATIONS && bytes < CALL_BYTES) {
         let mut unit = batch.unit(first);
+        bytes += batch.offset(unit.end) - batch.offset(unit.start);
         if only_frees && !unit.clone().all(frees) {
             if len > 0 {
                 break;
