@@ -91,14 +91,13 @@ pub(crate) struct Records<'a> {
     actor: &'a str,
     length: String,
     ttl: String,
-    records: Vec<Vec<serde_json::Value>>,
+    records: Vec<serde_json::Value>,
 }
 
 impl Records<'_> {
     /// Adds the record of the next step, whose trails are at these places among the call's keys.
     pub(crate) fn push(&mut self, operation: &str, trails: std::ops::Range<usize>) {
-        let places = trails.map(|place| (place + 1).into());
-        self.records.push([operation.into()].into_iter().chain(places).collect());
+        self.records.extend([operation.into(), (trails.start + 1).into(), trails.end.into()]);
     }
 }
 

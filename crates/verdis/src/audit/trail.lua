@@ -1,16 +1,17 @@
 -- Writes the audit trail. Follows steps.lua.
 --
--- header.audit.records[step] is the operation's id, then the places in KEYS of the trails of its keys.
+-- header.audit.records has three values for each step: the operation's id, and the first and last place
+-- in KEYS of the trails of its keys.
 local trail_refusal, record_write, last_trail
 if header.audit then
   local settings, checked, renewed, takes_writes = header.audit, {}, {}, false
+  local records = settings.records
 
   -- An error if the trails of these steps cannot be written. It is asked before any of them runs.
   function trail_refusal(first, last, at)
     for step = first, last do
-      local record = settings.records[step]
-      for index = 2, #record do
-        local trail = KEYS[record[index]]
+      for place = records[step * 3 - 1], records[step * 3] do
+        local trail = KEYS[place]
         if full or not takes_writes then
           -- This write always fails. Its error shows whether the server takes writes.
           local function probe() return try('XADD', trail, '0-0', 'v', '1') end
@@ -32,11 +33,10 @@ if header.audit then
   end
 
   function record_write(step, at)
-    local record = settings.records[step]
-    for index = 2, #record do
-      local trail = KEYS[record[index]]
+    for place = records[step * 3 - 1], records[step * 3] do
+      local trail = KEYS[place]
       try('XADD', trail, 'MAXLEN', settings.length, '*',
-        'v', '1', 'actor', settings.actor, 'op', record[1], 'command', ARGV[at]:upper())
+        'v', '1', 'actor', settings.actor, 'op', records[step * 3 - 2], 'command', ARGV[at]:upper())
       if not renewed[trail] then renewed[trail] = try('PEXPIRE', trail, settings.ttl) end
     end
   end

@@ -56,6 +56,9 @@ impl<'a> Answer<'a> {
                 )),
             });
         }
+        if let Some(replies) = reply.raw().starts_with(b"$").then(|| reply.as_bytes()).flatten() {
+            return checked_frames(replies).map(Self::Ran);
+        }
         let mut parts = reply.elements().filter_map(Reply::as_bytes);
         Some(match parts.next()? {
             b"ran" => Self::Ran(checked_frames(parts.next()?)?),

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use serde::Serialize;
+use serde::ser::SerializeSeq;
+use serde::{Serialize, Serializer};
 
 use super::{Guard, Place, Receipts, SCRIPT, Steps, millis};
 use crate::audit::Records;
@@ -54,12 +55,18 @@ impl Unit {
     }
 }
 
-impl Serialize for Unit {
-    /// As a list, which Lua reads much faster than a map.
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { steps, caller, fingerprint, is_clean, supersedes, about } = self;
-        (steps, caller, fingerprint, is_clean, supersedes, about).serialize(serializer)
+/// As one flat list, which Lua reads much faster than a list or map for each.
+fn flat_units<S: Serializer>(units: &[Unit], serializer: S) -> Result<S::Ok, S::Error> {
+    let mut list = serializer.serialize_seq(None)?;
+    for unit in units {
+        list.serialize_element(&unit.steps)?;
+        list.serialize_element(&unit.caller)?;
+        list.serialize_element(&unit.fingerprint)?;
+        list.serialize_element(&unit.is_clean)?;
+        list.serialize_element(&unit.supersedes)?;
+        list.serialize_element(&unit.about)?;
     }
+    list.end()
 }
 
 /// One call. Absent options are left out of its header, because JSON's null is truthy in Lua.
@@ -85,6 +92,7 @@ pub(crate) struct Call<'a> {
     pub(crate) place: Option<&'a Place>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) audit: Option<Records<'a>>,
+    #[serde(serialize_with = "flat_units")]
     pub(crate) units: Vec<Unit>,
     #[serde(flatten)]
     pub(crate) steps: Steps<'a>,

@@ -1,15 +1,16 @@
 -- Checks a receipt, runs commands and stores their replies, in one step. Follows steps.lua.
 --
--- A call holds one or more units, each a command or a group with a receipt of its own:
--- header.units[n] is { steps, call, fingerprint, is clean, supersedes, about }, and KEYS[n] its receipt,
--- or a sequence's cursor. In the mode 'audit' there are no receipts.
--- A unit's answer is { status, detail, caller }. The script raises no error of its own, so an error
--- reply means that the server refused it before it ran.
+-- A call holds one or more units, each a command or a group with a receipt of its own. header.units has
+-- six values for each, which units.lua names. KEYS[n] is the receipt of unit n, or a sequence's cursor.
+-- In the mode 'audit' there are no receipts.
+-- A unit's answer is { status, detail, caller }, and its replies alone stand for { 'ran', replies }.
+-- The script raises no error of its own, so an error reply means that the server refused it before it ran.
 local RECEIPT = '^v1 (%l+) (%S+) (%S+) (%d+) (%S+)\n'
 local mode = header.mode
 
--- The unit in hand: its receipt, who sends it, its steps, and where their arguments start.
-local unit, key, caller, first, last, at
+-- The unit in hand: its receipt, its steps, where their arguments start, and the fields of call.rs's Unit.
+local key, first, last, at
+local caller, fingerprint, is_clean, may_supersede, about
 
 local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
@@ -25,16 +26,15 @@ local stamp = format(' %d ', now or 0)
 -- A receipt outlives every copy of the request, whatever the two clocks think.
 local ttl = format('%d', math.max(header.ttl, now and header.deadline and header.deadline - now + 1 or 0))
 
-local function info(section, name)
-  local text = try('INFO', section)
-  return type(text) == 'string' and text:match('\n' .. name .. ':([^\r]*)')
-end
-
 local function find_doubt()
   if now and header.deadline and now >= header.deadline then return 'expired' end
   if header.again and not (now and header.deadline) then return 'unverifiable' end
   local is_late = now and header.check_after and now >= header.check_after
   if header.never_evicts or not (header.again or is_late) then return nil end
+  local function info(section, name)
+    local text = try('INFO', section)
+    return type(text) == 'string' and text:match('\n' .. name .. ':([^\r]*)')
+  end
   local run_id, evicted = info('server', 'run_id'), info('stats', 'evicted_keys')
   if not (run_id and evicted and header.evicted) then return 'unverifiable' end
   if header.evicted[run_id] then return header.evicted[run_id] ~= evicted and 'evicted' or nil end
@@ -51,15 +51,15 @@ local function doubt()
 end
 
 local function parse(text)
-  local _, head, state, fingerprint, writer, _, retired = text:find(RECEIPT)
+  local _, head, state, digest, writer, _, retired = text:find(RECEIPT)
   return head and {
-    state = state, fingerprint = fingerprint, caller = writer, retired = retired,
+    state = state, fingerprint = digest, caller = writer, retired = retired,
     replies = text:sub(head + 1),
   }
 end
 
 local function compose(state, retired, replies)
-  return 'v1 ' .. state .. ' ' .. (header.fingerprint or '-') .. ' ' .. caller .. stamp .. retired .. '\n' .. replies
+  return 'v1 ' .. state .. ' ' .. (fingerprint or '-') .. ' ' .. caller .. stamp .. retired .. '\n' .. replies
 end
 
 -- Over the limit, long replies give way to a mark. Errors keep their start, for the verdict.
@@ -83,8 +83,8 @@ local function run_and_store(store, retired)
   local replies, succeeded = run_steps(first, last, at, record_write)
   local whole = replies[2] and table.concat(replies) or replies[1] or ''
   use_database(0)
-  local state = succeeded == 0 and unit[4] and 'failed' or 'done'
-  store(compose(state, retired, unit[6] .. bounded(replies, whole)))
+  local state = succeeded == 0 and is_clean and 'failed' or 'done'
+  store(compose(state, retired, about .. bounded(replies, whole)))
   return { 'ran', whole }
 end
 

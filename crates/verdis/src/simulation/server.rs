@@ -323,7 +323,7 @@ impl Servers {
     fn receipts(&mut self, call: &Call<'_>) -> String {
         let mut steps = call.header["steps"].as_array().unwrap().iter();
         let (mut commands, mut answers) = (call.commands.iter(), vec![bulk("many")]);
-        for (unit, key) in call.header["units"].as_array().unwrap().iter().zip(call.keys) {
+        for (unit, key) in call.header["units"].as_array().unwrap().chunks(6).zip(call.keys) {
             let own_steps = steps.by_ref().take(unit[0].as_u64().unwrap().try_into().unwrap());
             let count = own_steps.filter(|size| size.as_i64() > Some(0)).count();
             let own: Vec<_> = commands.by_ref().take(count).collect();
