@@ -42,6 +42,7 @@ mod courier;
 pub mod drill;
 #[doc(hidden)]
 pub mod embed;
+mod key_scan;
 pub mod monitor;
 mod pace;
 mod receipt;

@@ -55,8 +55,9 @@ impl Exec {
         match status.code() {
             Some(0) => Ok(()),
             Some(EX_DATAERR) => Err(error),
-            // The last two mean that the shell could not start or find the program.
-            Some(EX_UNAVAILABLE | EX_TEMPFAIL | 126 | 127) => Err(error.fatal()),
+            Some(EX_UNAVAILABLE | EX_TEMPFAIL) => Err(error.outage()),
+            // The shell could not start or find the program.
+            Some(126 | 127) => Err(error.fatal()),
             // Ctrl-C reaches the command too, and can end it before this process has heard.
             None | Some(130 | 143) if self.is_stopping().await => {
                 Err(SinkError::from(Error::from(Cause::Cancelled)).fatal())

@@ -33,6 +33,10 @@ impl Audit {
         self
     }
 
+    pub(crate) fn key_prefix(&self) -> &str {
+        &self.prefix
+    }
+
     /// How many records each key keeps. At least 1.
     pub fn length(mut self, records: u32) -> Self {
         self.length = records.max(1);

@@ -108,6 +108,29 @@ impl Client {
         Replay { inner: self.inner.replay(key, window), runtime: self.runtime }
     }
 
+    /// See [the async `replay_streams`](crate::Client::replay_streams).
+    pub fn replay_streams(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+        window: impl Into<Window>,
+    ) -> Replay {
+        Replay { inner: self.inner.replay_streams(keys, window), runtime: self.runtime }
+    }
+
+    /// See [the async `replay_matching`](crate::Client::replay_matching).
+    pub fn replay_matching(&self, pattern: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
+        Replay { inner: self.inner.replay_matching(pattern, window), runtime: self.runtime }
+    }
+
+    /// See [the async `replay_file`](crate::Client::replay_file).
+    pub fn replay_file(
+        &self,
+        path: impl Into<std::path::PathBuf>,
+        window: impl Into<Window>,
+    ) -> Replay {
+        Replay { inner: self.inner.replay_file(path, window), runtime: self.runtime }
+    }
+
     /// See [the async `stream_sink`](crate::Client::stream_sink).
     #[must_use]
     pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {

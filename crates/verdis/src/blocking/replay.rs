@@ -10,7 +10,7 @@ use crate::replay::{Entry, Incomplete, Sink, SinkError, Store, Summary, Zone};
 
 const STOP_CHECK_EVERY: Duration = Duration::from_millis(20);
 
-/// A replay of one stream, for programs without async. Its settings are those of
+/// A replay for programs without async. Its settings are those of
 /// [`verdis::replay::Replay`](crate::replay::Replay), and the sink runs while the caller waits.
 ///
 /// ```no_run
@@ -37,6 +37,9 @@ impl Replay {
         fn archive(path: impl Into<PathBuf>);
         fn allow_gap(allow: bool);
         fn catch_up(catch_up: bool);
+        fn follow(follow: bool);
+        fn file(path: impl Into<PathBuf>);
+        fn except(key: impl AsRef<[u8]>);
         fn limit(entries: u64);
         fn rate(per_second: u64);
         fn page_entries(entries: usize);

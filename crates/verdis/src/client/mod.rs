@@ -2,14 +2,14 @@
 
 mod builder;
 mod connection_like;
-mod key_scan;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use crate::key_scan::KeyScan;
 pub use builder::ClientBuilder;
 pub use connection_like::Once;
-pub use key_scan::KeyScan;
 use redis::IntoConnectionInfo;
 
 use crate::audit::AuditRecord;
@@ -18,7 +18,7 @@ use crate::context::Context;
 use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
 use crate::replay::sink::Commands;
-use crate::replay::{Entry, Replay, SinkError, Window};
+use crate::replay::{Entry, Replay, Selection, SinkError, Window};
 use crate::transaction::Transaction;
 use crate::verdict::{Error, Redactor};
 
@@ -171,6 +171,35 @@ impl Client {
     /// Starts a replay of the stream at `key`. `window` is a range of times or ids, or `..` for all.
     pub fn replay(&self, key: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
         Replay::new(self.context.clone(), key.as_ref(), window.into())
+    }
+
+    /// Starts a replay of several streams, merged in id order under one job. Equal ids come in the
+    /// order of their keys. Each entry [names its stream](crate::replay::Entry::stream).
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::replay::Incomplete> {
+    /// let replay = client.replay_streams(["verdis-demo:orders", "verdis-demo:refunds"], ..);
+    /// replay.for_each(|entry| Ok(println!("{}", entry.to_json()))).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn replay_streams(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+        window: impl Into<Window>,
+    ) -> Replay {
+        self.replay("", window).selecting(Selection::listed(keys))
+    }
+
+    /// As [`replay_streams`](Self::replay_streams), for the streams whose keys match a pattern of SCAN,
+    /// on every master. A job that catches up or follows also takes streams that appear later.
+    pub fn replay_matching(&self, pattern: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
+        self.replay("", window).selecting(Selection::matching(pattern.as_ref()))
+    }
+
+    /// Starts a replay of all the entries in a [file](Replay::file), whatever their streams. It does
+    /// not connect to the server.
+    pub fn replay_file(&self, path: impl Into<PathBuf>, window: impl Into<Window>) -> Replay {
+        self.replay_streams([""; 0], window).file(path)
     }
 
     /// A replay's sink that appends each entry's pairs to the stream at `key`, exactly once, under

@@ -11,6 +11,7 @@ use futures_util::future::{BoxFuture, Shared};
 use super::checkpoint::Identity;
 use super::naming::KeyRule;
 use super::select::{EventTime, Filter, digest};
+use super::selection::Selection;
 use super::sink::closure::InTurn;
 use super::{Entry, Incomplete, Sink, SinkError, Store, Summary, Window, Zone};
 use crate::context::Context;
@@ -19,13 +20,14 @@ use crate::verdict::{Cause, Error};
 type Signal = Shared<BoxFuture<'static, ()>>;
 pub(super) type DeadLetter = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
 
-/// A replay of one stream that has not started yet: its window, filters and other settings. Get it from
+/// A replay that has not started yet: its window, filters and other settings. Get it from
 /// [`Client::replay`](crate::Client::replay), and end with
 /// [`run`](Self::run) or [`for_each`](Self::for_each).
 #[must_use = "nothing happens until it is run"]
 pub struct Replay {
     pub(super) context: Arc<Context>,
-    pub(super) key: Vec<u8>,
+    pub(super) selection: Selection,
+    pub(super) file: Option<PathBuf>,
     pub(super) window: Window,
     pub(super) job: Option<String>,
     pub(super) store: Option<Box<dyn Store>>,
@@ -34,6 +36,7 @@ pub struct Replay {
     pub(super) archive: Option<PathBuf>,
     pub(super) allows_gaps: bool,
     pub(super) catches_up: bool,
+    pub(super) follows: bool,
     pub(super) limit: u64,
     pub(super) rate: Option<u64>,
     pub(super) page_entries: usize,
@@ -53,7 +56,8 @@ impl Replay {
     pub(crate) fn new(context: Arc<Context>, key: &[u8], window: Window) -> Self {
         Self {
             context,
-            key: key.to_vec(),
+            selection: Selection::One(key.to_vec()),
+            file: None,
             window,
             job: None,
             store: None,
@@ -62,6 +66,7 @@ impl Replay {
             archive: None,
             allows_gaps: false,
             catches_up: false,
+            follows: false,
             limit: u64::MAX,
             rate: None,
             page_entries: 4096,
@@ -75,6 +80,11 @@ impl Replay {
             stop_grace: Duration::from_secs(5),
             abandon: std::future::pending().boxed().shared(),
         }
+    }
+
+    pub(crate) fn selecting(mut self, selection: Selection) -> Self {
+        self.selection = selection;
+        self
     }
 
     /// Makes the replay a job: running it again under this name goes on where it stopped.
@@ -117,6 +127,9 @@ impl Replay {
     }
 
     /// What [idempotency keys](Entry::idempotency_key) start with. Default: the stream's key.
+    ///
+    /// With several streams, the key comes after it, since ids repeat across streams. With
+    /// [key fields](Self::key_field) it does not, so an event is delivered once whichever streams hold it.
     pub fn source(mut self, name: impl AsRef<[u8]>) -> Self {
         self.rule.source = Some(name.as_ref().to_vec());
         self
@@ -157,6 +170,43 @@ impl Replay {
         self
     }
 
+    /// Goes on from the window into the live streams, until a [stop](Self::stop_on), a
+    /// [limit](Self::limit), or the window's end if it has one. A resumed job catches up first.
+    ///
+    /// It waits on the server for new entries, and for a stream that does not exist yet. An outage of
+    /// the server or [of the sink](SinkError::outage) is waited out, and shows in [`Summary::outage`].
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::replay::Incomplete> {
+    /// let mirror = client.stream_sink("verdis-demo:mirror");
+    /// client.replay("verdis-demo:orders", ..).job("mirror").follow(true).run(mirror).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn follow(mut self, follow: bool) -> Self {
+        self.follows = follow;
+        self
+    }
+
+    /// Delivers only this file's entries, in its order, and reads nothing from the server. It holds
+    /// JSON Lines: an export, or [dead letters](Entry::to_dead_letter), which keep their idempotency keys.
+    /// An entry that it holds twice is delivered once.
+    ///
+    /// Lines of other streams than this replay's are left out. For all, use
+    /// [`Client::replay_file`](crate::Client::replay_file).
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.file = Some(path.into());
+        self
+    }
+
+    /// Leaves this key out of the streams that [match the pattern](crate::Client::replay_matching), as
+    /// the stream that the sink writes must be.
+    pub fn except(mut self, key: impl AsRef<[u8]>) -> Self {
+        if let Selection::Matching { except, .. } = &mut self.selection {
+            except.push(key.as_ref().to_vec());
+        }
+        self
+    }
+
     /// Ends this run after so many entries were delivered or went to the dead letter.
     pub fn limit(mut self, entries: u64) -> Self {
         self.limit = entries;
@@ -175,7 +225,8 @@ impl Replay {
         self
     }
 
-    /// The size that pages aim at. Two are in memory at a time. Default: 1 MiB.
+    /// The size that pages aim at. Two are in memory at a time, and with several streams
+    /// about a dozen, however many there are. Default: 1 MiB.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.page_bytes = bytes.clamp(64 << 10, 1 << 30);
         self
@@ -305,14 +356,23 @@ impl Replay {
 
     pub(super) fn identity(&self, target: Option<&[u8]>) -> Identity {
         let fields = self.rule.fields.iter().map(Vec::as_slice);
-        let source = self.rule.source.as_ref().unwrap_or(&self.key);
+        let source = self.rule.source.as_deref().or(self.selection.only()).unwrap_or_default();
+        let streams = self.selection.identity();
         Identity {
-            key: digest([self.key.as_slice()]),
+            key: if self.file.is_some() {
+                digest([&b"file"[..], streams.as_bytes()])
+            } else {
+                streams
+            },
             window: self.window.identity(),
             filter: self.filter.identity(),
-            keys: digest([source.as_slice()].into_iter().chain(fields)),
+            keys: digest([source].into_iter().chain(fields)),
             target: target.map(|target| digest([target])).unwrap_or_default(),
         }
+    }
+
+    pub(super) fn moves_its_end(&self) -> bool {
+        self.catches_up || self.follows
     }
 
     pub(super) fn is_stopping(&self) -> bool {

@@ -1,53 +1,52 @@
 //! What a job stores between runs. See `docs/formats.md`.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::gap::GapSpan;
-use super::gap_tracker::GapTracker;
 use super::id::StoredId;
+use super::job_state::{FileState, JobState, StreamState};
 use super::{SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
-const VERSION: u32 = 1;
+/// A job of one stream is stored as version 1, so that earlier releases can resume it too.
+const VERSION: u32 = 2;
 
 /// What a job needs to resume: its window, and how far it has come.
 ///
 /// Only those who write a [`Store`] or an exactly-once [`Sink`](super::Sink) handle one. They keep it
 /// as text, with `to_string` and `parse`.
 ///
-/// It holds ids and digests, and no keys or values.
+/// It holds ids and digests, and no values. For several streams it holds their keys too.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoint(pub(super) Box<JobState>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct JobState {
+/// A [`JobState`] as JSON.
+#[derive(Serialize, Deserialize)]
+struct Stored<'a> {
     v: u32,
-    pub(super) identity: Identity,
-    /// The window as it was asked for, resolved when the job started.
-    pub(super) after: Option<StoredId>,
-    pub(super) last: Option<StoredId>,
-    /// Where reading began.
-    pub(super) origin: StoredId,
-    #[serde(rename = "watch")]
-    pub(super) tracker: GapTracker,
-    /// What the sink's `flush` returned.
-    pub(super) mark: Option<String>,
-    /// The last run was not killed and met no error, so it had no effects past this checkpoint.
+    identity: Cow<'a, Identity>,
+    after: Option<StoredId>,
+    last: Option<StoredId>,
+    /// Version 1 has its one stream's fields here.
+    #[serde(flatten)]
+    only: Option<Cow<'a, StreamState>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    streams: Option<Vec<Cow<'a, StreamState>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<FileState>,
+    mark: Option<Cow<'a, str>>,
     #[serde(default)]
-    pub(super) is_closed: bool,
-    /// The gaps that the job has passed, in any of its runs.
+    is_closed: bool,
     #[serde(default)]
-    pub(super) gaps: Vec<GapSpan>,
-    /// How many entries it has finished.
-    #[serde(default)]
-    pub(super) total: u64,
+    total: u64,
 }
 
 /// What must not change while a job lives.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Identity {
     pub(super) key: String,
     pub(super) window: [String; 2],
@@ -61,7 +60,7 @@ impl Identity {
     /// A run that catches up may leave out the window's end, since it moves that end anyway.
     pub(super) fn check(&self, now: &Self, catches_up: bool) -> Result<(), Error> {
         let differences = [
-            (self.key != now.key, "another stream key"),
+            (self.key != now.key, "another stream key, pattern or file"),
             (self.window[0] != now.window[0], "another window"),
             (
                 self.window[1] != now.window[1] && !(catches_up && now.window[1].is_empty()),
@@ -79,40 +78,56 @@ impl Identity {
     }
 }
 
-impl JobState {
-    pub(super) fn new(
-        identity: Identity,
-        bounds: [Option<StreamId>; 2],
-        tracker: GapTracker,
-    ) -> Self {
-        let [after, last] = bounds.map(|bound| bound.map(StoredId));
-        let (origin, gaps) = (StoredId(tracker.cursor), Vec::new());
-        Self {
-            v: VERSION,
-            identity,
-            after,
-            last,
-            origin,
-            tracker,
-            mark: None,
-            is_closed: false,
-            gaps,
-            total: 0,
-        }
+impl Checkpoint {
+    /// Every entry up to this id is finished. In a file, it is the id of the last finished entry.
+    #[must_use]
+    pub fn position(&self) -> StreamId {
+        self.0.position()
     }
 }
 
-impl Checkpoint {
-    /// Every entry up to this id is finished.
-    #[must_use]
-    pub fn position(&self) -> StreamId {
-        self.0.tracker.cursor
+impl<'a> Stored<'a> {
+    fn of(state: &'a JobState) -> Self {
+        let mut streams: Vec<_> =
+            state.streams.iter().map(|stream| Cow::Borrowed(&**stream)).collect();
+        let only = streams.pop_if(|stream| stream.key.is_none());
+        Self {
+            v: if only.is_some() { 1 } else { VERSION },
+            identity: Cow::Borrowed(&state.identity),
+            after: state.after,
+            last: state.last,
+            streams: only.is_none().then_some(streams),
+            only,
+            file: state.file,
+            mark: state.mark.as_deref().map(Cow::Borrowed),
+            is_closed: state.is_closed,
+            total: state.total,
+        }
+    }
+
+    /// `None` if it lacks what its version must have.
+    fn into_state(self) -> Option<JobState> {
+        let streams = match self.v {
+            1 => vec![self.only?],
+            VERSION => self.streams?,
+            _ => return None,
+        };
+        Some(JobState {
+            identity: self.identity.into_owned(),
+            after: self.after,
+            last: self.last,
+            streams: streams.into_iter().map(|stream| Arc::new(stream.into_owned())).collect(),
+            file: self.file,
+            mark: self.mark.map(Cow::into_owned),
+            is_closed: self.is_closed,
+            total: self.total,
+        })
     }
 }
 
 impl fmt::Display for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&serde_json::to_string(&self.0).map_err(|_| fmt::Error)?)
+        f.write_str(&serde_json::to_string(&Stored::of(&self.0)).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -124,14 +139,17 @@ impl FromStr for Checkpoint {
         struct Versioned {
             v: u32,
         }
-        let message = match (serde_json::from_str(text), serde_json::from_str(text)) {
-            (Ok(Versioned { v: VERSION }), Ok(state)) => return Ok(Self(state)),
-            (Ok(Versioned { v }), _) if v > VERSION => {
-                format!(
-                    "the job's checkpoint has format version {v}, and this Verdis reads version {VERSION}; upgrade Verdis"
-                )
+        if let Some(state) = serde_json::from_str(text).ok().and_then(Stored::into_state) {
+            return Ok(Self(Box::new(state)));
+        }
+        let message = match serde_json::from_str(text) {
+            Ok(Versioned { v }) if v > VERSION => format!(
+                "the job's checkpoint has format version {v}, and this Verdis reads up to version {VERSION}; upgrade Verdis"
+            ),
+            Ok(Versioned { v }) => {
+                format!("the job's checkpoint, of format version {v}, is damaged")
             }
-            _ => "the job's checkpoint is damaged".to_owned(),
+            Err(_) => "the job's checkpoint is damaged".to_owned(),
         };
         Err(Error::new(Cause::Unsupported, message))
     }

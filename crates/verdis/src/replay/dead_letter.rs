@@ -5,7 +5,7 @@
 //! work, and the suspects go to the dead letter. If too many fail in a row, the replay goes back to
 //! the first and stops.
 
-use super::checkpoint::JobState;
+use super::job_state::JobState;
 use super::progress::Progress;
 use super::{Entry, SinkError};
 use crate::verdict::{Cause, Error};
@@ -29,7 +29,7 @@ impl Progress {
             return Err(entry_failed(entry, error));
         };
         keep(entry, error).map_err(|why| {
-            let id = entry.id();
+            let id = entry.label();
             Error::new(
                 Cause::Sink,
                 format_args!("entry {id} failed, and so did the dead letter: {why}"),
@@ -57,13 +57,20 @@ impl Progress {
             return Ok(());
         }
         self.summary.is_outage_suspected = true;
-        let first = suspects.entries[0].0.id();
+        self.is_outage |= self.failure.is_none();
+        let first = suspects.entries[0].0.label();
         Err(Error::new(
             Cause::Sink,
             format_args!(
                 "{limit} entries failed in a row from {first} on, which looks like an outage, so none of them went to the dead letter; the last error: {error}"
             ),
         ))
+    }
+
+    /// The failure of the first suspect, if there is one.
+    pub(super) fn first_suspicion(&self) -> Option<Error> {
+        let (entry, error) = self.suspects.as_ref()?.entries.first()?;
+        Some(entry_failed(entry, error))
     }
 
     /// Sends the suspects to the dead letter, unless the replay is already stopping on a failure.
@@ -84,5 +91,5 @@ impl Progress {
 }
 
 pub(super) fn entry_failed(entry: &Entry, error: &SinkError) -> Error {
-    Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.id()))
+    Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.label()))
 }

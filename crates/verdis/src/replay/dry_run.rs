@@ -1,6 +1,7 @@
 //! Counts what a replay would deliver, and changes nothing.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::{Checkpoint, Incomplete, Opening, Page, Replay, Sink, SinkError, Store, Summary};
 
@@ -34,7 +35,7 @@ impl Replay {
         if self.store.is_none() && job.is_some() && !self.rule.fields.is_empty() {
             self = self.store(super::SqliteStore::temporary()?);
         }
-        self.rate = None;
+        (self.rate, self.catches_up, self.follows) = (None, self.moves_its_end(), false);
         self.allow_gap(true).dead_letter(|_, _| Ok(())).run(Counter { job, store, sink }).await
     }
 }
@@ -55,7 +56,7 @@ impl<S: Sink> Sink for Counter<S> {
             Some(Checkpoint(state)) => {
                 // The real sink need not be named, and gaps that were passed will not stop a run.
                 state.identity.target.clear();
-                state.gaps.clear();
+                state.streams.iter_mut().for_each(|stream| Arc::make_mut(stream).gaps.clear());
             }
             None => self.job = None,
         }

@@ -114,12 +114,35 @@ impl Entry {
         &self.buffer.naming
     }
 
+    #[inline]
+    pub(super) fn stream_index(&self) -> usize {
+        self.naming().position.stream_index()
+    }
+
+    /// Text by which a checkpoint can be [moved past it](super::job_state::JobState::pass_bookmark).
+    pub(super) fn bookmark(&self) -> String {
+        self.naming().position.bookmark(self.id)
+    }
+
+    /// Its id for a message, with its stream if it is one of several.
+    pub(super) fn label(&self) -> String {
+        match self.naming().shows_stream {
+            true => format!("{} of {}", self.id, super::selection::shown(self.stream())),
+            false => self.id.to_string(),
+        }
+    }
+
+    pub(super) fn is_idempotency_key(text: &str) -> bool {
+        (1..=MAX_KEY_BYTES).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_graphic())
+    }
+
     /// Where it was read, and its rank there. Among entries from one place, a job's sink gets rising
     /// ranks, which are the same in every run.
     #[allow(dead_code, reason = "for sinks that keep a position per stream")]
     pub(super) fn place(&self) -> (&[u8], StreamId) {
         match self.naming().position {
-            Position::Line(number) => (b"", StreamId::new(number, 0)),
+            Position::Line { number, .. } => (b"", StreamId::new(number, 0)),
             Position::OnlyStream | Position::Stream(_) => (self.stream(), self.id),
         }
     }

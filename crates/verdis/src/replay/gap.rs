@@ -12,9 +12,10 @@ const MAX_GAPS: usize = 100;
 /// entries deleted, or was replaced.
 ///
 /// A replay stops at one unless it [allows gaps](super::Replay::allow_gap), and lists them in
-/// [`Summary::gaps`](super::Summary::gaps).
+/// [`Summary::gaps`](super::Summary::gaps). [`Summary::stream_of`](super::Summary::stream_of) names its
+/// stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gap(pub(super) GapSpan);
+pub struct Gap(pub(super) GapSpan, pub(super) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct GapSpan {

@@ -108,15 +108,36 @@ impl GapTracker {
         self.cursor >= self.through && self.ahead.is_empty()
     }
 
-    /// Moves the cursor over `entries` and on to `through`.
+    pub(super) fn has_seen_no_entry(&self) -> bool {
+        self.anchor.is_none() && self.seen.as_ref().is_none_or(|seen| seen.length == 0)
+    }
+
+    /// How many entries lie between the cursor and the end, if the stream's counters tell.
+    pub(super) fn waiting(&self) -> Option<u64> {
+        if self.cursor >= self.through {
+            return Some(0);
+        }
+        let (_, added) = self.tip.filter(|tip| self.is_exact && tip.0.0 == self.through)?;
+        added?.checked_sub(self.passed)
+    }
+
+    /// About where the first unfinished entry lies.
+    pub(super) fn first_waiting(&self) -> Option<StreamId> {
+        let earliest = self.cursor.max(self.seen.as_ref().map_or(StreamId::MIN, StreamInfo::head));
+        let first = self.upcoming.map_or(earliest, |id| id.0).min(self.through);
+        (self.cursor < self.through).then_some(first)
+    }
+
+    /// Moves the cursor over `count` entries that end with `last`, and on to `through`.
     pub(super) fn pass(
         &mut self,
-        entries: &[Entry],
+        count: usize,
+        last: Option<&Entry>,
         through: StreamId,
         upcoming: Option<StreamId>,
     ) {
-        self.anchor = entries.last().map(EntryDigest::of).or(self.anchor.take());
-        self.passed += entries.len() as u64;
+        self.anchor = last.map(EntryDigest::of).or(self.anchor.take());
+        self.passed += count as u64;
         if upcoming.is_some() || through > self.cursor {
             self.upcoming = upcoming.map(StoredId);
         }
@@ -169,6 +190,10 @@ impl GapTracker {
         } else if is_open {
             let found = [self.trimmed(from, &now, archive), self.deleted(from, &now)];
             found.into_iter().flatten().for_each(|span| self.suspect(span, archive));
+        }
+        if let Some(counters) = now.counters.filter(|_| self.cursor >= now.last_generated) {
+            // All that the stream ever had lies behind the cursor, so trimming it later is no gap.
+            (self.passed, self.is_exact) = (counters.added, self.cursor == now.last_generated);
         }
         self.seen = Some(now);
     }

@@ -82,7 +82,7 @@ proptest! {
                 gaps.extend(tracker.gap_at(&[]));
                 tracker.pass_gap();
             }
-            tracker.pass(&entries(&page), through, None);
+            tracker.pass(page.len(), entries(&page).last(), through, None);
             read.extend(page);
         }
         for missed in (since..=last).filter(|number| !read.contains(number)) {

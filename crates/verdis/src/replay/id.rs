@@ -40,6 +40,11 @@ impl StreamId {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.millis()))
     }
 
+    /// False for an id such as `5-0`, which a producer chose and which no clock gave.
+    pub(super) fn is_a_time(self) -> bool {
+        self.millis() >= 100_000_000_000
+    }
+
     /// The id that follows, or [`MAX`](Self::MAX) itself.
     pub(super) fn next(self) -> Self {
         Self(self.0.saturating_add(1))

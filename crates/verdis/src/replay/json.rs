@@ -145,30 +145,61 @@ fn write_bytes(line: &mut Vec<u8>, bytes: &[u8]) -> bool {
     text.is_ok()
 }
 
-/// A line of an archive.
+/// A line of an export or of a file of dead letters.
 #[derive(Deserialize)]
-pub(super) struct ArchiveLine<'a> {
+pub(super) struct EntryLine<'a> {
     #[serde(with = "super::id::text")]
     pub(super) id: StreamId,
+    #[serde(borrow)]
+    stream: Option<Text<'a>>,
     #[serde(borrow)]
     fields: Option<Fields<'a>>,
     #[serde(borrow)]
     pairs: Option<Vec<(Text<'a>, Text<'a>)>>,
+    error: Option<de::IgnoredAny>,
+    #[serde(borrow)]
+    origin: Option<Text<'a>>,
+    #[serde(borrow)]
+    key: Option<Text<'a>>,
 }
 
-impl ArchiveLine<'_> {
-    /// Appends the entry as XRANGE would give it. `None` if the line has no fields.
-    pub(super) fn encode(self, wire: &mut Vec<u8>) -> Option<()> {
-        let pairs =
-            self.pairs.or(self.fields.map(|fields| fields.0)).filter(|pairs| !pairs.is_empty())?;
+impl<'a> EntryLine<'a> {
+    pub(super) fn stream(&self) -> Option<&[u8]> {
+        self.stream.as_ref().map(|text| &*text.0)
+    }
+
+    pub(super) fn is_dead_letter(&self) -> bool {
+        self.error.is_some()
+    }
+
+    /// The stream of a dead letter whose entry was delivered without it.
+    pub(super) fn origin(&self) -> Option<&[u8]> {
+        self.origin.as_ref().filter(|_| self.is_dead_letter()).map(|text| &*text.0)
+    }
+
+    /// A dead letter's idempotency key. Other tools' exports may mean something else by `key`.
+    pub(super) fn original_key(&self) -> Option<&str> {
+        let key = self.key.as_ref().filter(|_| self.is_dead_letter())?;
+        Some(str::from_utf8(&key.0).unwrap_or_default())
+    }
+
+    pub(super) fn has_fields(&self) -> bool {
+        !self.pairs().is_empty()
+    }
+
+    /// Appends the entry as XRANGE would give it.
+    pub(super) fn encode(&self, wire: &mut Vec<u8>) {
         encode_header(wire, b'*', 2);
         encode_string(wire, self.id.to_string().as_bytes());
-        encode_header(wire, b'*', pairs.len() * 2);
-        pairs
-            .into_iter()
-            .flat_map(<[Text<'_>; 2]>::from)
-            .for_each(|text| encode_string(wire, &text.0));
-        Some(())
+        encode_header(wire, b'*', self.pairs().len() * 2);
+        for (name, value) in self.pairs() {
+            encode_string(wire, &name.0);
+            encode_string(wire, &value.0);
+        }
+    }
+
+    fn pairs(&self) -> &[(Text<'a>, Text<'a>)] {
+        self.pairs.as_deref().or(self.fields.as_ref().map(|fields| &*fields.0)).unwrap_or_default()
     }
 }
 

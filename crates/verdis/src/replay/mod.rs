@@ -1,4 +1,5 @@
-//! Reads a stream's entries between two times again, and hands them to a sink.
+//! Reads the entries of one or several streams between two times again, and hands them to a sink.
+//! It can [follow](Replay::follow) the streams from there, or read a [file](Replay::file) instead.
 //!
 //! A replay that has a [job name](Replay::job) resumes where it stopped. Entries that the stream has
 //! lost are reported as [gaps](Gap), and never skipped in silence.
@@ -19,36 +20,49 @@
 //!
 //! Start with [`Client::replay`](crate::Client::replay). The ready-made sinks are in [`sink`].
 
-// The way of an entry: `start` fixes the window or loads the job's checkpoint. `reader` fetches pages
-// from the stream and the archive. `feeder` asks `gap_tracker` how far a page is free of gaps, and hands
-// that part to the sink as a `Page`, which applies the filter (`select`) and notes what became of each
-// entry. `progress` adds that up and saves the checkpoint.
+// The way of an entry: `start` and `survey` fix the window or load the job's checkpoint. In the task of
+// `read_ahead`, a `reader` per stream fetches pages, `gap_tracker` finds their gaps, and `merge` puts them
+// in order; `follow` and `waiter` say when there is more. `feeder` hands what lies between two gaps to the
+// sink as a `Page`, which applies the filter (`select`) and notes what became of each entry. `progress`
+// adds that up and saves the checkpoint.
 
 mod archive;
+mod backlog;
 mod builder;
 mod checkpoint;
 mod concurrent;
 mod dead_letter;
 mod dry_run;
 mod entry;
+mod entry_lines;
 mod feeder;
+mod file;
+mod follow;
 mod gap;
 mod gap_file;
 mod gap_tracker;
 #[cfg(test)]
 mod gap_tracker_tests;
 mod id;
+mod job_state;
 mod json;
+mod merge;
+mod merge_input;
 mod naming;
+mod outage;
 mod page;
 mod progress;
+mod read_ahead;
 mod reader;
 mod select;
+mod selection;
 pub mod sink;
 mod start;
 mod stream_info;
 mod summary;
+mod survey;
 mod time;
+pub(crate) mod waiter;
 mod window;
 
 pub use builder::Replay;
@@ -57,6 +71,7 @@ pub use entry::Entry;
 pub use gap::Gap;
 pub use id::StreamId;
 pub use page::Page;
+pub(crate) use selection::Selection;
 pub use sink::contract::{Opening, Sink};
 pub use sink::error::SinkError;
 #[cfg(feature = "sqlite")]

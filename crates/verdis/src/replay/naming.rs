@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
+use super::StreamId;
+
 pub(super) const ESCAPED: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'%').add(b'/').add(b'\\').add(b',');
 
@@ -17,14 +19,41 @@ pub(super) struct KeyRule {
 
 /// Where in its job an entry was read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(dead_code)]
 pub(super) enum Position {
     #[default]
     OnlyStream,
     /// The stream's index in the checkpoint.
     Stream(usize),
-    /// The number of a file's line.
-    Line(u64),
+    /// Its number among a file's entries, and a digest of the lines up to it.
+    Line { number: u64, digest: u64 },
+}
+
+impl Position {
+    #[inline]
+    pub(super) fn stream_index(self) -> usize {
+        if let Self::Stream(index) = self { index } else { 0 }
+    }
+
+    /// Names the entry with this id, for a sink that must store how far it came within a page.
+    pub(super) fn bookmark(self, id: StreamId) -> String {
+        match self {
+            Self::OnlyStream => id.to_string(),
+            Self::Stream(index) => format!("{id}@{index}"),
+            Self::Line { number, digest } => format!("{id}#{number}:{digest}"),
+        }
+    }
+
+    pub(super) fn parse_bookmark(text: &str) -> Option<(StreamId, Self)> {
+        let (id, position) = if let Some((id, index)) = text.split_once('@') {
+            (id, Self::Stream(index.parse().ok()?))
+        } else if let Some((id, line)) = text.split_once('#') {
+            let (number, digest) = line.split_once(':')?;
+            (id, Self::Line { number: number.parse().ok()?, digest: digest.parse().ok()? })
+        } else {
+            (text, Self::OnlyStream)
+        };
+        Some((id.parse().ok()?, position))
+    }
 }
 
 /// What the entries of one stream, or the one entry of a file's line, have in common.
@@ -39,6 +68,8 @@ pub(super) struct Naming {
     pub(super) key_fields: Vec<Vec<u8>>,
     /// The idempotency key that a dead letter had when it failed.
     pub(super) original_key: Option<String>,
+    /// An earlier line of its file holds the same entry or event.
+    pub(super) is_repeat: bool,
 }
 
 impl Naming {
@@ -46,7 +77,6 @@ impl Naming {
         Arc::new(Self::new(rule, stream, false, Position::OnlyStream))
     }
 
-    #[allow(dead_code)]
     pub(super) fn one_of_many(rule: &KeyRule, stream: &[u8], index: usize) -> Arc<Self> {
         Arc::new(Self::new(rule, stream, true, Position::Stream(index)))
     }
@@ -72,6 +102,26 @@ impl Naming {
             prefix,
             key_fields: rule.fields.clone(),
             original_key: None,
+            is_repeat: false,
         }
+    }
+}
+
+/// A stream's key in stored JSON, percent-encoded since it can be any bytes.
+pub(super) mod key_text {
+    use percent_encoding::{percent_decode_str, percent_encode};
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(
+        key: &Option<Vec<u8>>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.collect_str(&percent_encode(key.as_deref().unwrap_or_default(), super::ESCAPED))
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<Vec<u8>>, D::Error> {
+        Ok(Some(percent_decode_str(&String::deserialize(from)?).collect()))
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use super::checkpoint::JobState;
 use super::dead_letter::entry_failed;
+use super::job_state::Stretch;
 use super::progress::Progress;
 use super::select::Choice;
 use super::sink::culprit::Culprit;
-use super::{Checkpoint, Entry, SinkError, StreamId};
+use super::{Checkpoint, Entry, SinkError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
@@ -23,14 +23,6 @@ enum Status {
     Passed,
     /// It failed, and the job stops before it.
     Stuck,
-}
-
-/// Entries that lie side by side in the window with no gap between them.
-pub(super) struct Stretch<'a> {
-    pub(super) entries: &'a [Entry],
-    /// The cursor once they are finished, and the entry that comes next if it is known.
-    pub(super) through: StreamId,
-    pub(super) upcoming: Option<StreamId>,
 }
 
 /// The entries that a [`Sink`](super::Sink) gets in one call, and where it reports what became of each.
@@ -53,7 +45,7 @@ impl<'a> Page<'a> {
         stretch: Stretch<'a>,
         mut room: usize,
     ) -> Result<Self, SinkError> {
-        let mut statuses = Vec::with_capacity(stretch.entries.len());
+        let mut statuses = Vec::with_capacity(stretch.entries.len().min(room));
         let mut keys = HashSet::new();
         let bounds = [progress.state.after, progress.state.last];
         for entry in stretch.entries {
@@ -62,6 +54,7 @@ impl<'a> Page<'a> {
             let status = match choice {
                 Choice::Filtered => Status::Filtered,
                 Choice::Unreadable => Status::Unreadable,
+                Choice::Wanted if entry.naming().is_repeat => Status::Duplicate,
                 Choice::Wanted if room == 0 => break,
                 Choice::Wanted if missing_field(progress, entry).is_some() => Status::Keyless,
                 Choice::Wanted if progress.deduplicates() => {
@@ -139,6 +132,7 @@ impl<'a> Page<'a> {
             index,
             if goes_on || error.has_applied_in_part { Status::Passed } else { Status::Stuck },
         );
+        self.progress.is_outage |= !goes_on && self.progress.failure.is_none() && error.may_pass();
         self.progress.failure = self.progress.failure.take().or(refusal);
         goes_on
     }
@@ -268,23 +262,13 @@ impl<'a> Page<'a> {
                 Status::Pending | Status::Keyless | Status::Stuck => {}
             }
         }
-        self.progress.state = *self.checkpoint_after(self.finished).0;
+        self.progress.state.pass(self.stretch, self.counted, self.finished);
         self.counted = self.finished;
     }
 
     fn checkpoint_after(&self, count: usize) -> Checkpoint {
-        let mut state: JobState = self.progress.state.clone();
-        let Stretch { entries, through, upcoming } = self.stretch;
-        let passed = &entries[self.counted..count];
-        state.total = state.total.saturating_add(passed.len() as u64);
-        match entries.get(count) {
-            Some(next) => state.tracker.pass(
-                passed,
-                passed.last().map_or(StreamId::MIN, Entry::id),
-                Some(next.id()),
-            ),
-            None => state.tracker.pass(passed, through, upcoming),
-        }
+        let mut state = self.progress.state.clone();
+        state.pass(self.stretch, self.counted, count);
         Checkpoint(Box::new(state))
     }
 }

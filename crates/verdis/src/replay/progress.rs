@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checkpoint::JobState;
 use super::dead_letter::Suspects;
-use super::{Checkpoint, Gap, Replay, SinkError, Summary};
+use super::gap::GapSpan;
+use super::gap_tracker::GapTracker;
+use super::job_state::JobState;
+use super::{Checkpoint, Gap, Replay, SinkError, StreamId, Summary};
 use crate::verdict::Error;
 
 /// Bounds both the cost of syncing and what an at-least-once sink gets again after a crash.
 const SAVE_EVERY: Duration = Duration::from_millis(100);
+/// A follower of busy streams is never quite at their end.
+const CLOSE_BEHIND: Duration = Duration::from_secs(1);
 const MAX_UNSAVED_KEYS: usize = 50_000;
 
 pub(super) struct Progress {
@@ -26,6 +30,10 @@ pub(super) struct Progress {
     pub(super) failure: Option<Error>,
     /// The checkpoint could not be stored at the end, so the job is not finished whatever it says.
     pub(super) is_unsaved: bool,
+    /// The failure is one that a follower waits out.
+    pub(super) is_outage: bool,
+    /// A follower's window has reached its end.
+    pub(super) has_followed_to_the_end: bool,
     pub(super) suspects: Option<Suspects>,
     saved_at: Instant,
 }
@@ -39,16 +47,22 @@ impl Progress {
         sink_keeps_checkpoint: bool,
     ) -> Self {
         // A run that catches up lists only the gaps that it meets itself.
-        let gaps = state.gaps.iter().filter(|_| !replay.catches_up).copied().map(Gap).collect();
+        let streams = state.streams.iter().enumerate().filter(|_| !replay.moves_its_end());
+        let gaps = streams
+            .flat_map(|(index, stream)| stream.gaps.iter().map(move |&span| Gap(span, index)))
+            .collect();
+        let is_following = replay.follows;
         Self {
             replay,
             job,
             state,
-            summary: Summary { is_resumed, gaps, ..Summary::default() },
+            summary: Summary { is_resumed, is_following, gaps, ..Summary::default() },
             sink_keeps_checkpoint,
             keys: HashSet::new(),
             failure: None,
             is_unsaved: false,
+            is_outage: false,
+            has_followed_to_the_end: false,
             suspects: None,
             saved_at: Instant::now(),
         }
@@ -72,6 +86,32 @@ impl Progress {
         is_full || self.saved_at.elapsed() >= SAVE_EVERY
     }
 
+    pub(super) fn save_due_at(&self) -> Instant {
+        self.saved_at + SAVE_EVERY
+    }
+
+    /// The replay's error for a failure of the sink as a whole.
+    pub(super) fn note_failure(&mut self, error: &SinkError) -> Error {
+        self.is_outage = error.may_pass();
+        error.to_error()
+    }
+
+    /// Adds a gap of the stream with this index to the summary.
+    pub(super) fn note_gap(&mut self, index: usize, span: GapSpan) {
+        let gaps = &mut self.summary.gaps;
+        let own =
+            gaps.partition_point(|gap| gap.1 < index)..gaps.partition_point(|gap| gap.1 <= index);
+        let mut spans: Vec<_> = gaps[own.clone()].iter().map(|gap| gap.0).collect();
+        span.add_to(&mut spans);
+        gaps.splice(own, spans.into_iter().map(|span| Gap(span, index)));
+        self.summary.gaps_met += 1;
+    }
+
+    /// Whether the window is finished, and will not grow.
+    pub(super) fn is_at_the_end(&self) -> bool {
+        self.state.is_finished() && (!self.replay.follows || self.has_followed_to_the_end)
+    }
+
     /// The effects up to the cursor must be durable by now.
     pub(super) fn save(&mut self) -> Result<(), SinkError> {
         if let Some(store) = &mut self.replay.store {
@@ -89,14 +129,28 @@ impl Progress {
     }
 
     pub(super) fn report_progress(&mut self) {
-        let JobState { after, last, origin, tracker, total, .. } = &self.state;
-        let summary = &mut self.summary;
-        summary.bounds = [after, last].map(|bound| bound.map(|id| id.0));
-        (summary.origin, summary.position, summary.through) =
-            (origin.0, tracker.cursor, tracker.through);
-        summary.job_total = *total;
-        summary.is_finished = tracker.is_finished() && !self.is_unsaved;
-        summary.is_unprovable = tracker.is_unprovable;
+        let is_finished = self.is_at_the_end() && !self.is_unsaved;
+        let Self { state, summary, replay, .. } = self;
+        if summary.keys.len() != state.streams.len() {
+            let keys = state.streams.iter().map(|stream| stream.key.as_deref());
+            let keys = keys.map(|key| key.or(replay.selection.only()).unwrap_or_default());
+            summary.keys = keys.map(<[u8]>::to_vec).collect();
+        }
+        summary.bounds = [state.after, state.last].map(|bound| bound.map(|id| id.0));
+        summary.origin =
+            state.streams.iter().map(|stream| stream.origin.0).min().unwrap_or_default();
+        let through = state.trackers().map(|tracker| tracker.through).max();
+        summary.through = through.or(summary.stream.map(|ids| ids.1)).unwrap_or_default();
+        (summary.position, summary.job_total) = (state.position(), state.total);
+        summary.waiting = match state.file {
+            Some(file) => Some(file.len.saturating_sub(file.passed)),
+            None => state.trackers().map(GapTracker::waiting).sum(),
+        };
+        summary.first_waiting = state.trackers().filter_map(GapTracker::first_waiting).min();
+        summary.has_caught_up |=
+            summary.lag() < CLOSE_BEHIND && summary.first_waiting.is_none_or(StreamId::is_a_time);
+        summary.is_finished = is_finished;
+        summary.is_unprovable = state.trackers().any(|tracker| tracker.is_unprovable);
         (self.replay.on_progress)(summary);
     }
 }

@@ -1,22 +1,23 @@
-//! Fetches pages one ahead of their use, from the stream and from its archive.
+//! Fetches one stream's pages, from the server and from its archive.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
+use bytes::Bytes;
+use tokio::sync::OnceCell;
 
 use super::archive::{Archive, off_thread};
 use super::id::StoredId;
 use super::naming::Naming;
 use super::stream_info::{ArchiveContents, Counters, EntryDigest, StreamInfo};
 use super::{Entry, StreamId};
-use crate::connection::{Delivery, Purpose, Request, lock};
+use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
 use crate::resp::{Frames, Reply, split_header};
 use crate::verdict::{Cause, Error};
 
 /// How far over its budget a page may turn out before it is dropped and asked for in parts.
 const TOLERANCE: usize = 8;
+const SMALL_PAGE_BYTES: usize = 64 << 10;
 
 /// All the entries that there were up to the id `through`.
 pub(super) struct FetchedPage {
@@ -38,53 +39,76 @@ pub(super) enum Absent {
     WrongType,
 }
 
-pub(super) struct Reader {
+/// The ids that a read is for.
+#[derive(Clone, Copy)]
+pub(super) struct Ids {
+    pub(super) after: StreamId,
+    /// The stream is known to have come this far, so a page that is not full has all up to here.
+    pub(super) through: StreamId,
+    /// A follower also takes what has been added since, up to here.
+    pub(super) reach: StreamId,
+}
+
+/// What the readers of one replay share.
+pub(super) struct Source {
     pub(super) context: Arc<Context>,
+    page_entries: usize,
+    pub(super) page_bytes: usize,
+    /// Whether the server has `XTRIM ... ACKED`, once that is known.
+    has_acked_trim: OnceCell<bool>,
+}
+
+impl Source {
+    pub(super) fn new(context: Arc<Context>, page_entries: usize, page_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { context, page_entries, page_bytes, has_acked_trim: OnceCell::new() })
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Reader {
+    source: Arc<Source>,
     pub(super) key: Vec<u8>,
     pub(super) naming: Arc<Naming>,
-    pub(super) max_count: usize,
-    pub(super) max_bytes: usize,
-    /// The next page's COUNT, and the size of the last XINFO, which holds two whole entries.
-    pub(super) count: usize,
-    pub(super) info_bytes: usize,
-    /// Whether the server has `XTRIM ... ACKED`, once that is known.
-    pub(super) has_acked_trim: Option<bool>,
-}
-
-/// The task that reads ahead. Dropping this ends it.
-pub(super) struct ReadAhead {
-    pages: mpsc::Receiver<Result<FetchedPage, Error>>,
-    task: JoinHandle<()>,
-}
-
-impl ReadAhead {
-    pub(super) async fn next(&mut self) -> Result<FetchedPage, Error> {
-        self.pages.recv().await.unwrap_or_else(|| Err(Cause::Cancelled.into()))
-    }
-}
-
-impl Drop for ReadAhead {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+    pub(super) archive: Option<Archive>,
+    /// About the size of the next entries, and that of the last XINFO, which holds two whole ones.
+    pub(super) entry_bytes: usize,
+    info_bytes: usize,
+    /// The next page's highest COUNT. It grows step by step, in case the entries do too.
+    max_count: usize,
+    pub(super) is_wrong_type: bool,
 }
 
 impl Reader {
-    pub(super) async fn info(&mut self) -> Result<Result<StreamInfo, Absent>, Error> {
-        if self.has_acked_trim.is_none() {
-            self.has_acked_trim = Some(self.ask_about_acked_trim().await?);
+    pub(super) fn new(source: Arc<Source>, key: Vec<u8>) -> Self {
+        Self {
+            source,
+            key,
+            naming: Arc::default(),
+            archive: None,
+            entry_bytes: 0,
+            info_bytes: 0,
+            max_count: 1,
+            is_wrong_type: false,
         }
+    }
+
+    pub(super) fn archived(&self) -> Option<&ArchiveContents> {
+        self.archive.as_ref().map(|archive| &archive.contents)
+    }
+
+    pub(super) async fn info(&mut self) -> Result<Result<StreamInfo, Absent>, Error> {
+        self.source.has_acked_trim.get_or_try_init(|| self.ask_about_acked_trim()).await?;
         let delivery =
             self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
         let info = self.parse_info(&delivery, delivery.replies().next())?;
-        self.count = self.fitting(self.info_bytes.saturating_sub(400) / 2);
+        (self.entry_bytes, self.max_count) = (self.info_bytes.saturating_sub(400) / 2, usize::MAX);
         Ok(info)
     }
 
     /// Redis 8.2 brought that option together with XDELEX. Valkey has higher version numbers and
     /// neither of them. A server that will not tell may have it.
     async fn ask_about_acked_trim(&self) -> Result<bool, Error> {
-        if self.context.topology.routes().await?.is_older_than([8, 2, 0]) {
+        if self.source.context.topology.routes().await?.is_older_than([8, 2, 0]) {
             return Ok(false);
         }
         let delivery = self.ask(&Request::of(["COMMAND", "INFO", "XDELEX"]), usize::MAX).await?;
@@ -95,97 +119,86 @@ impl Reader {
     /// The entry with this id, as it is now.
     pub(super) async fn probe(&self, id: StreamId) -> Result<Option<EntryDigest>, Error> {
         let delivery = self.ask(&self.range(id.previous(), id, 1), usize::MAX).await?;
-        Ok(self.parse_entries(&delivery)?.first().map(EntryDigest::of))
+        Ok(self.parse_entries(&delivery.bytes)?.first().map(EntryDigest::of))
     }
 
-    pub(super) fn start(
-        mut self,
-        mut cursor: StreamId,
-        through: StreamId,
-        archive: Option<(Archive, ArchiveContents)>,
-    ) -> ReadAhead {
-        let archive = archive.map(|(file, contents)| (Arc::new(Mutex::new(file)), contents));
-        let (sender, pages) = mpsc::channel(1);
-        let task = tokio::spawn(async move {
-            let mut unmerged = Vec::new();
-            while cursor < through {
-                // Reserving first keeps it to one page in use and one ahead.
-                let Ok(slot) = sender.reserve().await else { return };
-                let page = match &archive {
-                    Some((_, contents)) if cursor.next() < contents.first => {
-                        self.live(cursor, through.min(contents.first.previous())).await
-                    }
-                    Some((archive, contents)) if cursor < contents.last.id => {
-                        self.archived(archive, &mut unmerged, cursor, through.min(contents.last.id))
-                            .await
-                    }
-                    _ => self.live(cursor, through).await,
-                };
-                cursor = page.as_ref().map_or(through, |page| page.through);
-                slot.send(page);
+    /// The next page, of about `bytes`.
+    pub(super) async fn page(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
+        let up_to = |id: StreamId| Ids { through: id, reach: id, ..ids };
+        match self.archived().map(|contents| (contents.first, contents.last.id)) {
+            Some((first, _)) if ids.after.next() < first && ids.after < ids.through => {
+                self.live(up_to(ids.through.min(first.previous())), bytes).await
             }
-        });
-        ReadAhead { pages, task }
+            Some((_, last)) if ids.after < last.min(ids.through) => {
+                self.with_archive(up_to(ids.through.min(last)), bytes).await
+            }
+            _ => self.live(ids, bytes).await,
+        }
     }
 
     /// The archive's entries together with the stream's, since a filter may have left some out of it.
-    async fn archived(
-        &mut self,
-        archive: &Arc<Mutex<Archive>>,
-        unmerged: &mut Vec<Entry>,
-        after: StreamId,
-        through: StreamId,
-    ) -> Result<FetchedPage, Error> {
-        if unmerged.is_empty() {
-            let (archive, naming, limits) =
-                (archive.clone(), self.naming.clone(), (self.max_count, self.max_bytes));
-            *unmerged =
-                off_thread(move || lock(&archive).page((after, through), limits, &naming)).await?;
+    async fn with_archive(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
+        let Some(mut archive) = self.archive.take() else { return self.live(ids, bytes).await };
+        if archive.unmerged.is_empty() {
+            let (naming, limits) = (self.naming.clone(), (self.source.page_entries, bytes));
+            let span = (ids.after, ids.through);
+            let read = move || archive.read_page(span, limits, &naming).map(|()| archive);
+            archive = off_thread(read).await?;
         }
-        let live = self.live(after, unmerged.last().map_or(through, Entry::id)).await?;
+        let unmerged = &mut archive.unmerged;
+        let last = unmerged.last().map_or(ids.through, Entry::id);
+        let live = self.live(Ids { through: last, reach: last, ..ids }, bytes).await?;
         let later =
             unmerged.split_off(unmerged.partition_point(|entry| entry.id() <= live.through));
         let mut entries = std::mem::replace(unmerged, later);
         entries.extend(live.entries);
         entries.sort_by_key(Entry::id);
         entries.dedup_by_key(|entry| entry.id());
+        self.archive = Some(archive);
         Ok(FetchedPage { entries, through: live.through, origin: ReadFrom::Archive })
     }
 
-    async fn live(&mut self, after: StreamId, through: StreamId) -> Result<FetchedPage, Error> {
+    async fn live(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
+        let fitting = bytes / (self.entry_bytes + 32);
+        let mut count = fitting.min(self.max_count).clamp(1, self.source.page_entries);
         let delivery = loop {
-            let mut request = self.range(after, through, self.count);
+            let mut request = self.range(ids.after, ids.reach, count);
             request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
-            let limit = self.max_bytes.saturating_mul(TOLERANCE).max(self.info_bytes * 2);
-            let limit = limit.checked_next_power_of_two().filter(|_| self.count > 1);
-            match self.ask(&request, limit.unwrap_or(usize::MAX)).await {
-                Err(error) if error.cause() == Cause::Protocol && self.count > 1 => {
-                    self.count = self.count.div_ceil(TOLERANCE * 4);
+            // Each limit has a connection of its own, so there should be few different ones.
+            let limit = bytes.max(SMALL_PAGE_BYTES).saturating_mul(TOLERANCE);
+            let limit = limit.max(self.info_bytes * 2).checked_next_power_of_two();
+            match self.ask(&request, limit.filter(|_| count > 1).unwrap_or(usize::MAX)).await {
+                Err(error) if error.cause() == Cause::Protocol && count > 1 => {
+                    count = count.div_ceil(TOLERANCE * 4);
                 }
                 delivery => break delivery?,
             }
         };
-        let entries = self.parse_entries(&delivery)?;
+        let mut entries = self.parse_entries(&delivery.bytes)?;
         // XINFO's reply starts where the last entry ends, which saves scanning the page again.
-        let second = match entries.last() {
-            Some(last) => Frames::new(&delivery.bytes[last.end()..]).next(),
+        let len = entries.last().map(Entry::end);
+        let second = match len {
+            Some(len) => Frames::new(&delivery.bytes[len..]).next(),
             None => delivery.replies().nth(1),
         };
         let info = self.parse_info(&delivery, second)?.ok();
-        let last = entries.iter().try_fold(after, |previous, entry| {
-            Some(entry.id()).filter(|&id| id > previous && id <= through)
+        // A page that waits for its turn in a merge must not keep a much larger buffer in memory.
+        let is_small = |len: &usize| *len < SMALL_PAGE_BYTES.max(self.info_bytes * 2);
+        if let Some(len) = len.filter(|_| self.naming.shows_stream).filter(is_small) {
+            entries = self.parse_entries(&Bytes::copy_from_slice(&delivery.bytes[..len]))?;
+        }
+        let last = entries.iter().try_fold(ids.after, |previous, entry| {
+            Some(entry.id()).filter(|&id| id > previous && id <= ids.reach)
         });
         let last = last.ok_or_else(|| Error::unexpected("XRANGE"))?;
-        let through = if entries.len() < self.count { through } else { last };
-        // The mean alone would miss entries that grow towards the page's end.
-        let mean = entries.iter().map(Entry::size).sum::<usize>() / entries.len().max(1);
-        let size = mean.max(entries.last().map_or(0, Entry::size));
-        self.count = self.fitting(size).min(self.count.saturating_mul(4));
+        let through = if entries.len() < count { ids.through.max(last) } else { last };
+        if let Some(last) = entries.last() {
+            // The mean alone would miss entries that grow towards the page's end.
+            let mean = entries.iter().map(Entry::size).sum::<usize>() / entries.len();
+            self.entry_bytes = mean.max(last.size());
+        }
+        self.max_count = count.saturating_mul(4);
         Ok(FetchedPage { entries, through, origin: ReadFrom::Live(info) })
-    }
-
-    fn fitting(&self, entry_bytes: usize) -> usize {
-        (self.max_bytes / (entry_bytes + 32)).clamp(1, self.max_count)
     }
 
     fn range(&self, after: StreamId, through: StreamId, count: usize) -> Request {
@@ -202,22 +215,22 @@ impl Reader {
     }
 
     async fn ask(&self, request: &Request, page_bytes: usize) -> Result<Delivery, Error> {
-        let topology = &self.context.topology;
+        let topology = &self.source.context.topology;
         let purpose = Purpose::pages(topology.default_database(), page_bytes);
         let slot = topology.routes().await?.slot(&self.key);
         topology.ask_for(slot, purpose, request, topology.retry()).await
     }
 
-    fn parse_entries(&self, delivery: &Delivery) -> Result<Vec<Entry>, Error> {
+    fn parse_entries(&self, replies: &Bytes) -> Result<Vec<Entry>, Error> {
         // The first reply is looked at in place, since finding its end would be a pass of its own.
-        if !delivery.bytes.starts_with(b"*") {
-            return match delivery.replies().next() {
+        if !replies.starts_with(b"*") {
+            return match Frames::new(replies).next() {
                 Some(reply) if absence(reply).is_some() => Ok(Vec::new()),
                 reply => Error::check("XRANGE", reply).and(Err(Error::unexpected("XRANGE"))),
             };
         }
-        let (count, rest) = split_header(&delivery.bytes);
-        Entry::index(delivery.bytes.clone(), delivery.bytes.len() - rest.len(), count, &self.naming)
+        let (count, rest) = split_header(replies);
+        Entry::index(replies.clone(), replies.len() - rest.len(), count, &self.naming)
             .ok_or_else(|| Error::unexpected("XRANGE"))
     }
 
@@ -226,7 +239,9 @@ impl Reader {
         delivery: &Delivery,
         reply: Option<Reply<'_>>,
     ) -> Result<Result<StreamInfo, Absent>, Error> {
-        if let Some(absent) = reply.and_then(absence) {
+        let absent = reply.and_then(absence);
+        self.is_wrong_type = matches!(absent, Some(Absent::WrongType));
+        if let Some(absent) = absent {
             return Ok(Err(absent));
         }
         let reply = Error::check("XINFO STREAM", reply)?;
@@ -245,7 +260,8 @@ impl Reader {
                 newest: entry("last-entry").map(|entry| StoredId(entry.id())),
                 last_generated: id("last-generated-id")?,
                 counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
-                may_trim_the_middle: self.has_acked_trim != Some(false) && number("groups")? > 0,
+                may_trim_the_middle: self.source.has_acked_trim.get() != Some(&false)
+                    && number("groups")? > 0,
             })
         };
         info().map(Ok).ok_or_else(|| Error::unexpected("XINFO STREAM"))

@@ -1,18 +1,27 @@
 //! Fixes a new job's window, or loads an old job's checkpoint. No entry is delivered here.
 
-use super::archive::{Archive, off_thread};
-use super::checkpoint::{Identity, JobState};
+use super::checkpoint::Identity;
 use super::feeder::Feeder;
+use super::file::EntryFile;
 use super::gap_tracker::GapTracker;
 use super::id::StoredId;
-use super::naming::Naming;
+use super::job_state::JobState;
 use super::progress::Progress;
-use super::reader::{Absent, Reader};
-use super::stream_info::{ArchiveContents, StreamInfo};
-use super::{Checkpoint, Opening, Replay, Sink, SinkError, StreamId};
-use crate::verdict::{Cause, Error};
+use super::read_ahead::{ReadAhead, StreamPages};
+use super::selection::Selection;
+use super::survey::Survey;
+use super::{Checkpoint, Opening, Replay, Sink, SinkError, StreamId, Summary};
+use crate::verdict::Error;
 
 const MAX_JOB_NAME_BYTES: usize = 1024;
+
+pub(super) const CHECKPOINT_LOST: &str = "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over";
+
+/// What a replay reads.
+pub(super) enum Origin {
+    Streams(Survey),
+    File(EntryFile),
+}
 
 impl Replay {
     pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Feeder, Error> {
@@ -22,36 +31,23 @@ impl Replay {
         let job =
             self.job.clone().unwrap_or_else(|| format!("run-{:016x}", self.context.ids.next()));
         let stored = self.open_store(&job, &identity)?;
-        if let Some(state) = stored
-            .as_ref()
-            .filter(|state| state.tracker.is_finished() && !self.catches_up && !keeps)
+        let may_grow = self.moves_its_end() || self.file.is_some();
+        if let Some(state) =
+            stored.as_ref().filter(|state| state.is_finished() && !may_grow && !keeps)
         {
-            return Ok(Feeder::idle(Progress::new(self, job, state.clone(), true, keeps)));
+            return Ok(Feeder::new(Progress::new(self, job, state.clone(), true, keeps), None));
         }
-        let mut reader = self.reader();
-        let info = match reader.info().await? {
-            Err(absent) if stored.is_none() && self.archive.is_none() => {
-                return Err(no_stream(absent));
-            }
-            Err(absent @ Absent::WrongType) if stored.is_none() => return Err(no_stream(absent)),
-            info => info.ok(),
-        };
-        let head = info.as_ref().map_or(StreamId::MAX, StreamInfo::head);
-        self.window.check_numbers(info.as_ref().map(|info| info.last_generated))?;
-        let archive = match self.archive.clone() {
-            Some(path) => off_thread(move || Archive::open(&path, head)).await?,
-            None => None,
-        };
-        let contents = archive.as_ref().map(|archive| &archive.1);
+        let mut origin = self.open_origin(stored.is_none()).await?;
+        let last = self.window.last();
 
         // Opening the sink takes the job from any process that is running it. So whatever shows that
         // this is another replay under the same name is checked first.
         let peeked = if self.job.is_some() { sink.peek(&job).await } else { Ok(None) };
         let peeked = self.accept(peeked.map_err(SinkError::at_start)?, &identity)?;
         if let Some(mut state) = peeked.filter(|_| stored.is_none()) {
-            self.resume(&mut state, &mut reader, info.clone(), contents).await?;
-            if state.tracker.is_at_replacement() && !self.allows_gaps {
-                return Ok(Feeder::idle(Progress::new(self, job, state, true, keeps)));
+            origin.resume(&mut state, last).await?;
+            if state.trackers().any(GapTracker::is_at_replacement) && !self.allows_gaps {
+                return Ok(Feeder::new(Progress::new(self, job, state, true, keeps), None));
             }
         }
 
@@ -61,30 +57,41 @@ impl Replay {
             Opening { job: &job, is_resumable: self.job.is_some(), mark, was_interrupted };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
-        if keeps
-            && kept.is_none()
-            && stored.as_ref().is_some_and(|state| state.tracker.cursor > state.origin.0)
-        {
-            return Err(Error::invalid(
-                "the target has lost this job's checkpoint, so going on could repeat entries; restore it, or forget the job to start over",
-            ));
+        if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {
+            return Err(Error::invalid(CHECKPOINT_LOST));
         }
-        let reached = stored.as_ref().map(|state| state.tracker.cursor);
-        let stream = info.as_ref().and_then(|info| Some((info.first.as_ref()?.id, info.newest?.0)));
-        let (is_resumed, mut state) = match kept.or(stored) {
-            Some(state) => (true, state),
-            None => (false, self.freeze(identity, info.as_ref(), contents)),
-        };
+        let both = stored.as_ref().zip(kept.as_ref());
+        let went_back = both.filter(|(stored, kept)| stored.is_ahead_of(kept));
+        let went_back_from = went_back.map(|(stored, _)| stored.position());
+        let (is_resumed, has_copy) = (kept.is_some() || stored.is_some(), stored.is_some());
+        let [after, end] = [self.window.after(), last].map(|bound| bound.map(StoredId));
+        let new = || JobState { identity, after, last: end, ..JobState::default() };
+        let mut state = kept.or(stored).unwrap_or_else(new);
         if !is_resumed {
-            self.look_again(&mut state.tracker, &mut reader, info, contents).await?;
-        } else if !state.tracker.is_finished() || reached.is_none() || self.catches_up {
-            self.resume(&mut state, &mut reader, info, contents).await?;
+            origin.freeze(&mut state).await?;
+        } else if !state.is_finished() || !has_copy || may_grow {
+            origin.resume(&mut state, last).await?;
         }
-        let starts_at_head = !is_resumed && self.window.after().is_none() && archive.is_none();
-        let went_back_from = reached.filter(|&reached| reached > state.tracker.cursor);
         let mut progress = Progress::new(self, job, state, is_resumed, keeps);
-        (progress.summary.stream, progress.summary.went_back_from) = (stream, went_back_from);
-        Ok(Feeder::new(progress, reader, archive, starts_at_head))
+        progress.summary.went_back_from = went_back_from;
+        origin.describe(&mut progress.summary);
+        Ok(Feeder::new(progress, Some(origin)))
+    }
+
+    async fn open_origin(&mut self, is_new: bool) -> Result<Origin, Error> {
+        if let Some(path) = &self.file {
+            let check = EntryFile::check(self, path);
+            let file = check.await?;
+            self.window.check_numbers(file.ids.map(|ids| ids.1))?;
+            return Ok(Origin::File(file));
+        }
+        let survey = Survey::of(self);
+        let survey = survey.await?;
+        if is_new {
+            survey.check_keys()?;
+        }
+        self.window.check_numbers(survey.infos().map(|info| info.last_generated).max())?;
+        Ok(Origin::Streams(survey))
     }
 
     /// Takes the job over in the store, unless the name belongs to another replay.
@@ -96,66 +103,9 @@ impl Replay {
         self.accept(stored, identity)
     }
 
-    async fn resume(
-        &mut self,
-        state: &mut JobState,
-        reader: &mut Reader,
-        info: Option<StreamInfo>,
-        archive: Option<&ArchiveContents>,
-    ) -> Result<(), Error> {
-        if self.catches_up {
-            self.extend(state, info.as_ref(), archive)?;
-        }
-        self.look_again(&mut state.tracker, reader, info, archive).await
-    }
-
-    /// Compares the stream with what the checkpoint remembers of it.
-    async fn look_again(
-        &mut self,
-        tracker: &mut GapTracker,
-        reader: &mut Reader,
-        info: Option<StreamInfo>,
-        archive: Option<&ArchiveContents>,
-    ) -> Result<(), Error> {
-        let anchor = tracker.anchor.as_ref().filter(|_| info.is_some()).map(|anchor| anchor.id);
-        // XINFO is read after the probe, so that it reflects any trim or deletion that the probe saw.
-        let (anchor_now, info) = match anchor {
-            Some(id) => (Some(reader.probe(id).await?), reader.info().await?.ok()),
-            None => (None, info),
-        };
-        if !tracker.is_finished() || self.catches_up {
-            tracker.observe(info, anchor_now, archive);
-        } else if anchor.is_some()
-            && archive.is_none()
-            && info.is_some_and(|info| tracker.is_replaced(&info, anchor_now))
-        {
-            return Err(Error::invalid(
-                "the target has finished a job of this name from another stream; choose another name",
-            ));
-        }
-        Ok(())
-    }
-
-    fn extend(
-        &self,
-        state: &mut JobState,
-        info: Option<&StreamInfo>,
-        archive: Option<&ArchiveContents>,
-    ) -> Result<(), Error> {
-        let last = self.window.last().map(StoredId);
-        if self.filter.event_time.is_some() && state.last.is_some_and(|old| Some(old) != last) {
-            return Err(Error::invalid(
-                "a job that chooses by event time cannot catch up beyond its end, because it has already skipped later events; start a new job at that time",
-            ));
-        }
-        state.last = last;
-        let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last.0));
-        state.tracker.extend(end, info, archive);
-        Ok(())
-    }
-
     fn check(&self, keeps: bool) -> Result<(), Error> {
         self.window.check()?;
+        let reads_a_file = self.file.is_some();
         let problem = match &self.job {
             Some(name) if name.is_empty() || name.len() > MAX_JOB_NAME_BYTES => {
                 "a job's name must have 1 to 1,024 bytes"
@@ -166,65 +116,75 @@ impl Replay {
             _ if keeps && self.concurrency > 1 => {
                 "an exactly-once sink commits a page at a time, and takes no concurrency"
             }
+            _ if reads_a_file && (self.follows || self.archive.is_some()) => {
+                "a replay of a file reads nothing else, so it neither follows nor takes an archive"
+            }
+            _ if reads_a_file && self.selection.is_pattern() => {
+                "a replay of a file takes keys, and no pattern"
+            }
+            _ if !reads_a_file
+                && matches!(&self.selection, Selection::Listed(keys) if keys.is_empty()) =>
+            {
+                "no stream was named"
+            }
             _ => return Ok(()),
         };
         Err(Error::invalid(problem))
     }
 
-    fn accept(
+    pub(super) fn accept(
         &self,
         checkpoint: Option<Checkpoint>,
         now: &Identity,
     ) -> Result<Option<JobState>, Error> {
         let state = checkpoint.map(|checkpoint| *checkpoint.0);
-        state.as_ref().map_or(Ok(()), |state| state.identity.check(now, self.catches_up))?;
+        state.as_ref().map_or(Ok(()), |state| state.identity.check(now, self.moves_its_end()))?;
         Ok(state)
-    }
-
-    fn reader(&self) -> Reader {
-        Reader {
-            context: self.context.clone(),
-            key: self.key.clone(),
-            naming: Naming::only(&self.rule, &self.key),
-            max_count: self.page_entries,
-            max_bytes: self.page_bytes,
-            count: 1,
-            info_bytes: 0,
-            has_acked_trim: None,
-        }
-    }
-
-    fn freeze(
-        &self,
-        identity: Identity,
-        info: Option<&StreamInfo>,
-        archive: Option<&ArchiveContents>,
-    ) -> JobState {
-        let (after, last) = (self.window.after(), self.window.last());
-        let head = info.map_or(StreamId::MAX, StreamInfo::head);
-        let start = after.map(|after| self.filter.widen_start(after));
-        let start = start.or(archive.map(|archive| archive.first.min(head).previous()));
-        let mut tracker = GapTracker::new(start, after.unwrap_or_default(), info);
-        // If the stream still has the archive's last id, comparing the two shows whether the archive is
-        // of this stream.
-        tracker.anchor = archive.map(|archive| archive.last.clone());
-        let end = last.map_or(StreamId::MAX, |last| self.filter.widen_end(last));
-        tracker.freeze(end, info, archive);
-        archive.inspect(|archive| tracker.take_in_archive(archive, info));
-        if info.is_none() {
-            tracker.end_without_stream(end);
-        }
-        JobState::new(identity, [after, last], tracker)
     }
 }
 
-fn no_stream(absent: Absent) -> Error {
-    match absent {
-        Absent::Missing => {
-            Error::invalid("there is no such key; check its spelling and the database number")
+impl Origin {
+    async fn freeze(&mut self, state: &mut JobState) -> Result<(), Error> {
+        match self {
+            Self::Streams(survey) => survey.freeze(state).await,
+            Self::File(file) => file.resume(state).await,
         }
-        Absent::WrongType => {
-            Error::new(Cause::Invalid, "the key is not a stream (WRONGTYPE)").with_code("WRONGTYPE")
+    }
+
+    async fn resume(&mut self, state: &mut JobState, last: Option<StreamId>) -> Result<(), Error> {
+        match self {
+            Self::Streams(survey) => survey.resume(state, last).await,
+            Self::File(file) => file.resume(state).await,
+        }
+    }
+
+    fn describe(&self, summary: &mut Summary) {
+        match self {
+            Self::Streams(survey) => {
+                let first = survey.infos().filter_map(|info| Some(info.first.as_ref()?.id)).min();
+                let last = survey.infos().filter_map(|info| Some(info.newest?.0)).max();
+                (summary.stream, summary.missing) = (first.zip(last), survey.missing_keys().into());
+            }
+            Self::File(file) => {
+                (summary.stream, summary.lacks_stream) = (file.ids, file.lacks_stream)
+            }
+        }
+    }
+
+    /// Starts reading at the job's position. `is_first` is true for a new job's first pages.
+    pub(super) fn read(&self, progress: &Progress, is_first: bool) -> ReadAhead {
+        let Progress { state, replay, .. } = progress;
+        match self {
+            Self::Streams(survey) => {
+                let starts_at_head = is_first && state.after.is_none();
+                ReadAhead::start(StreamPages::new(survey.clone(), state, starts_at_head))
+            }
+            Self::File(file) => {
+                let after = state.after.map(|after| replay.filter.widen_start(after.0));
+                let last = state.last.map(|last| replay.filter.widen_end(last.0));
+                let window = (after.unwrap_or_default(), last.unwrap_or(StreamId::MAX));
+                ReadAhead::start(file.clone().pages(state.file.unwrap_or_default(), window))
+            }
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use super::{Gap, StreamId};
 use crate::verdict::Error;
@@ -23,6 +24,17 @@ pub struct Summary {
     pub(super) first_unreadable: Option<StreamId>,
     pub(super) greatest_lateness: Option<u64>,
     pub(super) gaps: Vec<Gap>,
+    pub(super) gaps_met: u64,
+    /// The streams' keys, by their index in the job.
+    pub(super) keys: Arc<[Vec<u8>]>,
+    pub(super) missing: Arc<[Vec<u8>]>,
+    pub(super) lacks_stream: bool,
+    pub(super) waiting: Option<u64>,
+    pub(super) first_waiting: Option<StreamId>,
+    pub(super) is_following: bool,
+    pub(super) has_caught_up: bool,
+    pub(super) outage: Option<Error>,
+    pub(super) outages: u64,
     pub(super) bounds: [Option<StreamId>; 2],
     pub(super) origin: StreamId,
     pub(super) position: StreamId,
@@ -96,10 +108,80 @@ impl Summary {
         self.greatest_lateness.map(Duration::from_millis)
     }
 
-    /// The gaps that this run met, in order. Past 100, the last one takes in the rest.
+    /// The gaps that this run met, by stream and in order. Past 100 in one stream, the last one takes
+    /// in the rest.
     #[must_use]
     pub fn gaps(&self) -> &[Gap] {
         &self.gaps
+    }
+
+    /// The key of the stream that has this gap.
+    #[must_use]
+    pub fn stream_of(&self, gap: &Gap) -> &[u8] {
+        self.keys.get(gap.1).map_or(&[], Vec::as_slice)
+    }
+
+    /// The keys of the streams that the job reads, in the order in which equal ids are delivered.
+    pub fn streams(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.keys.iter().map(Vec::as_slice)
+    }
+
+    /// How many entries are known to wait. `None` if the server's counters cannot tell, as before
+    /// Redis 7.0 and in a window that starts or ends in mid-stream.
+    #[must_use]
+    pub fn waiting(&self) -> Option<u64> {
+        self.waiting
+    }
+
+    /// How far the first waiting entry lies before the window's end, or when following, before now.
+    #[must_use]
+    pub fn lag(&self) -> Duration {
+        let Some(first) = self.first_waiting else { return Duration::ZERO };
+        match first.time().filter(|_| self.is_following && first.is_a_time()) {
+            Some(time) => SystemTime::now().duration_since(time).unwrap_or_default(),
+            None => Duration::from_millis(self.through.millis().saturating_sub(first.millis())),
+        }
+    }
+
+    /// The outage of the server or the sink that a [follower](super::Replay::follow) is waiting out.
+    #[must_use]
+    pub fn outage(&self) -> Option<&Error> {
+        self.outage.as_ref()
+    }
+
+    /// How many outages this run has met.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn outages(&self) -> u64 {
+        self.outages
+    }
+
+    /// How many gaps this run has met, before those that touch were joined.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn gaps_met(&self) -> u64 {
+        self.gaps_met
+    }
+
+    /// Whether this run has at some time been at the end of its streams.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn has_caught_up(&self) -> bool {
+        self.has_caught_up
+    }
+
+    /// The keys that held no stream when this run started.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn missing_streams(&self) -> &[Vec<u8>] {
+        &self.missing
+    }
+
+    /// Whether some idempotency keys start with the file's name, because its lines name no stream.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn lacks_stream(&self) -> bool {
+        self.lacks_stream
     }
 
     /// Whether every missing entry would have shown as a gap. If so, a finished replay without gaps has
@@ -143,7 +225,8 @@ impl Summary {
         self.position
     }
 
-    /// The position within the window's time, from 0 to 1.
+    /// How much of the window is finished, from 0 to 1: by its entries if their number is
+    /// [known](Self::waiting), and otherwise by its time.
     #[must_use]
     pub fn progress(&self) -> f64 {
         let start = self
@@ -151,10 +234,11 @@ impl Summary {
             .next()
             .max(self.stream.map_or(StreamId::MIN, |ids| ids.0).min(self.position));
         let since_start = |id: StreamId| id.millis().saturating_sub(start.millis()) as f64;
-        if self.is_finished {
-            1.0
-        } else {
-            since_start(self.position) / (since_start(self.through) + 1.0)
+        match self.waiting {
+            _ if self.is_finished => 1.0,
+            Some(0) if self.is_following => 1.0,
+            Some(waiting @ 1..) => self.job_total as f64 / (self.job_total as f64 + waiting as f64),
+            _ => since_start(self.position) / (since_start(self.through) + 1.0),
         }
     }
 

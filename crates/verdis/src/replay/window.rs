@@ -144,7 +144,7 @@ impl Window {
     /// `last` is the stream's last id.
     pub(super) fn check_numbers(&self, last: Option<StreamId>) -> Result<(), Error> {
         let ends = [self.start.as_ref(), self.end_point()];
-        let has_times = last.is_some_and(|id| id.millis() >= 100_000_000_000);
+        let has_times = last.is_some_and(StreamId::is_a_time);
         if has_times && ends.into_iter().flatten().any(|point| point.is_small_number) {
             return Err(Error::invalid(
                 "a bare number is epoch milliseconds, and this one lies in 1970; write a time such as 15m, 09:00 or 2026-12-24, or add -0 for the stream id",

@@ -379,6 +379,6 @@ async fn a_checkpoint_of_format_one_resumes_and_a_newer_one_is_refused() {
             .store(store)
     };
     assert_eq!(told(job(stored.to_owned())).await, "5..5 (1)");
-    let error = job(stored.replace(r#""v":1"#, r#""v":2"#)).for_each(|_| Ok(())).await.unwrap_err();
-    assert!(error.error().cause() == Cause::Unsupported && error.to_string().contains("version 2"));
+    let error = job(stored.replace(r#""v":1"#, r#""v":3"#)).for_each(|_| Ok(())).await.unwrap_err();
+    assert!(error.error().cause() == Cause::Unsupported && error.to_string().contains("version 3"));
 }

@@ -2,7 +2,7 @@
 --
 -- KEYS[1] is the job's hash and, with key fields, KEYS[2] its keys seen. An error reply means that nothing ran.
 -- header.mode 'open' takes the job over, and answers { checkpoint, after }.
--- Otherwise header.entries[n] is { id, number of commands, idempotency key or '' }, and the answer
+-- Otherwise header.entries[n] is { bookmark, number of commands, idempotency key or '' }, and the answer
 -- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
 local job, seen = KEYS[1], header.has_key_fields and KEYS[2]
 
@@ -49,7 +49,7 @@ local function mark() return try('HSET', job, 'step', header.step, 'letters', ''
 local marked = early_refusal('HLEN', job) or write_first(mark, 1, #header.steps, 2)
 if is_error(marked) then return refused(marked) end
 
-local letters, failure, after = {}, '', nil
+local letters, failure, applied = {}, '', 0
 local size, at = 1, 2
 for index, entry in ipairs(header.entries) do
   local id, count, key = entry[1], entry[2], entry[3]
@@ -73,7 +73,7 @@ for index, entry in ipairs(header.entries) do
   end
   letters[index] = is_repeat and 'R' or failure == '' and 'D' or succeeded > 0 and 'P' or 'F'
   if letters[index] == 'F' then break end
-  after = id
+  applied = index
   if key ~= '' and not is_repeat then try('HSET', seen, key, '') end
   if letters[index] == 'P' then
     try('HSET', job, 'failed:' .. id, failure)
@@ -85,7 +85,16 @@ letters = table.concat(letters)
 if failure == '' then
   try('HSET', job, 'letters', letters, 'checkpoint', header.checkpoint, 'after', '')
 else
-  try('HSET', job, 'letters', letters, 'error', failure, 'after', after or found[7] or '')
+  -- The checkpoint stays, with a bookmark of each stream's last entry that has applied since.
+  local after, place_of = {}, {}
+  local function note(bookmark)
+    local stream = bookmark:match('@.*') or ''
+    place_of[stream] = place_of[stream] or #after + 1
+    after[place_of[stream]] = bookmark
+  end
+  for bookmark in (found[7] or ''):gmatch('%S+') do note(bookmark) end
+  for index = 1, applied do note(header.entries[index][1]) end
+  try('HSET', job, 'letters', letters, 'error', failure, 'after', table.concat(after, ' '))
 end
 if seen then try('HSET', job, 'keys', try('HLEN', seen)) end
 expire()

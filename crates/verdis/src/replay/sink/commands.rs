@@ -242,7 +242,7 @@ impl Commands {
                 continue;
             }
             let key = if page.has_key_fields() { entry.idempotency_key() } else { String::new() };
-            commands.entries.push((entry.id().to_string(), commands.batch.len() - start, key));
+            commands.entries.push((entry.bookmark(), commands.batch.len() - start, key));
             commands.indexes.push(index);
             let mut own =
                 (start..commands.batch.len()).map(|command| commands.batch.command(command));

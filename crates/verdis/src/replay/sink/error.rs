@@ -30,13 +30,15 @@ pub struct SinkError {
     pub(in crate::replay) culprit: Culprit,
     /// The entry had some of its effects, so it must not run again.
     pub(in crate::replay) has_applied_in_part: bool,
+    /// It was an outage that left the effects in doubt.
+    was_outage: bool,
 }
 
 impl SinkError {
     /// A failure of one entry, which a dead letter can take.
     pub fn new(message: impl fmt::Display) -> Self {
         let error = Error::new(Cause::Sink, message);
-        Self { error, culprit: Culprit::Entry, has_applied_in_part: false }
+        Self { error, culprit: Culprit::Entry, has_applied_in_part: false, was_outage: false }
     }
 
     /// Makes it end the replay even with a dead letter, because the next entry would fail too.
@@ -45,11 +47,19 @@ impl SinkError {
         self.blaming(Culprit::Sink)
     }
 
+    /// Says that the sink is down for now. It ends a replay as [`fatal`](Self::fatal) does, but one that
+    /// [follows](crate::replay::Replay::follow) waits and tries again.
+    #[must_use]
+    pub fn outage(self) -> Self {
+        self.blaming(Culprit::Outage)
+    }
+
     /// Says that the effects may have been committed all the same, as when the answer to a COMMIT is
     /// lost. The replay ends, and its error has the verdict [`Verdict::Unknown`].
     #[must_use]
     pub fn in_doubt(self) -> Self {
-        Self { error: self.error.with_verdict(Verdict::Unknown), ..self }.fatal()
+        let was_outage = self.may_pass();
+        Self { error: self.error.with_verdict(Verdict::Unknown), was_outage, ..self }.fatal()
     }
 
     /// Says that either the entry or the sink may be at fault, and that `limit` such failures in a
@@ -62,6 +72,16 @@ impl SinkError {
 
     pub(in crate::replay) fn blaming(self, culprit: Culprit) -> Self {
         Self { culprit, ..self }
+    }
+
+    /// Whether waiting and trying again could mend it.
+    pub(in crate::replay) fn may_pass(&self) -> bool {
+        match self.error.cause() {
+            _ if self.has_applied_in_part => false,
+            Cause::Cancelled | Cause::Invalid | Cause::Credentials | Cause::Unsupported => false,
+            Cause::Timeout | Cause::Closed | Cause::Unreachable | Cause::RolledBack => true,
+            _ => self.culprit == Culprit::Outage || self.was_outage,
+        }
     }
 
     pub(super) fn in_part(self) -> Self {
@@ -95,6 +115,7 @@ impl<E: std::error::Error + 'static> From<E> for SinkError {
             culprit: Culprit::of(&error),
             error: own.unwrap_or_else(|| Error::new(Cause::Sink, error)),
             has_applied_in_part: false,
+            was_outage: false,
         }
     }
 }

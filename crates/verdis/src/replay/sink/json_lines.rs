@@ -5,7 +5,7 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use crate::replay::gap::GapSpan;
+use crate::replay::gap_file::PassedGap;
 use crate::replay::select::digest;
 use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError, gap_file};
 use crate::verdict::{Cause, Error};
@@ -97,7 +97,7 @@ pub struct JsonFile {
     len: u64,
     is_resumable: bool,
     /// What was last written to `FILE.gaps`.
-    gaps: Option<Vec<GapSpan>>,
+    gaps: Option<Vec<PassedGap>>,
     buffer: Vec<u8>,
 }
 
@@ -184,7 +184,7 @@ impl Sink for JsonFile {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let gaps = &page.progress.state.gaps;
+        let gaps = &page.progress.state.passed_gaps();
         if self.gaps.as_ref() != Some(gaps) && self.path.is_file() {
             gap_file::write(&self.path, gaps).map_err(|error| self.cannot_write(&error))?;
             self.gaps = Some(gaps.clone());

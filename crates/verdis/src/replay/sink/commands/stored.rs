@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
+use crate::replay::naming::Position;
 use crate::replay::{Checkpoint, StreamId};
 use crate::resp::Reply;
 use crate::topology::{slot_of, stored_key};
@@ -79,7 +80,8 @@ impl StoredJob {
     pub(super) async fn partly_failed(&self) -> Result<Vec<StreamId>, Error> {
         let found = self.run("HKEYS", &self.hash, &[]).await?;
         let mut ids: Vec<_> = (found.replies().flat_map(Reply::elements))
-            .filter_map(|field| StreamId::parse(field.as_bytes()?.strip_prefix(b"failed:")?))
+            .filter_map(|field| Position::parse_bookmark(field.as_str()?.strip_prefix("failed:")?))
+            .map(|(id, _)| id)
             .collect();
         ids.sort_unstable();
         Ok(ids)
@@ -168,13 +170,14 @@ pub(super) fn texts<const N: usize>(array: Option<Reply<'_>>) -> [&str; N] {
     std::array::from_fn(|_| elements.next().and_then(Reply::as_str).unwrap_or_default())
 }
 
-/// `after` is the last entry that applied, if a page stopped partway since the checkpoint was stored.
+/// `after` has a bookmark of each stream's last entry that applied, if a page stopped partway since the
+/// checkpoint was stored.
 pub(super) fn parse_checkpoint(text: &str, after: &str) -> Result<Option<Checkpoint>, Error> {
     if text.is_empty() {
         return Ok(None);
     }
     let mut checkpoint: Checkpoint = text.parse()?;
-    after.parse().into_iter().for_each(|after| checkpoint.0.tracker.jump(after));
+    after.split_whitespace().for_each(|bookmark| checkpoint.0.pass_bookmark(bookmark));
     Ok(Some(checkpoint))
 }
 

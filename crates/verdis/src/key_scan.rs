@@ -25,6 +25,7 @@ pub struct KeyScan {
     context: Arc<Context>,
     database: i64,
     pattern: Vec<u8>,
+    is_for_streams: bool,
     /// The masters that are left, the present one last. `None` before the first page.
     masters: Option<Vec<Arc<Node>>>,
     cursor: Vec<u8>,
@@ -32,15 +33,21 @@ pub struct KeyScan {
 }
 
 impl KeyScan {
-    pub(super) fn new(context: Arc<Context>, database: i64, pattern: &[u8]) -> Self {
+    pub(crate) fn new(context: Arc<Context>, database: i64, pattern: &[u8]) -> Self {
         Self {
             context,
             database,
             pattern: pattern.to_vec(),
+            is_for_streams: false,
             masters: None,
             cursor: b"0".to_vec(),
             page: VecDeque::new(),
         }
+    }
+
+    pub(crate) fn of_streams(context: Arc<Context>, pattern: &[u8]) -> Self {
+        let database = context.topology.default_database();
+        Self { is_for_streams: true, ..Self::new(context, database, pattern) }
     }
 
     /// The next key. Dropping the future loses nothing.
@@ -62,14 +69,10 @@ impl KeyScan {
         }
         let masters = self.masters.get_or_insert_default();
         let Some(node) = masters.last() else { return Ok(()) };
-        let request = Request::of([
-            b"SCAN".as_slice(),
-            &self.cursor,
-            b"MATCH",
-            &self.pattern,
-            b"COUNT",
-            b"1000",
-        ]);
+        let mut words =
+            vec![&b"SCAN"[..], &self.cursor, b"MATCH", &self.pattern, b"COUNT", b"1000"];
+        words.extend([&b"TYPE"[..], b"stream"].into_iter().filter(|_| self.is_for_streams));
+        let request = Request::of(words);
         let delivery =
             briefly(|| async { node.shared(self.database).await?.ask(request.clone()).await })
                 .await?;
