@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use verdis_tools::proxy::{Limits, Options, Place, Proxy};
+use verdis_tools::proxy::{Limits, ListenAddress, Options, Proxy};
 
 use crate::exit::{Exit, Failure};
 use crate::output::{plural, say};
@@ -26,7 +26,7 @@ Example:
 pub(crate) struct Args {
     /// Listen on this HOST:PORT, PORT of the loopback address, or path of a Unix socket
     #[arg(long, value_name = "ADDR|SOCKET", default_value = "127.0.0.1:6380", value_parser = place)]
-    listen: Place,
+    listen: ListenAddress,
     /// Let callers on an interface other than loopback use the proxy's own login or certificate
     #[arg(long)]
     lend_credentials: bool,
@@ -51,12 +51,14 @@ pub(crate) struct Args {
     server: ServerArgs,
 }
 
-fn place(text: &str) -> Result<Place, String> {
+fn place(text: &str) -> Result<ListenAddress, String> {
     match text.strip_prefix("unix://").or(text.strip_prefix("unix:")) {
-        Some(path) => Ok(Place::Socket(path.into())),
+        Some(path) => Ok(ListenAddress::Socket(path.into())),
         None if text.contains("://") => Err("write HOST:PORT or a path, not a URL".to_owned()),
-        None if text.contains('/') || text.ends_with(".sock") => Ok(Place::Socket(text.into())),
-        None => address(text).map(Place::Tcp),
+        None if text.contains('/') || text.ends_with(".sock") => {
+            Ok(ListenAddress::Socket(text.into()))
+        }
+        None => address(text).map(ListenAddress::Tcp),
     }
 }
 

@@ -17,7 +17,8 @@
 //! | To | Start at |
 //! |---|---|
 //! | send commands, with a verdict for each | [`Client::run`], [`Batch`], [`Report`] |
-//! | apply an operation once, however often it is sent | [`Queued::once`], [`Sequence`] |
+//! | apply every write once through cuts and timeouts | [`ClientBuilder::exactly_once`] |
+//! | apply an operation once, whoever sends it | [`Client::once`], [`Queued::once`], [`Sequence`] |
 //! | read, decide and write under WATCH | [`Client::transaction`], [`Outcome`] |
 //! | replay a stream's time window | [`replay`] |
 //! | do these without async | [`blocking`] |
@@ -49,6 +50,8 @@ mod receipt;
 pub mod replay;
 mod resp;
 mod session;
+#[cfg(test)]
+mod simulation;
 pub mod template;
 mod topology;
 mod transaction;
@@ -91,5 +94,3 @@ fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
-#[cfg(test)]
-mod simulation;

@@ -1,7 +1,7 @@
 //! How conflicts and their ranking are shown.
 
 use serde_json::json;
-use verdis_tools::blame::{Conflict, Count, Culprit, Key, Outcome, Reason};
+use verdis_tools::blame::{AbortReason, Conflict, Count, Culprit, Key, Outcome};
 
 use crate::json;
 use crate::output::{plural, printable, printable_bytes, say};
@@ -71,17 +71,17 @@ pub(super) fn summarise(outcome: &Outcome) {
     }
 }
 
-fn word(reason: Reason) -> &'static str {
+fn word(reason: AbortReason) -> &'static str {
     match reason {
-        Reason::Write | Reason::LikelyWrite => "write",
-        Reason::Evicted => "evicted",
-        Reason::Expired => "expired",
-        Reason::Flush => "flush",
-        Reason::Unattributed => "unattributed",
+        AbortReason::Write | AbortReason::LikelyWrite => "write",
+        AbortReason::Evicted => "evicted",
+        AbortReason::Expired => "expired",
+        AbortReason::Flush => "flush",
+        AbortReason::Unattributed => "unattributed",
     }
 }
 
-fn certainty(reason: Reason) -> &'static str {
+fn certainty(reason: AbortReason) -> &'static str {
     if reason.is_confirmed() { "confirmed" } else { "likely" }
 }
 

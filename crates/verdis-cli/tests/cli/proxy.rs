@@ -40,6 +40,21 @@ fn every_kind_of_command_gets_the_servers_own_frames() {
 }
 
 #[test]
+fn a_watch_that_the_server_refused_causes_no_conflict_later() {
+    let (server, proxy) = start();
+    let mut client = proxy.connect();
+    assert!(client.ask("WATCH").starts_with("-ERR wrong number"));
+    assert_eq!(client.ask("MULTI; INCR n; EXEC"), "+OK; +QUEUED; *1 :1");
+
+    // An earlier WATCH still holds.
+    client.ask("WATCH n");
+    client.ask("WATCH");
+    server.run("INCR n");
+    assert_eq!(client.ask("MULTI; INCR n; EXEC"), "+OK; +QUEUED; *-1");
+    assert_eq!(server.number("n"), 2);
+}
+
+#[test]
 fn inline_commands_and_a_half_closed_client_are_answered() {
     let (server, proxy) = start();
     for (request, expected) in [

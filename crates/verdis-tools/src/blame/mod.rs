@@ -17,9 +17,10 @@ use verdis::monitor::Monitor;
 
 use self::node::NodeWatcher;
 pub use self::ranking::{Count, Culprit, Ranking};
-pub use self::watches::{Key, Reason, Writer};
+pub use self::watches::{AbortReason, Key, Writer};
 use crate::{Error, Stop};
 
+/// What to watch, and for how long.
 pub struct Options {
     /// Only watched keys that match one of these are reported. Empty means all.
     pub patterns: Vec<Pattern>,
@@ -28,6 +29,7 @@ pub struct Options {
     pub enable_events: bool,
 }
 
+/// What the caller hears while watching goes on.
 pub enum Event<'a> {
     /// Every master is being watched. Without keyspace events, writers are only likely.
     Started {
@@ -43,11 +45,12 @@ pub struct Conflict {
     pub victim_address: String,
     pub victim_name: Option<String>,
     pub key: Key,
-    pub reason: Reason,
+    pub reason: AbortReason,
     pub writer: Option<Writer>,
     pub writer_name: Option<String>,
 }
 
+/// What watching found, and what went wrong with it.
 #[derive(Default)]
 pub struct Outcome {
     /// `None` if watching never began.

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use verdis::monitor::{Monitor, SeenCommand, Sighting};
 
 use super::names::Names;
-use super::watches::{Line, Watches};
+use super::watches::{MonitorLine, Watches};
 use super::{Conflict, Key, Options};
 use crate::{Error, ErrorKind, Stop};
 
@@ -80,7 +80,7 @@ impl<'a> NodeWatcher<'a> {
         } else {
             Vec::new()
         };
-        let line = Line {
+        let line = MonitorLine {
             client: seen.client(),
             database: seen.database(),
             name: &name,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use super::{Conflict, Key, Reason};
+use super::{AbortReason, Conflict, Key};
 
 const MAX_ROWS: usize = 50_000;
 const MAX_KEY_BYTES: usize = 200;
@@ -21,7 +21,7 @@ pub enum Culprit {
     /// A client's name, or its address if it has none.
     Client(String),
     /// No client is known, as for an expiry.
-    Nobody(Reason),
+    Nobody(AbortReason),
 }
 
 struct Tally<K>(HashMap<K, Count>);

@@ -30,7 +30,7 @@ pub struct Writer {
 ///
 /// A write ranks above expiry, because a key that expired before WATCH also gets an expiry event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Reason {
+pub enum AbortReason {
     Unattributed,
     LikelyWrite,
     Flush,
@@ -39,7 +39,7 @@ pub enum Reason {
     Write,
 }
 
-impl Reason {
+impl AbortReason {
     /// Whether a keyspace event proves it. A flush has none, and aborts only if the key existed.
     pub fn is_confirmed(self) -> bool {
         matches!(self, Self::Write | Self::Evicted | Self::Expired)
@@ -49,13 +49,13 @@ impl Reason {
 /// The best explanation so far for a change to one watched key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Suspect {
-    pub(super) reason: Reason,
+    pub(super) reason: AbortReason,
     pub(super) writer: Option<Writer>,
     order: u64,
 }
 
 /// An EXEC under WATCH.
-pub(super) struct Exec {
+pub(super) struct WatchedExec {
     pub(super) client: String,
     /// The watched keys that match the patterns.
     pub(super) keys: Vec<Key>,
@@ -65,7 +65,7 @@ pub(super) struct Exec {
 
 /// One client's watched keys, from its first WATCH to its EXEC.
 #[derive(Default)]
-struct Watch {
+struct ClientWatch {
     keys: HashMap<Key, Suspect>,
     opened: u64,
     /// Inside MULTI, whether a queued command has run.
@@ -73,7 +73,7 @@ struct Watch {
 }
 
 /// One line of MONITOR.
-pub(super) struct Line<'a> {
+pub(super) struct MonitorLine<'a> {
     pub(super) client: &'a str,
     pub(super) database: i64,
     /// In lower case.
@@ -88,19 +88,19 @@ pub(super) struct Watches {
     pub(super) has_events: bool,
     pub(super) dropped: u64,
     pub(super) socket_watches: u64,
-    clients: HashMap<Rc<str>, Watch>,
+    clients: HashMap<Rc<str>, ClientWatch>,
     /// For each key, the watches that no real write to it has touched yet.
     watchers: HashMap<Key, HashSet<Rc<str>>>,
     watched_keys: usize,
     bytes: usize,
     /// Watched keys that had an event, and whose command is the next line.
-    changed: HashMap<Key, Reason>,
+    changed: HashMap<Key, AbortReason>,
     script_caller: String,
     clock: u64,
 }
 
 impl Watches {
-    /// Whether [`Line::written`] is needed for a command of this name.
+    /// Whether [`MonitorLine::written`] is needed for a command of this name.
     pub(super) fn wants_written_keys(&self, name: &str) -> bool {
         (!self.has_events || !self.changed.is_empty())
             && !self.watchers.is_empty()
@@ -111,23 +111,23 @@ impl Watches {
         let key = (database, key.into());
         match name {
             _ if !self.watchers.contains_key(&key) => {}
-            "expired" | "hexpired" => self.touch(&key, Reason::Expired, None),
-            "evicted" => self.touch(&key, Reason::Evicted, None),
+            "expired" | "hexpired" => self.touch(&key, AbortReason::Expired, None),
+            "evicted" => self.touch(&key, AbortReason::Evicted, None),
             _ if HARMLESS.contains(&name.split('-').next().unwrap_or_default()) => {}
             // Valkey sends this event even if nothing was removed, which aborts no transaction.
-            "ltrim" => _ = self.changed.entry(key).or_insert(Reason::LikelyWrite),
-            _ => _ = self.changed.insert(key, Reason::Write),
+            "ltrim" => _ = self.changed.entry(key).or_insert(AbortReason::LikelyWrite),
+            _ => _ = self.changed.insert(key, AbortReason::Write),
         }
     }
 
     pub(super) fn command(
         &mut self,
-        command: &Line<'_>,
+        command: &MonitorLine<'_>,
         is_wanted: impl Fn(&[u8]) -> bool,
-    ) -> Option<Exec> {
+    ) -> Option<WatchedExec> {
         self.clock += 1;
         self.charge(command);
-        let Line { client, name, .. } = *command;
+        let MonitorLine { client, name, .. } = *command;
         let watch = self.clients.get_mut(client);
         match (name, watch.as_ref().and_then(|watch| watch.has_run)) {
             ("exec", Some(has_run)) => {
@@ -149,8 +149,8 @@ impl Watches {
     }
 
     /// Records the command as a suspect for each watched key that it changed.
-    fn charge(&mut self, command: &Line<'_>) {
-        let Line { client, database, name, .. } = *command;
+    fn charge(&mut self, command: &MonitorLine<'_>) {
+        let MonitorLine { client, database, name, .. } = *command;
         if name.starts_with("eval") || name.starts_with("fcall") {
             client.clone_into(&mut self.script_caller);
         }
@@ -176,24 +176,24 @@ impl Watches {
         };
         let (reason, keys): (_, Vec<Key>) = match name {
             "flushall" | "flushdb" | "swapdb" => (
-                Reason::Flush,
+                AbortReason::Flush,
                 self.watchers.keys().filter(|key| is_flushed(key.0)).cloned().collect(),
             ),
             // It refreshes a cache inside its key, which aborts a watch and gives no event.
             "pfcount" => (
-                Reason::LikelyWrite,
+                AbortReason::LikelyWrite,
                 command.arguments.clone().skip(1).map(|key| (database, key.into())).collect(),
             ),
             _ if self.has_events => return,
             _ => (
-                Reason::LikelyWrite,
+                AbortReason::LikelyWrite,
                 command.written.iter().map(|key| (database, key.as_slice().into())).collect(),
             ),
         };
         keys.iter().for_each(|key| self.touch(key, reason, writer.clone()));
     }
 
-    fn touch(&mut self, key: &Key, reason: Reason, writer: Option<Writer>) {
+    fn touch(&mut self, key: &Key, reason: AbortReason, writer: Option<Writer>) {
         for client in self.watchers.get(key).into_iter().flatten() {
             let suspect = self.clients.get_mut(client).and_then(|watch| watch.keys.get_mut(key));
             if let Some(suspect) = suspect.filter(|suspect| reason > suspect.reason) {
@@ -201,12 +201,13 @@ impl Watches {
             }
         }
         // No later change can be a better suspect, so a busy key's further writes skip these.
-        if reason == Reason::Write || (reason == Reason::LikelyWrite && !self.has_events) {
+        if reason == AbortReason::Write || (reason == AbortReason::LikelyWrite && !self.has_events)
+        {
             self.watchers.remove(key);
         }
     }
 
-    fn watch(&mut self, command: &Line<'_>) {
+    fn watch(&mut self, command: &MonitorLine<'_>) {
         let client: Rc<str> = command.client.into();
         let watch = self.clients.entry(client.clone()).or_default();
         watch.opened = self.clock;
@@ -215,7 +216,7 @@ impl Watches {
                 (self.watched_keys, self.bytes) = (self.watched_keys + 1, self.bytes + key.1.len());
                 watch.keys.insert(
                     key.clone(),
-                    Suspect { reason: Reason::Unattributed, writer: None, order: self.clock },
+                    Suspect { reason: AbortReason::Unattributed, writer: None, order: self.clock },
                 );
                 self.watchers.entry(key).or_default().insert(client.clone());
             }
@@ -231,7 +232,7 @@ impl Watches {
         }
     }
 
-    fn close(&mut self, client: &str) -> Option<Watch> {
+    fn close(&mut self, client: &str) -> Option<ClientWatch> {
         let watch = self.clients.remove(client)?;
         for key in watch.keys.keys() {
             (self.watched_keys, self.bytes) = (self.watched_keys - 1, self.bytes - key.1.len());
@@ -249,18 +250,18 @@ impl Watches {
 
 fn judge(
     client: &str,
-    watch: Watch,
+    watch: ClientWatch,
     has_run: bool,
     is_wanted: impl Fn(&[u8]) -> bool,
-) -> Option<Exec> {
+) -> Option<WatchedExec> {
     let (mut wanted, others): (Vec<_>, Vec<_>) =
         watch.keys.into_iter().partition(|(key, _)| is_wanted(&key.1));
     wanted.sort_by(|a, b| (b.1.reason, a.1.order, &a.0).cmp(&(a.1.reason, b.1.order, &b.0)));
     let best = wanted.first()?.clone();
-    let is_explained_elsewhere = best.1.reason == Reason::Unattributed
-        && others.iter().any(|(_, suspect)| suspect.reason != Reason::Unattributed);
+    let is_explained_elsewhere = best.1.reason == AbortReason::Unattributed
+        && others.iter().any(|(_, suspect)| suspect.reason != AbortReason::Unattributed);
     let conflict = (!has_run && !is_explained_elsewhere).then_some(best);
-    Some(Exec {
+    Some(WatchedExec {
         client: client.to_owned(),
         keys: wanted.into_iter().map(|(key, _)| key).collect(),
         conflict,

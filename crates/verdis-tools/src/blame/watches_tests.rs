@@ -1,6 +1,6 @@
 use verdis::monitor::SeenCommand;
 
-use super::watches::{Line, Watches};
+use super::watches::{MonitorLine, Watches};
 
 /// Plays steps of the form `CLIENT COMMAND ARGUMENT...` or `event NAME KEY`, and describes each EXEC.
 /// A client `a/1` is in database 1. Keys that start with `_` do not match the patterns.
@@ -19,7 +19,7 @@ fn play(watches: &mut Watches, script: &str) -> Vec<String> {
         let writes =
             ["set", "sadd", "ltrim"].contains(&words[1]) && watches.wants_written_keys(words[1]);
         let written = Vec::from_iter(writes.then(|| words[2].as_bytes().to_vec()));
-        let line = Line {
+        let line = MonitorLine {
             client,
             database: seen.database(),
             name: words[1],

@@ -11,12 +11,12 @@ use tokio::net::{TcpListener, TcpSocket};
 const BACKLOG: u32 = 4096;
 
 #[derive(Clone, Debug)]
-pub enum Place {
+pub enum ListenAddress {
     Tcp(SocketAddr),
     Socket(PathBuf),
 }
 
-impl Place {
+impl ListenAddress {
     /// Whether only this machine can reach it.
     pub fn is_local(&self) -> bool {
         match self {
@@ -40,7 +40,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(address) => address.fmt(f),
@@ -57,30 +57,33 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 pub(super) struct Listener {
     /// With the port that the system chose.
-    pub(super) place: Place,
-    kind: Kind,
+    pub(super) place: ListenAddress,
+    kind: BoundSocket,
 }
 
-enum Kind {
+enum BoundSocket {
     Tcp(TcpListener),
     #[cfg(unix)]
     Unix(tokio::net::UnixListener),
 }
 
 impl Listener {
-    pub(super) async fn bind(place: &Place) -> io::Result<Self> {
+    pub(super) async fn bind(place: &ListenAddress) -> io::Result<Self> {
         match place {
-            Place::Tcp(address) => {
+            ListenAddress::Tcp(address) => {
                 let socket =
                     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 socket.set_reuseaddr(cfg!(unix))?;
                 socket.set_keepalive(true)?;
                 socket.bind(*address)?;
                 let listener = socket.listen(BACKLOG)?;
-                Ok(Self { place: Place::Tcp(listener.local_addr()?), kind: Kind::Tcp(listener) })
+                Ok(Self {
+                    place: ListenAddress::Tcp(listener.local_addr()?),
+                    kind: BoundSocket::Tcp(listener),
+                })
             }
             #[cfg(unix)]
-            Place::Socket(path) => {
+            ListenAddress::Socket(path) => {
                 use std::os::unix::fs::FileTypeExt;
                 // A proxy that was killed leaves its socket's file behind.
                 let is_refused =
@@ -92,30 +95,30 @@ impl Listener {
                 }
                 Ok(Self {
                     place: place.clone(),
-                    kind: Kind::Unix(tokio::net::UnixListener::bind(path)?),
+                    kind: BoundSocket::Unix(tokio::net::UnixListener::bind(path)?),
                 })
             }
             #[cfg(not(unix))]
-            Place::Socket(_) => Err(io::Error::other("this platform has no Unix sockets")),
+            ListenAddress::Socket(_) => Err(io::Error::other("this platform has no Unix sockets")),
         }
     }
 
     pub(super) async fn accept(&self) -> io::Result<Socket> {
         match &self.kind {
-            Kind::Tcp(listener) => {
+            BoundSocket::Tcp(listener) => {
                 let (socket, _) = listener.accept().await?;
                 socket.set_nodelay(true)?;
                 Ok(Box::new(socket))
             }
             #[cfg(unix)]
-            Kind::Unix(listener) => Ok(Box::new(listener.accept().await?.0)),
+            BoundSocket::Unix(listener) => Ok(Box::new(listener.accept().await?.0)),
         }
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Place::Socket(path) = &self.place {
+        if let ListenAddress::Socket(path) = &self.place {
             _ = std::fs::remove_file(path);
         }
     }

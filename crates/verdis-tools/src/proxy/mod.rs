@@ -4,15 +4,15 @@
 //! |---|---|
 //! | `requests` | cuts a client's bytes into commands |
 //! | `carrier` | decides what is read, sent, answered and closed, without I/O |
-//! | `pipeline` | guesses what a client would send again after a closed connection |
+//! | `resend_risk` | guesses what a client would send again after a closed connection |
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `task` | moves one client's bytes |
 
 mod carrier;
 mod counters;
 mod listener;
-mod pipeline;
 mod requests;
+mod resend_risk;
 mod subscriptions;
 mod task;
 
@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-pub use listener::Place;
+pub use listener::ListenAddress;
 pub use requests::Requests;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
@@ -36,9 +36,10 @@ use self::listener::Listener;
 use crate::metrics::Exporter;
 use crate::{Error, Stop};
 
+/// Where the proxy listens, and what it allows.
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub listen: Place,
+    pub listen: ListenAddress,
     pub metrics: Option<SocketAddr>,
     /// What the names of session keys start with.
     pub prefix: String,
@@ -68,7 +69,7 @@ struct Shared {
     counters: Arc<Counters>,
     /// The server is known to be no Cluster node.
     is_checked: AtomicBool,
-    /// Takes the news that it is one after all.
+    /// Carries the error if a later check finds that the server is a Cluster node or a Sentinel.
     unfit: mpsc::Sender<verdis::Error>,
     draining: Stop,
 }
@@ -83,6 +84,7 @@ impl Shared {
     }
 }
 
+/// A proxy that is listening. Its clients are answered once [`serve`](Self::serve) runs.
 pub struct Proxy {
     shared: Arc<Shared>,
     listener: Listener,
@@ -141,7 +143,7 @@ impl Proxy {
         Ok(Self { shared, listener, exporter, max_clients, unfit })
     }
 
-    pub fn place(&self) -> &Place {
+    pub fn place(&self) -> &ListenAddress {
         &self.listener.place
     }
 

@@ -27,21 +27,28 @@ const LINGER: Duration = Duration::from_millis(500);
 /// How long to keep trying to block a write that its client left in doubt.
 const BLOCK_FOR: Duration = Duration::from_secs(60);
 
-struct Task {
+struct ClientTask {
     shared: Arc<Shared>,
     carrier: Carrier,
     link: Option<Link>,
     /// A new link. If there is one already, it has been silent for too long.
     dialing: Option<BoxFuture<'static, Result<Link, Error>>>,
     has_dialed: bool,
-    /// The length of the setup with which the server's kind was last asked for.
+    /// How many setup commands the client had when they were last used to check that the server is no
+    /// Cluster node or Sentinel. When that changes, as after AUTH, the check is tried again.
     checked_with: Option<usize>,
 }
 
 pub(super) async fn run(shared: Arc<Shared>, mut client: Socket) {
     let Ok(carrier) = Carrier::new(shared.clone(), Instant::now()) else { return };
-    let mut task =
-        Task { shared, carrier, link: None, dialing: None, has_dialed: false, checked_with: None };
+    let mut task = ClientTask {
+        shared,
+        carrier,
+        link: None,
+        dialing: None,
+        has_dialed: false,
+        checked_with: None,
+    };
     let end = task.carry(&mut client).await;
     let (link, replies) = (task.link.take(), std::mem::take(&mut task.carrier.replies));
     task.dialing = None;
@@ -68,7 +75,7 @@ pub(super) async fn close(mut client: Socket) {
     _ = tokio::io::copy(&mut client, &mut tokio::io::sink()).await;
 }
 
-impl Task {
+impl ClientTask {
     async fn carry(&mut self, client: &mut Socket) -> End {
         let draining = self.shared.draining.clone();
         let (mut draining, mut is_draining) = (pin!(draining.requested()), false);
@@ -98,35 +105,35 @@ impl Task {
             // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
             let event = tokio::select! {
                 biased;
-                written = to_client.write_buf(&mut carrier.replies), if gives => Event::Written(written.is_ok()),
-                result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Event::Exchanged(result),
-                read = from_client.read_buf(carrier.requests.buffer()), if takes => Event::Read(read.ok()),
-                link = or_never(self.dialing.as_mut()) => Event::Dialed(link.map(Box::new)),
-                () = &mut draining, if !is_draining => Event::Draining,
-                () = &mut timer, if wake.is_some() => Event::Time,
+                written = to_client.write_buf(&mut carrier.replies), if gives => Wakeup::Written(written.is_ok()),
+                result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Wakeup::Exchanged(result),
+                read = from_client.read_buf(carrier.requests.buffer()), if takes => Wakeup::Read(read.ok()),
+                link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link.map(Box::new)),
+                () = &mut draining, if !is_draining => Wakeup::Draining,
+                () = &mut timer, if wake.is_some() => Wakeup::Time,
             };
-            is_draining |= matches!(event, Event::Draining);
+            is_draining |= matches!(event, Wakeup::Draining);
             now = Instant::now();
             self.handle(event, now);
         }
     }
 
-    fn handle(&mut self, event: Event, now: Instant) {
+    fn handle(&mut self, event: Wakeup, now: Instant) {
         match event {
-            Event::Written(true) => self.carrier.delivered(now),
-            Event::Written(false) | Event::Read(None) => self.carrier.hung_up(false, now),
-            Event::Read(Some(0)) => self.carrier.hung_up(true, now),
-            Event::Read(Some(bytes)) => self.carrier.heard(bytes, now),
-            Event::Exchanged(result) => {
+            Wakeup::Written(true) => self.carrier.delivered(now),
+            Wakeup::Written(false) | Wakeup::Read(None) => self.carrier.hung_up(false, now),
+            Wakeup::Read(Some(0)) => self.carrier.hung_up(true, now),
+            Wakeup::Read(Some(bytes)) => self.carrier.heard(bytes, now),
+            Wakeup::Exchanged(result) => {
                 self.dialing = None;
                 match result.and_then(|()| self.take_frames(now)) {
                     Ok(()) => self.carrier.heed_refusal(now),
                     Err(error) => self.carrier.lost(&error, now),
                 }
             }
-            Event::Dialed(link) => self.dialed(link.map(|link| *link), now),
-            Event::Draining => self.carrier.leave(now),
-            Event::Time => {
+            Wakeup::Dialed(link) => self.dialed(link.map(|link| *link), now),
+            Wakeup::Draining => self.carrier.leave(now),
+            Wakeup::Time => {
                 self.carrier.wake(now);
                 if self.dialing.is_none()
                     && self.carrier.stalls_at().is_some_and(|moment| moment <= now)
@@ -215,8 +222,9 @@ impl Task {
         }
     }
 
-    /// A session blocks the calls that it gave up before its next write. So this sends a write that changes
-    /// nothing, and a request that is still on its way cannot apply after the client's own second try.
+    /// Keeps a write that was given up in doubt from applying late, after the client's own retry. It
+    /// sends a write that changes nothing, because the session then opens a new key and closes the old
+    /// one.
     async fn block_loose_write(&mut self) {
         let started = Instant::now();
         while self.carrier.has_loose_write {
@@ -264,7 +272,7 @@ impl Task {
     }
 }
 
-enum Event {
+enum Wakeup {
     Written(bool),
     /// `None` if the connection is broken.
     Read(Option<usize>),

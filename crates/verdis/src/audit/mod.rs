@@ -12,6 +12,13 @@ use crate::verdict::{Cause, Error};
 ///
 /// Writes are recorded only where an actor is named.
 ///
+/// ```no_run
+/// # async fn example(url: &str) -> Result<(), verdis::Error> {
+/// let short = verdis::Audit::new().length(50);
+/// let client = verdis::Client::builder(url).actor("billing").audit(short).connect().await?;
+/// # Ok(()) }
+/// ```
+///
 /// [`ClientBuilder::audit`]: crate::ClientBuilder::audit
 #[derive(Clone, Debug)]
 #[must_use]

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use redis::{Arg, Cmd, Pipeline};
 
-use super::sequence::Link;
+use super::sequence::SequencePlace;
 use super::{Durability, Queued};
-use crate::receipt::{Guard, Mode};
+use crate::receipt::{Baseline, Mode};
 use crate::resp::{Arguments, encode, encode_header, encode_string};
 use crate::verdict::{Class, Condition, Error, Nature};
 
@@ -37,7 +37,7 @@ pub struct Batch {
     pub(crate) actor: Option<Arc<str>>,
     /// The client's actor does not apply to it.
     pub(crate) is_unaudited: bool,
-    pub(crate) link: Option<Arc<Link>>,
+    pub(crate) link: Option<Arc<SequencePlace>>,
     pub(crate) origin: Origin,
     pub(crate) misuse: Option<Error>,
     /// It was made from one `Cmd`, so it decodes as that reply and not as a list of one.
@@ -70,11 +70,11 @@ pub(crate) struct Op {
     /// Where its command ends in the wire.
     pub(crate) end: usize,
     pub(crate) class: Class,
-    pub(crate) note: Option<Box<Note>>,
+    pub(crate) note: Option<Box<OperationOptions>>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Note {
+pub(crate) struct OperationOptions {
     pub(crate) group: Option<Range<usize>>,
     pub(crate) label: Option<Arc<str>>,
     pub(crate) condition: Option<Condition>,
@@ -86,22 +86,22 @@ pub(crate) struct Note {
     /// A script as `EVAL` with its source, once that is known.
     pub(crate) with_source: Option<Arc<[u8]>>,
     /// What an earlier report knew.
-    pub(crate) past: Option<Past>,
+    pub(crate) past: Option<EarlierAttempts>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Past {
+pub(crate) struct EarlierAttempts {
     pub(crate) attempts: u32,
     pub(crate) was_unknown: bool,
-    pub(crate) doubt: Option<Doubt>,
+    pub(crate) doubt: Option<FirstSend>,
     pub(crate) mode: Mode,
 }
 
 /// How a once-operation in doubt was first sent. Every later copy says the same.
 #[derive(Clone, Debug)]
-pub(crate) struct Doubt {
+pub(crate) struct FirstSend {
     pub(crate) call: Arc<str>,
-    pub(crate) guard: Arc<Guard>,
+    pub(crate) baseline: Arc<Baseline>,
 }
 
 impl Batch {
@@ -241,12 +241,13 @@ impl Batch {
         (index < self.len()).then(|| self.command(index))
     }
 
-    pub(crate) fn copy_from(&mut self, other: &Self, index: usize) -> &mut Note {
+    pub(crate) fn copy_from(&mut self, other: &Self, index: usize) -> &mut OperationOptions {
         self.wire.open().extend_from_slice(other.encoded(index..index + 1));
         let _ = self.close_command();
         self.needs_check = true;
         let last = self.len() - 1;
-        let note = Note { group: None, ..other.note(index).cloned().unwrap_or_default() };
+        let note =
+            OperationOptions { group: None, ..other.note(index).cloned().unwrap_or_default() };
         self.ops[last].note.insert(Box::new(note))
     }
 
@@ -291,7 +292,7 @@ impl Batch {
     }
 
     #[inline]
-    pub(crate) fn note(&self, index: usize) -> Option<&Note> {
+    pub(crate) fn note(&self, index: usize) -> Option<&OperationOptions> {
         self.ops.get(index)?.note.as_deref()
     }
 
@@ -313,7 +314,7 @@ impl Batch {
         std::iter::successors(next(range.start), move |unit| next(unit.end))
     }
 
-    pub(crate) fn notes(&self) -> impl Iterator<Item = &Note> {
+    pub(crate) fn notes(&self) -> impl Iterator<Item = &OperationOptions> {
         let noted = if self.needs_check { &self.ops[..] } else { &[] };
         noted.iter().filter_map(|op| op.note.as_deref())
     }

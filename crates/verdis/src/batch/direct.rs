@@ -2,11 +2,11 @@
 //!
 //! Such a batch goes whole to an open connection, and is never sent twice, or whole to the client's
 //! session. So the machine would have nothing to decide. It is judged by the same [`Judge`] as any other.
-//! `docs/architecture.md` gives the measured gain.
+//! `docs/architecture.md` says why this second path exists.
 
 use super::machine::segment_limit;
 use super::record::is_recording;
-use super::{Batch, Judge, Ledger, Report, Witness};
+use super::{Batch, DeliveryReader, Judge, Ledger, Report};
 use crate::connection::{Delivery, Pending, Segment};
 use crate::context::Context;
 use crate::courier::{Order, Results, Submitted};
@@ -55,9 +55,9 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
 }
 
 pub(super) fn report(context: &Context, batch: Batch, delivery: &Delivery) -> Report {
-    let (mut ledger, mut witness) = (Ledger::new(&batch), Witness::new(delivery));
+    let (mut ledger, mut reader) = (Ledger::new(&batch), DeliveryReader::new(delivery));
     let mut judge = Judge::new(&batch, &mut ledger, &delivery.bytes);
-    (0..batch.len()).for_each(|index| _ = judge.command(index, &mut witness));
+    (0..batch.len()).for_each(|index| _ = judge.command(index, &mut reader));
     Report::new(context.ids.next(), batch, ledger)
 }
 

@@ -16,31 +16,31 @@ use super::{Batch, Report};
 use crate::connection::{Connection, Pending, Purpose, Retry, Window};
 use crate::context::Context;
 use crate::courier::{Order, Submitted};
-use crate::receipt::{Guard, Receipts};
+use crate::receipt::{Baseline, Receipts};
 use crate::topology::{Lease, Node};
 use crate::verdict::Error;
 
 /// How long one reading of the server's clock serves for first copies.
 const TERMS_LAST: Duration = Duration::from_millis(100);
 
-pub(crate) struct Driver {
+pub(crate) struct BatchDriver {
     context: Arc<Context>,
     machine: Machine<Arc<Context>, Map>,
     /// By the machine's channel numbers.
-    channels: Vec<Option<Held>>,
+    channels: Vec<Option<ChannelConnection>>,
     flights: VecDeque<Pending>,
     submitted: VecDeque<Submitted>,
     /// The driver's name with the session, and where the session notes that it has given up on it.
     caller: Option<(u64, Arc<OnceLock<Error>>)>,
 }
 
-struct Held {
+struct ChannelConnection {
     node: Arc<Node>,
     connection: Arc<Connection>,
     lease: Option<Lease>,
 }
 
-impl Driver {
+impl BatchDriver {
     pub(crate) fn new(context: Arc<Context>) -> Self {
         let (machine, flights) = (Machine::new(context.clone()), VecDeque::new());
         Self {
@@ -145,7 +145,7 @@ impl Driver {
                     connection(channel).iter().for_each(|open| open.retire())
                 }
                 Action::ForgetServerState(channel) => {
-                    connection(channel).iter().for_each(|open| open.forget_mark());
+                    connection(channel).iter().for_each(|open| open.forget_snapshot());
                 }
                 Action::NoteScript { channel, is_loaded } => {
                     connection(channel).iter().for_each(|open| open.note_script(is_loaded));
@@ -232,8 +232,11 @@ impl Driver {
                 } else {
                     (self.wait(node.shared(style.database)).await?, None)
                 };
-                self.channels[*channel] =
-                    Some(Held { node: node.clone(), connection: connection.clone(), lease });
+                self.channels[*channel] = Some(ChannelConnection {
+                    node: node.clone(),
+                    connection: connection.clone(),
+                    lease,
+                });
                 connection
             }
         };
@@ -244,21 +247,21 @@ impl Driver {
                 Some(self.wait(connection.probe_multi().boxed()).await?.clone().map(drop));
         }
         if wanted.script_terms {
-            let mark = self.wait(connection.mark().boxed()).await?;
+            let snapshot = self.wait(connection.snapshot().boxed()).await?;
             let receipts = self.context.receipts_for(wanted.are_ids_private);
             connected.script_terms = Some(ScriptTerms {
                 receipts_last: receipts.ttl,
-                guard: Arc::new(Guard::new(&receipts, [&*mark].into_iter())),
+                baseline: Arc::new(Baseline::new(&receipts, [&*snapshot].into_iter())),
                 expires: Instant::now() + TERMS_LAST.min(self.context.receipts.ttl / 4),
-                has_all_keys: mark.has_all_keys,
-                min_replicas: mark.min_replicas,
+                has_all_keys: snapshot.has_all_keys,
+                min_replicas: snapshot.min_replicas,
             });
         }
         Ok(connected)
     }
 }
 
-impl Drop for Driver {
+impl Drop for BatchDriver {
     fn drop(&mut self) {
         if self.flights.is_empty() {
             self.release_leases();

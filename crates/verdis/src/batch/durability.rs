@@ -15,6 +15,14 @@ const GLANCE: Duration = Duration::from_millis(50);
 ///
 /// The wait runs on the connection that wrote. Falling short undoes nothing and changes no verdict:
 /// it shows in [`Operation::is_durable`](crate::Operation::is_durable).
+///
+/// ```no_run
+/// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+/// let mut batch = verdis::Batch::from(verdis::redis::Cmd::incr("balance", 25));
+/// batch.durability(verdis::Durability::replicas(1));
+/// let is_safe = client.run(batch).await.iter().all(|one| one.is_durable() == Some(true));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Durability {

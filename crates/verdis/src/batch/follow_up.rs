@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::builder::{Origin, Past};
-use super::sequence::{Link, Part};
+use super::builder::{EarlierAttempts, Origin};
+use super::sequence::{Part, SequencePlace};
 use super::{Batch, Operation, Ops, Report};
 use crate::receipt::Mode;
 use crate::verdict::{Error, Verdict};
@@ -85,7 +85,7 @@ impl Report {
     }
 
     /// The batch's place in its sequence, unless the operations have had their turn and changed nothing.
-    fn link_for(&self, picked: &[Operation<'_>]) -> Option<&Link> {
+    fn link_for(&self, picked: &[Operation<'_>]) -> Option<&SequencePlace> {
         let is_spent = |op: &Operation<'_>| {
             !op.effects_possible()
                 && (op.verdict() != Verdict::NotRun || op.group_verdict() == Some(Verdict::Failed))
@@ -112,7 +112,8 @@ impl Report {
                 let doubt = self.ledger.doubts.get(&op.index).filter(|_| was_unknown).cloned();
                 let note = next.copy_from(old, op.index);
                 note.once.take_if(|_| !self.keeps_id(op.index));
-                note.past = Some(Past { attempts: op.attempts(), was_unknown, doubt, mode });
+                note.past =
+                    Some(EarlierAttempts { attempts: op.attempts(), was_unknown, doubt, mode });
             }
             if unit[0].group_verdict().is_some() {
                 next.group_from(start);
@@ -149,14 +150,14 @@ impl Report {
 }
 
 /// The same place in the sequence for a batch of only these operations, which are whole parts.
-fn narrowed(link: &Link, picked: &[Operation<'_>]) -> Link {
+fn narrowed(link: &SequencePlace, picked: &[Operation<'_>]) -> SequencePlace {
     let new_index = |old| picked.binary_search_by_key(&old, |op| op.index).ok();
     let part = |part: &Part| {
         let ops = Ops::List(part.ops.iter().map(new_index).collect::<Option<_>>()?);
         Some(Part { slot: part.slot, place: part.place.clone(), ops })
     };
     let is_in_doubt = picked.iter().any(|op| op.verdict() == Verdict::Unknown);
-    Link {
+    SequencePlace {
         name: link.name.clone(),
         len: picked.len(),
         parts: link.parts.iter().filter_map(part).collect(),

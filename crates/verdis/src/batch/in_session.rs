@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Batch, Heard, Judge, Ledger, Ops, Witness};
+use super::{Batch, CommandResult, DeliveryReader, Judge, Ledger, Ops};
 use crate::courier::{Results, Tag};
 use crate::session::{Item, Rules};
 use crate::verdict::Verdict;
@@ -35,17 +35,20 @@ impl Batch {
         for (unit, result) in self.units_in(range).zip(&results.items) {
             match &result.replies {
                 Ok(span) => {
-                    let mut witness = Witness::of_replies(&results.bytes[span.clone()]);
+                    let mut reader = DeliveryReader::of_replies(&results.bytes[span.clone()]);
                     match self.group(unit.start) {
-                        Some(_) => judge.group(unit.clone(), &mut witness),
-                        None => judge.command(unit.start, &mut witness),
+                        Some(_) => judge.group(unit.clone(), &mut reader),
+                        None => judge.command(unit.start, &mut reader),
                     };
                     judge.recount(unit, result.attempts);
                 }
                 Err((verdict, error)) => {
-                    let heard =
-                        if *verdict == Verdict::Unknown { Heard::Silence } else { Heard::Unsent };
-                    judge.silence(&Ops::Run(unit.clone()), heard, &Witness::of_error(error));
+                    let heard = if *verdict == Verdict::Unknown {
+                        CommandResult::Silence
+                    } else {
+                        CommandResult::Unsent
+                    };
+                    judge.silence(&Ops::Run(unit.clone()), heard, &DeliveryReader::of_error(error));
                     judge.recount(unit, result.attempts + u32::from(*verdict != Verdict::Unknown));
                 }
             }

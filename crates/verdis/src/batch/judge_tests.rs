@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
-use super::{Batch, Ending, Judge, Ledger, Ops, Report, Witness};
+use super::{Batch, DeliveryReader, Ending, Judge, Ledger, Ops, Report};
 use crate::connection::Delivery;
-use crate::receipt::Answer;
+use crate::receipt::ReceiptAnswer;
 use crate::verdict::{Cause, Verdict};
 
 /// Commands are separated by `;`. Several make a group.
@@ -31,15 +31,15 @@ fn outcome(batch: Batch, attempts: &[Delivery]) -> String {
     let (mut ledger, mut ending) = (Ledger::new(&batch), Ending::Settled);
     for delivery in attempts {
         let mut judge = Judge::new(&batch, &mut ledger, &delivery.bytes);
-        let (witness, all) = (&mut Witness::new(delivery), 0..batch.len());
+        let (reader, all) = (&mut DeliveryReader::new(delivery), 0..batch.len());
         ending = match (batch.once(0), batch.group(0)) {
-            (None, None) => judge.command(0, witness),
-            (None, Some(_)) => judge.group(all, witness),
-            (Some(_), _) => match witness.next() {
-                super::Heard::Reply(reply) => {
-                    judge.answer(&Ops::Run(all), "me", Answer::parse(reply))
+            (None, None) => judge.command(0, reader),
+            (None, Some(_)) => judge.group(all, reader),
+            (Some(_), _) => match reader.next() {
+                super::CommandResult::Reply(reply) => {
+                    judge.answer(&Ops::Run(all), "me", ReceiptAnswer::parse(reply))
                 }
-                heard => judge.silence(&Ops::Run(all), heard, witness),
+                heard => judge.silence(&Ops::Run(all), heard, reader),
             },
         };
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::Batch;
-use super::builder::Doubt;
+use super::builder::FirstSend;
 use crate::verdict::{Cause, Error, Failure, Verdict, ends_doubt};
 
 /// What a verdict rests on.
@@ -49,18 +49,18 @@ impl Ruling {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Line {
+pub(crate) struct LedgerEntry {
     pub(crate) ruling: Ruling,
     pub(crate) attempts: u32,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ledger {
-    pub(crate) lines: Vec<Line>,
+    pub(crate) lines: Vec<LedgerEntry>,
     buffers: Vec<Bytes>,
     errors: Vec<Error>,
     /// By the index of the unit's first operation.
-    pub(crate) doubts: BTreeMap<usize, Doubt>,
+    pub(crate) doubts: BTreeMap<usize, FirstSend>,
 }
 
 impl Ledger {
@@ -69,7 +69,7 @@ impl Ledger {
         let in_doubt = batch.link.as_ref().is_some_and(|link| link.earlier.is_some());
         let line = |is_unknown: bool, attempts| {
             let verdict = if is_unknown { Verdict::Unknown } else { Verdict::NotRun };
-            Line { ruling: Ruling::new(verdict, Grounds::None), attempts }
+            LedgerEntry { ruling: Ruling::new(verdict, Grounds::None), attempts }
         };
         let mut ledger = Self { lines: vec![line(in_doubt, 0); batch.len()], ..Self::default() };
         for index in 0..if batch.needs_check { batch.len() } else { 0 } {

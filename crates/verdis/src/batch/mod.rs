@@ -26,11 +26,11 @@ mod stream;
 mod survey;
 
 pub use builder::Batch;
-pub(crate) use builder::{Doubt, Origin};
+pub(crate) use builder::{FirstSend, Origin};
 pub(crate) use check::check_on;
-pub(crate) use driver::Driver;
+pub(crate) use driver::BatchDriver;
 pub use durability::Durability;
-pub(crate) use judge::{Ending, Exec, Heard, Judge, Witness};
+pub(crate) use judge::{CommandResult, DeliveryReader, Ending, ExecReply, Judge};
 pub(crate) use ledger::Ledger;
 pub(crate) use on_masters::run_on_masters;
 pub use operation::Operation;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Batch;
-use super::builder::Note;
+use super::builder::OperationOptions;
 use crate::verdict::Condition;
 
 /// The operation or group that was just pushed, for setting its options.
@@ -53,7 +53,7 @@ impl Queued<'_> {
         self.annotate(move |note| note.condition = Some(condition.clone()))
     }
 
-    pub(super) fn annotate(self, change: impl Fn(&mut Note)) -> Self {
+    pub(super) fn annotate(self, change: impl Fn(&mut OperationOptions)) -> Self {
         self.batch.needs_check = true;
         self.batch.ops[self.range.clone()]
             .iter_mut()

@@ -75,6 +75,13 @@ impl Report {
     /// Converts all replies as redis-rs's `query` would: into a tuple or list, or for a batch made
     /// from one `Cmd`, into that reply. An `Unmet` reply is a value here, such as `None`.
     ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// let report = client.run(verdis::redis::pipe().incr("visits", 1).get("name")).await;
+    /// let (visits, name): (i64, Option<String>) = report.decode()?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As [`to_result`](Self::to_result) for operations without a normal reply, and if the
     /// replies do not fit `T`.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::direct::Sent;
 use super::record::{is_recording, record};
-use super::{Batch, Driver, Report, direct};
+use super::{Batch, BatchDriver, Report, direct};
 use crate::context::Context;
 
 /// After a stop, replies that are on their way are awaited for this long.
@@ -19,10 +19,10 @@ const STOP_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Running {
     context: Arc<Context>,
     batch: Batch,
-    stage: Stage,
+    stage: RunState,
 }
 
-enum Stage {
+enum RunState {
     New,
     Direct(Sent),
     Driven(Pin<Box<dyn Future<Output = Report> + Send>>),
@@ -31,7 +31,7 @@ enum Stage {
 
 impl Running {
     pub(crate) fn new(context: Arc<Context>, batch: Batch) -> Self {
-        Self { context, batch, stage: Stage::New }
+        Self { context, batch, stage: RunState::New }
     }
 
     /// Runs the batch until `signal` completes, and gives its report in any case.
@@ -49,7 +49,7 @@ impl Running {
     /// # Panics
     /// If the future has been polled before.
     pub async fn stop_on(mut self, signal: impl Future<Output = ()>) -> Report {
-        assert!(matches!(self.stage, Stage::New), "stop_on must come before the first poll");
+        assert!(matches!(self.stage, RunState::New), "stop_on must come before the first poll");
         let mut driver = self.driver();
         let mut report = tokio::select! {
             biased;
@@ -69,16 +69,16 @@ impl Running {
         }
     }
 
-    fn driver(&mut self) -> Driver {
-        let mut driver = Driver::new(self.context.clone());
+    fn driver(&mut self) -> BatchDriver {
+        let mut driver = BatchDriver::new(self.context.clone());
         driver.push(std::mem::take(&mut self.batch));
-        self.stage = Stage::Ended;
+        self.stage = RunState::Ended;
         driver
     }
 }
 
 /// The driver must hold one batch.
-async fn only_report(mut driver: Driver) -> Report {
+async fn only_report(mut driver: BatchDriver) -> Report {
     driver.next().await.unwrap_or_else(|| Report::new(0, Batch::new(), super::Ledger::default()))
 }
 
@@ -89,15 +89,15 @@ impl Future for Running {
         let this = &mut *self;
         loop {
             match &mut this.stage {
-                Stage::New => {
+                RunState::New => {
                     if let Some(sent) = direct::send(&this.context, &mut this.batch) {
-                        this.stage = Stage::Direct(sent);
+                        this.stage = RunState::Direct(sent);
                         continue;
                     }
                 }
-                Stage::Direct(Sent::InSession(submitted)) => {
+                RunState::Direct(Sent::InSession(submitted)) => {
                     let results = ready!(Pin::new(submitted).poll(context));
-                    this.stage = Stage::Ended;
+                    this.stage = RunState::Ended;
                     let report = direct::session_report(
                         &this.context,
                         std::mem::take(&mut this.batch),
@@ -106,11 +106,11 @@ impl Future for Running {
                     record(&this.context, &report);
                     return Poll::Ready(report);
                 }
-                Stage::Direct(Sent::Bare(pending)) => {
+                RunState::Direct(Sent::Bare(pending)) => {
                     let delivery = ready!(Pin::new(pending).poll(context));
                     // Otherwise the connection had closed while idle, and the driver replaces it.
                     if delivery.sent > 0 {
-                        this.stage = Stage::Ended;
+                        this.stage = RunState::Ended;
                         let report = direct::report(
                             &this.context,
                             std::mem::take(&mut this.batch),
@@ -120,10 +120,10 @@ impl Future for Running {
                         return Poll::Ready(report);
                     }
                 }
-                Stage::Driven(driven) => return driven.as_mut().poll(context),
-                Stage::Ended => return Poll::Pending,
+                RunState::Driven(driven) => return driven.as_mut().poll(context),
+                RunState::Ended => return Poll::Pending,
             }
-            this.stage = Stage::Driven(Box::pin(only_report(this.driver())));
+            this.stage = RunState::Driven(Box::pin(only_report(this.driver())));
         }
     }
 }
@@ -131,9 +131,9 @@ impl Future for Running {
 impl Drop for Running {
     /// A batch that is dropped still leaves its log records.
     fn drop(&mut self) {
-        match std::mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::New if is_recording() => drop(self.driver()),
-            Stage::Direct(sent) if is_recording() => {
+        match std::mem::replace(&mut self.stage, RunState::Ended) {
+            RunState::New if is_recording() => drop(self.driver()),
+            RunState::Direct(sent) if is_recording() => {
                 let (context, batch) = (&self.context, std::mem::take(&mut self.batch));
                 let report = match sent {
                     Sent::Bare(pending) => direct::report(context, batch, &pending.abandon()),

@@ -2,7 +2,7 @@
 
 use super::{Batch, Ops};
 use crate::audit::Audit;
-use crate::receipt::{About, Call, Unit};
+use crate::receipt::{ReceiptCall, StoredConditions, Unit};
 use crate::topology::{KeyMap, slot_of};
 use crate::verdict::{Class, Nature, Rule};
 
@@ -21,7 +21,7 @@ pub(crate) struct Scripted<'a> {
 impl<'a> Scripted<'a> {
     /// Adds `ops` to the call as one unit, with their audit records and keys. The call's receipts
     /// must be among its keys by now.
-    pub(crate) fn pack(&self, ops: &Ops, mut unit: Unit, call: &mut Call<'a>) {
+    pub(crate) fn pack(&self, ops: &Ops, mut unit: Unit, call: &mut ReceiptCall<'a>) {
         let (batch, steps_before) = (self.batch, call.steps.sizes.len());
         let mut indexes = ops.iter();
         while let Some(first) = indexes.next() {
@@ -53,7 +53,7 @@ impl<'a> Scripted<'a> {
     }
 
     /// Every step has a record. One that is no command has an empty one.
-    fn record(&self, index: Option<usize>, call: &mut Call<'a>) {
+    fn record(&self, index: Option<usize>, call: &mut ReceiptCall<'a>) {
         let Some((audit, actor)) = self.audit else { return };
         let written = index.zip(self.keys).map(|(index, keys)| {
             let command = self.batch.command(index);
@@ -70,7 +70,7 @@ impl<'a> Scripted<'a> {
 
     /// A server checks the ACL for each declared key, and refuses the whole script for one. So keys are
     /// declared where they must be, on a Cluster, and where the user may have any key.
-    fn declare(&self, index: usize, call: &mut Call<'a>) {
+    fn declare(&self, index: usize, call: &mut ReceiptCall<'a>) {
         if let Some(keys) = self.keys.filter(|_| self.slot.is_some() || call.has_all_keys) {
             let own = keys.keys(index, &self.batch.command(index));
             call.keys.extend(own.into_iter().map(Into::into));
@@ -87,8 +87,8 @@ impl<'a> Scripted<'a> {
 
 impl Batch {
     /// What the receipt of `ops` must say, so that someone without the commands can judge their replies.
-    pub(crate) fn about(&self, ops: &Ops, request: &str) -> About {
-        About::new(ops.iter().map(|index| self.built_in_rule(index)), request)
+    pub(crate) fn conditions(&self, ops: &Ops, request: &str) -> StoredConditions {
+        StoredConditions::new(ops.iter().map(|index| self.built_in_rule(index)), request)
     }
 
     /// `None` if the caller has set another condition.

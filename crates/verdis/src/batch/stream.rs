@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Batch, Driver, Report};
+use super::{Batch, BatchDriver, Report};
 
 /// Sends batches one after another without waiting for each, and yields their reports in order.
 ///
@@ -29,7 +29,7 @@ use super::{Batch, Driver, Report};
 /// }
 /// # }
 /// ```
-pub struct BatchStream(pub(crate) Driver);
+pub struct BatchStream(pub(crate) BatchDriver);
 
 impl BatchStream {
     /// Takes a batch. If more than a window of operations is then unreported, it waits for the

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::Client;
 use crate::batch::{Batch, Operation, Report};
 use crate::connection::Purpose;
-use crate::courier::Line;
+use crate::courier::LeasedConversation;
 use crate::resp::{Arguments, Frames, Reply, integer, uppercase};
 use crate::topology::Lease;
 use crate::verdict::{Error, Nature, Verdict, refusal};
@@ -22,7 +22,7 @@ pub(crate) struct HandleState {
     database: Option<i64>,
     /// Its own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile share it,
     /// since redis-rs's `transaction_async` gives its closure a clone.
-    line: Option<Arc<Mutex<Option<Line>>>>,
+    line: Option<Arc<Mutex<Option<LeasedConversation>>>>,
 }
 
 impl HandleState {
@@ -115,7 +115,10 @@ impl Client {
         let (replies, failure) = line.exchange(all).await;
         let may_have_written = line.conversation.take_may_have_written();
         if !line.conversation.is_in_transaction() {
-            held.take().and_then(Line::into_lease).into_iter().for_each(Lease::release);
+            held.take()
+                .and_then(LeasedConversation::into_lease)
+                .into_iter()
+                .for_each(Lease::release);
             self.handle.line = None;
         }
         if let Some(failure) = failure {
@@ -139,7 +142,7 @@ impl Client {
     }
 
     /// On a Cluster, the first key chooses the node.
-    async fn open_line(&self, batch: &Batch) -> Result<Line, Error> {
+    async fn open_line(&self, batch: &Batch) -> Result<LeasedConversation, Error> {
         let topology = &self.context.topology;
         let routes = topology.routes().await?;
         let key = (0..batch.len()).find_map(|index| batch.command(index).get(1));
@@ -151,7 +154,7 @@ impl Client {
         let (slot, database) =
             (key.map_or(0, |key| routes.slot(key)), ConnectionLike::get_db(self));
         let lease = routes.owner(slot).lease(Purpose::database(database)).await?;
-        Line::over(self.context.clone(), lease, slot).await
+        LeasedConversation::over(self.context.clone(), lease, slot).await
     }
 }
 

@@ -13,7 +13,9 @@ pub use connection_like::Once;
 use redis::IntoConnectionInfo;
 
 use crate::audit::AuditRecord;
-use crate::batch::{Batch, BatchStream, Driver, Operation, Report, Running, Sequence, check_on};
+use crate::batch::{
+    Batch, BatchDriver, BatchStream, Operation, Report, Running, Sequence, check_on,
+};
 use crate::context::Context;
 use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
@@ -67,6 +69,15 @@ impl Client {
     ///
     /// Dropping the future withdraws the commands that have not started to leave. One that has, or
     /// its whole group, is finished and may run. Its log record then says `unknown`.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// let report = client.run(verdis::redis::pipe().incr("visits", 1).lpush("visits", "oops")).await;
+    /// for operation in &report {
+    ///     println!("{}", operation.verdict()); // confirmed, then failed
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn run(&self, batch: impl Into<Batch>) -> Running {
         Running::new(self.context.clone(), batch.into())
     }
@@ -90,6 +101,14 @@ impl Client {
     /// Gives each master's address and report, ordered by address. Nothing is sent twice.
     ///
     /// For SCAN, whose cursor differs between masters, see [`scan_masters`](Self::scan_masters).
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// for (address, report) in client.run_on_masters(verdis::redis::cmd("DBSIZE")).await? {
+    ///     println!("{address} has {} keys", report.decode::<u64>()?);
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// If the batch has groups, ids or blocking commands, or the masters cannot be found.
@@ -115,7 +134,7 @@ impl Client {
     /// Opens a stream for more operations than should be in memory at once.
     #[must_use]
     pub fn stream(&self) -> BatchStream {
-        BatchStream(Driver::new(self.context.clone()))
+        BatchStream(BatchDriver::new(self.context.clone()))
     }
 
     /// Checks a batch as [`run`](Self::run) would, and sends none of it. Beyond [`Batch::check`], this
@@ -213,6 +232,17 @@ impl Client {
     /// have the restrictions of [`Queued::once`](crate::Queued::once). `build` can see an entry again.
     ///
     /// On a Cluster, all their keys must be in the slot of `slot_key`, where the checkpoint lives.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// use verdis::redis::Cmd;
+    ///
+    /// let sink = client.commands_sink("orders-seen", |_entry, batch| {
+    ///     batch.push(Cmd::incr("orders-seen", 1));
+    ///     Ok(())
+    /// });
+    /// # Ok(()) }
+    /// ```
     pub fn commands_sink(
         &self,
         slot_key: impl AsRef<[u8]>,
@@ -225,6 +255,14 @@ impl Client {
     ///
     /// `None` does not prove that it never ran: it may still be on its way, or its receipt may be gone.
     ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// if let Some(receipt) = client.receipt("payment-8841").await? {
+    ///     println!("{:?}", receipt.state());
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// If the server cannot be asked, or the receipt is of a newer format.
     pub async fn receipt(&self, id: impl Into<ReceiptId>) -> Result<Option<Receipt>, Error> {
@@ -236,6 +274,15 @@ impl Client {
     /// will. It stays `Unknown` if the server cannot be reached or a missing receipt is no proof.
     ///
     /// If the future is dropped, the id may or may not be blocked.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client, report: verdis::Report) -> Result<(), verdis::Error> {
+    /// for operation in report.iter().filter(|one| one.verdict() == verdis::Verdict::Unknown) {
+    ///     let settled = client.void(operation).await?;
+    ///     println!("{settled:?}");
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// If the operation is not `Unknown`, or has no `once` id.
@@ -272,6 +319,14 @@ impl Client {
     }
 
     /// The audit trail of `key`, oldest record first.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// for record in client.audit_trail("limit").await? {
+    ///     println!("{} ran {}", record.actor(), record.command());
+    /// }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// If the server cannot be asked, or a record is of a newer format.

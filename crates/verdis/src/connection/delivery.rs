@@ -19,6 +19,9 @@ pub(crate) struct Delivery {
 }
 
 impl Delivery {
+    /// For `sent`, where it is not known how many commands left, so that all of them may have.
+    pub(crate) const ALL_SENT: usize = usize::MAX;
+
     pub(crate) fn replies(&self) -> Frames<'_> {
         Frames::new(&self.bytes)
     }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, Sleep};
 
-use super::in_flight::{Entry, InFlight};
+use super::in_flight::{InFlight, SegmentProgress};
 use super::socket::{Socket, closed};
 use super::{RawConnection, Settings, after, lock};
 use crate::verdict::{Cause, Error};
@@ -45,7 +45,7 @@ pub(super) struct Driver {
     socket: Socket,
     buffer: BytesMut,
     flight: InFlight,
-    queue: UnboundedReceiver<Entry>,
+    queue: UnboundedReceiver<SegmentProgress>,
     status: Arc<Status>,
     timeout: Duration,
     timer: Pin<Box<Sleep>>,
@@ -60,7 +60,7 @@ impl Driver {
         raw: RawConnection,
         settings: &Settings,
         max_reply_bytes: usize,
-        queue: UnboundedReceiver<Entry>,
+        queue: UnboundedReceiver<SegmentProgress>,
         status: Arc<Status>,
     ) -> Self {
         let now = Instant::now();

@@ -59,7 +59,8 @@ impl RawConnection {
         };
         let word_is_user = settings.learned.word_is_user.load(Relaxed);
         match (attempt(word_is_user).await, &settings.login) {
-            // The URL's word has a second reading, and a token may have been replaced just now.
+            // Try once more. In `redis://word@host` the word can be a password or a user name, and a
+            // provider may have a newer token by now.
             (Err(refused), Login::PasswordOrUser(_) | Login::Provided(_))
                 if refused.cause() == Cause::Credentials =>
             {

@@ -28,7 +28,7 @@ pub(super) fn too_large() -> Error {
 
 /// One segment, and how far writing it and reading its replies have got.
 #[derive(Debug)]
-pub(super) struct Entry {
+pub(super) struct SegmentProgress {
     segment: Segment,
     load: Window,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
@@ -46,7 +46,21 @@ pub(super) struct Entry {
     pushes: Vec<(usize, Instant)>,
 }
 
-impl Entry {
+impl SegmentProgress {
+    /// Why it has no replies, given why the connection ended.
+    fn explain(&self, error: &Error) -> Error {
+        // No server's limit is lower.
+        let is_large = self.segment.wire.len() / self.segment.commands.max(1) > 1 << 20;
+        if self.is_too_large {
+            too_large()
+        } else if is_large && self.written > 0 && error.cause() == Cause::Timeout {
+            let hint = "Redis 8 can fall silent at a value above its proto-max-bulk-len";
+            Error::new(Cause::Timeout, format_args!("{error}; {hint}"))
+        } else {
+            error.clone()
+        }
+    }
+
     pub(super) fn new(segment: Segment) -> (Self, Pending) {
         let mailbox = Arc::new(Mutex::default());
         let pending = Pending { mailbox: Arc::clone(&mailbox), wire: segment.wire.clone() };
@@ -120,7 +134,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for SegmentProgress {
     /// A runtime that shuts down drops queued entries, and their senders must still hear of it.
     fn drop(&mut self) {
         if self.mailbox.is_some() {
@@ -134,7 +148,7 @@ impl Drop for Entry {
 pub(super) struct InFlight {
     window: Window,
     used: Window,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<SegmentProgress>,
     /// `entries[..written]` have left whole, and `entries[..admitted]` fit the window.
     written: usize,
     admitted: usize,
@@ -164,7 +178,7 @@ impl InFlight {
         }
     }
 
-    pub(super) fn push(&mut self, entry: Entry) {
+    pub(super) fn push(&mut self, entry: SegmentProgress) {
         self.entries.push_back(entry);
     }
 
@@ -272,10 +286,8 @@ impl InFlight {
         self.answered.drain(..).for_each(Waker::wake);
         for mut entry in self.entries.drain(..) {
             let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
-            entry.deliver(
-                replies,
-                Some(if entry.is_too_large { too_large() } else { error.clone() }),
-            );
+            let error = entry.explain(error);
+            entry.deliver(replies, Some(error));
         }
         (self.written, self.admitted, self.used) = (0, 0, Window::EMPTY);
     }

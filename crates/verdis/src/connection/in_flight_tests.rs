@@ -5,7 +5,7 @@ use bytes::BytesMut;
 use futures_util::FutureExt;
 use proptest::prelude::*;
 
-use super::in_flight::{Entry, InFlight};
+use super::in_flight::{InFlight, SegmentProgress};
 use super::pending::stopping_point;
 use super::{Pending, Request, Window};
 use crate::resp::{Arguments, Scanner, encode_string};
@@ -37,7 +37,7 @@ impl Rig {
                     (0..commands).map(|n| format!("{}.{n}", self.segments.len())).collect();
                 let mut request = Request::default();
                 names.iter().for_each(|name| request.push(["ECHO", name]));
-                let (entry, pending) = Entry::new(request.into());
+                let (entry, pending) = SegmentProgress::new(request.into());
                 self.flight.push(entry);
                 self.segments.push((names, pending));
             }
@@ -131,7 +131,7 @@ fn a_reply_to_nothing_is_a_protocol_error() {
 fn two_segments_given(replies: &[u8]) -> [usize; 2] {
     let mut flight = InFlight::new(Window { commands: 9, bytes: 99 }, 1 << 20);
     let pendings = [(); 2].map(|()| {
-        let (entry, pending) = Entry::new(Request::of(["PING"]).into());
+        let (entry, pending) = SegmentProgress::new(Request::of(["PING"]).into());
         flight.push(entry);
         pending
     });

@@ -8,7 +8,6 @@ mod in_flight;
 #[cfg(test)]
 mod in_flight_tests;
 mod login;
-mod mark;
 mod pending;
 mod purpose;
 mod raw;
@@ -29,9 +28,8 @@ use tokio::time::Instant;
 
 pub(crate) use delivery::Delivery;
 pub(crate) use handshake::{Greeting, info_field};
-use in_flight::{Entry, PROTOCOL_ERROR, too_large};
+use in_flight::{PROTOCOL_ERROR, SegmentProgress, too_large};
 pub(crate) use login::{Login, Provider};
-pub(crate) use mark::Mark;
 pub(crate) use pending::Pending;
 pub(crate) use purpose::{Purpose, Traffic};
 pub(crate) use raw::{RawConnection, broken};
@@ -108,7 +106,7 @@ impl From<Request> for Segment {
 /// Dropping the last handle closes the socket.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    queue: mpsc::UnboundedSender<Entry>,
+    queue: mpsc::UnboundedSender<SegmentProgress>,
     status: Arc<driver::Status>,
     /// When it stops being handed out, so that a new connection logs in afresh.
     expires: Option<Instant>,
@@ -202,7 +200,7 @@ impl Connection {
     }
 
     pub(crate) fn send(&self, segment: impl Into<Segment>) -> Pending {
-        let (entry, pending) = Entry::new(segment.into());
+        let (entry, pending) = SegmentProgress::new(segment.into());
         if let Err(mpsc::error::SendError(mut entry)) = self.queue.send(entry) {
             entry.deliver(
                 Bytes::new(),

@@ -3,7 +3,7 @@
 //! A client has one courier task per database. All its callers' writes meet there, so they share script
 //! calls, and a write is settled even if its caller has gone.
 
-mod line;
+mod leased;
 mod task;
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self as polling, Poll, ready};
 
-pub(crate) use line::Line;
+pub(crate) use leased::LeasedConversation;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::connection::lock;

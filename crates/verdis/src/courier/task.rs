@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{ItemResult, Message, Order, Results, Tag};
 use crate::connection::{Connection, Delivery, Pending, Request};
-use crate::session::{Outcome, Rules, Session};
+use crate::session::{ItemEnd, Rules, Session};
 use crate::topology::{Node, Routes, Topology};
 use crate::verdict::{Cause, Error, Verdict};
 
@@ -29,18 +29,18 @@ pub(super) struct Courier {
     database: i64,
     id: u64,
     messages: mpsc::UnboundedReceiver<Message>,
-    slots: HashMap<u16, Slot>,
+    slots: HashMap<u16, SlotSession>,
     /// Slots that may have something to send.
     ready: Vec<u16>,
-    outlets: Vec<Outlet>,
-    waits: FuturesUnordered<BoxFuture<'static, Waited>>,
-    waiting: Vec<(Wait, Vec<u16>)>,
+    outlets: Vec<CourierConnection>,
+    waits: FuturesUnordered<BoxFuture<'static, FinishedWait>>,
+    waiting: Vec<(SlotWait, Vec<u16>)>,
     /// What the topology gave when it was last asked, even if that is stale.
     stale_routes: Option<Arc<Routes>>,
     orders: Orders,
 }
 
-struct Slot {
+struct SlotSession {
     session: Session<Tag>,
     /// Its place in `outlets` while replies are due.
     outlet: usize,
@@ -55,7 +55,7 @@ struct Slot {
 }
 
 /// A connection, and the segments on it.
-struct Outlet {
+struct CourierConnection {
     node: Arc<Node>,
     connection: Arc<Connection>,
     request: Request,
@@ -65,14 +65,14 @@ struct Outlet {
 }
 
 #[derive(Clone, PartialEq)]
-enum Wait {
+enum SlotWait {
     Routes,
     Connection(Arc<Node>),
     Time(Instant),
 }
 
-struct Waited {
-    wait: Wait,
+struct FinishedWait {
+    wait: SlotWait,
     routes: Option<Arc<Routes>>,
     error: Option<Error>,
 }
@@ -89,15 +89,15 @@ struct OpenOrder {
 }
 
 impl Orders {
-    fn end(&mut self, (number, place): Tag, attempts: u32, outcome: Outcome<'_>) {
+    fn end(&mut self, (number, place): Tag, attempts: u32, outcome: ItemEnd<'_>) {
         let Some(order) = self.0.get_mut(&number) else { return };
         let replies = match outcome {
-            Outcome::Replied(frames) => {
+            ItemEnd::Replied(frames) => {
                 order.bytes.extend_from_slice(frames);
                 Ok(order.bytes.len() - frames.len()..order.bytes.len())
             }
-            Outcome::Unknown(error) => Err((Verdict::Unknown, error)),
-            Outcome::NotRun(error) => Err((Verdict::NotRun, error)),
+            ItemEnd::Unknown(error) => Err((Verdict::Unknown, error)),
+            ItemEnd::NotRun(error) => Err((Verdict::NotRun, error)),
         };
         // With its key gone, a call in doubt can no longer apply, so nothing can overtake it.
         if let (Err((_, error)), Some(halt)) = (&replies, &order.halt)
@@ -152,7 +152,7 @@ impl Courier {
         self.orders.0.insert(number, open);
         for (place, item) in items.into_iter().enumerate() {
             if let Some(error) = &halted {
-                self.orders.end((number, place), 0, Outcome::NotRun(error.clone()));
+                self.orders.end((number, place), 0, ItemEnd::NotRun(error.clone()));
                 continue;
             }
             let number = item.slot;
@@ -164,7 +164,7 @@ impl Courier {
                     self.database,
                     self.topology.settings.resp3,
                 );
-                Slot {
+                SlotSession {
                     session,
                     outlet: 0,
                     segments: 0,
@@ -183,7 +183,7 @@ impl Courier {
     fn land(&mut self, node: &Node, parts: &[(u16, usize)], delivery: &Delivery, now: Instant) {
         let (mut replies, mut start) = (delivery.replies(), 0);
         let done =
-            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+            &mut |tag, attempts, outcome: ItemEnd<'_>| self.orders.end(tag, attempts, outcome);
         for &(number, commands) in parts {
             let Some(slot) = self.slots.get_mut(&number) else { continue };
             let mut answered = 0;
@@ -232,33 +232,43 @@ impl Courier {
             }
         }
         self.ready = ready;
-        self.outlets.iter_mut().for_each(Outlet::flush);
+        self.outlets.iter_mut().for_each(CourierConnection::flush);
     }
 
-    fn send_from(&mut self, number: u16, now: Instant) -> Result<(), Wait> {
+    fn send_from(&mut self, number: u16, now: Instant) -> Result<(), SlotWait> {
         let Some(slot) = self.slots.get_mut(&number) else { return Ok(()) };
         slot.is_ready = false;
         if !slot.session.has_more() || slot.cut.is_some() {
             return Ok(());
         }
         if let Some(moment) = slot.session.resume_at().filter(|moment| now < *moment) {
-            return Err(Wait::Time(moment));
+            return Err(SlotWait::Time(moment));
         }
         if slot.segments == 0 {
-            let routes =
-                self.topology.current_routes().or(self.stale_routes.clone()).ok_or(Wait::Routes)?;
+            let routes = self
+                .topology
+                .current_routes()
+                .or(self.stale_routes.clone())
+                .ok_or(SlotWait::Routes)?;
             let redirect = slot.redirect.as_ref().filter(|_| slot.session.detour().is_some());
             let node = redirect.unwrap_or_else(|| routes.owner(number));
-            let is_open = |outlet: &Outlet| outlet.node == *node && outlet.connection.is_usable();
+            let is_open =
+                |outlet: &CourierConnection| outlet.node == *node && outlet.connection.is_usable();
             slot.outlet = match self.outlets.iter().position(is_open) {
                 Some(place) => place,
                 None => {
                     let connection = node
                         .open_shared(self.database)
-                        .ok_or_else(|| Wait::Connection(node.clone()))?;
+                        .ok_or_else(|| SlotWait::Connection(node.clone()))?;
                     let (request, parts, flights) = Default::default();
-                    let outlet = Outlet { node: node.clone(), connection, request, parts, flights };
-                    let is_spent = |old: &Outlet| {
+                    let outlet = CourierConnection {
+                        node: node.clone(),
+                        connection,
+                        request,
+                        parts,
+                        flights,
+                    };
+                    let is_spent = |old: &CourierConnection| {
                         old.flights.is_empty()
                             && old.parts.is_empty()
                             && !old.connection.is_usable()
@@ -273,7 +283,7 @@ impl Courier {
         }
         let outlet = &mut self.outlets[slot.outlet];
         let done =
-            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+            &mut |tag, attempts, outcome: ItemEnd<'_>| self.orders.end(tag, attempts, outcome);
         loop {
             let before = outlet.request.commands;
             if !slot.session.send(now, &mut outlet.request, done) {
@@ -287,7 +297,7 @@ impl Courier {
         }
     }
 
-    fn park(&mut self, number: u16, wait: Wait) {
+    fn park(&mut self, number: u16, wait: SlotWait) {
         self.slots.entry(number).and_modify(|slot| slot.is_parked = true);
         if let Some((_, slots)) = self.waiting.iter_mut().rfind(|(known, _)| *known == wait) {
             return slots.push(number);
@@ -297,25 +307,25 @@ impl Courier {
         let waited = async move {
             let (mut routes, mut error) = (None, None);
             match &wait {
-                Wait::Routes => match topology.routes().await {
+                SlotWait::Routes => match topology.routes().await {
                     Ok(found) => routes = Some(found),
                     Err(why) => error = Some(why),
                 },
-                Wait::Connection(node) => error = node.shared(database).await.err(),
-                Wait::Time(moment) => tokio::time::sleep_until((*moment).into()).await,
+                SlotWait::Connection(node) => error = node.shared(database).await.err(),
+                SlotWait::Time(moment) => tokio::time::sleep_until((*moment).into()).await,
             }
-            Waited { wait, routes, error }
+            FinishedWait { wait, routes, error }
         };
         self.waits.push(waited.boxed());
     }
 
-    fn unpark(&mut self, Waited { wait, routes, error }: Waited, now: Instant) {
+    fn unpark(&mut self, FinishedWait { wait, routes, error }: FinishedWait, now: Instant) {
         self.stale_routes = routes.or(self.stale_routes.take());
         if error.is_some() {
             self.topology.current_routes().inspect(|routes| routes.mark_stale());
         }
         let done =
-            &mut |tag, attempts, outcome: Outcome<'_>| self.orders.end(tag, attempts, outcome);
+            &mut |tag, attempts, outcome: ItemEnd<'_>| self.orders.end(tag, attempts, outcome);
         for number in
             self.waiting.extract_if(.., |(known, _)| *known == wait).flat_map(|(_, slots)| slots)
         {
@@ -327,7 +337,7 @@ impl Courier {
     }
 }
 
-impl Slot {
+impl SlotSession {
     fn wake(&mut self, number: u16, ready: &mut Vec<u16>) {
         if !self.is_parked && !std::mem::replace(&mut self.is_ready, true) {
             ready.push(number);
@@ -335,7 +345,7 @@ impl Slot {
     }
 }
 
-impl Outlet {
+impl CourierConnection {
     fn flush(&mut self) {
         if !self.parts.is_empty() {
             let pending = self.connection.send(std::mem::take(&mut self.request));
@@ -355,7 +365,7 @@ impl Future for Courier {
                 match this.messages.poll_recv(context) {
                     Poll::Ready(Some(Message::Order(order, sender))) => this.take(order, sender),
                     Poll::Ready(Some(Message::Withdraw { caller })) => {
-                        let done = &mut |tag, attempts, outcome: Outcome<'_>| {
+                        let done = &mut |tag, attempts, outcome: ItemEnd<'_>| {
                             this.orders.end(tag, attempts, outcome)
                         };
                         let why = Cause::Cancelled.into();

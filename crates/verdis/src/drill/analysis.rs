@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use super::request::{Answer, Entry, Role, digest};
+use super::request::{LoggedRequest, ReplyKind, Role, digest};
 use super::{Certainty, Event, FindingKind};
 
 /// A count and the first occurrence, per kind, certainty and command.
-pub(super) type Tally = BTreeMap<(FindingKind, Certainty, String), (u64, Event)>;
+pub(super) type FindingCounts = BTreeMap<(FindingKind, Certainty, String), (u64, Event)>;
 
 /// A write that took effect.
 struct Applied<'a> {
-    entry: &'a Entry,
+    entry: &'a LoggedRequest,
     /// The client learnt that it ran.
     is_known: bool,
     in_transaction: bool,
@@ -38,24 +38,28 @@ struct ClientView {
 #[derive(Default)]
 struct ServerView<'a> {
     watched: Vec<u64>,
-    queued: Option<Vec<&'a Entry>>,
+    queued: Option<Vec<&'a LoggedRequest>>,
     /// The indexes of its writes outside MULTI since its last transaction.
     loose: Vec<usize>,
     has_backed_off: bool,
     client: ClientView,
 }
 
-struct Traffic<'a> {
+struct History<'a> {
     runs: Vec<Applied<'a>>,
     /// The connections that a fault hit, oldest first.
     cuts: Vec<(Duration, u64, ClientView)>,
-    entries: &'a [Entry],
+    entries: &'a [LoggedRequest],
 }
 
-pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally: &mut Tally) {
+pub(super) fn analyse(
+    entries: &[LoggedRequest],
+    faults: &HashMap<u64, Duration>,
+    tally: &mut FindingCounts,
+) {
     let traffic = reconstruct(entries, faults);
     let mut count = |kind, is_likely: bool, run: &Applied<'_>, text: &str| {
-        let Entry { connection, at, request, .. } = run.entry;
+        let LoggedRequest { connection, at, request, .. } = run.entry;
         let certainty = if is_likely && request.role == Role::Write {
             Certainty::Likely
         } else {
@@ -94,7 +98,7 @@ pub(super) fn analyse(entries: &[Entry], faults: &HashMap<u64, Duration>, tally:
     }
 }
 
-fn reconstruct<'a>(entries: &'a [Entry], faults: &HashMap<u64, Duration>) -> Traffic<'a> {
+fn reconstruct<'a>(entries: &'a [LoggedRequest], faults: &HashMap<u64, Duration>) -> History<'a> {
     let mut views = HashMap::<u64, ServerView<'a>>::new();
     let mut runs = Vec::new();
     for entry in entries {
@@ -107,11 +111,11 @@ fn reconstruct<'a>(entries: &'a [Entry], faults: &HashMap<u64, Duration>) -> Tra
     };
     let mut cuts: Vec<_> = faults.iter().filter_map(cut).collect();
     cuts.sort_by_key(|cut| cut.0);
-    Traffic { runs, cuts, entries }
+    History { runs, cuts, entries }
 }
 
 impl ClientView {
-    fn follow(&mut self, entry: &Entry) {
+    fn follow(&mut self, entry: &LoggedRequest) {
         let request = &entry.request;
         if !entry.is_relayed && !request.keys.is_empty() {
             self.unanswered.insert(request.digest);
@@ -131,7 +135,7 @@ impl ClientView {
 }
 
 impl<'a> ServerView<'a> {
-    fn follow(&mut self, entry: &'a Entry, runs: &mut Vec<Applied<'a>>) {
+    fn follow(&mut self, entry: &'a LoggedRequest, runs: &mut Vec<Applied<'a>>) {
         let run = |entry, is_known| Applied {
             entry,
             is_known,
@@ -142,12 +146,12 @@ impl<'a> ServerView<'a> {
             precedes_stray_exec: false,
         };
         match (entry.request.role, entry.answer, &mut self.queued) {
-            (_, Answer::None, _) => {}
+            (_, ReplyKind::None, _) => {}
             (Role::Exec, _, None) => {
                 self.loose.drain(..).for_each(|index| runs[index].precedes_stray_exec = true)
             }
             (Role::Exec | Role::Discard, answer, Some(queued)) => {
-                let has_run = entry.request.role == Role::Exec && answer == Answer::Fine;
+                let has_run = entry.request.role == Role::Exec && answer == ReplyKind::Fine;
                 for write in queued.drain(..).filter(|_| has_run) {
                     let is_watched = !self.watched.is_empty();
                     let shape = is_watched
@@ -162,11 +166,11 @@ impl<'a> ServerView<'a> {
                 }
                 (self.queued, self.watched, self.loose) = (None, Vec::new(), Vec::new());
             }
-            (Role::MaybeWrite, _, None) | (Role::Write, Answer::Fine | Answer::Nil, None) => {
+            (Role::MaybeWrite, _, None) | (Role::Write, ReplyKind::Fine | ReplyKind::Nil, None) => {
                 self.loose.push(runs.len());
                 runs.push(run(entry, entry.is_relayed));
             }
-            (_, Answer::Error, _) => {}
+            (_, ReplyKind::Error, _) => {}
             (Role::Write | Role::MaybeWrite, _, Some(queued)) => queued.push(entry),
             (Role::Multi, _, None) => self.queued = Some(Vec::new()),
             (Role::Watch, _, None) => self.watched.extend(&entry.request.keys),
@@ -178,7 +182,7 @@ impl<'a> ServerView<'a> {
     }
 }
 
-fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+fn resends<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let cut_at: HashMap<_, _> =
         traffic.cuts.iter().map(|(at, connection, _)| (*connection, *at)).collect();
     let mut last_seen = HashMap::new();
@@ -229,7 +233,7 @@ fn resends<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     found.into_iter().map(|(index, is_likely)| (&traffic.runs[index], is_likely)).collect()
 }
 
-fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+fn lost_watches<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let unwatched: Vec<_> =
         traffic.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
     let watches: Vec<_> =
@@ -238,9 +242,10 @@ fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)
     traffic.entries.iter().for_each(|entry| _ = opened.entry(entry.connection).or_insert(entry.at));
     let mut found = Vec::new();
     for (at, connection, client) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
-        let touches =
-            |entry: &Entry| entry.request.keys.iter().any(|key| client.watched.contains(key));
-        let is_new = |entry: &Entry| opened[&entry.connection] >= *at;
+        let touches = |entry: &LoggedRequest| {
+            entry.request.keys.iter().any(|key| client.watched.contains(key))
+        };
+        let is_new = |entry: &LoggedRequest| opened[&entry.connection] >= *at;
         let later_watches = watches[watches.partition_point(|watch| watch.at < *at)..].iter();
         // A later WATCH on an old connection may come from another client. So for a commit on a new
         // connection, only a WATCH on a new connection counts as watching again.
@@ -268,7 +273,7 @@ fn lost_watches<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)
     found
 }
 
-fn split_transactions<'a, 'b>(traffic: &'b Traffic<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+fn split_transactions<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let open: Vec<_> = traffic.cuts.iter().filter(|cut| cut.2.in_multi).collect();
     let loose = traffic.runs.iter().filter(|run| !run.in_transaction);
     let mut times = HashMap::<u64, u32>::new();

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::comparison::Writes;
 use super::request::{digest, inside_own_script};
-use super::{Drill, Shared};
+use super::{Drill, DrillShared};
 use crate::connection::lock;
 use crate::monitor::{SeenCommand, Sighting};
 use crate::verdict::{Cause, Class, CommandTable, Error, Nature, command_name};
@@ -18,7 +18,7 @@ const MAX_WRITES: u64 = 2_000_000;
 
 /// A count that is going on.
 pub struct Census {
-    shared: Arc<Shared>,
+    shared: Arc<DrillShared>,
     end: oneshot::Sender<()>,
     task: JoinSet<Result<Writes, Error>>,
 }
@@ -82,7 +82,7 @@ struct Caller {
 }
 
 struct Counter {
-    shared: Arc<Shared>,
+    shared: Arc<DrillShared>,
     table: Arc<CommandTable>,
     caller: Caller,
     /// Those of other clients, and those that came through the drill.

@@ -10,7 +10,7 @@ pub(super) enum Direction {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
+pub(super) enum FaultAction {
     LoseReply,
     CutBefore,
     Stall,
@@ -19,8 +19,8 @@ pub(super) enum Action {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Kind {
-    OnCommand(Action, String),
+enum Trigger {
+    OnCommand(FaultAction, String),
     AfterBytes(Direction, u64),
     Random { seed: u64, one_in: u32 },
     Slice(usize),
@@ -34,65 +34,65 @@ enum Kind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Fault {
-    kind: Kind,
+    kind: Trigger,
     after: u64,
     times: u64,
     resets: bool,
 }
 
 impl Fault {
-    fn new(kind: Kind, times: u64) -> Self {
+    fn new(kind: Trigger, times: u64) -> Self {
         Self { kind, after: 0, times, resets: false }
     }
 
-    fn on(action: Action, command: &str) -> Self {
-        Self::new(Kind::OnCommand(action, command.to_ascii_uppercase()), 1)
+    fn on(action: FaultAction, command: &str) -> Self {
+        Self::new(Trigger::OnCommand(action, command.to_ascii_uppercase()), 1)
     }
 
     /// Withholds the reply to `command` and all later ones, lets the server run what was sent, and cuts.
     pub fn lose_reply(command: &str) -> Self {
-        Self::on(Action::LoseReply, command)
+        Self::on(FaultAction::LoseReply, command)
     }
 
     /// Relays the replies to earlier commands, and cuts before `command` reaches the server.
     pub fn cut_before(command: &str) -> Self {
-        Self::on(Action::CutBefore, command)
+        Self::on(FaultAction::CutBefore, command)
     }
 
     /// Lets `command` run, and from its reply on stays silent until the client leaves.
     pub fn stall(command: &str) -> Self {
-        Self::on(Action::Stall, command)
+        Self::on(FaultAction::Stall, command)
     }
 
     /// Cuts the client, and delivers `command` and what followed it this much later.
     pub fn delay(command: &str, delay: Duration) -> Self {
-        Self::on(Action::Delay(Some(delay)), command)
+        Self::on(FaultAction::Delay(Some(delay)), command)
     }
 
     /// As [`delay`](Self::delay), until [`Drill::release`](super::Drill::release).
     pub fn hold(command: &str) -> Self {
-        Self::on(Action::Delay(None), command)
+        Self::on(FaultAction::Delay(None), command)
     }
 
     /// Cuts once this many bytes have gone to the server, even inside a command.
     pub fn cut_after_request_bytes(bytes: u64) -> Self {
-        Self::new(Kind::AfterBytes(Direction::Requests, bytes), 1)
+        Self::new(Trigger::AfterBytes(Direction::Requests, bytes), 1)
     }
 
     /// Cuts once this many bytes have gone to the client, even inside a reply.
     pub fn cut_after_reply_bytes(bytes: u64) -> Self {
-        Self::new(Kind::AfterBytes(Direction::Replies, bytes), 1)
+        Self::new(Trigger::AfterBytes(Direction::Replies, bytes), 1)
     }
 
     /// Hits one command in `one_in` with a lost reply or a cut before it, without end. The same seed
     /// and commands give the same cuts.
     pub fn random_cuts(seed: u64, one_in: u32) -> Self {
-        Self::new(Kind::Random { seed, one_in: one_in.max(1) }, u64::MAX)
+        Self::new(Trigger::Random { seed, one_in: one_in.max(1) }, u64::MAX)
     }
 
     /// Passes bytes on in pieces of at most this size, in both directions, until it is disarmed.
     pub fn slice_writes(bytes: usize) -> Self {
-        Self::new(Kind::Slice(bytes.max(1)), u64::MAX)
+        Self::new(Trigger::Slice(bytes.max(1)), u64::MAX)
     }
 
     /// Lets this many matching commands pass before each firing.
@@ -117,24 +117,24 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {
-            Kind::OnCommand(Action::Delay(Some(delay)), command) => {
+            Trigger::OnCommand(FaultAction::Delay(Some(delay)), command) => {
                 write!(f, "delay:{command}:{delay:?}")?
             }
-            Kind::OnCommand(action, command) => write!(f, "{action}:{command}")?,
-            Kind::AfterBytes(Direction::Requests, bytes) => {
+            Trigger::OnCommand(action, command) => write!(f, "{action}:{command}")?,
+            Trigger::AfterBytes(Direction::Requests, bytes) => {
                 write!(f, "a cut after {bytes} request bytes")?
             }
-            Kind::AfterBytes(Direction::Replies, bytes) => {
+            Trigger::AfterBytes(Direction::Replies, bytes) => {
                 write!(f, "a cut after {bytes} reply bytes")?
             }
-            Kind::Random { seed, one_in } => write!(f, "random:{seed}:{one_in}")?,
-            Kind::Slice(bytes) => write!(f, "slices of {bytes} bytes")?,
+            Trigger::Random { seed, one_in } => write!(f, "random:{seed}:{one_in}")?,
+            Trigger::Slice(bytes) => write!(f, "slices of {bytes} bytes")?,
         }
         if self.after > 0 { write!(f, ":{}", self.after) } else { Ok(()) }
     }
 }
 
-impl fmt::Display for Action {
+impl fmt::Display for FaultAction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::LoseReply => "lose-reply",
@@ -157,7 +157,7 @@ pub(super) struct Armed {
 
 impl Armed {
     pub(super) fn new(fault: Fault) -> Self {
-        let seed = if let Kind::Random { seed, .. } = fault.kind { seed } else { 0 };
+        let seed = if let Trigger::Random { seed, .. } = fault.kind { seed } else { 0 };
         Self { fault, fired: 0, seen: 0, random: fastrand::Rng::with_seed(seed) }
     }
 
@@ -170,12 +170,12 @@ impl Armed {
     }
 
     /// Counts a request that holds commands of these upper-case `names`.
-    pub(super) fn on_command(&mut self, names: &[String]) -> Option<Action> {
+    pub(super) fn on_command(&mut self, names: &[String]) -> Option<FaultAction> {
         if self.fired >= self.fault.times {
             return None;
         }
         let action = match &self.fault.kind {
-            Kind::OnCommand(action, wanted) => {
+            Trigger::OnCommand(action, wanted) => {
                 let is_match = |name: &&String| {
                     wanted == *name
                         || (matches!(wanted.as_str(), "INCR" | "DECR")
@@ -185,13 +185,13 @@ impl Armed {
                     if wanted == "*" { 1 } else { names.iter().filter(is_match).count() as u64 };
                 (self.seen > self.fault.after).then_some(*action)?
             }
-            Kind::Random { one_in, .. } => {
+            Trigger::Random { one_in, .. } => {
                 let is_hit = names.iter().any(|_| self.random.u32(..*one_in) == 0);
                 is_hit.then(|| {
-                    if self.random.bool() { Action::LoseReply } else { Action::CutBefore }
+                    if self.random.bool() { FaultAction::LoseReply } else { FaultAction::CutBefore }
                 })?
             }
-            Kind::AfterBytes(..) | Kind::Slice(_) => return None,
+            Trigger::AfterBytes(..) | Trigger::Slice(_) => return None,
         };
         self.fire();
         Some(action)
@@ -199,7 +199,7 @@ impl Armed {
 
     /// Counts bytes about to pass. If it fires, returns how many of them still do.
     pub(super) fn on_bytes(&mut self, direction: Direction, bytes: usize) -> Option<usize> {
-        let Kind::AfterBytes(wanted, limit) = self.fault.kind else { return None };
+        let Trigger::AfterBytes(wanted, limit) = self.fault.kind else { return None };
         if wanted != direction || self.fired >= self.fault.times {
             return None;
         }
@@ -213,7 +213,7 @@ impl Armed {
     }
 
     pub(super) fn slice(&mut self) -> Option<usize> {
-        let Kind::Slice(bytes) = self.fault.kind else { return None };
+        let Trigger::Slice(bytes) = self.fault.kind else { return None };
         self.fired = 1;
         Some(bytes)
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::analysis::{Tally, analyse};
-use super::request::{Answer, Entry, Request};
+use super::analysis::{FindingCounts, analyse};
+use super::request::{LoggedRequest, ReplyKind, Request};
 use super::{Event, Finding};
 
 const MAX_ENTRIES: usize = 500_000;
@@ -12,13 +12,13 @@ const MAX_EVENTS: usize = 50;
 
 pub(super) struct Log {
     started: Instant,
-    entries: Vec<Entry>,
+    entries: Vec<LoggedRequest>,
     /// The number of `entries[0]`.
     first: u64,
     /// When each connection that a fault hit was cut off.
     faults: HashMap<u64, Duration>,
     /// The findings among entries that were dropped to bound memory.
-    earlier: Tally,
+    earlier: FindingCounts,
     events: Vec<Event>,
     pub(super) fired: u64,
 }
@@ -50,17 +50,17 @@ impl Log {
             self.entries.clear();
             self.faults.clear();
         }
-        self.entries.push(Entry {
+        self.entries.push(LoggedRequest {
             connection,
             at: self.started.elapsed(),
             request,
-            answer: Answer::None,
+            answer: ReplyKind::None,
             is_relayed: false,
         });
         self.first + self.entries.len() as u64 - 1
     }
 
-    pub(super) fn answer(&mut self, number: u64, answer: Answer, is_relayed: bool) {
+    pub(super) fn answer(&mut self, number: u64, answer: ReplyKind, is_relayed: bool) {
         let index = number.checked_sub(self.first).and_then(|index| usize::try_from(index).ok());
         if let Some(entry) = index.and_then(|index| self.entries.get_mut(index)) {
             (entry.answer, entry.is_relayed) = (answer, is_relayed);
@@ -79,7 +79,7 @@ impl Log {
         }
     }
 
-    fn tally(&self) -> Tally {
+    fn tally(&self) -> FindingCounts {
         let mut tally = self.earlier.clone();
         analyse(&self.entries, &self.faults, &mut tally);
         tally

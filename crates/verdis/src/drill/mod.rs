@@ -49,10 +49,10 @@ use crate::connection::lock;
 use crate::verdict::{Cause, CommandTable, Error};
 
 /// What all of a drill's connections share.
-struct Shared {
+struct DrillShared {
     upstream: Client,
     table: Option<Arc<CommandTable>>,
-    state: Mutex<State>,
+    state: Mutex<DrillState>,
     /// Connections that a fault has hit and that are not over yet.
     disturbed: watch::Sender<usize>,
     clients: watch::Sender<usize>,
@@ -60,7 +60,7 @@ struct Shared {
 }
 
 #[derive(Default)]
-struct State {
+struct DrillState {
     faults: Vec<Armed>,
     log: Log,
     /// The addresses that the drill has connected from, as the server shows them.
@@ -77,7 +77,7 @@ struct State {
 /// It passes RESP2, RESP3, pub/sub and inline commands through unchanged. It keeps digests of the
 /// last 500,000 commands, and no values.
 pub struct Drill {
-    shared: Arc<Shared>,
+    shared: Arc<DrillShared>,
     address: SocketAddr,
     listener: JoinHandle<()>,
 }
@@ -106,7 +106,7 @@ impl Drill {
         let cannot_listen =
             |error| Error::invalid(format_args!("cannot listen on {address}: {error}"));
         let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(DrillShared {
             table: upstream.context.topology.table().await.ok(),
             upstream: upstream.clone(),
             state: Mutex::default(),
@@ -195,7 +195,7 @@ impl Drill {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+async fn accept(listener: TcpListener, shared: Arc<DrillShared>) {
     let mut relays = JoinSet::new();
     for number in 1.. {
         match listener.accept().await {

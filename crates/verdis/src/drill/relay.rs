@@ -9,8 +9,8 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Shared;
-use super::fault::{Action, Armed};
+use super::DrillShared;
+use super::fault::{Armed, FaultAction};
 use super::tap::{Hit, Tap};
 use crate::connection::{RawConnection, lock};
 
@@ -23,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const MAX_BUFFER_BYTES: usize = 4 << 20;
 
 /// While this exists, its connection counts as hit by a fault, and `Drill::settle` waits.
-struct Disturbance(Arc<Shared>);
+struct Disturbance(Arc<DrillShared>);
 
 impl Drop for Disturbance {
     fn drop(&mut self) {
@@ -32,13 +32,13 @@ impl Drop for Disturbance {
 }
 
 struct Relay {
-    shared: Arc<Shared>,
+    shared: Arc<DrillShared>,
     server: RawConnection,
     tap: Tap,
     disturbance: Option<Disturbance>,
 }
 
-pub(super) async fn run(shared: Arc<Shared>, mut client: TcpStream, number: u64) {
+pub(super) async fn run(shared: Arc<DrillShared>, mut client: TcpStream, number: u64) {
     let topology = &shared.upstream.context.topology;
     let dial = async {
         RawConnection::dial(&topology.settings, &topology.routes().await?.owner(0).locate().await?)
@@ -98,11 +98,11 @@ impl Relay {
             let wait = match tap.hit {
                 _ if !server_is_open && is_relayed => return Ok(()),
                 Some(Hit::Severed) if is_relayed => return Ok(()),
-                Some(Hit::Action(Action::CutBefore)) if is_relayed && tap.is_answered() => {
+                Some(Hit::Action(FaultAction::CutBefore)) if is_relayed && tap.is_answered() => {
                     return Ok(());
                 }
                 Some(_) if !client_is_open => return Ok(()),
-                None | Some(Hit::Action(Action::Stall)) => None,
+                None | Some(Hit::Action(FaultAction::Stall)) => None,
                 Some(_) if is_overdue && is_relayed && (tap.withholds || tap.is_answered()) => {
                     return Ok(());
                 }
@@ -154,7 +154,7 @@ impl Relay {
     }
 }
 
-fn note_hit(shared: &Arc<Shared>, tap: &Tap, disturbance: &mut Option<Disturbance>) {
+fn note_hit(shared: &Arc<DrillShared>, tap: &Tap, disturbance: &mut Option<Disturbance>) {
     if tap.hit.is_some() && disturbance.is_none() {
         shared.disturbed.send_modify(|count| *count += 1);
         *disturbance = Some(Disturbance(shared.clone()));

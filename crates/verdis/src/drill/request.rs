@@ -39,7 +39,7 @@ pub(super) struct Request {
 
 /// The kind of reply that the server gave to a request, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Answer {
+pub(super) enum ReplyKind {
     None,
     Fine,
     Nil,
@@ -48,11 +48,11 @@ pub(super) enum Answer {
 
 /// A request that passed through the proxy, and what became of it.
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct LoggedRequest {
     pub(super) connection: u64,
     pub(super) at: Duration,
     pub(super) request: Request,
-    pub(super) answer: Answer,
+    pub(super) answer: ReplyKind,
     /// The client got the whole answer.
     pub(super) is_relayed: bool,
 }

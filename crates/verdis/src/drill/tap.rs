@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::State;
-use super::fault::{Action, Direction};
-use super::request::{Answer, Pairing, describe, library};
+use super::DrillState;
+use super::fault::{Direction, FaultAction};
+use super::request::{Pairing, ReplyKind, describe, library};
 use crate::resp::{Frames, Reply, Scanner};
 use crate::verdict::CommandTable;
 
@@ -18,13 +18,13 @@ const MAX_INLINE_BYTES: usize = 64 << 10;
 /// What a fault has done to the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Hit {
-    Action(Action),
+    Action(FaultAction),
     /// Nothing more passes, in either direction.
     Severed,
 }
 
 /// A reply that the server still owes.
-struct Due {
+struct OwedReply {
     entry: u64,
     /// From this reply on, the client gets nothing.
     is_withheld: bool,
@@ -43,9 +43,9 @@ pub(super) struct Tap {
     pub(super) requests: Pipe,
     pub(super) replies: Pipe,
     scanners: [Scanner; 2],
-    due: VecDeque<Due>,
+    due: VecDeque<OwedReply>,
     /// Requests, and what is due for them, that a delay keeps from the server.
-    held: (BytesMut, Vec<Due>),
+    held: (BytesMut, Vec<OwedReply>),
     pub(super) hit: Option<Hit>,
     pub(super) resets: bool,
     pub(super) withholds: bool,
@@ -83,7 +83,7 @@ impl Tap {
 
     /// How long the held requests wait: `Some(None)` until a release.
     pub(super) fn delay(&self) -> Option<Option<Duration>> {
-        if let Some(Hit::Action(Action::Delay(delay))) = self.hit { Some(delay) } else { None }
+        if let Some(Hit::Action(FaultAction::Delay(delay))) = self.hit { Some(delay) } else { None }
     }
 
     /// The client is gone, and the server gets what was held.
@@ -94,7 +94,7 @@ impl Tap {
         self.withholds = true;
     }
 
-    pub(super) fn on_requests(&mut self, state: &mut State, table: Option<&CommandTable>) {
+    pub(super) fn on_requests(&mut self, state: &mut DrillState, table: Option<&CommandTable>) {
         while let Some(len) = self.request_len() {
             let mut frame = self.requests.input.split_to(len);
             let mut due = None;
@@ -113,7 +113,7 @@ impl Tap {
                         .log
                         .fault(self.number, format!("fault {action} fired on {}", request.name));
                     (self.hit, self.resets) = (Some(Hit::Action(action)), resets);
-                    is_withheld = matches!(action, Action::LoseReply | Action::Stall);
+                    is_withheld = matches!(action, FaultAction::LoseReply | FaultAction::Stall);
                 }
                 let unpairs = pairing == Pairing::Ends
                     || (pairing == Pairing::Subscription && !self.speaks_resp3);
@@ -126,11 +126,11 @@ impl Tap {
                 self.withholds |= is_withheld && (self.is_unpaired || pairing != Pairing::OneReply);
                 let entry = state.log.add(self.number, request);
                 due = (pairing == Pairing::OneReply && !self.is_unpaired)
-                    .then_some(Due { entry, is_withheld });
+                    .then_some(OwedReply { entry, is_withheld });
             }
             match self.hit {
-                Some(Hit::Severed | Hit::Action(Action::CutBefore)) => {}
-                Some(Hit::Action(Action::Delay(_))) => {
+                Some(Hit::Severed | Hit::Action(FaultAction::CutBefore)) => {}
+                Some(Hit::Action(FaultAction::Delay(_))) => {
                     self.held.0.extend_from_slice(&frame);
                     self.held.1.extend(due);
                 }
@@ -162,7 +162,7 @@ impl Tap {
         })
     }
 
-    pub(super) fn on_replies(&mut self, state: &mut State) {
+    pub(super) fn on_replies(&mut self, state: &mut DrillState) {
         while !self.replies.input.is_empty() {
             let is_paired = !self.is_unpaired || !self.due.is_empty();
             let (len, is_reply) =
@@ -194,7 +194,12 @@ impl Tap {
 
     /// Counts bytes towards the faults that cut by offset, and shortens `frame` if one fires.
     /// Returns whether it is still whole.
-    fn meter(&mut self, state: &mut State, direction: Direction, frame: &mut BytesMut) -> bool {
+    fn meter(
+        &mut self,
+        state: &mut DrillState,
+        direction: Direction,
+        frame: &mut BytesMut,
+    ) -> bool {
         let whole = frame.len();
         if self.hit.is_none()
             && let Some((keep, resets)) = state
@@ -210,10 +215,10 @@ impl Tap {
     }
 }
 
-fn answer(reply: Reply<'_>) -> Answer {
+fn answer(reply: Reply<'_>) -> ReplyKind {
     match reply.as_error() {
-        Some(_) => Answer::Error,
-        None if reply.is_nil() => Answer::Nil,
-        None => Answer::Fine,
+        Some(_) => ReplyKind::Error,
+        None if reply.is_nil() => ReplyKind::Nil,
+        None => ReplyKind::Fine,
     }
 }

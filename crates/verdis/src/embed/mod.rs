@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use bytes::Bytes;
 
-use crate::batch::{Batch, Judge, Ledger, Report, Witness};
+use crate::batch::{Batch, DeliveryReader, Judge, Ledger, Report};
 use crate::connection::lock;
 use crate::context::Ids;
 use crate::resp::{Arguments, Frames, Reply, integer};
@@ -92,11 +92,11 @@ pub fn judge(batch: Batch, replies: &Bytes, failure: Option<&Failure>) -> Result
         let is_group = batch.group(unit.start).is_some();
         let start = replies.len() - frames.remaining_bytes();
         let last = frames.nth(if is_group { unit.len() + 1 } else { 0 });
-        let mut witness = Witness::of_replies(&replies[start..]);
+        let mut reader = DeliveryReader::of_replies(&replies[start..]);
         match failure.zip(last.and_then(Reply::as_error).and_then(given_up)) {
             Some((failure, verdict)) => unanswered.push((unit, verdict, failure.error.clone())),
-            None if is_group => _ = judge.group(unit, &mut witness),
-            None => _ = judge.command(unit.start, &mut witness),
+            None if is_group => _ = judge.group(unit, &mut reader),
+            None => _ = judge.command(unit.start, &mut reader),
         }
     }
     for (unit, verdict, error) in unanswered {

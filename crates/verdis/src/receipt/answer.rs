@@ -1,17 +1,17 @@
 //! Reads what the receipt script answered.
 
-use super::About;
+use super::StoredConditions;
 use crate::resp::{Frames, Reply, Scanner};
 use crate::verdict::{Cause, Error, Failure};
 
 #[derive(Debug)]
-pub(crate) enum Answer<'a> {
+pub(crate) enum ReceiptAnswer<'a> {
     /// The commands ran just now.
     Ran(Frames<'a>),
     /// They ran earlier, for `attempt` of `call`.
     Found {
         replies: Frames<'a>,
-        about: About,
+        conditions: StoredConditions,
         call: &'a str,
         attempt: u32,
     },
@@ -31,7 +31,7 @@ pub(crate) enum Answer<'a> {
     Obscure(Error),
 }
 
-impl<'a> Answer<'a> {
+impl<'a> ReceiptAnswer<'a> {
     pub(crate) fn parse(reply: Reply<'a>) -> Self {
         Self::try_parse(reply)
             .unwrap_or_else(|| Self::Obscure(Error::unexpected("the receipt script")))
@@ -64,9 +64,10 @@ impl<'a> Answer<'a> {
             b"ran" => Self::Ran(checked_frames(parts.next()?)?),
             b"found" => {
                 let stored = parts.next()?;
-                let (replies, about) = (checked_frames(stored)?, About::parse(stored));
+                let (replies, conditions) =
+                    (checked_frames(stored)?, StoredConditions::parse(stored));
                 let (call, attempt) = str::from_utf8(parts.next()?).ok()?.split_once('.')?;
-                Self::Found { replies, about, call, attempt: attempt.parse().ok()? }
+                Self::Found { replies, conditions, call, attempt: attempt.parse().ok()? }
             }
             b"mismatch" => Self::Mismatch,
             b"void" => Self::Void,

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::ser::SerializeSeq;
 use serde::{Serialize, Serializer};
 
-use super::{Guard, Place, Receipts, SCRIPT, Steps, millis};
+use super::{Baseline, CursorMove, Receipts, SCRIPT, Steps, millis};
 use crate::audit::Records;
 use crate::connection::Request;
 use crate::resp::{Arguments, encode_header, encode_string};
@@ -45,8 +45,8 @@ pub(crate) struct Unit {
     /// If every command fails, nothing has changed.
     pub(crate) is_clean: bool,
     pub(crate) supersedes: bool,
-    /// An encoded [`About`](super::About), or nothing.
-    pub(crate) about: String,
+    /// An encoded [`StoredConditions`](super::About), or nothing.
+    pub(crate) conditions: String,
 }
 
 impl Unit {
@@ -64,14 +64,14 @@ fn flat_units<S: Serializer>(units: &[Unit], serializer: S) -> Result<S::Ok, S::
         list.serialize_element(&unit.fingerprint)?;
         list.serialize_element(&unit.is_clean)?;
         list.serialize_element(&unit.supersedes)?;
-        list.serialize_element(&unit.about)?;
+        list.serialize_element(&unit.conditions)?;
     }
     list.end()
 }
 
 /// One call. Absent options are left out of its header, because JSON's null is truthy in Lua.
 #[derive(Debug, Serialize)]
-pub(crate) struct Call<'a> {
+pub(crate) struct ReceiptCall<'a> {
     pub(crate) mode: Mode,
     db: i64,
     pub(crate) ttl: u64,
@@ -87,9 +87,9 @@ pub(crate) struct Call<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_all_keys: bool,
     #[serde(flatten)]
-    pub(crate) guard: Option<&'a Guard>,
+    pub(crate) baseline: Option<&'a Baseline>,
     #[serde(flatten)]
-    pub(crate) place: Option<&'a Place>,
+    pub(crate) place: Option<&'a CursorMove>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) audit: Option<Records<'a>>,
     #[serde(serialize_with = "flat_units")]
@@ -101,7 +101,7 @@ pub(crate) struct Call<'a> {
     pub(crate) keys: Vec<Cow<'a, [u8]>>,
 }
 
-impl Call<'_> {
+impl ReceiptCall<'_> {
     pub(crate) fn new(receipts: &Receipts, mode: Mode, database: i64) -> Self {
         Self {
             mode,
@@ -112,7 +112,7 @@ impl Call<'_> {
             again: false,
             touch: false,
             has_all_keys: false,
-            guard: None,
+            baseline: None,
             place: None,
             audit: None,
             units: Vec::new(),

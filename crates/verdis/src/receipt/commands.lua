@@ -81,8 +81,9 @@ local function needs_no_memory(first, last, at)
   return true
 end
 
--- Calls write, which makes Verdis's own first write. On a full server it is refused, unless the given
--- steps need no memory. A script that has tried any write may write freely, so one is tried that fails.
+-- Calls write(), the script's first write, which a full server refuses. If none of the given steps needs
+-- memory, as with DEL, that refusal is avoided: the server checks memory only until a script has tried a
+-- write, so try a PEXPIRE that always fails, and then call write() again.
 local function write_first(write, first, last, at)
   local reply = full or write()
   if not (is_error(reply) and error_text(reply):find('^OOM')) then return reply end

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 /// The call applies if the cursor is at `previous`, and moves it to `number`.
 #[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Place {
+pub(crate) struct CursorMove {
     pub(crate) number: u64,
     pub(crate) previous: u64,
     /// The receipts of batches up to this one may be dropped.

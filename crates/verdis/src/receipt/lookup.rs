@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::answer::unreadable;
-use super::{Answer, Call, Mode, Receipt, Receipts, Unit, check_id};
+use super::{Mode, Receipt, ReceiptAnswer, ReceiptCall, Receipts, Unit, check_id};
 use crate::connection::Request;
 use crate::topology::Topology;
 use crate::verdict::Error;
 
-/// An operation id and, on a Cluster, a key that says in which slot its receipt lives.
+/// Names a receipt for [`Client::receipt`](crate::Client::receipt) and
+/// [`Client::void_id`](crate::Client::void_id): an operation id and, on a Cluster, a key of its slot.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReceiptId {
@@ -86,14 +87,14 @@ impl Receipts {
         caller: &str,
     ) -> Result<Receipt, Error> {
         let (slot, key) = self.locate(topology, id).await?;
-        let mut call = Call::new(self, Mode::Void, 0);
+        let mut call = ReceiptCall::new(self, Mode::Void, 0);
         call.units.push(Unit::sent_by(caller, 0));
         call.keys.push(key.into());
         let mut request = Request::default();
         call.encode(false, &mut request);
         let delivery = topology.ask(slot, 0, &request, topology.retry()).await?;
-        match delivery.replies().next().map(Answer::parse) {
-            Some(Answer::Refused(line)) => Err(Error::refused("the void", line)),
+        match delivery.replies().next().map(ReceiptAnswer::parse) {
+            Some(ReceiptAnswer::Refused(line)) => Err(Error::refused("the void", line)),
             _ => self.look_up(topology, id).await?.ok_or_else(unreadable),
         }
     }

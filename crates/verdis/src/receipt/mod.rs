@@ -1,23 +1,25 @@
 //! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
 
-mod about;
 mod adopt;
 mod answer;
+mod baseline;
 mod call;
+mod conditions;
 mod cursor;
-mod guard;
 mod lookup;
+mod snapshot;
 mod steps;
 mod stored;
 
 use std::time::Duration;
 
-pub(crate) use about::About;
-pub(crate) use answer::{Answer, is_not_kept, is_not_run};
-pub(crate) use call::{Call, Mode, Unit, fingerprint};
-pub(crate) use cursor::Place;
-pub(crate) use guard::Guard;
+pub(crate) use answer::{ReceiptAnswer, is_not_kept, is_not_run};
+pub(crate) use baseline::Baseline;
+pub(crate) use call::{Mode, ReceiptCall, Unit, fingerprint};
+pub(crate) use conditions::StoredConditions;
+pub(crate) use cursor::CursorMove;
 pub use lookup::ReceiptId;
+pub(crate) use snapshot::ServerSnapshot;
 pub(crate) use steps::Steps;
 pub use stored::{Receipt, ReceiptState};
 
@@ -27,6 +29,13 @@ use crate::verdict::Error;
 const MAX_ID_BYTES: usize = 1024;
 
 /// How receipts are named and how long they last, for [`ClientBuilder::receipts`].
+///
+/// ```no_run
+/// # async fn example(url: &str) -> Result<(), verdis::Error> {
+/// let week = verdis::Receipts::new().ttl(std::time::Duration::from_secs(7 * 86_400));
+/// let client = verdis::Client::builder(url).receipts(week).connect().await?;
+/// # Ok(()) }
+/// ```
 ///
 /// [`ClientBuilder::receipts`]: crate::ClientBuilder::receipts
 #[derive(Clone, Debug)]
@@ -68,8 +77,9 @@ impl Receipts {
         self
     }
 
-    /// Declares that the server never evicts keys. Needed only where INFO is denied: Verdis cannot
-    /// check there, and without this it resends nothing that has no receipt.
+    /// Declares that the server never evicts keys. Needed only where INFO is denied: there Verdis cannot
+    /// tell whether a missing receipt was evicted, so without this an operation in doubt whose receipt
+    /// is missing stays `Unknown`.
     pub fn assume_no_eviction(mut self, assume: bool) -> Self {
         self.never_evicts = assume;
         self

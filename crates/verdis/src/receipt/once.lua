@@ -13,7 +13,8 @@ local function once()
   local supersedes = may_supersede and state == 'failed' and receipt.caller ~= caller
     and not is_retired and #receipt.retired < 4096
   local has_run = state ~= 'open' and state ~= 'void' and not supersedes
-  -- A transaction matches another by id alone. What failed is no commit, and neither is a batch.
+  -- A transaction has no fingerprint, so any committed transaction with its id is a match. The receipt
+  -- of a batch, or of commands that all failed, is not.
   local is_commit = has_run and state ~= 'failed' and receipt.fingerprint == '-'
   local matches_any = not fingerprint and (is_commit or mode == 'void')
   if has_run and (matches_any or receipt.fingerprint == fingerprint) then

@@ -10,7 +10,7 @@ local mode = header.mode
 
 -- The unit in hand: its receipt, its steps, where their arguments start, and the fields of call.rs's Unit.
 local key, first, last, at
-local caller, fingerprint, is_clean, may_supersede, about
+local caller, fingerprint, is_clean, may_supersede, conditions
 
 local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
@@ -38,7 +38,8 @@ local function find_doubt()
   local run_id, evicted = info('server', 'run_id'), info('stats', 'evicted_keys')
   if not (run_id and evicted and header.evicted) then return 'unverifiable' end
   if header.evicted[run_id] then return header.evicted[run_id] ~= evicted and 'evicted' or nil end
-  -- Another process: it has both the receipt and the effects or neither, unless it evicts.
+  -- The server has restarted or failed over, so its eviction count cannot be compared. It has both the
+  -- receipt and the writes, or neither, unless it or the earlier server can evict.
   local evicts = info('memory', 'maxmemory') ~= '0' and info('memory', 'maxmemory_policy') ~= 'noeviction'
   return (evicts or header.evicts) and 'evicted' or nil
 end
@@ -84,7 +85,7 @@ local function run_and_store(store, retired)
   local whole = replies[2] and table.concat(replies) or replies[1] or ''
   use_database(0)
   local state = succeeded == 0 and is_clean and 'failed' or 'done'
-  store(compose(state, retired, about .. bounded(replies, whole)))
+  store(compose(state, retired, conditions .. bounded(replies, whole)))
   return { 'ran', whole }
 end
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use super::answer::{checked_frames, unreadable};
-use super::{About, is_not_kept};
+use super::{StoredConditions, is_not_kept};
 use crate::resp::{Frames, Reply};
 use crate::verdict::{Cause, Error, Failure, Verdict};
 
@@ -46,12 +46,12 @@ pub struct Receipt {
     written: Option<SystemTime>,
     expires_in: Option<Duration>,
     replies: Vec<u8>,
-    about: About,
+    conditions: StoredConditions,
 }
 
 impl Receipt {
     /// `None` for a marker that only fences an abandoned transaction and leaves the id free.
-    pub(super) fn parse(text: &[u8], expires_in: Option<Duration>) -> Result<Option<Self>, Error> {
+    pub(crate) fn parse(text: &[u8], expires_in: Option<Duration>) -> Result<Option<Self>, Error> {
         let end = memchr::memchr(b'\n', text).ok_or_else(unreadable)?;
         let head = String::from_utf8_lossy(&text[..end]);
         let replies = &text[end + 1..];
@@ -77,13 +77,13 @@ impl Receipt {
             written,
             expires_in,
             replies: replies.to_vec(),
-            about: About::parse(replies),
+            conditions: StoredConditions::parse(replies),
         }))
     }
 
-    pub(crate) fn of_replies(replies: Frames<'_>, about: About) -> Self {
+    pub(crate) fn of_replies(replies: Frames<'_>, conditions: StoredConditions) -> Self {
         let replies = replies.flat_map(Reply::raw).copied().collect();
-        Self { state: ReceiptState::Applied, written: None, expires_in: None, replies, about }
+        Self { state: ReceiptState::Applied, written: None, expires_in: None, replies, conditions }
     }
 
     /// Whether the operation applied, failed or was voided.
@@ -119,7 +119,7 @@ impl Receipt {
         Frames::new(&self.replies).enumerate().map(|(index, reply)| match reply.raw() {
             [b'-' | b'!', ..] => Some(Verdict::Failed),
             [b'_', ..] => Some(Verdict::NotRun),
-            _ => self.about.judge(index, Some(reply).filter(|reply| !is_not_kept(*reply))),
+            _ => self.conditions.judge(index, Some(reply).filter(|reply| !is_not_kept(*reply))),
         })
     }
 

@@ -23,7 +23,7 @@ local function answer_command(size)
   if record_write and not has_failed then record_write(first, at) end
   if mode == 'once' then
     local kept = #text > header.max_bytes and bounded({ text }, text) or text
-    store_receipt(compose(has_failed and is_clean and 'failed' or 'done', '-', about .. kept))
+    store_receipt(compose(has_failed and is_clean and 'failed' or 'done', '-', conditions .. kept))
   end
   return text
 end
@@ -37,7 +37,7 @@ local answers, units, steps, is_short = { 'many' }, header.units, header.steps, 
 last, at = 0, 2
 for number = 1, #units / 6 do
   local count
-  count, caller, fingerprint, is_clean, may_supersede, about = unpack(units, number * 6 - 5, number * 6)
+  count, caller, fingerprint, is_clean, may_supersede, conditions = unpack(units, number * 6 - 5, number * 6)
   key, first, last, fingerprint = KEYS[number], last + 1, last + count, fingerprint ~= '' and fingerprint
   local answer = is_short and count == 1 and steps[first] > 0 and answer_command(steps[first])
   if not answer then

@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::{split_header, split_string};
 
-/// The name and arguments of one command, in order.
+/// The name and arguments of one command, in order, as [`Batch::arguments`](crate::Batch::arguments)
+/// gives them.
 ///
 /// `Debug` shows their number only, so that values stay out of logs.
 #[derive(Clone)]

@@ -34,7 +34,7 @@ impl fmt::Display for Malformed {
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenAggregate {
     remaining: u64,
     /// Attributes, and the pushes that Redis 6.2 puts inside arrays, are not elements of their parent.
     counts: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Scanner {
     position: usize,
     /// How far the unfinished line at `position` is known to hold no line end.
     searched: usize,
-    open: Vec<Open>,
+    open: Vec<OpenAggregate>,
 }
 
 impl Scanner {
@@ -116,7 +116,7 @@ impl Scanner {
         &mut self,
         bytes: &[u8],
         at: usize,
-    ) -> Result<Option<(usize, Option<Open>)>, Malformed> {
+    ) -> Result<Option<(usize, Option<OpenAggregate>)>, Malformed> {
         let Some(&kind) = bytes.get(at) else { return Ok(None) };
         let (next, open) = match kind {
             b'$' | b'=' | b'!' => {
@@ -145,7 +145,7 @@ impl Scanner {
                 if remaining > self.max_frame_bytes as u64 {
                     return Err(Malformed::TooLarge);
                 }
-                (body, Some(Open { remaining, counts: !matches!(kind, b'>' | b'|') }))
+                (body, Some(OpenAggregate { remaining, counts: !matches!(kind, b'>' | b'|') }))
             }
             b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => {
                 let Some(end) = self.line_end(bytes, at)? else { return Ok(None) };

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use super::item::{Item, Reason, Way};
-use super::key::Answer;
-use super::queue::{Due, Form, Outcome, Parcel, Session, Watch};
+use super::item::{ComparableError, Item, SendMode};
+use super::key::SessionAnswer;
+use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
+use super::queue::Session;
 use super::shape;
 use crate::connection::{Budget, after};
 use crate::resp::{Arguments, Frames, Reply, encode_header};
@@ -13,39 +14,27 @@ use crate::verdict::{Cause, Class, Error, Failure, Nature, Refusal};
 
 const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
 
-/// Why the first parcel did not end as hoped. It is dealt with once no reply is due any more.
-#[derive(Debug)]
-pub(super) enum Setback {
-    /// Something was put right, and it can go again at once.
-    Mended,
-    /// It can go again after a pause, while the budget lasts.
-    Passing(Error),
-    /// The server will not take its writes, and said so in this line.
-    Refused(Vec<u8>),
-    /// Scripts are denied, and from now on writes go without.
-    Unguarded,
-    /// The key of the first item's slot is gone.
-    KeyGone,
-}
-
 impl<T> Session<T> {
     /// Takes the server's next reply. Pushes are no replies.
     pub(crate) fn reply(
         &mut self,
         reply: Reply<'_>,
         now: Instant,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
         let setback = match self.due.front() {
             None => return,
-            Some(&Due::Parcel { frames: frames @ 2.., .. }) if self.partial.1 + 1 < frames => {
-                self.partial.0.extend_from_slice(reply.raw());
-                self.partial.1 += 1;
+            Some(&ExpectedReply::Parcel { frames: frames @ 2.., .. })
+                if self.partial_frames + 1 < frames =>
+            {
+                self.partial_bytes.extend_from_slice(reply.raw());
+                self.partial_frames += 1;
                 return;
             }
-            Some(&Due::Parcel { is_commit, .. }) => {
+            Some(&ExpectedReply::Parcel { is_commit, .. }) => {
                 self.due.pop_front();
-                let (mut earlier, _) = std::mem::take(&mut self.partial);
+                let mut earlier = std::mem::take(&mut self.partial_bytes);
+                self.partial_frames = 0;
                 if !earlier.is_empty() {
                     earlier.extend_from_slice(reply.raw());
                 }
@@ -56,8 +45,8 @@ impl<T> Session<T> {
                 )
             }
             Some(_) => match self.due.pop_front() {
-                Some(Due::Open(slot, mut key)) => match Answer::parse(reply) {
-                    Answer::Opened { needs_replica } => {
+                Some(ExpectedReply::Open(slot, mut key)) => match SessionAnswer::parse(reply) {
+                    SessionAnswer::Opened { needs_replica } => {
                         key.opened(needs_replica);
                         self.given_up.remove(&(self.dialect.database, slot));
                         self.keys.insert((self.dialect.database, slot), key);
@@ -70,7 +59,7 @@ impl<T> Session<T> {
                     {
                         None
                     }
-                    Answer::Refused(line) => self.refused(line, false),
+                    SessionAnswer::Refused(line) => self.refused(line, false),
                     _ => self.refused(
                         reply.as_error().unwrap_or(b"ERR the session could not be opened"),
                         false,
@@ -80,7 +69,7 @@ impl<T> Session<T> {
             },
         };
         if let Some(setback) = setback {
-            self.passing_over = Some((self.sent.0.min(1), setback));
+            self.passing_over = Some((self.sent.parcels.min(1), setback));
         }
         if self.due.is_empty()
             && let Some((_, setback)) = self.passing_over.take()
@@ -96,19 +85,20 @@ impl<T> Session<T> {
         left: usize,
         error: &Error,
         now: Instant,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
         let (mut left, mut place) = (
-            left.saturating_add(self.partial.1),
+            left.saturating_add(self.partial_frames),
             self.passing_over.take().map_or(0, |(place, _)| place),
         );
         let mut item: usize = self.parcels.range(..place).map(|parcel| parcel.items).sum();
         for due in std::mem::take(&mut self.due) {
-            let frames = if let Due::Parcel { frames, .. } = due { frames } else { 1 };
-            if let Due::Parcel { .. } = due {
+            let frames = if let ExpectedReply::Parcel { frames, .. } = due { frames } else { 1 };
+            if let ExpectedReply::Parcel { .. } = due {
                 let parcel = &mut self.parcels[place];
-                // A call that is cut twice may be too long for this link. If it has applied, a look will do.
-                if let Form::Call(Some(call)) = &mut parcel.form {
+                // A call that is cut twice may be too large to get through. So its next copy has no
+                // commands, and only asks whether it has applied.
+                if let ParcelForm::Call(Some(call)) = &mut parcel.form {
                     call.looks |= parcel.is_in_doubt && left > 0 && !self.items[item].is_watched;
                 }
                 parcel.is_in_doubt |= left > 0;
@@ -118,21 +108,23 @@ impl<T> Session<T> {
             }
             left = left.saturating_sub(frames);
         }
-        (self.partial, self.sent, self.detour) = ((Vec::new(), 0), (0, 0), None);
+        (self.partial_bytes, self.partial_frames, self.sent, self.detour) = Default::default();
         self.dialect.is_script_loaded = false;
         self.counts.cuts += 1;
-        if self.watch == Watch::Held {
-            self.watch = Watch::Lost;
+        if self.watch == WatchState::Held {
+            self.watch = WatchState::Lost;
         }
-        // What went unguarded is not sent again, and its caller's later items could overtake it.
+        // A write that was sent outside the script is never resent, so it ends as `Unknown`. Its
+        // caller's later items are withdrawn, because they could run before it.
         let mut callers = Vec::new();
-        while let Some(Parcel { form: Form::Bare, is_in_doubt: true, .. }) = self.parcels.front()
+        while let Some(Parcel { form: ParcelForm::Bare, is_in_doubt: true, .. }) =
+            self.parcels.front()
             && self.items[0].may_write()
         {
             self.counts.unknown += 1;
             self.end_parcel(None, |item| {
                 callers.push(item.caller);
-                done(item.tag, item.attempts, Outcome::Unknown(error.clone()));
+                done(item.tag, item.attempts, ItemEnd::Unknown(error.clone()));
             });
         }
         if !callers.is_empty() {
@@ -141,30 +133,31 @@ impl<T> Session<T> {
             callers.dedup();
             callers.into_iter().for_each(|caller| self.withdraw(caller, error, done));
         }
-        self.rewind(Setback::Passing(error.clone()), now, done);
+        self.rewind(RewindReason::Passing(error.clone()), now, done);
     }
 
-    /// Nothing is due. Has all that is left sent again, if the budget allows.
+    /// Deals with `setback`, and starts sending again from the first item. If the error will not pass or
+    /// the retry budget is used up, it gives up on every item. Call it only when no reply is due.
     fn rewind(
         &mut self,
-        setback: Setback,
+        setback: RewindReason,
         now: Instant,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
-        self.sent = (0, 0);
+        self.sent = Sent::default();
         self.keys.values_mut().for_each(|key| key.rewind(None));
         let error = match setback {
             _ if self.items.is_empty() => return,
-            Setback::Mended => return,
-            Setback::Refused(line) => {
+            RewindReason::Mended => return,
+            RewindReason::Refused(line) => {
                 self.made_progress();
                 return self.refuse_first(&line);
             }
-            Setback::Unguarded => {
+            RewindReason::Unguarded => {
                 self.is_unguarded = true;
                 return self.unpack(|_| true, &Error::new(Cause::Denied, "scripts are denied now"));
             }
-            Setback::KeyGone => {
+            RewindReason::KeyGone => {
                 self.detour = None;
                 let (slot, message) = (
                     self.items[0].slot,
@@ -173,7 +166,7 @@ impl<T> Session<T> {
                 self.unpack(|item| item.slot == slot, &Error::new(Cause::SessionLost, message));
                 Error::new(Cause::Closed, message)
             }
-            Setback::Passing(error) => error,
+            RewindReason::Passing(error) => error,
         };
         let budget = self.budget.get_or_insert_with(|| Budget::start_at(self.rules.retry, now));
         let (pause, failures) = (budget.spend_at(now), budget.failures());
@@ -190,20 +183,24 @@ impl<T> Session<T> {
     fn refuse_first(&mut self, line: &[u8]) {
         let parcel = self.parcels.pop_front().unwrap_or_else(|| {
             self.packed += 1;
-            Parcel { items: 1, form: Form::Bare, is_in_doubt: false }
+            Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false }
         });
         let key = self.keys.get_mut(&(self.dialect.database, self.items[0].slot));
-        if let (Form::Call(Some(call)), Some(key)) = (parcel.form, key) {
+        if let (ParcelForm::Call(Some(call)), Some(key)) = (parcel.form, key) {
             key.end_call(call, None);
         }
         for item in self.items.range_mut(..parcel.items) {
             item.way = match item.is_read_in_call {
-                true => Way::Read { fits_script: false },
-                false => Way::Answered(shape::refused(item.block, line).into()),
+                true => SendMode::Read { fits_script: false },
+                false => SendMode::Answered(shape::refused(item.block, line).into()),
             };
             // If EXEC has not been sent, the connection still has its WATCH.
             item.unwatches = std::mem::take(&mut item.is_watched);
-            self.parcels.push_front(Parcel { items: 1, form: Form::Bare, is_in_doubt: false });
+            self.parcels.push_front(Parcel {
+                items: 1,
+                form: ParcelForm::Bare,
+                is_in_doubt: false,
+            });
         }
     }
 
@@ -215,22 +212,22 @@ impl<T> Session<T> {
             let range = first..first + parcel.items;
             first = range.end;
             let item = &self.items[range.start];
-            if matches!(parcel.form, Form::Bare) || !is_affected(item) {
+            if matches!(parcel.form, ParcelForm::Bare) || !is_affected(item) {
                 self.parcels.push_back(parcel);
                 continue;
             }
             self.keys.remove(&(self.dialect.database, item.slot));
             if !parcel.is_in_doubt && !self.is_unguarded {
-                self.parcels.push_back(Parcel { form: Form::Call(None), ..parcel });
+                self.parcels.push_back(Parcel { form: ParcelForm::Call(None), ..parcel });
                 continue;
             }
             for item in self.items.range_mut(range) {
                 if parcel.is_in_doubt {
-                    item.way = Way::Lost(Reason(why.clone()));
+                    item.way = SendMode::Lost(ComparableError(why.clone()));
                 }
                 self.parcels.push_back(Parcel {
                     items: 1,
-                    form: Form::Bare,
+                    form: ParcelForm::Bare,
                     is_in_doubt: parcel.is_in_doubt,
                 });
             }
@@ -241,30 +238,33 @@ impl<T> Session<T> {
         &mut self,
         frames: &[u8],
         is_commit: bool,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
-    ) -> Option<Setback> {
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
+    ) -> Option<RewindReason> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
         if let Some((place, _)) = &mut self.passing_over {
             let parcel = &mut self.parcels[*place];
             let did_nothing = matches!(
-                Answer::parse(last()),
-                Answer::Gap(_) | Answer::Gone | Answer::Absent | Answer::Refused(_)
+                SessionAnswer::parse(last()),
+                SessionAnswer::Gap(_)
+                    | SessionAnswer::Gone
+                    | SessionAnswer::Absent
+                    | SessionAnswer::Refused(_)
             );
-            parcel.is_in_doubt |= matches!(parcel.form, Form::Call(_)) && !did_nothing;
+            parcel.is_in_doubt |= matches!(parcel.form, ParcelForm::Call(_)) && !did_nothing;
             *place += 1;
             return None;
         }
         match self.parcels.front()?.form {
-            Form::Bare => self.bare_replied(frames, done),
-            Form::Call(_) if !is_commit => self.call_replied(Reply::new(frames), done),
-            Form::Call(_) => {
+            ParcelForm::Bare => self.bare_replied(frames, done),
+            ParcelForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), done),
+            ParcelForm::Call(_) => {
                 // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
-                self.watch = Watch::Lost;
+                self.watch = WatchState::Lost;
                 let (exec, queued) = (last(), Frames::new(frames).nth(1));
                 match (exec.elements().next(), queued.filter(|queued| !queued.is_status("QUEUED")))
                 {
                     (Some(answer), _) | (None, Some(answer)) => self.call_replied(answer, done),
-                    (None, None) if exec.is_nil() => Some(Setback::Mended),
+                    (None, None) if exec.is_nil() => Some(RewindReason::Mended),
                     (None, None) => {
                         let line = exec.as_error().unwrap_or_default();
                         match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
@@ -280,8 +280,8 @@ impl<T> Session<T> {
     fn bare_replied(
         &mut self,
         frames: &[u8],
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
-    ) -> Option<Setback> {
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
+    ) -> Option<RewindReason> {
         let item = &self.items[0];
         // A script can fake a refusal. And once later writes have left, a resend would be out of order.
         let is_turned_away = match item.block {
@@ -290,7 +290,7 @@ impl<T> Session<T> {
                 frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
             }
         };
-        if is_turned_away && !(item.may_write() && self.sent.0 > 1) && !item.is_watched {
+        if is_turned_away && !(item.may_write() && self.sent.parcels > 1) && !item.is_watched {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
             if let Some(setback) = lines.find_map(|line| self.ride_out(line, false)) {
                 return Some(setback);
@@ -300,97 +300,104 @@ impl<T> Session<T> {
         let name =
             item.commands().next().and_then(|mut command| command.next()).unwrap_or_default();
         let is = |word: &str| name.eq_ignore_ascii_case(word.as_bytes());
-        if item.way == Way::State && !frames.starts_with(b"-") {
+        if item.way == SendMode::State && !frames.starts_with(b"-") {
             self.watch = match self.watch {
-                Watch::None if is("WATCH") => Watch::Held,
-                _ if is("UNWATCH") || is("RESET") => Watch::None,
+                WatchState::None if is("WATCH") => WatchState::Held,
+                _ if is("UNWATCH") || is("RESET") => WatchState::None,
                 watch => watch,
             };
-        } else if item.way == Way::Unguarded && (is("FLUSHDB") || is("FLUSHALL") || is("SWAPDB")) {
+        } else if item.way == SendMode::Unguarded
+            && (is("FLUSHDB") || is("FLUSHALL") || is("SWAPDB"))
+        {
             self.keys.clear();
         }
         self.made_progress();
-        self.end_parcel(None, |item| done(item.tag, item.attempts, Outcome::Replied(frames)));
+        self.end_parcel(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(frames)));
         None
     }
 
     fn call_replied(
         &mut self,
         reply: Reply<'_>,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
-    ) -> Option<Setback> {
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
+    ) -> Option<RewindReason> {
         let is_in_doubt = self.parcels.front()?.is_in_doubt;
         let (place, is_resp3) =
             ((self.dialect.database, self.items[0].slot), self.dialect.is_resp3);
-        match Answer::parse(reply) {
-            Answer::Applied { mut replies, is_earlier } => {
+        match SessionAnswer::parse(reply) {
+            SessionAnswer::Applied { mut replies, is_earlier } => {
                 let (mut out, mut items) = (std::mem::take(&mut self.scratch), 0);
                 self.end_parcel(Some(reply.raw().len()), |item| {
                     out.clear();
                     restore(&item, &mut replies, is_resp3, &mut out);
                     items += u64::from(!item.is_read_in_call);
-                    done(item.tag, item.attempts, Outcome::Replied(&out));
+                    done(item.tag, item.attempts, ItemEnd::Replied(&out));
                 });
                 self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
                 self.counts.saved += u64::from(is_earlier) * items;
                 self.made_progress();
                 None
             }
-            Answer::Void => {
+            SessionAnswer::Void => {
                 self.end_parcel(Some(0), |item| {
                     let replies = shape::conflict(item.block.unwrap_or(0), is_resp3);
-                    done(item.tag, item.attempts, Outcome::Replied(&replies));
+                    done(item.tag, item.attempts, ItemEnd::Replied(&replies));
                 });
                 self.made_progress();
                 None
             }
-            // The server has lost calls that it confirmed, as after a failover. This one follows what is left.
-            Answer::Gap(position) => {
+            // The server has lost calls that it confirmed, as after a failover. Resend this call as the
+            // next after the last one that the server still has.
+            SessionAnswer::Gap(position) => {
                 self.keys.get_mut(&place)?.rewind(Some(position));
-                Some(Setback::Passing(Error::new(Cause::Closed, "the server lost earlier writes")))
+                Some(RewindReason::Passing(Error::new(
+                    Cause::Closed,
+                    "the server lost earlier writes",
+                )))
             }
-            Answer::Absent => {
-                if let Form::Call(Some(call)) = &mut self.parcels[0].form {
+            SessionAnswer::Absent => {
+                if let ParcelForm::Call(Some(call)) = &mut self.parcels[0].form {
                     call.looks = false;
                 }
-                Some(Setback::Mended)
+                Some(RewindReason::Mended)
             }
-            Answer::Gone => Some(Setback::KeyGone),
-            Answer::Refused(line) => self.refused(line, is_in_doubt),
-            Answer::Obscure | Answer::Opened { .. } => {
+            SessionAnswer::Gone => Some(RewindReason::KeyGone),
+            SessionAnswer::Refused(line) => self.refused(line, is_in_doubt),
+            SessionAnswer::Obscure | SessionAnswer::Opened { .. } => {
                 self.parcels[0].is_in_doubt = true;
                 // A proxy may have answered in the server's place, and then a resend finds the replies.
-                Some(Setback::Passing(Error::unexpected("the session's script")))
+                Some(RewindReason::Passing(Error::unexpected("the session's script")))
             }
         }
     }
 
     /// The server turned away a call, or the opening of its key, with this error line.
-    fn refused(&mut self, line: &[u8], is_in_doubt: bool) -> Option<Setback> {
+    fn refused(&mut self, line: &[u8], is_in_doubt: bool) -> Option<RewindReason> {
         let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
         if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
-            return Some(Setback::Mended);
+            return Some(RewindReason::Mended);
         }
         // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
         if is_denied && !self.parcels.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
         {
-            return Some(Setback::Mended);
+            return Some(RewindReason::Mended);
         }
         if let Some(setback) = self.ride_out(line, is_in_doubt) {
             return Some(setback);
         }
         if is_in_doubt {
-            return Some(Setback::Passing(Error::refused("the resend", line)));
+            return Some(RewindReason::Passing(Error::refused("the resend", line)));
         }
         Some(match is_denied {
-            true if self.rules.allows_at_most_once => Setback::Unguarded,
-            true => Setback::Refused(SCRIPTS_DENIED.to_vec()),
-            false => Setback::Refused(line.to_vec()),
+            true if self.rules.allows_at_most_once => RewindReason::Unguarded,
+            true => RewindReason::Refused(SCRIPTS_DENIED.to_vec()),
+            false => RewindReason::Refused(line.to_vec()),
         })
     }
 
-    /// The setback, if this refusal is one that the caller need not see.
-    fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<Setback> {
+    /// Returns a setback if this error is worth a retry, as a redirect or LOADING can be, and notes in
+    /// `detour` if the retry must go elsewhere.
+    fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<RewindReason> {
         let refusal = Failure::of_own_step(line).refusal()?;
         let follows = self.rules.is_cluster && (!self.is_foreign || is_in_doubt);
         let can_pass = match refusal {
@@ -402,7 +409,7 @@ impl<T> Session<T> {
         };
         can_pass.then(|| {
             self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
-            Setback::Passing(Error::refused("the command", line))
+            RewindReason::Passing(Error::refused("the command", line))
         })
     }
 

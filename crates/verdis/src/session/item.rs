@@ -11,7 +11,7 @@ use crate::topology::slot_of;
 use crate::verdict::{Class, Error, Nature, block_time, is_read_only, script_refusal};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Way {
+pub(super) enum SendMode {
     /// Inside a call, which applies it once.
     Guarded,
     /// Bare, and again after a cut. Before a write of its caller it goes inside that write's call if it
@@ -24,15 +24,15 @@ pub(super) enum Way {
     /// It is not sent. These are its replies.
     Answered(Bytes),
     /// It may have applied, and nothing can tell any more.
-    Lost(Reason),
+    Lost(ComparableError),
     /// It is not to be sent after all.
-    Withdrawn(Reason),
+    Withdrawn(ComparableError),
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Reason(pub(super) Error);
+pub(super) struct ComparableError(pub(super) Error);
 
-impl PartialEq for Reason {
+impl PartialEq for ComparableError {
     fn eq(&self, other: &Self) -> bool {
         self.0.is_like(&other.0)
     }
@@ -50,7 +50,7 @@ pub(crate) struct Item<T> {
     pub(super) with_sources: Option<Bytes>,
     /// The number of commands, if it is a block.
     pub(super) block: Option<usize>,
-    pub(super) way: Way,
+    pub(super) way: SendMode,
     pub(crate) slot: u16,
     /// On a Cluster, whether a key of its own chose the slot.
     pub(super) has_slot: bool,
@@ -78,7 +78,7 @@ impl<T> Item<T> {
         block: Option<usize>,
         rules: &Rules,
     ) -> Self {
-        let mut item = Self::with_way(tag, caller, wire, Way::Read { fits_script: true });
+        let mut item = Self::with_way(tag, caller, wire, SendMode::Read { fits_script: true });
         item.block = block;
         let (wire, mut with_sources, mut slots) = (item.wire.clone(), None::<Vec<u8>>, Slots::None);
         let mut offset = 0;
@@ -112,13 +112,13 @@ impl<T> Item<T> {
         match slots {
             Slots::One(slot) => item.slot = slot,
             // Only the server can refuse it in its own words.
-            Slots::Several(slot) => (item.slot, item.way) = (slot, Way::Unguarded),
+            Slots::Several(slot) => (item.slot, item.way) = (slot, SendMode::Unguarded),
             Slots::None => {}
         }
         item
     }
 
-    pub(super) fn with_way(tag: T, caller: u64, wire: Bytes, way: Way) -> Self {
+    pub(super) fn with_way(tag: T, caller: u64, wire: Bytes, way: SendMode) -> Self {
         Self {
             tag,
             caller,
@@ -144,7 +144,7 @@ impl<T> Item<T> {
     }
 
     pub(super) fn may_write(&self) -> bool {
-        matches!(self.way, Way::Guarded | Way::Unguarded)
+        matches!(self.way, SendMode::Guarded | SendMode::Unguarded)
     }
 }
 
@@ -172,49 +172,50 @@ impl Slots {
 }
 
 /// The way of a block with both.
-fn together(one: Way, other: Way) -> Way {
+fn together(one: SendMode, other: SendMode) -> SendMode {
     match (one, other) {
-        (Way::Read { fits_script: one }, Way::Read { fits_script }) => {
-            Way::Read { fits_script: one && fits_script }
+        (SendMode::Read { fits_script: one }, SendMode::Read { fits_script }) => {
+            SendMode::Read { fits_script: one && fits_script }
         }
         (
-            Way::Guarded | Way::Read { fits_script: true },
-            Way::Guarded | Way::Read { fits_script: true },
-        ) => Way::Guarded,
-        _ => Way::Unguarded,
+            SendMode::Guarded | SendMode::Read { fits_script: true },
+            SendMode::Guarded | SendMode::Read { fits_script: true },
+        ) => SendMode::Guarded,
+        _ => SendMode::Unguarded,
     }
 }
 
-fn way_of(arguments: &Arguments<'_>, nature: Nature, rules: &Rules) -> Way {
+fn way_of(arguments: &Arguments<'_>, nature: Nature, rules: &Rules) -> SendMode {
     let fits_script =
         || nature != Nature::Refused && script_refusal(arguments.clone(), nature).is_none();
-    let write =
-        |fits: bool| if fits && rules.guards_writes { Way::Guarded } else { Way::Unguarded };
+    let write = |fits: bool| {
+        if fits && rules.guards_writes { SendMode::Guarded } else { SendMode::Unguarded }
+    };
     // Without the table, a read cannot be told from a write.
     let Some(table) = rules.table() else {
         return write(fits_script() && nature != Nature::Script && !rules.is_cluster);
     };
-    let Some(traits) = table.traits(arguments) else { return Way::Unguarded };
+    let Some(traits) = table.traits(arguments) else { return SendMode::Unguarded };
     let mut buffer = [0; 48];
     match nature {
-        _ if !traits.has_right_arity => Way::Read { fits_script: false },
-        Nature::Script if is_read_only(arguments) => Way::Read { fits_script: false },
+        _ if !traits.has_right_arity => SendMode::Read { fits_script: false },
+        Nature::Script if is_read_only(arguments) => SendMode::Read { fits_script: false },
         // A script that is still named by its SHA-1 is one whose source is not known.
         Nature::Script => write(arguments.get(0) == Some(b"EVAL") && fits_script()),
-        Nature::Blocking | Nature::Refused => Way::Unguarded,
+        Nature::Blocking | Nature::Refused => SendMode::Unguarded,
         _ if traits.writes => {
             write(traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments))
         }
-        _ if traits.only_reads => Way::Read {
+        _ if traits.only_reads => SendMode::Read {
             fits_script: traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments),
         },
         _ => match uppercase(arguments.get(0).unwrap_or_default(), &mut buffer) {
             b"PUBLISH" | b"SPUBLISH" => write(fits_script()),
-            b"PING" | b"ECHO" | b"TIME" => Way::Read { fits_script: true },
+            b"PING" | b"ECHO" | b"TIME" => SendMode::Read { fits_script: true },
             name if is_question(name, arguments.get(1).unwrap_or_default()) => {
-                Way::Read { fits_script: false }
+                SendMode::Read { fits_script: false }
             }
-            _ => Way::Unguarded,
+            _ => SendMode::Unguarded,
         },
     }
 }

@@ -31,7 +31,8 @@ pub(super) struct SessionKey {
     lifetime: Duration,
     /// When the last call that is known to have renewed its lifetime left.
     renewed: Instant,
-    /// The last call that is known to have applied, and the one that the next call sent must follow.
+    /// The number of the last call that is known to have applied. `last_sent` is the number that the
+    /// next call names as its predecessor, and `last_number` the highest that was given out.
     position: u64,
     last_sent: u64,
     last_number: u64,
@@ -43,11 +44,11 @@ pub(super) struct SessionKey {
 
 /// A call's identity. It keeps it however often it is sent, and no other call ever has its number.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Call {
+pub(super) struct CallId {
     number: u64,
     field: usize,
-    /// Its next copy only asks for its replies. Otherwise a copy without commands is a fence, which takes
-    /// its number.
+    /// If set, the next copy has no commands and only asks whether the call has applied. If not set, a
+    /// copy without commands is a fence: it uses up the number, so that a late copy cannot apply.
     pub(super) looks: bool,
     was_sent: bool,
     /// When its first copy left, if it renews the key's lifetime.
@@ -56,7 +57,7 @@ pub(super) struct Call {
 
 /// How calls are written for the present connection.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Dialect {
+pub(super) struct CallEncoding {
     pub(super) database: i64,
     pub(super) is_resp3: bool,
     pub(super) declares_keys: bool,
@@ -131,15 +132,21 @@ impl SessionKey {
     }
 
     /// `None` while every field is in use.
-    pub(super) fn new_call(&mut self) -> Option<Call> {
+    pub(super) fn new_call(&mut self) -> Option<CallId> {
         let field = (self.fields_in_use.trailing_ones() as usize..FIELDS).next()?;
         self.fields_in_use |= 1 << field;
         self.last_number += 1;
-        Some(Call { number: self.last_number, field, looks: false, was_sent: false, renews: None })
+        Some(CallId {
+            number: self.last_number,
+            field,
+            looks: false,
+            was_sent: false,
+            renews: None,
+        })
     }
 
     /// `reply_bytes` is `None` if it did not apply, and never will.
-    pub(super) fn end_call(&mut self, call: Call, reply_bytes: Option<usize>) {
+    pub(super) fn end_call(&mut self, call: CallId, reply_bytes: Option<usize>) {
         self.fields_in_use &= !(1 << call.field);
         let Some(bytes) = reply_bytes else { return };
         self.position = call.number;
@@ -156,9 +163,9 @@ impl SessionKey {
     /// Writes a call of `items`. With none, it is a fence or a look.
     pub(super) fn encode<'a, T: 'a>(
         &mut self,
-        call: &mut Call,
+        call: &mut CallId,
         items: impl Iterator<Item = &'a Item<T>>,
-        (rules, dialect): (&Rules, Dialect),
+        (rules, dialect): (&Rules, CallEncoding),
         now: Instant,
         request: &mut Request,
     ) {
@@ -211,7 +218,7 @@ impl SessionKey {
 }
 
 /// What the script answered.
-pub(super) enum Answer<'a> {
+pub(super) enum SessionAnswer<'a> {
     Opened {
         needs_replica: bool,
     },
@@ -233,7 +240,7 @@ pub(super) enum Answer<'a> {
     Obscure,
 }
 
-impl<'a> Answer<'a> {
+impl<'a> SessionAnswer<'a> {
     pub(super) fn parse(reply: Reply<'a>) -> Self {
         if let Some(line) = reply.as_error() {
             let is_early = crate::verdict::Failure::of_own_step(line).precedes_execution();

@@ -18,6 +18,7 @@ mod item;
 mod key;
 #[cfg(test)]
 mod model;
+mod parcel;
 mod queue;
 mod shape;
 
@@ -25,7 +26,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 pub use conversation::{Acceptance, Conversation, Counts, Failure};
 pub(crate) use item::Item;
-pub(crate) use queue::{Outcome, Session};
+pub(crate) use parcel::ItemEnd;
+pub(crate) use queue::Session;
 pub(crate) use shape::NOT_KEPT;
 
 use crate::connection::{Retry, lock};

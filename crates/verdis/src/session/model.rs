@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Conversation, Item, Outcome, Rules, Session};
+use super::{Conversation, Item, ItemEnd, Rules, Session};
 use crate::connection::Request;
 use crate::resp::{Frames, Reply, encode};
 use crate::simulation::{
@@ -186,11 +186,11 @@ impl Callers {
                 self.bench.rest();
             }
             let mut ended = Vec::new();
-            let done = &mut |unit, _, outcome: Outcome<'_>| {
+            let done = &mut |unit, _, outcome: ItemEnd<'_>| {
                 ended.push(match outcome {
-                    Outcome::Replied(frames) => (unit, Ok(frames.to_vec())),
-                    Outcome::Unknown(error) => (unit, Err((Fate::Unknown, error.cause()))),
-                    Outcome::NotRun(error) => (unit, Err((Fate::NotRun, error.cause()))),
+                    ItemEnd::Replied(frames) => (unit, Ok(frames.to_vec())),
+                    ItemEnd::Unknown(error) => (unit, Err((Fate::Unknown, error.cause()))),
+                    ItemEnd::NotRun(error) => (unit, Err((Fate::NotRun, error.cause()))),
                 });
             };
             match self.bench.world.random.usize(..60) {
@@ -230,7 +230,7 @@ impl Callers {
         self.session.push(Item::new((tokens, is_block), caller, wire.into(), block, rules));
     }
 
-    fn send(&mut self, done: &mut impl FnMut(Unit, u32, Outcome<'_>)) {
+    fn send(&mut self, done: &mut impl FnMut(Unit, u32, ItemEnd<'_>)) {
         let bench = &mut self.bench;
         self.session.resume_at().into_iter().for_each(|moment| bench.world.wait_until(moment));
         if !self.session.is_waiting() {
@@ -250,7 +250,7 @@ impl Callers {
         bench.send(&request);
     }
 
-    fn receive(&mut self, done: &mut impl FnMut(Unit, u32, Outcome<'_>)) {
+    fn receive(&mut self, done: &mut impl FnMut(Unit, u32, ItemEnd<'_>)) {
         let (reply, now) = (self.bench.receive(), self.bench.world.now);
         match reply {
             Ok(reply) => self.session.reply(Reply::new(&reply), now, done),

@@ -8,9 +8,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::answers::Setback;
-use super::item::{Item, Reason, Way};
-use super::key::{Call, Dialect, SessionKey};
+use super::item::{ComparableError, Item, SendMode};
+use super::key::{CallEncoding, SessionKey};
+use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
 use super::{Rules, shape};
 use crate::connection::{Budget, Request};
 use crate::verdict::{Error, Refusal};
@@ -21,78 +21,33 @@ const MAX_CALL_BYTES: usize = 256 << 10;
 /// The most replies that are due at once.
 const MAX_DUE: usize = 4096;
 
-/// What became of an item.
-#[derive(Clone, Debug)]
-pub(crate) enum Outcome<'a> {
-    /// The replies that it would have got from the server, with those to MULTI and EXEC for a block.
-    Replied(&'a [u8]),
-    Unknown(Error),
-    NotRun(Error),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Form {
-    /// Without an identity while its key is not open.
-    Call(Option<Call>),
-    /// One item as it is.
-    Bare,
-}
-
-#[derive(Debug)]
-pub(super) struct Parcel {
-    pub(super) items: usize,
-    pub(super) form: Form,
-    /// A copy may have applied, or may still.
-    pub(super) is_in_doubt: bool,
-}
-
-/// What the next replies answer.
-#[derive(Debug)]
-pub(super) enum Due {
-    /// ASKING or UNWATCH, of Verdis's own.
-    Aside,
-    Open(u16, SessionKey),
-    /// The next parcel, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
-    Parcel {
-        frames: usize,
-        is_commit: bool,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Watch {
-    None,
-    Held,
-    /// It was set on a connection that is gone.
-    Lost,
-}
-
 /// Items of any number of callers, on their way through one connection at a time.
 #[derive(Debug)]
 pub(crate) struct Session<T> {
     pub(super) rules: Arc<Rules>,
-    pub(super) dialect: Dialect,
-    /// The first `packed` of them are in `parcels`, and the first `sent` parcels are on the wire.
+    pub(super) dialect: CallEncoding,
+    /// Oldest first. The first `packed` items are in `parcels`.
     pub(super) items: VecDeque<Item<T>>,
     pub(super) parcels: VecDeque<Parcel>,
     pub(super) packed: usize,
-    pub(super) sent: (usize, usize),
-    pub(super) due: VecDeque<Due>,
-    /// The frames so far of a parcel that has several, and their number.
-    pub(super) partial: (Vec<u8>, usize),
+    pub(super) sent: Sent,
+    pub(super) due: VecDeque<ExpectedReply>,
+    /// The replies so far to a parcel that gets several.
+    pub(super) partial_bytes: Vec<u8>,
+    pub(super) partial_frames: usize,
     /// While replies are passed over, the place of the parcel that the next one answers, and the reason.
-    pub(super) passing_over: Option<(usize, Setback)>,
+    pub(super) passing_over: Option<(usize, RewindReason)>,
     /// By database and slot.
     pub(super) keys: HashMap<(i64, u16), SessionKey>,
     pub(super) given_up: HashMap<(i64, u16), SessionKey>,
     next_id: u128,
-    pub(super) watch: Watch,
+    pub(super) watch: WatchState,
     pub(super) budget: Option<Budget>,
     pub(super) resume_at: Option<Instant>,
     /// Why the next parcels must go to another node or connection.
     pub(super) detour: Option<Refusal>,
-    /// It stands for another client's connection. That client follows redirects itself, unless a call is
-    /// in doubt, and it tells replies apart by their order.
+    /// Set when it carries another client's connection, as in the proxy. Redirects are then passed on to
+    /// that client, unless a call is in doubt, and items must end in the order in which they came.
     pub(super) is_foreign: bool,
     /// Scripts are denied, and the rules allow writes without them.
     pub(super) is_unguarded: bool,
@@ -105,18 +60,24 @@ impl<T> Session<T> {
     pub(crate) fn new(rules: Arc<Rules>, id: u128, database: i64, is_resp3: bool) -> Self {
         Self {
             rules,
-            dialect: Dialect { database, is_resp3, declares_keys: true, is_script_loaded: false },
+            dialect: CallEncoding {
+                database,
+                is_resp3,
+                declares_keys: true,
+                is_script_loaded: false,
+            },
             items: VecDeque::new(),
             parcels: VecDeque::new(),
             packed: 0,
-            sent: (0, 0),
+            sent: Sent::default(),
             due: VecDeque::new(),
-            partial: (Vec::new(), 0),
+            partial_bytes: Vec::new(),
+            partial_frames: 0,
             passing_over: None,
             keys: HashMap::new(),
             given_up: HashMap::new(),
             next_id: id,
-            watch: Watch::None,
+            watch: WatchState::None,
             budget: None,
             resume_at: None,
             detour: None,
@@ -131,17 +92,17 @@ impl<T> Session<T> {
         if self.items.is_empty() {
             (self.budget, self.resume_at, self.detour) = (None, None, None);
         }
-        if item.way == Way::Guarded {
+        if item.way == SendMode::Guarded {
             // The reads that it follows must not be repeated after it, so they join its call.
             let (caller, slot) = (item.caller, item.slot);
             let before = self.items.range_mut(self.packed..).rev();
             let reads = before.take_while(|read| {
                 (read.caller, read.slot, &read.way)
-                    == (caller, slot, &Way::Read { fits_script: true })
+                    == (caller, slot, &SendMode::Read { fits_script: true })
                     && !read.is_watched
                     && !read.is_asking
             });
-            reads.for_each(|read| (read.way, read.is_read_in_call) = (Way::Guarded, true));
+            reads.for_each(|read| (read.way, read.is_read_in_call) = (SendMode::Guarded, true));
         }
         self.items.push_back(item);
     }
@@ -157,7 +118,7 @@ impl<T> Session<T> {
 
     /// Whether it has items that are not on the wire.
     pub(crate) fn has_more(&self) -> bool {
-        self.sent.1 < self.items.len()
+        self.sent.items < self.items.len()
     }
 
     /// The end of the pause after a fault, before which nothing is sent.
@@ -175,18 +136,20 @@ impl<T> Session<T> {
         &mut self,
         caller: u64,
         why: &Error,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
         for item in self.items.split_off(self.packed) {
             // What sets up the connection must hold for the commands that the caller sends next.
-            if item.caller != caller || matches!(item.way, Way::State | Way::Answered(_)) {
+            if item.caller != caller || matches!(item.way, SendMode::State | SendMode::Answered(_))
+            {
                 self.items.push_back(item);
             } else if item.is_watched || (self.is_foreign && !self.items.is_empty()) {
                 // A connection's replies must stay in order, so it ends when its turn comes.
-                let (way, unwatches) = (Way::Withdrawn(Reason(why.clone())), item.is_watched);
+                let (way, unwatches) =
+                    (SendMode::Withdrawn(ComparableError(why.clone())), item.is_watched);
                 self.items.push_back(Item { way, unwatches, is_watched: false, ..item });
             } else {
-                done(item.tag, item.attempts, Outcome::NotRun(why.clone()));
+                done(item.tag, item.attempts, ItemEnd::NotRun(why.clone()));
             }
         }
     }
@@ -196,7 +159,7 @@ impl<T> Session<T> {
         &mut self,
         now: Instant,
         request: &mut Request,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
         if self.passing_over.is_some() || self.resume_at.is_some_and(|moment| now < moment) {
             return false;
@@ -204,10 +167,8 @@ impl<T> Session<T> {
         self.resume_at = None;
         let commands = request.commands;
         while self.due.len() < MAX_DUE && self.send_one(now, request, done) {
-            if matches!(
-                self.parcels.get(self.sent.0.wrapping_sub(1)),
-                Some(Parcel { form: Form::Call(_), .. })
-            ) {
+            let last = self.parcels.range(..self.sent.parcels).next_back();
+            if last.is_some_and(|parcel| matches!(parcel.form, ParcelForm::Call(_))) {
                 break;
             }
         }
@@ -218,29 +179,29 @@ impl<T> Session<T> {
         &mut self,
         now: Instant,
         request: &mut Request,
-        done: &mut impl FnMut(T, u32, Outcome<'_>),
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
-        let (place, first) = self.sent;
+        let Sent { parcels: place, items: first } = self.sent;
         let Some(item) = self.items.get(first) else { return false };
         if !self.due.is_empty() && !self.may_follow(item) {
             return false;
         }
         let is_in_doubt = self.parcels.get(place).is_some_and(|parcel| parcel.is_in_doubt);
         let has_lost_watch =
-            item.is_watched && self.watch != Watch::Held && !(is_in_doubt && item.may_write());
+            item.is_watched && self.watch != WatchState::Held && !(is_in_doubt && item.may_write());
         let unwatches = item.unwatches || has_lost_watch;
         let own_replies;
         let outcome = match item.way.clone() {
-            Way::Lost(why) => Outcome::Unknown(why.0),
-            Way::Withdrawn(why) => Outcome::NotRun(why.0),
-            Way::Answered(replies) => {
+            SendMode::Lost(why) => ItemEnd::Unknown(why.0),
+            SendMode::Withdrawn(why) => ItemEnd::NotRun(why.0),
+            SendMode::Answered(replies) => {
                 own_replies = replies;
-                Outcome::Replied(&own_replies)
+                ItemEnd::Replied(&own_replies)
             }
             _ if has_lost_watch => {
                 own_replies =
                     shape::conflict(item.block.unwrap_or(0), self.dialect.is_resp3).into();
-                Outcome::Replied(&own_replies)
+                ItemEnd::Replied(&own_replies)
             }
             _ => {
                 if place == self.parcels.len() {
@@ -255,9 +216,9 @@ impl<T> Session<T> {
         self.end_first(outcome, done);
         self.detour = None;
         if unwatches {
-            self.watch = Watch::None;
+            self.watch = WatchState::None;
             request.push(["UNWATCH"]);
-            self.due.push_back(Due::Aside);
+            self.due.push_back(ExpectedReply::Aside);
         }
         true
     }
@@ -265,13 +226,14 @@ impl<T> Session<T> {
     /// Whether `item` may leave while replies are due.
     fn may_follow(&self, item: &Item<T>) -> bool {
         // After a fault one parcel goes alone, so that a server that drops long bursts lets something through.
-        if self.budget.is_some() && self.sent.0 > 0 {
+        if self.budget.is_some() && self.sent.parcels > 0 {
             return false;
         }
         let is_bare = |item: &Item<T>| {
-            item.way == Way::Unguarded || (self.is_unguarded && item.way == Way::Guarded)
+            item.way == SendMode::Unguarded || (self.is_unguarded && item.way == SendMode::Guarded)
         };
-        // Nothing of such a run is ever sent again, so it need not go one by one.
+        // Without the script and without failovers, these writes are never resent. So they can be
+        // pipelined, and need not wait for each other's replies.
         let is_bare_run = |item: &Item<T>| {
             (self.is_unguarded || !self.rules.guards_writes)
                 && !self.rules.fails_over
@@ -284,28 +246,31 @@ impl<T> Session<T> {
                 || item.is_asking
                 || matches!(
                     item.way,
-                    Way::State | Way::Answered(_) | Way::Lost(_) | Way::Withdrawn(_)
+                    SendMode::State
+                        | SendMode::Answered(_)
+                        | SendMode::Lost(_)
+                        | SendMode::Withdrawn(_)
                 )
         };
-        let Some(last) = self.sent.1.checked_sub(1).map(|last| &self.items[last]) else {
-            return matches!(self.due.back(), Some(Due::Aside)) && !goes_alone(item);
+        let Some(last) = self.sent.items.checked_sub(1).map(|last| &self.items[last]) else {
+            return matches!(self.due.back(), Some(ExpectedReply::Aside)) && !goes_alone(item);
         };
         if is_bare_run(item) && is_bare_run(last) && !item.is_watched && !last.is_watched {
             return true;
         }
-        let next_items = self.parcels.get(self.sent.0).map_or(1, |parcel| parcel.items);
+        let next_items = self.parcels.get(self.sent.parcels).map_or(1, |parcel| parcel.items);
         let is_asking = matches!(self.detour, Some(Refusal::Ask(_)));
         let overtakes_read =
-            |item: &Item<T>| item.way == Way::Guarded && self.has_read_on_wire(item.caller);
-        let mut next = self.items.range(self.sent.1..).take(next_items);
+            |item: &Item<T>| item.way == SendMode::Guarded && self.has_read_on_wire(item.caller);
+        let mut next = self.items.range(self.sent.items..).take(next_items);
         !(goes_alone(item) || goes_alone(last) || is_asking || next.any(overtakes_read))
     }
 
     /// Makes the next parcel.
     fn pack(&mut self) {
         let first = &self.items[self.packed];
-        let (mut items, mut form) = (1, Form::Bare);
-        if first.way == Way::Guarded && !self.is_unguarded {
+        let (mut items, mut form) = (1, ParcelForm::Bare);
+        if first.way == SendMode::Guarded && !self.is_unguarded {
             let (mut commands, mut bytes, mut is_closed) = (0, 0, false);
             let joins = |item: &&Item<T>| {
                 (commands, bytes) = (commands + item.block.unwrap_or(1), bytes + item.wire.len());
@@ -315,13 +280,13 @@ impl<T> Session<T> {
                     && commands <= MAX_CALL_COMMANDS
                     && bytes <= MAX_CALL_BYTES;
                 is_closed = item.ends_call;
-                fits && item.way == Way::Guarded
+                fits && item.way == SendMode::Guarded
                     && item.slot == first.slot
                     && (item.caller == first.caller || !self.has_read_on_wire(item.caller))
             };
             (items, form) = (
                 self.items.range(self.packed..).take_while(joins).count().max(1),
-                Form::Call(None),
+                ParcelForm::Call(None),
             );
         }
         self.parcels.push_back(Parcel { items, form, is_in_doubt: false });
@@ -330,8 +295,10 @@ impl<T> Session<T> {
 
     /// Gives the next parcel its number, if it is a call. False if that must wait, as for its key.
     fn identify(&mut self, now: Instant, request: &mut Request) -> bool {
-        let Form::Call(call @ None) = &mut self.parcels[self.sent.0].form else { return true };
-        let place = (self.dialect.database, self.items[self.sent.1].slot);
+        let ParcelForm::Call(call @ None) = &mut self.parcels[self.sent.parcels].form else {
+            return true;
+        };
+        let place = (self.dialect.database, self.items[self.sent.items].slot);
         if let Some(key) = self.keys.get_mut(&place).filter(|key| !key.is_old(now)) {
             *call = key.new_call();
             return call.is_some();
@@ -341,12 +308,12 @@ impl<T> Session<T> {
     }
 
     fn has_read_on_wire(&self, caller: u64) -> bool {
-        let mut parcels = self.parcels.range(..self.sent.0);
-        parcels.any(|parcel| matches!(parcel.form, Form::Bare))
+        let mut parcels = self.parcels.range(..self.sent.parcels);
+        parcels.any(|parcel| matches!(parcel.form, ParcelForm::Bare))
             && self
                 .items
-                .range(..self.sent.1)
-                .any(|sent| sent.caller == caller && matches!(sent.way, Way::Read { .. }))
+                .range(..self.sent.items)
+                .any(|sent| sent.caller == caller && matches!(sent.way, SendMode::Read { .. }))
     }
 
     /// Opens the keys that the next items lack. A call waits for that: were it to make its own key, a
@@ -358,8 +325,8 @@ impl<T> Session<T> {
         let is_asking = self.is_asking(0);
         let next = self.items.iter().take(if is_asking { 1 } else { MAX_DUE / 4 });
         let mut slots: Vec<_> = next
-            .take_while(|item| item.way != Way::State)
-            .filter(|item| item.way == Way::Guarded)
+            .take_while(|item| item.way != SendMode::State)
+            .filter(|item| item.way == SendMode::Guarded)
             .map(|item| item.slot)
             .collect();
         // The first slot's answer comes first, since a refusal of it concerns the first item.
@@ -375,7 +342,7 @@ impl<T> Session<T> {
                 let given_up = self.given_up.get(&place);
                 let key =
                     SessionKey::open(&self.rules, (self.next_id, slot), given_up, now, request);
-                self.due.push_back(Due::Open(slot, key));
+                self.due.push_back(ExpectedReply::Open(slot, key));
             }
         }
     }
@@ -385,16 +352,17 @@ impl<T> Session<T> {
     }
 
     fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
-        // The driver has chosen its node by now. Only ASK holds until its parcel has ended.
+        // The driver has already acted on the redirect, so forget it. Keep an ASK until its parcel has
+        // ended, since each request for that parcel needs ASKING.
         self.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
         if is_asking {
             request.push(["ASKING"]);
-            self.due.push_back(Due::Aside);
+            self.due.push_back(ExpectedReply::Aside);
         }
     }
 
     fn encode(&mut self, now: Instant, request: &mut Request) {
-        let (place, first) = self.sent;
+        let Sent { parcels: place, items: first } = self.sent;
         self.ask_if(self.is_asking(first), request);
         let (parcel, commands) = (&mut self.parcels[place], request.commands);
         let range = first..first + parcel.items;
@@ -403,36 +371,37 @@ impl<T> Session<T> {
         self.counts.resent +=
             u64::from(item.attempts > 1 && parcel.is_in_doubt) * parcel.items as u64;
         // A commit whose WATCH is lost may only be looked up or blocked, and must not run.
-        let is_fence = item.is_watched && self.watch != Watch::Held;
+        let is_fence = item.is_watched && self.watch != WatchState::Held;
         let is_wrapped = match parcel.form {
-            Form::Bare => item.block.is_some(),
-            Form::Call(_) => item.is_watched && !is_fence,
+            ParcelForm::Bare => item.block.is_some(),
+            ParcelForm::Call(_) => item.is_watched && !is_fence,
         };
         is_wrapped.then(|| request.push(["MULTI"]));
         match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
-            (Form::Call(Some(call)), Some(key)) => {
+            (ParcelForm::Call(Some(call)), Some(key)) => {
                 let is_empty = is_fence || call.looks;
                 let items = self.items.range(range.clone()).filter(|_| !is_empty);
                 key.encode(call, items, (&self.rules, self.dialect), now, request);
                 self.dialect.is_script_loaded = true;
             }
             _ => {
-                debug_assert!(matches!(parcel.form, Form::Bare), "a call's key outlives it");
+                debug_assert!(matches!(parcel.form, ParcelForm::Bare), "a call's key outlives it");
                 request.push_encoded(&item.wire, item.block.unwrap_or(1));
                 request.patience = request.patience.saturating_add(item.patience);
             }
         }
         is_wrapped.then(|| request.push(["EXEC"]));
-        let is_commit = is_wrapped && matches!(parcel.form, Form::Call(_));
-        self.due.push_back(Due::Parcel { frames: request.commands - commands, is_commit });
-        self.sent = (place + 1, range.end);
+        let is_commit = is_wrapped && matches!(parcel.form, ParcelForm::Call(_));
+        self.due
+            .push_back(ExpectedReply::Parcel { frames: request.commands - commands, is_commit });
+        self.sent = Sent { parcels: place + 1, items: range.end };
     }
 
     /// Ends the first item, which is alone in its parcel and not on the wire.
-    fn end_first(&mut self, outcome: Outcome<'_>, done: &mut impl FnMut(T, u32, Outcome<'_>)) {
-        self.counts.unknown += u64::from(matches!(outcome, Outcome::Unknown(_)));
+    fn end_first(&mut self, outcome: ItemEnd<'_>, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
+        self.counts.unknown += u64::from(matches!(outcome, ItemEnd::Unknown(_)));
         if self.parcels.is_empty() {
-            self.parcels.push_back(Parcel { items: 1, form: Form::Bare, is_in_doubt: false });
+            self.parcels.push_back(Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false });
             self.packed += 1;
         }
         self.end_parcel(None, |item| done(item.tag, item.attempts, outcome.clone()));
@@ -442,48 +411,49 @@ impl<T> Session<T> {
     pub(super) fn end_parcel(&mut self, reply_bytes: Option<usize>, end: impl FnMut(Item<T>)) {
         let Some(parcel) = self.parcels.pop_front() else { return };
         let first = &self.items[0];
-        if let (Form::Call(Some(call)), Some(key)) =
+        if let (ParcelForm::Call(Some(call)), Some(key)) =
             (parcel.form, self.keys.get_mut(&(self.dialect.database, first.slot)))
         {
             key.end_call(call, reply_bytes);
         }
         if first.is_watched {
-            self.watch = Watch::None;
+            self.watch = WatchState::None;
         }
         self.packed -= parcel.items;
-        if self.sent.0 > 0 {
-            self.sent = (self.sent.0 - 1, self.sent.1 - parcel.items);
+        if self.sent.parcels > 0 {
+            self.sent.parcels -= 1;
+            self.sent.items -= parcel.items;
         }
         self.items.drain(..parcel.items).for_each(end);
     }
 
     /// Ends every item. Nothing may be due.
-    pub(crate) fn give_up(&mut self, why: &Error, done: &mut impl FnMut(T, u32, Outcome<'_>)) {
+    pub(crate) fn give_up(&mut self, why: &Error, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
         let in_doubt: Vec<_> = self
             .parcels
             .drain(..)
             .flat_map(|parcel| std::iter::repeat_n(parcel.is_in_doubt, parcel.items))
             .collect();
         for (place, item) in self.items.drain(..).enumerate() {
-            // Its numbers may be on their way, so the key can serve no other call.
+            // A call with this key may still reach the server, so later calls must use a new key.
             let key = (self.dialect.database, item.slot);
             if place < in_doubt.len() {
                 self.given_up.extend(self.keys.remove_entry(&key));
             }
             if item.is_watched || item.unwatches {
                 // The connection may still have the WATCH, which can only cause a conflict.
-                self.watch = Watch::None;
+                self.watch = WatchState::None;
             }
             let outcome = match &item.way {
-                Way::Answered(replies) => Outcome::Replied(replies),
-                Way::Lost(why) => Outcome::Unknown(why.0.clone()),
-                _ if in_doubt.get(place) == Some(&true) => Outcome::Unknown(why.clone()),
-                _ => Outcome::NotRun(why.clone()),
+                SendMode::Answered(replies) => ItemEnd::Replied(replies),
+                SendMode::Lost(why) => ItemEnd::Unknown(why.0.clone()),
+                _ if in_doubt.get(place) == Some(&true) => ItemEnd::Unknown(why.clone()),
+                _ => ItemEnd::NotRun(why.clone()),
             };
-            self.counts.unknown += u64::from(matches!(outcome, Outcome::Unknown(_)));
+            self.counts.unknown += u64::from(matches!(outcome, ItemEnd::Unknown(_)));
             done(item.tag, item.attempts, outcome);
         }
         (self.packed, self.sent, self.budget, self.resume_at, self.detour) =
-            (0, (0, 0), None, None, None);
+            (0, Sent::default(), None, None, None);
     }
 }

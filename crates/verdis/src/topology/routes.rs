@@ -8,7 +8,7 @@ use crate::connection::info_field;
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
-enum Layout {
+enum SlotLayout {
     /// One server. Every key counts as slot 0.
     Single,
     /// One address that spreads keys over shards by their hash tags.
@@ -21,7 +21,7 @@ pub(crate) struct Routes {
     /// Never empty.
     masters: Vec<Arc<Node>>,
     replicas: Vec<Arc<Node>>,
-    layout: Layout,
+    layout: SlotLayout,
     /// The Cluster's epoch, which each failover raises. `None` if the node would not tell.
     pub(super) epoch: Option<u64>,
     stale: AtomicBool,
@@ -34,7 +34,7 @@ impl Routes {
         Self {
             masters: vec![node],
             replicas: Vec::new(),
-            layout: if is_sharded { Layout::Sharded } else { Layout::Single },
+            layout: if is_sharded { SlotLayout::Sharded } else { SlotLayout::Single },
             epoch: None,
             stale: AtomicBool::new(false),
             version,
@@ -70,7 +70,7 @@ impl Routes {
         Ok(Self {
             masters,
             replicas,
-            layout: Layout::Cluster(owners),
+            layout: SlotLayout::Cluster(owners),
             epoch,
             stale: AtomicBool::new(false),
             version,
@@ -79,12 +79,12 @@ impl Routes {
 
     /// Whether keys have slots: on a Cluster, and on an endpoint that shards behind one address.
     pub(crate) fn is_cluster(&self) -> bool {
-        !matches!(self.layout, Layout::Single)
+        !matches!(self.layout, SlotLayout::Single)
     }
 
     /// Whether all commands go to one address, so that there are no redirects to follow.
     pub(crate) fn has_one_address(&self) -> bool {
-        !matches!(self.layout, Layout::Cluster(_))
+        !matches!(self.layout, SlotLayout::Cluster(_))
     }
 
     pub(crate) fn is_older_than(&self, version: [u32; 3]) -> bool {
@@ -106,7 +106,7 @@ impl Routes {
     }
 
     pub(crate) fn owner(&self, slot: u16) -> &Arc<Node> {
-        let Layout::Cluster(owners) = &self.layout else { return &self.masters[0] };
+        let SlotLayout::Cluster(owners) = &self.layout else { return &self.masters[0] };
         &self.masters[owners.get(usize::from(slot)).map_or(0, |&index| usize::from(index))]
     }
 

@@ -70,7 +70,7 @@ impl fmt::Debug for Sentinel {
 
 /// What one Sentinel last said.
 #[derive(Clone)]
-struct Answer {
+struct SentinelView {
     master: Address,
     /// Each failover raises it. Zero if the Sentinel would not tell.
     epoch: u64,
@@ -83,7 +83,7 @@ struct Answer {
 
 /// The Sentinels' answers, and the master that follows from them. No I/O.
 struct Answers {
-    by_sentinel: Vec<Option<Answer>>,
+    by_sentinel: Vec<Option<SentinelView>>,
     master: Option<Address>,
 }
 
@@ -102,7 +102,7 @@ impl Answers {
         let switched =
             last.and_then(|last| if last.master == master { last.switched } else { Some(now) });
         self.by_sentinel[sentinel] =
-            Some(Answer { master, epoch, heard: now, switched, promoting_since });
+            Some(SentinelView { master, epoch, heard: now, switched, promoting_since });
         let recent = self.by_sentinel.iter().flatten().filter(|a| now - a.heard < ANSWER_LIFE);
         let best = recent.max_by_key(|answer| {
             (answer.epoch, answer.switched, Some(&answer.master) == self.master.as_ref())
@@ -120,10 +120,10 @@ impl Answers {
 
 /// What the Sentinels last said, for sockets that are no [`Connection`].
 #[derive(Clone)]
-pub(crate) struct Mastership(watch::Receiver<Standing>);
+pub(crate) struct Mastership(watch::Receiver<MasterStatus>);
 
 #[derive(Default)]
-struct Standing {
+struct MasterStatus {
     master: Option<Address>,
     writes_until: Option<Instant>,
 }
@@ -146,7 +146,7 @@ pub(super) struct Discovery {
     timeout: Duration,
     answers: Mutex<Answers>,
     connections: OpenConnections,
-    standing: watch::Sender<Standing>,
+    standing: watch::Sender<MasterStatus>,
 }
 
 impl Discovery {

@@ -8,11 +8,11 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 
 use super::commit::Commit;
-use super::tx::{Interruption, Plan, Tx};
+use super::tx::{AttemptSettings, Interruption, Tx};
 use super::{Attempt, AttemptResult, Outcome, Transaction};
 use crate::batch::{Judge, Ledger, Ops, Report, record};
 use crate::connection::{Budget, Request};
-use crate::receipt::{Answer, Guard, Mode, Receipt, check_id};
+use crate::receipt::{Baseline, Mode, Receipt, ReceiptAnswer, check_id};
 use crate::resp::Reply;
 use crate::topology::{Redirect, Routes};
 use crate::verdict::{Cause, Error};
@@ -20,7 +20,7 @@ use crate::verdict::{Cause, Error};
 const TARGET: &str = "verdis::transaction";
 
 /// Why no further attempt is made. It is the outcome only if no attempt is in doubt.
-enum Last<E> {
+enum StopReason<E> {
     Conflict,
     Rejected(Error),
     Abandoned(E),
@@ -32,7 +32,7 @@ struct Unsettled<T> {
     number: u32,
     value: T,
     report: Report,
-    plan: Plan,
+    plan: AttemptSettings,
     slot: u16,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Attempts<T> {
     attempts: Vec<Attempt>,
     started: Instant,
     redirect: Option<Redirect>,
-    earlier: Option<Arc<Guard>>,
+    earlier: Option<Arc<Baseline>>,
     unsettled: Vec<Unsettled<T>>,
     /// The outcome to log if the future is dropped now; `None` once it has ended.
     if_dropped: Option<&'static str>,
@@ -84,7 +84,8 @@ impl<T> Attempts<T> {
         let number = u32::try_from(self.attempts.len() + 1).unwrap_or(u32::MAX);
         let (call, redirect, earlier) =
             (self.call.clone(), self.redirect.take(), self.earlier.clone());
-        Ok(Tx::begin(Plan { transaction, routes, call, number, redirect, earlier }).await)
+        Ok(Tx::begin(AttemptSettings { transaction, routes, call, number, redirect, earlier })
+            .await)
     }
 
     /// Ends an attempt whose closure gave `result`, if it ran. `None` asks for another attempt.
@@ -99,7 +100,7 @@ impl<T> Attempts<T> {
             (None, Some(Ok(value))) => value,
             (None, Some(Err(error))) => {
                 self.close(tx, AttemptResult::Abandoned).await;
-                return Some(self.give_up(Last::Abandoned(error)).await);
+                return Some(self.give_up(StopReason::Abandoned(error)).await);
             }
             (None, None) => {
                 return self.interrupted(tx, Interruption::Fatal(Cause::Cancelled.into())).await;
@@ -116,29 +117,29 @@ impl<T> Attempts<T> {
             }
             Commit::Conflict => {
                 self.close(tx, AttemptResult::Conflict).await;
-                self.retry_or(Last::Conflict).await
+                self.retry_or(StopReason::Conflict).await
             }
             Commit::Rejected(error) => {
                 self.close(tx, AttemptResult::Rejected).await;
-                Some(self.give_up(Last::Rejected(error)).await)
+                Some(self.give_up(StopReason::Rejected(error)).await)
             }
-            Commit::InDoubt(report, error, guard) => {
+            Commit::InDoubt(report, error, baseline) => {
                 self.if_dropped = Some("unknown");
                 let (number, plan, slot) = (tx.attempt(), tx.plan.clone(), tx.slot.unwrap_or(0));
                 tx.pinned = None;
                 self.close(tx, AttemptResult::Unknown(error.cause())).await;
-                let Some(guard) = guard else {
+                let Some(baseline) = baseline else {
                     return Some(self.finish(|attempts| Outcome::Unknown {
                         error,
                         report,
                         attempts,
                     }));
                 };
-                if let Some(moment) = self.earlier.get_or_insert(guard).resend_from() {
+                if let Some(moment) = self.earlier.get_or_insert(baseline).resend_from() {
                     tokio::time::sleep_until(moment.into()).await;
                 }
                 self.unsettled.push(Unsettled { number, value, report, plan, slot });
-                self.retry_or(Last::NotRun(error)).await
+                self.retry_or(StopReason::NotRun(error)).await
             }
         }
     }
@@ -152,11 +153,11 @@ impl<T> Attempts<T> {
             Interruption::Retry(error, redirect) => {
                 self.close(tx, AttemptResult::NotRun(error.cause())).await;
                 self.redirect = redirect;
-                self.retry_or(Last::NotRun(error)).await
+                self.retry_or(StopReason::NotRun(error)).await
             }
             Interruption::Fatal(error) => {
                 self.close(tx, AttemptResult::NotRun(error.cause())).await;
-                Some(self.give_up(Last::NotRun(error)).await)
+                Some(self.give_up(StopReason::NotRun(error)).await)
             }
             Interruption::Receipt(answer) => {
                 // The lookup touched the receipt on this connection, which is what WAIT counts.
@@ -171,12 +172,12 @@ impl<T> Attempts<T> {
                     );
                 }
                 self.close(tx, AttemptResult::FoundReceipt).await;
-                Some(self.conclude(&answer, is_durable, Last::NotRun(Cause::Voided.into())))
+                Some(self.conclude(&answer, is_durable, StopReason::NotRun(Cause::Voided.into())))
             }
         }
     }
 
-    async fn retry_or<E>(&mut self, last: Last<E>) -> Option<Outcome<T, E>> {
+    async fn retry_or<E>(&mut self, last: StopReason<E>) -> Option<Outcome<T, E>> {
         if let Some(budget) = &mut self.budget
             && budget.pause().await
         {
@@ -187,13 +188,13 @@ impl<T> Attempts<T> {
 
     /// The outcome when no attempt could begin.
     pub(crate) async fn not_run<E>(&mut self, error: Error) -> Outcome<T, E> {
-        self.give_up(Last::NotRun(error)).await
+        self.give_up(StopReason::NotRun(error)).await
     }
 
     /// Before it stops, it makes sure that no attempt in doubt can still commit.
-    async fn give_up<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
+    async fn give_up<E>(&mut self, last: StopReason<E>) -> Outcome<T, E> {
         let Some(unsettled) = self.unsettled.last() else { return self.stop(last) };
-        let plan = Plan { earlier: self.earlier.clone(), ..unsettled.plan.clone() };
+        let plan = AttemptSettings { earlier: self.earlier.clone(), ..unsettled.plan.clone() };
         let mut request = Request::default();
         plan.call(Mode::Fence, unsettled.slot).encode(false, &mut request);
         let (topology, database) = (&plan.transaction.context.topology, plan.transaction.database);
@@ -216,17 +217,19 @@ impl<T> Attempts<T> {
         &mut self,
         answer: &Bytes,
         is_durable: Option<bool>,
-        last: Last<E>,
+        last: StopReason<E>,
     ) -> Outcome<T, E> {
-        let error = match Answer::parse(Reply::new(answer)) {
-            Answer::Void => return self.stop(last),
-            Answer::Found { about, .. } if about.conflicts_with(&self.transaction.request) => {
+        let error = match ReceiptAnswer::parse(Reply::new(answer)) {
+            ReceiptAnswer::Void => return self.stop(last),
+            ReceiptAnswer::Found { conditions, .. }
+                if conditions.conflicts_with(&self.transaction.request) =>
+            {
                 // The receipt is another call's, so none of our attempts can commit any more.
                 self.unsettled.clear();
                 Error::invalid("the id was already used for another request; choose another id")
                     .with_code("IDCONFLICT")
             }
-            Answer::Found { replies, about, call, attempt } => {
+            ReceiptAnswer::Found { replies, conditions, call, attempt } => {
                 let own = self
                     .unsettled
                     .iter()
@@ -234,7 +237,7 @@ impl<T> Attempts<T> {
                 let Some(Unsettled { value, report, .. }) =
                     own.map(|index| self.unsettled.swap_remove(index))
                 else {
-                    let receipt = Receipt::of_replies(replies, about);
+                    let receipt = Receipt::of_replies(replies, conditions);
                     return self.finish(|attempts| Outcome::AlreadyCommitted {
                         receipt,
                         is_durable,
@@ -248,19 +251,19 @@ impl<T> Attempts<T> {
                 });
                 return self.finish(|attempts| Outcome::Committed { value, report, attempts });
             }
-            Answer::Mismatch => Error::invalid(
+            ReceiptAnswer::Mismatch => Error::invalid(
                 "the id belongs to a batch, or to an operation that failed; choose another",
             )
             .with_code("IDCONFLICT"),
-            Answer::Unproven(cause) => cause.into(),
-            Answer::Refused(line) => Error::refused("the receipt script", line),
-            Answer::Unreadable(error) | Answer::Obscure(error) => error,
+            ReceiptAnswer::Unproven(cause) => cause.into(),
+            ReceiptAnswer::Refused(line) => Error::refused("the receipt script", line),
+            ReceiptAnswer::Unreadable(error) | ReceiptAnswer::Obscure(error) => error,
             _ => Error::unexpected("the receipt script"),
         };
-        self.unsettled_or(&error.clone(), Last::NotRun(error))
+        self.unsettled_or(&error.clone(), StopReason::NotRun(error))
     }
 
-    fn unsettled_or<E>(&mut self, why: &Error, last: Last<E>) -> Outcome<T, E> {
+    fn unsettled_or<E>(&mut self, why: &Error, last: StopReason<E>) -> Outcome<T, E> {
         let Some(Unsettled { report, .. }) = self.unsettled.pop() else { return self.stop(last) };
         let error = Error::new(
             why.cause(),
@@ -269,12 +272,12 @@ impl<T> Attempts<T> {
         self.finish(|attempts| Outcome::Unknown { error, report, attempts })
     }
 
-    fn stop<E>(&mut self, last: Last<E>) -> Outcome<T, E> {
+    fn stop<E>(&mut self, last: StopReason<E>) -> Outcome<T, E> {
         self.finish(|attempts| match last {
-            Last::Conflict => Outcome::Conflict { attempts },
-            Last::Rejected(error) => Outcome::Rejected { error, attempts },
-            Last::Abandoned(error) => Outcome::Abandoned { error, attempts },
-            Last::NotRun(error) => Outcome::NotRun { error, attempts },
+            StopReason::Conflict => Outcome::Conflict { attempts },
+            StopReason::Rejected(error) => Outcome::Rejected { error, attempts },
+            StopReason::Abandoned(error) => Outcome::Abandoned { error, attempts },
+            StopReason::NotRun(error) => Outcome::NotRun { error, attempts },
         })
     }
 

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use super::pinned::push_with_keys;
 use super::tx::{Interruption, Tx};
 use crate::batch::{
-    Batch, Doubt, Ending, Exec, Judge, Ledger, Ops, Origin, Queued, Report, Scripted, Witness,
-    check_on,
+    Batch, DeliveryReader, Ending, ExecReply, FirstSend, Judge, Ledger, Ops, Origin, Queued,
+    Report, Scripted, check_on,
 };
-use crate::connection::{Delivery, Mark, Request};
-use crate::receipt::{Answer, Guard, Mode, Unit};
+use crate::connection::{Delivery, Request};
+use crate::receipt::ServerSnapshot;
+use crate::receipt::{Baseline, Mode, ReceiptAnswer, Unit};
 use crate::topology::KeyMap;
 use crate::verdict::{Cause, Error, Verdict, command_name};
 
@@ -20,15 +21,15 @@ pub(super) enum Commit {
     Done(Report),
     Conflict,
     Rejected(Error),
-    /// It may have run. With a guard, its receipt can tell.
-    InDoubt(Report, Error, Option<Arc<Guard>>),
+    /// It may have run. With a baseline, its receipt can tell.
+    InDoubt(Report, Error, Option<Arc<Baseline>>),
     Interrupted(Interruption),
 }
 
 /// What the commit's request holds besides the writes.
-struct Layout {
+struct CommitExtras {
     /// Set if the writes run in the receipt script.
-    mark: Option<Arc<Mark>>,
+    snapshot: Option<Arc<ServerSnapshot>>,
     /// EXISTS on the watched keys leads the group.
     checks_keys: bool,
     is_asking: bool,
@@ -36,7 +37,7 @@ struct Layout {
     explained: Vec<Vec<u8>>,
     /// Commands before the wait for durability.
     commands: usize,
-    guard: Option<Arc<Guard>>,
+    baseline: Option<Arc<Baseline>>,
 }
 
 impl Tx {
@@ -61,7 +62,7 @@ impl Tx {
             Ok(prepared) => prepared,
             Err(commit) => return commit,
         };
-        if transaction.context.exactly_once && layout.mark.is_none() {
+        if transaction.context.exactly_once && layout.snapshot.is_none() {
             let explanation = self.explanation();
             return match Box::pin(self.commit_in_session(&writes, layout.checks_keys, explanation))
                 .await
@@ -78,7 +79,7 @@ impl Tx {
     }
 
     /// Nothing has left when this fails.
-    async fn prepare(&mut self, writes: &Batch) -> Result<(Request, Layout), Commit> {
+    async fn prepare(&mut self, writes: &Batch) -> Result<(Request, CommitExtras), Commit> {
         let (transaction, routes) = (self.plan.transaction.clone(), self.plan.routes.clone());
         let fatal = |error| Commit::Interrupted(Interruption::Fatal(error));
         writes.check().map_err(fatal)?;
@@ -98,30 +99,32 @@ impl Tx {
         {
             return Err(Commit::Rejected(error));
         }
-        let mark = match self.connection().filter(|_| is_scripted) {
+        let snapshot = match self.connection().filter(|_| is_scripted) {
             Some(connection) => Some(
-                connection.mark().await.map_err(|error| Commit::Interrupted(self.failed(error)))?,
+                connection
+                    .snapshot()
+                    .await
+                    .map_err(|error| Commit::Interrupted(self.failed(error)))?,
             ),
             None => None,
         };
-        let new_guard = |mark: &Arc<Mark>| {
-            Arc::new(Guard::new(
+        let new_baseline = |snapshot: &Arc<ServerSnapshot>| {
+            Arc::new(Baseline::new(
                 &transaction.context.receipts_for(transaction.is_id_private),
-                [&**mark].into_iter(),
+                [&**snapshot].into_iter(),
             ))
         };
-        let guard = self
-            .plan
-            .earlier
-            .clone()
-            .or_else(|| mark.as_ref().filter(|_| transaction.once.is_some()).map(new_guard));
-        let mut layout = Layout {
-            mark,
+        let baseline =
+            self.plan.earlier.clone().or_else(|| {
+                snapshot.as_ref().filter(|_| transaction.once.is_some()).map(new_baseline)
+            });
+        let mut layout = CommitExtras {
+            snapshot,
             checks_keys: routes.is_cluster() && !self.watched.is_empty(),
             is_asking: self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking),
             explained: self.explained_keys(),
             commands: 0,
-            guard,
+            baseline,
         };
         let mut request = self.encode(writes, &keys, &layout);
         layout.commands = request.commands;
@@ -129,7 +132,7 @@ impl Tx {
         Ok((request, layout))
     }
 
-    fn encode(&self, writes: &Batch, keys: &KeyMap, layout: &Layout) -> Request {
+    fn encode(&self, writes: &Batch, keys: &KeyMap, layout: &CommitExtras) -> Request {
         let (mut request, after) = self.explanation();
         let Some(pinned) = &self.pinned else { return request };
         let (transaction, tag) = (&self.plan.transaction, self.plan.routes.tag(pinned.slot));
@@ -142,14 +145,15 @@ impl Tx {
         if layout.checks_keys {
             push_with_keys(&mut request, "EXISTS", &self.watched);
         }
-        if let Some(mark) = &layout.mark {
+        if let Some(snapshot) = &layout.snapshot {
             let mode = if transaction.once.is_some() { Mode::Once } else { Mode::Audit };
             let mut call = self.plan.call(mode, pinned.slot);
-            call.guard = layout.guard.as_deref();
-            (call.has_all_keys, call.steps.min_replicas) = (mark.has_all_keys, mark.min_replicas);
+            call.baseline = layout.baseline.as_deref();
+            (call.has_all_keys, call.steps.min_replicas) =
+                (snapshot.has_all_keys, snapshot.min_replicas);
             let (ops, mut unit) =
                 (Ops::Run(0..writes.len()), Unit::sent_by(&self.plan.call, self.plan.number));
-            unit.about = writes.about(&ops, &transaction.request).encode();
+            unit.conditions = writes.conditions(&ops, &transaction.request).encode();
             let audit =
                 transaction.actor.as_deref().map(|actor| (&transaction.context.audit, actor));
             Scripted { batch: writes, keys: Some(keys), slot: tag, audit }
@@ -186,11 +190,11 @@ impl Tx {
         self.explained_keys().into_iter().filter_map(end).collect()
     }
 
-    fn judge(&mut self, writes: Batch, layout: &Layout, delivery: &Delivery) -> Commit {
-        let mut witness = Witness::new(delivery);
-        layout.explained.iter().for_each(|key| self.evidence.check(key, witness.reply()));
+    fn judge(&mut self, writes: Batch, layout: &CommitExtras, delivery: &Delivery) -> Commit {
+        let mut reader = DeliveryReader::new(delivery);
+        layout.explained.iter().for_each(|key| self.evidence.check(key, reader.reply()));
         if layout.is_asking {
-            witness.next();
+            reader.next();
         }
         let waited = self
             .plan
@@ -201,66 +205,70 @@ impl Tx {
         let mut ledger = Ledger::new(&writes);
         let mut judge = Judge::new(&writes, &mut ledger, &delivery.bytes);
         judge.is_durable = waited.map(|met| met == Some(true));
-        let exec =
-            judge.exec(&ops, layout.mark.is_some(), usize::from(layout.checks_keys), &mut witness);
+        let exec = judge.exec(
+            &ops,
+            layout.snapshot.is_some(),
+            usize::from(layout.checks_keys),
+            &mut reader,
+        );
         let is_clean = delivery.error.is_none()
-            && matches!(exec, Exec::Ran(_) | Exec::Other(Ending::Conflict));
+            && matches!(exec, ExecReply::Ran(_) | ExecReply::Other(Ending::Conflict));
 
         let mut step = match exec {
-            Exec::Ran(replies) if layout.mark.is_none() => {
+            ExecReply::Ran(replies) if layout.snapshot.is_none() => {
                 judge.elements(0..writes.len(), replies);
-                Step::Ran
+                CommitResult::Ran
             }
             // If the wait went down with the master, so may the commit have. Its receipt can tell.
-            Exec::Ran(_) if waited == Some(None) && layout.guard.is_some() => {
-                Step::InDoubt(witness.error())
+            ExecReply::Ran(_) if waited == Some(None) && layout.baseline.is_some() => {
+                CommitResult::InDoubt(reader.error())
             }
-            Exec::Ran(mut replies) => {
+            ExecReply::Ran(mut replies) => {
                 self.judge_script(&mut judge, &ops, replies.next(), &delivery.bytes)
             }
-            Exec::Other(Ending::Conflict) => {
-                self.evidence.listen(delivery, 0..witness.offset());
+            ExecReply::Other(Ending::Conflict) => {
+                self.evidence.listen(delivery, 0..reader.offset());
                 self.trail_ends()
                     .iter()
-                    .for_each(|(key, _)| self.evidence.read_trail(key, witness.reply()));
-                Step::End(Commit::Conflict)
+                    .for_each(|(key, _)| self.evidence.read_trail(key, reader.reply()));
+                CommitResult::End(Commit::Conflict)
             }
-            Exec::Other(Ending::Unsent(error)) => {
-                Step::End(Commit::Interrupted(self.failed(error)))
+            ExecReply::Other(Ending::Unsent(error)) => {
+                CommitResult::End(Commit::Interrupted(self.failed(error)))
             }
-            Exec::Other(Ending::Lost(error) | Ending::Irregular(error)) => {
+            ExecReply::Other(Ending::Lost(error) | Ending::Irregular(error)) => {
                 self.plan.routes.mark_stale();
-                Step::InDoubt(error)
+                CommitResult::InDoubt(error)
             }
-            Exec::Other(Ending::Refused(refusal)) => match self
+            ExecReply::Other(Ending::Refused(refusal)) => match self
                 .redirected(&refusal, Error::new(Cause::Unreachable, "the commit was redirected"))
             {
-                Interruption::Fatal(_) => Step::Rejected,
-                retry => Step::End(Commit::Interrupted(retry)),
+                Interruption::Fatal(_) => CommitResult::Rejected,
+                retry => CommitResult::End(Commit::Interrupted(retry)),
             },
-            Exec::Other(_) => Step::Rejected,
+            ExecReply::Other(_) => CommitResult::Rejected,
         };
-        if let Step::InDoubt(error) = &step {
+        if let CommitResult::InDoubt(error) = &step {
             let unsettled: Vec<_> =
                 ops.iter().filter(|&index| ledger.lines[index].ruling.group.is_none()).collect();
             ledger.settle_all(unsettled.into_iter(), Verdict::Unknown, error.clone());
-            let doubt = |guard| (0, Doubt { call: self.plan.call.clone(), guard });
-            ledger.doubts.extend(layout.guard.clone().map(doubt));
+            let doubt = |baseline| (0, FirstSend { call: self.plan.call.clone(), baseline });
+            ledger.doubts.extend(layout.baseline.clone().map(doubt));
         }
         if is_clean && let Some(pinned) = self.pinned.take() {
             pinned.lease.release();
         }
         let report = Report::new(self.plan.transaction.context.ids.next(), writes, ledger);
-        if matches!(step, Step::Ran)
+        if matches!(step, CommitResult::Ran)
             && report.get(0).is_some_and(|first| first.group_verdict() == Some(Verdict::Failed))
         {
-            step = Step::Rejected;
+            step = CommitResult::Rejected;
         }
         match step {
-            Step::Ran => Commit::Done(report),
-            Step::Rejected => Commit::Rejected(rejection(&report)),
-            Step::InDoubt(error) => Commit::InDoubt(report, error, layout.guard.clone()),
-            Step::End(commit) => commit,
+            CommitResult::Ran => Commit::Done(report),
+            CommitResult::Rejected => Commit::Rejected(rejection(&report)),
+            CommitResult::InDoubt(error) => Commit::InDoubt(report, error, layout.baseline.clone()),
+            CommitResult::End(commit) => commit,
         }
     }
 
@@ -270,32 +278,34 @@ impl Tx {
         ops: &Ops,
         reply: Option<crate::Reply<'_>>,
         bytes: &Bytes,
-    ) -> Step {
-        let Some(reply) = reply else { return Step::InDoubt(Error::unexpected("EXEC")) };
-        match Answer::parse(reply) {
-            Answer::Ran(replies) => {
+    ) -> CommitResult {
+        let Some(reply) = reply else { return CommitResult::InDoubt(Error::unexpected("EXEC")) };
+        match ReceiptAnswer::parse(reply) {
+            ReceiptAnswer::Ran(replies) => {
                 self.connection().inspect(|connection| connection.note_script(true));
                 judge.stored_replies(ops, replies, false);
-                Step::Ran
+                CommitResult::Ran
             }
-            Answer::Refused(line) => Step::End(match self.refused("the receipt script", line) {
-                Interruption::Fatal(error) => Commit::Rejected(error),
-                retry => Commit::Interrupted(retry),
-            }),
-            Answer::Unproven(cause) if self.plan.earlier.is_none() => {
-                self.connection().inspect(|connection| connection.forget_mark());
-                Step::End(Commit::Interrupted(Interruption::Retry(cause.into(), None)))
+            ReceiptAnswer::Refused(line) => {
+                CommitResult::End(match self.refused("the receipt script", line) {
+                    Interruption::Fatal(error) => Commit::Rejected(error),
+                    retry => Commit::Interrupted(retry),
+                })
             }
-            Answer::Obscure(error) => Step::InDoubt(error),
-            _ => {
-                Step::End(Commit::Interrupted(Interruption::Receipt(bytes.slice_ref(reply.raw()))))
+            ReceiptAnswer::Unproven(cause) if self.plan.earlier.is_none() => {
+                self.connection().inspect(|connection| connection.forget_snapshot());
+                CommitResult::End(Commit::Interrupted(Interruption::Retry(cause.into(), None)))
             }
+            ReceiptAnswer::Obscure(error) => CommitResult::InDoubt(error),
+            _ => CommitResult::End(Commit::Interrupted(Interruption::Receipt(
+                bytes.slice_ref(reply.raw()),
+            ))),
         }
     }
 }
 
 #[expect(clippy::large_enum_variant, reason = "a local that lives for a few lines")]
-enum Step {
+enum CommitResult {
     Ran,
     Rejected,
     InDoubt(Error),

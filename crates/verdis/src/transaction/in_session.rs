@@ -6,7 +6,7 @@ use super::pinned::push_with_keys;
 use super::tx::Tx;
 use crate::batch::Batch;
 use crate::connection::{Delivery, Request};
-use crate::courier::Line;
+use crate::courier::LeasedConversation;
 use crate::resp::{Frames, Reply};
 use crate::verdict::Error;
 
@@ -30,8 +30,12 @@ impl Tx {
         block.push_encoded(writes.encoded(0..writes.len()), writes.len());
         block.push(["EXEC"]);
 
-        let mut line =
-            Line::over(self.plan.transaction.context.clone(), pinned.lease, pinned.slot).await?;
+        let mut line = LeasedConversation::over(
+            self.plan.transaction.context.clone(),
+            pinned.lease,
+            pinned.slot,
+        )
+        .await?;
         if !self.watched.is_empty() {
             line.conversation.assume_watch();
         }
@@ -56,6 +60,6 @@ impl Tx {
             );
         }
         self.pinned = line.into_lease().map(|lease| super::pinned::Pinned { lease, ..pinned });
-        Ok(Delivery { bytes: bytes.into(), sent: usize::MAX, pushes: Vec::new(), error })
+        Ok(Delivery { bytes: bytes.into(), sent: Delivery::ALL_SENT, pushes: Vec::new(), error })
     }
 }

@@ -82,6 +82,20 @@ impl Transaction {
 
     /// Commits at most once under `id`, for as long as its receipt lasts, and settles a lost reply to
     /// EXEC. The writes then have the restrictions of [`Queued::once`](crate::Queued::once).
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// use verdis::redis::{AsyncCommands, Cmd};
+    ///
+    /// let payment = client.transaction(["balance"]).once("payment-8841").fingerprint("debit 25");
+    /// let outcome = payment.run(async |tx| {
+    ///     let balance: i64 = tx.get("balance").await?;
+    ///     tx.queue(Cmd::set("balance", balance - 25));
+    ///     Ok(())
+    /// }).await;
+    /// let is_repeat = matches!(outcome, verdis::Outcome::AlreadyCommitted { .. });
+    /// # Ok(()) }
+    /// ```
     pub fn once(mut self, id: impl AsRef<str>) -> Self {
         self.once = Some(id.as_ref().into());
         self

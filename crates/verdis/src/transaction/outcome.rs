@@ -164,7 +164,8 @@ impl AttemptResult {
     }
 }
 
-/// One round of watching, reading and committing. `Debug` shows no keys.
+/// One round of watching, reading and committing. An [`Outcome`] lists them, to show why a transaction
+/// had to try again. `Debug` shows no keys.
 #[derive(Clone)]
 pub struct Attempt {
     pub(super) watched: Vec<Vec<u8>>,

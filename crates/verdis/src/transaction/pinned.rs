@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::tx::{Interruption, Plan, Tx};
+use super::tx::{AttemptSettings, Interruption, Tx};
 use crate::batch::Batch;
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
-use crate::receipt::{Answer, Mode};
+use crate::receipt::{Mode, ReceiptAnswer};
 use crate::resp::Reply;
 use crate::topology::{Lease, Node, Redirect};
 use crate::verdict::{Cause, Error, Failure, Refusal};
@@ -133,7 +133,7 @@ impl Tx {
         key: Option<&[u8]>,
         request: &mut Request,
     ) -> Result<Opening, Interruption> {
-        let Plan { transaction, routes, redirect, .. } = &self.plan;
+        let AttemptSettings { transaction, routes, redirect, .. } = &self.plan;
         let slot = key.map_or(0, |key| routes.slot(key));
         let Redirect { node, asking } = redirect
             .clone()
@@ -219,9 +219,13 @@ impl Tx {
             let reply = replies
                 .next()
                 .ok_or_else(|| Interruption::Fatal(Error::unexpected("the receipt script")))?;
-            match Answer::parse(reply) {
-                Answer::Absent => _ = self.connection().inspect(|open| open.note_script(true)),
-                Answer::Refused(line) => return Err(self.refused("the receipt script", line)),
+            match ReceiptAnswer::parse(reply) {
+                ReceiptAnswer::Absent => {
+                    _ = self.connection().inspect(|open| open.note_script(true))
+                }
+                ReceiptAnswer::Refused(line) => {
+                    return Err(self.refused("the receipt script", line));
+                }
                 _ => return Err(Interruption::Receipt(delivery.bytes.slice_ref(reply.raw()))),
             }
         }
@@ -249,7 +253,7 @@ impl Tx {
     /// Only an ASK for the declared keys shows that the importing node speaks for them. After any
     /// other, it would call a key missing that has not moved yet.
     fn moved_keys(&self, request: &Outstanding, reply: Reply<'_>) -> Option<Interruption> {
-        let Plan { transaction, routes, .. } = &self.plan;
+        let AttemptSettings { transaction, routes, .. } = &self.plan;
         let line = reply
             .as_error()
             .filter(|_| request.opening.is_some() && !transaction.keys.is_empty())?;
@@ -262,7 +266,12 @@ impl Tx {
     }
 
     fn follows(&self, refusal: &Refusal) -> bool {
-        !matches!(refusal, Refusal::Overloaded | Refusal::NoScript) && self.plan.routes.fails_over()
+        match refusal {
+            Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled | Refusal::NotMaster => {
+                self.plan.routes.fails_over()
+            }
+            Refusal::Overloaded | Refusal::NoScript => false,
+        }
     }
 
     pub(super) fn refused(&self, step: &str, line: &[u8]) -> Interruption {

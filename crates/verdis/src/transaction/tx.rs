@@ -12,21 +12,21 @@ use super::Transaction;
 use super::evidence::Evidence;
 use super::pinned::{Outstanding, Pinned};
 use crate::batch::{Batch, check_on};
-use crate::receipt::{Call, Guard, Mode, Unit};
+use crate::receipt::{Baseline, Mode, ReceiptCall, Unit};
 use crate::resp::{Frames, Reply, uppercase};
 use crate::topology::{KeyMap, Redirect, Routes};
 use crate::verdict::{Error, Nature, command_name};
 
 /// What an attempt inherits from the transaction and its earlier attempts.
 #[derive(Clone)]
-pub(super) struct Plan {
+pub(super) struct AttemptSettings {
     pub(super) transaction: Arc<Transaction>,
     pub(super) routes: Arc<Routes>,
     pub(super) call: Arc<str>,
     pub(super) number: u32,
     pub(super) redirect: Option<Redirect>,
     /// Set once an attempt is in doubt.
-    pub(super) earlier: Option<Arc<Guard>>,
+    pub(super) earlier: Option<Arc<Baseline>>,
 }
 
 /// Why an attempt cannot commit.
@@ -44,7 +44,7 @@ pub(super) enum Interruption {
 /// are watched first. A write sent that way is refused, since it would break its own watch, and so is
 /// a blocking command; either ends the transaction.
 pub struct Tx {
-    pub(super) plan: Plan,
+    pub(super) plan: AttemptSettings,
     pub(super) pinned: Option<Pinned>,
     /// Set when the connection opens, and kept when it ends.
     pub(super) slot: Option<u16>,
@@ -87,7 +87,7 @@ impl Tx {
     }
 
     /// Sends the declared WATCH without waiting, so that it shares a round trip with the first read.
-    pub(super) async fn begin(plan: Plan) -> Self {
+    pub(super) async fn begin(plan: AttemptSettings) -> Self {
         let mut tx = Self {
             plan,
             pinned: None,
@@ -186,14 +186,14 @@ impl Tx {
     }
 }
 
-impl Plan {
+impl AttemptSettings {
     /// A call of the receipt script for this attempt. A rerun computes other commands, so it has no
     /// fingerprint and matches by id alone.
-    pub(super) fn call(&self, mode: Mode, slot: u16) -> Call<'_> {
+    pub(super) fn call(&self, mode: Mode, slot: u16) -> ReceiptCall<'_> {
         let transaction = &self.transaction;
         let receipts = &transaction.context.receipts_for(transaction.is_id_private);
-        let mut call = Call::new(receipts, mode, transaction.database);
-        (call.again, call.guard) = (self.earlier.is_some(), self.earlier.as_deref());
+        let mut call = ReceiptCall::new(receipts, mode, transaction.database);
+        (call.again, call.baseline) = (self.earlier.is_some(), self.earlier.as_deref());
         if !mode.runs_commands() {
             call.units.push(Unit::sent_by(&self.call, self.number));
         }

@@ -134,6 +134,9 @@ fn check_step(name: &[u8], reply: Reply<'_>) -> Result<(), Error> {
         {
             Err(error)
         }
+        Err(error) if name != "ROLE" && name != "PING" => {
+            Ok(tracing::warn!("a client's setting could not be restored: {error}"))
+        }
         _ => Ok(()),
     }
 }

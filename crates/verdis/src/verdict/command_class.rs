@@ -143,15 +143,22 @@ fn reason_to_refuse(name: &[u8], rest: &Arguments<'_>) -> Option<&'static str> {
         b"QUIT" | b"POST" | b"HOST:" | b"SHUTDOWN" | b"DEBUG" | b"REPLICAOF" | b"SLAVEOF"
         | b"FAILOVER" => ENDS,
         b"SET" if has_bad_digest(rest.clone()) => {
-            "its digest must have 16 characters; the server answers any other twice"
+            "its digest must have 16 characters, or the server would send two replies"
         }
         b"SCRIPT" | b"CLIENT" => match (name, uppercase(rest.get(0)?, &mut [0; 48])) {
             (b"SCRIPT", b"DEBUG") | (b"CLIENT", b"REPLY") => ORDER,
             (b"CLIENT", b"KILL" | b"PAUSE") => ENDS,
             (
                 b"CLIENT",
-                b"TRACKING" | b"CACHING" | b"NO-TOUCH" | b"NO-EVICT" | b"SETNAME" | b"SETINFO"
-                | b"CAPA" | b"IMPORT-SOURCE",
+                b"TRACKING"
+                | b"CACHING"
+                | b"NO-TOUCH"
+                | b"NO-EVICT"
+                | b"SETNAME"
+                | b"SETINFO"
+                | b"CAPA"
+                | b"IMPORT-SOURCE"
+                | b"MAINT_NOTIFICATIONS",
             ) => STATE,
             _ => return None,
         },

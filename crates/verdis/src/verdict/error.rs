@@ -131,6 +131,14 @@ impl Error {
 
     /// The verdict that this error stands for, if it was made from a report or an outcome.
     /// Check for [`Verdict::Unknown`] before trying a write again.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// if let Err(error) = client.run(verdis::redis::Cmd::incr("visits", 1)).await.to_result() {
+    ///     let may_send_again = error.verdict() == Some(verdis::Verdict::NotRun);
+    /// }
+    /// # Ok(()) }
+    /// ```
     #[must_use]
     pub fn verdict(&self) -> Option<Verdict> {
         self.0.verdict

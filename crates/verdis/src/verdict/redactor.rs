@@ -7,7 +7,8 @@ use super::table::script_keys;
 use super::{CommandTable, command_name};
 use crate::resp::Arguments;
 
-/// Describes commands as Verdis's own log records do. Get one from [`Client::redactor`].
+/// Names commands and keys for your own logs without showing keys or values, so that they match Verdis's
+/// records. Get one from [`Client::redactor`].
 ///
 /// [`Client::redactor`]: crate::Client::redactor
 #[derive(Clone)]

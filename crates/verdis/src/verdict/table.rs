@@ -32,7 +32,7 @@ pub(crate) struct Traits {
 }
 
 #[derive(Debug, Default)]
-struct Entry {
+struct CommandSpec {
     arity: i64,
     writes: bool,
     only_reads: bool,
@@ -42,13 +42,13 @@ struct Entry {
     last_key: i64,
     step: i64,
     written: Written,
-    subcommands: HashMap<Vec<u8>, Entry>,
+    subcommands: HashMap<Vec<u8>, CommandSpec>,
 }
 
 /// What one server says about its commands.
 #[derive(Debug, Default)]
 pub(crate) struct CommandTable {
-    entries: HashMap<Vec<u8>, Entry>,
+    entries: HashMap<Vec<u8>, CommandSpec>,
 }
 
 impl CommandTable {
@@ -73,7 +73,8 @@ impl CommandTable {
     }
 
     pub(crate) fn traits(&self, arguments: &Arguments<'_>) -> Option<Traits> {
-        let &Entry { arity, writes, only_reads, runs_in_scripts, .. } = self.entry(arguments)?;
+        let &CommandSpec { arity, writes, only_reads, runs_in_scripts, .. } =
+            self.entry(arguments)?;
         let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
         let has_right_arity = given == arity || (arity < 0 && given >= -arity);
         Some(Traits { has_right_arity, writes, only_reads, runs_in_scripts })
@@ -149,7 +150,7 @@ impl CommandTable {
         }
     }
 
-    fn entry(&self, arguments: &Arguments<'_>) -> Option<&Entry> {
+    fn entry(&self, arguments: &Arguments<'_>) -> Option<&CommandSpec> {
         let mut words = arguments.clone();
         let entry = self.entries.get(uppercase(words.next()?, &mut [0; 48]))?;
         match words.next() {
@@ -161,7 +162,7 @@ impl CommandTable {
     }
 }
 
-impl Entry {
+impl CommandSpec {
     fn fixed_keys<'a>(
         &self,
         arguments: &Arguments<'a>,
@@ -184,7 +185,7 @@ pub(super) fn script_keys<'a>(
     Some(arguments.clone().skip(3).take(count.unwrap_or(0)))
 }
 
-fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, Entry)> {
+fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, CommandSpec)> {
     let fields: Vec<_> = reply.elements().collect();
     let name = fields.first()?.as_bytes()?.rsplit(|&byte| byte == b'|').next()?;
     let flags = *fields.get(2)?;
@@ -197,7 +198,7 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, Entry)> {
         [true, _, ..] => Written::AllButFirst,
         _ => Written::All,
     };
-    let entry = Entry {
+    let entry = CommandSpec {
         arity: number(1)?.max(-i64::MAX),
         writes: has(flags, "write"),
         only_reads: has(flags, "readonly"),

@@ -152,7 +152,8 @@ impl Carrier {
             .filter(|_| is_urgent)
     }
 
-    /// When a client that can neither send nor be answered must be freed, before it gives up and resends.
+    /// When to start refusing the commands of a client that has filled both buffers by sending without
+    /// reading. Otherwise it would time out, and resend writes that have applied.
     fn jams_at(&self) -> Option<Instant> {
         let is_jammed =
             self.was_held && !self.wants_requests() && matches!(self.intake, Intake::Open);

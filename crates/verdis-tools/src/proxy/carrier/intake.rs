@@ -10,7 +10,8 @@ use super::{Carrier, End, UNREAD_BYTES};
 use crate::proxy::requests::TOO_LARGE;
 
 /// The most commands and bytes that are in the session at once, but for one large command or block.
-const WINDOW: (usize, usize) = (2048, 1 << 20);
+const WINDOW_COMMANDS: usize = 2048;
+const WINDOW_BYTES: usize = 1 << 20;
 /// How far a client is read ahead of its session, as long as it reads its replies.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 /// What a queued command costs besides its bytes.
@@ -45,9 +46,9 @@ impl Carrier {
 
     pub(super) fn take_commands(&mut self, now: Instant) {
         if self.conversation.is_idle() {
-            self.taken = (0, 0);
+            (self.taken_commands, self.taken_bytes) = (0, 0);
         }
-        let before = self.taken.0;
+        let before = self.taken_commands;
         if self.leaves_by.is_some_and(|moment| now >= moment)
             && matches!(self.intake, Intake::Open)
             && !self.pipeline.is_flowing()
@@ -66,8 +67,8 @@ impl Carrier {
                 },
             }
         }
-        if self.taken.0 > before {
-            self.shared.counters.commands.add((self.taken.0 - before) as u64);
+        if self.taken_commands > before {
+            self.shared.counters.commands.add((self.taken_commands - before) as u64);
             self.note_transaction();
         }
     }
@@ -75,15 +76,16 @@ impl Carrier {
     fn has_room(&self) -> bool {
         self.foreign.is_none()
             && !self.subscriptions.is_waiting()
-            && self.taken.0 < WINDOW.0
-            && self.taken.1 < WINDOW.1
+            && self.taken_commands < WINDOW_COMMANDS
+            && self.taken_bytes < WINDOW_BYTES
             && self.wants_frames()
             // A RESET may be on its way, which decides how the next command must go.
             && (!self.subscriptions.any() || self.conversation.is_resp3() || self.conversation.is_idle())
     }
 
     fn take(&mut self, command: Bytes) {
-        self.taken = (self.taken.0 + 1, self.taken.1 + command.len());
+        self.taken_commands += 1;
+        self.taken_bytes += command.len();
         if self.conversation.is_in_transaction() {
             self.block_bytes += command.len() + QUEUED_BYTES;
         } else {

@@ -15,7 +15,7 @@ use verdis::internal::{Conversation, Counts};
 use verdis::upstream::Setup;
 
 use self::intake::Intake;
-use super::pipeline::Pipeline;
+use super::resend_risk::ResendRisk;
 use super::subscriptions::{Addressee, Subscriptions};
 use super::{Limits, Requests, Shared};
 
@@ -36,13 +36,14 @@ pub(super) struct Carrier {
     pub(super) conversation: Conversation,
     pub(super) requests: Requests,
     pub(super) replies: BytesMut,
-    pipeline: Pipeline,
+    pipeline: ResendRisk,
     subscriptions: Subscriptions,
     intake: Intake,
     /// A command that the session does not take. It waits until the session is idle.
     foreign: Option<Bytes>,
     /// The commands and bytes that the session has taken since it was last idle.
-    taken: (usize, usize),
+    taken_commands: usize,
+    taken_bytes: usize,
     block_bytes: usize,
     /// Whole commands may be waiting in `requests`.
     has_backlog: bool,
@@ -55,7 +56,8 @@ pub(super) struct Carrier {
     /// When the client last read, or had nothing to read.
     read_at: Instant,
     was_held: bool,
-    /// The connection is to close at the first safe moment, and takes no commands after this one.
+    /// Set when the client's connection should close as soon as that is safe. From this moment on it
+    /// takes no more commands, except for the rest of a pipeline that is still arriving.
     leaves_by: Option<Instant>,
     has_hung_up: bool,
     is_linked: bool,
@@ -77,11 +79,12 @@ impl Carrier {
             limits: shared.limits,
             shared,
             replies: BytesMut::new(),
-            pipeline: Pipeline::new(now),
+            pipeline: ResendRisk::new(now),
             subscriptions: Subscriptions::default(),
             intake: Intake::Open,
             foreign: None,
-            taken: (0, 0),
+            taken_commands: 0,
+            taken_bytes: 0,
             block_bytes: 0,
             has_backlog: false,
             waiting_since: None,
@@ -230,16 +233,18 @@ impl Carrier {
         self.is_settled() && self.pipeline.is_quiet() && self.requests.buffered() == 0
     }
 
-    /// Whether the server is to be read. A client that is slow to read holds it back, unless that client is
-    /// itself held back: it may be one that reads nothing until it has sent its whole pipeline.
+    /// Whether to read from the server. Reading stops when the client has `UNREAD_BYTES` of replies
+    /// waiting. If its request buffer is full too, the limit is `buffer_bytes`, because some clients
+    /// read nothing until they have sent their whole pipeline.
     pub(super) fn wants_frames(&self) -> bool {
         let is_full = self.has_backlog && self.requests.buffered() >= self.limits.buffer_bytes;
         self.replies.len()
             < self.limits.buffer_bytes.min(if is_full { usize::MAX } else { UNREAD_BYTES })
     }
 
-    /// While the connection is to close, replies wait for the client to fall quiet. Its next pipeline
-    /// cannot begin before it has them, so the moment after that is safe.
+    /// Whether to write replies to the client now. Before a close, the last replies are held until the
+    /// client stops sending. It cannot start another pipeline without them, so closing right after them
+    /// cuts no pipeline in half.
     pub(super) fn has_replies_to_give(&self, now: Instant) -> bool {
         let is_early = self.leaves_by.is_some_and(|moment| now < moment)
             && !self.is_safe_to_leave()

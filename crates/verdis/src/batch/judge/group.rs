@@ -2,25 +2,25 @@
 
 use std::ops::Range;
 
-use super::{Ending, Heard, Judge, Witness, error_of, from_proxy, refused};
+use super::{CommandResult, DeliveryReader, Ending, Judge, error_of, from_proxy, refused};
 use crate::batch::Ops;
 use crate::batch::ledger::Ruling;
 use crate::resp::Frames;
 use crate::verdict::{Author, Cause, Error, Failure, Verdict};
 
 /// What EXEC said.
-pub(crate) enum Exec<'a> {
+pub(crate) enum ExecReply<'a> {
     Ran(Frames<'a>),
     Other(Ending),
 }
 
 impl Judge<'_> {
     /// Judges MULTI, the commands of `range` and EXEC.
-    pub(crate) fn group(&mut self, range: Range<usize>, witness: &mut Witness<'_>) -> Ending {
+    pub(crate) fn group(&mut self, range: Range<usize>, reader: &mut DeliveryReader<'_>) -> Ending {
         let ops = Ops::Run(range.clone());
-        match self.exec(&ops, false, 0, witness) {
-            Exec::Other(ending) => ending,
-            Exec::Ran(replies) => {
+        match self.exec(&ops, false, 0, reader) {
+            ExecReply::Other(ending) => ending,
+            ExecReply::Ran(replies) => {
                 self.elements(range, replies);
                 Ending::Settled
             }
@@ -34,18 +34,20 @@ impl Judge<'_> {
         ops: &Ops,
         is_scripted: bool,
         extra: usize,
-        witness: &mut Witness<'w>,
-    ) -> Exec<'w> {
-        let multi = witness.next();
+        reader: &mut DeliveryReader<'w>,
+    ) -> ExecReply<'w> {
+        let multi = reader.next();
         let count = extra + if is_scripted { 1 } else { ops.len() };
-        let queued: Vec<_> = (0..count).map(|_| witness.next()).collect();
-        let exec = witness.next();
+        let queued: Vec<_> = (0..count).map(|_| reader.next()).collect();
+        let exec = reader.next();
         let own = |position: usize| queued[extra + if is_scripted { 0 } else { position }];
         for (position, index) in ops.iter().enumerate() {
-            self.ledger.lines[index].attempts += u32::from(!matches!(own(position), Heard::Unsent));
+            self.ledger.lines[index].attempts +=
+                u32::from(!matches!(own(position), CommandResult::Unsent));
         }
-        let is_open = matches!(multi, Heard::Reply(reply) if reply.as_error().is_none());
-        let is_guarded = is_open || queued.iter().all(|heard| matches!(heard, Heard::Unsent));
+        let is_open = matches!(multi, CommandResult::Reply(reply) if reply.as_error().is_none());
+        let is_guarded =
+            is_open || queued.iter().all(|heard| matches!(heard, CommandResult::Unsent));
         let queue_error = queued.iter().find_map(|heard| error_of(*heard));
 
         let (verdict, group, error, ending) = match exec {
@@ -56,21 +58,23 @@ impl Judge<'_> {
                 .find(|line| Failure::author(line) == Author::Proxy) =>
             {
                 self.ledger.settle_all(ops.iter(), Verdict::Unknown, from_proxy(line));
-                return Exec::Other(Ending::Irregular(from_proxy(line)));
+                return ExecReply::Other(Ending::Irregular(from_proxy(line)));
             }
-            _ if !is_open && matches!(multi, Heard::Reply(_)) => {
-                return Exec::Other(self.unwrapped(ops, is_scripted, own, witness));
+            _ if !is_open && matches!(multi, CommandResult::Reply(_)) => {
+                return ExecReply::Other(self.unwrapped(ops, is_scripted, own, reader));
             }
-            Heard::Reply(reply) if reply.is_array() && reply.elements().count() == count => {
+            CommandResult::Reply(reply)
+                if reply.is_array() && reply.elements().count() == count =>
+            {
                 let mut replies = reply.elements();
                 replies.by_ref().take(extra).for_each(drop);
-                return Exec::Ran(replies);
+                return ExecReply::Ran(replies);
             }
-            Heard::Reply(reply) if reply.is_nil() => {
+            CommandResult::Reply(reply) if reply.is_nil() => {
                 let error = Error::new(Cause::Aborted, "a watched key was touched");
                 (Verdict::NotRun, Verdict::NotRun, error, Ending::Conflict)
             }
-            Heard::Reply(reply) => match reply.as_error() {
+            CommandResult::Reply(reply) => match reply.as_error() {
                 Some(line) => {
                     let reason = queue_error.unwrap_or_else(|| abort_reason(line));
                     let code = Failure::known_code(reason);
@@ -87,24 +91,24 @@ impl Judge<'_> {
                     Ending::Irregular(Error::unexpected("EXEC")),
                 ),
             },
-            Heard::Unsent if is_guarded => {
-                (Verdict::NotRun, Verdict::NotRun, witness.error(), Ending::Unsent(witness.error()))
+            CommandResult::Unsent if is_guarded => {
+                (Verdict::NotRun, Verdict::NotRun, reader.error(), Ending::Unsent(reader.error()))
             }
             // Without MULTI's answer, commands that left may have run unwrapped.
-            Heard::Unsent | Heard::Silence => {
-                (Verdict::Unknown, Verdict::Unknown, witness.error(), Ending::Lost(witness.error()))
+            CommandResult::Unsent | CommandResult::Silence => {
+                (Verdict::Unknown, Verdict::Unknown, reader.error(), Ending::Lost(reader.error()))
             }
         };
         let grounds = self.ledger.keep_error(error);
         for (position, index) in ops.iter().enumerate() {
             let ruling = match own(position) {
-                Heard::Unsent => Ruling::new(Verdict::NotRun, grounds),
+                CommandResult::Unsent => Ruling::new(Verdict::NotRun, grounds),
                 heard => error_of(heard)
                     .map_or(Ruling::new(verdict, grounds), |line| self.failure(line, false)),
             };
             self.ledger.settle(index, Ruling { group: Some(group), ..ruling });
         }
-        Exec::Other(ending)
+        ExecReply::Other(ending)
     }
 
     /// MULTI was refused after all, so each command stands by its own reply.
@@ -112,16 +116,16 @@ impl Judge<'_> {
         &mut self,
         ops: &Ops,
         is_scripted: bool,
-        own: impl Fn(usize) -> Heard<'w>,
-        witness: &Witness<'_>,
+        own: impl Fn(usize) -> CommandResult<'w>,
+        reader: &DeliveryReader<'_>,
     ) -> Ending {
         let error =
             Error::new(Cause::Denied, "the server refused MULTI, so the commands ran without it");
         for (position, index) in ops.iter().enumerate() {
             let ruling = match own(position) {
-                Heard::Reply(reply) if !is_scripted => self.reply(index, reply),
-                Heard::Unsent => {
-                    Ruling::new(Verdict::NotRun, self.ledger.keep_error(witness.error()))
+                CommandResult::Reply(reply) if !is_scripted => self.reply(index, reply),
+                CommandResult::Unsent => {
+                    Ruling::new(Verdict::NotRun, self.ledger.keep_error(reader.error()))
                 }
                 _ => Ruling::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
             };

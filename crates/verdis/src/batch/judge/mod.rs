@@ -1,15 +1,15 @@
 //! Turns what a connection delivered into verdicts. No I/O.
 
+mod delivery_reader;
 mod group;
 mod receipt;
-mod witness;
 
 use std::ops::Range;
 
 use bytes::Bytes;
 
-pub(crate) use self::group::Exec;
-pub(crate) use self::witness::{Heard, Witness};
+pub(crate) use self::delivery_reader::{CommandResult, DeliveryReader};
+pub(crate) use self::group::ExecReply;
 use super::ledger::Ruling;
 use super::{Batch, Ledger, Ops};
 use crate::resp::Reply;
@@ -32,7 +32,7 @@ pub(crate) enum Ending {
     Irregular(Error),
     /// EXEC answered nil.
     Conflict,
-    /// The script found its guard out of date, though no other copy is in doubt.
+    /// The script found its baseline out of date, though no other copy is in doubt.
     Stale,
     /// The sequence's cursor does not name its predecessor.
     Gap,
@@ -57,9 +57,9 @@ impl<'a> Judge<'a> {
 
     /// Judges one command that was sent by itself.
     #[inline]
-    pub(crate) fn command(&mut self, index: usize, witness: &mut Witness<'_>) -> Ending {
-        match witness.next() {
-            Heard::Reply(reply) => {
+    pub(crate) fn command(&mut self, index: usize, reader: &mut DeliveryReader<'_>) -> Ending {
+        match reader.next() {
+            CommandResult::Reply(reply) => {
                 self.ledger.lines[index].attempts += 1;
                 let ruling = self.reply(index, reply);
                 self.ledger.settle(index, ruling);
@@ -68,7 +68,7 @@ impl<'a> Judge<'a> {
                     _ => Ending::Settled,
                 }
             }
-            heard => self.silence(&Ops::Run(index..index + 1), heard, witness),
+            heard => self.silence(&Ops::Run(index..index + 1), heard, reader),
         }
     }
 
@@ -86,15 +86,15 @@ impl<'a> Judge<'a> {
         &mut self,
         index: usize,
         carried_all: bool,
-        witness: &mut Witness<'_>,
+        reader: &mut DeliveryReader<'_>,
     ) -> Ending {
-        let own_write = error_of(witness.next());
-        witness.next();
-        let ending = self.command(index, witness);
+        let own_write = error_of(reader.next());
+        reader.next();
+        let ending = self.command(index, reader);
         if let Some(line) = own_write.filter(|_| !carried_all)
             && self.ledger.lines[index].ruling.verdict == Verdict::Confirmed
         {
-            let error = Error::refused("the write that makes the count cover earlier writes", line);
+            let error = Error::refused("Verdis's own write before the wait", line);
             self.ledger.settle_all(index..index + 1, Verdict::Unknown, error);
         }
         ending
@@ -133,15 +133,20 @@ impl<'a> Judge<'a> {
         }
     }
 
-    pub(crate) fn silence(&mut self, ops: &Ops, heard: Heard<'_>, witness: &Witness<'_>) -> Ending {
-        let is_lost = !matches!(heard, Heard::Unsent);
+    pub(crate) fn silence(
+        &mut self,
+        ops: &Ops,
+        heard: CommandResult<'_>,
+        reader: &DeliveryReader<'_>,
+    ) -> Ending {
+        let is_lost = !matches!(heard, CommandResult::Unsent);
         ops.iter().for_each(|index| self.ledger.lines[index].attempts += u32::from(is_lost));
         self.ledger.settle_all(
             ops.iter(),
             if is_lost { Verdict::Unknown } else { Verdict::NotRun },
-            witness.error(),
+            reader.error(),
         );
-        if is_lost { Ending::Lost(witness.error()) } else { Ending::Unsent(witness.error()) }
+        if is_lost { Ending::Lost(reader.error()) } else { Ending::Unsent(reader.error()) }
     }
 
     #[inline]
@@ -198,8 +203,8 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn error_of(heard: Heard<'_>) -> Option<&[u8]> {
-    if let Heard::Reply(reply) = heard { reply.as_error() } else { None }
+fn error_of(heard: CommandResult<'_>) -> Option<&[u8]> {
+    if let CommandResult::Reply(reply) = heard { reply.as_error() } else { None }
 }
 
 fn from_proxy(line: &[u8]) -> Error {

@@ -3,7 +3,7 @@
 use super::{Ending, Judge, refused};
 use crate::batch::ledger::Ruling;
 use crate::batch::{Ops, Origin};
-use crate::receipt::{Answer, is_not_kept, is_not_run};
+use crate::receipt::{ReceiptAnswer, is_not_kept, is_not_run};
 use crate::resp::Frames;
 use crate::verdict::{Cause, Error, Verdict};
 
@@ -13,25 +13,30 @@ const ID_CONFLICT: &[u8] = b"IDCONFLICT this id was already used for other comma
 
 impl Judge<'_> {
     /// Judges the receipt script's answer for the unit `ops`, which was sent as `own_call`.
-    pub(crate) fn answer(&mut self, ops: &Ops, own_call: &str, answer: Answer<'_>) -> Ending {
+    pub(crate) fn answer(
+        &mut self,
+        ops: &Ops,
+        own_call: &str,
+        answer: ReceiptAnswer<'_>,
+    ) -> Ending {
         ops.iter().for_each(|index| self.ledger.lines[index].attempts += 1);
         let was_in_doubt = ops.iter().next().is_some_and(|first| self.ledger.is_in_doubt(first));
         let (ruling, ending) = match answer {
-            Answer::Ran(replies) => return self.stored_replies(ops, replies, false),
+            ReceiptAnswer::Ran(replies) => return self.stored_replies(ops, replies, false),
             // Another attempt of the transaction committed, and it may have queued other commands.
-            Answer::Found { call, attempt, .. } if matches!(&self.batch.origin, Origin::Transaction { caller, .. } if (&*caller.0, caller.1) != (call, attempt)) =>
+            ReceiptAnswer::Found { call, attempt, .. } if matches!(&self.batch.origin, Origin::Transaction { caller, .. } if (&*caller.0, caller.1) != (call, attempt)) =>
             {
                 let ruling = self.without_reply(Verdict::NotRun, Cause::AlreadyCommitted.into());
                 (Ruling { covers_all_attempts: true, ..ruling }, Ending::Settled)
             }
-            Answer::Found { replies, call, .. } => {
+            ReceiptAnswer::Found { replies, call, .. } => {
                 return self.stored_replies(ops, replies, call != own_call);
             }
-            Answer::Mismatch => (
+            ReceiptAnswer::Mismatch => (
                 Ruling { covers_all_attempts: true, ..self.own_failure(ID_CONFLICT) },
                 Ending::Settled,
             ),
-            Answer::Void => (
+            ReceiptAnswer::Void => (
                 Ruling {
                     covers_all_attempts: true,
                     ..self.without_reply(Verdict::NotRun, Cause::Voided.into())
@@ -39,38 +44,38 @@ impl Judge<'_> {
                 Ending::Settled,
             ),
             // A sequence stands still and can go on later, so its operations have not failed.
-            Answer::Refused(line)
+            ReceiptAnswer::Refused(line)
                 if self.batch.link.is_some() && line.ends_with(b"access database") =>
             {
                 let error = Error::refused("the cursor, which is kept in database 0", line);
                 (self.without_reply(Verdict::NotRun, error), Ending::Settled)
             }
-            Answer::Refused(line) if self.batch.link.is_some() => (
+            ReceiptAnswer::Refused(line) if self.batch.link.is_some() => (
                 self.without_reply(Verdict::NotRun, Error::refused("the receipt script", line)),
                 refused(line),
             ),
             // The server's words would read as if the command itself were denied.
-            Answer::Refused(line) if line.starts_with(b"NOPERM") => {
+            ReceiptAnswer::Refused(line) if line.starts_with(b"NOPERM") => {
                 (self.own_failure(SCRIPT_DENIED), Ending::Settled)
             }
-            Answer::Refused(line) => (
+            ReceiptAnswer::Refused(line) => (
                 Ruling { group: Some(Verdict::Failed), ..self.failure(line, false) },
                 refused(line),
             ),
-            Answer::Unproven(cause) if was_in_doubt => {
+            ReceiptAnswer::Unproven(cause) if was_in_doubt => {
                 (self.without_reply(Verdict::Unknown, cause.into()), Ending::Settled)
             }
-            Answer::Unproven(cause) => {
+            ReceiptAnswer::Unproven(cause) => {
                 (self.without_reply(Verdict::NotRun, cause.into()), Ending::Stale)
             }
-            Answer::Absent => {
+            ReceiptAnswer::Absent => {
                 (self.without_reply(Verdict::NotRun, Cause::EarlierAttempt.into()), Ending::Settled)
             }
-            Answer::Gap => return Ending::Gap,
-            Answer::Unreadable(error) if !was_in_doubt => {
+            ReceiptAnswer::Gap => return Ending::Gap,
+            ReceiptAnswer::Unreadable(error) if !was_in_doubt => {
                 (self.without_reply(Verdict::NotRun, error), Ending::Settled)
             }
-            Answer::Unreadable(error) | Answer::Obscure(error) => {
+            ReceiptAnswer::Unreadable(error) | ReceiptAnswer::Obscure(error) => {
                 (self.without_reply(Verdict::Unknown, error), Ending::Settled)
             }
         };

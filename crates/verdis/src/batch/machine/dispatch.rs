@@ -3,11 +3,13 @@
 use std::time::Instant;
 
 use super::channel::{Channel, Flight};
-use super::open_batch::{Form, OpenBatch, Stage, Task};
-use super::recovery::Trouble;
-use super::segment::{SegmentBuilder, Target};
+use super::open_batch::{OpenBatch, SurveyState, Task, TaskForm};
+use super::recovery::SetbackKind;
+use super::segment::{SegmentBuilder, SegmentContext};
 use super::setbacks::Setback;
-use super::{Action, Connected, Machine, Need, Phase, Policy, SlotMap, Style, Survey, Wanted};
+use super::{
+    Action, Connected, ConnectionKind, Machine, Need, Phase, Policy, SlotMap, Survey, Wanted,
+};
 use crate::batch::{CROSS_SLOT, Judge};
 use crate::connection::Window;
 use crate::verdict::{Cause, Error, Nature, Verdict};
@@ -19,7 +21,7 @@ type Wait<N> = Option<Need<N>>;
 type HandedBack<N> = Option<(Task<N>, Wait<N>)>;
 
 /// What can be done with a task on its channel.
-enum Prospect<N> {
+enum DispatchChoice<N> {
     Send(Window),
     Wait(Wait<N>),
     /// Its channel has no connection.
@@ -68,7 +70,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 for ops in open.take_rest() {
                     open.ledger.settle_all(ops.iter(), Verdict::NotRun, error.clone());
                 }
-            } else if open.stage != Stage::Surveyed && !open.batch.is_empty() {
+            } else if open.stage != SurveyState::Surveyed && !open.batch.is_empty() {
                 self.prepare(number)?;
                 continue;
             } else if let Some(map) = &self.map
@@ -88,13 +90,13 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             self.refuse(number, &error);
             return Ok(());
         }
-        let style = Style {
+        let style = ConnectionKind {
             database: batch.database.unwrap_or(self.policy.default_database()),
             is_leased: self.style.is_leased || batch.has_blocking || batch.durability.is_some(),
         };
         // Another connection or node could overtake what is in flight on this one.
         let is_in_flight = !self.flights.is_empty() || !self.submitted.is_empty();
-        if (style != self.style || *stage == Stage::WaitsForLanding) && is_in_flight {
+        if (style != self.style || *stage == SurveyState::WaitsForLanding) && is_in_flight {
             return Err(None);
         }
         if style != self.style {
@@ -111,11 +113,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             Ok(Survey { map, .. })
                 if self.map.as_ref() != Some(&map) && !self.flights.is_empty() =>
             {
-                self.queue[number].stage = Stage::WaitsForLanding;
+                self.queue[number].stage = SurveyState::WaitsForLanding;
             }
             Ok(Survey { map, keys }) => {
                 let open = &mut self.queue[number];
-                (self.map, open.keys, open.stage) = (Some(map), keys, Stage::Surveyed);
+                (self.map, open.keys, open.stage) = (Some(map), keys, SurveyState::Surveyed);
                 open.give_private_ids();
             }
         }
@@ -143,7 +145,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
 
     /// Puts the task into its channel's segment, or settles it, or hands it back with the reason to wait.
     fn offer(&mut self, mut task: Task<M::Node>, now: Instant) -> HandedBack<M::Node> {
-        if task.form == Form::InSession {
+        if task.form == TaskForm::InSession {
             return self.submit(task);
         }
         if !self.submitted.is_empty() {
@@ -154,10 +156,10 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             return Some((task, Some(need)));
         };
         match self.prospect(&mut task, number, now) {
-            Prospect::Wait(wait) => return Some((task, wait)),
-            Prospect::Settled => {}
-            Prospect::Fail(error) => self.fail_to_send(task, number, error),
-            Prospect::Send(load) => {
+            DispatchChoice::Wait(wait) => return Some((task, wait)),
+            DispatchChoice::Settled => {}
+            DispatchChoice::Fail(error) => self.fail_to_send(task, number, error),
+            DispatchChoice::Send(load) => {
                 let batch = &self.queue[task.batch].batch;
                 let blocks = batch.ops[task.first()].class.nature == Nature::Blocking;
                 let limit = segment_limit(self.policy.window());
@@ -199,10 +201,10 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         task: &mut Task<M::Node>,
         number: usize,
         now: Instant,
-    ) -> Prospect<M::Node> {
+    ) -> DispatchChoice<M::Node> {
         let (channel, open) = (&self.channels[number], &mut self.queue[task.batch]);
         let is_new_batch = channel.asked_for != Some(task.batch);
-        let needs_multi = matches!(task.form, Form::Group | Form::Shielded);
+        let needs_multi = matches!(task.form, TaskForm::Group | TaskForm::Shielded);
         let is_lacking = |known: &Connected| {
             let has_terms = known.script_terms.as_ref().is_some_and(|terms| now < terms.expires);
             is_new_batch
@@ -210,11 +212,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 || (task.form.is_scripted() && !has_terms)
         };
         let connection = match &channel.connection {
-            Some(Err(error)) => return Prospect::Fail(error.clone()),
+            Some(Err(error)) => return DispatchChoice::Fail(error.clone()),
             Some(Ok(known)) if !is_lacking(known) => known,
             // All that the batch needs is asked at once, since asking later would split its round trip.
             _ => {
-                return Prospect::Wait(Some(Need::Connection(Wanted {
+                return DispatchChoice::Wait(Some(Need::Connection(Wanted {
                     channel: number,
                     node: channel.node.clone(),
                     style: self.style,
@@ -228,17 +230,18 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         };
         let load = open.load(&task.ops);
         if !self.policy.window().admits(channel.used, load) {
-            return Prospect::Wait(None);
+            return DispatchChoice::Wait(None);
         }
         let spans_slots = |keys| open.batch.spans_slots(task.ops.span(), keys);
         let refusal = match (task.form, &connection.multi) {
-            (Form::Shielded, Some(Err(_))) => {
-                task.form = Form::Plain;
+            (TaskForm::Shielded, Some(Err(_))) => {
+                task.form = TaskForm::Plain;
                 None
             }
-            (Form::Group, Some(Err(error))) => Some(error.clone()),
-            // Each node would only point at the other.
-            (Form::Group, _)
+            (TaskForm::Group, Some(Err(error))) => Some(error.clone()),
+            // Refuse a group with keys in several slots here, or the nodes would redirect it back and
+            // forth.
+            (TaskForm::Group, _)
                 if self.map.as_ref().is_some_and(M::is_cluster)
                     && open.keys.as_ref().is_some_and(spans_slots) =>
             {
@@ -250,21 +253,21 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         if let Some(error) = refusal {
             Judge::new(&open.batch, &mut open.ledger, &bytes::Bytes::new())
                 .refuse_group(&task.ops, error);
-            return Prospect::Settled;
+            return DispatchChoice::Settled;
         }
         if !task.form.is_scripted() {
-            return Prospect::Send(load);
+            return DispatchChoice::Send(load);
         }
         if let Some(culprit) = task.ops.iter().find(|&index| open.batch.lacks_source(index)) {
             Judge::new(&open.batch, &mut open.ledger, &bytes::Bytes::new())
                 .refuse_unseen_script(&task.ops, culprit);
-            return Prospect::Settled;
+            return DispatchChoice::Settled;
         }
         let earliest =
-            open.earlier_copy(task.first()).and_then(|earlier| earlier.guard.resend_from());
-        earliest
-            .filter(|moment| now < *moment)
-            .map_or(Prospect::Send(load), |moment| Prospect::Wait(Some(Need::Time(moment))))
+            open.earlier_copy(task.first()).and_then(|earlier| earlier.baseline.resend_from());
+        earliest.filter(|moment| now < *moment).map_or(DispatchChoice::Send(load), |moment| {
+            DispatchChoice::Wait(Some(Need::Time(moment)))
+        })
     }
 
     fn channel_for(&mut self, task: &Task<M::Node>) -> Option<usize> {
@@ -281,11 +284,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         &mut self,
         channel: usize,
         batch: u64,
-        work: impl FnOnce(&mut SegmentBuilder<M::Node>, &Target<'_, P>) -> T,
+        work: impl FnOnce(&mut SegmentBuilder<M::Node>, &SegmentContext<'_, P>) -> T,
     ) -> T {
         let Channel { segment, connection, .. } = &mut self.channels[channel];
         let unknown = Connected::default();
-        let target = Target {
+        let target = SegmentContext {
             policy: &self.policy,
             open: &self.queue[batch],
             connection: connection.iter().flatten().next().unwrap_or(&unknown),
@@ -298,7 +301,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     fn fail_to_send(&mut self, task: Task<M::Node>, channel: usize, error: Error) {
         let channel = &self.channels[channel];
         self.queue[task.batch].ledger.settle_all(task.ops.iter(), Verdict::NotRun, error.clone());
-        let trouble = Trouble::Unsent { is_clean: channel.last_batch != Some(task.batch) };
+        let trouble = SetbackKind::Unsent { is_clean: channel.last_batch != Some(task.batch) };
         self.setbacks.add(Setback {
             task,
             trouble,

@@ -1,18 +1,18 @@
 //! Judges a delivered segment, and notes what went wrong in it.
 
-use super::open_batch::{Form, OpenBatch, Task};
-use super::recovery::Trouble;
+use super::open_batch::{OpenBatch, Task, TaskForm};
+use super::recovery::SetbackKind;
 use super::setbacks::Setback;
 use super::{Action, Machine, Phase, Policy, SlotMap};
-use crate::batch::{Ending, Heard, Judge, Ops, Witness};
+use crate::batch::{CommandResult, DeliveryReader, Ending, Judge, Ops};
 use crate::connection::Delivery;
 use crate::courier::Results;
-use crate::receipt::Answer;
+use crate::receipt::ReceiptAnswer;
 use crate::verdict::{Cause, Error, Refusal};
 
 /// What became of the wait for durability that followed a segment.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Waited {
+enum DurabilityWait {
     NotAsked,
     Answered {
         is_met: bool,
@@ -36,11 +36,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let is_met =
             open.batch.durability.map(|asked| asked.is_met(delivery.replies(), flight.commands));
         let waited = match is_met {
-            None => Waited::NotAsked,
-            Some(Some(is_met)) => Waited::Answered { is_met },
-            Some(None) => Waited::Lost { can_resend: !self.setbacks.is_stopped },
+            None => DurabilityWait::NotAsked,
+            Some(Some(is_met)) => DurabilityWait::Answered { is_met },
+            Some(None) => DurabilityWait::Lost { can_resend: !self.setbacks.is_stopped },
         };
-        channel.fell_short = waited == Waited::Answered { is_met: false };
+        channel.fell_short = waited == DurabilityWait::Answered { is_met: false };
 
         let (endings, settled) = judge_tasks(open, &flight.tasks, delivery, waited, carried_all);
         if settled > 0 {
@@ -80,15 +80,15 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             Ending::Settled | Ending::Conflict => return,
             Ending::Irregular(_) => return self.actions.push_back(Action::Retire(number)),
             Ending::Broken(error) => return self.setbacks.halt(task.slot, error),
-            Ending::Lost(error) => (Trouble::Lost, Some(error)),
+            Ending::Lost(error) => (SetbackKind::Lost, Some(error)),
             Ending::Unsent(error) => (
-                Trouble::Unsent { is_clean: channel.last_carried != Some(task.batch) },
+                SetbackKind::Unsent { is_clean: channel.last_carried != Some(task.batch) },
                 Some(error),
             ),
-            Ending::Gap => (Trouble::Gap, None),
+            Ending::Gap => (SetbackKind::Gap, None),
             Ending::Stale => {
                 self.actions.push_back(Action::ForgetServerState(number));
-                (Trouble::Refused, None)
+                (SetbackKind::Refused, None)
             }
             Ending::Refused(refusal) => {
                 let can_pass = match &refusal {
@@ -103,11 +103,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                     Refusal::NoScript | Refusal::Overloaded => task.form.is_scripted(),
                 };
                 self.actions.push_back(Action::Heed(number, refusal));
-                if !can_pass && !matches!(task.form, Form::Link { .. }) {
+                if !can_pass && !matches!(task.form, TaskForm::SequencePart { .. }) {
                     return;
                 }
                 let lasting = || Error::new(Cause::Denied, "the server is a read-only replica");
-                (Trouble::Refused, (!can_pass).then(lasting))
+                (SetbackKind::Refused, (!can_pass).then(lasting))
             }
         };
         self.setbacks.add(Setback { task, trouble, error, node: channel.node.clone() });
@@ -120,13 +120,13 @@ fn judge_tasks<N: Clone>(
     open: &mut OpenBatch,
     tasks: &[Task<N>],
     delivery: &Delivery,
-    waited: Waited,
+    waited: DurabilityWait,
     carried_all: bool,
 ) -> (Vec<(Task<N>, Ending)>, usize) {
-    let mut witness = Witness::new(delivery);
+    let mut reader = DeliveryReader::new(delivery);
     let mut judge = Judge::new(&open.batch, &mut open.ledger, &delivery.bytes);
-    judge.is_durable =
-        (waited != Waited::NotAsked).then_some(waited == Waited::Answered { is_met: true });
+    judge.is_durable = (waited != DurabilityWait::NotAsked)
+        .then_some(waited == DurabilityWait::Answered { is_met: true });
     let (mut endings, mut settled) = (Vec::new(), 0);
     for call in tasks.chunk_by(|_, next| next.shares_call) {
         let mut end = |task: &Task<N>, ops: Option<Ops>, ending| match ending {
@@ -138,29 +138,29 @@ fn judge_tasks<N: Clone>(
         };
         let task = &call[0];
         if task.is_asking() {
-            witness.next();
+            reader.next();
         }
         match task.form {
-            Form::Plain => task.ops.span().for_each(|index| {
-                end(task, Some(Ops::Run(index..index + 1)), judge.command(index, &mut witness));
+            TaskForm::Plain => task.ops.span().for_each(|index| {
+                end(task, Some(Ops::Run(index..index + 1)), judge.command(index, &mut reader));
             }),
-            Form::InSession => {}
-            Form::Wait => end(task, None, judge.wait(task.first(), carried_all, &mut witness)),
-            Form::Group | Form::Shielded => {
-                end(task, None, judge.group(task.ops.span(), &mut witness))
+            TaskForm::InSession => {}
+            TaskForm::Wait => end(task, None, judge.wait(task.first(), carried_all, &mut reader)),
+            TaskForm::Group | TaskForm::Shielded => {
+                end(task, None, judge.group(task.ops.span(), &mut reader))
             }
-            Form::Script | Form::Link { .. } => {
+            TaskForm::Script | TaskForm::SequencePart { .. } => {
                 let is_verified =
-                    task.sent_as.is_some() && waited == Waited::Lost { can_resend: true };
-                match witness.next() {
-                    Heard::Reply(reply) if !is_verified => {
-                        for (task, answer) in call.iter().zip(Answer::of_each_unit(reply)) {
+                    task.sent_as.is_some() && waited == DurabilityWait::Lost { can_resend: true };
+                match reader.next() {
+                    CommandResult::Reply(reply) if !is_verified => {
+                        for (task, answer) in call.iter().zip(ReceiptAnswer::of_each_unit(reply)) {
                             let caller = task.sent_as.as_ref().map_or("", |sent| &sent.call);
                             end(task, None, judge.answer(&task.ops, caller, answer));
                         }
                     }
                     heard => call.iter().for_each(|task| {
-                        end(task, None, judge.silence(&task.ops, heard, &witness));
+                        end(task, None, judge.silence(&task.ops, heard, &reader));
                     }),
                 }
             }

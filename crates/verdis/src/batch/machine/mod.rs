@@ -23,7 +23,9 @@ use std::time::Instant;
 use self::channel::{Channel, Flight};
 pub(super) use self::dispatch::segment_limit;
 use self::open_batch::{OpenBatch, Task};
-pub(super) use self::port::{Action, Connected, Need, ScriptTerms, SlotMap, Style, Survey, Wanted};
+pub(super) use self::port::{
+    Action, Connected, ConnectionKind, Need, ScriptTerms, SlotMap, Survey, Wanted,
+};
 use self::setbacks::Setbacks;
 use super::{Batch, Report};
 use crate::Audit;
@@ -90,7 +92,7 @@ pub(crate) struct Machine<P, M: SlotMap> {
     waiting: Option<Task<M::Node>>,
     phase: Phase,
     map: Option<M>,
-    style: Style,
+    style: ConnectionKind,
     channels: Vec<Channel<M::Node>>,
     flights: VecDeque<Flight<M::Node>>,
     /// Tasks that are with the session. Nothing else is in flight meanwhile, so that order holds.
@@ -102,7 +104,7 @@ pub(crate) struct Machine<P, M: SlotMap> {
 impl<P: Policy, M: SlotMap> Machine<P, M> {
     pub(crate) fn new(policy: P) -> Self {
         Self {
-            style: Style { database: policy.default_database(), is_leased: false },
+            style: ConnectionKind { database: policy.default_database(), is_leased: false },
             policy,
             queue: Queue { batches: VecDeque::new(), first: 0, current: 0, load: Window::EMPTY },
             waiting: None,

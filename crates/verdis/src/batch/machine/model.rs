@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Action, Connected, Machine, Need, Policy, ScriptTerms, SlotMap, Survey, Wanted};
 use crate::batch::{Batch, Report};
 use crate::connection::{Delivery, Retry, Window};
-use crate::receipt::{Guard, Receipts};
+use crate::receipt::{Baseline, Receipts};
 use crate::simulation::{
     Claim, Fate, KEYS, Layout, Seen, WRITES, World, command_table, for_each_seed,
 };
@@ -318,7 +318,7 @@ impl Stream {
             *held = Some(self.world.connect(wanted.node, wanted.style.database)?);
         }
         let terms = || ScriptTerms {
-            guard: Arc::new(Guard::new(&Receipts::new(), std::iter::empty())),
+            baseline: Arc::new(Baseline::new(&Receipts::new(), std::iter::empty())),
             expires: self.world.now + Duration::from_millis(5),
             receipts_last: Duration::from_secs(60),
             has_all_keys: true,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Policy;
-use super::recovery::Kind;
-use crate::batch::{Batch, Doubt, Ledger, Ops, Report};
+use super::recovery::ResendSafety;
+use crate::batch::{Batch, FirstSend, Ledger, Ops, Report};
 use crate::connection::Window;
 use crate::receipt::Mode;
 use crate::topology::KeyMap;
@@ -22,7 +22,7 @@ pub(super) struct OpenBatch {
     pub(super) ledger: Ledger,
     pub(super) actor: Option<Arc<str>>,
     pub(super) keys: Option<KeyMap>,
-    pub(super) stage: Stage,
+    pub(super) stage: SurveyState,
     /// Some operations may go without the receipt script.
     pub(super) is_mixed: bool,
     is_exactly_once: bool,
@@ -33,7 +33,7 @@ pub(super) struct OpenBatch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum SurveyState {
     New,
     /// The slot map has changed, and on the new one it could overtake what is in flight.
     WaitsForLanding,
@@ -42,7 +42,7 @@ pub(super) enum Stage {
 
 /// How a task's operations look on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum TaskForm {
     /// Commands as they are.
     Plain,
     /// Commands and groups that a session carries.
@@ -55,14 +55,14 @@ pub(super) enum Form {
     /// A unit of a call of the receipt script, with a receipt or for the audit trail.
     Script,
     /// One slot's part of a sequence's batch.
-    Link {
+    SequencePart {
         part: usize,
     },
 }
 
-impl Form {
+impl TaskForm {
     pub(super) fn is_scripted(self) -> bool {
-        matches!(self, Self::Script | Self::Link { .. })
+        matches!(self, Self::Script | Self::SequencePart { .. })
     }
 }
 
@@ -71,13 +71,13 @@ impl Form {
 pub(super) struct Task<N> {
     pub(super) batch: u64,
     pub(super) ops: Ops,
-    pub(super) form: Form,
+    pub(super) form: TaskForm,
     pub(super) slot: u16,
     /// Where a node said to go, and whether with ASKING.
     pub(super) redirect: Option<(N, bool)>,
     pub(super) looks_only: bool,
     /// How it was sent this time, if under a receipt.
-    pub(super) sent_as: Option<Doubt>,
+    pub(super) sent_as: Option<FirstSend>,
     /// It is in the same script call as the task before it.
     pub(super) shares_call: bool,
 }
@@ -106,7 +106,7 @@ impl OpenBatch {
             ledger: Ledger::new(&batch),
             actor,
             keys: None,
-            stage: Stage::New,
+            stage: SurveyState::New,
             is_mixed: batch.len() > 1 && (0..batch.len()).any(|index| batch.once(index).is_none()),
             next: Some(0),
             batch,
@@ -146,12 +146,12 @@ impl OpenBatch {
         Report::new(self.id, self.batch, self.ledger)
     }
 
-    pub(super) fn kind<N>(&self, task: &Task<N>) -> Kind {
+    pub(super) fn kind<N>(&self, task: &Task<N>) -> ResendSafety {
         match self.batch.note(task.first()) {
-            _ if self.batch.link.is_some() => Kind::Link,
-            Some(note) if note.once.is_some() => Kind::Once,
-            Some(note) if note.safe_to_resend => Kind::SafeToResend,
-            _ => Kind::Plain,
+            _ if self.batch.link.is_some() => ResendSafety::SequencePart,
+            Some(note) if note.once.is_some() => ResendSafety::Once,
+            Some(note) if note.safe_to_resend => ResendSafety::SafeToResend,
+            _ => ResendSafety::Plain,
         }
     }
 
@@ -159,10 +159,10 @@ impl OpenBatch {
     pub(super) fn mode<N>(&self, task: &Task<N>) -> Mode {
         let past = self.batch.note(task.first()).and_then(|note| note.past.as_ref());
         match self.kind(task) {
-            Kind::Link => Mode::Sequence,
-            Kind::Once if task.looks_only => Mode::Look,
-            Kind::Once => past.map_or(Mode::Once, |past| past.mode),
-            Kind::Plain | Kind::SafeToResend => Mode::Audit,
+            ResendSafety::SequencePart => Mode::Sequence,
+            ResendSafety::Once if task.looks_only => Mode::Look,
+            ResendSafety::Once => past.map_or(Mode::Once, |past| past.mode),
+            ResendSafety::Plain | ResendSafety::SafeToResend => Mode::Audit,
         }
     }
 
@@ -175,12 +175,13 @@ impl OpenBatch {
     }
 
     /// How the unit that starts at `first` was sent before, if that is still in doubt.
-    pub(super) fn earlier_copy(&self, first: usize) -> Option<Doubt> {
+    pub(super) fn earlier_copy(&self, first: usize) -> Option<FirstSend> {
         if !self.ledger.is_in_doubt(first) {
             return None;
         }
-        let guard = self.batch.link.as_ref().and_then(|link| link.earlier.clone());
-        let of_another_process = guard.map(|guard| Doubt { call: SEQUENCE_CALL.into(), guard });
+        let baseline = self.batch.link.as_ref().and_then(|link| link.earlier.clone());
+        let of_another_process =
+            baseline.map(|baseline| FirstSend { call: SEQUENCE_CALL.into(), baseline });
         of_another_process.or_else(|| self.ledger.doubts.get(&first).cloned())
     }
 
@@ -230,11 +231,11 @@ impl OpenBatch {
         if let Some(link) = &self.batch.link {
             let part = link.parts.get(start)?;
             self.next = Some(start + 1);
-            return Some(task(part.ops.clone(), Form::Link { part: start }, part.slot));
+            return Some(task(part.ops.clone(), TaskForm::SequencePart { part: start }, part.slot));
         }
         let form = (start < self.batch.len()).then(|| self.form(start, is_cluster))?;
         let mut unit = self.batch.unit(start);
-        if form == Form::InSession {
+        if form == TaskForm::InSession {
             let (last, byte_limit) =
                 (start + limit.commands, self.batch.offset(start) + limit.bytes);
             let joins = |next: &std::ops::Range<usize>| {
@@ -287,22 +288,22 @@ impl OpenBatch {
         self.is_exactly_once && !blocks && !is_bare_script && !waits()
     }
 
-    fn form(&self, index: usize, is_cluster: bool) -> Form {
+    fn form(&self, index: usize, is_cluster: bool) -> TaskForm {
         let class = self.batch.ops[index].class;
         let is_audited = self.actor.is_some()
             && self.keys.as_ref().is_some_and(|keys| self.batch.unit_writes(index, keys));
         if is_audited || self.batch.once(index).is_some() {
-            Form::Script
+            TaskForm::Script
         } else if self.goes_in_session(index) {
-            Form::InSession
+            TaskForm::InSession
         } else if self.batch.group(index).is_some() {
-            Form::Group
+            TaskForm::Group
         } else if class.rule == Rule::Acknowledged {
-            Form::Wait
+            TaskForm::Wait
         } else if is_cluster && class.nature == Nature::Script {
-            Form::Shielded
+            TaskForm::Shielded
         } else {
-            Form::Plain
+            TaskForm::Plain
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::connection::Segment;
-use crate::receipt::Guard;
+use crate::receipt::Baseline;
 use crate::topology::KeyMap;
 use crate::verdict::{Error, Refusal};
 
@@ -68,7 +68,7 @@ pub(crate) enum Need<N> {
 
 /// What all the channels' connections are like. It changes only while nothing is in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Style {
+pub(crate) struct ConnectionKind {
     pub(crate) database: i64,
     /// Blocking commands and waits must not stall other tasks.
     pub(crate) is_leased: bool,
@@ -79,7 +79,7 @@ pub(crate) struct Style {
 pub(crate) struct Wanted<N> {
     pub(crate) channel: usize,
     pub(crate) node: N,
-    pub(crate) style: Style,
+    pub(crate) style: ConnectionKind,
     /// A closed connection is replaced between batches, and never inside one.
     pub(crate) may_replace: bool,
     pub(crate) multi: bool,
@@ -100,8 +100,8 @@ pub(crate) struct Connected {
 /// What a call of the receipt script must say about its server.
 #[derive(Clone)]
 pub(crate) struct ScriptTerms {
-    pub(crate) guard: Arc<Guard>,
-    /// The guard holds the server's time, so it is good for first copies only until then.
+    pub(crate) baseline: Arc<Baseline>,
+    /// The baseline holds the server's time, so it is good for first copies only until then.
     pub(crate) expires: Instant,
     pub(crate) receipts_last: std::time::Duration,
     pub(crate) has_all_keys: bool,

@@ -12,16 +12,16 @@ pub(super) type Position = (u64, usize);
 pub(super) type Footprint<'a> = Option<Vec<&'a [u8]>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum ResendSafety {
     Plain,
     SafeToResend,
     Once,
     /// The server itself keeps a sequence in order.
-    Link,
+    SequencePart,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Trouble {
+pub(super) enum SetbackKind {
     Lost,
     /// `is_clean` if nothing of its batch had gone over that connection.
     Unsent {
@@ -32,10 +32,10 @@ pub(super) enum Trouble {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Case<'a> {
+pub(super) struct RetryCandidate<'a> {
     pub(super) position: Position,
-    pub(super) kind: Kind,
-    pub(super) trouble: Trouble,
+    pub(super) kind: ResendSafety,
+    pub(super) trouble: SetbackKind,
     pub(super) is_in_doubt: bool,
     /// The budget allows another attempt, and the error is one that can pass.
     pub(super) may_retry: bool,
@@ -57,13 +57,13 @@ pub(super) enum Decision {
 
 /// The last position at which each key was, or may have been, used.
 #[derive(Debug, Default)]
-pub(super) struct Usage<'a> {
+pub(super) struct LastKeyUse<'a> {
     by_key: HashMap<&'a [u8], Position>,
     of_all: Option<Position>,
     of_any: Option<Position>,
 }
 
-impl<'a> Usage<'a> {
+impl<'a> LastKeyUse<'a> {
     pub(super) fn add(&mut self, keys: &Footprint<'a>, position: Position) {
         self.of_any = self.of_any.max(Some(position));
         match keys {
@@ -85,20 +85,24 @@ impl<'a> Usage<'a> {
 
 /// `cases` are in order of position, and `ran` has the operations around them that ran or may have.
 /// On a Cluster order holds per key; elsewhere it holds for the whole stream.
-pub(super) fn plan<'a>(cases: &[Case<'a>], mut ran: Usage<'a>, is_cluster: bool) -> Vec<Decision> {
-    for case in cases.iter().filter(|case| case.trouble == Trouble::Lost) {
+pub(super) fn plan<'a>(
+    cases: &[RetryCandidate<'a>],
+    mut ran: LastKeyUse<'a>,
+    is_cluster: bool,
+) -> Vec<Decision> {
+    for case in cases.iter().filter(|case| case.trouble == SetbackKind::Lost) {
         ran.add(&case.keys, case.position);
     }
-    let mut plan = Plan { ran, is_cluster, ..Plan::default() };
+    let mut plan = RecoveryPlanner { ran, is_cluster, ..RecoveryPlanner::default() };
     cases.iter().map(|case| plan.next(case)).collect()
 }
 
 #[derive(Default)]
-struct Plan<'a> {
-    ran: Usage<'a>,
+struct RecoveryPlanner<'a> {
+    ran: LastKeyUse<'a>,
     is_cluster: bool,
     /// Units that were left in doubt and may still arrive.
-    adrift: Usage<'a>,
+    adrift: LastKeyUse<'a>,
     cut_slots: HashSet<u16>,
     broken_slots: HashSet<u16>,
     retried_slots: HashSet<u16>,
@@ -106,10 +110,13 @@ struct Plan<'a> {
     destinations: HashMap<&'a [u8], Option<usize>>,
 }
 
-impl<'a> Plan<'a> {
-    fn next(&mut self, case: &Case<'a>) -> Decision {
+impl<'a> RecoveryPlanner<'a> {
+    fn next(&mut self, case: &RetryCandidate<'a>) -> Decision {
         let mut decision = self.decide(case);
-        if decision == Decision::Resend && self.is_cluster && case.kind != Kind::Link {
+        if decision == Decision::Resend
+            && self.is_cluster
+            && case.kind != ResendSafety::SequencePart
+        {
             let keys = || case.keys.iter().flatten();
             if keys().any(|key| {
                 self.destinations.get(key).is_some_and(|to| *to != Some(case.destination))
@@ -119,7 +126,7 @@ impl<'a> Plan<'a> {
             let destination = (decision == Decision::Resend).then_some(case.destination);
             self.destinations.extend(keys().map(|key| (*key, destination)));
         }
-        if case.trouble == Trouble::Lost {
+        if case.trouble == SetbackKind::Lost {
             self.cut_slots.insert(case.slot);
         }
         match decision {
@@ -128,7 +135,7 @@ impl<'a> Plan<'a> {
                 if case.is_in_doubt {
                     self.adrift.add(&case.keys, case.position);
                 }
-                if case.trouble != Trouble::Refused {
+                if case.trouble != SetbackKind::Refused {
                     self.broken_slots.insert(case.slot);
                 }
             }
@@ -136,20 +143,20 @@ impl<'a> Plan<'a> {
         decision
     }
 
-    fn decide(&self, case: &Case<'a>) -> Decision {
+    fn decide(&self, case: &RetryCandidate<'a>) -> Decision {
         if !case.may_retry {
             return Decision::GiveUp;
         }
         let keeps_order = match (case.kind, case.trouble) {
-            (_, Trouble::Gap) => self.retried_slots.contains(&case.slot),
-            (Kind::Link, _) => true,
+            (_, SetbackKind::Gap) => self.retried_slots.contains(&case.slot),
+            (ResendSafety::SequencePart, _) => true,
             _ if self.adrift.last(&case.keys).is_some() => false,
-            (_, Trouble::Refused) => {
+            (_, SetbackKind::Refused) => {
                 let scope = if self.is_cluster { &case.keys } else { &None };
                 self.ran.last(scope).is_none_or(|last| last < case.position)
             }
-            (Kind::Plain, Trouble::Lost) => false,
-            (Kind::Plain, Trouble::Unsent { is_clean }) => {
+            (ResendSafety::Plain, SetbackKind::Lost) => false,
+            (ResendSafety::Plain, SetbackKind::Unsent { is_clean }) => {
                 is_clean
                     && !self.cut_slots.contains(&case.slot)
                     && !self.broken_slots.contains(&case.slot)
@@ -158,7 +165,7 @@ impl<'a> Plan<'a> {
         };
         match (keeps_order, case.kind) {
             (true, _) => Decision::Resend,
-            (false, Kind::Once) if case.is_in_doubt => Decision::Look,
+            (false, ResendSafety::Once) if case.is_in_doubt => Decision::Look,
             (false, _) => Decision::GiveUp,
         }
     }
@@ -169,35 +176,37 @@ mod tests {
     use super::Decision::{GiveUp, Hold, Look, Resend};
     use super::*;
 
-    const UNSENT: Trouble = Trouble::Unsent { is_clean: false };
+    const UNSENT: SetbackKind = SetbackKind::Unsent { is_clean: false };
 
-    fn cases(rows: &[(Kind, Trouble, &'static str)]) -> Vec<Case<'static>> {
-        let case =
-            |(index, &(kind, trouble, keys)): (usize, &(Kind, Trouble, &'static str))| Case {
-                position: (0, index),
-                kind,
-                trouble,
-                is_in_doubt: trouble == Trouble::Lost,
-                may_retry: true,
-                slot: 0,
-                keys: Some(keys.as_bytes().chunks(1).collect()),
-                destination: 0,
-            };
+    fn cases(rows: &[(ResendSafety, SetbackKind, &'static str)]) -> Vec<RetryCandidate<'static>> {
+        let case = |(index, &(kind, trouble, keys)): (
+            usize,
+            &(ResendSafety, SetbackKind, &'static str),
+        )| RetryCandidate {
+            position: (0, index),
+            kind,
+            trouble,
+            is_in_doubt: trouble == SetbackKind::Lost,
+            may_retry: true,
+            slot: 0,
+            keys: Some(keys.as_bytes().chunks(1).collect()),
+            destination: 0,
+        };
         rows.iter().enumerate().map(case).collect()
     }
 
     #[test]
     fn once_operations_never_overtake_a_plain_one_in_doubt() {
         let cases = cases(&[
-            (Kind::Once, Trouble::Lost, "a"),
-            (Kind::Plain, Trouble::Lost, "a"),
-            (Kind::Once, Trouble::Lost, "ab"),
-            (Kind::Once, Trouble::Lost, "b"),
-            (Kind::Once, Trouble::Lost, "c"),
-            (Kind::Once, UNSENT, "d"),
+            (ResendSafety::Once, SetbackKind::Lost, "a"),
+            (ResendSafety::Plain, SetbackKind::Lost, "a"),
+            (ResendSafety::Once, SetbackKind::Lost, "ab"),
+            (ResendSafety::Once, SetbackKind::Lost, "b"),
+            (ResendSafety::Once, SetbackKind::Lost, "c"),
+            (ResendSafety::Once, UNSENT, "d"),
         ]);
         assert_eq!(
-            plan(&cases, Usage::default(), false),
+            plan(&cases, LastKeyUse::default(), false),
             [Resend, GiveUp, Look, Look, Resend, GiveUp]
         );
     }
@@ -205,19 +214,21 @@ mod tests {
     #[test]
     fn a_cut_ends_the_batch_at_its_first_plain_operation() {
         let cases = cases(&[
-            (Kind::Once, UNSENT, "a"),
-            (Kind::Plain, UNSENT, "b"),
-            (Kind::Once, UNSENT, "c"),
+            (ResendSafety::Once, UNSENT, "a"),
+            (ResendSafety::Plain, UNSENT, "b"),
+            (ResendSafety::Once, UNSENT, "c"),
         ]);
-        assert_eq!(plan(&cases, Usage::default(), false), [Resend, GiveUp, GiveUp]);
+        assert_eq!(plan(&cases, LastKeyUse::default(), false), [Resend, GiveUp, GiveUp]);
     }
 
     #[test]
     fn a_refused_operation_never_falls_behind_a_later_one() {
-        let cases =
-            cases(&[(Kind::Once, Trouble::Refused, "ab"), (Kind::Once, Trouble::Refused, "c")]);
+        let cases = cases(&[
+            (ResendSafety::Once, SetbackKind::Refused, "ab"),
+            (ResendSafety::Once, SetbackKind::Refused, "c"),
+        ]);
         let ran = || {
-            let mut ran = Usage::default();
+            let mut ran = LastKeyUse::default();
             ran.add(&Some(vec![b"a"]), (0, 2));
             ran
         };
@@ -228,12 +239,12 @@ mod tests {
     #[test]
     fn one_key_is_never_retried_on_two_nodes_at_once() {
         let mut cases = cases(&[
-            (Kind::Plain, Trouble::Refused, "ab"),
-            (Kind::Plain, Trouble::Refused, "a"),
-            (Kind::Plain, Trouble::Refused, "a"),
-            (Kind::Plain, Trouble::Refused, "b"),
+            (ResendSafety::Plain, SetbackKind::Refused, "ab"),
+            (ResendSafety::Plain, SetbackKind::Refused, "a"),
+            (ResendSafety::Plain, SetbackKind::Refused, "a"),
+            (ResendSafety::Plain, SetbackKind::Refused, "b"),
         ]);
         cases[1].destination = 1;
-        assert_eq!(plan(&cases, Usage::default(), true), [Resend, Hold, Hold, Resend]);
+        assert_eq!(plan(&cases, LastKeyUse::default(), true), [Resend, Hold, Hold, Resend]);
     }
 }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::Policy;
-use super::open_batch::{Form, OpenBatch, Task};
+use super::open_batch::{OpenBatch, Task, TaskForm};
 use super::port::Connected;
-use crate::batch::{Doubt, Origin, Scripted};
+use crate::batch::{FirstSend, Origin, Scripted};
 use crate::connection::{Request, Segment, Window};
-use crate::receipt::{Call, Mode, Unit, fingerprint, millis};
+use crate::receipt::{Mode, ReceiptCall, Unit, fingerprint, millis};
 use crate::verdict::{Class, Nature, Rule, block_time};
 
 /// One script call holds up every other client, so it is kept short.
@@ -25,7 +25,7 @@ pub(super) struct SegmentBuilder<N> {
 }
 
 /// Where a segment is going, and what it is made from.
-pub(super) struct Target<'a, P> {
+pub(super) struct SegmentContext<'a, P> {
     pub(super) policy: &'a P,
     pub(super) open: &'a OpenBatch,
     pub(super) connection: &'a Connected,
@@ -54,12 +54,14 @@ impl<N> SegmentBuilder<N> {
         &mut self,
         mut task: Task<N>,
         load: Window,
-        target: &Target<'_, impl Policy>,
+        target: &SegmentContext<'_, impl Policy>,
     ) {
         let (open, span) = (target.open, task.ops.span());
         if task.form.is_scripted() && open.mode(&task) != Mode::Audit {
-            let guard = target.connection.script_terms.as_ref().map(|terms| terms.guard.clone());
-            let first_copy = || Some(Doubt { call: open.call_name(span.start), guard: guard? });
+            let baseline =
+                target.connection.script_terms.as_ref().map(|terms| terms.baseline.clone());
+            let first_copy =
+                || Some(FirstSend { call: open.call_name(span.start), baseline: baseline? });
             task.sent_as = open.earlier_copy(span.start).or_else(first_copy);
         }
         task.shares_call = self.can_share_call(&task, target);
@@ -70,22 +72,22 @@ impl<N> SegmentBuilder<N> {
             self.own(open).push(["ASKING"]);
         }
         match task.form {
-            Form::Plain => self.add_bare(span, open),
-            Form::Wait => {
+            TaskForm::Plain => self.add_bare(span, open),
+            TaskForm::Wait => {
                 // WAIT counts only what its own connection wrote. This write follows all earlier ones.
                 let key = target.policy.receipts().wait_key();
                 self.own(open).push(["SET", &key, "", "PX", "1000"]);
                 self.request.push(["DEL", &key]);
                 self.add_bare(span, open);
             }
-            Form::Group | Form::Shielded => {
+            TaskForm::Group | TaskForm::Shielded => {
                 let (request, commands) = (self.own(open), open.batch.encoded(span.clone()));
                 request.wire.reserve(commands.len() + 128);
                 request.push(["MULTI"]);
                 request.push_encoded(commands, span.len());
                 request.push(["EXEC"]);
             }
-            Form::Script | Form::Link { .. } | Form::InSession => {}
+            TaskForm::Script | TaskForm::SequencePart { .. } | TaskForm::InSession => {}
         }
         self.encoded += usize::from(!task.form.is_scripted());
         self.load.add(load);
@@ -109,11 +111,12 @@ impl<N> SegmentBuilder<N> {
         self.request.commands += span.len();
     }
 
-    fn can_share_call(&self, task: &Task<N>, target: &Target<'_, impl Policy>) -> bool {
+    fn can_share_call(&self, task: &Task<N>, target: &SegmentContext<'_, impl Policy>) -> bool {
         let (open, waiting) = (target.open, &self.tasks[self.encoded..]);
         let (Some(first), Some(last)) = (waiting.first(), waiting.last()) else { return false };
-        let guard =
-            |task: &Task<N>| task.sent_as.as_ref().map(|sent| std::sync::Arc::as_ptr(&sent.guard));
+        let baseline = |task: &Task<N>| {
+            task.sent_as.as_ref().map(|sent| std::sync::Arc::as_ptr(&sent.baseline))
+        };
         let is_resend = |task: &Task<N>| open.ledger.is_in_doubt(task.first());
         let ends_call = |index: usize| {
             open.batch.ops[index].class.nature == Nature::Script
@@ -122,10 +125,10 @@ impl<N> SegmentBuilder<N> {
         // The ACL would refuse the whole call for the declared key of one task.
         let has_all_keys =
             target.connection.script_terms.as_ref().is_some_and(|terms| terms.has_all_keys);
-        (task.form, last.form) == (Form::Script, Form::Script)
+        (task.form, last.form) == (TaskForm::Script, TaskForm::Script)
             && (has_all_keys || (!target.is_cluster && open.actor.is_none()))
-            && (task.slot, guard(task), is_resend(task), open.mode(task))
-                == (last.slot, guard(last), is_resend(last), open.mode(last))
+            && (task.slot, baseline(task), is_resend(task), open.mode(task))
+                == (last.slot, baseline(last), is_resend(last), open.mode(last))
             && !(task.is_asking() || last.is_asking() || last.ops.iter().any(ends_call))
             // In a migrating slot, a key that one unit removes would be refused to the next.
             && !(target.is_cluster && last.ops.iter().any(|index| Class::can_remove_key(open.batch.command(index))))
@@ -133,14 +136,15 @@ impl<N> SegmentBuilder<N> {
     }
 
     /// Encodes the tasks that wait for their script call.
-    fn encode_call(&mut self, target: &Target<'_, impl Policy>) {
+    fn encode_call(&mut self, target: &SegmentContext<'_, impl Policy>) {
         let start = std::mem::replace(&mut self.encoded, self.tasks.len());
         if start == self.tasks.len() {
             return;
         }
         self.own(target.open);
         let call = call_for(&self.tasks[start..], target);
-        // NOSCRIPT ahead of a plain command that ran could not be mended, so such batches send the body.
+        // A batch with plain commands sends the script's source and not its SHA-1. After a NOSCRIPT, a
+        // later plain command would already have run, and the resend would be out of order.
         let is_mixed = call.mode != Mode::Sequence && target.open.is_mixed;
         let is_loaded = self.carries_script || (!is_mixed && target.connection.is_script_loaded);
         call.encode(is_loaded, &mut self.request);
@@ -155,7 +159,7 @@ impl<N> SegmentBuilder<N> {
     /// The segment, the number of commands in it before any wait, and its tasks.
     pub(super) fn finish(
         mut self,
-        target: &Target<'_, impl Policy>,
+        target: &SegmentContext<'_, impl Policy>,
         fell_short: bool,
     ) -> (Segment, usize, Vec<Task<N>>) {
         self.encode_call(target);
@@ -172,18 +176,21 @@ impl<N> SegmentBuilder<N> {
 }
 
 /// One call of the receipt script for `tasks`, of which there is at least one.
-fn call_for<'a, N>(tasks: &'a [Task<N>], target: &Target<'a, impl Policy>) -> Call<'a> {
+fn call_for<'a, N>(
+    tasks: &'a [Task<N>],
+    target: &SegmentContext<'a, impl Policy>,
+) -> ReceiptCall<'a> {
     let (open, batch, first) = (target.open, &target.open.batch, &tasks[0]);
     let (receipts, slot) = (target.policy.receipts(), target.is_cluster.then_some(first.slot));
-    let mut call = Call::new(receipts, open.mode(first), target.database);
-    call.guard = first.sent_as.as_ref().map(|sent| &*sent.guard);
-    call.again = call.guard.is_some() && open.ledger.is_in_doubt(first.first());
+    let mut call = ReceiptCall::new(receipts, open.mode(first), target.database);
+    call.baseline = first.sent_as.as_ref().map(|sent| &*sent.baseline);
+    call.again = call.baseline.is_some() && open.ledger.is_in_doubt(first.first());
     call.touch = batch.durability.is_some();
     if let Some(terms) = &target.connection.script_terms {
         call.ttl = millis(terms.receipts_last);
         (call.has_all_keys, call.steps.min_replicas) = (terms.has_all_keys, terms.min_replicas);
     }
-    if let (Some(link), Form::Link { part }) = (&batch.link, first.form) {
+    if let (Some(link), TaskForm::SequencePart { part }) = (&batch.link, first.form) {
         call.place = Some(&link.parts[part].place);
         call.keys.push(receipts.cursor_key(slot, &link.name).into());
     } else {
@@ -203,7 +210,7 @@ fn call_for<'a, N>(tasks: &'a [Task<N>], target: &Target<'a, impl Policy>) -> Ca
     call
 }
 
-fn unit_for<N, P>(task: &Task<N>, target: &Target<'_, P>) -> Unit {
+fn unit_for<N, P>(task: &Task<N>, target: &SegmentContext<'_, P>) -> Unit {
     let (batch, ops) = (&target.open.batch, || task.ops.iter());
     let Some(sent_as) = &task.sent_as else { return Unit::default() };
     let mut unit = Unit::sent_by(&sent_as.call, 0);
@@ -214,7 +221,7 @@ fn unit_for<N, P>(task: &Task<N>, target: &Target<'_, P>) -> Unit {
             fingerprint(target.database, ops().map(|index| batch.command_in_script(index)));
     }
     if batch.link.is_none() && ops().any(|index| batch.built_in_rule(index) != Some(Rule::Always)) {
-        unit.about = batch.about(&task.ops, "").encode();
+        unit.conditions = batch.conditions(&task.ops, "").encode();
     }
     unit
 }

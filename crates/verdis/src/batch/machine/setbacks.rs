@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Instant;
 
-use super::open_batch::{Form, OpenBatch, Task};
-use super::recovery::{Case, Decision, Footprint, Kind, Trouble, Usage, plan};
+use super::open_batch::{OpenBatch, Task, TaskForm};
+use super::recovery::{
+    Decision, Footprint, LastKeyUse, ResendSafety, RetryCandidate, SetbackKind, plan,
+};
 use super::{Action, Machine, Need, Phase, Policy, SlotMap};
 use crate::batch::Ops;
 use crate::connection::{Budget, after};
@@ -15,7 +17,7 @@ use crate::verdict::{Cause, Error, Failure, Nature, Verdict};
 #[derive(Clone)]
 pub(super) struct Setback<N> {
     pub(super) task: Task<N>,
-    pub(super) trouble: Trouble,
+    pub(super) trouble: SetbackKind,
     pub(super) error: Option<Error>,
     pub(super) node: N,
 }
@@ -51,7 +53,7 @@ impl<N: Clone> Setbacks<N> {
 
     /// A run of plain commands is decided one by one.
     pub(super) fn add(&mut self, setback: Setback<N>) {
-        if setback.task.form != Form::Plain || setback.task.ops.len() == 1 {
+        if setback.task.form != TaskForm::Plain || setback.task.ops.len() == 1 {
             return self.undecided.push(setback);
         }
         self.undecided.extend(setback.task.ops.iter().map(|index| Setback {
@@ -76,12 +78,13 @@ impl<N: Clone> Setbacks<N> {
     /// Why a fresh task must not be sent at all.
     pub(super) fn bar(&mut self, task: &Task<N>, open: &OpenBatch) -> Option<Error> {
         // Its operations can be in any slot.
-        if task.form == Form::InSession {
+        if task.form == TaskForm::InSession {
             return self.barrier.as_ref().or_else(|| self.halted.values().next()).cloned();
         }
         if let Some(error) = self.cut.get(&task.slot) {
             let is_safe = |index| open.batch.note(index).is_some_and(|note| note.safe_to_resend);
-            if !matches!(open.kind(task), Kind::Once | Kind::Link) && !task.ops.iter().all(is_safe)
+            if !matches!(open.kind(task), ResendSafety::Once | ResendSafety::SequencePart)
+                && !task.ops.iter().all(is_safe)
             {
                 self.halt(task.slot, error.clone());
             }
@@ -138,13 +141,14 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         self.phase = Phase::Fresh;
     }
 
-    /// Keys tell whether a resend could overtake a plain command in doubt. Without them, all could.
+    /// A batch whose keys must be looked up before deciding on resends. Without its keys, every resend
+    /// would count as sharing a key with the plain commands that are in doubt.
     fn batch_without_keys(&self) -> Option<u64> {
         let Setbacks { undecided, is_stopped, lacks_keys, .. } = &self.setbacks;
         let is_plain = |setback: &Setback<_>| {
-            self.queue[setback.task.batch].kind(&setback.task) == Kind::Plain
+            self.queue[setback.task.batch].kind(&setback.task) == ResendSafety::Plain
         };
-        let mut lost = undecided.iter().filter(|setback| setback.trouble == Trouble::Lost);
+        let mut lost = undecided.iter().filter(|setback| setback.trouble == SetbackKind::Lost);
         if *is_stopped
             || *lacks_keys
             || !(lost.any(is_plain) && lost.any(|setback| !is_plain(setback)))
@@ -166,10 +170,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let (undecided, mut destinations) = (&self.setbacks.undecided, Vec::new());
         let mut case = |setback| self.case(setback, map, failures, &mut destinations);
         let cases: Vec<_> = undecided.iter().map(&mut case).collect();
-        let mut ran = Usage::default();
-        let refused =
-            cases.iter().find(|case| case.trouble == Trouble::Refused && case.kind != Kind::Link);
-        if let Some(&Case { position: (first_batch, first_index), .. }) = refused {
+        let mut ran = LastKeyUse::default();
+        let refused = cases.iter().find(|case| {
+            case.trouble == SetbackKind::Refused && case.kind != ResendSafety::SequencePart
+        });
+        if let Some(&RetryCandidate { position: (first_batch, first_index), .. }) = refused {
             let unsettled: HashSet<_> = undecided
                 .iter()
                 .flat_map(|setback| {
@@ -196,13 +201,15 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         map: &M,
         failures: Option<u32>,
         destinations: &mut Vec<&'a Option<(M::Node, bool)>>,
-    ) -> Case<'a> {
+    ) -> RetryCandidate<'a> {
         let (task, open) = (&setback.task, &self.queue[setback.task.batch]);
         let (kind, cause) = (open.kind(task), setback.error.as_ref().map(Error::cause));
-        // Plain commands wait out a Sentinel's failover. Otherwise a dead node must cost them little.
+        // Behind Sentinel, unsent plain commands get the whole retry budget, to outlast a failover.
+        // Elsewhere they get a few attempts and none after a timeout, so that a dead node fails them
+        // quickly.
         let is_behind_sentinel = map.fails_over() && !map.is_cluster();
-        let is_unsent = matches!(setback.trouble, Trouble::Unsent { .. });
-        let is_brief = kind == Kind::Plain && is_unsent && !is_behind_sentinel;
+        let is_unsent = matches!(setback.trouble, SetbackKind::Unsent { .. });
+        let is_brief = kind == ResendSafety::Plain && is_unsent && !is_behind_sentinel;
         let may_retry = failures.is_some_and(|failures| match cause {
             Some(cause) if !cause.is_transient() => false,
             Some(Cause::Timeout) if is_brief => false,
@@ -215,14 +222,14 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             destinations.push(&task.redirect);
             destinations.len() - 1
         });
-        Case {
+        RetryCandidate {
             position: (task.batch, task.first()),
             kind,
             trouble: setback.trouble,
             is_in_doubt: task.ops.iter().any(|index| open.ledger.is_in_doubt(index)),
             may_retry,
             slot: task.slot,
-            keys: if kind == Kind::Link {
+            keys: if kind == ResendSafety::SequencePart {
                 Some(Vec::new())
             } else {
                 footprint(open, &task.ops, map.is_cluster())
@@ -239,7 +246,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         decision: Decision,
         done: &mut Vec<(M::Node, bool)>,
     ) {
-        let (Some(error), Trouble::Lost | Trouble::Unsent { .. }) =
+        let (Some(error), SetbackKind::Lost | SetbackKind::Unsent { .. }) =
             (&setback.error, setback.trouble)
         else {
             return;
@@ -248,7 +255,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             self.actions.push_back(Action::DistrustMap);
         }
         let is_halt = decision != Decision::Resend;
-        if !is_halt && setback.trouble == (Trouble::Unsent { is_clean: true }) {
+        if !is_halt && setback.trouble == (SetbackKind::Unsent { is_clean: true }) {
             return;
         }
         let slots = if is_halt { &mut self.setbacks.halted } else { &mut self.setbacks.cut };
@@ -263,16 +270,16 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     /// A sequence cannot go on after a part that was given up.
     fn give_up(&mut self, setback: &Setback<M::Node>) {
         let task = &setback.task;
-        if !matches!(task.form, Form::Link { .. }) {
+        if !matches!(task.form, TaskForm::SequencePart { .. }) {
             return;
         }
         let ledger = &mut self.queue[task.batch].ledger;
         let own = ledger.error(ledger.lines[task.first()].ruling.grounds);
-        let own = own.filter(|_| setback.trouble != Trouble::Gap);
+        let own = own.filter(|_| setback.trouble != SetbackKind::Gap);
         let otherwise = if self.setbacks.is_stopped { Cause::Cancelled } else { Cause::RolledBack };
         let halted = self.setbacks.halted.entry(task.slot);
         let error = halted.or_insert_with(|| own.cloned().unwrap_or_else(|| otherwise.into()));
-        if setback.trouble == Trouble::Gap {
+        if setback.trouble == SetbackKind::Gap {
             ledger.settle_all(task.ops.iter(), Verdict::NotRun, error.clone());
         }
     }

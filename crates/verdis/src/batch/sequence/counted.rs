@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Link, Part, Sequence, fresh_marks};
+use super::{Part, Sequence, SequencePlace, fresh_snapshots};
 use crate::Client;
 use crate::batch::builder::Wire;
 use crate::batch::{Batch, Ops};
 use crate::connection::Request;
-use crate::receipt::{Place, millis};
+use crate::receipt::{CursorMove, millis};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error};
@@ -32,13 +32,13 @@ impl Sequence {
 
     /// Takes over the cursors that `earlier` wrote, and so the time from which they may expire.
     pub fn succeed(&mut self, earlier: &Self) {
-        Arc::make_mut(&mut self.guard).keep_deadline_of(&earlier.guard);
+        Arc::make_mut(&mut self.baseline).keep_deadline_of(&earlier.baseline);
     }
 
     /// Whether a master was set to evict keys when the sequence began.
     #[must_use]
     pub fn server_evicts(&self) -> bool {
-        self.guard.server_evicts()
+        self.baseline.server_evicts()
     }
 
     /// The slot of each operation, which in a group is that of the group. Empty outside a Cluster.
@@ -68,12 +68,17 @@ impl Sequence {
                 let rest = ops.split_off(first_call(batch, &ops));
                 let number = previous + ops.len() as u64;
                 let counted = Some(std::mem::replace(&mut counted, json!({})));
-                let place = Place { number, previous, release: 0, counted };
+                let place = CursorMove { number, previous, release: 0, counted };
                 calls.push(Part { slot, place, ops: Ops::List(ops.into()) });
                 (previous, ops) = (number, rest);
             }
         }
-        let link = Link { name: self.name.clone(), len: batch.len(), parts: calls, earlier: None };
+        let link = SequencePlace {
+            name: self.name.clone(),
+            len: batch.len(),
+            parts: calls,
+            earlier: None,
+        };
         batch.link = Some(Arc::new(link));
     }
 
@@ -126,9 +131,10 @@ impl Sequence {
     pub async fn excuses(&self) -> Result<Vec<Option<Cause>>, Error> {
         let routes = self.context.topology.routes().await?;
         let mut excuses = vec![None; if routes.is_cluster() { SLOTS.into() } else { 1 }];
-        for (node, mark) in routes.masters().iter().zip(fresh_marks(&self.context, &routes).await?)
+        for (node, snapshot) in
+            routes.masters().iter().zip(fresh_snapshots(&self.context, &routes).await?)
         {
-            let excuse = self.guard.excuse(&self.context.receipts, &mark);
+            let excuse = self.baseline.excuse(&self.context.receipts, &snapshot);
             routes.slots_of(node).for_each(|slot| excuses[usize::from(slot)] = excuse);
         }
         Ok(excuses)

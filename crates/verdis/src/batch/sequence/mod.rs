@@ -10,25 +10,25 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Ops};
-use crate::connection::Mark;
 use crate::context::Context;
-use crate::receipt::{Guard, Place};
+use crate::receipt::ServerSnapshot;
+use crate::receipt::{Baseline, CursorMove};
 use crate::topology::Routes;
 use crate::verdict::{Cause, Error};
 
 /// A batch's place in a sequence.
-pub(crate) struct Link {
+pub(crate) struct SequencePlace {
     pub(crate) name: Arc<str>,
     pub(crate) len: usize,
     pub(crate) parts: Vec<Part>,
     /// Set if an earlier process may have sent it.
-    pub(crate) earlier: Option<Arc<Guard>>,
+    pub(crate) earlier: Option<Arc<Baseline>>,
 }
 
 /// The operations of one slot, and the last batch before this one that had any there.
 pub(crate) struct Part {
     pub(crate) slot: u16,
-    pub(crate) place: Place,
+    pub(crate) place: CursorMove,
     pub(crate) ops: Ops,
 }
 
@@ -36,7 +36,8 @@ pub(crate) struct Part {
 struct Ticket {
     v: u32,
     name: String,
-    guard: Guard,
+    #[serde(rename = "guard")]
+    baseline: Baseline,
 }
 
 /// Makes a long run of batches apply exactly once and in order, through cuts and crashes.
@@ -51,10 +52,29 @@ struct Ticket {
 /// [`append_again`](Self::append_again) those that may have been sent.
 ///
 /// Dropping one of its futures leaves the sequence as it was.
+///
+/// ```no_run
+/// # async fn example(client: verdis::Client, batches: Vec<verdis::Batch>) -> Result<(), verdis::Error> {
+/// let (mut sequence, mut stream) = (client.sequence().await?, client.stream());
+/// let ticket = sequence.ticket(); // Store it now, to resume after a crash.
+/// let mut stored = 0;
+/// for mut batch in batches {
+///     sequence.append(&mut batch).await?;
+///     if let Some(report) = stream.send(batch).await {
+///         report.to_result()?; // Store its verdicts here.
+///         stored += 1;
+///         sequence.release(stored);
+///     }
+/// }
+/// while let Some(report) = stream.next().await {
+///     report.to_result()?;
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Sequence {
     context: Arc<Context>,
     name: Arc<str>,
-    guard: Arc<Guard>,
+    baseline: Arc<Baseline>,
     len: u64,
     released: u64,
     heads: HashMap<u16, u64>,
@@ -72,14 +92,15 @@ impl Sequence {
     }
 
     async fn begin_as(context: Arc<Context>, name: &str) -> Result<Self, Error> {
-        let marks = fresh_marks(&context, &*context.topology.routes().await?).await?;
-        let guard = Guard::new(&context.receipts, marks.iter().map(|mark| &**mark));
-        Ok(Self::new(context, name, guard))
+        let snapshots = fresh_snapshots(&context, &*context.topology.routes().await?).await?;
+        let baseline =
+            Baseline::new(&context.receipts, snapshots.iter().map(|snapshot| &**snapshot));
+        Ok(Self::new(context, name, baseline))
     }
 
     pub(crate) fn resume(context: Arc<Context>, ticket: &str) -> Result<Self, Error> {
         match serde_json::from_str(ticket) {
-            Ok(Ticket { v: 1, name, guard }) => Ok(Self::new(context, &name, guard)),
+            Ok(Ticket { v: 1, name, baseline }) => Ok(Self::new(context, &name, baseline)),
             _ => Err(Error::new(
                 Cause::Unsupported,
                 "the sequence's ticket is damaged, or from a newer Verdis",
@@ -87,11 +108,11 @@ impl Sequence {
         }
     }
 
-    fn new(context: Arc<Context>, name: &str, guard: Guard) -> Self {
+    fn new(context: Arc<Context>, name: &str, baseline: Baseline) -> Self {
         Self {
             context,
             name: name.into(),
-            guard: Arc::new(guard),
+            baseline: Arc::new(baseline),
             len: 0,
             released: 0,
             heads: HashMap::new(),
@@ -104,7 +125,8 @@ impl Sequence {
     /// Text from which another process can resume this sequence. It holds no keys or values.
     #[must_use]
     pub fn ticket(&self) -> String {
-        let ticket = Ticket { v: 1, name: self.name.to_string(), guard: Guard::clone(&self.guard) };
+        let ticket =
+            Ticket { v: 1, name: self.name.to_string(), baseline: Baseline::clone(&self.baseline) };
         serde_json::to_string(&ticket).unwrap_or_default()
     }
 
@@ -122,7 +144,7 @@ impl Sequence {
     /// # Errors
     /// As [`append`](Self::append).
     pub async fn append_again(&mut self, batch: &mut Batch) -> Result<(), Error> {
-        self.link(batch, Some(self.guard.clone())).await
+        self.link(batch, Some(self.baseline.clone())).await
     }
 
     /// Passes over a batch that applied earlier, and returns the indexes of its operations that the
@@ -170,12 +192,16 @@ impl Sequence {
         self.released = batches.min(self.len);
     }
 
-    async fn link(&mut self, batch: &mut Batch, earlier: Option<Arc<Guard>>) -> Result<(), Error> {
+    async fn link(
+        &mut self,
+        batch: &mut Batch,
+        earlier: Option<Arc<Baseline>>,
+    ) -> Result<(), Error> {
         batch.link = None;
         batch.check_scriptable()?;
         let parts = self.split(batch).await?;
         self.advance(&parts);
-        let link = Link { name: self.name.clone(), len: batch.len(), parts, earlier };
+        let link = SequencePlace { name: self.name.clone(), len: batch.len(), parts, earlier };
         batch.link = Some(Arc::new(link));
         Ok(())
     }
@@ -190,7 +216,7 @@ impl Sequence {
             let previous = self.heads.get(&slot).copied().unwrap_or(0);
             Part {
                 slot,
-                place: Place {
+                place: CursorMove {
                     number: self.len + 1,
                     previous,
                     release: self.released,
@@ -214,17 +240,20 @@ impl Sequence {
 }
 
 /// One for each of the masters, in their order.
-async fn fresh_marks(context: &Context, routes: &Routes) -> Result<Vec<Arc<Mark>>, Error> {
-    let mut marks = Vec::new();
+async fn fresh_snapshots(
+    context: &Context,
+    routes: &Routes,
+) -> Result<Vec<Arc<ServerSnapshot>>, Error> {
+    let mut snapshots = Vec::new();
     for node in routes.masters() {
-        let mark = || async {
+        let snapshot = || async {
             let connection = node.shared(context.topology.default_database()).await?;
-            connection.forget_mark();
-            connection.mark().await
+            connection.forget_snapshot();
+            connection.snapshot().await
         };
-        marks.push(crate::topology::briefly(mark).await?);
+        snapshots.push(crate::topology::briefly(snapshot).await?);
     }
-    Ok(marks)
+    Ok(snapshots)
 }
 
 impl fmt::Debug for Sequence {

@@ -6,7 +6,8 @@ use super::Conversation;
 use super::outbox::{Effect, Recipient};
 use super::setup::change_kind;
 use crate::resp::{Arguments, uppercase};
-use crate::session::item::{Item, Way};
+use crate::session::item::{Item, SendMode};
+use crate::session::parcel::WatchState;
 use crate::session::shape;
 use crate::verdict::{Class, Rule, has_two_replies};
 
@@ -25,7 +26,7 @@ impl Conversation {
             if !is_known && change_kind(&Arguments::new(command)).is_none() {
                 if !std::mem::replace(&mut self.is_table_asked_for, true) {
                     let ask = Bytes::from_static(b"*1\r\n$7\r\nCOMMAND\r\n");
-                    self.session.push(Item::with_way(Recipient::Table, 0, ask, Way::State));
+                    self.session.push(Item::with_way(Recipient::Table, 0, ask, SendMode::State));
                 }
                 return;
             }
@@ -70,17 +71,21 @@ impl Conversation {
                     change: Some(command.clone()),
                 };
                 let is_asking = std::mem::take(&mut self.is_asking);
-                self.session
-                    .push(Item { is_asking, ..Item::with_way(recipient, 0, command, Way::State) });
+                self.session.push(Item {
+                    is_asking,
+                    ..Item::with_way(recipient, 0, command, SendMode::State)
+                });
             }
             _ => {
-                // WAIT counts only what its own connection wrote, so after a reconnect it follows a call.
+                // WAIT counts only what its own connection wrote. So after a reconnect, send a PING in a
+                // script call first: the call writes the session key, and WAIT then covers the earlier
+                // writes too.
                 if self.session.counts.cuts > 0
                     && Class::of(arguments).rule == Rule::Acknowledged
                     && self.session.rules.guards_writes
                 {
                     let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
-                    let mut touch = Item::with_way(Recipient::Nobody, 0, ping, Way::Guarded);
+                    let mut touch = Item::with_way(Recipient::Nobody, 0, ping, SendMode::Guarded);
                     self.place(&mut touch);
                     self.session.push(touch);
                 }
@@ -113,10 +118,10 @@ impl Conversation {
 
     /// On a Cluster, a write without keys must use a session key that this node has.
     fn place(&self, item: &mut Item<Recipient>) {
-        if self.session.rules.is_cluster && !item.has_slot && item.way == Way::Guarded {
+        if self.session.rules.is_cluster && !item.has_slot && item.way == SendMode::Guarded {
             match self.session.keys.keys().next() {
                 Some(&(_, slot)) => item.slot = slot,
-                None => item.way = Way::Unguarded,
+                None => item.way = SendMode::Unguarded,
             }
         }
     }
@@ -140,7 +145,7 @@ impl Conversation {
                 b"ERR a command of this block would break the order of replies",
             );
             (item.way, item.is_watched, item.unwatches) =
-                (Way::Answered(replies.into()), false, is_watched);
+                (SendMode::Answered(replies.into()), false, is_watched);
         }
         self.session.push(item);
     }
@@ -172,10 +177,18 @@ impl Conversation {
         self.session.push(answered(replies));
     }
 
-    /// Acts on the replies that are not only the client's business.
+    /// Records the settings that the server has accepted, such as SELECT, and its answer to COMMAND.
+    /// Then goes on with the commands that waited for that answer.
     pub(super) fn take_in(&mut self) {
         for command in std::mem::take(&mut self.outbox.changes) {
             self.change(command);
+        }
+        // A client that is told of a refused WATCH before its MULTI does not count on that WATCH.
+        if self.session.is_idle()
+            && std::mem::take(&mut self.outbox.has_refused_watch)
+            && self.block.is_none()
+        {
+            self.is_watching &= self.session.watch != WatchState::None;
         }
         let Some(table) = self.outbox.table.take() else { return };
         self.is_table_asked_for = false;
@@ -200,7 +213,7 @@ const BAD_DIGEST: &[u8] = b"ERR must be exactly 16 hexadecimal characters";
 
 fn answered(replies: Vec<u8>) -> Item<Recipient> {
     let recipient = Recipient::Client { skip: 0, block: None, effect: Effect::None, change: None };
-    Item::with_way(recipient, 0, Bytes::new(), Way::Answered(replies.into()))
+    Item::with_way(recipient, 0, Bytes::new(), SendMode::Answered(replies.into()))
 }
 
 pub(super) fn is_foreign(arguments: &Arguments<'_>) -> bool {

@@ -16,9 +16,9 @@ use bytes::Bytes;
 
 use self::commands::{Block, is_foreign};
 use self::outbox::{Outbox, Recipient};
-use super::queue::Watch;
+use super::parcel::WatchState;
 use super::{Rules, Session};
-use crate::connection::Request;
+use crate::connection::{Delivery, Request};
 use crate::resp::{Arguments, Reply};
 use crate::verdict::{Error, Refusal};
 
@@ -137,7 +137,7 @@ impl Conversation {
     /// The connection has ended, or a new one could not be made. A transient `error` is ridden out: wait
     /// for [`resume_at`](Self::resume_at), connect, send [`setup`](Self::setup), and go on.
     pub fn lost(&mut self, error: &Error, now: Instant) {
-        self.lost_after(usize::MAX, error, now);
+        self.lost_after(Delivery::ALL_SENT, error, now);
     }
 
     pub(crate) fn lost_after(&mut self, left: usize, error: &Error, now: Instant) {
@@ -213,8 +213,8 @@ impl Conversation {
 
     /// The driver moves to another connection while no reply is due.
     pub fn leave(&mut self) {
-        if self.session.watch == Watch::Held {
-            self.session.watch = Watch::Lost;
+        if self.session.watch == WatchState::Held {
+            self.session.watch = WatchState::Lost;
         }
         self.session.counts.cuts += 1;
         self.session.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
@@ -260,6 +260,6 @@ impl Conversation {
 
     /// The driver itself has set a WATCH on the connection, for the next block.
     pub(crate) fn assume_watch(&mut self) {
-        (self.is_watching, self.session.watch) = (true, Watch::Held);
+        (self.is_watching, self.session.watch) = (true, WatchState::Held);
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Failure;
-use crate::resp::{Frames, Reply};
-use crate::session::{Outcome, shape};
+use super::setup::change_kind;
+use crate::resp::{Arguments, Frames, Reply};
+use crate::session::{ItemEnd, shape};
 use crate::verdict::CommandTable;
 
 /// Who gets an item's replies.
@@ -38,15 +39,17 @@ pub(super) struct Outbox {
     pub(super) may_have_written: bool,
     /// Commands that changed the connection and succeeded, not yet taken in.
     pub(super) changes: Vec<Bytes>,
+    /// The server has answered a WATCH with an error.
+    pub(super) has_refused_watch: bool,
     /// The answer to COMMAND: the table, none if that is denied, or an error that may pass.
     pub(super) table: Option<Result<Option<Arc<CommandTable>>, Vec<u8>>>,
 }
 
 impl Outbox {
-    pub(super) fn add(&mut self, recipient: Recipient, outcome: Outcome<'_>) {
+    pub(super) fn add(&mut self, recipient: Recipient, outcome: ItemEnd<'_>) {
         let (code, error) = match (&recipient, outcome) {
             (Recipient::Nobody, _) => return,
-            (Recipient::Table, Outcome::Replied(frame)) => {
+            (Recipient::Table, ItemEnd::Replied(frame)) => {
                 let reply = Reply::new(frame);
                 return self.table = Some(match reply.as_error() {
                     None => Ok(Some(Arc::new(CommandTable::parse(reply)))),
@@ -59,12 +62,16 @@ impl Outbox {
                     Some(line) => Err(line.to_vec()),
                 });
             }
-            (Recipient::Client { skip, effect, change, .. }, Outcome::Replied(frames)) => {
+            (Recipient::Client { skip, effect, change, .. }, ItemEnd::Replied(frames)) => {
                 let start = Frames::new(frames)
                     .nth(*skip)
                     .map_or(frames.len(), |frame| frame.offset_in(frames));
                 self.replies.extend_from_slice(&frames[if *skip == 0 { 0 } else { start }..]);
                 self.may_have_written |= *effect != Effect::None;
+                self.has_refused_watch |= frames.starts_with(b"-")
+                    && change.as_ref().is_some_and(|command| {
+                        change_kind(&Arguments::new(command)).is_some_and(|kind| kind == b"WATCH")
+                    });
                 let has_succeeded = |_: &Bytes| {
                     let is_fine = |reply: Reply<'_>| reply.as_error().is_none() && !reply.is_nil();
                     // In a block, the only error that SELECT gives is about the index.
@@ -79,8 +86,8 @@ impl Outbox {
                 };
                 return self.changes.extend(change.clone().filter(has_succeeded));
             }
-            (_, Outcome::Unknown(error)) => ("UNKNOWN", error),
-            (_, Outcome::NotRun(error)) => ("NOTRUN", error),
+            (_, ItemEnd::Unknown(error)) => ("UNKNOWN", error),
+            (_, ItemEnd::NotRun(error)) => ("NOTRUN", error),
         };
         let failure = self.failure.get_or_insert_with(|| Failure {
             error: error.clone(),

@@ -28,7 +28,8 @@ impl Conversation {
             (dialect.declares_keys, self.session.is_unguarded) = (true, false);
         }
         self.setup.retain(|(old, _)| *old != kind);
-        // A login must come before all that needs one. It stays after other logins, which it replaces.
+        // Logins are replayed first, since other commands need them. A new login goes after the older
+        // ones, so that its user is the one in force.
         let logins = self.setup.iter().take_while(|(old, _)| old.ends_with(b"AUTH")).count();
         if kind == b"HELLO AUTH" {
             self.setup.retain(|(old, _)| old != b"HELLO");

@@ -27,6 +27,14 @@ async fn a_request_or_a_reply_above_the_limit_is_not_tried_for_ever() {
     assert!(error.to_string().contains("proto-max-bulk-len"), "{error}");
     let mut batch = Batch::new();
     batch.push(cmd("SET k").arg(vec![0_u8; 32 << 20]).clone()).once("id");
+    // A new connection sends the script's source first, and then Redis 8 gives no error at all.
+    let brief = Client::builder(server.url()).timeout(Duration::from_secs(3));
+    let brief = brief.retry(Retry::new().attempts(1)).connect().await.unwrap();
+    let error = soon(brief.run(&batch)).await.to_result().unwrap_err();
+    assert!(error.to_string().contains("proto-max-bulk-len"), "{error}");
+    let mut small = Batch::new();
+    small.push(cmd("INCR n")).once("small");
+    client.run(small).await.to_result().unwrap();
     let error = soon(client.run(batch)).await.to_result().unwrap_err();
     assert!(error.to_string().contains("proto-max-bulk-len"), "{error}");
 

@@ -14,9 +14,9 @@ use crate::verdict::{Error, Refusal};
 
 /// A conversation rests with its pooled connection, so that the next user finds its key open.
 #[derive(Default)]
-struct Resting(Mutex<Option<Conversation>>);
+struct IdleConversation(Mutex<Option<Conversation>>);
 
-pub(crate) struct Line {
+pub(crate) struct LeasedConversation {
     context: Arc<Context>,
     pub(crate) conversation: Conversation,
     purpose: Purpose,
@@ -27,15 +27,17 @@ pub(crate) struct Line {
     pub(crate) pushed: Vec<Delivery>,
 }
 
-impl Line {
+impl LeasedConversation {
     /// Takes over `lease`, which leads to the owner of `slot`.
     pub(crate) async fn over(
         context: Arc<Context>,
         lease: Lease,
         slot: u16,
     ) -> Result<Self, Error> {
-        let (purpose, resting) =
-            (lease.connection.purpose, lock(&lease.connection.state::<Resting>().0).take());
+        let (purpose, resting) = (
+            lease.connection.purpose,
+            lock(&lease.connection.state::<IdleConversation>().0).take(),
+        );
         let is_resp3 = context.topology.settings.resp3 || purpose.traffic == Traffic::Tracked;
         let conversation = match resting {
             Some(conversation) => conversation,
@@ -142,7 +144,7 @@ impl Line {
     pub(crate) fn into_lease(self) -> Option<Lease> {
         let is_clean = self.conversation.is_idle() && !self.conversation.is_in_transaction();
         let lease = self.lease.filter(|_| is_clean)?;
-        *lock(&lease.connection.state::<Resting>().0) = Some(self.conversation);
+        *lock(&lease.connection.state::<IdleConversation>().0) = Some(self.conversation);
         Some(lease)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::{Receipts, millis};
-use crate::connection::Mark;
+use crate::receipt::ServerSnapshot;
 use crate::verdict::Cause;
 
 /// On a server that evicts, the count moves all the time, so a first copy skips the eviction check
@@ -16,7 +16,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// The server's state before a request was first sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Guard {
+pub(crate) struct Baseline {
     /// Server time from which a receipt may have expired.
     #[serde(skip_serializing_if = "Option::is_none")]
     deadline: Option<u64>,
@@ -30,13 +30,14 @@ pub(crate) struct Guard {
     made: Instant,
 }
 
-impl Guard {
+impl Baseline {
     pub(crate) fn new<'a>(
         receipts: &Receipts,
-        marks: impl Iterator<Item = &'a Mark> + Clone,
+        snapshots: impl Iterator<Item = &'a ServerSnapshot> + Clone,
     ) -> Self {
-        let now = marks.clone().map(Mark::server_millis).min().flatten();
-        let evictions: Option<Vec<_>> = marks.map(|mark| mark.eviction.as_ref()).collect();
+        let now = snapshots.clone().map(ServerSnapshot::server_millis).min().flatten();
+        let evictions: Option<Vec<_>> =
+            snapshots.map(|snapshot| snapshot.eviction.as_ref()).collect();
         let evicts = evictions.iter().flatten().any(|eviction| eviction.is_possible);
         Self {
             deadline: now.map(|now| now.saturating_add(millis(receipts.ttl))),
@@ -49,12 +50,12 @@ impl Guard {
         }
     }
 
-    /// Why a key that was stored under this guard may be missing from the node that gave `now`.
+    /// Why a key that was stored under this baseline may be missing from the node that gave `now`.
     /// `None` if it can neither have expired nor been evicted there.
     ///
-    /// Only the process that evicted can vouch for it. One that has started since may just as well
-    /// have lost the key with the data, which gives `ReceiptUnverifiable`.
-    pub(crate) fn excuse(&self, receipts: &Receipts, now: &Mark) -> Option<Cause> {
+    /// Eviction counts can be compared only within one server process. If another process answers and
+    /// eviction is possible, the key may have been evicted or lost with the data: `ReceiptUnverifiable`.
+    pub(crate) fn excuse(&self, receipts: &Receipts, now: &ServerSnapshot) -> Option<Cause> {
         let has_expired = self.deadline.zip(now.server_millis()).map(|(end, now)| now >= end);
         let eviction = now.eviction.as_ref().zip(self.evicted.as_ref());
         let counts = eviction.map(|(now, all)| (all.get(&now.run_id), now));

@@ -12,19 +12,20 @@ const QUIET: Duration = Duration::from_millis(500);
 const PIECE_BYTES: usize = 4000;
 
 #[derive(Debug)]
-pub(super) struct Pipeline {
+pub(super) struct ResendRisk {
     heard_at: Instant,
     is_quiet: bool,
     /// Sending it again could double a write, or commit without a WATCH.
     has_effects: bool,
-    /// The same and the size, of only what came since the client last had all its replies.
+    /// As `has_effects`, for the present turn only: what came since the client last had all its replies.
+    /// Large pieces in quick succession keep it set. `turn_bytes` is the size of the turn.
     turn_has_effects: bool,
     turn_bytes: usize,
     /// Why an earlier part of it failed. The rest must not wait again, or run without that part.
     pub(super) failure: Option<verdis::Error>,
 }
 
-impl Pipeline {
+impl ResendRisk {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             heard_at: now,
@@ -72,8 +73,9 @@ impl Pipeline {
         self.has_effects
     }
 
-    /// The same by a looser test, for a blocking command. A worker sends one right after its last write,
-    /// and survives a closed connection but not an error.
+    /// As `has_effects`, but a small write that already has its reply does not count. This is for
+    /// blocking commands: a worker sends one right after its last write, and it survives a closed
+    /// connection but not an error.
     pub(super) fn turn_has_effects(&self) -> bool {
         self.turn_has_effects
     }

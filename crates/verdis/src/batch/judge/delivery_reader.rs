@@ -6,7 +6,7 @@ use crate::verdict::Error;
 
 /// What is known of one command on the wire.
 #[derive(Clone, Copy)]
-pub(crate) enum Heard<'a> {
+pub(crate) enum CommandResult<'a> {
     Reply(Reply<'a>),
     /// It left, and no reply came.
     Silence,
@@ -14,7 +14,7 @@ pub(crate) enum Heard<'a> {
 }
 
 /// Tells what was heard of a segment's commands, one after another.
-pub(crate) struct Witness<'a> {
+pub(crate) struct DeliveryReader<'a> {
     replies: Frames<'a>,
     position: usize,
     bytes: usize,
@@ -22,7 +22,7 @@ pub(crate) struct Witness<'a> {
     error: Option<&'a Error>,
 }
 
-impl<'a> Witness<'a> {
+impl<'a> DeliveryReader<'a> {
     pub(crate) fn new(delivery: &'a Delivery) -> Self {
         Self {
             sent: delivery.sent,
@@ -38,7 +38,7 @@ impl<'a> Witness<'a> {
             replies: Frames::new(bytes),
             position: 0,
             bytes: bytes.len(),
-            sent: usize::MAX,
+            sent: Delivery::ALL_SENT,
             error: None,
         }
     }
@@ -48,17 +48,17 @@ impl<'a> Witness<'a> {
     }
 
     #[inline]
-    pub(crate) fn next(&mut self) -> Heard<'a> {
+    pub(crate) fn next(&mut self) -> CommandResult<'a> {
         self.position += 1;
         match self.replies.next() {
-            Some(reply) => Heard::Reply(reply),
-            None if self.position <= self.sent => Heard::Silence,
-            None => Heard::Unsent,
+            Some(reply) => CommandResult::Reply(reply),
+            None if self.position <= self.sent => CommandResult::Silence,
+            None => CommandResult::Unsent,
         }
     }
 
     pub(crate) fn reply(&mut self) -> Option<Reply<'a>> {
-        if let Heard::Reply(reply) = self.next() { Some(reply) } else { None }
+        if let CommandResult::Reply(reply) = self.next() { Some(reply) } else { None }
     }
 
     /// Where the replies not yet given start.

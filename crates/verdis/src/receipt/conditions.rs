@@ -20,14 +20,14 @@ const RULES: [Rule; 10] = [
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct About {
+pub(crate) struct StoredConditions {
     /// A digit per command, or `?` where only the command or its caller could judge the reply.
     rules: String,
     /// The digest of a transaction's request, or nothing.
     pub(crate) request: String,
 }
 
-impl About {
+impl StoredConditions {
     /// `None` stands for a condition of the caller's own.
     pub(crate) fn new(rules: impl Iterator<Item = Option<Rule>>, request: &str) -> Self {
         let digit = |rule| (b'0'..).zip(RULES).find(|(_, known)| Some(*known) == rule);
@@ -59,7 +59,7 @@ impl About {
         let is_met = match (rule, reply) {
             (Some(rule), Some(reply)) => rule.is_met(reply, b"*0\r\n"),
             (Some(rule), None) => rule.is_met_by_long_reply()?,
-            // Without a rule, a reply counts only if no rule takes it for a no.
+            // The receipt records no rules. Only OK and a number above 0 are sure to mean success.
             (None, Some(reply)) if digit.is_none() => {
                 (reply.is_status("OK") || reply.as_int() > Some(0)).then_some(true)?
             }

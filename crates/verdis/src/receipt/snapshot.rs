@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Connection, Request, info_field, lock};
+use crate::connection::{Connection, Request, info_field, lock};
 use crate::resp::{Reply, integer};
 use crate::verdict::{Cause, Error};
 
-/// An old count only makes more resends unprovable, so it is renewed often where it moves.
+/// How long a snapshot is reused on a server that can evict. An old eviction count is safe, but it leaves
+/// more resends `Unknown`, so it is read often there.
 const LIFE_WHILE_EVICTING: Duration = Duration::from_secs(1);
 const LIFE: Duration = Duration::from_secs(60);
 
@@ -23,7 +24,7 @@ pub(crate) struct Eviction {
 
 /// A part is `None` if the ACL denies the command that tells it.
 #[derive(Debug)]
-pub(crate) struct Mark {
+pub(crate) struct ServerSnapshot {
     taken: Instant,
     server_millis: Option<u64>,
     pub(crate) eviction: Option<Eviction>,
@@ -35,13 +36,14 @@ pub(crate) struct Mark {
 
 /// What is remembered of a connection.
 #[derive(Default)]
-struct Known {
-    mark: Mutex<Option<Arc<Mark>>>,
+struct ScriptCache {
+    snapshot: Mutex<Option<Arc<ServerSnapshot>>>,
     has_script: AtomicBool,
 }
 
-impl Mark {
-    /// The server's time now. It errs early, by the way back of the reply.
+impl ServerSnapshot {
+    /// An estimate of the server's time now. It is too early by the time that TIME's reply took to
+    /// arrive.
     pub(crate) fn server_millis(&self) -> Option<u64> {
         let elapsed = u64::try_from(self.taken.elapsed().as_millis()).ok()?;
         self.server_millis?.checked_add(elapsed)
@@ -56,24 +58,24 @@ impl Mark {
 impl Connection {
     /// Whether the receipt script has run on it, so that EVALSHA will most likely do.
     pub(crate) fn has_script(&self) -> bool {
-        self.state::<Known>().has_script.load(Ordering::Relaxed)
+        self.state::<ScriptCache>().has_script.load(Ordering::Relaxed)
     }
 
     pub(crate) fn note_script(&self, is_loaded: bool) {
-        self.state::<Known>().has_script.store(is_loaded, Ordering::Relaxed);
+        self.state::<ScriptCache>().has_script.store(is_loaded, Ordering::Relaxed);
     }
 
-    fn fresh_mark(&self) -> Option<Arc<Mark>> {
-        lock(&self.state::<Known>().mark).clone().filter(|mark| mark.is_fresh())
+    fn fresh_snapshot(&self) -> Option<Arc<ServerSnapshot>> {
+        lock(&self.state::<ScriptCache>().snapshot).clone().filter(|snapshot| snapshot.is_fresh())
     }
 
-    pub(crate) fn forget_mark(&self) {
-        *lock(&self.state::<Known>().mark) = None;
+    pub(crate) fn forget_snapshot(&self) {
+        *lock(&self.state::<ScriptCache>().snapshot) = None;
     }
 
-    pub(crate) async fn mark(&self) -> Result<Arc<Mark>, Error> {
-        if let Some(mark) = self.fresh_mark() {
-            return Ok(mark);
+    pub(crate) async fn snapshot(&self) -> Result<Arc<ServerSnapshot>, Error> {
+        if let Some(snapshot) = self.fresh_snapshot() {
+            return Ok(snapshot);
         }
         let mut request = Request::of(["INFO"]);
         request.push(["TIME"]);
@@ -108,9 +110,10 @@ impl Connection {
             min_replicas = count.or(Some(1));
         }
         let eviction = parse_eviction(&info);
-        let mark = Arc::new(Mark { taken, server_millis, eviction, has_all_keys, min_replicas });
-        *lock(&self.state::<Known>().mark) = Some(mark.clone());
-        Ok(mark)
+        let snapshot =
+            Arc::new(ServerSnapshot { taken, server_millis, eviction, has_all_keys, min_replicas });
+        *lock(&self.state::<ScriptCache>().snapshot) = Some(snapshot.clone());
+        Ok(snapshot)
     }
 }
 

@@ -1,0 +1,72 @@
+//! Parcels, and the other things that a session's queue keeps track of.
+
+use super::key::{CallId, SessionKey};
+use crate::verdict::Error;
+
+/// What became of an item.
+#[derive(Clone, Debug)]
+pub(crate) enum ItemEnd<'a> {
+    /// The replies that it would have got from the server, with those to MULTI and EXEC for a block.
+    Replied(&'a [u8]),
+    Unknown(Error),
+    NotRun(Error),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum ParcelForm {
+    /// Items in one script call. `None` until the call has its number, which needs an open session key.
+    Call(Option<CallId>),
+    /// One item as it is.
+    Bare,
+}
+
+#[derive(Debug)]
+pub(super) struct Parcel {
+    pub(super) items: usize,
+    pub(super) form: ParcelForm,
+    /// A copy may have applied, or may still.
+    pub(super) is_in_doubt: bool,
+}
+
+/// What the next replies answer.
+#[derive(Debug)]
+pub(super) enum ExpectedReply {
+    /// ASKING or UNWATCH, of Verdis's own.
+    Aside,
+    Open(u16, SessionKey),
+    /// The next parcel, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
+    Parcel {
+        frames: usize,
+        is_commit: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum WatchState {
+    None,
+    Held,
+    /// It was set on a connection that is gone.
+    Lost,
+}
+
+/// How many parcels from the front have been sent and wait for their replies, and how many items they hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Sent {
+    pub(super) parcels: usize,
+    pub(super) items: usize,
+}
+
+/// Why the first parcel did not end as hoped. It is dealt with once no reply is due any more.
+#[derive(Debug)]
+pub(super) enum RewindReason {
+    /// Something was put right, and it can go again at once.
+    Mended,
+    /// It can go again after a pause, while the budget lasts.
+    Passing(Error),
+    /// The server will not take its writes, and said so in this line.
+    Refused(Vec<u8>),
+    /// Scripts are denied, and from now on writes go without.
+    Unguarded,
+    /// The key of the first item's slot is gone.
+    KeyGone,
+}
