@@ -63,7 +63,7 @@ print(waiter.get())
 
 
 @pytest.mark.parametrize("through", [lambda r: r, lambda r: r.once("id")], ids=["session", "once"])
-def test_ctrl_c_ends_a_wait_and_leaves_no_reply_behind(r, proxy, through):
+def test_ctrl_c_ends_a_wait_and_leaves_no_reply_behind(r, proxy, caplog, through):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     r.set("other", "mine")
     proxy.stall("INCRBY")
@@ -75,6 +75,7 @@ def test_ctrl_c_ends_a_wait_and_leaves_no_reply_behind(r, proxy, through):
     with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
         thread.submit(interrupt)
         through(r).incr("n")
+    assert "unknown" in caplog.text
     assert (r.get("other"), r.incr("m")) == (b"mine", 1)
 
 
@@ -136,10 +137,15 @@ def test_another_redis_py_fails_at_import():
     "call",
     [
         lambda r: verdis.Settings(deadline=float("nan")),
+        lambda r: verdis.Settings(key_salt="text"),
+        lambda r: verdis.Settings(allow_at_most_once="no"),
+        lambda r: verdis.Redis(connection_pool=r.connection_pool, settings={"deadline": 1}),
         lambda r: r.once(""),
         lambda r: r.once(5),
         lambda r: r.execute_command(""),
-        lambda r: r.transact(print, attempts=-1),
+        lambda r: r.transact(print, attempts=0),
+        lambda r: r.transact(print, fingerprint="without an id"),
+        lambda r: r.transact(lambda tx: (yield)),
         lambda r: r.transact(print, deadline=float("inf")),
         lambda r: r.replay("s", sincee="1h"),
         lambda r: list(r.replay("s", since="the day after never")),

@@ -183,3 +183,20 @@ def test_cleaning_up_a_watch_does_not_hide_unknown(server, proxy):
     with pytest.raises(verdis.Unknown):
         pipe.incr("n").execute()
     assert server.plain.get("n") == b"1"
+
+
+def test_the_usual_imports_are_there():
+    from verdis.cluster import RedisCluster
+    from verdis.exceptions import LockError, Unknown
+    from verdis.sentinel import Sentinel, SentinelConnectionPool
+
+    assert (RedisCluster, Sentinel) == (verdis.RedisCluster, verdis.Sentinel)
+    assert (LockError, Unknown) == (redis.exceptions.LockError, verdis.Unknown)
+    assert verdis.asyncio.ConnectionError is redis.ConnectionError
+    pool = SentinelConnectionPool("main", Sentinel([]))
+    assert pool.connection_class is verdis.SentinelManagedConnection
+
+
+def test_the_fault_proxy_keeps_the_database_of_a_unix_url(server, fault_proxy):
+    verdis.from_url(fault_proxy(f"unix://{server.socket}?db=2").url).incr("n")
+    assert redis.Redis(port=server.port, db=2).get("n") == b"1"

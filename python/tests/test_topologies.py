@@ -1,14 +1,23 @@
 import asyncio
+import pickle
 from contextlib import ExitStack
 
 import pytest
+import redis
 from servers import Server, wait_for
 
 import verdis
 from verdis._session import Session
 
 PATIENT = verdis.Settings(deadline=60)
-NODE = "cluster-enabled yes\ncluster-node-timeout 3000\nrepl-diskless-sync-delay 0\n"
+BRIEF = verdis.Settings(deadline=0.2)
+NODE = """
+cluster-enabled yes
+cluster-require-full-coverage no
+cluster-node-timeout 3000
+repl-diskless-sync-delay 0
+repl-ping-replica-period 1
+"""
 
 
 def is_linked(replica):
@@ -88,6 +97,22 @@ def test_cluster_writes_apply_once(cluster, lose_reply):
     asyncio.run(main())
 
 
+def test_writes_follow_a_slot_that_moves(cluster):
+    first, second, _ = cluster
+    r = verdis.RedisCluster(host="127.0.0.1", port=first.port)
+    slot = r.keyslot("a")
+    heir, owner = (node.plain.execute_command("CLUSTER", "MYID") for node in (first, second))
+    assert r.incr("a") == 1
+    first.plain.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", owner)
+    second.plain.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", heir)
+    keys = second.plain.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 10)
+    second.plain.migrate("127.0.0.1", first.port, keys, 0, 30_000)
+    assert r.pipeline().incr("a").incr("b").execute() == [2, 1]
+    for node in (first, second):
+        node.plain.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
+    assert (r.incr("a"), first.plain.get("a")) == (3, b"3")
+
+
 def test_a_write_in_doubt_follows_a_cluster_failover(cluster, lose_reply):
     master, _, replica = cluster
 
@@ -99,6 +124,86 @@ def test_a_write_in_doubt_follows_a_cluster_failover(cluster, lose_reply):
     assert r.incr("b") == 1
     lose_reply(fail_over)
     assert (r.incr("b"), replica.plain.get("b")) == (2, b"2")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_node_that_is_down_does_not_repeat_the_other_nodes_part(cluster):
+    first, second, _ = cluster
+    sha = first.plain.script_load("redis.call('INCR', KEYS[1]) -- it answers nil")
+    address = {"host": "127.0.0.1", "port": first.port, "settings": BRIEF}
+
+    async def main():
+        retry = redis.asyncio.retry.Retry(redis.backoff.NoBackoff(), 1)
+        async with verdis.asyncio.RedisCluster(**address, retry=retry) as r:
+            second.kill()
+            with pytest.raises(verdis.NotRun):
+                await r.pipeline().execute_command("EVALSHA", sha, 1, "b").incr("a").execute()
+
+    # A module's pipeline is redis-py's own class. Its second node goes away after the connect.
+    def write_and_kill(commands):
+        second.kill()
+        return write(commands)
+
+    r = verdis.RedisCluster(**address, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 1))
+    r.get("a")
+    asyncio.run(main())
+    assert first.plain.get("b") == b"1"
+
+    second.start()
+    wait_for(lambda: r.set("a", 0))
+    write = redis.cluster.NodeCommands.write
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(verdis.Error) as raised:
+        patch.setattr(redis.cluster.NodeCommands, "write", write_and_kill)
+        r.json().pipeline().incr("b").exists("a").execute()
+    assert first.plain.get("b") == b"2"
+    assert pickle.loads(pickle.dumps(raised.value)).cause == "unreachable"
+
+
+def test_a_redirect_that_fails_does_not_repeat_the_pipeline(cluster, lose_reply, monkeypatch):
+    first, second, _ = cluster
+    r = verdis.RedisCluster(host="127.0.0.1", port=first.port, settings=verdis.Settings(deadline=0))
+    slot, heir = r.keyslot("a"), first.plain.execute_command("CLUSTER", "MYID")
+    r.mget_nonatomic("a", "b")
+    for node in (first, second):
+        node.plain.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
+
+    def uncovered(*_, **__):
+        monkeypatch.undo()
+        raise redis.exceptions.SlotNotCoveredError("no node has the slot")
+
+    monkeypatch.setattr(redis.RedisCluster, "_execute_command", uncovered)
+    monkeypatch.setattr(redis.RedisCluster, "_internal_execute_command", uncovered, raising=False)
+    lose_reply()
+    with pytest.raises(verdis.Unknown):
+        r.pipeline().incr("b").incr("a").execute()
+    assert first.plain.get("b") == b"1"
+
+
+def test_no_other_node_answers_for_one_that_is_down(cluster):
+    first, second, _ = cluster
+    first.plain.set("b", "kept")
+    for command in ("DBSIZE", "FLUSHALL"):
+        connection = verdis.Connection(host="127.0.0.1", port=second.port, settings=BRIEF)
+        for words in (("PING",), ("WATCH", "a")):
+            connection.send_command(*words)
+            connection.read_response()
+        second.kill()
+        connection.disconnect()
+        with pytest.raises(redis.ConnectionError):
+            connection.send_command(command)
+            connection.read_response()
+        second.start()
+        wait_for(lambda: second.plain.set("a", 1))
+    assert first.plain.get("b") == b"kept"
+
+
+def test_an_error_from_a_cluster_pickles(cluster, lose_reply):
+    settings = verdis.Settings(deadline=0)
+    r = verdis.RedisCluster(host="127.0.0.1", port=cluster[0].port, settings=settings)
+    lose_reply()
+    with pytest.raises(verdis.Unknown) as raised:
+        r.incr("a")
+    assert pickle.loads(pickle.dumps(raised.value)).cause == "closed"
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -123,3 +123,42 @@ def test_a_transaction_commits_once_through_a_cut_and_under_an_id(server, proxy)
 
     assert asyncio.run(main()) == ["committed", "committed", "already_committed"]
     assert proxy.fired >= 2 and server.plain.get("n") == b"2"
+
+
+def test_an_id_and_a_transaction_follow_a_selected_database(server):
+    r = verdis.from_url(server.url, single_connection_client=True)
+    r.select(3)
+    r.once("id").incr("n")
+    r.transact(lambda tx: tx.queue.incr("n"))
+    assert (r.get("n"), server.plain.get("n")) == (b"2", None)
+
+
+def test_a_registered_script_runs_under_an_id_and_in_a_transaction(r):
+    script = r.register_script("return redis.call('INCR', KEYS[1])")
+    assert [script(["n"], client=r.once("id")) for _ in range(2)] == [1, 1]
+    assert r.once("other").register_script("return 7")() == 7
+    assert r.transact(lambda tx: script(["n"], client=tx.queue)).report.replies() == [2]
+
+
+def test_watch_is_refused_where_it_would_do_nothing(r):
+    with pytest.raises(verdis.Error, match="transact"):
+        r.once("id").pipeline().watch("n")
+
+
+def test_a_callback_that_raises_does_not_lose_the_report(r):
+    r.set_response_callback("INCRBY", lambda reply: reply.missing)
+    (op,) = r.pipeline().incr("n").run()
+    assert op.verdict == "confirmed" and isinstance(op.error, AttributeError)
+
+
+def test_a_transaction_goes_on_after_a_cut_read(r, proxy):
+    r.set("n", 1)
+    proxy.lose_reply("GET")
+    outcome = r.transact(lambda tx: tx.queue.set("n", int(tx.get("n")) + 1))
+    assert (outcome.kind, proxy.fired, r.get("n")) == ("committed", 1, b"2")
+
+
+def test_a_read_of_no_keys_does_not_abort_its_block(r):
+    assert r.pipeline().mget([]).incr("n").run().replies() == [[], 1]
+    assert r.once("id").pipeline().mget([]).incr("n").execute() == [[], 2]
+    assert r.transact(lambda tx: tx.mget([]), "n").result() == []

@@ -6,12 +6,18 @@ own client are reached by `verdis.install()`.
 
 from . import _version as _version  # isort: skip
 
-from redis import exceptions
+from redis.backoff import default_backoff
+from redis.credentials import CredentialProvider, UsernamePasswordCredentialProvider
 from redis.exceptions import (
     AuthenticationError,
+    AuthenticationWrongNumberOfArgsError,
     BusyLoadingError,
+    ChildDeadlockedError,
     ConnectionError,
     DataError,
+    InvalidResponse,
+    OutOfMemoryError,
+    PubSubError,
     ReadOnlyError,
     RedisError,
     ResponseError,
@@ -19,8 +25,16 @@ from redis.exceptions import (
     WatchError,
 )
 
-from . import _core, asyncio, testing
-from ._client import BlockingConnectionPool, ConnectionPool, Pipeline, Redis, Sentinel, from_url
+from . import _core, asyncio, cluster, exceptions, sentinel, testing
+from ._client import (
+    BlockingConnectionPool,
+    ConnectionPool,
+    Pipeline,
+    Redis,
+    Sentinel,
+    SentinelConnectionPool,
+    from_url,
+)
 from ._cluster import ClusterPipeline, RedisCluster
 from ._connection import (
     Connection,
@@ -56,24 +70,30 @@ __all__ = [
     "Attempt",
     "AuditRecord",
     "AuthenticationError",
+    "AuthenticationWrongNumberOfArgsError",
     "BlockingConnectionPool",
     "BusyLoadingError",
+    "ChildDeadlockedError",
     "ClusterPipeline",
     "Conflict",
     "Connection",
     "ConnectionError",
     "ConnectionPool",
+    "CredentialProvider",
     "DataError",
     "Entry",
     "Error",
     "Gap",
     "Incomplete",
+    "InvalidResponse",
     "Marked",
     "MarkedPipeline",
     "NotRun",
     "Operation",
+    "OutOfMemoryError",
     "Outcome",
     "Pipeline",
+    "PubSubError",
     "ReadOnlyError",
     "Redis",
     "RedisCluster",
@@ -84,6 +104,7 @@ __all__ = [
     "ResponseError",
     "SSLConnection",
     "Sentinel",
+    "SentinelConnectionPool",
     "SentinelManagedConnection",
     "SentinelManagedSSLConnection",
     "Settings",
@@ -94,11 +115,15 @@ __all__ = [
     "UnixDomainSocketConnection",
     "Unknown",
     "UnprotectedWarning",
+    "UsernamePasswordCredentialProvider",
     "Verdict",
     "WatchError",
     "asyncio",
+    "cluster",
+    "default_backoff",
     "exceptions",
     "from_url",
     "install",
+    "sentinel",
     "testing",
 ]

@@ -12,7 +12,7 @@ import redis.asyncio.sentinel
 from . import _flow, _pipeline
 from ._engine import Source
 from ._features import AsyncFeatures
-from ._protect import AdoptsPool, adopt
+from ._protect import AdoptsPool, adopt, learn
 from ._report import Report
 from ._settings import Settings
 
@@ -36,13 +36,20 @@ class Pipeline(redis.asyncio.client.Pipeline):
         self.command_stack.append((args, kwargs))
         return self
 
+    async def load_scripts(self) -> None:
+        for script in self.scripts:
+            learn(script)
+        stock: Any = super()
+        await stock.load_scripts()
+
     async def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
         callbacks = _pipeline.callbacks_for(self, connection, commands)
         is_async = callbacks and any(map(inspect.iscoroutinefunction, callbacks.values()))
         if not callbacks or is_async or await connection._ready(True) is None:
             stock: Any = super()
             return await stock._execute_pipeline(connection, commands, raise_on_error)
-        await connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        talk = await connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        await connection._raise_if_harmless(talk)
         return _pipeline.take_replies(self, connection, commands, callbacks, raise_on_error)
 
 
@@ -82,6 +89,14 @@ class BlockingConnectionPool(redis.asyncio.BlockingConnectionPool):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        adopt(self)
+
+
+class SentinelConnectionPool(redis.asyncio.sentinel.SentinelConnectionPool):
+    """A `redis.asyncio.SentinelConnectionPool` whose connections have sessions."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         adopt(self)
 
 

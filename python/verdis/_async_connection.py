@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import redis.asyncio
@@ -15,6 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from . import _core
+from ._retry import HARMLESS
 from ._session import FAULTS, Session, joined
 
 _READ_SIZE = 65_536
@@ -34,7 +36,7 @@ class Protected(Session):
 
     async def connect(self) -> None:
         # Pools call this for each new borrower, who must get nothing of the last one's.
-        if not self._is_handshaking and not self._is_mending:
+        if not self._handshakes and not self._is_mending:
             self._check_process()
             if self._talk is not None and self._talk.unanswered:
                 await self.disconnect(nowait=True)
@@ -44,7 +46,10 @@ class Protected(Session):
                     self._forget_state()
         if self._writer is None:
             stock: Any = super()
-            await self._persist(stock.connect)
+            # After a move, an error would hide the reply of the call that has just run.
+            is_moving, self._is_moving = self._is_moving, False
+            with suppress(*HARMLESS if is_moving else ()):
+                await self._persist(stock.connect)
 
     async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -62,30 +67,27 @@ class Protected(Session):
         packed = joined(command)
         if self._is_deserted:
             self._skip_late_unwatch(packed)
-        talk = None if self._is_handshaking else await self._ready(check_health)
+        talk = None if self._handshakes else await self._ready(check_health, packed)
         try:
             if talk is not None and self._push(talk, packed):
-                if self._line is self._writer is not None:
-                    try:
-                        await self._write(talk.output())
-                    except OSError as error:
-                        await self._cut(talk, error, False)
+                await self._flush(talk)
                 return
         except BaseException:
             await self.disconnect(nowait=True)
             raise
         self._pass_by(packed)
         stock: Any = super()
-        await stock.send_packed_command([packed], check_health and self._is_handshaking)
+        await stock.send_packed_command([packed], check_health and self._handshakes > 0)
 
     async def read_response(self, disable_decoding: bool = False, *args: Any, **kwargs: Any) -> Any:
         talk = self._talk
-        if talk is None or not talk.unanswered or self._is_handshaking:
+        if talk is None or not talk.unanswered or self._handshakes:
             stock: Any = super()
             return await stock.read_response(disable_decoding, *args, **kwargs)
         if not talk.is_settled:
             await self._settle(talk)
-        self._raise_if_harmless(talk)
+        if talk.failure is not None:
+            await self._raise_if_harmless(talk)
         reply = talk.take(self._codec, disable_decoding)
         if isinstance(reply, Exception):
             reply = self._error_for(talk, reply)
@@ -104,6 +106,12 @@ class Protected(Session):
         await self._settle(self._talk)
         return self._talk
 
+    async def _raise_if_harmless(self, talk: _core.Talk) -> None:
+        if (error := self._harmless_failure(talk)) is not None:
+            # A caller that reads on must hear the same, and not wait for replies that never come.
+            await self.disconnect(nowait=True)
+            raise error
+
     def _check_process(self) -> None:
         if self._process != os.getpid():
             # The parent goes on with this socket and this session. Closing the stream would take it
@@ -118,7 +126,7 @@ class Protected(Session):
             await self.disconnect(nowait=True)
         self._desert()
 
-    async def _ready(self, check_health: bool) -> _core.Talk | None:
+    async def _ready(self, check_health: bool, packed: bytes = b"") -> _core.Talk | None:
         """The talk that the next commands go through, or None if they go without."""
         if self._process != os.getpid():
             self._check_process()
@@ -131,18 +139,23 @@ class Protected(Session):
                 if talk is None or not talk.is_in_transaction:
                     await self.connect()
                     self._forget_state()
-            elif check_health and self.health_check_interval:
-                await self.check_health()
-            if self._talk is None and not self._is_foreign:
+            else:
+                if check_health and self.health_check_interval:
+                    await self.check_health()
+                # A write into a connection that is already closed would be in doubt for no reason.
+                if talk is not None and not self._is_foreign and self._is_closed():
+                    await self._drop_socket()
+            # A subscriber may already be reading, and would take the answer to a greeting.
+            if self._talk is None and not self._is_foreign and not _core.is_foreign(packed):
                 await self._persist(self._greet)
         return None if self._is_foreign or self._is_sentinel else self._talk
 
     async def _handshake(self, steps: Callable[[], Awaitable[object]]) -> None:
-        was_handshaking, self._is_handshaking = self._is_handshaking, True
+        self._handshakes += 1
         try:
             await steps()
         finally:
-            self._is_handshaking = was_handshaking
+            self._handshakes -= 1
 
     async def _persist(self, steps: Callable[[], Awaitable[object]]) -> None:
         """Repeats a handshake while the server is away."""
@@ -173,7 +186,9 @@ class Protected(Session):
     async def _settle(self, talk: _core.Talk) -> None:
         try:
             while not talk.is_settled:
-                await self._step(talk)
+                await self._flush(talk)
+                if talk.is_waiting:
+                    await self._receive(talk)
         except BaseException:
             await self.disconnect(nowait=True)
             self._desert()
@@ -185,7 +200,8 @@ class Protected(Session):
         if self.health_check_interval:
             self.next_health_check = asyncio.get_running_loop().time() + self.health_check_interval
 
-    async def _step(self, talk: _core.Talk) -> None:
+    async def _flush(self, talk: _core.Talk) -> None:
+        """Sends what can go now, on a new socket if the last one is gone."""
         is_connecting = False
         try:
             if not talk.is_waiting:
@@ -198,14 +214,21 @@ class Protected(Session):
                     is_connecting = False
             if wire := talk.output():
                 await self._write(wire)
-            if talk.is_waiting:
-                async with asyncio.timeout(self.socket_timeout):
-                    data = await self._line_reader.read(_READ_SIZE)
-                for push in self._feed(talk, data):
-                    if handle := getattr(self._parser, "handle_push_response", None):
-                        await handle(self._codec.parse(push, False))
         except FAULTS as error:
             await self._cut(talk, error, is_connecting)
+
+    async def _receive(self, talk: _core.Talk) -> None:
+        try:
+            async with asyncio.timeout(self.socket_timeout):
+                data = await self._line_reader.read(_READ_SIZE)
+            for push in self._feed(talk, data):
+                if handle := getattr(self._parser, "handle_push_response", None):
+                    await handle(self._codec.parse(push, False))
+        except FAULTS as error:
+            await self._cut(talk, error, False)
+
+    def _is_closed(self) -> bool:
+        return self._writer is not None and (self._reader.at_eof() or self._writer.is_closing())
 
     async def _write(self, wire: bytes) -> None:
         if self._line.is_closing():
@@ -234,7 +257,7 @@ class Protected(Session):
         retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
         try:
             if self._writer is None:
-                self._choose_server(wanted)
+                self._choose_server(talk, wanted)
                 await self.connect()
             await self._handshake(lambda: self._repeat(talk.setup))
         finally:

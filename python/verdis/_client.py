@@ -11,7 +11,7 @@ import redis.sentinel
 from . import _flow, _pipeline
 from ._engine import Source
 from ._features import Features
-from ._protect import AdoptsPool, adopt
+from ._protect import AdoptsPool, adopt, learn
 from ._report import Report
 from ._settings import Settings
 
@@ -35,12 +35,19 @@ class Pipeline(redis.client.Pipeline):
         self.command_stack.append((args, kwargs))
         return self
 
+    def load_scripts(self) -> None:
+        for script in self.scripts:
+            learn(script)
+        stock: Any = super()
+        stock.load_scripts()
+
     def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
         callbacks = _pipeline.callbacks_for(self, connection, commands)
         if not callbacks or connection._ready(True) is None:
             stock: Any = super()
             return stock._execute_pipeline(connection, commands, raise_on_error)
-        connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        talk = connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        connection._raise_if_harmless(talk)
         return _pipeline.take_replies(self, connection, commands, callbacks, raise_on_error)
 
 
@@ -77,6 +84,14 @@ class ConnectionPool(redis.ConnectionPool):
 
 class BlockingConnectionPool(redis.BlockingConnectionPool):
     """A `redis.BlockingConnectionPool` whose connections have sessions."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        adopt(self)
+
+
+class SentinelConnectionPool(redis.sentinel.SentinelConnectionPool):
+    """A `redis.SentinelConnectionPool` whose connections have sessions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]

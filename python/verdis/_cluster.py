@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import redis.asyncio.cluster
 import redis.cluster
-from redis import exceptions
 
 from . import _flow
+from ._cluster_guard import guard, queue_of
 from ._engine import Source
-from ._errors import Error, NotRun, Unknown
+from ._errors import Error
 from ._features import AsyncFeatures, Features
 from ._protect import protected
 from ._report import Report
 from ._settings import Settings
-
-_RETRIED = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ClusterDownError)
-
-
-def _checked(replies: list[Any], raise_on_error: bool) -> list[Any]:
-    """Raises a pipeline's error from outside redis-py, which would send other nodes' part again."""
-    errors = [reply for reply in replies if isinstance(reply, Exception)]
-    for error in errors:
-        if isinstance(error, Unknown):
-            raise error
-    if not errors or not raise_on_error:
-        return replies
-    if isinstance(errors[0], _RETRIED) and len(errors) < len(replies):
-        raise NotRun(
-            f"some commands of the pipeline ran, and others did not: {errors[0]}", "unreachable"
-        )
-    raise errors[0]
-
-
-def guard_pipeline(execute: Any) -> Any:
-    @functools.wraps(execute)
-    def guarded(pipeline: Any, raise_on_error: bool = True) -> list[Any]:
-        return _checked(execute(pipeline, False), raise_on_error)
-
-    return guarded
-
-
-def guard_async_pipeline(execute: Any) -> Any:
-    @functools.wraps(execute)
-    async def guarded(
-        pipeline: Any, raise_on_error: bool = True, *args: Any, **kwargs: Any
-    ) -> list[Any]:
-        return _checked(await execute(pipeline, False, *args, **kwargs), raise_on_error)
-
-    return guarded
 
 
 def _queued(pipeline: Any) -> tuple[list[Any], bool]:
@@ -58,16 +22,9 @@ def _queued(pipeline: Any) -> tuple[list[Any], bool]:
     strategy = getattr(pipeline, "_execution_strategy", None)
     if getattr(strategy, "_watching", False):
         raise Error("on a cluster, run() cannot follow a WATCH; use transact()", "invalid")
-    if strategy is not None:
-        queue = strategy._command_queue
-    else:
-        queue = (
-            pipeline._command_stack
-            if hasattr(pipeline, "_command_stack")
-            else pipeline.command_stack
-        )
     commands = [
-        (each.args, each.options if hasattr(each, "options") else each.kwargs) for each in queue
+        (each.args, each.options if hasattr(each, "options") else each.kwargs)
+        for each in queue_of(pipeline)
     ]
     return commands, type(strategy).__name__ == "TransactionStrategy"
 
@@ -76,7 +33,6 @@ class ClusterPipeline(redis.cluster.ClusterPipeline):
     """redis-py's cluster pipeline, which can also `run`."""
 
     _client: RedisCluster
-    execute = guard_pipeline(redis.cluster.ClusterPipeline.execute)
 
     def run(self) -> Report:
         """Sends the commands, and returns a verdict for each."""
@@ -89,7 +45,6 @@ class AsyncClusterPipeline(redis.asyncio.cluster.ClusterPipeline):
     """redis-py's asyncio cluster pipeline, which can also `run`."""
 
     _owner: AsyncRedisCluster
-    execute = guard_async_pipeline(redis.asyncio.cluster.ClusterPipeline.execute)
 
     async def run(self) -> Report:
         """Sends the commands, and returns a verdict for each."""
@@ -106,7 +61,8 @@ class RedisCluster(Features, redis.cluster.RedisCluster):
             raise ValueError("client-side caching cannot be used with Verdis")
         super().__init__(*args, **kwargs)
         manager: Any = self.nodes_manager
-        create = manager.create_redis_node
+        create, manager._has_sessions = manager.create_redis_node, True
+        guard()
 
         def protect(client: Any) -> Any:
             # So far its connections have only asked for the cluster's layout.
@@ -147,6 +103,7 @@ class AsyncRedisCluster(AsyncFeatures, redis.asyncio.cluster.RedisCluster):  # t
     def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         manager: Any = self.nodes_manager
+        guard()
         own = protected(self.connection_kwargs["connection_class"], settings, manager.address_remap)
         self.connection_kwargs["connection_class"] = manager.connection_kwargs[
             "connection_class"

@@ -6,6 +6,7 @@ import os
 import selectors
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -15,15 +16,21 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from . import _core
+from ._retry import HARMLESS
 from ._session import FAULTS, Session, joined
 
 _READ_SIZE = 65_536
+# For this many seconds after a sign of life, a socket is not checked before it is used.
+_TRUSTED_FOR = 0.001
 _NO_RETRY = Retry(NoBackoff(), 0)
 
 
 class Protected(Session):
     """Moves a session's bytes over redis-py's socket."""
 
+    _trusted_until = 0.0
+
+    # redis-py's.
     _sock: Any
     check_health: Any
     health_check_interval: Any
@@ -31,7 +38,7 @@ class Protected(Session):
 
     def connect(self) -> None:
         # Pools call this for each new borrower, who must get nothing of the last one's.
-        if not self._is_handshaking and not self._is_mending:
+        if not self._handshakes and not self._is_mending:
             self._check_process()
             if self._talk is not None and self._talk.unanswered:
                 self.disconnect()
@@ -41,7 +48,10 @@ class Protected(Session):
                     self._forget_state()
         if self._sock is None:
             stock: Any = super()
-            self._persist(stock.connect)
+            # After a move, an error would hide the reply of the call that has just run.
+            is_moving, self._is_moving = self._is_moving, False
+            with suppress(*HARMLESS if is_moving else ()):
+                self._persist(stock.connect)
 
     def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -59,41 +69,37 @@ class Protected(Session):
         packed = joined(command)
         if self._is_deserted:
             self._skip_late_unwatch(packed)
-        talk = None if self._is_handshaking else self._ready(check_health)
+        talk = None if self._handshakes else self._ready(check_health, packed)
         try:
             if talk is not None and self._push(talk, packed):
-                if self._line is self._sock is not None:
-                    try:
-                        self._line.sendall(talk.output())
-                    except OSError as error:
-                        self._cut(talk, error, False)
+                self._flush(talk)
                 return
         except BaseException:
             self.disconnect()
             raise
         self._pass_by(packed)
         stock: Any = super()
-        stock.send_packed_command([packed], check_health and self._is_handshaking)
+        stock.send_packed_command([packed], check_health and self._handshakes > 0)
 
     def can_read(self, timeout: float | None = 0) -> bool:
         talk = self._talk
-        if talk is None or not talk.unanswered or self._is_handshaking:
+        if talk is None or not talk.unanswered or self._handshakes:
             stock: Any = super()
-            return bool(stock.can_read(timeout))
-        if not talk.is_waiting or self._sock is None:
-            return True
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._sock, selectors.EVENT_READ)
-            return bool(selector.select(timeout))
+            if stock.can_read(timeout):
+                return True
+            self._trusted_until = time.monotonic() + _TRUSTED_FOR
+            return False
+        return not talk.is_waiting or self._sock is None or self._is_readable(timeout)
 
     def read_response(self, disable_decoding: bool = False, *args: Any, **kwargs: Any) -> Any:
         talk = self._talk
-        if talk is None or not talk.unanswered or self._is_handshaking:
+        if talk is None or not talk.unanswered or self._handshakes:
             stock: Any = super()
             return stock.read_response(disable_decoding, *args, **kwargs)
         if not talk.is_settled:
             self._settle(talk)
-        self._raise_if_harmless(talk)
+        if talk.failure is not None:
+            self._raise_if_harmless(talk)
         reply = talk.take(self._codec, disable_decoding)
         if isinstance(reply, Exception):
             reply = self._error_for(talk, reply)
@@ -112,6 +118,12 @@ class Protected(Session):
         self._settle(self._talk)
         return self._talk
 
+    def _raise_if_harmless(self, talk: _core.Talk) -> None:
+        if (error := self._harmless_failure(talk)) is not None:
+            # A caller that reads on must hear the same, and not wait for replies that never come.
+            self.disconnect()
+            raise error
+
     def _check_process(self) -> None:
         if self._process != os.getpid():
             # The parent goes on with this socket and this session. Closing a copy harms neither.
@@ -126,7 +138,7 @@ class Protected(Session):
             self.disconnect()
         self._desert()
 
-    def _ready(self, check_health: bool) -> _core.Talk | None:
+    def _ready(self, check_health: bool, packed: bytes = b"") -> _core.Talk | None:
         """The talk that the next commands go through, or None if they go without."""
         if self._process != os.getpid():
             self._check_process()
@@ -139,18 +151,22 @@ class Protected(Session):
                 if talk is None or not talk.is_in_transaction:
                     self.connect()
                     self._forget_state()
-            elif check_health and self.health_check_interval:
-                self.check_health()
-            if self._talk is None and not self._is_foreign:
+            else:
+                if check_health and self.health_check_interval:
+                    self.check_health()
+                if talk is not None and time.monotonic() > self._trusted_until:
+                    self._notice_closing(talk)
+            # A subscriber may already be reading, and would take the answer to a greeting.
+            if self._talk is None and not self._is_foreign and not _core.is_foreign(packed):
                 self._persist(self._greet)
         return None if self._is_foreign or self._is_sentinel else self._talk
 
     def _handshake(self, steps: Callable[[], object]) -> None:
-        was_handshaking, self._is_handshaking = self._is_handshaking, True
+        self._handshakes += 1
         try:
             steps()
         finally:
-            self._is_handshaking = was_handshaking
+            self._handshakes -= 1
 
     def _persist(self, steps: Callable[[], object]) -> None:
         """Repeats a handshake while the server is away."""
@@ -181,19 +197,22 @@ class Protected(Session):
     def _settle(self, talk: _core.Talk) -> None:
         try:
             while not talk.is_settled:
-                self._step(talk)
+                self._flush(talk)
+                if talk.is_waiting:
+                    self._receive(talk)
         except BaseException:
             self.disconnect()
             self._desert()
             raise
-        self._failed_connects = 0
+        self._failed_connects, self._trusted_until = 0, time.monotonic() + _TRUSTED_FOR
         if self._home is not None and not talk.is_in_transaction:
             self._drop_socket()
             self._go_home()
         if self.health_check_interval:
             self.next_health_check = time.monotonic() + self.health_check_interval
 
-    def _step(self, talk: _core.Talk) -> None:
+    def _flush(self, talk: _core.Talk) -> None:
+        """Sends what can go now, on a new socket if the last one is gone."""
         is_connecting = False
         try:
             if not talk.is_waiting:
@@ -204,15 +223,28 @@ class Protected(Session):
                     is_connecting = True
                     self._mend(talk, wanted)
                     is_connecting = False
-            line = self._line
             if wire := talk.output():
-                line.sendall(wire)
-            if talk.is_waiting:
-                for push in self._feed(talk, line.recv(_READ_SIZE)):
-                    if handle := getattr(self._parser, "handle_push_response", None):
-                        handle(self._codec.parse(push, False))
+                self._line.sendall(wire)
         except FAULTS as error:
             self._cut(talk, error, is_connecting)
+
+    def _receive(self, talk: _core.Talk) -> None:
+        try:
+            for push in self._feed(talk, self._line.recv(_READ_SIZE)):
+                if handle := getattr(self._parser, "handle_push_response", None):
+                    handle(self._codec.parse(push, False))
+        except FAULTS as error:
+            self._cut(talk, error, False)
+
+    def _notice_closing(self, talk: _core.Talk) -> None:
+        """A write into a socket that the server has closed would be in doubt for no reason."""
+        if not self._is_foreign and self._line is self._sock is not None and self._is_readable(0):
+            self._receive(talk)
+
+    def _is_readable(self, timeout: float | None) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._sock, selectors.EVENT_READ)
+            return bool(selector.select(timeout))
 
     def _cut(self, talk: _core.Talk, error: Exception, is_connecting: bool) -> None:
         self._drop_socket()
@@ -233,7 +265,7 @@ class Protected(Session):
         retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
         try:
             if self._sock is None:
-                self._choose_server(wanted)
+                self._choose_server(talk, wanted)
                 self.connect()
             self._handshake(lambda: self._repeat(talk.setup))
         finally:

@@ -18,8 +18,8 @@ from redis._parsers import BaseParser
 
 from . import _core
 from ._flow import Flow, Task
-from ._report import Command, Dialect, Report, to_report
-from ._session import make_codec
+from ._report import Command, Dialect, Report, pack, to_report
+from ._session import INTERRUPTED, log, make_codec
 from ._settings import Settings
 from ._version import REDIS_PY
 
@@ -34,6 +34,7 @@ _UNSUPPORTED = (
     "ssl_validate_ocsp",
     "ssl_validate_ocsp_stapled",
     "address_remap",
+    "force_master_ip",
 )
 
 
@@ -53,8 +54,9 @@ def _engine(target: Target, process: int) -> _core.Engine:
 
 
 @functools.cache
-def _callbacks(protocol: int) -> Mapping[str, Any]:
-    return redis.Redis(protocol=protocol).response_callbacks
+def _callbacks(protocol: int, is_legacy: bool) -> Mapping[str, Any]:
+    options: dict[str, Any] = {} if is_legacy else {"legacy_responses": False}
+    return redis.Redis(protocol=protocol, **options).response_callbacks
 
 
 def _url(pool_class: Any, options: Mapping[str, Any], login: Sequence[Any]) -> str:
@@ -96,7 +98,13 @@ class Source:
         pool = client.connection_pool
         sentinel_pool = pool if hasattr(pool, "sentinel_manager") else None
         parts = (pool.get_encoder(), client.response_callbacks, is_async)
-        return cls(pool.connection_class, pool.connection_kwargs, *parts, (), sentinel_pool)
+        options = pool.connection_kwargs
+        # After a SELECT, this is where the client's next command would go.
+        idle = getattr(pool, "_available_connections", [])[-1:]
+        for connection in [client.connection] if client.connection else idle:
+            if (talk := getattr(connection, "_talk", None)) is not None and talk.setup:
+                options = {**options, "db": talk.database}
+        return cls(pool.connection_class, options, *parts, (), sentinel_pool)
 
     @property
     def settings(self) -> Settings:
@@ -111,23 +119,22 @@ class Source:
         """The client's own callbacks if they are for this protocol, and else redis-py's."""
         default = 3 if REDIS_PY >= (8,) else 2
         is_own = int(self.options.get("protocol") or default) == protocol
-        return Dialect(
-            self.codec, self.callbacks if is_own and self.callbacks else _callbacks(protocol)
-        )
+        if is_own and self.callbacks:
+            return Dialect(self.codec, self.callbacks)
+        return Dialect(self.codec, _callbacks(protocol, self.options.get("legacy_responses", True)))
 
     def engine(self) -> Flow[_core.Engine]:
         options = self.options
+        sentinels = getattr(self.sentinel_pool, "sentinel_manager", None)
         for name in _UNSUPPORTED:
-            if options.get(name):
+            if options.get(name) or getattr(sentinels, f"_{name}", None):
                 raise ValueError(f"once, actor, transact and replay cannot connect with {name}")
         login = yield from _login(options, self.is_async)
         places = [{"host": host, "port": port} for host, port in self.nodes] or [{}]
         urls = tuple(_url(self.connection_class, {**options, **place}, login) for place in places)
         sentinel = None
-        if self.sentinel_pool is not None:
-            pools = [
-                client.connection_pool for client in self.sentinel_pool.sentinel_manager.sentinels
-            ]
+        if sentinels is not None:
+            pools = [client.connection_pool for client in sentinels.sentinels]
             addresses = []
             for pool in pools:
                 own_login = yield from _login(pool.connection_kwargs, self.is_async)
@@ -150,8 +157,12 @@ class Source:
     def run(
         self, commands: Sequence[Command], is_atomic: bool, once: str | None, actor: str | None
     ) -> Flow[Report]:
-        packed = self.codec.pack([args for args, _ in commands])
+        packed = pack(self.codec, commands)
         engine = yield from self.engine()
         with Task(engine.run(packed, is_atomic, once, actor)) as task:
-            _, data = yield task
+            try:
+                _, data = yield task
+            except BaseException:
+                log.warning(INTERRUPTED)
+                raise
         return to_report(data, commands, self.dialect())

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from redis.exceptions import RedisError, ResponseError
 
 if TYPE_CHECKING:
     from ._replay import Summary
+
+__all__ = [
+    "AlreadyCommitted",
+    "Conflict",
+    "Error",
+    "Incomplete",
+    "NotRun",
+    "ReplyNotKept",
+    "Unknown",
+    "UnprotectedWarning",
+]
 
 
 class Error(RedisError):
@@ -16,6 +27,10 @@ class Error(RedisError):
     def __init__(self, message: str, cause: str | None = None) -> None:
         super().__init__(message)
         self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # redis-py's cluster client attaches its connection, which cannot be pickled.
+        return type(self), self.args, {k: v for k, v in vars(self).items() if k != "connection"}
 
 
 class Unknown(Error):

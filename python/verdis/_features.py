@@ -13,6 +13,7 @@ from ._replay import AsyncReplay, Options, Replay
 from ._report import Command, Report, to_error
 from ._transaction import (
     AsyncCommands,
+    AsyncQueue,
     AsyncTx,
     AuditRecord,
     Outcome,
@@ -42,7 +43,16 @@ def _name(what: str, name: str) -> str:
     return name
 
 
-class _Marks:
+class _LearnsScripts:
+    def register_script(self, script: Any) -> Any:
+        """As in redis-py. Knowing the source is what lets the script run once."""
+        stock: Any = super()
+        registered = stock.register_script(script)
+        learn(registered)
+        return registered
+
+
+class _Marks(_LearnsScripts):
     """Sends through the Rust client, under a `once` id, an actor, or both."""
 
     def __init__(self, source: Source, once: str | None = None, actor: str | None = None) -> None:
@@ -55,6 +65,10 @@ class _Marks:
     def actor(self, name: str) -> Self:
         """Adds an actor, as the client's `actor` does."""
         return type(self)(self._source, self._once, _name("an actor", name))
+
+    def get_encoder(self) -> Any:
+        """The client's encoder, which `register_script` asks for."""
+        return self._source.encoder
 
     def _send(self, commands: list[Command], is_atomic: bool) -> Flow[Report]:
         return self._source.run(commands, is_atomic, self._once, self._actor)
@@ -103,7 +117,7 @@ class MarkedPipeline(_MarkedQueue):
         return self.run().replies(raise_on_error)
 
 
-class AsyncMarkedPipeline(_MarkedQueue):
+class AsyncMarkedPipeline(_MarkedQueue, AsyncQueue):
     """`MarkedPipeline` for asyncio."""
 
     async def __aenter__(self) -> Self:
@@ -158,16 +172,9 @@ class AsyncMarked(_Marks, AsyncCommands):  # type: ignore[misc]
         return await _flow.run_async(self._transact(body, keys, options))
 
 
-class _Features:
+class _Features(_LearnsScripts):
     def _source(self) -> Source:
         raise NotImplementedError
-
-    def register_script(self, script: Any) -> Any:
-        """As in redis-py. Knowing the source is what lets the script run once."""
-        stock: Any = super()
-        registered = stock.register_script(script)
-        learn(registered)
-        return registered
 
     def _audit_trail(self, key: Any) -> Flow[list[AuditRecord]]:
         source = self._source()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from redis import exceptions
@@ -11,8 +12,7 @@ from redis.client import EMPTY_RESPONSE, NEVER_DECODE
 from . import _core
 from ._engine import Source
 from ._flow import Flow
-from ._protect import learn
-from ._report import Command, Dialect, Report, to_report
+from ._report import Command, Dialect, Report, pack, to_report
 from ._session import FAULTS, cause_of
 from ._version import REDIS_PY
 
@@ -46,7 +46,6 @@ def take_replies(
 ) -> list[Any]:
     """Reads a whole pipeline's replies in one step."""
     talk = connection._talk
-    connection._raise_if_harmless(talk)
     replies: list[Any] = talk.take_all(connection._codec)
     has_errors = False
     for index, reply in enumerate(replies):
@@ -72,14 +71,16 @@ def run(pipeline: Any, is_atomic: bool, is_async: bool) -> Flow[Report]:
             return Report("", ())
         if any(str(args[0]).upper() in _CHANGE_A_PIPELINE for args, _ in commands):
             raise exceptions.DataError("run() cannot judge a queued WATCH, MULTI, EXEC or DISCARD")
-        packed = source.codec.pack([args for args, _ in commands])
-        for script in pipeline.scripts:
-            learn(script)
+        packed = pack(source.codec, commands)
         multi, commit = (source.codec.pack([(name,)]) * is_atomic for name in ("MULTI", "EXEC"))
         try:
             if pipeline.connection is None:
                 name = () if REDIS_PY >= (5, 3) else ("MULTI",)
                 pipeline.connection = yield pipeline.connection_pool.get_connection(*name)
+            if pipeline.scripts:
+                # A script that does not load fails as its own operation.
+                with suppress(exceptions.ResponseError):
+                    yield pipeline.load_scripts()
             yield pipeline.connection._ready(True)
         except FAULTS as error:
             rules = _core.Rules(source.settings, False, False)

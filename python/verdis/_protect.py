@@ -7,17 +7,16 @@ import gc
 import warnings
 from typing import Any
 
-import redis.asyncio.cluster
 import redis.asyncio.connection
-import redis.cluster
 import redis.connection
+from redis.asyncio.lock import Lock as AsyncLock
 from redis.commands import core
 from redis.lock import Lock
 
-from . import _async_connection, _connection, _core
+from . import _async_connection, _cluster_guard, _connection, _core
 from ._errors import UnprotectedWarning
 from ._session import Session
-from ._settings import Settings
+from ._settings import Settings, checked
 
 _SYNC, _ASYNC = redis.connection.AbstractConnection, redis.asyncio.connection.AbstractConnection
 _OWN = {
@@ -27,8 +26,9 @@ _OWN = {
 }
 
 # A script runs once only if its source is known, and locks name theirs by SHA-1.
-for _source in (Lock.LUA_RELEASE_SCRIPT, Lock.LUA_EXTEND_SCRIPT, Lock.LUA_REACQUIRE_SCRIPT):
-    _core.learn_script(_source.encode())
+for _lock in (Lock, AsyncLock):
+    for _source in (_lock.LUA_RELEASE_SCRIPT, _lock.LUA_EXTEND_SCRIPT, _lock.LUA_REACQUIRE_SCRIPT):
+        _core.learn_script(_source.encode())
 
 
 def learn(script: Any) -> None:
@@ -56,7 +56,10 @@ def protected(stock: Any, settings: Settings | None = None, remap: Any = None) -
         raise ValueError(f"{stock!r} reads replies in its own way, so it cannot have a session")
     if settings is None and remap is None:
         return own
-    choices = {"settings": settings or own.settings, "_remap": remap and staticmethod(remap)}
+    choices = {
+        "settings": checked(settings or own.settings),
+        "_remap": remap and staticmethod(remap),
+    }
     return type(own.__name__, (own,), choices)
 
 
@@ -72,7 +75,7 @@ def adopt(pool: Any, settings: Settings | None = None) -> Any:
         raise ValueError("client-side caching cannot be used with Verdis")
     pool.connection_class = protected(pool.connection_class)
     if settings is not None:
-        pool.connection_kwargs["settings"] = settings
+        pool.connection_kwargs["settings"] = checked(settings)
     return pool
 
 
@@ -95,9 +98,7 @@ def install(settings: Settings | None = None) -> None:
     Call it first thing, for libraries that build their own client, such as Celery. It warns of
     connections that are already there, since those stay as they are.
     """
-    from ._cluster import guard_async_pipeline, guard_pipeline
-
-    _installed.append(settings)
+    _installed.append(None if settings is None else checked(settings))
     if len(_installed) > 1:
         return
 
@@ -122,13 +123,9 @@ def install(settings: Settings | None = None) -> None:
     ]
     scripts = (core.Script, core.AsyncScript)
     patches += [(script, "__init__", learning(script.__init__)) for script in scripts]
-    for pipeline, guard in (
-        (redis.cluster.ClusterPipeline, guard_pipeline),
-        (redis.asyncio.cluster.ClusterPipeline, guard_async_pipeline),
-    ):
-        patches.append((pipeline, "execute", guard(pipeline.execute)))
     for owner, name, value in patches:
         setattr(owner, name, value)
+    _cluster_guard.guard(covers_all=True)
 
     # `isinstance` would wake lazy proxies, such as Django's settings.
     unprotected = 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, overload
 
 from redis._parsers import BaseParser
-from redis.client import NEVER_DECODE
+from redis.client import EMPTY_RESPONSE, NEVER_DECODE
 
 from . import _core
 from ._errors import AlreadyCommitted, Conflict, Error, NotRun, ReplyNotKept, Unknown
@@ -17,6 +17,11 @@ from ._errors import AlreadyCommitted, Conflict, Error, NotRun, ReplyNotKept, Un
 log = logging.getLogger("verdis.operation")
 
 Command = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def pack(codec: _core.Codec, commands: Sequence[Command]) -> bytes:
+    """redis-py answers a call such as `mget([])` itself. A PING holds its place in the report."""
+    return codec.pack([("PING",) if EMPTY_RESPONSE in named else args for args, named in commands])
 
 
 class Verdict(enum.StrEnum):
@@ -99,6 +104,8 @@ class Dialect:
 
     def value(self, frame: bytes, command: Command) -> Any:
         args, options = command
+        if EMPTY_RESPONSE in options:
+            return options[EMPTY_RESPONSE]
         reply = self.codec.parse(frame, NEVER_DECODE in options)
         callback = self.callbacks.get(args[0])
         if callback is None or isinstance(reply, Exception):
@@ -133,7 +140,7 @@ def to_report(
         else:
             try:
                 reply = dialect.value(line["frame"], commands[index])
-            except (ValueError, TypeError, LookupError) as unreadable:
+            except Exception as unreadable:
                 # The command has run, so the report must not be lost over its reply.
                 error = unreadable
         verdict = Verdict(line["verdict"])

@@ -15,20 +15,22 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from redis import exceptions
 from redis._parsers import Encoder
 
 from . import _core
 from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning
-from ._settings import Settings
+from ._retry import GuardsRetry
+from ._settings import Settings, checked
 from ._version import REDIS_PY
 
 log = logging.getLogger("verdis")
 
 Address = tuple[str, int]
 
+INTERRUPTED = "unknown: a call was interrupted, and its write or pop may have run"
 FAULTS = (OSError, exceptions.RedisError)
 # Until redis-py 5.1 its parser made the sets, except with hiredis 3.
 _MAKES_SETS = REDIS_PY < (5, 1) and getattr(sys.modules.get("hiredis"), "__version__", "") < "3"
@@ -101,11 +103,16 @@ class Session:
     retry: Any
     username: Any
 
+    if not TYPE_CHECKING:
+        retry = GuardsRetry()
+
     def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
         if settings is not None:
-            self.settings = settings
+            self.settings = checked(settings)
         self._start_afresh()
         super().__init__(*args, **kwargs)
+        # redis-py adds `retry_on_error` to it after setting it.
+        self.retry = self.retry
         self._codec = make_codec(self.encoder, self._parser.parse_error)
 
     def _start_afresh(self) -> None:
@@ -113,11 +120,15 @@ class Session:
         self._process = os.getpid()
         # The socket or stream that the talk is on.
         self._line: Any = None
-        self._is_handshaking = self._is_foreign = self._is_sentinel = self._is_cluster = False
+        # How many handshakes are under way. A subscriber's reader and writer can each start one.
+        self._handshakes = 0
+        self._is_foreign = self._is_sentinel = self._is_cluster = False
         # The caller has disconnected or had an error, so it will not read the replies that are left.
         self._is_deserted = False
         # It is reconnecting by itself, so the caller's commands go on.
         self._is_mending = False
+        # redis-py has closed it for a server's maintenance, and connects again before it returns.
+        self._is_moving = False
         # The cluster's nodes, and this connection's own while it visits another.
         self._peers: list[Address] = []
         self._home: Address | None = None
@@ -148,7 +159,7 @@ class Session:
 
     def _pause_after(self, error: Exception, started: float) -> float | None:
         """How long to wait before connecting again, or None to give up."""
-        is_own_budget = self._is_handshaking or self._is_mending
+        is_own_budget = self._handshakes or self._is_mending
         if is_own_budget or cause_of(error, True) != "unreachable" or self._place() not in _reached:
             return None
         elapsed = time.monotonic() - started
@@ -167,6 +178,8 @@ class Session:
         pairs = (
             hello.items() if isinstance(hello, dict) else zip(hello[::2], hello[1::2], strict=False)
         )
+        # Before redis-py 6, a cluster's handshake puts in the parser that knows MOVED and ASK.
+        self._codec = make_codec(self.encoder, self._parser.parse_error)
         facts = {_text(name): value for name, value in pairs}
         mode = _text(facts.get("mode"))
         self._is_sentinel = mode == "sentinel"
@@ -180,6 +193,11 @@ class Session:
         fails_over = mode == "cluster" or getattr(self._sentinel_pool(), "is_master", False)
         self._rules = _rules(server, self.settings, mode == "cluster", fails_over)
         self._talk = self._new_talk()
+        if self._is_cluster:
+            # redis-py's own cluster client can be given this class. The guard imports this module.
+            from ._cluster_guard import guard
+
+            guard()
         return mode == "cluster"
 
     def _meet_peers(self, slots: Any) -> None:
@@ -197,7 +215,7 @@ class Session:
         """Ends the commands that the caller has left behind."""
         self._is_deserted = False
         if self._talk is not None and self._talk.abandon():
-            log.warning("unknown: a call was interrupted, and its write or pop may have run")
+            log.warning(INTERRUPTED)
 
     def _forget_state(self) -> None:
         """After the caller's own disconnect, redis-py starts without SELECT, WATCH or MULTI."""
@@ -208,18 +226,19 @@ class Session:
         self._is_foreign = False
         if not self._is_mending:
             self._is_deserted = True
+            self._is_moving = getattr(self, "_should_reconnect", False)
             self._go_home()
 
     def _go_home(self) -> None:
         if self._home is not None:
             (self.host, self.port), self._home = self._home, None
 
-    def _choose_server(self, wanted: str | None) -> None:
+    def _choose_server(self, talk: _core.Talk, wanted: str | None) -> None:
         """While a cluster node is away, its peers are asked, since they know who took over."""
         if wanted:
             host, _, port = wanted.rpartition(":")
             address = self._reachable((host, int(port)))
-        elif self._peers and self._failed_connects % 2:
+        elif self._peers and self._failed_connects % 2 and talk.can_roam:
             address = self._peers[self._failed_connects // 2 % len(self._peers)]
         else:
             return self._go_home()
@@ -236,8 +255,8 @@ class Session:
 
     def _skip_late_unwatch(self, packed: bytes) -> None:
         """A pipeline cleans up with UNWATCH, and a timeout of that would hide its `Unknown`."""
-        if self._line is None and packed == b"*1\r\n$7\r\nUNWATCH\r\n":
-            raise exceptions.ConnectionError("The connection is closed, and its WATCH with it.")
+        if packed == b"*1\r\n$7\r\nUNWATCH\r\n":
+            raise exceptions.ConnectionError("The connection is given up, and its WATCH with it.")
 
     def _push(self, talk: _core.Talk, packed: bytes) -> bool:
         """Returns False if the commands are for redis-py's own code to send."""
@@ -259,6 +278,9 @@ class Session:
         self._failed_connects += is_connecting
         message = f"{getattr(self, 'path', None) or f'{self.host}:{self.port}'}: {error}"
         talk.lost(cause_of(error, is_connecting), message)
+        if is_connecting and self._is_cluster and not talk.has_writes and not talk.can_roam:
+            # Only this node can answer, and the client may be asking it for the cluster's layout.
+            talk.give_up(cause_of(error, True), message)
 
     def _feed(self, talk: _core.Talk, data: bytes) -> list[bytes]:
         if not data:
@@ -268,17 +290,18 @@ class Session:
         except ValueError as error:
             raise exceptions.InvalidResponse(str(error)) from None
 
-    def _raise_if_harmless(self, talk: _core.Talk) -> None:
+    def _harmless_failure(self, talk: _core.Talk) -> Exception | None:
         """An exchange that failed before any write ends as it would with redis-py alone."""
         failure = talk.failure
-        if failure is not None and not talk.may_have_written:
-            cause, message, is_pop_in_doubt = failure
-            if is_pop_in_doubt:
-                log.warning("unknown: a blocking command was cut, and may have taken an element")
-            if cause == "unreachable":
-                _reached.discard(self._place())
-            talk.abandon()
-            raise plain_error(cause, message)
+        if failure is None or talk.may_have_written:
+            return None
+        cause, message, is_pop_in_doubt = failure
+        if is_pop_in_doubt:
+            log.warning("unknown: a blocking command was cut, and may have taken an element")
+        if cause == "unreachable":
+            _reached.discard(self._place())
+        talk.abandon()
+        return plain_error(cause, message)
 
     def _error_for(self, talk: _core.Talk, error: Exception) -> Exception:
         """What to raise for an error reply."""
@@ -289,7 +312,8 @@ class Session:
             return (Unknown if code == "UNKNOWN" else NotRun)(message, failure[0])
         if isinstance(error, exceptions.ConnectionError):
             # redis-py would send the whole call again, with the writes that have applied.
-            if talk.may_have_written and not isinstance(error, exceptions.AuthenticationError):
+            is_login = isinstance(error, exceptions.AuthenticationError)
+            if talk.may_have_applied if is_login else talk.may_have_written:
                 return exceptions.ResponseError(text)
         elif text.startswith("UNBLOCKED force") and getattr(
             self._sentinel_pool(), "is_master", False

@@ -19,9 +19,19 @@ class Settings:
     """Mixed into the key ids of log records."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.prefix, str) or not isinstance(self.key_salt, bytes):
+            raise TypeError("the prefix must be text, and key_salt must be bytes")
+        if not isinstance(self.allow_at_most_once, bool):
+            raise TypeError("allow_at_most_once must be True or False")
         if not 0 <= self.deadline <= 21_600:
             raise ValueError("the deadline must be between 0 and 21,600 seconds")
         if not 0.1 <= self.receipt_ttl <= 3650 * 86_400:
             raise ValueError("receipt_ttl must be between 0.1 seconds and 10 years")
         if "{" in self.prefix or "}" in self.prefix:
             raise ValueError("the prefix must not hold braces, which would choose its slot")
+
+
+def checked(settings: Settings) -> Settings:
+    if not isinstance(settings, Settings):
+        raise TypeError("settings must be a verdis.Settings")
+    return settings

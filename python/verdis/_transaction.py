@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from redis.commands.core import AsyncCoreCommands, CoreCommands
 
@@ -15,7 +15,8 @@ from . import _flow
 from ._engine import Source
 from ._errors import Error
 from ._flow import Flow, Task
-from ._report import Command, Dialect, Report, Verdict, to_error, to_report
+from ._report import Command, Dialect, Report, Verdict, pack, to_error, to_report
+from ._session import INTERRUPTED
 
 log = logging.getLogger("verdis.transaction")
 
@@ -81,15 +82,27 @@ class Plan:
     fingerprint: bytes | None
     actor: str | None
 
+    def __post_init__(self) -> None:
+        if self.attempts < 1:
+            raise ValueError("a transaction needs at least one attempt")
+        if self.fingerprint is not None and self.once is None:
+            raise ValueError("a fingerprint belongs to an id; use once(id).transact()")
 
-class SyncCommands(CoreCommands):
+
+class _NoWatch:
+    def watch(self, *names: Any) -> Any:
+        """Refuses. redis-py's own method would only warn, and the writes would go unwatched."""
+        raise Error("nothing can be watched here; use transact()", "invalid")
+
+
+class SyncCommands(_NoWatch, CoreCommands):
     """redis-py's commands, with what its type hints ask of a client."""
 
     _is_async_client: Literal[False] = False
     _event_dispatcher: Any = None
 
 
-class AsyncCommands(AsyncCoreCommands):
+class AsyncCommands(_NoWatch, AsyncCoreCommands):  # type: ignore[misc]
     _is_async_client: Literal[True] = True
     _event_dispatcher: Any = None
 
@@ -105,6 +118,14 @@ class Queue(SyncCommands):
         return self
 
 
+class AsyncQueue(Queue):
+    """It can be awaited, as redis-py's pipelines can. Its scripts do that."""
+
+    def __await__(self) -> Generator[None, None, Self]:
+        yield from ()
+        return self
+
+
 class _Reader:
     attempt: int
     """Which attempt this is, from 1."""
@@ -112,9 +133,10 @@ class _Reader:
     """Takes the writes, which go out together when the body returns."""
 
     _run: Callable[[Flow[Any]], Any]
+    _new_queue = Queue
 
     def __init__(self, task: Task, dialect: Dialect, attempt: int) -> None:
-        self.attempt, self.queue = attempt, Queue()
+        self.attempt, self.queue = attempt, self._new_queue()
         self._task: Task | None = task
         self._dialect = dialect
 
@@ -126,7 +148,7 @@ class _Reader:
         return self._run(self._ask("watch", (("WATCH", *names), {})))
 
     def _ask(self, kind: str, command: Command) -> Flow[Any]:
-        packed = self._dialect.codec.pack([command[0]])
+        packed = pack(self._dialect.codec, [command])
         task, self._task = self._task, None
         if task is None:
             raise Error(
@@ -150,9 +172,10 @@ class Tx(_Reader, SyncCommands):
 
 
 class AsyncTx(_Reader, AsyncCommands):  # type: ignore[misc]
-    """`Tx` for asyncio: await its reads, but not what goes into `queue`."""
+    """`Tx` for asyncio: await its reads."""
 
     _run = staticmethod(_flow.run_async)
+    _new_queue = AsyncQueue
 
 
 def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Outcome[Any]]:
@@ -163,13 +186,16 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
     results: dict[int, tuple[Any, list[Command]]] = {}
     raised: Exception | None = None
     with Task(engine.transact(plan)) as task:
-        while (event := (yield task))[0] == "attempt":
+        event = yield task
+        while event[0] == "attempt":
             tx = (AsyncTx if source.is_async else Tx)(task, reads, event[1])
             try:
                 value = body(tx)
                 if inspect.isawaitable(value):
                     value = yield value
-                packed = source.codec.pack([args for args, _ in tx.queue.command_stack])
+                if inspect.isgenerator(value) or inspect.isasyncgen(value):
+                    raise TypeError("the body is a generator, so it has not run")
+                packed = pack(source.codec, tx.queue.command_stack)
             except Exception as error:
                 raised, answer = error, ("abandon", b"")
             else:
@@ -178,7 +204,13 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
             if tx._task is None:
                 raise raised or Error("the body ended while a read was in progress", "invalid")
             tx._task = None
-            task.answer(*answer)
+            try:
+                task.answer(*answer)
+                event = yield task
+            except BaseException:
+                if answer[0] == "commit":
+                    log.warning(INTERRUPTED)
+                raise
     data: Mapping[str, Any] = event[1]
     level = logging.DEBUG if data["kind"] == "committed" else logging.INFO
     log.log(level, "op=%r outcome=%r attempts=%d", plan.once, data["kind"], len(data["attempts"]))

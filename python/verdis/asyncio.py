@@ -1,11 +1,30 @@
 """`redis.asyncio` with writes that apply once."""
 
+from redis.backoff import default_backoff
+from redis.exceptions import (
+    AuthenticationError,
+    AuthenticationWrongNumberOfArgsError,
+    BusyLoadingError,
+    ChildDeadlockedError,
+    ConnectionError,
+    DataError,
+    InvalidResponse,
+    OutOfMemoryError,
+    PubSubError,
+    ReadOnlyError,
+    RedisError,
+    ResponseError,
+    TimeoutError,
+    WatchError,
+)
+
 from ._async_client import (
     BlockingConnectionPool,
     ConnectionPool,
     Pipeline,
     Redis,
     Sentinel,
+    SentinelConnectionPool,
     from_url,
 )
 from ._async_connection import (
@@ -17,6 +36,7 @@ from ._async_connection import (
 )
 from ._cluster import AsyncClusterPipeline as ClusterPipeline
 from ._cluster import AsyncRedisCluster as RedisCluster
+from ._errors import NotRun, Unknown
 from ._features import AsyncMarked as Marked
 from ._features import AsyncMarkedPipeline as MarkedPipeline
 from ._replay import AsyncReplay as Replay
@@ -25,22 +45,40 @@ from ._transaction import AsyncTx as Tx
 StrictRedis = Redis
 
 __all__ = [
+    "AuthenticationError",
+    "AuthenticationWrongNumberOfArgsError",
     "BlockingConnectionPool",
+    "BusyLoadingError",
+    "ChildDeadlockedError",
     "ClusterPipeline",
     "Connection",
+    "ConnectionError",
     "ConnectionPool",
+    "DataError",
+    "InvalidResponse",
     "Marked",
     "MarkedPipeline",
+    "NotRun",
+    "OutOfMemoryError",
     "Pipeline",
+    "PubSubError",
+    "ReadOnlyError",
     "Redis",
     "RedisCluster",
+    "RedisError",
     "Replay",
+    "ResponseError",
     "SSLConnection",
     "Sentinel",
+    "SentinelConnectionPool",
     "SentinelManagedConnection",
     "SentinelManagedSSLConnection",
     "StrictRedis",
+    "TimeoutError",
     "Tx",
     "UnixDomainSocketConnection",
+    "Unknown",
+    "WatchError",
+    "default_backoff",
     "from_url",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import NamedTuple, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from . import _core
 from ._engine import Target
@@ -30,6 +30,8 @@ class FaultProxy:
         parts = urlsplit(url)
         login, at, _ = parts.netloc.rpartition("@")
         database = parts.path if parts.scheme in ("redis", "rediss") else ""
+        if numbers := parse_qs(parts.query).get("db"):
+            database = f"/{numbers[0]}"
         self.url = f"redis://{login}{at}{self.host}:{self.port}{database}"
 
     def __enter__(self) -> Self:

@@ -56,7 +56,7 @@ impl Engine {
         once: Option<&str>,
         actor: Option<&str>,
     ) -> PyResult<Started> {
-        let packed = Bytes::copy_from_slice(packed);
+        let packed = embed::with_sources(Bytes::copy_from_slice(packed)).map_err(invalid)?;
         let mut batch = embed::batch(packed, is_atomic && once.is_none()).map_err(invalid)?;
         if let Some(id) = once {
             batch = Batch::with_id(id, batch);

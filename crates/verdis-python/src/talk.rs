@@ -46,10 +46,13 @@ pub struct Talk {
     replies: Splitter,
     #[pyo3(get)]
     unanswered: usize,
-    /// These two cover all commands since the last moment with none unanswered.
+    /// These four cover all commands since the last moment with none unanswered.
     failure: Option<Failure>,
     #[pyo3(get)]
     may_have_written: bool,
+    has_success: bool,
+    /// Kept only on a Cluster, until they are answered.
+    commands: Vec<Bytes>,
     /// Commands of an open MULTI block get their replies only at the next output.
     owes_output: bool,
 }
@@ -67,6 +70,8 @@ impl Talk {
             unanswered: 0,
             failure: None,
             may_have_written: false,
+            has_success: false,
+            commands: Vec::new(),
             owes_output: false,
         })
     }
@@ -75,7 +80,10 @@ impl Talk {
     fn push(&mut self, packed: &[u8]) -> PyResult<bool> {
         let commands = embed::commands(Bytes::copy_from_slice(packed)).map_err(invalid)?;
         if self.unanswered == 0 {
-            (self.failure, self.may_have_written) = (None, false);
+            (self.failure, self.may_have_written, self.has_success) = (None, false, false);
+        }
+        if self.rules.get().rules.is_cluster {
+            self.commands.extend_from_slice(&commands);
         }
         for command in commands {
             if self.conversation.push(command) == Acceptance::Foreign {
@@ -113,6 +121,12 @@ impl Talk {
     fn lost(&mut self, cause: &str, message: &str) {
         self.splitter = Splitter::new(usize::MAX);
         self.conversation.lost(&error(cause, message), Instant::now());
+        self.collect();
+    }
+
+    /// Ends all commands, as `lost` does when the deadline has passed.
+    fn give_up(&mut self, cause: &str, message: &str) {
+        self.conversation.give_up(&error(cause, message), Instant::now());
         self.collect();
     }
 
@@ -167,6 +181,30 @@ impl Talk {
         Some((error.cause().as_str(), error.to_string(), *is_pop_in_doubt))
     }
 
+    /// Unlike `may_have_written`, this is false if the server refused every command.
+    #[getter]
+    fn may_have_applied(&self) -> bool {
+        self.may_have_written && (self.has_success || self.failure.is_some())
+    }
+
+    /// Whether a command that still lacks its reply may write.
+    #[getter]
+    fn has_writes(&self) -> bool {
+        self.conversation.has_writes()
+    }
+
+    /// Whether the commands may be offered to another node of the Cluster.
+    #[getter]
+    fn can_roam(&self) -> bool {
+        let rules = &self.rules.get().rules;
+        self.commands.iter().all(|command| embed::finds_its_node(rules, command))
+    }
+
+    #[getter]
+    fn database(&self) -> i64 {
+        self.conversation.database()
+    }
+
     /// Whether all replies are here, and no push is half read.
     #[getter]
     fn is_settled(&mut self) -> bool {
@@ -204,8 +242,14 @@ impl Talk {
 
 impl Talk {
     fn collect(&mut self) {
-        self.replies.buffer().extend_from_slice(&self.conversation.take_replies());
+        let replies = self.conversation.take_replies();
+        self.replies.buffer().extend_from_slice(&replies);
         self.may_have_written |= self.conversation.take_may_have_written();
+        self.has_success =
+            self.has_success || (self.may_have_written && embed::has_success(&replies));
+        if self.conversation.is_idle() {
+            self.commands.clear();
+        }
         if let Some(failure) = self.conversation.take_failure() {
             self.failure.get_or_insert(failure);
         }

@@ -62,7 +62,8 @@ pub fn start(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
 async fn body(link: Link, tx: &mut Tx) -> Result<u32, ()> {
     let mut answer = link.ask("attempt", tx.attempt()).await;
     loop {
-        let commands = embed::batch(Bytes::from(answer.bytes), false).map_err(drop)?;
+        let packed = embed::with_sources(Bytes::from(answer.bytes)).map_err(drop)?;
+        let commands = embed::batch(packed, false).map_err(drop)?;
         let words = || commands.arguments(0).into_iter().flatten();
         let result = match answer.kind.as_str() {
             "commit" => {

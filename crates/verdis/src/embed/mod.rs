@@ -25,6 +25,51 @@ pub fn learn_script(source: &[u8]) {
     lock(&SCRIPTS).learn(source);
 }
 
+/// The same commands, with the source in place of the SHA-1 of each script that [`rules`] know.
+///
+/// # Errors
+/// As [`commands`].
+pub fn with_sources(packed: Bytes) -> Result<Bytes, Error> {
+    let mut resolved = Vec::with_capacity(packed.len());
+    for command in commands(packed)? {
+        let eval = lock(&SCRIPTS).resolve(Arguments::new(&command));
+        resolved.extend_from_slice(eval.as_deref().unwrap_or(&command));
+    }
+    Ok(resolved.into())
+}
+
+/// Whether a Cluster node that is the wrong one for this command would say so, or do no harm.
+/// Any node answers a command without keys, such as FLUSHALL, as if it had been meant.
+#[must_use]
+pub fn finds_its_node(rules: &Rules, command: &[u8]) -> bool {
+    let arguments = Arguments::new(command);
+    let mut has_key = false;
+    if let Some(Some(table)) = rules.table.get() {
+        table.each_known_key(&arguments, |_| has_key = true);
+    }
+    let name = arguments.get(0).unwrap_or_default();
+    let is = |word: &&str| name.eq_ignore_ascii_case(word.as_bytes());
+    has_key || ["MULTI", "EXEC", "ASKING", "PUBLISH"].iter().any(is)
+}
+
+/// Whether any of these replies shows a command that ran without an error.
+#[must_use]
+pub fn has_success(replies: &[u8]) -> bool {
+    let mut successes = 0;
+    for reply in Frames::new(replies) {
+        match reply.as_error() {
+            // This takes back the OK to its block's MULTI.
+            Some(line) if line.starts_with(b"EXECABORT") => successes = 0,
+            None if !reply.is_status("QUEUED") => successes += 1,
+            _ => {}
+        }
+        if successes > 1 {
+            break;
+        }
+    }
+    successes > 0
+}
+
 /// Describes commands for log records, as a client with these rules and this salt would.
 #[must_use]
 pub fn redactor(rules: &Rules, salt: &[u8]) -> Redactor {
@@ -127,6 +172,14 @@ pub fn given_up(line: &[u8]) -> Option<Verdict> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_aborted_block_is_no_success() {
+        let aborted = "+OK\r\n+QUEUED\r\n-READONLY no\r\n-EXECABORT no\r\n";
+        assert!(!has_success(aborted.as_bytes()));
+        assert!(has_success(format!(":1\r\n{aborted}").as_bytes()));
+        assert!(has_success(format!("{aborted}:1\r\n").as_bytes()));
+    }
 
     #[test]
     fn only_whole_commands_are_split() {
