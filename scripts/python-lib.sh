@@ -7,9 +7,16 @@ python=$python_home/bin/python
 
 # Installs the pinned requirements, unless that has been done.
 install_python() {
-  conda_install clients python=3.12 pip nodejs
   cmp -s python/requirements.txt "$python_home/requirements.txt" && return
-  "$tools/clients/bin/python" -m venv --clear "$python_home"
+  local base=python3
+  if conda_program >/dev/null; then
+    conda_install clients python=3.12 pip nodejs
+    base=$tools/clients/bin/python
+  elif ! python3 -c 'import ensurepip' 2>/dev/null; then
+    system_install python3-venv python
+  fi
+  "$base" -c 'import sys; sys.exit("This needs Python 3.11 or later, or micromamba." if sys.version_info < (3, 11) else 0)'
+  "$base" -m venv --clear "$python_home"
   "$python" -m pip install --quiet --requirement python/requirements.txt
   cp python/requirements.txt "$python_home"
 }

@@ -4,6 +4,12 @@ from servers import Server
 import verdis
 
 
+def pytest_itemcollected(item):
+    """Lets `-k 'not postgres'` leave out every test that needs PostgreSQL."""
+    if "postgres" in item.fixturenames:
+        item.extra_keyword_matches.add("postgres")
+
+
 @pytest.fixture
 def server():
     with Server("--save", "") as server:
