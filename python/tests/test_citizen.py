@@ -79,6 +79,20 @@ def test_ctrl_c_ends_a_wait_and_leaves_no_reply_behind(r, proxy, caplog, through
     assert (r.get("other"), r.incr("m")) == (b"mine", 1)
 
 
+@pytest.mark.parametrize("is_single", [False, True])
+def test_a_signal_between_send_and_read_leaves_no_reply_behind(server, monkeypatch, is_single):
+    def interrupt(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    r = verdis.from_url(server.url, single_connection_client=is_single)
+    r.mset({"first": "theirs", "second": "mine"})
+    monkeypatch.setattr(r, "parse_response", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        r.get("first")
+    assert r.get("second") == b"mine"
+
+
 def test_asyncio_writes_apply_once(server, proxy):
     async def main():
         async with verdis.asyncio.from_url(proxy.url) as r:

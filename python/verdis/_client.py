@@ -70,6 +70,16 @@ class Redis(Features, redis.Redis):
         """As in redis-py. See also `Pipeline.run`."""
         return Pipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
 
+    def _send_command_parse_response(
+        self, conn: Any, command_name: Any, *args: Any, **options: Any
+    ) -> Any:
+        # A signal's exception can come between a send and its read. A pool drops that reply when it
+        # lends the connection again, but a client with a single connection would take it as its own.
+        if (talk := getattr(conn, "_talk", None)) is not None and talk.unanswered:
+            conn.disconnect()
+        stock: Any = super()
+        return stock._send_command_parse_response(conn, command_name, *args, **options)
+
     def _source(self) -> Source:
         return Source.of_pool(self, False)
 
