@@ -6,11 +6,19 @@ import jobs
 
 import verdis
 
-verdis.install(verdis.Settings(deadline=60))
+PATIENT = verdis.Settings(deadline=60)
+verdis.install(PATIENT)
 
 app = celery.Celery("celery_app", broker=os.environ["BROKER"])
 app.conf.update(worker_enable_remote_control=False, broker_connection_max_retries=None)
-note = app.task(name="note")(jobs.note)
+r = verdis.from_url(os.environ["BROKER"], settings=PATIENT)
+
+
+@app.task(name="note", bind=True)
+def note(task, path, number):
+    r.once(task.request.id).rpush("done", number)
+    jobs.note(path, number, "requeued" if task.request.delivery_info["redelivered"] else "first")
+
 
 if __name__ == "__main__":
     for number in range(int(sys.argv[2]), int(sys.argv[3])):
