@@ -14,7 +14,7 @@ use crate::connection::Request;
 use crate::receipt::{CursorMove, millis};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
-use crate::verdict::{Cause, Class, Error};
+use crate::verdict::{Cause, Class, Error, Nature};
 
 /// One script call holds up every other client, so it ends once it has this many operations or bytes.
 const CALL_OPERATIONS: usize = 1024;
@@ -107,16 +107,9 @@ impl Sequence {
 
     /// A cursor that is not as its change expects stays as it is, and makes the result false.
     pub async fn set_cursors(&self, changes: &[Change<'_>]) -> Result<bool, Error> {
-        let (routes, receipts) = (self.context.topology.routes().await?, &self.context.receipts);
-        let ttl = millis(receipts.ttl).to_string();
+        let routes = self.context.topology.routes().await?;
         let set = |(slot, expected, fields): &Change<'_>| {
-            let key = receipts.cursor_key(routes.tag(*slot), &self.name);
-            let script = include_bytes!("set_cursor.lua").as_slice();
-            let mut words = vec![b"EVAL", script, b"1", &key, expected.as_bytes(), ttl.as_bytes()];
-            words.extend(
-                fields.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]),
-            );
-            (*slot, Request::of(words))
+            (*slot, Request::of(self.cursor_command(routes.tag(*slot), expected, fields)))
         };
         let mut are_all_set = true;
         let note = |_, reply: Reply<'_>| are_all_set &= reply.as_int() == Some(1);
@@ -124,6 +117,23 @@ impl Sequence {
             .ask_slots("the receipt script", changes.iter().map(set).collect(), note)
             .await?;
         Ok(are_all_set)
+    }
+
+    /// The command that makes one change of [`set_cursors`](Self::set_cursors), in database 0. `slot` is
+    /// `None` outside a Cluster.
+    #[must_use]
+    pub fn cursor_command(
+        &self,
+        slot: Option<u16>,
+        expected: &str,
+        fields: &[(&str, String)],
+    ) -> Vec<Vec<u8>> {
+        let receipts = &self.context.receipts;
+        let (key, ttl) = (receipts.cursor_key(slot, &self.name), millis(receipts.ttl).to_string());
+        let script = include_bytes!("set_cursor.lua").as_slice();
+        let head = [b"EVAL", script, b"1", &key, expected.as_bytes(), ttl.as_bytes()];
+        let fields = fields.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        head.into_iter().chain(fields).map(<[u8]>::to_vec).collect()
     }
 
     /// For each slot, why a cursor may be missing from the node that owns it now: `ReceiptExpired`,
@@ -211,6 +221,17 @@ impl Batch {
                 wire.try_reserve(bytes).or_else(|_| wire.try_reserve_exact(bytes)).is_ok()
             }
             Wire::Sealed(_) => true,
+        }
+    }
+
+    /// Lets its groups hold SELECT. Each such group must end by selecting the batch's own database,
+    /// and every database must be known to exist.
+    pub fn permit_selects(&mut self) {
+        for index in 0..self.len() {
+            let name = self.command(index).next().unwrap_or_default();
+            if name.eq_ignore_ascii_case(b"SELECT") && self.group(index).is_some() {
+                self.ops[index].class.nature = Nature::Plain;
+            }
         }
     }
 

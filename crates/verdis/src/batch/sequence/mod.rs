@@ -1,6 +1,7 @@
 //! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
 
 mod counted;
+mod renew;
 mod survey;
 
 use std::collections::{BTreeMap, HashMap};
