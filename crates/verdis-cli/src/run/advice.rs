@@ -8,13 +8,21 @@ use super::args::Args;
 use super::reporter::Reporter;
 use crate::output::say;
 
-pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Reporter) {
+pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Reporter<'_>) {
     let reminder = if run.source.is_spooled { ", with the same input piped in" } else { "" };
     let suggest = |advice: &str, without: &[&str], with: &[&str]| {
         crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
     };
     if outcome.totals.settled() == outcome.totals.lines() {
         return;
+    } else if args.retry_failed
+        && args.job.is_some()
+        && outcome.halt.is_none()
+        && !outcome.needs_choice
+    {
+        return say(
+            "the job has other lines left; to go on with them, run it without --retry-failed",
+        );
     } else if outcome.needs_choice {
         let choose = |advice, choice| suggest(advice, &["--unknown"], &["--unknown", choice]);
         choose("to leave the unknown lines as they are and go on", "skip");

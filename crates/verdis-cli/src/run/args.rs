@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use verdis::Client;
+use verdis_tools::run::table::Table;
 use verdis_tools::run::{self, JobOptions, LineSet, Options, input};
 
 use crate::exit::Failure;
@@ -16,6 +17,8 @@ enum Format {
     Resp,
     #[value(alias = "json", alias = "ndjson")]
     Jsonl,
+    Csv,
+    Tsv,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -26,17 +29,25 @@ enum Unknown {
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  verdis run changes.txt --report report.jsonl\n  verdis run changes.txt --job june-import --once"
+    after_help = "Examples:\n  verdis run changes.txt --report report.jsonl\n  verdis run changes.txt --job june-import --once\n  verdis run fixes.csv --command 'INCRBY balance:{{user}} {{cents}}' --id '{{ref}}' --once"
 )]
 pub(crate) struct Args {
-    /// The command file, or - for standard input
+    /// The command file, table or append-only folder, or - for standard input
     pub(super) file: PathBuf,
     /// The file's format [default: by its extension or first byte]
-    #[arg(long, ignore_case = true, hide_possible_values = true, value_name = "text|resp|jsonl")]
+    #[arg(
+        long,
+        ignore_case = true,
+        hide_possible_values = true,
+        value_name = "text|resp|jsonl|csv|tsv"
+    )]
     format: Option<Format>,
-    /// Check the file, and send nothing
+    /// Check the file and list its bad lines, and send nothing
     #[arg(long)]
     pub(super) check: bool,
+    /// Leave out the bad lines, with their blocks, and send the rest (exit 1 if there are any)
+    #[arg(long)]
+    skip_bad_lines: bool,
     /// Send only these lines, as in 4,10-20,50-
     #[arg(long, value_name = "RANGES", conflicts_with = "job")]
     pub(super) lines: Option<LineSet>,
@@ -53,16 +64,23 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(super) strict: bool,
 
+    /// The file is a table; send this for each row, with {{column}} filled in. Repeat it for a group
+    #[arg(long, value_name = "TEMPLATE", help_heading = "Tables")]
+    command: Vec<String>,
+    /// Each row's id, such as {{ref}}; with --once it applies once, across files and machines
+    #[arg(long, value_name = "TEMPLATE", requires = "command", help_heading = "Tables")]
+    id: Option<String>,
+
     /// Write a verdict per command to FILE, as JSON Lines
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) report: Option<PathBuf>,
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) summary: Option<PathBuf>,
-    /// Write the failed lines to FILE, with whatever may have had an effect commented out
+    /// Write the failed lines to FILE, to be corrected and sent; it repeats no effect
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) failed_out: Option<PathBuf>,
-    /// Show keys, replies and whole error messages; without --report, print the replies
+    /// Show commands, replies, times and whole error messages; without --report, print the replies
     #[arg(long, help_heading = "Output")]
     pub(super) show_values: bool,
     /// A secret that keeps keys from being guessed from the report's key ids
@@ -78,9 +96,12 @@ pub(crate) struct Args {
     /// Keep a journal under this name, so that the same command resumes
     #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub(super) job: Option<String>,
-    /// With --job, apply the file exactly once and in order; without, apply each line's op id once
+    /// Apply each id once; with --job and no --id, apply the whole file exactly once and in order
     #[arg(long, help_heading = "Jobs")]
     pub(super) once: bool,
+    /// Send only the ids or job lines that failed without effect; they may have been corrected
+    #[arg(long, help_heading = "Jobs")]
+    pub(super) retry_failed: bool,
     /// Leave a job's unknown lines as they are, or send them again, which may apply them twice
     #[arg(
         long,
@@ -105,10 +126,38 @@ impl Args {
             Format::Text => input::Format::Text,
             Format::Resp => input::Format::Resp,
             Format::Jsonl => input::Format::Jsonl,
+            Format::Csv => input::Format::Csv,
+            Format::Tsv => input::Format::Tsv,
         })
     }
 
-    pub(super) fn options(&self, client: &Client) -> Result<Options, Failure> {
+    /// The table's templates. It also refuses the flags that make no sense together.
+    pub(super) fn table(&self) -> Result<Option<Table>, Failure> {
+        let (is_table, has_job) = (!self.command.is_empty(), self.job.is_some());
+        let complaint = match self.format {
+            Some(Format::Csv | Format::Tsv) if !is_table => {
+                "a table needs --command, which says what to send for each row"
+            }
+            _ if is_table && self.once && !has_job && self.id.is_none() => {
+                "--once needs --id TEMPLATE, to apply each row once, or --job NAME, to apply the whole file once"
+            }
+            _ if self.retry_failed && !self.once && !has_job => {
+                "--retry-failed needs the --once or --job of the run that failed; without those, send the file that --failed-out wrote"
+            }
+            _ => {
+                return Ok(is_table
+                    .then(|| Table::new(&self.command, self.id.as_deref()))
+                    .transpose()?);
+            }
+        };
+        Err(Failure::usage(complaint))
+    }
+
+    pub(super) fn options(
+        &self,
+        client: &Client,
+        table: Option<Table>,
+    ) -> Result<Options, Failure> {
         let job = |name: &String| {
             Ok::<_, Failure>(JobOptions {
                 name: name.clone(),
@@ -122,6 +171,11 @@ impl Args {
             })
         };
         Ok(Options {
+            table,
+            skips_bad_lines: self.skip_bad_lines,
+            retries_failed: self.retry_failed,
+            database: self.server.info()?.redis_settings().db(),
+            receipt_ttl: self.write.receipts.receipt_ttl,
             lines: self.lines.clone(),
             window: size(self.window),
             rate: self.rate,
@@ -132,7 +186,9 @@ impl Args {
             is_audited: self.write.actor.is_some(),
             keeps_values: self.show_values,
             reports_every_line: self.report.is_some() || self.show_values,
-            reports_commands: self.report.is_some() || self.failed_out.is_some(),
+            reports_commands: self.report.is_some()
+                || self.show_values
+                || self.failed_out.is_some(),
         })
     }
 }

@@ -1,29 +1,63 @@
-//! The failed lines as a command file, for review.
+//! The failed lines as a file that can be corrected and sent.
 
 use std::io::Write;
 use std::path::Path;
 
 use serde_json::{Value, json};
 use verdis::Verdict;
-use verdis_tools::run::input::quote;
-use verdis_tools::run::{Chunk, Role, Row};
+use verdis_tools::run::input::{Format, quote};
+use verdis_tools::run::table::write_excerpt;
+use verdis_tools::run::{Chunk, LineMask, Role, Row, Run};
 
 use crate::exit::Failure;
 use crate::json;
-use crate::output::{Output, printable};
+use crate::output::{Output, plural, printable, say};
 
-pub(super) struct FailedOut {
+pub(super) struct FailedOut<'a> {
     pub(super) output: Output,
+    run: &'a Run,
+    name: String,
     is_json: bool,
     database: Option<i64>,
+    /// Of a table: the rows to write at the end, and the number of those that are not safe to send again.
+    rows: LineMask,
+    unsafe_rows: u64,
 }
 
-impl FailedOut {
-    pub(super) fn create(path: &Path, is_json: bool) -> Result<Self, Failure> {
-        Ok(Self { output: Output::create(path)?, is_json, database: None })
+impl<'a> FailedOut<'a> {
+    pub(super) fn create(path: &Path, run: &'a Run) -> Result<Self, Failure> {
+        Ok(Self {
+            output: Output::create(path)?,
+            run,
+            name: path.display().to_string(),
+            is_json: Format::of_extension(path).or(run.source.format) == Some(Format::Jsonl),
+            database: None,
+            rows: LineMask::default(),
+            unsafe_rows: 0,
+        })
     }
 
-    /// Running the file must repeat no effect, so whatever may have had one is commented out.
+    pub(super) fn finish(mut self) -> Result<(), Failure> {
+        let Self { output, run, name, rows, unsafe_rows, .. } = &mut self;
+        if let Some(table) = &run.options.table {
+            let write = &mut |row: &[u8]| output.line(|writer| writer.write_all(row));
+            if write_excerpt(table, &run.source, rows, write)? {
+                say(format_args!(
+                    "{name}: an apostrophe marks the cells that a spreadsheet would change; it is not sent, as long as the file keeps its last column"
+                ));
+            }
+        }
+        if *unsafe_rows > 0 {
+            let rows = plural(*unsafe_rows, "row");
+            say(format_args!(
+                "{name} leaves out {rows} that may have changed data; --report has every verdict"
+            ));
+        }
+        self.output.finish()
+    }
+
+    /// Running the file must repeat no effect, so whatever may have had one is commented out. A table has
+    /// no comments, so there it is left out.
     pub(super) fn add(&mut self, chunk: &Chunk, rows: &[Row]) {
         // A command that wrote only in part is listed too, since the rest needs a person's attention.
         let is_trouble = |row: &Row| {
@@ -31,6 +65,17 @@ impl FailedOut {
                 || (row.verdict == Verdict::Unmet && row.may_have_had_effect())
         };
         for unit in chunk.units().filter(|unit| rows[unit.clone()].iter().any(is_trouble)) {
+            if self.run.options.table.is_some() {
+                if rows[unit.clone()]
+                    .iter()
+                    .any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect())
+                {
+                    self.unsafe_rows += 1;
+                } else {
+                    self.rows.insert(chunk.lines[unit.start].number);
+                }
+                continue;
+            }
             if let Some(database) = chunk.database.filter(|_| self.database != chunk.database) {
                 self.database = chunk.database;
                 self.command(false, None, [b"SELECT", database.to_string().as_bytes()].into_iter());
@@ -51,6 +96,11 @@ impl FailedOut {
                         self.command(may_have_run, line.op.as_deref(), arguments);
                     }
                     (Role::Select, _) => {}
+                    (Role::InnerSelect, Some(arguments)) => {
+                        self.command(is_in_doubt, None, arguments);
+                        // The next line needs a SELECT of its own, whichever database it is in.
+                        self.database = None;
+                    }
                     (role, _) => self.command(
                         is_in_doubt,
                         line.op.as_deref(),
@@ -61,11 +111,11 @@ impl FailedOut {
         }
     }
 
-    fn command<'a>(
+    fn command<'b>(
         &mut self,
         is_commented: bool,
         op: Option<&str>,
-        arguments: impl Iterator<Item = &'a [u8]>,
+        arguments: impl Iterator<Item = &'b [u8]>,
     ) {
         let text = match (self.is_json, op) {
             (false, _) => quote(arguments),

@@ -2,7 +2,11 @@
 
 mod advice;
 mod args;
+mod checked;
+mod complaints;
 mod failed_out;
+mod record;
+mod report;
 mod reporter;
 mod wording;
 
@@ -11,12 +15,14 @@ use verdis::ClientBuilder;
 use verdis_tools::run::input::Source;
 use verdis_tools::run::{Event, Run, RunJob};
 
+use self::record::Record;
 use self::reporter::Reporter;
 use crate::exit::{Exit, Failure};
-use crate::output::{check_distinct, plural, say};
+use crate::output::check_distinct;
 use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    let (started, table) = (std::time::SystemTime::now(), args.table()?);
     let state = args.state.path().ok();
     check_distinct(&[
         ("the command file", Some(&args.file)),
@@ -25,31 +31,30 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         ("--summary", args.summary.as_deref()),
         ("--failed-out", args.failed_out.as_deref()),
     ])?;
-    let builder = args.write.apply(args.server.builder()?).window(size(args.window));
+    let source = Source::open(&args.file, args.format())?;
+    let mut builder = args.write.apply(args.server.builder()?).window(size(args.window));
+    // As in redis-cli, an AUTH at the top of the file replaces any other login.
+    if let Some(login) = source.login().filter(|_| table.is_none()) {
+        builder =
+            builder.username(login.user.as_deref().unwrap_or("default")).password(login.password);
+    }
     let client = args
         .key_salt
         .iter()
         .fold(builder, |builder: ClientBuilder, salt| builder.key_salt(salt.as_str()))
         .build()?;
-    let options = args.options(&client)?;
-    let run = Run::check(Source::open(&args.file, args.format())?, client, options)?;
-    if run.has_ids && args.once && args.job.is_some() {
-        say("note: with --job the file applies once as a whole, and its op ids are only labels");
-    }
+    let options = args.options(&client, table)?;
+    let run = Run::check(source, client, options)?;
     if args.check {
-        if let Err(error) = run.check_feasible().await? {
-            say(format_args!("note: the file was not checked against the server: {error}"));
-        }
-        let commands = plural(run.lines, "command");
-        say(format_args!("{}: {commands}, all well formed; nothing was sent", run.source.name));
-        return Ok(Exit::Done);
+        return checked::conclude(&run).await;
     }
-    send(&args, &run).await
+    checked::tell(&run)?;
+    send(&args, &run, Record::new(&args, &run, started)?).await
 }
 
-async fn send(args: &Args, run: &Run) -> Result<Exit, Failure> {
+async fn send(args: &Args, run: &Run, record: Record) -> Result<Exit, Failure> {
     let mut job = run.options.job.as_ref().map(|job| RunJob::open(run, job)).transpose()?;
-    let reached = match &job {
+    let reached = match &mut job {
         Some(job) => job.connect().await?,
         None => run.connect().await?,
     };
@@ -58,7 +63,7 @@ async fn send(args: &Args, run: &Run) -> Result<Exit, Failure> {
         // A server that was silent once is not waited for again.
         _ => run.client.redactor(),
     };
-    let mut reporter = Reporter::new(args, run, redactor)?;
+    let mut reporter = Reporter::new(args, run, redactor, record)?;
     let stop = crate::stop::on_signals()?;
     let on_event = &mut |event: Event<'_>| {
         reporter.tell(event);

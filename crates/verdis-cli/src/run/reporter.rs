@@ -1,62 +1,29 @@
 //! Tells what became of the lines: on the terminal, and in the report files.
 
-use std::path::Path;
-
 use indicatif::ProgressBar;
-use serde::Serialize;
-use serde_json::Value;
 use verdis::{Redactor, Verdict};
-use verdis_tools::run::input::Format;
-use verdis_tools::run::{Chunk, Event, Line, LineSet, Outcome, Role, Row, Rows, Run, StoredCause};
+use verdis_tools::run::{Chunk, Event, Line, LineSet, Outcome, Row, Rows, Run, StoredCause};
 
 use super::args::Args;
+use super::complaints::Complaints;
 use super::failed_out::FailedOut;
+use super::record::Record;
+use super::report::Report;
 use super::wording;
 use crate::exit::{Exit, Failure};
-use crate::json;
-use crate::output::{Output, plural, printable, say, write_summary};
+use crate::output::{Output, plural, say, write_summary};
+use crate::{json, progress};
 
-#[derive(Serialize)]
-struct ReportLine<'a> {
-    index: u64,
-    line: u64,
-    batch: &'a str,
-    op: Option<&'a str>,
-    command: String,
-    key_id: Option<String>,
-    verdict: &'static str,
-    attempts: u32,
-    error: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cause: Option<&'a StoredCause>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    effects_possible: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    duplicate: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    durable: Option<bool>,
-    #[serde(flatten)]
-    values: Option<Values<'a>>,
-}
-
-#[derive(Serialize)]
-struct Values<'a> {
-    key: Option<Value>,
-    reply: Option<&'a Value>,
-    message: Option<&'a str>,
-}
-
-pub(super) struct Reporter {
-    file_name: String,
+pub(super) struct Reporter<'a> {
+    run: &'a Run,
     is_strict: bool,
-    shows_values: bool,
-    redactor: Redactor,
-    report: Option<Output>,
-    /// Without a report, `--show-values` prints the replies.
-    replies: Option<Output>,
-    failed_out: Option<FailedOut>,
+    report: Option<Report<'a>>,
+    failed_out: Option<FailedOut<'a>>,
     summary: Option<Output>,
+    record: Record,
+    complaints: Complaints,
     bar: ProgressBar,
+    log: Option<progress::Log>,
     /// The number of lines told so far.
     index: u64,
     pub(super) in_doubt: LineSet,
@@ -69,27 +36,29 @@ pub(super) struct Reporter {
     reasons: [String; 2],
 }
 
-impl Reporter {
-    pub(super) fn new(args: &Args, run: &Run, redactor: Redactor) -> Result<Self, Failure> {
-        let source = &run.source;
-        let is_json =
-            |path: &Path| Format::of_extension(path).or(source.format) == Some(Format::Jsonl);
+impl<'a> Reporter<'a> {
+    pub(super) fn new(
+        args: &Args,
+        run: &'a Run,
+        redactor: Redactor,
+        record: Record,
+    ) -> Result<Self, Failure> {
+        let bar = progress::bar(run.lines);
+        let (counter, lines) = (bar.clone(), run.lines);
         Ok(Self {
-            file_name: source.name.clone(),
+            run,
             is_strict: args.strict,
-            shows_values: args.show_values,
-            redactor,
-            report: Output::optional(args.report.as_deref())?,
-            replies: Output::optional(
-                (args.show_values && args.report.is_none()).then_some(Path::new("-")),
-            )?,
+            report: Report::create(args.report.as_deref(), run, redactor)?,
             failed_out: args
                 .failed_out
                 .as_deref()
-                .map(|path| FailedOut::create(path, is_json(path)))
+                .map(|path| FailedOut::create(path, run))
                 .transpose()?,
             summary: Output::optional(args.summary.as_deref())?,
-            bar: crate::progress::bar(run.lines),
+            record,
+            complaints: Complaints::default(),
+            bar,
+            log: Some(progress::log(move || format!("{} of {lines} lines", counter.position()))),
             index: 0,
             in_doubt: LineSet::default(),
             open: LineSet::default(),
@@ -102,7 +71,7 @@ impl Reporter {
 
     pub(super) fn has_failed(&self) -> bool {
         let failed_out = self.failed_out.as_ref().map(|file| &file.output);
-        [self.report.as_ref(), self.replies.as_ref(), failed_out]
+        [self.report.as_ref().map(|report| &report.output), failed_out]
             .into_iter()
             .flatten()
             .any(Output::has_failed)
@@ -113,7 +82,7 @@ impl Reporter {
             Event::Lines(chunk, rows) => self.add(chunk, rows),
             Event::Progress(lines) => self.bar.set_position(lines),
             Event::Notice(notice) => {
-                self.bar.suspend(|| say(wording::notice(&notice, &self.file_name)))
+                self.bar.suspend(|| say(wording::notice(&notice, &self.run.source.name)))
             }
         }
     }
@@ -121,8 +90,8 @@ impl Reporter {
     fn add(&mut self, chunk: &Chunk, rows: &Rows) {
         let mut complaints = Vec::new();
         for (line, row) in chunk.lines.iter().zip(&rows.rows) {
-            if self.report.is_some() || self.replies.is_some() {
-                self.write(chunk, line, row, &rows.batch);
+            if let Some(report) = &mut self.report {
+                report.add(self.index, chunk, line, row, &rows.batch);
             }
             if row.verdict != Verdict::Confirmed || row.durable == Some(false) {
                 complaints.extend(self.note(line, row));
@@ -162,85 +131,35 @@ impl Reporter {
                 .clone_into(reason);
             }
         }
-        let detail = row.detail.as_deref();
         let what = match row.verdict {
-            Verdict::Failed => {
-                let text = detail
-                    .and_then(|detail| detail.message.as_deref())
-                    .filter(|_| self.shows_values)
-                    .unwrap_or(row.text());
-                let caution = if detail.is_some_and(|detail| detail.effects_possible) {
-                    " (it may have changed data first)"
-                } else {
-                    ""
-                };
-                format!(
-                    "failed{}: {text}{caution}",
-                    if row.duplicate { " before, and was not run again" } else { "" }
-                )
-            }
-            Verdict::NotRun if !row.open => format!("not run: {}", row.text()),
-            Verdict::Unmet if self.is_strict => "unmet: the condition was not met".to_owned(),
+            Verdict::Failed if row.duplicate => "failed before, and was not run again",
+            Verdict::Failed => "failed",
+            Verdict::NotRun if !row.open => "not run",
+            Verdict::Unmet if self.is_strict => "unmet",
             _ => return None,
         };
-        Some(format!("{}:{}: {what}", self.file_name, line.number))
-    }
-
-    fn write(&mut self, chunk: &Chunk, line: &Line, row: &Row, batch: &str) {
-        let detail = row.detail.as_deref();
-        let reply = detail.and_then(|detail| Some(&detail.reply.as_ref()?[0]));
-        if let (Some(replies), Some(reply)) = (&mut self.replies, reply) {
-            let text = printable(&format!("{}:{}: {reply}", self.file_name, line.number));
-            replies.line(|writer| std::io::Write::write_all(writer, text.as_bytes()));
-        }
-        let (Some(report), redactor) = (&mut self.report, &self.redactor) else { return };
-        let arguments = chunk.batch.arguments(line.index).filter(|_| line.role == Role::Command);
-        let key = arguments.as_ref().and_then(|arguments| redactor.key(arguments));
-        report.json(&ReportLine {
-            index: self.index,
-            line: line.number,
-            batch,
-            op: line.op.as_deref(),
-            command: arguments.map_or_else(
-                || line.role.name().to_owned(),
-                |arguments| redactor.command(&arguments),
-            ),
-            key_id: key.map(|key| redactor.key_id(key)),
-            verdict: row.verdict.as_str(),
-            attempts: row.attempts,
-            error: detail.and_then(|detail| detail.error.as_deref()),
-            cause: row.cause(),
-            effects_possible: detail
-                .filter(|detail| row.verdict == Verdict::Failed || detail.effects_possible)
-                .map(|detail| detail.effects_possible),
-            duplicate: row.duplicate.then_some(true),
-            durable: row.durable,
-            values: self.shows_values.then(|| Values {
-                key: key.map(json::bytes),
-                reply,
-                message: detail.and_then(|detail| detail.message.as_deref()),
-            }),
-        });
+        self.complaints.add(
+            &self.run.source.name,
+            line.number,
+            what,
+            row,
+            self.run.options.keeps_values,
+        )
     }
 
     /// Prints the ranges and the totals, and closes the files.
-    pub(super) fn finish(&mut self, Outcome { totals, halt, .. }: &Outcome) -> Exit {
+    pub(super) fn finish(&mut self, outcome: &Outcome) -> Exit {
+        let (Outcome { totals, halt, .. }, file) = (outcome, &self.run.source.name);
         let halt = match halt {
             Some(_) if self.has_failed() => Some("an output file cannot be written"),
             halt => halt.as_ref().map(wording::halt),
         };
         self.bar.finish_and_clear();
-        let mut exit = wording::exit(totals, self.is_strict);
-        for output in [
-            self.report.take(),
-            self.replies.take(),
-            self.failed_out.take().map(|file| file.output),
-        ]
-        .into_iter()
-        .flatten()
-        {
-            exit = exit.and(output.finish());
-        }
+        self.log = None;
+        self.complaints.finish(file);
+        let exit = wording::exit(totals, self.is_strict, self.run.bad_lines.count > 0)
+            .and(self.report.take().map_or(Ok(()), |report| report.output.finish()))
+            .and(self.failed_out.take().map_or(Ok(()), FailedOut::finish));
         let ranges = [
             (&self.in_doubt, "unknown", self.reasons[0].as_str()),
             (&self.skipped, "unknown", "skipped on request"),
@@ -250,29 +169,44 @@ impl Reporter {
         ];
         for (lines, what, why) in ranges.into_iter().filter(|(lines, ..)| !lines.is_empty()) {
             say(format_args!(
-                "{}:{lines}: {what}{}{why}",
-                self.file_name,
+                "{file}:{lines}: {what}{}{why}",
                 if why.is_empty() { "" } else { ": " }
             ));
         }
-        for (count, what) in [
-            (
-                totals.duplicates - totals.failed_before,
-                "had been applied before, and changed nothing now",
-            ),
-            (
-                totals.failed_before,
-                "had failed before, and did not run again; a corrected line needs a new op id",
-            ),
-        ] {
-            if count > 0 {
-                say(format_args!("{} {what}", plural(count, "line")));
-            }
-        }
+        self.tell_of_ids(outcome);
         if totals.troubles.failed && totals.failed + totals.not_run == 0 {
             say("at least one of the unknown lines failed");
         }
+        super::checked::tell_of_skipped(self.run);
+        self.record.tell(file);
         say(wording::totals(totals));
-        exit.and(write_summary(self.summary.take(), &wording::summary(totals)))
+        exit.and(write_summary(self.summary.take(), &self.record.summary(self.run, outcome)))
+    }
+
+    fn tell_of_ids(&self, Outcome { totals, remembered_until, .. }: &Outcome) {
+        let (options, applied_before) =
+            (&self.run.options, totals.duplicates - totals.failed_before);
+        // A row of a table can have several commands, and each counts.
+        let noun = if options.table.is_some() { "command" } else { "line" };
+        if applied_before > 0 {
+            let lines = plural(applied_before, noun);
+            let new = options.uses_receipts().then(|| format!("; {} new", totals.new));
+            say(format_args!(
+                "{lines} had been applied before, and changed nothing now{}",
+                new.unwrap_or_default()
+            ));
+        }
+        if totals.failed_before > 0 && !options.retries_failed {
+            let lines = plural(totals.failed_before, noun);
+            say(format_args!("{lines} had failed before, and did not run again"));
+        }
+        if totals.failed > 0 && (options.once || options.job.is_some()) {
+            say("what failed without effect can be corrected, and runs again with --retry-failed");
+        }
+        if let Some(time) = remembered_until.and_then(json::time) {
+            say(format_args!(
+                "the ids are remembered until {time}, and apply again after that; a rerun with a longer --receipt-ttl extends this"
+            ));
+        }
     }
 }

@@ -82,9 +82,15 @@ fn the_json_of_run_update_and_their_records_keeps_its_fields() {
     let row = "index line batch op command key_id verdict attempts error";
     desk.run("run f --once --report r --summary s", 1);
     has_fields(&desk.rows("r")[0], row);
-    has_fields(&desk.json("s"), "confirmed unmet failed unknown not_run");
+    has_fields(
+        &desk.json("s"),
+        "confirmed unmet failed unknown not_run file digest target started finished new remembered_until",
+    );
     desk.run("run f --once --report r --show-values", 1);
-    has_fields(&desk.rows("r")[1], &format!("{row} duplicate effects_possible key reply message"));
+    has_fields(
+        &desk.rows("r")[1],
+        &format!("{row} duplicate effects_possible key reply message arguments applied"),
+    );
     has_fields(&desk.run("receipt id", 0).rows()[0], "id state written expires replies");
 
     desk.run(

@@ -4,6 +4,8 @@ mod damaged_state;
 mod lost_on_the_server;
 mod old_formats;
 mod refusing_server;
+mod retries;
+mod unscriptable;
 
 use serde_json::json;
 use testkit::{Server, wait_until};
@@ -226,8 +228,8 @@ fn ids_apply_once_across_files_and_processes() {
 
     desk.write("h", "INCR n");
     desk.run("run h --once", 2).says("h:1: --once without --job needs JSON Lines");
-    desk.write("h", "INCR n\nFLUSHDB");
-    desk.run("run h --once --job j", 2).says("h:2: FLUSHDB cannot run under a receipt");
+    desk.write("h", op("new", "INCR n") + &op("flush", "FLUSHDB"));
+    desk.run("run h --once", 2).says("h:2: FLUSHDB cannot run under a receipt");
 }
 
 #[test]

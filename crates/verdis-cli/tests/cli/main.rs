@@ -10,4 +10,5 @@ mod replay;
 mod run;
 mod sinks;
 mod support;
+mod tables;
 mod update;

@@ -1,5 +1,7 @@
 //! `verdis run` without a job.
 
+mod append_only;
+mod bad_lines;
 mod limits;
 mod warnings;
 
@@ -24,8 +26,8 @@ fn failures_name_their_line_and_reports_hold_no_values() {
         .says("2 confirmed, 1 unmet, 2 failed, 0 unknown, 0 not run");
     assert_eq!(server.query::<String>("GET color"), "#fff");
     assert_eq!(
-        desk.json("s"),
-        json!({"confirmed": 2, "unmet": 1, "failed": 2, "unknown": 0, "not_run": 0})
+        desk.counts("s", ["confirmed", "unmet", "failed", "unknown", "not_run"]),
+        [2, 1, 2, 0, 0]
     );
     let rows = desk.rows("r");
     let expected = json!({

@@ -40,6 +40,12 @@ impl Desk {
         serde_json::from_str(&self.read(name)).unwrap()
     }
 
+    /// These counts of a summary, which leaves some out when they are 0.
+    pub(crate) fn counts<const N: usize>(&self, name: &str, fields: [&str; N]) -> [u64; N] {
+        let summary = self.json(name);
+        fields.map(|field| summary[field].as_u64().unwrap_or(0))
+    }
+
     pub(crate) fn rows(&self, name: &str) -> Vec<Value> {
         json_lines(&self.read(name))
     }

@@ -160,6 +160,48 @@ fn lines_that_the_old_master_took_during_a_sentinel_switch_are_found_and_restore
     assert_eq!(held_now().len(), 20_000);
 }
 
+const BY_ID: &str = "--command 'RPUSH list:{{list}} {{n}}' --id '{{n}}' --once --job j";
+
+/// The commands of [`pushes`], as a table.
+fn table(count: usize) -> String {
+    "n,list\n".to_owned() + &lines(count, |n| format!("{n},{}", n % LISTS))
+}
+
+#[test]
+fn rows_with_ids_that_a_sentinel_switch_loses_are_found_and_restored() {
+    let setup = Sentinels::with(&[], &[]);
+    let desk = Desk::new("redis://main".into());
+    desk.write("f", table(10_000));
+    let command = format!("run f {BY_ID} {}", sentinel_flags(&setup));
+    let running = desk.spawn(&format!("{command} --rate 1000"));
+    wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
+    let switch = testkit::cmd("SENTINEL FAILOVER main");
+    wait_until("the switch begins", || setup.sentinels[0].try_query::<()>(&switch).is_ok());
+    let code = running.wait();
+    let read = |n| setup.replica.query::<Vec<usize>>(&format!("LRANGE list:{n} 0 -1"));
+    let count = (0..LISTS).flat_map(read).count();
+    assert_eq!(code, Some(if count == 10_000 { 0 } else { 3 }), "{}", desk.read("stderr"));
+    desk.run(&format!("{command} --unknown resend"), 0);
+    let mut all = Vec::from_iter((0..LISTS).flat_map(read));
+    all.sort_unstable();
+    assert!(all.into_iter().eq(0..10_000));
+}
+
+#[test]
+fn rows_with_ids_that_a_cluster_master_takes_with_it_are_found_and_restored() {
+    let mut cluster = Cluster::with_replicas();
+    let desk = Desk::new(cluster.url());
+    desk.write("f", table(1000));
+    cluster.nodes[4].run("CONFIG SET masterauth wrong");
+    cluster.nodes[1].run("CLIENT KILL TYPE replica");
+    desk.run(&format!("run f {BY_ID}"), 0);
+    cluster.nodes[1].kill();
+    wait_until("the replica has taken over", || cluster.nodes[4].info("role") == "master");
+    desk.run(&format!("run f {BY_ID}"), 3).says("no longer holds");
+    desk.run(&format!("run f {BY_ID} --unknown resend"), 0);
+    assert_eq!(held(|line| cluster.query(line)).len(), 1000);
+}
+
 #[test]
 fn a_cluster_master_that_dies_ahead_of_its_replica_is_found_at_the_end() {
     let mut cluster = Cluster::with_replicas();

@@ -1,172 +1,311 @@
 //! Checks a whole file before any of it is sent.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io::BufRead;
+use std::ops::Range;
+use std::time::SystemTime;
 
-use verdis::redis::cluster_routing::Slot;
-use verdis::{Batch, Cause, Client, Sequence};
+use verdis::Client;
 
-use super::chunk::{Chunk, Chunker};
-use super::input::{InputError, Source, has_room, out_of_memory};
+use super::bad_lines::BadLines;
+use super::chunk::{Chunk, Pick, Role};
+use super::chunker::{Chunker, Input};
+use super::input::{Format, InputError, Reach, Source, has_room, out_of_memory};
+use super::line_mask::LineMask;
 use super::options::Options;
-use crate::{Error, ErrorKind};
+use super::table::{RepeatedIds, TableReader};
+use super::{expiry, sift};
+use crate::Error;
 
-/// A command file that has passed the checks, with the client and options for sending it.
+/// Lines per chunk, where the file is only read.
+pub(super) const READ_LINES: usize = 1024;
+const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or add --job NAME"#;
+
+/// A file that has been checked, with the client and options for sending it.
 pub struct Run {
     pub source: Source,
     pub client: Client,
     pub options: Options,
-    /// The number of commands in the file.
+    /// Unless they are to be skipped, a file that has any must not be sent.
+    pub bad_lines: BadLines,
+    pub contents: Contents,
+    /// The number of commands that are to be sent.
     pub lines: u64,
-    /// Whether any line has an `op` id.
-    pub has_ids: bool,
     /// The commands that the server is sent for them, which leaves out MULTI, EXEC and SELECT.
     pub(super) operations: u64,
+    /// A first AUTH and a last `quit`, which are meant for redis-cli.
+    pub(super) ignored: Vec<u64>,
+    /// Under cursors: the first lines of the units that no script can run.
+    pub unscriptable: LineMask,
+    /// The earliest time at which a receipt that the run has written or seen may expire.
+    pub(super) remembered_until: Cell<Option<SystemTime>>,
+}
+
+/// What the check has seen in the file.
+#[derive(Default)]
+pub struct Contents {
+    /// Whether any line has an id.
+    pub has_ids: bool,
+    /// The lines that are left out because they, or their block or value, are bad.
+    pub skipped: u64,
+    /// The commands that set an expiry time which has passed, and the line of the first.
+    pub expired: Option<(u64, u64)>,
+    /// What is odd about a table, and does not keep it from being sent.
+    pub warnings: Vec<InputError>,
     /// Whether the file itself empties a database.
     pub(super) has_flush: bool,
+    /// The databases that are selected in the middle of a block, each with a line that does it.
+    pub(super) inner_databases: BTreeMap<i64, u64>,
 }
 
 /// What [`Run::connect`] found: whether the server is a Cluster, or why it cannot be reached.
 pub(super) type Reached = Result<bool, Error>;
 
+/// What one reading of the file has found.
+#[derive(Default)]
+struct Reading {
+    contents: Contents,
+    lines: u64,
+    operations: u64,
+    format: Option<Format>,
+    /// Units that the library refuses.
+    refused: BadLines,
+    unscriptable: LineMask,
+    /// A `quit` or `exit` that no command has followed yet.
+    quit: Option<u64>,
+    ids: Option<RepeatedIds>,
+}
+
 impl Run {
-    /// Reads the whole file, and refuses it if any line cannot be sent. It needs no server.
+    /// Reads the whole file, and finds its bad lines. It needs no server.
     pub fn check(source: Source, client: Client, options: Options) -> Result<Self, Error> {
-        source.check_line_lengths()?;
         let mut run = Self {
+            bad_lines: BadLines::new(options.lines.clone()),
             source,
             client,
             options,
+            contents: Contents::default(),
             lines: 0,
-            has_ids: false,
             operations: 0,
-            has_flush: false,
+            ignored: Vec::new(),
+            unscriptable: LineMask::default(),
+            remembered_until: Cell::default(),
         };
-        let mut operations = 0;
-        let (mut chunker, mut lines, mut has_ids) = (run.chunker()?, 0, false);
-        while let Some(chunk) = chunker.next(1024).map_err(|error| run.source.explain(&error))? {
-            let checked = if run.options.once && run.options.job.is_some() {
-                chunk.batch.check_scriptable()
-            } else {
-                chunk.batch.check()
-            };
-            checked.map_err(|error| run.refusal(&chunk, error))?;
-            // A script call holds a copy of its commands.
-            if (run.options.once || run.options.is_audited)
-                && chunk.is_large()
-                && !has_room(chunk.batch.encoded_len())
-            {
-                let line = chunk.lines.last().map_or(0, |line| line.number);
-                return Err(run
-                    .source
-                    .explain(&InputError::new(line, out_of_memory(chunk.batch.encoded_len()))));
-            }
-            lines += chunk.lines.len() as u64;
-            operations += chunk.batch.len() as u64;
-            has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
+        if run.options.table.is_none() {
+            run.source.check_kind()?;
+            run.source.check_line_lengths()?;
+            run.ignored.extend(run.source.login().map(|login| login.line));
         }
-        if lines == 0 && run.options.lines.is_some() {
+        // A clean file is read once. Any other is read until nothing more is left out.
+        let mut is_sifted = false;
+        let reading = loop {
+            match run.read()? {
+                Ok(mut reading) => {
+                    if !run.leave_out(&mut reading)? {
+                        break reading;
+                    }
+                }
+                Err(error) if is_sifted || error.reach == Reach::File => {
+                    return Err(run.source.explain(&error));
+                }
+                Err(_) => is_sifted = run.sift().map(|()| true)?,
+            }
+        };
+        if reading.lines == 0 && run.options.lines.is_some() && run.bad_lines.count == 0 {
             return Err(Error::refused(
                 "--lines names no command; for a MULTI block, name the line of its MULTI",
             ));
         }
-        let (format, has_flush) = (chunker.format(), chunker.has_flush);
-        drop(chunker);
-        (run.lines, run.has_ids, run.source.format) = (lines, has_ids, format);
-        (run.operations, run.has_flush) = (operations, has_flush);
+        (run.lines, run.operations) = (reading.lines, reading.operations);
+        (run.contents, run.unscriptable) = (reading.contents, reading.unscriptable);
+        run.source.format = reading.format;
         Ok(run)
-    }
-
-    /// Connects, and makes the checks that need the server. A server that cannot be reached is no
-    /// refusal: the run then reports its lines as not run.
-    pub async fn connect(&self) -> Result<Reached, Error> {
-        match self.check_with_server().await {
-            Err(error) if error.kind != ErrorKind::Stopped => Err(error),
-            reached => Ok(reached),
-        }
-    }
-
-    /// Finds lines that this server would refuse however often they were sent. A run reports those as
-    /// failed, and sends the others. It also makes the checks of [`connect`](Self::connect).
-    pub async fn check_feasible(&self) -> Result<Reached, Error> {
-        let is_cluster = match self.client.is_cluster().await {
-            Ok(is_cluster) => is_cluster,
-            Err(error) => return Ok(Err(error.into())),
-        };
-        let answers =
-            Sequence::ask_masters(&self.client, &[&["CONFIG", "GET", "proto-max-bulk-len"]]).await;
-        let limit = answers.iter().filter_map(|texts| texts.last()?.parse::<usize>().ok()).max();
-        let mut chunker = self.chunker()?;
-        let mut database = None;
-        while let Some(chunk) = chunker.next(1024).map_err(|error| self.source.explain(&error))? {
-            let refuse = |line: usize, message: &dyn std::fmt::Display| {
-                Err(self.source.explain(&InputError::new(chunk.lines[line].number, message)))
-            };
-            if let Some(new) = chunk.database.filter(|new| database.replace(*new) != Some(*new))
-                && let Err(error) = self.client.check_database(new).await
-                && error.cause() == Cause::Denied
-            {
-                return refuse(0, &error);
-            }
-            let keys = if is_cluster {
-                Sequence::keys(&self.client, &chunk.batch).await?
-            } else {
-                Vec::new()
-            };
-            for lines in chunk.units() {
-                let operations = chunk.operations(&lines);
-                let mut arguments =
-                    operations.clone().filter_map(|index| chunk.batch.arguments(index)).flatten();
-                if let Some(limit) =
-                    limit.filter(|limit| arguments.any(|bytes| bytes.len() > *limit))
-                {
-                    return refuse(
-                        lines.start,
-                        &format_args!(
-                            "an argument is longer than the server's proto-max-bulk-len, {limit} bytes"
-                        ),
-                    );
-                }
-                let mut slots =
-                    keys.get(operations).into_iter().flatten().flatten().map(Slot::for_key);
-                if slots.next().is_some_and(|first| slots.any(|slot| slot != first)) {
-                    return refuse(
-                        lines.start,
-                        &"its keys are in different slots, so no node of the Cluster can take it; split it, or give the keys one hash tag",
-                    );
-                }
-            }
-        }
-        self.connect().await
-    }
-
-    async fn check_with_server(&self) -> Reached {
-        let is_cluster = self.client.is_cluster().await?;
-        if let Some(durability) = self.options.durability {
-            self.client.check(Batch::new().durability(durability)).await?;
-        }
-        if is_cluster || self.options.is_audited {
-            let mut chunker = self.chunker()?;
-            while let Some(chunk) =
-                chunker.next(1024).map_err(|error| self.source.explain(&error))?
-            {
-                self.client
-                    .check(&chunk.batch)
-                    .await
-                    .map_err(|error| self.refusal(&chunk, error))?;
-            }
-        }
-        Ok(is_cluster)
     }
 
     /// Reads the file from the top. Only the newest chunker may be used.
     pub(super) fn chunker(&self) -> Result<Chunker<'_, impl BufRead>, Error> {
-        let Options { lines, once, job, .. } = &self.options;
-        Ok(Chunker::new(self.source.reader()?, lines.as_ref(), *once && job.is_none()))
+        Ok(Chunker::new(self.input()?, self))
     }
 
-    fn refusal(&self, chunk: &Chunk, error: verdis::Error) -> Error {
-        chunk
-            .line_at_fault(&error)
-            .map_or_else(|| error.into(), |error| self.source.explain(&error))
+    pub(super) fn input(&self) -> Result<Input<'_, impl BufRead>, Error> {
+        let (bytes, format) = (self.source.rewound()?, self.source.format);
+        let Some(table) = &self.options.table else {
+            return Ok(Input::Commands(super::input::Reader::new(bytes, format)));
+        };
+        let reader = TableReader::new(table, bytes, format);
+        Ok(Input::Table(Box::new(reader.map_err(|error| self.source.explain(&error))?)))
     }
+
+    /// The first `count` commands, each with its line and as it would be sent.
+    pub fn first_commands(&self, count: usize) -> Result<Chunk, Error> {
+        Ok(self
+            .chunker()?
+            .next(count)
+            .map_err(|error| self.source.explain(&error))?
+            .unwrap_or_default())
+    }
+
+    /// The inner error is the first bad line that is not yet left out.
+    fn read(&self) -> Result<Result<Reading, InputError>, Error> {
+        let (mut chunker, mut reading) = (self.chunker()?, Reading::default());
+        if let Input::Table(reader) = &mut chunker.input {
+            reader.begin_check();
+        }
+        let now = jiff::Timestamp::now().as_millisecond().cast_unsigned();
+        loop {
+            let chunk = match chunker.next(READ_LINES) {
+                Ok(Some(chunk)) => chunk,
+                Ok(None) => break,
+                Err(error) => return Ok(Err(error)),
+            };
+            if self.options.table.is_none() {
+                self.note_commands(&chunk, now, &mut reading);
+            }
+            self.check_chunk(&chunk, &mut reading).map_err(|error| self.source.explain(&error))?;
+            reading.lines += chunk.lines.len() as u64;
+            reading.operations += chunk.batch.len() as u64;
+            reading.contents.has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
+        }
+        reading.contents.skipped = chunker.skipped;
+        match chunker.input {
+            Input::Commands(reader) => reading.format = reader.format,
+            Input::Table(reader) => {
+                reading.format = Some(reader.format());
+                (reading.ids, reading.contents.warnings) = reader.end_check();
+            }
+        }
+        Ok(Ok(reading))
+    }
+
+    fn note_commands(&self, chunk: &Chunk, now: u64, reading: &mut Reading) {
+        let contents = &mut reading.contents;
+        for line in &chunk.lines {
+            if let Some(quit) = reading.quit.take() {
+                reading
+                    .refused
+                    .add(quit, "redis-cli would stop here; remove this line, or those after it");
+            }
+            let Some(mut arguments) = chunk.batch.arguments(line.index) else { continue };
+            if line.role == Role::InnerSelect {
+                let database =
+                    arguments.nth(1).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+                contents.inner_databases.extend(database.map(|database| (database, line.number)));
+            } else if line.role != Role::Command {
+            } else if arguments.len() <= 2 {
+                let (is_bare, name) = (arguments.len() == 1, arguments.next().unwrap_or_default());
+                let is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
+                contents.has_flush |= is("FLUSHDB") || is("FLUSHALL");
+                let quits = is_bare
+                    && (is("QUIT")
+                        || (is("EXIT") && !super::job::took_exit_for_a_command(&self.options)));
+                reading.quit = quits.then_some(line.number);
+            } else if expiry::expires_at(arguments).is_some_and(|time| time < now) {
+                contents.expired.get_or_insert((0, line.number)).0 += 1;
+            }
+        }
+    }
+
+    fn check_chunk(&self, chunk: &Chunk, reading: &mut Reading) -> Result<(), InputError> {
+        // A script call holds a copy of its commands.
+        if (self.options.once || self.options.is_audited)
+            && chunk.is_large()
+            && !has_room(chunk.batch.encoded_len())
+        {
+            let line = chunk.lines.last().map_or(0, |line| line.number);
+            return Err(InputError::new(line, out_of_memory(chunk.batch.encoded_len())));
+        }
+        let uses_cursors = self.options.uses_cursors();
+        let checked =
+            if uses_cursors { chunk.batch.check_scriptable() } else { chunk.batch.check() };
+        if (checked.is_ok() && !chunk.uses_receipts) || chunk.is_select() {
+            return Ok(());
+        }
+        for lines in chunk.units() {
+            let first = chunk.lines[lines.start].number;
+            if reading.quit == Some(first) || reading.refused.skipped.contains(first) {
+                continue;
+            }
+            let mut fault = id_fault(chunk, &lines).map(|message| {
+                let command =
+                    chunk.lines[lines.clone()].iter().find(|line| line.role == Role::Command);
+                (command.map_or(first, |line| line.number), message.to_owned())
+            });
+            if fault.is_some()
+                && !reading.contents.has_ids
+                && chunk.lines.iter().all(|line| line.op.is_none())
+            {
+                return Err(InputError::new(first, NEEDS_OP));
+            } else if fault.is_none() && checked.is_err() {
+                let (unit, _) = chunk.pick([(lines.clone(), Pick::AsItIs)])?;
+                fault = unit.batch.check().err().map(|error| {
+                    (
+                        unit.line_at_fault(&error).unwrap_or(first),
+                        format!("{error}; remove or change the line"),
+                    )
+                });
+                if fault.is_none() && uses_cursors && unit.batch.check_scriptable().is_err() {
+                    reading.unscriptable.insert(first);
+                }
+            }
+            if let Some((line, message)) = fault {
+                reading.refused.add(line, message);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves out what a reading has found. True if that changes what the next one would find.
+    fn leave_out(&mut self, reading: &mut Reading) -> Result<bool, Error> {
+        let before = self.bad_lines.count;
+        if reading.refused.count > 0 {
+            self.bad_lines.take_over(std::mem::take(&mut reading.refused));
+            self.sift_blocks()?;
+        } else if let Some(ids) = reading.ids.take() {
+            let repeats =
+                ids.find(self.options.uses_receipts(), &mut self.bad_lines).map_err(|error| {
+                    Error::refused(format_args!(
+                        "cannot use a temporary file to compare the ids: {error}"
+                    ))
+                })?;
+            reading.contents.warnings.extend(repeats);
+        }
+        let has_changed = self.bad_lines.count > before;
+        if let Some(quit) = reading.quit.filter(|_| !has_changed) {
+            self.ignored.push(quit);
+            (reading.lines, reading.operations) = (reading.lines - 1, reading.operations - 1);
+        }
+        Ok(has_changed)
+    }
+
+    fn sift(&mut self) -> Result<(), Error> {
+        let mut bad = std::mem::take(&mut self.bad_lines);
+        let sifted = match self.input()? {
+            Input::Commands(reader) => sift::malformed(reader, &mut bad),
+            Input::Table(reader) => sift::rows(*reader, &mut bad),
+        };
+        self.bad_lines = bad;
+        sifted.map_err(|error| self.source.explain(&error))?;
+        self.sift_blocks()
+    }
+
+    fn sift_blocks(&mut self) -> Result<(), Error> {
+        if self.options.table.is_some() {
+            return Ok(());
+        }
+        let sifted = sift::blocks(self.source.reader()?, &mut self.bad_lines);
+        sifted.map_err(|error| self.source.explain(&error))
+    }
+}
+
+/// Why a unit cannot go under a receipt of its own.
+fn id_fault(chunk: &Chunk, lines: &Range<usize>) -> Option<&'static str> {
+    if !chunk.uses_receipts {
+        return None;
+    }
+    let Some(id) = chunk.id(lines) else { return Some(NEEDS_OP) };
+    let commands = chunk.lines[lines.clone()].iter().filter(|line| line.role == Role::Command);
+    let has_other = commands.filter_map(|line| line.op.as_deref()).any(|other| other != id);
+    has_other
+        .then_some("a MULTI block applies once as a whole, so give all its commands the same op")
 }

@@ -3,11 +3,14 @@
 use super::check::{Reached, Run};
 use super::chunk::Chunk;
 use super::outcome::{Event, Halt, Notice, OnEvent, Outcome};
-use super::row::Rows;
-use super::sender::Sender;
+use super::row::{Row, Rows};
+use super::sender::{Answered, Sender};
 use super::servers::Servers;
 use super::totals::Totals;
 use crate::{Error, Stop};
+
+/// If only a part of a chunk was sent: the whole, and the places of that part's lines in it.
+type Whole = Option<(Chunk, Vec<usize>)>;
 
 impl Run {
     /// Sends the file, and gives each chunk's verdicts as they come in.
@@ -21,41 +24,69 @@ impl Run {
         let servers = if reached.is_ok() { Some(Servers::ask(self).await) } else { None };
         sender.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
-        let mut report = |chunk: &Chunk, rows: &Rows| {
+        let mut report = |answered: Answered<Whole>| {
+            let (chunk, rows) = make_whole(answered);
             rows.rows.iter().for_each(|row| totals.add(row));
-            on_event(Event::Lines(chunk, rows));
+            on_event(Event::Lines(&chunk, &rows));
             on_event(Event::Progress(totals.lines()));
         };
         let mut chunker = self.chunker()?;
-        while let Ok(Some(mut chunk)) = chunker.next(self.options.chunk_size()) {
-            let is_admitted = sender.admit(&chunk).await;
-            sender.take_answered().for_each(|answered| report(&answered.chunk, &answered.rows));
-            if is_admitted {
-                let is_large = chunk.is_large();
-                let batch = if self.options.reports_commands {
-                    chunk.batch.share()
-                } else {
-                    std::mem::take(&mut chunk.batch)
-                };
-                sender.send(chunk, batch, ()).await;
-                if is_large {
-                    sender.finish().await;
-                    sender
-                        .take_answered()
-                        .for_each(|answered| report(&answered.chunk, &answered.rows));
-                }
-            } else {
-                report(&chunk, &Rows::unsent(&chunk));
+        while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size()) {
+            let is_large = chunk.is_large();
+            let unsent = self.send_chunk(&mut sender, chunk).await;
+            if is_large || unsent.is_some() {
+                sender.finish().await;
+            }
+            sender.take_answered().for_each(&mut report);
+            if let Some(chunk) = unsent {
+                report(Answered { rows: Rows::unsent(&chunk), chunk, tag: None });
             }
         }
         sender.finish().await;
-        sender.take_answered().for_each(|answered| report(&answered.chunk, &answered.rows));
+        sender.take_answered().for_each(report);
         if let unread @ 1.. = totals.fill_up(self.lines) {
             on_event(Event::Notice(Notice::FileChanged(unread)));
         }
+        sender.tell_of_receipts(on_event);
         if let Some(servers) = servers {
             servers.warn_of_losses(self, on_event).await;
         }
-        Ok(Outcome { totals, halt: sender.halt, needs_choice: false })
+        Ok(Outcome {
+            totals,
+            halt: sender.halt,
+            needs_choice: false,
+            remembered_until: self.remembered_until.get(),
+        })
     }
+
+    /// Gives the chunk back if it must not go.
+    async fn send_chunk(&self, sender: &mut Sender<'_, Whole>, mut chunk: Chunk) -> Option<Chunk> {
+        if !sender.admit(&chunk).await {
+            return Some(chunk);
+        }
+        let mut whole = None;
+        if self.options.retries_failed && !chunk.is_select() {
+            match self.known_part(&chunk).await {
+                Ok((part, places)) => whole = Some((std::mem::replace(&mut chunk, part), places)),
+                Err(error) => {
+                    sender.halt = Some(Halt::Error(error));
+                    return Some(chunk);
+                }
+            }
+        }
+        let batch = if self.options.reports_commands || chunk.uses_receipts {
+            chunk.batch.share()
+        } else {
+            std::mem::take(&mut chunk.batch)
+        };
+        sender.send(chunk, batch, whole).await;
+        None
+    }
+}
+
+fn make_whole(Answered { chunk, rows, tag }: Answered<Whole>) -> (Chunk, Rows) {
+    let Some((whole, places)) = tag else { return (chunk, rows) };
+    let mut all = vec![Row::without_receipt(); whole.lines.len()];
+    places.into_iter().zip(rows.rows).for_each(|(place, row)| all[place] = row);
+    (whole, Rows { batch: rows.batch, rows: all })
 }

@@ -28,9 +28,14 @@ impl LineSet {
     }
 
     pub fn contains(&self, line: u64) -> bool {
+        self.overlaps(line, line)
+    }
+
+    /// Whether it has any of the lines from `first` through `last`.
+    pub(super) fn overlaps(&self, first: u64, last: u64) -> bool {
         self.ranges
-            .get(self.ranges.partition_point(|range| range.1 < line))
-            .is_some_and(|range| range.0 <= line)
+            .get(self.ranges.partition_point(|range| range.1 < first))
+            .is_some_and(|range| range.0 <= last)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -49,8 +54,10 @@ impl LineSet {
 
 impl fmt::Display for LineSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let range = |&(first, last): &(u64, u64)| {
-            if first == last { first.to_string() } else { format!("{first}-{last}") }
+        let range = |&(first, last): &(u64, u64)| match last {
+            u64::MAX => format!("{first}-"),
+            _ if first == last => first.to_string(),
+            _ => format!("{first}-{last}"),
         };
         f.write_str(&self.ranges.iter().map(range).collect::<Vec<_>>().join(","))?;
         if self.is_truncated { f.write_str(" and more") } else { Ok(()) }

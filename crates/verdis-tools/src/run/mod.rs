@@ -1,25 +1,35 @@
-//! Command files: checking them, sending them, and resuming them as jobs.
+//! Command files and tables: checking them, sending them, and resuming them as jobs.
 //!
 //! [`Run::check`] reads the whole file, and [`Run::connect`] makes the checks that need the server.
 //! Then [`Run::send`] sends it once, or a [`RunJob`] sends what earlier runs have left.
 
+mod bad_lines;
 mod check;
 mod chunk;
+mod chunker;
 mod direct;
+mod expiry;
+mod feasible;
 pub mod input;
 mod job;
 pub mod json;
+mod line_mask;
 mod line_set;
 mod options;
 mod outcome;
+mod receipts;
 mod row;
 mod sender;
 mod servers;
+mod sift;
+pub mod table;
 mod totals;
 
+pub use bad_lines::BadLines;
 pub use check::Run;
 pub use chunk::{Chunk, Line, Role};
 pub use job::{RunJob, Trace};
+pub use line_mask::LineMask;
 pub use line_set::LineSet;
 pub use options::{DEFAULT_WINDOW, JobOptions, Options, Unknown};
 pub use outcome::{Event, Halt, Loss, Notice, Outcome};

@@ -1,10 +1,12 @@
 //! How a file is to be sent.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use verdis::Durability;
 
 use super::line_set::LineSet;
+use super::table::Table;
 use crate::Target;
 
 /// The most lines in flight, unless the user says otherwise.
@@ -12,6 +14,15 @@ pub const DEFAULT_WINDOW: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// The file is a table, and this says what to send for each row.
+    pub table: Option<Table>,
+    /// Send the good lines of a file that has bad ones.
+    pub skips_bad_lines: bool,
+    /// Send only what has failed without effect.
+    pub retries_failed: bool,
+    /// The client's database and its receipts' lifetime.
+    pub database: i64,
+    pub receipt_ttl: Duration,
     /// Send only these lines.
     pub lines: Option<LineSet>,
     /// The most lines in flight.
@@ -20,7 +31,7 @@ pub struct Options {
     pub rate: Option<u64>,
     /// Send nothing new after this many failures.
     pub max_errors: Option<u64>,
-    /// A job applies its file exactly once. Without a job, each line's id applies once.
+    /// A job applies its file exactly once. Without a job, or with a table's ids, each id applies once.
     pub once: bool,
     pub job: Option<JobOptions>,
     pub durability: Option<Durability>,
@@ -51,6 +62,16 @@ pub enum Unknown {
 }
 
 impl Options {
+    /// Whether each line's id applies once, under a receipt of its own.
+    pub fn uses_receipts(&self) -> bool {
+        self.once && (self.job.is_none() || self.table.as_ref().is_some_and(Table::has_ids))
+    }
+
+    /// Whether the file applies once as a whole, under a job's cursors.
+    pub fn uses_cursors(&self) -> bool {
+        self.once && !self.uses_receipts()
+    }
+
     /// Lines per chunk. Several chunks fit the window, and 20 or more fit a second of the rate.
     pub(super) fn chunk_size(&self) -> usize {
         let by_rate = self.rate.and_then(|rate| usize::try_from(rate / 20).ok());

@@ -1,6 +1,9 @@
 //! What a run tells its caller, on the way and at the end.
 
+use std::time::SystemTime;
+
 use super::chunk::Chunk;
+use super::line_set::LineSet;
 use super::row::Rows;
 use super::totals::Totals;
 use crate::Error;
@@ -34,6 +37,14 @@ pub enum Notice {
     CursorCanBeEvicted,
     /// The state file has lost the journal's last commits.
     JournalDamaged,
+    /// This many lines had failed without effect, and are sent again.
+    Retrying(u64),
+    /// These lines have failed, but no script can run them, so no receipt could guard a retry.
+    CannotRetry(LineSet),
+    /// This many of the job's ids have applied, and their receipts have expired or been evicted since.
+    IdsForgotten(u64),
+    /// The receipts of duplicates could not be read, or be given a longer life.
+    ReceiptsUnread(Error),
     Loss(Loss),
     /// The file changed, and this many lines at its end could not be read.
     FileChanged(u64),
@@ -69,4 +80,6 @@ pub struct Outcome {
     pub halt: Option<Halt>,
     /// The job goes on only with an [`Unknown`](super::Unknown) choice.
     pub needs_choice: bool,
+    /// The server remembers the ids at least until then.
+    pub remembered_until: Option<SystemTime>,
 }

@@ -58,6 +58,12 @@ pub struct Row {
     /// Under cursors of format 1: it was settled before the job's present sequence began.
     #[serde(default, skip_serializing_if = "is_false")]
     pub retired: bool,
+    /// It had failed without effect, and `--retry-failed` has opened it again.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub retried: bool,
+    /// It has applied, and its receipt has since expired or been evicted.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub lapsed: bool,
     #[serde(default, skip_serializing_if = "is_false")]
     pub duplicate: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,6 +73,9 @@ pub struct Row {
     /// The server refused it for its own state, such as LOADING or OOM, and not for a fault of the line.
     #[serde(skip)]
     pub(super) is_turned_away: bool,
+    /// Its receipt, or the lack of one, bears this verdict out, so it holds for every attempt.
+    #[serde(skip)]
+    pub(super) is_from_receipt: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,6 +89,9 @@ pub struct Detail {
     /// These two hold values, and are kept only under `--show-values`. A nil reply is `[null]`.
     pub message: Option<String>,
     pub reply: Option<[Value; 1]>,
+    /// When it first applied, in milliseconds since 1970. This too is kept only under `--show-values`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub applied: Option<u64>,
     /// If the line's own verdict was not kept: what is known to have happened to it or its neighbours.
     #[serde(skip_serializing_if = "Troubles::is_empty")]
     pub hides: Troubles,
@@ -138,6 +150,9 @@ impl Row {
             open,
             skipped: false,
             retired: false,
+            retried: false,
+            lapsed: false,
+            is_from_receipt: false,
             is_turned_away: false,
             duplicate: false,
             durable: None,
@@ -248,6 +263,15 @@ impl Row {
         Self { attempts: own.attempts, duplicate: own.duplicate, ..row }
     }
 
+    /// Takes another verdict, and stays a retry if it is one.
+    pub(super) fn replace(&mut self, new: Self) {
+        *self = Self { retried: self.retried, ..new };
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.detail.as_ref()?.error.as_deref()
+    }
+
     pub fn cause(&self) -> Option<&StoredCause> {
         self.detail.as_ref()?.cause.as_ref()
     }
@@ -294,6 +318,7 @@ fn detail(op: Operation<'_>, keeps_values: bool) -> Detail {
         effects_possible: matches!(op.verdict(), Verdict::Failed | Verdict::Unmet)
             && op.effects_possible(),
         hides: Troubles::default(),
+        applied: None,
         message: failure.filter(|_| keeps_values).map(|failure| failure.message().into_owned()),
         reply: op.reply().filter(|_| keeps_values).map(|reply| [json::reply(reply)]),
     }
@@ -322,6 +347,11 @@ impl Rows {
             (Some(first), role) => Row::of_bracket(role, first, keeps_values),
             (None, _) => Row::unsent(),
         };
-        Self { batch: report.id(), rows: chunk.lines.iter().map(row).collect() }
+        let mut rows: Vec<_> = chunk.lines.iter().map(row).collect();
+        if keeps_values {
+            let now = Some(std::time::SystemTime::now());
+            rows.iter_mut().filter(|row| !row.duplicate).for_each(|row| row.set_applied(now));
+        }
+        Self { batch: report.id(), rows }
     }
 }

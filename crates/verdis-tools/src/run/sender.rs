@@ -1,16 +1,16 @@
 //! Sends chunks under the window and the rate, and stops when told to.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use verdis::internal::Pace;
-use verdis::{Batch, BatchStream, Client, Durability, Report, Verdict};
+use verdis::{Batch, BatchStream, Report, Verdict};
 
 use super::check::Run;
 use super::chunk::Chunk;
-use super::outcome::Halt;
+use super::outcome::{Event, Halt, Notice, OnEvent};
 use super::row::{Row, Rows, StoredCause};
-use crate::Stop;
+use crate::{Error, Stop};
 
 /// A chunk that has its verdicts, and what its sender attached to it.
 pub(super) struct Answered<T> {
@@ -19,14 +19,11 @@ pub(super) struct Answered<T> {
     pub(super) tag: T,
 }
 
-pub(super) struct Sender<T> {
-    client: Client,
+pub(super) struct Sender<'a, T> {
+    run: &'a Run,
     stream: BatchStream,
     stop: Stop,
-    durability: Option<Durability>,
-    keeps_values: bool,
-    window: usize,
-    in_flight: VecDeque<(Chunk, T)>,
+    in_flight: VecDeque<(Chunk, T, SystemTime)>,
     lines_in_flight: usize,
     answered: VecDeque<Answered<T>>,
     pace: Option<Pace>,
@@ -35,21 +32,21 @@ pub(super) struct Sender<T> {
     outlives_a_node: bool,
     /// A job stops at a server that is busy or full, since it can be resumed.
     pub(super) halts_when_turned_away: bool,
+    /// The chunks go under receipts, which are asked about duplicates and failures until that fails once.
+    pub(super) uses_receipts: bool,
+    receipts_error: Option<Error>,
     /// Why nothing more is sent.
     pub(super) halt: Option<Halt>,
     has_seen_stop: bool,
 }
 
-impl<T> Sender<T> {
-    pub(super) fn new(run: &Run, stop: &Stop, outlives_a_node: bool) -> Self {
+impl<'a, T> Sender<'a, T> {
+    pub(super) fn new(run: &'a Run, stop: &Stop, outlives_a_node: bool) -> Self {
         let Run { client, options, .. } = run;
         Self {
-            client: client.clone(),
+            run,
             stream: client.stream(),
             stop: stop.clone(),
-            durability: options.durability,
-            keeps_values: options.keeps_values,
-            window: options.window,
             in_flight: VecDeque::new(),
             lines_in_flight: 0,
             answered: VecDeque::new(),
@@ -57,6 +54,8 @@ impl<T> Sender<T> {
             errors_left: options.max_errors,
             outlives_a_node,
             halts_when_turned_away: false,
+            uses_receipts: options.uses_receipts(),
+            receipts_error: None,
             halt: None,
             has_seen_stop: false,
         }
@@ -82,8 +81,8 @@ impl<T> Sender<T> {
             self.notice_stop();
             let must_wait = self.halt.is_some()
                 || chunk.is_select()
-                || self.in_flight.back().is_some_and(|(last, _)| last.database != chunk.database)
-                || self.lines_in_flight + chunk.lines.len() > self.window;
+                || self.in_flight.back().is_some_and(|(last, ..)| last.database != chunk.database)
+                || self.lines_in_flight + chunk.lines.len() > self.run.options.window;
             let turn = self
                 .pace
                 .map(|pace| pace.next_turn())
@@ -99,22 +98,27 @@ impl<T> Sender<T> {
     pub(super) async fn send(&mut self, chunk: Chunk, mut batch: Batch, tag: T) {
         self.pace.iter_mut().for_each(|pace| pace.spend(chunk.lines.len() as u64, Instant::now()));
         if let Some(database) = chunk.database.filter(|_| chunk.is_select()) {
-            let row =
-                Row::of_select(&self.client.check_database(database).await, self.keeps_values);
+            let row = Row::of_select(
+                &self.run.client.check_database(database).await,
+                self.run.options.keeps_values,
+            );
             if row.open {
                 self.halt.get_or_insert(Halt::SelectFailed);
             }
             return self.answered.push_back(Answered { chunk, rows: Rows::all(1, row), tag });
         }
-        self.durability.inspect(|durability| _ = batch.durability(*durability));
+        if chunk.lines.is_empty() && self.in_flight.is_empty() {
+            return self.answered.push_back(Answered { rows: Rows::unsent(&chunk), chunk, tag });
+        }
+        self.run.options.durability.inspect(|durability| _ = batch.durability(*durability));
         self.lines_in_flight += chunk.lines.len();
-        self.in_flight.push_back((chunk, tag));
+        self.in_flight.push_back((chunk, tag, SystemTime::now()));
         let report = tokio::select! {
             biased;
             report = self.stream.send(batch) => report,
             () = self.stop.requested() => None,
         };
-        report.inspect(|report| self.receive(report));
+        self.receive(report).await;
     }
 
     /// Waits for all that is in flight.
@@ -125,6 +129,12 @@ impl<T> Sender<T> {
         }
     }
 
+    pub(super) fn tell_of_receipts(&mut self, on_event: OnEvent<'_>) {
+        if let Some(error) = self.receipts_error.take() {
+            on_event(Event::Notice(Notice::ReceiptsUnread(error)));
+        }
+    }
+
     async fn wait(&mut self, until: Option<Instant>) {
         let report = tokio::select! {
             biased;
@@ -132,7 +142,7 @@ impl<T> Sender<T> {
             () = self.stop.requested(), if !self.has_seen_stop => None,
             () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now).into()), if until.is_some() => None,
         };
-        report.inspect(|report| self.receive(report));
+        self.receive(report).await;
     }
 
     fn notice_stop(&mut self) {
@@ -143,10 +153,21 @@ impl<T> Sender<T> {
         }
     }
 
-    fn receive(&mut self, report: &Report) {
-        let Some((chunk, tag)) = self.in_flight.pop_front() else { return };
+    async fn receive(&mut self, report: Option<Report>) {
+        let Some(report) = &report else { return };
+        let Some((chunk, tag, sent)) = self.in_flight.pop_front() else { return };
         self.lines_in_flight -= chunk.lines.len();
-        let rows = Rows::of_report(&chunk, report, self.keeps_values);
+        let mut rows = Rows::of_report(&chunk, report, self.run.options.keeps_values);
+        if self.uses_receipts {
+            let is_new = |row: &Row| row.may_have_had_effect() && !row.duplicate;
+            if rows.rows.iter().any(is_new) {
+                self.run.note_expiry(sent.checked_add(self.run.options.receipt_ttl));
+            }
+            if self.receipts_error.is_none() {
+                self.receipts_error =
+                    self.run.consult_receipts(&chunk, report, &mut rows.rows).await.err();
+            }
+        }
         // A line whose reply was not kept has run, so it holds up nothing.
         let is_trouble = |row: &&Row| {
             (!row.is_settled()

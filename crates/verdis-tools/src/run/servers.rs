@@ -36,7 +36,7 @@ impl Servers {
     /// Asks again, tells what has been lost since, and returns the new answers.
     pub(super) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> Self {
         let now = Self::ask(run).await;
-        for loss in self.losses(&now, run.has_flush) {
+        for loss in self.losses(&now, run.contents.has_flush) {
             on_event(Event::Notice(Notice::Loss(loss)));
         }
         if now.0.is_empty() { self.clone() } else { now }

@@ -11,6 +11,8 @@ pub struct Totals {
     pub failed: u64,
     pub unknown: u64,
     pub not_run: u64,
+    /// Confirmed, and no duplicate.
+    pub new: u64,
     pub duplicates: u64,
     /// Those of the duplicates that had no effect the first time either.
     pub failed_before: u64,
@@ -33,6 +35,7 @@ impl Totals {
             Verdict::Unknown => &mut self.unknown,
             Verdict::NotRun => &mut self.not_run,
         } += 1;
+        self.new += u64::from(row.verdict == Verdict::Confirmed && !row.duplicate);
         self.duplicates += u64::from(row.duplicate);
         self.failed_before += u64::from(
             row.duplicate

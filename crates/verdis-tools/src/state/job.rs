@@ -158,6 +158,12 @@ impl Job {
         Ok(())
     }
 
+    pub fn set_spec(&self, spec: &impl Serialize) -> Result<(), Error> {
+        let values = params![serde_json::to_string(spec)?, self.id];
+        self.database().execute("UPDATE jobs SET spec = ? WHERE id = ?", values)?;
+        Ok(())
+    }
+
     pub fn remove(&self) -> Result<(), Error> {
         _ = fs::remove_file(self.witness_path());
         self.database().execute("DELETE FROM jobs WHERE id = ?", [self.id])?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
-use super::{LARGE_BYTES, Record, has_room, out_of_memory};
+use super::{LARGE_BYTES, Record, has_room};
 
 const SHAPE: &str = r#"write one command per line, as ["SET", "k", "v"] or {"op": "id", "command": ["SET", "k", "v"]}"#;
 
@@ -59,7 +59,7 @@ pub(super) fn parse(record: &mut Record, from: usize) -> Result<(), String> {
             .iter()
             .any(|value| plain(value).is_none() && !has_room(2 * value.get().len()))
     {
-        return Err(out_of_memory(data.len()));
+        return Err(record.lack_memory(data.len()));
     }
     for (number, argument) in (1..).zip(line.command) {
         let start = record.data.len();

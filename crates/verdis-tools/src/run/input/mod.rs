@@ -1,6 +1,8 @@
 //! Reads command files: redis-cli's text syntax, raw RESP and JSON Lines.
 
+mod aof;
 mod jsonl;
+pub(super) mod kind;
 mod resp;
 mod source;
 #[cfg(test)]
@@ -13,7 +15,8 @@ use std::io::BufRead;
 use std::ops::Range;
 use std::path::Path;
 
-pub use source::Source;
+pub use source::{Login, Source};
+pub(super) use text::LONE_CR;
 pub use text::quote;
 
 /// The server's own limit for one argument.
@@ -23,7 +26,7 @@ const MAX_ARGUMENTS: usize = 1 << 22;
 /// From this size on, memory is asked for in a way that can be refused, and is given back early.
 pub(super) const LARGE_BYTES: usize = 4 << 20;
 const LONG_LINE: &str = "the line is longer than 513 MiB; split the command";
-const BOM: &[u8] = b"\xef\xbb\xbf";
+pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -34,6 +37,10 @@ pub enum Format {
     Resp,
     /// One JSON array or `{"op": ..., "command": [...]}` per line.
     Jsonl,
+    /// A table whose cells a comma or the like separates.
+    Csv,
+    /// The same, with tabs where the header does not show the separator.
+    Tsv,
 }
 
 impl Format {
@@ -47,15 +54,30 @@ impl Format {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InputError {
     pub line: u64,
     pub message: String,
+    pub reach: Reach,
+}
+
+/// How much of the file an error makes unusable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Reading can go on with the next line.
+    Line,
+    /// Nothing tells where the next command or row starts.
+    Rest,
+    File,
 }
 
 impl InputError {
     pub fn new(line: u64, message: impl Display) -> Self {
-        Self { line, message: message.to_string() }
+        Self::reaching(Reach::File, line, message)
+    }
+
+    pub fn reaching(reach: Reach, line: u64, message: impl Display) -> Self {
+        Self { line, message: message.to_string(), reach }
     }
 }
 
@@ -67,6 +89,8 @@ pub struct Record {
     pub op: Option<String>,
     data: Vec<u8>,
     spans: Vec<Range<usize>>,
+    /// That is no fault of the line, so the line must not be skipped as bad.
+    is_out_of_memory: bool,
 }
 
 impl Record {
@@ -82,9 +106,14 @@ impl Record {
     fn reserve(&mut self, bytes: usize) -> Result<(), String> {
         let (needed, data) = (self.data.len() + bytes, &mut self.data);
         if needed >= LARGE_BYTES && needed > data.capacity() {
-            data.try_reserve_exact(bytes + LARGE_BYTES).map_err(|_| out_of_memory(needed))?;
+            data.try_reserve_exact(bytes + LARGE_BYTES).map_err(|_| self.lack_memory(needed))?;
         }
         Ok(())
+    }
+
+    fn lack_memory(&mut self, bytes: usize) -> String {
+        self.is_out_of_memory = true;
+        out_of_memory(bytes)
     }
 
     fn push(&mut self, span: Range<usize>) -> Result<(), String> {
@@ -106,6 +135,12 @@ pub struct Reader<R> {
     commands: u64,
     offset: u64,
     record: Record,
+    /// That of an error in the step that is under way.
+    reach: Reach,
+    /// If set, the last command's first line as it was written.
+    pub(super) written: Option<Vec<u8>>,
+    /// A value that is still open can end in a line that looks like a comment. Such a line is an error.
+    pub(super) awaited_quote: Option<u8>,
 }
 
 impl<R: BufRead> Reader<R> {
@@ -118,6 +153,9 @@ impl<R: BufRead> Reader<R> {
             commands: 0,
             offset: 0,
             record: Record::default(),
+            reach: Reach::File,
+            written: None,
+            awaited_quote: None,
         }
     }
 
@@ -126,8 +164,9 @@ impl<R: BufRead> Reader<R> {
         let result = self.read();
         let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
         self.lines += std::mem::take(&mut self.further_lines);
-        let has_command = result.map_err(|message| InputError::new(line, message))?;
         (self.commands, self.record.line) = (self.commands + 1, line);
+        let reach = if self.record.is_out_of_memory { Reach::File } else { self.reach };
+        let has_command = result.map_err(|message| InputError::reaching(reach, line, message))?;
         Ok(has_command.then_some(&self.record))
     }
 
@@ -147,7 +186,7 @@ impl<R: BufRead> Reader<R> {
                 return Ok(true);
             }
             let start = self.offset;
-            self.lines += 1;
+            (self.lines, self.reach) = (self.lines + 1, Reach::File);
             if self.read_line()? == 0 {
                 return Ok(false);
             }
@@ -155,18 +194,27 @@ impl<R: BufRead> Reader<R> {
             if start == 0
                 && matches!(line, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..])
             {
-                return Err("the file is UTF-16 or binary; save it as UTF-8, or convert it with `iconv -f UTF-16 -t UTF-8`".to_owned());
+                return Err(kind::UTF_16.to_owned());
             }
             // Files that were joined end to end have a BOM in the middle.
             let content = line.strip_prefix(BOM).unwrap_or(line).trim_ascii_start();
             let from = line.len() - content.len();
+            self.reach = Reach::Line;
+            if let Some(written) = &mut self.written {
+                keep_ends(content.trim_ascii_end(), written);
+            }
             let first = match content.trim_ascii_end() {
                 // DOS tools end a file with Ctrl-Z.
                 [] | [0x1a] => continue,
                 comment @ [b'#', ..] if comment.contains(&b'\r') => {
                     return Err(text::LONE_CR.to_owned());
                 }
-                [b'#', ..] => continue,
+                comment @ [b'#', ..] => {
+                    if self.awaited_quote.is_some_and(|quote| comment.ends_with(&[quote])) {
+                        return Err("a comment ends with a quote".to_owned());
+                    }
+                    continue;
+                }
                 [first, ..] => *first,
             };
             let by_first_byte = match first {
@@ -183,7 +231,7 @@ impl<R: BufRead> Reader<R> {
                     self.further_lines =
                         memchr::memchr_iter(b'\n', &self.record.data).count() as u64 - 1;
                 }
-                (Format::Text | Format::Resp, _) => text::split(&mut self.record, from)?,
+                _ => text::split(&mut self.record, from)?,
             }
             return Ok(true);
         }
@@ -212,6 +260,13 @@ impl<R: BufRead> Reader<R> {
     }
 }
 
+/// Copies a line, without its middle if it is large.
+fn keep_ends(line: &[u8], kept: &mut Vec<u8>) {
+    let (head, rest) = line.split_at(line.len().min(LARGE_BYTES / 2));
+    head.clone_into(kept);
+    kept.extend_from_slice(&rest[rest.len().saturating_sub(LARGE_BYTES / 2)..]);
+}
+
 /// Whether this much more memory can be had.
 pub(super) fn has_room(bytes: usize) -> bool {
     let mut probe = Vec::<u8>::new();
@@ -225,6 +280,6 @@ pub(super) fn out_of_memory(bytes: usize) -> String {
     )
 }
 
-fn unreadable(error: std::io::Error) -> String {
+pub(super) fn unreadable(error: std::io::Error) -> String {
     format!("cannot read the file: {error}")
 }

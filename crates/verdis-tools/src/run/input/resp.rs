@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, Read};
 
-use super::{MAX_ARGUMENT_BYTES, MAX_ARGUMENTS, MAX_COMMAND_BYTES, Reader, unreadable};
+use super::{MAX_ARGUMENT_BYTES, MAX_ARGUMENTS, MAX_COMMAND_BYTES, Reach, Reader, unreadable};
 
 impl<R: BufRead> Reader<R> {
     /// Takes the next command if it lies whole and well formed in the buffer, as nearly all do.
@@ -30,6 +30,7 @@ impl<R: BufRead> Reader<R> {
 
     /// Reads the command whose first line is in the record's data at `from`, and in the file at `start`.
     pub(super) fn read_array(&mut self, from: usize, start: u64) -> Result<(), String> {
+        self.reach = Reach::Rest;
         let count = self.length(from, b'*', start)?;
         if count == 0 || count > MAX_ARGUMENTS {
             return Err(format!(

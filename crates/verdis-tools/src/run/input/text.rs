@@ -2,7 +2,7 @@
 
 use super::Record;
 
-pub(super) const LONE_CR: &str =
+pub(in crate::run) const LONE_CR: &str =
     "a carriage return stands inside the line; save the file with LF or CRLF line ends";
 
 /// Bytes at which an unquoted argument needs a closer look.
@@ -72,7 +72,25 @@ pub fn quote<'a>(arguments: impl Iterator<Item = &'a [u8]>) -> String {
         str::from_utf8(argument)
             .ok()
             .filter(is_plain)
-            .map_or_else(|| format!("\"{}\"", argument.escape_ascii()), str::to_owned)
+            .map_or_else(|| in_quotes(argument), str::to_owned)
     };
     arguments.enumerate().map(word).collect::<Vec<_>>().join(" ")
+}
+
+/// Letters of any alphabet stay readable.
+fn in_quotes(argument: &[u8]) -> String {
+    let mut text = String::from('"');
+    let escape =
+        |text: &mut String, bytes: &[u8]| text.extend(bytes.escape_ascii().map(char::from));
+    for chunk in argument.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            if letter.is_alphanumeric() {
+                text.push(letter);
+            } else {
+                escape(&mut text, letter.encode_utf8(&mut [0; 4]).as_bytes());
+            }
+        }
+        escape(&mut text, chunk.invalid());
+    }
+    text + "\""
 }

@@ -65,7 +65,8 @@ impl<'a> Comparison<'a> {
     /// Corrects the rows of the file's next unit.
     pub(super) fn unit(&mut self, unit: &Unit, rows: &mut [Row]) {
         let slot = &mut self.slots[usize::from(unit.slot)];
-        let was_settled = rows.iter().all(Row::is_settled);
+        // A line is retried only after the cursor has passed it, and the cursor knows nothing of that.
+        let was_settled = rows.iter().all(|row| row.is_settled() || row.retried);
         if unit.counts.end <= slot.cursor.position {
             self.ahead -= unit.counts.end - unit.counts.start;
             self.learnt += if was_settled { 0 } else { rows.len() as u64 };
@@ -108,7 +109,8 @@ impl<'a> Comparison<'a> {
 impl Slot<'_> {
     /// The verdict follows from the notes, or else from the receipt when the line is sent again.
     fn applied(&self, unit: &Unit, rows: &mut [Row], choice: Option<Unknown>) {
-        for (index, row) in (unit.first_index..).zip(rows).filter(|(_, row)| !row.is_settled()) {
+        let rows = (unit.first_index..).zip(rows);
+        for (index, row) in rows.filter(|(_, row)| !row.is_settled() && !row.retried) {
             if unit.counts.end <= self.cursor.released {
                 *row = Row { attempts: row.attempts.max(1), ..self.cursor.notes.row(index) };
             } else if row.cause() == Some(&StoredCause::ReplyNotKept) {
@@ -137,14 +139,19 @@ impl Slot<'_> {
 
     /// Keeps what the cursor would have to hold if it were moved past this unit.
     fn remember(&mut self, unit: &Unit, rows: &[Row]) {
-        if !rows.iter().all(Row::is_settled) {
+        let is_settled = rows.iter().all(Row::is_settled);
+        if !is_settled && !rows.iter().any(|row| row.retried) {
             self.first_unsettled.get_or_insert(unit.first_index);
             return;
         }
         if let Some(first) = self.first_unsettled.take() {
             self.notes.add_unknown(first, unit.first_index - 1);
         }
-        (unit.first_index..).zip(rows).for_each(|(index, row)| self.notes.add(index, row));
+        if is_settled {
+            (unit.first_index..).zip(rows).for_each(|(index, row)| self.notes.add(index, row));
+        } else {
+            self.notes.add_unknown(unit.first_index, unit.first_index + rows.len() as u64 - 1);
+        }
         self.settled = unit.counts.end;
     }
 }

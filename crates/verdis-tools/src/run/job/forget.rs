@@ -3,6 +3,7 @@
 use verdis::{Client, Sequence};
 
 use super::open::{Spec, cursor_prefix};
+use super::retry::RETRIES_SUFFIX;
 use crate::state::Job;
 use crate::{Error, Target};
 
@@ -10,21 +11,26 @@ use crate::{Error, Target};
 pub struct Trace {
     pub target: Target,
     pub receipt_prefix: String,
-    name: String,
+    /// Of the cursors for its file, and for any that the file has corrected.
+    names: Vec<String>,
 }
 
 impl Trace {
     /// `None` for a job without `--once`, of which the server knows nothing.
     pub fn of(job: &Job) -> Result<Option<Self>, Error> {
         Ok(job.spec::<Spec>()?.and_then(|spec| {
-            let name = spec.cursor_name(&job.name);
-            Some(Self { name, target: spec.target, receipt_prefix: spec.once? })
+            let names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
+            Some(Self { names, target: spec.target, receipt_prefix: spec.once? })
         }))
     }
 
     /// `client` must have the job's target and prefix.
     pub async fn remove(&self, client: &Client) -> Result<(), Error> {
-        Ok(Sequence::remove_cursors(client, &self.name).await.map(drop)?)
+        for name in &self.names {
+            Sequence::remove_cursors(client, name).await?;
+            Sequence::remove_cursors(client, &format!("{name}{RETRIES_SUFFIX}")).await?;
+        }
+        Ok(())
     }
 
     /// Removes the cursors of every job of this name, whatever its file. Returns whether there were any.

@@ -15,7 +15,7 @@ pub(super) fn in_flight(before: &Rows, places: &[usize]) -> Rows {
     for &place in places {
         let row = &mut rows.rows[place];
         if !row.is_settled() {
-            *row = Row::new(Verdict::Unknown, row.attempts + 1, None);
+            row.replace(Row::new(Verdict::Unknown, row.attempts + 1, None));
         }
     }
     rows
@@ -25,7 +25,7 @@ pub(super) fn in_flight(before: &Rows, places: &[usize]) -> Rows {
 /// attempt's commands and blocks.
 ///
 /// A line in doubt stays so if the new attempt fails, since the first may still have run. Under a
-/// cursor there is only one run, so its verdict ends the doubt.
+/// cursor or a receipt there is only one run, so its verdict ends the doubt.
 pub(super) fn merge(
     mut before: Rows,
     places: &[usize],
@@ -34,14 +34,19 @@ pub(super) fn merge(
     has_cursor: bool,
 ) -> Rows {
     for unit in units {
-        let is_block_that_ran =
-            unit.len() > 1 && attempt.rows[unit.end - 1].verdict == Verdict::Confirmed;
+        let is_block_that_ran = attempt.rows[unit.end - 1].error() != Some("EXECABORT")
+            && attempt.rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Confirmed);
         for (&place, new) in places[unit.clone()].iter().zip(&attempt.rows[unit]) {
             let old = &mut before.rows[place];
             let attempts = old.attempts + new.attempts;
-            let is_decisive = ends_doubt(new.verdict, has_cursor && !new.open);
+            let is_decisive = ends_doubt(
+                new.verdict,
+                (has_cursor && !new.open) || (new.is_from_receipt && !old.is_beyond_proof()),
+            );
             if !old.is_settled() && (!old.is_in_doubt() || is_decisive) {
-                *old = new.clone();
+                // The receipt of a line in doubt is most likely from this job's own first attempt.
+                let is_own = old.is_in_doubt() && !old.duplicate && new.is_from_receipt;
+                old.replace(Row { duplicate: new.duplicate && !is_own, ..new.clone() });
             }
             old.attempts = attempts;
             // Sending the block yet again would not end this doubt, and would repeat its other lines.

@@ -1,6 +1,8 @@
 //! Jobs: what a resumed run may send, and what it must ask the user first.
 
+mod claim;
 mod compare;
+mod correction;
 mod cursor;
 mod forget;
 mod journal;
@@ -11,14 +13,19 @@ mod once;
 mod open;
 mod parts;
 mod progress;
+mod receipts;
 mod reconcile;
+mod retry;
 mod send;
 
 pub use forget::Trace;
 pub use open::RunJob;
+pub(super) use open::took_exit_for_a_command;
 
+use self::correction::FixedPart;
 use self::open::Step;
-use self::send::JobSender;
+use self::receipts::Ids;
+use self::send::{JobSender, Pass};
 use super::check::Reached;
 use super::options::Unknown;
 use super::outcome::{Event, Halt, Notice, OnEvent, Outcome};
@@ -28,18 +35,43 @@ use crate::{Error, ErrorKind, Stop};
 
 impl RunJob<'_> {
     /// As [`Run::connect`](super::Run::connect). A finished job can do without the server.
-    pub async fn connect(&self) -> Result<Reached, Error> {
-        match (self.is_finished()?, self.run.options.once) {
-            (true, false) => Ok(Ok(false)),
-            (true, true) => Ok(self.run.client.is_cluster().await.map_err(Error::from)),
-            (false, false) => self.run.connect().await,
-            (false, true) => match self.run.connect().await? {
-                Ok(is_cluster) => match self.refuse_if_moved(is_cluster).await {
-                    Err(error) if error.kind == ErrorKind::Refused => Err(error),
-                    checked => Ok(checked.map(|()| is_cluster)),
-                },
-                unreachable => Ok(unreachable),
-            },
+    pub async fn connect(&mut self) -> Result<Reached, Error> {
+        let options = &self.run.options;
+        let reached = match (self.is_finished()? && !options.retries_failed, options.once) {
+            (true, false) => return Ok(Ok(false)),
+            (true, true) => return Ok(self.run.client.is_cluster().await.map_err(Error::from)),
+            (false, _) => self.run.connect().await?,
+        };
+        let prepared = async {
+            self.is_cluster = reached?;
+            self.prepare().await.map(|()| self.is_cluster)
+        };
+        match prepared.await {
+            // A retry that cannot begin has no rows to report, as the journal may be of another file.
+            Err(error) if error.kind == ErrorKind::Refused || options.retries_failed => Err(error),
+            reached => Ok(reached),
+        }
+    }
+
+    /// Refuses what the server shows to be unsafe, and takes over a corrected file.
+    async fn prepare(&mut self) -> Result<(), Error> {
+        let options = &self.run.options;
+        if options.uses_cursors() {
+            self.refuse_if_moved(self.is_cluster).await?;
+        }
+        if options.retries_failed
+            && self.job.id().is_none()
+            && !options.uses_receipts()
+            && !(options.once && self.applied_under(&self.cursor_name()).await? > 0)
+        {
+            return Err(Error::refused(format_args!(
+                "nothing shows that the job {} has run with this file, so no line is known to have failed; name its state file with --state, or send a file of the failed lines as a new job, without --retry-failed",
+                self.options.name
+            )));
+        }
+        match self.uncorrected.take() {
+            Some(earlier) => self.adopt_correction(earlier).await,
+            None => Ok(()),
         }
     }
 
@@ -55,7 +87,11 @@ impl RunJob<'_> {
         self.mend_journal(on_event).await.map_err(in_doubt)?;
         let was_finished = self.is_finished()?;
         let halt = match async { self.advance(reached?, stop, on_event).await }.await {
-            Err(error) if self.run.options.once && self.is_finished().map_err(in_doubt)? => {
+            Err(error)
+                if self.run.options.once
+                    && !self.run.options.retries_failed
+                    && self.is_finished().map_err(in_doubt)? =>
+            {
                 was_finished.then(|| on_event(Event::Notice(Notice::AlreadyFinished)));
                 on_event(Event::Notice(Notice::Unchecked(Some(error))));
                 None
@@ -80,13 +116,30 @@ impl RunJob<'_> {
             || totals.confirmed < totals.lines()
             || totals.not_durable > 0
         {
+            let mut fixed_part = (totals.failed > 0).then(FixedPart::default);
             for step in self.steps(None)? {
                 let Step { chunk, rows, .. } = step?;
                 let rows = rows.unwrap_or_else(|| Rows::unsent(&chunk));
+                fixed_part.iter_mut().for_each(|part| part.add(&chunk, &rows.rows));
                 on_event(Event::Lines(&chunk, &rows));
             }
+            let mut progress = self.progress()?;
+            // Saving would drop the ticket of a job that is not yet taken over.
+            if let Some(part) = fixed_part.filter(|_| progress.old_ticket.is_none()) {
+                progress.fixed_part = Some(part.finish());
+                progress.save(&self.job)?;
+            }
         }
-        Ok(Outcome { totals, halt, needs_choice: totals.in_doubt > 0 && self.awaits_choice()? })
+        Ok(Outcome {
+            totals,
+            halt,
+            needs_choice: totals.in_doubt > 0 && self.awaits_choice()?,
+            remembered_until: self
+                .run
+                .remembered_until
+                .get()
+                .filter(|_| self.run.options.uses_receipts()),
+        })
     }
 
     fn create(&mut self) -> Result<(), Error> {
@@ -105,12 +158,13 @@ impl RunJob<'_> {
     /// If the state file has lost the journal's last commits, their lines are unknown and not unsent.
     async fn mend_journal(&mut self, on_event: OnEvent<'_>) -> Result<(), Error> {
         let mut progress = self.progress()?;
-        if !progress.catch_up(&self.job, &self.spec.digest) {
+        let commits = progress.commits;
+        if !progress.catch_up(&self.job, self.spec.first_digest()) {
             return Ok(());
         }
         on_event(Event::Notice(Notice::JournalDamaged));
         self.create()?;
-        self.doubt_through(progress.reached).await?;
+        self.doubt_through(progress.reached, progress.last_retry > commits).await?;
         progress.save(&self.job)
     }
 
@@ -121,7 +175,8 @@ impl RunJob<'_> {
         stop: &Stop,
         on_event: OnEvent<'_>,
     ) -> Result<Option<Halt>, Error> {
-        if !self.run.options.once && self.is_finished()? {
+        let options = &self.run.options;
+        if !options.once && !options.retries_failed && self.is_finished()? {
             on_event(Event::Notice(Notice::AlreadyFinished));
             return Ok(None);
         }
@@ -137,7 +192,14 @@ impl RunJob<'_> {
             return Ok(Some(halt));
         }
         let servers = Servers::ask(self.run).await;
-        let halt = self.send_once(stop, on_event).await;
+        let halt = if options.uses_cursors() {
+            self.send_with_cursors(stop, on_event).await
+        } else {
+            if options.retries_failed {
+                self.reopen_failed(Some(Ids::OfRows), on_event).await?;
+            }
+            self.send_with_receipts(Ids::OfRows, stop, on_event).await
+        };
         servers.warn_of_losses(self.run, on_event).await;
         halt
     }
@@ -163,7 +225,12 @@ impl RunJob<'_> {
                 .atomically(|| self.journal().rewrite(|row| row.skipped |= row.is_in_doubt()))?,
             _ => {}
         }
-        let halt = JobSender::new(self, None, stop, on_event)?.run().await?.halt;
+        let only_retries = self.run.options.retries_failed;
+        if only_retries {
+            self.reopen_failed(None, on_event).await?;
+        }
+        let pass = Pass { only_retries, ..Pass::default() };
+        let halt = JobSender::new(self, pass, stop, on_event)?.run().await?.halt;
         let remembered = remember(&servers.warn_of_losses(self.run, on_event).await);
         Ok(halt.or(remembered.err().map(Halt::Error)))
     }

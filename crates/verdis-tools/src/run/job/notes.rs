@@ -123,8 +123,12 @@ impl NoteWriter {
 }
 
 fn without_values(row: &Row) -> Row {
-    let detail =
-        row.detail.as_deref().map(|detail| Detail { message: None, reply: None, ..detail.clone() });
+    let detail = row.detail.as_deref().map(|detail| Detail {
+        message: None,
+        reply: None,
+        applied: None,
+        ..detail.clone()
+    });
     let detail = detail.filter(|detail| detail.effects_possible || row.verdict != Verdict::Unmet);
     Row {
         open: false,

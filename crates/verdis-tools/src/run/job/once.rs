@@ -5,7 +5,7 @@ use verdis::Sequence;
 use super::cursor::Counter;
 use super::open::RunJob;
 use super::parts::Parts;
-use super::send::{Cursors, JobSender};
+use super::send::{Cursors, JobSender, Pass};
 use crate::run::outcome::{Event, Halt, Notice, OnEvent};
 use crate::{Error, Stop};
 
@@ -43,7 +43,8 @@ impl RunJob<'_> {
                 counter: Counter::new(cursors.len()),
                 parts: Parts::new(&cursors),
             };
-            let sent = JobSender::new(self, Some(&mut pass), stop, on_event)?.run().await?;
+            let under_cursors = Pass { cursors: Some(&mut pass), ..Pass::default() };
+            let sent = JobSender::new(self, under_cursors, stop, on_event)?.run().await?;
             (halt, has_sent) = (sent.halt, true);
             // After other trouble, the server would most likely not answer.
             if !sent.is_surprised

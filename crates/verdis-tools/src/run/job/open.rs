@@ -5,10 +5,12 @@ use verdis::{Sequence, Verdict};
 
 use super::journal::Journal;
 use super::progress::Progress;
+use super::retry::failed_without_effect;
 use crate::run::check::Run;
-use crate::run::chunk::{Chunk, MAX_CHUNK_BYTES};
+use crate::run::chunk::Chunk;
+use crate::run::chunker::MAX_CHUNK_BYTES;
 use crate::run::input::Format;
-use crate::run::options::{DEFAULT_WINDOW, JobOptions};
+use crate::run::options::{DEFAULT_WINDOW, JobOptions, Options};
 use crate::run::row::{Row, Rows};
 use crate::run::totals::Totals;
 use crate::state::{Job, JobKind, State};
@@ -25,6 +27,14 @@ pub(super) struct Spec {
     pub(super) target: Target,
     /// The receipt prefix, if it runs with `--once`.
     pub(super) once: Option<String>,
+    /// A digest of the templates and of the lines that are left out, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reading: Option<String>,
+    /// If failed lines were corrected: the first file's digest, and the names of earlier files' cursors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    first_digest: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) earlier_cursors: Vec<String>,
 }
 
 /// A run that keeps a journal, so that another process can resume it.
@@ -34,6 +44,8 @@ pub struct RunJob<'a> {
     pub(super) job: Job,
     pub(super) spec: Spec,
     pub(super) is_cluster: bool,
+    /// What the state file has, while the corrected file is not yet the job's own.
+    pub(super) uncorrected: Option<Spec>,
 }
 
 /// One chunk of the file, and its rows if the journal has them.
@@ -47,16 +59,31 @@ impl<'a> RunJob<'a> {
     /// Takes the job, and refuses it if it was started with another file, server or mode.
     pub fn open(run: &'a Run, options: &'a JobOptions) -> Result<Self, Error> {
         let job = State::open(&options.state)?.take(&options.name, JobKind::Run)?;
-        let spec = Spec {
+        let mut spec = Spec {
             digest: run.source.digest()?,
             format: run.source.format,
             target: options.target.clone(),
             once: run.options.once.then(|| options.receipt_prefix.clone()),
+            reading: reading(run),
+            first_digest: None,
+            earlier_cursors: Vec::new(),
         };
-        match job.spec::<Spec>()?.and_then(|old| old.difference(&spec, &run.source.name)) {
-            Some(difference) => Err(job.changed(difference)),
-            None => Ok(Self { run, options, job, spec, is_cluster: false }),
+        let mut old = job.spec::<Spec>()?;
+        if let Some(old) = &old {
+            if let Some(difference) = old.difference(&spec, run) {
+                return Err(job.changed(difference));
+            }
+            spec.target = old.target.clone();
+            spec.first_digest =
+                Some(old.first_digest().to_owned()).filter(|first| *first != spec.digest);
+            spec.earlier_cursors.clone_from(&old.earlier_cursors);
         }
+        let uncorrected = old.take_if(|old| old.contents() != spec.contents());
+        let opened = Self { run, options, job, spec, is_cluster: false, uncorrected };
+        if opened.uncorrected.is_some() {
+            opened.check_correction()?;
+        }
+        Ok(opened)
     }
 
     pub(super) fn journal(&self) -> Journal<'_> {
@@ -89,10 +116,10 @@ impl<'a> RunJob<'a> {
         let mut step = move |number| {
             let rows = if is_journaled { self.journal().read(number)? } else { None };
             is_journaled = rows.is_some();
-            let lines;
-            (lines, chunker.max_bytes) =
-                rows.as_ref().map_or(size, |rows| (rows.rows.len(), usize::MAX));
-            let chunk = chunker.next(lines).map_err(|error| self.run.source.explain(&error))?;
+            let (lines, bytes) = rows.as_ref().map_or(size, |rows| (rows.rows.len(), usize::MAX));
+            let chunk = chunker
+                .next_within(lines, bytes)
+                .map_err(|error| self.run.source.explain(&error))?;
             if rows.as_ref().is_some_and(|rows| {
                 Some(rows.rows.len()) != chunk.as_ref().map(|chunk| chunk.lines.len())
             }) {
@@ -138,14 +165,24 @@ impl<'a> RunJob<'a> {
         save(&mut changed)
     }
 
-    /// Marks as unknown the lines before the index `reached` that the journal has as unsent.
-    pub(super) async fn doubt_through(&self, reached: u64) -> Result<(), Error> {
+    /// Marks as unknown the lines before the index `reached` that the journal has as unsent, and if
+    /// it `lacks_retries`, those that it has as failed.
+    pub(super) async fn doubt_through(
+        &self,
+        reached: u64,
+        lacks_retries: bool,
+    ) -> Result<(), Error> {
         let mut index = 0;
-        let doubt = async |_: &Chunk, rows: &mut [Row], _| {
+        let doubt = async |chunk: &Chunk, rows: &mut [Row], _| {
             let is_reached = index < reached;
+            for lines in chunk.units().filter(|_| lacks_retries) {
+                if failed_without_effect(chunk, &lines, rows) {
+                    rows[lines].fill(Row { retried: true, ..Row::unsent() });
+                }
+            }
             for row in rows {
                 if row.open && index < reached {
-                    *row = Row::new(Verdict::Unknown, row.attempts.max(1), None);
+                    row.replace(Row::new(Verdict::Unknown, row.attempts.max(1), None));
                 }
                 index += 1;
             }
@@ -167,15 +204,42 @@ impl<'a> RunJob<'a> {
     }
 
     pub(super) fn awaits_choice(&self) -> Result<bool, Error> {
-        let mut awaits = false;
-        self.journal().for_each(|row| awaits |= self.needs_choice(row))?;
-        Ok(awaits)
+        self.has_row(|row| self.needs_choice(row))
+    }
+
+    pub(super) fn has_row(&self, test: impl Fn(&Row) -> bool) -> Result<bool, Error> {
+        let mut has_one = false;
+        self.journal().for_each(|row| has_one |= test(row))?;
+        Ok(has_one)
     }
 
     /// Whether only the user can say what to do with this row.
     fn needs_choice(&self, row: &Row) -> bool {
         if self.run.options.once { row.is_beyond_proof() } else { row.is_in_doubt() }
     }
+}
+
+/// What decides, besides the file, which commands a run sends.
+fn reading(run: &Run) -> Option<String> {
+    let templates =
+        run.options.table.as_ref().map(|table| table.canonical(run.options.uses_receipts()));
+    let mut left_out = run.ignored.iter().copied().chain(run.bad_lines.skipped.lines()).peekable();
+    if templates.is_none() && left_out.peek().is_none() {
+        return None;
+    }
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(serde_json::json!(templates).to_string().as_bytes());
+    left_out.for_each(|line| _ = hasher.update(&line.to_le_bytes()));
+    Some(hasher.finalize().to_string())
+}
+
+/// Whether release 0.1 began this job. It sent `exit` like any other line, so the journal has a row for it.
+pub(in crate::run) fn took_exit_for_a_command(options: &Options) -> bool {
+    let Some(job) = options.job.as_ref().filter(|job| job.state.exists()) else { return false };
+    let specs = State::open(&job.state).and_then(|state| state.specs::<Spec>(JobKind::Run));
+    specs.is_ok_and(|specs| {
+        specs.iter().any(|(name, spec)| *name == job.name && spec.reading.is_none())
+    })
 }
 
 /// What the names of a job's cursors start with, whatever its file.
@@ -186,17 +250,31 @@ pub(super) fn cursor_prefix(job: &str) -> String {
 impl Spec {
     /// The server knows a job by its name, its file and the database that the file starts in.
     pub(super) fn cursor_name(&self, job: &str) -> String {
-        let content =
-            serde_json::json!([self.digest, self.format, self.target.database]).to_string();
-        cursor_prefix(job) + &blake3::hash(content.as_bytes()).to_hex()[..32]
+        let content = match (self.contents(), self.target.database) {
+            ((digest, format, None), database) => serde_json::json!([digest, format, database]),
+            (contents, database) => serde_json::json!([contents, database]),
+        };
+        cursor_prefix(job) + &blake3::hash(content.to_string().as_bytes()).to_hex()[..32]
     }
 
-    /// What the job was started with, where that differs from `new`.
-    fn difference(&self, new: &Self, file: &str) -> Option<String> {
+    /// It stays the same when failed lines are corrected.
+    pub(super) fn first_digest(&self) -> &str {
+        self.first_digest.as_ref().unwrap_or(&self.digest)
+    }
+
+    fn contents(&self) -> (&str, Option<Format>, Option<&str>) {
+        (&self.digest, self.format, self.reading.as_deref())
+    }
+
+    /// What the job was started with, where that differs from `new` in more than a correction may.
+    fn difference(&self, new: &Self, run: &Run) -> Option<String> {
+        let is_changed = self.contents() != new.contents() && !run.options.retries_failed;
         Some(match (&self.once, &new.once) {
-            _ if (&self.digest, self.format) != (&new.digest, new.format) => {
-                format!("other contents than {file} has now")
-            }
+            _ if is_changed && self.digest != new.digest => format!(
+                "other contents than {} has now (if only failed lines were corrected, add --retry-failed)",
+                run.source.name
+            ),
+            _ if is_changed => "another --command, --id or --format".to_owned(),
             _ if !self.target.is_same(&new.target) => format!("another target, {}", self.target),
             (None, Some(_)) => "no --once".to_owned(),
             (Some(_), None) => "--once".to_owned(),

@@ -67,6 +67,26 @@ impl Parts {
         }
     }
 
+    /// The notes that `cursor` lacks before it may drop all its receipts, which then count as told.
+    /// `None` if it is not where this pass has put it.
+    pub(super) fn notes_up_to(&mut self, slot: u16, cursor: &Cursor) -> Option<String> {
+        let slot = &mut self.0[usize::from(slot)];
+        let is_lost = slot.existed && !cursor.exists;
+        if is_lost || slot.settled != cursor.position || cursor.released < slot.released {
+            return None;
+        }
+        (slot.released, slot.existed) = (slot.settled, true);
+        Some(slot.notes.take())
+    }
+
+    /// Takes the rows of a unit that has run without a script, and returns the notes on them.
+    pub(super) fn pass_alone(&mut self, unit: &Unit, rows: &[Row]) -> String {
+        let slot = &mut self.0[usize::from(unit.slot)];
+        (unit.first_index..).zip(rows).for_each(|(index, row)| slot.notes.add(index, row));
+        (slot.settled, slot.released) = (unit.counts.end, unit.counts.end);
+        slot.notes.take()
+    }
+
     /// The slots that have had lines, each with the least position that its cursor should have.
     pub(super) fn expected(&self) -> impl Iterator<Item = (u16, u64)> {
         let counts = self.0.iter().map(|slot| slot.settled.max(slot.position));

@@ -21,8 +21,17 @@ pub(super) struct Progress {
     pub(super) announced: u64,
     /// With `--once`: the server's clock and eviction counts when the cursors were last seen.
     pub(super) ticket: Option<String>,
-    /// The job began under cursors of format 1, so the journal alone knows its first lines.
+    /// The job began under cursors of format 1, or with another file, so the journal alone knows its
+    /// first lines.
     pub(super) is_migrating: bool,
+    /// As `ticket`, for the lines that go under receipts.
+    pub(super) receipts_ticket: Option<String>,
+    /// Under cursors: what the ids of retried lines start with.
+    pub(super) retry_name: Option<String>,
+    /// The last of the `commits` that came before a retry.
+    pub(super) last_retry: u64,
+    /// What a corrected file must still have: a digest of all but the lines that failed without effect.
+    pub(super) fixed_part: Option<String>,
     /// Without `--once`: the masters at the end of the last run.
     pub(super) servers: Servers,
     /// The ticket of a job that is still under cursors of format 1.
@@ -50,22 +59,26 @@ impl Progress {
 
     /// Repeats outside the state file how far the job is. Call it between saving and sending.
     pub(super) fn witness(&self, job: &Job, digest: &str) -> Result<(), Error> {
-        job.set_witness(&format!("{digest} {:020} {:020}", self.commits, self.reached))
+        let Self { commits, reached, last_retry, .. } = self;
+        job.set_witness(&format!("{digest} {commits:020} {reached:020} {last_retry:020}"))
     }
 
     /// If the journal lacks commits, as when SQLite has dropped a damaged log, takes the witness's
     /// figures and returns true. The count of commits never falls, so that a second loss shows too.
     pub(super) fn catch_up(&mut self, job: &Job, digest: &str) -> bool {
         let witness = job.witness().unwrap_or_default();
-        let [file, commits, reached] = witness.split(' ').collect::<Vec<_>>()[..] else {
+        let [file, commits, reached, last_retry] = witness.split(' ').collect::<Vec<_>>()[..]
+        else {
             return false;
         };
-        let (Ok(commits), Ok(reached)) = (commits.parse::<u64>(), reached.parse()) else {
+        let [Ok(commits), Ok(reached), Ok(last_retry)] =
+            [commits, reached, last_retry].map(str::parse::<u64>)
+        else {
             return false;
         };
         let is_behind = file == digest && commits > self.commits;
         if is_behind {
-            (self.commits, self.reached) = (commits, reached);
+            (self.commits, self.reached, self.last_retry) = (commits, reached, last_retry);
         }
         is_behind
     }

@@ -36,6 +36,11 @@ impl RunJob<'_> {
         }
     }
 
+    /// The slots in which the job can have a cursor.
+    pub(super) fn slots(&self) -> Vec<u16> {
+        Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 })
+    }
+
     /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
     async fn compare(
         &self,
@@ -43,7 +48,7 @@ impl RunJob<'_> {
         on_event: OnEvent<'_>,
     ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
         let (client, mut progress) = (&self.run.client, self.progress()?);
-        let slots = Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 });
+        let slots = self.slots();
         // Counted before the cursors are read, so that no eviction of one goes unseen.
         let mut sequence = Sequence::named(client, &self.cursor_name()).await?;
         let mut cursors = vec![Cursor::default(); slots.len()];
@@ -68,7 +73,7 @@ impl RunJob<'_> {
             None => vec![None; slots.len()],
         };
         if reached > progress.announced {
-            self.doubt_through(reached).await?;
+            self.doubt_through(reached, false).await?;
             progress.announced = reached;
         }
 

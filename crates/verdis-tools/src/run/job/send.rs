@@ -1,12 +1,17 @@
 //! Sends a job's unsettled lines, and writes each to the journal before it leaves.
 
-use verdis::Sequence;
+use std::ops::Range;
 
+use verdis::{Cause, Sequence, Verdict};
+
+use super::claim::{Claim, UNSETTLED};
 use super::cursor::{Counter, Unit};
 use super::merge::{in_flight, merge, reopen_turned_away};
 use super::open::{RunJob, Step};
 use super::parts::Parts;
 use super::progress::Progress;
+use super::receipts::Ids;
+use crate::run::chunk::{Chunk, Pick};
 use crate::run::outcome::{Event, Halt, OnEvent};
 use crate::run::row::{Row, Rows, StoredCause};
 use crate::run::sender::{Answered, Sender};
@@ -20,6 +25,14 @@ pub(super) struct Cursors {
     pub(super) sequence: Sequence,
     pub(super) counter: Counter,
     pub(super) parts: Parts,
+}
+
+/// Which lines a pass over the file sends, and what keeps them from applying twice.
+#[derive(Default)]
+pub(super) struct Pass<'a> {
+    pub(super) cursors: Option<&'a mut Cursors>,
+    pub(super) ids: Option<Ids<'a>>,
+    pub(super) only_retries: bool,
 }
 
 pub(super) struct Sent {
@@ -40,8 +53,10 @@ struct Tag {
 
 pub(super) struct JobSender<'a> {
     job: &'a RunJob<'a>,
-    sender: Sender<Tag>,
+    sender: Sender<'a, Tag>,
     cursors: Option<&'a mut Cursors>,
+    ids: Option<Ids<'a>>,
+    only_retries: bool,
     progress: Progress,
     settled: u64,
     is_surprised: bool,
@@ -51,20 +66,32 @@ pub(super) struct JobSender<'a> {
 impl<'a> JobSender<'a> {
     pub(super) fn new(
         job: &'a RunJob<'a>,
-        cursors: Option<&'a mut Cursors>,
+        Pass { cursors, ids, only_retries }: Pass<'a>,
         stop: &Stop,
         on_event: OnEvent<'a>,
     ) -> Result<Self, Error> {
         // Under cursors, the slots of a dead node would stay behind for the whole file.
         let mut sender = Sender::new(job.run, stop, job.is_cluster && cursors.is_none());
         sender.halts_when_turned_away = cursors.is_none();
+        sender.uses_receipts = ids.is_some();
         let (progress, settled) = (job.progress()?, job.totals()?.settled());
-        Ok(Self { job, sender, cursors, progress, settled, is_surprised: false, on_event })
+        Ok(Self {
+            job,
+            sender,
+            cursors,
+            ids,
+            only_retries,
+            progress,
+            settled,
+            is_surprised: false,
+            on_event,
+        })
     }
 
     pub(super) async fn run(mut self) -> Result<Sent, Error> {
         let result = self.send_all().await;
         self.drain().await?;
+        self.sender.tell_of_receipts(self.on_event);
         Ok(Sent {
             halt: result.err().map(Halt::Error).or(self.sender.halt),
             is_surprised: self.is_surprised,
@@ -75,6 +102,10 @@ impl<'a> JobSender<'a> {
         let mut reached = 0;
         for step in self.job.steps(self.cursors.as_ref().map(|cursors| &cursors.sequence))? {
             let Step { number, chunk, rows } = step?;
+            if self.only_retries && rows.is_none() {
+                break;
+            }
+            let start = reached;
             reached += chunk.lines.len() as u64;
             let before = rows.unwrap_or_else(|| Rows::unsent(&chunk));
             let units = match &mut self.cursors {
@@ -83,10 +114,7 @@ impl<'a> JobSender<'a> {
                 }
                 None => Vec::new(),
             };
-            let is_due = |lines: &std::ops::Range<usize>| {
-                !before.rows[lines.clone()].iter().all(Row::is_settled)
-            };
-            if !is_due(&(0..chunk.lines.len())) {
+            if !self.is_due(&before.rows) {
                 // The cursors take the verdicts in the file's order.
                 if self.cursors.is_some() && !self.sender.is_idle() {
                     self.drain().await?;
@@ -96,43 +124,128 @@ impl<'a> JobSender<'a> {
                     .for_each(|cursors| cursors.parts.settle(&units, &before.rows));
                 continue;
             }
-            let (mut chunk, places) = if before.rows.iter().any(Row::is_settled) {
-                chunk.subset(is_due).map_err(|error| self.job.run.source.explain(&error))?
-            } else {
-                (chunk, (0..before.rows.len()).collect())
-            };
+            let (chunk, places) = self.due_part(chunk, start, &before.rows)?;
+            let goes_alone = self.job.run.unscriptable.contains(chunk.lines[0].number);
+            if goes_alone {
+                self.drain().await?;
+            }
             if !self.sender.admit(&chunk).await {
                 break;
             }
-            let is_announced = reached <= self.progress.announced
-                || self.cursors.is_none()
-                || !self.job.is_cluster;
-            self.progress.reached = self.progress.reached.max(reached);
-            if !is_announced {
-                self.progress.announced = reached + ANNOUNCED_AHEAD;
-            }
             let pending =
                 if chunk.is_select() { before.clone() } else { in_flight(&before, &places) };
-            self.commit(Some((number, &pending)))?;
-
-            let mut batch = chunk.batch.share();
-            if let Some(Cursors { sequence, parts, .. }) = &mut self.cursors {
-                sequence.join(
-                    &mut batch,
-                    parts.divide(units.iter().filter(|unit| is_due(&unit.lines))).into_iter(),
-                );
-                if !is_announced {
-                    let reached = vec![("reached", self.progress.announced.to_string())];
-                    sequence.set_cursors(&[(0, "any".to_owned(), reached)]).await?;
-                }
-            }
-            let is_large = chunk.is_large();
-            self.sender.send(chunk, batch, Tag { number, before, places, units }).await;
-            if is_large {
-                self.drain().await?;
+            self.journal_ahead(number, &pending, reached).await?;
+            let tag = Tag { number, before, places, units };
+            if !goes_alone {
+                self.send(chunk, tag).await?;
+            } else if !self.send_alone(chunk, tag).await? {
+                self.is_surprised |= self.sender.halt.is_none();
+                break;
             }
         }
         Ok(())
+    }
+
+    /// Whether this pass sends any of these lines.
+    fn is_due(&self, rows: &[Row]) -> bool {
+        rows.iter().any(|row| !row.is_settled() && (row.retried || !self.only_retries))
+    }
+
+    /// The units to send of the chunk that starts at the index `start`, and the places of their lines.
+    fn due_part(
+        &self,
+        chunk: Chunk,
+        start: u64,
+        rows: &[Row],
+    ) -> Result<(Chunk, Vec<usize>), Error> {
+        if !rows.iter().any(|row| row.is_settled() || row.retried) {
+            return Ok((chunk, (0..rows.len()).collect()));
+        }
+        let pick = |lines: Range<usize>| {
+            let ids = self.ids.filter(|_| rows[lines.start].retried);
+            let id = ids.and_then(|ids| ids.of(&chunk, start, &lines));
+            (lines, id.map_or(Pick::AsItIs, Pick::Retry))
+        };
+        let due = chunk.units().filter(|lines| self.is_due(&rows[lines.clone()]));
+        chunk.pick(due.map(pick)).map_err(|error| self.job.run.source.explain(&error))
+    }
+
+    /// Makes sure that a later run knows of these lines, which end before the index `reached`.
+    async fn journal_ahead(
+        &mut self,
+        number: u64,
+        pending: &Rows,
+        reached: u64,
+    ) -> Result<(), Error> {
+        let progress = &mut self.progress;
+        let must_announce =
+            reached > progress.announced && self.cursors.is_some() && self.job.is_cluster;
+        progress.reached = progress.reached.max(reached);
+        if must_announce {
+            progress.announced = reached + ANNOUNCED_AHEAD;
+        }
+        if pending.rows.iter().any(|row| row.retried && row.is_in_doubt()) {
+            progress.last_retry = progress.commits + 1;
+        }
+        self.commit(Some((number, pending)))?;
+        if let Some(Cursors { sequence, .. }) = self.cursors.as_ref().filter(|_| must_announce) {
+            let reached = vec![("reached", self.progress.announced.to_string())];
+            sequence.set_cursors(&[(0, "any".to_owned(), reached)]).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, mut chunk: Chunk, tag: Tag) -> Result<(), Error> {
+        let (mut batch, is_large) = (chunk.batch.share(), chunk.is_large());
+        if let Some(Cursors { sequence, parts, .. }) = &mut self.cursors {
+            let is_due =
+                |unit: &&Unit| !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled);
+            sequence.join(&mut batch, parts.divide(tag.units.iter().filter(is_due)).into_iter());
+        }
+        self.sender.send(chunk, batch, tag).await;
+        if is_large { self.drain().await } else { Ok(()) }
+    }
+
+    /// Sends a chunk of one unit that no script can hold. False if the pass cannot go on after it.
+    async fn send_alone(&mut self, mut chunk: Chunk, mut tag: Tag) -> Result<bool, Error> {
+        let (Some(cursors), Some(unit)) = (&mut self.cursors, tag.units.pop()) else {
+            return Ok(false);
+        };
+        let is_resend = tag.before.rows.iter().any(Row::is_beyond_proof);
+        let Some(claim) = Claim::take(cursors, &unit, is_resend).await? else { return Ok(false) };
+        let batch = claim.batch(&mut chunk, &cursors.sequence, self.job.run.options.database);
+        if !is_resend {
+            // The claim shows that no earlier attempt has run.
+            tag.before
+                .rows
+                .iter_mut()
+                .for_each(|row| *row = Row { attempts: row.attempts, ..Row::unsent() });
+        }
+        let number = tag.number;
+        self.sender.halts_when_turned_away = true;
+        self.sender.send(chunk, batch, tag).await;
+        self.sender.finish().await;
+        self.sender.halts_when_turned_away = false;
+        for Answered { rows, .. } in self.sender.answered_mut() {
+            let is_turned_away = rows.rows.iter().any(|row| row.is_turned_away)
+                && !rows
+                    .rows
+                    .iter()
+                    .any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect());
+            for row in &mut rows.rows {
+                if is_turned_away {
+                    (row.verdict, row.open) = (Verdict::NotRun, true);
+                } else if row.is_in_doubt() {
+                    *row = Row::unknown(row.attempts, Cause::ReplyNotKept, UNSETTLED);
+                }
+            }
+        }
+        self.commit(None)?;
+        let rows = self.job.journal().read(number)?.unwrap_or_default().rows;
+        if let Some(cursors) = &mut self.cursors {
+            claim.settle(cursors, &rows).await?;
+        }
+        Ok(rows.iter().all(Row::is_settled))
     }
 
     /// Waits for all that is in flight, and journals it. Lines that a busy or full server turned away
@@ -187,6 +300,6 @@ impl<'a> JobSender<'a> {
             )
         })?;
         (self.on_event)(Event::Progress(self.settled));
-        self.progress.witness(job, &self.job.spec.digest)
+        self.progress.witness(job, self.job.spec.first_digest())
     }
 }

@@ -1,0 +1,120 @@
+//! Tells what the check of a file has found, before anything is sent.
+
+use verdis_tools::run::input::quote;
+use verdis_tools::run::{BadLines, Run};
+
+use crate::exit::{Exit, Failure};
+use crate::output::{plural, print, printable, say};
+
+/// How many of a table's commands `--check` shows, and how much of each.
+const SHOWN_COMMANDS: usize = 5;
+const SHOWN_CHARACTERS: usize = 500;
+
+/// Gives the warnings, and refuses a file with bad lines unless they are to be skipped.
+pub(super) fn tell(run: &Run) -> Result<(), Failure> {
+    warn(run);
+    list(run, &run.bad_lines);
+    refuse_bad_lines(run)
+}
+
+/// `--check`.
+pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
+    let file = &run.source.name;
+    if run.options.table.is_some() {
+        let chunk = run.first_commands(SHOWN_COMMANDS)?;
+        for line in &chunk.lines {
+            let command = chunk.batch.arguments(line.index).map(quote).unwrap_or_default();
+            let more = if command.chars().nth(SHOWN_CHARACTERS).is_some() { "..." } else { "" };
+            let id = line.op.as_ref().map(|id| format!("  (id {id})")).unwrap_or_default();
+            print(printable(&format!(
+                "{file}:{}: {command:.SHOWN_CHARACTERS$}{more}{id}",
+                line.number
+            )))?;
+        }
+    }
+    warn(run);
+    list(run, &run.bad_lines);
+    match run.check_feasible().await? {
+        Ok(refused) if refused.count > 0 => {
+            list(run, &refused);
+            let lines = plural(refused.count, "line");
+            return Err(Failure::usage(format_args!(
+                "{file}: this server would never take {lines}; nothing was sent"
+            )));
+        }
+        Ok(_) => {}
+        Err(error) => {
+            say(format_args!("note: the file was not checked against the server: {error}"))
+        }
+    }
+    refuse_bad_lines(run)?;
+    let commands = plural(run.lines, "command");
+    if run.bad_lines.count > 0 {
+        say(format_args!(
+            "{file}: {commands} would be sent, and {} skipped; nothing was sent",
+            run.contents.skipped
+        ));
+        return Ok(Exit::Failed);
+    }
+    say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
+    Ok(Exit::Done)
+}
+
+/// For the end of a run that has left lines out.
+pub(super) fn tell_of_skipped(run: &Run) {
+    let lines = run.bad_lines.skipped_lines();
+    if run.bad_lines.count > 0 {
+        say(format_args!(
+            "{}:{lines}: skipped as bad, or as part of a bad block or value",
+            run.source.name
+        ));
+    }
+}
+
+fn refuse_bad_lines(run: &Run) -> Result<(), Failure> {
+    if run.bad_lines.count == 0 || run.options.skips_bad_lines {
+        return Ok(());
+    }
+    let (file, lines) = (&run.source.name, plural(run.bad_lines.count, "bad line"));
+    let way_on = if run.lines > 0 { ", or add --skip-bad-lines to send the rest" } else { "" };
+    Err(Failure::usage(format_args!(
+        "{file} has {lines}, so nothing was sent; correct the file{way_on}"
+    )))
+}
+
+fn list(run: &Run, bad: &BadLines) {
+    let file = &run.source.name;
+    bad.listed.iter().for_each(|error| say(run.source.explain(error)));
+    if let more @ 1.. = bad.count - bad.listed.len() as u64 {
+        say(format_args!("{file}: and {}", plural(more, "more bad line")));
+    }
+}
+
+fn warn(run: &Run) {
+    let (file, options, contents) = (&run.source.name, &run.options, &run.contents);
+    contents
+        .warnings
+        .iter()
+        .for_each(|warning| say(format_args!("warning: {}", run.source.explain(warning))));
+    if contents.has_ids && options.uses_cursors() {
+        say(
+            "warning: with --job, this file applies once as a whole and its op ids are only labels, so the same id in another file or job applies again; to apply each id once, use --once without --job",
+        );
+    } else if contents.has_ids && !options.once && options.table.is_some() {
+        say(
+            "warning: without --once the ids are only labels, and a second run applies every row again",
+        );
+    }
+    if let Some((count, line)) = contents.expired {
+        let commands = plural(count, "command");
+        say(format_args!(
+            "warning: {file}:{line}: an expiry time has passed ({commands} in all), so the key is removed at once, and later lines find it missing"
+        ));
+    }
+    if let Some(line) = run.unscriptable.lines().next() {
+        let count = run.unscriptable.lines().count();
+        say(format_args!(
+            "note: {file}:{line}: no script can run this line ({count} such in all), so it is sent alone, at most once"
+        ));
+    }
+}
