@@ -8,11 +8,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use verdis::redis::{self, AsyncCommands};
-use verdis::{Attempt, Conflict, Outcome, Report, Retry, Touch, Tx};
+use verdis::{Attempt, Client, Conflict, Outcome, ReceiptId, Report, Retry, Touch, Tx};
 
 use crate::exit::{Exit, Failure};
 use crate::next_step::suggest;
-use crate::output::{Output, plural, printable_bytes, say, write_summary};
+use crate::output::{Output, plural, print, printable_bytes, say, write_summary};
 use crate::server::{ServerArgs, WriteArgs};
 use crate::values::positive_duration;
 use crate::{audit, json};
@@ -22,10 +22,21 @@ use verdis_tools::Stop;
 const MAX_VALUE_BYTES: u64 = 512 << 20;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  verdis update config -- jq -c '.limit += 1'")]
+#[command(
+    after_help = "Examples:\n  verdis update config --trim -- jq -c '.limit += 1'\n  verdis update user:7 --field visits --trim --dry-run -- jq '. + 1'"
+)]
 pub(crate) struct Args {
-    /// The string key to change; it keeps its time to live
+    /// The key to change; it keeps its time to live
     key: OsString,
+    /// Change this field of a hash, and not a string; it keeps its time to live too
+    #[arg(long, value_name = "FIELD")]
+    field: Option<OsString>,
+    /// Drop the newline at the end of the program's output
+    #[arg(long)]
+    trim: bool,
+    /// Show the change, and write nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Start again if this key changes too; repeatable
     #[arg(long, value_name = "KEY")]
     watch: Vec<OsString>,
@@ -38,7 +49,7 @@ pub(crate) struct Args {
     /// Commit at most once under this id, and settle a lost reply
     #[arg(long, value_name = "ID")]
     once: Option<String>,
-    /// If the key is missing, give the program empty input and create it
+    /// If the key or field is missing, give the program empty input and create it
     #[arg(long)]
     create: bool,
     /// Store the program's output even if it is empty
@@ -60,16 +71,19 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let client = args.write.apply(args.server.builder()?).build()?;
     let summary_file = Output::optional(args.summary.as_deref())?;
     let stop = crate::stop::on_signals()?;
+    if args.dry_run {
+        let exit = rehearse(&client, &args, &stop).await?;
+        let summary =
+            json!({ "outcome": "dry_run", "duplicate": false, "attempts": 0, "conflicts": [] });
+        return Ok(exit.and(write_summary(summary_file, &summary)));
+    }
     let keys = [&args.key].into_iter().chain(&args.watch).map(|key| key.as_encoded_bytes());
     let retry = Retry::new()
         .attempts(args.attempts)
         .deadline(args.deadline)
         .backoff(Duration::from_millis(10), Duration::from_secs(1));
     let mut transaction = client.transaction(keys).explain(true).retry(retry);
-    // The id stands for a change of this key, so that using it for another is noticed.
-    let database = args.server.info()?.redis_settings().db();
-    transaction = transaction
-        .fingerprint([format!("{database} ").as_bytes(), args.key.as_encoded_bytes()].concat());
+    transaction = transaction.fingerprint(args.fingerprint()?);
     transaction = args.once.iter().fold(transaction, verdis::Transaction::once);
     transaction = args
         .write
@@ -85,6 +99,9 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
             say(format_args!("attempt {number}: {}; {conflict}", touched(conflict)))
         });
     }
+    if let Outcome::Committed { value: Some(warning), .. } = &outcome {
+        say(warning);
+    }
     let exit = conclude(&outcome, args.once.is_some());
     let is_duplicate = matches!(outcome, Outcome::AlreadyCommitted { .. });
     let summary = json!({
@@ -96,38 +113,161 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     Ok(exit.and(write_summary(summary_file, &summary)))
 }
 
-async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<(), Failure> {
-    let key = args.key.as_encoded_bytes();
-    let name = printable_bytes(key);
-    let old: Option<Vec<u8>> = tx.get(key).await.map_err(|error| match error.code() {
-        Some("WRONGTYPE") => Failure::usage(format_args!("{name} does not hold a string")),
-        code => Failure::new(
-            if code == Some("NOPERM") { Exit::Usage } else { Exit::Stopped },
-            format_args!("cannot read {name}: {error}"),
-        ),
-    })?;
-    if old.is_none() && !args.create {
-        return Err(Failure::usage(format_args!("{name} does not exist; add --create to make it")));
+impl Args {
+    /// The id stands for a change of this key or field, so that using it for another is noticed.
+    fn fingerprint(&self) -> Result<Vec<u8>, Failure> {
+        let (database, key) =
+            (self.server.info()?.redis_settings().db(), self.key.as_encoded_bytes());
+        Ok(match self.field() {
+            None => [format!("{database} ").as_bytes(), key].concat(),
+            Some(field) => [format!("{database}:{} ", key.len()).as_bytes(), key, field].concat(),
+        })
     }
+
+    fn field(&self) -> Option<&[u8]> {
+        self.field.as_ref().map(|field| field.as_encoded_bytes())
+    }
+
+    /// The key or field, for messages.
+    fn name(&self) -> String {
+        let field = self.field().map(|field| format!("the field {} of ", printable_bytes(field)));
+        field.unwrap_or_default() + &printable_bytes(self.key.as_encoded_bytes())
+    }
+}
+
+/// `--dry-run`.
+async fn rehearse(client: &Client, args: &Args, stop: &Stop) -> Result<Exit, Failure> {
+    client.is_cluster().await?;
+    let old = read(&mut client.clone(), args).await?;
+    let new = compute(old.as_deref(), args, stop).await?;
+    for (sign, value) in [('-', old.as_deref()), ('+', Some(&new))] {
+        value.map_or(Ok(()), |value| print(format_args!("{sign} {}", shown(value))))?;
+    }
+    warning(old.as_deref(), &new, args).inspect(|warning| say(warning));
+    if let Some(id) = &args.once
+        && let Some(receipt) =
+            client.receipt(ReceiptId::new(id).for_key(args.key.as_encoded_bytes())).await?
+    {
+        say(format_args!(
+            "note: this id has a receipt already ({}), so the update may not run",
+            receipt.state().as_str()
+        ));
+    }
+    let result = if old.as_ref() == Some(&new) { "would stay the same" } else { "would change" };
+    say(format_args!("dry run: {} {result}; nothing was written", args.name()));
+    Ok(Exit::Done)
+}
+
+/// A value on one line, so that a newline at its end can be seen.
+fn shown(value: &[u8]) -> String {
+    printable_bytes(&value.split(|byte| *byte == b'\\').collect::<Vec<_>>().join(&br"\\"[..]))
+}
+
+/// Returns a warning, if the new value is likely a mistake.
+async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<Option<String>, Failure> {
+    let key = args.key.as_encoded_bytes();
+    let old = read(tx, args).await?;
+    let expiry = field_expiry(tx, args).await?;
+    let new = compute(old.as_deref(), args, stop).await?;
+    let warning = warning(old.as_deref(), &new, args);
+    match args.field() {
+        None => tx.queue(redis::cmd("SET").arg(key).arg(new).arg("KEEPTTL")),
+        Some(field) => tx.queue(redis::cmd("HSET").arg(key).arg(field).arg(new)),
+    }
+    if let Some(time) = expiry {
+        tx.queue(
+            redis::cmd("HPEXPIREAT").arg(key).arg(time).arg("FIELDS").arg(1).arg(args.field()),
+        );
+    }
+    Ok(warning)
+}
+
+async fn read(server: &mut impl AsyncCommands, args: &Args) -> Result<Option<Vec<u8>>, Failure> {
+    let key = args.key.as_encoded_bytes();
+    let old: Result<Option<Vec<u8>>, _> = match args.field() {
+        None => server.get(key).await,
+        Some(field) => server.hget(key, field).await,
+    };
+    let old = old.map_err(|error| unreadable(&error, args))?;
+    if old.is_none() && !args.create {
+        return Err(Failure::usage(format_args!(
+            "{} does not exist; add --create to make it",
+            args.name()
+        )));
+    }
+    Ok(old)
+}
+
+/// When the field expires, if it does. HSET would make it last for ever.
+async fn field_expiry(tx: &mut Tx, args: &Args) -> Result<Option<i64>, Failure> {
+    let Some(field) = args.field() else { return Ok(None) };
+    let mut command = redis::cmd("HPEXPIRETIME");
+    command.arg(args.key.as_encoded_bytes()).arg("FIELDS").arg(1).arg(field);
+    match command.query_async::<Vec<i64>>(tx).await {
+        Ok(times) => Ok(times.into_iter().find(|time| *time > 0)),
+        // This server's fields have no time to live.
+        Err(error)
+            if error.code() == Some("ERR") && error.to_string().contains("unknown command") =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(unreadable(&error, args)),
+    }
+}
+
+fn unreadable(error: &redis::RedisError, args: &Args) -> Failure {
+    let key = printable_bytes(args.key.as_encoded_bytes());
+    match (error.code(), &args.field) {
+        (Some("WRONGTYPE"), None) => {
+            Failure::usage(format_args!("{key} does not hold a string; for a hash, add --field"))
+        }
+        (Some("WRONGTYPE"), Some(_)) => Failure::usage(format_args!("{key} does not hold a hash")),
+        (code, _) => Failure::new(
+            if code == Some("NOPERM") { Exit::Usage } else { Exit::Stopped },
+            format_args!("cannot read {}: {error}", args.name()),
+        ),
+    }
+}
+
+fn warning(old: Option<&[u8]>, new: &[u8], args: &Args) -> Option<String> {
+    let is_json = |value: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(value).is_ok();
+    let mut warnings = Vec::new();
+    if new.trim_ascii() == b"null"
+        && old.is_some_and(|old| old.trim_ascii() != b"null" && is_json(old))
+    {
+        warnings.push(
+            "the program has replaced JSON with null, as jq does for a path that does not exist",
+        );
+    }
+    if !args.trim && new.ends_with(b"\n") && !old.is_some_and(|old| old.ends_with(b"\n")) {
+        warnings.push("the new value ends with a newline, which breaks INCR and comparisons; add --trim to drop it");
+    }
+    (!warnings.is_empty()).then(|| format!("warning: {}", warnings.join("; also, ")))
+}
+
+/// What the program makes of the old value.
+async fn compute(old: Option<&[u8]>, args: &Args, stop: &Stop) -> Result<Vec<u8>, Failure> {
     let piped = tokio::select! {
         biased;
         () = stop.requested() => None,
-        piped = pipe_through(&args.program, old.as_deref().unwrap_or_default()) => Some(piped),
+        piped = pipe_through(&args.program, old.unwrap_or_default()) => Some(piped),
     };
     let new = piped
         .filter(|_| !stop.is_requested())
         .ok_or_else(|| Failure::new(Exit::Stopped, "stopped by a signal"))?;
-    let new = new.map_err(|why| {
+    let mut new = new.map_err(|why| {
         Failure::new(Exit::Failed, format_args!("{}: {why}", args.program[0].display()))
     })?;
+    if args.trim && new.pop_if(|byte| *byte == b'\n').is_some() {
+        new.pop_if(|byte| *byte == b'\r');
+    }
     if new.is_empty() && !args.allow_empty {
         return Err(Failure::new(
             Exit::Failed,
             "the program printed nothing; add --allow-empty to store that",
         ));
     }
-    tx.queue(redis::cmd("SET").arg(key).arg(new).arg("KEEPTTL"));
-    Ok(())
+    Ok(new)
 }
 
 async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec<u8>> {
@@ -160,7 +300,7 @@ async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec
     }
 }
 
-fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
+fn conclude(outcome: &Outcome<Option<String>, Failure>, has_id: bool) -> Exit {
     let attempts = plural(outcome.attempts().len() as u64, "attempt");
     let (exit, text) = match outcome {
         Outcome::Committed { report, .. } => committed(report, &attempts),
@@ -186,9 +326,12 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
         Outcome::Unknown { error, .. } => {
             (Exit::Unknown, format!("unknown: {error}; the update may have committed"))
         }
-        Outcome::NotRun { error, .. } if error.code() == Some("IDCONFLICT") => {
-            (Exit::of(error), format!("not run: IDCONFLICT {error}; nothing was written"))
-        }
+        Outcome::NotRun { error, .. } if error.code() == Some("IDCONFLICT") => (
+            Exit::of(error),
+            format!(
+                "not run: IDCONFLICT {error}; nothing was written, so give this change an id of its own"
+            ),
+        ),
         Outcome::NotRun { error, .. } => {
             (Exit::of(error), format!("not run: {error}; nothing was written"))
         }
@@ -214,15 +357,7 @@ fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
 
 fn committed(report: &Report, attempts: &str) -> (Exit, String) {
     match report.iter().find_map(verdis::Operation::failure) {
-        Some(failure) if failure.code() != "ERR" => {
-            (Exit::Failed, format!("EXEC ran, but SET failed: {failure}"))
-        }
-        Some(failure) => (
-            Exit::Failed,
-            format!(
-                "EXEC ran, but SET failed ({failure}); keeping the time to live needs Redis 6.0"
-            ),
-        ),
+        Some(failure) => (Exit::Failed, format!("EXEC ran, but the write failed: {failure}")),
         None if report.iter().any(|op| op.is_durable() == Some(false)) => {
             (Exit::NotDurable, format!("committed after {attempts}, but not as durably as asked"))
         }

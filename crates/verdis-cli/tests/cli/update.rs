@@ -129,3 +129,44 @@ fn an_id_belongs_to_one_key() {
     desk.run("update u1 -n 1 --create --once id -- echo new", 2).says("IDCONFLICT");
     assert_eq!(server.query::<i64>("EXISTS u2"), 0);
 }
+
+#[test]
+fn a_field_changes_alone_and_keeps_its_time_to_live() {
+    let (server, desk) = direct();
+    server.run("HSET h a 10 b 20");
+    let has_field_ttl = server.try_query::<()>(&cmd("HEXPIRE h 1000 FIELDS 1 a")).is_ok();
+    for flags in ["", "--once id", "--once id"] {
+        desk.run(&format!("update h --field a --trim {flags} -- sh -c 'expr $(cat) + 1'"), 0);
+    }
+    desk.run("update h --field b --once id -- echo 0", 2).says("IDCONFLICT");
+    desk.run("update h --field c -- echo 1", 2).says("--create");
+    desk.run("update h --field c --create --trim -- echo 1", 0);
+    desk.run("update h -- cat", 2).says("add --field");
+    assert_eq!(server.query::<Vec<String>>("HMGET h a b c"), ["12", "20", "1"]);
+    assert!(!has_field_ttl || server.query::<[i64; 1]>("HTTL h FIELDS 1 a")[0] > 900);
+}
+
+#[test]
+fn a_dry_run_shows_the_change_and_writes_nothing() {
+    let (server, desk) = direct();
+    server.run("SET n 10");
+    let ended = desk
+        .run("update n --dry-run --once id --actor me --summary s -- echo 11", 0)
+        .says("--trim");
+    assert_eq!(
+        (ended.stdout.as_str(), &desk.json("s")["outcome"]),
+        ("- 10\n+ 11\\n\n", &json!("dry_run"))
+    );
+    assert_eq!((server.number("n"), server.query("DBSIZE")), (10, 1));
+}
+
+#[test]
+fn a_new_newline_or_null_gets_a_warning() {
+    let (server, desk) = direct();
+    server.run("SET n 10");
+    assert!(!desk.run("update n --trim -- echo 11", 0).stderr.contains("warning"));
+    assert_eq!(server.query::<i64>("INCR n"), 12);
+    desk.run("update n -- echo 13", 0).says("breaks INCR");
+    assert_eq!(server.query::<String>("GET n"), "13\n");
+    desk.run("update n --trim -- echo null", 0).says("replaced JSON with null");
+}
