@@ -9,9 +9,10 @@ mod programs;
 mod replays;
 mod sinks;
 mod sockets;
+mod tables;
 mod transactions;
 
-const WORKS: [(&str, fn()); 15] = [
+const WORKS: [(&str, fn()); 17] = [
     ("batches", batches::thousands),
     ("million", batches::million),
     ("tasks", batches::tasks),
@@ -21,6 +22,8 @@ const WORKS: [(&str, fn()); 15] = [
     ("transactions", transactions::uncontended),
     ("run", files::run),
     ("cluster-job", files::on_cluster),
+    ("table", tables::beside_text),
+    ("table-memory", tables::memory),
     ("replay", replays::to_closure),
     ("out", replays::to_file),
     ("sinks", sinks::rates),
