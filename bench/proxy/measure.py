@@ -83,7 +83,7 @@ def main(verdis: str, haproxy: str, folder: str, rounds: str) -> None:
             for depth in 1, 16:
                 pairs = [[rate(folder, port, command, depth) for port in (ours, theirs)] for _ in range(int(rounds))]
                 ratios = [own / other for own, other in pairs]
-                own, other = (median(rates) for rates in zip(*pairs))
+                own, other = (median(rates) for rates in zip(*pairs, strict=True))
                 ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
                 print(f"| {command} | {depth} | {own:,.0f} | {other:,.0f} | {ratio} |", flush=True)
 

@@ -1,9 +1,9 @@
-//! Jobs on a server that is full or busy.
+//! Jobs on a server that is full, busy or loading.
 
-use testkit::{cmd, wait_until};
+use testkit::{Server, cmd, wait_until};
 
 use super::{list, pushes};
-use crate::support::{direct, lines};
+use crate::support::{Desk, direct, lines};
 
 #[test]
 fn a_job_stops_at_a_server_that_turns_it_away_and_resumes() {
@@ -43,6 +43,23 @@ fn a_job_that_meets_a_busy_script_fails_no_line() {
     assert!(desk.read("stderr").contains("not run: BUSY"), "{}", desk.read("stderr"));
     server.run("SCRIPT KILL");
     wait_until("the script has ended", || server.try_query::<i64>(&cmd("DBSIZE")).is_ok());
+    desk.run("run f --job j", 0);
+    assert_eq!((server.calls("incr"), server.query::<u64>("DBSIZE")), (20_000, 20_000));
+}
+
+#[test]
+fn a_job_that_meets_a_loading_server_fails_no_line() {
+    // The loading is slow, and the server answers meanwhile.
+    let mut config = vec!["key-load-delay 1000", "loading-process-events-interval-bytes 1024"];
+    config.extend(Server::start().is_at_least(7, 0).then_some("enable-debug-command yes"));
+    let server = Server::with(&config);
+    let desk = Desk::new(server.url());
+    desk.write("f", lines(20_000, |index| format!("INCR key-number-{index}")));
+    let running = desk.spawn("run f --job j --rate 5000");
+    wait_until("there is enough to load", || server.calls("incr") > 1000);
+    server.run("DEBUG RELOAD");
+    assert_eq!(running.wait(), Some(4));
+    assert!(desk.read("stderr").contains("not run: LOADING"), "{}", desk.read("stderr"));
     desk.run("run f --job j", 0);
     assert_eq!((server.calls("incr"), server.query::<u64>("DBSIZE")), (20_000, 20_000));
 }
