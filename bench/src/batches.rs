@@ -165,14 +165,40 @@ pub fn tasks() {
         .run(|| counted(&server, 64 * EACH as usize));
 }
 
+/// The least that any script costs: it runs the commands, and neither checks nor keeps anything.
+fn bare_script(server: &Server, numbers: std::ops::Range<usize>) -> Cmd {
+    let source = "local call, replies = redis.call, {} \
+        for n = 1, #KEYS do replies[n] = call(ARGV[3 * n - 2], ARGV[3 * n - 1], ARGV[3 * n]) end \
+        return replies";
+    let digest: String = server.try_query(redis::cmd("SCRIPT").arg("LOAD").arg(source)).unwrap();
+    let keys: Vec<_> = numbers.map(key).collect();
+    let mut call = redis::cmd("EVALSHA");
+    call.arg(digest).arg(keys.len()).arg(&keys);
+    keys.iter().for_each(|key| _ = call.arg("INCRBY").arg(key).arg(1));
+    call
+}
+
 pub fn sessions() {
     let server = Server::start();
     let (clients, pipeline, times) = (Clients::connect(&server.url()), increments(KEYS), 100);
     let guarded = verdis::Client::builder(server.url()).exactly_once(true).build().unwrap();
+    let mut calls = redis::pipe();
+    for first in (0..KEYS).step_by(250) {
+        calls.add_command(bare_script(&server, first..first + 250));
+    }
+    let repeat = async |calls: &Pipeline, times: usize| {
+        for _ in 0..times {
+            clients.verdis.run(calls).await.decode::<Vec<Vec<i64>>>().unwrap();
+        }
+    };
     Race::new("Batches of 1,000 commands in a session", KEYS * times)
         .enter("in a session", || clients.wait(send(&guarded, &pipeline, times)))
         .enter("plain", || clients.wait(send(&clients.verdis, &pipeline, times)))
+        .enter("a bare script", || clients.wait(repeat(&calls, times)))
         .run(|| counted(&server, KEYS * times));
+    server.run("CONFIG RESETSTAT");
+    clients.wait(send(&guarded, &pipeline, times));
+    counted(&server, KEYS * times);
     let stats = server.info("cmdstat_evalsha");
     let micros = stats.split(',').find_map(|field| field.strip_prefix("usec_per_call=")).unwrap();
     println!("  a call of 250 commands holds the server for {micros} microseconds");
@@ -189,9 +215,12 @@ pub fn sessions() {
         .enter("in a session", || from_tasks(&clients, |key| count_up(&guarded, key, 1000)))
         .enter("plain", || from_tasks(&clients, |key| count_up(&clients.verdis, key, 1000)))
         .run(|| counted(&server, 64_000));
+    let mut call = redis::pipe();
+    call.add_command(bare_script(&server, 0..1));
     Race::new("One write at a time in a session", 5000)
         .enter("in a session", || clients.wait(count_up(&guarded, key(0), 5000)))
         .enter("plain", || clients.wait(count_up(&clients.verdis, key(0), 5000)))
+        .enter("a bare script", || clients.wait(repeat(&call, 5000)))
         .run(|| counted(&server, 5000));
 }
 
