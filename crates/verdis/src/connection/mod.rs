@@ -38,7 +38,9 @@ pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
 pub(crate) use socket::Socket;
 #[cfg(feature = "tls")]
-pub(crate) use tls::{Tls, client_config};
+pub(crate) use tls::Tls;
+#[cfg(any(feature = "http", feature = "postgres"))]
+pub(crate) use tls::client_config;
 
 use crate::resp::{Frames, encode};
 use crate::verdict::{Cause, Error};
