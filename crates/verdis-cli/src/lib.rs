@@ -49,7 +49,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Send a command file, with a verdict per command
+    /// Send a command file or a table, with a verdict per command
     Run(run::Args),
     /// Read, change and write a value under WATCH
     Update(update::Args),

@@ -101,9 +101,7 @@ fn warn(run: &Run) {
             "warning: with --job, this file applies once as a whole and its op ids are only labels, so the same id in another file or job applies again; to apply each id once, use --once without --job",
         );
     } else if contents.has_ids && !options.once && options.table.is_some() {
-        say(
-            "warning: without --once the ids are only labels, and a second run applies every row again",
-        );
+        say("warning: without --once the ids are only labels, and keep no row from applying twice");
     }
     if let Some((count, line)) = contents.expired {
         let commands = plural(count, "command");

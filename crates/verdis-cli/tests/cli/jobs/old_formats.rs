@@ -78,3 +78,36 @@ fn a_once_job_under_a_cursor_of_format_one_resumes_exactly_once() {
         }
     }
 }
+
+#[test]
+fn its_failed_lines_can_be_corrected_and_retried() {
+    for flags in ["--job plain", "--job once --once"] {
+        let (server, desk) = direct();
+        desk.write("state.db", include_bytes!("../../fixtures/state-v1.sqlite"));
+        drop(retarget(&desk, &server));
+        server.run("HSET verdis:sequence:47296846c1c5f44f format 1 position 4");
+        desk.write("f", "INCR n\nLPUSH n x\nINCRBY n 10\nINCRBY n 100\n");
+        desk.run(&format!("run f {flags} --unknown skip"), 1);
+        let before = server.number("n");
+        desk.write("f", "INCR n\nLPUSH list 7\nINCRBY n 10\nINCRBY n 100\n");
+        for _ in 0..2 {
+            desk.run(&format!("run f {flags} --retry-failed"), 0);
+        }
+        assert_eq!((server.number("n"), list(&server)), (before, vec![7]));
+    }
+}
+
+/// Release 0.1 sent `exit` to the server, which refused it as it does any unknown command.
+#[test]
+fn a_last_exit_keeps_its_row_in_a_journal_that_has_one() {
+    let (server, desk) = direct();
+    desk.write("f", "INCR n\nexit");
+    desk.run("run f --job new", 0);
+    desk.write("stand-in", "INCR n\nunknown");
+    desk.run("run stand-in --job old", 1);
+    let digest = "SELECT spec ->> 'digest' FROM jobs WHERE name = 'new'";
+    let update = format!("UPDATE jobs SET spec = json_set(spec, '$.digest', ({digest}))");
+    retarget(&desk, &server).execute(&update, []).unwrap();
+    desk.run("run f --job old", 1).says("already finished").says("f:2: failed");
+    assert_eq!(server.number("n"), 2);
+}

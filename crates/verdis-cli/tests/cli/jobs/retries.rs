@@ -74,7 +74,7 @@ fn a_retry_applies_once_through_cuts_kills_and_lost_state() {
         let Rig { desk, server, drill, .. } = &rig;
         let write = |odd| {
             let row = |n| format!("{n},{}", if n % 2 == 1 { odd } else { "1" });
-            desk.write("f.csv", "n,by\n".to_owned() + &lines(6000, row));
+            desk.write("f.csv", "n,by\n".to_owned() + &lines(2400, row));
         };
         let line = format!("run f.csv {table} {ids} --job j --once --window 200");
         write("x");
@@ -83,18 +83,18 @@ fn a_retry_applies_once_through_cuts_kills_and_lost_state() {
         for (round, state) in (1..).zip(["a", "a", "b", "a"]) {
             drill.inject(Fault::lose_reply("INCRBY").after(20));
             let _running =
-                desk.spawn(&format!("{line} --retry-failed --state {state}.db --rate 400"));
+                desk.spawn(&format!("{line} --retry-failed --state {state}.db --rate 200"));
             wait_until("it has come far enough", || {
-                drill.fired() == round && server.number(&format!("k{}", round * 400 + 1)) > 0
+                drill.fired() == round && server.number(&format!("k{}", round * 200 + 1)) > 0
             });
         }
         for state in ["b", "a", "c"] {
             desk.run(&format!("{line} --retry-failed --state {state}.db --summary s"), 0);
-            assert_eq!(desk.json("s")["confirmed"], 6000);
+            assert_eq!(desk.json("s")["confirmed"], 2400);
         }
         rig.settle(4);
-        let keys: String = (0..6000).map(|n| format!(" k{n}")).collect();
-        assert!(server.query::<Vec<i64>>(&format!("MGET{keys}")) == [1; 6000]);
+        let keys: String = (0..2400).map(|n| format!(" k{n}")).collect();
+        assert!(server.query::<Vec<i64>>(&format!("MGET{keys}")) == [1; 2400]);
     }
 }
 

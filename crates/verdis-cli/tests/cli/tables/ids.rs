@@ -159,6 +159,19 @@ fn a_row_in_doubt_that_fails_without_a_receipt_is_settled() {
 }
 
 #[test]
+fn a_retry_finds_one_failed_id_among_many_that_were_never_sent() {
+    for (job, code) in [("", 1), ("--job j", 4)] {
+        let (server, desk) = direct();
+        desk.write("one.csv", credits(1500..1501));
+        desk.run(&format!("run one.csv {} --once", CREDIT.replace("INCRBY", "INCRBYY")), 1);
+        desk.write("all.csv", credits(0..5000));
+        desk.run(&format!("run all.csv {CREDIT} --once {job} --retry-failed --summary s"), code);
+        assert_eq!(desk.counts("s", ["confirmed", "not_run"]), [1, 4999]);
+        assert_eq!((server.number("u1500"), server.calls("incrby")), (1, 1));
+    }
+}
+
+#[test]
 fn a_retry_runs_only_the_ids_that_failed() {
     for job in ["", "--job j"] {
         let (server, desk) = direct();
