@@ -1,16 +1,20 @@
 //! `verdis jobs`.
 
+use std::time::Duration;
+
 use crate::exit::{Exit, Failure};
 use crate::output::{print, printable, say};
+use crate::progress::span;
 use crate::server::{PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
 use verdis::Receipts;
+use verdis_tools::replay::{Standing, standings};
 use verdis_tools::run::Trace;
 use verdis_tools::state::{Job, JobKind, Listing, State};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The server flags serve --forget, which also removes a run's cursors or a replay's checkpoint from the server."
+    after_help = "LAG is what a replay would read if it caught up now. The server flags give the login for asking that, and for --forget, which also removes a run's cursors or a replay's checkpoint from the server."
 )]
 pub(crate) struct Args {
     /// Show only this job
@@ -51,10 +55,27 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
             }
             say(format_args!("forgot the job {name}"));
         }
-        _ if args.json => jobs.iter().try_for_each(|job| print(serde_json::to_string(job)?))?,
-        _ => table(&jobs)?,
+        _ => {
+            let reach = |server: &_| crate::replay::reach(&args.server, server);
+            show(&standings(&path, jobs, reach).await?, args.json)?;
+        }
     }
     Ok(Exit::Done)
+}
+
+fn show(jobs: &[Standing], as_json: bool) -> Result<(), Failure> {
+    for Standing { listing, trouble, .. } in jobs {
+        if let Some(trouble) = trouble {
+            let name = &listing.name;
+            say(format_args!(
+                "warning: {name} may be behind; its server was not reached ({trouble})"
+            ));
+        }
+    }
+    match as_json {
+        true => jobs.iter().try_for_each(|job| print(serde_json::to_string(job)?)),
+        false => table(jobs),
+    }
 }
 
 async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
@@ -89,14 +110,21 @@ async fn forget_on_server(name: &str, args: &Args, state: &std::path::Path) -> R
     Err(Failure::usage(format_args!("there is no job {name} in {}, {on_server}", state.display())))
 }
 
-fn table(jobs: &[Listing]) -> Result<(), Failure> {
-    let width = jobs.iter().map(|job| job.name.chars().count()).max().unwrap_or(0).clamp(4, 60);
+fn table(jobs: &[Standing]) -> Result<(), Failure> {
+    let names = jobs.iter().map(|job| job.listing.name.chars().count());
+    let width = names.max().unwrap_or(0).clamp(4, 60);
     print(format_args!(
-        "{:width$}  {:6}  {:11}  {:>10}  {:>8}  {:24}  OF",
-        "NAME", "KIND", "STATE", "DONE", "PROGRESS", "UPDATED"
+        "{:width$}  {:6}  {:11}  {:>10}  {:>8}  {:>16}  {:24}  OF",
+        "NAME", "KIND", "STATE", "DONE", "PROGRESS", "LAG", "UPDATED"
     ))?;
-    jobs.iter().try_for_each(|Listing { name, kind, subject, state, done, progress, updated }| {
+    jobs.iter().try_for_each(|job| {
+        let Listing { name, kind, subject, state, done, progress, updated } = &job.listing;
         let (percent, updated) = ((progress * 100.0).floor(), updated.as_deref().unwrap_or_default());
-        print(printable(&format!("{name:width$}  {kind:6}  {state:11}  {done:>10}  {percent:>7}%  {updated:24}  {subject}")))
+        let lag = match (job.lag, job.lag_ms.map(Duration::from_millis).map(span)) {
+            (Some(0), _) => "0".to_owned(),
+            (Some(entries), Some(time)) => format!("{entries} ({time})"),
+            (_, time) => time.unwrap_or_else(|| "-".to_owned()),
+        };
+        print(printable(&format!("{name:width$}  {kind:6}  {state:11}  {done:>10}  {percent:>7}%  {lag:>16}  {updated:24}  {subject}")))
     })
 }

@@ -47,3 +47,12 @@ pub(crate) fn log(line: impl Fn() -> String + Send + 'static) -> Log {
     }
     Log { _running: running }
 }
+
+/// A lag as people read it, such as `40ms` or `2m 5s`.
+pub(crate) fn span(time: Duration) -> String {
+    let rounded = match time.as_secs() {
+        0 => jiff::SignedDuration::from_millis(time.subsec_millis().into()),
+        seconds => jiff::SignedDuration::from_secs(seconds.try_into().unwrap_or(i64::MAX)),
+    };
+    format!("{rounded:#}")
+}

@@ -1,13 +1,16 @@
 //! The flags of `verdis replay`.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
+use verdis_tools::replay::Streams;
 
 use super::{FilterArgs, SinkArgs};
-use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs};
+use crate::output::printable_bytes;
+use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, address};
 use crate::state::StateArgs;
 use crate::values::{duration, positive};
 
@@ -19,13 +22,29 @@ Times:
 
 Examples:
   verdis replay orders --since 'yesterday 09:00' --until 'yesterday 10:00' --tz Europe/Paris
-  verdis replay orders --job archive --out orders.jsonl --catch-up";
+  verdis replay orders --job archive --out orders.jsonl --catch-up
+  verdis replay --match 'orders:*' --job notify --follow --post https://example.com/hook
+  verdis replay --from dead.jsonl --post https://example.com/hook";
 
 #[derive(clap::Args)]
 #[command(after_help = TIMES)]
 pub(crate) struct Args {
-    /// The stream
-    pub(super) key: OsString,
+    /// The stream. Several are merged in id order, and their lines name their stream
+    #[arg(value_name = "KEY", required_unless_present_any = ["pattern", "from"])]
+    pub(super) keys: Vec<OsString>,
+    /// Merge all streams whose keys match this pattern, such as 'orders:*'
+    #[arg(long = "match", value_name = "PATTERN", conflicts_with_all = ["keys", "from"])]
+    pub(super) pattern: Option<OsString>,
+    /// Deliver only the entries in FILE (- for stdin): an export, or dead letters, which keep their
+    /// idempotency keys
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["archive", "follow"])]
+    pub(super) from: Option<PathBuf>,
+    /// Go on from the window into the live streams, and wait out outages of the server and the sink
+    #[arg(long)]
+    pub(super) follow: bool,
+    /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub(super) metrics: Option<SocketAddr>,
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub(super) summary: Option<PathBuf>,
@@ -44,7 +63,7 @@ pub(crate) struct Args {
     /// Keep a checkpoint under this name, so that the same command resumes
     #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = NonEmptyStringValueParser::new())]
     pub(super) job: Option<String>,
-    /// Extend the job to the stream's present end, or to --until
+    /// Extend the job to the streams' present end, or to --until
     #[arg(long, requires = "job", help_heading = "Jobs")]
     pub(super) catch_up: bool,
     #[command(flatten, next_help_heading = "Jobs")]
@@ -55,6 +74,32 @@ pub(crate) struct Args {
     pub(super) durability: DurabilityArgs,
     #[command(flatten)]
     pub(super) server: ServerArgs,
+}
+
+impl Args {
+    pub(super) fn streams(&self) -> Streams {
+        let bytes = |text: &OsString| text.as_encoded_bytes().to_vec();
+        let keys = || Streams::Keys(self.keys.iter().map(bytes).collect());
+        self.pattern.as_ref().map(bytes).map_or_else(keys, Streams::Matching)
+    }
+
+    /// Whether it reads several streams, and so names the stream of each entry and gap.
+    pub(super) fn merges(&self) -> bool {
+        self.from.is_none() && self.keys.len() != 1
+    }
+
+    /// What is replayed, in a few words.
+    pub(super) fn subject(&self) -> String {
+        const SHOWN: usize = 4;
+        let names = self.from.iter().map(|path| path.as_os_str());
+        let names = names.chain(self.pattern.as_deref()).chain(self.keys.iter().map(|key| &**key));
+        let names = names.take(SHOWN).map(|name| printable_bytes(name.as_encoded_bytes()));
+        let names = names.collect::<Vec<_>>().join(" ");
+        match (self.keys.len() + usize::from(self.from.is_some())).saturating_sub(SHOWN) {
+            0 => names,
+            more => format!("{names} and {more} more"),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -95,7 +140,7 @@ pub(super) struct DeliveryArgs {
     /// Identify events by this field and not by id, and skip an event that comes again; repeatable
     #[arg(long, value_name = "FIELD")]
     pub(super) key_field: Vec<String>,
-    /// Append entries that fail by their own fault to FILE, and go on. An outage of the sink still stops the replay
+    /// Append entries that fail by their own fault to FILE, and go on. An outage of the sink still stops the replay, or pauses --follow
     #[arg(long, value_name = "FILE")]
     pub(super) dead_letter: Option<PathBuf>,
     /// Stop after N failures in a row that could be the sink's fault, such as HTTP 500 or exit 1, and

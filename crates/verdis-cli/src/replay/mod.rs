@@ -4,22 +4,25 @@ mod args;
 mod filter_args;
 mod narrator;
 mod sink_args;
+mod status;
 mod stdout;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub(crate) use args::Args;
 pub(crate) use filter_args::FilterArgs;
 pub(crate) use sink_args::SinkArgs;
-use verdis::Client;
 use verdis::replay::{Replay, Window, Zone};
+use verdis::{Client, ClientBuilder};
+use verdis_tools::metrics::Delivery;
 use verdis_tools::replay::{self, JobOptions, Options, Prepared, Server, SinkChoice};
 use verdis_tools::state::Job;
 use verdis_tools::{Error, Target};
 
 use self::narrator::Narrator;
 use crate::exit::{Exit, Failure};
-use crate::output::{Output, check_distinct, printable_bytes, say};
+use crate::output::{Output, check_distinct, say};
 use crate::server::ServerArgs;
 use crate::values::size;
 
@@ -34,11 +37,13 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
     let stop = crate::stop::on_signals()?;
     let job = args.job.clone().map(|name| {
-        let subject = printable_bytes(args.key.as_encoded_bytes());
+        let subject = args.subject();
         args.state.path().map(|state_file| JobOptions { name, state_file, subject })
     });
+    let (replay, metrics) = (settings(&args, &client, &zone)?, Arc::<Delivery>::default());
     let options = Options {
-        replay: settings(&args, &client, &zone)?,
+        streams: args.streams(),
+        file: args.from.clone(),
         sink: args.sink.options(&args.server, &args.prefix, &args.durability, &client)?,
         source: server(args.server.clone(), client),
         job: job.transpose()?,
@@ -46,7 +51,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         dead_letter: args.delivery.dead_letter.clone(),
         limit: args.delivery.limit,
         allows_gaps: args.window.allow_gap,
+        catches_up: args.catch_up,
+        follows: args.follow,
         is_dry_run: args.dry_run,
+        metrics: metrics.clone(),
     };
     if matches!(options.sink.choice, SinkChoice::Stdout) && !args.dry_run && stdout::is_closed() {
         let problem = "stdout is closed, so nobody gets the entries; to discard them on purpose, use > /dev/null";
@@ -56,21 +64,35 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         }
         say(format_args!("warning: {problem}"));
     }
-    let prepared = Prepared::open(options, stop).await?;
+    let exporter = match args.metrics {
+        Some(address) => Some(metrics.serve(address).await?),
+        None => None,
+    };
+    exporter.as_ref().inspect(|exporter| say(format_args!("metrics on {}", exporter.address)));
+    if args.follow {
+        // On a Cluster, the wait for each slot takes a connection.
+        _ = rlimit::increase_nofile_limit(1024);
+    }
+    let prepared = Prepared::open(replay, options, stop).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;
-    let narrator = Narrator::new(&args, zone);
+    let narrator = Arc::new(Narrator::new(&args, zone, metrics));
     let shared = narrator.clone();
     let outcome = prepared.run(move |summary| shared.progress(summary)).await;
     Ok(narrator.conclude(&args, outcome, summary_file))
 }
 
-/// Removes a job, and its checkpoint on the target with the credentials that `flags` has.
-pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Failure> {
-    let reach = |server: &Target| {
+/// The settings for a job's server. The credentials in `flags` go only to the server that they name.
+pub(crate) fn reach(flags: &ServerArgs, server: &Target) -> Result<ClientBuilder, Error> {
+    let builder = || {
         let is_named = flags.target(&flags.builder()?.build()?)?.is_same(server);
         if is_named { flags.builder() } else { flags.for_url(&server.url()).builder() }
     };
-    if let Some(error) = replay::forget(job, |server| reach(server).map_err(refused)).await? {
+    builder().map_err(refused)
+}
+
+/// Removes a job, and its checkpoint on the target with the credentials that `flags` has.
+pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Failure> {
+    if let Some(error) = replay::forget(job, |server| reach(flags, server)).await? {
         say(format_args!(
             "warning: the job's checkpoint stays on its target ({error}); the next job of this name there removes it"
         ));
@@ -91,6 +113,7 @@ fn check(args: &Args) -> Result<(), Failure> {
     check_distinct(&[
         ("the state file", state.as_deref()),
         ("--archive", args.window.archive.as_deref()),
+        ("--from", args.from.as_deref()),
         ("--out", args.sink.out.as_deref()),
         ("--db", args.sink.db.as_deref().map(AsRef::as_ref)),
         ("--dead-letter", args.delivery.dead_letter.as_deref()),
@@ -117,9 +140,7 @@ fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure
     range = point("--until", &window.until)?.into_iter().fold(range, Window::until);
     range = point("--through", &window.through)?.into_iter().fold(range, Window::through);
 
-    let mut replay = client
-        .replay(args.key.as_encoded_bytes(), range)
-        .catch_up(args.catch_up)
+    let mut replay = (args.streams().replay(client, range))
         .concurrency(delivery.concurrency.into())
         .page_entries(size(delivery.count));
     replay = args.filter.apply(replay);

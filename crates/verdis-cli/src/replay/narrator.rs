@@ -1,67 +1,52 @@
 //! What a replay says: its window, its progress, its summary and the next step.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
 
-use indicatif::ProgressBar;
 use serde_json::{Value, json};
 use verdis::Cause;
 use verdis::replay::{Gap, StreamId, Summary, Zone};
+use verdis_tools::metrics::Delivery;
 use verdis_tools::replay::{Ending, Outcome};
 
 use super::Args;
+use super::status::Status;
 use crate::exit::Exit;
 use crate::next_step::suggest;
 use crate::output::{Output, plural, printable_bytes, say, write_summary};
 
-const BAR_STEPS: u16 = 1000;
-
-#[derive(Clone)]
 pub(super) struct Narrator {
     zone: Zone,
-    key: String,
+    subject: String,
     lateness: Option<Duration>,
-    /// Entries on a terminal would scroll a bar away.
-    shows_bar: bool,
-    bar: Arc<OnceLock<ProgressBar>>,
-    log: Arc<OnceLock<crate::progress::Log>>,
+    follows: bool,
+    merges: bool,
+    reads_a_file: bool,
+    status: Status,
+    announcement: Once,
 }
 
 impl Narrator {
-    pub(super) fn new(args: &Args, zone: Zone) -> Self {
+    pub(super) fn new(args: &Args, zone: Zone, metrics: Arc<Delivery>) -> Self {
+        let lateness = args.window.lateness.unwrap_or_default();
         Self {
             zone,
-            key: printable_bytes(args.key.as_encoded_bytes()),
-            lateness: args
-                .window
-                .event_time
-                .as_ref()
-                .map(|_| args.window.lateness.unwrap_or_default()),
-            shows_bar: !args.sink.writes_to_stdout()
-                || args.dry_run
-                || !std::io::IsTerminal::is_terminal(&std::io::stdout()),
-            bar: Arc::default(),
-            log: Arc::default(),
+            subject: args.subject(),
+            lateness: args.window.event_time.as_ref().map(|_| lateness),
+            follows: args.follow && !args.dry_run,
+            merges: args.merges(),
+            reads_a_file: args.from.is_some(),
+            status: Status::new(args, metrics),
+            announcement: Once::new(),
         }
     }
 
     pub(super) fn progress(&self, summary: &Summary) {
-        let bar = self.bar.get_or_init(|| {
+        self.announcement.call_once(|| {
             self.announce(summary);
-            if self.shows_bar {
-                crate::progress::bar(BAR_STEPS.into())
-            } else {
-                ProgressBar::hidden()
-            }
+            self.warn(summary);
         });
-        self.log.get_or_init(|| {
-            let bar = bar.clone();
-            crate::progress::log(move || format!("{}%", bar.position() / 10))
-        });
-        bar.set_position((summary.progress() * f64::from(BAR_STEPS)) as u64);
-        if !bar.is_hidden() {
-            bar.set_message(plural(summary.delivered(), "entry"));
-        }
+        self.status.show(summary);
     }
 
     fn announce(&self, summary: &Summary) {
@@ -74,38 +59,60 @@ impl Narrator {
                 .window_start()
                 .map_or_else(|| "the first entry".to_owned(), |id| time(zone, id));
             let end = end.map_or_else(
-                || "through the last".to_owned(),
+                || if self.follows { "on, live" } else { "through the last" }.to_owned(),
                 |(word, id)| format!("{word} {}", time(zone, id)),
             );
             format!("from {start} {end}")
         };
-        say(format_args!("window of {}: {} ({})", self.key, window(&self.zone), self.zone));
+        let streams = match self.merges {
+            true => format!(" ({})", plural(summary.streams().len() as u64, "stream")),
+            false => String::new(),
+        };
+        let (subject, zone) = (&self.subject, &self.zone);
+        say(format_args!("window of {subject}{streams}: {} ({zone})", window(zone)));
         if window(&self.zone) != window(&Zone::utc()) {
             say(format_args!("  in UTC: {}", window(&Zone::utc())));
         }
         let ids = summary.ids();
         match (ids.is_empty(), end) {
-            (false, _) => say(format_args!("  as ids: {} through {}", ids.start(), ids.end())),
-            (true, Some((word, id))) => say(format_args!("  as ids: {} {word} {id}", ids.start())),
-            (true, None) => say(format_args!("  as ids: from {}", ids.start())),
+            _ if self.reads_a_file => {}
+            (false, _) if !self.follows => {
+                say(format_args!("  as ids: {} through {}", ids.start(), ids.end()))
+            }
+            (_, Some((word, id))) => say(format_args!("  as ids: {} {word} {id}", ids.start())),
+            (_, None) => say(format_args!("  as ids: from {}", ids.start())),
         }
-        if let Some(reached) = summary.went_back_from() {
-            say(format_args!(
-                "warning: the job had come to {reached}, but the target's checkpoint is at {}, as after a failover or a restore; going on from there",
-                summary.position()
-            ));
-        }
-        if summary.is_resumed() && summary.is_finished() {
+        if summary.is_resumed() && summary.is_finished() && self.reads_a_file {
+            say("the job has already passed every entry of the file");
+        } else if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
         } else if summary.is_resumed() {
             say(format_args!("resuming after {}", summary.position()));
+        }
+    }
+
+    fn warn(&self, summary: &Summary) {
+        if summary.lacks_stream() {
+            say(
+                "warning: the file does not name its stream, so idempotency keys start with the file's name; for the original keys, give the stream's key too",
+            );
+        }
+        if self.follows && summary.streams().len() == 0 {
+            say("warning: no stream matches yet; waiting for one");
+        }
+        for key in summary.missing_streams().iter().filter(|_| self.follows) {
+            let hint = if key.contains(&b'*') { " (a pattern needs --match)" } else { "" };
+            say(format_args!(
+                "warning: there is no stream {} yet; waiting for it{hint}",
+                printable_bytes(key)
+            ));
         }
         let is_open = |id: StreamId| {
             let closes =
                 id.time().and_then(|time| time.checked_add(self.lateness.unwrap_or_default()));
             closes.is_none_or(|closes| closes > SystemTime::now())
         };
-        if summary.window_end().is_some_and(is_open) {
+        if summary.window_end().is_some_and(is_open) && !self.follows && !self.reads_a_file {
             let what = if self.lateness.is_some() { "end plus the lateness" } else { "end" };
             say(format_args!(
                 "warning: the window's {what} is still in the future; entries that come later are not replayed"
@@ -114,7 +121,7 @@ impl Narrator {
     }
 
     pub(super) fn conclude(&self, args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
-        self.bar.get().inspect(|bar| bar.finish_and_clear());
+        self.status.end();
         let Outcome { ending, summary: started, error, never_bound, listed } = outcome;
         let summary = &started.clone().unwrap_or_default();
         let exit = match ending {
@@ -125,9 +132,16 @@ impl Narrator {
         for name in never_bound {
             say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
         }
-        summary.gaps().iter().for_each(say);
+        self.status.tell_gaps(summary);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
-            say(format_args!("verdis: {}: {error}", self.key));
+            // The errors of a file name it themselves.
+            let is_named = self.reads_a_file && error.cause() == Cause::Invalid;
+            let subject = if is_named { String::new() } else { format!("{}: ", self.subject) };
+            say(format_args!("verdis: {subject}{error}"));
+            let is_pattern = |key: &std::ffi::OsString| key.as_encoded_bytes().contains(&b'*');
+            if started.is_none() && exit == Exit::Usage && args.keys.iter().any(is_pattern) {
+                say("if that key is a pattern, give it with --match");
+            }
         }
         if started.is_some() {
             self.remark(args, summary);
@@ -136,8 +150,7 @@ impl Narrator {
         } else if exit == Exit::Stopped {
             suggest("to try again", &[], &[]);
         }
-        exit.and(write_summary(file, &to_json(summary, args.dry_run)))
-            .and(listed.map_err(Into::into))
+        exit.and(write_summary(file, &to_json(summary, args))).and(listed.map_err(Into::into))
     }
 
     fn remark(&self, args: &Args, summary: &Summary) {
@@ -190,13 +203,18 @@ impl Narrator {
             && !summary.is_resumed()
         {
             let place = |id: &StreamId| format!("{} ({id})", time(&self.zone, *id));
+            let (whose, empty) = match (self.reads_a_file, self.merges) {
+                (true, _) => ("file's", "file is"),
+                (_, true) => ("streams'", "streams are"),
+                _ => ("stream's", "stream is"),
+            };
             match summary.stream_ids() {
                 Some(ids) => say(format_args!(
-                    "nothing matched; the stream's entries lie from {} to {}",
+                    "nothing matched; the {whose} entries lie from {} to {}",
                     place(ids.start()),
                     place(ids.end())
                 )),
-                None => say("nothing matched; the stream is empty"),
+                None => say(format_args!("nothing matched; the {empty} empty")),
             }
         }
     }
@@ -237,9 +255,15 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
     if args.job.is_some() {
         return suggest(advice, &[], added);
     }
+    let has_one_position = args.from.is_none() && !args.merges();
+    if args.follow && exit == Exit::Done && !has_one_position {
+        return say("without --job, the next run cannot go on from here");
+    }
     // Without a job, the way on is a new replay of the remaining ids. That would not know the window of
-    // event times or the keys seen, and it would overwrite --out.
+    // event times or the keys seen, and it would overwrite --out. Nor does one id say how far several
+    // streams or a file have come.
     if exit == Exit::Unknown
+        || !has_one_position
         || args.window.event_time.is_some()
         || args.sink.out.is_some()
         || !args.delivery.key_field.is_empty()
@@ -248,7 +272,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
         let advice = "this run cannot be resumed; undo what it delivered, and start again as a job";
         return suggest(advice, &[], &[added, &["--job", &name]].concat());
     }
-    if summary.position() >= *summary.ids().end() {
+    if summary.position() >= *summary.ids().end() && !args.follow {
         return say(
             "all that there is was delivered; check the key's spelling and the database number",
         );
@@ -258,14 +282,22 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
         Some(sequence) => StreamId::new(position.millis(), sequence),
         None => StreamId::new(position.millis().saturating_add(1), 0),
     };
+    if args.follow {
+        return suggest(advice, &["--since"], &[&["--since", &next.to_string()], added].concat());
+    }
     let range = ["--since", &next.to_string(), "--through", &through];
     suggest(advice, &["--since", "--until", "--through"], &[&range, added].concat());
 }
 
-fn to_json(summary: &Summary, is_dry: bool) -> Value {
+fn to_json(summary: &Summary, args: &Args) -> Value {
+    let is_dry = args.dry_run;
     let gap = |gap: &Gap| {
         let certainty = if gap.is_certain() { "certain" } else { "possible" };
-        json!({ "after": gap.after().to_string(), "before": gap.before().to_string(), "certainty": certainty, "replaced": gap.is_replaced() })
+        let mut object = json!({ "after": gap.after().to_string(), "before": gap.before().to_string(), "certainty": certainty, "replaced": gap.is_replaced() });
+        if args.merges() {
+            object["stream"] = crate::json::bytes(summary.stream_of(gap));
+        }
+        object
     };
     json!({
         "delivered": if is_dry { 0 } else { summary.delivered() },

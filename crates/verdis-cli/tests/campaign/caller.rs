@@ -35,6 +35,7 @@ pub(crate) enum Workload {
     SessionWatch,
     ReplayToRedis,
     ReplayToClosure,
+    Follow,
     Job,
     OnceJob,
     ReplayToStream,
@@ -57,6 +58,7 @@ impl Workload {
         (Self::SessionWatch, 6),
         (Self::ReplayToRedis, 2),
         (Self::ReplayToClosure, 1),
+        (Self::Follow, 1),
     ];
     const OF_PROGRAM: &[(Self, usize)] =
         &[(Self::OnceJob, 6), (Self::Job, 2), (Self::ReplayToStream, 1), (Self::ReplayToSql, 1)];
@@ -162,6 +164,7 @@ impl Caller {
             Workload::Sequence => timeout(HANG, self.sequence()).await,
             Workload::ReplayToRedis => timeout(HANG, self.replay_to_redis()).await,
             Workload::ReplayToClosure => timeout(HANG, self.replay_to_closure()).await,
+            Workload::Follow => timeout(HANG, self.follow()).await,
             Workload::BlindResend => timeout(HANG, self.resend_blindly()).await,
             // Each run of the program has a limit of its own.
             Workload::Job => Ok(self.job(false).await),

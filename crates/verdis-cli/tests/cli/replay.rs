@@ -1,5 +1,8 @@
 //! `verdis replay`: its window, its jobs and its gaps.
 
+mod from_file;
+mod service;
+
 use serde_json::json;
 
 use crate::support::{Ended, direct};

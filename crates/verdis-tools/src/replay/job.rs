@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use verdis::ClientBuilder;
 use verdis::replay::{Sink, SqliteStore, Summary};
 
-use super::destination::{Destination, Server, SinkChoice};
+use super::destination::Destination;
 use super::sink_record::SinkRecord;
-use super::{Ending, JobOptions};
+use super::{Ending, JobOptions, Options, Streams};
 use crate::state::{Job, JobKind, State};
 use crate::{Error, ErrorKind, Target};
 
@@ -18,32 +18,59 @@ const LISTING_EVERY: Duration = Duration::from_millis(500);
 
 /// What must not change while a job lives, beyond what its checkpoint holds.
 #[derive(Serialize, Deserialize)]
-struct Spec {
-    target: Target,
+pub(super) struct Spec {
+    pub(super) target: Target,
     sink: SinkRecord,
+    /// The rest is of its last run, and serves only to tell its lag. A replay of a file has no streams.
+    #[serde(default)]
+    pub(super) streams: Option<Streams>,
+    #[serde(default)]
+    pub(super) own_stream: Option<Vec<u8>>,
+    #[serde(default)]
+    pub(super) keeps_up: bool,
+    #[serde(default)]
+    has_end: bool,
+}
+
+impl Spec {
+    pub(super) fn may_lag(&self, state: &str) -> bool {
+        self.streams.is_some() && (self.keeps_up || !self.has_end || state != "finished")
+    }
 }
 
 pub(super) struct ReplayJob {
     job: Job,
     is_new: bool,
+    /// It is stored once the run has started, and so is known to be the same job.
+    spec: Option<Spec>,
     listed_at: Option<Instant>,
 }
 
 impl ReplayJob {
     pub(super) async fn open(
         options: &JobOptions,
-        source: &Server,
-        sink: &SinkChoice,
+        run: &Options,
+        own_stream: Option<&[u8]>,
         destination: &mut Destination,
     ) -> Result<Self, Error> {
         let mut job = State::open(&options.state_file)?.take(&options.name, JobKind::Replay)?;
         let old = job.spec::<Spec>()?;
         let new = Spec {
-            target: source.describe(old.is_none()).await?,
-            sink: SinkRecord::of(sink, old.is_none()).await?,
+            target: match run.file {
+                Some(_) => Target { addresses: Vec::new(), database: 0 },
+                None => run.source.describe(old.is_none()).await?,
+            },
+            sink: SinkRecord::of(&run.sink.choice, old.is_none()).await?,
+            streams: run.file.is_none().then(|| run.streams.clone()),
+            own_stream: own_stream.map(<[u8]>::to_vec),
+            keeps_up: run.catches_up || run.follows,
+            has_end: false,
         };
         match &old {
-            Some(old) if !old.target.is_same(&new.target) => {
+            Some(old) if old.target.addresses.is_empty() != run.file.is_some() => {
+                return Err(job.changed(if run.file.is_some() { "a stream" } else { "a file" }));
+            }
+            Some(old) if run.file.is_none() && !old.target.is_same(&new.target) => {
                 return Err(job.changed(format_args!("another server, {}", old.target)));
             }
             Some(old) if !old.sink.is_same(&new.sink) => {
@@ -55,12 +82,21 @@ impl ReplayJob {
                 job.create(&options.subject, &new)?;
             }
         }
-        Ok(Self { job, is_new: old.is_none(), listed_at: None })
+        let is_new = old.is_none();
+        // The first run's record of the servers is the full one, with all the nodes of a Cluster.
+        let spec = match old {
+            Some(Spec { target, sink, .. }) => Spec { target, sink, ..new },
+            None => new,
+        };
+        Ok(Self { job, is_new, spec: Some(spec), listed_at: None })
     }
 
     /// Only `verdis jobs` reads this, so a failure to write it stops nothing.
     pub(super) fn progress(&mut self, summary: &Summary) {
         self.is_new = false;
+        if let Some(spec) = self.spec.take() {
+            _ = self.store(&Spec { has_end: summary.window_end().is_some(), ..spec });
+        }
         if self.listed_at.is_none_or(|time| time.elapsed() >= LISTING_EVERY) {
             self.listed_at = Some(Instant::now());
             _ = self.list(summary);
@@ -74,6 +110,15 @@ impl ReplayJob {
             _ if summary.is_finished() => "finished",
             _ => "stopped",
         })
+    }
+
+    fn store(&self, spec: &Spec) -> Result<(), Error> {
+        let values = rusqlite::params![serde_json::to_string(spec)?, self.job.id()];
+        Ok(self
+            .job
+            .database()
+            .execute("UPDATE jobs SET spec = ? WHERE id = ?", values)
+            .map(drop)?)
     }
 
     fn list(&self, summary: &Summary) -> Result<(), Error> {

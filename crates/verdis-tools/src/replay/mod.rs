@@ -6,7 +6,9 @@ mod dead_letter;
 mod destination;
 mod exec;
 mod job;
+mod lag;
 mod sink_record;
+mod streams;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,25 +16,33 @@ use std::time::Duration;
 
 pub use destination::{SecretUrl, Server, SinkChoice, SinkOptions};
 pub use job::{forget, spare_archives};
+pub use lag::{Standing, standings};
+pub use streams::Streams;
 use verdis::replay::{Incomplete, Replay, SqliteStore, Summary};
 use verdis::{Cause, Verdict};
 
 use self::destination::Destination;
 use self::job::ReplayJob;
+use self::streams::Rereadable;
+use crate::metrics::Delivery;
 use crate::{Error, ErrorKind, Stop};
 
 pub struct Options {
-    /// The stream, the window and the filters, and any other setting that is not named below.
-    pub replay: Replay,
-    /// The server that `replay` reads from.
+    pub streams: Streams,
+    /// The server that holds them.
     pub source: Server,
+    /// If there is one, only its entries are delivered.
+    pub file: Option<PathBuf>,
     pub sink: SinkOptions,
     pub job: Option<JobOptions>,
     pub key_fields: Vec<String>,
     pub dead_letter: Option<PathBuf>,
     pub limit: Option<u64>,
     pub allows_gaps: bool,
+    pub catches_up: bool,
+    pub follows: bool,
     pub is_dry_run: bool,
+    pub metrics: Arc<Delivery>,
 }
 
 pub struct JobOptions {
@@ -56,7 +66,7 @@ pub struct Outcome {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// The window's end or the limit was reached.
+    /// The window's end or the limit was reached, or a follower without an end was told to stop.
     Done,
     /// The same, but the writes are not as durable as was asked.
     NotDurable,
@@ -69,61 +79,64 @@ pub struct Prepared {
     destination: Destination,
     job: Option<ReplayJob>,
     goal: Goal,
+    metrics: Arc<Delivery>,
+    file: Option<Rereadable>,
 }
 
 impl Prepared {
-    pub async fn open(options: Options, stop: Stop) -> Result<Self, Error> {
-        let Options {
-            replay,
-            source,
-            sink,
-            job,
-            key_fields,
-            dead_letter,
-            limit,
-            allows_gaps,
-            is_dry_run,
-        } = options;
-        let mut destination = Destination::new(&sink, stop.clone())?;
-        let mut replay = key_fields
-            .iter()
-            .fold(replay, Replay::key_field)
+    /// `replay` is of the options' streams, with the window, the filters and any setting that the
+    /// options do not have.
+    pub async fn open(replay: Replay, options: Options, stop: Stop) -> Result<Self, Error> {
+        let Options { limit, allows_gaps, follows, is_dry_run, .. } = options;
+        let mut destination = Destination::new(&options.sink, stop.clone())?;
+        let own_stream = own_stream(&options).await?;
+        let mut replay = (options.key_fields.iter().fold(replay, Replay::key_field))
             .allow_gap(allows_gaps)
-            .limit(limit.unwrap_or(u64::MAX))
-            .stop_on(async move { stop.requested().await });
-        if matches!(sink.choice, SinkChoice::Exec(_)) {
+            .catch_up(options.catches_up)
+            .follow(follows)
+            .limit(limit.unwrap_or(u64::MAX));
+        replay = own_stream.iter().fold(replay, Replay::except);
+        let file = match options.file.clone() {
+            Some(path) => tokio::select! {
+                file = Rereadable::open(path) => Some(file?),
+                () = stop.requested() => return Err(Error::new(ErrorKind::Stopped, "stopped")),
+            },
+            None => None,
+        };
+        replay = file.iter().map(|file| &file.path).fold(replay, Replay::file);
+        replay = replay.stop_on(async move { stop.requested().await });
+        if matches!(options.sink.choice, SinkChoice::Exec(_)) {
             // Killing a user's program halfway is worse than waiting for its timeout.
             replay = replay.stop_grace(Duration::MAX);
         }
-        let (is_job, mut row) = (job.is_some(), None);
-        if let Some(job) = job {
+        let mut row = None;
+        if let Some(job) = &options.job {
             if !is_dry_run {
-                row = Some(ReplayJob::open(&job, &source, &sink.choice, &mut destination).await?);
+                row = Some(ReplayJob::open(job, &options, own_stream, &mut destination).await?);
             }
             if job.state_file.exists() {
-                replay = replay.store(SqliteStore::open(job.state_file)?);
+                replay = replay.store(SqliteStore::open(&job.state_file)?);
             }
-            replay = replay.job(job.name);
-        } else if !key_fields.is_empty() {
+            replay = replay.job(&job.name);
+        } else if !options.key_fields.is_empty() {
             replay = replay.store(SqliteStore::temporary()?);
         }
-        if let Some(path) = dead_letter.filter(|_| !is_dry_run) {
-            replay = replay.dead_letter(dead_letter::open(&path)?);
+        if let Some(path) = options.dead_letter.as_ref().filter(|_| !is_dry_run) {
+            replay = replay.dead_letter(dead_letter::open(path)?);
         }
-        Ok(Self {
-            replay,
-            destination,
-            job: row,
-            goal: Goal { is_job, limit, allows_gaps, is_dry_run },
-        })
+        let (is_job, follows) = (options.job.is_some(), follows && !is_dry_run);
+        let goal = Goal { is_job, limit, allows_gaps, follows, is_dry_run };
+        Ok(Self { replay, destination, job: row, goal, metrics: options.metrics, file })
     }
 
     /// Calls `on_progress` once the window is known, before any delivery, and then as it moves on.
     pub async fn run(self, mut on_progress: impl FnMut(&Summary) + Send + 'static) -> Outcome {
-        let Self { replay, mut destination, job, goal } = self;
+        let Self { replay, mut destination, job, goal, metrics, file: _file } = self;
+        let follows = goal.follows;
         let job = Arc::new(Mutex::new(job));
         let shared = job.clone();
         let replay = replay.on_progress(move |summary| {
+            count(&metrics, summary, follows);
             on_progress(summary);
             shared
                 .lock()
@@ -146,11 +159,42 @@ impl Prepared {
     }
 }
 
+/// The stream that the sink writes, if it is on the server that is read. Reading it too would never end.
+async fn own_stream(options: &Options) -> Result<Option<&[u8]>, Error> {
+    let SinkChoice::Stream { key, server, .. } = &options.sink.choice else { return Ok(None) };
+    let is_followed = options.follows && options.streams.lists(key);
+    if !is_followed && !matches!(options.streams, Streams::Matching(_)) {
+        return Ok(None);
+    }
+    let is_here = server.describe(true).await?.is_same(&options.source.describe(true).await?);
+    if is_here && is_followed {
+        return Err(Error::refused(
+            "--to-stream names a stream that is followed, so its copies would be copied without end",
+        ));
+    }
+    Ok(is_here.then_some(key))
+}
+
+fn count(metrics: &Delivery, summary: &Summary, follows: bool) {
+    metrics.delivered.set(summary.delivered());
+    metrics.failed.set(summary.failed());
+    metrics.duplicates.set(summary.duplicates());
+    metrics.filtered.set(summary.filtered());
+    metrics.gaps.set(summary.gaps_met());
+    metrics.outages.set(summary.outages());
+    if follows {
+        metrics.set_lag(summary.waiting(), summary.lag());
+    } else {
+        metrics.set_remainder(summary.waiting(), summary.lag());
+    }
+}
+
 /// The options that decide whether a replay has done what was asked.
 struct Goal {
     is_job: bool,
     limit: Option<u64>,
     allows_gaps: bool,
+    follows: bool,
     is_dry_run: bool,
 }
 
@@ -173,7 +217,11 @@ impl Goal {
         };
         let is_at_limit =
             self.limit.is_some_and(|limit| summary.delivered() + summary.failed() >= limit);
-        if !summary.is_finished() && !is_at_limit {
+        // A stop is how a follower ends. But without a job, nothing would deliver what it left.
+        let has_left_nothing = summary.has_caught_up() && summary.outage().is_none();
+        let has_followed =
+            self.follows && summary.window_end().is_none() && (self.is_job || has_left_nothing);
+        if !summary.is_finished() && !is_at_limit && !has_followed {
             Ending::Early(ErrorKind::Stopped)
         } else if self.is_dry_run && !summary.gaps().is_empty() && !self.allows_gaps {
             Ending::Early(ErrorKind::Gap)

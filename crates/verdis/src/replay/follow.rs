@@ -127,7 +127,7 @@ impl Following {
 
     fn plan_look(&mut self) {
         let left = |end: SystemTime| end.duration_since(SystemTime::now()).unwrap_or_default();
-        let pause = self.end.time().map_or(LOOK_EVERY, left);
+        let pause = self.end.time().filter(|_| self.end.is_a_time()).map_or(LOOK_EVERY, left);
         self.next_look = after(Instant::now(), pause.clamp(LOOK_EVERY / 50, LOOK_EVERY));
     }
 
@@ -183,7 +183,9 @@ fn watched(streams: &OpenStreams) -> Vec<Watched<'_>> {
 
 /// Whether the clock of every master is past `end`. Where TIME is denied, this machine's decides.
 async fn has_passed(context: &Context, end: StreamId) -> Result<bool, Error> {
-    if end.time().is_none_or(|end| SystemTime::now() <= end + Duration::from_millis(1)) {
+    let is_over_here =
+        |time| SystemTime::now().duration_since(time).is_ok_and(|ago| ago.as_millis() > 0);
+    if !end.is_a_time() || !end.time().is_some_and(is_over_here) {
         return Ok(false);
     }
     let topology = &context.topology;

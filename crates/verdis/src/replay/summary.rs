@@ -138,7 +138,11 @@ impl Summary {
     pub fn lag(&self) -> Duration {
         let Some(first) = self.first_waiting else { return Duration::ZERO };
         match first.time().filter(|_| self.is_following && first.is_a_time()) {
-            Some(time) => SystemTime::now().duration_since(time).unwrap_or_default(),
+            // Zero would say that nothing waits, and the server's clock can be ahead of this one.
+            Some(time) => SystemTime::now()
+                .duration_since(time)
+                .unwrap_or_default()
+                .max(Duration::from_millis(1)),
             None => Duration::from_millis(self.through.millis().saturating_sub(first.millis())),
         }
     }

@@ -1,5 +1,8 @@
 //! Replays: windows, paging and gaps.
 
+mod following;
+mod merged;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 

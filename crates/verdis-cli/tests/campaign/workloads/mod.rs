@@ -2,6 +2,7 @@
 
 mod batches;
 mod blind;
+mod following;
 mod jobs;
 mod program;
 mod replay_jobs;
