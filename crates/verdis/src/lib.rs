@@ -26,8 +26,8 @@
 //!
 //! Commands, URLs and reply conversion are those of the re-exported [`redis`] crate.
 //!
-//! No feature is on by default. `tls` adds `rediss://`, `drill` the fault proxy, and `sqlite`,
-//! `postgres` and `http` the replay sinks of those names.
+//! No feature is on by default. `tls` adds `rediss://`, `drill` the fault proxy, `jq` filters in jq's
+//! language, and `sqlite`, `postgres` and `http` the replay sinks of those names.
 //!
 //! The wording of errors and of `Debug` output can change between releases. Match on [`Cause`] and
 //! [`Failure::code`].
@@ -78,6 +78,7 @@ pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::pace::Pace;
+    pub use crate::replay::path::follow as json_path;
     pub use crate::resp::Splitter;
     pub use crate::session::{Acceptance, Conversation, Counts, Failure, Rules};
     pub use crate::verdict::ends_doubt;

@@ -1,17 +1,23 @@
 //! The flags that choose entries by what they hold.
 
-use verdis::replay::Replay;
+use verdis::replay::{Jq, Replay};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub(crate) struct FilterArgs {
-    /// Take only entries with this value; repeatable, and all must hold
+    /// Take only entries with this value; repeatable, and all must hold. Here and in the other flags,
+    /// FIELD can be a path into JSON, such as payload.type
     #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
     conditions: Vec<(String, String)>,
+    /// Take only entries for which this jq expression holds, such as '.payload.type == "refund" or
+    /// .payload.cents > 100'; repeatable, and all must hold
+    #[arg(long, value_name = "JQ")]
+    filter: Vec<Jq>,
 }
 
 impl FilterArgs {
     pub(crate) fn apply(&self, replay: Replay) -> Replay {
+        let replay = self.filter.iter().cloned().fold(replay, Replay::filter);
         let conditions = self.conditions.iter();
         conditions.fold(replay, |replay, (field, value)| replay.field_equals(field, value))
     }
@@ -20,7 +26,7 @@ impl FilterArgs {
 fn condition(text: &str) -> Result<(String, String), String> {
     let (field, value) = text.split_once('=').ok_or("write FIELD=VALUE")?;
     if field.ends_with(['!', '<', '>', '~']) {
-        return Err("only = is supported; write FIELD=VALUE".to_owned());
+        return Err("only = is supported; write FIELD=VALUE, or use --filter".to_owned());
     }
     Ok((field.to_owned(), value.to_owned()))
 }

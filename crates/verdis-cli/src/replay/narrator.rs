@@ -132,6 +132,9 @@ impl Narrator {
         for name in never_bound {
             say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
         }
+        for name in summary.absent_fields().map(printable_bytes) {
+            say(format_args!("warning: no entry had a field {name}"));
+        }
         self.status.tell_gaps(summary);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
             // The errors of a file name it themselves.
@@ -194,7 +197,7 @@ impl Narrator {
         }
         if args.dry_run && summary.failed() > 0 {
             say(format_args!(
-                "warning: {} would fail for lack of a key field",
+                "warning: {} would fail for lack of a key field, or because a filter cannot be applied",
                 plural(summary.failed(), "entry")
             ));
         }
@@ -264,6 +267,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
     // streams or a file have come.
     if exit == Exit::Unknown
         || !has_one_position
+        || summary.has_run_ahead()
         || args.window.event_time.is_some()
         || args.sink.out.is_some()
         || !args.delivery.key_field.is_empty()

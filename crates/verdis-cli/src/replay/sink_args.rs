@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use verdis::Client;
+use verdis::template::CommandTemplate;
 use verdis_tools::replay::{SecretUrl, SinkChoice, SinkOptions};
 
 use super::server;
@@ -16,7 +17,8 @@ use crate::values::positive_duration;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
 #[command(group = clap::ArgGroup::new("sink"))]
-#[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "sql"]))]
+#[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "command", "sql"]))]
+#[command(group = clap::ArgGroup::new("redis_sink").args(["to_stream", "command"]))]
 pub(crate) struct SinkArgs {
     /// Write JSON Lines to FILE, exactly once. Without --job, FILE is overwritten
     #[arg(long, value_name = "FILE", group = "sink")]
@@ -24,17 +26,25 @@ pub(crate) struct SinkArgs {
     /// Append the entries to this stream, exactly once
     #[arg(long, value_name = "KEY", group = "sink")]
     pub(crate) to_stream: Option<OsString>,
-    /// The server for --to-stream [default: the one that is read]
-    #[arg(long, value_name = "URL", requires = "to_stream", conflicts_with_all = ["out", "sql", "post", "exec"])]
+    /// With --to-stream, give each entry the id that it had
+    #[arg(long, requires = "to_stream", conflicts_with_all = ["out", "command", "sql", "post", "exec"])]
+    pub(crate) keep_ids: bool,
+    /// Run this Redis command per entry, exactly once, such as 'HINCRBY balance:{{user}} cents
+    /// {{payload.cents}}'; repeatable, and an entry's commands run as one group
+    #[arg(long, value_name = "TEMPLATE", group = "sink", value_parser = template)]
+    pub(crate) command: Vec<String>,
+    /// The server for --to-stream or --command [default: the one that is read]
+    #[arg(long, value_name = "URL", requires = "redis_sink", conflicts_with_all = ["out", "sql", "post", "exec"])]
     pub(crate) to_url: Option<String>,
-    /// Run this statement per entry, exactly once. :name is a field; :_id, :_ms, :_key and :_json are
-    /// the entry's id, time in milliseconds, idempotency key and JSON line. In SQLite fields are text, so
-    /// compare one with a number as CAST(:amount AS NUMERIC) > 100
+    /// Run this statement per entry, exactly once; repeat it, or use ;, for several in one transaction.
+    /// :name is a field or path; :_id, :_ms, :_key, :_stream and :_json are the entry's id, time in
+    /// milliseconds, idempotency key, stream and JSON line. In SQLite fields are text, so compare one with
+    /// a number as CAST(:amount AS NUMERIC) > 100
     #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
-    pub(crate) sql: Option<String>,
+    pub(crate) sql: Vec<String>,
     /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
     /// PGPASSWORD, PGDATABASE, PGSSLMODE, PGSSLROOTCERT]
-    #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "to_stream", "post", "exec"])]
+    #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "redis_sink", "post", "exec"])]
     pub(crate) db: Option<String>,
     /// POST each entry as JSON, with an Idempotency-Key, at least once
     #[arg(long, value_name = "URL", group = "sink")]
@@ -42,8 +52,11 @@ pub(crate) struct SinkArgs {
     /// Add this header to each POST; repeatable
     #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
     pub(crate) header: Vec<String>,
-    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID and
-    /// VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
+    /// POST this field as it was written, in place of the entry's JSON line
+    #[arg(long, value_name = "FIELD", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
+    pub(crate) body: Option<String>,
+    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID,
+    /// VERDIS_STREAM and VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
     /// reports an outage, which stops the replay
     #[arg(long, value_name = "COMMAND", group = "sink")]
     pub(crate) exec: Option<String>,
@@ -55,6 +68,10 @@ pub(crate) struct SinkArgs {
     pub(crate) sink_cacert: Option<PathBuf>,
 }
 
+fn template(text: &str) -> Result<String, verdis::Error> {
+    CommandTemplate::parse(text).map(|_| text.to_owned())
+}
+
 impl SinkArgs {
     /// Whether the entries, or a command's output, can appear on stdout.
     pub(crate) fn writes_to_stdout(&self) -> bool {
@@ -62,11 +79,11 @@ impl SinkArgs {
     }
 
     fn is_exactly_once(&self) -> bool {
-        self.out.is_some() || self.is_redis() || self.sql.is_some()
+        self.out.is_some() || self.is_redis() || !self.sql.is_empty()
     }
 
     fn is_redis(&self) -> bool {
-        self.to_stream.is_some()
+        self.to_stream.is_some() || !self.command.is_empty()
     }
 
     /// Refuses other flags that this sink cannot heed.
@@ -81,7 +98,9 @@ impl SinkArgs {
             ));
         }
         if durability.durability().is_some() && !self.is_redis() {
-            return Err(Failure::usage("--wait-replicas and --wait-aof are for --to-stream"));
+            return Err(Failure::usage(
+                "--wait-replicas and --wait-aof are for --to-stream and --command",
+            ));
         }
         Ok(())
     }
@@ -94,7 +113,7 @@ impl SinkArgs {
         durability: &DurabilityArgs,
         source: &Client,
     ) -> Result<SinkOptions, Failure> {
-        let choice = if let Some(key) = self.to_stream.clone() {
+        let choice = if self.is_redis() {
             let server = match self.to_url.as_ref().map(|url| flags.for_url(url)) {
                 Some(other) => {
                     server(other.clone(), other.builder()?.receipts(prefix.receipts()).build()?)
@@ -102,7 +121,17 @@ impl SinkArgs {
                 None => server(flags.clone(), source.clone()),
             };
             let (prefix, durability) = (prefix.receipt_prefix.clone(), durability.durability());
-            SinkChoice::Stream { key: key.into_encoded_bytes(), server, prefix, durability }
+            match self.to_stream.clone().map(OsString::into_encoded_bytes) {
+                Some(key) => {
+                    SinkChoice::Stream { key, server, prefix, durability, keeps_ids: self.keep_ids }
+                }
+                None => SinkChoice::Commands {
+                    templates: self.command.clone(),
+                    server,
+                    prefix,
+                    durability,
+                },
+            }
         } else {
             self.choose_outside_redis()?
         };
@@ -117,7 +146,9 @@ impl SinkArgs {
         };
         Ok(if let Some(path) = self.out.clone().filter(|path| path != "-") {
             SinkChoice::File(path)
-        } else if let Some((statement, database)) = self.sql.clone().zip(self.db.as_ref()) {
+        } else if let Some(database) = &self.db {
+            // The line break ends a comment, which would otherwise take the semicolon in.
+            let statement = self.sql.join("\n;");
             SinkChoice::Sql { database: secret(database, without_password), statement }
         } else if let Some(url) = &self.post {
             let pairs = self.header.iter().map(|header| header.split_once(':'));
@@ -126,7 +157,7 @@ impl SinkArgs {
             let headers = headers
                 .collect::<Option<_>>()
                 .ok_or_else(|| Failure::usage("write each --header as 'Name: value'"))?;
-            SinkChoice::Post { url: secret(url, without_login), headers }
+            SinkChoice::Post { url: secret(url, without_login), headers, body: self.body.clone() }
         } else {
             self.exec.clone().map_or(SinkChoice::Stdout, SinkChoice::Exec)
         })

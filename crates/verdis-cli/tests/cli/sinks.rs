@@ -1,6 +1,8 @@
 //! The sinks of `verdis replay`.
 
 mod outages;
+mod payloads;
+mod templates;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -85,9 +87,7 @@ fn sql_binds_fields_as_data_and_stops_at_a_failing_row() {
         (&desk.rows("dead")[0]["fields"]["n"], &desk.json("s")["failed"]),
         (&"2".into(), &1.into())
     );
-    for statement in
-        ["SELECT :n", "INSERT INTO t VALUES (?, ?, ?)", "DELETE FROM t; DELETE FROM t", "nonsense"]
-    {
+    for statement in ["SELECT :n", "INSERT INTO t VALUES (?, ?, ?)", " ; ", "nonsense"] {
         desk.run(&format!("replay s --db db --sql '{statement}'"), 2)
             .says("statement cannot be used");
     }

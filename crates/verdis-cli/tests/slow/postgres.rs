@@ -175,3 +175,26 @@ fn a_database_that_was_restored_gets_the_rows_that_it_lost() {
     desk.run(&command, 0).says("had come to 30-0");
     assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "30|30");
 }
+
+#[test]
+fn an_entrys_statements_take_paths_and_apply_together_or_not_at_all() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    database
+        .sql("CREATE TABLE t (n numeric, note text); CREATE TABLE u (n numeric CHECK (n != 2))");
+    let big = r#"{"n":12345678901234567890.50,"note":"'); --"}"#;
+    for payload in [r#"{"n":1}"#, r#"{"n":2}"#, r#"{"n":3"#, big] {
+        server.try_query::<()>(cmd("XADD s * payload").arg(payload)).unwrap();
+    }
+    let sql = "INSERT INTO t VALUES (:payload.n, :payload.note || ';'); INSERT INTO u VALUES (:payload.n);";
+    let job = format!("replay s --job j --db {}", database.url());
+    desk.run(&format!("{job} --sql \"{sql}\""), 1).says("check constraint");
+    desk.run(&format!("{job} --sql \"{sql}\" --dead-letter dead"), 0);
+    assert_eq!(database.sql("SELECT * FROM t"), "1|\n12345678901234567890.50|'); --;");
+    assert_eq!(database.sql("SELECT count(*) FROM u"), "2");
+    assert!(desk.rows("dead")[1]["error"].as_str().unwrap().contains("not valid JSON"));
+
+    let changed = sql.replace("payload.note", "payload.other");
+    desk.run(&format!("{job} --state other.db --sql \"{changed}\""), 2).says("another target");
+    desk.run(&format!("replay s --db {} --sql 'DELETE FROM t; COMMIT'", database.url()), 2)
+        .says("leave out BEGIN, COMMIT");
+}

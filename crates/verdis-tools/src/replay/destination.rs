@@ -26,6 +26,14 @@ pub enum SinkChoice {
         server: Server,
         prefix: String,
         durability: Option<Durability>,
+        keeps_ids: bool,
+    },
+    /// `templates` are those of commands.
+    Commands {
+        templates: Vec<String>,
+        server: Server,
+        prefix: String,
+        durability: Option<Durability>,
     },
     /// `database` is an SQLite file, or a PostgreSQL URL or connection string.
     Sql {
@@ -35,6 +43,8 @@ pub enum SinkChoice {
     Post {
         url: SecretUrl,
         headers: Vec<(String, String)>,
+        /// The field to post in place of the entry's line.
+        body: Option<String>,
     },
     Exec(String),
 }
@@ -76,12 +86,18 @@ impl Destination {
         Ok(Self::Other(match &options.choice {
             SinkChoice::Stdout => BoxSink::new(Stdout::default()),
             SinkChoice::File(path) => BoxSink::new(JsonFile::new(path)),
-            SinkChoice::Stream { key, server, durability, .. } => BoxSink::new(
-                durability
-                    .iter()
-                    .copied()
-                    .fold(server.client.stream_sink(key), Commands::durability),
-            ),
+            SinkChoice::Stream { key, server, durability, keeps_ids, .. } => {
+                let sink = match keeps_ids {
+                    true => server.client.stream_sink_keeping_ids(key),
+                    false => server.client.stream_sink(key),
+                };
+                BoxSink::new(durability.iter().copied().fold(sink, Commands::durability))
+            }
+            SinkChoice::Commands { templates, server, durability, .. } => {
+                let templates = templates.iter().map(|text| text.parse());
+                let sink = server.client.template_sink(templates.collect::<Result<Vec<_>, _>>()?);
+                BoxSink::new(durability.iter().copied().fold(sink, Commands::durability))
+            }
             SinkChoice::Sql { database, statement } => {
                 if let Some(path) = sqlite_path(&database.whole) {
                     return Ok(Self::Sqlite(Sqlite::statement(path, statement)?.into()));
@@ -89,8 +105,9 @@ impl Destination {
                 let sink = timeout.fold(postgres(&database.whole, statement)?, Postgres::timeout);
                 return Ok(Self::Postgres(authority.fold(sink, Postgres::ca_certificate).into()));
             }
-            SinkChoice::Post { url, headers } => {
+            SinkChoice::Post { url, headers, body } => {
                 let mut sink = timeout.fold(Post::new(&url.whole)?, Post::timeout);
+                sink = body.iter().fold(sink, Post::body);
                 sink = headers
                     .iter()
                     .try_fold(sink, |sink, (name, value)| sink.header(name, value))?;

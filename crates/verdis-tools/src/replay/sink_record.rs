@@ -15,12 +15,33 @@ use crate::{Error, Target};
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(super) enum SinkRecord {
     Stdout,
-    File { path: String },
-    Stream { key: Vec<u8>, server: Target, prefix: String },
-    Sqlite { path: String, statement: String },
-    Postgres { url: String, statement: String },
-    Post { url: String },
-    Exec { command: String },
+    File {
+        path: String,
+    },
+    Stream {
+        key: Vec<u8>,
+        server: Target,
+        prefix: String,
+    },
+    /// The checkpoint holds the digest of the templates.
+    Commands {
+        server: Target,
+        prefix: String,
+    },
+    Sqlite {
+        path: String,
+        statement: String,
+    },
+    Postgres {
+        url: String,
+        statement: String,
+    },
+    Post {
+        url: String,
+    },
+    Exec {
+        command: String,
+    },
 }
 
 impl SinkRecord {
@@ -31,6 +52,10 @@ impl SinkRecord {
             SinkChoice::File(path) => Self::File { path: resolved(path) },
             SinkChoice::Stream { key, server, prefix, .. } => Self::Stream {
                 key: key.clone(),
+                server: server.describe(is_first_run).await?,
+                prefix: prefix.clone(),
+            },
+            SinkChoice::Commands { server, prefix, .. } => Self::Commands {
                 server: server.describe(is_first_run).await?,
                 prefix: prefix.clone(),
             },
@@ -50,6 +75,7 @@ impl SinkRecord {
             (Self::Stream { key, .. }, Self::Stream { key: other_key, .. }) => {
                 key == other_key && self.is_same_place(other)
             }
+            (Self::Commands { .. }, _) => self.is_same_place(other),
             _ => serde_json::to_value(self).ok() == serde_json::to_value(other).ok(),
         }
     }
@@ -60,6 +86,10 @@ impl SinkRecord {
             (
                 Self::Stream { server, prefix, .. },
                 Self::Stream { server: other, prefix: other_prefix, .. },
+            )
+            | (
+                Self::Commands { server, prefix },
+                Self::Commands { server: other, prefix: other_prefix },
             ) => server.is_same(other) && prefix == other_prefix,
             (Self::Sqlite { path: one, .. }, Self::Sqlite { path: other, .. })
             | (Self::Postgres { url: one, .. }, Self::Postgres { url: other, .. }) => one == other,
@@ -78,6 +108,11 @@ impl SinkRecord {
                 let client =
                     reach(server)?.receipts(Receipts::new().prefix(prefix)).connect().await?;
                 client.stream_sink(key).forget(job).await
+            }
+            Self::Commands { server, prefix } => {
+                let client =
+                    reach(server)?.receipts(Receipts::new().prefix(prefix)).connect().await?;
+                client.template_sink([]).forget(job).await
             }
             Self::Sqlite { path, .. } if Path::new(path).exists() => {
                 Ok(SqliteStore::open(path)?.forget(job)?)
@@ -116,6 +151,7 @@ impl std::fmt::Display for SinkRecord {
             Self::Sqlite { path: database, .. } | Self::Postgres { url: database, .. } => {
                 write!(f, "its --sql for {database}")
             }
+            Self::Commands { server, .. } => write!(f, "its --command at {server}"),
             Self::Post { .. } => f.write_str("its --post URL"),
             Self::Exec { .. } => f.write_str("its --exec command"),
         }

@@ -8,6 +8,7 @@ use super::runtime::Runtime;
 use super::{Replay, Transaction};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, SinkError, Window};
+use crate::template::CommandTemplate;
 use crate::{AuditRecord, Batch, ClientBuilder, Error, Operation, Receipt, ReceiptId, Report};
 
 /// The blocking form of [`verdis::Client`](crate::Client). Clones are cheap, share their connections,
@@ -135,6 +136,18 @@ impl Client {
     #[must_use]
     pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {
         self.inner.stream_sink(key)
+    }
+
+    /// See [the async `stream_sink_keeping_ids`](crate::Client::stream_sink_keeping_ids).
+    #[must_use]
+    pub fn stream_sink_keeping_ids(&self, key: impl AsRef<[u8]>) -> Commands {
+        self.inner.stream_sink_keeping_ids(key)
+    }
+
+    /// See [the async `template_sink`](crate::Client::template_sink).
+    #[must_use]
+    pub fn template_sink(&self, templates: impl IntoIterator<Item = CommandTemplate>) -> Commands {
+        self.inner.template_sink(templates)
     }
 
     /// See [the async `commands_sink`](crate::Client::commands_sink).

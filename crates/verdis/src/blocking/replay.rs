@@ -52,6 +52,11 @@ impl Replay {
         fn on_progress(observe: impl FnMut(&Summary) + Send + 'static);
     }
 
+    #[cfg(feature = "jq")]
+    forward_setters! { "replay::Replay":
+        fn filter(expression: crate::replay::Jq);
+    }
+
     /// Once `should_stop` says so, finishes the entries in progress, saves the checkpoint and ends. It is
     /// asked about every 20 ms.
     pub fn stop_when(self, mut should_stop: impl FnMut() -> bool + Send + 'static) -> Self {

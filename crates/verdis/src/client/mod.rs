@@ -21,6 +21,7 @@ use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, Replay, Selection, SinkError, Window};
+use crate::template::CommandTemplate;
 use crate::transaction::Transaction;
 use crate::verdict::{Error, Redactor};
 
@@ -225,7 +226,31 @@ impl Client {
     /// new ids.
     #[must_use]
     pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {
-        Commands::to_stream(self.context.clone(), key.as_ref())
+        Commands::to_stream(self.context.clone(), key.as_ref(), false)
+    }
+
+    /// As [`stream_sink`](Self::stream_sink), but each entry keeps its id. The replay stops at an id
+    /// that is not above every id that the stream at `key` has had.
+    #[must_use]
+    pub fn stream_sink_keeping_ids(&self, key: impl AsRef<[u8]>) -> Commands {
+        Commands::to_stream(self.context.clone(), key.as_ref(), true)
+    }
+
+    /// A replay's sink that fills these templates from each entry, and runs them as a group, exactly once.
+    ///
+    /// A name is a field or a [path](Entry::lookup), and an entry that lacks it fails. `_id`, `_ms`,
+    /// `_key`, `_stream` and `_json` are the entry's id, time, idempotency key, stream and line.
+    /// On a Cluster, the keys of one entry must share a slot, which can differ from entry to entry.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// let add = "HINCRBY verdis-demo:balance:{{payload.user}} cents {{payload.cents}}".parse()?;
+    /// client.replay("verdis-demo:orders", ..).job("balances").run(client.template_sink([add])).await?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn template_sink(&self, templates: impl IntoIterator<Item = CommandTemplate>) -> Commands {
+        Commands::from_templates(self.context.clone(), templates)
     }
 
     /// A replay's sink that runs, exactly once, the commands that `build` pushes for each entry. They

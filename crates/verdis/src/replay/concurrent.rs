@@ -18,7 +18,8 @@ where
 {
     let (width, order_by) =
         (page.progress.replay.concurrency, page.progress.replay.order_by.clone());
-    let queue_of = |entry: &'a Entry| order_by.as_ref().map(|field| entry.get(field));
+    let queue_of =
+        |entry: &'a Entry| order_by.as_ref().map(|field| entry.lookup(field).unwrap_or_default());
     // For each `order_by` value that has a running entry, the entries that wait for it.
     let mut queues = HashMap::<_, VecDeque<_>>::new();
     let (mut unstarted, mut freed) = (page.entries(), None);

@@ -104,7 +104,10 @@ impl Entry {
         }
         for field in fields {
             key.push('/');
-            key.extend(percent_encode(self.get(field).unwrap_or_default(), ESCAPED));
+            key.extend(percent_encode(
+                &self.lookup(field).unwrap_or_default().unwrap_or_default(),
+                ESCAPED,
+            ));
         }
         if key.len() > MAX_KEY_BYTES { blake3::hash(key.as_bytes()).to_string() } else { key }
     }
@@ -139,7 +142,6 @@ impl Entry {
 
     /// Where it was read, and its rank there. Among entries from one place, a job's sink gets rising
     /// ranks, which are the same in every run.
-    #[allow(dead_code, reason = "for sinks that keep a position per stream")]
     pub(super) fn place(&self) -> (&[u8], StreamId) {
         match self.naming().position {
             Position::Line { number, .. } => (b"", StreamId::new(number, 0)),

@@ -45,12 +45,15 @@ mod gap_tracker;
 mod gap_tracker_tests;
 mod id;
 mod job_state;
+#[cfg(feature = "jq")]
+mod jq;
 mod json;
 mod merge;
 mod merge_input;
 mod naming;
 mod outage;
 mod page;
+pub(crate) mod path;
 mod progress;
 mod read_ahead;
 mod reader;
@@ -70,6 +73,8 @@ pub use checkpoint::{Checkpoint, Store};
 pub use entry::Entry;
 pub use gap::Gap;
 pub use id::StreamId;
+#[cfg(feature = "jq")]
+pub use jq::Jq;
 pub use page::Page;
 pub(crate) use selection::Selection;
 pub use sink::contract::{Opening, Sink};

@@ -17,7 +17,7 @@ enum Status {
     Duplicate,
     Filtered,
     Unreadable,
-    /// It lacks a key field. It fails once all entries before it are finished.
+    /// It lacks a key field, or cannot be read. It fails once all entries before it are finished.
     Keyless,
     /// It failed, and the job goes on after it.
     Passed,
@@ -51,12 +51,14 @@ impl<'a> Page<'a> {
         for entry in stretch.entries {
             let (choice, lateness) = progress.replay.filter.choose(entry, bounds);
             progress.summary.greatest_lateness = progress.summary.greatest_lateness.max(lateness);
+            progress.summary.absent_fields.take_in(entry, &progress.replay);
             let status = match choice {
                 Choice::Filtered => Status::Filtered,
                 Choice::Unreadable => Status::Unreadable,
-                Choice::Wanted if entry.naming().is_repeat => Status::Duplicate,
-                Choice::Wanted if room == 0 => break,
-                Choice::Wanted if missing_field(progress, entry).is_some() => Status::Keyless,
+                Choice::Wanted | Choice::Failed if entry.naming().is_repeat => Status::Duplicate,
+                Choice::Wanted | Choice::Failed if room == 0 => break,
+                Choice::Failed => Status::Keyless,
+                Choice::Wanted if progress.replay.check_fields(entry).is_err() => Status::Keyless,
                 Choice::Wanted if progress.deduplicates() => {
                     let key = entry.idempotency_key();
                     match progress.has_seen(&key)? {
@@ -213,9 +215,7 @@ impl<'a> Page<'a> {
             match status {
                 Status::Pending | Status::Stuck => return,
                 Status::Keyless => {
-                    let field =
-                        missing_field(self.progress, entry).unwrap_or_default().escape_ascii();
-                    let error = SinkError::new(format_args!("it lacks the key field {field}"));
+                    let error = self.progress.replay.defect(entry);
                     if !self.failed(self.finished, &error) {
                         return;
                     }
@@ -271,12 +271,6 @@ impl<'a> Page<'a> {
         state.pass(self.stretch, self.counted, count);
         Checkpoint(Box::new(state))
     }
-}
-
-fn missing_field<'a>(progress: &'a Progress, entry: &Entry) -> Option<&'a [u8]> {
-    let mut fields = progress.replay.rule.fields.iter().map(Vec::as_slice);
-    // An empty value counts as missing, or all entries with one would be taken for the same event.
-    fields.find(|field| entry.get(field).is_none_or(<[u8]>::is_empty))
 }
 
 impl fmt::Debug for Page<'_> {

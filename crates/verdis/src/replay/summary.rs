@@ -47,6 +47,8 @@ pub struct Summary {
     pub(super) went_back_from: Option<StreamId>,
     pub(super) is_stuck_on_an_entry: bool,
     pub(super) is_outage_suspected: bool,
+    pub(super) absent_fields: super::select::AbsentFields,
+    pub(super) has_run_ahead: bool,
 }
 
 impl Summary {
@@ -88,6 +90,19 @@ impl Summary {
     #[must_use]
     pub fn first_unreadable(&self) -> Option<StreamId> {
         self.first_unreadable
+    }
+
+    /// The fields and paths that a filter, key field or order names, and that no entry of this run had,
+    /// as with a misspelt one. There are none if the run read no entry.
+    pub fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
+        self.absent_fields.names()
+    }
+
+    /// Whether entries after the [position](Self::position) have applied, in other slots of a Cluster.
+    /// Only the same job can go on without repeating them.
+    #[must_use]
+    pub fn has_run_ahead(&self) -> bool {
+        self.has_run_ahead && !self.is_finished
     }
 
     /// Entries that failed and that the job has passed: they went to the dead letter, or applied in part.

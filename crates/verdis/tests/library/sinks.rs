@@ -4,6 +4,7 @@ mod embedding;
 mod guards;
 mod losses;
 mod outages;
+mod templates;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,15 +1,10 @@
--- Applies a page of a replay and moves its checkpoint, in one step. Follows receipt/commands.lua.
+-- Applies a page of a replay and moves its checkpoint, in one step. Follows commands/entry.lua.
 --
 -- KEYS[1] is the job's hash and, with key fields, KEYS[2] its keys seen. An error reply means that nothing ran.
 -- header.mode 'open' takes the job over, and answers { checkpoint, after }.
 -- Otherwise header.entries[n] is { bookmark, number of commands, idempotency key or '' }, and the answer
 -- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
 local job, seen = KEYS[1], header.has_key_fields and KEYS[2]
-
--- Redis 6.2 hides an error's code behind the script's line number.
-local function refused(reply)
-  return { err = error_text(reply) }
-end
 
 local found = try('HMGET', job, 'format', 'owner', 'step', 'letters', 'error', 'checkpoint', 'after', 'keys')
 if is_error(found) then return refused(found) end
@@ -54,24 +49,12 @@ local size, at = 1, 2
 for index, entry in ipairs(header.entries) do
   local id, count, key = entry[1], entry[2], entry[3]
   local is_repeat = key ~= '' and try('HEXISTS', seen, key) == 1
-  -- An entry that the ACL would stop halfway does not begin.
-  local is_forbidden = count > 1 and not is_repeat and refuse_group(header.steps, size, count, at)
-  if is_forbidden then failure = 'NOPERM' end
-  local succeeded = 0
-  for _ = 1, count do
-    local last = at + header.steps[size] - 1
-    if not is_repeat and not is_forbidden then
-      local reply = try(unpack(ARGV, at, last))
-      if not is_error(reply) then
-        succeeded = succeeded + 1
-      elseif failure == '' then
-        local text = error_text(reply)
-        failure = text == 'ERR unknown command' and 'UNKNOWN' or text:match('^%S*')
-      end
-    end
-    size, at = size + 1, last + 1
+  if is_repeat then
+    letters[index] = 'R'
+  else
+    letters[index], failure = run_entry(count, size, at)
   end
-  letters[index] = is_repeat and 'R' or failure == '' and 'D' or succeeded > 0 and 'P' or 'F'
+  size, at = skip_entry(count, size, at)
   if letters[index] == 'F' then break end
   applied = index
   if key ~= '' and not is_repeat then try('HSET', seen, key, '') end
@@ -96,6 +79,7 @@ else
   for index = 1, applied do note(header.entries[index][1]) end
   try('HSET', job, 'letters', letters, 'error', failure, 'after', table.concat(after, ' '))
 end
+for _, note in ipairs(header.notes) do try('HSET', job, note[1], note[2]) end
 if seen then try('HSET', job, 'keys', try('HLEN', seen)) end
 expire()
 return { 'ran', letters, failure }

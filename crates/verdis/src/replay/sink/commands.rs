@@ -1,6 +1,10 @@
 //! Redis commands per entry, applied exactly once on the target.
 
+mod failure;
+mod slots;
+mod spread;
 mod stored;
+mod templates;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,20 +12,22 @@ use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 
-use self::stored::{
-    StoredJob, ask, find_master_again, newer_format, parse_checkpoint, texts, unless_denied,
-};
-use super::contract::{new_owner, taken_over};
-use super::culprit::Culprit;
+use self::failure::answer;
+use self::slots::Slots;
+use self::stored::{StoredJob, ask, find_master_again, parse_checkpoint, unless_denied};
+use super::contract::new_owner;
 use crate::batch::{Batch, Durability};
 use crate::connection::{Delivery, Request};
 use crate::context::Context;
 use crate::receipt::{Script, Steps, millis};
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, StreamId};
-use crate::resp::{Arguments, Reply, encode};
+use crate::resp::Reply;
+use crate::template::CommandTemplate;
 use crate::verdict::{Author, Cause, Class, Error, Failure};
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("commands.lua")));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(include_str!("commands/entry.lua"), include_str!("commands.lua")))
+});
 
 /// A script is told only at its start that the server is full, so one call must not write much more.
 const MAX_PAGE_BYTES: usize = 4 << 20;
@@ -30,7 +36,7 @@ type Build = Box<dyn FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send>;
 
 /// A sink that runs Redis commands for each entry, exactly once. One script call per page checks for
 /// duplicates, runs the commands and stores the checkpoint, so it is safe to send again after a cut.
-/// Make one with [`Client::commands_sink`] or
+/// Make one with [`Client::template_sink`], [`Client::commands_sink`] or
 /// [`Client::stream_sink`].
 ///
 /// Redis does not roll back. An entry whose commands all failed stops the job before it. One whose
@@ -50,12 +56,19 @@ type Build = Box<dyn FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send>;
 /// ```
 ///
 /// [`Client::commands_sink`]: crate::Client::commands_sink
+/// [`Client::template_sink`]: crate::Client::template_sink
 /// [`Client::stream_sink`]: crate::Client::stream_sink
 pub struct Commands {
     context: Arc<Context>,
     /// The checkpoint lives in this key's slot.
     home: Vec<u8>,
+    /// What must not change while a job lives.
+    target: Vec<u8>,
     build: Build,
+    /// What `build` fills, if it was made from templates.
+    templates: Option<Arc<[CommandTemplate]>>,
+    /// On a Cluster, templates can name keys in any slot.
+    slots: Option<Slots>,
     /// Every entry gets the same command, so a failure is the target's and not the entry's.
     is_copy: bool,
     durability: Option<Durability>,
@@ -78,6 +91,8 @@ struct Header<'a> {
     entries: &'a [(String, usize, String)],
     checkpoint: &'a str,
     has_key_fields: bool,
+    stops_early: bool,
+    notes: &'a [(String, String)],
     #[serde(skip_serializing_if = "Option::is_none")]
     ttl: Option<String>,
 }
@@ -88,6 +103,8 @@ struct PageCommands {
     batch: Batch,
     entries: Vec<(String, usize, String)>,
     indexes: Vec<usize>,
+    /// More fields for the job's hash.
+    notes: Vec<(String, String)>,
     has_key_fields: bool,
 }
 
@@ -97,7 +114,10 @@ impl Commands {
         Self {
             context,
             home: home.to_vec(),
+            target: home.to_vec(),
             build,
+            templates: None,
+            slots: None,
             is_copy: false,
             durability: None,
             job,
@@ -109,14 +129,16 @@ impl Commands {
         }
     }
 
-    pub(crate) fn to_stream(context: Arc<Context>, key: &[u8]) -> Self {
-        let mut head = Vec::new();
-        encode(&mut head, [b"XADD", key, b"*"]);
+    pub(crate) fn to_stream(context: Arc<Context>, key: &[u8], keeps_ids: bool) -> Self {
+        let own_key = key.to_vec();
         let copy = move |entry: &Entry, batch: &mut Batch| {
-            batch.push_arguments(Arguments::new(&head).chain(entry.strings()).collect::<Vec<_>>());
+            let id = keeps_ids.then(|| entry.id().to_string());
+            let head = [b"XADD", own_key.as_slice(), id.as_deref().unwrap_or("*").as_bytes()];
+            batch.push_arguments(head.into_iter().chain(entry.strings()).collect::<Vec<_>>());
             Ok(())
         };
-        Self { is_copy: true, ..Self::new(context, key, Box::new(copy)) }
+        let target = if keeps_ids { [key, b"\0with ids"].concat() } else { key.to_vec() };
+        Self { is_copy: true, target, ..Self::new(context, key, Box::new(copy)) }
     }
 
     /// Waits for replicas or the append-only file after each page. See
@@ -183,6 +205,8 @@ impl Commands {
             entries: &commands.entries,
             checkpoint,
             has_key_fields: commands.has_key_fields,
+            stops_early: self.templates.is_some(),
+            notes: &commands.notes,
             ttl,
         };
         let mut request = Request::default();
@@ -256,34 +280,13 @@ impl Commands {
     }
 }
 
-/// The two values that follow the script's status, if that is the `expected` one.
-fn answer<'a>(delivery: &'a Delivery, expected: &str) -> Result<[&'a str; 2], SinkError> {
-    let [status, first, second] =
-        texts(Some(Error::check("the replay's script", delivery.replies().next())?));
-    let error = match status {
-        _ if status == expected => return Ok([first, second]),
-        "taken" => return Err(taken_over()),
-        "behind" => Error::new(
-            Cause::RolledBack,
-            "the target has lost pages that it confirmed, or the job's checkpoint, as in a failover, a restart or an eviction",
-        ),
-        "keys_lost" => Error::new(
-            Cause::Sink,
-            "the target has lost the keys that this job has seen, as in an eviction, so going on could repeat events; restore them, or forget the job to start over",
-        ),
-        "unreadable" => newer_format(),
-        _ => Error::unexpected("the replay's script"),
-    };
-    Err(error.into())
-}
-
 impl Sink for Commands {
     fn keeps_checkpoint(&self) -> bool {
         true
     }
 
     fn target(&self) -> Option<&[u8]> {
-        Some(&self.home)
+        Some(&self.target)
     }
 
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
@@ -302,6 +305,7 @@ impl Sink for Commands {
         self.is_resumable = opening.is_resumable();
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
+        self.check_templates().await?;
         let stored = self.stored(opening.job()).await?;
         if self.is_resumable
             && let Some((found, _)) = stored.find().await?
@@ -312,47 +316,46 @@ impl Sink for Commands {
         let request = self.request("open", &PageCommands::default(), "").await?;
         let delivery = ask(&self.context, &self.home, &request, &mut false).await?;
         let [text, after] = answer(&delivery, "opened")?;
+        if self.templates.is_some() {
+            let names = (self.job.as_str(), self.owner.as_str());
+            self.slots = Slots::open(&self.context, &stored, names, self.is_resumable).await?;
+        }
         Ok(parse_checkpoint(text, after)?)
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let commands = self.collect(page);
+        let (mut commands, mut are_slots_durable) = (self.collect(page), true);
+        let has_effects = !commands.indexes.is_empty();
+        // Whether the page may have had effects although its last call fails.
+        let mut was_lost = self.slots.is_some();
+        if let Some(mut slots) = self.slots.take() {
+            let applied = self.apply_in_slots(&mut slots, page, &commands).await;
+            self.slots = Some(slots);
+            (commands, are_slots_durable) = applied?;
+        }
         if page.is_empty() && self.step > 0 {
             find_master_again(&self.context).await?;
         }
         self.step += 1;
-        let (checkpoint, mut was_lost) = (page.checkpoint_before(usize::MAX).to_string(), false);
+        let checkpoint = page.checkpoint_before(usize::MAX).to_string();
         let delivery = self.send(&commands, &checkpoint, &mut was_lost).await;
         // A refusal shows only that the last copy of the page did not run.
         let with_doubt = |error: SinkError| {
-            if was_lost && !commands.indexes.is_empty() { error.in_doubt() } else { error }
+            if was_lost && has_effects { error.in_doubt() } else { error }
         };
         let delivery = delivery.map_err(|error| with_doubt(error.into()))?;
         let [letters, code] = answer(&delivery, "ran").map_err(with_doubt)?;
         if let Some(durability) = self.durability {
             // Replication keeps order, so the last wait speaks for every page before it.
-            self.fell_short = durability.is_met(delivery.replies(), 1) != Some(true);
+            self.fell_short =
+                durability.is_met(delivery.replies(), 1) != Some(true) || !are_slots_durable;
             page.progress.summary.is_durable = Some(!self.fell_short);
         }
-        let (code, culprit) = match Failure::known_code(code.as_bytes()) {
-            _ if code == "UNKNOWN" => ("that it has no such command", Culprit::Outage),
-            code if self.is_copy => (code, Culprit::Outage),
-            code => (code, Culprit::of_redis_code(code)),
-        };
         for (letter, &index) in letters.bytes().zip(&commands.indexes) {
             match letter {
                 b'D' => page.delivered(index),
                 b'R' => page.duplicate(index),
-                b'P' => {
-                    let message = format!(
-                        "some of its commands applied, and then the target answered {code}; it will not run again"
-                    );
-                    _ = page.failed(index, &SinkError::new(message).blaming(culprit).in_part());
-                }
-                _ => {
-                    let error = SinkError::new(format_args!("the target answered {code}"));
-                    _ = page.failed(index, &error.blaming(culprit));
-                }
+                _ => _ = page.failed(index, &self.failure(letter, code)),
             }
         }
         Ok(())
@@ -360,6 +363,11 @@ impl Sink for Commands {
 
     async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
         let stored = self.stored(job).await?;
+        match self.slots.take() {
+            Some(slots) if !self.is_resumable && job == self.job => slots.forget().await?,
+            _ if self.templates.is_some() => slots::forget(&self.context, &stored, job).await?,
+            _ => {}
+        }
         stored.remove().await?;
         if self.is_resumable || job != self.job {
             unless_denied(stored.under_other_names().remove().await)?;

@@ -29,6 +29,7 @@ const MAX_DRAINED_BYTES: usize = 64 << 10;
 pub struct Post {
     url: Url,
     headers: HeaderMap,
+    body: Option<String>,
     authority: Option<Vec<u8>>,
     timeout: Duration,
     retry: Retry,
@@ -49,6 +50,7 @@ impl Post {
                 Error::invalid("the URL to post to must start with http:// or https://")
             })?,
             headers: HeaderMap::new(),
+            body: None,
             authority: None,
             timeout: Duration::from_secs(60),
             retry: Retry::new()
@@ -73,6 +75,14 @@ impl Post {
         value.set_sensitive(true);
         self.headers.append(name, value);
         Ok(self)
+    }
+
+    /// Posts this field or [path](Entry::lookup) as it was written, in place of the entry's line. An
+    /// entry without it fails. The `Content-Type` stays `application/json` unless a header sets it.
+    #[must_use]
+    pub fn body(mut self, field: impl Into<String>) -> Self {
+        self.body = Some(field.into());
+        self
     }
 
     /// Trusts these PEM certificates in place of the system's.
@@ -102,6 +112,8 @@ impl Post {
         entry: &Entry,
         stop: impl Future<Output = ()>,
     ) -> Result<(), SinkError> {
+        let body = entry.required(self.body.as_deref().unwrap_or("_json"))?.into_owned();
+        let body = bytes::Bytes::from(body);
         let mut budget = Budget::start(self.retry);
         let mut stop = std::pin::pin!(stop);
         let follows_a_crash = self.reopened_at.is_some_and(|time| time.elapsed() < self.timeout);
@@ -109,7 +121,7 @@ impl Post {
         loop {
             let request =
                 client.post(self.url.clone()).header("Idempotency-Key", entry.idempotency_key());
-            let (error, asked) = match request.body(entry.to_json()).send().await {
+            let (error, asked) = match request.body(body.clone()).send().await {
                 Ok(response) => {
                     let (status, asked) = (response.status(), retry_after(&response));
                     drain(response).await;
@@ -173,6 +185,10 @@ fn unanswered(error: reqwest::Error) -> SinkError {
 }
 
 impl Sink for Post {
+    fn target(&self) -> Option<&[u8]> {
+        self.body.as_deref().map(str::as_bytes)
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         self.reopened_at = opening.was_interrupted.then(Instant::now);
         let mut headers = self.headers.clone();

@@ -1,7 +1,7 @@
 //! PostgreSQL as a sink.
 
 mod address;
-mod placeholders;
+mod statements;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -10,6 +10,7 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
@@ -19,7 +20,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use self::address::Address;
 use super::contract::{new_owner, taken_over};
 use super::culprit::Culprit;
-use super::sql::{self, Parameters};
+use super::sql::{self, Statements};
 use super::tls;
 
 use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
@@ -34,38 +35,40 @@ pub struct Postgres {
     address: Address,
     authority: Option<Vec<u8>>,
     timeout: Duration,
-    text: String,
-    parameters: Parameters,
-    /// The parameters' types, as the server inferred them.
-    types: Vec<Type>,
+    /// What must not change while a job lives.
+    target: String,
+    statements: Statements,
+    /// The types of each statement's parameters, as the server inferred them.
+    types: Vec<Vec<Type>>,
     client: Option<Client>,
     job: String,
     owner: String,
 }
 
-/// An entry with the values for the statement's parameters.
+/// An entry with the values for the statements' parameters.
 struct BoundEntry<'a> {
     index: usize,
     key: Option<String>,
-    values: Vec<Value<'a>>,
+    values: Result<Vec<Value<'a>>, SinkError>,
 }
 
 impl Postgres {
-    /// Runs one statement per entry. `:name` is bound to that field, or to NULL if the entry lacks it,
-    /// and the server converts it to the type it needs. `:_id`, `:_ms`, `:_key` and `:_json` are the
-    /// entry's id, time, idempotency key and whole line. It connects when the replay starts.
+    /// Runs a statement per entry, or several with `;` between them, which apply together or not at all.
+    /// `:name` is bound to that field or [path](crate::replay::Entry::lookup), or to NULL if the entry
+    /// lacks it, and the server converts it to the type it needs. `:_id`, `:_ms`, `:_key`, `:_stream` and
+    /// `:_json` are the entry's id, time, idempotency key, stream and whole line. It connects when the
+    /// replay starts.
     ///
     /// # Errors
     /// If `url` is no `postgres://` URL or connection string.
     pub fn statement(url: &str, statement: &str) -> Result<Self, Error> {
-        let (text, names) = placeholders::number(statement);
         let (job, owner) = Default::default();
         Ok(Self {
             address: Address::parse(url)?,
             authority: None,
             timeout: Duration::from_secs(60),
-            text,
-            parameters: Parameters::new(names),
+            target: statements::identity(statement),
+            statements: statements::number_all(statement),
             types: Vec::new(),
             client: None,
             job,
@@ -108,7 +111,7 @@ impl Postgres {
 
     /// The statement's parameters that were NULL in every entry so far, as a misspelt one is.
     pub fn never_bound(&self) -> impl Iterator<Item = &str> {
-        self.parameters.never_bound()
+        self.statements.never_bound()
     }
 
     /// The connection, which is made anew unless it is open.
@@ -128,21 +131,10 @@ impl Postgres {
     }
 
     async fn take_over(&mut self) -> Result<Option<Checkpoint>, SinkError> {
-        let (text, names) = (self.text.clone(), self.parameters.names.clone());
+        let statements = self.statements.clone();
         let [job, owner] = [self.job.clone(), self.owner.clone()];
         let transaction = self.connect().await?.transaction().await.map_err(plain)?;
-        let mut types = transaction.prepare(&text).await.map_err(plain)?.params().to_vec();
-        if types.len() != names.len() || !placeholders::is_data_change(&text) {
-            return Err(SinkError::new(
-                "the statement must be an INSERT, UPDATE, DELETE, MERGE, CALL, SELECT or WITH, with each parameter written as :name",
-            ));
-        }
-        // In `:_ms / 1000` the server infers a type that is too small for any time since 1970.
-        let too_small = types
-            .iter_mut()
-            .zip(&names)
-            .filter(|(kind, name)| **kind == Type::INT4 && *name == sql::MILLIS);
-        too_small.for_each(|(kind, _)| *kind = Type::INT8);
+        let types = statements::infer_types(&transaction, &statements).await?;
         // Looking up a user's types leaves prepared statements behind, on a connection that a pooler
         // hands to others.
         transaction.batch_execute("DEALLOCATE ALL").await.map_err(plain)?;
@@ -168,19 +160,27 @@ impl Postgres {
     ) -> Result<(), SinkError> {
         let client =
             self.client.as_mut().ok_or_else(|| SinkError::new("the database is not open"))?;
+        page.end_before_dead_letters();
         let rows: Vec<_> = (page.entries())
             .map(|(index, entry)| BoundEntry {
                 index,
                 key: page.has_key_fields().then(|| entry.idempotency_key()),
-                values: self.parameters.values(entry).into_iter().map(Value).collect(),
+                values: self
+                    .statements
+                    .values(entry)
+                    .map(|values| values.into_iter().map(Value).collect()),
             })
             .collect();
         let transaction = client.transaction().await.map_err(plain)?;
         let keys: Vec<_> = rows.iter().filter_map(|row| row.key.clone()).collect();
         let seen = seen_among(transaction.client(), &self.job, &keys).await?.into_iter().collect();
-        // A pooler may give each transaction another connection, so the statement lives in this one only.
-        let statement = transaction.prepare_typed(&self.text, &self.types).await.map_err(plain)?;
-        let new_keys = apply(&transaction, statement, &rows, seen, page).await?;
+        // A pooler may give each transaction another connection, so the statements live in this one only.
+        let mut prepared = Vec::new();
+        for ((text, parameters), types) in self.statements.list.iter().zip(&self.types) {
+            let statement = transaction.prepare_typed(text, types).await.map_err(plain)?;
+            prepared.push((statement, parameters.clone()));
+        }
+        let new_keys = apply(&transaction, &prepared, &rows, seen, page).await?;
         if !new_keys.is_empty() {
             let insert = "INSERT INTO verdis_replay_keys SELECT $1, unnest($2)";
             let values: [Typed<'_>; 2] = [(&self.job, Type::TEXT), (&new_keys, Type::TEXT_ARRAY)];
@@ -237,7 +237,7 @@ async fn seen_among(client: &Client, job: &str, keys: &[String]) -> Result<Vec<S
 /// Returns the keys of the rows that applied.
 async fn apply(
     transaction: &Transaction<'_>,
-    statement: Statement,
+    statements: &[(Statement, std::ops::Range<usize>)],
     mut rows: &[BoundEntry<'_>],
     mut seen: HashSet<String>,
     page: &mut Page<'_>,
@@ -253,14 +253,23 @@ async fn apply(
             .collect();
         let fresh: Vec<_> = (0..tried.len()).filter(|&place| is_new[place]).collect();
         run("SAVEPOINT entries").await?;
-        let mut statements = Vec::new();
-        for &place in &fresh {
-            statements.push(transaction.execute_raw(&statement, tried[place].values.as_slice()));
+        let (mut sent, mut unbound) = (Vec::new(), None);
+        for place in fresh {
+            let values = match &tried[place].values {
+                Ok(values) => values.as_slice(),
+                Err(error) => {
+                    unbound = Some((place, error.clone()));
+                    break;
+                }
+            };
+            for (statement, parameters) in statements {
+                let result = transaction.execute_raw(statement, &values[parameters.clone()]);
+                sent.push(result.map(move |result| Some((place, result.err()?, values))));
+            }
         }
-        let results = join_all(statements).await;
-        let Some((place, error)) =
-            fresh.into_iter().zip(results).find_map(|(place, result)| Some((place, result.err()?)))
-        else {
+        let refused = join_all(sent).await.into_iter().flatten().next();
+        let refused = refused.map(|(place, error, values)| (place, describe(&error, values)));
+        let Some((place, failure)) = refused.or(unbound) else {
             run("RELEASE entries").await?;
             for (row, is_new) in tried.iter().zip(is_new) {
                 if is_new { page.delivered(row.index) } else { page.duplicate(row.index) }
@@ -270,7 +279,6 @@ async fn apply(
             (rows, len) = (&rows[tried.len()..], len * 2);
             continue;
         };
-        let failure = describe(&error, &tried[place].values);
         run("ROLLBACK TO entries; RELEASE entries").await.map_err(|_| failure.clone())?;
         len = place.max(1);
         if place == 0 {
@@ -326,7 +334,7 @@ impl Sink for Postgres {
     }
 
     fn target(&self) -> Option<&[u8]> {
-        Some(self.text.trim().as_bytes())
+        Some(self.target.as_bytes())
     }
 
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {

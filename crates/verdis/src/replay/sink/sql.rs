@@ -1,8 +1,12 @@
 //! What the SQL sinks share: their two tables, and how `:name` is bound.
 
-use std::borrow::Cow;
+mod statements;
 
-use crate::replay::Entry;
+use std::borrow::Cow;
+use std::ops::Range;
+
+pub(super) use self::statements::Dialect;
+use crate::replay::{Entry, SinkError};
 
 pub(super) const JOBS: &str = "CREATE TABLE IF NOT EXISTS verdis_replay_jobs (job TEXT PRIMARY KEY, owner TEXT NOT NULL, checkpoint TEXT)";
 pub(super) const KEYS: &str = "CREATE TABLE IF NOT EXISTS verdis_replay_keys (job TEXT NOT NULL, key TEXT NOT NULL, PRIMARY KEY (job, key))";
@@ -16,42 +20,47 @@ pub(super) const FORGET: [&str; 2] = [
     "DELETE FROM verdis_replay_jobs WHERE job = $1",
 ];
 
-/// The parameter for the entry's time. It is the only one that is a number.
-pub(super) const MILLIS: &str = "_ms";
+/// A COMMIT would separate a page's effects from its checkpoint.
+pub(super) const TRANSACTION_VERBS: [&str; 7] =
+    ["begin", "start", "commit", "end", "rollback", "savepoint", "release"];
+pub(super) const IN_A_TRANSACTION: &str =
+    "an entry's statements are in a transaction already, so leave out BEGIN, COMMIT and the like";
 
-/// A statement's parameters, in order.
-#[derive(Debug, Default)]
-pub(super) struct Parameters {
+/// How a message names one of `count` statements.
+pub(super) fn which(index: usize, count: usize) -> String {
+    if count == 1 { "the statement".to_owned() } else { format!("statement {}", index + 1) }
+}
+
+/// The statements that run for each entry.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Statements {
+    /// Each one's text as the database takes it, and which of `names` are its parameters.
+    pub(super) list: Vec<(String, Range<usize>)>,
     pub(super) names: Vec<String>,
     ever_bound: Vec<bool>,
 }
 
-impl Parameters {
-    pub(super) fn new(names: Vec<String>) -> Self {
-        Self { ever_bound: Vec::new(), names }
+/// A value for each parameter. `None` is NULL.
+pub(super) type Values<'a> = Vec<Option<Cow<'a, [u8]>>>;
+
+impl Statements {
+    pub(super) fn push(&mut self, text: String, names: Vec<String>) {
+        let start = self.names.len();
+        self.names.extend(names);
+        self.list.push((text, start..self.names.len()));
     }
 
-    /// A field that the entry lacks is NULL.
-    pub(super) fn values<'a>(&mut self, entry: &'a Entry) -> Vec<Option<Cow<'a, [u8]>>> {
-        let own = |text: String| Some(Cow::Owned(text.into_bytes()));
-        let value = |name: &String| match name.as_str() {
-            "_id" => own(entry.id().to_string()),
-            MILLIS => own(entry.id().millis().to_string()),
-            "_key" => own(entry.idempotency_key()),
-            "_json" => own(entry.to_json()),
-            field => entry.get(field).map(Cow::Borrowed),
-        };
-        let values: Vec<_> = self.names.iter().map(value).collect();
+    /// A field that the entry lacks is NULL. A path into bad JSON fails the entry.
+    pub(super) fn values<'a>(&mut self, entry: &'a Entry) -> Result<Values<'a>, SinkError> {
+        let values: Values<'a> =
+            self.names.iter().map(|name| entry.parameter(name)).collect::<Result<_, _>>()?;
         self.ever_bound.resize(values.len(), false);
         self.ever_bound.iter_mut().zip(&values).for_each(|(ever, value)| *ever |= value.is_some());
-        values
+        Ok(values)
     }
 
     pub(super) fn never_bound(&self) -> impl Iterator<Item = &str> {
-        self.names
-            .iter()
-            .zip(&self.ever_bound)
-            .filter(|(_, ever)| !**ever)
-            .map(|(name, _)| name.as_str())
+        let unbound = self.names.iter().zip(&self.ever_bound).filter(|(_, ever)| !**ever);
+        std::collections::BTreeSet::from_iter(unbound.map(|(name, _)| name.as_str())).into_iter()
     }
 }

@@ -8,11 +8,15 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use super::contract::{new_owner, taken_over};
-use super::sql::{self, Parameters};
+use super::sql::{self, Dialect, Statements};
+use crate::replay::path::MILLIS;
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, Store};
 use crate::verdict::Error;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// SQLite allows no dot in a parameter's name, so a private-use character stands in for it.
+const DOT: &str = "\u{e000}";
 
 /// A [`Store`] in an SQLite file, which makes a job resumable if its sink keeps no checkpoint.
 ///
@@ -143,7 +147,7 @@ impl fmt::Debug for SqliteStore {
 type Closure = Box<dyn FnMut(&Connection, &Entry) -> Result<(), SinkError> + Send>;
 
 enum Effect {
-    Statement(String, Parameters),
+    Statement(String, Statements),
     Closure(Closure),
 }
 
@@ -165,14 +169,15 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    /// Runs one statement per entry. `:name` is bound to that field, or to NULL if the entry lacks it.
-    /// `:_id`, `:_ms`, `:_key` and `:_json` are its id, time, idempotency key and whole line.
+    /// Runs a statement per entry, or several with `;` between them, which apply together or not at all.
+    /// `:name` is bound to that field or [path](Entry::lookup), or to NULL if the entry lacks it. `:_id`,
+    /// `:_ms`, `:_key`, `:_stream` and `:_json` are its id, time, idempotency key, stream and whole line.
     ///
     /// `:_ms` is an integer. Fields are text, which SQLite ranks above every number, so compare one as
     /// `CAST(:amount AS NUMERIC) > 100`.
     ///
     /// # Errors
-    /// If the file does not exist, or the statement does not compile or writes nothing.
+    /// If the file does not exist, or a statement does not compile or writes nothing.
     pub fn statement(path: impl AsRef<Path>, statement: &str) -> Result<Self, Error> {
         let path = path.as_ref();
         if !path.is_file() {
@@ -182,22 +187,22 @@ impl Sqlite {
             )));
         }
         let store = SqliteStore::open(path)?;
-        let refuse = |why: &dyn fmt::Display| {
-            Error::invalid(format_args!("the statement cannot be used: {why}"))
-        };
-        let prepared = store.database.prepare(statement).map_err(|error| refuse(&error))?;
-        let name =
-            |index| Some(prepared.parameter_name(index)?.strip_prefix([':', '@'])?.to_owned());
-        let names = (1..=prepared.parameter_count()).map(name).collect::<Option<_>>();
-        let names = names
-            .ok_or_else(|| refuse(&"write each parameter as :name, for the field of that name"))?;
-        if prepared.readonly() {
-            return Err(refuse(&"it writes nothing"));
+        let (texts, mut statements) = (Dialect::Sqlite.split(statement), Statements::default());
+        if texts.is_empty() {
+            return Err(Error::invalid("the statement cannot be used: it is empty"));
         }
-        drop(prepared);
+        for (index, text) in texts.iter().enumerate() {
+            let text = Dialect::Sqlite.rename(text, |name| format!(":{}", name.replace('.', DOT)));
+            let names = parameters_of(&store.database, &text).map_err(|why| {
+                let which = sql::which(index, texts.len());
+                Error::invalid(format_args!("{which} cannot be used: {}", why.replace(DOT, ".")))
+            })?;
+            statements.push(text, names);
+        }
+        store.database.set_prepared_statement_cache_capacity(texts.len() + 16);
         Ok(Self {
             store,
-            effect: Effect::Statement(statement.to_owned(), Parameters::new(names)),
+            effect: Effect::Statement(statement.to_owned(), statements),
             job: String::new(),
         })
     }
@@ -226,7 +231,7 @@ impl Sqlite {
     /// The statement's parameters that were NULL in every entry so far, as a misspelt one is.
     pub fn never_bound(&self) -> impl Iterator<Item = &str> {
         match &self.effect {
-            Effect::Statement(_, parameters) => Some(parameters.never_bound()),
+            Effect::Statement(_, statements) => Some(statements.never_bound()),
             Effect::Closure(_) => None,
         }
         .into_iter()
@@ -282,6 +287,22 @@ impl Sqlite {
     }
 }
 
+/// The names of a statement's parameters, or why it cannot run for each entry.
+fn parameters_of(database: &Connection, statement: &str) -> Result<Vec<String>, String> {
+    if Dialect::Sqlite.starts_with_any(statement, &sql::TRANSACTION_VERBS) {
+        return Err(sql::IN_A_TRANSACTION.to_owned());
+    }
+    let prepared = database.prepare(statement).map_err(|error| error.to_string())?;
+    let name =
+        |index| Some(prepared.parameter_name(index)?.strip_prefix([':', '@'])?.replace(DOT, "."));
+    let names = (1..=prepared.parameter_count()).map(name).collect::<Option<_>>();
+    let names = names.ok_or("write each parameter as :name, for the field of that name")?;
+    if prepared.readonly() {
+        return Err("it writes nothing".to_owned());
+    }
+    Ok(names)
+}
+
 impl Effect {
     /// Rolls the entry back if it fails, which is the inner error. The outer one ends the page.
     fn apply_alone(
@@ -307,24 +328,26 @@ impl Effect {
     }
 
     fn apply(&mut self, database: &Connection, entry: &Entry) -> Result<(), SinkError> {
-        let (statement, parameters) = match self {
+        let statements = match self {
             Self::Closure(apply) => return apply(database, entry),
-            Self::Statement(statement, parameters) => (statement, parameters),
+            Self::Statement(_, statements) => statements,
         };
-        let values = parameters.values(entry);
-        let bound =
-            values.iter().zip(&parameters.names).map(|(value, name)| match value.as_deref() {
-                None => ValueRef::Null,
-                Some(_) if name == sql::MILLIS => {
-                    let millis = entry.id().millis();
-                    i64::try_from(millis).map_or(ValueRef::Real(millis as f64), ValueRef::Integer)
-                }
-                Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
-                Some(bytes) => ValueRef::Blob(bytes),
-            });
-        let mut statement = database.prepare_cached(statement)?;
-        let mut rows = statement.query(rusqlite::params_from_iter(bound))?;
-        while rows.next()?.is_some() {}
+        let values = statements.values(entry)?;
+        let bind = |place: usize| match values[place].as_deref() {
+            None => ValueRef::Null,
+            Some(_) if statements.names[place] == MILLIS => {
+                let millis = entry.id().millis();
+                i64::try_from(millis).map_or(ValueRef::Real(millis as f64), ValueRef::Integer)
+            }
+            Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
+            Some(bytes) => ValueRef::Blob(bytes),
+        };
+        for (text, parameters) in &statements.list {
+            let mut statement = database.prepare_cached(text)?;
+            let mut rows =
+                statement.query(rusqlite::params_from_iter(parameters.clone().map(bind)))?;
+            while rows.next()?.is_some() {}
+        }
         Ok(())
     }
 }

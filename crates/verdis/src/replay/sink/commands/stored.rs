@@ -77,6 +77,15 @@ impl StoredJob {
         Ok(seen.map(|(key, _)| key.clone()).collect())
     }
 
+    /// Fails if some of the keys seen are gone. The script checks this itself, but only for its own call.
+    pub(super) async fn check_keys_seen(&self) -> Result<(), Error> {
+        let noted = self.run("HMGET", &self.hash, &[b"keys"]).await?;
+        let [noted] = texts(noted.replies().next());
+        let found =
+            self.run("HLEN", &self.seen, &[]).await?.replies().next().and_then(Reply::as_int);
+        if found < noted.parse().ok() { Err(keys_lost()) } else { Ok(()) }
+    }
+
     pub(super) async fn partly_failed(&self) -> Result<Vec<StreamId>, Error> {
         let found = self.run("HKEYS", &self.hash, &[]).await?;
         let mut ids: Vec<_> = (found.replies().flat_map(Reply::elements))
@@ -127,7 +136,12 @@ impl StoredJob {
         self.run("UNLINK", &self.seen, &[]).await.map(drop)
     }
 
-    async fn run(&self, command: &str, key: &[u8], arguments: &[&[u8]]) -> Result<Delivery, Error> {
+    pub(super) async fn run(
+        &self,
+        command: &str,
+        key: &[u8],
+        arguments: &[&[u8]],
+    ) -> Result<Delivery, Error> {
         let request = Request::of([&[command.as_bytes(), key], arguments].concat());
         let delivery = ask(&self.context, key, &request, &mut false).await?;
         Error::check(&format!("{command} of the checkpoint"), delivery.replies().next())?;
@@ -179,6 +193,13 @@ pub(super) fn parse_checkpoint(text: &str, after: &str) -> Result<Option<Checkpo
     let mut checkpoint: Checkpoint = text.parse()?;
     after.split_whitespace().for_each(|bookmark| checkpoint.0.pass_bookmark(bookmark));
     Ok(Some(checkpoint))
+}
+
+pub(super) fn keys_lost() -> Error {
+    Error::new(
+        Cause::Sink,
+        "the target has lost the keys that this job has seen, as in an eviction, so going on could repeat events; restore them, or forget the job to start over",
+    )
 }
 
 pub(super) fn newer_format() -> Error {

@@ -1,0 +1,65 @@
+//! Puts what the scripts answer into words.
+
+use super::Commands;
+use super::slots::slot_behind;
+use super::stored::{keys_lost, newer_format, texts};
+use crate::connection::Delivery;
+use crate::replay::SinkError;
+use crate::replay::sink::contract::taken_over;
+use crate::replay::sink::culprit::Culprit;
+use crate::verdict::{Cause, Error, Failure};
+
+/// The two values that follow the script's status, if that is the `expected` one.
+pub(super) fn answer<'a>(
+    delivery: &'a Delivery,
+    expected: &str,
+) -> Result<[&'a str; 2], SinkError> {
+    let [status, first, second] =
+        texts(Some(Error::check("the replay's script", delivery.replies().next())?));
+    let error = match status {
+        _ if status == expected => return Ok([first, second]),
+        "taken" => return Err(taken_over()),
+        "behind" => Error::new(
+            Cause::RolledBack,
+            "the target has lost pages that it confirmed, or the job's checkpoint, as in a failover, a restart or an eviction",
+        ),
+        "slot_behind" => slot_behind(),
+        "left_over" => Error::new(
+            Cause::Sink,
+            "a job of this name has written to the target, and its checkpoint is gone, so going on could repeat entries; restore it, or forget the job to start over",
+        ),
+        "keys_lost" => keys_lost(),
+        "unreadable" => newer_format(),
+        _ => Error::unexpected("the replay's script"),
+    };
+    Err(error.into())
+}
+
+impl Commands {
+    /// The error of an entry that got the letter `F` or `P`. `code` is from `failure_code` in `entry.lua`.
+    pub(super) fn failure(&self, letter: u8, code: &str) -> SinkError {
+        let (said, culprit) = match code {
+            "UNKNOWN" => ("that it has no such command", Culprit::Outage),
+            "LOWID" if self.is_copy => {
+                let message = "the target stream has had the next entry's id or a higher one; an id can be kept only in a stream that ends before it";
+                return SinkError::new(message).fatal();
+            }
+            "LOWID" => ("ERR: the stream has had this id or a higher one", Culprit::Entry),
+            "NOTINTEGER" => ("ERR: a value is no integer, or out of range", Culprit::Entry),
+            "NOTFLOAT" => ("ERR: a value is no number", Culprit::Entry),
+            "OVERFLOW" => ("ERR: the sum would overflow", Culprit::Entry),
+            "SYNTAX" => ("ERR: a syntax error", Culprit::Entry),
+            _ => match Failure::known_code(code.as_bytes()) {
+                code if self.is_copy => (code, Culprit::Outage),
+                code => (code, Culprit::of_redis_code(code)),
+            },
+        };
+        if letter != b'P' {
+            return SinkError::new(format_args!("the target answered {said}")).blaming(culprit);
+        }
+        let message = format!(
+            "some of its commands applied, and then the target answered {said}; it will not run again"
+        );
+        SinkError::new(message).blaming(culprit).in_part()
+    }
+}
