@@ -2,6 +2,7 @@
 
 mod audit;
 mod blame;
+mod consume;
 mod drill;
 mod exit;
 mod jobs;
@@ -55,6 +56,8 @@ enum Command {
     Update(update::Args),
     /// Replay a time window of a stream
     Replay(Box<replay::Args>),
+    /// Handle a consumer group's entries, with each Redis or SQL effect once
+    Consume(Box<consume::Args>),
     /// Show or forget resumable jobs
     Jobs(jobs::Args),
     /// Show whether an operation applied, and with what reply
@@ -105,6 +108,7 @@ async fn dispatch(command: Command) -> Result<Exit, Failure> {
         Command::Run(args) => run::main(args).await,
         Command::Update(args) => update::main(args).await,
         Command::Replay(args) => replay::main(*args).await,
+        Command::Consume(args) => consume::main(*args).await,
         Command::Jobs(args) => jobs::main(&args).await,
         Command::Receipt(args) => receipt::main(args).await,
         Command::Audit(args) => audit::main(args).await,

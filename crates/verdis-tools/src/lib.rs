@@ -6,6 +6,7 @@
 #![expect(missing_docs, reason = "the API is not stable, so only what needs explaining has docs")]
 
 pub mod blame;
+pub mod consume;
 mod error;
 pub mod metrics;
 pub mod proxy;

@@ -23,6 +23,11 @@ impl Context {
     pub(crate) fn new(make: impl Fn() -> State + Send + Sync + 'static) -> Self {
         Self { state: PerProcess::new(make()), make: Box::new(make) }
     }
+
+    /// The same settings with no connection shared, for a thread that has its own runtime.
+    pub(crate) fn with_own_connections(&self) -> State {
+        (self.make)()
+    }
 }
 
 impl Deref for Context {

@@ -21,6 +21,7 @@
 //! | apply an operation once, whoever sends it | [`Client::once`], [`Queued::once`], [`Sequence`] |
 //! | read, decide and write under WATCH | [`Client::transaction`], [`Outcome`] |
 //! | replay a stream's time window | [`replay`] |
+//! | read a consumer group, with each effect once | [`consume`] |
 //! | do these without async | [`blocking`] |
 //! | test your own code against cut connections | `drill` |
 //!
@@ -37,6 +38,7 @@ mod batch;
 pub mod blocking;
 mod client;
 mod connection;
+pub mod consume;
 mod context;
 mod courier;
 #[cfg(feature = "drill")]
@@ -77,6 +79,9 @@ pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
 /// What Verdis's other crates share with this one. It can change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::consume::spans::Spans;
+    pub use crate::consume::tally::{Place, Tallies, Tally};
+    pub use crate::consume::turn::TallyUpdate;
     pub use crate::pace::Pace;
     pub use crate::replay::path::follow as json_path;
     pub use crate::resp::Splitter;

@@ -5,7 +5,7 @@ mod filter_args;
 mod narrator;
 mod sink_args;
 mod status;
-mod stdout;
+pub(crate) mod stdout;
 
 use std::path::Path;
 use std::sync::Arc;

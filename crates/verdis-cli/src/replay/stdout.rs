@@ -3,7 +3,7 @@
 /// Rust replaces a closed stdout with /dev/null before `main`, so writing to it succeeds. That one is
 /// open for reading too, and the one from a shell's `> /dev/null` is not.
 #[cfg(unix)]
-pub(super) fn is_closed() -> bool {
+pub(crate) fn is_closed() -> bool {
     use std::io::Read;
 
     use same_file::Handle;
@@ -15,6 +15,6 @@ pub(super) fn is_closed() -> bool {
 }
 
 #[cfg(not(unix))]
-pub(super) fn is_closed() -> bool {
+pub(crate) fn is_closed() -> bool {
     false
 }

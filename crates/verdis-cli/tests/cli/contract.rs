@@ -147,7 +147,7 @@ fn the_json_of_replay_blame_and_drill_keeps_its_fields() {
 }
 
 /// The rules in the manual's row for a feature.
-fn rights(feature: &str) -> String {
+pub(crate) fn rights(feature: &str) -> String {
     let manual = include_str!("../../../../docs/deployment.md");
     let row = manual.lines().find(|line| line.starts_with(&format!("| {feature}"))).unwrap();
     let quoted = row.split('`').skip(1).step_by(2).filter(|text| text.starts_with(['+', '~']));

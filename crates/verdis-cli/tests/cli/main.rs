@@ -2,6 +2,7 @@
 
 mod archives;
 mod blame;
+mod consume;
 mod contract;
 mod drill;
 mod jobs;

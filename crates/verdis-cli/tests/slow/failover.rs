@@ -37,7 +37,7 @@ fn judge(desk: &Desk, held: &HashSet<usize>, count: usize) {
     }
 }
 
-fn sentinel_flags(setup: &Sentinels) -> String {
+pub(crate) fn sentinel_flags(setup: &Sentinels) -> String {
     let flag = |sentinel: &Server| format!("--sentinel 127.0.0.1:{} ", sentinel.port());
     setup.sentinels.iter().map(flag).collect::<String>() + "--master main"
 }

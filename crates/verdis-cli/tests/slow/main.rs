@@ -1,5 +1,6 @@
 //! Scenarios that need failovers, PostgreSQL or other clients. `scripts/test --matrix` runs them.
 
+mod consumers;
 mod failover;
 mod other_clients;
 mod postgres;

@@ -10,28 +10,56 @@ use verdis::replay::{Entry, SinkError};
 use crate::Error;
 
 /// Appends each entry's line, and syncs it before the checkpoint can pass it.
-pub(super) fn open(
+pub(crate) fn open(
     path: &Path,
 ) -> Result<impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + use<>, Error> {
-    let cannot = |error| Error::refused(format_args!("cannot write {}: {error}", path.display()));
-    let is_regular = path.metadata().map_or(true, |found| found.is_file());
-    let mut file =
-        File::options().read(is_regular).append(true).create(true).open(path).map_err(cannot)?;
-    if is_regular {
-        while_locked(&mut file, end_last_line).map_err(cannot)?;
-    }
+    let mut file = SharedFile::open(path)?;
     Ok(move |entry: &Entry, error: &SinkError| {
-        let line = entry.to_dead_letter(error) + "\n";
-        if !is_regular {
-            return Ok(file.write_all(line.as_bytes())?);
-        }
-        Ok(while_locked(&mut file, |file| {
-            let len = file.metadata()?.len();
-            // A full disk takes part of the line.
-            file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len))?;
-            file.sync_data()
-        })?)
+        Ok(file.write_all((entry.to_dead_letter(error) + "\n").as_bytes())?)
     })
+}
+
+/// A file of lines that several processes can append to. Each write is synced, or taken back.
+pub(crate) struct SharedFile {
+    file: File,
+    is_regular: bool,
+}
+
+impl SharedFile {
+    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
+        let cannot =
+            |error| Error::refused(format_args!("cannot write {}: {error}", path.display()));
+        let is_regular = path.metadata().map_or(true, |found| found.is_file());
+        let mut file = File::options()
+            .read(is_regular)
+            .append(true)
+            .create(true)
+            .open(path)
+            .map_err(cannot)?;
+        if is_regular {
+            while_locked(&mut file, end_last_line).map_err(cannot)?;
+        }
+        Ok(Self { file, is_regular })
+    }
+}
+
+impl Write for SharedFile {
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        if !self.is_regular {
+            return self.file.write(lines);
+        }
+        while_locked(&mut self.file, |file| {
+            let len = file.metadata()?.len();
+            // A full disk takes part of a line.
+            file.write_all(lines).inspect_err(|_| _ = file.set_len(len))?;
+            file.sync_data()
+        })?;
+        Ok(lines.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Several replays can share one file, and none may cut off another's line.

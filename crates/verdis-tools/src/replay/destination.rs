@@ -74,14 +74,14 @@ impl Server {
 }
 
 /// The SQL sinks keep their types, since they are asked about their parameters afterwards.
-pub(super) enum Destination {
+pub(crate) enum Destination {
     Sqlite(Box<Sqlite>),
     Postgres(Box<Postgres>),
     Other(BoxSink<'static>),
 }
 
 impl Destination {
-    pub(super) fn new(options: &SinkOptions, stop: Stop) -> Result<Self, Error> {
+    pub(crate) fn new(options: &SinkOptions, stop: Stop) -> Result<Self, Error> {
         let (timeout, authority) = (options.timeout.into_iter(), options.authority.iter().cloned());
         Ok(Self::Other(match &options.choice {
             SinkChoice::Stdout => BoxSink::new(Stdout::default()),
@@ -121,7 +121,7 @@ impl Destination {
         }))
     }
 
-    pub(super) fn sink(&mut self) -> BoxSink<'_> {
+    pub(crate) fn sink(&mut self) -> BoxSink<'_> {
         match self {
             Self::Sqlite(sink) => BoxSink::new(&mut **sink),
             Self::Postgres(sink) => BoxSink::new(&mut **sink),
@@ -129,7 +129,7 @@ impl Destination {
         }
     }
 
-    pub(super) fn never_bound(&self) -> Vec<String> {
+    pub(crate) fn never_bound(&self) -> Vec<String> {
         match self {
             Self::Sqlite(sink) => sink.never_bound().map(str::to_owned).collect(),
             Self::Postgres(sink) => sink.never_bound().map(str::to_owned).collect(),

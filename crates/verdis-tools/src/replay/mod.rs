@@ -2,8 +2,8 @@
 //!
 //! [`Prepared::open`] checks the options and takes the job, and [`Prepared::run`] delivers.
 
-mod dead_letter;
-mod destination;
+pub(crate) mod dead_letter;
+pub(crate) mod destination;
 mod exec;
 mod job;
 mod lag;

@@ -5,7 +5,7 @@ use std::fmt;
 use redis::IntoConnectionInfo;
 
 use super::runtime::Runtime;
-use super::{Replay, Transaction};
+use super::{Consume, Replay, Transaction};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, SinkError, Window};
 use crate::template::CommandTemplate;
@@ -130,6 +130,15 @@ impl Client {
         window: impl Into<Window>,
     ) -> Replay {
         Replay { inner: self.inner.replay_file(path, window), runtime: self.runtime }
+    }
+
+    /// Starts a member of the consumer group `group`, for the streams at `keys`.
+    pub fn consume(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+        group: impl Into<String>,
+    ) -> Consume {
+        Consume { inner: self.inner.consume(keys, group), runtime: self.runtime }
     }
 
     /// See [the async `stream_sink`](crate::Client::stream_sink).

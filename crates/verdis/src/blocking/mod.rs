@@ -1,4 +1,4 @@
-//! Batches, receipts, transactions and replay without async.
+//! Batches, receipts, transactions, replays and consumers without async.
 //!
 //! ```no_run
 //! # fn example(url: &str) -> Result<(), verdis::Error> {
@@ -20,12 +20,14 @@
 
 mod client;
 mod connection_like;
+mod consume;
 mod replay;
 mod runtime;
 mod transaction;
 
 pub use client::{BatchStream, Client};
 pub use connection_like::Once;
+pub use consume::Consume;
 pub use replay::Replay;
 pub use transaction::{Transaction, Tx};
 

@@ -16,6 +16,7 @@ use crate::audit::AuditRecord;
 use crate::batch::{
     Batch, BatchDriver, BatchStream, Operation, Report, Running, Sequence, check_on,
 };
+use crate::consume::Consume;
 use crate::context::Context;
 use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
@@ -220,6 +221,16 @@ impl Client {
     /// not connect to the server.
     pub fn replay_file(&self, path: impl Into<PathBuf>, window: impl Into<Window>) -> Replay {
         self.replay_streams([""; 0], window).file(path)
+    }
+
+    /// Starts a member of the consumer group `group`, for the streams at `keys`.
+    pub fn consume(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+        group: impl Into<String>,
+    ) -> Consume {
+        let keys = keys.into_iter().map(|key| key.as_ref().to_vec());
+        Consume::new(self.context.clone(), keys.collect(), group.into())
     }
 
     /// A replay's sink that appends each entry's pairs to the stream at `key`, exactly once, under

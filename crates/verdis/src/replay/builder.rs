@@ -25,31 +25,31 @@ pub(super) type DeadLetter = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), Sin
 /// [`run`](Self::run) or [`for_each`](Self::for_each).
 #[must_use = "nothing happens until it is run"]
 pub struct Replay {
-    pub(super) context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     pub(super) selection: Selection,
     pub(super) file: Option<PathBuf>,
     pub(super) window: Window,
     pub(super) job: Option<String>,
     pub(super) store: Option<Box<dyn Store>>,
     pub(super) filter: Filter,
-    pub(super) rule: KeyRule,
+    pub(crate) rule: KeyRule,
     pub(super) archive: Option<PathBuf>,
-    pub(super) allows_gaps: bool,
+    pub(crate) allows_gaps: bool,
     pub(super) catches_up: bool,
     pub(super) follows: bool,
-    pub(super) limit: u64,
-    pub(super) rate: Option<u64>,
-    pub(super) page_entries: usize,
-    pub(super) page_bytes: usize,
-    pub(super) concurrency: usize,
+    pub(crate) limit: u64,
+    pub(crate) rate: Option<u64>,
+    pub(crate) page_entries: usize,
+    pub(crate) page_bytes: usize,
+    pub(crate) concurrency: usize,
     pub(super) order_by: Option<Vec<u8>>,
     pub(super) dead_letter: Option<DeadLetter>,
     pub(super) on_progress: Box<dyn FnMut(&Summary) + Send>,
-    pub(super) outage_after: Option<usize>,
-    pub(super) stop: Signal,
+    pub(crate) outage_after: Option<usize>,
+    pub(crate) stop: Signal,
     stop_grace: Duration,
     /// Completes when the grace after a stop is over.
-    pub(super) abandon: Signal,
+    pub(crate) abandon: Signal,
 }
 
 impl Replay {
@@ -332,8 +332,7 @@ impl Replay {
     /// If it cannot start, meets a gap or a failing entry, or cannot reach the server within the
     /// client's retry budget.
     pub async fn run(mut self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
-        let grace = self.stop_grace;
-        self.abandon = self.stop.clone().then(move |()| tokio::time::sleep(grace)).boxed().shared();
+        self.start_grace_at_stop();
         let abandon = self.abandon.clone();
         let feeder = tokio::select! {
             biased;
@@ -375,7 +374,12 @@ impl Replay {
         self.catches_up || self.follows
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
+    pub(super) fn start_grace_at_stop(&mut self) {
+        let grace = self.stop_grace;
+        self.abandon = self.stop.clone().then(move |()| tokio::time::sleep(grace)).boxed().shared();
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
         self.stop.clone().now_or_never().is_some()
     }
 }

@@ -32,7 +32,7 @@ pub struct Entry {
 impl Entry {
     /// Indexes `count` entries that lie side by side from `start` on, as XRANGE gives them. `None`
     /// if they have another form.
-    pub(super) fn index(
+    pub(crate) fn index(
         bytes: Bytes,
         start: usize,
         count: usize,
@@ -150,12 +150,12 @@ impl Entry {
     }
 
     #[inline]
-    pub(super) fn strings(&self) -> Arguments<'_> {
+    pub(crate) fn strings(&self) -> Arguments<'_> {
         Arguments::new(&self.buffer.bytes[self.fields.clone()])
     }
 
     /// A copy that does not keep its page in memory.
-    pub(super) fn detached(&self) -> Self {
+    pub(crate) fn detached(&self) -> Self {
         let bytes = Bytes::copy_from_slice(&self.buffer.bytes[self.fields.clone()]);
         let buffer = Arc::new(Buffer { bytes, naming: self.buffer.naming.clone() });
         Self { id: self.id, buffer, fields: 0..self.size() }
@@ -166,13 +166,13 @@ impl Entry {
         self.fields.end
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.fields.len()
     }
 
     /// Tells this entry from another with the same id. The order of fields does not count, since a tool
     /// may have sorted them in an archive.
-    pub(super) fn digest(&self) -> String {
+    pub(crate) fn digest(&self) -> String {
         let mut pairs: Vec<_> = self.pairs().collect();
         pairs.sort_unstable();
         super::select::digest(pairs.into_iter().flat_map(<[&[u8]; 2]>::from))

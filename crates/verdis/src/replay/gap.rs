@@ -15,15 +15,15 @@ const MAX_GAPS: usize = 100;
 /// [`Summary::gaps`](super::Summary::gaps). [`Summary::stream_of`](super::Summary::stream_of) names its
 /// stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gap(pub(super) GapSpan, pub(super) usize);
+pub struct Gap(pub(crate) GapSpan, pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct GapSpan {
+pub(crate) struct GapSpan {
     #[serde(with = "super::id::text")]
-    pub(super) after: StreamId,
+    pub(crate) after: StreamId,
     #[serde(with = "super::id::text")]
-    pub(super) before: StreamId,
-    pub(super) certain: bool,
+    pub(crate) before: StreamId,
+    pub(crate) certain: bool,
     pub(super) replaced: bool,
 }
 
@@ -67,7 +67,7 @@ impl fmt::Display for Gap {
 }
 
 impl GapSpan {
-    pub(super) fn new(after: StreamId, before: StreamId, certain: bool) -> Self {
+    pub(crate) fn new(after: StreamId, before: StreamId, certain: bool) -> Self {
         Self { after, before, certain, replaced: false }
     }
 

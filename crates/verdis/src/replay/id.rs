@@ -46,17 +46,17 @@ impl StreamId {
     }
 
     /// The id that follows, or [`MAX`](Self::MAX) itself.
-    pub(super) fn next(self) -> Self {
+    pub(crate) fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }
 
     /// The id that precedes, or [`MIN`](Self::MIN) itself.
-    pub(super) fn previous(self) -> Self {
+    pub(crate) fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))
     }
 
     #[inline]
-    pub(super) fn parse(text: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(text: &[u8]) -> Option<Self> {
         let number = |digits: &[u8]| {
             digits.first()?;
             digits.iter().try_fold(0_u64, |value, &byte| {
@@ -103,9 +103,9 @@ impl fmt::Debug for StreamId {
     serde::Serialize,
     serde::Deserialize,
 )]
-pub(super) struct StoredId(#[serde(with = "text")] pub(super) StreamId);
+pub(crate) struct StoredId(#[serde(with = "text")] pub(crate) StreamId);
 
-pub(super) mod text {
+pub(crate) mod text {
     use serde::{Deserialize, Deserializer, Serializer, de};
 
     use super::StreamId;

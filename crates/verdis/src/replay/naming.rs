@@ -6,14 +6,14 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::StreamId;
 
-pub(super) const ESCAPED: &AsciiSet =
+pub(crate) const ESCAPED: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'%').add(b'/').add(b'\\').add(b',');
 
 /// The caller's settings for idempotency keys.
 #[derive(Clone, Debug, Default)]
-pub(super) struct KeyRule {
+pub(crate) struct KeyRule {
     /// `None` stands for the stream's key.
-    pub(super) source: Option<Vec<u8>>,
+    pub(crate) source: Option<Vec<u8>>,
     pub(super) fields: Vec<Vec<u8>>,
 }
 
@@ -58,7 +58,7 @@ impl Position {
 
 /// What the entries of one stream, or the one entry of a file's line, have in common.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Naming {
+pub(crate) struct Naming {
     pub(super) stream: Vec<u8>,
     /// Whether the entry's line of JSON names the stream.
     pub(super) shows_stream: bool,
@@ -73,11 +73,11 @@ pub(super) struct Naming {
 }
 
 impl Naming {
-    pub(super) fn only(rule: &KeyRule, stream: &[u8]) -> Arc<Self> {
+    pub(crate) fn only(rule: &KeyRule, stream: &[u8]) -> Arc<Self> {
         Arc::new(Self::new(rule, stream, false, Position::OnlyStream))
     }
 
-    pub(super) fn one_of_many(rule: &KeyRule, stream: &[u8], index: usize) -> Arc<Self> {
+    pub(crate) fn one_of_many(rule: &KeyRule, stream: &[u8], index: usize) -> Arc<Self> {
         Arc::new(Self::new(rule, stream, true, Position::Stream(index)))
     }
 

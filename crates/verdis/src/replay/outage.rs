@@ -53,6 +53,7 @@ impl Feeder {
     async fn reopen(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         let progress = &mut self.progress;
         let opening = Opening {
+            is_group: false,
             job: &progress.job,
             is_resumable: progress.replay.job.is_some(),
             mark: progress.state.mark.as_deref(),

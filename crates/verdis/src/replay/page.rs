@@ -1,5 +1,7 @@
 //! The entries in a sink's hands, and what has become of each.
 
+pub(super) mod group;
+
 use std::collections::HashSet;
 use std::fmt;
 
@@ -115,6 +117,11 @@ impl<'a> Page<'a> {
     #[must_use = "after false, deliver nothing more"]
     pub fn failed(&mut self, index: usize, error: &SinkError) -> bool {
         let Some(entry) = self.stretch.entries.get(index) else { return false };
+        if let Some(turn) = &mut self.progress.turn {
+            let goes_on = turn.failed(index, error);
+            self.settle(index, if goes_on { Status::Passed } else { Status::Stuck });
+            return goes_on;
+        }
         // A sink that keeps its checkpoint cannot be taken back to an earlier one.
         let can_hold_back =
             self.progress.replay.dead_letter.is_some() && !self.progress.sink_keeps_checkpoint;
@@ -182,6 +189,7 @@ impl<'a> Page<'a> {
 
     /// For sinks whose effects need no flush: saves the checkpoint if it is time to.
     pub(super) fn save_if_due(&mut self) -> Result<(), SinkError> {
+        self.publish_finished();
         if self.progress.is_save_due() {
             self.count_finished();
             self.progress.save()?;

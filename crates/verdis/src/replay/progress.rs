@@ -35,6 +35,8 @@ pub(super) struct Progress {
     /// A follower's window has reached its end.
     pub(super) has_followed_to_the_end: bool,
     pub(super) suspects: Option<Suspects>,
+    /// While a page of a consumer group is with the sink.
+    pub(super) turn: Option<crate::consume::turn::Turn>,
     saved_at: Instant,
 }
 
@@ -64,6 +66,7 @@ impl Progress {
             is_outage: false,
             has_followed_to_the_end: false,
             suspects: None,
+            turn: None,
             saved_at: Instant::now(),
         }
     }

@@ -53,8 +53,13 @@ impl Replay {
 
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
         let was_interrupted = stored.as_ref().is_some_and(|state| !state.is_closed);
-        let opening =
-            Opening { job: &job, is_resumable: self.job.is_some(), mark, was_interrupted };
+        let opening = Opening {
+            job: &job,
+            is_resumable: self.job.is_some(),
+            mark,
+            was_interrupted,
+            is_group: false,
+        };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
         if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {

@@ -36,10 +36,10 @@ pub(super) struct StreamInfo {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Counters {
-    pub(super) added: u64,
+pub(crate) struct Counters {
+    pub(crate) added: u64,
     #[serde(with = "text")]
-    pub(super) max_deleted: StreamId,
+    pub(crate) max_deleted: StreamId,
 }
 
 impl StreamInfo {

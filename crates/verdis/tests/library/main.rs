@@ -5,6 +5,7 @@ mod batches;
 mod blocking;
 mod cluster;
 mod connections;
+mod consumers;
 mod cuts;
 mod explanations;
 mod once;

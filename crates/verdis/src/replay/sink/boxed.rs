@@ -4,6 +4,7 @@ use std::fmt;
 
 use futures_util::future::BoxFuture;
 
+use crate::consume::tally::Tallies;
 use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
 
 /// Holds any [`Sink`] under one type, for a program that chooses its sink at run time.
@@ -39,6 +40,7 @@ trait DynSink: Send {
     fn open<'a>(&'a mut self, opening: &'a Opening<'_>) -> Call<'a, Option<Checkpoint>>;
     fn flush(&mut self) -> Result<Option<String>, SinkError>;
     fn forget<'a>(&'a mut self, job: &'a str) -> Call<'a, ()>;
+    fn tallies(&mut self) -> Option<&mut dyn Tallies>;
 }
 
 struct Erased<S>(S);
@@ -75,6 +77,10 @@ impl<S: Sink> DynSink for Erased<S> {
     fn forget<'a>(&'a mut self, job: &'a str) -> Call<'a, ()> {
         Box::pin(self.0.forget(job))
     }
+
+    fn tallies(&mut self) -> Option<&mut dyn Tallies> {
+        self.0.tallies()
+    }
 }
 
 /// Implements [`Sink`] by handing every call to the sink that `$inner` reaches.
@@ -110,6 +116,10 @@ macro_rules! forward_sink {
 
         async fn forget(&mut $this, job: &str) -> Result<(), SinkError> {
             $inner.forget(job).await
+        }
+
+        fn tallies(&mut $this) -> Option<&mut dyn Tallies> {
+            $inner.tallies()
         }
     };
 }

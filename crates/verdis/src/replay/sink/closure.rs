@@ -9,7 +9,7 @@ use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, concurren
 const TICK: Duration = Duration::from_millis(10);
 
 /// Calls a plain closure for one entry after another.
-pub(in crate::replay) struct InTurn<F> {
+pub(crate) struct InTurn<F> {
     handle: F,
     /// A thread sets this at every tick, because reading the clock per entry would cost as much as a
     /// quick closure does.
@@ -17,7 +17,7 @@ pub(in crate::replay) struct InTurn<F> {
 }
 
 impl<F> InTurn<F> {
-    pub(in crate::replay) fn new(handle: F) -> Self {
+    pub(crate) fn new(handle: F) -> Self {
         Self { handle, has_ticked: Arc::default() }
     }
 }

@@ -1,6 +1,7 @@
 //! Redis commands per entry, applied exactly once on the target.
 
 mod failure;
+mod group;
 mod slots;
 mod spread;
 mod stored;
@@ -79,6 +80,7 @@ pub struct Commands {
     fell_short: bool,
     /// Outside a Cluster, the ACL has refused to let the script declare the commands' keys.
     hides_keys: bool,
+    known_pages: group::KnownPages,
 }
 
 #[derive(Serialize)]
@@ -126,6 +128,7 @@ impl Commands {
             is_resumable: true,
             fell_short: false,
             hides_keys: false,
+            known_pages: group::KnownPages::new(),
         }
     }
 
@@ -285,6 +288,10 @@ impl Sink for Commands {
         true
     }
 
+    fn tallies(&mut self) -> Option<&mut dyn crate::consume::tally::Tallies> {
+        Some(self)
+    }
+
     fn target(&self) -> Option<&[u8]> {
         Some(&self.target)
     }
@@ -301,6 +308,9 @@ impl Sink for Commands {
     }
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        if opening.is_group {
+            return self.open_for_group(opening).await.map(|()| None);
+        }
         (self.job, self.owner, self.step) = (opening.job().to_owned(), new_owner()?, 0);
         self.is_resumable = opening.is_resumable();
         let routes = self.context.topology.routes().await?;
@@ -324,7 +334,10 @@ impl Sink for Commands {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let (mut commands, mut are_slots_durable) = (self.collect(page), true);
+        if page.tally_name().is_some() {
+return self.deliver_for_group(page).await;
+}
+let (mut commands, mut are_slots_durable) = (self.collect(page), true);
         let has_effects = !commands.indexes.is_empty();
         // Whether the page may have had effects although its last call fails.
         let mut was_lost = self.slots.is_some();

@@ -1,5 +1,6 @@
 //! What a replay asks of its sink.
 
+use crate::consume::tally::Tallies;
 use crate::replay::{Checkpoint, Page, SinkError};
 
 /// Where a replay's entries go.
@@ -110,6 +111,12 @@ pub trait Sink: Send {
         _ = job;
         async { Ok(()) }
     }
+
+    /// A sink that keeps the checkpoint serves a consumer group only if it can keep tallies instead.
+    #[doc(hidden)]
+    fn tallies(&mut self) -> Option<&mut dyn Tallies> {
+        None
+    }
 }
 
 /// Tells [`Sink::open`] which job is starting or resuming.
@@ -120,6 +127,8 @@ pub struct Opening<'a> {
     pub(in crate::replay) mark: Option<&'a str>,
     /// The job's last run was killed or ended on an error, so it may have had effects past its checkpoint.
     pub(in crate::replay) was_interrupted: bool,
+    /// The entries come from a consumer group. The sink is then opened again after an outage.
+    pub(in crate::replay) is_group: bool,
 }
 
 impl<'a> Opening<'a> {

@@ -7,7 +7,7 @@ use crate::verdict::{Cause, Error, Verdict};
 
 /// Whose fault a failure is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::replay) enum Culprit {
+pub(crate) enum Culprit {
     Entry,
     /// The entry's if the sink goes on to deliver another, and the sink's after `limit` in a row.
     Unclear {

@@ -27,9 +27,9 @@ use crate::verdict::{Cause, Error, Verdict};
 #[derive(Clone, Debug)]
 pub struct SinkError {
     error: Error,
-    pub(in crate::replay) culprit: Culprit,
+    pub(crate) culprit: Culprit,
     /// The entry had some of its effects, so it must not run again.
-    pub(in crate::replay) has_applied_in_part: bool,
+    pub(crate) has_applied_in_part: bool,
     /// It was an outage that left the effects in doubt.
     was_outage: bool,
 }
@@ -75,7 +75,7 @@ impl SinkError {
     }
 
     /// Whether waiting and trying again could mend it.
-    pub(in crate::replay) fn may_pass(&self) -> bool {
+    pub(crate) fn may_pass(&self) -> bool {
         match self.error.cause() {
             _ if self.has_applied_in_part => false,
             Cause::Cancelled | Cause::Invalid | Cause::Credentials | Cause::Unsupported => false,
@@ -88,9 +88,21 @@ impl SinkError {
         Self { has_applied_in_part: true, ..self }
     }
 
+    /// The error of an entry whose commands failed with `code`, after some had applied.
+    pub(crate) fn applied_in_part(code: &str) -> Self {
+        let message = format!(
+            "some of its commands applied, and then the target answered {code}; it will not run again"
+        );
+        Self::new(message).in_part()
+    }
+
+    pub(crate) fn cause(&self) -> Cause {
+        self.error.cause()
+    }
+
     /// The replay's error once entries may have had effects. It must not read as "bad input, nothing
     /// was written".
-    pub(in crate::replay) fn to_error(&self) -> Error {
+    pub(crate) fn to_error(&self) -> Error {
         match self.error.cause() {
             Cause::Invalid | Cause::Denied | Cause::Credentials | Cause::Unsupported => {
                 self.error.clone().with_cause(Cause::Sink)
@@ -100,7 +112,7 @@ impl SinkError {
     }
 
     /// The replay's error before any entry was handed over.
-    pub(in crate::replay) fn at_start(self) -> Error {
+    pub(crate) fn at_start(self) -> Error {
         match self.error.cause() {
             Cause::Sink => self.error.with_cause(Cause::Invalid),
             _ => self.error,

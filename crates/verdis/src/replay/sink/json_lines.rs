@@ -178,6 +178,10 @@ fn mark_at(file: &mut File, len: u64) -> io::Result<String> {
 
 impl Sink for JsonFile {
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        if opening.is_group {
+            let problem = "a JsonFile starts afresh, which would lose entries that the group has acknowledged; use JsonLines on a file that is open for appending";
+            return Err(SinkError::new(problem));
+        }
         (self.file, self.gaps, self.is_resumable) = (None, None, opening.is_resumable());
         self.file = Some(self.open_at(opening).map_err(|error| self.cannot_write(&error))?);
         Ok(None)

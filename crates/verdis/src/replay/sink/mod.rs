@@ -7,10 +7,10 @@
 //! | [`Commands`], `Sqlite` (feature `sqlite`), `Postgres` (feature `postgres`) | exactly once; the target keeps the checkpoint |
 
 mod boxed;
-pub(super) mod closure;
+pub(crate) mod closure;
 mod commands;
 pub(super) mod contract;
-pub(super) mod culprit;
+pub(crate) mod culprit;
 pub(super) mod error;
 mod json_lines;
 #[cfg(feature = "http")]
@@ -21,6 +21,8 @@ mod postgres;
 mod sql;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod tally_sql;
 #[cfg(any(feature = "http", feature = "postgres"))]
 mod tls;
 

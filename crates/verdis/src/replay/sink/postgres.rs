@@ -1,6 +1,7 @@
 //! PostgreSQL as a sink.
 
 mod address;
+mod group;
 mod statements;
 
 use std::borrow::Cow;
@@ -130,7 +131,7 @@ impl Postgres {
         Ok(self.client.insert(client))
     }
 
-    async fn take_over(&mut self) -> Result<Option<Checkpoint>, SinkError> {
+    async fn take_over(&mut self, is_group: bool) -> Result<Option<Checkpoint>, SinkError> {
         let statements = self.statements.clone();
         let [job, owner] = [self.job.clone(), self.owner.clone()];
         let transaction = self.connect().await?.transaction().await.map_err(plain)?;
@@ -139,15 +140,19 @@ impl Postgres {
         // hands to others.
         transaction.batch_execute("DEALLOCATE ALL").await.map_err(plain)?;
         // A user who may not create tables can still use them once they exist.
-        if !has_tables(transaction.client()).await? {
+        if is_group {
+            group::create_tables(transaction.client()).await?;
+        } else if !has_tables(transaction.client()).await? {
             let lock = "SELECT pg_advisory_xact_lock(hashtext('verdis_replay_jobs'))";
             transaction
                 .batch_execute(&format!("{lock}; {}; {}", sql::JOBS, sql::KEYS))
                 .await
                 .map_err(plain)?;
         }
-        let checkpoint =
-            read_checkpoint(transaction.client(), sql::TAKE_OVER, &[&job, &owner]).await?;
+        let checkpoint = match is_group {
+            true => None,
+            false => read_checkpoint(transaction.client(), sql::TAKE_OVER, &[&job, &owner]).await?,
+        };
         transaction.commit().await.map_err(plain)?;
         self.types = types;
         Ok(checkpoint)
@@ -172,6 +177,9 @@ impl Postgres {
             })
             .collect();
         let transaction = client.transaction().await.map_err(plain)?;
+        if let Ok((turn, _)) = page.turn() {
+            group::take_turn(transaction.client(), &self.job, turn.claim_after).await?;
+        }
         let keys: Vec<_> = rows.iter().filter_map(|row| row.key.clone()).collect();
         let seen = seen_among(transaction.client(), &self.job, &keys).await?.into_iter().collect();
         // A pooler may give each transaction another connection, so the statements live in this one only.
@@ -186,10 +194,14 @@ impl Postgres {
             let values: [Typed<'_>; 2] = [(&self.job, Type::TEXT), (&new_keys, Type::TEXT_ARRAY)];
             transaction.execute_typed(insert, &values).await.map_err(plain)?;
         }
-        let checkpoint = page.checkpoint().to_string();
-        let values = as_text(&[&checkpoint, &self.job, &self.owner]);
-        if transaction.execute_typed(sql::SAVE, &values).await.map_err(plain)? == 0 {
-            return Err(taken_over());
+        if page.tally_name().is_some() {
+            group::save(transaction.client(), &self.job, page).await?;
+        } else {
+            let checkpoint = page.checkpoint().to_string();
+            let values = as_text(&[&checkpoint, &self.job, &self.owner]);
+            if transaction.execute_typed(sql::SAVE, &values).await.map_err(plain)? == 0 {
+                return Err(taken_over());
+            }
         }
         *is_committing = !rows.is_empty();
         transaction.commit().await.map_err(|error| {
@@ -333,6 +345,10 @@ impl Sink for Postgres {
         true
     }
 
+    fn tallies(&mut self) -> Option<&mut dyn crate::consume::tally::Tallies> {
+        Some(self)
+    }
+
     fn target(&self) -> Option<&[u8]> {
         Some(self.target.as_bytes())
     }
@@ -354,7 +370,7 @@ impl Sink for Postgres {
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         (self.job, self.owner) = (opening.job().to_owned(), new_owner()?);
-        in_time(self.timeout, self.take_over()).await
+        in_time(self.timeout, self.take_over(opening.is_group)).await
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {

@@ -1,5 +1,7 @@
 //! SQLite as a sink, and as a store for other sinks' checkpoints.
 
+mod group;
+
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
@@ -262,9 +264,12 @@ impl Sqlite {
                 are_new.push(is_new);
             }
             len = are_new.len();
-            let checkpoint =
-                page.checkpoint_before(entries.get(len).map_or(usize::MAX, |next| next.0));
-            save(&transaction, &self.job, &self.store.owner, &checkpoint)?;
+            let end = entries.get(len).map_or(usize::MAX, |next| next.0);
+            if page.tally_name().is_some() {
+                group::save(&transaction, &self.job, page, end)?;
+            } else {
+                save(&transaction, &self.job, &self.store.owner, &page.checkpoint_before(end))?;
+            }
             match transaction.commit() {
                 // A deferred foreign key fails only here, and names no row. Halving finds it.
                 Err(error)
@@ -357,6 +362,10 @@ impl Sink for Sqlite {
         true
     }
 
+    fn tallies(&mut self) -> Option<&mut dyn crate::consume::tally::Tallies> {
+        Some(self)
+    }
+
     fn target(&self) -> Option<&[u8]> {
         match &self.effect {
             Effect::Statement(text, _) => Some(text.trim().as_bytes()),
@@ -377,6 +386,9 @@ impl Sink for Sqlite {
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         opening.job().clone_into(&mut self.job);
+        if opening.is_group {
+            return self.open_for_group().map(|()| None);
+        }
         Store::open(&mut self.store, &self.job)
     }
 

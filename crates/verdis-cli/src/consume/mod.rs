@@ -1,0 +1,167 @@
+//! `verdis consume`.
+
+mod args;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use args::Args;
+use serde_json::{Value, json};
+use verdis::Client;
+use verdis::consume::{Consume, Notice, Summary};
+use verdis_tools::consume::{self, Options, Outcome};
+use verdis_tools::metrics::Delivery;
+use verdis_tools::replay::SinkChoice;
+
+use crate::exit::{Exit, Failure};
+use crate::output::{Output, check_distinct, plural, printable_bytes, say, write_summary};
+use crate::values::size;
+
+pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    check(&args)?;
+    let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
+    let sink = args.sink.options(&args.server, &args.prefix, &args.durability, &client)?;
+    if matches!(sink.choice, SinkChoice::Stdout) && crate::replay::stdout::is_closed() {
+        return Err(Failure::new(
+            Exit::Stopped,
+            "stdout is closed, so entries would be acknowledged that nobody got; to discard them on purpose, use > /dev/null",
+        ));
+    }
+    let (stop, metrics) = (crate::stop::on_signals()?, Arc::<Delivery>::default());
+    let _exporter = match args.metrics {
+        Some(address) => Some(metrics.serve(address).await?),
+        None => None,
+    }
+    .inspect(|exporter| say(format_args!("metrics on {}", exporter.address)));
+    let summary_file = Output::optional(args.summary.as_deref())?;
+    let options = Options {
+        consume: settings(&args, &client),
+        sink,
+        dead_letter: args.failures.dead_letter.clone(),
+        drains: args.drain,
+        limit: args.delivery.limit,
+        metrics: metrics.clone(),
+    };
+    let log = crate::progress::log(move || progress(&metrics));
+    let outcome = consume::run(options, stop).await?;
+    drop(log);
+    Ok(conclude(&args, outcome, summary_file))
+}
+
+fn check(args: &Args) -> Result<(), Failure> {
+    let (out, dead_letter) = (&args.sink.out, &args.failures.dead_letter);
+    check_distinct(&[
+        ("--out", out.as_deref()),
+        ("--db", args.sink.db.as_deref().map(Path::new)),
+        ("--dead-letter", dead_letter.as_deref()),
+        ("--summary", args.summary.as_deref()),
+    ])?;
+    args.sink.check(args.delivery.concurrency, &args.durability)
+}
+
+fn settings(args: &Args, client: &Client) -> Consume {
+    let (failures, delivery) = (&args.failures, &args.delivery);
+    let mut consume = client
+        .consume(args.keys.iter().map(|key| key.as_encoded_bytes()), &args.group)
+        .with_replay(|replay| args.filter.apply(replay))
+        .claim_after(args.claim_after)
+        .max_deliveries(failures.max_deliveries)
+        .allow_gap(args.allow_gap)
+        .concurrency(delivery.concurrency.into())
+        .page_entries(size(delivery.count))
+        .on_notice(tell);
+    if let Some(key) = &failures.dead_letter_stream {
+        consume = consume.dead_letter_stream(key.as_encoded_bytes());
+    }
+    consume = args.consumer.iter().fold(consume, Consume::consumer);
+    consume = failures.outage_after.map(size).into_iter().fold(consume, Consume::outage_after);
+    consume = failures.give_up_after.into_iter().fold(consume, Consume::give_up_after);
+    consume = delivery.source.iter().fold(consume, Consume::source);
+    consume = delivery.key_field.iter().fold(consume, Consume::key_field);
+    consume = delivery.remember_keys.into_iter().fold(consume, Consume::remember_keys);
+    consume = delivery.order_by.iter().fold(consume, Consume::order_by);
+    delivery.rate.into_iter().fold(consume, Consume::rate)
+}
+
+fn tell(notice: Notice<'_>) {
+    match notice.stream() {
+        Some(stream) => say(format_args!("{}: {notice}", printable_bytes(stream))),
+        None => say(notice),
+    }
+}
+
+fn progress(metrics: &Delivery) -> String {
+    let (waiting, lag) = metrics.lag();
+    let waiting = waiting.map(|waiting| format!(", {waiting} waiting")).unwrap_or_default();
+    format!(
+        "{} delivered, {} failed, {}{waiting}, {} s behind",
+        metrics.delivered.get(),
+        metrics.failed.get(),
+        plural(metrics.gaps.get(), "gap"),
+        lag.as_secs()
+    )
+}
+
+fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
+    let Outcome { ending, summary: started, error, never_bound } = outcome;
+    let exit = ending.map_or(Exit::Done, Exit::from);
+    for name in never_bound {
+        say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
+    }
+    if let Some(error) = error {
+        say(format_args!("verdis: {error}"));
+    }
+    if let Some(summary) = &started {
+        say(format_args!(
+            "{} delivered, {}, {} filtered, {} failed, {} claimed",
+            plural(summary.delivered(), "entry"),
+            plural(summary.duplicates(), "duplicate"),
+            summary.filtered(),
+            summary.failed(),
+            summary.claimed()
+        ));
+        advise(args, summary, exit);
+    }
+    exit.and(write_summary(file, &to_json(&started.unwrap_or_default())))
+}
+
+fn advise(args: &Args, summary: &Summary, exit: Exit) {
+    if summary.duplicates() > 0 && summary.delivered() == 0 && summary.claimed() == 0 {
+        say(
+            "note: the target has had these entries from this group; to apply them again, use a new group",
+        );
+    }
+    if summary.left_pending() > 0 {
+        say(
+            "mend the cause, or add --dead-letter FILE or --dead-letter-stream KEY, and run it again",
+        );
+    }
+    if exit == Exit::Unknown && args.sink.sql.is_none() {
+        say(
+            "with --wait-replicas or --wait-aof, an entry is acknowledged only once its effects are that safe",
+        );
+    }
+}
+
+fn to_json(summary: &Summary) -> Value {
+    let gaps = summary.gaps().map(|(stream, gap)| {
+        json!({
+            "stream": String::from_utf8_lossy(stream),
+            "after": gap.after().to_string(),
+            "before": gap.before().to_string(),
+            "certainty": if gap.is_certain() { "certain" } else { "possible" },
+        })
+    });
+    json!({
+        "consumer": summary.consumer(),
+        "delivered": summary.delivered(),
+        "duplicates": summary.duplicates(),
+        "filtered": summary.filtered(),
+        "failed": summary.failed(),
+        "left_pending": summary.left_pending(),
+        "claimed": summary.claimed(),
+        "outages": summary.outages(),
+        "gaps": gaps.collect::<Value>(),
+        "drained": summary.is_drained(),
+    })
+}

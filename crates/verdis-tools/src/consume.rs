@@ -1,0 +1,83 @@
+//! A consumer of a group, with the sinks, dead-letter file and metrics that a replay has.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use verdis::Cause;
+use verdis::consume::{Consume, Summary};
+use verdis::replay::sink::{BoxSink, JsonLines};
+
+use crate::metrics::Delivery;
+use crate::replay::dead_letter::{self, SharedFile};
+use crate::replay::destination::Destination;
+use crate::replay::{SinkChoice, SinkOptions};
+use crate::{Error, ErrorKind, Stop};
+
+pub struct Options {
+    /// The streams, the group, and any other setting that is not named below.
+    pub consume: Consume,
+    pub sink: SinkOptions,
+    pub dead_letter: Option<PathBuf>,
+    pub drains: bool,
+    pub limit: Option<u64>,
+    pub metrics: Arc<Delivery>,
+}
+
+pub struct Outcome {
+    /// `None` if it did what was asked.
+    pub ending: Option<ErrorKind>,
+    /// `None` if it was refused before it began.
+    pub summary: Option<Summary>,
+    pub error: Option<verdis::Error>,
+    /// The SQL parameters that were NULL in every entry, as a misspelt one is.
+    pub never_bound: Vec<String>,
+}
+
+pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
+    let Options { consume, sink, dead_letter, drains, limit, metrics } = options;
+    let mut destination = match &sink.choice {
+        // A replay's file starts afresh, which would lose the entries that earlier runs acknowledged.
+        SinkChoice::File(path) => {
+            Destination::Other(BoxSink::new(JsonLines::new(SharedFile::open(path)?)))
+        }
+        _ => Destination::new(&sink, stop.clone())?,
+    };
+    let mut consume = consume
+        .drain(drains)
+        .limit(limit.unwrap_or(u64::MAX))
+        .stop_on(async move { stop.requested().await })
+        .on_progress(move |summary| measure(summary, &metrics));
+    if matches!(sink.choice, SinkChoice::Exec(_)) {
+        // Killing a user's program halfway is worse than waiting for its timeout.
+        consume = consume.stop_grace(Duration::MAX);
+    }
+    if let Some(path) = dead_letter {
+        consume = consume.dead_letter(dead_letter::open(&path)?);
+    }
+    let (summary, error) = match consume.run(destination.sink()).await {
+        Ok(summary) => (Some(summary), None),
+        Err(incomplete) => (incomplete.summary().cloned(), Some(verdis::Error::from(incomplete))),
+    };
+    let tried = summary.as_ref().map_or(0, |summary| summary.delivered() + summary.failed());
+    let is_at_its_end = summary.as_ref().is_some_and(Summary::is_drained)
+        || Some(tried) >= limit.or(Some(u64::MAX));
+    let ending = match error.as_ref().map(|error| (error.cause(), ErrorKind::from(error))) {
+        Some((Cause::RolledBack, _)) => Some(ErrorKind::InDoubt),
+        // A refusal would say that nothing was written.
+        Some((_, ErrorKind::Refused)) if tried > 0 => Some(ErrorKind::Stopped),
+        Some((_, kind)) => Some(kind),
+        None => (drains && !is_at_its_end).then_some(ErrorKind::Stopped),
+    };
+    Ok(Outcome { ending, summary, error, never_bound: destination.never_bound() })
+}
+
+fn measure(summary: &Summary, metrics: &Delivery) {
+    metrics.delivered.set(summary.delivered());
+    metrics.failed.set(summary.failed());
+    metrics.duplicates.set(summary.duplicates());
+    metrics.filtered.set(summary.filtered());
+    metrics.gaps.set(summary.gap_count());
+    metrics.outages.set(summary.outages());
+    metrics.set_lag(summary.waiting(), summary.lag());
+}

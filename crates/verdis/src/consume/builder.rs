@@ -1,0 +1,215 @@
+//! A consumer's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Incomplete, Notice, Summary};
+use crate::context::Context;
+use crate::replay::sink::closure::InTurn;
+use crate::replay::{Entry, Replay, Sink, SinkError, Window};
+
+type Keep = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
+
+pub(super) enum DeadLetter {
+    Closure(Keep),
+    Stream(Vec<u8>),
+}
+
+/// A member of a consumer group that has not started yet. Get it from
+/// [`Client::consume`](crate::Client::consume), and end with [`run`](Self::run) or
+/// [`for_each`](Self::for_each).
+///
+/// One consumer hands over a stream's entries in id order, those that it finds pending first. An entry
+/// that fails, or that is claimed later, comes after entries that followed it. No order holds between
+/// consumers or between streams.
+#[must_use = "nothing happens until it is run"]
+pub struct Consume {
+    /// Holds the settings that it shares with a replay, for the pages to use.
+    pub(super) replay: Replay,
+    pub(super) settings: Settings,
+}
+
+pub(super) struct Settings {
+    pub(super) keys: Vec<Vec<u8>>,
+    pub(super) group: String,
+    pub(super) consumer: Option<String>,
+    pub(super) claim_after: Duration,
+    pub(super) max_deliveries: u64,
+    pub(super) drains: bool,
+    pub(super) patience: Option<Duration>,
+    pub(super) remember_keys: Duration,
+    pub(super) dead_letter: Option<DeadLetter>,
+    pub(super) on_progress: Box<dyn FnMut(&Summary) + Send>,
+    pub(super) on_notice: Box<dyn FnMut(Notice<'_>) + Send>,
+}
+
+/// Defines setters that a replay has too.
+macro_rules! as_in_a_replay {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        $(#[$doc])*
+        #[doc = concat!("\n\nSee [`Replay::", stringify!($name), "`].")]
+        pub fn $name(self, $($argument: $type),*) -> Self {
+            self.with_replay(|replay| replay.$name($($argument),*))
+        }
+    )*};
+}
+
+impl Consume {
+    pub(crate) fn new(context: Arc<Context>, mut keys: Vec<Vec<u8>>, group: String) -> Self {
+        keys.sort_unstable();
+        keys.dedup();
+        let settings = Settings {
+            keys,
+            group,
+            consumer: None,
+            claim_after: Duration::from_secs(30),
+            max_deliveries: 5,
+            drains: false,
+            patience: None,
+            remember_keys: Duration::from_secs(86_400),
+            dead_letter: None,
+            on_progress: Box::new(|_| {}),
+            on_notice: Box::new(|notice| tracing::warn!("{notice}")),
+        };
+        Self { replay: Replay::new(context, b"", Window::all()), settings }
+    }
+
+    /// Its name in the group. Under the same name, a restart takes up its pending entries at once.
+    /// Default: a random name, which is removed from the group at a clean end.
+    pub fn consumer(mut self, name: impl Into<String>) -> Self {
+        self.settings.consumer = Some(name.into());
+        self
+    }
+
+    /// Claims entries that have been pending and idle for this long. A consumer keeps its own from
+    /// going idle, however slow its sink is. Default: 30 s.
+    pub fn claim_after(mut self, idle: Duration) -> Self {
+        self.settings.claim_after = idle.min(Duration::from_secs(86_400 * 3650));
+        self
+    }
+
+    /// How often an entry is delivered before it goes to the dead letter. A failure counts, and so does
+    /// a consumer that dies with it. An outage of the sink does not. Default: 5.
+    ///
+    /// Without a dead letter the entry stays pending, and the run ends with an error.
+    pub fn max_deliveries(mut self, deliveries: u64) -> Self {
+        self.settings.max_deliveries = deliveries.clamp(1, u64::from(u32::MAX));
+        self
+    }
+
+    /// Handles what is pending or waiting now, and ends. It waits for other consumers' entries until
+    /// they are acknowledged or can be claimed.
+    pub fn drain(mut self, drain: bool) -> Self {
+        self.settings.drains = drain;
+        self
+    }
+
+    /// Ends with an error once the server or the sink has been down for this long. Default: 30 s for a
+    /// [drain](Self::drain), and otherwise never.
+    pub fn give_up_after(mut self, outage: Duration) -> Self {
+        self.settings.patience = Some(outage);
+        self
+    }
+
+    /// With [key fields](Self::key_field), how long a Redis or SQL target remembers an event. Default:
+    /// 24 hours.
+    pub fn remember_keys(mut self, time: Duration) -> Self {
+        self.settings.remember_keys = time;
+        self
+    }
+
+    /// Hands an entry that has used up its deliveries to `keep`, at least once, and acknowledges it.
+    pub fn dead_letter(
+        mut self,
+        keep: impl FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send + 'static,
+    ) -> Self {
+        self.settings.dead_letter = Some(DeadLetter::Closure(Box::new(keep)));
+        self
+    }
+
+    /// As [`dead_letter`](Self::dead_letter), into a stream on the same server. The entry keeps its
+    /// fields, and gains `verdis:stream`, `verdis:id`, `verdis:key`, `verdis:group`,
+    /// `verdis:deliveries` and `verdis:error`.
+    pub fn dead_letter_stream(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.settings.dead_letter = Some(DeadLetter::Stream(key.as_ref().to_vec()));
+        self
+    }
+
+    /// Calls `observe` at the start, after each page, and every so often while idle.
+    pub fn on_progress(mut self, observe: impl FnMut(&Summary) + Send + 'static) -> Self {
+        self.settings.on_progress = Box::new(observe);
+        self
+    }
+
+    /// Calls `tell` for gaps, dead letters and outages. Default: a warning through `tracing`.
+    pub fn on_notice(mut self, tell: impl FnMut(Notice<'_>) + Send + 'static) -> Self {
+        self.settings.on_notice = Box::new(tell);
+        self
+    }
+
+    as_in_a_replay! {
+        /// Takes only entries whose `field` has this value. The others are acknowledged.
+        fn field_equals(field: impl AsRef<[u8]>, value: impl AsRef<[u8]>);
+        /// What idempotency keys start with. It also tells apart streams of the same key and group that
+        /// share a target.
+        fn source(name: impl AsRef<[u8]>);
+        /// Identifies events by this field, and skips one that comes again. A Redis or SQL target
+        /// [remembers](Self::remember_keys) them for the group. For another sink, each consumer
+        /// remembers up to 100,000 of its own while it runs.
+        fn key_field(field: impl AsRef<[u8]>);
+        /// Ends without an error although there were gaps. A gap never stops a consumer.
+        fn allow_gap(allow: bool);
+        /// Ends after so many entries were delivered or have failed for good.
+        fn limit(entries: u64);
+        /// The most entries per second.
+        fn rate(per_second: u64);
+        /// The most entries to take at a time. Fewer are taken for a slow sink.
+        fn page_entries(entries: usize);
+        /// How many entries an at-least-once sink handles at once.
+        fn concurrency(entries: usize);
+        /// Under concurrency, keeps entries with the same value of `field` in order.
+        fn order_by(field: impl AsRef<[u8]>);
+        /// How many entries must fail in a row, for an unclear cause, to count as an outage.
+        fn outage_after(failures: usize);
+        /// When `signal` completes, finishes the entries in progress, frees the others and ends.
+        fn stop_on(signal: impl Future<Output = ()> + Send + 'static);
+        /// How long after a stop to wait for a sink or server that does not answer.
+        fn stop_grace(grace: Duration);
+    }
+
+    /// Changes the settings that it shares with a replay, for front ends that serve both.
+    #[doc(hidden)]
+    pub fn with_replay(self, change: impl FnOnce(Replay) -> Replay) -> Self {
+        Self { replay: change(self.replay), ..self }
+    }
+
+    /// Hands entries to `sink` until it is stopped, or its drain or limit ends it. A missing group is
+    /// created before the stream's first entry.
+    ///
+    /// Dropping the future is like a crash: its entries stay pending, and are claimed.
+    ///
+    /// # Errors
+    /// If it cannot start, or the group vanishes, or the target loses what it confirmed. Also at its
+    /// end, if it met a gap or an entry that failed and that no dead letter took.
+    pub async fn run(self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
+        self.start(&mut sink).await?.run(&mut sink).await
+    }
+
+    /// [`run`](Self::run) with a closure as its sink, which gets each entry at least once.
+    ///
+    /// # Errors
+    /// As [`run`](Self::run).
+    pub async fn for_each(
+        self,
+        handle: impl FnMut(&Entry) -> Result<(), SinkError> + Send,
+    ) -> Result<Summary, Incomplete> {
+        self.run(InTurn::new(handle)).await
+    }
+}
+
+impl fmt::Debug for Consume {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consume").field("group", &self.settings.group).finish_non_exhaustive()
+    }
+}

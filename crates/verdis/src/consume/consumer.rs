@@ -1,0 +1,355 @@
+//! The consumer's loop: what it does next, how it rides out an outage, and how it ends.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::builder::Settings;
+use super::hand::{Hand, Held, Rules};
+use super::intake::Source;
+use super::keeper::Keeper;
+use super::{Incomplete, Notice, Summary};
+use crate::connection::{Retry, after};
+use crate::pace::Pace;
+use crate::replay::gap::GapSpan;
+use crate::replay::waiter::Waiter;
+use crate::replay::{Gap, GroupPages, Sink, SinkError};
+use crate::verdict::{Cause, Error};
+
+const OUTAGE_PAUSES: Retry =
+    Retry::new().backoff(Duration::from_millis(20), Duration::from_secs(2));
+
+/// An entry that is given back counts as idle for this long, so that any consumer claims it at once.
+const FREED: Duration = Duration::from_secs(86_400);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) struct Consumer {
+    pub(super) settings: Settings,
+    pub(super) pages: GroupPages,
+    pub(super) sources: Vec<Source>,
+    pub(super) keeper: Keeper,
+    pub(super) hand: Hand,
+    pub(super) summary: Summary,
+    pub(super) waiter: Waiter,
+    pub(super) next_source: usize,
+    /// How many entries the sink is good for in one page.
+    pub(super) room: usize,
+    pub(super) pace: Option<Pace>,
+    pub(super) is_sink_open: bool,
+    /// Entries applied in part, and no dead letter has them.
+    pub(super) unkept: u64,
+    outage: Option<Outage>,
+}
+
+struct Outage {
+    since: Instant,
+    failures: u32,
+    /// The server no longer counts the delivery that met it.
+    is_refunded: bool,
+}
+
+/// Why a step did not get through.
+pub(super) enum Trouble {
+    Outage(Error),
+    Final(Error),
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        if error.cause().is_transient() || error.cause() == Cause::PoolExhausted {
+            Self::Outage(error)
+        } else {
+            Self::Final(error)
+        }
+    }
+}
+
+impl From<SinkError> for Trouble {
+    fn from(error: SinkError) -> Self {
+        // A replay's checkpoint is lost together with its effects. Acknowledgements are not.
+        if error.may_pass() && error.cause() != Cause::RolledBack {
+            Self::Outage(error.to_error())
+        } else {
+            Self::Final(error.to_error())
+        }
+    }
+}
+
+impl Consumer {
+    pub(super) fn new(
+        settings: Settings,
+        pages: GroupPages,
+        sources: Vec<Source>,
+        keeper: Keeper,
+        name: String,
+    ) -> Self {
+        let replay = pages.replay();
+        let hand = Hand::new(Rules {
+            max_deliveries: settings.max_deliveries,
+            has_dead_letter: settings.dead_letter.is_some(),
+            longest_pause: settings
+                .claim_after
+                .clamp(Duration::from_millis(50), Duration::from_secs(10)),
+            outage_after: replay.outage_after,
+            concurrency: replay.concurrency,
+        });
+        let (room, pace) =
+            (replay.concurrency, replay.rate.map(|rate| Pace::new(rate, Instant::now())));
+        let mut summary = Summary::default();
+        summary.consumer = name;
+        let waiter = Waiter::new(replay.context.clone());
+        let (next_source, is_sink_open, unkept, outage) = (0, true, 0, None);
+        Self {
+            settings,
+            pages,
+            sources,
+            keeper,
+            hand,
+            summary,
+            waiter,
+            next_source,
+            room,
+            pace,
+            is_sink_open,
+            unkept,
+            outage,
+        }
+    }
+
+    pub(super) async fn run(mut self, sink: &mut impl Sink) -> Result<Summary, Incomplete> {
+        self.report_progress();
+        let abandon = self.pages.replay().abandon.clone();
+        let mut result = tokio::select! {
+            biased;
+            result = self.work(sink) => result,
+            () = abandon => Ok(()),
+        };
+        // What is in hand stays pending in any case, so a stop that cuts the sink short loses nothing.
+        if self.pages.replay().is_stopping() {
+            result =
+                result.or_else(
+                    |error| if error.cause() == Cause::Cancelled { Ok(()) } else { Err(error) },
+                );
+        }
+        _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
+        self.report_progress();
+        match result.and_then(|()| self.judge()) {
+            Ok(()) => Ok(self.summary),
+            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.summary)) }),
+        }
+    }
+
+    async fn work(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        while !self.summary.is_drained && self.allowance() > 0 && !self.pages.replay().is_stopping()
+        {
+            match self.step(sink).await {
+                Ok(()) => match self.hand.outage.clone() {
+                    Some(error) => _ = self.note_outage(&suspected(&error))?,
+                    None if self.outage.take().is_some() => {
+                        (self.settings.on_notice)(Notice::Recovered)
+                    }
+                    None => {}
+                },
+                Err(Trouble::Final(error)) => return Err(error),
+                Err(Trouble::Outage(error)) => self.ride_out(&error).await?,
+            }
+            self.report_progress();
+        }
+        // The last pages are the ones that a failover takes.
+        match self.check_tallies(sink).await {
+            Err(Trouble::Final(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn step(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        if !self.is_sink_open {
+            self.pages.open(sink).await?;
+            self.is_sink_open = true;
+        }
+        self.acknowledge().await?;
+        self.hand.give_up(true);
+        if self.hand.ready.is_empty() && self.hand.spent.is_empty() {
+            self.hand.retry(Instant::now());
+        }
+        let has_work = |hand: &Hand| !(hand.ready.is_empty() && hand.spent.is_empty());
+        if !has_work(&self.hand) && !self.take_in(sink).await? {
+            self.hand.give_up(false);
+            if !has_work(&self.hand) {
+                return self.rest().await;
+            }
+        }
+        self.tell_keeper();
+        let handled = if self.hand.spent.is_empty() {
+            self.deliver(sink).await
+        } else {
+            self.give_up(sink).await
+        };
+        self.is_sink_open = handled.is_ok() || !sink.keeps_checkpoint();
+        self.tell_keeper();
+        self.acknowledge().await?;
+        handled?;
+        self.fill_holes(sink).await
+    }
+
+    /// Ends a drain that is done, or waits for new entries, a retry or the next look at pending ones.
+    async fn rest(&mut self) -> Result<(), Trouble> {
+        if self.settings.drains && self.hand.all().next().is_none() && self.is_drained().await? {
+            self.summary.is_drained = true;
+            return Ok(());
+        }
+        let sweeps =
+            self.sources.iter().map(|source| source.next_sweep).filter(|_| self.hand.has_room());
+        let retry = self.hand.next_retry().map(|next| next.0);
+        let until = sweeps.chain(retry).min().unwrap_or_else(Instant::now);
+        let stop = self.pages.replay().stop.clone();
+        tokio::select! {
+            waited = self.wait_for_entries(until) => Ok(waited?),
+            () = stop => Ok(()),
+        }
+    }
+
+    /// Notes that the server or the sink is down. Returns how often it has failed, or the error once
+    /// it has lasted too long.
+    fn note_outage(&mut self, error: &Error) -> Result<u32, Error> {
+        let outage = self.outage.get_or_insert_with(|| {
+            self.summary.outages += 1;
+            (self.settings.on_notice)(Notice::Outage(error));
+            Outage { since: Instant::now(), failures: 0, is_refunded: false }
+        });
+        outage.failures = outage.failures.saturating_add(1);
+        match self.settings.patience {
+            Some(patience) if outage.since.elapsed() >= patience => Err(Error::new(
+                Cause::Unreachable,
+                format_args!(
+                    "gave up after an outage of {patience:?}, which used up no deliveries: {error}"
+                ),
+            )),
+            _ => Ok(outage.failures),
+        }
+    }
+
+    async fn ride_out(&mut self, error: &Error) -> Result<(), Error> {
+        let pause = OUTAGE_PAUSES.pause_after(self.note_outage(error)?);
+        self.report_progress();
+        // Without this, each consumer that is killed during the outage would cost a delivery.
+        if self.outage.as_ref().is_some_and(|outage| !outage.is_refunded) {
+            let is_refunded = self.set_counts(self.hand.ready.iter(), Duration::ZERO).await.is_ok();
+            self.outage.iter_mut().for_each(|outage| outage.is_refunded = is_refunded);
+        }
+        self.sleep_until(after(Instant::now(), pause)).await;
+        Ok(())
+    }
+
+    pub(super) async fn sleep_until(&mut self, time: Instant) {
+        tokio::select! {
+            () = tokio::time::sleep_until(time.into()) => {},
+            () = self.pages.replay().stop.clone() => {},
+        }
+    }
+
+    /// Has the server count only the deliveries that the entries have used up.
+    fn set_counts<'a, I: Iterator<Item = &'a Held>>(
+        &self,
+        held: I,
+        idle: Duration,
+    ) -> impl Future<Output = Result<(), Error>> + use<I> {
+        let mut held: Vec<_> = held.map(|held| (held.stream, held.id(), held.used)).collect();
+        held.sort_unstable();
+        let by_stream = held.chunk_by(|one, next| one.0 == next.0).map(|held| {
+            let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| (held.1, held.2)).unzip();
+            (self.sources[held[0].0].group.clone(), ids, counts)
+        });
+        let by_stream: Vec<_> = by_stream.collect();
+        async move {
+            for (group, ids, counts) in by_stream {
+                group.keep(&ids, &counts, idle).await?;
+            }
+            Ok(())
+        }
+    }
+
+    async fn acknowledge(&mut self) -> Result<(), Error> {
+        for source in self.sources.iter_mut().filter(|source| !source.finished.is_empty()) {
+            source.group.acknowledge(&source.finished).await?;
+            source.finished.clear();
+        }
+        Ok(())
+    }
+
+    fn tell_keeper(&self) {
+        let stream = self.hand.ready.front().map_or(0, |held| held.stream);
+        self.keeper.claims.hold(stream, self.hand.all().map(|held| (held.stream, held.id())));
+    }
+
+    async fn leave(&mut self) -> Result<(), Error> {
+        self.keeper.claims.hold(0, std::iter::empty());
+        self.acknowledge().await?;
+        let idle = FREED.max(self.settings.claim_after);
+        self.set_counts(self.hand.all(), idle).await?;
+        let is_named = self.settings.consumer.is_some();
+        for source in &mut self.sources {
+            let left = Vec::from_iter(source.left.iter().copied());
+            // Another consumer may have taken some of them over since.
+            source
+                .group
+                .keep(&left, &[], idle)
+                .await?
+                .iter()
+                .for_each(|id| _ = source.left.remove(id));
+            if !is_named {
+                source.group.leave().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many more entries the limit allows.
+    pub(super) fn allowance(&self) -> u64 {
+        self.pages.replay().limit.saturating_sub(self.summary.delivered + self.summary.failed)
+    }
+
+    pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
+        let key = &self.sources[stream].group.key;
+        let gap = Gap(span, stream);
+        self.summary.add_gap(key, gap);
+        (self.settings.on_notice)(Notice::Gap(key, gap));
+    }
+
+    fn report_progress(&mut self) {
+        let held = self.hand.all().map(Held::id);
+        let oldest = held.chain(self.sources.iter().filter_map(Source::oldest_waiting)).min();
+        let age = oldest.and_then(|id| SystemTime::now().duration_since(id.time()?).ok());
+        self.summary.lag = age.unwrap_or_default();
+        self.summary.waiting = self.sources.iter().map(|source| source.waiting).sum();
+        self.summary.left_pending =
+            self.sources.iter().map(|source| source.left.len() as u64).sum();
+        (self.settings.on_progress)(&self.summary);
+    }
+
+    fn judge(&self) -> Result<(), Error> {
+        let Summary { left_pending, gap_count, .. } = self.summary;
+        let (cause, message) = if gap_count > 0 && !self.pages.replay().allows_gaps {
+            (Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
+        } else if left_pending > 0 {
+            (
+                Cause::Sink,
+                format!(
+                    "entries keep failing, and there is no dead letter; left pending: {left_pending}"
+                ),
+            )
+        } else if self.unkept > 0 {
+            (Cause::Sink, format!("entries applied only in part: {}", self.unkept))
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(cause, message))
+    }
+}
+
+fn suspected(last: &SinkError) -> Error {
+    Error::new(
+        Cause::Sink,
+        format_args!(
+            "so many entries failed in a row that it looks like an outage; the last error: {last}"
+        ),
+    )
+}

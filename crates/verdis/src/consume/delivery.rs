@@ -1,0 +1,362 @@
+//! Gives the hand's entries to the sink or to the dead letter, and keeps the target's tallies small.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::Notice;
+use super::builder::DeadLetter;
+use super::consumer::{Consumer, Trouble};
+use super::hand::Held;
+use super::spans::{Span, Spans};
+use super::tally::{Tally, rolled_back};
+use super::turn::{Answer, Outcome, Overlap, Turn};
+use crate::connection::Request;
+use crate::receipt::millis;
+use crate::replay::gap::GapSpan;
+use crate::replay::sink::culprit::Culprit;
+use crate::replay::{Entry, Sink, SinkError, StreamId};
+use crate::verdict::{Cause, Error};
+
+/// A page for an at-least-once sink should take about this long, so that other consumers get their share.
+const PAGE_TIME: Duration = Duration::from_millis(500);
+
+/// A tally's holes are looked into once it has so many spans, and twice as many as after the last time.
+const CROWDED: usize = 16;
+
+impl Consumer {
+    /// How many entries the next page may have.
+    pub(super) fn page_room(&self) -> usize {
+        let replay = self.pages.replay();
+        let at_once = (replay.concurrency as u64).min(replay.rate.unwrap_or(u64::MAX));
+        let burst = self.pace.map_or(u64::MAX, |pace| pace.burst().max(at_once));
+        let most = usize::try_from(burst.min(self.allowance())).unwrap_or(usize::MAX);
+        most.min(self.room).min(replay.page_entries)
+    }
+
+    /// Hands over one page of the ready entries.
+    pub(super) async fn deliver(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        let Some(stream) = self.hand.ready.front().map(|held| held.stream) else { return Ok(()) };
+        if let Some(turn) =
+            self.pace.map(|pace| pace.next_turn()).filter(|&turn| turn > Instant::now())
+        {
+            self.sleep_until(turn).await;
+            return Ok(());
+        }
+        let len = self.hand.page_len(self.page_room());
+        if self.hand.ready.iter().take(len).any(|held| held.is_uncounted) {
+            return self.prepare_redelivery(stream, len, sink).await;
+        }
+        let page = self.hand.ready.iter().take(len);
+        let (entries, spans): (Vec<Entry>, _) =
+            page.map(|held| (held.entry.clone(), held.span())).unzip();
+        let (turn, started) = (self.turn_for(stream, spans), Instant::now());
+        let (outcomes, mut answer, result) = self.pages.hand_over(&entries, turn, sink).await;
+        let tried = outcomes.iter().filter(|outcome| !matches!(outcome, Outcome::Untried)).count();
+        self.adjust_room(len, tried, started.elapsed(), sink.keeps_checkpoint());
+        let overlaps = std::mem::take(&mut answer.overlaps);
+        let before = self.summary.delivered;
+        let outage = self.settle(stream, outcomes, &answer);
+        if let Some(pace) = &mut self.pace {
+            pace.spend(self.summary.delivered - before + answer.failures.len() as u64, started);
+        }
+        let has_overlaps = !overlaps.is_empty();
+        for Overlap { tally, indexes, is_own } in overlaps {
+            let spans = indexes.into_iter().map(|index| entries[index].id());
+            self.skip_done(stream, &tally, &spans.collect::<Vec<_>>(), is_own).await?;
+        }
+        match (result, outage) {
+            // A database rolls such a page back, and the rest of it comes again.
+            (Err(error), _) if has_overlaps && error.culprit == Culprit::Entry => Ok(()),
+            (Err(error), _) | (_, Some(error)) => Err(error.into()),
+            _ if tried == 0 && !has_overlaps && !self.pages.replay().is_stopping() => {
+                let message = "the sink said nothing of the first entry of its page";
+                Err(Trouble::Final(Error::new(Cause::Sink, message)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes out of the first `len` ready entries those that have applied, or that another consumer has
+    /// claimed, and counts the delivery of the rest.
+    async fn prepare_redelivery(
+        &mut self,
+        stream: usize,
+        len: usize,
+        sink: &mut impl Sink,
+    ) -> Result<(), Trouble> {
+        let page = self.hand.ready.iter().take(len).filter(|held| held.is_uncounted);
+        let (ids, counts): (Vec<_>, Vec<_>) = page.map(|held| (held.id(), held.used + 1)).unzip();
+        if let Some(tallies) = sink.tallies() {
+            let tally =
+                tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?;
+            self.skip_done(stream, &tally, &ids, false).await?;
+        }
+        let lost = self.sources[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
+        self.hand.ready.retain_mut(|held| {
+            held.is_uncounted &= ids.binary_search(&held.id()).is_err();
+            lost.binary_search(&held.id()).is_err()
+        });
+        Ok(())
+    }
+
+    fn turn_for(&self, stream: usize, spans: Vec<Span>) -> Turn {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let as_number = |time| i64::try_from(millis(time)).unwrap_or(i64::MAX);
+        Turn {
+            tally_name: self.sources[stream].tally_name.clone(),
+            group: self.settings.group.clone(),
+            spans,
+            known_pages: self.sources[stream].known_pages,
+            now_millis: as_number(now),
+            forget_before_millis: as_number(now.saturating_sub(self.settings.remember_keys)),
+            #[cfg(feature = "postgres")]
+            claim_after: self.settings.claim_after,
+            claims: self.keeper.claims.clone(),
+            answer: Answer::default(),
+        }
+    }
+
+    /// An exactly-once sink may take long for any page, as when it waits for replicas. So it goes by
+    /// how much of a page the sink took, and the others go by the time.
+    fn adjust_room(&mut self, len: usize, tried: usize, time: Duration, is_exactly_once: bool) {
+        let grown = len.saturating_mul(4).max(self.room);
+        self.room = match is_exactly_once {
+            true if tried < len => (tried * 2).max(len / 4),
+            true => grown,
+            false => grown.min((tried as f64 * PAGE_TIME.div_duration_f64(time)) as usize),
+        }
+        .max(self.pages.replay().concurrency);
+    }
+
+    /// Takes the page's entries out of the hand as their outcomes say. Returns a failure of the sink.
+    fn settle(
+        &mut self,
+        stream: usize,
+        outcomes: Vec<Outcome>,
+        answer: &Answer,
+    ) -> Option<SinkError> {
+        let (source, now) = (&mut self.sources[stream], Instant::now());
+        let (mut outage, mut again) = (None, Vec::new());
+        let mut is_acknowledged = vec![false; outcomes.len()];
+        answer.acknowledged.iter().for_each(|&index| is_acknowledged[index] = true);
+        for (outcome, is_acknowledged) in outcomes.into_iter().zip(is_acknowledged) {
+            let Some(held) = self.hand.ready.pop_front() else { break };
+            match outcome {
+                Outcome::Delivered => {
+                    self.summary.delivered += 1;
+                    self.hand.delivered();
+                }
+                Outcome::Duplicate => self.summary.duplicates += 1,
+                Outcome::Filtered => self.summary.filtered += 1,
+                Outcome::Failed(error)
+                    if error.has_applied_in_part
+                        || !matches!(error.culprit, Culprit::Outage | Culprit::Sink) =>
+                {
+                    self.hand.failed(held, error, now);
+                    continue;
+                }
+                Outcome::Failed(error) => {
+                    outage.get_or_insert(error);
+                    again.push(held);
+                    continue;
+                }
+                Outcome::Untried => {
+                    again.push(held);
+                    continue;
+                }
+            }
+            source.left.remove(&held.id());
+            source.finished.extend((!is_acknowledged).then(|| held.id()));
+        }
+        again.into_iter().rev().for_each(|held| self.hand.ready.push_front(held));
+        source.known_pages = answer.pages.unwrap_or(source.known_pages);
+        for &(place, spans) in &answer.written {
+            let after_filling = source.tallies.entry(place).or_default();
+            source.crowded.extend((spans >= CROWDED.max(*after_filling * 2)).then_some(place));
+        }
+        outage
+    }
+
+    /// Finishes those of the held entries at `ids` that `tally` has. The others' spans are cut so that
+    /// they no longer overlap it.
+    async fn skip_done(
+        &mut self,
+        stream: usize,
+        tally: &Tally,
+        ids: &[StreamId],
+        is_own: bool,
+    ) -> Result<(), Trouble> {
+        let is_meant = |held: &Held| {
+            held.stream == stream
+                && ids.binary_search(&held.id()).is_ok()
+                && tally.done.overlaps(held.span())
+        };
+        if !self.hand.ready.iter().chain(&self.hand.spent).any(is_meant) {
+            return Ok(());
+        }
+        let (found, removed_through) =
+            self.sources[stream].group.samples(&tally.sample_ids()).await?;
+        let likeness = tally.compare(&found, removed_through);
+        if likeness.is_another_stream() {
+            return Err(Trouble::Final(Error::invalid(
+                "the target has a tally of this group from another stream of the same key, such as one that was deleted or is on another server; give this stream a source name of its own",
+            )));
+        }
+        let (mut done, mut doubted) = (Vec::new(), Vec::new());
+        for list in [&mut self.hand.ready, &mut self.hand.spent] {
+            for mut held in std::mem::take(list) {
+                match tally.done.highest_up_to(held.id()).filter(|_| is_meant(&held)) {
+                    Some(highest) if highest == held.id() => {
+                        done.push(held);
+                        continue;
+                    }
+                    highest => held.after = highest.unwrap_or(held.after),
+                }
+                list.push_back(held);
+            }
+        }
+        for held in done {
+            let id = held.id();
+            if let Some((_, code)) = tally.partial.iter().find(|partial| partial.0 == id) {
+                self.hand.failed(held, SinkError::applied_in_part(code), Instant::now());
+                continue;
+            }
+            doubted.extend(likeness.doubts(id).then_some(id));
+            *(if is_own { &mut self.summary.delivered } else { &mut self.summary.duplicates }) += 1;
+            self.sources[stream].finished.push(id);
+        }
+        if let Some((first, last)) = doubted.iter().min().zip(doubted.iter().max()) {
+            let span = GapSpan::new(first.previous(), last.next(), false);
+            self.report_gap(stream, span);
+        }
+        Ok(())
+    }
+
+    /// Sends the first entry without deliveries left to the dead letter, or leaves it pending.
+    pub(super) async fn give_up(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        let Some(held) = self.hand.spent.front() else { return Ok(()) };
+        let (stream, id, entry, span) = (held.stream, held.id(), held.entry.clone(), held.span());
+        let (used, is_in_part) = (held.used, held.has_applied_in_part());
+        let error =
+            held.failure.as_ref().map(|failure| failure.error.clone()).unwrap_or_else(|| {
+                SinkError::new(format_args!(
+                    "it was delivered {used} times, and never acknowledged"
+                ))
+            });
+        let is_leaving = self.settings.dead_letter.is_none() && !is_in_part;
+        let name = self.sources[stream].tally_name.clone();
+        let place = match sink.tallies() {
+            Some(tallies) => tallies.place_of(&entry).await?,
+            None => None,
+        };
+        if self.hand.spent.front().is_some_and(|held| !held.is_in_dead_letter) {
+            if !self.sources[stream].group.keep(&[id], &[used], Duration::ZERO).await?.is_empty() {
+                self.hand.spent.pop_front();
+                return Ok(());
+            }
+            if let Some(tallies) = sink.tallies().filter(|_| !is_in_part) {
+                let tally = tallies.fill(&name, place, &Spans::default()).await?;
+                if tally.done.contains(id) {
+                    return self.skip_done(stream, &tally, &[id], false).await;
+                }
+            }
+            if is_leaving {
+                self.hand.spent.pop_front();
+                if self.sources[stream].left.insert(id) {
+                    self.summary.failed += 1;
+                    (self.settings.on_notice)(Notice::LeftPending(&entry, &error));
+                }
+                return Ok(());
+            }
+            self.send_to_dead_letter(&entry, &error, used).await?;
+            self.summary.failed += 1;
+            self.hand.spent.iter_mut().take(1).for_each(|held| held.is_in_dead_letter = true);
+        }
+        // From here on, a consumer that had stalled with the entry can no longer apply it.
+        if let Some(tallies) = sink.tallies() {
+            tallies.fill(&name, place, &Spans::from(vec![span])).await?;
+        }
+        self.hand.spent.pop_front();
+        self.sources[stream].finished.push(id);
+        Ok(())
+    }
+
+    async fn send_to_dead_letter(
+        &mut self,
+        entry: &Entry,
+        error: &SinkError,
+        used: u64,
+    ) -> Result<(), Trouble> {
+        let failed = |why: &dyn std::fmt::Display| {
+            let id = entry.id();
+            Trouble::Final(Error::new(
+                Cause::Sink,
+                format_args!(
+                    "entry {id} failed, and so did the dead letter, so it stays pending: {why}"
+                ),
+            ))
+        };
+        match &mut self.settings.dead_letter {
+            Some(DeadLetter::Closure(keep)) => keep(entry, error).map_err(|why| failed(&why))?,
+            Some(DeadLetter::Stream(key)) => {
+                let (key, group) = (key.clone(), self.settings.group.clone());
+                let notes = [
+                    ("verdis:stream", entry.stream().to_vec()),
+                    ("verdis:id", entry.id().to_string().into()),
+                    ("verdis:key", entry.idempotency_key().into()),
+                    ("verdis:group", group.into()),
+                    ("verdis:deliveries", used.to_string().into()),
+                    ("verdis:error", error.to_string().into()),
+                ];
+                let mut words = vec![b"XADD", key.as_slice(), b"*"];
+                words.extend(entry.strings());
+                words.extend(notes.iter().flat_map(|(name, value)| [name.as_bytes(), value]));
+                let topology = self.pages.replay().context.topology.clone();
+                let (slot, database) =
+                    (topology.routes().await?.slot(&key), topology.default_database());
+                let delivery =
+                    topology.ask(slot, database, &Request::of(words), topology.retry()).await?;
+                Error::check("XADD", delivery.replies().next()).map_err(|why| failed(&why))?;
+            }
+            None => {
+                self.unkept += 1;
+                (self.settings.on_notice)(Notice::AppliedInPart(entry, error));
+                return Ok(());
+            }
+        }
+        (self.settings.on_notice)(Notice::DeadLetter(entry, error));
+        Ok(())
+    }
+
+    /// Fills the holes of crowded tallies in which the group has nothing unfinished. So a tally has
+    /// hardly more spans than the group has pending entries.
+    pub(super) async fn fill_holes(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        let Some(tallies) = sink.tallies() else { return Ok(()) };
+        for source in &mut self.sources {
+            while let Some(place) = source.crowded.pop() {
+                let (name, none) = (&source.tally_name, Spans::default());
+                let holes = tallies.fill(name, place, &none).await?.done.holes().collect();
+                let mut finished = source.group.finished_among(holes).await?;
+                // Another consumer may have applied one meanwhile. If a failover took that, it must stay open.
+                let done = tallies.fill(name, place, &none).await?.done;
+                finished.retain(|&hole| !done.overlaps(hole));
+                let spans = tallies.fill(name, place, &finished.into()).await?.done.len();
+                source.tallies.insert(place, spans);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the target has lost pages of this consumer.
+    pub(super) async fn check_tallies(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        let Some(tallies) = sink.tallies().filter(|_| self.is_sink_open) else { return Ok(()) };
+        for source in &self.sources {
+            for &place in source.tallies.keys() {
+                let tally = tallies.fill(&source.tally_name, place, &Spans::default()).await?;
+                if tally.pages < source.known_pages {
+                    return Err(Trouble::Final(rolled_back()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,291 @@
+//! The entries that a consumer holds, and what a failure costs each of them. No I/O.
+//!
+//! A failure of unclear cause makes its entry a *suspect*, until the sink delivers another entry and so
+//! shows that it works. Too many suspects are an outage, and get their deliveries back.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::spans::Span;
+use crate::replay::sink::culprit::Culprit;
+use crate::replay::{Entry, SinkError, StreamId};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+
+/// While so many failed entries wait for another try, no more are taken.
+const MAX_WAITING: usize = 10_000;
+const MAX_WAITING_IN_AN_OUTAGE: usize = 1000;
+const MAX_WAITING_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rules {
+    pub(super) max_deliveries: u64,
+    pub(super) has_dead_letter: bool,
+    pub(super) longest_pause: Duration,
+    pub(super) outage_after: Option<usize>,
+    pub(super) concurrency: usize,
+}
+
+pub(super) struct Held {
+    pub(super) stream: usize,
+    pub(super) entry: Entry,
+    /// The group has nothing unfinished between this id and the entry.
+    pub(super) after: StreamId,
+    /// The deliveries that it has used up, without the one in progress.
+    pub(super) used: u64,
+    /// The server has not counted the coming delivery.
+    pub(super) is_uncounted: bool,
+    /// It comes from the pending list, so its earlier deliveries may have ended in crashes.
+    pub(super) is_claimed: bool,
+    pub(super) is_in_dead_letter: bool,
+    pub(super) failure: Option<Box<LastFailure>>,
+}
+
+pub(super) struct LastFailure {
+    pub(super) error: SinkError,
+    count: u32,
+    retry_at: Instant,
+    /// At its first failure of unclear cause: the hand's `deliveries`, and its own `used`.
+    suspected: Option<(u64, u64)>,
+}
+
+impl Held {
+    pub(super) fn fresh(stream: usize, entry: Entry, after: StreamId) -> Self {
+        let (is_uncounted, is_claimed, is_in_dead_letter) = (false, false, false);
+        Self {
+            stream,
+            entry,
+            after,
+            used: 0,
+            is_uncounted,
+            is_claimed,
+            is_in_dead_letter,
+            failure: None,
+        }
+    }
+
+    pub(super) fn claimed(stream: usize, entry: Entry, after: StreamId, used: u64) -> Self {
+        Self { used, is_uncounted: true, is_claimed: true, ..Self::fresh(stream, entry, after) }
+    }
+
+    pub(super) fn id(&self) -> StreamId {
+        self.entry.id()
+    }
+
+    pub(super) fn span(&self) -> Span {
+        Span { after: self.after, through: self.id() }
+    }
+
+    pub(super) fn has_applied_in_part(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.error.has_applied_in_part)
+    }
+
+    /// Its `used` from before it became a suspect, if it still is one.
+    fn used_before_suspicion(&self, deliveries: u64) -> Option<u64> {
+        let (since, used) = self.failure.as_ref()?.suspected?;
+        (since == deliveries).then_some(used)
+    }
+}
+
+pub(super) struct Hand {
+    rules: Rules,
+    /// For the sink: entries of one stream, in order.
+    pub(super) ready: VecDeque<Held>,
+    /// Failed, and waiting for another try or for the sink to show that it works.
+    waiting: Vec<Held>,
+    /// For the dead letter.
+    pub(super) spent: VecDeque<Held>,
+    deliveries: u64,
+    suspects: usize,
+    /// The last error, while there are so many suspects that the sink counts as down.
+    pub(super) outage: Option<SinkError>,
+}
+
+impl Hand {
+    pub(super) fn new(rules: Rules) -> Self {
+        let (ready, waiting, spent) = Default::default();
+        Self { rules, ready, waiting, spent, deliveries: 0, suspects: 0, outage: None }
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Held> {
+        self.ready.iter().chain(&self.waiting).chain(&self.spent)
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        let most = if self.outage.is_some() { MAX_WAITING_IN_AN_OUTAGE } else { MAX_WAITING };
+        self.waiting.len() < most
+            && self.waiting.iter().map(|held| held.entry.size()).sum::<usize>() < MAX_WAITING_BYTES
+    }
+
+    /// Without a dead letter there is nowhere to put an entry, so it is always tried.
+    pub(super) fn take(&mut self, held: Held) {
+        if self.rules.has_dead_letter && held.used >= self.rules.max_deliveries {
+            self.spent.push_back(held);
+        } else {
+            self.ready.push_back(held);
+        }
+    }
+
+    /// How many of the ready entries may go to the sink together. One on its last delivery goes
+    /// alone, so that an entry which crashes its consumers takes no other to the dead letter.
+    pub(super) fn page_len(&self, most: usize) -> usize {
+        let Rules { has_dead_letter, max_deliveries, .. } = self.rules;
+        let goes_alone =
+            |held: &Held| has_dead_letter && held.is_claimed && held.used + 1 >= max_deliveries;
+        let page = self.ready.iter().take(most);
+        page.clone().position(goes_alone).map_or(page.len(), |before| before.max(1))
+    }
+
+    pub(super) fn delivered(&mut self) {
+        (self.deliveries, self.suspects, self.outage) = (self.deliveries + 1, 0, None);
+    }
+
+    /// Takes back an entry that failed by its own fault, or for an unclear cause.
+    pub(super) fn failed(&mut self, mut held: Held, error: SinkError, now: Instant) {
+        let (count, mut suspected) =
+            held.failure.take().map_or((0, None), |last| (last.count, last.suspected));
+        let mut is_charged = true;
+        if let Culprit::Unclear { limit } = error.culprit {
+            self.suspects += usize::from(suspected.is_none());
+            suspected.get_or_insert((self.deliveries, held.used));
+            let by_default = limit.saturating_add((self.rules.concurrency - 1).saturating_mul(2));
+            if self.suspects >= self.rules.outage_after.unwrap_or(by_default) {
+                self.declare_outage(&error);
+                is_charged = false;
+            }
+        } else {
+            suspected = None;
+        }
+        let pause = FIRST_PAUSE.saturating_mul(1 << count.min(16)).min(self.rules.longest_pause);
+        let failure = LastFailure { error, count: count + 1, retry_at: now + pause, suspected };
+        held.used += u64::from(is_charged);
+        (held.entry, held.failure) = (held.entry.detached(), Some(failure.into()));
+        (held.is_uncounted, held.is_claimed) = (true, false);
+        let is_spent = held.used >= self.rules.max_deliveries && suspected.is_none();
+        if is_spent || held.has_applied_in_part() {
+            self.spent.push_back(held);
+        } else {
+            self.waiting.push(held);
+        }
+    }
+
+    fn declare_outage(&mut self, error: &SinkError) {
+        if self.outage.replace(error.clone()).is_none() {
+            for held in self.waiting.iter_mut().chain(&mut self.ready) {
+                held.used = held.used_before_suspicion(self.deliveries).unwrap_or(held.used);
+            }
+        }
+    }
+
+    /// An entry without deliveries left is still tried in an outage, or nothing would show its end.
+    fn awaits_retry(&self, held: &Held) -> bool {
+        held.used < self.rules.max_deliveries || self.outage.is_some()
+    }
+
+    /// Moves entries without deliveries left on to `spent`. A suspect stays while there are other
+    /// entries to try, since those may show an outage.
+    pub(super) fn give_up(&mut self, has_more_to_try: bool) {
+        let (spent, waiting): (Vec<_>, _) =
+            std::mem::take(&mut self.waiting).into_iter().partition(|held| {
+                let is_suspect = held.used_before_suspicion(self.deliveries).is_some();
+                !(self.awaits_retry(held) || (is_suspect && has_more_to_try))
+            });
+        self.waiting = waiting;
+        self.suspects = self.suspects.saturating_sub(
+            spent
+                .iter()
+                .filter(|held| held.used_before_suspicion(self.deliveries).is_some())
+                .count(),
+        );
+        self.spent.extend(spent);
+    }
+
+    /// When the next retry is due, and in which stream.
+    pub(super) fn next_retry(&self) -> Option<(Instant, usize)> {
+        let waiting = self.waiting.iter().filter(|held| self.awaits_retry(held));
+        waiting.filter_map(|held| Some((held.failure.as_ref()?.retry_at, held.stream))).min()
+    }
+
+    /// Makes one stream's entries ready whose pause is over. Nothing else may be ready.
+    pub(super) fn retry(&mut self, now: Instant) {
+        let Some((_, stream)) = self.next_retry().filter(|next| next.0 <= now) else { return };
+        let (mut due, waiting): (Vec<_>, _) =
+            std::mem::take(&mut self.waiting).into_iter().partition(|held| {
+                let is_due = held.failure.as_ref().is_some_and(|failure| failure.retry_at <= now);
+                held.stream == stream && is_due && self.awaits_retry(held)
+            });
+        due.sort_unstable_by_key(Held::id);
+        (self.ready, self.waiting) = (due.into(), waiting);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::replay::naming::{KeyRule, Naming};
+
+    fn hand(max_deliveries: u64) -> Hand {
+        let longest_pause = Duration::ZERO;
+        Hand::new(Rules {
+            max_deliveries,
+            has_dead_letter: true,
+            longest_pause,
+            outage_after: None,
+            concurrency: 1,
+        })
+    }
+
+    fn held(millis: u8, used: u64) -> Held {
+        let wire = format!("*2\r\n$3\r\n{millis}-0\r\n*2\r\n$1\r\na\r\n$1\r\nb\r\n");
+        let entries = Entry::index(wire.into(), 0, 1, &Naming::only(&KeyRule::default(), b"s"));
+        Held::claimed(0, entries.unwrap().remove(0), StreamId::MIN, used)
+    }
+
+    fn fail_all(hand: &mut Hand, error: &SinkError, now: Instant) {
+        hand.retry(now);
+        std::mem::take(&mut hand.ready)
+            .into_iter()
+            .for_each(|held| hand.failed(held, error.clone(), now));
+        hand.give_up(false);
+    }
+
+    #[test]
+    fn an_entry_is_spent_after_its_deliveries() {
+        for error in [SinkError::new("bad"), SinkError::new("500").unclear(3)] {
+            let (mut hand, now) = (hand(3), Instant::now());
+            hand.take(held(1, 0));
+            for spent in [0, 0, 1] {
+                fail_all(&mut hand, &error, now);
+                assert_eq!(hand.spent.len(), spent);
+            }
+        }
+    }
+
+    #[test]
+    fn failures_in_a_row_use_up_nothing_until_the_sink_works() {
+        let (mut hand, now, error) = (hand(1), Instant::now(), SinkError::new("500").unclear(3));
+        for millis in 1..=3 {
+            hand.failed(held(millis, 0), error.clone(), now);
+            hand.give_up(true);
+        }
+        (0..5).for_each(|_| fail_all(&mut hand, &error, now));
+        assert!(
+            hand.outage.is_some() && hand.spent.is_empty() && hand.all().all(|held| held.used == 0)
+        );
+        hand.delivered();
+        fail_all(&mut hand, &error, now);
+        assert_eq!((hand.spent.len(), hand.outage.is_some()), (3, false));
+    }
+
+    #[test]
+    fn a_claimed_entry_has_its_last_delivery_alone() {
+        let mut hand = hand(3);
+        [0, 1, 2, 2, 3]
+            .into_iter()
+            .zip(1..)
+            .for_each(|(used, millis)| hand.take(held(millis, used)));
+        assert_eq!((hand.page_len(10), hand.spent.len()), (2, 1));
+        hand.ready.drain(..2);
+        assert_eq!(hand.page_len(10), 1);
+    }
+}

@@ -1,0 +1,305 @@
+//! Takes entries into the hand: pending ones that are idle or this consumer's own, and then new ones.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::consumer::{Consumer, Trouble};
+use super::group::{Group, Pending};
+use super::hand::Held;
+use super::losses::{Losses, Reading};
+use super::spans::{Span, Spans};
+use super::tally::Place;
+use crate::replay::gap::GapSpan;
+use crate::replay::waiter::Watched;
+use crate::replay::{Entry, Sink, StreamId};
+use crate::verdict::{Cause, Error};
+
+/// How far over its budget a page may turn out before it is dropped and claimed in parts.
+const TOLERANCE: usize = 8;
+
+/// A sweep lists at least so many pending entries at a time, so that a run of lost ones is one gap.
+const LISTED: usize = 1000;
+
+/// One stream, as this consumer knows it.
+pub(super) struct Source {
+    pub(super) group: Group,
+    pub(super) tally_name: String,
+    /// The last id that the group had delivered, at the last read.
+    pub(super) position: StreamId,
+    pub(super) drain_through: Option<StreamId>,
+    pub(super) waiting: Option<u64>,
+    pub(super) next_sweep: Instant,
+    /// Entries that only need their XACK.
+    pub(super) finished: Vec<StreamId>,
+    /// Entries that have used up their deliveries, and stay pending.
+    pub(super) left: BTreeSet<StreamId>,
+    /// The tallies that were written: how many spans each had when its holes were last filled.
+    pub(super) tallies: HashMap<Place, usize>,
+    pub(super) crowded: Vec<Place>,
+    pub(super) known_pages: u64,
+    losses: Losses,
+    may_have_more: bool,
+    is_behind: bool,
+    /// How many entries fit a page, by their size.
+    fitting: usize,
+    /// How far the present sweep of the pending list has come.
+    swept_through: Option<StreamId>,
+    /// The sweep also takes this consumer's own entries, however young.
+    takes_own: bool,
+    /// A read was lost. Own entries after this id have not reached any sink.
+    lost_after: Option<StreamId>,
+}
+
+impl Source {
+    pub(super) fn new(group: Group, tally_name: String) -> Self {
+        Self {
+            group,
+            tally_name,
+            position: StreamId::MIN,
+            drain_through: None,
+            waiting: None,
+            next_sweep: Instant::now(),
+            finished: Vec::new(),
+            left: BTreeSet::new(),
+            tallies: HashMap::new(),
+            crowded: Vec::new(),
+            known_pages: 0,
+            losses: Losses::default(),
+            may_have_more: true,
+            is_behind: false,
+            fitting: 1,
+            swept_through: None,
+            takes_own: true,
+            lost_after: None,
+        }
+    }
+
+    /// The entry that waits longest is not older than this id.
+    pub(super) fn oldest_waiting(&self) -> Option<StreamId> {
+        self.is_behind.then_some(self.position)
+    }
+
+    fn wants_to_read(&self) -> bool {
+        self.may_have_more && self.drain_through.is_none_or(|through| self.position < through)
+    }
+
+    fn fit(&mut self, entries: &[Entry], page_bytes: usize) {
+        if let Some(last) = entries.last() {
+            // The mean alone would miss entries that grow towards the page's end.
+            let size =
+                (entries.iter().map(Entry::size).sum::<usize>() / entries.len()).max(last.size());
+            self.fitting = (page_bytes / (size + 32)).clamp(1, self.fitting.saturating_mul(4));
+        }
+    }
+}
+
+impl Consumer {
+    /// Gives the next stream that has anything to do its turn. False if none has.
+    pub(super) async fn take_in(&mut self, sink: &mut impl Sink) -> Result<bool, Trouble> {
+        let now = Instant::now();
+        let is_due = |source: &Source| {
+            source.swept_through.is_some() || source.next_sweep <= now || source.wants_to_read()
+        };
+        let mut turns = (self.next_source..self.sources.len()).chain(0..self.next_source);
+        let due = turns.find(|&index| is_due(&self.sources[index]));
+        let Some(stream) = due.filter(|_| self.hand.has_room()) else { return Ok(false) };
+        self.next_source = (stream + 1) % self.sources.len();
+        let source = &mut self.sources[stream];
+        if source.swept_through.is_none() && source.next_sweep <= now {
+            source.swept_through = Some(StreamId::MIN);
+        }
+        if let Some(after) = source.swept_through {
+            self.sweep(stream, after, sink).await?;
+        }
+        // A sweep that has just ended is followed by a read, so that sweeps cannot crowd reads out.
+        let source = &self.sources[stream];
+        if source.swept_through.is_none() && source.wants_to_read() {
+            self.read(stream).await?;
+        }
+        Ok(true)
+    }
+
+    /// How many entries of `stream` to take now.
+    fn appetite(&self, stream: usize) -> usize {
+        let most =
+            self.page_room().min(self.sources[stream].fitting.max(self.pages.replay().concurrency));
+        most.max(1)
+    }
+
+    /// Claims the next pending entries after `after`, or ends the sweep.
+    async fn sweep(
+        &mut self,
+        stream: usize,
+        after: StreamId,
+        sink: &mut impl Sink,
+    ) -> Result<(), Trouble> {
+        let (idle, count) = (self.settings.claim_after, self.appetite(stream));
+        let (drains, page_bytes) = (self.settings.drains, self.pages.replay().page_bytes);
+        let source = &mut self.sources[stream];
+        let Some(first) = source.group.first_claimable(after, idle, source.takes_own).await? else {
+            let longest = Duration::from_millis(if drains { 100 } else { 1000 });
+            source.next_sweep =
+                Instant::now() + (idle / 4).clamp(Duration::from_millis(20), longest);
+            (source.swept_through, source.takes_own, source.lost_after) = (None, false, None);
+            source.may_have_more = true;
+            return Ok(());
+        };
+        let span = Span { after: first.previous(), through: StreamId::MAX };
+        let listed = source.group.pending(span, count.max(LISTED)).await?;
+        let held = self.hand.all().filter(|held| held.stream == stream);
+        let held: HashSet<_> = held.map(Held::id).collect();
+        let is_wanted = |pending: &&Pending| {
+            (pending.idle >= idle || (pending.is_own && source.takes_own))
+                && !held.contains(&pending.id)
+                && !(drains && source.left.contains(&pending.id))
+        };
+        let ids: Vec<_> = listed.iter().filter(is_wanted).map(|pending| pending.id).collect();
+        let mut through = listed.last().map_or(first, |last| last.id);
+        if ids.is_empty() {
+            source.swept_through = Some(through);
+            return Ok(());
+        }
+        let claimed = source.group.claim(&ids, idle, (count, page_bytes)).await?;
+        if claimed.looked_at < ids.len() {
+            through = ids[claimed.looked_at.clamp(1, ids.len()) - 1];
+        }
+        let (entries, counts): (Vec<_>, Vec<_>) = claimed.entries.into_iter().unzip();
+        source.fit(&entries, page_bytes);
+        let previous = |id: StreamId| {
+            let before = listed.partition_point(|pending| pending.id < id);
+            (before, before.checked_sub(1).map_or(id.previous(), |index| listed[index].id))
+        };
+        for (entry, count) in entries.into_iter().zip(counts) {
+            let (index, after) = previous(entry.id());
+            let was_lost = listed.get(index).is_some_and(|pending| pending.is_own)
+                && source.lost_after.is_some_and(|lost| entry.id() > lost);
+            self.summary.claimed += u64::from(!was_lost);
+            self.hand.take(Held::claimed(
+                stream,
+                entry,
+                after,
+                count.saturating_sub(was_lost.into()),
+            ));
+        }
+        self.report_gone(stream, &claimed.gone, |id| previous(id).1, sink).await?;
+        self.sources[stream].swept_through = Some(through);
+        Ok(())
+    }
+
+    /// Reports pending entries that the stream has lost, unless they had applied, and acknowledges them.
+    async fn report_gone(
+        &mut self,
+        stream: usize,
+        gone: &[StreamId],
+        previous: impl Fn(StreamId) -> StreamId,
+        sink: &mut impl Sink,
+    ) -> Result<(), Trouble> {
+        let done = match sink.tallies().filter(|_| !gone.is_empty()) {
+            Some(tallies) => {
+                tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?.done
+            }
+            None => Spans::default(),
+        };
+        let lost: Vec<_> = gone.iter().copied().filter(|&id| !done.contains(id)).collect();
+        for run in lost.chunk_by(|&one, &next| previous(next) == one) {
+            self.report_gap(
+                stream,
+                GapSpan::new(run[0].previous(), run[run.len() - 1].next(), true),
+            );
+        }
+        self.summary.duplicates += (gone.len() - lost.len()) as u64;
+        self.sources[stream].finished.extend(gone);
+        Ok(())
+    }
+
+    async fn read(&mut self, stream: usize) -> Result<(), Error> {
+        let (count, page_bytes) = (self.appetite(stream), self.pages.replay().page_bytes);
+        let source = &mut self.sources[stream];
+        let max_bytes = if count > 1 { page_bytes.saturating_mul(TOLERANCE) } else { usize::MAX };
+        let mut was_lost = false;
+        let read = source.group.read((count, max_bytes), &mut was_lost).await;
+        if was_lost {
+            // The entries are pending for this consumer, and a sweep takes them up in order.
+            (source.swept_through, source.takes_own) = (Some(StreamId::MIN), true);
+            source.lost_after.get_or_insert(source.position);
+        }
+        let (entries, mut reading, standing) = match read {
+            Err(error) if error.cause() == Cause::Protocol && count > 1 => {
+                source.fitting = count.div_ceil(TOLERANCE * 4);
+                return Ok(());
+            }
+            read => read?,
+        };
+        let mut after = reading.position;
+        if was_lost && source.position < reading.position {
+            (reading.position, reading.entries_read) = (source.position, None);
+        }
+        let Reading { reached, is_full, stream: extent, .. } = reading;
+        source.fit(&entries, page_bytes);
+        source.is_behind = is_full && reached < extent.last_generated;
+        (source.position, source.may_have_more) = (reached, source.is_behind);
+        let taken = entries.len() as u64;
+        source.waiting = if source.is_behind {
+            standing.lag.map(|lag| lag.saturating_sub(taken))
+        } else {
+            Some(0)
+        };
+        for entry in entries.into_iter().filter(|_| !was_lost) {
+            let after = std::mem::replace(&mut after, entry.id());
+            self.hand.take(Held::fresh(stream, entry, after));
+        }
+        let gaps = source.losses.find(&reading);
+        if !gaps.is_empty() {
+            let (through, read) = match extent.added_before_head() {
+                _ if !source.is_behind => {
+                    (extent.last_generated, extent.counters.map(|counters| counters.added))
+                }
+                before => (reached, before.filter(|_| !was_lost).map(|before| before + taken)),
+            };
+            let group = source.group.clone();
+            gaps.into_iter().for_each(|gap| self.report_gap(stream, gap));
+            // Otherwise later readings would show the same gap. A user who may not do this only hears of it again.
+            if reached < through || read.is_some() {
+                _ = group.skip(Span { after: reached, through }, read).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether all is finished that was pending or waiting when the drain began.
+    pub(super) async fn is_drained(&mut self) -> Result<bool, Error> {
+        for source in &mut self.sources {
+            let through = source.drain_through.unwrap_or_default();
+            if through == StreamId::MIN {
+                continue;
+            }
+            let span = Span { after: StreamId::MIN, through };
+            let pending = source.group.pending(span, source.left.len() + 1).await?;
+            if pending.iter().any(|pending| !source.left.contains(&pending.id)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits on the server until a stream has new entries, or until `until`.
+    pub(super) async fn wait_for_entries(&mut self, until: Instant) -> Result<(), Error> {
+        if self.settings.drains || !self.hand.has_room() {
+            tokio::time::sleep_until(until.into()).await;
+            return Ok(());
+        }
+        let watched: Vec<_> = (self.sources.iter().enumerate())
+            .map(|(index, source)| Watched {
+                index,
+                key: &source.group.key,
+                after: source.position,
+            })
+            .collect();
+        self.waiter.arm(watched).await?;
+        let news = tokio::time::timeout_at(until.into(), self.waiter.next()).await;
+        for news in news.unwrap_or(Ok(Vec::new()))? {
+            self.sources[news.index].may_have_more = true;
+        }
+        Ok(())
+    }
+}

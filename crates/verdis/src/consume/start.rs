@@ -1,0 +1,145 @@
+//! Checks the settings, opens the sink and finds or makes the groups. No entry is taken here.
+
+use std::time::Duration;
+
+use percent_encoding::percent_encode;
+
+use super::Consume;
+use super::builder::{DeadLetter, Settings};
+use super::consumer::Consumer;
+use super::group::{Group, Standing};
+use super::intake::Source;
+use super::keeper::Keeper;
+use crate::replay::naming::{ESCAPED, Naming};
+use crate::replay::{GroupPages, Sink, SinkError, StreamId};
+use crate::verdict::{Cause, Error};
+
+const MAX_NAME_BYTES: usize = 1024;
+
+impl Consume {
+    pub(super) async fn start(self, sink: &mut impl Sink) -> Result<Consumer, Error> {
+        self.check(sink)?;
+        let Self { replay, settings } = self;
+        let context = replay.context.clone();
+        let consumer = settings.consumer.clone();
+        let consumer = consumer.unwrap_or_else(|| format!("verdis-{:016x}", context.ids.next()));
+        let (keys, rule) = (&settings.keys, &replay.rule);
+        let groups = keys.iter().enumerate().map(|(index, key)| Group {
+            topology: context.topology.clone(),
+            key: key.clone(),
+            name: settings.group.clone(),
+            consumer: consumer.clone(),
+            naming: match keys.len() {
+                1 => Naming::only(rule, key),
+                _ => Naming::one_of_many(rule, key, index),
+            },
+        });
+        let groups: Vec<_> = groups.collect();
+        let source = rule.source.clone();
+        let job = name_of([
+            Some(b"group".as_slice()),
+            Some(settings.group.as_bytes()),
+            source.as_deref(),
+        ]);
+        let sources = groups.iter().map(|group| {
+            let tally = name_of([Some(group.name.as_bytes()), Some(&group.key), source.as_deref()]);
+            Source::new(group.clone(), tally)
+        });
+        let sources = sources.collect();
+        let pages = GroupPages::new(replay, job, sink.keeps_checkpoint());
+        let keeper = Keeper::start(context, groups, settings.claim_after)?;
+        let mut consumer = Consumer::new(settings, pages, sources, keeper, consumer);
+        let abandon = consumer.pages.replay().abandon.clone();
+        tokio::select! {
+            biased;
+            joined = consumer.join(sink) => joined?,
+            () = abandon => return Err(Cause::Cancelled.into()),
+        }
+        Ok(consumer)
+    }
+
+    fn check(&self, sink: &mut impl Sink) -> Result<(), Error> {
+        let Settings { keys, group, consumer, dead_letter, .. } = &self.settings;
+        let is_bad_name = |name: &String| name.is_empty() || name.len() > MAX_NAME_BYTES;
+        let problem = if keys.is_empty() {
+            "there is no stream to consume"
+        } else if is_bad_name(group) || consumer.as_ref().is_some_and(is_bad_name) {
+            "the name of a group or consumer must have 1 to 1,024 bytes"
+        } else if matches!(dead_letter, Some(DeadLetter::Stream(key)) if keys.contains(key)) {
+            "the dead letter is a stream that is consumed, so a bad entry would come back for ever"
+        } else if sink.keeps_checkpoint() && sink.tallies().is_none() {
+            "this sink keeps a replay's checkpoint, which cannot say which entries of a group have applied"
+        } else if sink.keeps_checkpoint() && self.replay.concurrency > 1 {
+            "an exactly-once sink commits a page at a time, and takes no concurrency"
+        } else if sink
+            .tallies()
+            .and_then(|sink| sink.copies_to(&self.replay))
+            .is_some_and(|key| keys.contains(&key))
+        {
+            "the target is a stream that is consumed, so each entry would come back for ever"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+fn name_of(parts: [Option<&[u8]>; 3]) -> String {
+    let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
+    parts.collect::<Vec<_>>().join("/")
+}
+
+impl Consumer {
+    /// All that can be refused comes before the first group is made.
+    async fn join(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        let mut missing = Vec::new();
+        for (index, source) in self.sources.iter_mut().enumerate() {
+            let found = source.group.look().await?;
+            let groups = found.as_ref().map(|found| found.1.as_slice());
+            let own =
+                groups.into_iter().flatten().find(|own| own.name == source.group.name.as_bytes());
+            if own.is_none() && self.settings.drains {
+                check_drain_of_new_group(groups)?;
+            }
+            let stream = found.as_ref().map(|found| found.0);
+            let head = stream.map_or(StreamId::MIN, |stream| stream.head().previous());
+            source.position = own.map_or(head, |own| own.position);
+            if self.settings.drains {
+                source.drain_through = stream.map(|stream| stream.last_generated);
+            }
+            if own.is_none() {
+                missing.push((index, stream.and_then(|stream| stream.added_before_head())));
+            }
+        }
+        if let Some(DeadLetter::Stream(key)) = &self.settings.dead_letter {
+            let dead = Group { key: key.clone(), ..self.sources[0].group.clone() };
+            let refused =
+                |error: Error| Error::new(error.cause(), format_args!("the dead letter: {error}"));
+            dead.look().await.map_err(refused)?;
+        }
+        self.pages.open(sink).await.map_err(SinkError::at_start)?;
+        for (index, read) in missing {
+            let Source { group, position, .. } = &self.sources[index];
+            if group.create(*position, read).await? {
+                (self.settings.on_notice)(super::Notice::GroupCreated(&group.key));
+            }
+        }
+        if self.settings.drains {
+            self.settings.patience.get_or_insert(Duration::from_secs(30));
+        }
+        Ok(())
+    }
+}
+
+/// A drain is what clears a stuck group. With a misspelt name, it would deliver the whole stream again.
+fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
+    let groups = groups.ok_or_else(|| {
+        Error::invalid("there is no such key; check its spelling and the database number")
+    })?;
+    groups.iter().find(|group| group.pending > 0).map_or(Ok(()), |stuck| {
+        Err(Error::invalid(format_args!(
+            "the stream has no such group, and a new one would get all its entries; the group with pending entries is \"{}\"; for a new group, run XGROUP CREATE first",
+            stuck.name.escape_ascii()
+        )))
+    })
+}

@@ -1,0 +1,165 @@
+//! What a consumer has done, and why it ended with an error.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::replay::Gap;
+use crate::verdict::Error;
+
+const MAX_LISTED_GAPS: usize = 100;
+
+/// A consumer's report. The counts are those of this run, and not of the whole group.
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub(super) consumer: String,
+    pub(super) delivered: u64,
+    pub(super) duplicates: u64,
+    pub(super) filtered: u64,
+    pub(super) failed: u64,
+    pub(super) left_pending: u64,
+    pub(super) claimed: u64,
+    pub(super) outages: u64,
+    pub(super) gap_count: u64,
+    gaps: Vec<(Vec<u8>, Gap)>,
+    pub(super) waiting: Option<u64>,
+    pub(super) lag: Duration,
+    pub(super) is_drained: bool,
+}
+
+impl Summary {
+    pub(super) fn add_gap(&mut self, stream: &[u8], gap: Gap) {
+        self.gap_count += 1;
+        if self.gaps.len() < MAX_LISTED_GAPS {
+            self.gaps.push((stream.to_vec(), gap));
+        }
+    }
+
+    /// This consumer's name in the group.
+    #[must_use]
+    pub fn consumer(&self) -> &str {
+        &self.consumer
+    }
+
+    /// Entries that the sink took.
+    #[must_use]
+    pub fn delivered(&self) -> u64 {
+        self.delivered
+    }
+
+    /// Entries that were skipped because they had applied before, or their key fields had been seen.
+    #[must_use]
+    pub fn duplicates(&self) -> u64 {
+        self.duplicates
+    }
+
+    /// Entries that a filter left out. They are acknowledged.
+    #[must_use]
+    pub fn filtered(&self) -> u64 {
+        self.filtered
+    }
+
+    /// Entries that used up their deliveries, or applied in part.
+    #[must_use]
+    pub fn failed(&self) -> u64 {
+        self.failed
+    }
+
+    /// Those of the [`failed`](Self::failed) entries that stay pending, for lack of a dead letter.
+    #[must_use]
+    pub fn left_pending(&self) -> u64 {
+        self.left_pending
+    }
+
+    /// Entries that were taken from the pending list, its own included.
+    #[must_use]
+    pub fn claimed(&self) -> u64 {
+        self.claimed
+    }
+
+    /// How often the server or the sink went down.
+    #[must_use]
+    pub fn outages(&self) -> u64 {
+        self.outages
+    }
+
+    /// How many gaps it met.
+    #[must_use]
+    pub fn gap_count(&self) -> u64 {
+        self.gap_count
+    }
+
+    /// The first 100 gaps, each with the key of its stream.
+    pub fn gaps(&self) -> impl Iterator<Item = (&[u8], Gap)> {
+        self.gaps.iter().map(|(stream, gap)| (stream.as_slice(), *gap))
+    }
+
+    /// Entries that the group had not delivered yet, at the last read. `None` if the server cannot tell,
+    /// as before Redis 7.0.
+    #[must_use]
+    pub fn waiting(&self) -> Option<u64> {
+        self.waiting
+    }
+
+    /// About the age of the oldest entry that this consumer holds, or that waits.
+    #[must_use]
+    pub fn lag(&self) -> Duration {
+        self.lag
+    }
+
+    /// Whether a [drain](super::Consume::drain) reached its end. A limit or a stop ends it sooner.
+    #[must_use]
+    pub fn is_drained(&self) -> bool {
+        self.is_drained
+    }
+}
+
+impl fmt::Debug for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut summary = f.debug_struct("Summary");
+        summary.field("delivered", &self.delivered).field("duplicates", &self.duplicates);
+        summary.field("failed", &self.failed).field("gaps", &self.gap_count).finish_non_exhaustive()
+    }
+}
+
+/// The error of a consumer, together with the [`Summary`] of what it had done.
+#[derive(Clone, Debug)]
+pub struct Incomplete {
+    pub(super) error: Error,
+    pub(super) summary: Option<Box<Summary>>,
+}
+
+impl Incomplete {
+    /// The reason. Its cause is [`Gap`](crate::Cause::Gap) if entries were lost,
+    /// [`Sink`](crate::Cause::Sink) if one failed and no dead letter took it, and
+    /// [`RolledBack`](crate::Cause::RolledBack) if the target has lost effects.
+    #[must_use]
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// What was done. `None` if the consumer never started.
+    #[must_use]
+    pub fn summary(&self) -> Option<&Summary> {
+        self.summary.as_deref()
+    }
+}
+
+impl From<Error> for Incomplete {
+    fn from(error: Error) -> Self {
+        Self { error, summary: None }
+    }
+}
+
+impl From<Incomplete> for Error {
+    fn from(incomplete: Incomplete) -> Self {
+        incomplete.error
+    }
+}
+
+impl fmt::Display for Incomplete {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for Incomplete {}
