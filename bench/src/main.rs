@@ -2,17 +2,20 @@
 
 mod batches;
 mod clients;
+mod consumers;
 mod cuts;
 mod files;
 mod measure;
+mod payloads;
 mod programs;
 mod replays;
 mod sinks;
 mod sockets;
+mod streams;
 mod tables;
 mod transactions;
 
-const WORKS: [(&str, fn()); 17] = [
+const WORKS: [(&str, fn()); 22] = [
     ("batches", batches::thousands),
     ("million", batches::million),
     ("tasks", batches::tasks),
@@ -27,6 +30,11 @@ const WORKS: [(&str, fn()); 17] = [
     ("replay", replays::to_closure),
     ("out", replays::to_file),
     ("sinks", sinks::rates),
+    ("merged", streams::merged),
+    ("filters", payloads::filters),
+    ("follow", streams::follow),
+    ("consume", consumers::into_redis),
+    ("streams-scale", streams_scale),
     ("latency", latency),
     ("scale", scale),
     ("cut", cuts::table),
@@ -40,6 +48,11 @@ fn latency() {
 fn scale() {
     files::scale();
     replays::scale();
+}
+
+fn streams_scale() {
+    streams::scale();
+    consumers::scale();
 }
 
 fn main() {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::output::say;
+use verdis_tools::metrics::Delivery;
+
+use crate::output::{plural, say};
 
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(5);
 const LINE_EVERY: Duration = Duration::from_secs(10);
@@ -55,4 +57,15 @@ pub(crate) fn span(time: Duration) -> String {
         seconds => jiff::SignedDuration::from_secs(seconds.try_into().unwrap_or(i64::MAX)),
     };
     format!("{rounded:#}")
+}
+
+/// The counts and the lag of a replay or a consumer.
+pub(crate) fn figures(metrics: &Delivery) -> String {
+    let lag = match metrics.lag() {
+        (Some(0), _) => "up to date".to_owned(),
+        (Some(entries), time) => format!("lag {} ({})", plural(entries, "entry"), span(time)),
+        (None, time) => format!("lag {}", span(time)),
+    };
+    let (delivered, failed) = (metrics.delivered.get(), metrics.failed.get());
+    format!("{delivered} delivered, {failed} failed, {}, {lag}", plural(metrics.gaps.get(), "gap"))
 }

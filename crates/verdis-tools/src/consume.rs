@@ -11,12 +11,15 @@ use verdis::replay::sink::{BoxSink, JsonLines};
 use crate::metrics::Delivery;
 use crate::replay::dead_letter::{self, SharedFile};
 use crate::replay::destination::Destination;
-use crate::replay::{SinkChoice, SinkOptions};
+use crate::replay::{Server, SinkChoice, SinkOptions};
 use crate::{Error, ErrorKind, Stop};
 
 pub struct Options {
     /// The streams, the group, and any other setting that is not named below.
     pub consume: Consume,
+    /// The streams again, and the server that holds them.
+    pub keys: Vec<Vec<u8>>,
+    pub source: Server,
     pub sink: SinkOptions,
     pub dead_letter: Option<PathBuf>,
     pub drains: bool,
@@ -35,7 +38,16 @@ pub struct Outcome {
 }
 
 pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
-    let Options { consume, sink, dead_letter, drains, limit, metrics } = options;
+    let Options { consume, keys, source, sink, dead_letter, drains, limit, metrics } = options;
+    // The library cannot tell that two clients lead to one server.
+    if let SinkChoice::Stream { key, server, .. } = &sink.choice
+        && keys.contains(key)
+        && server.is_same(&source).await?
+    {
+        return Err(Error::refused(
+            "the target is a stream that is consumed, so each entry would come back for ever",
+        ));
+    }
     let mut destination = match &sink.choice {
         // A replay's file starts afresh, which would lose the entries that earlier runs acknowledged.
         SinkChoice::File(path) => {

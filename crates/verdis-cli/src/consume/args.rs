@@ -15,6 +15,7 @@ Order:
   fails, or is claimed later, comes after later ones. No order holds between consumers or streams.
 
 Examples:
+  verdis consume orders --group totals --command 'HINCRBY totals {{payload.user}} {{payload.cents}}'
   verdis consume orders --group copy --to-stream orders:eu --dead-letter-stream orders:dead
   verdis consume orders --group mail --post https://mail.example/send --drain --claim-after 5m";
 

@@ -33,16 +33,20 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         None => None,
     }
     .inspect(|exporter| say(format_args!("metrics on {}", exporter.address)));
+    // On a Cluster, the wait for each slot takes a connection.
+    _ = rlimit::increase_nofile_limit(1024);
     let summary_file = Output::optional(args.summary.as_deref())?;
     let options = Options {
         consume: settings(&args, &client),
+        keys: args.keys.iter().map(|key| key.as_encoded_bytes().to_vec()).collect(),
+        source: crate::replay::server(args.server.clone(), client),
         sink,
         dead_letter: args.failures.dead_letter.clone(),
         drains: args.drain,
         limit: args.delivery.limit,
         metrics: metrics.clone(),
     };
-    let log = crate::progress::log(move || progress(&metrics));
+    let log = crate::progress::log(move || crate::progress::figures(&metrics));
     let outcome = consume::run(options, stop).await?;
     drop(log);
     Ok(conclude(&args, outcome, summary_file))
@@ -90,23 +94,14 @@ fn tell(notice: Notice<'_>) {
     }
 }
 
-fn progress(metrics: &Delivery) -> String {
-    let (waiting, lag) = metrics.lag();
-    let waiting = waiting.map(|waiting| format!(", {waiting} waiting")).unwrap_or_default();
-    format!(
-        "{} delivered, {} failed, {}{waiting}, {} s behind",
-        metrics.delivered.get(),
-        metrics.failed.get(),
-        plural(metrics.gaps.get(), "gap"),
-        lag.as_secs()
-    )
-}
-
 fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
     let Outcome { ending, summary: started, error, never_bound } = outcome;
     let exit = ending.map_or(Exit::Done, Exit::from);
     for name in never_bound {
         say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
+    }
+    for name in started.iter().flat_map(Summary::absent_fields).map(printable_bytes) {
+        say(format_args!("warning: no entry had a field {name}"));
     }
     if let Some(error) = error {
         say(format_args!("verdis: {error}"));
@@ -146,7 +141,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
 fn to_json(summary: &Summary) -> Value {
     let gaps = summary.gaps().map(|(stream, gap)| {
         json!({
-            "stream": String::from_utf8_lossy(stream),
+            "stream": crate::json::bytes(stream),
             "after": gap.after().to_string(),
             "before": gap.before().to_string(),
             "certainty": if gap.is_certain() { "certain" } else { "possible" },

@@ -104,7 +104,7 @@ fn refused(failure: Failure) -> Error {
     Error::refused(failure.message)
 }
 
-fn server(flags: ServerArgs, client: Client) -> Server {
+pub(crate) fn server(flags: ServerArgs, client: Client) -> Server {
     Server { client, target: Box::new(move |client| flags.target(client).map_err(refused)) }
 }
 

@@ -10,7 +10,7 @@ use verdis_tools::metrics::Delivery;
 
 use super::Args;
 use crate::output::{plural, printable_bytes, say};
-use crate::progress::{self, Log, span};
+use crate::progress::{self, Log, figures};
 
 const BAR_STEPS: u16 = 1000;
 
@@ -29,6 +29,7 @@ struct Shown {
     gaps: HashSet<String>,
     gaps_met: u64,
     is_in_outage: bool,
+    has_told_absent_fields: bool,
     went_back_from: Option<StreamId>,
 }
 
@@ -75,6 +76,12 @@ impl Status {
         {
             news.extend(self.new_gaps(summary, &mut shown));
         }
+        if self.follows && !shown.has_told_absent_fields {
+            for name in summary.absent_fields().map(printable_bytes) {
+                news.push(format!("no entry had a field {name} so far; is it misspelt?"));
+                shown.has_told_absent_fields = true;
+            }
+        }
         news.iter().for_each(|line| bar.suspend(|| say(line)));
     }
 
@@ -115,14 +122,4 @@ impl Status {
         });
         (bar, log)
     }
-}
-
-fn figures(metrics: &Delivery) -> String {
-    let lag = match metrics.lag() {
-        (Some(0), _) => "up to date".to_owned(),
-        (Some(entries), time) => format!("lag {} ({})", plural(entries, "entry"), span(time)),
-        (None, time) => format!("lag {}", span(time)),
-    };
-    let (delivered, failed) = (metrics.delivered.get(), metrics.failed.get());
-    format!("{delivered} delivered, {failed} failed, {}, {lag}", plural(metrics.gaps.get(), "gap"))
 }

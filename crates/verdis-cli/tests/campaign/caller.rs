@@ -40,6 +40,8 @@ pub(crate) enum Workload {
     OnceJob,
     ReplayToStream,
     ReplayToSql,
+    ConsumeToStream,
+    ConsumeToSql,
     /// Not Verdis, but what it replaces.
     BlindResend,
 }
@@ -60,17 +62,24 @@ impl Workload {
         (Self::ReplayToClosure, 1),
         (Self::Follow, 1),
     ];
-    const OF_PROGRAM: &[(Self, usize)] =
-        &[(Self::OnceJob, 6), (Self::Job, 2), (Self::ReplayToStream, 1), (Self::ReplayToSql, 1)];
+    const OF_PROGRAM: &[(Self, usize)] = &[
+        (Self::OnceJob, 6),
+        (Self::Job, 2),
+        (Self::ReplayToStream, 1),
+        (Self::ReplayToSql, 1),
+        (Self::ConsumeToStream, 1),
+        (Self::ConsumeToSql, 1),
+    ];
 
     pub(crate) fn all() -> Vec<Self> {
         Self::OF_LIBRARY.iter().chain(Self::OF_PROGRAM).map(|(workload, _)| *workload).collect()
     }
 
-    /// What one caller draws from, starting with the first. Only four callers run the program, which
+    /// What one caller draws from, starting with the first. Only a few callers run the program, which
     /// takes a thousand times as long as a call.
     pub(crate) fn share_of(chosen: &[Self], caller: usize) -> Vec<Self> {
-        let table = if caller < 4 { Self::OF_PROGRAM } else { Self::OF_LIBRARY };
+        let table =
+            if caller < Self::OF_PROGRAM.len() { Self::OF_PROGRAM } else { Self::OF_LIBRARY };
         let mut weights: Vec<_> = table.iter().filter(|(one, _)| chosen.contains(one)).collect();
         if weights.is_empty() {
             let is_program = |one: &Self| Self::OF_PROGRAM.iter().any(|(own, _)| own == one);
@@ -171,6 +180,8 @@ impl Caller {
             Workload::OnceJob => Ok(self.job(true).await),
             Workload::ReplayToStream => Ok(self.replay_to_stream().await),
             Workload::ReplayToSql => Ok(self.replay_to_sql().await),
+            Workload::ConsumeToStream => Ok(self.consume_to_stream().await),
+            Workload::ConsumeToSql => Ok(self.consume_to_sql().await),
         };
         self.history.incidents.extend(ended.err().map(|_| Incident::Hung(format!("{workload:?}"))));
     }

@@ -107,7 +107,7 @@ fn the_json_of_run_update_and_their_records_keeps_its_fields() {
     has_fields(&desk.run("audit n --json", 0).rows()[0], record);
     has_fields(
         &desk.run("jobs --json", 0).rows()[0],
-        "name kind subject state done progress updated",
+        "name kind subject state done progress updated lag lag_ms",
     );
 }
 

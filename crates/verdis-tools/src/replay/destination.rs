@@ -71,6 +71,10 @@ impl Server {
         }
         (self.target)(&self.client)
     }
+
+    pub(crate) async fn is_same(&self, other: &Self) -> Result<bool, Error> {
+        Ok(self.describe(true).await?.is_same(&other.describe(true).await?))
+    }
 }
 
 /// The SQL sinks keep their types, since they are asked about their parameters afterwards.

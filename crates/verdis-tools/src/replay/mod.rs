@@ -166,7 +166,7 @@ async fn own_stream(options: &Options) -> Result<Option<&[u8]>, Error> {
     if !is_followed && !matches!(options.streams, Streams::Matching(_)) {
         return Ok(None);
     }
-    let is_here = server.describe(true).await?.is_same(&options.source.describe(true).await?);
+    let is_here = server.is_same(&options.source).await?;
     if is_here && is_followed {
         return Err(Error::refused(
             "--to-stream names a stream that is followed, so its copies would be copied without end",

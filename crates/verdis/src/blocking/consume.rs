@@ -49,6 +49,11 @@ impl Consume {
         fn stop_grace(grace: Duration);
     }
 
+    #[cfg(feature = "jq")]
+    forward_setters! { "consume::Consume":
+        fn filter(expression: crate::replay::Jq);
+    }
+
     /// Once `should_stop` says so, finishes the entries in progress, frees the others and ends. It is
     /// asked about every 20 ms.
     pub fn stop_when(self, should_stop: impl FnMut() -> bool + Send + 'static) -> Self {

@@ -4,11 +4,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::forward_setters;
 use super::runtime::Runtime;
+use super::{forward_setters, until};
 use crate::replay::{Entry, Incomplete, Sink, SinkError, Store, Summary, Zone};
-
-const STOP_CHECK_EVERY: Duration = Duration::from_millis(20);
 
 /// A replay for programs without async. Its settings are those of
 /// [`verdis::replay::Replay`](crate::replay::Replay), and the sink runs while the caller waits.
@@ -59,13 +57,8 @@ impl Replay {
 
     /// Once `should_stop` says so, finishes the entries in progress, saves the checkpoint and ends. It is
     /// asked about every 20 ms.
-    pub fn stop_when(self, mut should_stop: impl FnMut() -> bool + Send + 'static) -> Self {
-        let signal = async move {
-            while !should_stop() {
-                tokio::time::sleep(STOP_CHECK_EVERY).await;
-            }
-        };
-        Self { inner: self.inner.stop_on(signal), ..self }
+    pub fn stop_when(self, should_stop: impl FnMut() -> bool + Send + 'static) -> Self {
+        Self { inner: self.inner.stop_on(until(should_stop)), ..self }
     }
 
     /// Hands the window's entries to `sink`, in order.

@@ -142,7 +142,7 @@ impl Consume {
         self
     }
 
-    /// Calls `tell` for gaps, dead letters and outages. Default: a warning through `tracing`.
+    /// Calls `tell` for gaps, dead letters, outages and fields that no entry has. Default: a warning through `tracing`.
     pub fn on_notice(mut self, tell: impl FnMut(Notice<'_>) + Send + 'static) -> Self {
         self.settings.on_notice = Box::new(tell);
         self
@@ -176,6 +176,12 @@ impl Consume {
         fn stop_on(signal: impl Future<Output = ()> + Send + 'static);
         /// How long after a stop to wait for a sink or server that does not answer.
         fn stop_grace(grace: Duration);
+    }
+
+    #[cfg(feature = "jq")]
+    as_in_a_replay! {
+        /// Takes only entries for which this jq expression holds. The others are acknowledged.
+        fn filter(expression: crate::replay::Jq);
     }
 
     /// Changes the settings that it shares with a replay, for front ends that serve both.

@@ -322,7 +322,18 @@ impl Consumer {
         self.summary.waiting = self.sources.iter().map(|source| source.waiting).sum();
         self.summary.left_pending =
             self.sources.iter().map(|source| source.left.len() as u64).sum();
+        self.note_absent_fields();
         (self.settings.on_progress)(&self.summary);
+    }
+
+    /// What a filter leaves out is acknowledged, so a misspelt field cannot wait for the summary.
+    fn note_absent_fields(&mut self) {
+        // The list starts full at the first entry, and only shrinks.
+        if self.summary.absent_fields.is_empty() {
+            let tell = &mut self.settings.on_notice;
+            self.pages.absent_fields().for_each(|name| tell(Notice::AbsentField(name)));
+        }
+        self.summary.absent_fields = self.pages.absent_fields().map(<[u8]>::to_vec).collect();
     }
 
     fn judge(&self) -> Result<(), Error> {

@@ -21,6 +21,9 @@ pub enum Notice<'a> {
     LeftPending(&'a Entry, &'a SinkError),
     /// The entry applied in part and was acknowledged, and there is no dead letter to keep it.
     AppliedInPart(&'a Entry, &'a SinkError),
+    /// A filter, key field or order names this field, and no entry has had it so far. It is told
+    /// once, after the first page.
+    AbsentField(&'a [u8]),
     /// The server or the sink is down. The consumer keeps trying.
     Outage(&'a Error),
     /// The outage is over.
@@ -36,7 +39,7 @@ impl<'a> Notice<'a> {
             Self::DeadLetter(entry, _)
             | Self::LeftPending(entry, _)
             | Self::AppliedInPart(entry, _) => Some(entry.stream()),
-            Self::Outage(_) | Self::Recovered => None,
+            Self::AbsentField(_) | Self::Outage(_) | Self::Recovered => None,
         }
     }
 }
@@ -56,6 +59,10 @@ impl fmt::Display for Notice<'_> {
             }
             Self::AppliedInPart(entry, error) => write!(f, "entry {} failed: {error}", entry.id()),
             Self::Outage(error) => write!(f, "{error}; trying again, which uses up no deliveries"),
+            Self::AbsentField(name) => {
+                let name = String::from_utf8_lossy(name);
+                write!(f, "no entry had a field {} so far; is it misspelt?", name.escape_debug())
+            }
             Self::Recovered => f.write_str("the outage is over"),
         }
     }

@@ -101,6 +101,11 @@ impl Consumer {
             if own.is_none() && self.settings.drains {
                 check_drain_of_new_group(groups)?;
             }
+            if found.is_none() && source.group.key.contains(&b'*') {
+                return Err(Error::invalid(
+                    "there is no such key, and a consumer takes no pattern; list the streams, or create this one first",
+                ));
+            }
             let stream = found.as_ref().map(|found| found.0);
             let head = stream.map_or(StreamId::MIN, |stream| stream.head().previous());
             source.position = own.map_or(head, |own| own.position);

@@ -24,6 +24,7 @@ pub struct Summary {
     pub(super) waiting: Option<u64>,
     pub(super) lag: Duration,
     pub(super) is_drained: bool,
+    pub(super) absent_fields: Vec<Vec<u8>>,
 }
 
 impl Summary {
@@ -74,6 +75,12 @@ impl Summary {
     #[must_use]
     pub fn claimed(&self) -> u64 {
         self.claimed
+    }
+
+    /// The fields and paths that a filter, key field or order names, and that no entry of this run had,
+    /// as with a misspelt one.
+    pub fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
+        self.absent_fields.iter().map(Vec::as_slice)
     }
 
     /// How often the server or the sink went down.

@@ -66,7 +66,7 @@ pub struct Tally {
     pub(crate) done: Spans,
     /// The first and last entry of some pages, under the [rank](rank_of) of the page's number.
     pub(crate) samples: BTreeMap<u32, Vec<Sample>>,
-    /// Entries that applied in part and have not been reported yet, each with the error's code.
+    /// Entries that applied in part and have not been reported yet, each with what the target said.
     #[serde(skip)]
     pub(crate) partial: Vec<(StreamId, String)>,
 }

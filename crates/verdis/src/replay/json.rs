@@ -41,7 +41,7 @@ impl Entry {
             add("origin", &naming.stream);
         }
         // All entries that lack a key field would share one key.
-        let has_field = |name: &Vec<u8>| self.get(name).is_some_and(|value| !value.is_empty());
+        let has_field = |name| matches!(self.lookup(name), Ok(Some(value)) if !value.is_empty());
         if naming.original_key.is_some() || naming.key_fields.iter().all(has_field) {
             add("key", self.idempotency_key().as_bytes());
         }

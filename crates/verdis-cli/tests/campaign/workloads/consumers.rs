@@ -16,7 +16,8 @@ use crate::totals::Table;
 async fn signal(child: &Child, name: &str) {
     // It may have ended on a fault.
     let Some(id) = child.id() else { return };
-    let kill = Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &id.to_string()]).status();
+    let kill =
+        Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &id.to_string()]).status();
     assert!(kill.await.unwrap().success());
 }
 
@@ -36,14 +37,21 @@ impl Caller {
     }
 
     pub(crate) async fn consume_to_sql(&mut self) {
-        let (mut program, group) = self.consumer_program("--db sink.db --sql 'INSERT INTO seen VALUES (:n)'");
+        let (mut program, group) =
+            self.consumer_program("--db sink.db --sql 'INSERT INTO seen VALUES (:n)'");
         let database = rusqlite::Connection::open(program.path("sink.db")).unwrap();
         database.execute("CREATE TABLE seen (n INTEGER)", []).unwrap();
         if self.consume(&mut program, &group, false).await {
             let mut rows = database.prepare("SELECT n FROM seen ORDER BY n").unwrap();
             let seen = rows.query_map([], |row| row.get::<_, u32>(0)).unwrap();
             let seen = seen.map(|number| number.unwrap().into()).collect();
-            self.history.readings.push(Reading { first: 1, last: ENTRIES, seen, delivered: None, is_finished: true });
+            self.history.readings.push(Reading {
+                first: 1,
+                last: ENTRIES,
+                seen,
+                delivered: None,
+                is_finished: true,
+            });
         }
     }
 
@@ -73,7 +81,8 @@ impl Caller {
         }
         let is_drained = loop {
             let has_group = self.create_group(group).await;
-            let flags = format!("--drain --give-up-after 2s --count {}", self.random.usize(20..200));
+            let flags =
+                format!("--drain --give-up-after 2s --count {}", self.random.usize(20..200));
             match self.run_program(program, &flags).await {
                 End::Exit(0) => break true,
                 End::Killed | End::Exit(4) => {}
@@ -94,9 +103,11 @@ impl Caller {
     }
 
     async fn create_group(&mut self, group: &str) -> bool {
-        let report = self.client.run(testkit::cmd(&format!("XGROUP CREATE {STREAM} {group} 0"))).await;
+        let report =
+            self.client.run(testkit::cmd(&format!("XGROUP CREATE {STREAM} {group} 0"))).await;
         report.iter().all(|op| {
-            op.verdict() == Verdict::Confirmed || op.failure().is_some_and(|failure| failure.code() == "BUSYGROUP")
+            op.verdict() == Verdict::Confirmed
+                || op.failure().is_some_and(|failure| failure.code() == "BUSYGROUP")
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod batches;
 mod blind;
+mod consumers;
 mod following;
 mod jobs;
 mod program;

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use tempfile::TempDir;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use crate::caller::{Caller, HANG};
@@ -15,12 +15,13 @@ use crate::totals::Table;
 
 /// Once the faults are over, a job may need this many runs to finish.
 const CALM_RUNS: u32 = 6;
-const COMMON_FLAGS: &str = "--state state/state.db --timeout 1s --retry-for 2s";
+const COMMON_FLAGS: &str = "--timeout 1s --retry-for 2s";
 
 pub(super) struct Program {
     folder: TempDir,
     /// Those that stay the same from run to run.
     arguments: String,
+    has_state: bool,
     kills_left: u32,
     calm_runs: u32,
     /// Every command line, what it printed, and what was done to its state.
@@ -45,9 +46,14 @@ pub(super) enum Harm {
 
 impl Program {
     pub(super) fn new(arguments: String, kills: u32) -> Self {
+        let arguments = format!("{arguments} --state state/state.db");
+        Self { has_state: true, ..Self::without_state(arguments, kills) }
+    }
+
+    pub(super) fn without_state(arguments: String, kills: u32) -> Self {
         let folder = TempDir::new().unwrap();
         let transcript = format!("verdis {arguments}\n");
-        Self { folder, arguments, kills_left: kills, calm_runs: 0, transcript }
+        Self { folder, arguments, has_state: false, kills_left: kills, calm_runs: 0, transcript }
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
@@ -56,28 +62,34 @@ impl Program {
 }
 
 impl Caller {
-    pub(super) async fn run_program(&mut self, program: &mut Program, flags: &str) -> End {
-        program.calm_runs += u32::from(self.progress().is_over());
-        if program.calm_runs > CALM_RUNS {
-            return self.give_up(program);
-        }
-        let (servers, effects) = (self.shared.addresses.flags(), self.progress().effects());
+    /// What it says goes to the file `log`.
+    pub(super) fn start_program(&self, program: &Program, flags: &str, log: &str) -> Child {
+        let servers = self.shared.addresses.flags();
         let line = format!("{} {flags} {COMMON_FLAGS} {servers}", program.arguments);
-        let mut child = Command::new(env!("CARGO_BIN_EXE_verdis"))
+        Command::new(env!("CARGO_BIN_EXE_verdis"))
             .args(shlex::split(&line).unwrap())
             .current_dir(program.folder.path())
             .env_clear()
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(fs::File::create(program.path("stderr")).unwrap())
+            .stderr(fs::File::create(program.path(log)).unwrap())
             .kill_on_drop(true)
             .spawn()
-            .unwrap();
+            .unwrap()
+    }
+
+    pub(super) async fn run_program(&mut self, program: &mut Program, flags: &str) -> End {
+        program.calm_runs += u32::from(self.progress().is_over());
+        if program.calm_runs > CALM_RUNS {
+            return self.give_up(program);
+        }
+        let effects = self.progress().effects();
+        let mut child = self.start_program(program, flags, "stderr");
         let kills = program.kills_left > 0 && !self.progress().is_over();
         let (delay, state) = (self.random.u64(5..200), program.path("state"));
         let time_to_kill = async {
             // On a loaded machine, most kills would otherwise come before the program has begun.
-            while !state.exists() {
+            while program.has_state && !state.exists() {
                 sleep(Duration::from_millis(5)).await;
             }
             sleep(Duration::from_millis(delay)).await;

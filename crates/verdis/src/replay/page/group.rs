@@ -22,6 +22,11 @@ impl GroupPages {
         &self.0.replay
     }
 
+    /// See [`Summary::absent_fields`](crate::replay::Summary::absent_fields).
+    pub(crate) fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.summary.absent_fields()
+    }
+
     pub(crate) async fn open(&mut self, sink: &mut impl Sink) -> Result<(), SinkError> {
         let job = &self.0.job;
         let opening =

@@ -335,9 +335,9 @@ impl Sink for Commands {
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         if page.tally_name().is_some() {
-return self.deliver_for_group(page).await;
-}
-let (mut commands, mut are_slots_durable) = (self.collect(page), true);
+            return self.deliver_for_group(page).await;
+        }
+        let (mut commands, mut are_slots_durable) = (self.collect(page), true);
         let has_effects = !commands.indexes.is_empty();
         // Whether the page may have had effects although its last call fails.
         let mut was_lost = self.slots.is_some();

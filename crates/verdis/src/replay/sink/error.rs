@@ -84,16 +84,12 @@ impl SinkError {
         }
     }
 
-    pub(super) fn in_part(self) -> Self {
-        Self { has_applied_in_part: true, ..self }
-    }
-
     /// The error of an entry whose commands failed with `code`, after some had applied.
     pub(crate) fn applied_in_part(code: &str) -> Self {
         let message = format!(
             "some of its commands applied, and then the target answered {code}; it will not run again"
         );
-        Self::new(message).in_part()
+        Self { has_applied_in_part: true, ..Self::new(message) }
     }
 
     pub(crate) fn cause(&self) -> Cause {

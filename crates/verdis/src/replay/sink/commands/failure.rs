@@ -35,31 +35,34 @@ pub(super) fn answer<'a>(
     Err(error.into())
 }
 
-impl Commands {
-    /// The error of an entry that got the letter `F` or `P`. `code` is from `failure_code` in `entry.lua`.
-    pub(super) fn failure(&self, letter: u8, code: &str) -> SinkError {
-        let (said, culprit) = match code {
-            "UNKNOWN" => ("that it has no such command", Culprit::Outage),
-            "LOWID" if self.is_copy => {
-                let message = "the target stream has had the next entry's id or a higher one; an id can be kept only in a stream that ends before it";
-                return SinkError::new(message).fatal();
-            }
-            "LOWID" => ("ERR: the stream has had this id or a higher one", Culprit::Entry),
-            "NOTINTEGER" => ("ERR: a value is no integer, or out of range", Culprit::Entry),
-            "NOTFLOAT" => ("ERR: a value is no number", Culprit::Entry),
-            "OVERFLOW" => ("ERR: the sum would overflow", Culprit::Entry),
-            "SYNTAX" => ("ERR: a syntax error", Culprit::Entry),
-            _ => match Failure::known_code(code.as_bytes()) {
-                code if self.is_copy => (code, Culprit::Outage),
-                code => (code, Culprit::of_redis_code(code)),
-            },
-        };
-        if letter != b'P' {
-            return SinkError::new(format_args!("the target answered {said}")).blaming(culprit);
+/// What the target said, and whose fault that is. `code` is from `failure_code` in `entry.lua`.
+pub(super) fn in_words(code: &str) -> (&str, Culprit) {
+    match code {
+        "UNKNOWN" => ("that it has no such command", Culprit::Outage),
+        "LOWID" => ("ERR: the stream has had this id or a higher one", Culprit::Entry),
+        "NOTINTEGER" => ("ERR: a value is no integer, or out of range", Culprit::Entry),
+        "NOTFLOAT" => ("ERR: a value is no number", Culprit::Entry),
+        "OVERFLOW" => ("ERR: the sum would overflow", Culprit::Entry),
+        "SYNTAX" => ("ERR: a syntax error", Culprit::Entry),
+        _ => {
+            let code = Failure::known_code(code.as_bytes());
+            (code, Culprit::of_redis_code(code))
         }
-        let message = format!(
-            "some of its commands applied, and then the target answered {said}; it will not run again"
-        );
-        SinkError::new(message).blaming(culprit).in_part()
+    }
+}
+
+impl Commands {
+    /// The error of an entry that got the letter `F` or `P`.
+    pub(super) fn failure(&self, letter: u8, code: &str) -> SinkError {
+        if self.is_copy && code == "LOWID" {
+            let message = "the target stream has had the next entry's id or a higher one; an id can be kept only in a stream that ends before it";
+            return SinkError::new(message).fatal();
+        }
+        let (said, culprit) = in_words(code);
+        match letter {
+            b'P' => SinkError::applied_in_part(said),
+            _ => SinkError::new(format_args!("the target answered {said}")),
+        }
+        .blaming(if self.is_copy { Culprit::Outage } else { culprit })
     }
 }

@@ -1,4 +1,4 @@
--- Applies entries of a consumer group and adds them to the tally, in one step. Follows receipt/commands.lua.
+-- Applies entries of a consumer group and adds them to the tally, in one step. Follows entry.lua.
 --
 -- KEYS[1] is the tally. header.seen and header.stream, if set, say which keys are the keys of events seen
 -- and the group's own stream. An error reply means that nothing ran.
@@ -8,10 +8,6 @@
 -- the letters of commands.lua. Without entries, or if the tally has some, it is { 'filled' or 'overlap', tally }.
 local tally, seen, stream = KEYS[1], header.seen and KEYS[header.seen], header.stream and KEYS[header.stream]
 local run, MAX_RUNS, ID = 'run:' .. header.owner, 32, 41
-
-local function refused(reply)
-  return { err = error_text(reply) }
-end
 
 local function padded(id)
   local millis, sequence = id:match('(%d+)-(%d+)')
@@ -79,26 +75,16 @@ if not is_error(marked) then marked = write_first(mark, 1, #header.steps, 2) end
 if is_error(marked) then return refused(marked) end
 
 local letters, failure, ids = {}, '', #ARGV - entries
-local steps, size, at, finished = header.steps, 1, 2, 0
+local step, at, finished = 1, 2, 0
 for index, count in ipairs(header.counts) do
   local key = seen and header.keys[index]
   local is_repeat = key and (tonumber(try('ZSCORE', seen, key)) or -1) >= header.forget_before
-  if not is_repeat and count > 1 and refuse_group(steps, size, count, at) then failure = 'NOPERM' end
-  local runs, succeeded = not is_repeat and failure == '', 0
-  for _ = 1, count do
-    local last = at + steps[size] - 1
-    if runs then
-      local reply = try(unpack(ARGV, at, last))
-      if not is_error(reply) then
-        succeeded = succeeded + 1
-      elseif failure == '' then
-        local text = error_text(reply)
-        failure = text == 'ERR unknown command' and 'UNKNOWN' or text:match('^%S*')
-      end
-    end
-    size, at = size + 1, last + 1
+  if is_repeat then
+    letters[index] = 'R'
+  else
+    letters[index], failure = run_entry(count, step, at)
   end
-  letters[index] = is_repeat and 'R' or failure == '' and 'D' or succeeded > 0 and 'P' or 'F'
+  step, at = skip_entry(count, step, at)
   if key and not is_repeat and letters[index] ~= 'F' then try('ZADD', seen, format('%d', header.now), key) end
   if failure ~= '' then break end
   finished = index

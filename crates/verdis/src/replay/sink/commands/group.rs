@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
+use super::failure::in_words;
 use super::stored::ask;
 use super::{Commands, PageCommands};
 use crate::batch::{Batch, Durability};
@@ -23,9 +24,10 @@ use crate::replay::sink::culprit::Culprit;
 use crate::replay::{Entry, Opening, Page, Replay, SinkError, StreamId};
 use crate::resp::Reply;
 use crate::topology::{KeyMap, Routes, stored_key};
-use crate::verdict::{Cause, Class, Error, Failure};
+use crate::verdict::{Cause, Class, Error};
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("group.lua")));
+static SCRIPT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("entry.lua"), include_str!("group.lua"))));
 
 const CALLS_IN_FLIGHT: usize = 64;
 
@@ -44,6 +46,7 @@ struct Header<'a> {
     owner: &'a str,
     known: u64,
     waits: bool,
+    stops_early: bool,
     #[serde(flatten)]
     steps: Steps<'a>,
     spans: Vec<String>,
@@ -121,7 +124,8 @@ impl Commands {
             self.known_pages.clear();
         }
         let routes = self.context.topology.routes().await?;
-        Ok(self.durability.map_or(Ok(()), |durability| durability.check(&routes))?)
+        self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
+        Ok(self.check_templates().await?)
     }
 
     pub(super) async fn deliver_for_group(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
@@ -238,6 +242,7 @@ impl Commands {
                 .filter(|page| !page.may_be_lost)
                 .map_or(0, |page| page.number),
             waits: self.durability.is_some(),
+            stops_early: self.templates.is_some(),
             spans: spans
                 .iter()
                 .map(|span| format!("{} {}", padded(span.after), padded(span.through)))
@@ -327,7 +332,7 @@ impl Commands {
                 _ => {
                     _ = page.failed(
                         part.index,
-                        &self.failure(letter, code.as_str().unwrap_or_default()),
+                        &self.failure_in_group(letter, code.as_str().unwrap_or_default()),
                     )
                 }
             }
@@ -335,17 +340,14 @@ impl Commands {
         Ok(())
     }
 
-    fn failure(&self, letter: u8, code: &str) -> SinkError {
-        let (code, culprit) = match Failure::known_code(code.as_bytes()) {
-            _ if code == "UNKNOWN" => ("that it has no such command", Culprit::Outage),
-            code if self.is_copy => (code, Culprit::Outage),
-            code => (code, Culprit::of_redis_code(code)),
-        };
-        match letter {
-            b'P' => SinkError::applied_in_part(code),
-            _ => SinkError::new(format_args!("the target answered {code}")),
+    fn failure_in_group(&self, letter: u8, code: &str) -> SinkError {
+        // A group hands out an entry that is claimed after later ones, so the next may well fit.
+        if self.is_copy && code == "LOWID" {
+            return SinkError::new(
+                "its id cannot be kept, since the target stream has had that id or a higher one",
+            );
         }
-        .blaming(culprit)
+        self.failure(letter, code)
     }
 
     fn take_error(
@@ -404,8 +406,8 @@ fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u64), Error> 
                 tally.samples.extend([sample.ok_or_else(unreadable)?]);
             }
             ("partial", id) => {
-                let code = Failure::known_code(value.as_bytes()).to_owned();
-                tally.partial.push((id.parse().map_err(|_| unreadable())?, code));
+                let said = in_words(value).0.to_owned();
+                tally.partial.push((id.parse().map_err(|_| unreadable())?, said));
             }
             ("run", run) if run == owner => own_page = value.parse().map_err(|_| unreadable())?,
             _ => {}
