@@ -1,6 +1,7 @@
 //! `verdis consume`.
 
 mod failures;
+mod payloads;
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -202,6 +203,9 @@ fn what_would_double_or_loop_is_refused() {
     for (flags, words) in [
         ("absent --group g --drain", "no such key"),
         ("text --group g", "not a stream"),
+        ("s* --group g", "takes no pattern"),
+        ("s --group new --command 'HINCRBY a {{n}}'", "wrong number of arguments"),
+        (&format!("s --group new --to-stream s --to-url {}", server.url()), "come back for ever"),
         ("s --group misspelt --drain", "the group with pending entries is \"g\""),
         ("s --group new --to-stream s", "come back for ever"),
         ("s --group new --dead-letter-stream s", "come back for ever"),

@@ -1,7 +1,8 @@
 //! The sinks of `verdis replay`.
 
+mod origins;
 mod outages;
-mod payloads;
+pub(crate) mod payloads;
 mod templates;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -21,7 +22,7 @@ fn long_stream() -> (Server, Desk) {
     (server, desk)
 }
 
-fn table(desk: &Desk, columns: &str) -> Connection {
+pub(crate) fn table(desk: &Desk, columns: &str) -> Connection {
     let database = Connection::open(desk.path("db")).unwrap();
     database
         .execute_batch(&format!("PRAGMA journal_mode = WAL; CREATE TABLE t ({columns})"))
@@ -29,7 +30,7 @@ fn table(desk: &Desk, columns: &str) -> Connection {
     database
 }
 
-fn select(database: &Connection, sql: &str) -> String {
+pub(crate) fn select(database: &Connection, sql: &str) -> String {
     database.query_row(&format!("SELECT CAST(({sql}) AS TEXT)"), [], |row| row.get(0)).unwrap()
 }
 
@@ -150,7 +151,7 @@ fn a_late_command_is_killed_with_what_it_started() {
 }
 
 /// Answers requests with these statuses in turn, and keeps their heads in lower case and their bodies.
-fn endpoint(answers: &'static [&'static str]) -> (String, Arc<Mutex<Vec<String>>>) {
+pub(crate) fn endpoint(answers: &'static [&'static str]) -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (url, requests) = (
         format!("http://{}/hook", listener.local_addr().unwrap()),

@@ -198,8 +198,8 @@ impl Replay {
         self
     }
 
-    /// Leaves this key out of the streams that [match the pattern](crate::Client::replay_matching), as
-    /// the stream that the sink writes must be.
+    /// Leaves this key out of the streams that [match the pattern](crate::Client::replay_matching).
+    /// That is done already for a [`stream_sink`](crate::Client::stream_sink) of the same client.
     pub fn except(mut self, key: impl AsRef<[u8]>) -> Self {
         if let Selection::Matching { except, .. } = &mut self.selection {
             except.push(key.as_ref().to_vec());

@@ -32,6 +32,10 @@ impl Selection {
         if let Self::One(key) = self { Some(key) } else { None }
     }
 
+    pub(super) fn lists(&self, key: &[u8]) -> bool {
+        self.only() == Some(key) || matches!(self, Self::Listed(keys) if keys.contains(key))
+    }
+
     pub(super) fn is_pattern(&self) -> bool {
         matches!(self, Self::Matching { .. })
     }

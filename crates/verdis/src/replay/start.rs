@@ -27,6 +27,14 @@ impl Replay {
     pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Feeder, Error> {
         let keeps = sink.keeps_checkpoint();
         self.check(keeps)?;
+        if let Some(key) = sink.tallies().and_then(|sink| sink.copies_to(&self)) {
+            if self.follows && self.selection.lists(&key) {
+                return Err(Error::invalid(
+                    "the target is a stream that is followed, so its copies would be copied without end",
+                ));
+            }
+            self = self.except(key);
+        }
         let identity = self.identity(sink.target());
         let job =
             self.job.clone().unwrap_or_else(|| format!("run-{:016x}", self.context.ids.next()));

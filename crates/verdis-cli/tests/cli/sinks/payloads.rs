@@ -6,7 +6,7 @@ use super::{endpoint, select, table};
 use crate::support::{Desk, Ended, direct};
 
 /// The entries `1-0`, `2-0` and so on, with these payloads.
-pub(super) fn add_payloads(server: &Server, payloads: &[&str]) {
+pub(crate) fn add_payloads(server: &Server, payloads: &[&str]) {
     for (index, payload) in payloads.iter().enumerate() {
         let mut add = cmd(&format!("XADD s {}-0 payload", index + 1));
         server.try_query::<()>(add.arg(payload)).unwrap();

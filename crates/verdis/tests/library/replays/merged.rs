@@ -190,3 +190,16 @@ async fn a_checkpoint_of_format_two_resumes() {
     store.0.lock().unwrap().0 = Some(include_str!("../../fixtures/checkpoint-v2.json").to_owned());
     assert_eq!(told(job()).await, "b2");
 }
+
+#[tokio::test]
+async fn the_stream_that_the_sink_writes_is_never_read_back() {
+    let (server, client) = stream_of(0).await;
+    add(&server, "a1 b2");
+    for _ in 0..2 {
+        let job = client.replay_matching("*", ..).job("j").catch_up(true);
+        job.run(client.stream_sink("copy")).await.unwrap();
+    }
+    assert_eq!(server.entry_numbers("copy"), [1, 2]);
+    let endless = client.replay("a", ..).follow(true).run(client.stream_sink("a")).await;
+    assert_eq!(endless.unwrap_err().error().cause(), Cause::Invalid);
+}
