@@ -32,10 +32,16 @@ pub fn filters() {
     };
     let either = r#".payload.type == "refund" or .payload.user.id > 5000"#;
     Race::new("Replay of 1 million JSON payloads to a file", ENTRIES)
-        .enter("--where on a path that all match", || replay(&["--where", "payload.currency=EUR"], ENTRIES))
+        .enter("--where on a path that all match", || {
+            replay(&["--where", "payload.currency=EUR"], ENTRIES)
+        })
         .enter("no filter", || replay(&[], ENTRIES))
-        .enter("--filter on one path that all match", || replay(&["--filter", r#".payload.currency == "EUR""#], ENTRIES))
-        .enter("--filter on two paths that a tenth match", || replay(&["--filter", either], ENTRIES / 10))
+        .enter("--filter on one path that all match", || {
+            replay(&["--filter", r#".payload.currency == "EUR""#], ENTRIES)
+        })
+        .enter("--filter on two paths that a tenth match", || {
+            replay(&["--filter", either], ENTRIES / 10)
+        })
         .run(|| {
             assert_eq!(count_lines(&desk, "f"), expected.get());
             desk.clear(&["f"]);

@@ -23,7 +23,9 @@ fn deal(server: &Server, prefix: &str, streams: usize, entries: usize) {
     end";
     for start in (0..entries).step_by(100_000) {
         let mut command = redis::cmd("EVAL");
-        server.try_query::<()>(command.arg(script).arg(0).arg(prefix).arg(streams).arg(start)).unwrap();
+        server
+            .try_query::<()>(command.arg(script).arg(0).arg(prefix).arg(streams).arg(start))
+            .unwrap();
     }
 }
 
@@ -81,7 +83,8 @@ pub fn follow() {
         let keys: Vec<_> = (0..streams).map(|number| format!("s{number}")).collect();
         keys.iter().for_each(|key| server.run(&format!("XADD {key} * n 0")));
         let mut command = desk.command(&["replay", "--follow", "--job", "j"]);
-        let mut child = command.args(&keys).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut child =
+            command.args(&keys).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert_eq!(lines.by_ref().take(streams).count(), streams);
         let sample = |(number, key): (usize, &String)| {
@@ -95,6 +98,8 @@ pub fn follow() {
         child.kill().and_then(|()| child.wait()).unwrap();
         lags.sort_by(f64::total_cmp);
         let (slow, usual) = (lags[SAMPLES * 99 / 100], median(lags));
-        println!("  {streams:>5} streams {usual:>8.2} ms at the median {slow:>8.2} ms at the 99th percentile");
+        println!(
+            "  {streams:>5} streams {usual:>8.2} ms at the median {slow:>8.2} ms at the 99th percentile"
+        );
     }
 }

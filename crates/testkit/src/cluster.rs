@@ -99,7 +99,6 @@ impl Cluster {
     }
 
     /// Runs a command on whichever node takes it.
-    #[must_use]
     pub fn query<T: FromRedisValue>(&self, line: &str) -> T {
         let mut answer = None;
         wait_until(&format!("a node takes {line}"), || {

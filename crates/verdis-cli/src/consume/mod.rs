@@ -131,7 +131,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
             "mend the cause, or add --dead-letter FILE or --dead-letter-stream KEY, and run it again",
         );
     }
-    if exit == Exit::Unknown && args.sink.sql.is_none() {
+    if exit == Exit::Unknown && args.sink.sql.is_empty() {
         say(
             "with --wait-replicas or --wait-aof, an entry is acknowledged only once its effects are that safe",
         );

@@ -197,7 +197,7 @@ impl Narrator {
         }
         if args.dry_run && summary.failed() > 0 {
             say(format_args!(
-                "warning: {} would fail for lack of a key field, or because a filter cannot be applied",
+                "warning: {} would fail for a missing value or bad JSON, or because a filter cannot be applied",
                 plural(summary.failed(), "entry")
             ));
         }

@@ -190,6 +190,15 @@ impl Consume {
         Self { replay: change(self.replay), ..self }
     }
 
+    /// As `with_replay`, for a change that can fail.
+    #[doc(hidden)]
+    pub fn try_with_replay<E>(
+        self,
+        change: impl FnOnce(Replay) -> Result<Replay, E>,
+    ) -> Result<Self, E> {
+        Ok(Self { replay: change(self.replay)?, ..self })
+    }
+
     /// Hands entries to `sink` until it is stopped, or its drain or limit ends it. A missing group is
     /// created before the stream's first entry.
     ///

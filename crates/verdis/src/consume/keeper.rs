@@ -56,9 +56,10 @@ impl Keeper {
         let renew = async move {
             let topology = context.with_own_connections().topology;
             groups.iter_mut().for_each(|group| group.topology = topology.clone());
+            let mut held = Vec::new();
             loop {
                 tokio::time::sleep(every).await;
-                renew(&groups, &shared).await;
+                held = renew(&groups, &shared, &held).await;
             }
         };
         let thread = move |runtime: tokio::runtime::Runtime| {
@@ -89,15 +90,25 @@ impl Keeper {
     }
 }
 
+/// Renews the entries that were held last time too, and returns those held now. Most pages are
+/// finished sooner, and renewing them would only load the server.
+///
 /// Errors are left to the consumer, which meets them too. At worst another consumer claims an entry.
-async fn renew(groups: &[Group], claims: &Claims) {
+async fn renew(
+    groups: &[Group],
+    claims: &Claims,
+    held_before: &[(usize, StreamId)],
+) -> Vec<(usize, StreamId)> {
     let Lists { mut held, stream, finished } = lock(&claims.0).clone();
     if !finished.is_empty() {
         _ = groups[stream].acknowledge(&finished).await;
     }
     held.sort_unstable();
-    for of_one_stream in held.chunk_by(|one, next| one.0 == next.0) {
+    let slow: Vec<_> =
+        held.iter().filter(|entry| held_before.binary_search(entry).is_ok()).collect();
+    for of_one_stream in slow.chunk_by(|one, next| one.0 == next.0) {
         let ids: Vec<_> = of_one_stream.iter().map(|held| held.1).collect();
         _ = groups[of_one_stream[0].0].keep(&ids, &[], Duration::ZERO).await;
     }
+    held
 }

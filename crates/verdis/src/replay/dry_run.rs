@@ -22,8 +22,8 @@ impl Replay {
         self.dry_run_for(super::sink::JsonLines::new(std::io::sink())).await
     }
 
-    /// [`dry_run`](Self::dry_run) for a sink that keeps the job's checkpoint and the keys seen. The
-    /// sink is only read.
+    /// [`dry_run`](Self::dry_run) for a sink that keeps the job's checkpoint and the keys seen, or
+    /// that [needs values](Sink::preview) of each entry. The sink is only read.
     ///
     /// # Errors
     /// As [`dry_run`](Self::dry_run), and if the sink cannot be read.
@@ -74,7 +74,12 @@ impl<S: Sink> Sink for Counter<S> {
                 }
             }
         }
-        page.entries().for_each(|(index, _)| page.delivered(index));
+        for (index, entry) in page.entries() {
+            match self.sink.preview(entry) {
+                Ok(()) => page.delivered(index),
+                Err(error) => _ = page.failed(index, &error),
+            }
+        }
         Ok(())
     }
 }

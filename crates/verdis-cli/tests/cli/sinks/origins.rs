@@ -10,7 +10,8 @@ use crate::support::{Desk, direct};
 fn a_follower_of_merged_streams_fills_templates_once_through_kills_on_a_cluster() {
     let cluster = Cluster::start();
     let desk = Desk::new(cluster.url());
-    let line = "replay --match in:* --follow --job j --command 'RPUSH l:{{event}} {{_stream}}/{{n}}'";
+    let line =
+        "replay --match in:* --follow --job j --command 'RPUSH l:{{event}} {{_stream}}/{{n}}'";
     let list = |event: u64| cluster.query::<Vec<String>>(&format!("LRANGE l:{event} 0 -1"));
     for event in 1..=3 {
         for key in ["in:a", "in:b"] {

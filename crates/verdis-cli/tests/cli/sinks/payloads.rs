@@ -18,7 +18,7 @@ fn orders() -> (Server, Desk) {
     let payloads = [
         r#"{"type": "order", "user": {"id": 12345678901234567890}, "cents": 1.50, "at": 1}"#,
         r#"{"type": "refund", "user": {"id": 12345678901234567891}, "cents": 900, "at": 2}"#,
-        r#"{"type": "order", "user": {"id": 12345678901234567890}, "note": "x'); --\r\n", "at": 9}"#,
+        r#"{"type": "order", "user": {"id": 12345678901234567890}, "note": "x'); --\r\n", "at": 3}"#,
     ];
     add_payloads(&server, &payloads);
     (server, desk)
@@ -33,13 +33,13 @@ fn ids(ended: &Ended) -> String {
 #[test]
 fn a_path_works_wherever_a_field_is_named() {
     let (server, desk) = orders();
-    server.run(r#"XADD s 4-0 payload.type refund payload {"type":"order","user":{"id":1},"at":9}"#);
+    server.run(r#"XADD s 4-0 payload.type refund payload {"type":"order","user":{"id":1},"at":3}"#);
     for (flags, expected) in [
         ("--where payload.type=refund", "2-0 4-0"),
         ("--where payload.user.id=12345678901234567891", "2-0"),
         ("--key-field payload.user.id", "1-0 2-0 4-0"),
-        ("--event-time payload.at --since 9-0 --lateness 1s", "3-0 4-0"),
-        ("--filter '.payload.cents > 100 or .payload.note' --where payload.at=9", "3-0"),
+        ("--event-time payload.at --since 3-0 --until 4-0 --lateness 1s", "3-0 4-0"),
+        ("--filter '.payload.cents > 100 or .payload.note' --where payload.at=3", "3-0"),
         ("--filter '.payload | has(\"cents\")' --filter '.payload.cents < 2'", "1-0"),
     ] {
         let ended = desk.run(&format!("replay s {flags}"), 0);
@@ -84,6 +84,7 @@ fn bad_json_fails_its_entry_and_nothing_is_lost() {
     ];
     for (job, flags) in uses.iter().enumerate() {
         let command = format!("replay s --job j{job} {flags}");
+        desk.run(&format!("{command} --dry-run"), 0).says("1 entry would fail");
         let ended =
             desk.run(&command, 1).says("entry 2-0 failed: its field payload is not valid JSON");
         assert!(!ended.stderr.contains("secret"));

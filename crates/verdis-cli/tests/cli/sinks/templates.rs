@@ -47,6 +47,7 @@ fn an_entry_that_fails_at_its_first_command_or_lacks_a_value_has_no_effect() {
     );
     let command =
         "replay s --job j --command 'INCRBY a {{payload.a}}' --command 'INCRBY b {{payload.b}}'";
+    desk.run(&format!("{command} --dry-run"), 0).says("1 entry would fail");
     desk.run(command, 1).says("entry 2-0 failed: the target answered ERR: a value is no integer");
     desk.run(&format!("{command} --dead-letter dead"), 0);
     assert_eq!(desk.rows("dead")[1]["error"], "it has no value for payload.b");

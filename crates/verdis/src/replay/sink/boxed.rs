@@ -5,7 +5,7 @@ use std::fmt;
 use futures_util::future::BoxFuture;
 
 use crate::consume::tally::Tallies;
-use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError};
 
 /// Holds any [`Sink`] under one type, for a program that chooses its sink at run time.
 ///
@@ -38,6 +38,7 @@ trait DynSink: Send {
     fn peek<'a>(&'a mut self, job: &'a str) -> Call<'a, Option<Checkpoint>>;
     fn peek_keys<'a>(&'a mut self, job: &'a str, keys: &'a [String]) -> Call<'a, Vec<String>>;
     fn open<'a>(&'a mut self, opening: &'a Opening<'_>) -> Call<'a, Option<Checkpoint>>;
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError>;
     fn flush(&mut self) -> Result<Option<String>, SinkError>;
     fn forget<'a>(&'a mut self, job: &'a str) -> Call<'a, ()>;
     fn tallies(&mut self) -> Option<&mut dyn Tallies>;
@@ -68,6 +69,10 @@ impl<S: Sink> DynSink for Erased<S> {
 
     fn open<'a>(&'a mut self, opening: &'a Opening<'_>) -> Call<'a, Option<Checkpoint>> {
         Box::pin(self.0.open(opening))
+    }
+
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        self.0.preview(entry)
     }
 
     fn flush(&mut self) -> Result<Option<String>, SinkError> {
@@ -108,6 +113,10 @@ macro_rules! forward_sink {
 
         async fn open(&mut $this, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
             $inner.open(opening).await
+        }
+
+        fn preview(&$this, entry: &Entry) -> Result<(), SinkError> {
+            $inner.preview(entry)
         }
 
         fn flush(&mut $this) -> Result<Option<String>, SinkError> {

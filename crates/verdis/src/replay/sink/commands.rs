@@ -296,6 +296,12 @@ impl Sink for Commands {
         Some(&self.target)
     }
 
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        let templates = self.templates.as_deref().unwrap_or_default();
+        let mut names = templates.iter().flat_map(CommandTemplate::names);
+        names.try_for_each(|name| entry.required(name).map(drop))
+    }
+
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
         Ok(self.stored(job).await?.find().await?.map(|found| found.1))
     }

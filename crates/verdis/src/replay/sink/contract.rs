@@ -1,7 +1,7 @@
 //! What a replay asks of its sink.
 
 use crate::consume::tally::Tallies;
-use crate::replay::{Checkpoint, Page, SinkError};
+use crate::replay::{Checkpoint, Entry, Page, SinkError};
 
 /// Where a replay's entries go.
 ///
@@ -79,6 +79,15 @@ pub trait Sink: Send {
     ) -> impl Future<Output = Result<Vec<String>, SinkError>> + Send {
         _ = (job, keys);
         async { Ok(Vec::new()) }
+    }
+
+    /// Says whether the entry has what the sink needs, and changes nothing. Only a dry run asks.
+    ///
+    /// # Errors
+    /// Count the entry as one that would fail.
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        _ = entry;
+        Ok(())
     }
 
     /// Comes once, before the first page. A sink that keeps the checkpoint takes the job over here,

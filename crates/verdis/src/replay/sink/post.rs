@@ -189,6 +189,10 @@ impl Sink for Post {
         self.body.as_deref().map(str::as_bytes)
     }
 
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        self.body.iter().try_for_each(|field| entry.required(field).map(drop))
+    }
+
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         self.reopened_at = opening.was_interrupted.then(Instant::now);
         let mut headers = self.headers.clone();

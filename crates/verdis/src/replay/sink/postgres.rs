@@ -24,7 +24,7 @@ use super::culprit::Culprit;
 use super::sql::{self, Statements};
 use super::tls;
 
-use crate::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError};
 use crate::verdict::{Cause, Error};
 
 /// A sink that applies each entry to a PostgreSQL database exactly once: a page's effects, duplicate
@@ -351,6 +351,10 @@ impl Sink for Postgres {
 
     fn target(&self) -> Option<&[u8]> {
         Some(self.target.as_bytes())
+    }
+
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        self.statements.preview(entry)
     }
 
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {

@@ -59,6 +59,10 @@ impl Statements {
         Ok(values)
     }
 
+    pub(super) fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        self.names.iter().try_for_each(|name| entry.lookup(name).map(drop))
+    }
+
     pub(super) fn never_bound(&self) -> impl Iterator<Item = &str> {
         let unbound = self.names.iter().zip(&self.ever_bound).filter(|(_, ever)| !**ever);
         std::collections::BTreeSet::from_iter(unbound.map(|(name, _)| name.as_str())).into_iter()

@@ -373,6 +373,13 @@ impl Sink for Sqlite {
         }
     }
 
+    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        match &self.effect {
+            Effect::Statement(_, statements) => statements.preview(entry),
+            Effect::Closure(_) => Ok(()),
+        }
+    }
+
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
         self.store.peek(job)
     }

@@ -178,15 +178,6 @@ async fn a_checkpoint_of_format_two_resumes() {
     add(&server, "a1 b1 a2 b2");
     let store = Memory::default();
     let job = || client.replay_streams(["a", "b"], ..).job("j").store(store.clone());
-    if std::env::var("WRITE_FIXTURE").is_ok() {
-        told(job().limit(3)).await;
-        std::fs::write(
-            "tests/fixtures/checkpoint-v2.json",
-            store.0.lock().unwrap().0.clone().unwrap() + "\n",
-        )
-        .unwrap();
-        return;
-    }
     store.0.lock().unwrap().0 = Some(include_str!("../../fixtures/checkpoint-v2.json").to_owned());
     assert_eq!(told(job()).await, "b2");
 }
