@@ -43,7 +43,9 @@ from ._connection import (
     SSLConnection,
     UnixDomainSocketConnection,
 )
+from ._consume import Consumer, ConsumerSummary
 from ._core import Entry
+from ._delivery import Gap
 from ._errors import (
     AlreadyCommitted,
     Conflict,
@@ -56,7 +58,7 @@ from ._errors import (
 )
 from ._features import Marked, MarkedPipeline
 from ._protect import install
-from ._replay import Gap, Replay, Summary
+from ._replay import Replay, Summary
 from ._report import Operation, Report, Verdict
 from ._settings import Settings
 from ._transaction import Attempt, AuditRecord, Outcome, Tx
@@ -79,6 +81,8 @@ __all__ = [
     "Connection",
     "ConnectionError",
     "ConnectionPool",
+    "Consumer",
+    "ConsumerSummary",
     "CredentialProvider",
     "DataError",
     "Entry",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from redis.exceptions import RedisError, ResponseError
 
 if TYPE_CHECKING:
+    from ._consume import ConsumerSummary
     from ._replay import Summary
 
 __all__ = [
@@ -54,9 +55,9 @@ class AlreadyCommitted(Error):
 
 
 class Incomplete(Error):
-    """A replay ended before its window did. `summary` says how far it got, if it started."""
+    """A replay or consumer left work undone. `summary` says how far it got, if it started."""
 
-    summary: Summary | None = None
+    summary: Summary | ConsumerSummary | None = None
 
 
 class UnprotectedWarning(RuntimeWarning):

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _flow, _transaction
+from ._consume import AsyncConsumer, ConsumeOptions, Consumer
+from ._delivery import Names
 from ._engine import Source
 from ._flow import Flow, Task
 from ._protect import learn
@@ -209,9 +211,13 @@ class Features(_Features):
         """
         return Marked(self._source()).transact(body, *keys, **options)
 
-    def replay(self, stream: str | bytes, **options: Unpack[Options]) -> Replay:
-        """The entries of a stream from `since` up to, but not including, `until`."""
+    def replay(self, stream: Names = (), **options: Unpack[Options]) -> Replay:
+        """The entries of one or several streams from `since` up to, but not including, `until`."""
         return Replay(self._source(), stream, options)
+
+    def consume(self, stream: Names, group: str, **options: Unpack[ConsumeOptions]) -> Consumer:
+        """A member of the consumer group `group`, for one or several streams."""
+        return Consumer(self._source(), stream, group, options)
 
 
 class AsyncFeatures(_Features):
@@ -236,6 +242,12 @@ class AsyncFeatures(_Features):
         """As `verdis.Redis.transact`, with an async body."""
         return await AsyncMarked(self._source()).transact(body, *keys, **options)
 
-    def replay(self, stream: str | bytes, **options: Unpack[Options]) -> AsyncReplay:
-        """The entries of a stream from `since` up to, but not including, `until`."""
+    def replay(self, stream: Names = (), **options: Unpack[Options]) -> AsyncReplay:
+        """The entries of one or several streams from `since` up to, but not including, `until`."""
         return AsyncReplay(self._source(), stream, options)
+
+    def consume(
+        self, stream: Names, group: str, **options: Unpack[ConsumeOptions]
+    ) -> AsyncConsumer:
+        """A member of the consumer group `group`, for one or several streams."""
+        return AsyncConsumer(self._source(), stream, group, options)

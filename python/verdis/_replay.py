@@ -1,41 +1,43 @@
-"""A stream's time window, for a loop or a handler. Rust reads it and keeps the checkpoint."""
+"""A time window of streams, for a loop or a handler. Rust reads it and keeps the checkpoint."""
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Generator
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self
 
 from . import _flow
 from ._checkpoint import Checkpoints
 from ._core import Entry
+from ._delivery import (
+    PAGE_SECONDS,
+    DeadLetter,
+    Failures,
+    Gap,
+    Handler,
+    Mark,
+    Names,
+    Plan,
+    Reader,
+    SharedOptions,
+    fault_of,
+    log,
+)
 from ._engine import Source
-from ._errors import Error, Incomplete
+from ._errors import Incomplete
 from ._flow import Flow, Task
 
 Time = str | datetime | timedelta | None
-
-# A page ends early after this many seconds, so that a slow caller's checkpoint keeps up.
-_SAVE_EVERY = 0.2
-_DELIVERED, _DUPLICATE = 0, 1
-
-
-class Gap(NamedTuple):
-    """Entries between these two ids are, or may be, missing from the stream."""
-
-    after: str
-    before: str
-    is_certain: bool
+File = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What one run of a replay did."""
+    """What one run of a replay has done."""
 
     delivered: int
     duplicates: int
@@ -45,40 +47,46 @@ class Summary:
     gaps: list[Gap]
     is_resumed: bool
     is_finished: bool
+    absent_fields: list[str]
+    """The fields and paths that an option names, and that no entry had."""
+    outage: str | None
+    """What a follower is waiting out."""
+    waiting: int | None
+    """How many entries are left, if the server can tell."""
+    lag: float
+    """Seconds from the first of them to the window's end, or when following, to now."""
 
 
-class Options(TypedDict, total=False):
+class Options(SharedOptions, total=False):
     """The keyword arguments of `replay`. The manual's Python page explains them."""
 
+    match: str | bytes | None
+    file: File
+    follow: bool
     since: Time
     until: Time
     tz: str | None
+    event_time: str | None
+    lateness: float | timedelta
     job: str | None
-    state: str | os.PathLike[str] | None
-    key_fields: Sequence[str | bytes]
-    where: Mapping[Any, Any]
-    allow_gap: bool
+    state: File
     catch_up: bool
-    limit: int | None
-    rate: int | None
-    dead_letter: Callable[[Entry, Exception], object] | None
+    dead_letter: DeadLetter | None
 
 
 @dataclass(kw_only=True)
-class Plan:
-    stream: bytes
-    key_fields: list[bytes]
-    where: list[tuple[bytes, bytes]]
+class ReplayPlan(Plan):
+    match: bytes | None = None
+    file: File = None
+    follow: bool = False
     since: str | float | None = None
     until: str | float | None = None
     tz: str | None = None
+    event_time: str | None = None
+    lateness: float = 0
     job: str | None = None
-    state: str | os.PathLike[str] | None = None
-    allow_gap: bool = False
+    state: File = None
     catch_up: bool = False
-    limit: int | None = None
-    rate: int | None = None
-    dead_letter: Callable[[Entry, Exception], object] | None = None
     needs_temporary_store: bool = False
 
 
@@ -97,7 +105,7 @@ class _Run:
 
     def __init__(self, replay: _Replay, task: Task, db: Checkpoints | None) -> None:
         self.replay, self.task, self.db = replay, task, db
-        self.failure: BaseException | None = None
+        self.failures = Failures()
 
     def next_page(self) -> Flow[list[Entry]]:
         """Serves Rust until it has entries, and returns none at the end."""
@@ -106,22 +114,22 @@ class _Run:
             if event == "end":
                 self._end(*data)
                 return []
+            if event == "progress":
+                self._take_in(data)
+                continue
             if event == "page" and data:
                 entries: list[Entry] = data
                 return entries
             try:
                 self.task.answer("ok", text=(yield from self._serve(event, data)))
             except Exception as error:
-                self.failure = error
+                self.failures.last = error
                 self.task.answer("error", text=type(error).__name__)
 
     def _serve(self, event: str, data: Any) -> Flow[str | None]:
         keep = self.replay._plan.dead_letter
         if event == "dead_letter" and keep is not None:
-            failure, self.failure = self.failure, None
-            yield keep(
-                data[0], failure if isinstance(failure, Exception) else Error(data[1], "sink")
-            )
+            yield keep(data[0], self.failures.take(*data))
         elif self.db is None:
             pass
         elif event == "page":
@@ -132,15 +140,29 @@ class _Run:
             return (yield from self.db.load(takes_over=event == "open"))
         return None
 
+    def _take_in(self, data: Any) -> None:
+        """Keeps the summary current. A follower may never end, so it logs what is new there."""
+        replay, old = self.replay, self.replay.summary
+        new = replay.summary = Summary(**replay._with_gaps(data))
+        if not replay._plan.follow:
+            return
+        if new.outage and not (old and old.outage):
+            log.warning("%s; waiting to try again", new.outage)
+        for gap in set(new.gaps).difference(old.gaps if old else ()):
+            log.warning("entries may be missing between %s and %s", gap.after, gap.before)
+        for name in () if old and old.absent_fields else new.absent_fields:
+            log.warning("no entry had a field %r so far; is it misspelt?", name)
+
     def _end(self, summary: Any, error: Any) -> None:
         if summary is not None:
-            self.replay.summary = Summary(
-                **{**summary, "gaps": [Gap(*gap) for gap in summary["gaps"]]}
-            )
+            self._take_in(summary)
+            for name in summary["absent_fields"]:
+                log.warning("no entry had a field %r", name)
+        self.replay._forget_stop()
         if error is not None:
             incomplete = Incomplete(error["message"], error["cause"])
             incomplete.summary = self.replay.summary
-            raise incomplete from self.failure
+            raise incomplete from self.failures.last
 
     def stop(self, marks: bytes) -> Flow[None]:
         """Ends the run after the entries of this page that are marked as finished."""
@@ -152,8 +174,8 @@ class _Run:
             if incomplete.cause != "cancelled":
                 raise
 
-    def handle(self, entries: list[Entry], handler: Callable[[Entry], object]) -> Flow[None]:
-        db, marks, due = self.db, bytearray(), time.monotonic() + _SAVE_EVERY
+    def handle(self, entries: list[Entry], handler: Handler) -> Flow[None]:
+        db, marks, due = self.db, bytearray(), time.monotonic() + PAGE_SECONDS
         has_keys, why = bool(self.replay._plan.key_fields), None
         if db is not None:
             yield from db.begin()
@@ -161,61 +183,55 @@ class _Run:
             is_new = db is None or (
                 yield from db.start_entry(entry.idempotency_key if has_keys else None)
             )
+            mark = Mark.DELIVERED if is_new else Mark.DUPLICATE
             try:
                 if is_new and (result := handler(entry)) is not None:
                     yield result
             except Exception as error:
-                # Its text may hold values, and Rust's messages must not.
-                self.failure, why = error, f"the handler raised {type(error).__name__}"
+                why, mark = self.failures.note(entry, error), fault_of(error)
             except BaseException:
                 if db is None:
                     yield from self.stop(bytes(marks))
                 raise
             if db is not None:
                 yield from db.end_entry(keeps=why is None)
-            if why is not None:
-                break
-            marks.append(_DELIVERED if is_new else _DUPLICATE)
-            if time.monotonic() > due:
+            marks.append(mark)
+            if why is not None or self.replay._is_stopping or time.monotonic() > due:
                 break
         self.task.answer("ok", bytes(marks), why)
 
 
-class _Replay:
+class _Replay(Reader):
     summary: Summary | None = None
-    """What the last run did, once it has ended."""
+    """What the run has done so far."""
 
-    def __init__(self, source: Source, stream: str | bytes, options: Options) -> None:
-        def encode(value: Any) -> bytes:
-            return bytes(source.encoder.encode(value))
+    def __init__(self, source: Source, streams: Names, options: Options) -> None:
+        super().__init__(source)
+        choices = self._choices(streams, options)
+        choices |= {"since": _point(options.get("since")), "until": _point(options.get("until"))}
+        if choices.get("match") is not None:
+            if choices["streams"]:
+                raise ValueError("give streams or match=PATTERN, and not both")
+            choices["match"] = self._encode(choices["match"])
+        self._plan = ReplayPlan(**choices)
 
-        choices: dict[str, Any] = {"key_fields": (), "where": {}, **options}
-        if isinstance(choices["key_fields"], str | bytes):
-            choices["key_fields"] = [choices["key_fields"]]
-        choices["key_fields"] = [encode(name) for name in choices["key_fields"]]
-        choices["where"] = [
-            (encode(name), encode(value)) for name, value in choices["where"].items()
-        ]
-        choices |= {name: _point(choices.get(name)) for name in ("since", "until")}
-        self._source, self._plan = source, Plan(stream=encode(stream), **choices)
-
-    def _start(self, has_db: bool) -> Flow[Task]:
-        plan, self.summary = self._plan, None
-        if plan.job is not None and plan.state is None and not has_db:
+    def _start(self, **sink: Any) -> Flow[Task]:
+        """`sink` has the settings of one that keeps the checkpoint itself."""
+        plan, self.summary = replace(self._plan, **sink), None
+        if plan.job is not None and plan.state is None and not sink:
             raise ValueError("a job needs state=PATH, or a db, for its checkpoint")
-        plan.needs_temporary_store = bool(plan.key_fields) and not has_db
+        plan.needs_temporary_store = bool(plan.key_fields) and not sink
         engine = yield from self._source.engine()
-        return Task(engine.replay(plan, self._source.codec, has_db))
+        return Task(engine.replay(plan, self._source.codec, self._stop))
 
-    def _run(self, handler: Callable[[Entry], object], connection: Any) -> Flow[Summary]:
-        if not self._source.is_async and inspect.iscoroutinefunction(handler):
-            raise TypeError("an async handler needs a client from verdis.asyncio")
+    def _run(self, handler: Handler, connection: Any) -> Flow[Summary]:
+        self._check(handler)
         db = None
         if connection is not None:
             if self._plan.job is None:
                 raise ValueError("a checkpoint in a database needs job=NAME")
             db = Checkpoints(connection, self._plan.job)
-        with (yield from self._start(db is not None)) as task:
+        with (yield from (self._start() if db is None else self._start(has_db=True))) as task:
             run = _Run(self, task, db)
             try:
                 while entries := (yield from run.next_page()):
@@ -227,24 +243,30 @@ class _Replay:
         assert self.summary is not None
         return self.summary
 
+    def _run_on_server(self, **sink: Any) -> Flow[Summary]:
+        with (yield from self._start(**sink)) as task:
+            yield from _Run(self, task, None).next_page()
+        assert self.summary is not None
+        return self.summary
+
 
 class Replay(_Replay):
-    """A window of a stream. Loop over it, or `run` it with a handler.
+    """A window of one or several streams. Loop over it, or `run` it with a handler.
 
     In a loop, an entry counts as done when the next one is asked for.
     """
 
     def __iter__(self) -> Generator[Entry, None, None]:
         is_job, process = self._plan.job is not None, os.getpid()
-        with _flow.run(self._start(False)) as task:
+        with _flow.run(self._start()) as task:
             run = _Run(self, task, None)
             while entries := _flow.run(run.next_page()):
-                done, due = 0, time.monotonic() + _SAVE_EVERY
+                done, due = 0, time.monotonic() + PAGE_SECONDS
                 try:
                     for entry in entries:
                         yield entry
                         done += 1
-                        if is_job and time.monotonic() > due:
+                        if self._is_stopping or (is_job and time.monotonic() > due):
                             break
                 except GeneratorExit:
                     if process == os.getpid() and not sys.is_finalizing():
@@ -252,13 +274,25 @@ class Replay(_Replay):
                     raise
                 task.answer("ok", bytes(done))
 
-    def run(self, handler: Callable[[Entry], object], *, db: Any = None) -> Summary:
+    def run(self, handler: Handler, *, db: Any = None) -> Summary:
         """Calls `handler` for each entry, at least once. An exception means that the entry failed.
 
         With `db`, a sqlite3 or psycopg connection, the checkpoint commits together with what the
         handler writes there, so those writes happen exactly once. The handler must not commit.
         """
         return _flow.run(self._run(handler, db))
+
+    def apply(self, *templates: str) -> Summary:
+        """Fills these commands from each entry, and runs them as a group, exactly once.
+
+        A template is written as `"HINCRBY balance:{{payload.user}} cents {{payload.cents}}"`.
+        A job's checkpoint is on the server, so it needs no `state`.
+        """
+        return _flow.run(self._run_on_server(templates=list(templates)))
+
+    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+        """Appends the entries to another stream, exactly once. A job needs no `state`."""
+        return _flow.run(self._run_on_server(copy=(self._encode(stream), keep_ids)))
 
 
 class AsyncReplay(_Replay):
@@ -284,21 +318,29 @@ class AsyncReplay(_Replay):
 
     async def _read(self) -> AsyncGenerator[Entry, None]:
         is_job = self._plan.job is not None
-        with await _flow.run_async(self._start(False)) as task:
+        with await _flow.run_async(self._start()) as task:
             run = _Run(self, task, None)
             while entries := await _flow.run_async(run.next_page()):
-                done, due = 0, time.monotonic() + _SAVE_EVERY
+                done, due = 0, time.monotonic() + PAGE_SECONDS
                 try:
                     for entry in entries:
                         yield entry
                         done += 1
-                        if is_job and time.monotonic() > due:
+                        if self._is_stopping or (is_job and time.monotonic() > due):
                             break
                 except GeneratorExit:
                     await _flow.run_async(run.stop(bytes(done)))
                     raise
                 task.answer("ok", bytes(done))
 
-    async def run(self, handler: Callable[[Entry], object], *, db: Any = None) -> Summary:
+    async def run(self, handler: Handler, *, db: Any = None) -> Summary:
         """As `Replay.run`. The handler, the dead letter and a psycopg connection can be async."""
         return await _flow.run_async(self._run(handler, db))
+
+    async def apply(self, *templates: str) -> Summary:
+        """As `Replay.apply`."""
+        return await _flow.run_async(self._run_on_server(templates=list(templates)))
+
+    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+        """As `Replay.copy_to`."""
+        return await _flow.run_async(self._run_on_server(copy=(self._encode(stream), keep_ids)))

@@ -36,6 +36,7 @@ from ._async_connection import (
 )
 from ._cluster import AsyncClusterPipeline as ClusterPipeline
 from ._cluster import AsyncRedisCluster as RedisCluster
+from ._consume import AsyncConsumer as Consumer
 from ._errors import NotRun, Unknown
 from ._features import AsyncMarked as Marked
 from ._features import AsyncMarkedPipeline as MarkedPipeline
@@ -54,6 +55,7 @@ __all__ = [
     "Connection",
     "ConnectionError",
     "ConnectionPool",
+    "Consumer",
     "DataError",
     "InvalidResponse",
     "Marked",

@@ -1,12 +1,13 @@
-//! The Rust client, for receipts, audit trails, transactions and replays.
+//! The Rust client, for receipts, audit trails, transactions, replays and consumers.
 
 use bytes::Bytes;
 use pyo3::prelude::*;
 use verdis::{Batch, Client, Receipts, Sentinel, embed};
 
 use crate::codec::Codec;
+use crate::delivery::Stop;
 use crate::task::{self, Started};
-use crate::{invalid, replay, report, seconds, setting, talk, transaction};
+use crate::{consume, invalid, replay, report, seconds, setting, talk, transaction};
 
 #[pyclass(frozen, module = "verdis._core")]
 pub struct Engine {
@@ -87,12 +88,11 @@ impl Engine {
         transaction::start(&self.client, plan)
     }
 
-    fn replay(
-        &self,
-        plan: &Bound<'_, PyAny>,
-        codec: Py<Codec>,
-        keeps_checkpoint: bool,
-    ) -> PyResult<Started> {
-        replay::start(&self.client, plan, codec, keeps_checkpoint)
+    fn replay(&self, plan: &Bound<'_, PyAny>, codec: Py<Codec>, stop: Stop) -> PyResult<Started> {
+        replay::start(&self.client, plan, codec, stop)
+    }
+
+    fn consume(&self, plan: &Bound<'_, PyAny>, codec: Py<Codec>, stop: Stop) -> PyResult<Started> {
+        consume::start(&self.client, plan, codec, stop)
     }
 }

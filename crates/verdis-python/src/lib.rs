@@ -6,9 +6,12 @@
 //! | `talk` | one connection's session, while Python keeps the socket |
 //! | `report` | verdicts and outcomes as plain data |
 //! | `task` | work on the background thread, and how Python waits for it |
-//! | `engine`, `transaction`, `replay`, `drill` | the Rust client's features, as tasks |
+//! | `engine`, `transaction`, `replay`, `consume`, `drill` | the Rust client's features, as tasks |
+//! | `delivery` | what replays and consumers share |
 
 mod codec;
+mod consume;
+mod delivery;
 mod drill;
 mod engine;
 mod replay;
@@ -54,9 +57,10 @@ fn run_command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<codec::Codec>()?;
+    module.add_class::<delivery::Entry>()?;
+    module.add_class::<delivery::Stop>()?;
     module.add_class::<drill::Drill>()?;
     module.add_class::<engine::Engine>()?;
-    module.add_class::<replay::Entry>()?;
     module.add_class::<talk::Rules>()?;
     module.add_class::<talk::Talk>()?;
     module.add_class::<task::Task>()?;

@@ -1,89 +1,19 @@
-//! A Rust replay whose sink is Python code.
+//! A Rust replay whose sink is Python code, or the server itself.
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use tokio::sync::Notify;
 use verdis::Client;
+use verdis::replay::sink::BoxSink;
 use verdis::replay::{
-    self, Checkpoint, Opening, Page, Point, Replay, Sink, SinkError, SqliteStore, Summary, Window,
-    Zone,
+    Checkpoint, Opening, Page, Point, Replay, Sink, SinkError, SqliteStore, Summary, Window, Zone,
 };
 
 use crate::codec::Codec;
+use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{invalid, report, seconds, setting};
-
-/// One entry of a stream. `entry[name]` gives a field.
-#[pyclass(frozen, mapping, module = "verdis")]
-pub struct Entry {
-    entry: replay::Entry,
-    codec: Arc<Py<Codec>>,
-}
-
-#[pymethods]
-impl Entry {
-    /// Its stream id, such as `1700000000000-0`.
-    #[getter]
-    fn id(&self) -> String {
-        self.entry.id().to_string()
-    }
-
-    /// When it was added, in UTC.
-    #[getter]
-    fn time(&self) -> Option<SystemTime> {
-        self.entry.id().time()
-    }
-
-    /// The same text for the same event, in every run.
-    #[getter]
-    fn idempotency_key(&self) -> String {
-        self.entry.idempotency_key()
-    }
-
-    /// A new dict of its fields, decoded if the client decodes replies.
-    #[getter]
-    fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (codec, fields) = (self.codec.get(), PyDict::new(py));
-        for (name, value) in self.entry.pairs() {
-            fields.set_item(codec.text(py, name, false)?, codec.text(py, value, false)?)?;
-        }
-        Ok(fields)
-    }
-
-    /// A field's value, or `default`.
-    #[pyo3(signature = (name, default = None))]
-    fn get<'py>(
-        &self,
-        name: &Bound<'py, PyAny>,
-        default: Option<Bound<'py, PyAny>>,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let codec = self.codec.get();
-        let value = self.entry.get(codec.encoded(name)?);
-        Ok(value.map(|value| codec.text(name.py(), value, false)).transpose()?.or(default))
-    }
-
-    /// The line that the command line writes for it.
-    fn to_json(&self) -> String {
-        self.entry.to_json()
-    }
-
-    fn __getitem__<'py>(&self, name: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        self.get(name, None)?.ok_or_else(|| PyKeyError::new_err(name.clone().unbind()))
-    }
-
-    fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(self.entry.get(self.codec.get().encoded(name)?).is_some())
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<Entry {}>", self.entry.id())
-    }
-}
 
 #[derive(IntoPyObject)]
 struct SummaryData {
@@ -92,39 +22,37 @@ struct SummaryData {
     filtered: u64,
     failed: u64,
     last_id: Option<String>,
-    gaps: Vec<(String, String, bool)>,
+    gaps: Vec<GapData>,
     is_resumed: bool,
     is_finished: bool,
+    absent_fields: Vec<String>,
+    outage: Option<String>,
+    waiting: Option<u64>,
+    lag: f64,
 }
 
-/// `plan` is a `verdis._replay.Plan`.
+/// `plan` is a `verdis._replay.ReplayPlan`.
 pub fn start(
     client: &Client,
     plan: &Bound<'_, PyAny>,
     codec: Py<Codec>,
-    keeps_checkpoint: bool,
+    stop: Stop,
 ) -> PyResult<Started> {
-    let (mut replay, codec, stop) =
-        (configure(client, plan)?, Arc::new(codec), Arc::new(Notify::new()));
+    let (mut replay, codec) = (configure(client, plan)?, Arc::new(codec));
     let has_dead_letter = !plan.getattr("dead_letter")?.is_none();
+    let keeps_checkpoint = setting!(plan, "has_db" as bool);
+    let on_server = delivery::sink_on_server(client, plan)?;
     task::start(|link| async move {
         if has_dead_letter {
-            let (link, codec) = (link.clone(), codec.clone());
-            replay = replay.dead_letter(move |entry, error| {
-                let letter =
-                    (Entry { entry: entry.clone(), codec: codec.clone() }, error.to_string());
-                // The checkpoint must not pass the entry before Python has kept it.
-                let wait =
-                    || tokio::runtime::Handle::current().block_on(link.ask("dead_letter", letter));
-                checked(tokio::task::block_in_place(wait)).map(drop)
-            });
+            replay = replay.dead_letter(delivery::dead_letter(link.clone(), codec.clone()));
         }
-        let signal = stop.clone();
-        let replay = replay.stop_on(async move { signal.notified().await });
-        match replay
-            .run(InPython { link: link.clone(), codec, keeps_checkpoint, stop, is_stopping: false })
-            .await
-        {
+        let progress = link.clone();
+        let replay = replay
+            .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
+            .stop_on(stop.clone().requested());
+        let in_python =
+            InPython { link: link.clone(), codec, keeps_checkpoint, stop, is_stopping: false };
+        match replay.run(on_server.map_or_else(|| BoxSink::new(in_python), BoxSink::new)).await {
             Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
             Err(end) => {
                 link.tell("end", (end.summary().map(of_summary), report::of_error(end.error())))
@@ -145,17 +73,19 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
     };
     let window = point("since")?.into_iter().fold(Window::all(), Window::since);
     let window = point("until")?.into_iter().fold(window, Window::until);
-    let mut replay = client
-        .replay(setting!(plan, "stream" as Vec<u8>), window)
-        .allow_gap(setting!(plan, "allow_gap" as bool))
-        .catch_up(setting!(plan, "catch_up" as bool));
+    let keys = setting!(plan, "streams" as Vec<Vec<u8>>);
+    let replay = match setting!(plan, "match" as Option<Vec<u8>>) {
+        Some(pattern) => client.replay_matching(pattern, window),
+        None if keys.len() == 1 => client.replay(&keys[0], window),
+        None => client.replay_streams(keys, window),
+    };
+    let mut replay = delivery::configure(replay, plan)?
+        .catch_up(setting!(plan, "catch_up" as bool))
+        .follow(setting!(plan, "follow" as bool));
     replay = setting!(plan, "job" as Option<String>).into_iter().fold(replay, Replay::job);
-    replay = setting!(plan, "limit" as Option<u64>).into_iter().fold(replay, Replay::limit);
-    replay = setting!(plan, "rate" as Option<u64>).into_iter().fold(replay, Replay::rate);
-    replay =
-        setting!(plan, "key_fields" as Vec<Vec<u8>>).into_iter().fold(replay, Replay::key_field);
-    for (field, value) in setting!(plan, "where" as Vec<(Vec<u8>, Vec<u8>)>) {
-        replay = replay.field_equals(field, value);
+    replay = setting!(plan, "file" as Option<PathBuf>).into_iter().fold(replay, Replay::file);
+    if let Some(field) = setting!(plan, "event_time" as Option<String>) {
+        replay = replay.event_time(field, seconds(setting!(plan, "lateness" as f64))?, zone()?);
     }
     Ok(match setting!(plan, "state" as Option<PathBuf>) {
         Some(path) => replay.store(SqliteStore::open(path).map_err(invalid)?),
@@ -170,7 +100,7 @@ struct InPython {
     link: Link,
     codec: Arc<Py<Codec>>,
     keeps_checkpoint: bool,
-    stop: Arc<Notify>,
+    stop: Stop,
     is_stopping: bool,
 }
 
@@ -196,23 +126,14 @@ impl Sink for InPython {
         self.stored("open").await
     }
 
-    /// Python answers with a byte per finished entry, 1 for a duplicate, and why the next one failed.
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let wanted = page.entries().filter(|_| !self.is_stopping);
-        let entries: Vec<_> = wanted
-            .map(|(_, entry)| Entry { entry: entry.clone(), codec: self.codec.clone() })
-            .collect();
+        let entries: Vec<_> = wanted.map(|(_, entry)| Entry::new(entry, &self.codec)).collect();
         let answer = checked(self.link.ask("page", entries).await)?;
-        let mut indexes = page.entries().map(|(index, _)| index);
-        for (mark, index) in answer.bytes.iter().zip(indexes.by_ref()) {
-            if *mark == 1 { page.duplicate(index) } else { page.delivered(index) }
-        }
-        if let Some((why, index)) = answer.text.zip(indexes.next()) {
-            _ = page.failed(index, &SinkError::new(why));
-        }
+        delivery::take_marks(page, &answer);
         if answer.kind == "stop" {
             self.is_stopping = true;
-            self.stop.notify_one();
+            self.stop.request();
         }
         if self.keeps_checkpoint {
             let checkpoint = page.checkpoint().to_string();
@@ -225,15 +146,12 @@ impl Sink for InPython {
 fn checked(answer: Answer) -> Result<Answer, SinkError> {
     match answer.kind.as_str() {
         "ok" | "stop" => Ok(answer),
-        _ => Err(SinkError::new(answer.text.as_deref().unwrap_or("the caller has gone")).fatal()),
+        _ => Err(SinkError::new(delivery::why(&answer)).fatal()),
     }
 }
 
 fn of_summary(summary: &Summary) -> SummaryData {
-    let gaps = summary
-        .gaps()
-        .iter()
-        .map(|gap| (gap.after().to_string(), gap.before().to_string(), gap.is_certain()));
+    let gaps = summary.gaps().iter().map(|gap| delivery::of_gap(summary.stream_of(gap), gap));
     SummaryData {
         delivered: summary.delivered(),
         duplicates: summary.duplicates(),
@@ -243,5 +161,9 @@ fn of_summary(summary: &Summary) -> SummaryData {
         gaps: gaps.collect(),
         is_resumed: summary.is_resumed(),
         is_finished: summary.is_finished(),
+        absent_fields: delivery::texts(summary.absent_fields()),
+        outage: summary.outage().map(ToString::to_string),
+        waiting: summary.waiting(),
+        lag: summary.lag().as_secs_f64(),
     }
 }

@@ -1,0 +1,189 @@
+//! A Rust consumer whose sink is Python code, or the server itself.
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use verdis::Client;
+use verdis::consume::{Consume, Summary};
+use verdis::internal::{Place, Spans, Tallies, Tally};
+use verdis::replay::sink::BoxSink;
+use verdis::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+
+use crate::codec::Codec;
+use crate::delivery::{self, Entry, GapData, Stop};
+use crate::task::{self, Answer, Link, Started};
+use crate::{report, seconds, setting};
+
+#[derive(IntoPyObject)]
+struct SummaryData {
+    consumer: String,
+    delivered: u64,
+    duplicates: u64,
+    filtered: u64,
+    failed: u64,
+    left_pending: u64,
+    claimed: u64,
+    outages: u64,
+    gaps: Vec<GapData>,
+    is_drained: bool,
+    absent_fields: Vec<String>,
+    waiting: Option<u64>,
+    lag: f64,
+}
+
+/// `plan` is a `verdis._consume.ConsumePlan`.
+pub fn start(
+    client: &Client,
+    plan: &Bound<'_, PyAny>,
+    codec: Py<Codec>,
+    stop: Stop,
+) -> PyResult<Started> {
+    let (mut consume, codec) = (configure(client, plan)?, Arc::new(codec));
+    let has_dead_letter = !plan.getattr("dead_letter")?.is_none();
+    let has_db = setting!(plan, "has_db" as bool);
+    let on_server = delivery::sink_on_server(client, plan)?;
+    task::start(|link| async move {
+        if has_dead_letter {
+            consume = consume.dead_letter(delivery::dead_letter(link.clone(), codec.clone()));
+        }
+        let (notices, progress) = (link.clone(), link.clone());
+        let consume = consume
+            .on_notice(move |notice| notices.tell("notice", notice.to_string()))
+            .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
+            .stop_on(stop.requested());
+        let in_python = || BoxSink::new(InPython { link: link.clone(), codec, has_db });
+        match consume.run(on_server.map_or_else(in_python, BoxSink::new)).await {
+            Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
+            Err(end) => {
+                link.tell("end", (end.summary().map(of_summary), report::of_error(end.error())))
+            }
+        }
+    })
+}
+
+fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
+    let time = |name| -> PyResult<_> {
+        plan.getattr(name)?.extract::<Option<f64>>()?.map(seconds).transpose()
+    };
+    let mut consume = client
+        .consume(setting!(plan, "streams" as Vec<Vec<u8>>), setting!(plan, "group" as String))
+        .drain(setting!(plan, "drain" as bool))
+        .try_with_replay(|replay| delivery::configure(replay, plan))?;
+    consume =
+        setting!(plan, "consumer" as Option<String>).into_iter().fold(consume, Consume::consumer);
+    consume = time("claim_after")?.into_iter().fold(consume, Consume::claim_after);
+    consume = time("give_up_after")?.into_iter().fold(consume, Consume::give_up_after);
+    consume = time("remember_keys")?.into_iter().fold(consume, Consume::remember_keys);
+    consume = setting!(plan, "max_deliveries" as Option<u64>)
+        .into_iter()
+        .fold(consume, Consume::max_deliveries);
+    let dead = setting!(plan, "dead_letter_stream" as Option<Vec<u8>>);
+    Ok(dead.into_iter().fold(consume, Consume::dead_letter_stream))
+}
+
+struct InPython {
+    link: Link,
+    codec: Arc<Py<Codec>>,
+    has_db: bool,
+}
+
+impl InPython {
+    /// Ends the transaction that Python has open, with the page's entries in the tally.
+    async fn commit(&self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let name = page.tally_name().unwrap_or_default().to_owned();
+        let stored = checked(self.link.ask("lock", name.clone()).await)?.text;
+        let update = self.or_roll_back(page.tally_before(stored.as_deref(), 0)).await?;
+        let keys = page.has_key_fields().then_some((
+            update.keys,
+            update.now_millis,
+            update.forget_before_millis,
+        ));
+        checked(self.link.ask("commit", (name, update.text, keys)).await).map(drop)
+    }
+
+    async fn or_roll_back<T>(&self, result: Result<T, SinkError>) -> Result<T, SinkError> {
+        if result.is_err() {
+            checked(self.link.ask("rollback", ()).await)?;
+        }
+        result
+    }
+}
+
+impl Sink for InPython {
+    fn keeps_checkpoint(&self) -> bool {
+        self.has_db
+    }
+
+    fn tallies(&mut self) -> Option<&mut dyn Tallies> {
+        if self.has_db { Some(self) } else { None }
+    }
+
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        checked(self.link.ask("open", opening.job().to_owned()).await).map(|_| None)
+    }
+
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let entries: Vec<_> =
+            page.entries().map(|(_, entry)| Entry::new(entry, &self.codec)).collect();
+        if entries.is_empty() {
+            return Ok(());
+        }
+        delivery::take_marks(page, &checked(self.link.ask("page", entries).await)?);
+        if self.has_db { self.commit(page).await } else { Ok(()) }
+    }
+}
+
+impl Tallies for InPython {
+    fn fill<'a>(
+        &'a mut self,
+        name: &'a str,
+        _: Place,
+        spans: &'a Spans,
+    ) -> Pin<Box<dyn Future<Output = Result<Tally, SinkError>> + Send + 'a>> {
+        Box::pin(async move {
+            let event = if spans.is_empty() { "read" } else { "lock" };
+            let stored = checked(self.link.ask(event, name.to_owned()).await)?.text;
+            let tally = self
+                .or_roll_back(Tally::parse(stored.as_deref()).map_err(Into::into))
+                .await?
+                .filled(spans);
+            if !spans.is_empty() {
+                checked(
+                    self.link
+                        .ask("commit", (name.to_owned(), tally.to_string(), None::<bool>))
+                        .await,
+                )?;
+            }
+            Ok(tally)
+        })
+    }
+}
+
+fn checked(answer: Answer) -> Result<Answer, SinkError> {
+    let why = delivery::why(&answer);
+    match answer.kind.as_str() {
+        "ok" => Ok(answer),
+        "outage" => Err(SinkError::new(why).outage()),
+        _ => Err(SinkError::new(why).fatal()),
+    }
+}
+
+fn of_summary(summary: &Summary) -> SummaryData {
+    let gaps = summary.gaps().map(|(stream, gap)| delivery::of_gap(stream, &gap));
+    SummaryData {
+        consumer: summary.consumer().to_owned(),
+        delivered: summary.delivered(),
+        duplicates: summary.duplicates(),
+        filtered: summary.filtered(),
+        failed: summary.failed(),
+        left_pending: summary.left_pending(),
+        claimed: summary.claimed(),
+        outages: summary.outages(),
+        gaps: gaps.collect(),
+        is_drained: summary.is_drained(),
+        absent_fields: delivery::texts(summary.absent_fields()),
+        waiting: summary.waiting(),
+        lag: summary.lag().as_secs_f64(),
+    }
+}

@@ -1,0 +1,223 @@
+//! What replays and consumers share: entries, Python's answers about them, and the Redis sinks.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use pyo3::exceptions::{PyKeyError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tokio::sync::Notify;
+use verdis::Client;
+use verdis::replay::sink::Commands;
+use verdis::replay::{self, Gap, Page, Replay, SinkError};
+
+use crate::codec::Codec;
+use crate::task::{Answer, Link};
+use crate::{invalid, setting};
+
+/// As for a Rust closure's error of an unknown type.
+const FAILURES_IN_A_ROW: usize = 100;
+
+/// One entry of a stream. `entry[name]` gives a field.
+#[pyclass(frozen, mapping, module = "verdis")]
+pub struct Entry {
+    entry: replay::Entry,
+    codec: Arc<Py<Codec>>,
+}
+
+impl Entry {
+    pub fn new(entry: &replay::Entry, codec: &Arc<Py<Codec>>) -> Self {
+        Self { entry: entry.clone(), codec: codec.clone() }
+    }
+}
+
+#[pymethods]
+impl Entry {
+    /// Its stream id, such as `1700000000000-0`.
+    #[getter]
+    fn id(&self) -> String {
+        self.entry.id().to_string()
+    }
+
+    /// The key of its stream, decoded if the client decodes replies.
+    #[getter]
+    fn stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.codec.get().text(py, self.entry.stream(), false)
+    }
+
+    /// When it was added, in UTC.
+    #[getter]
+    fn time(&self) -> Option<SystemTime> {
+        self.entry.id().time()
+    }
+
+    /// The same text for the same event, in every run.
+    #[getter]
+    fn idempotency_key(&self) -> String {
+        self.entry.idempotency_key()
+    }
+
+    /// A new dict of its fields, decoded if the client decodes replies.
+    #[getter]
+    fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (codec, fields) = (self.codec.get(), PyDict::new(py));
+        for (name, value) in self.entry.pairs() {
+            fields.set_item(codec.text(py, name, false)?, codec.text(py, value, false)?)?;
+        }
+        Ok(fields)
+    }
+
+    /// A field's value, or `default`.
+    #[pyo3(signature = (name, default = None))]
+    fn get<'py>(
+        &self,
+        name: &Bound<'py, PyAny>,
+        default: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let codec = self.codec.get();
+        let value = self.entry.get(codec.encoded(name)?);
+        Ok(value.map(|value| codec.text(name.py(), value, false)).transpose()?.or(default))
+    }
+
+    /// The field of this name, or the value at this path in a field's JSON, such as `payload.type`.
+    #[pyo3(signature = (name, default = None))]
+    fn lookup<'py>(
+        &self,
+        name: &Bound<'py, PyAny>,
+        default: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let codec = self.codec.get();
+        let value = self.entry.lookup(codec.encoded(name)?);
+        let value = value.map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(value.map(|value| codec.text(name.py(), &value, false)).transpose()?.or(default))
+    }
+
+    /// The line that the command line writes for it.
+    fn to_json(&self) -> String {
+        self.entry.to_json()
+    }
+
+    /// Its line for a file of dead letters, from which `replay(file=...)` restores its idempotency key.
+    fn to_dead_letter(&self, error: &str) -> String {
+        self.entry.to_dead_letter(&SinkError::new(error))
+    }
+
+    fn __getitem__<'py>(&self, name: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.get(name, None)?.ok_or_else(|| PyKeyError::new_err(name.clone().unbind()))
+    }
+
+    fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(self.entry.get(self.codec.get().encoded(name)?).is_some())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Entry {}>", self.entry.id())
+    }
+}
+
+/// Tells a running replay or consumer to end. It works from any thread.
+#[pyclass(frozen, from_py_object, module = "verdis._core")]
+#[derive(Clone, Default)]
+pub struct Stop(Arc<Notify>);
+
+impl Stop {
+    pub async fn requested(self) {
+        self.0.notified().await;
+    }
+}
+
+#[pymethods]
+impl Stop {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn request(&self) {
+        self.0.notify_one();
+    }
+}
+
+/// The fields of a `verdis.Gap`.
+pub type GapData = (String, String, bool, Vec<u8>);
+
+pub fn of_gap(stream: &[u8], gap: &Gap) -> GapData {
+    (gap.after().to_string(), gap.before().to_string(), gap.is_certain(), stream.to_vec())
+}
+
+pub fn texts<'a>(names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
+    names.map(|name| String::from_utf8_lossy(name).into()).collect()
+}
+
+/// `plan` is a `verdis._delivery.Plan`.
+pub fn configure(mut replay: Replay, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
+    replay = setting!(plan, "limit" as Option<u64>).into_iter().fold(replay, Replay::limit);
+    replay = setting!(plan, "rate" as Option<u64>).into_iter().fold(replay, Replay::rate);
+    replay = setting!(plan, "source" as Option<String>).into_iter().fold(replay, Replay::source);
+    replay =
+        setting!(plan, "key_fields" as Vec<Vec<u8>>).into_iter().fold(replay, Replay::key_field);
+    replay = setting!(plan, "outage_after" as Option<usize>)
+        .into_iter()
+        .fold(replay, Replay::outage_after);
+    for (field, value) in setting!(plan, "where" as Vec<(Vec<u8>, Vec<u8>)>) {
+        replay = replay.field_equals(field, value);
+    }
+    if let Some(expression) = setting!(plan, "filter" as Option<String>) {
+        replay = replay.filter(expression.parse().map_err(invalid)?);
+    }
+    if !has_sink_on_server(plan)? {
+        // A handler that is running is always waited for.
+        replay = replay.stop_grace(std::time::Duration::MAX);
+    }
+    Ok(replay.allow_gap(setting!(plan, "allow_gap" as bool)))
+}
+
+fn has_sink_on_server(plan: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(!(plan.getattr("templates")?.is_none() && plan.getattr("copy")?.is_none()))
+}
+
+pub fn sink_on_server(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Option<Commands>> {
+    if let Some(texts) = setting!(plan, "templates" as Option<Vec<String>>) {
+        let templates: Result<Vec<_>, _> = texts.iter().map(|text| text.parse()).collect();
+        return Ok(Some(client.template_sink(templates.map_err(invalid)?)));
+    }
+    Ok(setting!(plan, "copy" as Option<(Vec<u8>, bool)>).map(|(key, keeps_ids)| match keeps_ids {
+        true => client.stream_sink_keeping_ids(key),
+        false => client.stream_sink(key),
+    }))
+}
+
+/// Waits for Python to keep each entry, since it is passed or acknowledged as soon as this returns.
+pub fn dead_letter(
+    link: Link,
+    codec: Arc<Py<Codec>>,
+) -> impl FnMut(&replay::Entry, &SinkError) -> Result<(), SinkError> + Send {
+    move |entry, error| {
+        let asked = link.ask("dead_letter", (Entry::new(entry, &codec), error.to_string()));
+        let answer =
+            tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(asked));
+        match answer.kind.as_str() {
+            "ok" => Ok(()),
+            _ => Err(SinkError::new(why(&answer)).fatal()),
+        }
+    }
+}
+
+pub fn why(answer: &Answer) -> &str {
+    answer.text.as_deref().unwrap_or("the caller has gone")
+}
+
+/// Python answers a page with a byte per entry that it came to, as in `verdis._delivery.Mark`. If the
+/// last one failed, the text says why.
+pub fn take_marks(page: &mut Page<'_>, answer: &Answer) {
+    for (mark, (index, _)) in answer.bytes.iter().zip(page.entries()) {
+        let error = || SinkError::new(why(answer));
+        match mark {
+            0 => page.delivered(index),
+            1 => page.duplicate(index),
+            2 => _ = page.failed(index, &error()),
+            3 => _ = page.failed(index, &error().unclear(FAILURES_IN_A_ROW)),
+            _ => _ = page.failed(index, &error().outage()),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+import asyncio
+import sqlite3
+import threading
+
+import psycopg
+import pytest
+from test_replay import postgres  # noqa: F401
+
+import verdis
+
+ALL = list(range(60))
+QUICK = {"drain": True, "claim_after": 0.05}
+
+
+@pytest.fixture
+def r(server):
+    for n in ALL:
+        server.plain.xadd("orders", {"n": n, "event": n // 2}, id=f"{n + 1}-0")
+    server.plain.xgroup_create("orders", "g", 0)
+    return verdis.from_url(server.url, decode_responses=True)
+
+
+@pytest.fixture
+def db(tmp_path):
+    connection = sqlite3.connect(tmp_path / "db")
+    connection.execute("CREATE TABLE seen (n INTEGER)")
+    yield connection
+    connection.close()
+
+
+def seen(db):
+    return [n for (n,) in db.execute("SELECT n FROM seen ORDER BY n")]
+
+
+def pending(r):
+    return r.xpending("orders", "g")["pending"]
+
+
+def test_a_failing_entry_is_rolled_back_and_reaches_the_dead_letter_with_its_exception(r, db):
+    def handle(entry):
+        db.execute("INSERT INTO seen VALUES (?)", [entry["n"]])
+        tries.append(1 / (int(entry["n"]) - 7))
+
+    tries, dead = [], []
+    keep = lambda entry, error: dead.append((entry.id, type(error)))
+    summary = r.consume("orders", "g", dead_letter=keep, max_deliveries=2, **QUICK).run(
+        handle, db=db
+    )
+    assert (summary.delivered, summary.failed, pending(r)) == (59, 1, 0)
+    assert (seen(db), dead) == ([n for n in ALL if n != 7], [("8-0", ZeroDivisionError)])
+
+
+def test_an_outage_uses_up_no_deliveries(r):
+    def handle(entry):
+        if next(failures, False):
+            raise ConnectionRefusedError
+
+    failures = iter([False, True, True, True])
+    summary = r.consume("orders", "g", dead_letter="dead", max_deliveries=1, **QUICK).run(handle)
+    assert (summary.delivered, summary.outages, r.exists("dead")) == (60, 1, 0)
+
+
+def test_a_gap_and_an_entry_left_pending_are_raised_at_the_end(r):
+    with pytest.raises(verdis.Incomplete) as raised:
+        r.consume("orders", "g", max_deliveries=1, **QUICK).run(
+            lambda e: e.id != "3-0" or e["absent"]
+        )
+    assert isinstance(raised.value.__cause__, KeyError)
+    assert raised.value.summary.left_pending == pending(r) == 1
+    r.xtrim("orders", 0, approximate=False)
+    with pytest.raises(verdis.Incomplete) as raised:
+        r.consume("orders", "g", **QUICK).run(print)
+    assert (raised.value.cause, raised.value.summary.gaps[0].before) == ("gap", "3-1")
+
+
+def test_stop_and_an_interrupt_free_the_rest(r):
+    def handle(entry):
+        if entry["n"] == "9":
+            consumer.stop()
+        if entry["n"] == "20" and len(numbers) == 20 and not interrupts:
+            interrupts.append(entry)
+            raise KeyboardInterrupt
+        numbers.append(int(entry["n"]))
+
+    numbers, interrupts, consumer = [], [], r.consume("orders", "g", claim_after=3600)
+    assert consumer.run(handle).delivered == 10
+    with pytest.raises(KeyboardInterrupt):
+        consumer.run(handle)
+    r.consume("orders", "g", claim_after=3600, drain=True).run(handle)
+    assert numbers == ALL
+
+
+def test_a_handler_that_commits_ends_the_run(r, db):
+    def handle(entry):
+        db.execute("INSERT INTO seen VALUES (1)")
+        db.commit()
+        db.execute("DELETE FROM seen WHERE n = 2")
+
+    with pytest.raises(verdis.Error, match="leave committing"):
+        r.consume("orders", "g", **QUICK).run(handle, db=db)
+    assert seen(db) == [1]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_handler_that_loses_its_claim_is_rolled_back(r, postgres, autocommit):  # noqa: F811
+    def run(handle):
+        with psycopg.connect(postgres, autocommit=autocommit) as own:
+            insert = lambda entry: own.execute("INSERT INTO seen VALUES (%s)", [entry["n"]])
+            consumer = r.consume("orders", "g", source=str(autocommit), drain=True, claim_after=0)
+            return consumer.run(lambda entry: handle(insert(entry)), db=own)
+
+    def stall(_):
+        if not rivals:
+            rivals.append(threading.Thread(target=run, args=[lambda _: None]))
+            rivals[0].start()
+            rivals[0].join()
+
+    rivals = []
+    with psycopg.connect(postgres, autocommit=True) as db:
+        db.execute("DROP TABLE IF EXISTS seen; CREATE TABLE seen (n INTEGER)")
+        summary = run(stall)
+        assert (summary.delivered, summary.duplicates, seen(db)) == (0, 1, ALL)
+
+
+def test_asyncio_skips_repeated_events_and_copies(r, server, postgres):  # noqa: F811
+    async def main():
+        async with (
+            verdis.asyncio.from_url(server.url) as client,
+            await psycopg.AsyncConnection.connect(postgres) as db,
+        ):
+            await db.execute("CREATE TEMPORARY TABLE seen (id TEXT)")
+            await db.commit()
+            consumer = client.consume(["orders"], "g", key_fields=["event"], drain=True)
+            await consumer.run(lambda e: db.execute("INSERT INTO seen VALUES (%s)", [e.id]), db=db)
+            assert await (await db.execute("SELECT count(*) FROM seen")).fetchone() == (30,)
+            await client.consume("orders", "copy", where={"event": 3}, drain=True).copy_to("copy")
+
+    asyncio.run(main())
+    assert [fields["n"] for _, fields in r.xrange("copy")] == ["6", "7"]
+
+
+def test_commands_apply_once_although_the_group_is_set_back(r):
+    for _ in range(2):
+        consumer = r.consume("orders", "g", filter=".n | tonumber >= 50", drain=True)
+        consumer.apply("INCRBY total {{n}}")
+        r.xgroup_setid("orders", "g", 0)
+    assert int(r.get("total")) == sum(ALL[50:])
