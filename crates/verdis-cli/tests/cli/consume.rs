@@ -262,3 +262,16 @@ fn the_rights_in_the_manual_are_enough() {
     assert_eq!(server.entry_numbers("copy"), [1, 2, 3]);
     assert_eq!(server.query::<Vec<HashMap<String, verdis::redis::Value>>>("ACL LOG"), []);
 }
+
+#[test]
+fn a_tally_of_format_one_opens_and_a_newer_one_is_refused() {
+    let (server, desk) = with_group(3);
+    desk.write("tally", include_str!("../fixtures/tally-v1.txt"));
+    desk.run("run tally", 0);
+    let line = "consume s --group g --drain --to-stream copy";
+    desk.run(line, 0).says("1 entry delivered, 2 duplicates");
+    server.run("HSET verdis:tally:g/s format 2");
+    server.add_entries("s", 4..=4);
+    desk.run(line, 1).says("newer format");
+    assert_eq!((server.entry_numbers("copy"), pending(&server).len()), (vec![3], 1));
+}

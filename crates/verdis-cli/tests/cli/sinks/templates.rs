@@ -176,3 +176,17 @@ fn on_a_cluster_what_the_target_has_lost_is_never_passed_over() {
     desk.run(&command, 0);
     assert_eq!(lists(&cluster, 4), "1,2 3,4 5,6 7");
 }
+
+#[test]
+fn a_slots_marks_of_format_one_open_and_newer_ones_are_refused() {
+    let (cluster, desk) = on_a_cluster(5);
+    let command = "replay s --job j --command 'RPUSH l:{0} {{n}}'";
+    desk.run(&format!("{command} --limit 1"), 0);
+    let marks = keys(&cluster, "verdis:replay-slot:*").remove(0);
+    let stored = "count 3 last:s 00000000000000000003-00000000000000000000";
+    cluster.query::<()>(&format!("HSET {marks} format 2 {stored}"));
+    desk.run(command, 3).says("newer format");
+    cluster.query::<()>(&format!("HSET {marks} format 1"));
+    desk.run(command, 0);
+    assert_eq!(lists(&cluster, 1), "1 4 5");
+}
