@@ -120,26 +120,3 @@ impl<'a> Visitor<'a> for Members<'a> {
         Ok(self)
     }
 }
-
-/// The value at a path such as `items.0.sku` in `json`. A string comes without its quotes.
-pub(super) fn json_path<'a>(
-    mut json: &'a str,
-    path: &[u8],
-) -> serde_json::Result<Option<Cow<'a, str>>> {
-    for step in String::from_utf8_lossy(path).split('.') {
-        let found = if json.trim_start().starts_with('[') {
-            let items: Vec<&RawValue> = serde_json::from_str(json)?;
-            step.parse().ok().and_then(|place: usize| items.get(place).copied())
-        } else {
-            let Members(members) = serde_json::from_str(json)?;
-            members.into_iter().rfind(|(key, _)| key.0 == step).map(|(_, value)| value)
-        };
-        let Some(value) = found.filter(|value| value.get() != "null") else { return Ok(None) };
-        json = value.get();
-    }
-    Ok(Some(if json.starts_with('"') {
-        serde_json::from_str::<Key<'_>>(json)?.0
-    } else {
-        json.into()
-    }))
-}

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use super::delimited::Delimited;
 use super::header::Header;
-use super::objects::{Members, Objects, json_path};
+use super::objects::{Members, Objects};
 use super::{Name, RepeatedIds, Table, spreadsheet};
 use crate::run::input::{BOM, Format, InputError, Reach, kind, unreadable};
 use crate::run::line_mask::LineMask;
+use verdis::internal::json_path;
 
 /// The header must lie within this much of the file.
 const HEAD_BYTES: u64 = 256 << 10;
