@@ -77,8 +77,11 @@ class Redis(Features, redis.Redis):
         # lends the connection again, but a client with a single connection would take it as its own.
         if (talk := getattr(conn, "_talk", None)) is not None and talk.unanswered:
             conn.disconnect()
-        stock: Any = super()
-        return stock._send_command_parse_response(conn, command_name, *args, **options)
+        if type(command_name) is not str or command_name[:7].upper() == "HIMPORT":
+            stock: Any = super()
+            return stock._send_command_parse_response(conn, command_name, *args, **options)
+        conn.send_command(*args, **options)
+        return self.parse_response(conn, command_name, **options)  # type: ignore[no-untyped-call]
 
     def _source(self) -> Source:
         return Source.of_pool(self, False)

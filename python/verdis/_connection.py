@@ -84,6 +84,9 @@ class Protected(Session):
     def can_read(self, timeout: float | None = 0) -> bool:
         talk = self._talk
         if talk is None or not talk.unanswered or self._handshakes:
+            # A pool asks before each command, to notice a closed socket.
+            if timeout == 0 and self._is_trusted():
+                return False
             stock: Any = super()
             if stock.can_read(timeout):
                 return True
@@ -108,6 +111,10 @@ class Protected(Session):
             finally:
                 del reply
         return reply
+
+    def _is_trusted(self) -> bool:
+        is_own = self._line is self._sock is not None and not self._is_foreign
+        return is_own and time.monotonic() < self._trusted_until
 
     def _exchange(self, packed: bytes) -> _core.Talk:
         """Sends commands, and waits until each has its reply or never will."""
@@ -196,6 +203,8 @@ class Protected(Session):
 
     def _settle(self, talk: _core.Talk) -> None:
         try:
+            if talk.is_waiting:
+                self._receive(talk)
             while not talk.is_settled:
                 self._flush(talk)
                 if talk.is_waiting:

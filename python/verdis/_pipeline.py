@@ -47,6 +47,9 @@ def take_replies(
     """Reads a whole pipeline's replies in one step."""
     talk = connection._talk
     replies: list[Any] = talk.take_all(connection._codec)
+    kinds = set(map(type, replies))
+    if not any(callbacks.values()) and not any(issubclass(kind, Exception) for kind in kinds):
+        return replies
     has_errors = False
     for index, reply in enumerate(replies):
         if isinstance(reply, Exception):
