@@ -189,6 +189,8 @@ impl Postgres {
             prepared.push((statement, parameters.clone()));
         }
         let new_keys = apply(&transaction, &prepared, &rows, seen, page).await?;
+        // Dropping closes them. After the commit, a pooler could send that to another connection.
+        drop(prepared);
         if !new_keys.is_empty() {
             let insert = "INSERT INTO verdis_replay_keys SELECT $1, unnest($2)";
             let values: [Typed<'_>; 2] = [(&self.job, Type::TEXT), (&new_keys, Type::TEXT_ARRAY)];
