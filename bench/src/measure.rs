@@ -28,6 +28,10 @@ fn cpu_seconds() -> f64 {
     micros.iter().sum::<i64>() as f64 / 1e6
 }
 
+pub fn rounds(default: usize) -> usize {
+    std::env::var("ROUNDS").map_or(default, |rounds| rounds.parse().unwrap())
+}
+
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
@@ -52,7 +56,7 @@ impl<'a> Race<'a> {
 
     /// After each run, and outside its time, `check` judges the result and clears it away.
     pub fn run(mut self, mut check: impl FnMut()) {
-        let rounds = std::env::var("ROUNDS").map_or(7, |rounds| rounds.parse().unwrap());
+        let rounds = rounds(7);
         let count = self.contenders.len();
         // Round 0 warms up. Who goes first changes with each round.
         for (round, place) in

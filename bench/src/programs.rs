@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 use nix::sys::resource::{UsageWho, getrusage};
 use tempfile::TempDir;
 
+use crate::measure::{median, rounds};
+
 pub const PEAK_FLAG: &str = "--peak-memory-of";
 
 /// A program that `scripts/bench` names in the environment.
@@ -81,9 +83,9 @@ pub fn print_peak(words: &[String]) {
 
 /// Prints how time and memory grow from one size to ten times it, as medians of three.
 pub fn growth(title: &str, mut weigh: impl FnMut(usize) -> (f64, f64)) {
-    let rounds = [(); 3].map(|()| [1_000_000, 10_000_000].map(&mut weigh));
-    let ratio = crate::measure::median(rounds.map(|[small, large]| large.0 / small.0));
-    let seconds = crate::measure::median(rounds.map(|[_, large]| large.0));
+    let rounds: Vec<_> = (0..rounds(3)).map(|_| [1_000_000, 10_000_000].map(&mut weigh)).collect();
+    let ratio = median(rounds.iter().map(|[small, large]| large.0 / small.0));
+    let seconds = median(rounds.iter().map(|[_, large]| large.0));
     let peak = rounds.iter().map(|[_, large]| large.1).fold(0.0, f64::max);
     println!(
         "\n{title}\n  10 million take {seconds:.1} s, {ratio:.1}x the time of 1 million, in {peak:.0} MB"
