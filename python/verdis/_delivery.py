@@ -138,7 +138,7 @@ class Reader:
         return choices | {
             "streams": each(streams),
             "key_fields": each(options.get("key_fields", ())),
-            "where": [tuple(each(pair)) for pair in options.get("where", {}).items()],
+            "where": [tuple(each(pair)) for pair in dict(options.get("where", {})).items()],
         }
 
     def _with_gaps(self, summary: dict[str, Any]) -> dict[str, Any]:
