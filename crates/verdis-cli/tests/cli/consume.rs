@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use rusqlite::Connection;
-use testkit::{Server, wait_until};
+use testkit::{Server, cmd, wait_until};
 use verdis::redis::streams::{StreamInfoGroupsReply, StreamPendingCountReply};
 
 use crate::support::{Desk, direct};
@@ -102,6 +102,22 @@ fn a_drain_takes_its_own_entries_at_once_and_others_when_they_are_idle() {
         "left_pending": 0, "claimed": 2, "outages": 0, "gaps": [], "drained": true,
     });
     assert_eq!(desk.json("sum"), expected);
+}
+
+#[test]
+fn a_drain_does_not_end_while_entries_wait_again_after_a_failover() {
+    let (server, desk) = with_group(6);
+    server.run("XREADGROUP GROUP g other COUNT 2 STREAMS s >");
+    let drain = desk.spawn("consume s --group g --drain --claim-after 1h --to-stream copy");
+    wait_until("only the other's entries are left", || {
+        server.query::<u64>("XLEN copy") == 4 && pending(&server).len() == 2
+    });
+    // This is the group as a replica has it that missed every read.
+    let mut undo = verdis::redis::pipe();
+    undo.atomic().add_command(cmd("XACK s g 1-0 2-0")).add_command(cmd("XGROUP SETID s g 0"));
+    undo.exec(&mut server.connect().unwrap()).unwrap();
+    assert_eq!(drain.wait(), Some(0));
+    assert_eq!((server.entry_numbers("copy"), pending(&server)), (vec![3, 4, 5, 6, 1, 2], vec![]));
 }
 
 #[test]

@@ -171,18 +171,40 @@ impl Group {
         Ok(self.pending_lists(&request).await?.pop().unwrap_or_default())
     }
 
+    /// The last id that the group has delivered, and what is pending. They are asked for together, so
+    /// that no failover comes between the two answers.
+    pub(super) async fn position_and_pending(
+        &self,
+        span: Span,
+        count: usize,
+    ) -> Result<(StreamId, Vec<Pending>), Error> {
+        let mut request = self.groups_request();
+        self.push_span(&mut request, span, count);
+        let delivery = self.ask(&request).await?;
+        let mut replies = delivery.replies();
+        Ok((self.own(standings(replies.next())?)?.position, self.pending_list(replies.next())?))
+    }
+
     /// Those of `spans` in which the group has delivered everything, and has nothing pending.
     pub(super) async fn finished_among(&self, spans: Vec<Span>) -> Result<Vec<Span>, Error> {
         // The position is read first: an entry that is delivered by then and not pending later is finished.
-        let position = self.own(self.look().await?.ok_or_else(vanished)?.1)?.position;
-        let (mut finished, mut request) = (spans, Request::default());
-        finished.retain(|span| span.through <= position);
-        finished.iter().for_each(|&span| self.push_span(&mut request, span, 1));
-        if !finished.is_empty() {
-            let mut lists = self.pending_lists(&request).await?.into_iter();
-            finished.retain(|_| lists.next().is_some_and(|list| list.is_empty()));
+        // That holds only on one server, so all is asked together.
+        let mut request = self.groups_request();
+        spans.iter().for_each(|&span| self.push_span(&mut request, span, 1));
+        let delivery = self.ask(&request).await?;
+        let mut replies = delivery.replies();
+        let position = self.own(standings(replies.next())?)?.position;
+        let mut finished = Vec::new();
+        for span in spans {
+            if self.pending_list(replies.next())?.is_empty() && span.through <= position {
+                finished.push(span);
+            }
         }
         Ok(finished)
+    }
+
+    fn groups_request(&self) -> Request {
+        Request::of([b"XINFO", b"GROUPS".as_slice(), &self.key])
     }
 
     fn push_span(&self, request: &mut Request, span: Span, count: usize) {
@@ -196,6 +218,10 @@ impl Group {
     }
 
     async fn pending_lists(&self, request: &Request) -> Result<Vec<Vec<Pending>>, Error> {
+        self.ask(request).await?.replies().map(|reply| self.pending_list(Some(reply))).collect()
+    }
+
+    fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<Pending>, Error> {
         let line = |line: Reply<'_>| {
             let mut parts = line.elements();
             Some(Pending {
@@ -204,11 +230,8 @@ impl Group {
                 idle: Duration::from_millis(number_in(parts.next()).unwrap_or(0)),
             })
         };
-        let list = |reply| {
-            let lines = checked("XPENDING", Some(reply))?.elements().map(line);
-            lines.collect::<Option<_>>().ok_or_else(|| Error::unexpected("XPENDING"))
-        };
-        self.ask(request).await?.replies().map(list).collect()
+        let lines = checked("XPENDING", reply)?.elements().map(line);
+        lines.collect::<Option<_>>().ok_or_else(|| Error::unexpected("XPENDING"))
     }
 
     /// Claims those of `ids` that are still idle for `idle`, or are this consumer's.

@@ -274,7 +274,13 @@ impl Consumer {
                 continue;
             }
             let span = Span { after: StreamId::MIN, through };
-            let pending = source.group.pending(span, source.left.len() + 1).await?;
+            let (position, pending) =
+                source.group.position_and_pending(span, source.left.len() + 1).await?;
+            // A failover can undo reads. Their entries then wait again, and are not pending.
+            if position < source.position {
+                (source.position, source.may_have_more) = (position, true);
+                return Ok(false);
+            }
             if pending.iter().any(|pending| !source.left.contains(&pending.id)) {
                 return Ok(false);
             }
