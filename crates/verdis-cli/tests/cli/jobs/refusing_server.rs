@@ -49,10 +49,11 @@ fn a_job_that_meets_a_busy_script_fails_no_line() {
 
 #[test]
 fn a_job_that_meets_a_loading_server_fails_no_line() {
-    // The loading is slow, and the server answers meanwhile.
-    let mut config = vec!["key-load-delay 1000", "loading-process-events-interval-bytes 1024"];
+    let mut config = vec!["key-load-delay 1000", "rdbcompression no"];
     config.extend(Server::start().is_at_least(7, 0).then_some("enable-debug-command yes"));
     let server = Server::with(&config);
+    // A server that loads answers its clients after every 2 MB.
+    (0..20).for_each(|index| server.run(&format!("SETRANGE large{index} 2200000 x")));
     let desk = Desk::new(server.url());
     desk.write("f", lines(20_000, |index| format!("INCR key-number-{index}")));
     let running = desk.spawn("run f --job j --rate 5000");
@@ -61,7 +62,7 @@ fn a_job_that_meets_a_loading_server_fails_no_line() {
     assert_eq!(running.wait(), Some(4));
     assert!(desk.read("stderr").contains("not run: LOADING"), "{}", desk.read("stderr"));
     desk.run("run f --job j", 0);
-    assert_eq!((server.calls("incr"), server.query::<u64>("DBSIZE")), (20_000, 20_000));
+    assert_eq!((server.calls("incr"), server.query::<u64>("DBSIZE")), (20_000, 20_020));
 }
 
 #[test]
