@@ -56,6 +56,21 @@ async fn a_page_in_doubt_is_settled_by_resuming_and_its_late_copy_is_fenced_out(
 }
 
 #[tokio::test]
+async fn a_late_opening_does_not_take_the_job_from_a_later_run() {
+    let rig = Rig::with(|builder| builder.retry(NO_RETRY)).await;
+    rig.server.add_entries("s", 1..=10);
+    let job = || rig.direct.replay("s", ..).job("j").run(rig.client.stream_sink("copy"));
+    let owner = || rig.server.query::<String>("HGET verdis:replay:j owner");
+    rig.drill.inject(Fault::hold("EVAL"));
+    job().await.unwrap_err();
+    assert!(job().await.unwrap().is_finished());
+    let (later, calls) = (owner(), rig.server.calls("eval"));
+    rig.drill.release();
+    until("the late copy has run", || rig.server.calls("eval") > calls).await;
+    assert_eq!(owner(), later);
+}
+
+#[tokio::test]
 async fn a_page_stays_in_doubt_when_its_resend_is_refused() {
     let server = Server::start();
     let login = as_user(&server, "+@all");

@@ -1,7 +1,8 @@
 -- Applies a page of a replay and moves its checkpoint, in one step. Follows commands/entry.lua.
 --
 -- KEYS[1] is the job's hash and, with key fields, KEYS[2] its keys seen. An error reply means that nothing ran.
--- header.mode 'open' takes the job over, and answers { checkpoint, after }.
+-- header.mode 'open' takes the job over, and answers { checkpoint, after }. It must name the present owner,
+-- or else only learns it. So a late copy cannot take the job from a run that began after it.
 -- Otherwise header.entries[n] is { bookmark, number of commands, idempotency key or '' }, and the answer
 -- is { 'ran', a letter per entry, error }: Delivered, Repeated, Failed, or Partly failed.
 local job, seen = KEYS[1], header.has_key_fields and KEYS[2]
@@ -19,6 +20,7 @@ local function expire()
 end
 
 if header.mode == 'open' then
+  if found[2] and not is_owner and found[2] ~= header.previous_owner then return { 'owned', found[2] } end
   local function take() return try('HSET', job, 'format', '1', 'owner', header.owner, 'step', '0') end
   local taken = is_owner or write_first(take, 1, 0, 2)
   if is_error(taken) then return refused(taken) end

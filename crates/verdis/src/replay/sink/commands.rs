@@ -33,6 +33,9 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
 /// A script is told only at its start that the server is full, so one call must not write much more.
 const MAX_PAGE_BYTES: usize = 4 << 20;
 
+/// Each attempt after the second means that yet another run has taken the job meanwhile.
+const MAX_TAKEOVER_ATTEMPTS: usize = 10;
+
 type Build = Box<dyn FnMut(&Entry, &mut Batch) -> Result<(), SinkError> + Send>;
 
 /// A sink that runs Redis commands for each entry, exactly once. One script call per page checks for
@@ -75,6 +78,8 @@ pub struct Commands {
     durability: Option<Durability>,
     job: String,
     owner: String,
+    /// The run that it takes the job from.
+    previous_owner: String,
     step: u64,
     is_resumable: bool,
     fell_short: bool,
@@ -87,6 +92,7 @@ pub struct Commands {
 struct Header<'a> {
     mode: &'static str,
     owner: &'a str,
+    previous_owner: &'a str,
     step: u64,
     #[serde(flatten)]
     steps: &'a Steps<'a>,
@@ -112,7 +118,7 @@ struct PageCommands {
 
 impl Commands {
     pub(crate) fn new(context: Arc<Context>, home: &[u8], build: Build) -> Self {
-        let (job, owner) = Default::default();
+        let (job, owner, previous_owner) = Default::default();
         Self {
             context,
             home: home.to_vec(),
@@ -124,6 +130,7 @@ impl Commands {
             durability: None,
             job,
             owner,
+            previous_owner,
             step: 0,
             is_resumable: true,
             fell_short: false,
@@ -203,6 +210,7 @@ impl Commands {
         let header = Header {
             mode,
             owner: &self.owner,
+            previous_owner: &self.previous_owner,
             step: self.step,
             steps: &steps,
             entries: &commands.entries,
@@ -215,6 +223,19 @@ impl Commands {
         let mut request = Request::default();
         steps.encode(SCRIPT.invocation(false), &keys, &header, &mut request);
         Ok(request)
+    }
+
+    /// Makes this run the job's owner, and returns the script's answer.
+    async fn take_over(&mut self) -> Result<Delivery, SinkError> {
+        for _ in 0..MAX_TAKEOVER_ATTEMPTS {
+            let request = self.request("open", &PageCommands::default(), "").await?;
+            let delivery = ask(&self.context, &self.home, &request, &mut false).await?;
+            match answer(&delivery, "owned") {
+                Ok([owner, _]) => self.previous_owner = owner.to_owned(),
+                Err(_) => return Ok(delivery),
+            }
+        }
+        Err(super::contract::taken_over())
     }
 
     /// Sends a page, and returns the script's answer with any WAIT's after it.
@@ -329,8 +350,7 @@ impl Sink for Commands {
         {
             found.move_to(&stored).await?;
         }
-        let request = self.request("open", &PageCommands::default(), "").await?;
-        let delivery = ask(&self.context, &self.home, &request, &mut false).await?;
+        let delivery = self.take_over().await?;
         let [text, after] = answer(&delivery, "opened")?;
         if self.templates.is_some() {
             let names = (self.job.as_str(), self.owner.as_str());
