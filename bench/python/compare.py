@@ -94,6 +94,8 @@ def measure(port: int) -> None:
                 for name, client in clients.items()
             },
         )
+    # In each round, every client adds ten to each key in pipelines, and one alone.
+    assert set(clients["redis-py"].mget(KEYS)) == {b"%d" % (11 * len(clients) * (ROUNDS + 1))}
 
     for _ in range(ENTRIES // 1000):
         pipeline = stock.pipeline(transaction=False)
