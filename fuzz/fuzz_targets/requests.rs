@@ -17,7 +17,7 @@ fn read(wire: &[u8], limit: usize, slice: usize) -> (Vec<Vec<u8>>, Option<&'stat
             }
         }
         // Only a line with a length may be unfinished beyond the limit.
-        assert!(requests.buffer().len() <= limit + 22);
+        assert!(requests.buffer().len() <= limit.saturating_add(22));
     }
     (commands, None)
 }
