@@ -187,19 +187,28 @@ fn rows_with_ids_that_a_sentinel_switch_loses_are_found_and_restored() {
     assert!(all.into_iter().eq(0..10_000));
 }
 
-#[test]
-fn rows_with_ids_that_a_cluster_master_takes_with_it_are_found_and_restored() {
+/// Finishes a job, kills a master whose replica lacks its writes, and runs the job again at once.
+fn rerun_during_a_cluster_failover(file: String, flags: &str) {
     let mut cluster = Cluster::with_replicas();
     let desk = Desk::new(cluster.url());
-    desk.write("f", table(1000));
+    desk.write("f", file);
     cluster.nodes[4].run("CONFIG SET masterauth wrong");
     cluster.nodes[1].run("CLIENT KILL TYPE replica");
-    desk.run(&format!("run f {BY_ID}"), 0);
+    desk.run(&format!("run f {flags}"), 0);
     cluster.nodes[1].kill();
-    wait_until("the replica has taken over", || cluster.nodes[4].info("role") == "master");
-    desk.run(&format!("run f {BY_ID}"), 3).says("no longer holds");
-    desk.run(&format!("run f {BY_ID} --unknown resend"), 0);
+    desk.run(&format!("run f {flags}"), 3).says("no longer holds");
+    desk.run(&format!("run f {flags} --unknown resend"), 0);
     assert_eq!(held(|line| cluster.query(line)).len(), 1000);
+}
+
+#[test]
+fn rows_with_ids_that_a_cluster_master_takes_with_it_are_found_and_restored() {
+    rerun_during_a_cluster_failover(table(1000), BY_ID);
+}
+
+#[test]
+fn lines_that_a_cluster_master_takes_with_it_are_found_and_restored() {
+    rerun_during_a_cluster_failover(pushes(1000), "--job j --once");
 }
 
 #[test]

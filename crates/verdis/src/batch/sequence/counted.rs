@@ -139,11 +139,9 @@ impl Sequence {
     /// For each slot, why a cursor may be missing from the node that owns it now: `ReceiptExpired`,
     /// `ReceiptEvicted`, or `ReceiptUnverifiable` if that node cannot tell.
     pub async fn excuses(&self) -> Result<Vec<Option<Cause>>, Error> {
-        let routes = self.context.topology.routes().await?;
+        let (routes, snapshots) = fresh_snapshots(&self.context).await?;
         let mut excuses = vec![None; if routes.is_cluster() { SLOTS.into() } else { 1 }];
-        for (node, snapshot) in
-            routes.masters().iter().zip(fresh_snapshots(&self.context, &routes).await?)
-        {
+        for (node, snapshot) in routes.masters().iter().zip(snapshots) {
             let excuse = self.baseline.excuse(&self.context.receipts, &snapshot);
             routes.slots_of(node).for_each(|slot| excuses[usize::from(slot)] = excuse);
         }

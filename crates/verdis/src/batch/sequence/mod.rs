@@ -11,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Ops};
+use crate::connection::Budget;
 use crate::context::Context;
 use crate::receipt::ServerSnapshot;
 use crate::receipt::{Baseline, CursorMove};
@@ -93,7 +94,7 @@ impl Sequence {
     }
 
     async fn begin_as(context: Arc<Context>, name: &str) -> Result<Self, Error> {
-        let snapshots = fresh_snapshots(&context, &*context.topology.routes().await?).await?;
+        let (_, snapshots) = fresh_snapshots(&context).await?;
         let baseline =
             Baseline::new(&context.receipts, snapshots.iter().map(|snapshot| &**snapshot));
         Ok(Self::new(context, name, baseline))
@@ -241,7 +242,27 @@ impl Sequence {
 }
 
 /// One for each of the masters, in their order.
+/// A snapshot of each master of the routes. It rides out a failover, since that is when a job most
+/// needs to check what the servers hold.
 async fn fresh_snapshots(
+    context: &Context,
+) -> Result<(Arc<Routes>, Vec<Arc<ServerSnapshot>>), Error> {
+    let mut routes = context.topology.routes().await?;
+    let mut budget = Budget::start(context.topology.retry());
+    loop {
+        match snapshot_masters(context, &routes).await {
+            Err(error)
+                if routes.fails_over() && error.cause().is_transient() && budget.pause().await =>
+            {
+                routes.mark_stale();
+                routes = context.topology.routes().await?;
+            }
+            snapshots => return Ok((routes, snapshots?)),
+        }
+    }
+}
+
+async fn snapshot_masters(
     context: &Context,
     routes: &Routes,
 ) -> Result<Vec<Arc<ServerSnapshot>>, Error> {
