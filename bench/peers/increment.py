@@ -1,17 +1,25 @@
-"""`increment.py URL` sends a pipeline of 1,000 INCRs with redis-py's default settings."""
+"""`increment.py URL [MODULE [from_url]]` sends a pipeline of 1,000 INCRs with default settings."""
 
+import importlib
 import sys
 from urllib.parse import urlparse
 
 import redis
 
 
-def increment(url: str) -> None:
-    address = urlparse(url)
-    pipe = redis.Redis(str(address.hostname), address.port or 0).pipeline(transaction=False)
+def increment(url: str, module: str = "redis", constructor: str = "Redis") -> None:
+    package, address = importlib.import_module(module), urlparse(url)
+    if constructor == "from_url":
+        client = package.from_url(url)
+    else:
+        client = package.Redis(host=address.hostname, port=address.port)
+    pipe = client.pipeline(transaction=False)
     for number in range(1000):
         pipe.incr(f"n:{number}")
-    print(len(pipe.execute()), "replies")
+    try:
+        print(len(pipe.execute()), "replies")
+    except redis.RedisError as error:
+        print(type(error).__name__)
 
 
-increment(sys.argv[1])
+increment(*sys.argv[1:])

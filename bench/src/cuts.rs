@@ -1,7 +1,8 @@
 //! What each client does when 1,000 INCRs all run and the connection is cut after 400 replies.
 
 use std::fs::File;
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use fred::prelude::{KeysInterface, ReconnectPolicy};
 use testkit::Server;
@@ -43,24 +44,53 @@ fn printed(command: &mut Command) -> String {
     format!("{:?}, {}", text.trim(), output.status)
 }
 
-async fn with_verdis(drill: &Drill, once: bool) -> String {
+#[derive(Clone, Copy, PartialEq)]
+enum Guard {
+    None,
+    Session,
+    Ids,
+}
+
+async fn with_verdis(drill: &Drill, guard: Guard) -> String {
     let mut batch = Batch::new();
     for key in keys() {
         let queued = batch.push(redis::Cmd::incr(&key, 1));
-        if once {
+        if guard == Guard::Ids {
             queued.once(key);
         }
     }
-    let report = verdis::Client::connect(drill.url()).await.unwrap().run(batch).await;
+    let builder = verdis::Client::builder(drill.url()).exactly_once(guard == Guard::Session);
+    let report = builder.connect().await.unwrap().run(batch).await;
     let count = |verdict| format!("{} {verdict}", report.count(verdict));
     [Verdict::Confirmed, Verdict::Unknown, Verdict::NotRun].map(count).join(", ")
 }
 
+fn with_python(url: &str, options: &[&str]) -> String {
+    printed(programs::python("increment.py").arg(url).args(options))
+}
+
+fn through_proxy(drill: &Drill) -> String {
+    let desk = Desk::new(drill.url());
+    let mut command = desk.command(&["proxy", "--listen", "127.0.0.1:0"]);
+    let mut proxy = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(proxy.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let ready = log.find(|line| line.contains("listening on ")).unwrap();
+    let address = ready.split([' ', ',']).find(|word| word.starts_with("127.0.0.1:")).unwrap();
+    let told = with_python(&format!("redis://{address}"), &[]);
+    proxy.kill().unwrap();
+    proxy.wait().unwrap();
+    told
+}
+
 pub fn table() {
     println!("\n1,000 INCRs, cut after 400 replies");
-    row("Verdis", async |drill| with_verdis(drill, false).await);
-    row("Verdis with once", async |drill| with_verdis(drill, true).await);
-    row("redis-py", async |drill| printed(programs::python("increment.py").arg(drill.url())));
+    row("Verdis", async |drill| with_verdis(drill, Guard::None).await);
+    row("Verdis in a session", async |drill| with_verdis(drill, Guard::Session).await);
+    row("Verdis with once", async |drill| with_verdis(drill, Guard::Ids).await);
+    row("verdis.Redis", async |drill| with_python(&drill.url(), &["verdis"]));
+    row("redis-py behind the proxy", async |drill| through_proxy(drill));
+    row("redis-py", async |drill| with_python(&drill.url(), &[]));
+    row("redis-py with from_url", async |drill| with_python(&drill.url(), &["redis", "from_url"]));
     row("fred with reconnects", async |drill| {
         let pipeline =
             clients::fred(&drill.url(), Some(ReconnectPolicy::default())).await.pipeline();
