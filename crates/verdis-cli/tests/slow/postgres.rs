@@ -72,6 +72,26 @@ fn a_job_resumes_exactly_after_its_connection_is_ended() {
 }
 
 #[test]
+fn a_connection_that_is_ended_with_a_message_counts_as_a_lost_one() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    server.add_entries("s", 1..=5);
+    database.sql(
+        "CREATE TABLE t (n integer); CREATE SEQUENCE calls;
+         CREATE FUNCTION keep(n integer) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+             IF nextval('calls') = 3 THEN PERFORM pg_terminate_backend(pg_backend_pid()); END IF;
+             INSERT INTO t VALUES (n);
+         END $$",
+    );
+    let command = format!(
+        "replay s --job j --dead-letter dead --db {} --sql 'SELECT keep(:n)'",
+        database.url()
+    );
+    desk.run(&command, 4).says("57P01");
+    desk.run(&command, 0);
+    assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "5|5");
+}
+
+#[test]
 fn a_pooler_in_transaction_mode_serves_one_run_after_another() {
     let ((server, desk), mut database) = (direct(), Postgres::start());
     server.add_entries("s", 1..=600);

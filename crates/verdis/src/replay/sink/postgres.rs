@@ -324,7 +324,10 @@ fn describe(error: &tokio_postgres::Error, values: &[Value<'_>]) -> SinkError {
     let message = quoted
         .fold(refusal.message().to_owned(), |message, value| message.replace(&value, "\"...\""));
     let code = refusal.code().code();
-    SinkError::new(format_args!("PostgreSQL: {message} (SQLSTATE {code})"))
+    // It is chance whether a server's last words arrive, so they must count as the closing itself does.
+    let is_closing = matches!(code, "25P03" | "25P04" | "57P01" | "57P02" | "57P03" | "57P05");
+    let cause = if is_closing { Cause::Unreachable } else { Cause::Sink };
+    SinkError::from(Error::new(cause, format_args!("PostgreSQL: {message} (SQLSTATE {code})")))
         .blaming(Culprit::of_sqlstate(code))
 }
 
