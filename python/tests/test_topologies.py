@@ -231,3 +231,47 @@ def test_a_write_in_doubt_follows_a_sentinel_failover(lose_reply, is_async):
         lose_reply(fail_over)
         counts = asyncio.run(count(r))[:2] if is_async else (r.incr("n"), r.once("id").incr("n"))
         assert (counts, replica.plain.get("n")) == ((1, 2), b"2")
+
+
+def counter_behind(stack, sentinels, is_async):
+    kind = verdis.asyncio.Sentinel if is_async else verdis.Sentinel
+    r = kind([("127.0.0.1", each.port) for each in sentinels], settings=PATIENT).master_for("main")
+    if not is_async:
+        return lambda: r.incr("n")
+    runner = stack.enter_context(asyncio.Runner())
+    stack.callback(lambda: runner.run(r.aclose()))
+    return lambda: runner.run(r.incr("n"))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_writes_leave_a_living_master_that_sentinel_has_replaced(is_async):
+    with ExitStack() as stack:
+        # It stays a master, so no error ever tells a client to leave.
+        stubborn = (
+            'rename-command SLAVEOF ""\nrename-command REPLICAOF ""\nrename-command CLIENT ""\n'
+        )
+        old = stack.enter_context(Server("--repl-diskless-sync-delay", "0", config=stubborn))
+        new = stack.enter_context(Server("--replicaof", "127.0.0.1", str(old.port)))
+        wait_for(lambda: is_linked(new))
+        watch = f"sentinel monitor main 127.0.0.1 {old.port} 1\n"
+        sentinel = stack.enter_context(Server("--sentinel", config=watch))
+        count = counter_behind(stack, [sentinel], is_async)
+        assert count() == 1
+        wait_for(lambda: sentinel.plain.execute_command("SENTINEL", "FAILOVER", "main"))
+        wait_for(lambda: count() and int(new.plain.get("n")) > int(old.plain.get("n")))
+        left_at, counts = old.plain.get("n"), [count() for _ in range(20)]
+        assert (old.plain.get("n"), int(new.plain.get("n"))) == (left_at, counts[0] + 19)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_sentinel_that_lags_does_not_keep_writes_on_the_old_master(is_async):
+    with ExitStack() as stack:
+        old, new = stack.enter_context(Server()), stack.enter_context(Server())
+        sentinels = []
+        for epoch, master in enumerate((old, new)):
+            watch = f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+            watch += f"sentinel config-epoch main {epoch}\n"
+            sentinels.append(stack.enter_context(Server("--sentinel", config=watch)))
+        count = counter_behind(stack, sentinels, is_async)
+        wait_for(lambda: count() and new.plain.exists("n"))
+        assert [count() for _ in range(3)] == [2, 3, 4]

@@ -17,7 +17,7 @@ from redis.backoff import NoBackoff
 
 from . import _core
 from ._retry import HARMLESS
-from ._session import FAULTS, Session, joined
+from ._session import FAILOVER_PAUSE, FAULTS, Address, Session, joined
 
 _READ_SIZE = 65_536
 _NO_RETRY = Retry(NoBackoff(), 0)
@@ -50,6 +50,10 @@ class Protected(Session):
             is_moving, self._is_moving = self._is_moving, False
             with suppress(*HARMLESS if is_moving else ()):
                 await self._persist(stock.connect)
+
+    async def connect_to(self, address: Address) -> None:
+        stock: Any = super()
+        await stock.connect_to(self._newest_master(address))
 
     async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -207,6 +211,8 @@ class Protected(Session):
             if not talk.is_waiting:
                 if talk.pause:
                     await asyncio.sleep(talk.pause)
+                if self._follows_sentinel:
+                    await self._heed_failover()
                 wanted = talk.wanted_elsewhere
                 if wanted is not None or self._line is None or self._line is not self._writer:
                     is_connecting = True
@@ -216,6 +222,16 @@ class Protected(Session):
                 await self._write(wire)
         except FAULTS as error:
             await self._cut(talk, error, is_connecting)
+
+    async def _heed_failover(self) -> None:
+        """Waits while a replica is being promoted, and leaves a master that has been replaced."""
+        master, may_send = self._glance()
+        end = time.monotonic() + self.settings.deadline
+        while not may_send and time.monotonic() < end:
+            await asyncio.sleep(FAILOVER_PAUSE)
+            master, may_send = self._glance()
+        if master is not None and master != (self.host, self.port):
+            await self._drop_socket()
 
     async def _receive(self, talk: _core.Talk) -> None:
         try:

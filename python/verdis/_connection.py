@@ -17,7 +17,7 @@ from redis.retry import Retry
 
 from . import _core
 from ._retry import HARMLESS
-from ._session import FAULTS, Session, joined
+from ._session import FAILOVER_PAUSE, FAULTS, Address, Session, joined
 
 _READ_SIZE = 65_536
 # For this many seconds after a sign of life, a socket is not checked before it is used.
@@ -52,6 +52,10 @@ class Protected(Session):
             is_moving, self._is_moving = self._is_moving, False
             with suppress(*HARMLESS if is_moving else ()):
                 self._persist(stock.connect)
+
+    def connect_to(self, address: Address) -> None:
+        stock: Any = super()
+        stock.connect_to(self._newest_master(address))
 
     def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -227,6 +231,8 @@ class Protected(Session):
             if not talk.is_waiting:
                 if talk.pause:
                     time.sleep(talk.pause)
+                if self._follows_sentinel:
+                    self._heed_failover()
                 wanted = talk.wanted_elsewhere
                 if wanted is not None or self._line is None or self._line is not self._sock:
                     is_connecting = True
@@ -236,6 +242,16 @@ class Protected(Session):
                 self._line.sendall(wire)
         except FAULTS as error:
             self._cut(talk, error, is_connecting)
+
+    def _heed_failover(self) -> None:
+        """Waits while a replica is being promoted, and leaves a master that has been replaced."""
+        master, may_send = self._glance()
+        end = time.monotonic() + self.settings.deadline
+        while not may_send and time.monotonic() < end:
+            time.sleep(FAILOVER_PAUSE)
+            master, may_send = self._glance()
+        if master is not None and master != (self.host, self.port):
+            self._drop_socket()
 
     def _receive(self, talk: _core.Talk) -> None:
         try:

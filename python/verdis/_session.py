@@ -22,6 +22,7 @@ from redis._parsers import Encoder
 
 from . import _core
 from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning
+from ._master_watch import watch_of
 from ._retry import GuardsRetry
 from ._settings import Settings, checked
 from ._version import REDIS_PY
@@ -31,6 +32,8 @@ log = logging.getLogger("verdis")
 Address = tuple[str, int]
 
 INTERRUPTED = "unknown: a call was interrupted, and its write or pop may have run"
+# Seconds between two looks at a failover that is under way.
+FAILOVER_PAUSE = 0.01
 FAULTS = (OSError, exceptions.RedisError)
 # Until redis-py 5.1 its parser made the sets, except with hiredis 3.
 _MAKES_SETS = REDIS_PY < (5, 1) and getattr(sys.modules.get("hiredis"), "__version__", "") < "3"
@@ -133,6 +136,7 @@ class Session:
         self._peers: list[Address] = []
         self._home: Address | None = None
         self._failed_connects = 0
+        self._follows_sentinel = False
 
     def register_connect_callback(self, callback: Any) -> None:
         if type(getattr(callback, "__self__", None)).__name__ == "CacheProxyConnection":
@@ -151,6 +155,19 @@ class Session:
 
     def _sentinel_pool(self) -> Any:
         return getattr(self, "connection_pool", None)
+
+    def _glance(self) -> tuple[Address | None, bool]:
+        """The master that the Sentinels name now, and whether commands may go to it."""
+        watch = watch_of(self._sentinel_pool())
+        return watch.glance() if watch else (None, True)
+
+    def _newest_master(self, address: Address) -> Address:
+        """redis-py believes the first Sentinel, which can name the old master for a long time."""
+        pool = self._sentinel_pool()
+        if pool.is_master and (master := self._glance()[0]) and master != tuple(address):
+            # The pool closes connections that lead elsewhere.
+            pool.master_address = address = master
+        return address
 
     def _place(self) -> object:
         if service := getattr(self._sentinel_pool(), "service_name", None):
@@ -190,7 +207,8 @@ class Session:
             _text(facts.get("version")),
             str(facts.get("modules")),
         )
-        fails_over = mode == "cluster" or getattr(self._sentinel_pool(), "is_master", False)
+        self._follows_sentinel = getattr(self._sentinel_pool(), "is_master", False)
+        fails_over = self._is_cluster or self._follows_sentinel
         self._rules = _rules(server, self.settings, mode == "cluster", fails_over)
         self._talk = self._new_talk()
         if self._is_cluster:

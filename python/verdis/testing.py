@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from urllib.parse import parse_qs, urlsplit
 
 from . import _core
-from ._engine import Target
+from ._target import Target
 
 
 class Finding(NamedTuple):

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `codec` | packs arguments and parses replies |
 //! | `talk` | one connection's session, while Python keeps the socket |
+//! | `master_watch` | which master the Sentinels name |
 //! | `report` | verdicts and outcomes as plain data |
 //! | `task` | work on the background thread, and how Python waits for it |
 //! | `engine`, `transaction`, `replay`, `consume`, `drill` | the Rust client's features, as tasks |
@@ -14,6 +15,7 @@ mod consume;
 mod delivery;
 mod drill;
 mod engine;
+mod master_watch;
 mod replay;
 mod report;
 mod talk;
@@ -61,6 +63,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<delivery::Stop>()?;
     module.add_class::<drill::Drill>()?;
     module.add_class::<engine::Engine>()?;
+    module.add_class::<master_watch::MasterWatch>()?;
     module.add_class::<talk::Rules>()?;
     module.add_class::<talk::Talk>()?;
     module.add_class::<task::Task>()?;

@@ -99,11 +99,26 @@ impl Node {
     pub(crate) async fn follow(&self) -> Result<(Address, Option<Mastership>), Error> {
         match &self.endpoint {
             Endpoint::Fixed(address, _) => Ok((address.clone(), None)),
-            Endpoint::Sentinel(discovery, watcher) => {
-                watcher.keep_running(discovery.clone().watch());
+            Endpoint::Sentinel(discovery, _) => {
+                self.watch_sentinels();
                 let (address, mastership) = discovery.follow().await?;
                 Ok((address, Some(mastership)))
             }
+        }
+    }
+
+    /// Keeps asking the Sentinels, for [`glance`](Self::glance).
+    pub(crate) fn watch_sentinels(&self) {
+        if let Endpoint::Sentinel(discovery, watcher) = &self.endpoint {
+            watcher.keep_running(discovery.clone().watch());
+        }
+    }
+
+    /// The master that the Sentinels name now, and whether writes may go. It never waits.
+    pub(crate) fn glance(&self) -> (Option<Address>, bool) {
+        match &self.endpoint {
+            Endpoint::Fixed(..) => (None, true),
+            Endpoint::Sentinel(discovery, _) => discovery.glance(),
         }
     }
 

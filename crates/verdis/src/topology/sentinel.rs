@@ -21,6 +21,8 @@ use crate::verdict::{Cause, Error};
 const STRAGGLERS: Duration = Duration::from_millis(200);
 /// A Sentinel's last answer still counts this long, so that its silence cannot undo a switch.
 const ANSWER_LIFE: Duration = Duration::from_secs(30);
+/// A client that can also ask the Sentinels itself gets no answer older than this.
+const FRESH_FOR: Duration = Duration::from_secs(2);
 /// If this process is paused for longer, its writes wait until the Sentinels have been asked again.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Sentinel takes at least this long from starting a failover to promoting the replica.
@@ -110,6 +112,13 @@ impl Answers {
         self.master = best.map(|answer| answer.master.clone());
     }
 
+    /// The master, unless no Sentinel has named it for so long that it may have changed.
+    fn fresh_master(&self, now: Instant) -> Option<&Address> {
+        let mut views = self.by_sentinel.iter().flatten();
+        let master = self.master.as_ref()?;
+        views.any(|view| view.master == *master && now - view.heard < FRESH_FOR).then_some(master)
+    }
+
     fn is_failing_over(&self, now: Instant) -> bool {
         self.by_sentinel.iter().flatten().any(|answer| {
             Some(&answer.master) == self.master.as_ref()
@@ -147,6 +156,7 @@ pub(super) struct Discovery {
     answers: Mutex<Answers>,
     connections: OpenConnections,
     standing: watch::Sender<MasterStatus>,
+    last_glance: Mutex<Option<Instant>>,
 }
 
 impl Discovery {
@@ -159,8 +169,8 @@ impl Discovery {
             Mutex::new(Answers { by_sentinel: vec![None; sentinels.len()], master: None });
         let probe = |(address, settings)| Probe::new(Arc::new(settings), address);
         let sentinels = sentinels.into_iter().map(probe).collect();
-        let (connections, standing) = Default::default();
-        Self { name, sentinels, timeout, answers, connections, standing }
+        let (connections, standing, last_glance) = Default::default();
+        Self { name, sentinels, timeout, answers, connections, standing, last_glance }
     }
 
     /// Asks all the Sentinels at once for the master's address.
@@ -183,6 +193,14 @@ impl Discovery {
             None => self.master().await?,
         };
         Ok((address, Mastership(self.standing.subscribe())))
+    }
+
+    /// What the running [`watch`](Self::watch) knows now: the master, and whether writes may go.
+    pub(super) fn glance(&self) -> (Option<Address>, bool) {
+        let now = Instant::now();
+        *lock(&self.last_glance) = Some(now);
+        let allows_writes = self.standing.borrow().writes_until.is_none_or(|until| now < until);
+        (lock(&self.answers).fresh_master(now).cloned(), allows_writes)
     }
 
     async fn ask(&self, sentinel: usize) -> Result<(), Error> {
@@ -263,6 +281,7 @@ impl Discovery {
         let poll = |sentinel| async move {
             loop {
                 let is_busy = !this.standing.is_closed()
+                    || lock(&this.last_glance).is_some_and(|last| last.elapsed() < MAX_PAUSE)
                     || this.connections.all().iter().any(|open| open.is_busy());
                 sleep(if is_busy { BUSY_POLL } else { POLL }).await;
                 _ = this.ask(sentinel).await;
@@ -320,6 +339,17 @@ mod tests {
         };
         assert!(holds(0, 0, 1, 0, true) && holds(1, 1, 1, 0, false) && !holds(4, 0, 1, 0, true));
         assert!(holds(5, 1, 1, 0, true) && !holds(6, 0, 2, 1, false));
+    }
+
+    #[test]
+    fn a_master_is_fresh_only_while_a_sentinel_names_it() {
+        let (start, mut answers) =
+            (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
+        let (old, new) = (Address::Tcp("host".into(), 1), Address::Tcp("host".into(), 2));
+        answers.note(0, new.clone(), 1, false, start);
+        assert_eq!(answers.fresh_master(start), Some(&new));
+        answers.note(1, old, 0, false, start + FRESH_FOR);
+        assert_eq!(answers.fresh_master(start + FRESH_FOR), None);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Bare connections to a client's server, for the proxy. This can change in any release.
+//! Bare connections to a client's server, for the proxy and Python. This can change in any release.
 
 mod link;
 
@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 pub use link::{Link, make_room};
 
-use crate::connection::{Purpose, RawConnection, Request, Retry};
+use crate::connection::{Address, Purpose, RawConnection, Request, Retry};
 use crate::resp::{Arguments, Reply};
 use crate::session::Rules;
 use crate::topology::Topology;
@@ -48,6 +48,21 @@ impl Upstream {
     #[must_use]
     pub fn database(&self) -> i64 {
         self.0.default_database()
+    }
+
+    /// Keeps asking the Sentinels on the current runtime, until the last clone is dropped.
+    pub fn watch_sentinels(&self) {
+        self.0.first_seed().watch_sentinels();
+    }
+
+    /// The host and port that the Sentinels name now, and whether writes may go. They may not while a
+    /// replica is being promoted.
+    #[must_use]
+    pub fn glance(&self) -> (Option<(String, u16)>, bool) {
+        match self.0.first_seed().glance() {
+            (Some(Address::Tcp(host, port)), allows_writes) => (Some((host, port)), allows_writes),
+            (_, allows_writes) => (None, allows_writes),
+        }
     }
 
     /// Checks the login, and that the server is of a kind that can be used. Returns false if the server
