@@ -29,3 +29,10 @@ install_package() {
   "$python_home/bin/maturin" build --quiet --interpreter "$python" --target-dir target --out "$folder" "$@"
   "$python" -m pip install --quiet --no-deps --target "$folder" "$folder"/*.whl
 }
+
+# Builds the package for tests, and names the Python that can import it.
+prepare_python_tests() {
+  install_python
+  install_package target/python-debug
+  export VERDIS_TEST_PYTHON=$python PYTHONPATH=$PWD/target/python-debug
+}

@@ -12,11 +12,11 @@ use verdis::redis::Cmd;
 use verdis::{Cause, Client, Durability, Operation, Verdict};
 
 use crate::history::{Claim, Effect, History, Incident, Source, Word};
-use crate::layout::{self, Place, TAGS};
+use crate::layout::{self, COUNTERS, Place, TAGS};
 use crate::progress::Progress;
 use crate::servers::{Addresses, Topology};
 use crate::totals::{Table, Totals};
-use crate::workloads::{Job, Session};
+use crate::workloads::{Job, PYTHON, Proxy, Python, Session};
 
 /// Far above every timeout and retry budget.
 pub(crate) const HANG: Duration = Duration::from_secs(55);
@@ -33,6 +33,9 @@ pub(crate) enum Workload {
     SessionTraits,
     SessionTransaction,
     SessionWatch,
+    Proxy,
+    Python,
+    AsyncPython,
     ReplayToRedis,
     ReplayToClosure,
     Follow,
@@ -58,6 +61,7 @@ impl Workload {
         (Self::SessionTraits, 14),
         (Self::SessionTransaction, 6),
         (Self::SessionWatch, 6),
+        (Self::Proxy, 5),
         (Self::ReplayToRedis, 2),
         (Self::ReplayToClosure, 1),
         (Self::Follow, 1),
@@ -70,20 +74,34 @@ impl Workload {
         (Self::ConsumeToStream, 1),
         (Self::ConsumeToSql, 1),
     ];
+    /// Each has a caller of its own.
+    const OF_PYTHON: &[Self] = &[Self::Python, Self::AsyncPython];
 
     pub(crate) fn all() -> Vec<Self> {
-        Self::OF_LIBRARY.iter().chain(Self::OF_PROGRAM).map(|(workload, _)| *workload).collect()
+        let of_rust = Self::OF_LIBRARY.iter().chain(Self::OF_PROGRAM).map(|(workload, _)| workload);
+        let has_python = std::env::var_os(PYTHON).is_some();
+        of_rust.chain(Self::OF_PYTHON.iter().filter(|_| has_python)).copied().collect()
+    }
+
+    pub(crate) fn fits(self, topology: Topology) -> bool {
+        self != Self::Proxy || topology != Topology::Cluster
     }
 
     /// What one caller draws from, starting with the first. Only a few callers run the program, which
     /// takes a thousand times as long as a call.
     pub(crate) fn share_of(chosen: &[Self], caller: usize) -> Vec<Self> {
+        let python =
+            caller.checked_sub(Self::OF_PROGRAM.len()).and_then(|n| Self::OF_PYTHON.get(n));
+        if let Some(python) = python.filter(|python| chosen.contains(python)) {
+            return vec![*python];
+        }
         let table =
             if caller < Self::OF_PROGRAM.len() { Self::OF_PROGRAM } else { Self::OF_LIBRARY };
         let mut weights: Vec<_> = table.iter().filter(|(one, _)| chosen.contains(one)).collect();
         if weights.is_empty() {
             let is_program = |one: &Self| Self::OF_PROGRAM.iter().any(|(own, _)| own == one);
-            return chosen.iter().copied().filter(|one| !is_program(one)).collect();
+            let is_light = |one: &Self| !is_program(one) && !Self::OF_PYTHON.contains(one);
+            return chosen.iter().copied().filter(is_light).collect();
         }
         let turn = caller % weights.len();
         weights.rotate_left(turn);
@@ -96,6 +114,7 @@ pub(crate) struct Shared {
     /// Whether the servers may evict.
     pub(crate) evicts: bool,
     pub(crate) progress: Progress,
+    pub(crate) proxy: Option<Proxy>,
 }
 
 /// Several callers share these, and so their connections.
@@ -118,6 +137,7 @@ pub(crate) struct Caller {
     pub(crate) prepared: Option<(Place, String)>,
     /// They are judged at the end, when no failover can take their lines any more.
     pub(crate) finished_jobs: Vec<Job>,
+    pub(crate) python: Option<Python>,
     dropped_futures: Arc<AtomicU64>,
 }
 
@@ -133,6 +153,7 @@ impl Caller {
             totals: Totals::default(),
             prepared: None,
             finished_jobs: Vec::new(),
+            python: None,
             dropped_futures: Arc::default(),
         }
     }
@@ -170,6 +191,9 @@ impl Caller {
             Workload::SessionWatch => timeout(HANG, self.session_watch()).await,
             Workload::SessionTraits => timeout(HANG, self.session_traits()).await,
             Workload::SessionTransaction => timeout(HANG, self.transaction(true)).await,
+            Workload::Proxy => timeout(HANG, self.through_proxy()).await,
+            Workload::Python => timeout(HANG, self.python_call(false)).await,
+            Workload::AsyncPython => timeout(HANG, self.python_call(true)).await,
             Workload::Sequence => timeout(HANG, self.sequence()).await,
             Workload::ReplayToRedis => timeout(HANG, self.replay_to_redis()).await,
             Workload::ReplayToClosure => timeout(HANG, self.replay_to_closure()).await,
@@ -212,6 +236,13 @@ impl Caller {
 
     pub(crate) fn place(&mut self, database: i64) -> Place {
         Place { tag: self.random.usize(..TAGS), database }
+    }
+
+    /// The tag of one of the counters in that database.
+    pub(crate) fn counter_in(&mut self, database: i64) -> usize {
+        let topology = self.topology();
+        let tags = (0..COUNTERS).filter(|&tag| layout::counter_database(topology, tag) == database);
+        self.random.choice(Vec::from_iter(tags)).unwrap()
     }
 
     /// Now and then, where there is a replica. It is the one that a failover promotes.

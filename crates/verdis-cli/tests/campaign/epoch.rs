@@ -19,7 +19,7 @@ use crate::progress::Progress;
 use crate::servers::wire::Wire;
 use crate::servers::{Addresses, Servers, Topology};
 use crate::totals::{Table, Totals};
-use crate::workloads::Session;
+use crate::workloads::{Proxy, Session};
 
 const CLIENTS: usize = 8;
 const CALLERS: usize = 32;
@@ -74,6 +74,10 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
         addresses: servers.addresses(),
         evicts: plan.evicts,
         progress: Progress::default(),
+        proxy: plan
+            .workloads
+            .contains(&Workload::Proxy)
+            .then(|| Proxy::start(&servers.addresses())),
     });
     let clients: Vec<_> =
         (0..CLIENTS).map(|number| clients(&shared.addresses, number, &mut random)).collect();
@@ -120,7 +124,7 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
         history.absorb(own_history);
         totals.absorb(&own_totals);
     }
-    drop((clients, callers));
+    drop((clients, callers, shared));
     wait_until("all that was held has been delivered", || {
         wire.release();
         !servers.has_clients()

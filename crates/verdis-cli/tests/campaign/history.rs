@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub(crate) type Effect = i64;
 
 /// What one call was told about one effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
 pub(crate) enum Word {
     Confirmed,
     /// Another call had applied it.
@@ -34,6 +34,8 @@ pub(crate) enum Source {
     OnceJob,
     RedisSink,
     Session,
+    Proxy,
+    Python,
 }
 
 impl Source {

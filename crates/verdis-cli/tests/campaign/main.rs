@@ -17,6 +17,7 @@ mod totals;
 mod workloads;
 
 use std::fmt::Debug;
+use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -28,6 +29,7 @@ use crate::epoch::{Findings, Plan};
 use crate::faults::{ServerFault, WireFault, server_deck, wire_deck};
 use crate::servers::Topology;
 use crate::totals::{Table, Totals, tabulate};
+use crate::workloads::PYTHON;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
@@ -67,7 +69,12 @@ impl Campaign {
                 wire_faults: wire_deck(&mut random),
                 server_faults: server_deck(topology, evicts, &mut random),
                 pace: if self.wanted > 0 { 8000 } else { 800 },
-                workloads: self.workloads.clone(),
+                workloads: self
+                    .workloads
+                    .iter()
+                    .copied()
+                    .filter(|one| one.fits(topology))
+                    .collect(),
             };
             let Findings { totals: counted, violations, timeline } = epoch::run(&plan, random);
             let operations = counted.sum(Table::Operations);
@@ -95,6 +102,11 @@ fn no_verdict_is_wrong_under_faults() {
         has_failed: AtomicBool::new(false),
         workloads: chosen("VERDIS_CAMPAIGN_WORKLOADS", &Workload::all()),
     };
+    if std::env::var_os(PYTHON).is_none() {
+        // Past the test harness, which would hide it.
+        let notice = format!("The campaign leaves Python out, since {PYTHON} is not set.\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
+    }
     let columns: Vec<_> = std::thread::scope(|scope| {
         let campaign = &campaign;
         let start = |topology| scope.spawn(move || (topology, campaign.run_on(topology)));
@@ -106,7 +118,7 @@ fn no_verdict_is_wrong_under_faults() {
     assert!(!campaign.has_failed.load(SeqCst), "there are violations; see above");
 
     for (topology, totals) in &columns {
-        for workload in &campaign.workloads {
+        for workload in campaign.workloads.iter().filter(|one| one.fits(*topology)) {
             assert!(totals.get(Table::Calls, &format!("{workload:?}")) > 0, "{topology:?}");
         }
         if campaign.workloads == Workload::all() {

@@ -59,7 +59,7 @@ pub(crate) struct Servers {
 pub(crate) struct Addresses {
     pub(crate) topology: Topology,
     /// The Sentinels' ports, or else those of the relays.
-    ports: Vec<u16>,
+    pub(crate) ports: Vec<u16>,
 }
 
 impl Addresses {

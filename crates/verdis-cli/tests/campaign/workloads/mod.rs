@@ -6,6 +6,8 @@ mod consumers;
 mod following;
 mod jobs;
 mod program;
+mod proxy;
+mod python;
 mod replay_jobs;
 mod replays;
 mod sequences;
@@ -13,4 +15,6 @@ mod sessions;
 mod transactions;
 
 pub(crate) use jobs::Job;
+pub(crate) use proxy::Proxy;
+pub(crate) use python::{PYTHON, Python};
 pub(crate) use sessions::Session;

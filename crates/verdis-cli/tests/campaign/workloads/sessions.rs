@@ -10,10 +10,10 @@ use verdis::{Batch, Client};
 use super::batches::WRITE_AND_FAIL;
 use crate::caller::{Caller, reported};
 use crate::history::{Claim, Effect, Incident, Source, Update, Word};
-use crate::layout::{self, COUNTERS, Place, TAGS};
+use crate::layout::{self, Place, TAGS};
 use crate::progress::Moment;
 
-const WRITE: &str = "return redis.call('RPUSH', KEYS[1], ARGV[1])";
+pub(super) const WRITE: &str = "return redis.call('RPUSH', KEYS[1], ARGV[1])";
 
 /// A client with a session, whose retries outlast every fault. Several callers share it.
 #[derive(Clone)]
@@ -150,9 +150,8 @@ impl Caller {
 
     /// Adds one to a counter with redis-rs's own WATCH and EXEC, in one attempt.
     pub(crate) async fn session_watch(&mut self) {
-        let (database, topology) = (self.session.database, self.topology());
-        let tags = (0..COUNTERS).filter(|&tag| layout::counter_database(topology, tag) == database);
-        let tag = self.random.choice(Vec::from_iter(tags)).unwrap();
+        let database = self.session.database;
+        let tag = self.counter_in(database);
         let (mut client, key) = (self.session.client.clone(), layout::counter(tag));
         let Ok(()) = cmd("WATCH").arg(&key).exec_async(&mut client).await else { return };
         let Ok(read) = client.get::<_, Option<i64>>(&key).await else { return };
@@ -193,7 +192,7 @@ impl Caller {
     }
 
     /// Only the loss of the session's key excuses it. That key existed after `key_seen`.
-    fn note_doubt(&mut self, claim: &Claim, key_seen: Moment) {
+    pub(super) fn note_doubt(&mut self, claim: &Claim, key_seen: Moment) {
         let blames_key = claim.note().contains("session's key");
         if !(blames_key && self.progress().has_lost_keys_since(key_seen)) {
             let text = format!("effect {}: {}", claim.effect, claim.note());

@@ -1,0 +1,96 @@
+"""Makes one call for each line of its input, and prints what it was told about each write."""
+
+import asyncio
+import inspect
+import json
+import logging
+import sys
+
+import redis
+
+import verdis
+
+WRITE = "return redis.call('RPUSH', KEYS[1], ARGV[1])"
+ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException)
+WORDS = {"confirmed": "Confirmed", "failed": "Failed", "unknown": "Unknown", "not_run": "NotRun"}
+
+
+async def done(result):
+    return await result if inspect.isawaitable(result) else result
+
+
+async def connect(topology, ports, database, protocol, is_async):
+    kinds = verdis.asyncio if is_async else verdis
+    # The deadline outlasts every fault. redis-py's own retries stay as they are by default.
+    options = {
+        "protocol": protocol,
+        "socket_timeout": 0.5,
+        "settings": verdis.Settings(deadline=45),
+    }
+    if topology == "Standalone":
+        return kinds.Redis(host="127.0.0.1", port=ports[0], db=database, **options)
+    if topology == "Sentinel":
+        sentinels = kinds.Sentinel([("127.0.0.1", port) for port in ports], **options)
+        return sentinels.master_for("main", db=database)
+    node = redis.asyncio.cluster.ClusterNode if is_async else redis.cluster.ClusterNode
+    while True:
+        try:
+            nodes = [node("127.0.0.1", port) for port in ports]
+            return await done(kinds.RedisCluster(startup_nodes=nodes, **options))
+        except ERRORS:
+            await asyncio.sleep(0.05)
+
+
+def describe(error):
+    return error and f"{type(error).__name__}: {error}"
+
+
+def told(reply):
+    if not isinstance(reply, Exception):
+        return "Confirmed", reply, None
+    return "Unknown" if isinstance(reply, verdis.Unknown) else "NotRun", None, describe(reply)
+
+
+async def write(r, answer, style, writes, counter):
+    if style == "command":
+        return [told(await done(r.rpush(*writes[0])))]
+    if style == "script":
+        return [told(await done(r.register_script(WRITE)(writes[0][:1], writes[0][1:])))]
+    pipeline = r.pipeline(transaction=style in ("block", "watch"))
+    try:
+        if style == "watch":
+            await done(pipeline.watch(counter))
+            answer["read"] = int(await done(pipeline.get(counter)) or 0)
+            pipeline.multi()
+        for key, effect in writes:
+            pipeline.rpush(key, effect)
+        if style == "watch":
+            pipeline.set(counter, answer["read"] + 1)
+        if style == "report":
+            report = await done(pipeline.run())
+            return [(WORDS[op.verdict], op.reply, describe(op.error)) for op in report]
+        replies = await done(pipeline.execute(raise_on_error=False))
+        return [told(reply) for reply in replies[: len(writes)]]
+    finally:
+        try:
+            await done(pipeline.reset())
+        except ERRORS:
+            pass
+
+
+async def main():
+    logging.disable()
+    r = await connect(**json.loads(sys.argv[1]))
+    for line in sys.stdin:
+        call, answer = json.loads(line), {"read": None}
+        try:
+            answer["writes"] = await write(r, answer, **call)
+        except ERRORS as error:
+            # Such an error is about one command of a pipeline, and the other replies are dropped.
+            is_partial = call["style"] == "pipeline" and isinstance(error, verdis.NotRun)
+            word = ("Dropped", None, describe(error)) if is_partial else told(error)
+            answer["writes"] = [word] * len(call["writes"])
+        print(json.dumps(answer), flush=True)
+
+
+asyncio.run(main())

@@ -1,0 +1,97 @@
+//! The Python package, in a process that makes the calls which it is sent. `caller.py` is that process.
+
+use std::process::Stdio;
+
+use serde::Deserialize;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+use crate::caller::Caller;
+use crate::history::{Claim, Source, Update, Word};
+use crate::layout::{self, Place};
+use crate::progress::Moment;
+
+/// Names a Python that can import `verdis`.
+pub(crate) const PYTHON: &str = "VERDIS_TEST_PYTHON";
+
+pub(crate) struct Python {
+    process: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+    database: i64,
+    started: Moment,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    /// The counter's value, if a WATCH got as far as its commit.
+    read: Option<i64>,
+    /// For each write: what the caller was told, its reply, and any error.
+    writes: Vec<(Word, Option<i64>, Option<String>)>,
+}
+
+impl Caller {
+    fn start_python(&mut self, is_async: bool) -> Python {
+        let (database, servers) = (self.database(), &self.shared.addresses);
+        let setup = json!({
+            "topology": format!("{:?}", servers.topology),
+            "ports": servers.ports,
+            "database": database,
+            "protocol": self.random.u8(2..=3),
+            "is_async": is_async,
+        });
+        let mut process = Command::new(std::env::var_os(PYTHON).expect(PYTHON))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/campaign/workloads/caller.py"))
+            .arg(setup.to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let answers = BufReader::new(process.stdout.take().unwrap()).lines();
+        Python { process, answers, database, started: self.progress().now() }
+    }
+
+    pub(crate) async fn python_call(&mut self, is_async: bool) {
+        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async));
+        let styles = ["command", "script", "watch", "block", "pipeline", "pipeline", "report"];
+        let (style, database) = (*self.random.choice(&styles).unwrap(), python.database);
+        let count = match style {
+            "command" | "script" | "watch" => 1,
+            "block" => self.random.i64(2..40),
+            _ => self.random.i64(2..600),
+        };
+        let (counter, effects) = (self.counter_in(database), self.progress().take(count));
+        let is_spread = matches!(style, "pipeline" | "report") && self.random.bool();
+        let only_place = match style {
+            "watch" => Place { tag: counter, database },
+            _ => self.place(database),
+        };
+        let mut list =
+            |effect| if is_spread { self.place(database) } else { only_place }.list(effect);
+        let writes: Vec<_> = effects.clone().map(|effect| (list(effect), effect)).collect();
+        let call = json!({"style": style, "writes": writes, "counter": layout::counter(counter)});
+        let stdin = python.process.stdin.as_mut().unwrap();
+        stdin.write_all(format!("{call}\n").as_bytes()).await.unwrap();
+        let line = python.answers.next_line().await.unwrap().expect("Python answers");
+        let Answer { read, writes } = serde_json::from_str(&line).unwrap();
+
+        assert_eq!(writes.len() as i64, count);
+        if style == "block" {
+            self.history.groups.push(effects.clone().collect());
+        }
+        self.history.updates.extend(read.map(|read| Update {
+            effect: effects.start,
+            counter,
+            read,
+        }));
+        let claims = effects.zip(writes).map(|(effect, (word, reply, error))| Claim {
+            reply,
+            note: error.map(|error| format!("{style}: {error}").into()),
+            ..Claim::new(effect, Source::Python, word)
+        });
+        let mut order = std::mem::take(&mut self.session.order);
+        self.record_guarded(claims.collect(), python.started, &mut order);
+        (self.session.order, self.python) = (order, Some(python));
+    }
+}
