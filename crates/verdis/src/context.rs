@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use crate::audit::Audit;
+use crate::client::LostState;
+use crate::connection::{Budget, lock};
 use crate::courier::Sessions;
 use crate::receipt::Receipts;
 use crate::topology::Topology;
@@ -16,17 +18,36 @@ use crate::verdict::{Cause, Error, Redactor, Scripts};
 /// must share neither sockets nor ids with its parent.
 pub(crate) struct Context {
     state: PerProcess<State>,
-    make: Box<dyn Fn() -> State + Send + Sync>,
+    make: Arc<MakeState>,
+    database: i64,
 }
 
+type MakeState = dyn Fn(i64) -> State + Send + Sync;
+
 impl Context {
-    pub(crate) fn new(make: impl Fn() -> State + Send + Sync + 'static) -> Self {
-        Self { state: PerProcess::new(make()), make: Box::new(make) }
+    /// `make` takes the default database.
+    pub(crate) fn new(database: i64, make: impl Fn(i64) -> State + Send + Sync + 'static) -> Self {
+        Self { state: PerProcess::new(make(database)), make: Arc::new(make), database }
+    }
+
+    /// The same settings with another default database, for handles that have sent SELECT.
+    pub(crate) async fn in_database(self: &Arc<Self>, database: i64) -> Result<Arc<Self>, Error> {
+        let among = |all: &[Arc<Self>]| all.iter().find(|one| one.database == database).cloned();
+        let known = among(std::slice::from_ref(self)).or_else(|| among(&lock(&self.selected)));
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        let state = State { scripts: self.scripts.clone(), ..(self.make)(database) };
+        let new =
+            Arc::new(Self { state: PerProcess::new(state), make: self.make.clone(), database });
+        self.persist(|| new.topology.routes()).await?;
+        let mut selected = lock(&self.selected);
+        Ok(among(&selected).unwrap_or_else(|| selected.push_mut(new).clone()))
     }
 
     /// The same settings with no connection shared, for a thread that has its own runtime.
     pub(crate) fn with_own_connections(&self) -> State {
-        (self.make)()
+        (self.make)(self.database)
     }
 }
 
@@ -35,7 +56,7 @@ impl Deref for Context {
 
     #[inline]
     fn deref(&self) -> &State {
-        self.state.get(&self.make)
+        self.state.get(&|| self.with_own_connections())
     }
 }
 
@@ -50,9 +71,32 @@ pub(crate) struct State {
     pub(crate) sessions: Sessions,
     pub(crate) exactly_once: bool,
     pub(crate) allows_at_most_once: bool,
+    pub(crate) lost_state: LostState,
+    /// One for each other database that a handle has selected.
+    pub(crate) selected: Mutex<Vec<Arc<Context>>>,
 }
 
 impl State {
+    /// Runs a step that writes nothing. With sessions, it rides out a fault as a write would.
+    pub(crate) async fn persist<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        step: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let mut budget = Budget::start(self.topology.retry());
+        loop {
+            match step().await {
+                Err(error)
+                    if self.exactly_once
+                        && error.cause().is_transient()
+                        && budget.pause().await =>
+                {
+                    self.topology.current_routes().inspect(|routes| routes.mark_stale());
+                }
+                result => return result,
+            }
+        }
+    }
+
     /// The receipts of ids that a session made up need only outlast its retries.
     pub(crate) fn receipts_for(&self, are_ids_private: bool) -> Receipts {
         let brief = self

@@ -23,7 +23,6 @@ use crate::verdict::Error;
 #[must_use = "nothing is read until `next` is called"]
 pub struct KeyScan {
     context: Arc<Context>,
-    database: i64,
     pattern: Vec<u8>,
     is_for_streams: bool,
     /// The masters that are left, the present one last. `None` before the first page.
@@ -33,10 +32,9 @@ pub struct KeyScan {
 }
 
 impl KeyScan {
-    pub(crate) fn new(context: Arc<Context>, database: i64, pattern: &[u8]) -> Self {
+    pub(crate) fn new(context: Arc<Context>, pattern: &[u8]) -> Self {
         Self {
             context,
-            database,
             pattern: pattern.to_vec(),
             is_for_streams: false,
             masters: None,
@@ -46,8 +44,7 @@ impl KeyScan {
     }
 
     pub(crate) fn of_streams(context: Arc<Context>, pattern: &[u8]) -> Self {
-        let database = context.topology.default_database();
-        Self { is_for_streams: true, ..Self::new(context, database, pattern) }
+        Self { is_for_streams: true, ..Self::new(context, pattern) }
     }
 
     /// The next key. Dropping the future loses nothing.
@@ -72,10 +69,9 @@ impl KeyScan {
         let mut words =
             vec![&b"SCAN"[..], &self.cursor, b"MATCH", &self.pattern, b"COUNT", b"1000"];
         words.extend([&b"TYPE"[..], b"stream"].into_iter().filter(|_| self.is_for_streams));
-        let request = Request::of(words);
+        let (request, database) = (Request::of(words), self.context.topology.default_database());
         let delivery =
-            briefly(|| async { node.shared(self.database).await?.ask(request.clone()).await })
-                .await?;
+            briefly(|| async { node.shared(database).await?.ask(request.clone()).await }).await?;
         let mut parts = Error::check("SCAN", delivery.replies().next())?.elements();
         self.cursor = parts
             .next()

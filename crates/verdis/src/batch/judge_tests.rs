@@ -73,6 +73,7 @@ fn a_command_is_judged_by_its_reply() {
         ("INCR n", "-ERR Connection timed out|", "unknown -> Settled"),
         ("INCR n", "-UNKNOWN it may have run|", "unknown -> Settled"),
         ("EVAL s 0", "-UNKNOWN it may have run|", "unknown -> Settled"),
+        ("EVAL s 0", "-UNKNOWN user|", "failed! -> Settled"),
         ("INCR n", "-NOTRUN it did not run|", "not_run -> Settled"),
         ("INCR n", "+QUEUED|", "unknown -> Settled"),
     ] {

@@ -63,7 +63,7 @@ impl Client {
         self.runtime.wait(self.inner.run(batch).stop_on(super::until(should_stop)))
     }
 
-    /// Has redis-rs's commands apply at most once under `id`. See [the async `once`](crate::Client::once).
+    /// Has one of redis-rs's commands or pipelines apply once under `id`. See [the async `once`](crate::Client::once).
     pub fn once(&self, id: impl AsRef<str>) -> super::Once {
         super::Once { inner: self.inner.once(id), runtime: self.runtime }
     }

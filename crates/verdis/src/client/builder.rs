@@ -353,9 +353,9 @@ impl ClientBuilder {
             None => Entrance::Seeds(seeds),
         };
         let ids = Ids::new()?;
-        let context = Context::new(move || State {
+        let context = Context::new(settings.database, move |database| State {
             topology: Topology::new(
-                settings.clone(),
+                Settings { database, ..settings.clone() },
                 entrance.clone(),
                 self.retry,
                 self.is_sharded,
@@ -369,6 +369,8 @@ impl ClientBuilder {
             sessions: Default::default(),
             exactly_once: self.exactly_once,
             allows_at_most_once: self.allows_at_most_once,
+            lost_state: Default::default(),
+            selected: Default::default(),
         });
         Ok(Client { context: Arc::new(context), handle: Default::default() })
     }

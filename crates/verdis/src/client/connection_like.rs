@@ -2,39 +2,29 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Value};
-use tokio::sync::Mutex;
 
 use super::Client;
+use super::watching::SharedLine;
 use crate::batch::{Batch, Operation, Report};
-use crate::connection::Purpose;
-use crate::courier::LeasedConversation;
-use crate::resp::{Arguments, Frames, Reply, integer, uppercase};
-use crate::topology::Lease;
-use crate::verdict::{Error, Nature, Verdict, refusal};
+use crate::connection::lock;
+use crate::context::Context;
+use crate::resp::integer;
+use crate::verdict::{Cause, Error, Nature, Verdict};
 
 /// What one handle has done through the trait that a connection would remember.
 #[derive(Clone, Default)]
 pub(crate) struct HandleState {
-    /// As SELECT set it.
-    database: Option<i64>,
-    /// Its own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile share it,
-    /// since redis-rs's `transaction_async` gives its closure a clone.
-    line: Option<Arc<Mutex<Option<LeasedConversation>>>>,
+    /// The client's first context, once SELECT has given the handle another.
+    home: Option<Arc<Context>>,
+    pub(super) line: SharedLine,
 }
 
-impl HandleState {
-    fn is_in_transaction(&mut self) -> bool {
-        self.line.take_if(|line| line.try_lock().is_ok_and(|line| line.is_none()));
-        self.line.is_some()
-    }
-}
-
-/// A client whose next calls apply once under an id. Get it from [`Client::once`].
+/// Sends one command or pipeline under an id. Get it from [`Client::once`].
 ///
-/// It works with redis-rs's traits as the client does. A pipeline applies as one group.
+/// It works with redis-rs's traits as the client does, and a pipeline applies as one group. An id stands
+/// for one call: the same call again gets the first one's reply, and another call gets IDCONFLICT.
 #[derive(Clone, Debug)]
 #[must_use = "it sends nothing until a command is called on it"]
 pub struct Once {
@@ -44,8 +34,9 @@ pub struct Once {
 
 impl Client {
     /// Runs the commands, and gives a value for each: with MULTI and EXEC, one value for the whole block.
-    async fn query(&mut self, mut batch: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
-        let is_in_transaction = self.handle.is_in_transaction();
+    async fn query(&mut self, batch: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
+        self.refuse_lost_state(&batch, is_atomic)?;
+        let is_in_transaction = self.handle.line.is_open();
         let name = |index| batch.command(index).next().unwrap_or_default().to_ascii_uppercase();
         let is_stateful = |index: usize| batch.ops[index].class.nature == Nature::Refused;
         if batch.needs_check
@@ -57,8 +48,8 @@ impl Client {
             let database = batch.command(0).get(1).and_then(integer);
             let database =
                 database.ok_or_else(|| Error::invalid("SELECT takes a database number"))?;
-            self.check_database(database).await?;
-            self.handle.database = Some(database);
+            let home = self.handle.home.get_or_insert_with(|| self.context.clone());
+            self.context = Box::pin(home.in_database(database)).await?;
             return Ok(vec![Value::Okay]);
         }
         if is_in_transaction || (batch.needs_check && (0..batch.len()).any(is_stateful)) {
@@ -76,98 +67,30 @@ impl Client {
                 .collect::<RedisResult<Vec<_>>>()?;
             return Ok(values.swap_remove(0));
         }
-        batch.database = self.handle.database;
-        values_of(&self.run(batch).await, is_atomic)
+        let is_unguarded = batch.has_scripts && self.calls_unseen_script(&batch);
+        let report = self.run(batch).await;
+        // After NOSCRIPT, redis-rs's `Script` loads the source, and all is well.
+        if is_unguarded && report.iter().all(|op| op.failure().is_none()) {
+            warn_of_unseen_script();
+        }
+        values_of(&report, is_atomic)
     }
 
-    async fn query_on_own_connection(
-        &mut self,
-        batch: &Batch,
-        is_atomic: bool,
-    ) -> RedisResult<Vec<Value>> {
-        let commands = || (0..batch.len()).map(|index| batch.command(index));
-        if let Some(reason) =
-            commands().filter(|command| !is_transaction_step(command)).find_map(refusal)
-        {
-            return Err(Error::invalid(format_args!("the command cannot be sent: {reason}")).into());
-        }
-        if self.context.actor.is_some() {
-            return Err(Error::invalid(
-                "with an actor, use Client::transaction in place of WATCH and MULTI",
-            )
-            .into());
-        }
-        if self.handle.line.is_none() && commands().all(|command| is_named(&command, b"UNWATCH")) {
-            return Ok(vec![Value::Okay; batch.len()]);
-        }
-        let mut held = self.handle.line.get_or_insert_default().clone().lock_owned().await;
-        let line = match &mut *held {
-            Some(line) => line,
-            None => held.insert(self.open_line(batch).await?),
-        };
-        let bracket = |text: &'static [u8]| is_atomic.then_some(Bytes::from_static(text));
-        let own =
-            (0..batch.len()).map(|index| Bytes::copy_from_slice(batch.encoded(index..index + 1)));
-        let all = bracket(b"*1\r\n$5\r\nMULTI\r\n")
-            .into_iter()
-            .chain(own)
-            .chain(bracket(b"*1\r\n$4\r\nEXEC\r\n"));
-        let (replies, failure) = line.exchange(all).await;
-        let may_have_written = line.conversation.take_may_have_written();
-        if !line.conversation.is_in_transaction() {
-            held.take()
-                .and_then(LeasedConversation::into_lease)
-                .into_iter()
-                .for_each(Lease::release);
-            self.handle.line = None;
-        }
-        if let Some(failure) = failure {
-            let verdict = if failure.is_write_in_doubt || failure.is_pop_in_doubt {
-                Verdict::Unknown
-            } else {
-                Verdict::NotRun
-            };
-            return Err(failure
-                .error
-                .with_verdict(verdict)
-                .beside_effects(may_have_written)
-                .into());
-        }
-        let mut values: Vec<_> = Frames::new(&replies).map(Reply::to_value).collect();
-        match values.pop() {
-            Some(Value::ServerError(error)) if is_atomic => Err(error.into()),
-            Some(exec) if is_atomic => Ok(vec![exec]),
-            last => Ok(values.into_iter().chain(last).collect()),
-        }
-    }
-
-    /// On a Cluster, the first key chooses the node.
-    async fn open_line(&self, batch: &Batch) -> Result<LeasedConversation, Error> {
-        let topology = &self.context.topology;
-        let routes = topology.routes().await?;
-        let key = (0..batch.len()).find_map(|index| batch.command(index).get(1));
-        if key.is_none() && routes.is_cluster() {
-            return Err(Error::invalid(
-                "on a Cluster, start with WATCH or send the block as an atomic pipeline",
-            ));
-        }
-        let (slot, database) =
-            (key.map_or(0, |key| routes.slot(key)), ConnectionLike::get_db(self));
-        let lease = routes.owner(slot).lease(Purpose::database(database)).await?;
-        LeasedConversation::over(self.context.clone(), lease, slot).await
+    fn calls_unseen_script(&self, batch: &Batch) -> bool {
+        let scripts = lock(&self.context.scripts);
+        let mut commands = (0..batch.len()).map(|index| batch.command(index));
+        self.context.exactly_once && commands.any(|command| scripts.is_unseen(&command))
     }
 }
 
-fn is_named(command: &Arguments<'_>, name: &[u8]) -> bool {
-    command.get(0).is_some_and(|own| own.eq_ignore_ascii_case(name))
-}
-
-fn is_transaction_step(command: &Arguments<'_>) -> bool {
-    let mut buffer = [0; 48];
-    matches!(
-        uppercase(command.get(0).unwrap_or_default(), &mut buffer),
-        b"WATCH" | b"UNWATCH" | b"MULTI" | b"EXEC" | b"DISCARD"
-    )
+fn warn_of_unseen_script() {
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    WARNING.call_once(|| {
+        tracing::warn!(
+            "a script runs without a session, since the client has not seen its source; \
+             load it through this client first"
+        );
+    });
 }
 
 /// As redis-rs does, it gives the server's errors as values, and fails only for lack of an answer.
@@ -178,7 +101,10 @@ fn values_of(report: &Report, is_atomic: bool) -> RedisResult<Vec<Value>> {
         report.first_error(|verdict| !matches!(verdict, Verdict::Unknown | Verdict::NotRun))
         && !is_refused
     {
-        return Err(error.into());
+        // A pipeline with an id is a group, and the command that it was refused for says why.
+        let culprit = report.iter().find(|op| op.failure().is_some()).and_then(Operation::to_error);
+        let is_for_culprit = error.cause() == Cause::Aborted && !error.is_beside_effects();
+        return Err(culprit.filter(|_| is_for_culprit).unwrap_or(error).into());
     }
     if is_refused {
         let culprit = report
@@ -223,7 +149,7 @@ impl ConnectionLike for Client {
     }
 
     fn get_db(&self) -> i64 {
-        self.handle.database.unwrap_or_else(|| self.context.topology.default_database())
+        self.context.topology.default_database()
     }
 }
 
@@ -233,13 +159,13 @@ impl Once {
         if batch.len() == 1 && batch.ops[0].class.nature == Nature::Scripting {
             return self.client.query(batch, false).await;
         }
-        if self.client.handle.is_in_transaction() {
+        if self.client.handle.line.is_open() {
             let message =
                 "an id cannot be used between WATCH and EXEC; use Client::transaction with once";
             return Err(Error::invalid(message).into());
         }
+        self.client.refuse_lost_state(&batch, is_atomic)?;
         batch.give_id(&self.id);
-        batch.database = self.client.handle.database;
         values_of(&self.client.run(batch).await, is_atomic)
     }
 }

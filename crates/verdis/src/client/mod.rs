@@ -2,6 +2,8 @@
 
 mod builder;
 mod connection_like;
+mod lost_state;
+mod watching;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,6 +12,7 @@ use std::sync::Arc;
 pub use crate::key_scan::KeyScan;
 pub use builder::ClientBuilder;
 pub use connection_like::Once;
+pub(crate) use lost_state::LostState;
 use redis::IntoConnectionInfo;
 
 use crate::audit::AuditRecord;
@@ -33,7 +36,7 @@ use crate::verdict::{Error, Redactor};
 ///
 /// It is also a redis-rs connection, so `AsyncCommands`, `query_async`, `Script` and generic code work
 /// on it. WATCH, MULTI and SELECT sent that way hold for that handle and for clones made from it
-/// afterwards, and not for other tasks' handles.
+/// afterwards, and not for other handles. So keep one handle from WATCH to EXEC.
 ///
 /// ```no_run
 /// # async fn example(url: &str) -> verdis::redis::RedisResult<()> {
@@ -84,7 +87,7 @@ impl Client {
         Running::new(self.context.clone(), batch.into())
     }
 
-    /// Has redis-rs's commands apply at most once under `id`, from any process. See [`Queued::once`].
+    /// Has one of redis-rs's commands or pipelines apply once under `id`, from any process. See [`Queued::once`].
     ///
     /// ```no_run
     /// # async fn example(client: verdis::Client) -> verdis::redis::RedisResult<()> {
@@ -126,11 +129,7 @@ impl Client {
     ///
     /// The scan ends after its first error.
     pub fn scan_masters(&self, pattern: impl AsRef<[u8]>) -> KeyScan {
-        KeyScan::new(
-            self.context.clone(),
-            redis::aio::ConnectionLike::get_db(self),
-            pattern.as_ref(),
-        )
+        KeyScan::new(self.context.clone(), pattern.as_ref())
     }
 
     /// Opens a stream for more operations than should be in memory at once.

@@ -124,6 +124,10 @@ pub(crate) fn parse_url(
     url: impl redis::IntoConnectionInfo,
 ) -> Result<redis::ConnectionInfo, Error> {
     url.into_connection_info().map_err(|error| {
-        Error::invalid(format_args!("the server URL cannot be used ({error}); write it as redis://[user:password@]host:port/db"))
+        let remedy = match error.to_string().contains("feature is not enabled") {
+            true => "turn on Verdis's feature `tls`",
+            false => "write it as redis://[user:password@]host:port/db",
+        };
+        Error::invalid(format_args!("the server URL cannot be used ({error}); {remedy}"))
     })
 }

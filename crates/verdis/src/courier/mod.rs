@@ -67,7 +67,7 @@ impl State {
             return Ok(rules);
         }
         let routes = self.topology.routes().await?;
-        let table = match self.topology.table().await {
+        let table = match self.persist(|| self.topology.table()).await {
             Err(error) if error.cause() == Cause::Denied => None,
             table => Some(table?),
         };

@@ -94,7 +94,7 @@ impl Error {
         self
     }
 
-    pub(super) fn is_beside_effects(&self) -> bool {
+    pub(crate) fn is_beside_effects(&self) -> bool {
         self.0.is_beside_effects
     }
 

@@ -23,6 +23,7 @@ impl Error {
 /// |---|---|
 /// | is `Unknown` | the code `UNKNOWN`, for which redis-rs advises no retry |
 /// | did not run, but others of its batch did or may have | the code `NOTRUN`, likewise |
+/// | is a commit that did not run, and has lost its WATCH | the same |
 /// | ran, and lacks its reply | the code `NOTKEPT`, likewise |
 /// | failed | the server's error, with its whole text |
 /// | did not run, nor did any other | an I/O error, if the server could not be reached |
@@ -48,9 +49,7 @@ impl From<Error> for RedisError {
             (_, Cause::Credentials, _) => {
                 described(ErrorKind::AuthenticationFailed, "the login was refused")
             }
-            _ => error
-                .code()
-                .map_or_else(|| described(ErrorKind::Client, "Verdis did not complete it"), coded),
+            _ => error.code().map_or_else(|| described(ErrorKind::Client, "Verdis"), coded),
         }
     }
 }

@@ -46,6 +46,14 @@ impl Scripts {
         Some(command)
     }
 
+    /// Whether this is an EVALSHA of a script whose source is not known.
+    pub(crate) fn is_unseen(&self, command: &Arguments<'_>) -> bool {
+        command.get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
+            && command
+                .get(1)
+                .is_some_and(|sha| !self.sources.contains_key(&sha.to_ascii_lowercase()))
+    }
+
     pub(crate) fn learn(&mut self, source: &[u8]) {
         let Ok(text) = str::from_utf8(source) else { return };
         let sha = redis::Script::new(text).get_hash().as_bytes().to_vec();

@@ -1,6 +1,7 @@
 //! Exactly once without ids.
 
 mod differential;
+mod handles;
 mod redis_traits;
 mod topologies;
 

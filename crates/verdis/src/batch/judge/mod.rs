@@ -165,8 +165,8 @@ impl<'a> Judge<'a> {
                 );
             }
             let effects_possible = match (op.class.nature, Failure::author(line)) {
-                (Nature::Script, _) if !line.starts_with(b"UNKNOWN ") => true,
-                (Nature::Partial, _) if !line.starts_with(b"UNKNOWN ") => {
+                (Nature::Script, _) if !line.starts_with(FROM_SESSION) => true,
+                (Nature::Partial, _) if !line.starts_with(FROM_SESSION) => {
                     !Failure::of_own_step(line).precedes_execution()
                 }
                 (_, Author::Proxy) => {
@@ -203,12 +203,15 @@ impl<'a> Judge<'a> {
     }
 }
 
+/// How a session elsewhere, as in Verdis's proxy, starts its answer to a write in doubt.
+const FROM_SESSION: &[u8] = b"UNKNOWN it ";
+
 fn error_of(heard: CommandResult<'_>) -> Option<&[u8]> {
     if let CommandResult::Reply(reply) = heard { reply.as_error() } else { None }
 }
 
 fn from_proxy(line: &[u8]) -> Error {
-    let message = match line.starts_with(b"UNKNOWN ") {
+    let message = match line.starts_with(FROM_SESSION) {
         true => "its reply was lost, and the session could not settle it",
         false => {
             "a proxy answered with an error of its own, so the server may have run the command"
