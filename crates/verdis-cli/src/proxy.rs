@@ -32,7 +32,7 @@ pub(crate) struct Args {
     lend_credentials: bool,
     /// Where the server denies scripts, send writes unguarded and never again, in place of failing them
     #[arg(long)]
-    at_most_once: bool,
+    allow_at_most_once: bool,
     /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
     #[arg(long, value_name = "ADDR", value_parser = address)]
     metrics: Option<SocketAddr>,
@@ -93,7 +93,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         listen: args.listen,
         metrics: args.metrics,
         prefix: args.prefix.receipt_prefix,
-        allows_at_most_once: args.at_most_once,
+        allows_at_most_once: args.allow_at_most_once,
         max_clients: size(args.max_clients.min(room)),
         limits: Limits {
             silence: args.server.timeout,

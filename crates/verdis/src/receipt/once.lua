@@ -18,7 +18,9 @@ local function once()
   local is_commit = has_run and state ~= 'failed' and receipt.fingerprint == '-'
   local matches_any = not fingerprint and (is_commit or mode == 'void')
   if has_run and (matches_any or receipt.fingerprint == fingerprint) then
-    return repeat_answer(receipt)
+    -- This transaction may have committed too, if its receipt was lost before another call wrote this one.
+    local why = header.again and not fingerprint and receipt.caller:match('^[^.]*') ~= call and doubt()
+    return why and { 'unproven', why } or repeat_answer(receipt)
   end
 
   local why = doubt()

@@ -58,6 +58,26 @@ async fn an_evicted_receipt_proves_nothing() {
 }
 
 #[tokio::test]
+async fn after_an_eviction_a_rivals_receipt_does_not_show_that_a_commit_never_ran() {
+    for (evicts, expected) in [(true, ("unknown", 2)), (false, ("committed", 1))] {
+        let Rig { server, drill, client, direct } =
+            &Rig::on(Server::with(EVICTING), |builder| builder).await;
+        let add = async |client: &verdis::Client| {
+            let body = async |tx: &mut verdis::Tx| Ok(tx.queue(testkit::cmd("INCR n")));
+            client.transaction(["n"]).once("a").run(body).await
+        };
+        drill.inject(Fault::stall("INCR"));
+        let (first, _) = tokio::join!(add(client), async {
+            until("the first has committed", || server.number("n") == 1).await;
+            evicts.then(|| evict(server));
+            _ = add(direct).await;
+            server.run("CLIENT KILL TYPE normal");
+        });
+        assert_eq!((first.as_str(), server.number("n")), expected);
+    }
+}
+
+#[tokio::test]
 async fn a_late_original_is_harmless_even_after_its_receipt_is_gone() {
     let evicting = Rig::on(Server::with(EVICTING), |builder| builder).await;
     let expiring =

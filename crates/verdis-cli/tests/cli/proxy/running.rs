@@ -32,7 +32,7 @@ fn denied_scripts_fail_a_write_with_the_remedy_unless_at_most_once_is_chosen() {
     let server = Server::with(&["user app on >pw ~* +@all -@scripting"]);
     let strict = Proxy::start(&server.url(), PATIENT);
     assert!(strict.connect().ask("AUTH app pw; INCR n").contains("+eval"));
-    let lenient = Proxy::start(&server.url(), &format!("{PATIENT} --at-most-once"));
+    let lenient = Proxy::start(&server.url(), &format!("{PATIENT} --allow-at-most-once"));
     assert_eq!(lenient.connect().ask("AUTH app pw; INCR n"), "+OK; :1");
 }
 
