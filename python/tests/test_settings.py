@@ -9,7 +9,9 @@ import verdis
 
 
 def test_the_prefix_and_receipt_ttl_shape_the_keys(server):
-    r = verdis.from_url(server.url, settings=verdis.Settings(prefix="app:", receipt_ttl=1000))
+    r = verdis.from_url(
+        server.url, settings=verdis.Settings(receipt_prefix="app:", receipt_ttl=1000)
+    )
     r.incr("n")
     sessions = set(server.plain.keys("app:session:*"))
     r.once("id").incr("n")

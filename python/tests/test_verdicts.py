@@ -125,6 +125,15 @@ def test_a_transaction_commits_once_through_a_cut_and_under_an_id(server, proxy)
     assert proxy.fired >= 2 and server.plain.get("n") == b"2"
 
 
+def test_a_repeated_transaction_gets_the_receipt_of_the_first(r):
+    def body(tx):
+        tx.queue.incr("n").setnx("n", 5)
+
+    first, second = (r.once("id").transact(body) for _ in range(2))
+    assert (first.receipt, second.kind) == (None, "already_committed")
+    assert (second.receipt.verdicts, second.receipt.replies) == (["confirmed", "unmet"], [1, 0])
+
+
 def test_an_id_and_a_transaction_follow_a_selected_database(server):
     r = verdis.from_url(server.url, single_connection_client=True)
     r.select(3)

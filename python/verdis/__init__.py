@@ -61,7 +61,7 @@ from ._protect import install
 from ._replay import Replay, Summary
 from ._report import Operation, Report, Verdict
 from ._settings import Settings
-from ._transaction import Attempt, AuditRecord, Outcome, Tx
+from ._transaction import Attempt, AuditRecord, Outcome, Receipt, Tx
 
 __version__ = _core.VERSION
 
@@ -99,6 +99,7 @@ __all__ = [
     "Pipeline",
     "PubSubError",
     "ReadOnlyError",
+    "Receipt",
     "Redis",
     "RedisCluster",
     "RedisError",

@@ -25,6 +25,8 @@ __all__ = [
 class Error(RedisError):
     """The base of Verdis's exceptions. `cause` is a stable name such as "timeout"."""
 
+    cause: str | None
+
     def __init__(self, message: str, cause: str | None = None) -> None:
         super().__init__(message)
         self.cause = cause

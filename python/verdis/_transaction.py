@@ -51,6 +51,15 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Receipt:
+    """What the server has kept of another call's commit, with an item for each command."""
+
+    verdicts: list[Verdict | None]
+    """None where the reply alone does not show it."""
+    replies: list[Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Outcome(Generic[T]):
     """How a transaction ended, and the history of its attempts."""
 
@@ -60,8 +69,8 @@ class Outcome(Generic[T]):
     """What the body returned in the attempt that committed."""
     report: Report | None
     """A verdict per queued command, if it is committed or unknown."""
-    earlier: list[tuple[Verdict | None, Any]] = field(repr=False)
-    """If it was already committed, the verdict and reply of each command of that commit."""
+    receipt: Receipt | None
+    """Set if it was already committed."""
     error: Exception | None = field(repr=False)
     """None only if this call committed and every command is confirmed."""
 
@@ -222,10 +231,11 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
         Attempt(**{**attempt, "writers": [AuditRecord(**record) for record in attempt["writers"]]})
         for attempt in data["attempts"]
     ]
-    earlier = [
-        (verdict and Verdict(verdict), frame and source.codec.parse(frame, False))
-        for frame, verdict in data["receipt"]
-    ]
+    receipt = None
+    if data["kind"] == "already_committed":
+        verdicts = [verdict and Verdict(verdict) for _, verdict in data["receipt"]]
+        replies = [frame and source.codec.parse(frame, False) for frame, _ in data["receipt"]]
+        receipt = Receipt(verdicts, replies)
     return Outcome(
-        data["kind"], attempts, value, report, earlier, data["error"] and to_error(data["error"])
+        data["kind"], attempts, value, report, receipt, data["error"] and to_error(data["error"])
     )

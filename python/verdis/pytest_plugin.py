@@ -7,6 +7,8 @@ import pytest
 
 from .testing import FaultProxy
 
+__all__ = ["fault_proxy"]
+
 
 @pytest.fixture
 def fault_proxy() -> Iterator[Callable[[str], FaultProxy]]:

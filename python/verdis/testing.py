@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 from urllib.parse import parse_qs, urlsplit
 
 from . import _core
 from ._target import Target
 
+__all__ = ["FaultProxy", "Finding"]
 
-class Finding(NamedTuple):
+
+@dataclass(frozen=True)
+class Finding:
     """Something that a client did after a fault, such as sending an applied write again."""
 
     kind: str
     command: str
     certainty: str
-    times: int
+    count: int
 
 
 class FaultProxy:

@@ -22,7 +22,7 @@ impl Engine {
         let (settings, urls) =
             (target.getattr("settings")?, setting!(target, "urls" as Vec<String>));
         let receipts = Receipts::new()
-            .prefix(setting!(settings, "prefix" as String))
+            .prefix(setting!(settings, "receipt_prefix" as String))
             .ttl(seconds(setting!(settings, "receipt_ttl" as f64))?);
         let mut builder = Client::builder(urls.first().map_or("", String::as_str))
             .retry(talk::retry(&settings)?)

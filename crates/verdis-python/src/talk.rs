@@ -29,7 +29,7 @@ impl Rules {
     #[new]
     fn new(settings: &Bound<'_, PyAny>, is_cluster: bool, fails_over: bool) -> PyResult<Self> {
         let mut rules = embed::rules();
-        rules.prefix = setting!(settings, "prefix" as String);
+        rules.prefix = setting!(settings, "receipt_prefix" as String);
         rules.allows_at_most_once = setting!(settings, "allow_at_most_once" as bool);
         (rules.retry, rules.is_cluster, rules.fails_over) =
             (retry(settings)?, is_cluster, fails_over);
