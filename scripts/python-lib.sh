@@ -30,8 +30,8 @@ install_package() {
   "$python" -m pip install --quiet --no-deps --target "$folder" "$folder"/*.whl
 }
 
-# Builds the package for tests, and names the Python that can import it.
-prepare_python_tests() {
+# Builds the package for the tests and the demo, and names the Python that can import it.
+build_debug_package() {
   install_python
   install_package target/python-debug
   export VERDIS_TEST_PYTHON=$python PYTHONPATH=$PWD/target/python-debug
