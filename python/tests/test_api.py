@@ -49,7 +49,14 @@ def lines_of_class(path, kind):
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     for name in names:
         member = inspect.getattr_static(kind, name, None)
-        is_protocol = name in ("__iter__", "__aiter__", "__enter__", "__aenter__", "__getitem__")
+        is_protocol = name in (
+            "__iter__",
+            "__aiter__",
+            "__enter__",
+            "__aenter__",
+            "__getitem__",
+            "__bool__",
+        )
         # What redis-py has is redis-py's to keep, and differs between its versions.
         is_stock = any(hasattr(base, name) for base in foreign if base.__module__[:5] == "redis")
         if is_stock or (name.startswith("_") and not is_protocol):

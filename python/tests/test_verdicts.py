@@ -3,9 +3,11 @@ import json
 import logging
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import redis
+from servers import Server
 
 import verdis
 
@@ -105,7 +107,8 @@ def test_the_loop_is_bounded(r, server):
 def test_a_body_that_raises_or_writes_at_once_commits_nothing(r):
     with pytest.raises(ZeroDivisionError):
         r.transact(lambda tx: (tx.queue.set("n", 1), 1 / 0))
-    assert r.transact(lambda tx: tx.set("n", 1)).kind == "not_run"
+    with pytest.raises(verdis.NotRun, match="queue it"):
+        r.transact(lambda tx: tx.set("n", 1))
     assert r.get("n") is None
 
 
@@ -132,6 +135,39 @@ def test_a_repeated_transaction_gets_the_receipt_of_the_first(r):
     first, second = (r.once("id").transact(body) for _ in range(2))
     assert (first.receipt, second.kind) == (None, "already_committed")
     assert (second.receipt.verdicts, second.receipt.replies) == (["confirmed", "unmet"], [1, 0])
+
+
+def test_a_body_starts_only_once_its_keys_are_watched(server):
+    r = verdis.from_url(server.url)
+
+    def body(tx):
+        watchers.append(server.plain.info("commandstats")["cmdstat_watch"]["calls"])
+        server.plain.incr("n")
+        tx.queue.set("n", 0)
+
+    watchers = []
+    outcome = r.transact(body, "n", attempts=50, deadline=timedelta(minutes=1))
+    assert (outcome.kind, bool(outcome), watchers) == ("conflict", False, list(range(1, 51)))
+
+
+def test_an_unknown_option_of_a_transaction_is_named(r):
+    with pytest.raises(TypeError, match="no option retries"):
+        r.transact(lambda tx: None, retries=3)
+
+
+def test_in_an_outage_an_id_raises_what_a_plain_call_does():
+    with Server() as server:
+        r = verdis.from_url(server.url, settings=verdis.Settings(deadline=0))
+        with pytest.raises(redis.AuthenticationError):
+            verdis.Redis(port=server.port, username="no", password="no").once("a").incr("n")
+    calls = [
+        lambda: r.once("a").incr("n"),
+        lambda: r.actor("me").pipeline().incr("n").incr("n").execute(),
+        lambda: r.once("a").transact(lambda tx: tx.queue.incr("n"), "n").result(),
+    ]
+    for call in calls:
+        with pytest.raises(redis.ConnectionError):
+            call()
 
 
 def test_an_id_and_a_transaction_follow_a_selected_database(server):

@@ -1,9 +1,10 @@
-"""Verdis's own exceptions. No retry layer takes one of them for a reason to send again."""
+"""Verdis's own exceptions. redis-py takes none of them for a reason to send again."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from redis import exceptions
 from redis.exceptions import RedisError, ResponseError
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class Error(RedisError):
     def __init__(self, message: str, cause: str | None = None) -> None:
         super().__init__(message)
         self.cause = cause
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # redis-py's cluster client attaches its connection, which cannot be pickled.
@@ -64,3 +68,20 @@ class Incomplete(Error):
 
 class UnprotectedWarning(RuntimeWarning):
     """Commands go to the server without a session, so a lost reply can double them."""
+
+
+# The causes that mean that the server is away, or was for a moment.
+OUTAGES = frozenset(("unreachable", "closed", "timeout", "protocol", "pool_exhausted"))
+
+
+def plain_error(cause: str, message: str) -> RedisError:
+    """redis-py's own error for a call that has changed nothing, which may be tried again."""
+    kinds = {"timeout": exceptions.TimeoutError, "credentials": exceptions.AuthenticationError}
+    return kinds.get(cause, exceptions.ConnectionError)(message)
+
+
+def plain_if_unsent(error: Exception) -> Exception:
+    """For the error of a call of which nothing ran. In an outage, callers expect redis-py's own."""
+    if isinstance(error, NotRun) and error.cause in (*OUTAGES, "credentials"):
+        return plain_error(error.cause, str(error))
+    return error

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _flow, _transaction
 from ._consume import AsyncConsumer, ConsumeOptions, Consumer
 from ._delivery import Names
 from ._engine import Source
+from ._errors import NotRun, plain_if_unsent
 from ._flow import Flow, Task
 from ._protect import learn
 from ._replay import AsyncReplay, Options, Replay
 from ._report import Command, Report, to_error
+from ._settings import seconds
 from ._transaction import (
     AsyncCommands,
     AsyncQueue,
@@ -32,17 +35,26 @@ class TransactOptions(TypedDict, total=False):
     """The keyword arguments of `transact`. The manual's Python page explains them."""
 
     attempts: int
-    deadline: float
+    deadline: float | timedelta
     explain: bool
     fingerprint: str | bytes
 
 
 def _name(what: str, name: str) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"{what} must be text")
+        raise TypeError(f"{what} must be text, not {type(name).__name__}")
     if not 1 <= len(name.encode()) <= 1024:
         raise ValueError(f"{what} must have 1 to 1,024 bytes")
     return name
+
+
+def _replies(report: Report, raise_on_error: bool) -> list[Any]:
+    try:
+        return report.replies(raise_on_error)
+    except NotRun as error:
+        if any(op.effects_possible for op in report):
+            raise
+        raise plain_if_unsent(error) from None
 
 
 class _LearnsScripts:
@@ -76,13 +88,16 @@ class _Marks(_LearnsScripts):
         return self._source.run(commands, is_atomic, self._once, self._actor)
 
     def _send_one(self, command: Command) -> Flow[Any]:
-        return (yield from self._send([command], False)).replies()[0]
+        return _replies((yield from self._send([command], False)), True)[0]
 
     def _transact(
         self, body: Any, keys: tuple[Any, ...], options: TransactOptions
     ) -> Flow[Outcome[Any]]:
         choices: dict[str, Any] = {"attempts": 100, "explain": False, "fingerprint": None}
         choices |= {"deadline": self._source.settings.deadline, **options}
+        if unknown := choices.keys() - TransactOptions.__annotations__.keys():
+            raise TypeError(f"transact has no option {min(unknown)}")
+        choices["deadline"] = seconds("deadline", choices["deadline"])
         encode = self._source.encoder.encode
         if choices["fingerprint"] is not None:
             choices["fingerprint"] = bytes(encode(choices["fingerprint"]))
@@ -116,7 +131,7 @@ class MarkedPipeline(_MarkedQueue):
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         """Sends the commands, and returns their replies."""
-        return self.run().replies(raise_on_error)
+        return _replies(self.run(), raise_on_error)
 
 
 class AsyncMarkedPipeline(_MarkedQueue, AsyncQueue):
@@ -134,7 +149,7 @@ class AsyncMarkedPipeline(_MarkedQueue, AsyncQueue):
 
     async def execute(self, raise_on_error: bool = True) -> list[Any]:
         """Sends the commands, and returns their replies."""
-        return (await self.run()).replies(raise_on_error)
+        return _replies(await self.run(), raise_on_error)
 
 
 class Marked(_Marks, SyncCommands):

@@ -18,6 +18,7 @@ log = logging.getLogger("verdis")
 
 def watch_of(pool: Any) -> _core.MasterWatch | None:
     """The pool's watch in this process. It ends with the pool."""
+    watch: _core.MasterWatch | None
     process, watch = vars(pool).get("_master_watch", (None, None))
     if process != os.getpid():
         try:

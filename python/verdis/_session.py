@@ -21,7 +21,7 @@ from redis import exceptions
 from redis._parsers import Encoder
 
 from . import _core
-from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning
+from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning, plain_error
 from ._master_watch import watch_of
 from ._retry import GuardsRetry
 from ._settings import Settings, checked
@@ -71,12 +71,6 @@ def cause_of(error: BaseException, is_connecting: bool) -> str:
     if is_connecting:
         return "unreachable"
     return "timeout" if isinstance(error, TimeoutError | exceptions.TimeoutError) else "closed"
-
-
-def plain_error(cause: str, message: str) -> exceptions.RedisError:
-    """redis-py's own error for a call that has changed nothing, which may be tried again."""
-    kinds = {"timeout": exceptions.TimeoutError, "credentials": exceptions.AuthenticationError}
-    return kinds.get(cause, exceptions.ConnectionError)(message)
 
 
 def joined(packed: Any) -> bytes:

@@ -1,6 +1,15 @@
 """What can be set about sessions and receipts."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
+
+
+def seconds(name: str, duration: object) -> float:
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if not isinstance(duration, int | float):
+        raise TypeError(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
+    return duration
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +28,15 @@ class Settings:
     """Mixed into the key ids of log records."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.receipt_prefix, str) or not isinstance(self.key_salt, bytes):
-            raise TypeError("receipt_prefix must be text, and key_salt must be bytes")
-        if not isinstance(self.allow_at_most_once, bool):
-            raise TypeError("allow_at_most_once must be True or False")
+        for name in ("deadline", "receipt_ttl"):
+            object.__setattr__(self, name, seconds(name, getattr(self, name)))
+        for name, kind in (
+            ("receipt_prefix", str),
+            ("key_salt", bytes),
+            ("allow_at_most_once", bool),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} must be of the type {kind.__name__}")
         if not 0 <= self.deadline <= 21_600:
             raise ValueError("the deadline must be between 0 and 21,600 seconds")
         if not 0.1 <= self.receipt_ttl <= 3650 * 86_400:

@@ -13,7 +13,7 @@ from redis.commands.core import AsyncCoreCommands, CoreCommands
 
 from . import _flow
 from ._engine import Source
-from ._errors import Error
+from ._errors import Error, plain_if_unsent
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, Verdict, pack, to_error, to_report
 from ._session import INTERRUPTED
@@ -73,6 +73,9 @@ class Outcome(Generic[T]):
     """Set if it was already committed."""
     error: Exception | None = field(repr=False)
     """None only if this call committed and every command is confirmed."""
+
+    def __bool__(self) -> bool:
+        return self.kind in ("committed", "already_committed")
 
     def result(self) -> T:
         """The body's value, or else `error` is raised."""
@@ -205,8 +208,8 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
                 if inspect.isgenerator(value) or inspect.isasyncgen(value):
                     raise TypeError("the body is a generator, so it has not run")
                 packed = pack(source.codec, tx.queue.command_stack)
-            except Exception as error:
-                raised, answer = error, ("abandon", b"")
+            except Exception as failure:
+                raised, answer = failure, ("abandon", b"")
             else:
                 results[tx.attempt], answer = (value, tx.queue.command_stack), ("commit", packed)
             # A read that was cut short has left an event behind, so the dialogue cannot go on.
@@ -221,10 +224,22 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
                     log.warning(INTERRUPTED)
                 raise
     data: Mapping[str, Any] = event[1]
-    level = logging.DEBUG if data["kind"] == "committed" else logging.INFO
+    # A caller who ignores the outcome would not otherwise hear that the writes are missing.
+    levels = {
+        "committed": logging.DEBUG,
+        "already_committed": logging.INFO,
+        "abandoned": logging.INFO,
+    }
+    level = levels.get(data["kind"], logging.WARNING)
     log.log(level, "op=%r outcome=%r attempts=%d", plan.once, data["kind"], len(data["attempts"]))
     if data["kind"] == "abandoned" and raised is not None:
         raise raised
+    error = data["error"] and to_error(data["error"])
+    if data["kind"] == "not_run":
+        # A mistake in the program, such as a write that is not queued.
+        if data["error"]["cause"] == "invalid" and data["error"]["code"] != "IDCONFLICT":
+            raise error
+        error = plain_if_unsent(error)
     value, commands = results.get(data["committed"], (None, []))
     report = data["report"] and to_report(data["report"], commands, writes if commands else None)
     attempts = [
@@ -236,6 +251,4 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
         verdicts = [verdict and Verdict(verdict) for _, verdict in data["receipt"]]
         replies = [frame and source.codec.parse(frame, False) for frame, _ in data["receipt"]]
         receipt = Receipt(verdicts, replies)
-    return Outcome(
-        data["kind"], attempts, value, report, receipt, data["error"] and to_error(data["error"])
-    )
+    return Outcome(data["kind"], attempts, value, report, receipt, error)

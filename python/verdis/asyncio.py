@@ -37,26 +37,32 @@ from ._async_connection import (
 from ._cluster import AsyncClusterPipeline as ClusterPipeline
 from ._cluster import AsyncRedisCluster as RedisCluster
 from ._consume import AsyncConsumer as Consumer
-from ._errors import NotRun, Unknown
+from ._errors import AlreadyCommitted, Conflict, Error, Incomplete, NotRun, ReplyNotKept, Unknown
 from ._features import AsyncMarked as Marked
 from ._features import AsyncMarkedPipeline as MarkedPipeline
 from ._replay import AsyncReplay as Replay
+from ._report import Verdict
+from ._settings import Settings
 from ._transaction import AsyncTx as Tx
 
 StrictRedis = Redis
 
 __all__ = [
+    "AlreadyCommitted",
     "AuthenticationError",
     "AuthenticationWrongNumberOfArgsError",
     "BlockingConnectionPool",
     "BusyLoadingError",
     "ChildDeadlockedError",
     "ClusterPipeline",
+    "Conflict",
     "Connection",
     "ConnectionError",
     "ConnectionPool",
     "Consumer",
     "DataError",
+    "Error",
+    "Incomplete",
     "InvalidResponse",
     "Marked",
     "MarkedPipeline",
@@ -69,17 +75,20 @@ __all__ = [
     "RedisCluster",
     "RedisError",
     "Replay",
+    "ReplyNotKept",
     "ResponseError",
     "SSLConnection",
     "Sentinel",
     "SentinelConnectionPool",
     "SentinelManagedConnection",
     "SentinelManagedSSLConnection",
+    "Settings",
     "StrictRedis",
     "TimeoutError",
     "Tx",
     "UnixDomainSocketConnection",
     "Unknown",
+    "Verdict",
     "WatchError",
     "default_backoff",
     "from_url",

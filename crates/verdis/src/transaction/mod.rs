@@ -147,6 +147,9 @@ impl Transaction {
     /// After a conflict, or a connection lost before EXEC left, a fresh clone of `body` runs again, so
     /// it must have no side effects. If it returns an error, nothing is written.
     ///
+    /// The WATCH travels with the first read through the [`Tx`]. To read anywhere else before that, await
+    /// [`Tx::watch`] first.
+    ///
     /// Dropping the future closes the connection. Nothing is written unless the commit had started to
     /// leave; then it may or may not apply, and only [`once`](Self::once) can tell.
     pub async fn run<T>(
