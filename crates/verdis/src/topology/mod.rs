@@ -185,7 +185,7 @@ impl Topology {
         let connection = node.shared(self.default_database()).await?;
         if connection.greeting.is_sentinel {
             return Err(Error::invalid(format_args!(
-                "{node} is a Sentinel; give it as one, with the master's name"
+                "{node} is a Sentinel; give it with --sentinel, and the master's name with --master (`sentinel` in a program)"
             )));
         }
         let Some(address) = node.address().filter(|_| connection.greeting.is_cluster) else {

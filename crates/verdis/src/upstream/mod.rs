@@ -159,9 +159,9 @@ fn check_step(name: &[u8], reply: Reply<'_>) -> Result<(), Error> {
 fn check_kind(is_cluster: bool, is_sentinel: bool) -> Result<bool, Error> {
     match (is_cluster, is_sentinel) {
         (true, _) => Err(cluster_refusal()),
-        (_, true) => {
-            Err(Error::invalid("the server is a Sentinel; give it as one, with the master's name"))
-        }
+        (_, true) => Err(Error::invalid(
+            "the server is a Sentinel; give it with --sentinel, and the master's name with --master",
+        )),
         _ => Ok(true),
     }
 }
