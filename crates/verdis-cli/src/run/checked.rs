@@ -34,6 +34,7 @@ pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
     }
     warn(run);
     list(run, &run.bad_lines);
+    let failing = warn_of_numbers(run)?;
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -56,8 +57,23 @@ pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
         ));
         return Ok(Exit::Failed);
     }
-    say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
+    let state = if failing > 0 { ", of which some would fail" } else { ", all well formed" };
+    say(format_args!("{file}: {commands}{state}; nothing was sent"));
     Ok(Exit::Done)
+}
+
+/// Such rows are not bad: they fail by themselves, and `--failed-out` and `--retry-failed` mend them.
+fn warn_of_numbers(run: &Run) -> Result<u64, Failure> {
+    let BadLines { listed, count, .. } = run.check_numbers()?;
+    listed.iter().for_each(|error| say(format_args!("warning: {}", run.source.explain(error))));
+    if count > 0 {
+        say(format_args!(
+            "warning: {}: {} in all would fail for a wrong number, while the others apply",
+            run.source.name,
+            plural(count, "row")
+        ));
+    }
+    Ok(count)
 }
 
 /// For the end of a run that has left lines out.

@@ -3,6 +3,7 @@
 mod delimited;
 mod excerpt;
 mod header;
+mod numbers;
 mod objects;
 mod reader;
 mod repeated_ids;
