@@ -19,7 +19,7 @@ use verdis_tools::state::{Job, JobKind, Listing, State};
 pub(crate) struct Args {
     /// Show only this job
     name: Option<String>,
-    /// Remove the job, so that its name starts from the top again
+    /// Remove the job, so that its name starts from the top and sends everything again
     #[arg(long, requires = "name")]
     forget: bool,
     /// Print JSON Lines
@@ -92,7 +92,7 @@ async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
         };
         if let Err(Failure { message, .. }) = remove.await {
             say(format_args!(
-                "warning: the server still knows the job ({message}), so the same name and file would go on from where it was; to start from the top, repeat this command with the server's flags"
+                "warning: the server still knows the job ({message}), so the same name and file would go on from where it was; to start from the top and apply everything again, repeat this command with the server's flags"
             ));
         }
     }

@@ -14,7 +14,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
         crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
     };
     if outcome.totals.settled() == outcome.totals.lines() {
-        return;
+        return advise_on_skipped(args, run);
     } else if args.retry_failed
         && args.job.is_some()
         && outcome.halt.is_none()
@@ -26,9 +26,26 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     } else if outcome.needs_choice {
         let choose = |advice, choice| suggest(advice, &["--unknown"], &["--unknown", choice]);
         choose("to leave the unknown lines as they are and go on", "skip");
-        return choose("to send them again, which may apply them twice", "resend");
+        let advice = if reporter.is_risky_to_resend {
+            "to send them again, which may apply them twice"
+        } else {
+            "to restore them, which is safe unless someone has deleted Verdis's own keys"
+        };
+        return choose(advice, "resend");
     } else if args.job.is_some() {
         return suggest("to resume", &["--unknown"], &[]);
+    } else if let Some(lost) = &outcome.lost {
+        return if lost.is_proven {
+            suggest(
+                "the same command applies only the missing lines, after the later ones",
+                &[],
+                &[],
+            );
+        } else {
+            say(
+                "look at the keys of the unknown lines, and send only the missing ones with --lines; the whole file would apply every line that has no receipt",
+            );
+        };
     } else if args.once {
         return suggest(
             "the ids make it safe to run the file again while their receipts last",
@@ -64,6 +81,24 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
         let with: Vec<_> = flags.iter().flat_map(|(flag, value)| [*flag, value]).collect();
         suggest(advice, &without, &with);
     }
+}
+
+/// Only ids keep the other lines of a mended file from applying again.
+fn advise_on_skipped(args: &Args, run: &Run) {
+    if run.bad_lines.count == 0 {
+        return;
+    }
+    say(match (&args.job, run.options.uses_receipts()) {
+        (None, true) => {
+            "correct the skipped lines, and run the file again without --retry-failed; the ids keep the others from applying twice"
+        }
+        (None, false) => {
+            "correct the skipped lines, and send only those, with --lines or from a file of their own"
+        }
+        (Some(_), _) => {
+            "the job cannot take in skipped lines later; copy only those to a file of their own, correct them there, and run that as a new job"
+        }
+    });
 }
 
 /// A name like `report-2.jsonl` that no file has, after `skipped` such names. `None` for stdout and pipes.

@@ -43,7 +43,7 @@ pub(crate) struct Args {
     )]
     format: Option<Format>,
     /// Check the file and list its bad lines, and send nothing
-    #[arg(long)]
+    #[arg(long, visible_alias = "dry-run")]
     pub(super) check: bool,
     /// Leave out the bad lines, with their blocks, and send the rest (exit 1 if there are any)
     #[arg(long)]
@@ -77,7 +77,7 @@ pub(crate) struct Args {
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) summary: Option<PathBuf>,
-    /// Write the failed lines to FILE, to be corrected and sent; it repeats no effect
+    /// Write the lines that failed and changed nothing to FILE, to be corrected and sent
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) failed_out: Option<PathBuf>,
     /// Show commands, replies, times and whole error messages; without --report, print the replies
@@ -102,7 +102,7 @@ pub(crate) struct Args {
     /// Send only the ids or job lines that failed without effect; they may have been corrected
     #[arg(long, help_heading = "Jobs")]
     pub(super) retry_failed: bool,
-    /// Leave a job's unknown lines as they are, or send them again, which may apply them twice
+    /// Leave a job's unknown lines as they are, or send them again; the job says whether that is safe
     #[arg(
         long,
         ignore_case = true,

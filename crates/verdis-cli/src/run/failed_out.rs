@@ -19,9 +19,10 @@ pub(super) struct FailedOut<'a> {
     name: String,
     is_json: bool,
     database: Option<i64>,
-    /// Of a table: the rows to write at the end, and the number of those that are not safe to send again.
+    /// Of a table: the rows to write at the end, and the numbers of those that are not safe to send again.
     rows: LineMask,
     unsafe_rows: u64,
+    used_ids: u64,
 }
 
 impl<'a> FailedOut<'a> {
@@ -34,11 +35,12 @@ impl<'a> FailedOut<'a> {
             database: None,
             rows: LineMask::default(),
             unsafe_rows: 0,
+            used_ids: 0,
         })
     }
 
     pub(super) fn finish(mut self) -> Result<(), Failure> {
-        let Self { output, run, name, rows, unsafe_rows, .. } = &mut self;
+        let Self { output, run, name, rows, unsafe_rows, used_ids, .. } = &mut self;
         if let Some(table) = &run.options.table {
             let write = &mut |row: &[u8]| output.line(|writer| writer.write_all(row));
             if write_excerpt(table, &run.source, rows, write)? {
@@ -53,6 +55,12 @@ impl<'a> FailedOut<'a> {
                 "{name} leaves out {rows} that may have changed data; --report has every verdict"
             ));
         }
+        if *used_ids > 0 {
+            let rows = plural(*used_ids, "row");
+            say(format_args!(
+                "{name} leaves out {rows} whose id has already run with other values"
+            ));
+        }
         self.output.finish()
     }
 
@@ -65,8 +73,11 @@ impl<'a> FailedOut<'a> {
                 || (row.verdict == Verdict::Unmet && row.may_have_had_effect())
         };
         for unit in chunk.units().filter(|unit| rows[unit.clone()].iter().any(is_trouble)) {
+            let is_id_used = rows[unit.clone()].iter().any(Row::is_under_a_used_id);
             if self.run.options.table.is_some() {
-                if rows[unit.clone()]
+                if is_id_used {
+                    self.used_ids += 1;
+                } else if rows[unit.clone()]
                     .iter()
                     .any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect())
                 {
@@ -80,7 +91,8 @@ impl<'a> FailedOut<'a> {
                 self.database = chunk.database;
                 self.command(false, None, [b"SELECT", database.to_string().as_bytes()].into_iter());
             }
-            let is_in_doubt = rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
+            let is_in_doubt =
+                is_id_used || rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
             for (line, row) in chunk.lines[unit.clone()].iter().zip(&rows[unit]) {
                 let may_have_run =
                     is_in_doubt || row.verdict == Verdict::Unmet || row.may_have_had_effect();

@@ -1,8 +1,12 @@
 //! Tells what became of the lines: on the terminal, and in the report files.
 
+use std::collections::BTreeMap;
+
 use indicatif::ProgressBar;
 use verdis::{Redactor, Verdict};
-use verdis_tools::run::{Chunk, Event, Line, LineSet, Outcome, Row, Rows, Run, StoredCause};
+use verdis_tools::run::{
+    Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, StoredCause,
+};
 
 use super::args::Args;
 use super::complaints::Complaints;
@@ -28,6 +32,10 @@ pub(super) struct Reporter<'a> {
     index: u64,
     pub(super) in_doubt: LineSet,
     pub(super) open: LineSet,
+    /// Whether the server could not keep one of the lines in doubt from applying twice.
+    pub(super) is_risky_to_resend: bool,
+    /// The failed lines, by what can be done about them.
+    remedies: BTreeMap<Remedy, LineSet>,
     skipped: LineSet,
     not_durable: LineSet,
     /// Lines that ran, and whose verdicts were not kept.
@@ -62,6 +70,8 @@ impl<'a> Reporter<'a> {
             index: 0,
             in_doubt: LineSet::default(),
             open: LineSet::default(),
+            is_risky_to_resend: !run.options.once,
+            remedies: BTreeMap::new(),
             skipped: LineSet::default(),
             forgotten: LineSet::default(),
             not_durable: LineSet::default(),
@@ -81,9 +91,7 @@ impl<'a> Reporter<'a> {
         match event {
             Event::Lines(chunk, rows) => self.add(chunk, rows),
             Event::Progress(lines) => self.bar.set_position(lines),
-            Event::Notice(notice) => {
-                self.bar.suspend(|| say(wording::notice(&notice, &self.run.source.name)))
-            }
+            Event::Notice(notice) => self.bar.suspend(|| say(wording::notice(&notice, self.run))),
         }
     }
 
@@ -104,11 +112,25 @@ impl<'a> Reporter<'a> {
         if let Some(failed_out) = &mut self.failed_out {
             failed_out.add(chunk, &rows.rows);
         }
+        if rows.rows.iter().any(|row| row.verdict == Verdict::Failed) {
+            self.note_remedies(chunk, &rows.rows);
+        }
+    }
+
+    fn note_remedies(&mut self, chunk: &Chunk, rows: &[Row]) {
+        let start = self.index - rows.len() as u64;
+        for lines in chunk.units() {
+            if let Some(remedy) = self.run.remedy(chunk, &lines, rows) {
+                let set = self.remedies.entry(remedy).or_default();
+                lines.for_each(|place| set.push(start + place as u64, chunk.lines[place].number));
+            }
+        }
     }
 
     /// Adds the line to the ranges that are listed at the end, and returns what to say of it now.
     fn note(&mut self, line: &Line, row: &Row) -> Option<String> {
         let index = self.index;
+        self.is_risky_to_resend |= row.is_risky_to_resend();
         let is_forgotten = row.cause() == Some(&StoredCause::ReplyNotKept);
         let sets = [
             (&mut self.in_doubt, row.is_in_doubt()),
@@ -173,6 +195,9 @@ impl<'a> Reporter<'a> {
                 if why.is_empty() { "" } else { ": " }
             ));
         }
+        if let Some(lost) = &outcome.lost {
+            say(format_args!("{file}:{}: unknown: {}", lost.lines, wording::lost(lost, self.run)));
+        }
         self.tell_of_ids(outcome);
         if totals.troubles.failed && totals.failed + totals.not_run == 0 {
             say("at least one of the unknown lines failed");
@@ -200,8 +225,11 @@ impl<'a> Reporter<'a> {
             let lines = plural(totals.failed_before, noun);
             say(format_args!("{lines} had failed before, and did not run again"));
         }
-        if totals.failed > 0 && (options.once || options.job.is_some()) {
-            say("what failed without effect can be corrected, and runs again with --retry-failed");
+        if options.once || options.job.is_some() {
+            let is_finished = totals.settled() == totals.lines();
+            for (remedy, lines) in &self.remedies {
+                say(wording::remedy(*remedy, lines, is_finished, self.run));
+            }
         }
         if let Some(time) = remembered_until.and_then(json::time) {
             say(format_args!(

@@ -1,6 +1,8 @@
 //! The words, summary fields and exit code for what a run returns.
 
-use verdis_tools::run::{Halt, Loss, Notice, Totals, Troubles};
+use verdis_tools::run::{
+    Halt, LineSet, Loss, Lost, Namesake, Notice, Remedy, Run, Totals, Troubles,
+};
 
 use crate::exit::Exit;
 use crate::output::plural;
@@ -35,7 +37,69 @@ pub(super) fn halt(halt: &Halt) -> &str {
     }
 }
 
-pub(super) fn notice(notice: &Notice, file: &str) -> String {
+pub(super) fn lost(lost: &Lost, run: &Run) -> String {
+    let what = if lost.is_proven {
+        "the server confirmed these lines, and then lost them in a restart or failover"
+    } else {
+        "the server confirmed these lines, and no longer has their receipts; it has lost the lines, or dropped only the receipts"
+    };
+    let report = "; the report still has the verdicts that they had at first";
+    format!("{what}{}", if run.options.reports_every_line { report } else { "" })
+}
+
+pub(super) fn remedy(remedy: Remedy, lines: &LineSet, is_finished: bool, run: &Run) -> String {
+    let (file, options) = (&run.source.name, &run.options);
+    let advice = match remedy {
+        // These can be many, and each has been named.
+        Remedy::Retry => {
+            let how = match &options.job {
+                None => "can be corrected",
+                Some(_) if is_finished || !options.uses_cursors() => "can be corrected in place",
+                Some(_) => "can be corrected in place once the job has finished",
+            };
+            return format!("what failed without effect {how}, and runs again with --retry-failed");
+        }
+        Remedy::Rerun if options.retries_failed => {
+            "refused without effect; remove the cause, and run the same command again"
+        }
+        Remedy::Rerun => {
+            "refused without effect, and without a receipt; remove the cause, and run the same command again, without --retry-failed"
+        }
+        Remedy::Alone => {
+            "no script can run this, so the job cannot retry it; send it alone, from a file of its own"
+        }
+        Remedy::ByHand if options.uses_receipts() => {
+            "may have applied in part, so no retry sends this; look at the keys, and send only what is missing, under a new id"
+        }
+        Remedy::ByHand => {
+            "may have applied in part, so no retry sends this; look at the keys, and send only what is missing, from a file of its own"
+        }
+    };
+    format!("{file}:{lines}: {advice}")
+}
+
+fn namesake(Namesake { is_finished, is_alike }: Namesake) -> String {
+    let state = if is_finished { "a finished" } else { "an unfinished" };
+    let hint = "; the two begin alike, so if this is a corrected copy, stop, and use --retry-failed with that job's state file";
+    format!(
+        "warning: the server knows {state} job of this name with another file; this is a new job, and all of it applies{}",
+        if is_alike { hint } else { "" }
+    )
+}
+
+/// What to do after a restart or failover that the run could not look into.
+fn after_a_loss(run: &Run) -> &'static str {
+    match (run.options.once, &run.options.job) {
+        (true, Some(_)) => "each run of the job looks for those, while its records last",
+        (true, None) => "the same command applies only the missing ones, while the receipts last",
+        (false, _) => {
+            "compare the data with the lines from just before that, and send only the missing ones, with --lines and no --job (a run with --job NAME --once finds them itself)"
+        }
+    }
+}
+
+pub(super) fn notice(notice: &Notice, run: &Run) -> String {
+    let file = &run.source.name;
     match notice {
         Notice::AlreadyFinished => "the job has already finished; nothing was sent".to_owned(),
         Notice::CursorLapsed => "the job's cursor has expired or was evicted; going on from the journal".to_owned(),
@@ -55,7 +119,11 @@ pub(super) fn notice(notice: &Notice, file: &str) -> String {
             plural(*ids, "id")
         ),
         Notice::ReceiptsUnread(error) => format!("warning: could not read or extend the receipts of earlier runs: {error}"),
-        Notice::Loss(Loss::Replaced) => "warning: the server has restarted or failed over, and may have lost lines that it confirmed".to_owned(),
+        Notice::Loss(Loss::Replaced) => format!("warning: the server has restarted or failed over, and may have lost lines that it confirmed; {}", after_a_loss(run)),
+        Notice::NotRechecked(error) => format!(
+            "warning: the server may have restarted or failed over, and it could not be checked that it still holds the confirmed lines: {error}; a second run applies every line that has no receipt, so look at the data first if any may have expired or been evicted"
+        ),
+        Notice::Namesake(other) => namesake(*other),
         Notice::Loss(Loss::Evicted(keys)) => format!("warning: the server has evicted {}, perhaps some that this file wrote", plural(*keys, "key")),
         Notice::Loss(Loss::Flushed) => "warning: someone has run FLUSHDB or FLUSHALL on the server, which may have removed what this file wrote".to_owned(),
         Notice::FileChanged(unread) => format!(

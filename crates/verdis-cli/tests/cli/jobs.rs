@@ -2,6 +2,7 @@
 
 mod damaged_state;
 mod lost_on_the_server;
+mod namesakes;
 mod old_formats;
 mod refusing_server;
 mod retries;
@@ -19,6 +20,12 @@ fn pushes(count: usize) -> String {
 
 fn list(server: &Server) -> Vec<usize> {
     server.query("LRANGE list 0 -1")
+}
+
+/// Verdis's keys, without the records of job names.
+fn cursors(server: &Server) -> Vec<String> {
+    let keys = server.query::<Vec<String>>("KEYS verdis:*").into_iter();
+    keys.filter(|key| !key.contains("-latest-")).collect()
 }
 
 #[test]
@@ -126,7 +133,7 @@ fn a_once_job_applies_exactly_once_through_cuts_and_kills() {
             .iter()
             .all(|&count| count == 1)
     );
-    let own: Vec<String> = server.query("KEYS verdis:*");
+    let own = cursors(server);
     assert!(own.len() == 1 && server.query::<usize>(&format!("HLEN {}", own[0])) < 12);
 }
 
@@ -152,7 +159,7 @@ fn a_once_job_notices_that_the_server_is_behind_and_never_restarts_by_itself() {
 
     server.run("FLUSHALL");
     desk.run(&partly.replace("job j", "job k"), 4);
-    server.run(&format!("DEL {}", server.query::<Vec<String>>("KEYS verdis:*")[0]));
+    server.run(&format!("DEL {}", cursors(&server)[0]));
     desk.run("run f --job k --once", 3).says("f:1-4: unknown");
     desk.run("run f --job k --once --unknown skip", 1);
     assert_eq!(list(&server), [0, 1, 2, 4, 5, 6, 8, 9, 10]);

@@ -1,6 +1,8 @@
 //! `verdis run` on CSV, TSV and JSON Lines of objects.
 
+mod advice;
 mod ids;
+mod losses;
 
 use serde_json::json;
 use testkit::{Cluster, cmd};

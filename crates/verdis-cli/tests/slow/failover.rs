@@ -187,6 +187,27 @@ fn rows_with_ids_that_a_sentinel_switch_loses_are_found_and_restored() {
     assert!(all.into_iter().eq(0..10_000));
 }
 
+#[test]
+fn rows_that_a_failover_loses_are_found_without_a_job() {
+    let mut setup = Sentinels::with(&[], &[]);
+    let desk = Desk::new("redis://main".into());
+    desk.write("f", table(1000));
+    let command = format!("run f {} {}", BY_ID.replace("--job j", ""), sentinel_flags(&setup));
+    let running = desk.spawn(&format!("{command} --rate 500"));
+    wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
+    setup.replica.run("CONFIG SET masterauth wrong");
+    setup.master.run("CLIENT KILL TYPE replica");
+    let copied = setup.master.calls("rpush");
+    wait_until("the master is ahead", || setup.master.calls("rpush") > copied + 50);
+    setup.master.kill();
+    assert_eq!(running.wait(), Some(3), "{}", desk.read("stderr"));
+    desk.run(&command, 0);
+    let read = |n| setup.replica.query::<Vec<usize>>(&format!("LRANGE list:{n} 0 -1"));
+    let mut all = Vec::from_iter((0..LISTS).flat_map(read));
+    all.sort_unstable();
+    assert!(all.into_iter().eq(0..1000));
+}
+
 /// Finishes a job, kills a master whose replica lacks its writes, and runs the job again at once.
 fn rerun_during_a_cluster_failover(file: String, flags: &str) {
     let mut cluster = Cluster::with_replicas();

@@ -46,6 +46,10 @@ pub enum Notice {
     /// The receipts of duplicates could not be read, or be given a longer life.
     ReceiptsUnread(Error),
     Loss(Loss),
+    /// The server may have lost lines, and their receipts could not show whether it has.
+    NotRechecked(Error),
+    /// The job is new here, and the server knows of another under its name.
+    Namesake(Namesake),
     /// The file changed, and this many lines at its end could not be read.
     FileChanged(u64),
 }
@@ -58,6 +62,22 @@ pub enum Loss {
     Evicted(u64),
     /// Someone has run FLUSHDB or FLUSHALL.
     Flushed,
+}
+
+/// An earlier job of the same name, with another file.
+#[derive(Clone, Copy, Debug)]
+pub struct Namesake {
+    pub is_finished: bool,
+    /// Its file began with much the same commands.
+    pub is_alike: bool,
+}
+
+/// Lines of a run without a job that were reported as having run, and whose receipts are gone since.
+#[derive(Clone, Debug)]
+pub struct Lost {
+    pub lines: LineSet,
+    /// No receipt can have expired or been evicted, so the same run again applies exactly these.
+    pub is_proven: bool,
 }
 
 /// Why a run stopped sending before the end of the file.
@@ -80,6 +100,8 @@ pub struct Outcome {
     pub halt: Option<Halt>,
     /// The job goes on only with an [`Unknown`](super::Unknown) choice.
     pub needs_choice: bool,
+    /// The totals count these as unknown.
+    pub lost: Option<Lost>,
     /// The server remembers the ids at least until then.
     pub remembered_until: Option<SystemTime>,
 }

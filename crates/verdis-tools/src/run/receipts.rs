@@ -65,6 +65,9 @@ impl Run {
                 // NOPERM can also mean that the script was refused, and never saw the receipt.
                 row.is_from_receipt =
                     row.error() != Some("NOPERM") || receipt.state() == ReceiptState::Failed;
+                if row.verdict == Verdict::Failed && receipt.state() == ReceiptState::Failed {
+                    row.detail.get_or_insert_default().id_has_failed = true;
+                }
                 if row.error() == Some("IDCONFLICT") {
                     self.advise(row, receipt);
                 } else if self.options.keeps_values {
@@ -84,7 +87,7 @@ impl Run {
                 "IDCONFLICT this id failed before with other commands, without effect; add --retry-failed to run the corrected ones"
             }
             _ => {
-                "IDCONFLICT this id was already used for other commands, which may have changed data; look at `verdis receipt ID`, and give a further change a new id"
+                "IDCONFLICT this id has already run with other values (see `verdis receipt ID`); if those were its correction, nothing is left to do, and only a change on top of that takes a new id"
             }
         };
         let detail = row.detail.get_or_insert_default();
@@ -104,6 +107,11 @@ impl Run {
         let part = chunk.pick(known.map(|((lines, id), _)| (lines, Pick::Retry(id))));
         part.map_err(|error| self.source.explain(&error))
     }
+}
+
+pub(super) fn shows_a_run(receipt: &Option<Receipt>) -> bool {
+    let state = receipt.as_ref().map(Receipt::state);
+    matches!(state, Some(ReceiptState::Applied | ReceiptState::Interrupted))
 }
 
 impl Row {

@@ -92,6 +92,12 @@ pub struct Detail {
     /// When it first applied, in milliseconds since 1970. This too is kept only under `--show-values`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<u64>,
+    /// The server has gone back to a time before the line ran.
+    #[serde(skip_serializing_if = "is_false")]
+    pub is_lost: bool,
+    /// Its id's receipt says that it failed without effect, now or with earlier commands.
+    #[serde(skip_serializing_if = "is_false")]
+    pub id_has_failed: bool,
     /// If the line's own verdict was not kept: what is known to have happened to it or its neighbours.
     #[serde(skip_serializing_if = "Troubles::is_empty")]
     pub hides: Troubles,
@@ -173,10 +179,13 @@ impl Row {
         )
     }
 
-    /// A line that was settled, and that the server has lost since.
-    pub(super) fn lost(attempts: u32) -> Self {
+    /// A line that was settled, and that the server has lost since. That `is_proven` unless the server may
+    /// have evicted only its record.
+    pub(super) fn lost(attempts: u32, is_proven: bool) -> Self {
         let text = "the server is behind the journal: it confirmed these lines, and no longer holds its record of them";
-        Self::unknown(attempts, Cause::RolledBack, text)
+        let mut row = Self::unknown(attempts, Cause::RolledBack, text);
+        row.detail.get_or_insert_default().is_lost = is_proven;
+        row
     }
 
     pub fn not_sent(error: &Error) -> Self {
@@ -299,6 +308,20 @@ impl Row {
         self.is_in_doubt() && !matches!(self.cause(), None | Some(StoredCause::Other(_)))
     }
 
+    /// With `--once`: whether `--unknown resend` could apply it a second time.
+    pub fn is_risky_to_resend(&self) -> bool {
+        self.is_beyond_proof() && !self.detail.as_ref().is_some_and(|detail| detail.is_lost)
+    }
+
+    pub(super) fn id_has_failed(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| detail.id_has_failed)
+    }
+
+    /// Whether it was refused because other commands have run under its id, and may have changed data.
+    pub fn is_under_a_used_id(&self) -> bool {
+        self.error() == Some("IDCONFLICT") && !self.id_has_failed()
+    }
+
     /// Nothing more will be sent for it, and the user has nothing to decide about it.
     pub fn is_settled(&self) -> bool {
         !self.open && !self.is_in_doubt()
@@ -319,6 +342,8 @@ fn detail(op: Operation<'_>, keeps_values: bool) -> Detail {
             && op.effects_possible(),
         hides: Troubles::default(),
         applied: None,
+        is_lost: false,
+        id_has_failed: false,
         message: failure.filter(|_| keeps_values).map(|failure| failure.message().into_owned()),
         reply: op.reply().filter(|_| keeps_values).map(|reply| [json::reply(reply)]),
     }

@@ -10,7 +10,7 @@ use super::check::Run;
 use super::outcome::{Event, Loss, Notice, OnEvent};
 
 /// A warning is not worth a long wait for a silent server.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
 
 /// What each master has counted, by its run id. Those that do not answer INFO are left out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub(super) struct Servers(BTreeMap<String, Option<Counts>>);
 struct Counts {
     evicted: u64,
     flushes: u64,
+    /// A digest of its replication id, which changes if it has been a replica in between.
+    #[serde(skip)]
+    history: Option<blake3::Hash>,
 }
 
 impl Servers {
@@ -36,10 +39,27 @@ impl Servers {
     /// Asks again, tells what has been lost since, and returns the new answers.
     pub(super) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> Self {
         let now = Self::ask(run).await;
-        for loss in self.losses(&now, run.contents.has_flush) {
-            on_event(Event::Notice(Notice::Loss(loss)));
-        }
+        self.warn(&now, run, false, on_event);
         if now.0.is_empty() { self.clone() } else { now }
+    }
+
+    /// A restart or a failover is no news if the run `has_checked` that its lines are there.
+    pub(super) fn warn(&self, now: &Self, run: &Run, has_checked: bool, on_event: OnEvent<'_>) {
+        self.losses(now, run.contents.has_flush)
+            .filter(|loss| !(has_checked && *loss == Loss::Replaced))
+            .for_each(|loss| on_event(Event::Notice(Notice::Loss(loss))));
+    }
+
+    /// Whether it is certain that the same processes have been the masters all along.
+    pub(super) fn is_undisturbed(&self, now: &Self) -> bool {
+        let history = |counts: &Option<Counts>| counts.map(|counts| counts.history);
+        !self.0.is_empty()
+            && self.0.keys().eq(now.0.keys())
+            && self.0.values().map(history).eq(now.0.values().map(history))
+    }
+
+    pub(super) fn was_flushed(&self, now: &Self) -> bool {
+        self.losses(now, false).any(|loss| loss == Loss::Flushed)
     }
 
     fn losses(&self, now: &Self, expects_flush: bool) -> impl Iterator<Item = Loss> + use<> {
@@ -67,6 +87,7 @@ fn parse(info: &str) -> Option<(String, Option<Counts>)> {
             .and_then(|text| text.split([',', '=']).find_map(|part| part.parse::<u64>().ok()))
     };
     let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(count).sum();
-    let counts = count("evicted_keys").map(|evicted| Counts { evicted, flushes });
+    let history = fields.get("master_replid").map(|id| blake3::hash(id.as_bytes()));
+    let counts = count("evicted_keys").map(|evicted| Counts { evicted, flushes, history });
     Some(((*fields.get("run_id")?).to_owned(), counts))
 }

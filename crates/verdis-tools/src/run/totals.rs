@@ -48,6 +48,15 @@ impl Totals {
         self.open += u64::from(row.open);
     }
 
+    /// Makes unknown a line that was counted as confirmed, or as unmet.
+    pub(super) fn lose(&mut self, is_unmet: bool, is_duplicate: bool) {
+        *if is_unmet { &mut self.unmet } else { &mut self.confirmed } -= 1;
+        self.new -= u64::from(!is_unmet && !is_duplicate);
+        self.duplicates -= u64::from(is_duplicate);
+        self.unknown += 1;
+        self.in_doubt += 1;
+    }
+
     /// Counts as not run the lines of a file of `lines` that have no row, and returns their number.
     pub(super) fn fill_up(&mut self, lines: u64) -> u64 {
         let unsent = lines.saturating_sub(self.lines());

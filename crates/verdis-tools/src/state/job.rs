@@ -177,8 +177,12 @@ impl Job {
     /// The refusal of a job whose `what` has changed.
     pub fn changed(&self, what: impl std::fmt::Display) -> Error {
         let name = shlex::try_quote(&self.name).unwrap_or_default();
+        let again = match self.kind {
+            JobKind::Run => "applies everything again, except ids that have applied under --once",
+            JobKind::Replay => "delivers everything again",
+        };
         Error::refused(format_args!(
-            "the job {name} was started with {what}; resume it as it was, choose another name, or start over after `verdis jobs {name} --forget`"
+            "the job {name} was started with {what}; resume it as it was. Under another name, or after `verdis jobs {name} --forget`, it starts from the top and {again}"
         ))
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Server, wait_until};
 
-use super::{list, pushes};
+use super::{cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
 fn length(server: &Server) -> usize {
@@ -48,7 +48,7 @@ fn a_once_job_goes_on_from_a_new_disk_under_other_flags_with_true_verdicts() {
             .says(words);
         assert!(desk.letters("r") == expected && length(&server) == 30_000);
     }
-    assert_eq!(server.query::<Vec<String>>("KEYS verdis:*").len(), 1);
+    assert_eq!(cursors(&server).len(), 1);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn verdicts_that_outgrow_the_cursor_become_unknown_and_keep_the_exit_code() {
     let (first, again) = (desk.letters("first"), desk.letters("r"));
     assert!(first.chars().zip(again.chars()).all(|(first, again)| again == first || again == 'U'));
     assert!(again.starts_with(&"CM".repeat(2000)) && server.number("n") == 19_999);
-    let key = &server.query::<Vec<String>>("KEYS verdis:*")[0];
+    let key = &cursors(&server)[0];
     assert!(server.query::<usize>(&format!("HSTRLEN {key} notes")) < 66 << 10);
 }
 

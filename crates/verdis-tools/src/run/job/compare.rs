@@ -76,7 +76,7 @@ impl<'a> Comparison<'a> {
         } else if matches!(slot.excuse, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) {
             self.has_lapsed = true;
         } else {
-            rows.iter_mut().for_each(|row| *row = Row::lost(row.attempts));
+            rows.iter_mut().for_each(|row| *row = Row::lost(row.attempts, slot.excuse.is_none()));
         }
         if self.choice == Some(Unknown::Skip) {
             rows.iter_mut().for_each(|row| row.skipped |= row.is_beyond_proof());

@@ -1,11 +1,11 @@
 //! Lets a job go on with a file in which only the lines that failed without effect have changed.
 
-use verdis::Sequence;
+use verdis::{Sequence, Verdict};
 
 use super::open::{RunJob, Spec, Step};
-use super::retry::failed_without_effect;
 use crate::Error;
 use crate::run::chunk::Chunk;
+use crate::run::remedy::failed_without_effect;
 use crate::run::row::Row;
 
 /// A digest of a job's commands that leaves out those which may be corrected.
@@ -39,11 +39,13 @@ impl RunJob<'_> {
     /// Refuses a correction of any other line than those that failed without effect.
     pub(super) fn check_correction(&self) -> Result<(), Error> {
         let (name, file) = (&self.options.name, &self.run.source.name);
-        let without_job = if self.run.options.uses_receipts() {
-            "without --job"
-        } else {
-            "as a new job, without --retry-failed"
-        };
+        let as_new = "as a new job, without --retry-failed";
+        let without_job = if self.run.options.uses_receipts() { "without --job" } else { as_new };
+        if !self.has_row(|row| row.verdict == Verdict::Failed || row.retried)? {
+            return Err(Error::refused(format_args!(
+                "no line of the job {name} has failed, so it takes no other file; resume it with the file as it was, and send only the new or changed lines, from a file of their own, {as_new}"
+            )));
+        }
         let Some(expected) = self.progress()?.fixed_part else {
             return Err(Error::refused(format_args!(
                 "the job {name} was started with other contents than {file} has now, and has not listed any failed lines; run it once more with the file as it was, and then with the corrected one"

@@ -2,6 +2,7 @@
 
 use verdis::{Client, Sequence};
 
+use super::namesake::record_name;
 use super::open::{Spec, cursor_prefix};
 use super::retry::RETRIES_SUFFIX;
 use crate::state::Job;
@@ -13,6 +14,8 @@ pub struct Trace {
     pub receipt_prefix: String,
     /// Of the cursors for its file, and for any that the file has corrected.
     names: Vec<String>,
+    /// Of the record of its name.
+    record: String,
 }
 
 impl Trace {
@@ -20,7 +23,8 @@ impl Trace {
     pub fn of(job: &Job) -> Result<Option<Self>, Error> {
         Ok(job.spec::<Spec>()?.and_then(|spec| {
             let names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
-            Some(Self { names, target: spec.target, receipt_prefix: spec.once? })
+            let record = record_name(&job.name, spec.target.database);
+            Some(Self { names, record, target: spec.target, receipt_prefix: spec.once? })
         }))
     }
 
@@ -29,6 +33,12 @@ impl Trace {
         for name in &self.names {
             Sequence::remove_cursors(client, name).await?;
             Sequence::remove_cursors(client, &format!("{name}{RETRIES_SUFFIX}")).await?;
+        }
+        // A later job of this name may have taken the record over.
+        let record = Sequence::unsurveyed(client, &self.record).read_cursors(&[0], ["job"]).await?;
+        if record.iter().any(|(_, [job])| job.as_ref().is_some_and(|job| self.names.contains(job)))
+        {
+            Sequence::remove_cursors(client, &self.record).await?;
         }
         Ok(())
     }

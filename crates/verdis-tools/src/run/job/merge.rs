@@ -101,7 +101,7 @@ pub(super) mod letters {
             'M' => Row::new(Verdict::Unmet, 1, None),
             'F' => Row::new(Verdict::Failed, 1, None),
             'N' => Row::new(Verdict::NotRun, 1, None),
-            '?' => Row::lost(1),
+            '?' => Row::lost(1, true),
             _ => Row { skipped: letter == 'S', ..Row::new(Verdict::Unknown, 1, None) },
         };
         Rows { batch: String::new(), rows: letters.chars().map(row).collect() }

@@ -39,7 +39,7 @@ impl RunJob<'_> {
                 for (line, &place) in members.lines.iter().zip(&places) {
                     let row = &mut rows.rows[place];
                     if row.is_settled() && missing.binary_search(&line.index).is_ok() {
-                        *row = Row::lost(row.attempts);
+                        *row = Row::lost(row.attempts, false);
                     } else if row.is_in_doubt() && !row.is_beyond_proof() {
                         let cause = if sequence.has_lapsed() {
                             Cause::ReceiptExpired

@@ -8,6 +8,7 @@ mod forget;
 mod journal;
 mod merge;
 mod migrate;
+mod namesake;
 mod notes;
 mod once;
 mod open;
@@ -65,9 +66,13 @@ impl RunJob<'_> {
             && !(options.once && self.applied_under(&self.cursor_name()).await? > 0)
         {
             return Err(Error::refused(format_args!(
-                "nothing shows that the job {} has run with this file, so no line is known to have failed; name its state file with --state, or send a file of the failed lines as a new job, without --retry-failed",
+                "nothing shows that the job {} has run with this file, so no line is known to have failed; name its state file with --state, or send a file of only the failed lines as a new job, without --retry-failed",
                 self.options.name
             )));
+        }
+        // A retry sends only what is known to have failed.
+        if self.job.id().is_none() && !options.retries_failed {
+            self.namesake = self.check_name().await?;
         }
         match self.uncorrected.take() {
             Some(earlier) => self.adopt_correction(earlier).await,
@@ -85,6 +90,7 @@ impl RunJob<'_> {
         // Without the journal, nothing says that no line is in doubt.
         let in_doubt = |error| Error { kind: ErrorKind::InDoubt, ..error };
         self.mend_journal(on_event).await.map_err(in_doubt)?;
+        self.namesake.inspect(|other| on_event(Event::Notice(Notice::Namesake(*other))));
         let was_finished = self.is_finished()?;
         let halt = match async { self.advance(reached?, stop, on_event).await }.await {
             Err(error)
@@ -134,6 +140,7 @@ impl RunJob<'_> {
             totals,
             halt,
             needs_choice: totals.in_doubt > 0 && self.awaits_choice()?,
+            lost: None,
             remembered_until: self
                 .run
                 .remembered_until
@@ -191,16 +198,38 @@ impl RunJob<'_> {
         {
             return Ok(Some(halt));
         }
-        let servers = Servers::ask(self.run).await;
+        self.send_guarded(stop, on_event).await
+    }
+
+    /// With `--once`, the cursors or receipts show at the end whether the server has lost lines.
+    async fn send_guarded(
+        &self,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Option<Halt>, Error> {
+        let (options, servers) = (&self.run.options, Servers::ask(self.run).await);
+        let is_entered = (options.retries_failed || !self.is_finished()?) && self.enter().await;
+        let mut has_lapsed = false;
+        let pass_on = &mut |event: Event<'_>| {
+            has_lapsed |=
+                matches!(event, Event::Notice(Notice::CursorLapsed | Notice::Unchecked(_)));
+            on_event(event);
+        };
         let halt = if options.uses_cursors() {
-            self.send_with_cursors(stop, on_event).await
+            self.send_with_cursors(stop, pass_on).await
         } else {
             if options.retries_failed {
-                self.reopen_failed(Some(Ids::OfRows), on_event).await?;
+                self.reopen_failed(Some(Ids::OfRows), pass_on).await?;
             }
-            self.send_with_receipts(Ids::OfRows, stop, on_event).await
+            self.send_with_receipts(Ids::OfRows, stop, pass_on).await
         };
-        servers.warn_of_losses(self.run, on_event).await;
+        let has_checked = matches!(halt, Ok(None))
+            && !has_lapsed
+            && !self.has_row(|row| row.lapsed || !row.is_settled())?;
+        servers.warn(&Servers::ask(self.run).await, self.run, has_checked, on_event);
+        if is_entered || halt.is_ok() {
+            self.leave(&self.totals()?).await;
+        }
         halt
     }
 

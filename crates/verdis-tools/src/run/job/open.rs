@@ -5,12 +5,13 @@ use verdis::{Sequence, Verdict};
 
 use super::journal::Journal;
 use super::progress::Progress;
-use super::retry::failed_without_effect;
 use crate::run::check::Run;
 use crate::run::chunk::Chunk;
 use crate::run::chunker::MAX_CHUNK_BYTES;
 use crate::run::input::Format;
 use crate::run::options::{DEFAULT_WINDOW, JobOptions, Options};
+use crate::run::outcome::Namesake;
+use crate::run::remedy::failed_without_effect;
 use crate::run::row::{Row, Rows};
 use crate::run::totals::Totals;
 use crate::state::{Job, JobKind, State};
@@ -30,6 +31,9 @@ pub(super) struct Spec {
     /// A digest of the templates and of the lines that are left out, if there are any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     reading: Option<String>,
+    /// The lines that are left out as bad, for messages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    skipped: Option<String>,
     /// If failed lines were corrected: the first file's digest, and the names of earlier files' cursors.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     first_digest: Option<String>,
@@ -46,6 +50,8 @@ pub struct RunJob<'a> {
     pub(super) is_cluster: bool,
     /// What the state file has, while the corrected file is not yet the job's own.
     pub(super) uncorrected: Option<Spec>,
+    /// What to warn of before the first line is sent.
+    pub(super) namesake: Option<Namesake>,
 }
 
 /// One chunk of the file, and its rows if the journal has them.
@@ -65,13 +71,15 @@ impl<'a> RunJob<'a> {
             target: options.target.clone(),
             once: run.options.once.then(|| options.receipt_prefix.clone()),
             reading: reading(run),
+            skipped: (run.bad_lines.count > 0).then(|| run.bad_lines.skipped_lines().to_string()),
             first_digest: None,
             earlier_cursors: Vec::new(),
         };
         let mut old = job.spec::<Spec>()?;
         if let Some(old) = &old {
             if let Some(difference) = old.difference(&spec, run) {
-                return Err(job.changed(difference));
+                let refusal = old.refuse_mended(&spec, &job.name);
+                return Err(refusal.unwrap_or_else(|| job.changed(difference)));
             }
             spec.target = old.target.clone();
             spec.first_digest =
@@ -79,9 +87,12 @@ impl<'a> RunJob<'a> {
             spec.earlier_cursors.clone_from(&old.earlier_cursors);
         }
         let uncorrected = old.take_if(|old| old.contents() != spec.contents());
-        let opened = Self { run, options, job, spec, is_cluster: false, uncorrected };
-        if opened.uncorrected.is_some() {
-            opened.check_correction()?;
+        let opened =
+            Self { run, options, job, spec, is_cluster: false, uncorrected, namesake: None };
+        if let Some(old) = &opened.uncorrected {
+            let checked = opened.check_correction();
+            checked
+                .map_err(|error| old.refuse_mended(&opened.spec, &options.name).unwrap_or(error))?;
         }
         Ok(opened)
     }
@@ -264,6 +275,16 @@ impl Spec {
 
     fn contents(&self) -> (&str, Option<Format>, Option<&str>) {
         (&self.digest, self.format, self.reading.as_deref())
+    }
+
+    /// The refusal of a file in which lines that the job has left out are no longer bad. The journal and
+    /// the cursors count the lines that are sent, so none can be added between them.
+    fn refuse_mended(&self, new: &Self, job: &str) -> Option<Error> {
+        let is_mended = self.digest != new.digest && self.skipped != new.skipped;
+        let lines = self.skipped.as_ref().filter(|_| is_mended)?;
+        Some(Error::refused(format_args!(
+            "the job {job} has skipped lines as bad ({lines}), and cannot take them in later; send only those, corrected, from a file of their own as a new job. The job itself goes on only with those lines as they were, and --skip-bad-lines. The whole file under another name would apply everything again, except ids that have applied under --once"
+        )))
     }
 
     /// What the job was started with, where that differs from `new` in more than a correction may.

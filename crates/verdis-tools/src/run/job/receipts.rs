@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use verdis::{Cause, Receipt, ReceiptState, Sequence, Verdict};
+use verdis::{Cause, Receipt, Sequence, Verdict};
 
 use super::open::RunJob;
 use super::send::{JobSender, Pass};
-use crate::run::chunk::Chunk;
+use crate::run::chunk::{Chunk, Role};
 use crate::run::options::Unknown;
 use crate::run::outcome::{Event, Halt, Notice, OnEvent};
+use crate::run::receipts::shows_a_run;
 use crate::run::row::{Row, StoredCause};
 use crate::{Error, Stop};
 
@@ -101,11 +102,15 @@ impl RunJob<'_> {
                 let slot =
                     slots.get(chunk.lines[lines.start].index).map_or(0, |slot| usize::from(*slot));
                 let excuse = excuses.get(slot).copied().unwrap_or(Some(Cause::ReceiptUnverifiable));
-                let rows = &mut rows[lines];
-                // A receipt of no effect may have replaced a lost one, and then it ends no doubt.
-                let needs_proof = rows
-                    .iter()
-                    .any(|row| row.is_beyond_proof() || (row.is_in_doubt() && excuse.is_some()));
+                let (lines, rows) = (&chunk.lines[lines.clone()], &mut rows[lines]);
+                // A receipt of no effect may have replaced a lost one, and then it ends no doubt. It is
+                // also what a server has that has lost a retry.
+                let needs_proof = lines.iter().zip(&*rows).any(|(line, row)| {
+                    row.is_beyond_proof()
+                        || (row.is_in_doubt() && excuse.is_some())
+                        || (line.role == Role::Command
+                            && matches!(row.verdict, Verdict::Confirmed | Verdict::Unmet))
+                });
                 let is_telling = shows_a_run(&receipt) || !needs_proof;
                 match receipt.filter(|_| is_telling) {
                     Some(receipt) => {
@@ -123,11 +128,6 @@ impl RunJob<'_> {
         progress.receipts_ticket = Some(fresh.ticket());
         progress.save(&self.job).map(|()| lapsed)
     }
-}
-
-fn shows_a_run(receipt: &Option<Receipt>) -> bool {
-    let state = receipt.as_ref().map(Receipt::state);
-    matches!(state, Some(ReceiptState::Applied | ReceiptState::Interrupted))
 }
 
 /// A line in doubt gets its verdict from the receipt when it is sent again.
@@ -154,7 +154,7 @@ fn without_receipt(rows: &mut [Row], excuse: Option<Cause>) -> bool {
         if has_lapsed {
             row.lapsed = true;
         } else if has_applied {
-            row.replace(Row::lost(row.attempts));
+            row.replace(Row::lost(row.attempts, excuse.is_none()));
         } else if let Some(cause) = excuse.filter(|_| row.is_in_doubt() && !row.is_beyond_proof()) {
             let text = "their receipts may have expired or been evicted, so the server cannot tell";
             row.replace(Row::unknown(row.attempts, cause, text));

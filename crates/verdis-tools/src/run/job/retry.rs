@@ -3,32 +3,19 @@
 //! A cursor has passed such a line, so under cursors its retry goes under a receipt. All machines name that
 //! receipt alike, and each run looks for it, so the line applies once between them.
 
-use std::ops::Range;
-
 use verdis::{ReceiptState, Sequence, Verdict};
 
 use super::open::RunJob;
 use super::receipts::Ids;
-use crate::run::chunk::{Chunk, Role};
+use crate::run::chunk::Chunk;
 use crate::run::line_set::LineSet;
 use crate::run::outcome::{Event, Halt, Notice, OnEvent};
+use crate::run::remedy::failed_without_effect;
 use crate::run::row::Row;
 use crate::{Error, Stop};
 
 /// What follows a job's cursor name in the key that holds the name of its retries.
 pub(super) const RETRIES_SUFFIX: &str = "-retries";
-
-/// Whether a unit has failed, and it is certain that none of it changed anything.
-pub(super) fn failed_without_effect(chunk: &Chunk, lines: &Range<usize>, rows: &[Row]) -> bool {
-    let rows = &rows[lines.clone()];
-    let has_run = |row: &Row| row.verdict == Verdict::Unmet || row.may_have_had_effect();
-    rows.iter().any(|row| row.verdict == Verdict::Failed)
-        && rows.iter().all(|row| row.is_settled() && !row.skipped)
-        && !chunk.lines[lines.clone()]
-            .iter()
-            .zip(rows)
-            .any(|(line, row)| line.role == Role::Command && has_run(row))
-}
 
 impl RunJob<'_> {
     /// Opens the lines that are to be retried, and those that turn out to have been retried elsewhere.

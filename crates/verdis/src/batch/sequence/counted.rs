@@ -11,7 +11,7 @@ use crate::Client;
 use crate::batch::builder::Wire;
 use crate::batch::{Batch, Ops};
 use crate::connection::Request;
-use crate::receipt::{CursorMove, millis};
+use crate::receipt::{Baseline, CursorMove, millis};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error, Nature};
@@ -28,6 +28,13 @@ impl Sequence {
     /// A sequence whose cursors have this name. It writes nothing yet.
     pub async fn named(client: &Client, name: &str) -> Result<Self, Error> {
         Self::begin_as(client.context.clone(), name).await
+    }
+
+    /// As [`named`](Self::named), only for reading and setting cursors. It asks the servers nothing.
+    #[must_use]
+    pub fn unsurveyed(client: &Client, name: &str) -> Self {
+        let baseline = Baseline::new(&client.context.receipts, std::iter::empty());
+        Self::new(client.context.clone(), name, baseline)
     }
 
     /// Takes over the cursors that `earlier` wrote, and so the time from which they may expire.
