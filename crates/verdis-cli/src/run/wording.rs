@@ -80,7 +80,7 @@ pub(super) fn remedy(remedy: Remedy, lines: &LineSet, is_finished: bool, run: &R
 
 fn namesake(Namesake { is_finished, is_alike }: Namesake) -> String {
     let state = if is_finished { "a finished" } else { "an unfinished" };
-    let hint = "; the two begin alike, so if this is a corrected copy, stop, and use --retry-failed with that job's state file";
+    let hint = "; the two begin alike, so if this is a corrected copy, the lines that had applied now apply twice";
     format!(
         "warning: the server knows {state} job of this name with another file; this is a new job, and all of it applies{}",
         if is_alike { hint } else { "" }

@@ -31,7 +31,7 @@ fn a_forgotten_flag_or_a_mended_cell_repeats_nothing() {
             ("--job b --once", "with --id and --once"),
             (&format!("--job b {ID}"), "with --id and --once"),
         ] {
-            run(&format!("{flags} --state new.db"), 2).says(words).says("applies everything");
+            run(&format!("{flags} --state new.db"), 2).says(words).says("applies in full");
         }
         desk.write("f.csv", table("1"));
         for flags in ["--job a --once", "--job a", "--job b --once"] {
@@ -39,6 +39,12 @@ fn a_forgotten_flag_or_a_mended_cell_repeats_nothing() {
         }
         // The ids protect the rows that have applied.
         run(&format!("--job b --once {ID} --state new.db"), 1).says("add --retry-failed");
+        assert_eq!(ann(), 2);
+
+        desk.write("f.csv", table("x"));
+        run("--job a --once --state other.db", 1);
+        desk.write("f.csv", table("1"));
+        run("--job a --once --state new.db", 2).says("a corrected copy");
         assert_eq!(ann(), 2);
 
         desk.run("jobs a --forget --state new.db", 0);

@@ -18,6 +18,8 @@ use crate::run::totals::Totals;
 const FORMAT: &str = "1";
 const FIELDS: [&str; 6] = ["format", "job", "file", "ids", "head", "state"];
 const FINISHED: &str = "finished";
+/// It has finished, with lines that failed or were skipped.
+const FLAWED: &str = "flawed";
 const UNFINISHED: &str = "unfinished";
 /// It has stopped before any line ran.
 const UNUSED: &str = "unused";
@@ -68,12 +70,19 @@ impl RunJob<'_> {
         let (commands, head) = (self.head(SEARCHED_COMMANDS)?, Vec::from_iter(head.split(' ')));
         let shared = head.iter().filter(|digest| commands.contains(**digest)).count();
         let namesake =
-            Namesake { is_finished: state == FINISHED, is_alike: shared * 2 >= head.len() };
-        // Scripts for release 0.1, which had no tables, may send unrelated files under one name at once.
-        if !namesake.is_finished && (namesake.is_alike || options.table.is_some()) {
+            Namesake { is_finished: state != UNFINISHED, is_alike: shared * 2 >= head.len() };
+        // Scripts for release 0.1 may send one command file after another under one name, also at once.
+        // That release had no tables.
+        let is_table = options.table.is_some();
+        if !namesake.is_finished && (namesake.is_alike || is_table) {
             return Err(self.refuse(
                 &format!("is unfinished, and has other contents than {file}"),
                 "finish it with the file and flags that it had",
+            ));
+        } else if state == FLAWED && namesake.is_alike && is_table {
+            return Err(self.refuse(
+                &format!("has failed or skipped rows, and {file} looks like a corrected copy of its file"),
+                "send only those rows, from a file of their own under another name, or for failed rows add --retry-failed where that job's state file is",
             ));
         }
         Ok(Some(namesake))
@@ -102,10 +111,12 @@ impl RunJob<'_> {
 
     /// Notes how the job has ended, unless another has become the latest.
     pub(super) async fn leave(&self, totals: &Totals) {
-        let state = match totals {
-            _ if totals.settled() == totals.lines() => FINISHED,
-            _ if totals.open == totals.lines() => UNUSED,
-            _ => UNFINISHED,
+        let is_flawed = totals.troubles.failed || self.run.bad_lines.count > 0;
+        let state = match totals.settled() == totals.lines() {
+            true if is_flawed => FLAWED,
+            true => FINISHED,
+            false if totals.open == totals.lines() => UNUSED,
+            false => UNFINISHED,
         };
         let record = self.record();
         let write = async {
@@ -150,7 +161,7 @@ impl RunJob<'_> {
     fn refuse(&self, what: &str, way_on: &str) -> Error {
         let name = shlex::try_quote(&self.options.name).unwrap_or_default();
         Error::refused(format_args!(
-            "the server knows a job {name} that {what}, so nothing was sent; {way_on}. Under another name, or after `verdis jobs {name} --forget` with the server's flags, this run applies everything, also what that job has applied"
+            "the server knows a job {name} that {what}, so nothing was sent; {way_on}. Under another name, or after `verdis jobs {name} --forget` with the server's flags, this file applies in full, and repeats what that job has applied"
         ))
     }
 }
