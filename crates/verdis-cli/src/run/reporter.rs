@@ -208,7 +208,7 @@ impl<'a> Reporter<'a> {
         exit.and(write_summary(self.summary.take(), &self.record.summary(self.run, outcome)))
     }
 
-    fn tell_of_ids(&self, Outcome { totals, remembered_until, .. }: &Outcome) {
+    fn tell_of_ids(&self, Outcome { totals, remembered_until, lost, .. }: &Outcome) {
         let (options, applied_before) =
             (&self.run.options, totals.duplicates - totals.failed_before);
         // A row of a table can have several commands, and each counts.
@@ -225,7 +225,8 @@ impl<'a> Reporter<'a> {
             let lines = plural(totals.failed_before, noun);
             say(format_args!("{lines} had failed before, and did not run again"));
         }
-        if options.once || options.job.is_some() {
+        // The server may have lost failures too, so their advice waits for the run that restores the lines.
+        if (options.once || options.job.is_some()) && lost.is_none() {
             let is_finished = totals.settled() == totals.lines();
             for (remedy, lines) in &self.remedies {
                 say(wording::remedy(*remedy, lines, is_finished, self.run));
