@@ -357,7 +357,14 @@ fn conclude(outcome: &Outcome<Option<String>, Failure>, has_id: bool) -> Exit {
 
 fn committed(report: &Report, attempts: &str) -> (Exit, String) {
     match report.iter().find_map(verdis::Operation::failure) {
-        Some(failure) => (Exit::Failed, format!("EXEC ran, but the write failed: {failure}")),
+        Some(failure) => {
+            // Only KEEPTTL can be a syntax error.
+            let hint = match failure.message().contains("syntax error") {
+                true => "; keeping the time to live needs Redis 6.0",
+                false => "",
+            };
+            (Exit::Failed, format!("EXEC ran, but the write failed: {failure}{hint}"))
+        }
         None if report.iter().any(|op| op.is_durable() == Some(false)) => {
             (Exit::NotDurable, format!("committed after {attempts}, but not as durably as asked"))
         }
