@@ -1,5 +1,8 @@
 import asyncio
+import os
 import sqlite3
+import subprocess
+import sys
 import threading
 
 import psycopg
@@ -145,3 +148,17 @@ def test_commands_apply_once_although_the_group_is_set_back(r):
         consumer.apply("INCRBY total {{n}}")
         r.xgroup_setid("orders", "g", 0)
     assert int(r.get("total")) == sum(ALL[50:])
+
+
+def test_the_command_refuses_to_consume_into_a_terminal_by_accident(server, tmp_path):
+    def run(*flags):
+        line = [sys.executable, "-m", "verdis", "consume", "lines", "--group=g", "--drain", *flags]
+        env = os.environ | {"VERDIS_URL": server.url, "VERDIS_STATE": str(tmp_path / "state")}
+        return subprocess.run(line, stdout=terminal, env=env, check=False).returncode
+
+    server.plain.xadd("lines", {"n": 1})
+    screen, terminal = os.openpty()
+    assert (run(), server.plain.xinfo_groups("lines")) == (2, [])
+    assert (run("--out", "-"), os.read(screen, 6)) == (0, b'{"id":')
+    os.close(screen)
+    os.close(terminal)

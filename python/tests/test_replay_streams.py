@@ -83,6 +83,32 @@ def test_dead_letters_come_back_from_their_file_with_their_keys(r, tmp_path):
     assert r.xrange("copy") == r.xrange("in:a")
 
 
+def test_a_dead_letter_that_applied_in_part_is_not_applied_again(r, tmp_path, caplog):
+    def keep(entry, error):
+        assert entry.effects_possible
+        path.write_text(entry.to_dead_letter("why"))
+
+    path, commands = tmp_path / "dead", ["INCR sum", "RPUSH list:{{n}} x"]
+    r.set("list:1", "text")
+    assert r.replay("in:a", dead_letter=keep).apply(*commands).partly_failed == ["1-0"]
+    r.delete("list:1")
+    with pytest.raises(verdis.Incomplete, match="would double"):
+        r.replay(file=path).apply(*commands)
+    assert r.get("sum") == "2"
+    assert "by hand" in caplog.text
+
+
+def test_a_dead_letter_stream_is_replayed_once_by_its_key_and_not_by_a_pattern(r, caplog):
+    r.consume("in:a", "g", drain=True, max_deliveries=1, dead_letter="in:dead").apply("INCR {{x}}")
+    r.xadd("in:dead", r.xrange("in:dead")[0][1])
+    assert names(r.replay(match="in:*")) == "a1 b2 a3 b4"
+    assert caplog.text.count("left out the dead letters in 'in:dead'") == 1
+    keys, db = [], sqlite3.connect(":memory:")
+    r.replay("in:dead", job="j").run(lambda entry: keys.append(entry.idempotency_key), db=db)
+    db.close()
+    assert keys == ["in:a/1-0", "in:a/3-0"]
+
+
 def test_asyncio_follows_into_templates_and_shows_its_progress(r, server):
     async def main():
         async with verdis.asyncio.from_url(server.url) as client:

@@ -42,7 +42,10 @@ class ConsumerSummary:
     left_pending: int
     claimed: int
     outages: int
+    outage: str | None
+    """What it is waiting out."""
     gaps: list[Gap]
+    gap_count: int
     is_drained: bool
     absent_fields: list[str]
     """The fields and paths that an option names, and that no entry had."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import redis
 
@@ -28,12 +28,15 @@ _MAX_FAILURES = 1000
 log = logging.getLogger("verdis")
 
 
-class Gap(NamedTuple):
+@dataclass(frozen=True)
+class Gap:
     """Entries between these two ids are, or may be, missing from `stream`."""
 
     after: str
     before: str
     is_certain: bool
+    is_replaced: bool
+    """Whether the stream was deleted, or another took its name."""
     stream: str | bytes
 
 
@@ -143,7 +146,10 @@ class Reader:
 
     def _with_gaps(self, summary: dict[str, Any]) -> dict[str, Any]:
         decode = self._source.encoder.decode
-        gaps = [Gap._make((*span, decode(stream))) for *span, stream in summary["gaps"]]
+        gaps = [
+            Gap(after, before, is_certain, is_replaced, decode(stream))
+            for after, before, is_certain, is_replaced, stream in summary["gaps"]
+        ]
         return summary | {"gaps": gaps}
 
     def _check(self, handler: Handler | None) -> None:

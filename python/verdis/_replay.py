@@ -45,6 +45,12 @@ class Summary:
     failed: int
     last_id: str | None
     gaps: list[Gap]
+    gap_count: int
+    outages: int
+    applied_ahead: int
+    """At least so many later entries have applied too, in other slots of a Cluster."""
+    partly_failed: list[str]
+    """The job's first 100 entries of which only some commands applied. They never run again."""
     is_resumed: bool
     is_finished: bool
     absent_fields: list[str]
@@ -106,6 +112,7 @@ class _Run:
     def __init__(self, replay: _Replay, task: Task, db: Checkpoints | None) -> None:
         self.replay, self.task, self.db = replay, task, db
         self.failures = Failures()
+        self._left_out = 0
 
     def next_page(self) -> Flow[list[Entry]]:
         """Serves Rust until it has entries, and returns none at the end."""
@@ -143,6 +150,10 @@ class _Run:
     def _take_in(self, data: Any) -> None:
         """Keeps the summary current. A follower may never end, so it logs what is new there."""
         replay, old = self.replay, self.replay.summary
+        left_out = data.pop("left_out")
+        for key in left_out[self._left_out :]:
+            log.warning("left out the dead letters in %r; to replay them, give that key", key)
+        self._left_out = len(left_out)
         new = replay.summary = Summary(**replay._with_gaps(data))
         if not replay._plan.follow:
             return
@@ -158,6 +169,8 @@ class _Run:
             self._take_in(summary)
             for name in summary["absent_fields"]:
                 log.warning("no entry had a field %r", name)
+            if ids := ", ".join(summary["partly_failed"]):
+                log.warning("applied only in part, so the rest must be done by hand: %s", ids)
         self.replay._forget_stop()
         if error is not None:
             incomplete = Incomplete(error["message"], error["cause"])
@@ -176,7 +189,8 @@ class _Run:
 
     def handle(self, entries: list[Entry], handler: Handler) -> Flow[None]:
         db, marks, due = self.db, bytearray(), time.monotonic() + PAGE_SECONDS
-        has_keys, why = bool(self.replay._plan.key_fields), None
+        # A dead-letter stream can hold an entry twice, under one key.
+        has_keys, why = bool(self.replay._plan.key_fields) or b"verdis:key" in entries[0], None
         if db is not None:
             yield from db.begin()
         for entry in entries:

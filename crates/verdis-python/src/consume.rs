@@ -25,7 +25,9 @@ struct SummaryData {
     left_pending: u64,
     claimed: u64,
     outages: u64,
+    outage: Option<String>,
     gaps: Vec<GapData>,
+    gap_count: u64,
     is_drained: bool,
     absent_fields: Vec<String>,
     waiting: Option<u64>,
@@ -170,7 +172,7 @@ fn checked(answer: Answer) -> Result<Answer, SinkError> {
 }
 
 fn of_summary(summary: &Summary) -> SummaryData {
-    let gaps = summary.gaps().map(|(stream, gap)| delivery::of_gap(stream, &gap));
+    let gaps = summary.gaps().iter().map(|gap| delivery::of_gap(summary.stream_of(gap), gap));
     SummaryData {
         consumer: summary.consumer().to_owned(),
         delivered: summary.delivered(),
@@ -180,7 +182,9 @@ fn of_summary(summary: &Summary) -> SummaryData {
         left_pending: summary.left_pending(),
         claimed: summary.claimed(),
         outages: summary.outages(),
+        outage: summary.outage().map(ToString::to_string),
         gaps: gaps.collect(),
+        gap_count: summary.gap_count(),
         is_drained: summary.is_drained(),
         absent_fields: delivery::texts(summary.absent_fields()),
         waiting: summary.waiting(),

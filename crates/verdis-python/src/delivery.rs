@@ -23,11 +23,13 @@ const FAILURES_IN_A_ROW: usize = 100;
 pub struct Entry {
     entry: replay::Entry,
     codec: Arc<Py<Codec>>,
+    /// Why it failed, if it is on its way to the dead letter.
+    failure: Option<SinkError>,
 }
 
 impl Entry {
     pub fn new(entry: &replay::Entry, codec: &Arc<Py<Codec>>) -> Self {
-        Self { entry: entry.clone(), codec: codec.clone() }
+        Self { entry: entry.clone(), codec: codec.clone(), failure: None }
     }
 }
 
@@ -99,7 +101,14 @@ impl Entry {
 
     /// Its line for a file of dead letters, from which `replay(file=...)` restores its idempotency key.
     fn to_dead_letter(&self, error: &str) -> String {
-        self.entry.to_dead_letter(&SinkError::new(error))
+        let failure = self.failure.as_ref().map(|failure| failure.reworded(error));
+        self.entry.to_dead_letter(&failure.unwrap_or_else(|| SinkError::new(error)))
+    }
+
+    /// For a dead letter: whether some of its Redis commands applied, so that it must not run again.
+    #[getter]
+    fn effects_possible(&self) -> bool {
+        self.failure.as_ref().is_some_and(SinkError::effects_possible)
     }
 
     fn __getitem__<'py>(&self, name: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -139,10 +148,11 @@ impl Stop {
 }
 
 /// The fields of a `verdis.Gap`.
-pub type GapData = (String, String, bool, Vec<u8>);
+pub type GapData = (String, String, bool, bool, Vec<u8>);
 
 pub fn of_gap(stream: &[u8], gap: &Gap) -> GapData {
-    (gap.after().to_string(), gap.before().to_string(), gap.is_certain(), stream.to_vec())
+    let (after, before) = (gap.after().to_string(), gap.before().to_string());
+    (after, before, gap.is_certain(), gap.is_replaced(), stream.to_vec())
 }
 
 pub fn texts<'a>(names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
@@ -163,7 +173,7 @@ pub fn configure(mut replay: Replay, plan: &Bound<'_, PyAny>) -> PyResult<Replay
         replay = replay.field_equals(field, value);
     }
     if let Some(expression) = setting!(plan, "filter" as Option<String>) {
-        replay = replay.filter(expression.parse().map_err(invalid)?);
+        replay = replay.filter_jq(expression.parse().map_err(invalid)?);
     }
     if !has_sink_on_server(plan)? {
         // A handler that is running is always waited for.
@@ -181,10 +191,8 @@ pub fn sink_on_server(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Opti
         let templates: Result<Vec<_>, _> = texts.iter().map(|text| text.parse()).collect();
         return Ok(Some(client.template_sink(templates.map_err(invalid)?)));
     }
-    Ok(setting!(plan, "copy" as Option<(Vec<u8>, bool)>).map(|(key, keeps_ids)| match keeps_ids {
-        true => client.stream_sink_keeping_ids(key),
-        false => client.stream_sink(key),
-    }))
+    let copy = setting!(plan, "copy" as Option<(Vec<u8>, bool)>);
+    Ok(copy.map(|(key, keeps_ids)| client.stream_sink(key).keep_ids(keeps_ids)))
 }
 
 /// Waits for Python to keep each entry, since it is passed or acknowledged as soon as this returns.
@@ -193,7 +201,8 @@ pub fn dead_letter(
     codec: Arc<Py<Codec>>,
 ) -> impl FnMut(&replay::Entry, &SinkError) -> Result<(), SinkError> + Send {
     move |entry, error| {
-        let asked = link.ask("dead_letter", (Entry::new(entry, &codec), error.to_string()));
+        let entry = Entry { failure: Some(error.clone()), ..Entry::new(entry, &codec) };
+        let asked = link.ask("dead_letter", (entry, error.to_string()));
         let answer =
             tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(asked));
         match answer.kind.as_str() {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use verdis::Cause;
 use verdis::consume::{Consume, Summary};
 use verdis::replay::sink::{BoxSink, JsonLines};
+use verdis::template::OWN_STREAM;
 
 use crate::metrics::Delivery;
 use crate::replay::dead_letter::{self, SharedFile};
@@ -23,6 +24,8 @@ pub struct Options {
     pub sink: SinkOptions,
     pub dead_letter: Option<PathBuf>,
     pub drains: bool,
+    pub allows_gaps: bool,
+    pub is_dry_run: bool,
     pub limit: Option<u64>,
     pub metrics: Arc<Delivery>,
 }
@@ -38,10 +41,11 @@ pub struct Outcome {
 }
 
 pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
-    let Options { consume, keys, source, sink, dead_letter, drains, limit, metrics } = options;
+    let Options { consume, keys, source, sink, dead_letter, drains, limit, metrics, .. } = options;
+    let Options { allows_gaps, is_dry_run, .. } = options;
     // The library cannot tell that two clients lead to one server.
-    if let SinkChoice::Stream { key, server, .. } = &sink.choice
-        && keys.contains(key)
+    if let Some((written, server)) = sink.choice.streams_written()
+        && written.iter().any(|key| keys.contains(key) || key == OWN_STREAM)
         && server.is_same(&source).await?
     {
         return Err(Error::refused(
@@ -50,13 +54,14 @@ pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
     }
     let mut destination = match &sink.choice {
         // A replay's file starts afresh, which would lose the entries that earlier runs acknowledged.
-        SinkChoice::File(path) => {
+        SinkChoice::File(path) if !is_dry_run => {
             Destination::Other(BoxSink::new(JsonLines::new(SharedFile::open(path)?)))
         }
         _ => Destination::new(&sink, stop.clone())?,
     };
     let mut consume = consume
         .drain(drains)
+        .allow_gap(allows_gaps)
         .limit(limit.unwrap_or(u64::MAX))
         .stop_on(async move { stop.requested().await })
         .on_progress(move |summary| measure(summary, &metrics));
@@ -64,10 +69,12 @@ pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
         // Killing a user's program halfway is worse than waiting for its timeout.
         consume = consume.stop_grace(Duration::MAX);
     }
-    if let Some(path) = dead_letter {
+    if let Some(path) = dead_letter.filter(|_| !is_dry_run) {
         consume = consume.dead_letter(dead_letter::open(&path)?);
     }
-    let (summary, error) = match consume.run(destination.sink()).await {
+    let sink = destination.sink();
+    let result = if is_dry_run { consume.dry_run_for(sink).await } else { consume.run(sink).await };
+    let (summary, error) = match result {
         Ok(summary) => (Some(summary), None),
         Err(incomplete) => (incomplete.summary().cloned(), Some(verdis::Error::from(incomplete))),
     };
@@ -79,6 +86,10 @@ pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
         // A refusal would say that nothing was written.
         Some((_, ErrorKind::Refused)) if tried > 0 => Some(ErrorKind::Stopped),
         Some((_, kind)) => Some(kind),
+        None if is_dry_run => {
+            let has_gaps = summary.as_ref().is_some_and(|summary| summary.gap_count() > 0);
+            (has_gaps && !allows_gaps).then_some(ErrorKind::Gap)
+        }
         None => (drains && !is_at_its_end).then_some(ErrorKind::Stopped),
     };
     Ok(Outcome { ending, summary, error, never_bound: destination.never_bound() })

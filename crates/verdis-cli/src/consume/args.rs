@@ -11,8 +11,9 @@ use crate::values::{duration, positive, positive_duration};
 
 const AFTER: &str = "\
 Order:
-  One consumer handles a stream's entries in id order, those that it finds pending first. An entry that
-  fails, or is claimed later, comes after later ones. No order holds between consumers or streams.
+  One consumer handles a stream's entries in id order, those that it finds pending first.
+  An entry that fails, or is claimed later, comes after later ones.
+  No order holds between consumers or streams.
 
 Examples:
   verdis consume orders --group totals --command 'HINCRBY totals {{payload.user}} {{payload.cents}}'
@@ -21,7 +22,11 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER)]
-#[command(mut_arg("out", |out| out.help("Append JSON Lines to FILE, at least once")))]
+#[command(mut_arg("out", |out| out.help("Append JSON Lines to FILE, at least once; - is stdout")))]
+#[command(mut_arg("wait_replicas", |wait| wait.help(
+    "Acknowledge an entry only when N replicas have its writes. Fewer replicas are an outage, \
+    which ends with exit 4 after --give-up-after"
+)))]
 #[command(mut_arg("exec", |exec| exec.help(
     "Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID, \
     VERDIS_STREAM and VERDIS_KEY (the idempotency key) in its environment. Exit 69 or 75 reports an \
@@ -44,6 +49,9 @@ pub(crate) struct Args {
     /// Handle what is pending or waiting now, and exit
     #[arg(long)]
     pub(super) drain: bool,
+    /// Count the entries that are pending or waiting, and try the filters and templates on them; change nothing
+    #[arg(long)]
+    pub(super) dry_run: bool,
     /// Exit 0 although entries were trimmed or deleted before they were handled
     #[arg(long)]
     pub(super) allow_gap: bool,
@@ -116,7 +124,7 @@ pub(super) struct DeliveryArgs {
     /// Exit after N entries were delivered or have failed for good
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
-    /// The most entries to take at a time; fewer are taken if they are large or the sink is slow
+    /// The most entries to take at a time; fewer if they are large or the sink is slow. To end after N, use --limit
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
 }

@@ -2,6 +2,7 @@
 
 mod args;
 
+use std::io::IsTerminal;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use verdis_tools::metrics::Delivery;
 use verdis_tools::replay::SinkChoice;
 
 use crate::exit::{Exit, Failure};
+use crate::next_step::suggest;
 use crate::output::{Output, check_distinct, plural, printable_bytes, say, write_summary};
 use crate::values::size;
 
@@ -21,7 +23,13 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
     let sink = args.sink.options(&args.server, &args.prefix, &args.durability, &client)?;
-    if matches!(sink.choice, SinkChoice::Stdout) && crate::replay::stdout::is_closed() {
+    let prints = matches!(sink.choice, SinkChoice::Stdout) && !args.dry_run;
+    if prints && args.sink.out.is_none() && std::io::stdout().is_terminal() {
+        return Err(Failure::usage(
+            "there is no sink, so the entries would be printed and acknowledged; give --command, --to-stream, --sql, --post, --exec or --out FILE, look with --dry-run, or print them on purpose with --out - or a pipe",
+        ));
+    }
+    if prints && crate::replay::stdout::is_closed() {
         return Err(Failure::new(
             Exit::Stopped,
             "stdout is closed, so entries would be acknowledged that nobody got; to discard them on purpose, use > /dev/null",
@@ -43,6 +51,8 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         sink,
         dead_letter: args.failures.dead_letter.clone(),
         drains: args.drain,
+        allows_gaps: args.allow_gap,
+        is_dry_run: args.dry_run,
         limit: args.delivery.limit,
         metrics: metrics.clone(),
     };
@@ -70,7 +80,6 @@ fn settings(args: &Args, client: &Client) -> Consume {
         .with_replay(|replay| args.filter.apply(replay))
         .claim_after(args.claim_after)
         .max_deliveries(failures.max_deliveries)
-        .allow_gap(args.allow_gap)
         .concurrency(delivery.concurrency.into())
         .page_entries(size(delivery.count))
         .on_notice(tell);
@@ -106,7 +115,9 @@ fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
     if let Some(error) = error {
         say(format_args!("verdis: {error}"));
     }
-    if let Some(summary) = &started {
+    if let Some(summary) = started.as_ref().filter(|_| args.dry_run) {
+        tell_preview(summary);
+    } else if let Some(summary) = &started {
         say(format_args!(
             "{} delivered, {}, {} filtered, {} failed, {} claimed",
             plural(summary.delivered(), "entry"),
@@ -117,13 +128,32 @@ fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
         ));
         advise(args, summary, exit);
     }
-    exit.and(write_summary(file, &to_json(&started.unwrap_or_default())))
+    exit.and(write_summary(file, &to_json(&started.unwrap_or_default(), args.dry_run)))
+}
+
+fn tell_preview(summary: &Summary) {
+    for gap in summary.gaps() {
+        say(format_args!("{}: {gap}", printable_bytes(summary.stream_of(gap))));
+    }
+    if let Some(first) = summary.failure() {
+        let failed = plural(summary.failed(), "entry");
+        say(format_args!("warning: {failed} would fail; the first: {first}"));
+    }
+    say(format_args!(
+        "{} pending and {} waiting: {} would be delivered, {}, {} filtered",
+        summary.claimed(),
+        summary.waiting().unwrap_or(0),
+        plural(summary.delivered(), "entry"),
+        plural(summary.duplicates(), "duplicate"),
+        summary.filtered()
+    ));
 }
 
 fn advise(args: &Args, summary: &Summary, exit: Exit) {
-    if summary.duplicates() > 0 && summary.delivered() == 0 && summary.claimed() == 0 {
+    // Duplicates among entries that were not pending show that the group was set back.
+    if summary.duplicates() > summary.claimed() && args.delivery.key_field.is_empty() {
         say(
-            "note: the target has had these entries from this group; to apply them again, use a new group",
+            "note: the group had finished the duplicates before: they applied, were filtered out or went to the dead letter. To redo dead letters, use verdis replay --from FILE, or replay their stream. A new group applies every entry again",
         );
     }
     if summary.left_pending() > 0 {
@@ -136,27 +166,36 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
             "with --wait-replicas or --wait-aof, an entry is acknowledged only once its effects are that safe",
         );
     }
+    if exit == Exit::Stopped {
+        suggest("to go on", &[], &[]);
+    }
 }
 
-fn to_json(summary: &Summary) -> Value {
-    let gaps = summary.gaps().map(|(stream, gap)| {
+fn to_json(summary: &Summary, is_dry: bool) -> Value {
+    let gaps = summary.gaps().iter().map(|gap| {
         json!({
-            "stream": crate::json::bytes(stream),
+            "stream": crate::json::bytes(summary.stream_of(gap)),
             "after": gap.after().to_string(),
             "before": gap.before().to_string(),
             "certainty": if gap.is_certain() { "certain" } else { "possible" },
         })
     });
-    json!({
+    let mut object = json!({
         "consumer": summary.consumer(),
-        "delivered": summary.delivered(),
+        "delivered": if is_dry { 0 } else { summary.delivered() },
         "duplicates": summary.duplicates(),
         "filtered": summary.filtered(),
         "failed": summary.failed(),
         "left_pending": summary.left_pending(),
-        "claimed": summary.claimed(),
+        "claimed": if is_dry { 0 } else { summary.claimed() },
         "outages": summary.outages(),
         "gaps": gaps.collect::<Value>(),
         "drained": summary.is_drained(),
-    })
+    });
+    if is_dry {
+        object["would_deliver"] = summary.delivered().into();
+        object["pending"] = summary.claimed().into();
+        object["waiting"] = summary.waiting().into();
+    }
+    object
 }

@@ -28,11 +28,16 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = TIMES)]
+#[command(mut_arg("command", |command| command.help(
+    "Run this Redis command per entry, such as 'HINCRBY balance:{{user}} cents {{payload.cents}}'; \
+    repeatable, and an entry's commands run as one group. Exactly once in a run, and with --job \
+    also when it is run again"
+)))]
 pub(crate) struct Args {
     /// The stream. Several are merged in id order, and their lines name their stream
     #[arg(value_name = "KEY", required_unless_present_any = ["pattern", "from"])]
     pub(super) keys: Vec<OsString>,
-    /// Merge all streams whose keys match this pattern, such as 'orders:*'
+    /// Merge all streams whose keys match this pattern, such as 'orders:*', but no dead-letter stream
     #[arg(long = "match", value_name = "PATTERN", conflicts_with_all = ["keys", "from"])]
     pub(super) pattern: Option<OsString>,
     /// Deliver only the entries in FILE (- for stdin): an export, or dead letters, which keep their
@@ -51,6 +56,9 @@ pub(crate) struct Args {
     /// Show the window and count the entries that would be delivered; change nothing
     #[arg(long)]
     pub(super) dry_run: bool,
+    // `run` has this flag, so it is tried here too.
+    #[arg(long, hide = true)]
+    pub(super) once: bool,
     #[command(flatten)]
     pub(super) window: WindowArgs,
     #[command(flatten)]
@@ -159,7 +167,7 @@ pub(super) struct DeliveryArgs {
     /// End this run after N entries were delivered or went to --dead-letter
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
-    /// The most entries to read at a time; fewer are read if they are large
+    /// The most entries to read at a time; fewer if they are large. To end after N, use --limit
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
 }

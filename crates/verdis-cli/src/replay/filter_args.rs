@@ -17,7 +17,7 @@ pub(crate) struct FilterArgs {
 
 impl FilterArgs {
     pub(crate) fn apply(&self, replay: Replay) -> Replay {
-        let replay = self.filter.iter().cloned().fold(replay, Replay::filter);
+        let replay = self.filter.iter().cloned().fold(replay, Replay::filter_jq);
         let conditions = self.conditions.iter();
         conditions.fold(replay, |replay, (field, value)| replay.field_equals(field, value))
     }

@@ -1,5 +1,6 @@
 //! `verdis replay`.
 
+mod advice;
 mod args;
 mod filter_args;
 mod narrator;
@@ -34,6 +35,15 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         }
         None => Zone::system()?,
     };
+    if let Some(path) = &args.from
+        && !path.exists()
+        && path.to_str().is_some_and(|text| zone.parse(text).is_ok())
+    {
+        let path = path.display();
+        return Err(Failure::usage(format_args!(
+            "there is no file {path}; --from takes a file, and --since a time"
+        )));
+    }
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
     let stop = crate::stop::on_signals()?;
     let job = args.job.clone().map(|name| {
@@ -109,6 +119,11 @@ pub(crate) fn server(flags: ServerArgs, client: Client) -> Server {
 }
 
 fn check(args: &Args) -> Result<(), Failure> {
+    if args.once {
+        return Err(Failure::usage(
+            "replay has no --once; with --job NAME, running it again goes on where it stopped",
+        ));
+    }
     let state = args.state.path().ok();
     check_distinct(&[
         ("the state file", state.as_deref()),

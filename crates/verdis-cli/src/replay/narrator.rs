@@ -5,15 +5,19 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use verdis::Cause;
+use verdis::replay::sink::is_slot_behind;
 use verdis::replay::{Gap, StreamId, Summary, Zone};
 use verdis_tools::metrics::Delivery;
 use verdis_tools::replay::{Ending, Outcome};
 
 use super::Args;
+use super::advice::{advise, advise_on_loss, remind_of_partly_failed};
 use super::status::Status;
 use crate::exit::Exit;
 use crate::next_step::suggest;
 use crate::output::{Output, plural, printable_bytes, say, write_summary};
+
+const STREAMS_SHOWN: usize = 8;
 
 pub(super) struct Narrator {
     zone: Zone,
@@ -21,6 +25,7 @@ pub(super) struct Narrator {
     lateness: Option<Duration>,
     follows: bool,
     merges: bool,
+    has_pattern: bool,
     reads_a_file: bool,
     status: Status,
     announcement: Once,
@@ -35,6 +40,7 @@ impl Narrator {
             lateness: args.window.event_time.as_ref().map(|_| lateness),
             follows: args.follow && !args.dry_run,
             merges: args.merges(),
+            has_pattern: args.pattern.is_some(),
             reads_a_file: args.from.is_some(),
             status: Status::new(args, metrics),
             announcement: Once::new(),
@@ -70,6 +76,10 @@ impl Narrator {
         };
         let (subject, zone) = (&self.subject, &self.zone);
         say(format_args!("window of {subject}{streams}: {} ({zone})", window(zone)));
+        if self.has_pattern && (1..=STREAMS_SHOWN).contains(&summary.streams().len()) {
+            let keys = Vec::from_iter(summary.streams().map(printable_bytes));
+            say(format_args!("  matching: {}", keys.join(" ")));
+        }
         if window(&self.zone) != window(&Zone::utc()) {
             say(format_args!("  in UTC: {}", window(&Zone::utc())));
         }
@@ -86,6 +96,11 @@ impl Narrator {
             say("the job has already passed every entry of the file");
         } else if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
+        } else if summary.is_resumed()
+            && summary.job_total() == 0
+            && summary.position() == StreamId::MIN
+        {
+            say("resuming at the first entry");
         } else if summary.is_resumed() {
             say(format_args!("resuming after {}", summary.position()));
         }
@@ -136,6 +151,7 @@ impl Narrator {
             say(format_args!("warning: no entry had a field {name}"));
         }
         self.status.tell_gaps(summary);
+        let has_lost_entries = error.as_ref().is_some_and(is_slot_behind);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
             // The errors of a file name it themselves.
             let is_named = self.reads_a_file && error.cause() == Cause::Invalid;
@@ -149,6 +165,12 @@ impl Narrator {
         if started.is_some() {
             self.remark(args, summary);
             say(totals(args, summary));
+            tell_of_entries_ahead(args, summary);
+            remind_of_partly_failed(summary);
+        }
+        if has_lost_entries {
+            advise_on_loss(args);
+        } else if started.is_some() {
             advise(args, summary, exit);
         } else if exit == Exit::Stopped {
             suggest("to try again", &[], &[]);
@@ -195,9 +217,11 @@ impl Narrator {
                 path.display()
             ));
         }
-        if args.dry_run && summary.failed() > 0 {
+        if let Some(first) =
+            summary.first_failure().filter(|_| args.dry_run && summary.failed() > 0)
+        {
             say(format_args!(
-                "warning: {} would fail for a missing value or bad JSON, or because a filter cannot be applied",
+                "warning: {} would fail; the first: {first}",
                 plural(summary.failed(), "entry")
             ));
         }
@@ -239,58 +263,18 @@ fn totals(args: &Args, summary: &Summary) -> String {
     )
 }
 
-fn advise(args: &Args, summary: &Summary, exit: Exit) {
-    if summary.is_finished() || args.dry_run {
-        return;
-    }
-    let (advice, added): (_, &[&str]) = match exit {
-        Exit::Gap => ("to go on without the missing entries", &["--allow-gap"]),
-        Exit::Failed if summary.is_stuck_on_an_entry() => {
-            ("once the cause is mended, or with --dead-letter FILE added, go on", &[])
-        }
-        Exit::Failed if summary.is_outage_suspected() => (
-            "once the cause is mended, or with a higher --outage-after if the entries are at fault, go on",
-            &[],
-        ),
-        Exit::Failed => ("once the cause is mended, go on", &[]),
-        _ => ("to go on", &[]),
+fn tell_of_entries_ahead(args: &Args, summary: &Summary) {
+    let ahead = match summary.applied_ahead() {
+        0 => return,
+        1 => "1 later entry has".to_owned(),
+        count => format!("{count} later entries have"),
     };
-    if args.job.is_some() {
-        return suggest(advice, &[], added);
-    }
-    let has_one_position = args.from.is_none() && !args.merges();
-    if args.follow && exit == Exit::Done && !has_one_position {
-        return say("without --job, the next run cannot go on from here");
-    }
-    // Without a job, the way on is a new replay of the remaining ids. That would not know the window of
-    // event times or the keys seen, and it would overwrite --out. Nor does one id say how far several
-    // streams or a file have come.
-    if exit == Exit::Unknown
-        || !has_one_position
-        || summary.has_run_ahead()
-        || args.window.event_time.is_some()
-        || args.sink.out.is_some()
-        || !args.delivery.key_field.is_empty()
-    {
-        let name = format!("replay-{:06x}", fastrand::u32(..1 << 24));
-        let advice = "this run cannot be resumed; undo what it delivered, and start again as a job";
-        return suggest(advice, &[], &[added, &["--job", &name]].concat());
-    }
-    if summary.position() >= *summary.ids().end() && !args.follow {
-        return say(
-            "all that there is was delivered; check the key's spelling and the database number",
-        );
-    }
-    let (position, through) = (summary.position(), summary.ids().end().to_string());
-    let next = match position.sequence().checked_add(1) {
-        Some(sequence) => StreamId::new(position.millis(), sequence),
-        None => StreamId::new(position.millis().saturating_add(1), 0),
+    let outlook = match (&args.job, args.dry_run) {
+        (_, true) => "; they are in this count, and the job will not apply them again",
+        (Some(_), _) => "; the job will count them when it goes on, and not apply them again",
+        (None, _) => "",
     };
-    if args.follow {
-        return suggest(advice, &["--since"], &[&["--since", &next.to_string()], added].concat());
-    }
-    let range = ["--since", &next.to_string(), "--through", &through];
-    suggest(advice, &["--since", "--until", "--through"], &[&range, added].concat());
+    say(format_args!("at least {ahead} applied already, in other slots of the Cluster{outlook}"));
 }
 
 fn to_json(summary: &Summary, args: &Args) -> Value {
@@ -303,7 +287,7 @@ fn to_json(summary: &Summary, args: &Args) -> Value {
         }
         object
     };
-    json!({
+    let mut object = json!({
         "delivered": if is_dry { 0 } else { summary.delivered() },
         "would_deliver": is_dry.then(|| summary.delivered()),
         "duplicates": summary.duplicates(),
@@ -315,5 +299,9 @@ fn to_json(summary: &Summary, args: &Args) -> Value {
         "finished": summary.is_finished(),
         "provable": summary.is_provable(),
         "greatest_lateness_ms": summary.greatest_lateness().map(|lateness| lateness.as_millis() as u64),
-    })
+    });
+    if summary.applied_ahead() > 0 {
+        object["applied_ahead"] = summary.applied_ahead().into();
+    }
+    object
 }

@@ -27,7 +27,8 @@ pub(super) struct Status {
 struct Shown {
     bar: Option<(ProgressBar, Log)>,
     gaps: HashSet<String>,
-    gaps_met: u64,
+    gap_count: u64,
+    left_out: usize,
     is_in_outage: bool,
     has_told_absent_fields: bool,
     went_back_from: Option<StreamId>,
@@ -70,9 +71,15 @@ impl Status {
             (true, None) => news.push("the outage is over".to_owned()),
             _ => {}
         }
+        let told = std::mem::replace(&mut shown.left_out, summary.left_out().len());
+        for key in summary.left_out().iter().skip(told).map(|key| printable_bytes(key)) {
+            news.push(format!(
+                "note: left out the dead letters in {key}; to replay them, give that key"
+            ));
+        }
         // A follower may never come to its summary.
         if self.follows
-            && std::mem::replace(&mut shown.gaps_met, summary.gaps_met()) < summary.gaps_met()
+            && std::mem::replace(&mut shown.gap_count, summary.gap_count()) < summary.gap_count()
         {
             news.extend(self.new_gaps(summary, &mut shown));
         }

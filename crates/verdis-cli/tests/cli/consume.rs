@@ -1,6 +1,7 @@
 //! `verdis consume`.
 
 mod failures;
+mod guards;
 mod payloads;
 
 use std::collections::HashMap;

@@ -1,5 +1,6 @@
 //! `verdis replay`: its window, its jobs and its gaps.
 
+mod dead_letters;
 mod from_file;
 mod service;
 

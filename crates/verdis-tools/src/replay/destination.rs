@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use verdis::replay::sink::{self, BoxSink, Commands, JsonFile, Post, Postgres, Sqlite, Stdout};
-use verdis::{Client, Durability};
+use verdis::template::CommandTemplate;
+use verdis::{Client, Durability, Sequence};
 
 use super::exec::Exec;
 use crate::{Error, Stop, Target};
@@ -73,7 +74,35 @@ impl Server {
     }
 
     pub(crate) async fn is_same(&self, other: &Self) -> Result<bool, Error> {
-        Ok(self.describe(true).await?.is_same(&other.describe(true).await?))
+        let (here, there) = (self.describe(true).await?, other.describe(true).await?);
+        if here.is_same(&there) || here.database != there.database {
+            return Ok(here.is_same(&there));
+        }
+        // One server can have several addresses, as behind a proxy.
+        let (own, others) = tokio::join!(self.run_ids(), other.run_ids());
+        Ok(own.iter().any(|id| others.contains(id)))
+    }
+
+    /// There are none for a user who may not ask.
+    async fn run_ids(&self) -> Vec<String> {
+        let texts = Sequence::ask_masters(&self.client, &[&["INFO", "server"]]).await.concat();
+        let lines = texts.iter().flat_map(|text| text.lines());
+        lines.filter_map(|line| line.strip_prefix("run_id:")).map(str::to_owned).collect()
+    }
+}
+
+impl SinkChoice {
+    /// The streams that it is known to append to, and their server.
+    pub(crate) fn streams_written(&self) -> Option<(Vec<Vec<u8>>, &Server)> {
+        match self {
+            Self::Stream { key, server, .. } => Some((vec![key.clone()], server)),
+            Self::Commands { templates, server, .. } => {
+                let key =
+                    |text: &String| Some(CommandTemplate::parse(text).ok()?.appends_to()?.into());
+                Some((templates.iter().filter_map(key).collect(), server))
+            }
+            _ => None,
+        }
     }
 }
 
@@ -91,10 +120,7 @@ impl Destination {
             SinkChoice::Stdout => BoxSink::new(Stdout::default()),
             SinkChoice::File(path) => BoxSink::new(JsonFile::new(path)),
             SinkChoice::Stream { key, server, durability, keeps_ids, .. } => {
-                let sink = match keeps_ids {
-                    true => server.client.stream_sink_keeping_ids(key),
-                    false => server.client.stream_sink(key),
-                };
+                let sink = server.client.stream_sink(key).keep_ids(*keeps_ids);
                 BoxSink::new(durability.iter().copied().fold(sink, Commands::durability))
             }
             SinkChoice::Commands { templates, server, durability, .. } => {

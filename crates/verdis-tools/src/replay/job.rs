@@ -25,7 +25,7 @@ pub(super) struct Spec {
     #[serde(default)]
     pub(super) streams: Option<Streams>,
     #[serde(default)]
-    pub(super) own_stream: Option<Vec<u8>>,
+    pub(super) own_streams: Vec<Vec<u8>>,
     #[serde(default)]
     pub(super) keeps_up: bool,
     #[serde(default)]
@@ -50,7 +50,7 @@ impl ReplayJob {
     pub(super) async fn open(
         options: &JobOptions,
         run: &Options,
-        own_stream: Option<&[u8]>,
+        own_streams: Vec<Vec<u8>>,
         destination: &mut Destination,
     ) -> Result<Self, Error> {
         let mut job = State::open(&options.state_file)?.take(&options.name, JobKind::Replay)?;
@@ -62,7 +62,7 @@ impl ReplayJob {
             },
             sink: SinkRecord::of(&run.sink.choice, old.is_none()).await?,
             streams: run.file.is_none().then(|| run.streams.clone()),
-            own_stream: own_stream.map(<[u8]>::to_vec),
+            own_streams,
             keeps_up: run.catches_up || run.follows,
             has_end: false,
         };

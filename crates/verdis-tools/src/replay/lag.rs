@@ -63,7 +63,7 @@ async fn backlog(
     };
     let client = reach(&spec.target)?.connect().await?;
     let mut replay = streams.replay(&client, Window::all());
-    if let Some(own) = &spec.own_stream {
+    for own in &spec.own_streams {
         replay = replay.except(own);
     }
     Ok(Some(replay.backlog(checkpoint).await?))

@@ -19,6 +19,7 @@ pub use job::{forget, spare_archives};
 pub use lag::{Standing, standings};
 pub use streams::Streams;
 use verdis::replay::{Incomplete, Replay, SqliteStore, Summary};
+use verdis::template::OWN_STREAM;
 use verdis::{Cause, Verdict};
 
 use self::destination::Destination;
@@ -89,13 +90,13 @@ impl Prepared {
     pub async fn open(replay: Replay, options: Options, stop: Stop) -> Result<Self, Error> {
         let Options { limit, allows_gaps, follows, is_dry_run, .. } = options;
         let mut destination = Destination::new(&options.sink, stop.clone())?;
-        let own_stream = own_stream(&options).await?;
+        let own_streams = own_streams(&options).await?;
         let mut replay = (options.key_fields.iter().fold(replay, Replay::key_field))
             .allow_gap(allows_gaps)
             .catch_up(options.catches_up)
             .follow(follows)
             .limit(limit.unwrap_or(u64::MAX));
-        replay = own_stream.iter().fold(replay, Replay::except);
+        replay = own_streams.iter().fold(replay, Replay::except);
         let file = match options.file.clone() {
             Some(path) => tokio::select! {
                 file = Rereadable::open(path) => Some(file?),
@@ -112,7 +113,7 @@ impl Prepared {
         let mut row = None;
         if let Some(job) = &options.job {
             if !is_dry_run {
-                row = Some(ReplayJob::open(job, &options, own_stream, &mut destination).await?);
+                row = Some(ReplayJob::open(job, &options, own_streams, &mut destination).await?);
             }
             if job.state_file.exists() {
                 replay = replay.store(SqliteStore::open(&job.state_file)?);
@@ -159,20 +160,21 @@ impl Prepared {
     }
 }
 
-/// The stream that the sink writes, if it is on the server that is read. Reading it too would never end.
-async fn own_stream(options: &Options) -> Result<Option<&[u8]>, Error> {
-    let SinkChoice::Stream { key, server, .. } = &options.sink.choice else { return Ok(None) };
-    let is_followed = options.follows && options.streams.lists(key);
-    if !is_followed && !matches!(options.streams, Streams::Matching(_)) {
-        return Ok(None);
+/// The streams that the sink writes, if they are on the server that is read. Reading them too would never end.
+async fn own_streams(options: &Options) -> Result<Vec<Vec<u8>>, Error> {
+    let Some((keys, server)) = options.sink.choice.streams_written() else { return Ok(Vec::new()) };
+    let is_followed =
+        options.follows && keys.iter().any(|key| options.streams.lists(key) || key == OWN_STREAM);
+    let may_match = !keys.is_empty() && matches!(options.streams, Streams::Matching(_));
+    if !(is_followed || may_match) || !server.is_same(&options.source).await? {
+        return Ok(Vec::new());
     }
-    let is_here = server.is_same(&options.source).await?;
-    if is_here && is_followed {
+    if is_followed {
         return Err(Error::refused(
-            "--to-stream names a stream that is followed, so its copies would be copied without end",
+            "the target is a stream that is followed, so its copies would be copied without end",
         ));
     }
-    Ok(is_here.then_some(key))
+    Ok(keys)
 }
 
 fn count(metrics: &Delivery, summary: &Summary, follows: bool) {
@@ -180,7 +182,7 @@ fn count(metrics: &Delivery, summary: &Summary, follows: bool) {
     metrics.failed.set(summary.failed());
     metrics.duplicates.set(summary.duplicates());
     metrics.filtered.set(summary.filtered());
-    metrics.gaps.set(summary.gaps_met());
+    metrics.gaps.set(summary.gap_count());
     metrics.outages.set(summary.outages());
     if follows {
         metrics.set_lag(summary.waiting(), summary.lag());

@@ -51,7 +51,7 @@ impl Consume {
 
     #[cfg(feature = "jq")]
     forward_setters! { "consume::Consume":
-        fn filter(expression: crate::replay::Jq);
+        fn filter_jq(expression: crate::replay::Jq);
     }
 
     /// Once `should_stop` says so, finishes the entries in progress, frees the others and ends. It is
@@ -77,6 +77,14 @@ impl Consume {
         handle: impl FnMut(&Entry) -> Result<(), SinkError> + Send,
     ) -> Result<Summary, Incomplete> {
         self.runtime.wait(self.inner.for_each(handle))
+    }
+
+    /// Counts what a drain would hand to `sink`, and changes nothing.
+    ///
+    /// # Errors
+    /// As [the async `dry_run_for`](crate::consume::Consume::dry_run_for).
+    pub fn dry_run_for(self, sink: impl Sink) -> Result<Summary, Incomplete> {
+        self.runtime.wait(self.inner.dry_run_for(sink))
     }
 }
 

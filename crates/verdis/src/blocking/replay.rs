@@ -36,8 +36,6 @@ impl Replay {
         fn allow_gap(allow: bool);
         fn catch_up(catch_up: bool);
         fn follow(follow: bool);
-        fn file(path: impl Into<PathBuf>);
-        fn except(key: impl AsRef<[u8]>);
         fn limit(entries: u64);
         fn rate(per_second: u64);
         fn page_entries(entries: usize);
@@ -52,7 +50,7 @@ impl Replay {
 
     #[cfg(feature = "jq")]
     forward_setters! { "replay::Replay":
-        fn filter(expression: crate::replay::Jq);
+        fn filter_jq(expression: crate::replay::Jq);
     }
 
     /// Once `should_stop` says so, finishes the entries in progress, saves the checkpoint and ends. It is

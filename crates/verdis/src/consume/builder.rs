@@ -92,6 +92,9 @@ impl Consume {
     /// How often an entry is delivered before it goes to the dead letter. A failure counts, and so does
     /// a consumer that dies with it. An outage of the sink does not. Default: 5.
     ///
+    /// An entry that is found pending with none left still gets one, unless a Verdis consumer died
+    /// during its last.
+    ///
     /// Without a dead letter the entry stays pending, and the run ends with an error.
     pub fn max_deliveries(mut self, deliveries: u64) -> Self {
         self.settings.max_deliveries = deliveries.clamp(1, u64::from(u32::MAX));
@@ -130,7 +133,7 @@ impl Consume {
 
     /// As [`dead_letter`](Self::dead_letter), into a stream on the same server. The entry keeps its
     /// fields, and gains `verdis:stream`, `verdis:id`, `verdis:key`, `verdis:group`,
-    /// `verdis:deliveries` and `verdis:error`.
+    /// `verdis:deliveries` and `verdis:error`, and if it applied in part, `verdis:effects_possible`.
     pub fn dead_letter_stream(mut self, key: impl AsRef<[u8]>) -> Self {
         self.settings.dead_letter = Some(DeadLetter::Stream(key.as_ref().to_vec()));
         self
@@ -181,7 +184,7 @@ impl Consume {
     #[cfg(feature = "jq")]
     as_in_a_replay! {
         /// Takes only entries for which this jq expression holds. The others are acknowledged.
-        fn filter(expression: crate::replay::Jq);
+        fn filter_jq(expression: crate::replay::Jq);
     }
 
     /// Changes the settings that it shares with a replay, for front ends that serve both.

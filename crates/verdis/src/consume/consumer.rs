@@ -11,7 +11,7 @@ use crate::connection::{Retry, after};
 use crate::pace::Pace;
 use crate::replay::gap::GapSpan;
 use crate::replay::waiter::Waiter;
-use crate::replay::{Gap, GroupPages, Sink, SinkError};
+use crate::replay::{Gap, GroupPages, Sink, SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
 const OUTAGE_PAUSES: Retry =
@@ -36,6 +36,8 @@ pub(super) struct Consumer {
     pub(super) is_sink_open: bool,
     /// Entries applied in part, and no dead letter has them.
     pub(super) unkept: u64,
+    /// The lowest and highest id that the sink has had.
+    pub(super) handed_over: Option<[StreamId; 2]>,
     outage: Option<Outage>,
 }
 
@@ -93,8 +95,7 @@ impl Consumer {
         });
         let (room, pace) =
             (replay.concurrency, replay.rate.map(|rate| Pace::new(rate, Instant::now())));
-        let mut summary = Summary::default();
-        summary.consumer = name;
+        let summary = Summary::new(name, &settings.keys);
         let waiter = Waiter::new(replay.context.clone());
         let (next_source, is_sink_open, unkept, outage) = (0, true, 0, None);
         Self {
@@ -110,6 +111,7 @@ impl Consumer {
             pace,
             is_sink_open,
             unkept,
+            handed_over: None,
             outage,
         }
     }
@@ -131,7 +133,7 @@ impl Consumer {
         }
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
         self.report_progress();
-        match result.and_then(|()| self.judge()) {
+        match result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge()) {
             Ok(()) => Ok(self.summary),
             Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.summary)) }),
         }
@@ -144,7 +146,8 @@ impl Consumer {
                 Ok(()) => match self.hand.outage.clone() {
                     Some(error) => _ = self.note_outage(&suspected(&error))?,
                     None if self.outage.take().is_some() => {
-                        (self.settings.on_notice)(Notice::Recovered)
+                        self.summary.outage = None;
+                        (self.settings.on_notice)(Notice::Recovered {});
                     }
                     None => {}
                 },
@@ -212,9 +215,10 @@ impl Consumer {
     fn note_outage(&mut self, error: &Error) -> Result<u32, Error> {
         let outage = self.outage.get_or_insert_with(|| {
             self.summary.outages += 1;
-            (self.settings.on_notice)(Notice::Outage(error));
+            (self.settings.on_notice)(Notice::Outage { error });
             Outage { since: Instant::now(), failures: 0, is_refunded: false }
         });
+        self.summary.outage = Some(error.clone());
         outage.failures = outage.failures.saturating_add(1);
         match self.settings.patience {
             Some(patience) if outage.since.elapsed() >= patience => Err(Error::new(
@@ -252,7 +256,8 @@ impl Consumer {
         held: I,
         idle: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<I> {
-        let mut held: Vec<_> = held.map(|held| (held.stream, held.id(), held.used)).collect();
+        let mut held: Vec<_> =
+            held.map(|held| (held.stream, held.id(), held.deliveries())).collect();
         held.sort_unstable();
         let by_stream = held.chunk_by(|one, next| one.0 == next.0).map(|held| {
             let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| (held.1, held.2)).unzip();
@@ -310,8 +315,8 @@ impl Consumer {
     pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
         let key = &self.sources[stream].group.key;
         let gap = Gap(span, stream);
-        self.summary.add_gap(key, gap);
-        (self.settings.on_notice)(Notice::Gap(key, gap));
+        self.summary.add_gap(gap);
+        (self.settings.on_notice)(Notice::Gap { stream: key, gap });
     }
 
     fn report_progress(&mut self) {
@@ -331,24 +336,43 @@ impl Consumer {
         // The list starts full at the first entry, and only shrinks.
         if self.summary.absent_fields.is_empty() {
             let tell = &mut self.settings.on_notice;
-            self.pages.absent_fields().for_each(|name| tell(Notice::AbsentField(name)));
+            self.pages.absent_fields().for_each(|field| tell(Notice::AbsentField { field }));
         }
         self.summary.absent_fields = self.pages.absent_fields().map(<[u8]>::to_vec).collect();
+    }
+
+    /// A tally is lost together with the effects that it counts, so what it lacks is what to apply again.
+    fn with_remedy(&self, error: Error) -> Error {
+        let lost = self.handed_over.filter(|_| error.cause() == Cause::RolledBack);
+        let Some([first, last]) = lost else { return error };
+        Error::new(
+            Cause::RolledBack,
+            format_args!(
+                "{error}; this run handled {first} through {last}; to apply what the target lacks from there on, set the group back to {} with XGROUP SETID before any consumer goes on, unless the tally was evicted or another program has handled some of those entries",
+                first.previous()
+            ),
+        )
     }
 
     fn judge(&self) -> Result<(), Error> {
         let Summary { left_pending, gap_count, .. } = self.summary;
         let (cause, message) = if gap_count > 0 && !self.pages.replay().allows_gaps {
             (Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
-        } else if left_pending > 0 {
+        } else if let Some(last) = self.summary.failure.as_ref().filter(|_| left_pending > 0) {
             (
                 Cause::Sink,
                 format!(
-                    "entries keep failing, and there is no dead letter; left pending: {left_pending}"
+                    "entries keep failing, and there is no dead letter; left pending: {left_pending}; the last: {last}"
                 ),
             )
         } else if self.unkept > 0 {
-            (Cause::Sink, format!("entries applied only in part: {}", self.unkept))
+            (
+                Cause::Sink,
+                format!(
+                    "entries applied only in part, so what is missing must be done by hand: {}",
+                    self.unkept
+                ),
+            )
         } else {
             return Ok(());
         };

@@ -11,6 +11,7 @@ use super::tally::{Tally, rolled_back};
 use super::turn::{Answer, Outcome, Overlap, Turn};
 use crate::connection::Request;
 use crate::receipt::millis;
+use crate::replay::dead_letter::entry_failed;
 use crate::replay::gap::GapSpan;
 use crate::replay::sink::culprit::Culprit;
 use crate::replay::{Entry, Sink, SinkError, StreamId};
@@ -48,6 +49,8 @@ impl Consumer {
         let page = self.hand.ready.iter().take(len);
         let (entries, spans): (Vec<Entry>, _) =
             page.map(|held| (held.entry.clone(), held.span())).unzip();
+        let ids = entries.iter().map(Entry::id).chain(self.handed_over.into_iter().flatten());
+        self.handed_over = ids.clone().min().zip(ids.max()).map(Into::into);
         let (turn, started) = (self.turn_for(stream, spans), Instant::now());
         let (outcomes, mut answer, result) = self.pages.hand_over(&entries, turn, sink).await;
         let tried = outcomes.iter().filter(|outcome| !matches!(outcome, Outcome::Untried)).count();
@@ -84,7 +87,8 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), Trouble> {
         let page = self.hand.ready.iter().take(len).filter(|held| held.is_uncounted);
-        let (ids, counts): (Vec<_>, Vec<_>) = page.map(|held| (held.id(), held.used + 1)).unzip();
+        let (ids, counts): (Vec<_>, Vec<_>) =
+            page.map(|held| (held.id(), self.hand.count_in_delivery(held))).unzip();
         if let Some(tallies) = sink.tallies() {
             let tally =
                 tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?;
@@ -235,11 +239,11 @@ impl Consumer {
     pub(super) async fn give_up(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
         let Some(held) = self.hand.spent.front() else { return Ok(()) };
         let (stream, id, entry, span) = (held.stream, held.id(), held.entry.clone(), held.span());
-        let (used, is_in_part) = (held.used, held.has_applied_in_part());
+        let (used, is_in_part) = (held.deliveries(), held.has_applied_in_part());
         let error =
             held.failure.as_ref().map(|failure| failure.error.clone()).unwrap_or_else(|| {
                 SinkError::new(format_args!(
-                    "it was delivered {used} times, and never acknowledged"
+                    "it was never acknowledged, and its consumer died or stalled during delivery {used}, its last"
                 ))
             });
         let is_leaving = self.settings.dead_letter.is_none() && !is_in_part;
@@ -261,9 +265,10 @@ impl Consumer {
             }
             if is_leaving {
                 self.hand.spent.pop_front();
+                self.summary.failure = Some(entry_failed(&entry, &error));
                 if self.sources[stream].left.insert(id) {
                     self.summary.failed += 1;
-                    (self.settings.on_notice)(Notice::LeftPending(&entry, &error));
+                    (self.settings.on_notice)(Notice::LeftPending { entry: &entry, error: &error });
                 }
                 return Ok(());
             }
@@ -298,15 +303,8 @@ impl Consumer {
         match &mut self.settings.dead_letter {
             Some(DeadLetter::Closure(keep)) => keep(entry, error).map_err(|why| failed(&why))?,
             Some(DeadLetter::Stream(key)) => {
-                let (key, group) = (key.clone(), self.settings.group.clone());
-                let notes = [
-                    ("verdis:stream", entry.stream().to_vec()),
-                    ("verdis:id", entry.id().to_string().into()),
-                    ("verdis:key", entry.idempotency_key().into()),
-                    ("verdis:group", group.into()),
-                    ("verdis:deliveries", used.to_string().into()),
-                    ("verdis:error", error.to_string().into()),
-                ];
+                let key = key.clone();
+                let notes = entry.dead_letter_fields(error, &self.settings.group, used);
                 let mut words = vec![b"XADD", key.as_slice(), b"*"];
                 words.extend(entry.strings());
                 words.extend(notes.iter().flat_map(|(name, value)| [name.as_bytes(), value]));
@@ -319,11 +317,11 @@ impl Consumer {
             }
             None => {
                 self.unkept += 1;
-                (self.settings.on_notice)(Notice::AppliedInPart(entry, error));
+                (self.settings.on_notice)(Notice::AppliedInPart { entry, error });
                 return Ok(());
             }
         }
-        (self.settings.on_notice)(Notice::DeadLetter(entry, error));
+        (self.settings.on_notice)(Notice::DeadLetter { entry, error });
         Ok(())
     }
 

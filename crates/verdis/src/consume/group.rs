@@ -300,6 +300,21 @@ impl Group {
         checked("XACK", self.ask(&request).await?.replies().next()).map(drop)
     }
 
+    /// The first `count` entries of each span. The group does not move.
+    pub(super) async fn peek(&self, spans: &[Span], count: usize) -> Result<Vec<Entry>, Error> {
+        let (mut request, mut found, count) = (Request::default(), Vec::new(), count.to_string());
+        for span in spans {
+            let [start, end] = [span.after.next(), span.through].map(|id| id.to_string());
+            let words = [start.as_bytes(), end.as_bytes(), b"COUNT", count.as_bytes()];
+            request.push([&[b"XRANGE", self.key.as_slice()], &words[..]].concat());
+        }
+        let delivery = self.ask(&request).await?;
+        for reply in delivery.replies() {
+            found.extend(self.entries(&delivery, checked("XRANGE", Some(reply))?)?);
+        }
+        Ok(found)
+    }
+
     /// The entries that the stream has at `ids`, and the id up to which it may have removed others.
     pub(super) async fn samples(&self, ids: &[StreamId]) -> Result<(Vec<Sample>, StreamId), Error> {
         let mut request = Request::default();

@@ -17,6 +17,10 @@ const MAX_WAITING: usize = 10_000;
 const MAX_WAITING_IN_AN_OUTAGE: usize = 1000;
 const MAX_WAITING_BYTES: usize = 8 << 20;
 
+/// Added to an entry's count on the server during its last delivery, and so left there by a crash.
+/// A count alone cannot tell that from deliveries that other programs or settings have used up.
+const LAST_DELIVERY: u64 = 1_000_000_000;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rules {
     pub(super) max_deliveries: u64,
@@ -33,6 +37,8 @@ pub(super) struct Held {
     pub(super) after: StreamId,
     /// The deliveries that it has used up, without the one in progress.
     pub(super) used: u64,
+    /// Earlier deliveries that are not held against it.
+    excused: u64,
     /// The server has not counted the coming delivery.
     pub(super) is_uncounted: bool,
     /// It comes from the pending list, so its earlier deliveries may have ended in crashes.
@@ -57,6 +63,7 @@ impl Held {
             entry,
             after,
             used: 0,
+            excused: 0,
             is_uncounted,
             is_claimed,
             is_in_dead_letter,
@@ -70,6 +77,11 @@ impl Held {
 
     pub(super) fn id(&self) -> StreamId {
         self.entry.id()
+    }
+
+    /// How often it has been delivered, without the delivery in progress.
+    pub(super) fn deliveries(&self) -> u64 {
+        self.used + self.excused
     }
 
     pub(super) fn span(&self) -> Span {
@@ -117,21 +129,34 @@ impl Hand {
             && self.waiting.iter().map(|held| held.entry.size()).sum::<usize>() < MAX_WAITING_BYTES
     }
 
-    /// Without a dead letter there is nowhere to put an entry, so it is always tried.
-    pub(super) fn take(&mut self, held: Held) {
+    /// An entry goes to the dead letter untried only if its last delivery ended in a crash. Without a
+    /// dead letter there is nowhere to put it, so it is always tried.
+    pub(super) fn take(&mut self, mut held: Held) {
+        let has_crashed = held.used >= LAST_DELIVERY;
+        held.used %= LAST_DELIVERY;
         if self.rules.has_dead_letter && held.used >= self.rules.max_deliveries {
-            self.spent.push_back(held);
-        } else {
-            self.ready.push_back(held);
+            if has_crashed {
+                return self.spent.push_back(held);
+            }
+            held.excused = held.used + 1 - self.rules.max_deliveries;
+            held.used -= held.excused;
         }
+        self.ready.push_back(held);
+    }
+
+    fn goes_alone(&self, held: &Held) -> bool {
+        self.rules.has_dead_letter && held.is_claimed && held.used + 1 >= self.rules.max_deliveries
+    }
+
+    /// What the server is to count while the entry is with the sink.
+    pub(super) fn count_in_delivery(&self, held: &Held) -> u64 {
+        held.deliveries() + 1 + if self.goes_alone(held) { LAST_DELIVERY } else { 0 }
     }
 
     /// How many of the ready entries may go to the sink together. One on its last delivery goes
     /// alone, so that an entry which crashes its consumers takes no other to the dead letter.
     pub(super) fn page_len(&self, most: usize) -> usize {
-        let Rules { has_dead_letter, max_deliveries, .. } = self.rules;
-        let goes_alone =
-            |held: &Held| has_dead_letter && held.is_claimed && held.used + 1 >= max_deliveries;
+        let goes_alone = |held: &Held| self.goes_alone(held);
         let page = self.ready.iter().take(most);
         page.clone().position(goes_alone).map_or(page.len(), |before| before.max(1))
     }
@@ -280,7 +305,7 @@ mod tests {
     #[test]
     fn a_claimed_entry_has_its_last_delivery_alone() {
         let mut hand = hand(3);
-        [0, 1, 2, 2, 3]
+        [0, 1, 2, 7, LAST_DELIVERY + 3]
             .into_iter()
             .zip(1..)
             .for_each(|(used, millis)| hand.take(held(millis, used)));

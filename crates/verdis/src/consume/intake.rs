@@ -171,6 +171,8 @@ impl Consumer {
         };
         for (entry, count) in entries.into_iter().zip(counts) {
             let (index, after) = previous(entry.id());
+            // In a group that was set back, the entries between two pending ones are yet to come again.
+            let after = if entry.id() > source.position { entry.id().previous() } else { after };
             let was_lost = listed.get(index).is_some_and(|pending| pending.is_own)
                 && source.lost_after.is_some_and(|lost| entry.id() > lost);
             self.summary.claimed += u64::from(!was_lost);

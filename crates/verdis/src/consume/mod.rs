@@ -27,6 +27,7 @@
 mod builder;
 mod consumer;
 mod delivery;
+mod dry_run;
 mod group;
 mod hand;
 mod intake;

@@ -11,23 +11,60 @@ use crate::verdict::Error;
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Notice<'a> {
-    /// This stream had no such group, so it was made, before the first entry.
-    GroupCreated(&'a [u8]),
-    /// This stream lost entries before they were handled.
-    Gap(&'a [u8], Gap),
+    /// The stream had no such group, so it was made, before the first entry.
+    #[non_exhaustive]
+    GroupCreated {
+        /// The stream's key.
+        stream: &'a [u8],
+    },
+    /// The stream lost entries before they were handled.
+    #[non_exhaustive]
+    Gap {
+        /// The stream's key.
+        stream: &'a [u8],
+        /// Where they were.
+        gap: Gap,
+    },
     /// The entry went to the dead letter.
-    DeadLetter(&'a Entry, &'a SinkError),
+    #[non_exhaustive]
+    DeadLetter {
+        /// The entry.
+        entry: &'a Entry,
+        /// Why it failed.
+        error: &'a SinkError,
+    },
     /// The entry has used up its deliveries and stays pending, since there is no dead letter.
-    LeftPending(&'a Entry, &'a SinkError),
+    #[non_exhaustive]
+    LeftPending {
+        /// The entry.
+        entry: &'a Entry,
+        /// Why it failed.
+        error: &'a SinkError,
+    },
     /// The entry applied in part and was acknowledged, and there is no dead letter to keep it.
-    AppliedInPart(&'a Entry, &'a SinkError),
+    #[non_exhaustive]
+    AppliedInPart {
+        /// The entry.
+        entry: &'a Entry,
+        /// Why it failed.
+        error: &'a SinkError,
+    },
     /// A filter, key field or order names this field, and no entry has had it so far. It is told
     /// once, after the first page.
-    AbsentField(&'a [u8]),
+    #[non_exhaustive]
+    AbsentField {
+        /// Its name or path.
+        field: &'a [u8],
+    },
     /// The server or the sink is down. The consumer keeps trying.
-    Outage(&'a Error),
+    #[non_exhaustive]
+    Outage {
+        /// What failed.
+        error: &'a Error,
+    },
     /// The outage is over.
-    Recovered,
+    #[non_exhaustive]
+    Recovered {},
 }
 
 impl<'a> Notice<'a> {
@@ -35,11 +72,11 @@ impl<'a> Notice<'a> {
     #[must_use]
     pub fn stream(&self) -> Option<&'a [u8]> {
         match *self {
-            Self::GroupCreated(stream) | Self::Gap(stream, _) => Some(stream),
-            Self::DeadLetter(entry, _)
-            | Self::LeftPending(entry, _)
-            | Self::AppliedInPart(entry, _) => Some(entry.stream()),
-            Self::AbsentField(_) | Self::Outage(_) | Self::Recovered => None,
+            Self::GroupCreated { stream } | Self::Gap { stream, .. } => Some(stream),
+            Self::DeadLetter { entry, .. }
+            | Self::LeftPending { entry, .. }
+            | Self::AppliedInPart { entry, .. } => Some(entry.stream()),
+            Self::AbsentField { .. } | Self::Outage { .. } | Self::Recovered {} => None,
         }
     }
 }
@@ -47,23 +84,27 @@ impl<'a> Notice<'a> {
 impl fmt::Display for Notice<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::GroupCreated(_) => {
+            Self::GroupCreated { .. } => {
                 f.write_str("created the group, which starts at the first entry")
             }
-            Self::Gap(_, gap) => gap.fmt(f),
-            Self::DeadLetter(entry, error) => {
+            Self::Gap { gap, .. } => gap.fmt(f),
+            Self::DeadLetter { entry, error } => {
                 write!(f, "entry {} went to the dead letter: {error}", entry.id())
             }
-            Self::LeftPending(entry, error) => {
+            Self::LeftPending { entry, error } => {
                 write!(f, "entry {} keeps failing, and stays pending: {error}", entry.id())
             }
-            Self::AppliedInPart(entry, error) => write!(f, "entry {} failed: {error}", entry.id()),
-            Self::Outage(error) => write!(f, "{error}; trying again, which uses up no deliveries"),
-            Self::AbsentField(name) => {
-                let name = String::from_utf8_lossy(name);
+            Self::AppliedInPart { entry, error } => {
+                write!(f, "entry {} failed: {error}", entry.id())
+            }
+            Self::Outage { error } => {
+                write!(f, "{error}; trying again, which uses up no deliveries")
+            }
+            Self::AbsentField { field } => {
+                let name = String::from_utf8_lossy(field);
                 write!(f, "no entry had a field {} so far; is it misspelt?", name.escape_debug())
             }
-            Self::Recovered => f.write_str("the outage is over"),
+            Self::Recovered {} => f.write_str("the outage is over"),
         }
     }
 }

@@ -12,6 +12,7 @@ use super::intake::Source;
 use super::keeper::Keeper;
 use crate::replay::naming::{ESCAPED, Naming};
 use crate::replay::{GroupPages, Sink, SinkError, StreamId};
+use crate::template::OWN_STREAM;
 use crate::verdict::{Cause, Error};
 
 const MAX_NAME_BYTES: usize = 1024;
@@ -19,23 +20,12 @@ const MAX_NAME_BYTES: usize = 1024;
 impl Consume {
     pub(super) async fn start(self, sink: &mut impl Sink) -> Result<Consumer, Error> {
         self.check(sink)?;
-        let Self { replay, settings } = self;
-        let context = replay.context.clone();
-        let consumer = settings.consumer.clone();
+        let context = self.replay.context.clone();
+        let consumer = self.settings.consumer.clone();
         let consumer = consumer.unwrap_or_else(|| format!("verdis-{:016x}", context.ids.next()));
-        let (keys, rule) = (&settings.keys, &replay.rule);
-        let groups = keys.iter().enumerate().map(|(index, key)| Group {
-            topology: context.topology.clone(),
-            key: key.clone(),
-            name: settings.group.clone(),
-            consumer: consumer.clone(),
-            naming: match keys.len() {
-                1 => Naming::only(rule, key),
-                _ => Naming::one_of_many(rule, key, index),
-            },
-        });
-        let groups: Vec<_> = groups.collect();
-        let source = rule.source.clone();
+        let groups = self.groups(&consumer);
+        let Self { replay, settings } = self;
+        let source = replay.rule.source.clone();
         let job = name_of([
             Some(b"group".as_slice()),
             Some(settings.group.as_bytes()),
@@ -58,9 +48,25 @@ impl Consume {
         Ok(consumer)
     }
 
-    fn check(&self, sink: &mut impl Sink) -> Result<(), Error> {
+    pub(super) fn groups(&self, consumer: &str) -> Vec<Group> {
+        let (keys, rule) = (&self.settings.keys, &self.replay.rule);
+        let groups = keys.iter().enumerate().map(|(index, key)| Group {
+            topology: self.replay.context.topology.clone(),
+            key: key.clone(),
+            name: self.settings.group.clone(),
+            consumer: consumer.to_owned(),
+            naming: match keys.len() {
+                1 => Naming::only(rule, key),
+                _ => Naming::one_of_many(rule, key, index),
+            },
+        });
+        groups.collect()
+    }
+
+    pub(super) fn check(&self, sink: &mut impl Sink) -> Result<(), Error> {
         let Settings { keys, group, consumer, dead_letter, .. } = &self.settings;
         let is_bad_name = |name: &String| name.is_empty() || name.len() > MAX_NAME_BYTES;
+        let written = sink.tallies().map(|sink| sink.copies_to(&self.replay)).unwrap_or_default();
         let problem = if keys.is_empty() {
             "there is no stream to consume"
         } else if is_bad_name(group) || consumer.as_ref().is_some_and(is_bad_name) {
@@ -71,11 +77,7 @@ impl Consume {
             "this sink keeps a replay's checkpoint, which cannot say which entries of a group have applied"
         } else if sink.keeps_checkpoint() && self.replay.concurrency > 1 {
             "an exactly-once sink commits a page at a time, and takes no concurrency"
-        } else if sink
-            .tallies()
-            .and_then(|sink| sink.copies_to(&self.replay))
-            .is_some_and(|key| keys.contains(&key))
-        {
+        } else if written.iter().any(|key| keys.contains(key) || key == OWN_STREAM) {
             "the target is a stream that is consumed, so each entry would come back for ever"
         } else {
             return Ok(());
@@ -126,7 +128,7 @@ impl Consumer {
         for (index, read) in missing {
             let Source { group, position, .. } = &self.sources[index];
             if group.create(*position, read).await? {
-                (self.settings.on_notice)(super::Notice::GroupCreated(&group.key));
+                (self.settings.on_notice)(super::Notice::GroupCreated { stream: &group.key });
             }
         }
         if self.settings.drains {
@@ -137,7 +139,7 @@ impl Consumer {
 }
 
 /// A drain is what clears a stuck group. With a misspelt name, it would deliver the whole stream again.
-fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
+pub(super) fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
     let groups = groups.ok_or_else(|| {
         Error::invalid("there is no such key; check its spelling and the database number")
     })?;

@@ -20,7 +20,10 @@ pub struct Summary {
     pub(super) claimed: u64,
     pub(super) outages: u64,
     pub(super) gap_count: u64,
-    gaps: Vec<(Vec<u8>, Gap)>,
+    gaps: Vec<Gap>,
+    keys: Vec<Vec<u8>>,
+    pub(super) outage: Option<Error>,
+    pub(super) failure: Option<Error>,
     pub(super) waiting: Option<u64>,
     pub(super) lag: Duration,
     pub(super) is_drained: bool,
@@ -28,10 +31,14 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(super) fn add_gap(&mut self, stream: &[u8], gap: Gap) {
+    pub(super) fn new(consumer: String, keys: &[Vec<u8>]) -> Self {
+        Self { consumer, keys: keys.to_vec(), ..Self::default() }
+    }
+
+    pub(super) fn add_gap(&mut self, gap: Gap) {
         self.gap_count += 1;
         if self.gaps.len() < MAX_LISTED_GAPS {
-            self.gaps.push((stream.to_vec(), gap));
+            self.gaps.push(gap);
         }
     }
 
@@ -47,7 +54,8 @@ impl Summary {
         self.delivered
     }
 
-    /// Entries that were skipped because they had applied before, or their key fields had been seen.
+    /// Entries that were skipped because the group had finished them before, or their key fields had
+    /// been seen. Finished ones have applied, were filtered out or went to the dead letter.
     #[must_use]
     pub fn duplicates(&self) -> u64 {
         self.duplicates
@@ -83,6 +91,19 @@ impl Summary {
         self.absent_fields.iter().map(Vec::as_slice)
     }
 
+    /// Why the last entry failed that stays pending, or the first that a dry run expects to fail.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// The outage of the server or the sink that it is waiting out.
+    #[must_use]
+    pub fn outage(&self) -> Option<&Error> {
+        self.outage.as_ref()
+    }
+
     /// How often the server or the sink went down.
     #[must_use]
     pub fn outages(&self) -> u64 {
@@ -95,9 +116,21 @@ impl Summary {
         self.gap_count
     }
 
-    /// The first 100 gaps, each with the key of its stream.
-    pub fn gaps(&self) -> impl Iterator<Item = (&[u8], Gap)> {
-        self.gaps.iter().map(|(stream, gap)| (stream.as_slice(), *gap))
+    /// The first 100 gaps.
+    #[must_use]
+    pub fn gaps(&self) -> &[Gap] {
+        &self.gaps
+    }
+
+    /// The key of the stream that has this gap.
+    #[must_use]
+    pub fn stream_of(&self, gap: &Gap) -> &[u8] {
+        self.keys.get(gap.1).map_or(&[], Vec::as_slice)
+    }
+
+    /// The keys of the streams that it reads.
+    pub fn streams(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.keys.iter().map(Vec::as_slice)
     }
 
     /// Entries that the group had not delivered yet, at the last read. `None` if the server cannot tell,

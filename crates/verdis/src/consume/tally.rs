@@ -1,4 +1,4 @@
-//! A target's record of which entries of a group have applied. No I/O. See `docs/formats.md`.
+//! A target's record of which entries of a group are finished. No I/O. See `docs/formats.md`.
 //!
 //! A tally only grows, so a consumer that wakes after any stall finds its entries there. It stays
 //! small because pages that follow each other join into one span, and because a hole between two spans
@@ -28,10 +28,10 @@ pub trait Tallies: Send {
         Box::pin(async { Ok(None) })
     }
 
-    /// The stream that it copies entries to, if that is on the server which `replay` reads.
-    fn copies_to(&self, replay: &Replay) -> Option<Vec<u8>> {
+    /// The streams that it appends to, if they are on the server which `replay` reads.
+    fn copies_to(&self, replay: &Replay) -> Vec<Vec<u8>> {
         _ = replay;
-        None
+        Vec::new()
     }
 
     /// Adds `spans` to a tally without any effect, and returns the tally. With none, it only reads.

@@ -187,12 +187,9 @@ impl Replay {
         self
     }
 
-    /// Delivers only this file's entries, in its order, and reads nothing from the server. It holds
-    /// JSON Lines: an export, or [dead letters](Entry::to_dead_letter), which keep their idempotency keys.
-    /// An entry that it holds twice is delivered once.
-    ///
-    /// Lines of other streams than this replay's are left out. For all, use
-    /// [`Client::replay_file`](crate::Client::replay_file).
+    /// As [`Client::replay_file`](crate::Client::replay_file), without the lines of other streams than
+    /// this replay's.
+    #[doc(hidden)]
     pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
         self.file = Some(path.into());
         self
@@ -200,6 +197,7 @@ impl Replay {
 
     /// Leaves this key out of the streams that [match the pattern](crate::Client::replay_matching).
     /// That is done already for a [`stream_sink`](crate::Client::stream_sink) of the same client.
+    #[doc(hidden)]
     pub fn except(mut self, key: impl AsRef<[u8]>) -> Self {
         if let Selection::Matching { except, .. } = &mut self.selection {
             except.push(key.as_ref().to_vec());

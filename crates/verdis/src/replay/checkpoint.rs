@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::id::StoredId;
-use super::job_state::{FileState, JobState, StreamState};
+use super::job_state::{FileState, JobState, SentLines, StreamState};
 use super::{SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
@@ -38,6 +38,10 @@ struct Stored<'a> {
     streams: Option<Vec<Cow<'a, StreamState>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     file: Option<FileState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sent: Option<SentLines>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ahead: Option<u64>,
     mark: Option<Cow<'a, str>>,
     #[serde(default)]
     is_closed: bool,
@@ -99,6 +103,8 @@ impl<'a> Stored<'a> {
             streams: only.is_none().then_some(streams),
             only,
             file: state.file,
+            sent: state.sent,
+            ahead: Some(state.ahead).filter(|&ahead| ahead > 0),
             mark: state.mark.as_deref().map(Cow::Borrowed),
             is_closed: state.is_closed,
             total: state.total,
@@ -118,6 +124,8 @@ impl<'a> Stored<'a> {
             last: self.last,
             streams: streams.into_iter().map(|stream| Arc::new(stream.into_owned())).collect(),
             file: self.file,
+            sent: self.sent,
+            ahead: self.ahead.unwrap_or(0),
             mark: self.mark.map(Cow::into_owned),
             is_closed: self.is_closed,
             total: self.total,

@@ -90,6 +90,6 @@ impl Progress {
     }
 }
 
-pub(super) fn entry_failed(entry: &Entry, error: &SinkError) -> Error {
+pub(crate) fn entry_failed(entry: &Entry, error: &SinkError) -> Error {
     Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.label()))
 }

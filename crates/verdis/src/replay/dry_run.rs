@@ -74,12 +74,16 @@ impl<S: Sink> Sink for Counter<S> {
                 }
             }
         }
-        for (index, entry) in page.entries() {
-            match self.sink.preview(entry) {
-                Ok(()) => page.delivered(index),
-                Err(error) => _ = page.failed(index, &error),
-            }
-        }
+        preview(page, &self.sink);
         Ok(())
+    }
+}
+
+pub(super) fn preview(page: &mut Page<'_>, sink: &impl Sink) {
+    for (index, entry) in page.entries() {
+        match sink.preview(entry) {
+            Ok(()) => page.delivered(index),
+            Err(error) => _ = page.failed(index, &error),
+        }
     }
 }

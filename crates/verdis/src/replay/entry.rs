@@ -91,14 +91,14 @@ impl Entry {
     /// `source/value/value`. It is printable ASCII of at most 200 bytes; a longer one is hashed.
     ///
     /// The [source](super::Replay::source) is the stream's key unless one is given. A dead letter that
-    /// is replayed from its file keeps the key that it had.
+    /// is replayed from its file or stream keeps the key that it had.
     #[must_use]
     pub fn idempotency_key(&self) -> String {
-        let Naming { prefix, key_fields: fields, original_key, .. } = self.naming();
-        if let Some(key) = original_key {
-            return key.clone();
-        }
-        let mut key = prefix.clone();
+        self.original_key().map_or_else(|| self.key_from(&self.naming().key_fields), str::to_owned)
+    }
+
+    pub(super) fn key_from(&self, fields: &[Vec<u8>]) -> String {
+        let mut key = self.naming().prefix.clone();
         if fields.is_empty() {
             key = format!("{key}/{}", self.id);
         }

@@ -1,7 +1,8 @@
 //! A file as all that a replay reads: an export, or dead letters.
 //!
 //! Its entries are delivered in the order of its lines. A job remembers how many it has passed and a
-//! digest of those lines, so later ones can be mended or added between runs.
+//! digest of those lines, so later ones can be mended or added between runs. On a Cluster it also
+//! remembers the lines that it has sent, since a slot knows a line only by its number.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::archive::off_thread;
 use super::entry_lines::EntryLines;
-use super::job_state::{Change, FileState, JobState, Step};
+use super::job_state::{Change, FileState, JobState, SentLines, Step};
 use super::json::EntryLine;
 use super::merge::MergedPage;
 use super::naming::{KeyRule, Naming, Position};
@@ -30,6 +31,8 @@ pub(super) struct EntryFile {
     len: u64,
     /// The numbers of the entries that repeat an earlier one.
     repeats: Arc<HashSet<u64>>,
+    /// Those of the entries that applied in part, as only a repeat of theirs says.
+    marked_later: Arc<HashSet<u64>>,
     /// Its lowest and highest id.
     pub(super) ids: Option<(StreamId, StreamId)>,
     /// Some idempotency keys start with the file's name, since nothing says what the stream's key was.
@@ -50,6 +53,7 @@ impl EntryFile {
             page_bytes: replay.page_bytes,
             len: 0,
             repeats: Arc::default(),
+            marked_later: Arc::default(),
             ids: None,
             lacks_stream: false,
         };
@@ -83,58 +87,81 @@ impl EntryFile {
             return Err(Error::invalid(format_args!("{path} holds only entries of other streams")));
         }
         if may_repeat {
-            self.repeats = Arc::new(self.find_repeats()?);
+            [self.repeats, self.marked_later] = self.find_repeats()?.map(Arc::new);
         }
         Ok(self)
     }
 
     /// A dead letter is written at least once, so its file can hold an entry or an event twice.
-    fn find_repeats(&self) -> Result<HashSet<u64>, Error> {
+    fn find_repeats(&self) -> Result<[HashSet<u64>; 2], Error> {
         let mut lines = EntryLines::open(&self.path)?;
-        let (mut entries, mut events, mut repeats) =
-            (HashMap::new(), HashSet::new(), HashSet::new());
+        let (mut entries, mut events) = (HashMap::new(), HashMap::new());
+        let (mut repeats, mut marked_later) = (HashSet::new(), HashSet::new());
         for number in 1..=self.len {
             advance(&mut lines)?;
             let line = lines.parse()?;
             let name = [self.stream_of(&line).unwrap_or_default(), b"/"].concat();
             let name = hash::<16>(&[&name, line.id.to_string().as_bytes()]);
             let fields = hash::<8>(&[entry_of(&line, Naming::default())?.digest().as_bytes()]);
-            let before = entries.insert(name, fields);
-            if before.is_some_and(|before| before != fields) {
+            let (first_fields, first) = *entries.entry(name).or_insert((fields, number));
+            if first_fields != fields {
                 return Err(lines.refusal(format_args!(
                     "an earlier line has the id {} too, with other fields; remove one of them",
                     line.id
                 )));
             }
             let event = line.original_key().map(|key| hash::<16>(&[key.as_bytes()]));
-            if event.is_some_and(|event| !events.insert(event)) || before.is_some() {
+            let first =
+                event.map_or(first, |event| first.min(*events.entry(event).or_insert(first)));
+            if first < number {
                 repeats.insert(number);
+                marked_later.extend(line.effects_possible().then_some(first));
             }
         }
-        Ok(repeats)
+        Ok([repeats, marked_later])
     }
 
     /// Makes `state` a job's that reads this file, unless it has passed other lines than these.
     pub(super) async fn resume(&self, state: &mut JobState) -> Result<(), Error> {
         let (file, reached) = (self.clone(), state.file.unwrap_or_default());
-        off_thread(move || file.open_after(reached)).await?;
+        let sent = state.sent.filter(|sent| sent.count > reached.passed);
+        off_thread(move || {
+            file.open_after(reached)?;
+            sent.map_or(Ok(()), |sent| file.check_sent(sent))
+        })
+        .await?;
+        state.sent = sent;
         state.file = Some(FileState { len: self.len, ..reached });
         Ok(())
     }
 
-    fn open_after(&self, reached: FileState) -> Result<EntryLines, Error> {
+    /// The file after its first `count` entries, if their lines have this digest.
+    fn skip(&self, count: u64, expected: u64) -> Result<Option<EntryLines>, Error> {
         let (mut lines, mut digest, mut passed) = (EntryLines::open(&self.path)?, 0, 0);
-        while passed < reached.passed && lines.advance()? {
+        while passed < count && lines.advance()? {
             (digest, passed) = (chain(digest, lines.text()), passed + 1);
         }
-        if (digest, passed) != (reached.digest, reached.passed) {
-            return Err(Error::invalid(format_args!(
-                "{} does not start with the {} entries that the job has passed; put them back, choose another name, or forget the job",
+        Ok(((digest, passed) == (expected, count)).then_some(lines))
+    }
+
+    fn open_after(&self, reached: FileState) -> Result<EntryLines, Error> {
+        self.skip(reached.passed, reached.digest)?.ok_or_else(|| {
+            Error::invalid(format_args!(
+                "{} does not start with the {} that the job has passed; undo that change, choose another name, or forget the job",
                 self.path.display(),
-                reached.passed
-            )));
-        }
-        Ok(lines)
+                entries(reached.passed)
+            ))
+        })
+    }
+
+    fn check_sent(&self, sent: SentLines) -> Result<(), Error> {
+        self.skip(sent.count, sent.digest)?.map(drop).ok_or_else(|| {
+            Error::invalid(format_args!(
+                "{} does not start with the {} that the job has sent, which may have applied in some slots of the Cluster; undo that change, go on with a dead letter, and mend there what fails",
+                self.path.display(),
+                entries(sent.count)
+            ))
+        })
     }
 
     /// Its pages from the job's position on. Only entries in `after < id <= through` are in them.
@@ -161,6 +188,7 @@ impl EntryFile {
             stream: stream.unwrap_or_default().to_vec(),
             original_key: line.original_key().map(str::to_owned),
             is_repeat: self.repeats.contains(&number),
+            effects_possible: line.effects_possible() || self.marked_later.contains(&number),
             ..Naming::new(
                 &self.rule,
                 name,
@@ -229,6 +257,10 @@ fn entry_of(line: &EntryLine<'_>, naming: Naming) -> Result<Entry, Error> {
     line.encode(&mut wire);
     let entry = Entry::index(wire.into(), 0, 1, &Arc::new(naming)).and_then(|mut all| all.pop());
     entry.ok_or_else(|| Error::invalid("an entry of the file cannot be read"))
+}
+
+fn entries(count: u64) -> String {
+    if count == 1 { "entry".to_owned() } else { format!("{count} entries") }
 }
 
 /// The digest of the lines so far, from that of the lines before.

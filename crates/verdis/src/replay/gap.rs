@@ -57,6 +57,13 @@ impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let GapSpan { after, before, certain, replaced } = self.0;
         let certainty = if certain { "certain" } else { "possible" };
+        if certain && !replaced && after.next() == before.previous() {
+            return write!(
+                f,
+                "a certain gap at {}: that entry was trimmed or deleted",
+                after.next()
+            );
+        }
         let why = match (replaced, certain) {
             (true, _) => "the stream was deleted or replaced",
             (false, true) => "entries were trimmed or deleted there",

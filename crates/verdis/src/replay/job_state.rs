@@ -22,6 +22,10 @@ pub(super) struct JobState {
     /// copied for every page.
     pub(super) streams: Vec<Arc<StreamState>>,
     pub(super) file: Option<FileState>,
+    /// Lines of the file that may have applied although the checkpoint has not passed them all.
+    pub(super) sent: Option<SentLines>,
+    /// At least so many entries after the checkpoint have applied, in other slots of a Cluster.
+    pub(super) ahead: u64,
     /// What the sink's `flush` returned.
     pub(super) mark: Option<String>,
     /// The last run was not killed and met no error, so it had no effects past this checkpoint.
@@ -53,6 +57,13 @@ pub(super) struct FileState {
     pub(super) id: StreamId,
     /// How many entries it held when it was last opened.
     pub(super) len: u64,
+}
+
+/// A file's first entries: how many, and a digest of their lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct SentLines {
+    pub(super) count: u64,
+    pub(super) digest: u64,
 }
 
 /// What becomes of the job's state once the first `at` entries of a page are finished.
@@ -112,6 +123,10 @@ impl JobState {
     pub(super) fn is_finished(&self) -> bool {
         self.trackers().all(GapTracker::is_finished)
             && self.file.is_none_or(|file| file.passed >= file.len)
+    }
+
+    pub(super) fn is_of_one_stream(&self) -> bool {
+        self.streams.len() == 1
     }
 
     pub(super) fn has_moved(&self) -> bool {

@@ -25,7 +25,8 @@ impl Entry {
     }
 
     /// The line for a file of dead letters: [`to_json`](Self::to_json), with the error, the stream and
-    /// the idempotency key added.
+    /// the idempotency key added. If the entry [applied in part](SinkError::effects_possible), the line
+    /// says so, and a Redis sink will refuse it.
     #[must_use]
     pub fn to_dead_letter(&self, error: &SinkError) -> String {
         let (naming, mut line) = (self.naming(), Vec::new());
@@ -40,10 +41,11 @@ impl Entry {
         if !naming.shows_stream && !naming.stream.is_empty() {
             add("origin", &naming.stream);
         }
-        // All entries that lack a key field would share one key.
-        let has_field = |name| matches!(self.lookup(name), Ok(Some(value)) if !value.is_empty());
-        if naming.original_key.is_some() || naming.key_fields.iter().all(has_field) {
-            add("key", self.idempotency_key().as_bytes());
+        if let Some(key) = self.own_key() {
+            add("key", key.as_bytes());
+        }
+        if error.effects_possible() || self.effects_possible() {
+            line.extend_from_slice(b",\"effects_possible\":true");
         }
         line.push(b'}');
         String::from_utf8(line).unwrap_or_default()
@@ -161,6 +163,7 @@ pub(super) struct EntryLine<'a> {
     origin: Option<Text<'a>>,
     #[serde(borrow)]
     key: Option<Text<'a>>,
+    effects_possible: Option<bool>,
 }
 
 impl<'a> EntryLine<'a> {
@@ -181,6 +184,10 @@ impl<'a> EntryLine<'a> {
     pub(super) fn original_key(&self) -> Option<&str> {
         let key = self.key.as_ref().filter(|_| self.is_dead_letter())?;
         Some(str::from_utf8(&key.0).unwrap_or_default())
+    }
+
+    pub(super) fn effects_possible(&self) -> bool {
+        self.effects_possible == Some(true)
     }
 
     pub(super) fn has_fields(&self) -> bool {

@@ -1,5 +1,5 @@
 //! Reads the entries of one or several streams between two times again, and hands them to a sink.
-//! It can [follow](Replay::follow) the streams from there, or read a [file](Replay::file) instead.
+//! It can [follow](Replay::follow) the streams from there, or read a [file](crate::Client::replay_file) instead.
 //!
 //! A replay that has a [job name](Replay::job) resumes where it stopped. Entries that the stream has
 //! lost are reported as [gaps](Gap), and never skipped in silence.
@@ -31,7 +31,7 @@ mod backlog;
 mod builder;
 mod checkpoint;
 mod concurrent;
-mod dead_letter;
+pub(crate) mod dead_letter;
 mod dry_run;
 mod entry;
 mod entry_lines;
@@ -48,6 +48,7 @@ mod job_state;
 #[cfg(feature = "jq")]
 mod jq;
 mod json;
+mod letter;
 mod merge;
 mod merge_input;
 pub(crate) mod naming;

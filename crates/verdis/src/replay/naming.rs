@@ -70,6 +70,8 @@ pub(crate) struct Naming {
     pub(super) original_key: Option<String>,
     /// An earlier line of its file holds the same entry or event.
     pub(super) is_repeat: bool,
+    /// Its line is the dead letter of an entry that applied in part.
+    pub(super) effects_possible: bool,
 }
 
 impl Naming {
@@ -103,6 +105,7 @@ impl Naming {
             key_fields: rule.fields.clone(),
             original_key: None,
             is_repeat: false,
+            effects_possible: false,
         }
     }
 }

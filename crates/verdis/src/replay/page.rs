@@ -51,6 +51,12 @@ impl<'a> Page<'a> {
         let mut keys = HashSet::new();
         let bounds = [progress.state.after, progress.state.last];
         for entry in stretch.entries {
+            // A stream that was empty or missing at the start can turn out to be a dead letter.
+            if progress.replay.selection.is_pattern() && entry.is_dead_letter_in(entry.stream()) {
+                progress.summary.note_left_out(entry.stream());
+                statuses.push(Status::Filtered);
+                continue;
+            }
             let (choice, lateness) = progress.replay.filter.choose(entry, bounds);
             progress.summary.greatest_lateness = progress.summary.greatest_lateness.max(lateness);
             progress.summary.absent_fields.take_in(entry, &progress.replay);
@@ -137,6 +143,11 @@ impl<'a> Page<'a> {
             }
         };
         let goes_on = refusal.is_none();
+        let summary = &mut self.progress.summary;
+        summary.first_failure.get_or_insert_with(|| entry_failed(entry, error));
+        if error.has_applied_in_part {
+            summary.note_partly_failed(entry.id());
+        }
         self.settle(
             index,
             if goes_on || error.has_applied_in_part { Status::Passed } else { Status::Stuck },

@@ -107,7 +107,7 @@ impl Progress {
         let mut spans: Vec<_> = gaps[own.clone()].iter().map(|gap| gap.0).collect();
         span.add_to(&mut spans);
         gaps.splice(own, spans.into_iter().map(|span| Gap(span, index)));
-        self.summary.gaps_met += 1;
+        self.summary.gap_count += 1;
     }
 
     /// Whether the window is finished, and will not grow.
@@ -153,6 +153,7 @@ impl Progress {
         summary.has_caught_up |=
             summary.lag() < CLOSE_BEHIND && summary.first_waiting.is_none_or(StreamId::is_a_time);
         summary.is_finished = is_finished;
+        summary.applied_ahead = state.ahead;
         summary.is_unprovable = state.trackers().any(|tracker| tracker.is_unprovable);
         (self.replay.on_progress)(summary);
     }

@@ -76,6 +76,8 @@ pub(super) struct Reader {
     /// The next page's highest COUNT. It grows step by step, in case the entries do too.
     max_count: usize,
     pub(super) is_wrong_type: bool,
+    /// Its first and last entry were dead letters, at the last look.
+    pub(super) is_dead_letter: bool,
 }
 
 impl Reader {
@@ -89,6 +91,7 @@ impl Reader {
             info_bytes: 0,
             max_count: 1,
             is_wrong_type: false,
+            is_dead_letter: false,
         }
     }
 
@@ -252,12 +255,16 @@ impl Reader {
             let start = reply.field(name)?.offset_in(&delivery.bytes);
             Entry::index(delivery.bytes.clone(), start, 1, &self.naming)?.pop()
         };
+        let ends = ["first-entry", "last-entry"].map(entry);
+        let is_dead = |end: &Entry| end.is_dead_letter_in(&self.key);
+        self.is_dead_letter = ends.iter().all(|end| end.as_ref().is_some_and(is_dead));
+        let [first, last] = ends;
         let info = || {
             let counters = number("entries-added").zip(id("max-deleted-entry-id"));
             Some(StreamInfo {
                 length: number("length")?,
-                first: entry("first-entry").as_ref().map(EntryDigest::of),
-                newest: entry("last-entry").map(|entry| StoredId(entry.id())),
+                first: first.as_ref().map(EntryDigest::of),
+                newest: last.map(|entry| StoredId(entry.id())),
                 last_generated: id("last-generated-id")?,
                 counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
                 may_trim_the_middle: self.source.has_acked_trim.get() != Some(&false)

@@ -116,12 +116,12 @@ impl Replay {
     /// ```no_run
     /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
     /// let large = r#".payload.type == "refund" and .payload.cents > 10000"#.parse()?;
-    /// let counted = client.replay("verdis-demo:orders", ..).filter(large).dry_run().await?;
+    /// let counted = client.replay("verdis-demo:orders", ..).filter_jq(large).dry_run().await?;
     /// println!("{} large refunds", counted.delivered());
     /// # Ok(()) }
     /// ```
     #[cfg(feature = "jq")]
-    pub fn filter(mut self, expression: super::Jq) -> Self {
+    pub fn filter_jq(mut self, expression: super::Jq) -> Self {
         self.filter.expressions.push(expression);
         self
     }

@@ -11,6 +11,7 @@ use super::read_ahead::{ReadAhead, StreamPages};
 use super::selection::Selection;
 use super::survey::Survey;
 use super::{Checkpoint, Opening, Replay, Sink, SinkError, StreamId, Summary};
+use crate::template::OWN_STREAM;
 use crate::verdict::Error;
 
 const MAX_JOB_NAME_BYTES: usize = 1024;
@@ -27,8 +28,8 @@ impl Replay {
     pub(super) async fn start(mut self, sink: &mut impl Sink) -> Result<Feeder, Error> {
         let keeps = sink.keeps_checkpoint();
         self.check(keeps)?;
-        if let Some(key) = sink.tallies().and_then(|sink| sink.copies_to(&self)) {
-            if self.follows && self.selection.lists(&key) {
+        for key in sink.tallies().map(|sink| sink.copies_to(&self)).unwrap_or_default() {
+            if self.follows && (self.selection.lists(&key) || key == OWN_STREAM) {
                 return Err(Error::invalid(
                     "the target is a stream that is followed, so its copies would be copied without end",
                 ));
@@ -100,6 +101,10 @@ impl Replay {
         }
         let survey = Survey::of(self);
         let survey = survey.await?;
+        // A dead letter is written at least once, so its stream can hold an entry twice.
+        if self.rule.fields.is_empty() && survey.has_only_dead_letters() {
+            self.rule.fields.push(super::letter::KEY.into());
+        }
         if is_new {
             survey.check_keys()?;
         }
@@ -174,6 +179,7 @@ impl Origin {
     fn describe(&self, summary: &mut Summary) {
         match self {
             Self::Streams(survey) => {
+                survey.left_out.iter().for_each(|key| summary.note_left_out(key));
                 let first = survey.infos().filter_map(|info| Some(info.first.as_ref()?.id)).min();
                 let last = survey.infos().filter_map(|info| Some(info.newest?.0)).max();
                 (summary.stream, summary.missing) = (first.zip(last), survey.missing_keys().into());

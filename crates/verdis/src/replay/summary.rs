@@ -8,6 +8,8 @@ use std::time::{Duration, SystemTime};
 use super::{Gap, StreamId};
 use crate::verdict::Error;
 
+const MAX_LISTED: usize = 100;
+
 /// A replay's report: what it delivered and left out, how far it came, and the gaps that it met.
 ///
 /// A replay returns one, and [`on_progress`](super::Replay::on_progress) gets one as it goes.
@@ -24,7 +26,7 @@ pub struct Summary {
     pub(super) first_unreadable: Option<StreamId>,
     pub(super) greatest_lateness: Option<u64>,
     pub(super) gaps: Vec<Gap>,
-    pub(super) gaps_met: u64,
+    pub(super) gap_count: u64,
     /// The streams' keys, by their index in the job.
     pub(super) keys: Arc<[Vec<u8>]>,
     pub(super) missing: Arc<[Vec<u8>]>,
@@ -48,12 +50,27 @@ pub struct Summary {
     pub(super) is_stuck_on_an_entry: bool,
     pub(super) is_outage_suspected: bool,
     pub(super) absent_fields: super::select::AbsentFields,
-    pub(super) has_run_ahead: bool,
+    pub(super) applied_ahead: u64,
+    pub(super) first_failure: Option<Error>,
+    pub(super) partly_failed: Vec<StreamId>,
+    pub(super) left_out: Vec<Vec<u8>>,
 }
 
 impl Summary {
     pub(super) fn tried(&self) -> u64 {
         self.delivered + self.failed
+    }
+
+    pub(super) fn note_partly_failed(&mut self, id: StreamId) {
+        if self.partly_failed.len() < MAX_LISTED && !self.partly_failed.contains(&id) {
+            self.partly_failed.push(id);
+        }
+    }
+
+    pub(super) fn note_left_out(&mut self, key: &[u8]) {
+        if self.left_out.len() < MAX_LISTED && !self.left_out.iter().any(|known| known == key) {
+            self.left_out.push(key.to_vec());
+        }
     }
 
     /// Entries that the job has finished in all its runs, whether delivered, left out or failed.
@@ -98,11 +115,32 @@ impl Summary {
         self.absent_fields.names()
     }
 
-    /// Whether entries after the [position](Self::position) have applied, in other slots of a Cluster.
-    /// Only the same job can go on without repeating them.
+    /// At least so many entries after the [position](Self::position) have applied too, in other slots of
+    /// a Cluster. Only the same job can go on without repeating them, and it then counts them as delivered.
     #[must_use]
-    pub fn has_run_ahead(&self) -> bool {
-        self.has_run_ahead && !self.is_finished
+    pub fn applied_ahead(&self) -> u64 {
+        self.applied_ahead
+    }
+
+    /// The first 100 entries of the job, in any of its runs, of which only some Redis commands applied.
+    /// They never run again.
+    #[must_use]
+    pub fn partly_failed(&self) -> &[StreamId] {
+        &self.partly_failed
+    }
+
+    /// Why the first entry failed that did.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn first_failure(&self) -> Option<&Error> {
+        self.first_failure.as_ref()
+    }
+
+    /// The dead-letter streams that match the pattern, and are left out.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn left_out(&self) -> &[Vec<u8>] {
+        &self.left_out
     }
 
     /// Entries that failed and that the job has passed: they went to the dead letter, or applied in part.
@@ -169,17 +207,15 @@ impl Summary {
     }
 
     /// How many outages this run has met.
-    #[doc(hidden)]
     #[must_use]
     pub fn outages(&self) -> u64 {
         self.outages
     }
 
     /// How many gaps this run has met, before those that touch were joined.
-    #[doc(hidden)]
     #[must_use]
-    pub fn gaps_met(&self) -> u64 {
-        self.gaps_met
+    pub fn gap_count(&self) -> u64 {
+        self.gap_count
     }
 
     /// Whether this run has at some time been at the end of its streams.
@@ -270,6 +306,7 @@ impl Summary {
     /// How far the job's last run had come, if the target's checkpoint was found before that. The
     /// target has then lost what it confirmed, as in a failover, and this run delivers it again.
     /// It takes a [`store`](super::Replay::store) to notice this.
+    #[doc(hidden)]
     #[must_use]
     pub fn went_back_from(&self) -> Option<StreamId> {
         self.went_back_from

@@ -34,6 +34,8 @@ pub(super) struct Survey {
     catches_up: bool,
     follows: bool,
     looks: BTreeMap<Vec<u8>, Look>,
+    /// The dead-letter streams that match the pattern.
+    pub(super) left_out: Vec<Vec<u8>>,
 }
 
 #[derive(Clone)]
@@ -54,12 +56,27 @@ impl Survey {
             catches_up: replay.moves_its_end(),
             follows: replay.follows,
             looks: BTreeMap::new(),
+            left_out: Vec::new(),
         };
         async move {
             let keys = survey.selection.keys(&survey.source.context).await?;
             survey.look_at(keys).await?;
+            survey.leave_out_dead_letters();
             Ok(survey)
         }
+    }
+
+    /// Their entries are those of other streams, which the pattern may match too.
+    fn leave_out_dead_letters(&mut self) {
+        let Selection::Matching { except, .. } = &mut self.selection else { return };
+        let dead = self.looks.iter().filter(|(_, look)| look.reader.is_dead_letter);
+        self.left_out = dead.map(|(key, _)| key.clone()).collect();
+        self.looks.retain(|_, look| !look.reader.is_dead_letter);
+        except.extend(self.left_out.iter().cloned());
+    }
+
+    pub(super) fn has_only_dead_letters(&self) -> bool {
+        !self.looks.is_empty() && self.looks.values().all(|look| look.reader.is_dead_letter)
     }
 
     /// Looks at those of `keys` that it has not seen.
@@ -100,6 +117,9 @@ impl Survey {
     pub(super) fn check_keys(&self) -> Result<(), Error> {
         if self.selection.is_pattern() {
             return match self.looks.is_empty() && !self.follows {
+                true if !self.left_out.is_empty() => Err(Error::invalid(
+                    "only dead-letter streams match, and a pattern leaves those out; give their keys",
+                )),
                 true => Err(Error::invalid(
                     "no stream matches; check the pattern and the database number",
                 )),

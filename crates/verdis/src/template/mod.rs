@@ -1,20 +1,12 @@
-//! Text and commands with `{{name}}` in them, to be filled from a stream's entry or a table's row.
+//! Commands with `{{name}}` in them, to be filled from a stream's entry.
 //!
-//! ```
+//! ```no_run
+//! # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
 //! use verdis::template::CommandTemplate;
 //!
 //! let template = CommandTemplate::parse("HINCRBY balance:{{{user}}} cents {{amount}}")?;
-//! assert_eq!(template.names(), ["user", "amount"]);
-//!
-//! let row = ["ann lee", "25"];
-//! let mut command = Vec::new();
-//! for argument in template.arguments() {
-//!     let mut filled = Vec::new();
-//!     argument.fill(&mut filled, |name| row.get(name).ok_or("the row is too short"))?;
-//!     command.push(String::from_utf8(filled)?);
-//! }
-//! assert_eq!(command, ["HINCRBY", "balance:{ann lee}", "cents", "25"]);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! client.replay("verdis-demo:orders", ..).job("balances").run(client.template_sink([template])).await?;
+//! # Ok(()) }
 //! ```
 
 mod parse;
@@ -26,6 +18,10 @@ use std::str::FromStr;
 
 use crate::verdict::Error;
 
+/// Stands for the key of each entry's own stream.
+#[doc(hidden)]
+pub const OWN_STREAM: &[u8] = b"{{_stream}}";
+
 #[derive(Clone, PartialEq, Eq)]
 enum Piece {
     Text(Vec<u8>),
@@ -34,6 +30,7 @@ enum Piece {
 }
 
 /// One string with `{{name}}` in it. Spaces and quotes are part of the text.
+#[doc(hidden)]
 #[derive(Clone, PartialEq, Eq)]
 pub struct Template {
     pieces: Vec<Piece>,
@@ -96,18 +93,33 @@ impl CommandTemplate {
     }
 
     /// The names in all its arguments, each once, in the order of their first use.
+    #[doc(hidden)]
     #[must_use]
     pub fn names(&self) -> &[String] {
         &self.names
     }
 
     /// Its arguments. The first is the command's name.
+    #[doc(hidden)]
     pub fn arguments(&self) -> impl ExactSizeIterator<Item = Argument<'_>> + Clone {
         self.arguments.iter().map(|pieces| Argument(pieces))
+    }
+
+    /// If it is an XADD, the key: one that is written out, or [`OWN_STREAM`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn appends_to(&self) -> Option<&[u8]> {
+        let mut arguments = self.arguments();
+        arguments.next()?.literal().filter(|name| name.eq_ignore_ascii_case(b"XADD"))?;
+        match arguments.next()? {
+            Argument([Piece::Name(name)]) if self.names[*name] == "_stream" => Some(OWN_STREAM),
+            key => key.literal(),
+        }
     }
 }
 
 /// One argument of a [`CommandTemplate`].
+#[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct Argument<'a>(&'a [Piece]);
 

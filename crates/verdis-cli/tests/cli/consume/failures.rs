@@ -29,7 +29,7 @@ fn without_a_dead_letter_it_stays_pending_and_the_others_go_on() {
     let (server, desk) = with_group(3);
     let line = format!("{QUICK} --consumer me --max-deliveries 2");
     desk.run(&format!("{line} --exec '[ $VERDIS_ID != 1-0 ]'"), 1)
-        .says("stays pending")
+        .says("left pending: 1; the last: entry 1-0 failed")
         .says("2 entries delivered");
     assert_eq!(pending(&server), [("1-0".to_owned(), "me".to_owned(), 2)]);
     assert_eq!(ids(desk.run(&line, 0).rows()), "1-0");
@@ -44,6 +44,57 @@ fn an_entry_that_kills_its_consumers_takes_no_other_to_the_dead_letter() {
     assert_eq!(codes, [None, None, None, Some(0)]);
     assert_eq!((ids(desk.rows("dead")), pending(&server)), ("3-0".to_owned(), vec![]));
     assert!(["2-0", "4-0", "5-0"].iter().all(|id| desk.read("log").contains(id)));
+}
+
+#[test]
+fn an_entry_whose_deliveries_others_used_up_gets_one_try() {
+    let (server, desk) = with_group(3);
+    server.run("XREADGROUP GROUP g other STREAMS s >");
+    server.run("XCLAIM s g other 0 1-0 2-0 3-0 RETRYCOUNT 8");
+    let exec = "--exec 'echo $VERDIS_ID >> log; case $VERDIS_ID in 1-0) kill -9 $PPID;; 2-0) exit 65;; esac'";
+    let line = format!("{QUICK} --dead-letter dead {exec}");
+    assert_eq!([(); 2].map(|()| desk.try_run(&line).code), [None, Some(0)]);
+    assert_eq!((desk.read("log").as_str(), pending(&server)), ("1-0\n2-0\n3-0\n", vec![]));
+    let mut dead = desk.rows("dead");
+    dead.sort_by_key(|row| row["id"].to_string());
+    assert!(dead[0]["error"].as_str().unwrap().contains("died or stalled during delivery 9"));
+    assert!(dead[1]["error"].as_str().unwrap().contains("65") && dead.len() == 2);
+}
+
+#[test]
+fn a_group_that_is_set_back_applies_what_a_slot_has_lost() {
+    let cluster = testkit::Cluster::start();
+    let (desk, source) = (Desk::new(cluster.url()), &cluster.nodes[cluster.first_owner("s")]);
+    let key = |n: u64| format!("n:{n}");
+    let lost = (1..=9)
+        .map(|n| cluster.first_owner(&key(n)))
+        .find(|&node| node != cluster.first_owner("s"));
+    let line = "consume s --group g --command 'INCR n:{{n}}'";
+    let counts = || (1..=9).map(|n| cluster.query::<Option<u64>>(&format!("GET {}", key(n))));
+    source.add_entries("s", 1..=9);
+    let running = desk.spawn(line);
+    wait_until("all are done", || {
+        counts().all(|count| count.is_some()) && pending(source).is_empty()
+    });
+    cluster.nodes[lost.unwrap()].run("FLUSHALL");
+    running.signal("TERM");
+    assert_eq!(running.wait(), Some(3));
+    let said = desk.read("stderr");
+    assert!(said.contains("handled 1-0 through 9-0"), "{said}");
+    let back_to = said.split("back to ").nth(1).unwrap().split(' ').next().unwrap();
+    source.run(&format!("XGROUP SETID s g {back_to}"));
+    desk.run(&format!("{line} --drain"), 0).says("the group had finished the duplicates before");
+    assert!(counts().all(|count| count == Some(1)));
+}
+
+#[test]
+fn a_group_that_is_set_back_skips_nothing_between_its_pending_entries() {
+    let (server, desk) = with_group(3);
+    for line in ["XREADGROUP GROUP g other STREAMS s >", "XACK s g 2-0", "XGROUP SETID s g 0"] {
+        server.run(line);
+    }
+    desk.run("consume s --group g --drain --claim-after 0 --command 'INCRBY n {{n}}'", 0);
+    assert_eq!(server.number("n"), 6);
 }
 
 #[test]
@@ -122,7 +173,7 @@ fn an_entry_is_acknowledged_only_when_its_effects_are_as_durable_as_asked() {
         "{QUICK} --to-stream copy --to-url {} --wait-replicas 1 --wait-timeout 50ms",
         target.url()
     );
-    desk.run(&format!("{line} --give-up-after 200ms"), 4).says("not as durable");
+    desk.run(&format!("{line} --give-up-after 200ms"), 4).says("not as durable").says("to go on:");
     assert_eq!(pending(&server).len(), 1);
     let replica = target.replica(&[]);
     desk.run(&line, 0);

@@ -120,6 +120,7 @@ fn on_a_cluster_a_failing_entry_holds_back_its_slot_and_nothing_repeats() {
     for _ in 0..2 {
         desk.run(&command, 1).says("entry 2-0 failed: the target answered WRONGTYPE");
     }
+    desk.run(&format!("{command} --dry-run"), 0).says("4 later entries have applied already");
     cluster.query::<()>("DEL l:{1}");
     desk.run(&command, 0).says("6 entries delivered");
     assert_eq!(lists(&cluster, 4), "1,2 3,4 5,6 7");
@@ -127,7 +128,9 @@ fn on_a_cluster_a_failing_entry_holds_back_its_slot_and_nothing_repeats() {
     // Without a job, going on from the failed entry would repeat those in other slots.
     cluster.query::<()>("SET l:{1} text");
     let own_keys = keys(&cluster, "verdis:*").len();
-    desk.run(&format!("replay s {PUSH}"), 1).says("cannot be resumed");
+    let ended = desk.run(&format!("replay s {PUSH} --summary sum"), 1);
+    assert!(!ended.says("would repeat the 5 entries").stderr.contains("  verdis replay"));
+    assert_eq!(desk.counts("sum", ["delivered", "applied_ahead"]), [1, 4]);
     assert_eq!(keys(&cluster, "verdis:*").len(), own_keys);
 }
 
@@ -165,8 +168,12 @@ fn on_a_cluster_what_the_target_has_lost_is_never_passed_over() {
     let (cluster, desk) = on_a_cluster(7);
     let command = format!("replay s --job j {PUSH}");
     desk.run(&format!("{command} --limit 4"), 0);
-    cluster.query::<()>(&format!("DEL {}", keys(&cluster, "verdis:replay-slot:*")[0]));
-    desk.run(&command, 4).says("has lost entries that it confirmed");
+    let holds_two = |marks: &String| cluster.query::<u64>(&format!("HGET {marks} count")) == 2;
+    let marks = keys(&cluster, "verdis:replay-slot:*").into_iter().find(holds_two).unwrap();
+    cluster.query::<()>(&format!("HSET {marks} count 1 last:s {:020}-{:020}", 2, 0));
+    let loss = format!("at least 1 in slot {}, all after 2-0", cluster.slot("1"));
+    let ended = desk.run(&command, 3).says(&loss).says("verdis jobs j --forget");
+    assert!(!ended.stderr.contains("  verdis replay"));
 
     // The slots' marks are of a job whose checkpoint and state file are gone.
     cluster.query::<()>(&format!("DEL {}", keys(&cluster, "verdis:replay:*")[0]));

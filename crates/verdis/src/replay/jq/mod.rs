@@ -32,7 +32,7 @@ const PARSER_STACK_BYTES: usize = 128 << 20;
 /// jq has these, and jaq does not.
 const MORE_FUNCTIONS: &str = "def IN(s): any(s == .; .); def IN(src; s): any(src == s; .);";
 
-/// A jq expression that chooses entries, for [`Replay::filter`](super::Replay::filter).
+/// A jq expression that chooses entries, for [`Replay::filter_jq`](super::Replay::filter_jq).
 ///
 /// Its input is an object of the entry's fields, in which a field that holds a JSON object or array is
 /// that value. An entry is wanted if the expression gives anything but `false` and `null`.

@@ -4,7 +4,8 @@ use super::{Page, Status};
 use crate::consume::turn::{Answer, Outcome, TallyUpdate, Turn};
 use crate::replay::job_state::{JobState, Stretch};
 use crate::replay::progress::Progress;
-use crate::replay::{Entry, Opening, Replay, Sink, SinkError};
+use crate::replay::{Entry, Opening, Replay, Sink, SinkError, Summary};
+use crate::verdict::Error;
 
 /// For a sink without a tally, so many keys of events are remembered.
 const MAX_KEYS: usize = 100_000;
@@ -25,6 +26,25 @@ impl GroupPages {
     /// See [`Summary::absent_fields`](crate::replay::Summary::absent_fields).
     pub(crate) fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
         self.0.summary.absent_fields()
+    }
+
+    pub(crate) fn summary(&self) -> &Summary {
+        &self.0.summary
+    }
+
+    /// For a dry run: counts in the summary what would become of the entries, up to the limit.
+    pub(crate) fn preview(&mut self, mut entries: &[Entry], sink: &impl Sink) -> Result<(), Error> {
+        while !entries.is_empty() && self.0.summary.tried() < self.0.replay.limit {
+            let room = usize::try_from(self.0.replay.limit - self.0.summary.tried());
+            let page = Page::new(&mut self.0, Stretch::of(entries), room.unwrap_or(usize::MAX));
+            let mut page = page.map_err(|error| error.to_error())?;
+            crate::replay::dry_run::preview(&mut page, sink);
+            entries = &entries[page.close().0.max(1)..];
+        }
+        if self.0.keys.len() > MAX_KEYS {
+            self.0.keys.clear();
+        }
+        Ok(())
     }
 
     pub(crate) async fn open(&mut self, sink: &mut impl Sink) -> Result<(), SinkError> {

@@ -2,10 +2,12 @@
 
 mod failure;
 mod group;
+pub(super) mod losses;
 mod slots;
 mod spread;
 mod stored;
 mod templates;
+mod to_stream;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -75,6 +77,7 @@ pub struct Commands {
     slots: Option<Slots>,
     /// Every entry gets the same command, so a failure is the target's and not the entry's.
     is_copy: bool,
+    keeps_ids: bool,
     durability: Option<Durability>,
     job: String,
     owner: String,
@@ -127,6 +130,7 @@ impl Commands {
             templates: None,
             slots: None,
             is_copy: false,
+            keeps_ids: false,
             durability: None,
             job,
             owner,
@@ -137,18 +141,6 @@ impl Commands {
             hides_keys: false,
             known_pages: group::KnownPages::new(),
         }
-    }
-
-    pub(crate) fn to_stream(context: Arc<Context>, key: &[u8], keeps_ids: bool) -> Self {
-        let own_key = key.to_vec();
-        let copy = move |entry: &Entry, batch: &mut Batch| {
-            let id = keeps_ids.then(|| entry.id().to_string());
-            let head = [b"XADD", own_key.as_slice(), id.as_deref().unwrap_or("*").as_bytes()];
-            batch.push_arguments(head.into_iter().chain(entry.strings()).collect::<Vec<_>>());
-            Ok(())
-        };
-        let target = if keeps_ids { [key, b"\0with ids"].concat() } else { key.to_vec() };
-        Self { is_copy: true, target, ..Self::new(context, key, Box::new(copy)) }
     }
 
     /// Waits for replicas or the append-only file after each page. See
@@ -276,10 +268,12 @@ impl Commands {
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
             let start = commands.batch.len();
-            let built = (self.build)(entry, &mut commands.batch).and_then(|()| {
-                Ok((start..commands.batch.len())
-                    .try_for_each(|command| commands.batch.check_in_replay(command))?)
-            });
+            let built = entry.check_not_in_part(self.is_copy);
+            let built =
+                built.and_then(|()| (self.build)(entry, &mut commands.batch)).and_then(|()| {
+                    Ok((start..commands.batch.len())
+                        .try_for_each(|command| commands.batch.check_in_replay(command))?)
+                });
             if let Err(error) = built {
                 commands.batch.truncate(start);
                 // Its failure can be reported only once all before it have applied.
@@ -318,6 +312,7 @@ impl Sink for Commands {
     }
 
     fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
+        entry.check_not_in_part(self.is_copy)?;
         let templates = self.templates.as_deref().unwrap_or_default();
         let mut names = templates.iter().flat_map(CommandTemplate::names);
         names.try_for_each(|name| entry.required(name).map(drop))
@@ -335,6 +330,9 @@ impl Sink for Commands {
     }
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        if self.keeps_ids && !self.is_copy {
+            return Err(SinkError::new("only a sink that copies to a stream can keep ids"));
+        }
         if opening.is_group {
             return self.open_for_group(opening).await.map(|()| None);
         }
@@ -352,16 +350,24 @@ impl Sink for Commands {
         }
         let delivery = self.take_over().await?;
         let [text, after] = answer(&delivery, "opened")?;
+        let checkpoint = parse_checkpoint(text, after)?;
         if self.templates.is_some() {
             let names = (self.job.as_str(), self.owner.as_str());
-            self.slots = Slots::open(&self.context, &stored, names, self.is_resumable).await?;
+            let is_of_one = checkpoint.as_ref().is_some_and(|found| found.0.is_of_one_stream());
+            self.slots =
+                Slots::open(&self.context, &stored, names, self.is_resumable, is_of_one).await?;
         }
-        Ok(parse_checkpoint(text, after)?)
+        Ok(checkpoint)
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         if page.tally_name().is_some() {
             return self.deliver_for_group(page).await;
+        }
+        if self.step == 0 && page.progress.summary.is_resumed && !self.is_copy {
+            // This is only a reminder, so a user who may not ask goes on without it.
+            let earlier = self.partly_failed(&self.job.clone()).await.unwrap_or_default();
+            earlier.into_iter().for_each(|id| page.progress.summary.note_partly_failed(id));
         }
         let (mut commands, mut are_slots_durable) = (self.collect(page), true);
         let has_effects = !commands.indexes.is_empty();

@@ -62,6 +62,19 @@ impl SinkError {
         Self { error: self.error.with_verdict(Verdict::Unknown), was_outage, ..self }.fatal()
     }
 
+    /// Whether some of the entry's Redis commands applied, so that running it again would double them.
+    #[must_use]
+    pub fn effects_possible(&self) -> bool {
+        self.has_applied_in_part
+    }
+
+    /// The same failure in other words.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn reworded(&self, message: impl fmt::Display) -> Self {
+        Self { error: Error::new(Cause::Sink, message), ..self.clone() }
+    }
+
     /// Says that either the entry or the sink may be at fault, and that `limit` such failures in a
     /// row are an outage.
     #[doc(hidden)]
@@ -87,7 +100,7 @@ impl SinkError {
     /// The error of an entry whose commands failed with `code`, after some had applied.
     pub(crate) fn applied_in_part(code: &str) -> Self {
         let message = format!(
-            "some of its commands applied, and then the target answered {code}; it will not run again"
+            "some of its commands applied, but the target answered {code}; the entry will not run again, and the rest must be done by hand"
         );
         Self { has_applied_in_part: true, ..Self::new(message) }
     }

@@ -29,6 +29,8 @@ mod tls;
 pub use boxed::BoxSink;
 pub use closure::each;
 pub use commands::Commands;
+#[doc(hidden)]
+pub use commands::losses::is_slot_behind;
 pub use json_lines::{JsonFile, JsonLines, Stdout};
 #[cfg(feature = "http")]
 pub use post::Post;

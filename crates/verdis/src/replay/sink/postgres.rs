@@ -91,6 +91,7 @@ impl Postgres {
     ///
     /// # Errors
     /// If one of them has a value that cannot be used.
+    #[doc(hidden)]
     pub fn defaults_from_environment(mut self) -> Result<Self, Error> {
         self.address.fill(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))?;
         Ok(self)

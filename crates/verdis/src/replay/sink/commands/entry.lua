@@ -25,20 +25,23 @@ end
 
 -- Runs count commands, from header.steps[step] and ARGV[at] on. Returns a letter and the first error:
 -- Delivered, Failed, or Partly failed. With header.stops_early, a first command that fails is the last.
+-- After P, the error is followed by the numbers of the commands that failed, as in 'WRONGTYPE 2, 3'.
 local function run_entry(count, step, at)
   -- An entry that the ACL would stop halfway does not begin.
   if count > 1 and refuse_group(header.steps, step, count, at) then return 'F', 'NOPERM' end
-  local succeeded, failure = 0, ''
+  local succeeded, failure, missing = 0, '', {}
   for own = step, step + count - 1 do
     local last = at + header.steps[own] - 1
     local reply = try(unpack(ARGV, at, last))
     if not is_error(reply) then
       succeeded = succeeded + 1
-    elseif failure == '' then
-      failure = failure_code(reply)
+    else
+      if failure == '' then failure = failure_code(reply) end
+      if #missing <= 10 then missing[#missing + 1] = #missing < 10 and format('%d', own - step + 1) or '...' end
       if header.stops_early and succeeded == 0 then break end
     end
     at = last + 1
   end
-  return failure == '' and 'D' or succeeded > 0 and 'P' or 'F', failure
+  if failure ~= '' and succeeded > 0 then return 'P', failure .. ' ' .. table.concat(missing, ', ') end
+  return failure == '' and 'D' or 'F', failure
 end

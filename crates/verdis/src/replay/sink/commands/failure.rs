@@ -1,7 +1,7 @@
 //! Puts what the scripts answer into words.
 
 use super::Commands;
-use super::slots::slot_behind;
+use super::losses::slots_behind;
 use super::stored::{keys_lost, newer_format, texts};
 use crate::connection::Delivery;
 use crate::replay::SinkError;
@@ -23,7 +23,7 @@ pub(super) fn answer<'a>(
             Cause::RolledBack,
             "the target has lost pages that it confirmed, or the job's checkpoint, as in a failover, a restart or an eviction",
         ),
-        "slot_behind" => slot_behind(),
+        "slot_behind" => slots_behind(Vec::new()),
         "left_over" => Error::new(
             Cause::Sink,
             "a job of this name has written to the target, and its checkpoint is gone, so going on could repeat entries; restore it, or forget the job to start over",
@@ -35,8 +35,19 @@ pub(super) fn answer<'a>(
     Err(error.into())
 }
 
-/// What the target said, and whose fault that is. `code` is from `failure_code` in `entry.lua`.
-pub(super) fn in_words(code: &str) -> (&str, Culprit) {
+/// What the target said, and whose fault that is. `failure` is from `run_entry` in `entry.lua`.
+pub(super) fn in_words(failure: &str) -> (String, Culprit) {
+    let (code, commands) = failure.split_once(' ').unwrap_or((failure, ""));
+    let (said, culprit) = meaning(code);
+    let words = match commands {
+        "" => said.to_owned(),
+        _ if commands.contains(',') => format!("{said}, so commands {commands} are missing"),
+        _ => format!("{said}, so command {commands} is missing"),
+    };
+    (words, culprit)
+}
+
+fn meaning(code: &str) -> (&str, Culprit) {
     match code {
         "UNKNOWN" => ("that it has no such command", Culprit::Outage),
         "LOWID" => ("ERR: the stream has had this id or a higher one", Culprit::Entry),
@@ -60,7 +71,7 @@ impl Commands {
         }
         let (said, culprit) = in_words(code);
         match letter {
-            b'P' => SinkError::applied_in_part(said),
+            b'P' => SinkError::applied_in_part(&said),
             _ => SinkError::new(format_args!("the target answered {said}")),
         }
         .blaming(if self.is_copy { Culprit::Outage } else { culprit })

@@ -406,7 +406,7 @@ fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u64), Error> 
                 tally.samples.extend([sample.ok_or_else(unreadable)?]);
             }
             ("partial", id) => {
-                let said = in_words(value).0.to_owned();
+                let said = in_words(value).0;
                 tally.partial.push((id.parse().map_err(|_| unreadable())?, said));
             }
             ("run", run) if run == owner => own_page = value.parse().map_err(|_| unreadable())?,
@@ -416,9 +416,14 @@ fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u64), Error> 
     Ok((tally, own_page))
 }
 
+#[doc(hidden)]
 impl Tallies for Commands {
-    fn copies_to(&self, replay: &Replay) -> Option<Vec<u8>> {
-        (self.is_copy && Arc::ptr_eq(&self.context, &replay.context)).then(|| self.home.clone())
+    fn copies_to(&self, replay: &Replay) -> Vec<Vec<u8>> {
+        if Arc::ptr_eq(&self.context, &replay.context) {
+            self.streams_written()
+        } else {
+            Vec::new()
+        }
     }
 
     fn place_of<'a>(&'a mut self, entry: &'a Entry) -> BoxFuture<'a, Result<Place, SinkError>> {

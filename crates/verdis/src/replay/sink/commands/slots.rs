@@ -14,15 +14,16 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::failure::answer;
+use super::losses::{Loss, is_slot_behind, slots_behind};
 use super::stored::{StoredJob, ask, texts};
 use crate::batch::{Batch, Durability};
 use crate::connection::Request;
 use crate::context::Context;
 use crate::receipt::{Script, Steps, millis};
-use crate::replay::{Entry, SinkError};
+use crate::replay::{Entry, SinkError, StreamId};
 use crate::resp::Reply;
 use crate::topology::{KeyMap, SLOTS, stored_key};
-use crate::verdict::{Cause, Class, Error, Failure};
+use crate::verdict::{Class, Error, Failure};
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("entry.lua"), include_str!("slots.lua"))));
@@ -39,6 +40,8 @@ pub(super) struct Slots {
     job: String,
     start: String,
     is_resumable: bool,
+    /// Only then does one id say which entries a slot still has.
+    pub(super) is_of_one_stream: bool,
     /// How many entries each slot has confirmed, and when it last did.
     counts: HashMap<u16, (u64, Instant)>,
     /// The slots whose counts the job's hash does not have yet.
@@ -84,6 +87,7 @@ impl Slots {
         stored: &StoredJob,
         (job, owner): (&str, &str),
         is_resumable: bool,
+        is_of_one_stream: bool,
     ) -> Result<Option<Self>, SinkError> {
         if context.topology.routes().await?.is_cluster() {
             stored.run("HSETNX", &stored.hash, &[START, owner.as_bytes()]).await?;
@@ -103,6 +107,7 @@ impl Slots {
             job: job.to_owned(),
             start: start.to_owned(),
             is_resumable,
+            is_of_one_stream,
             counts: counts.collect(),
             unsaved: HashSet::new(),
             was_lost: AtomicBool::new(false),
@@ -128,11 +133,26 @@ impl Slots {
             let request = Request::of([b"HMGET", key.as_slice(), b"count"]);
             let found = ask(&self.context, &key, &request, &mut false).await?;
             let [count] = texts(Some(Error::check("HMGET of the marks", found.replies().next())?));
-            let is_behind = count.parse().unwrap_or(0) < self.expected_count(slot);
-            if is_behind { Err(slot_behind()) } else { Ok(()) }
+            let entries = self.expected_count(slot).saturating_sub(count.parse().unwrap_or(0));
+            if entries == 0 {
+                return Ok::<_, Error>(None);
+            }
+            Ok(Some(Loss { slot, entries, after: self.last_id(slot).await }))
         };
         let slots = Vec::from_iter(self.counts.keys().copied());
-        Ok(stream::iter(slots).map(check).buffer_unordered(CALLS_AT_ONCE).try_collect().await?)
+        let checked = stream::iter(slots).map(check).buffer_unordered(CALLS_AT_ONCE);
+        let losses = Vec::from_iter(checked.try_collect::<Vec<_>>().await?.into_iter().flatten());
+        if losses.is_empty() { Ok(()) } else { Err(slots_behind(losses).into()) }
+    }
+
+    /// The last entry that a slot has, if that can be told.
+    async fn last_id(&self, slot: u16) -> Option<StreamId> {
+        let key = self.is_of_one_stream.then(|| self.key(slot))?;
+        let request = Request::of([b"HGETALL", key.as_slice()]);
+        let found = ask(&self.context, &key, &request, &mut false).await.ok()?;
+        let mut marks = found.replies().flat_map(Reply::pairs);
+        let last = marks.find(|mark| mark.0.as_str().is_some_and(|name| name.starts_with("last:")));
+        last?.1.as_str()?.parse().ok()
     }
 
     /// Applies those of `entries` that the slot does not have yet, up to the first that fails.
@@ -215,6 +235,13 @@ impl Slots {
             self.counts.insert(*slot, (answer.count, Instant::now()));
             self.unsaved.insert(*slot);
         }
+        // A node has many slots, and the call came upon only one.
+        if answers.as_ref().is_err_and(|error| is_slot_behind(&error.to_error()))
+            && let Err(all) = self.check_counts().await
+            && is_slot_behind(&all.to_error())
+        {
+            return Err(all);
+        }
         answers
     }
 
@@ -285,11 +312,4 @@ async fn remove_marks(context: &Context, job: &str, slots: Vec<u16>) -> Result<(
         Error::check("UNLINK of the marks", removed.replies().next()).map(drop)
     };
     stream::iter(slots).map(remove).buffer_unordered(CALLS_AT_ONCE).try_collect().await
-}
-
-pub(super) fn slot_behind() -> Error {
-    Error::new(
-        Cause::RolledBack,
-        "a slot of the target has lost entries that it confirmed, as in a failover or an eviction, and the checkpoint has passed them; restore the node, or forget the job and rebuild its keys",
-    )
 }

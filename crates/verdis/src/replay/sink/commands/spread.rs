@@ -2,15 +2,22 @@
 //!
 //! No script call can span slots, so the effects cannot commit together with the checkpoint. A page is
 //! one call per slot, which `slots` makes safe to repeat, and then one that moves the checkpoint.
+//!
+//! A slot knows a file's line only by its number, and a line that stops a replay is about to be mended or
+//! removed. So without a dead letter, a file's lines apply in turn and none gets ahead of one that fails.
+//! For a crash or an outage, the checkpoint says beforehand which lines must stay as they are.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use super::failure::answer;
 use super::slots::{Routed, Slots};
 use super::stored::StoredJob;
 use super::{Commands, PageCommands};
 use crate::batch::Batch;
-use crate::replay::{Page, SinkError};
+use crate::replay::job_state::SentLines;
+use crate::replay::naming::Position;
+use crate::replay::{Checkpoint, Page, SinkError};
 use crate::topology::{KeyMap, slot_of};
 use crate::verdict::Error;
 
@@ -44,12 +51,16 @@ impl Commands {
         let routed = self.route(page, commands, &map).await?;
         // If one call fails, others have applied entries that the checkpoint has not passed.
         let in_doubt = |error: SinkError| if routed.is_empty() { error } else { error.in_doubt() };
-        let answers =
-            slots.call_all(routed.iter().collect(), (batch, &map)).await.map_err(in_doubt)?;
+        let sent_before = page.progress.state.sent;
+        let is_of_a_file = self.note_lines(page, &routed).await?;
+        let goes_in_turn = is_of_a_file && page.progress.replay.dead_letter.is_none();
+        slots.is_of_one_stream = page.progress.state.is_of_one_stream();
+        let at_once = routed.iter().filter(|_| !goes_in_turn).collect();
+        let answers = slots.call_all(at_once, (batch, &map)).await.map_err(in_doubt)?;
         let mut answers: HashMap<_, _> = answers.into_iter().collect();
         let mut done =
             PageCommands { has_key_fields: commands.has_key_fields, ..Default::default() };
-        let mut end = routed.len();
+        let (mut end, mut reported) = (routed.len(), 0);
         for (place, Routed { index, slot, is_repeat, .. }) in routed.iter().enumerate() {
             if place == end {
                 page.end_before(*index);
@@ -59,15 +70,22 @@ impl Commands {
                 page.duplicate(*index);
                 continue;
             }
-            // The slot's call ended at an entry that has gone to the dead letter since.
+            // Its turn has come, or the slot's call ended at an entry that has gone to the dead letter since.
             if answers.get(slot).is_none_or(|answer| answer.letters.is_empty()) {
-                let rest = routed[place..end].iter().filter(|later| later.slot == *slot).collect();
+                if goes_in_turn && page.is_stopping() {
+                    page.end_before(*index);
+                    break;
+                }
+                let rest = routed[place..end].iter();
+                let rest = rest.take_while(|later| !goes_in_turn || later.slot == *slot);
+                let rest = rest.filter(|later| later.slot == *slot).collect();
                 answers.extend(slots.call_all(rest, (batch, &map)).await.map_err(in_doubt)?);
             }
             let answer = answers.get_mut(slot);
             let (letter, code) = answer
                 .and_then(|answer| Some((answer.letters.pop_front()?, answer.code.as_str())))
                 .ok_or_else(|| in_doubt(Error::unexpected("the replay's script").into()))?;
+            reported += u64::from(letter != b'F');
             let (bookmark, _, key) = &commands.entries[place];
             if letter != b'F' && commands.has_key_fields {
                 done.entries.push((bookmark.clone(), 0, key.clone()));
@@ -86,8 +104,14 @@ impl Commands {
                 end = (place + 1..end).find(|&at| commands.entries[at].2 == *key).unwrap_or(end);
             }
         }
-        let mut unreported = answers.values().flat_map(|answer| &answer.letters);
-        page.progress.summary.has_run_ahead |= unreported.any(|&letter| letter != b'F');
+        let unreported = answers.values().flat_map(|answer| &answer.letters);
+        let ahead = unreported.filter(|&&letter| letter != b'F').count() as u64;
+        let state = &mut page.progress.state;
+        let earlier = if state.is_finished() { 0 } else { state.ahead.saturating_sub(reported) };
+        state.ahead = earlier.max(ahead);
+        if ahead == 0 {
+            state.sent = sent_before;
+        }
         if page.is_empty() && page.progress.state.is_closed {
             slots.check_counts().await?;
         }
@@ -100,6 +124,24 @@ impl Commands {
         };
         done.notes.extend(slots.take_unsaved());
         Ok((done, is_durable))
+    }
+
+    /// If the entries are a file's, has a job store how far they reach, and returns true.
+    async fn note_lines(
+        &mut self,
+        page: &mut Page<'_>,
+        routed: &[Routed<'_>],
+    ) -> Result<bool, SinkError> {
+        let last = routed.last().map(|last| last.entry.naming().position);
+        let Some(Position::Line { number, digest }) = last else { return Ok(false) };
+        if self.is_resumable {
+            let state = &mut page.progress.state;
+            state.sent = state.sent.max(Some(SentLines { count: number, digest }));
+            let checkpoint = Checkpoint(Box::new(state.clone())).to_string();
+            self.step += 1;
+            answer(&self.send(&PageCommands::default(), &checkpoint, &mut false).await?, "ran")?;
+        }
+        Ok(true)
     }
 
     /// Finds each entry's slot, and whether it repeats an event. It ends the page where it has to.

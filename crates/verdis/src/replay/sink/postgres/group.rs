@@ -103,6 +103,7 @@ impl Postgres {
     }
 }
 
+#[doc(hidden)]
 impl Tallies for Postgres {
     fn fill<'a>(
         &'a mut self,

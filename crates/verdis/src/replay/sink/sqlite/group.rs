@@ -62,6 +62,7 @@ impl Sqlite {
     }
 }
 
+#[doc(hidden)]
 impl Tallies for Sqlite {
     fn fill<'a>(
         &'a mut self,
