@@ -123,6 +123,12 @@ fn the_json_of_replay_blame_and_drill_keeps_its_fields() {
         "delivered would_deliver duplicates filtered unreadable failed last_id finished provable
          greatest_lateness_ms gaps.after gaps.before gaps.certainty gaps.replaced",
     );
+    desk.run("consume s --group g --dry-run --summary s", 0);
+    has_fields(
+        &desk.json("s"),
+        "consumer delivered would_deliver duplicates filtered failed left_pending claimed pending
+         waiting outages drained gaps",
+    );
 
     let blame = desk.spawn("blame --json --for 5m");
     wait_until("it is watching", || desk.read("stderr").contains("watching"));

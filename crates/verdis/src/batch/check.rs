@@ -55,6 +55,11 @@ impl Batch {
         if self.database.is_some() || self.actor.is_some() || self.durability.is_some() {
             return Err(Error::invalid("a sink's batch takes no database, actor or durability"));
         }
+        if self.note(index).is_some_and(|note| note.once.is_some()) {
+            return Err(Error::invalid(
+                "a sink's batch takes no once, since each entry applies once; to skip an event that comes again, use key_field",
+            ));
+        }
         if self.ops[index].class.nature == Nature::Script {
             return Err(self.refuse(
                 index,

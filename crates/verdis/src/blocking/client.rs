@@ -147,12 +147,6 @@ impl Client {
         self.inner.stream_sink(key)
     }
 
-    /// See [the async `stream_sink_keeping_ids`](crate::Client::stream_sink_keeping_ids).
-    #[must_use]
-    pub fn stream_sink_keeping_ids(&self, key: impl AsRef<[u8]>) -> Commands {
-        self.inner.stream_sink_keeping_ids(key)
-    }
-
     /// See [the async `template_sink`](crate::Client::template_sink).
     #[must_use]
     pub fn template_sink(&self, templates: impl IntoIterator<Item = CommandTemplate>) -> Commands {

@@ -212,12 +212,15 @@ impl Client {
 
     /// As [`replay_streams`](Self::replay_streams), for the streams whose keys match a pattern of SCAN,
     /// on every master. A job that catches up or follows also takes streams that appear later.
+    /// Dead-letter streams are left out.
     pub fn replay_matching(&self, pattern: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
         self.replay("", window).selecting(Selection::matching(pattern.as_ref()))
     }
 
-    /// Starts a replay of all the entries in a [file](Replay::file), whatever their streams. It does
-    /// not connect to the server.
+    /// Starts a replay of a file's entries, in its order, which reads nothing from the server. It holds
+    /// JSON Lines: an export, or [dead letters](crate::replay::Entry::to_dead_letter), which keep their
+    /// idempotency keys. An entry that it holds twice is delivered once. For the original keys of an
+    /// export that does not name its stream, give the stream's key as the [source](Replay::source).
     pub fn replay_file(&self, path: impl Into<PathBuf>, window: impl Into<Window>) -> Replay {
         self.replay_streams([""; 0], window).file(path)
     }
@@ -233,17 +236,10 @@ impl Client {
     }
 
     /// A replay's sink that appends each entry's pairs to the stream at `key`, exactly once, under
-    /// new ids.
+    /// new ids unless it is told to [keep them](Commands::keep_ids).
     #[must_use]
     pub fn stream_sink(&self, key: impl AsRef<[u8]>) -> Commands {
-        Commands::to_stream(self.context.clone(), key.as_ref(), false)
-    }
-
-    /// As [`stream_sink`](Self::stream_sink), but each entry keeps its id. The replay stops at an id
-    /// that is not above every id that the stream at `key` has had.
-    #[must_use]
-    pub fn stream_sink_keeping_ids(&self, key: impl AsRef<[u8]>) -> Commands {
-        Commands::to_stream(self.context.clone(), key.as_ref(), true)
+        Commands::to_stream(self.context.clone(), key.as_ref())
     }
 
     /// A replay's sink that fills these templates from each entry, and runs them as a group, exactly once.

@@ -97,3 +97,19 @@ async fn an_entry_with_a_forbidden_command_stops_the_replay_before_any_of_it_run
     let applied = i64::from(!target.is_at_least(7, 0));
     assert!(end.to_string().contains("NOPERM") && target.number("n") == applied, "{end}");
 }
+
+#[tokio::test]
+async fn settings_that_a_sink_cannot_heed_are_refused() {
+    let (server, client) = stream_of(1).await;
+    let with_id = client.commands_sink("n", |_, batch| {
+        batch.push(testkit::cmd("INCR n")).once("id");
+        Ok(())
+    });
+    let error = client.replay("s", ..).run(with_id).await.unwrap_err();
+    assert!(error.to_string().contains("key_field"), "{error}");
+    let no_copy = client.template_sink(["INCR n".parse().unwrap()]).keep_ids(true);
+    assert!(client.replay("s", ..).run(no_copy).await.unwrap_err().summary().is_none());
+    let feedback = client.template_sink(["XADD s * n 2".parse().unwrap()]);
+    assert!(client.consume(["s"], "g").drain(true).run(feedback).await.is_err());
+    assert_eq!(server.query::<Vec<String>>("KEYS n"), [""; 0]);
+}

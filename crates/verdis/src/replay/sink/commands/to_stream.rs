@@ -9,9 +9,8 @@ use crate::replay::Entry;
 use crate::template::CommandTemplate;
 
 impl Commands {
-    pub(crate) fn to_stream(context: Arc<Context>, key: &[u8], keeps_ids: bool) -> Self {
+    pub(crate) fn to_stream(context: Arc<Context>, key: &[u8]) -> Self {
         Self { is_copy: true, ..Self::new(context, key, copy(key.to_vec(), false)) }
-            .keep_ids(keeps_ids)
     }
 
     /// Has a [`stream_sink`](crate::Client::stream_sink) give each entry the id that it had. The replay
