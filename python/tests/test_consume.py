@@ -59,7 +59,9 @@ def test_an_outage_uses_up_no_deliveries(r):
             raise ConnectionRefusedError
 
     failures = iter([False, True, True, True])
-    summary = r.consume("orders", "g", dead_letter="dead", max_deliveries=1, **QUICK).run(handle)
+    summary = r.consume("orders", "g", dead_letter_stream="dead", max_deliveries=1, **QUICK).run(
+        handle
+    )
     assert (summary.delivered, summary.outages, r.exists("dead")) == (60, 1, 0)
 
 
@@ -162,3 +164,32 @@ def test_the_command_refuses_to_consume_into_a_terminal_by_accident(server, tmp_
     assert (run("--out", "-"), os.read(screen, 6)) == (0, b'{"id":')
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_handler_that_would_not_run_and_options_of_the_wrong_kind_are_refused(r):
+    def lazy(entry):
+        yield
+
+    r.xadd("orders", {"n": 1})
+    for reader in (r.consume("orders", "g", drain=True), r.replay("orders")):
+        with pytest.raises(TypeError, match="generator"):
+            reader.run(lazy)
+    with pytest.raises(verdis.Incomplete):
+        r.replay("orders").run(lambda entry: lazy(entry))
+    wrong = {"dead_letter": "dead.jsonl", "claim_after": "30s", "where": "n=1", "concurrency": 2}
+    for name, value in wrong.items():
+        with pytest.raises(TypeError, match=name):
+            r.consume("orders", "g", **{name: value})
+    assert r.xinfo_groups("orders") == []
+
+
+@pytest.mark.parametrize("error", [verdis.NotRun("", "unreachable"), verdis.Unknown("", "timeout")])
+def test_a_handlers_lost_connection_sends_no_entry_to_the_dead_letter(r, error):
+    def handle(entry):
+        raise error
+
+    r.xadd("orders", {"n": 1})
+    dead = []
+    with pytest.raises(verdis.Incomplete):
+        r.replay("orders", dead_letter=lambda *letter: dead.append(letter)).run(handle)
+    assert dead == []

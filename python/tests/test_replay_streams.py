@@ -99,7 +99,9 @@ def test_a_dead_letter_that_applied_in_part_is_not_applied_again(r, tmp_path, ca
 
 
 def test_a_dead_letter_stream_is_replayed_once_by_its_key_and_not_by_a_pattern(r, caplog):
-    r.consume("in:a", "g", drain=True, max_deliveries=1, dead_letter="in:dead").apply("INCR {{x}}")
+    r.consume("in:a", "g", drain=True, max_deliveries=1, dead_letter_stream="in:dead").apply(
+        "INCR {{x}}"
+    )
     r.xadd("in:dead", r.xrange("in:dead")[0][1])
     assert names(r.replay(match="in:*")) == "a1 b2 a3 b4"
     assert caplog.text.count("left out the dead letters in 'in:dead'") == 1

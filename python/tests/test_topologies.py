@@ -275,3 +275,33 @@ def test_a_sentinel_that_lags_does_not_keep_writes_on_the_old_master(is_async):
         count = counter_behind(stack, sentinels, is_async)
         wait_for(lambda: count() and new.plain.exists("n"))
         assert [count() for _ in range(3)] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_redirected_write_is_not_overtaken_by_the_rest_of_its_pipeline(
+    cluster, monkeypatch, is_async
+):
+    first, feed, pending = cluster[0], Session._feed, []
+
+    def redirect_once(connection, talk, data):
+        """Stands for a slot that moves away and back, while a session opens its key."""
+        return feed(connection, talk, pending.pop() if pending else data)
+
+    async def done(result):
+        return await result if is_async else result
+
+    async def main():
+        r = (verdis.asyncio if is_async else verdis).RedisCluster(host="127.0.0.1", port=first.port)
+        await done(r.get("b"))
+        pipeline = r.pipeline()
+        for number in range(3):
+            pipeline.rpush("b", number)
+            pipeline.llen("b")
+        pending.append(b"-MOVED 3300 127.0.0.1:%d\r\n" % first.port)
+        replies = await done(pipeline.execute())
+        await done(r.aclose() if is_async else r.close())
+        return replies
+
+    monkeypatch.setattr(Session, "_feed", redirect_once)
+    assert (asyncio.run(main()), pending) == ([1, 1, 2, 2, 3, 3], [])
+    assert first.plain.lrange("b", 0, -1) == [b"0", b"1", b"2"]

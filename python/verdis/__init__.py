@@ -58,7 +58,7 @@ from ._errors import (
 )
 from ._features import Marked, MarkedPipeline
 from ._protect import install
-from ._replay import Replay, Summary
+from ._replay import Replay, ReplaySummary
 from ._report import Operation, Report, Verdict
 from ._settings import Settings
 from ._transaction import Attempt, AuditRecord, Outcome, Receipt, Tx
@@ -104,6 +104,7 @@ __all__ = [
     "RedisCluster",
     "RedisError",
     "Replay",
+    "ReplaySummary",
     "ReplyNotKept",
     "Report",
     "ResponseError",
@@ -114,7 +115,6 @@ __all__ = [
     "SentinelManagedSSLConnection",
     "Settings",
     "StrictRedis",
-    "Summary",
     "TimeoutError",
     "Tx",
     "UnixDomainSocketConnection",

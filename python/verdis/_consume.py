@@ -12,7 +12,6 @@ from . import _flow
 from ._core import Entry
 from ._delivery import (
     PAGE_SECONDS,
-    DeadLetter,
     Failures,
     Gap,
     Handler,
@@ -23,6 +22,7 @@ from ._delivery import (
     SharedOptions,
     fault_of,
     log,
+    outcome_of,
 )
 from ._engine import Source
 from ._errors import Incomplete
@@ -62,7 +62,7 @@ class ConsumeOptions(SharedOptions, total=False):
     claim_after: float | timedelta | None
     max_deliveries: int | None
     drain: bool
-    dead_letter: DeadLetter | str | bytes | None
+    dead_letter_stream: str | bytes | None
     give_up_after: float | timedelta | None
     remember_keys: float | timedelta | None
 
@@ -165,7 +165,7 @@ class _Run:
                 yield from db.start_entry(entry.idempotency_key if has_keys else None)
             )
             try:
-                if is_new and (result := handler(entry)) is not None:
+                if is_new and (result := outcome_of(handler, entry)) is not None:
                     yield result
             except Exception as error:
                 if db is not None:
@@ -202,9 +202,11 @@ class _Consumer(Reader):
 
     def __init__(self, source: Source, streams: Names, group: str, options: ConsumeOptions) -> None:
         super().__init__(source)
-        choices = self._choices(streams, options)
-        if isinstance(choices.get("dead_letter"), str | bytes):
-            choices["dead_letter_stream"] = self._encode(choices.pop("dead_letter"))
+        choices = self._choices(streams, options, ConsumeOptions)
+        if "dead_letter_stream" in choices:
+            if "dead_letter" in choices:
+                raise ValueError("give dead_letter or dead_letter_stream, and not both")
+            choices["dead_letter_stream"] = self._encode(choices["dead_letter_stream"])
         self._plan = ConsumePlan(group=group, **choices)
 
     def _run(

@@ -6,7 +6,6 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from enum import IntEnum
 from typing import Any, TypedDict
 
@@ -14,7 +13,8 @@ import redis
 
 from ._core import Entry, Stop
 from ._engine import Source
-from ._errors import Error
+from ._errors import OUTAGES, Error
+from ._settings import seconds
 
 Handler = Callable[[Entry], object]
 DeadLetter = Callable[[Entry, Exception], object]
@@ -24,6 +24,8 @@ Names = str | bytes | Iterable[str | bytes]
 PAGE_SECONDS = 0.2
 # So many exceptions are kept for the dead letter.
 _MAX_FAILURES = 1000
+_DURATIONS = ("claim_after", "give_up_after", "lateness", "remember_keys")
+_TEXTS = ("consumer", "event_time", "filter", "job", "source", "tz")
 
 log = logging.getLogger("verdis")
 
@@ -54,11 +56,20 @@ def fault_of(error: Exception) -> Mark:
     """Whose fault an exception is. Database drivers share the names of theirs, but no classes."""
     names = {kind.__name__ for kind in type(error).__mro__}
     is_refusal = isinstance(error, redis.ReadOnlyError | redis.OutOfMemoryError)
+    is_refusal |= isinstance(error, Error) and error.cause in OUTAGES
     if is_refusal or names & {"ConnectionError", "TimeoutError", "OperationalError"}:
         return Mark.OUTAGE
     if isinstance(error, ValueError | KeyError) or names & {"IntegrityError", "DataError"}:
         return Mark.ENTRY_FAULT
     return Mark.UNCLEAR
+
+
+def outcome_of(handler: Handler, entry: Entry) -> object:
+    """Calls the handler. What it returns may have to be awaited."""
+    result = handler(entry)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("the handler is a generator, so it has not run")
+    return result
 
 
 class Failures:
@@ -89,6 +100,7 @@ class SharedOptions(TypedDict, total=False):
     outage_after: int | None
     limit: int | None
     rate: int | None
+    dead_letter: DeadLetter | None
 
 
 @dataclass(kw_only=True)
@@ -128,20 +140,33 @@ class Reader:
     def _encode(self, value: Any) -> bytes:
         return bytes(self._source.encoder.encode(value))
 
-    def _choices(self, streams: Names, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _choices(self, streams: Names, options: Mapping[str, Any], known: Any) -> dict[str, Any]:
         """The options as a plan takes them: durations in seconds, and names as bytes."""
 
         def each(names: Names) -> list[bytes]:
             return list(map(self._encode, [names] if isinstance(names, str | bytes) else names))
 
-        choices = {
-            name: value.total_seconds() if isinstance(value, timedelta) else value
-            for name, value in options.items()
-        }
+        choices = {name: value for name, value in options.items() if value is not None}
+        if unknown := options.keys() - known.__annotations__.keys():
+            raise TypeError(
+                f"there is no option {min(unknown)}; there are {', '.join(sorted(known.__annotations__))}"
+            )
+        for name, value in choices.items():
+            if name in _DURATIONS:
+                choices[name] = seconds(name, value)
+            elif name in _TEXTS and not isinstance(value, str):
+                raise TypeError(f"{name} must be text, not {type(value).__name__}")
+        if not callable(choices.get("dead_letter", print)):
+            hint = "; for a stream, give dead_letter_stream" * (
+                "dead_letter_stream" in known.__annotations__
+            )
+            raise TypeError(f"dead_letter must be a function of the entry and its exception{hint}")
+        if not isinstance(where := choices.get("where", {}), Mapping):
+            raise TypeError("where must be a dict of fields and their values")
         return choices | {
             "streams": each(streams),
-            "key_fields": each(options.get("key_fields", ())),
-            "where": [tuple(each(pair)) for pair in dict(options.get("where", {})).items()],
+            "key_fields": each(choices.get("key_fields", ())),
+            "where": [tuple(each(pair)) for pair in where.items()],
         }
 
     def _with_gaps(self, summary: dict[str, Any]) -> dict[str, Any]:
@@ -153,5 +178,7 @@ class Reader:
         return summary | {"gaps": gaps}
 
     def _check(self, handler: Handler | None) -> None:
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise TypeError("the handler is a generator, so it would not run")
         if not self._source.is_async and inspect.iscoroutinefunction(handler):
             raise TypeError("an async handler needs a client from verdis.asyncio")

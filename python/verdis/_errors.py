@@ -9,7 +9,7 @@ from redis.exceptions import RedisError, ResponseError
 
 if TYPE_CHECKING:
     from ._consume import ConsumerSummary
-    from ._replay import Summary
+    from ._replay import ReplaySummary
 
 __all__ = [
     "AlreadyCommitted",
@@ -63,7 +63,7 @@ class AlreadyCommitted(Error):
 class Incomplete(Error):
     """A replay or consumer left work undone. `summary` says how far it got, if it started."""
 
-    summary: Summary | ConsumerSummary | None = None
+    summary: ReplaySummary | ConsumerSummary | None = None
 
 
 class UnprotectedWarning(RuntimeWarning):

@@ -15,7 +15,6 @@ from ._checkpoint import Checkpoints
 from ._core import Entry
 from ._delivery import (
     PAGE_SECONDS,
-    DeadLetter,
     Failures,
     Gap,
     Handler,
@@ -26,6 +25,7 @@ from ._delivery import (
     SharedOptions,
     fault_of,
     log,
+    outcome_of,
 )
 from ._engine import Source
 from ._errors import Incomplete
@@ -36,7 +36,7 @@ File = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
-class Summary:
+class ReplaySummary:
     """What one run of a replay has done."""
 
     delivered: int
@@ -77,7 +77,6 @@ class Options(SharedOptions, total=False):
     job: str | None
     state: File
     catch_up: bool
-    dead_letter: DeadLetter | None
 
 
 @dataclass(kw_only=True)
@@ -154,7 +153,7 @@ class _Run:
         for key in left_out[self._left_out :]:
             log.warning("left out the dead letters in %r; to replay them, give that key", key)
         self._left_out = len(left_out)
-        new = replay.summary = Summary(**replay._with_gaps(data))
+        new = replay.summary = ReplaySummary(**replay._with_gaps(data))
         if not replay._plan.follow:
             return
         if new.outage and not (old and old.outage):
@@ -199,7 +198,7 @@ class _Run:
             )
             mark = Mark.DELIVERED if is_new else Mark.DUPLICATE
             try:
-                if is_new and (result := handler(entry)) is not None:
+                if is_new and (result := outcome_of(handler, entry)) is not None:
                     yield result
             except Exception as error:
                 why, mark = self.failures.note(entry, error), fault_of(error)
@@ -216,12 +215,12 @@ class _Run:
 
 
 class _Replay(Reader):
-    summary: Summary | None = None
+    summary: ReplaySummary | None = None
     """What the run has done so far."""
 
     def __init__(self, source: Source, streams: Names, options: Options) -> None:
         super().__init__(source)
-        choices = self._choices(streams, options)
+        choices = self._choices(streams, options, Options)
         choices |= {"since": _point(options.get("since")), "until": _point(options.get("until"))}
         if choices.get("match") is not None:
             if choices["streams"]:
@@ -238,7 +237,7 @@ class _Replay(Reader):
         engine = yield from self._source.engine()
         return Task(engine.replay(plan, self._source.codec, self._stop))
 
-    def _run(self, handler: Handler, connection: Any) -> Flow[Summary]:
+    def _run(self, handler: Handler, connection: Any) -> Flow[ReplaySummary]:
         self._check(handler)
         db = None
         if connection is not None:
@@ -257,7 +256,7 @@ class _Replay(Reader):
         assert self.summary is not None
         return self.summary
 
-    def _run_on_server(self, **sink: Any) -> Flow[Summary]:
+    def _run_on_server(self, **sink: Any) -> Flow[ReplaySummary]:
         with (yield from self._start(**sink)) as task:
             yield from _Run(self, task, None).next_page()
         assert self.summary is not None
@@ -288,7 +287,7 @@ class Replay(_Replay):
                     raise
                 task.answer("ok", bytes(done))
 
-    def run(self, handler: Handler, *, db: Any = None) -> Summary:
+    def run(self, handler: Handler, *, db: Any = None) -> ReplaySummary:
         """Calls `handler` for each entry, at least once. An exception means that the entry failed.
 
         With `db`, a sqlite3 or psycopg connection, the checkpoint commits together with what the
@@ -296,7 +295,7 @@ class Replay(_Replay):
         """
         return _flow.run(self._run(handler, db))
 
-    def apply(self, *templates: str) -> Summary:
+    def apply(self, *templates: str) -> ReplaySummary:
         """Fills these commands from each entry, and runs them as a group, exactly once.
 
         A template is written as `"HINCRBY balance:{{payload.user}} cents {{payload.cents}}"`.
@@ -304,7 +303,7 @@ class Replay(_Replay):
         """
         return _flow.run(self._run_on_server(templates=list(templates)))
 
-    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ReplaySummary:
         """Appends the entries to another stream, exactly once. A job needs no `state`."""
         return _flow.run(self._run_on_server(copy=(self._encode(stream), keep_ids)))
 
@@ -347,14 +346,14 @@ class AsyncReplay(_Replay):
                     raise
                 task.answer("ok", bytes(done))
 
-    async def run(self, handler: Handler, *, db: Any = None) -> Summary:
+    async def run(self, handler: Handler, *, db: Any = None) -> ReplaySummary:
         """As `Replay.run`. The handler, the dead letter and a psycopg connection can be async."""
         return await _flow.run_async(self._run(handler, db))
 
-    async def apply(self, *templates: str) -> Summary:
+    async def apply(self, *templates: str) -> ReplaySummary:
         """As `Replay.apply`."""
         return await _flow.run_async(self._run_on_server(templates=list(templates)))
 
-    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ReplaySummary:
         """As `Replay.copy_to`."""
         return await _flow.run_async(self._run_on_server(copy=(self._encode(stream), keep_ids)))

@@ -75,6 +75,8 @@ impl Group {
         let mut request = Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]);
         request.push([b"XINFO", b"GROUPS".as_slice(), &self.key]);
         let delivery = self.ask(&request).await?;
+        let routes = self.topology.routes().await?;
+        routes.require([6, 2, 0], "a consumer needs Redis 6.2 or later")?;
         if delivery.errors().any(|line| line == NO_KEY) {
             return Ok(None);
         }

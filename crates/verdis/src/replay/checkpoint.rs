@@ -76,7 +76,7 @@ impl Identity {
         ];
         differences.into_iter().find(|difference| difference.0).map_or(Ok(()), |(_, what)| {
             Err(Error::invalid(format_args!(
-                "the job was started with {what}; resume it as it was, choose another name, or forget it"
+                "the job was started with {what}; resume it as it was, since under another name or after forgetting it all entries apply again"
             )))
         })
     }

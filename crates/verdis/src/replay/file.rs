@@ -147,7 +147,7 @@ impl EntryFile {
     fn open_after(&self, reached: FileState) -> Result<EntryLines, Error> {
         self.skip(reached.passed, reached.digest)?.ok_or_else(|| {
             Error::invalid(format_args!(
-                "{} does not start with the {} that the job has passed; undo that change, choose another name, or forget the job",
+                "{} does not start with the {} that the job has passed; undo that change, since under another name or after forgetting the job all entries apply again",
                 self.path.display(),
                 entries(reached.passed)
             ))

@@ -58,12 +58,14 @@ impl Selection {
             Self::Listed(keys) => return check_count(keys.len()).map(|()| keys.clone()),
             Self::Matching { pattern, except } => (pattern, except),
         };
+        let routes = context.topology.routes().await?;
+        routes.require([6, 0, 0], "a pattern of streams needs Redis 6.0 or later")?;
         let trails = context.audit.key_prefix().as_bytes();
         let is_wanted = |key: &Vec<u8>| {
             !except.contains(key) && (!key.starts_with(trails) || pattern.starts_with(trails))
         };
         // One scan of a Cluster misses a key that moves to a node that it has already scanned.
-        let scans = if context.topology.routes().await?.has_one_address() { 1 } else { 2 };
+        let scans = if routes.has_one_address() { 1 } else { 2 };
         let mut keys = BTreeSet::new();
         for _ in 0..scans {
             let mut scan = KeyScan::of_streams(context.clone(), pattern);

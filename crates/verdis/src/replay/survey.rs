@@ -279,7 +279,7 @@ impl Look {
             && info.is_some_and(|info| tracker.is_replaced(&info, anchor_now))
         {
             return Err(Error::invalid(
-                "the target has finished a job of this name from another stream; choose another name",
+                "the target has finished a job of this name from another stream; under another name, all entries apply",
             ));
         }
         Ok(())

@@ -151,6 +151,12 @@ impl<T> Session<T> {
             RewindReason::Mended => return,
             RewindReason::Refused(line) => {
                 self.made_progress();
+                let refusal = Failure::of_own_step(&line).refusal();
+                if self.rules.is_cluster
+                    && matches!(refusal, Some(Refusal::Moved(_) | Refusal::Ask(_)))
+                {
+                    self.redirected_slots.push(self.items[0].slot);
+                }
                 return self.refuse_first(&line);
             }
             RewindReason::Unguarded => {
@@ -180,7 +186,7 @@ impl<T> Session<T> {
     }
 
     /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
-    fn refuse_first(&mut self, line: &[u8]) {
+    pub(super) fn refuse_first(&mut self, line: &[u8]) {
         let parcel = self.parcels.pop_front().unwrap_or_else(|| {
             self.packed += 1;
             Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false }
@@ -190,7 +196,7 @@ impl<T> Session<T> {
             key.end_call(call, None);
         }
         for item in self.items.range_mut(..parcel.items) {
-            item.way = match item.is_read_in_call {
+            item.way = match std::mem::take(&mut item.is_read_in_call) {
                 true => SendMode::Read { fits_script: false },
                 false => SendMode::Answered(shape::refused(item.block, line).into()),
             };

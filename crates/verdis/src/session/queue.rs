@@ -20,6 +20,7 @@ const MAX_CALL_COMMANDS: usize = 250;
 const MAX_CALL_BYTES: usize = 256 << 10;
 /// The most replies that are due at once.
 const MAX_DUE: usize = 4096;
+const FOLLOWS_REDIRECT: &[u8] = b"TRYAGAIN an earlier command for this slot was redirected";
 
 /// Items of any number of callers, on their way through one connection at a time.
 #[derive(Debug)]
@@ -49,6 +50,9 @@ pub(crate) struct Session<T> {
     /// Set when it carries another client's connection, as in the proxy. Redirects are then passed on to
     /// that client, unless a call is in doubt, and items must end in the order in which they came.
     pub(super) is_foreign: bool,
+    /// The slots for which that client has had a redirect. It will send that command again, so those that
+    /// follow it here must not run first.
+    pub(super) redirected_slots: Vec<u16>,
     /// Scripts are denied, and the rules allow writes without them.
     pub(super) is_unguarded: bool,
     pub(super) counts: super::Counts,
@@ -82,6 +86,7 @@ impl<T> Session<T> {
             resume_at: None,
             detour: None,
             is_foreign: false,
+            redirected_slots: Vec::new(),
             is_unguarded: false,
             counts: super::Counts::default(),
             scratch: Vec::new(),
@@ -91,6 +96,7 @@ impl<T> Session<T> {
     pub(crate) fn push(&mut self, item: Item<T>) {
         if self.items.is_empty() {
             (self.budget, self.resume_at, self.detour) = (None, None, None);
+            self.redirected_slots.clear();
         }
         if item.way == SendMode::Guarded {
             // The reads that it follows must not be repeated after it, so they join its call.
@@ -187,6 +193,10 @@ impl<T> Session<T> {
             return false;
         }
         let is_in_doubt = self.parcels.get(place).is_some_and(|parcel| parcel.is_in_doubt);
+        if self.follows_redirect(item) && !is_in_doubt {
+            self.refuse_first(FOLLOWS_REDIRECT);
+            return true;
+        }
         let has_lost_watch =
             item.is_watched && self.watch != WatchState::Held && !(is_in_doubt && item.may_write());
         let unwatches = item.unwatches || has_lost_watch;
@@ -223,6 +233,12 @@ impl<T> Session<T> {
         true
     }
 
+    pub(super) fn follows_redirect(&self, item: &Item<T>) -> bool {
+        let needs_server =
+            matches!(item.way, SendMode::Guarded | SendMode::Unguarded | SendMode::Read { .. });
+        self.redirected_slots.contains(&item.slot) && item.has_slot && needs_server
+    }
+
     /// Whether `item` may leave while replies are due.
     fn may_follow(&self, item: &Item<T>) -> bool {
         // After a fault one parcel goes alone, so that a server that drops long bursts lets something through.
@@ -244,6 +260,7 @@ impl<T> Session<T> {
             is_bare(item)
                 || item.is_watched
                 || item.is_asking
+                || self.follows_redirect(item)
                 || matches!(
                     item.way,
                     SendMode::State

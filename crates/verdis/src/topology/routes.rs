@@ -91,6 +91,15 @@ impl Routes {
         self.version != [0; 3] && self.version < version
     }
 
+    /// Fails with `message` on a server that is older than `version`.
+    pub(crate) fn require(&self, version: [u32; 3], message: &str) -> Result<(), Error> {
+        if self.is_older_than(version) {
+            Err(Error::new(Cause::Unsupported, message))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Whether another server can take over from a master: on a Cluster, and behind Sentinel.
     pub(crate) fn fails_over(&self) -> bool {
         !self.has_one_address() || self.masters[0].address().is_none()
