@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -273,8 +274,8 @@ def test_a_sentinel_that_lags_does_not_keep_writes_on_the_old_master(is_async):
             watch += f"sentinel config-epoch main {epoch}\n"
             sentinels.append(stack.enter_context(Server("--sentinel", config=watch)))
         count = counter_behind(stack, sentinels, is_async)
-        wait_for(lambda: count() and new.plain.exists("n"))
-        assert [count() for _ in range(3)] == [2, 3, 4]
+        assert [count() for _ in range(3)] == [1, 2, 3]
+        assert (old.plain.get("n"), new.plain.get("n")) == (None, b"3")
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -305,3 +306,29 @@ def test_a_redirected_write_is_not_overtaken_by_the_rest_of_its_pipeline(
     monkeypatch.setattr(Session, "_feed", redirect_once)
     assert (asyncio.run(main()), pending) == ([1, 1, 2, 2, 3, 3], [])
     assert first.plain.lrange("b", 0, -1) == [b"0", b"1", b"2"]
+
+
+def test_a_wait_after_a_resent_write_does_not_count_a_replica_that_lacks_it():
+    with ExitStack() as stack:
+        master = stack.enter_context(Server("--repl-diskless-sync-delay", "0"))
+        replica = stack.enter_context(Server("--replicaof", "127.0.0.1", str(master.port)))
+        proxy = stack.enter_context(verdis.testing.FaultProxy(master.url))
+        r = verdis.from_url(proxy.url, settings=PATIENT)
+        wait_for(lambda: is_linked(replica))
+        assert r.pipeline(transaction=False).incr("n").wait(1, 4000).execute() == [1, 1]
+        replica.process.send_signal(signal.SIGSTOP)
+        proxy.lose_reply("INCRBY")
+        assert r.pipeline(transaction=False).incr("n").wait(1, 100).execute() == [2, 0]
+        assert proxy.fired == 1
+
+
+def test_a_sentinel_that_cannot_be_watched_gives_a_warning(caplog):
+    with ExitStack() as stack:
+        master = stack.enter_context(Server())
+        config = f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+        config += "user default on nopass +@connection +client +sentinel|masters\n"
+        count = counter_behind(
+            stack, [stack.enter_context(Server("--sentinel", config=config))], False
+        )
+        assert (count(), count()) == (1, 2)
+        assert caplog.text.count("Sentinel cannot be watched") == 1

@@ -16,6 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from . import _core
+from ._master_watch import glance
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, Session, joined
 
@@ -225,11 +226,11 @@ class Protected(Session):
 
     async def _heed_failover(self) -> None:
         """Waits while a replica is being promoted, and leaves a master that has been replaced."""
-        master, may_send = self._glance()
+        master, may_send = glance(self._sentinel_pool())
         end = time.monotonic() + self.settings.deadline
         while not may_send and time.monotonic() < end:
             await asyncio.sleep(FAILOVER_PAUSE)
-            master, may_send = self._glance()
+            master, may_send = glance(self._sentinel_pool())
         if master is not None and master != (self.host, self.port):
             await self._drop_socket()
 

@@ -6,6 +6,7 @@ writes for about ten seconds, and then throws them away.
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from typing import Any
@@ -13,24 +14,39 @@ from typing import Any
 from . import _core, _flow
 from ._target import Target, certificates_of, sentinels_of, unsupported
 
+# The first command waits for the Sentinels' answer, for at most so many seconds.
+_TIMEOUT = 1.0
+
 log = logging.getLogger("verdis")
 
+# Pools share them, since many programs make a pool for each request.
+_watches: dict[tuple[Target, int], _core.MasterWatch] = {}
 
-def watch_of(pool: Any) -> _core.MasterWatch | None:
-    """The pool's watch in this process. It ends with the pool."""
-    watch: _core.MasterWatch | None
+
+def glance(pool: Any) -> tuple[tuple[str, int] | None, bool]:
+    """The master that the pool's Sentinels name now, and whether commands may go to it."""
     process, watch = vars(pool).get("_master_watch", (None, None))
-    if process != os.getpid():
+    seen = watch and process == os.getpid() and watch.glance()
+    if not seen and (watch or process != os.getpid()):
         try:
-            watch = _start(pool)
+            watch = _watch_for(pool)
+            seen = watch.glance()
         except Exception as error:
             watch = None
-            log.warning("a failover can lose writes, since Sentinel cannot be watched: %s", error)
+            _warn(str(error))
         pool._master_watch = (os.getpid(), watch)
-    return watch
+    master, may_send, failure = seen or (None, True, None)
+    if failure and master is None:
+        _warn(failure)
+    return master, may_send
 
 
-def _start(pool: Any) -> _core.MasterWatch:
+@functools.lru_cache(maxsize=32)
+def _warn(reason: str) -> None:
+    log.warning("a failover can lose writes, since Sentinel cannot be watched: %s", reason)
+
+
+def _watch_for(pool: Any) -> _core.MasterWatch:
     manager = pool.sentinel_manager
     options = manager.sentinels[0].connection_pool.connection_kwargs
     if name := unsupported(options, manager):
@@ -39,6 +55,16 @@ def _start(pool: Any) -> _core.MasterWatch:
     ca, certificate = certificates_of(options)
     # The watch talks to no master, so any URL can stand for that of the master.
     target = Target(
-        urls[:1], sentinel=(name, urls), ca_certificate=ca, client_certificate=certificate
+        urls[:1],
+        sentinel=(name, urls),
+        timeout=_TIMEOUT,
+        ca_certificate=ca,
+        client_certificate=certificate,
     )
-    return _core.MasterWatch(_core.Engine(target))
+    key = (target, os.getpid())
+    if (watch := _watches.get(key)) is None or watch.glance() is None:
+        # Rotating credentials would otherwise leave a key behind at each turn.
+        if len(_watches) >= 256:
+            _watches.clear()
+        watch = _watches[key] = _core.MasterWatch(_core.Engine(target))
+    return watch

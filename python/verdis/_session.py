@@ -22,7 +22,7 @@ from redis._parsers import Encoder
 
 from . import _core
 from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning, plain_error
-from ._master_watch import watch_of
+from ._master_watch import glance
 from ._retry import GuardsRetry
 from ._settings import Settings, checked
 from ._version import REDIS_PY
@@ -33,7 +33,7 @@ Address = tuple[str, int]
 
 INTERRUPTED = "unknown: a call was interrupted, and its write or pop may have run"
 # Seconds between two looks at a failover that is under way.
-FAILOVER_PAUSE = 0.01
+FAILOVER_PAUSE = 0.002
 FAULTS = (OSError, exceptions.RedisError)
 # Until redis-py 5.1 its parser made the sets, except with hiredis 3.
 _MAKES_SETS = REDIS_PY < (5, 1) and getattr(sys.modules.get("hiredis"), "__version__", "") < "3"
@@ -150,15 +150,10 @@ class Session:
     def _sentinel_pool(self) -> Any:
         return getattr(self, "connection_pool", None)
 
-    def _glance(self) -> tuple[Address | None, bool]:
-        """The master that the Sentinels name now, and whether commands may go to it."""
-        watch = watch_of(self._sentinel_pool())
-        return watch.glance() if watch else (None, True)
-
     def _newest_master(self, address: Address) -> Address:
         """redis-py believes the first Sentinel, which can name the old master for a long time."""
         pool = self._sentinel_pool()
-        if pool.is_master and (master := self._glance()[0]) and master != tuple(address):
+        if pool.is_master and (master := glance(pool)[0]) and master != tuple(address):
             # The pool closes connections that lead elsewhere.
             pool.master_address = address = master
         return address
@@ -318,10 +313,12 @@ class Session:
     def _error_for(self, talk: _core.Talk, error: Exception) -> Exception:
         """What to raise for an error reply."""
         text, failure = str(error), talk.failure
-        if failure is not None and text.startswith(("UNKNOWN it ", "NOTRUN ")):
+        # Without a failure of its own, they come from a session further on, as in Verdis's proxy.
+        if text.startswith(("UNKNOWN it may have run", "NOTRUN it did not run")):
             code, _, message = text.partition(" ")
-            self._is_deserted = True
-            return (Unknown if code == "UNKNOWN" else NotRun)(message, failure[0])
+            self._is_deserted |= failure is not None
+            cause = failure[0] if failure else "unreachable"
+            return (Unknown if code == "UNKNOWN" else NotRun)(message, cause)
         if isinstance(error, exceptions.ConnectionError):
             # redis-py would send the whole call again, with the writes that have applied.
             is_login = isinstance(error, exceptions.AuthenticationError)

@@ -122,6 +122,15 @@ impl SessionKey {
         }
     }
 
+    /// Writes a command that changes the key and nothing about it that matters.
+    pub(super) fn touch(&self, request: &mut Request) {
+        request.push([
+            b"PEXPIRE".as_slice(),
+            &self.name,
+            millis(self.lifetime).to_string().as_bytes(),
+        ]);
+    }
+
     pub(super) fn opened(&mut self, needs_replica: bool) {
         self.needs_replica = needs_replica;
     }

@@ -13,7 +13,7 @@ use super::key::{CallEncoding, SessionKey};
 use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
 use super::{Rules, shape};
 use crate::connection::{Budget, Request};
-use crate::verdict::{Error, Refusal};
+use crate::verdict::{Class, Error, Refusal, Rule};
 
 /// One call holds up every other client, so it is kept short. A larger block or command goes alone.
 const MAX_CALL_COMMANDS: usize = 250;
@@ -378,8 +378,26 @@ impl<T> Session<T> {
         }
     }
 
+    /// WAIT counts only what its own connection wrote. After a cut that can be nothing, since a call that
+    /// is sent again may only find its replies. A write just before the WAIT makes it cover all earlier ones.
+    fn cover_earlier_writes(&mut self, item: usize, request: &mut Request) {
+        let item = &self.items[item];
+        let is_wait = |command| Class::of(command).rule == Rule::Acknowledged;
+        if self.counts.cuts == 0 || item.way != SendMode::Unguarded || !item.commands().any(is_wait)
+        {
+            return;
+        }
+        let here = self.keys.iter().filter(|((database, _), _)| *database == self.dialect.database);
+        // On a Cluster, some of them may have moved to another node.
+        for (_, key) in here.take(8) {
+            key.touch(request);
+            self.due.push_back(ExpectedReply::Aside);
+        }
+    }
+
     fn encode(&mut self, now: Instant, request: &mut Request) {
         let Sent { parcels: place, items: first } = self.sent;
+        self.cover_earlier_writes(first, request);
         self.ask_if(self.is_asking(first), request);
         let (parcel, commands) = (&mut self.parcels[place], request.commands);
         let range = first..first + parcel.items;

@@ -99,18 +99,11 @@ impl Node {
     pub(crate) async fn follow(&self) -> Result<(Address, Option<Mastership>), Error> {
         match &self.endpoint {
             Endpoint::Fixed(address, _) => Ok((address.clone(), None)),
-            Endpoint::Sentinel(discovery, _) => {
-                self.watch_sentinels();
+            Endpoint::Sentinel(discovery, watcher) => {
+                watcher.keep_running(discovery.clone().watch());
                 let (address, mastership) = discovery.follow().await?;
                 Ok((address, Some(mastership)))
             }
-        }
-    }
-
-    /// Keeps asking the Sentinels, for [`glance`](Self::glance).
-    pub(crate) fn watch_sentinels(&self) {
-        if let Endpoint::Sentinel(discovery, watcher) = &self.endpoint {
-            watcher.keep_running(discovery.clone().watch());
         }
     }
 

@@ -31,9 +31,15 @@ impl Upstream {
     /// Uses the address, TLS settings, login and timeout of `client`, which need not be connected.
     ///
     /// # Errors
-    /// If the client is set up for a Cluster.
+    /// If the client is set up for a Cluster, or for a database other than 0.
     pub fn of(client: &Client) -> Result<Self, Error> {
         let topology = &client.context.topology;
+        // A client that believes it is in database 0 would look for its receipts in the wrong one.
+        if let database @ 1.. = topology.default_database() {
+            return Err(Error::invalid(format_args!(
+                "clients choose their database, as on the server; end their URL in /{database}, and give the proxy none"
+            )));
+        }
         if topology.may_be_single() { Ok(Self(topology.clone())) } else { Err(cluster_refusal()) }
     }
 
@@ -44,15 +50,12 @@ impl Upstream {
         Rules { prefix, retry, fails_over, allows_at_most_once, ..Rules::default() }
     }
 
-    /// The database that the URL names.
-    #[must_use]
-    pub fn database(&self) -> i64 {
-        self.0.default_database()
-    }
-
-    /// Keeps asking the Sentinels on the current runtime, until the last clone is dropped.
-    pub fn watch_sentinels(&self) {
-        self.0.first_seed().watch_sentinels();
+    /// Asks the Sentinels, and keeps asking on the current runtime until the last clone is dropped.
+    ///
+    /// # Errors
+    /// If none names a master the first time.
+    pub async fn watch_sentinels(&self) -> Result<(), Error> {
+        self.0.first_seed().follow().await.map(drop)
     }
 
     /// The host and port that the Sentinels name now, and whether writes may go. They may not while a
@@ -69,10 +72,10 @@ impl Upstream {
     /// wants a login and there is none, so that only [`check_as`](Self::check_as) can tell.
     ///
     /// # Errors
-    /// If it cannot be reached, refuses the login or the database, or is a Cluster node or a Sentinel.
+    /// If it cannot be reached, refuses the login, or is a Cluster node or a Sentinel.
     pub async fn check(&self) -> Result<bool, Error> {
         let (settings, address) = (&self.0.settings, self.0.first_seed().locate().await?);
-        match RawConnection::open(settings, &address, Purpose::database(self.database())).await {
+        match RawConnection::open(settings, &address, Purpose::database(0)).await {
             Ok((_, greeting)) => check_kind(greeting.is_cluster, greeting.is_sentinel),
             Err(error) if error.code() == Some("NOAUTH") => Ok(false),
             Err(error) => Err(error),

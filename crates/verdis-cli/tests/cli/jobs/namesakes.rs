@@ -81,3 +81,18 @@ fn a_job_without_once_needs_no_rights_on_verdis_keys_and_writes_none() {
     desk.run("run f --job k", 0);
     assert_eq!((list(&server).len(), server.query::<i64>("DBSIZE")), (6, 1));
 }
+
+#[test]
+fn forgetting_a_name_spares_its_job_in_another_database() {
+    let (server, desk) = direct();
+    desk.write("f", "INCR n");
+    let run = |database, state| {
+        desk.run(&format!("run f --job j --once -n {database} --state {state}"), 0)
+    };
+    _ = (run(0, "a"), run(1, "b"));
+    desk.run("jobs j --forget -n 1 --state c", 0);
+    _ = (run(0, "d"), run(1, "e"));
+    assert_eq!(server.number("n"), 1);
+    server.run("SELECT 1");
+    assert_eq!(server.number("n"), 2);
+}

@@ -70,6 +70,12 @@ fn a_cluster_is_refused_even_if_only_a_clients_login_shows_it() {
 }
 
 #[test]
+fn a_database_of_its_own_is_refused() {
+    let server = Server::start();
+    Desk::new(server.url()).run("proxy --listen 0 -n 3", 2).says("end their URL in /3");
+}
+
+#[test]
 fn it_starts_before_its_server_but_not_as_its_own() {
     let mut server = Server::start();
     server.kill();

@@ -70,11 +70,7 @@ pub(super) struct Carrier {
 impl Carrier {
     pub(super) fn new(shared: Arc<Shared>, now: Instant) -> Result<Self, Error> {
         Ok(Self {
-            conversation: Conversation::new(
-                shared.rules.clone(),
-                shared.upstream.database(),
-                false,
-            )?,
+            conversation: Conversation::new(shared.rules.clone(), 0, false)?,
             requests: Requests::new(shared.limits.request_bytes),
             limits: shared.limits,
             shared,

@@ -1,8 +1,9 @@
 //! Frees a job's name on the server.
 
+use verdis::redis::aio::ConnectionLike;
 use verdis::{Client, Sequence};
 
-use super::namesake::record_name;
+use super::namesake::{record_name, record_prefix};
 use super::open::{Spec, cursor_prefix};
 use super::retry::RETRIES_SUFFIX;
 use crate::state::Job;
@@ -43,8 +44,22 @@ impl Trace {
         Ok(())
     }
 
-    /// Removes the cursors of every job of this name, whatever its file. Returns whether there were any.
+    /// Removes the cursors of every job of this name, whatever its file, but for the latest job of each
+    /// other database. Returns whether there were any.
     pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
-        Ok(Sequence::remove_cursors(client, &format!("{}*", cursor_prefix(job))).await? > 0)
+        let mut names = Sequence::find_cursors(client, &cursor_prefix(job)).await?;
+        let own_record = record_name(job, client.get_db());
+        let is_other_record =
+            |name: &String| name.starts_with(&record_prefix(job)) && *name != own_record;
+        for record in Vec::from_iter(names.extract_if(.., is_other_record)) {
+            let found = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
+            for other in found.iter().filter_map(|(_, [job])| job.as_ref()) {
+                names.retain(|name| !name.starts_with(other));
+            }
+        }
+        for name in &names {
+            Sequence::remove_cursors(client, name).await?;
+        }
+        Ok(!names.is_empty())
     }
 }

@@ -30,7 +30,11 @@ const SEARCHED_COMMANDS: usize = 1024;
 
 /// The record is stored like a cursor of this name, so it needs no other rights.
 pub(super) fn record_name(job: &str, database: i64) -> String {
-    format!("{}latest-{database}", cursor_prefix(job))
+    format!("{}{database}", record_prefix(job))
+}
+
+pub(super) fn record_prefix(job: &str) -> String {
+    format!("{}latest-", cursor_prefix(job))
 }
 
 impl RunJob<'_> {

@@ -1,5 +1,7 @@
 //! Questions that `verdis-tools` puts to many slots or to every master. None of this is public API.
 
+use std::collections::BTreeSet;
+
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
@@ -59,19 +61,24 @@ impl Context {
 
 #[doc(hidden)]
 impl Sequence {
-    /// Removes the cursors of this name, and returns their number. A name that ends in `*` stands for
-    /// all that start so, which takes a SCAN.
+    /// The names of the cursors that start with `start`, which holds no wildcard. It takes a SCAN.
+    pub async fn find_cursors(client: &Client, start: &str) -> Result<BTreeSet<String>, Error> {
+        let prefix = client.context.receipts.cursor_key(None, "");
+        let mut pattern: Vec<_> = prefix.iter().flat_map(|&byte| [b'\\', byte]).collect();
+        pattern.extend([b"*", start.as_bytes(), b"*"].concat());
+        let name = |key: &Vec<u8>| {
+            let rest = str::from_utf8(key.get(prefix.len()..)?).ok()?;
+            Some(rest[rest.find(start)?..].to_owned())
+        };
+        Ok(client.context.scan(&pattern).await?.iter().filter_map(name).collect())
+    }
+
+    /// Removes the cursors of this name, and returns their number.
     pub async fn remove_cursors(client: &Client, name: &str) -> Result<usize, Error> {
         let (topology, receipts) = (&client.context.topology, &client.context.receipts);
-        let keys = if name.ends_with('*') {
-            let prefix = receipts.cursor_key(None, "");
-            let mut pattern: Vec<_> = prefix.iter().flat_map(|&byte| [b'\\', byte]).collect();
-            pattern.extend([b"*", name.as_bytes()].concat());
-            client.context.scan(&pattern).await?
-        } else {
-            let slots = 0..if topology.routes().await?.is_cluster() { SLOTS } else { 1 };
-            slots.map(Some).chain([None]).map(|slot| receipts.cursor_key(slot, name)).collect()
-        };
+        let slots = 0..if topology.routes().await?.is_cluster() { SLOTS } else { 1 };
+        let keys: Vec<_> =
+            slots.map(Some).chain([None]).map(|slot| receipts.cursor_key(slot, name)).collect();
         // The rights that a job needs include PEXPIRE, but not DEL.
         let remove =
             |key: &Vec<u8>| (slot_of(key), Request::of([b"PEXPIRE".as_slice(), key, b"0"]));

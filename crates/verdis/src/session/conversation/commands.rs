@@ -77,9 +77,8 @@ impl Conversation {
                 });
             }
             _ => {
-                // WAIT counts only what its own connection wrote. So after a reconnect, send a PING in a
-                // script call first: the call writes the session key, and WAIT then covers the earlier
-                // writes too.
+                // After a reconnect, WAIT covers earlier writes by way of the session's key. A PING in a
+                // script call makes sure that there is one.
                 if self.session.counts.cuts > 0
                     && Class::of(arguments).rule == Rule::Acknowledged
                     && self.session.rules.guards_writes
