@@ -170,7 +170,6 @@ def test_a_handler_that_would_not_run_and_options_of_the_wrong_kind_are_refused(
     def lazy(entry):
         yield
 
-    r.xadd("orders", {"n": 1})
     for reader in (r.consume("orders", "g", drain=True), r.replay("orders")):
         with pytest.raises(TypeError, match="generator"):
             reader.run(lazy)
@@ -180,7 +179,7 @@ def test_a_handler_that_would_not_run_and_options_of_the_wrong_kind_are_refused(
     for name, value in wrong.items():
         with pytest.raises(TypeError, match=name):
             r.consume("orders", "g", **{name: value})
-    assert r.xinfo_groups("orders") == []
+    assert r.xinfo_groups("orders")[0]["last-delivered-id"] == "0-0"
 
 
 @pytest.mark.parametrize("error", [verdis.NotRun("", "unreachable"), verdis.Unknown("", "timeout")])
@@ -188,7 +187,6 @@ def test_a_handlers_lost_connection_sends_no_entry_to_the_dead_letter(r, error):
     def handle(entry):
         raise error
 
-    r.xadd("orders", {"n": 1})
     dead = []
     with pytest.raises(verdis.Incomplete):
         r.replay("orders", dead_letter=lambda *letter: dead.append(letter)).run(handle)

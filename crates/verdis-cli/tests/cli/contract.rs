@@ -152,6 +152,52 @@ fn the_json_of_replay_blame_and_drill_keeps_its_fields() {
     );
 }
 
+#[test]
+fn the_json_of_consumers_and_merged_streams_keeps_its_fields() {
+    let (server, desk) = direct();
+    for stream in ["a", "b"] {
+        server.add_entries(stream, 1..=4);
+    }
+    server.run("XGROUP CREATE a g 0");
+    server.run("XREADGROUP GROUP g other COUNT 1 STREAMS a >");
+    server.run("XTRIM a MAXLEN 2");
+    let entry = "id time fields.n fields.event";
+    let merged = desk.run("replay a b --since 1-0 --allow-gap --summary s", 0);
+    has_fields(&merged.rows()[0], &format!("{entry} stream"));
+    has_fields(&desk.json("s")["gaps"][0], "stream after before certainty replaced");
+
+    let consume = "consume a --group g --drain --claim-after 0 --allow-gap --summary s";
+    let counts =
+        "consumer delivered duplicates filtered failed left_pending claimed outages drained";
+    let half = "--command 'INCR n' --command 'LPUSH n x' --dead-letter dead";
+    desk.run(&format!("{consume} {half}"), 0);
+    has_fields(
+        &desk.json("s"),
+        &format!("{counts} gaps.stream gaps.after gaps.before gaps.certainty"),
+    );
+    has_fields(&desk.rows("dead")[0], &format!("{entry} error origin key effects_possible"));
+    desk.run(&format!("{consume} --dry-run"), 0);
+    has_fields(&desk.json("s"), &format!("{counts} gaps would_deliver pending waiting"));
+}
+
+#[test]
+fn the_metrics_keep_their_names() {
+    let (server, desk) = direct();
+    server.add_entries("s", 1..=1);
+    let of_streams = "delivered_total duplicates_total filtered_total failed_total gaps_total outages_total lag_seconds";
+    let of_proxy = "resends_total saved_writes_total unknown_total reconnects_total latency_seconds commands_total clients rejected_clients_total";
+    for (line, prefix, names) in [
+        ("consume s --group g --to-stream copy", "verdis_", of_streams),
+        ("proxy --listen 0", "verdis_proxy_", of_proxy),
+    ] {
+        let _running = desk.spawn(&format!("{line} --metrics 0"));
+        wait_until("it serves them all", || {
+            let page = desk.metrics();
+            names.split(' ').all(|name| page.contains(&format!("# TYPE {prefix}{name} ")))
+        });
+    }
+}
+
 /// The rules in the manual's row for a feature.
 pub(crate) fn rights(feature: &str) -> String {
     let manual = include_str!("../../../../docs/deployment.md");

@@ -10,6 +10,7 @@ mod proxy;
 mod replay;
 mod run;
 mod sinks;
+mod stored;
 mod support;
 mod tables;
 mod update;

@@ -36,6 +36,21 @@ impl Desk {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    /// The page of the program that was spawned with `--metrics`.
+    pub(crate) fn metrics(&self) -> String {
+        use std::io::{Read, Write};
+        let address = || {
+            let said = self.read("stderr");
+            Some(said.split_once("metrics on ")?.1.split_once('\n')?.0.to_owned())
+        };
+        testkit::wait_until("it serves metrics", || address().is_some());
+        let mut socket = std::net::TcpStream::connect(address().unwrap()).unwrap();
+        socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: verdis\r\n\r\n").unwrap();
+        let mut page = String::new();
+        socket.read_to_string(&mut page).unwrap();
+        page
+    }
+
     pub(crate) fn json(&self, name: &str) -> Value {
         serde_json::from_str(&self.read(name)).unwrap()
     }

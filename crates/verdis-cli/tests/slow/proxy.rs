@@ -39,17 +39,10 @@ fn program(line: &str) -> Vec<String> {
 struct Application(Child);
 
 impl Application {
-    fn start(proxy: &Proxy, line: &str) -> Self {
+    fn start(url: &str, line: &str) -> Self {
         let words = program(line);
         let mut command = Command::new(&words[0]);
-        Self(
-            command
-                .args(&words[1..])
-                .env("REDIS_URL", proxy.url())
-                .stdout(Stdio::null())
-                .spawn()
-                .unwrap(),
-        )
+        Self(command.args(&words[1..]).env("REDIS_URL", url).stdout(Stdio::null()).spawn().unwrap())
     }
 
     #[track_caller]
@@ -86,7 +79,7 @@ fn has_saved_writes(rig: &Rig, proxy: &Proxy) {
 fn redis_py_and_ioredis_count_right_through_cuts_and_stalls() {
     for client in ["counting.py", "counting.mjs"] {
         let (rig, proxy) = shaky("INCR", 40);
-        Application::start(&proxy, &format!("{client} 50")).finish();
+        Application::start(&proxy.url(), &format!("{client} 50")).finish();
         assert_eq!(COUNTERS.map(|key| rig.server.number(key)), [50; 5], "{client}");
         has_saved_writes(&rig, &proxy);
     }
@@ -112,7 +105,7 @@ fn redis_cli_counts_right_line_by_line_and_with_pipe() {
 #[test]
 fn celery_queues_each_task_once_and_its_worker_outlives_a_cut() {
     let (rig, proxy) = shaky("LPUSH", 12);
-    Application::start(&proxy, "tasks.py 30").finish();
+    Application::start(&proxy.url(), "tasks.py 30").finish();
     assert_eq!(rig.server.query::<usize>("LLEN celery"), 30);
     has_saved_writes(&rig, &proxy);
 
@@ -120,7 +113,7 @@ fn celery_queues_each_task_once_and_its_worker_outlives_a_cut() {
     rig.drill.disarm();
     rig.drill.inject(Fault::cut_before("BRPOP").after(10));
     rig.drill.inject(Fault::lose_reply("RPUSH").after(5).times(3));
-    let _worker = Application::start(&proxy, "tasks.py work");
+    let _worker = Application::start(&proxy.url(), "tasks.py work");
     wait_until("every task has run", || rig.server.query::<usize>("LLEN done") >= 30);
     assert_eq!(done(&rig.server), Vec::from_iter(0..30));
     assert!(rig.drill.unfired().is_empty());
@@ -135,7 +128,7 @@ fn done(server: &Server) -> Vec<usize> {
 #[test]
 fn bullmq_adds_and_runs_each_job_once() {
     let (rig, proxy) = shaky("RPUSH", 40);
-    Application::start(&proxy, "jobs.mjs 40").finish();
+    Application::start(&proxy.url(), "jobs.mjs 40").finish();
     assert_eq!(
         (done(&rig.server), rig.server.number("bull:orders:id")),
         (Vec::from_iter(0..40), 40)
@@ -162,12 +155,14 @@ fn all_clients_through(
         server.run(&format!("SELECT {database}"));
         server.query::<Option<i64>>(line).unwrap_or(0)
     };
-    let proxies =
-        [0, 1, 2, 3].map(|database| Proxy::start(url, &format!("{FLAGS} {flags} -n {database}")));
+    let proxies = clients.map(|_| Proxy::start(url, &format!("{FLAGS} {flags}")));
     // Each proxy is paused once its client is under way, so that none ends before the last has begun.
     let mut running = Vec::new();
     for (database, ((name, progress), proxy)) in clients.iter().zip(&proxies).enumerate().rev() {
-        running.push(Application::start(proxy, &format!("{name} {ROUNDS}")));
+        running.push(Application::start(
+            &format!("{}/{database}", proxy.url()),
+            &format!("{name} {ROUNDS}"),
+        ));
         wait_until("it has begun", || ask(&first, database, progress) > 5);
         proxy.running.signal("STOP");
     }

@@ -21,8 +21,8 @@ fn clients_bring_their_credentials_and_the_proxys_are_lent_only_here() {
         "-NOAUTH -NOAUTH -NOAUTH +OK :2"
     );
 
-    let lender = Proxy::start(&server.url(), &format!("{PATIENT} -a secret -n 2"));
-    assert_eq!(lender.connect().ask("INCR n; SELECT 0; INCR n"), ":1; +OK; :3");
+    let lender = Proxy::start(&server.url(), &format!("{PATIENT} -a secret"));
+    assert_eq!(lender.connect().ask("INCR n; SELECT 2; INCR n"), ":3; +OK; :1");
     lender.desk.run("proxy --listen 0 -a wrong", 2).says("login");
     lender.desk.run("proxy --listen 0.0.0.0:0 -a secret", 2).says("--lend-credentials");
 }

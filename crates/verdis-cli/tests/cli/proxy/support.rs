@@ -15,7 +15,6 @@ pub(crate) struct Proxy {
     pub(crate) running: Running,
     pub(crate) desk: Desk,
     pub(crate) address: String,
-    metrics: String,
 }
 
 impl Proxy {
@@ -32,8 +31,8 @@ impl Proxy {
             assert!(!running.has_ended(), "{}", desk.read("stderr"));
             said("listening on ").is_some()
         });
-        let (address, metrics) = (said("listening on ").unwrap(), said("metrics on ").unwrap());
-        Self { running, desk, address, metrics }
+        let address = said("listening on ").unwrap();
+        Self { running, desk, address }
     }
 
     pub(crate) fn url(&self) -> String {
@@ -46,9 +45,7 @@ impl Proxy {
 
     /// The value of `verdis_proxy_<name>`.
     pub(crate) fn metric(&self, name: &str) -> u64 {
-        let (mut socket, mut page) = (TcpStream::connect(&self.metrics).unwrap(), String::new());
-        socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: proxy\r\n\r\n").unwrap();
-        socket.read_to_string(&mut page).unwrap();
+        let page = self.desk.metrics();
         let start = format!("verdis_proxy_{name} ");
         page.lines().find_map(|line| line.strip_prefix(&start)).unwrap().parse().unwrap()
     }

@@ -1,7 +1,5 @@
 //! `verdis replay` with several streams, and as a service.
 
-use std::io::{Read, Write};
-
 use serde_json::{Value, json};
 use testkit::wait_until;
 
@@ -9,12 +7,7 @@ use crate::support::{Desk, direct};
 
 fn scrape(desk: &Desk) -> String {
     wait_until("it serves metrics", || desk.read("stderr").contains("window of"));
-    let said = desk.read("stderr");
-    let address = said.lines().find_map(|line| line.strip_prefix("metrics on ")).unwrap();
-    let (mut socket, mut page) = (std::net::TcpStream::connect(address).unwrap(), String::new());
-    socket.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
-    socket.read_to_string(&mut page).unwrap();
-    page
+    desk.metrics()
 }
 
 fn standing(desk: &Desk) -> Value {

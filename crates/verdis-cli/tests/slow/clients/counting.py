@@ -7,7 +7,7 @@ from urllib.parse import urlparse
 import redis
 
 url = urlparse(os.environ["REDIS_URL"])
-client = redis.Redis(url.hostname, url.port, client_name="counting")
+client = redis.Redis(url.hostname, url.port, int(url.path[1:] or 0), client_name="counting")
 script = client.register_script("return redis.call('INCR', KEYS[1])")
 
 
