@@ -34,9 +34,9 @@ Exit codes (3 wins over all, then 4):
   0  done
   1  some command, program or sink failed; drill found an unsafe retry
   2  bad usage, input, credentials or key; nothing was written
-  3  some outcome is unknown
+  3  some outcome is unknown, or the server has lost confirmed writes
   4  stopped early or server unreachable; nothing is in doubt
-  5  entries of the window may be missing from the stream
+  5  entries of the window or the group may be missing from the stream
   6  conflicts used up the retry budget
   7  all was written, but not as durably as asked";
 
@@ -54,7 +54,7 @@ enum Command {
     Run(run::Args),
     /// Read, change and write a value under WATCH
     Update(update::Args),
-    /// Replay a time window of a stream
+    /// Replay a time window of streams, and follow them
     Replay(Box<replay::Args>),
     /// Handle a consumer group's entries, with each Redis or SQL effect once
     Consume(Box<consume::Args>),

@@ -270,7 +270,7 @@ fn parse(url: &str) -> Result<ConnectionInfo, Failure> {
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct PrefixArgs {
-    /// What the names of receipts, job cursors and checkpoints start with
+    /// What the names of receipts, sessions, job cursors and checkpoints start with
     #[arg(long, value_name = "PREFIX", default_value = "verdis:", env = "VERDIS_RECEIPT_PREFIX")]
     pub(crate) receipt_prefix: String,
 }

@@ -46,7 +46,7 @@ pub(crate) struct Args {
     /// Start no attempt after this long
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = positive_duration)]
     deadline: Duration,
-    /// Commit at most once under this id, and settle a lost reply
+    /// Commit once under this id, and settle a lost reply
     #[arg(long, value_name = "ID")]
     once: Option<String>,
     /// If the key or field is missing, give the program empty input and create it
