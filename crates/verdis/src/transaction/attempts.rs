@@ -15,7 +15,7 @@ use crate::connection::{Budget, Request};
 use crate::receipt::{Baseline, Mode, Receipt, ReceiptAnswer, check_id};
 use crate::resp::Reply;
 use crate::topology::{Redirect, Routes};
-use crate::verdict::{Cause, Error};
+use crate::verdict::{Cause, Error, Failure, Refusal};
 
 const TARGET: &str = "verdis::transaction";
 
@@ -198,17 +198,22 @@ impl<T> Attempts<T> {
         let mut request = Request::default();
         plan.call(Mode::Fence, unsettled.slot).encode(false, &mut request);
         let (topology, database) = (&plan.transaction.context.topology, plan.transaction.database);
-        match topology.ask(unsettled.slot, database, &request, topology.retry()).boxed().await {
-            Ok(delivery) => {
-                let answer =
-                    delivery.replies().next().map(|reply| delivery.bytes.slice_ref(reply.raw()));
-                self.conclude(
-                    &answer.unwrap_or_default(),
-                    self.transaction.durability.map(|_| false),
-                    last,
-                )
+        let (slot, mut budget) = (unsettled.slot, Budget::start(topology.retry()));
+        loop {
+            let delivery =
+                match topology.ask(slot, database, &request, topology.retry()).boxed().await {
+                    Ok(delivery) => delivery,
+                    Err(error) => return self.unsettled_or(&error, last),
+                };
+            let answer =
+                delivery.replies().next().map(|reply| delivery.bytes.slice_ref(reply.raw()));
+            let answer = answer.unwrap_or_default();
+            // The fence is a write, which a server that is full takes only once it has room again.
+            let is_overloaded = matches!(ReceiptAnswer::parse(Reply::new(&answer)), ReceiptAnswer::Refused(line)
+                if Failure::of_own_step(line).refusal() == Some(Refusal::Overloaded));
+            if !(is_overloaded && budget.pause().await) {
+                return self.conclude(&answer, self.transaction.durability.map(|_| false), last);
             }
-            Err(error) => self.unsettled_or(&error, last),
         }
     }
 

@@ -78,6 +78,24 @@ async fn after_an_eviction_a_rivals_receipt_does_not_show_that_a_commit_never_ra
 }
 
 #[tokio::test]
+async fn a_commit_in_doubt_is_blocked_once_a_full_server_has_room_again() {
+    let patient = verdis::Retry::new().attempts(10_000).deadline(Duration::from_secs(60));
+    let Rig { server, drill, client, .. } = &Rig::with(|builder| builder.retry(patient)).await;
+    drill.inject(Fault::hold("INCR"));
+    let body = async |tx: &mut verdis::Tx| {
+        (tx.attempt() == 2).then(|| server.run("CONFIG SET maxmemory 1"));
+        Ok(tx.queue(testkit::cmd("INCR n")))
+    };
+    let (outcome, ()) = tokio::join!(client.transaction(["n"]).once("a").run(body), async {
+        until("the fence has been refused a few times", || server.calls("eval") > 6).await;
+        server.run("CONFIG SET maxmemory 0");
+    });
+    drill.release();
+    drill.settle().await;
+    assert_eq!((outcome.as_str(), server.number("n")), ("rejected", 0));
+}
+
+#[tokio::test]
 async fn a_late_original_is_harmless_even_after_its_receipt_is_gone() {
     let evicting = Rig::on(Server::with(EVICTING), |builder| builder).await;
     let expiring =
