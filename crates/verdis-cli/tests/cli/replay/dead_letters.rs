@@ -121,14 +121,15 @@ fn a_pattern_leaves_out_dead_letters() {
     let line = "replay --match 's*' --job j --catch-up --command 'INCR n'";
     desk.run(line, 0).says("left out the dead letters in s:dead").says("matching: s s:late\n");
     desk.run("consume s --group h --drain --max-deliveries 1 --exec 'exit 65' --dead-letter-stream s:late", 0);
-    desk.run(line, 0).says("left out the dead letters in s:late");
+    // Before Redis 7.0, a stream that was empty may have been trimmed since.
+    desk.run(&format!("{line} --allow-gap"), 0).says("left out the dead letters in s:late");
     assert_eq!(server.number("n"), 2);
     desk.run("replay --match '*dead'", 2).says("only dead-letter streams");
 }
 
 #[test]
 fn flags_that_are_mistaken_for_others_point_to_those() {
-    let desk = Desk::new("redis://127.0.0.1:1".to_owned());
+    let desk = Desk::new(format!("redis://127.0.0.1:{}", testkit::free_port()));
     desk.run("replay s --from 2h", 2).says("--since");
     desk.run("replay s --once", 2).says("--job");
 }

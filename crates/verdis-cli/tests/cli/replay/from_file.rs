@@ -67,7 +67,7 @@ fn a_job_takes_later_lines_that_were_mended_or_added_and_refuses_another_file() 
 
 #[test]
 fn an_export_is_read_from_a_pipe_and_through_a_window() {
-    let desk = Desk::new("redis://127.0.0.1:1".to_owned());
+    let desk = Desk::new(format!("redis://127.0.0.1:{}", testkit::free_port()));
     let mut child = desk
         .command("replay --from - --since 2-0 --until 4-0")
         .stdin(Stdio::piped())
