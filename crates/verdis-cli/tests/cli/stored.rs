@@ -46,9 +46,12 @@ fn a_tally_in_sqlite_skips_what_has_applied() {
     let (server, desk) = half_way();
     server.run("XGROUP CREATE a sql 0");
     server.run("XADD a 9-0 n 1");
+    let target = rusqlite::Connection::open(desk.path("target.db")).unwrap();
+    // Keys are forgotten after a day, so they are moved from the fixture's second to this one.
+    let moved = "UPDATE verdis_tally_keys SET millis = millis + (unixepoch() - 1798589768) * 1000";
+    target.execute(moved, []).unwrap();
     let sink = "--db target.db --sql 'INSERT INTO seen VALUES (:n)' --key-field n";
     desk.run(&format!("consume a --group sql --drain {sink}"), 0).says("3 duplicates");
-    let target = rusqlite::Connection::open(desk.path("target.db")).unwrap();
     let seen = target.query_row("SELECT group_concat(n) FROM seen", [], |row| row.get(0));
     assert_eq!(seen, Ok("1,2,3,4".to_owned()));
 }
