@@ -81,7 +81,8 @@ impl Campaign {
             let so_far = self.operations.fetch_add(operations, SeqCst) + operations;
             totals.absorb(&counted);
             if violations.is_empty() {
-                eprintln!("{topology:?} passed with seed {seed}; {so_far} operations so far");
+                let own = format!("{operations} operations, {} faults", counted.sum(Table::Faults));
+                eprintln!("{topology:?} passed with seed {seed}: {own}; {so_far} so far");
             } else {
                 let found = describe(&violations);
                 eprintln!("{topology:?} FAILED with seed {seed}\n{found}  under {timeline:?}");
