@@ -71,7 +71,9 @@ fn a_stream_is_copied_once_through_kills_and_stalls() {
         let mut copied = target.entry_numbers("copy");
         copied.sort_unstable();
         assert!(copied.into_iter().eq(1..=30_000) && pending(&server).is_empty());
-        assert!(target.query::<u64>("MEMORY USAGE verdis:tally:g/s") < 8000);
+        // By default the server guesses from five fields, and these differ much in size.
+        let bytes: u64 = target.query("MEMORY USAGE verdis:tally:g/s SAMPLES 0");
+        assert!(bytes < 8000, "{bytes}");
     }
 }
 

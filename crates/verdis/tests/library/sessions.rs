@@ -335,7 +335,8 @@ async fn the_key_lives_in_the_callers_database_and_long_replies_do_not_stay() {
     assert_eq!(client.lpop::<_, String>("q", None).await.unwrap(), value);
     client.incr::<_, _, ()>("n", 1).await.unwrap();
     let key = client.keys::<_, Vec<String>>("verdis:*").await.unwrap().remove(0);
-    assert!(cmd("MEMORY USAGE").arg(key).query_async::<usize>(&mut client).await.unwrap() < 4096);
+    let usage = cmd(&format!("MEMORY USAGE {key} SAMPLES 0"));
+    assert!(usage.query_async::<usize>(&mut client).await.unwrap() < 4096);
     assert_eq!(server.query::<i64>("DBSIZE"), 0);
 }
 
