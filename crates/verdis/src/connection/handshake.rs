@@ -7,6 +7,9 @@ use super::{Address, Login, Purpose, RawConnection, Request, Settings, Traffic};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
+/// A bad network can cut a few handshakes in a row. A server that hangs up this often means it.
+const STRICT_AFTER_HANG_UPS: usize = 6;
+
 /// What the server said about itself.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Greeting {
@@ -78,18 +81,15 @@ impl Handshake<'_> {
         let is_hang_up = |error: &Error| {
             error.cause() == Cause::Closed && !settings.learned.survives_hello.load(Relaxed)
         };
-        let mut raw = RawConnection::dial(settings, address).await?;
-        match in_time(settings, address, self.hello(&mut raw, &self.login)).await {
-            Err(error) if is_hang_up(&error) => {}
-            greeting => return Ok((raw, greeting?)),
+        let (mut raw, mut login) = (RawConnection::dial(settings, address).await?, &self.login[..]);
+        for _ in 0..STRICT_AFTER_HANG_UPS {
+            match in_time(settings, address, self.hello(&mut raw, login)).await {
+                Err(error) if is_hang_up(&error) => {}
+                greeting => return Ok((raw, greeting?)),
+            }
+            // This logs in, and shows that the server is there.
+            (raw, login) = (self.ping().await?, &[]);
         }
-        // One hang-up may be a fault. A server that answers PING and hangs up again means it.
-        let mut raw = self.ping().await?;
-        match in_time(settings, address, self.hello(&mut raw, &[])).await {
-            Err(error) if is_hang_up(&error) => {}
-            greeting => return Ok((raw, greeting?)),
-        }
-        let raw = self.ping().await?;
         if settings.resp3 || purpose != Purpose::database(0) {
             return Err(strict_proxy_refusal(address));
         }

@@ -111,10 +111,10 @@ async fn a_proxy_that_hangs_up_at_hello_takes_plain_commands_and_refuses_the_res
 }
 
 #[tokio::test]
-async fn one_cut_at_hello_is_not_taken_for_such_a_proxy() {
+async fn a_few_cuts_at_hello_are_not_taken_for_such_a_proxy() {
     let server = Server::start();
     let drill = Drill::start(&Client::connect(server.url()).await.unwrap()).await.unwrap();
-    drill.inject(Fault::cut_before("HELLO"));
+    drill.inject(Fault::cut_before("HELLO").times(5));
     let client = Client::connect(drill.url()).await.unwrap();
-    assert_eq!((letters(&client.run(once("id", "INCR n")).await), drill.fired()), ("C".into(), 1));
+    assert_eq!((letters(&client.run(once("id", "INCR n")).await), drill.fired()), ("C".into(), 5));
 }
