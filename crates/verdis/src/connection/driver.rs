@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::in_flight::{InFlight, SegmentProgress};
 use super::socket::{Socket, closed};
-use super::{RawConnection, Settings, after, lock};
+use super::{RawConnection, after, lock};
 use crate::verdict::{Cause, Error};
 
 const READ_BYTES: usize = 64 << 10;
@@ -58,8 +58,8 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(
         raw: RawConnection,
-        settings: &Settings,
-        max_reply_bytes: usize,
+        flight: InFlight,
+        timeout: Duration,
         queue: UnboundedReceiver<SegmentProgress>,
         status: Arc<Status>,
     ) -> Self {
@@ -67,10 +67,10 @@ impl Driver {
         Self {
             socket: raw.socket,
             buffer: raw.buffer,
-            flight: InFlight::new(settings.window, max_reply_bytes),
+            flight,
             queue,
             status,
-            timeout: settings.timeout,
+            timeout,
             timer: Box::pin(tokio::time::sleep_until(now)),
             quiet_since: now,
             last_read: now,

@@ -34,6 +34,12 @@ impl Greeting {
             is_strict_proxy: false,
         }
     }
+
+    /// Valkey 9 can stop reading a connection if requests arrive while a command blocks it.
+    /// Any Valkey can be set to call itself Redis 7.2.4.
+    pub(super) fn stalls_after_blocking(&self) -> bool {
+        matches!(self.version, [9, ..] | [7, 2, 4])
+    }
 }
 
 struct Handshake<'a> {

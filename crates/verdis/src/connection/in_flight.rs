@@ -148,6 +148,8 @@ impl Drop for SegmentProgress {
 pub(super) struct InFlight {
     window: Window,
     used: Window,
+    /// Whether nothing may be sent behind a segment that can block, until that is answered.
+    pub(super) waits_out_blocking: bool,
     entries: VecDeque<SegmentProgress>,
     /// `entries[..written]` have left whole, and `entries[..admitted]` fit the window.
     written: usize,
@@ -167,6 +169,7 @@ impl InFlight {
         Self {
             window,
             used: Window::EMPTY,
+            waits_out_blocking: false,
             entries: VecDeque::new(),
             written: 0,
             admitted: 0,
@@ -185,13 +188,19 @@ impl InFlight {
     /// Whether the window has room for anything that is not yet written.
     pub(super) fn wants_to_write(&mut self) -> bool {
         while let Some(next) = self.entries.get(self.admitted) {
-            if !self.window.admits(self.used, next.load) {
+            if !self.window.admits(self.used, next.load) || self.is_waiting_out_blocking() {
                 break;
             }
             self.used.add(next.load);
             self.admitted += 1;
         }
         self.written < self.admitted
+    }
+
+    fn is_waiting_out_blocking(&self) -> bool {
+        self.waits_out_blocking
+            && self.admitted > 0
+            && !self.entries[self.admitted - 1].segment.patience.is_zero()
     }
 
     /// Fills `slices` with the next bytes to write and returns how many it used.

@@ -28,7 +28,7 @@ use tokio::time::Instant;
 
 pub(crate) use delivery::Delivery;
 pub(crate) use handshake::{Greeting, info_field};
-use in_flight::{PROTOCOL_ERROR, SegmentProgress, too_large};
+use in_flight::{InFlight, PROTOCOL_ERROR, SegmentProgress, too_large};
 pub(crate) use login::{Login, Provider};
 pub(crate) use pending::Pending;
 pub(crate) use purpose::{Purpose, Traffic};
@@ -142,7 +142,9 @@ impl Connection {
             Traffic::Pages { max_bytes } => settings.max_reply_bytes.min(max_bytes),
             _ => settings.max_reply_bytes,
         };
-        tokio::spawn(driver::Driver::new(raw, settings, limit, entries, status.clone()));
+        let mut flight = InFlight::new(settings.window, limit);
+        flight.waits_out_blocking = greeting.stalls_after_blocking();
+        tokio::spawn(driver::Driver::new(raw, flight, settings.timeout, entries, status.clone()));
         Ok(Self {
             queue,
             status,

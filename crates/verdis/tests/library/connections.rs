@@ -145,6 +145,19 @@ async fn replies_before_a_write_error_are_kept() {
     assert_eq!((letters(&report).as_str(), server.number("n")), ("CCNN", 2));
 }
 
+/// Valkey 9 reads no further if a wait ends while it holds half a request.
+#[tokio::test]
+async fn requests_behind_a_wait_are_answered() {
+    let server = Server::start();
+    let client = Client::builder(server.url()).window(4).connect().await.unwrap();
+    let large = format!("RPUSH list {}", "x".repeat(40_000));
+    let mut batch = verdis::Batch::from(pipe(&["INCR n", "INCR n", &large]));
+    batch.durability(Durability::replicas(1).timeout(Duration::from_millis(50)));
+    assert_eq!(letters(&client.run(batch).await), "CCC");
+    assert!(letters(&client.run(pipe(&["BLPOP none 0.05", &large])).await).ends_with('C'));
+    assert_eq!(server.query::<usize>("LLEN list"), 2);
+}
+
 #[tokio::test]
 async fn durability_is_reported_apart_from_the_verdict() {
     let master = Server::with(&["appendonly yes", "appendfsync always"]);
