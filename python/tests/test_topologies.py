@@ -332,3 +332,44 @@ def test_a_sentinel_that_cannot_be_watched_gives_a_warning(caplog):
         )
         assert (count(), count()) == (1, 2)
         assert caplog.text.count("Sentinel cannot be watched") == 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_write_in_doubt_does_not_overtake_a_redirected_one(cluster, monkeypatch, is_async):
+    first, second, _ = cluster
+    feed, pending = Session._feed, []
+
+    def cut_after_redirect(connection, talk, data):
+        if pending and data.startswith(b"-MOVED"):
+            feed(connection, talk, data[: data.index(b"\n") + 1])
+            data = pending.pop()
+        return feed(connection, talk, data)
+
+    async def done(result):
+        return await result if is_async else result
+
+    async def main():
+        r = (verdis.asyncio if is_async else verdis).RedisCluster(host="127.0.0.1", port=first.port)
+
+        async def push(start):
+            # The key in the middle parts the two pushes, so that each travels in a call of its own.
+            return await done(
+                r.pipeline().rpush("b", start).incr("c").rpush("b", start + 1).execute()
+            )
+
+        assert await push(0) == [1, 1, 2]
+        slot = r.keyslot("b")
+        heir, owner = (node.plain.execute_command("CLUSTER", "MYID") for node in (second, first))
+        second.plain.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", owner)
+        first.plain.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", heir)
+        keys = first.plain.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 10)
+        first.plain.migrate("127.0.0.1", second.port, keys, 0, 30_000)
+        for node in (second, first):
+            node.plain.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
+        pending.append(b"")
+        assert await push(2) == [3, 2, 4]
+        await done(r.aclose() if is_async else r.close())
+
+    monkeypatch.setattr(Session, "_feed", cut_after_redirect)
+    asyncio.run(main())
+    assert (second.plain.lrange("b", 0, -1), pending) == ([b"0", b"1", b"2", b"3"], [])

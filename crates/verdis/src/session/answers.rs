@@ -151,12 +151,7 @@ impl<T> Session<T> {
             RewindReason::Mended => return,
             RewindReason::Refused(line) => {
                 self.made_progress();
-                let refusal = Failure::of_own_step(&line).refusal();
-                if self.rules.is_cluster
-                    && matches!(refusal, Some(Refusal::Moved(_) | Refusal::Ask(_)))
-                {
-                    self.redirected_slots.push(self.items[0].slot);
-                }
+                self.note_redirect(&line);
                 return self.refuse_first(&line);
             }
             RewindReason::Unguarded => {
@@ -182,6 +177,14 @@ impl<T> Session<T> {
         match pause.filter(|_| can_pass) {
             Some(pause) => self.resume_at = (failures > 1).then(|| after(now, pause)),
             None => self.give_up(&error, done),
+        }
+    }
+
+    /// Call it when the first item is about to end with this error line.
+    fn note_redirect(&mut self, line: &[u8]) {
+        let refusal = Failure::of_own_step(line).refusal();
+        if self.rules.is_cluster && matches!(refusal, Some(Refusal::Moved(_) | Refusal::Ask(_))) {
+            self.redirected_slots.push(self.items[0].slot);
         }
     }
 
@@ -302,6 +305,11 @@ impl<T> Session<T> {
                 return Some(setback);
             }
         }
+        if is_turned_away && self.is_foreign {
+            Frames::new(frames)
+                .filter_map(Reply::as_error)
+                .for_each(|line| self.note_redirect(line));
+        }
         let item = &self.items[0];
         let name =
             item.commands().next().and_then(|mut command| command.next()).unwrap_or_default();
@@ -405,7 +413,11 @@ impl<T> Session<T> {
     /// `detour` if the retry must go elsewhere.
     fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<RewindReason> {
         let refusal = Failure::of_own_step(line).refusal()?;
-        let follows = self.rules.is_cluster && (!self.is_foreign || is_in_doubt);
+        // A later call in doubt will follow its redirect here, and must not overtake this one.
+        let must_be_settled =
+            |parcel: &Parcel| parcel.is_in_doubt && matches!(parcel.form, ParcelForm::Call(_));
+        let follows =
+            self.rules.is_cluster && (!self.is_foreign || self.parcels.iter().any(must_be_settled));
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster,
