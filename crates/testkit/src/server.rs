@@ -20,6 +20,7 @@ pub struct Server {
     config: PathBuf,
     folder: TempDir,
     admin: Mutex<Option<Connection>>,
+    read_timeout: Option<Duration>,
 }
 
 /// A loopback port that is free now, as is the one 10,000 above it, where a cluster's bus listens.
@@ -77,12 +78,21 @@ impl Server {
             .unwrap();
             match launch(&config) {
                 Ok(child) => {
-                    return Self { child, port, tls_port, config, folder, admin: Mutex::new(None) };
+                    let (admin, read_timeout) = (Mutex::new(None), Some(Duration::from_secs(60)));
+                    return Self { child, port, tls_port, config, folder, admin, read_timeout };
                 }
                 Err(text) => log = text,
             }
         }
         panic!("the server did not start:\n{log}");
+    }
+
+    /// For a test that handles signals, as Tokio does for its child processes. A signal makes a read
+    /// fail if the read has a timeout.
+    #[must_use]
+    pub fn without_read_timeout(mut self) -> Self {
+        self.read_timeout = None;
+        self
     }
 
     /// Its port.
@@ -116,7 +126,7 @@ impl Server {
     pub fn connect(&self) -> RedisResult<Connection> {
         let connection = redis::Client::open(self.url())?
             .get_connection_with_timeout(Duration::from_secs(30))?;
-        connection.set_read_timeout(Some(Duration::from_secs(60)))?;
+        connection.set_read_timeout(self.read_timeout)?;
         Ok(connection)
     }
 

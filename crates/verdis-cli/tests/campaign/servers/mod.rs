@@ -94,7 +94,7 @@ impl Node {
     fn start(lines: &[&str], wire: &Arc<Wire>, runtime: &Handle) -> Self {
         let (relay, listener) = Relay::bind(wire);
         let text = lines.join("\n").replace("{relay}", &relay.port.to_string());
-        let server = Server::with(&[&text]);
+        let server = Server::with(&[&text]).without_read_timeout();
         relay.clone().start(listener, server.port(), runtime);
         Self { server, relay }
     }
