@@ -113,6 +113,27 @@ fn verdicts_that_outgrow_the_cursor_become_unknown_and_keep_the_exit_code() {
 }
 
 #[test]
+fn a_once_job_that_loses_both_its_log_and_its_cursor_asks_before_it_resends() {
+    let (server, desk) = direct();
+    desk.write("f", pushes(5000));
+    let running = desk.spawn("run f --job j --once --rate 1000");
+    wait_until("it is under way", || length(&server) > 500);
+    drop(running);
+    wait_until("the server has seen it go", || server.info("connected_clients") == "1");
+    for name in ["state.db-wal", "state.db-shm"] {
+        fs::remove_file(desk.path(name)).unwrap();
+    }
+    server.run(&format!("DEL {}", server.query::<Vec<String>>("KEYS verdis:*").join(" ")));
+    let before = length(&server);
+    for _ in 0..2 {
+        desk.run("run f --job j --once", 3).says("--unknown skip");
+        assert_eq!(length(&server), before);
+    }
+    desk.run("run f --job j --once --unknown skip", 0);
+    assert!(list(&server).is_sorted_by(|one, next| one < next) && length(&server) > 3500);
+}
+
+#[test]
 fn a_lost_or_damaged_log_repeats_no_line() {
     for (once, is_lost) in [("", false), ("", true), ("--once", false), ("--once", true)] {
         let (server, desk) = direct();

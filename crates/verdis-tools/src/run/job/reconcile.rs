@@ -70,6 +70,8 @@ impl RunJob<'_> {
                 reached = self.run.lines;
                 vec![Some(Cause::ReceiptUnverifiable); slots.len()]
             }
+            // Lines were sent, and the ticket went with the damaged part of the state file.
+            None if progress.reached > 0 => vec![Some(Cause::ReceiptUnverifiable); slots.len()],
             None => vec![None; slots.len()],
         };
         if reached > progress.announced {
