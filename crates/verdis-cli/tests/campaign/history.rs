@@ -60,14 +60,17 @@ pub(crate) struct Claim {
     pub(crate) must_survive: bool,
     /// This is a fresh call with an old id, and a server has evicted keys since the id was first used.
     pub(crate) may_repeat: bool,
+    /// This is a follow-up's answer, in the place of an unknown.
+    pub(crate) was_unknown: bool,
     /// For whoever reads a violation.
     pub(crate) note: Option<Arc<str>>,
 }
 
 impl Claim {
     pub(crate) fn new(effect: Effect, source: Source, word: Word) -> Self {
-        let (must_survive, may_repeat) = (false, false);
-        Self { effect, source, word, reply: None, must_survive, may_repeat, note: None }
+        let (reply, note) = (None, None);
+        let (must_survive, may_repeat, was_unknown) = (false, false, false);
+        Self { effect, source, word, reply, must_survive, may_repeat, was_unknown, note }
     }
 
     pub(crate) fn note(&self) -> &str {

@@ -87,6 +87,9 @@ fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
     let kept = runs.iter().filter(|run| !run.is_lost).count();
     // A run that was lost along with its record is as if it had never been.
     let counted = if claims[0].source.is_recorded() { kept } else { runs.len() };
+    // A rival can see an unknown call's run before a failover loses it. The follow-up then finds none.
+    let has_lost_author = counted < runs.len() && claims.iter().any(|claim| claim.was_unknown);
+    let lacks_author = duplicates > 0 && authors == 0 && !has_lost_author;
     let has_wrong_reply = |claim: &Claim| {
         let is_due = matches!(claim.word, Word::Confirmed | Word::Duplicate);
         match claim.reply {
@@ -98,7 +101,7 @@ fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
         (Rule::RanTwice, counted > 1 + claims.iter().filter(|claim| claim.may_repeat).count()),
         (Rule::ConfirmedButNeverRan, runs.is_empty() && confirmed + duplicates > 0),
         (Rule::Lost, kept == 0 && claims.iter().any(|claim| claim.must_survive)),
-        (Rule::WrongAuthor, confirmed > runs.len() || (duplicates > 0 && authors == 0)),
+        (Rule::WrongAuthor, confirmed > runs.len() || lacks_author),
         (Rule::DeniedButRan, counted > 0 && (authors == 0 || count(Word::Voided) > 0)),
         (Rule::WrongDatabase, runs.iter().any(|run| run.is_misplaced)),
         (Rule::WrongReply, claims.iter().any(has_wrong_reply)),

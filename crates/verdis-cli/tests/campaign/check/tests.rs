@@ -83,6 +83,15 @@ fn a_failover_excuses_only_what_it_lost_and_nobody_vouched_for() {
 }
 
 #[test]
+fn a_duplicate_needs_no_author_only_if_a_failover_lost_an_unknown_calls_run() {
+    let settled = [Claim { was_unknown: true, ..claim(7, NotRun) }, claim(7, Duplicate)];
+    assert_eq!(judge(&settled, 0, 1), None);
+    assert_eq!(judge(&settled, 1, 0), Some(Rule::WrongAuthor));
+    assert_eq!(judge(&settled, 1, 1), Some(Rule::DeniedButRan));
+    assert_eq!(judge(&[claim(7, NotRun), claim(7, Duplicate)], 0, 1), Some(Rule::WrongAuthor));
+}
+
+#[test]
 fn an_eviction_excuses_one_run_for_each_fresh_call() {
     let claims = [claim(7, Confirmed), Claim { may_repeat: true, ..claim(7, Confirmed) }];
     assert_eq!((judge(&claims, 2, 0), judge(&claims, 3, 0)), (None, Some(Rule::RanTwice)));

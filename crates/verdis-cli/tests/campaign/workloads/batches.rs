@@ -83,7 +83,8 @@ pub(super) fn replace_claims(claims: &mut [Claim], follow_up: &Report) -> Vec<Ef
         let new = reported(Source::Plain, op);
         let old = claims.iter_mut().find(|old| old.effect == new.effect).unwrap();
         let note = format!("{}, after {}", new.note(), old.note());
-        *old = Claim { source: old.source, note: Some(note.into()), ..new };
+        let was_unknown = old.was_unknown || old.word == Word::Unknown;
+        *old = Claim { source: old.source, was_unknown, note: Some(note.into()), ..new };
         old.effect
     };
     follow_up.iter().map(replace).collect()
