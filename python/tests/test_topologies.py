@@ -335,7 +335,10 @@ def test_a_sentinel_that_cannot_be_watched_gives_a_warning(caplog):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_write_in_doubt_does_not_overtake_a_redirected_one(cluster, monkeypatch, is_async):
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_write_in_doubt_does_not_overtake_a_redirected_command(
+    cluster, monkeypatch, is_async, reads_first
+):
     first, second, _ = cluster
     feed, pending = Session._feed, []
 
@@ -351,11 +354,10 @@ def test_a_write_in_doubt_does_not_overtake_a_redirected_one(cluster, monkeypatc
     async def main():
         r = (verdis.asyncio if is_async else verdis).RedisCluster(host="127.0.0.1", port=first.port)
 
-        async def push(start):
-            # The key in the middle parts the two pushes, so that each travels in a call of its own.
-            return await done(
-                r.pipeline().rpush("b", start).incr("c").rpush("b", start + 1).execute()
-            )
+        async def push(start, reads_first=False):
+            pipe = r.pipeline().llen("b") if reads_first else r.pipeline().rpush("b", start)
+            # The key in the middle parts the other two commands, so that each travels by itself.
+            return await done(pipe.incr("c").rpush("b", start + 1).execute())
 
         assert await push(0) == [1, 1, 2]
         slot = r.keyslot("b")
@@ -367,9 +369,10 @@ def test_a_write_in_doubt_does_not_overtake_a_redirected_one(cluster, monkeypatc
         for node in (second, first):
             node.plain.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
         pending.append(b"")
-        assert await push(2) == [3, 2, 4]
+        assert await push(2, reads_first) == ([2, 2, 3] if reads_first else [3, 2, 4])
         await done(r.aclose() if is_async else r.close())
 
     monkeypatch.setattr(Session, "_feed", cut_after_redirect)
     asyncio.run(main())
-    assert (second.plain.lrange("b", 0, -1), pending) == ([b"0", b"1", b"2", b"3"], [])
+    pushed = [b"0", b"1", b"3"] if reads_first else [b"0", b"1", b"2", b"3"]
+    assert (second.plain.lrange("b", 0, -1), pending) == (pushed, [])
