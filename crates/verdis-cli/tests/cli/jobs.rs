@@ -28,6 +28,13 @@ fn cursors(server: &Server) -> Vec<String> {
     keys.filter(|key| !key.contains("-latest-")).collect()
 }
 
+fn evict_cursors(node: &Server) {
+    node.run("CONFIG SET maxmemory-policy volatile-lru");
+    node.run("CONFIG SET maxmemory 1");
+    wait_until("the cursors are evicted", || node.query::<Vec<String>>("KEYS verdis:*").is_empty());
+    node.run("CONFIG SET maxmemory 0");
+}
+
 #[test]
 fn a_job_in_doubt_sends_nothing_until_it_is_told_what_to_do() {
     for (choice, letters, pushed) in [("skip", "CCCUUCCCCC", 10), ("resend", "CCCCCCCCCC", 12)] {

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Server, wait_until};
 
-use super::{cursors, list, pushes};
+use super::{cursors, evict_cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
 fn length(server: &Server) -> usize {
@@ -131,6 +131,35 @@ fn a_once_job_that_loses_both_its_log_and_its_cursor_asks_before_it_resends() {
     }
     desk.run("run f --job j --once --unknown skip", 0);
     assert!(list(&server).is_sorted_by(|one, next| one < next) && length(&server) > 3500);
+}
+
+#[test]
+fn a_once_job_that_loses_its_log_and_one_nodes_cursors_repeats_no_line() {
+    // The first key's node also holds the job's record.
+    let keys = ["b", "c", "a"];
+    for evicted in [0, 2] {
+        let cluster = Cluster::start();
+        let desk = Desk::new(cluster.url());
+        desk.write("f", lines(6000, |index| format!("RPUSH {} {index}", keys[index % 3])));
+        let lists = || keys.map(|key| cluster.query::<Vec<usize>>(&format!("LRANGE {key} 0 -1")));
+        let running = desk.spawn("run f --job j --once --rate 1000");
+        wait_until("it is under way", || lists().iter().all(|list| list.len() > 100));
+        drop(running);
+        let has_left = |node: &Server| node.info("connected_clients") == "1";
+        wait_until("the nodes have seen it go", || cluster.nodes.iter().all(has_left));
+        for name in ["state.db-wal", "state.db-shm"] {
+            fs::remove_file(desk.path(name)).unwrap();
+        }
+        evict_cursors(&cluster.nodes[cluster.first_owner(keys[evicted])]);
+        let before = lists();
+        desk.run("run f --job j --once", 3).says("--unknown skip");
+        assert_eq!(lists(), before);
+        desk.run("run f --job j --once --unknown skip", 0);
+        for (place, list) in lists().into_iter().enumerate() {
+            assert!(list.is_sorted_by(|one, next| one < next));
+            assert!(place == evicted || list.len() == 2000);
+        }
+    }
 }
 
 #[test]

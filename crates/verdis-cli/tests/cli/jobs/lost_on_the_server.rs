@@ -1,19 +1,12 @@
 //! Jobs whose server loses writes, evicts cursors, or is another one by now.
 
-use testkit::{Cluster, Server, cmd, wait_until};
+use testkit::{Cluster, cmd, wait_until};
 
-use super::{list, pushes};
+use super::{evict_cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
 fn key_on(cluster: &Cluster, node: usize) -> String {
     (0..).map(|n| format!("list:{n}")).find(|key| cluster.first_owner(key) == node).unwrap()
-}
-
-fn evict_cursors(node: &Server) {
-    node.run("CONFIG SET maxmemory-policy volatile-lru");
-    node.run("CONFIG SET maxmemory 1");
-    wait_until("the cursors are evicted", || node.query::<Vec<String>>("KEYS verdis:*").is_empty());
-    node.run("CONFIG SET maxmemory 0");
 }
 
 #[test]
