@@ -87,7 +87,8 @@ fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
     let kept = runs.iter().filter(|run| !run.is_lost).count();
     // A run that was lost along with its record is as if it had never been.
     let counted = if claims[0].source.is_recorded() { kept } else { runs.len() };
-    // A rival can see an unknown call's run before a failover loses it. The follow-up then finds none.
+    // Another client can see an unknown call's run before a failover loses it.
+    // The first call's follow-up then truly reports that nothing ran.
     let has_lost_author = counted < runs.len() && claims.iter().any(|claim| claim.was_unknown);
     let lacks_author = duplicates > 0 && authors == 0 && !has_lost_author;
     let has_wrong_reply = |claim: &Claim| {
