@@ -1,0 +1,146 @@
+"""How each framework is started, where it can be struck, and where it keeps its jobs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import redis
+import wire
+
+# Unlike a pipeline, this reads keys of any type at one moment.
+_CONTENTS = """
+local read = {list = {'LRANGE', 0, -1}, zset = {'ZRANGE', 0, -1}, hash = {'HVALS'}}
+local all = {}
+for _, key in ipairs(KEYS) do
+  local how = read[redis.call('TYPE', key).ok]
+  for _, value in ipairs(how and redis.call(how[1], key, unpack(how, 2)) or {}) do
+    all[#all + 1] = value
+  end
+end
+return all
+"""
+
+
+def _contents(client: redis.Redis, *keys: str) -> Any:
+    return client.eval(_CONTENTS, len(keys), *keys)
+
+
+def _jobs_under(*keys: str) -> Callable[[redis.Redis], set[str]]:
+    return lambda client: wire.jobs_in(b" ".join(_contents(client, *keys)))
+
+
+def _bullmq_jobs(client: redis.Redis) -> set[str]:
+    ids = _contents(client, "bull:jobs:wait", "bull:jobs:active", "bull:jobs:failed")
+    return _jobs_under(*(f"bull:jobs:{number.decode()}" for number in ids))(client)
+
+
+def counted_visits(client: redis.Redis) -> Counter[str]:
+    """How often the cache's counter of each job was raised."""
+    keys: Any = client.keys(":1:job-*:count")
+    return +Counter({wire.jobs_in(key).pop(): int(client.get(key) or 0) for key in keys})
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    producer: str
+    """A command, with the placeholders of `Programs`."""
+    worker: str | None
+    """Likewise. A cache has none."""
+    steps: Mapping[str, str]
+    """For each step of a job, the words that only its request has, however Verdis wraps it."""
+    jobs_held: Callable[[redis.Redis], set[str]]
+    """The jobs that the server holds as waiting, in progress or failed."""
+    longest_call: float = math.inf
+    """The producer's timeout times its tries."""
+    recovers_by_chance: bool = False
+    """Whether the framework has races of its own when its worker loses the server."""
+    uses_proxy: bool = False
+    verdis_flags: str = ""
+    """The changed line, for a worker that has it on its command line."""
+
+
+_CELERY = Framework(
+    "celery",
+    producer="{python} {apps}/celery_app.py",
+    # The default is one process per core, which would make the results depend on the machine.
+    worker="{python} -m celery --app celery_app worker --concurrency 2",
+    steps={"enqueue": "{job}", "take": "{job} unacked_index", "finish": "zrem unacked_index"},
+    jobs_held=_jobs_under("celery", "unacked"),
+    # After a failed acknowledgement, about every second worker ends with an AttributeError.
+    recovers_by_chance=True,
+)
+_SIDEKIQ = Framework(
+    "sidekiq",
+    producer="ruby {apps}/sidekiq_app.rb",
+    worker="sidekiq --require {apps}/sidekiq_app.rb",
+    # Its worker sends nothing about a job after the pop.
+    steps={"enqueue": "{job}"},
+    jobs_held=_jobs_under("queue:default", "retry", "dead"),
+    longest_call=5 * 2,
+    uses_proxy=True,
+)
+
+FRAMEWORKS = {
+    framework.name: framework
+    for framework in (
+        _CELERY,
+        replace(_CELERY, name="celery-proxy", uses_proxy=True),
+        Framework(
+            "rq",
+            producer="{python} {apps}/rq_app.py",
+            worker="{python} -m rq.cli worker --url {url}",
+            verdis_flags="--connection-class verdis.Redis",
+            steps={
+                "enqueue": "{job} rq:queue:default",
+                "take": "{job} rq:wip:default",
+                "finish": "{job} rq:finished:default",
+            },
+            jobs_held=_jobs_under(
+                "rq:queue:default",
+                "rq:queue:default:intermediate",
+                "rq:wip:default",
+                "rq:failed:default",
+            ),
+            longest_call=5 * 11,
+        ),
+        Framework(
+            "django-redis",
+            producer="{python} {apps}/django_app.py",
+            worker=None,
+            steps={
+                "get": "{job}:read",
+                "add": "{job}:count",
+                "incr": "{job}:count incrby",
+                "set": "{job}:page",
+            },
+            jobs_held=lambda client: set(counted_visits(client)),
+            longest_call=0.5,
+        ),
+        Framework(
+            "arq",
+            producer="{arq_python} {apps}/arq_app.py",
+            worker="{arq_python} -m arq arq_app.WorkerSettings",
+            steps={
+                "check": "arq:job:{job} arq:result:{job}",
+                "enqueue": "arq:job:{job} arq:queue",
+                "take": "arq:in-progress:{job} psetex",
+                "finish": "arq:result:{job} arq:retry:{job}",
+            },
+            jobs_held=_jobs_under("arq:queue"),
+        ),
+        Framework(
+            "bullmq",
+            producer="{node} {apps}/bullmq_app.mjs producer",
+            worker="{node} {apps}/bullmq_app.mjs worker",
+            steps={"enqueue": "{job}", "finish": "{job}:done"},
+            jobs_held=_bullmq_jobs,
+            uses_proxy=True,
+        ),
+        _SIDEKIQ,
+        # Later versions have this timeout by default.
+        replace(_SIDEKIQ, name="sidekiq-3s", producer=f"{_SIDEKIQ.producer} 3", longest_call=3 * 2),
+    )
+}

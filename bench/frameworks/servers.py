@@ -1,0 +1,72 @@
+"""The Redis servers of one trial: a master, and a replica if there is to be a failover."""
+
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import redis
+from processes import HOST, Process, require, reserved_port
+
+
+class Server:
+    def __init__(self, program: Path, folder: Path, cleanup: contextlib.ExitStack) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self.port = cleanup.enter_context(reserved_port())
+        command = [str(program), "--bind", HOST, "--port", str(self.port), "--save", ""]
+        # The file is written before each reply even without fsync, and only the process dies.
+        command += ["--appendonly", "yes", "--appendfsync", "no", "--repl-diskless-sync-delay", "0"]
+        self._process = Process(command, folder / "server.log", {})
+        cleanup.callback(self._process.kill)
+        # This client goes past the relay, and outwaits a stall.
+        self.client = cleanup.enter_context(
+            redis.Redis.from_url(f"redis://{HOST}:{self.port}", socket_timeout=60, protocol=2)
+        )
+        require(self._answers, "the server")
+
+    def _answers(self) -> bool:
+        try:
+            return bool(self.client.ping())
+        except redis.ConnectionError:
+            return False
+
+    def _replication(self, field: str) -> str:
+        return str(self.client.info("replication").get(field))
+
+    def finish_requests(self) -> None:
+        """Returns once all that was sent to the server so far has run and has been answered."""
+        # The first may share a turn of the server's loop with those requests.
+        self.client.ping()
+        self.client.ping()
+
+    def freeze(self) -> None:
+        os.kill(self._process.child.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.child.pid, os.WSTOPPED)
+
+    def thaw(self) -> None:
+        os.kill(self._process.child.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def erase(self) -> None:
+        shutil.rmtree(self._folder / "appendonlydir")
+
+    def start(self) -> None:
+        self._process.start()
+        require(self._answers, "the server")
+
+    def follow(self, master: "Server") -> None:
+        self.client.replicaof(HOST, str(master.port))
+
+    def catch_up(self, master: "Server") -> None:
+        offset = int(master._replication("master_repl_offset"))
+        require(lambda: self._replication("master_link_status") == "up", "the replica's link")
+        require(
+            lambda: int(self._replication("master_repl_offset")) >= offset, "the replica", 0.002
+        )
+
+    def promote(self) -> None:
+        self.client.replicaof("NO", "ONE")
