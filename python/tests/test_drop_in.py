@@ -51,14 +51,12 @@ def test_a_watched_commit_is_not_repeated(r, server, proxy):
     assert (proxy.fired, server.plain.get("n")) == (1, b"1")
 
 
-def test_a_watch_that_was_cut_ends_as_a_conflict(r, server, proxy):
+def test_a_watch_that_was_cut_shows_at_the_read_as_in_redis_py(r, server, proxy):
     with r.pipeline() as pipe:
         pipe.watch("n")
         proxy.lose_reply("GET")
-        pipe.get("n")
-        pipe.multi()
-        with pytest.raises(redis.WatchError):
-            pipe.set("n", 1).execute()
+        with pytest.raises(redis.WatchError, match="ConnectionError"):
+            pipe.get("n")
     assert not server.plain.exists("n")
     assert r.pipeline().set("n", 2).execute() == [True]
 
@@ -100,10 +98,9 @@ def test_a_write_in_doubt_is_unknown_and_not_retried(server, proxy):
     proxy.lose_reply("EVALSHA")
     with pytest.raises(verdis.Unknown) as raised:
         verdis.Redis(host=proxy.host, port=proxy.port).evalsha(sha, 0)
-    assert not isinstance(
-        raised.value, redis.ConnectionError | redis.TimeoutError | redis.WatchError
-    )
-    assert pickle.loads(pickle.dumps(raised.value)).cause == raised.value.cause == "closed"
+    for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
+        assert isinstance(error, verdis.Unknown) and isinstance(error, redis.ConnectionError)
+        assert (error.cause, str(error)) == ("closed", str(raised.value))
     assert server.plain.get("n") == b"1"
 
 

@@ -61,6 +61,7 @@ from ._protect import install
 from ._replay import Replay, ReplaySummary
 from ._report import Operation, Report, Verdict
 from ._settings import Settings
+from ._stats import stats
 from ._transaction import Attempt, AuditRecord, Outcome, Receipt, Tx
 
 __version__ = _core.VERSION
@@ -130,5 +131,6 @@ __all__ = [
     "from_url",
     "install",
     "sentinel",
+    "stats",
     "testing",
 ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import redis.asyncio
 import redis.asyncio.sentinel
@@ -16,9 +17,12 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from . import _core
+from ._clock import Clock
 from ._master_watch import glance
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, Session, joined
+
+T = TypeVar("T")
 
 _READ_SIZE = 65_536
 _NO_RETRY = Retry(NoBackoff(), 0)
@@ -30,7 +34,6 @@ class Protected(Session):
 
     _reader: Any
     _writer: Any
-    socket_timeout: Any
     check_health: Any
     health_check_interval: Any
     next_health_check: Any
@@ -60,6 +63,10 @@ class Protected(Session):
         stock: Any = super()
         await self._handshake(lambda: stock.connect_check_health(*args, **kwargs))
 
+    async def _connect(self) -> None:
+        stock: Any = super()
+        await self._in_time(stock._connect())
+
     async def disconnect(self, *args: Any, **kwargs: Any) -> None:
         self._note_disconnect()
         stock: Any = super()
@@ -75,7 +82,7 @@ class Protected(Session):
         talk = None if self._handshakes else await self._ready(check_health, packed)
         try:
             if talk is not None and self._push(talk, packed):
-                await self._flush(talk)
+                await self._flush(talk, None)
                 return
         except BaseException:
             await self.disconnect(nowait=True)
@@ -88,8 +95,10 @@ class Protected(Session):
         talk = self._talk
         if talk is None or not talk.unanswered or self._handshakes:
             stock: Any = super()
-            return await stock.read_response(disable_decoding, *args, **kwargs)
-        if not talk.is_settled:
+            reading = stock.read_response(disable_decoding, *args, **kwargs)
+            is_own = self._handshakes and not self._has_subscribed
+            return await (self._in_time(reading) if is_own else reading)
+        if not talk.is_settled or talk.has_events:
             await self._settle(talk)
         if talk.failure is not None:
             await self._raise_if_harmless(talk)
@@ -162,23 +171,44 @@ class Protected(Session):
         finally:
             self._handshakes -= 1
 
+    async def _in_time(self, step: Awaitable[T]) -> T:
+        """Ends a step of a handshake with its clock, even if redis-py has no timeout."""
+        if (limit := self._handshake_limit()) is None:
+            return await step
+        try:
+            async with asyncio.timeout(limit) as timer:
+                return await step
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            await self.disconnect(nowait=True)
+            raise exceptions.TimeoutError(f"Timeout connecting to {self._server()}") from None
+
     async def _persist(self, steps: Callable[[], Awaitable[object]]) -> None:
         """Repeats a handshake while the server is away."""
-        started = time.monotonic()
-        while True:
-            try:
-                await self._handshake(steps)
-            except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
-                if (pause := self._pause_after(error, started)) is None:
-                    raise
-                await asyncio.sleep(pause)
-            else:
-                return self._note_connected()
+        started, outer = time.monotonic(), self._handshake_clock
+        self._handshake_clock = clock = outer or self._new_clock()
+        try:
+            while True:
+                try:
+                    await self._handshake(steps)
+                except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+                    if (pause := self._pause_after(error, started)) is None:
+                        raise
+                    await asyncio.sleep(pause)
+                    if not self.settings.deadline:
+                        clock.restart()
+                else:
+                    return self._note_connected()
+        finally:
+            if outer is None:
+                self._handshake_clock = None
 
     async def _greet(self) -> None:
         await self.connect()
         if self._meet(await self._ask("HELLO")):
             self._meet_peers(await self._ask("CLUSTER", "SLOTS"))
+        self._start_talk()
         self._line, self._line_reader = self._writer, self._reader
 
     async def _ask(self, *command: str) -> Any:
@@ -189,15 +219,20 @@ class Protected(Session):
             return []
 
     async def _settle(self, talk: _core.Talk) -> None:
+        clock = self._new_clock()
         try:
             while not talk.is_settled:
-                await self._flush(talk)
+                await self._flush(talk, clock)
                 if talk.is_waiting:
-                    await self._receive(talk)
+                    await self._receive(talk, clock)
         except BaseException:
-            await self.disconnect(nowait=True)
-            self._desert()
+            try:
+                await self.disconnect(nowait=True)
+            finally:
+                self._desert()
             raise
+        if talk.has_events:
+            self._end_call(talk, clock)
         self._failed_connects = 0
         if self._home is not None and not talk.is_in_transaction:
             await self._drop_socket()
@@ -205,55 +240,68 @@ class Protected(Session):
         if self.health_check_interval:
             self.next_health_check = asyncio.get_running_loop().time() + self.health_check_interval
 
-    async def _flush(self, talk: _core.Talk) -> None:
+    async def _flush(self, talk: _core.Talk, clock: Clock | None) -> None:
         """Sends what can go now, on a new socket if the last one is gone."""
         is_connecting = False
         try:
             if not talk.is_waiting:
-                if talk.pause:
-                    await asyncio.sleep(talk.pause)
+                if clock is not None and talk.is_riding_out:
+                    await asyncio.sleep(self._pause_or_give_up(talk, clock))
+                    if talk.is_settled or clock.is_over:
+                        return
                 if self._follows_sentinel:
-                    await self._heed_failover()
+                    await self._heed_failover(clock or self._new_clock())
                 wanted = talk.wanted_elsewhere
                 if wanted is not None or self._line is None or self._line is not self._writer:
                     is_connecting = True
-                    await self._mend(talk, wanted)
+                    await self._mend(talk, wanted, clock or self._new_clock())
                     is_connecting = False
             if wire := talk.output():
-                await self._write(wire)
+                self._write(wire)
         except FAULTS as error:
             await self._cut(talk, error, is_connecting)
 
-    async def _heed_failover(self) -> None:
+    async def _heed_failover(self, clock: Clock) -> None:
         """Waits while a replica is being promoted, and leaves a master that has been replaced."""
         master, may_send = glance(self._sentinel_pool())
-        end = time.monotonic() + self.settings.deadline
-        while not may_send and time.monotonic() < end:
+        while not may_send:
+            if clock.is_over:
+                raise exceptions.TimeoutError("a failover is under way")
             await asyncio.sleep(FAILOVER_PAUSE)
             master, may_send = glance(self._sentinel_pool())
         if master is not None and master != (self.host, self.port):
             await self._drop_socket()
 
-    async def _receive(self, talk: _core.Talk) -> None:
+    async def _receive(self, talk: _core.Talk, clock: Clock) -> None:
+        wait = clock.wait_for_reply(talk) or self.socket_timeout
+        unsent = self._line.transport.get_write_buffer_size()
+        timer = asyncio.timeout(None if wait == math.inf else wait)
         try:
-            async with asyncio.timeout(self.socket_timeout):
+            async with timer:
                 data = await self._line_reader.read(_READ_SIZE)
             for push in self._feed(talk, data):
                 if handle := getattr(self._parser, "handle_push_response", None):
                     await handle(self._codec.parse(push, False))
         except FAULTS as error:
-            await self._cut(talk, error, False)
+            if isinstance(error, TimeoutError) and error.errno is None and not timer.expired():
+                # A signal handler has raised it.
+                raise
+            # A long request that is still leaving is no silence.
+            if not timer.expired() or self._line.transport.get_write_buffer_size() >= unsent:
+                if timer.expired():
+                    clock.fell_silent()
+                return await self._cut(talk, error, False)
+        if not talk.is_riding_out:
+            clock.restart()
 
     def _is_closed(self) -> bool:
         return self._writer is not None and (self._reader.at_eof() or self._writer.is_closing())
 
-    async def _write(self, wire: bytes) -> None:
+    def _write(self, wire: bytes) -> None:
+        """The transport keeps what the socket does not take, and sends it while replies are awaited."""
         if self._line.is_closing():
             raise ConnectionResetError("Connection closed before the write.")
         self._line.write(wire)
-        if self._line.transport.get_write_buffer_size():
-            async with asyncio.timeout(self.socket_timeout):
-                await self._line.drain()
 
     async def _cut(self, talk: _core.Talk, error: Exception, is_connecting: bool) -> None:
         await self._drop_socket()
@@ -266,19 +314,20 @@ class Protected(Session):
         finally:
             self._is_mending = False
 
-    async def _mend(self, talk: _core.Talk, wanted: str | None) -> None:
+    async def _mend(self, talk: _core.Talk, wanted: str | None, clock: Clock) -> None:
         """Puts the talk on a socket that is set up as its last one was."""
         if wanted is not None:
             await self._drop_socket()
-        # The session has its own budget, which redis-py's retries would multiply.
+        # The call has its own clock, which redis-py's retries would multiply.
         retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
+        self._handshake_clock = clock
         try:
             if self._writer is None:
                 self._choose_server(talk, wanted)
                 await self.connect()
-            await self._handshake(lambda: self._repeat(talk.setup))
+            await self._handshake(lambda: self._repeat(self._setup(talk)))
         finally:
-            self.retry, self._is_mending = retry, False
+            self.retry, self._is_mending, self._handshake_clock = retry, False, None
         talk.leave()
         self._line, self._line_reader = self._writer, self._reader
 

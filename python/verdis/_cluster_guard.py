@@ -1,4 +1,4 @@
-"""Keeps a cluster pipeline from being sent again after some of its nodes have run their part.
+"""Keeps redis-py's cluster clients from sending again what may have applied.
 
 redis-py retries a whole pipeline when one node fails. Modules such as JSON, and other libraries,
 build redis-py's own pipeline class, so the guard goes on that class. It leaves a client without
@@ -14,9 +14,11 @@ from typing import Any
 import redis.asyncio.cluster
 import redis.cluster
 from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 from redis.utils import safe_str
 
-from ._errors import NotRun, Unknown
+from ._errors import Error, NotRun, Unknown, cluster_retry, show_as_outage
 from ._session import Session
 
 _RETRIED = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ClusterDownError)
@@ -44,6 +46,49 @@ def _patch() -> None:
     ):
         stock = getattr(owner, name)
         setattr(owner, name, functools.wraps(stock)(replacement(stock)))
+    for module in (redis.cluster, redis.asyncio.cluster):
+        for owner, name in (
+            (module.RedisCluster, "execute_command"),
+            (module.ClusterPipeline, "execute"),
+            (getattr(module, "TransactionStrategy", None), "_immediate_execute_command"),
+        ):
+            if (stock := getattr(owner, name, None)) is not None:
+                setattr(owner, name, functools.wraps(stock)(_as_cluster_call(stock, module)))
+
+
+def _retry_of(client: Any) -> Any:
+    """The tries that a cluster client, pipeline or transaction gives a command."""
+    client = getattr(client, "cluster_client", None) or getattr(client, "_client", None) or client
+    if retry := getattr(client, "retry", None) or getattr(client, "_retry", None):
+        return retry
+    return Retry(NoBackoff(), max(getattr(client, "cluster_error_retry_attempts", 1) - 1, 0))
+
+
+def _as_cluster_call(stock: Any, module: Any) -> Any:
+    def call(client: Any, *args: Any, **kwargs: Any) -> Any:
+        with _ClusterCall(client):
+            return stock(client, *args, **kwargs)
+
+    async def call_async(client: Any, *args: Any, **kwargs: Any) -> Any:
+        with _ClusterCall(client):
+            return await stock(client, *args, **kwargs)
+
+    return call if module is redis.cluster else call_async
+
+
+class _ClusterCall:
+    """Inside it, sessions use the client's tries, and their errors do not invite its own retry."""
+
+    def __init__(self, client: Any) -> None:
+        self._token = cluster_retry.set(cluster_retry.get() or _retry_of(client))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        cluster_retry.reset(self._token)
+        if isinstance(error, Error) and cluster_retry.get() is None:
+            show_as_outage(error)
 
 
 def queue_of(pipeline: Any) -> list[Any]:

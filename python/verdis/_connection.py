@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import selectors
 import time
@@ -16,20 +17,33 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from . import _core
+from ._clock import Clock
 from ._master_watch import glance
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, Session, joined
 
 _READ_SIZE = 65_536
+# This much fits into any socket's buffer.
+_SMALL_WRITE = 4096
 # For this many seconds after a sign of life, a socket is not checked before it is used.
 _TRUSTED_FOR = 0.001
 _NO_RETRY = Retry(NoBackoff(), 0)
+
+
+def _is_from_signal(error: Exception, line: Any, started: float) -> bool:
+    """A signal handler can raise the same TimeoutError as a socket does, but it need not wait."""
+    if not isinstance(error, TimeoutError) or error.errno is not None:
+        return False
+    timeout = None if line is None else line.gettimeout()
+    return timeout is None or time.monotonic() - started < timeout * 0.9
 
 
 class Protected(Session):
     """Moves a session's bytes over redis-py's socket."""
 
     _trusted_until = 0.0
+    # The socket's timeout is not the one that redis-py gave it.
+    _has_own_timeout = False
 
     # redis-py's.
     _sock: Any
@@ -62,6 +76,26 @@ class Protected(Session):
         stock: Any = super()
         self._handshake(lambda: stock.connect_check_health(*args, **kwargs))
 
+    def _connect(self) -> Any:
+        stock: Any = super()
+        if (limit := self._handshake_limit()) is None:
+            return stock._connect()
+        timeouts = self.socket_timeout, self.socket_connect_timeout
+        self.socket_timeout, self._has_own_timeout = limit, True
+        self.socket_connect_timeout = min(limit, self.socket_connect_timeout or limit)
+        try:
+            return stock._connect()
+        finally:
+            self.socket_timeout, self.socket_connect_timeout = timeouts
+
+    def _wait_at_most(self, seconds: float | None) -> None:
+        """Sets the socket's timeout. With None it is redis-py's again."""
+        if self._sock is None or (seconds is None and not self._has_own_timeout):
+            return
+        self._has_own_timeout = seconds is not None
+        timeout = self.socket_timeout if seconds is None else seconds
+        self._sock.settimeout(None if timeout == math.inf else timeout)
+
     def disconnect(self, *args: Any, **kwargs: Any) -> None:
         self._note_disconnect()
         stock: Any = super()
@@ -77,12 +111,14 @@ class Protected(Session):
         talk = None if self._handshakes else self._ready(check_health, packed)
         try:
             if talk is not None and self._push(talk, packed):
-                self._flush(talk)
+                self._flush(talk, None)
                 return
         except BaseException:
             self.disconnect()
             raise
         self._pass_by(packed)
+        if not self._handshakes:
+            self._wait_at_most(None)
         stock: Any = super()
         stock.send_packed_command([packed], check_health and self._handshakes > 0)
 
@@ -102,9 +138,11 @@ class Protected(Session):
     def read_response(self, disable_decoding: bool = False, *args: Any, **kwargs: Any) -> Any:
         talk = self._talk
         if talk is None or not talk.unanswered or self._handshakes:
+            if not self._handshakes:
+                self._wait_at_most(None)
             stock: Any = super()
             return stock.read_response(disable_decoding, *args, **kwargs)
-        if not talk.is_settled:
+        if not talk.is_settled or talk.has_events:
             self._settle(talk)
         if talk.failure is not None:
             self._raise_if_harmless(talk)
@@ -182,21 +220,31 @@ class Protected(Session):
 
     def _persist(self, steps: Callable[[], object]) -> None:
         """Repeats a handshake while the server is away."""
-        started = time.monotonic()
-        while True:
-            try:
-                self._handshake(steps)
-            except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
-                if (pause := self._pause_after(error, started)) is None:
-                    raise
-                time.sleep(pause)
-            else:
-                return self._note_connected()
+        started, outer = time.monotonic(), self._handshake_clock
+        self._handshake_clock = outer or self._new_clock()
+        try:
+            while True:
+                try:
+                    self._wait_at_most(self._handshake_limit())
+                    self._handshake(steps)
+                except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+                    if (pause := self._pause_after(error, started)) is None:
+                        raise
+                    time.sleep(pause)
+                    if not self.settings.deadline:
+                        self._handshake_clock.restart()
+                else:
+                    return self._note_connected()
+        finally:
+            self._handshake_clock = outer
+            if outer is None:
+                self._wait_at_most(None)
 
     def _greet(self) -> None:
         self.connect()
         if self._meet(self._ask("HELLO")):
             self._meet_peers(self._ask("CLUSTER", "SLOTS"))
+        self._start_talk()
         self._line = self._sock
 
     def _ask(self, *command: str) -> Any:
@@ -207,17 +255,20 @@ class Protected(Session):
             return []
 
     def _settle(self, talk: _core.Talk) -> None:
+        clock = self._new_clock()
         try:
             if talk.is_waiting:
-                self._receive(talk)
+                self._receive(talk, clock)
             while not talk.is_settled:
-                self._flush(talk)
+                self._flush(talk, clock)
                 if talk.is_waiting:
-                    self._receive(talk)
+                    self._receive(talk, clock)
         except BaseException:
             self.disconnect()
             self._desert()
             raise
+        if talk.has_events:
+            self._end_call(talk, clock)
         self._failed_connects, self._trusted_until = 0, time.monotonic() + _TRUSTED_FOR
         if self._home is not None and not talk.is_in_transaction:
             self._drop_socket()
@@ -225,47 +276,74 @@ class Protected(Session):
         if self.health_check_interval:
             self.next_health_check = time.monotonic() + self.health_check_interval
 
-    def _flush(self, talk: _core.Talk) -> None:
+    def _flush(self, talk: _core.Talk, clock: Clock | None) -> None:
         """Sends what can go now, on a new socket if the last one is gone."""
-        is_connecting = False
+        is_connecting, started = False, time.monotonic()
         try:
             if not talk.is_waiting:
-                if talk.pause:
-                    time.sleep(talk.pause)
+                if clock is not None and talk.is_riding_out:
+                    time.sleep(self._pause_or_give_up(talk, clock))
+                    if talk.is_settled or clock.is_over:
+                        return
                 if self._follows_sentinel:
-                    self._heed_failover()
+                    self._heed_failover(clock or self._new_clock())
                 wanted = talk.wanted_elsewhere
                 if wanted is not None or self._line is None or self._line is not self._sock:
                     is_connecting = True
-                    self._mend(talk, wanted)
+                    self._mend(talk, wanted, clock or self._new_clock())
                     is_connecting = False
             if wire := talk.output():
-                self._line.sendall(wire)
+                started = time.monotonic()
+                self._write(talk, wire, clock)
         except FAULTS as error:
+            if not is_connecting and _is_from_signal(error, self._line, started):
+                raise
             self._cut(talk, error, is_connecting)
 
-    def _heed_failover(self) -> None:
+    def _write(self, talk: _core.Talk, wire: bytes, clock: Clock | None) -> None:
+        if len(wire) <= _SMALL_WRITE:
+            self._line.sendall(wire)
+            return
+        # The timeout is for each piece, as in redis-py, and not for all of a long pipeline.
+        clock, rest = clock or self._new_clock(), memoryview(wire)
+        self._wait_at_most(min(clock.limit, clock.timeout or clock.limit))
+        while rest:
+            rest = rest[self._line.send(rest[:_READ_SIZE]) :]
+        if not talk.is_riding_out:
+            clock.restart()
+
+    def _heed_failover(self, clock: Clock) -> None:
         """Waits while a replica is being promoted, and leaves a master that has been replaced."""
         master, may_send = glance(self._sentinel_pool())
-        end = time.monotonic() + self.settings.deadline
-        while not may_send and time.monotonic() < end:
+        while not may_send:
+            if clock.is_over:
+                raise exceptions.TimeoutError("a failover is under way")
             time.sleep(FAILOVER_PAUSE)
             master, may_send = glance(self._sentinel_pool())
         if master is not None and master != (self.host, self.port):
             self._drop_socket()
 
-    def _receive(self, talk: _core.Talk) -> None:
+    def _receive(self, talk: _core.Talk, clock: Clock) -> None:
+        self._wait_at_most(clock.wait_for_reply(talk))
+        started = time.monotonic()
         try:
             for push in self._feed(talk, self._line.recv(_READ_SIZE)):
                 if handle := getattr(self._parser, "handle_push_response", None):
                     handle(self._codec.parse(push, False))
         except FAULTS as error:
+            if _is_from_signal(error, self._line, started):
+                raise
+            if isinstance(error, TimeoutError):
+                clock.fell_silent()
             self._cut(talk, error, False)
+        else:
+            if not talk.is_riding_out:
+                clock.restart()
 
     def _notice_closing(self, talk: _core.Talk) -> None:
         """A write into a socket that the server has closed would be in doubt for no reason."""
         if not self._is_foreign and self._line is self._sock is not None and self._is_readable(0):
-            self._receive(talk)
+            self._receive(talk, self._new_clock())
 
     def _is_readable(self, timeout: float | None) -> bool:
         with selectors.DefaultSelector() as selector:
@@ -283,19 +361,21 @@ class Protected(Session):
         finally:
             self._is_mending = False
 
-    def _mend(self, talk: _core.Talk, wanted: str | None) -> None:
+    def _mend(self, talk: _core.Talk, wanted: str | None, clock: Clock) -> None:
         """Puts the talk on a socket that is set up as its last one was."""
         if wanted is not None:
             self._drop_socket()
-        # The session has its own budget, which redis-py's retries would multiply.
+        # The call has its own clock, which redis-py's retries would multiply.
         retry, self.retry, self._is_mending = self.retry, _NO_RETRY, True
+        self._handshake_clock = clock
         try:
             if self._sock is None:
                 self._choose_server(talk, wanted)
                 self.connect()
-            self._handshake(lambda: self._repeat(talk.setup))
+            self._wait_at_most(self._handshake_limit())
+            self._handshake(lambda: self._repeat(self._setup(talk)))
         finally:
-            self.retry, self._is_mending = retry, False
+            self.retry, self._is_mending, self._handshake_clock = retry, False, None
         talk.leave()
         self._line = self._sock
 

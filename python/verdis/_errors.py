@@ -1,7 +1,8 @@
-"""Verdis's own exceptions. redis-py takes none of them for a reason to send again."""
+"""Verdis's own exceptions."""
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from redis import exceptions
@@ -22,6 +23,10 @@ __all__ = [
     "UnprotectedWarning",
 ]
 
+# Set to its `Retry` while one of redis-py's cluster clients has a call. It would send commands again
+# after any connection error, so Verdis's exceptions become such errors only as they leave it.
+cluster_retry: ContextVar[Any] = ContextVar("cluster_retry", default=None)
+
 
 class Error(RedisError):
     """The base of Verdis's exceptions. `cause` is a stable name such as "timeout"."""
@@ -29,19 +34,26 @@ class Error(RedisError):
     cause: str | None
 
     def __init__(self, message: str, cause: str | None = None) -> None:
-        super().__init__(message)
         self.cause = cause
+        if cluster_retry.get() is None:
+            show_as_outage(self)
+        super().__init__(message)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # redis-py's cluster client attaches its connection, which cannot be pickled.
-        return type(self), self.args, {k: v for k, v in vars(self).items() if k != "connection"}
+        state = {name: value for name, value in vars(self).items() if name != "connection"}
+        kind = type(self).__bases__[0] if type(self) in _OUTAGE_KINDS.values() else type(self)
+        return kind, (str(self), self.cause), state
 
 
 class Unknown(Error):
-    """A write may have applied, and may still. Sending it again could double it."""
+    """A write may have applied, and may still.
+
+    It is also the `ConnectionError` or `TimeoutError` that redis-py would have raised.
+    """
 
 
 class ReplyNotKept(Unknown, ResponseError):
@@ -49,7 +61,10 @@ class ReplyNotKept(Unknown, ResponseError):
 
 
 class NotRun(Error):
-    """This did not run. Earlier commands of its pipeline may have."""
+    """This did not run. Earlier commands of its pipeline may have.
+
+    In an outage it is also redis-py's `ConnectionError` or `TimeoutError`.
+    """
 
 
 class Conflict(NotRun):
@@ -72,6 +87,19 @@ class UnprotectedWarning(RuntimeWarning):
 
 # The causes that mean that the server is away, or was for a moment.
 OUTAGES = frozenset(("unreachable", "closed", "timeout", "protocol", "pool_exhausted"))
+
+_OUTAGE_KINDS = {
+    (own, stock): type(own.__name__, (own, stock), {"__module__": __name__, "__doc__": own.__doc__})
+    for own in (Unknown, NotRun)
+    for stock in (exceptions.ConnectionError, exceptions.TimeoutError)
+}
+
+
+def show_as_outage(error: Error) -> None:
+    """Lets code that survives redis-py's errors in an outage survive this one too."""
+    stock = exceptions.TimeoutError if error.cause == "timeout" else exceptions.ConnectionError
+    if type(error) is Unknown or (type(error) is NotRun and error.cause in OUTAGES):
+        error.__class__ = _OUTAGE_KINDS[type(error), stock]
 
 
 def plain_error(cause: str, message: str) -> RedisError:

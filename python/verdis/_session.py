@@ -21,10 +21,20 @@ from redis import exceptions
 from redis._parsers import Encoder
 
 from . import _core
-from ._errors import NotRun, ReplyNotKept, Unknown, UnprotectedWarning, plain_error
+from ._clock import Clock
+from ._errors import (
+    OUTAGES,
+    NotRun,
+    ReplyNotKept,
+    Unknown,
+    UnprotectedWarning,
+    cluster_retry,
+    plain_error,
+)
 from ._master_watch import glance
-from ._retry import GuardsRetry
+from ._retry import GuardsRetry, allow_retry, forbid_retry
 from ._settings import Settings, checked
+from ._stats import report
 from ._version import REDIS_PY
 
 log = logging.getLogger("verdis")
@@ -32,6 +42,7 @@ log = logging.getLogger("verdis")
 Address = tuple[str, int]
 
 INTERRUPTED = "unknown: a call was interrupted, and its write or pop may have run"
+POP_CUT = "unknown: a blocking command was cut, and may have taken an element"
 # Seconds between two looks at a failover that is under way.
 FAILOVER_PAUSE = 0.002
 FAULTS = (OSError, exceptions.RedisError)
@@ -42,6 +53,8 @@ _KEEPALIVES = (b"\r\nPING\r\n", b"\r\nAUTH\r\n", b"\r\nRESET\r\n")
 # The servers that have answered and not been given up since. Only those are worth waiting for, so a
 # wrong address or a long outage fails at once.
 _reached: set[object] = set()
+# A name for the cluster of each node, so that a retry is recognised on the node that has taken over.
+_clusters: dict[Address, object] = {}
 
 
 def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.Codec:
@@ -67,10 +80,11 @@ def cause_of(error: BaseException, is_connecting: bool) -> str:
     if isinstance(error, exceptions.InvalidResponse):
         return "protocol"
     if isinstance(error, exceptions.ResponseError):
-        return "denied"
-    if is_connecting:
-        return "unreachable"
-    return "timeout" if isinstance(error, TimeoutError | exceptions.TimeoutError) else "closed"
+        # A server that is busy refuses SELECT, though only for now.
+        return "unreachable" if str(error).startswith("BUSY") else "denied"
+    if isinstance(error, TimeoutError | exceptions.TimeoutError):
+        return "timeout"
+    return "unreachable" if is_connecting else "closed"
 
 
 def joined(packed: Any) -> bytes:
@@ -98,6 +112,8 @@ class Session:
     port: Any
     protocol: Any
     retry: Any
+    socket_connect_timeout: Any
+    socket_timeout: Any
     username: Any
 
     if not TYPE_CHECKING:
@@ -119,6 +135,11 @@ class Session:
         self._line: Any = None
         # How many handshakes are under way. A subscriber's reader and writer can each start one.
         self._handshakes = 0
+        # The time that the outermost of them has.
+        self._handshake_clock: Clock | None = None
+        self._has_subscribed = False
+        # The last call ran out of time for good, so redis-py must not retry it.
+        self._is_failure_final = False
         self._is_foreign = self._is_sentinel = self._is_cluster = False
         # The caller has disconnected or had an error, so it will not read the replies that are left.
         self._is_deserted = False
@@ -163,16 +184,48 @@ class Session:
             return service, self._sentinel_pool().is_master
         return getattr(self, "path", None) or (self.host, self.port)
 
+    def _server(self) -> str:
+        return getattr(self, "path", None) or f"{self.host}:{self.port}"
+
+    def _new_clock(self) -> Clock:
+        return Clock(self.socket_timeout, self.settings.deadline)
+
+    def _handshake_limit(self) -> float | None:
+        """The seconds left for the present handshake, if that is less than redis-py would wait."""
+        clock = self._handshake_clock
+        if clock is None or (clock.limit == self.socket_timeout and not self._is_mending):
+            return None
+        return min(clock.left, self.socket_timeout or clock.left)
+
+    def _is_handshake_overdue(self, error: Exception) -> bool:
+        clock = self._handshake_clock
+        if clock is None or self._has_subscribed or self._is_mending:
+            return False
+        return clock.is_final(cause_of(error, True))
+
     def _pause_after(self, error: Exception, started: float) -> float | None:
         """How long to wait before connecting again, or None to give up."""
         is_own_budget = self._handshakes or self._is_mending
-        if is_own_budget or cause_of(error, True) != "unreachable" or self._place() not in _reached:
+        if is_own_budget or cause_of(error, True) not in OUTAGES:
             return None
+        _core.note_failure()
+        if self._is_handshake_overdue(error):
+            forbid_retry(error)
         elapsed = time.monotonic() - started
-        if elapsed >= self.settings.deadline:
+        left = self._wait_for_server() - elapsed
+        if left <= 0:
             _reached.discard(self._place())
             return None
-        return min(elapsed + 0.002, 0.5) * random.uniform(0.5, 1)
+        return min(min(elapsed + 0.002, 0.5) * random.uniform(0.5, 1), left)
+
+    def _wait_for_server(self) -> float:
+        """For how many seconds a call that has nothing in doubt waits for a server that is away."""
+        if self._place() not in _reached:
+            return 0
+        if self.settings.deadline is not None:
+            return self.settings.deadline
+        limit = self._new_clock().limit
+        return min(limit, self.socket_connect_timeout or limit)
 
     def _note_connected(self) -> None:
         # A client of a cluster or of sentinels must hear at once that it should try another.
@@ -199,7 +252,6 @@ class Session:
         self._follows_sentinel = getattr(self._sentinel_pool(), "is_master", False)
         fails_over = self._is_cluster or self._follows_sentinel
         self._rules = _rules(server, self.settings, mode == "cluster", fails_over)
-        self._talk = self._new_talk()
         if self._is_cluster:
             # redis-py's own cluster client can be given this class. The guard imports this module.
             from ._cluster_guard import guard
@@ -215,19 +267,38 @@ class Session:
         address = (address[0] if address[0] not in ("", "None", "?") else self.host, address[1])
         return self._remap(address) if self._remap else address
 
-    def _new_talk(self) -> _core.Talk:
-        return _core.Talk(self._rules, int(self.db or 0), str(self.protocol) == "3")
+    def _start_talk(self) -> None:
+        place = self._place()
+        if self._peers:
+            place = next((_clusters[peer] for peer in self._peers if peer in _clusters), place)
+            _clusters.update(dict.fromkeys(self._peers, place))
+        elif manager := getattr(self._sentinel_pool(), "sentinel_manager", None):
+            options = [sentinel.connection_pool.connection_kwargs for sentinel in manager.sentinels]
+            place = place, sorted(f"{one.get('host')}:{one.get('port')}" for one in options)
+        provider = getattr(self, "credential_provider", None)
+        certificate = getattr(self, "certfile", None)
+        login = self.username, bool(getattr(self, "password", None)), id(provider), certificate
+        caller = repr((place, login, self.settings.receipt_prefix))
+        self._talk = _core.Talk(self._rules, int(self.db or 0), str(self.protocol) == "3", caller)
 
     def _desert(self) -> None:
-        """Ends the commands that the caller has left behind."""
+        """Ends the commands that the caller has left behind, and keeps them for its retry."""
         self._is_deserted = False
-        if self._talk is not None and self._talk.abandon():
-            log.warning(INTERRUPTED)
+        if self._talk is not None:
+            if self._talk.abandon():
+                log.warning("%s: %s", self._server(), INTERRUPTED)
+            report(self._talk, self._server())
 
     def _forget_state(self) -> None:
         """After the caller's own disconnect, redis-py starts without SELECT, WATCH or MULTI."""
         if self._talk is not None and (self._talk.setup or self._talk.is_in_transaction):
-            self._talk = self._new_talk()
+            self._talk.start_anew(int(self.db or 0), str(self.protocol) == "3")
+
+    def _setup(self, talk: _core.Talk) -> list[bytes]:
+        """What a new socket must be told. A provider has just given it a newer login than any of these."""
+        if getattr(self, "credential_provider", None) is None:
+            return talk.setup
+        return [command for command in talk.setup if b"\r\nAUTH\r\n" not in command[:14].upper()]
 
     def _note_disconnect(self) -> None:
         self._is_foreign = False
@@ -255,6 +326,7 @@ class Session:
     def _pass_by(self, packed: bytes) -> None:
         """Notes commands that redis-py's own code is about to send."""
         if _core.is_foreign(packed):
+            self._has_subscribed = True
             self._is_foreign = not packed.upper().endswith(b"\r\nREPLY\r\n$2\r\nON\r\n")
         elif self._is_foreign and not any(name in packed[:20].upper() for name in _KEEPALIVES):
             message = "this connection subscribes or monitors, so its commands have no session"
@@ -283,11 +355,38 @@ class Session:
     def _lose(self, talk: _core.Talk, error: BaseException, is_connecting: bool) -> None:
         self._line = None
         self._failed_connects += is_connecting
-        message = f"{getattr(self, 'path', None) or f'{self.host}:{self.port}'}: {error}"
-        talk.lost(cause_of(error, is_connecting), message)
-        if is_connecting and self._is_cluster and not talk.has_writes and not talk.can_roam:
-            # Only this node can answer, and the client may be asking it for the cluster's layout.
-            talk.give_up(cause_of(error, True), message)
+        cause = cause_of(error, is_connecting)
+        message = f"{self._server()}: {str(error) or 'timed out'}"
+        talk.lost(cause, message)
+        if talk.must_settle:
+            return
+        # Only this node can answer, and the client may be asking it for the cluster's layout.
+        is_stuck = is_connecting and self._is_cluster and not talk.has_writes and not talk.can_roam
+        # The server may still be at work on a read that timed out. Sending it again is up to the
+        # caller's `retry`.
+        if is_stuck or (cause == "timeout" and not is_connecting):
+            talk.give_up()
+
+    def _pause_or_give_up(self, talk: _core.Talk, clock: Clock) -> float:
+        """While a fault is ridden out: the seconds to wait before the next attempt."""
+        cause = talk.fault or "timeout"
+        if not talk.must_settle:
+            is_away = cause == "unreachable" and self._failed_connects and not self._is_cluster
+            if clock.is_over or (is_away and clock.limit - clock.left >= self._wait_for_server()):
+                talk.give_up()
+                return 0
+        elif clock.is_over:
+            pause = clock.pause_before_next_try(cluster_retry.get() or self.retry, cause)
+            if pause is None:
+                talk.give_up()
+            return pause or 0
+        return min(talk.pause, clock.left)
+
+    def _end_call(self, talk: _core.Talk, clock: Clock) -> None:
+        """Call it if a call has met a fault, or has something to report."""
+        if (failure := talk.failure) is not None:
+            self._is_failure_final = clock.is_final(failure[0])
+        report(talk, self._server())
 
     def _feed(self, talk: _core.Talk, data: bytes) -> list[bytes]:
         if not data:
@@ -304,11 +403,12 @@ class Session:
             return None
         cause, message, is_pop_in_doubt = failure
         if is_pop_in_doubt:
-            log.warning("unknown: a blocking command was cut, and may have taken an element")
+            log.warning("%s: %s", self._server(), POP_CUT)
         if cause == "unreachable":
             _reached.discard(self._place())
         talk.abandon()
-        return plain_error(cause, message)
+        error = plain_error(cause, message)
+        return forbid_retry(error) if self._is_failure_final else error
 
     def _error_for(self, talk: _core.Talk, error: Exception) -> Exception:
         """What to raise for an error reply."""
@@ -318,7 +418,10 @@ class Session:
             code, _, message = text.partition(" ")
             self._is_deserted |= failure is not None
             cause = failure[0] if failure else "unreachable"
-            return (Unknown if code == "UNKNOWN" else NotRun)(message, cause)
+            own = (Unknown if code == "UNKNOWN" else NotRun)(message, cause)
+            if failure is not None and failure[2] and code == "UNKNOWN":
+                log.warning("%s: %s", self._server(), POP_CUT)
+            return allow_retry(own) if talk.is_retry_safe and not self._is_failure_final else own
         if isinstance(error, exceptions.ConnectionError):
             # redis-py would send the whole call again, with the writes that have applied.
             is_login = isinstance(error, exceptions.AuthenticationError)

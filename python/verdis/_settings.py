@@ -16,8 +16,9 @@ def seconds(name: str, duration: object) -> float:
 class Settings:
     """Give it as `settings=` to a client, a pool, a connection or `install()`."""
 
-    deadline: float = 10.0
-    """For how many seconds a fault is ridden out."""
+    deadline: float | None = None
+    """For how many seconds a call may go without progress. By default the client's timeout and
+    retries decide, and without a timeout it is 10."""
     receipt_prefix: str = "verdis:"
     """What the names of session keys and receipts start with."""
     allow_at_most_once: bool = False
@@ -28,8 +29,9 @@ class Settings:
     """Mixed into the key ids of log records."""
 
     def __post_init__(self) -> None:
-        for name in ("deadline", "receipt_ttl"):
-            object.__setattr__(self, name, seconds(name, getattr(self, name)))
+        object.__setattr__(self, "receipt_ttl", seconds("receipt_ttl", self.receipt_ttl))
+        if self.deadline is not None:
+            object.__setattr__(self, "deadline", seconds("deadline", self.deadline))
         for name, kind in (
             ("receipt_prefix", str),
             ("key_salt", bytes),
@@ -37,7 +39,7 @@ class Settings:
         ):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be of the type {kind.__name__}")
-        if not 0 <= self.deadline <= 21_600:
+        if not 0 <= (self.deadline or 0) <= 21_600:
             raise ValueError("the deadline must be between 0 and 21,600 seconds")
         if not 0.1 <= self.receipt_ttl <= 3650 * 86_400:
             raise ValueError("receipt_ttl must be between 0.1 seconds and 10 years")

@@ -11,7 +11,8 @@ use crate::values::{positive, positive_duration, size};
 
 const NOTES: &str = "\
 The hop between the application and the proxy is not protected, so run them on one machine.
-A write that stays in doubt gets -UNKNOWN, and one that certainly did not run may get -NOTRUN.
+A client that times out and sends the same commands again gets their first replies.
+A write that can never be settled gets -UNKNOWN.
 
 Example:
   verdis proxy --listen 127.0.0.1:6380 -u rediss://redis.example.com:6390";
@@ -20,7 +21,7 @@ Example:
 #[command(
     after_help = NOTES,
     mut_arg("timeout", |flag| flag.default_value("1s").help("How long a connection may stay silent before a second one is tried")),
-    mut_arg("retry_for", |flag| flag.default_value("4s").value_parser(positive_duration).help("How long a write may wait for its answer; keep it below the clients' own timeout")),
+    mut_arg("retry_for", |flag| flag.value_parser(positive_duration).help("Answer a write with an error after this long [default: wait for as long as its client does]")),
     mut_arg("resp3", |flag| flag.help("No effect: each client chooses its protocol")),
 )]
 pub(crate) struct Args {
@@ -97,7 +98,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         max_clients: size(args.max_clients.min(room)),
         limits: Limits {
             silence: args.server.timeout,
-            answer_within: args.server.retry_for.unwrap_or_default(),
+            answer_within: args.server.retry_for,
             request_bytes: args.max_request,
             buffer_bytes: args.max_buffer,
         },

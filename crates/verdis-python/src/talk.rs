@@ -1,12 +1,12 @@
 //! One connection's [`Conversation`], with its buffers. Python moves the bytes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use verdis::internal::{self, Acceptance, Conversation, Failure, Splitter};
+use verdis::internal::{self, Acceptance, Conversation, Event, Failure, Splitter};
 use verdis::{Cause, Retry, embed};
 
 use crate::codec::Codec;
@@ -20,8 +20,10 @@ pub struct Rules {
     salt: Vec<u8>,
 }
 
+/// Without a deadline, Python's clock ends a call.
 pub fn retry(settings: &Bound<'_, PyAny>) -> PyResult<Retry> {
-    Ok(Retry::new().attempts(u32::MAX).deadline(seconds(setting!(settings, "deadline" as f64))?))
+    let deadline = setting!(settings, "deadline" as Option<f64>).map(seconds).transpose()?;
+    Ok(Retry::new().attempts(u32::MAX).deadline(deadline.unwrap_or(Duration::MAX)))
 }
 
 #[pymethods]
@@ -46,11 +48,18 @@ pub struct Talk {
     replies: Splitter,
     #[pyo3(get)]
     unanswered: usize,
-    /// These four cover all commands since the last moment with none unanswered.
+    /// These cover all commands since the last moment with none unanswered.
     failure: Option<Failure>,
     #[pyo3(get)]
     may_have_written: bool,
     has_success: bool,
+    /// The caller has taken some of their replies.
+    has_taken: bool,
+    /// They have failed, and yet redis-py's retry would double nothing: what has applied is remembered.
+    #[pyo3(get)]
+    is_retry_safe: bool,
+    events: Vec<Event>,
+    has_failed: bool,
     /// Kept only on a Cluster, until they are answered.
     commands: Vec<Bytes>,
     /// Commands of an open MULTI block get their replies only at the next output.
@@ -60,10 +69,13 @@ pub struct Talk {
 #[pymethods]
 impl Talk {
     #[new]
-    fn new(rules: Py<Rules>, database: i64, is_resp3: bool) -> PyResult<Self> {
+    fn new(rules: Py<Rules>, database: i64, is_resp3: bool, caller: &str) -> PyResult<Self> {
+        let mut conversation =
+            Conversation::new(rules.get().rules.clone(), database, is_resp3).map_err(invalid)?;
+        conversation.recognise_retries(embed::abandoned().clone(), caller.as_bytes());
+        conversation.show_lost_watch_as_cut();
         Ok(Self {
-            conversation: Conversation::new(rules.get().rules.clone(), database, is_resp3)
-                .map_err(invalid)?,
+            conversation,
             rules,
             splitter: Splitter::new(usize::MAX),
             replies: Splitter::new(usize::MAX),
@@ -71,6 +83,10 @@ impl Talk {
             failure: None,
             may_have_written: false,
             has_success: false,
+            has_taken: false,
+            is_retry_safe: false,
+            events: Vec::new(),
+            has_failed: false,
             commands: Vec::new(),
             owes_output: false,
         })
@@ -81,6 +97,8 @@ impl Talk {
         let commands = embed::commands(Bytes::copy_from_slice(packed)).map_err(invalid)?;
         if self.unanswered == 0 {
             (self.failure, self.may_have_written, self.has_success) = (None, false, false);
+            (self.has_taken, self.is_retry_safe) = (false, false);
+            self.conversation.begin_pipeline(false, Instant::now());
         }
         if self.rules.get().rules.is_cluster {
             self.commands.extend_from_slice(&commands);
@@ -91,7 +109,12 @@ impl Talk {
             }
             self.unanswered += 1;
         }
+        self.conversation.end_pipeline();
         Ok(true)
+    }
+
+    fn start_anew(&mut self, database: i64, is_resp3: bool) {
+        self.conversation.start_anew(database, is_resp3);
     }
 
     fn output<'py>(&mut self, py: Python<'py>) -> Bound<'py, PyBytes> {
@@ -124,26 +147,48 @@ impl Talk {
         self.collect();
     }
 
-    /// Ends all commands, as `lost` does when the deadline has passed.
-    fn give_up(&mut self, cause: &str, message: &str) {
-        self.conversation.give_up(&error(cause, message), Instant::now());
+    /// Ends all commands, for the fault that is being ridden out. No reply may be due.
+    fn give_up(&mut self) {
+        let fault = self.conversation.fault().cloned();
+        self.conversation.give_up(&fault.unwrap_or_else(|| Cause::Timeout.into()), Instant::now());
         self.collect();
     }
 
     /// The socket is replaced while no reply is due.
     fn leave(&mut self) {
         self.splitter = Splitter::new(usize::MAX);
-        self.conversation.leave();
+        self.conversation.leave(Instant::now());
     }
 
-    /// Ends all commands and drops their replies. Returns whether that left a write or pop in doubt.
+    /// Ends all commands, and keeps them for the caller's retry. Returns whether a pop is left in doubt.
     fn abandon(&mut self) -> bool {
-        self.conversation.give_up(&Cause::Cancelled.into(), Instant::now());
+        let (now, why) =
+            (Instant::now(), internal::error(Cause::Cancelled, "the call was interrupted"));
+        self.conversation.give_up(&why, now);
         let failure = self.conversation.take_failure();
+        if self.unanswered > 0 {
+            if self.has_taken {
+                self.conversation.replies_delivered(1);
+            }
+            self.conversation.abandon_pipeline(false, now);
+        }
         self.collect();
         (self.replies, self.splitter) = (Splitter::new(usize::MAX), Splitter::new(usize::MAX));
         self.unanswered = 0;
-        failure.is_some_and(|failure| failure.is_write_in_doubt || failure.is_pop_in_doubt)
+        failure.is_some_and(|failure| failure.is_pop_in_doubt)
+    }
+
+    /// Adds what has happened to the process's counters. Returns what to log, each with its counter.
+    fn count_events(&mut self, server: &str) -> Vec<(&'static str, u64, String)> {
+        self.has_failed = false;
+        let logged = self.events.drain(..).filter(|event| embed::counters().count(server, event));
+        logged.map(|event| (event.counter(), event.writes(), event.to_string())).collect()
+    }
+
+    /// Whether there is something to count, or a new failure.
+    #[getter]
+    fn has_events(&self) -> bool {
+        self.has_failed || !self.events.is_empty()
     }
 
     fn take<'py>(
@@ -154,6 +199,7 @@ impl Talk {
     ) -> PyResult<Bound<'py, PyAny>> {
         let frame = self.replies.next_frame().map_err(invalid)?.unwrap_or_default();
         self.unanswered = self.unanswered.saturating_sub(1);
+        self.has_taken = true;
         codec.parse(py, &mut &frame[..], is_raw, 0)
     }
 
@@ -191,6 +237,38 @@ impl Talk {
     #[getter]
     fn has_writes(&self) -> bool {
         self.conversation.has_writes()
+    }
+
+    /// Whether a write has or may have applied, so that redis-py must not simply send the call again.
+    #[getter]
+    fn must_settle(&self) -> bool {
+        self.may_have_written || self.conversation.has_writes_in_doubt()
+    }
+
+    #[getter]
+    fn can_settle_elsewhere(&self) -> bool {
+        self.conversation.can_settle_elsewhere()
+    }
+
+    #[getter]
+    fn is_riding_out(&self) -> bool {
+        self.conversation.fault().is_some()
+    }
+
+    /// The cause of the fault that is being ridden out.
+    #[getter]
+    fn fault(&self) -> Option<&'static str> {
+        Some(self.conversation.fault()?.cause().as_str())
+    }
+
+    /// For how many seconds the command that is due may block.
+    #[getter]
+    fn patience(&self) -> f64 {
+        match self.conversation.patience() {
+            // A socket takes no timeout that is much longer.
+            time if time > Duration::from_secs(1 << 21) => f64::INFINITY,
+            time => time.as_secs_f64(),
+        }
     }
 
     /// Whether the commands may be offered to another node of the Cluster.
@@ -250,10 +328,37 @@ impl Talk {
         if self.conversation.is_idle() {
             self.commands.clear();
         }
+        self.events.extend(self.conversation.take_events());
+        let mut is_safe = self.failure.is_none();
         if let Some(failure) = self.conversation.take_failure() {
+            is_safe &= failure.is_wiped || (failure.is_pop_in_doubt && !failure.is_write_in_doubt);
             self.failure.get_or_insert(failure);
+            self.has_failed = true;
+        }
+        // The caller is about to get an exception, and may retry on any connection.
+        if self.failure.is_some() && self.conversation.backlog().0 == 0 {
+            self.conversation.replies_delivered(0);
+            let is_kept = self.conversation.abandon_pipeline(false, Instant::now());
+            self.is_retry_safe |= is_safe && is_kept && !self.is_in_transaction();
         }
     }
+}
+
+#[pyfunction]
+pub fn stats() -> [(&'static str, u64); 4] {
+    let stats = embed::counters().stats();
+    [
+        ("saved_writes", stats.saved_writes),
+        ("unknown_writes", stats.unknown_writes),
+        ("unguarded_writes", stats.unguarded_writes),
+        ("lost_writes", stats.lost_writes),
+    ]
+}
+
+/// A connection could not be made, so its caller has had no chance to retry.
+#[pyfunction]
+pub fn note_failure() {
+    embed::abandoned().note_failure(Instant::now());
 }
 
 fn error(cause: &str, message: &str) -> verdis::Error {

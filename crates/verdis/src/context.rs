@@ -11,6 +11,7 @@ use crate::client::LostState;
 use crate::connection::{Budget, lock};
 use crate::courier::Sessions;
 use crate::receipt::Receipts;
+use crate::stats::Counters;
 use crate::topology::Topology;
 use crate::verdict::{Cause, Error, Redactor, Scripts};
 
@@ -37,7 +38,8 @@ impl Context {
         if let Some(known) = known {
             return Ok(known);
         }
-        let state = State { scripts: self.scripts.clone(), ..(self.make)(database) };
+        let (scripts, counters) = (self.scripts.clone(), self.counters.clone());
+        let state = State { scripts, counters, ..(self.make)(database) };
         let new =
             Arc::new(Self { state: PerProcess::new(state), make: self.make.clone(), database });
         self.persist(|| new.topology.routes()).await?;
@@ -69,6 +71,7 @@ pub(crate) struct State {
     pub(crate) ids: Ids,
     pub(crate) scripts: Arc<Mutex<Scripts>>,
     pub(crate) sessions: Sessions,
+    pub(crate) counters: Arc<Counters>,
     pub(crate) exactly_once: bool,
     pub(crate) allows_at_most_once: bool,
     pub(crate) lost_state: LostState,

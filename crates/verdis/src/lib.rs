@@ -54,6 +54,7 @@ mod resp;
 mod session;
 #[cfg(test)]
 mod simulation;
+mod stats;
 pub mod template;
 mod topology;
 mod transaction;
@@ -70,6 +71,7 @@ pub use connection::Retry;
 pub use receipt::{Receipt, ReceiptId, ReceiptState, Receipts};
 pub use redis;
 pub use resp::{Arguments, Reply};
+pub use stats::Stats;
 pub use topology::Sentinel;
 pub use transaction::{
     Attempt, AttemptResult, Conflict, Outcome, Touch, TouchedKey, Transaction, Tx,
@@ -85,7 +87,8 @@ pub mod internal {
     pub use crate::pace::Pace;
     pub use crate::replay::path::follow as json_path;
     pub use crate::resp::Splitter;
-    pub use crate::session::{Acceptance, Conversation, Counts, Failure, Rules};
+    pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
+    pub use crate::stats::{Counters, Event};
     pub use crate::verdict::ends_doubt;
 
     /// An error with this cause and message.

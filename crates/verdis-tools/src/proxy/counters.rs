@@ -1,6 +1,6 @@
 //! What the proxy counts.
 
-use verdis::internal::Counts;
+use verdis::internal::{self, Counts};
 
 use crate::metrics::{Histogram, Number, Page};
 
@@ -11,23 +11,18 @@ pub(super) struct Counters {
     pub(super) commands: Number,
     pub(super) reconnects: Number,
     resends: Number,
-    saved: Number,
     unknown: Number,
+    pub(super) writes: internal::Counters,
     pub(super) latency: Histogram,
 }
 
 impl Counters {
     /// Adds what one client's session has counted since `before`.
     pub(super) fn add(&self, before: Counts, now: Counts) {
-        let growth = [
-            (&self.resends, now.resent - before.resent),
-            (&self.saved, now.saved - before.saved),
-            (&self.unknown, now.unknown - before.unknown),
-        ];
-        growth
-            .into_iter()
-            .filter(|(_, more)| *more > 0)
-            .for_each(|(number, more)| number.add(more));
+        if now.resent > before.resent || now.unknown > before.unknown {
+            self.resends.add(now.resent - before.resent);
+            self.unknown.add(now.unknown - before.unknown);
+        }
     }
 
     pub(super) fn fill(&self, page: &mut Page) {
@@ -45,14 +40,32 @@ impl Counters {
                 "Commands and blocks sent again while in doubt.",
                 &self.resends,
             ),
-            (
-                "proxy_saved_writes_total",
-                "Resent writes that had applied, and did not double.",
-                &self.saved,
-            ),
             ("proxy_unknown_total", "Commands and blocks that stayed in doubt.", &self.unknown),
         ] {
             page.counter(name, help, number);
+        }
+        let stats = self.writes.stats();
+        for (name, help, count) in [
+            (
+                "proxy_saved_writes_total",
+                "Writes that were sent again after they had applied, and did not double.",
+                stats.saved_writes,
+            ),
+            ("proxy_unknown_writes_total", "Writes that stayed in doubt.", stats.unknown_writes),
+            (
+                "proxy_unguarded_writes_total",
+                "Writes that ran outside a session.",
+                stats.unguarded_writes,
+            ),
+            (
+                "proxy_lost_writes_total",
+                "Confirmed writes that the server no longer has.",
+                stats.lost_writes,
+            ),
+        ] {
+            let number = Number::default();
+            number.set(count);
+            page.counter(name, help, &number);
         }
         let help = "How long clients waited for their next replies, without blocking commands.";
         page.histogram("proxy_latency_seconds", help, &self.latency);

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::{fmt, io};
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket};
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, Ready};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 /// A pool that opens all its connections at once must not overflow the queue.
 const BACKLOG: u32 = 4096;
@@ -51,9 +52,34 @@ impl fmt::Display for ListenAddress {
 
 pub(super) type Socket = Box<dyn Stream>;
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
+    /// The client's host, which is the same for all clients of a Unix socket.
+    fn host(&self) -> String;
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+    /// Ends when the client's system resets the connection.
+    fn reset(&self) -> BoxFuture<'_, io::Result<Ready>>;
+}
+
+impl Stream for TcpStream {
+    fn host(&self) -> String {
+        self.peer_addr().map(|peer| peer.ip().to_canonical().to_string()).unwrap_or_default()
+    }
+
+    fn reset(&self) -> BoxFuture<'_, io::Result<Ready>> {
+        Box::pin(self.ready(Interest::ERROR))
+    }
+}
+
+#[cfg(unix)]
+impl Stream for tokio::net::UnixStream {
+    fn host(&self) -> String {
+        String::new()
+    }
+
+    fn reset(&self) -> BoxFuture<'_, io::Result<Ready>> {
+        Box::pin(self.ready(Interest::ERROR))
+    }
+}
 
 pub(super) struct Listener {
     /// With the port that the system chose.

@@ -5,11 +5,13 @@
 //! | `requests` | cuts a client's bytes into commands |
 //! | `carrier` | decides what is read, sent, answered and closed, without I/O |
 //! | `resend_risk` | guesses what a client would send again after a closed connection |
+//! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `task` | moves one client's bytes |
 
 mod carrier;
 mod counters;
+mod jams;
 mod listener;
 mod requests;
 mod resend_risk;
@@ -27,11 +29,12 @@ pub use requests::Requests;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use verdis::internal::Rules;
+use verdis::internal::{Abandoned, Rules};
 use verdis::upstream::{Setup, Upstream, is_transient};
 use verdis::{Client, Retry};
 
 use self::counters::Counters;
+use self::jams::Jams;
 use self::listener::Listener;
 use crate::metrics::Exporter;
 use crate::{Error, Stop};
@@ -53,12 +56,26 @@ pub struct Options {
 pub struct Limits {
     /// How long a connection to the server may stay silent before a second one is tried.
     pub silence: Duration,
-    /// How long a write may wait for its answer.
-    pub answer_within: Duration,
+    /// How long a write may wait for its answer. Without a limit, it waits for as long as its client does.
+    pub answer_within: Option<Duration>,
     /// The largest command or MULTI block.
     pub request_bytes: usize,
     /// The most that is kept in each direction for a client that sends and does not read.
     pub buffer_bytes: usize,
+}
+
+impl Limits {
+    /// How long to wait where no client's patience sets a limit: for one that has gone, must go, or is stuck.
+    fn grace(&self) -> Duration {
+        self.answer_within.unwrap_or(Duration::from_secs(4))
+    }
+
+    fn retry(&self) -> Retry {
+        Retry::new()
+            .attempts(u32::MAX)
+            .deadline(self.answer_within.unwrap_or(Duration::MAX))
+            .backoff(Duration::from_millis(2), Duration::from_millis(200))
+    }
 }
 
 /// What all clients share.
@@ -67,6 +84,8 @@ struct Shared {
     rules: Arc<Rules>,
     limits: Limits,
     counters: Arc<Counters>,
+    abandoned: Arc<Abandoned>,
+    jams: Jams,
     /// The server is known to be no Cluster node.
     is_checked: AtomicBool,
     /// Carries the error if a later check finds that the server is a Cluster node or a Sentinel.
@@ -75,6 +94,26 @@ struct Shared {
 }
 
 impl Shared {
+    fn new(
+        upstream: Upstream,
+        rules: Rules,
+        limits: Limits,
+        counters: Arc<Counters>,
+        unfit: mpsc::Sender<verdis::Error>,
+    ) -> Self {
+        Self {
+            upstream,
+            rules: Arc::new(rules),
+            limits,
+            counters,
+            abandoned: Arc::default(),
+            jams: Jams::default(),
+            is_checked: AtomicBool::new(false),
+            unfit,
+            draining: Stop::default(),
+        }
+    }
+
     /// A server that was down at the start, or wanted a login, is checked with a client's login.
     async fn check_as(self: Arc<Self>, setup: Setup) {
         match self.upstream.check_as(&setup).await {
@@ -100,7 +139,7 @@ impl Proxy {
         let Options { listen, metrics, prefix, allows_at_most_once, max_clients, mut limits } =
             options;
         // Longer times could overflow the clock, and would outlast a session's key.
-        for time in [&mut limits.silence, &mut limits.answer_within] {
+        for time in limits.answer_within.iter_mut().chain([&mut limits.silence]) {
             *time = Duration::from_secs(3600).min(*time);
         }
         let upstream = Upstream::of(client)?;
@@ -126,20 +165,10 @@ impl Proxy {
             }
             (None, _) => None,
         };
-        let retry = Retry::new()
-            .attempts(u32::MAX)
-            .deadline(limits.answer_within)
-            .backoff(Duration::from_millis(2), Duration::from_millis(200));
         let (sender, unfit) = mpsc::channel(1);
-        let shared = Arc::new(Shared {
-            rules: Arc::new(upstream.rules(prefix, retry, allows_at_most_once)),
-            upstream,
-            limits,
-            counters,
-            is_checked: is_checked.into(),
-            unfit: sender,
-            draining: Stop::default(),
-        });
+        let rules = upstream.rules(prefix, limits.retry(), allows_at_most_once);
+        let shared = Arc::new(Shared::new(upstream, rules, limits, counters, sender));
+        shared.is_checked.store(is_checked, Ordering::Relaxed);
         Ok(Self { shared, listener, exporter, max_clients, unfit })
     }
 
@@ -178,11 +207,8 @@ impl Proxy {
         shared.draining.request();
         // One such time for a client's last commands to come, one for their answers, and one to spare.
         let finished = async { while clients.join_next().await.is_some() {} };
-        _ = tokio::time::timeout(
-            shared.limits.answer_within * 3 + Duration::from_secs(2),
-            finished,
-        )
-        .await;
+        _ = tokio::time::timeout(shared.limits.grace() * 3 + Duration::from_secs(2), finished)
+            .await;
         Ok(outcome.map(|()| clients.len() as u64)?)
     }
 }

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Sleep, sleep, timeout};
 use verdis::internal::error;
-use verdis::upstream::{Link, command, is_transient, make_room};
+use verdis::upstream::{Link, Setup, command, is_transient, make_room};
 use verdis::{Cause, Error};
 
 use super::Shared;
@@ -23,6 +22,8 @@ use super::listener::Socket;
 const HOLD_POLL: Duration = Duration::from_millis(10);
 /// A server that was busy answers the old connection and the new one at about the same time.
 const HEAD_START: Duration = Duration::from_millis(100);
+/// A client closes its socket within this time of shutting it down.
+const RESET_WITHIN: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_millis(500);
 /// How long to keep trying to block a write that its client left in doubt.
 const BLOCK_FOR: Duration = Duration::from_secs(60);
@@ -40,7 +41,7 @@ struct ClientTask {
 }
 
 pub(super) async fn run(shared: Arc<Shared>, mut client: Socket) {
-    let Ok(carrier) = Carrier::new(shared.clone(), Instant::now()) else { return };
+    let Ok(carrier) = Carrier::new(shared.clone(), &client.host(), Instant::now()) else { return };
     let mut task = ClientTask {
         shared,
         carrier,
@@ -52,6 +53,11 @@ pub(super) async fn run(shared: Arc<Shared>, mut client: Socket) {
     let end = task.carry(&mut client).await;
     let (link, replies) = (task.link.take(), std::mem::take(&mut task.carrier.replies));
     task.dialing = None;
+    if task.carrier.may_have_missed_reply()
+        && timeout(RESET_WITHIN, client.reset()).await.is_ok_and(|reset| reset.is_ok())
+    {
+        task.carrier.missed_reply(Instant::now());
+    }
     if let (End::Relay(command), Some(link)) = (end, link) {
         let first = [&command[..], task.carrier.requests.buffer()].concat();
         let relay = async {
@@ -93,7 +99,9 @@ impl ClientTask {
             let stall = self.carrier.stalls_at().filter(|_| self.dialing.is_none());
             let poll = (is_held && self.carrier.is_busy()).then(|| now + HOLD_POLL);
             let wake = [self.carrier.wakes_at(now), stall, poll].into_iter().flatten().min();
-            wake.inspect(|&moment| arm(timer.as_mut(), moment));
+            if let Some(moment) = wake {
+                arm(timer.as_mut(), moment);
+            }
             let carrier = &mut self.carrier;
             let (gives, takes, reads) = (
                 carrier.has_replies_to_give(now),
@@ -121,7 +129,8 @@ impl ClientTask {
     fn handle(&mut self, event: Wakeup, now: Instant) {
         match event {
             Wakeup::Written(true) => self.carrier.delivered(now),
-            Wakeup::Written(false) | Wakeup::Read(None) => self.carrier.hung_up(false, now),
+            Wakeup::Written(false) => self.carrier.refused_replies(now),
+            Wakeup::Read(None) => self.carrier.hung_up(false, now),
             Wakeup::Read(Some(0)) => self.carrier.hung_up(true, now),
             Wakeup::Read(Some(bytes)) => self.carrier.heard(bytes, now),
             Wakeup::Exchanged(result) => {
@@ -140,9 +149,7 @@ impl ClientTask {
                 {
                     self.dial();
                 }
-                if self.carrier.is_resting() {
-                    (*self.carrier.requests.buffer(), self.carrier.replies) =
-                        (BytesMut::new(), BytesMut::new());
+                if self.carrier.rest(now) {
                     self.link.iter_mut().for_each(Link::shrink);
                 }
             }
@@ -214,8 +221,8 @@ impl ClientTask {
                     .counters
                     .reconnects
                     .add(std::mem::replace(&mut self.has_dialed, true).into());
+                self.carrier.linked(link.server(), now);
                 self.link = Some(link);
-                self.carrier.linked(now);
             }
             Err(_) if self.carrier.is_linked() => self.carrier.exchanged(now),
             Err(error) => self.carrier.lost(&error, now),
@@ -228,7 +235,7 @@ impl ClientTask {
     async fn block_loose_write(&mut self) {
         let started = Instant::now();
         while self.carrier.has_loose_write {
-            match timeout(self.shared.limits.answer_within, self.write_nothing()).await {
+            match timeout(self.shared.limits.grace(), self.write_nothing()).await {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) if !is_transient(&error) => break,
                 _ if started.elapsed() > BLOCK_FOR || self.shared.draining.is_requested() => break,
@@ -237,20 +244,22 @@ impl ClientTask {
         }
         if self.carrier.has_loose_write {
             tracing::warn!(
+                server = %self.shared.upstream,
                 "a write that its client left in doubt could not be blocked, and may still apply"
             );
         }
     }
 
     async fn write_nothing(&mut self) -> Result<(), Error> {
-        let mut link = self
-            .shared
-            .upstream
-            .connect(&self.carrier.setup(), Some(self.shared.limits.silence))
-            .await?;
+        self.carrier
+            .conversation
+            .give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
+        let setup = Setup { needs_writes: false, ..self.carrier.setup() };
+        let mut link =
+            self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
         let conversation = &mut self.carrier.conversation;
-        conversation.give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
         conversation.take_failure();
+        conversation.forget_pipeline();
         conversation.push(command(&[
             "HDEL",
             &format!("{}session:none", self.shared.rules.prefix),

@@ -91,6 +91,12 @@ impl Client {
         BatchStream { inner: self.inner.stream(), runtime: self.runtime }
     }
 
+    /// What the sessions of this client and its clones have done about faults.
+    #[must_use]
+    pub fn stats(&self) -> crate::Stats {
+        self.inner.stats()
+    }
+
     /// Checks a batch as [`run`](Self::run) would, and sends none of it.
     ///
     /// # Errors

@@ -367,6 +367,7 @@ impl ClientBuilder {
             ids: ids.for_this_process(),
             scripts: Arc::default(),
             sessions: Default::default(),
+            counters: Arc::default(),
             exactly_once: self.exactly_once,
             allows_at_most_once: self.allows_at_most_once,
             lost_state: Default::default(),

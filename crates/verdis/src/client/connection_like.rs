@@ -8,7 +8,6 @@ use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Valu
 use super::Client;
 use super::watching::SharedLine;
 use crate::batch::{Batch, Operation, Report};
-use crate::connection::lock;
 use crate::context::Context;
 use crate::resp::integer;
 use crate::verdict::{Cause, Error, Nature, Verdict};
@@ -67,30 +66,8 @@ impl Client {
                 .collect::<RedisResult<Vec<_>>>()?;
             return Ok(values.swap_remove(0));
         }
-        let is_unguarded = batch.has_scripts && self.calls_unseen_script(&batch);
-        let report = self.run(batch).await;
-        // After NOSCRIPT, redis-rs's `Script` loads the source, and all is well.
-        if is_unguarded && report.iter().all(|op| op.failure().is_none()) {
-            warn_of_unseen_script();
-        }
-        values_of(&report, is_atomic)
+        values_of(&self.run(batch).await, is_atomic)
     }
-
-    fn calls_unseen_script(&self, batch: &Batch) -> bool {
-        let scripts = lock(&self.context.scripts);
-        let mut commands = (0..batch.len()).map(|index| batch.command(index));
-        self.context.exactly_once && commands.any(|command| scripts.is_unseen(&command))
-    }
-}
-
-fn warn_of_unseen_script() {
-    static WARNING: std::sync::Once = std::sync::Once::new();
-    WARNING.call_once(|| {
-        tracing::warn!(
-            "a script runs without a session, since the client has not seen its source; \
-             load it through this client first"
-        );
-    });
 }
 
 /// As redis-rs does, it gives the server's errors as values, and fails only for lack of an answer.

@@ -25,6 +25,7 @@ use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, Replay, Selection, SinkError, Window};
+use crate::stats::Stats;
 use crate::template::CommandTemplate;
 use crate::transaction::Transaction;
 use crate::verdict::{Error, Redactor};
@@ -376,6 +377,18 @@ impl Client {
             .iter()
             .map(|node| Monitor::new(self.context.clone(), node.clone()))
             .collect())
+    }
+
+    /// What the sessions of this client and its clones have done about faults.
+    ///
+    /// ```no_run
+    /// # fn example(client: verdis::Client) {
+    /// println!("{} writes would have doubled", client.stats().saved_writes);
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.context.counters.stats()
     }
 
     /// Describes commands as this client's log records do, with the server's command table if that is

@@ -64,6 +64,11 @@ impl LeasedConversation {
         _ = (self.conversation.take_replies(), self.conversation.take_failure());
         commands.for_each(|command| _ = self.conversation.push(command));
         self.settle().await;
+        let events = self.conversation.take_events();
+        match &self.lease {
+            Some(lease) => self.context.counters.record(lease.node(), events),
+            None => self.context.counters.record(self.context.topology.first_seed(), events),
+        }
         (self.conversation.take_replies(), self.conversation.take_failure())
     }
 
@@ -126,7 +131,7 @@ impl LeasedConversation {
         let refusal =
             address.map_or(Refusal::NotMaster, |address| Refusal::Moved(address.to_owned()));
         let (topology, lease) = (&self.context.topology, self.lease.take()?);
-        self.conversation.leave();
+        self.conversation.leave(Instant::now());
         let routes = topology.known_routes()?;
         topology.heed(&routes, lease.node(), &refusal).map(|redirect| redirect.node)
     }

@@ -78,7 +78,8 @@ impl State {
             fails_over: routes.fails_over(),
             allows_at_most_once: self.allows_at_most_once,
             guards_writes: self.exactly_once,
-            table: table.into(),
+            table: table.map_or_else(OnceLock::new, OnceLock::from),
+            was_master: false.into(),
             scripts: self.scripts.clone(),
         };
         Ok(self.sessions.rules.get_or_init(|| Arc::new(rules)))
@@ -97,6 +98,7 @@ impl State {
             tokio::spawn(task::Courier::new(
                 self.topology.clone(),
                 rules.clone(),
+                self.counters.clone(),
                 database,
                 id,
                 messages,

@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{ItemResult, Message, Order, Results, Tag};
 use crate::connection::{Connection, Delivery, Pending, Request};
 use crate::session::{ItemEnd, Rules, Session};
+use crate::stats::Counters;
 use crate::topology::{Node, Routes, Topology};
 use crate::verdict::{Cause, Error, Verdict};
 
@@ -26,6 +27,7 @@ const SEGMENT_BYTES: usize = 4 << 10;
 pub(super) struct Courier {
     topology: Arc<Topology>,
     rules: Arc<Rules>,
+    counters: Arc<Counters>,
     database: i64,
     id: u64,
     messages: mpsc::UnboundedReceiver<Message>,
@@ -96,7 +98,7 @@ impl Orders {
                 order.bytes.extend_from_slice(frames);
                 Ok(order.bytes.len() - frames.len()..order.bytes.len())
             }
-            ItemEnd::Unknown(error) => Err((Verdict::Unknown, error)),
+            ItemEnd::Unknown(error, _) => Err((Verdict::Unknown, error)),
             ItemEnd::NotRun(error) => Err((Verdict::NotRun, error)),
         };
         // With its key gone, a call in doubt can no longer apply, so nothing can overtake it.
@@ -119,6 +121,7 @@ impl Courier {
     pub(super) fn new(
         topology: Arc<Topology>,
         rules: Arc<Rules>,
+        counters: Arc<Counters>,
         database: i64,
         id: u64,
         messages: mpsc::UnboundedReceiver<Message>,
@@ -127,6 +130,7 @@ impl Courier {
         Self {
             topology,
             rules,
+            counters,
             database,
             id,
             messages,
@@ -214,6 +218,7 @@ impl Courier {
                 slot.session.lost(left, &error, now, done);
                 self.topology.current_routes().inspect(|routes| routes.mark_stale());
             }
+            self.counters.record(node, slot.session.take_events());
             if let Some(routes) = slot.routes.take_if(|_| slot.segments == 0)
                 && let Some(refusal) = slot.session.detour()
             {
@@ -330,7 +335,10 @@ impl Courier {
             self.waiting.extract_if(.., |(known, _)| *known == wait).flat_map(|(_, slots)| slots)
         {
             let Some(slot) = self.slots.get_mut(&number) else { continue };
-            error.iter().for_each(|error| slot.session.lost(0, error, now, done));
+            if let Some(error) = &error {
+                slot.session.lost(0, error, now, done);
+                self.counters.record(self.topology.first_seed(), slot.session.take_events());
+            }
             slot.is_parked = false;
             slot.wake(number, &mut self.ready);
         }

@@ -6,13 +6,31 @@ use bytes::Bytes;
 
 use crate::batch::{Batch, DeliveryReader, Judge, Ledger, Report};
 use crate::connection::lock;
-use crate::context::Ids;
+use crate::context::{Ids, PerProcess};
 use crate::resp::{Arguments, Frames, Reply, integer};
-use crate::session::{Failure, Rules};
+use crate::session::{Abandoned, Failure, Rules};
+use crate::stats::Counters;
 use crate::verdict::{Error, Redactor, Scripts, Verdict};
 
 /// A SHA-1 names the same script everywhere, so all clients of a process can share what they have seen.
 static SCRIPTS: LazyLock<Arc<Mutex<Scripts>>> = LazyLock::new(Arc::default);
+
+/// The pipelines that this process's callers have given up on. A forked child starts with none, or
+/// parent and child could both take one write for their own.
+#[must_use]
+pub fn abandoned() -> &'static Arc<Abandoned> {
+    static ABANDONED: LazyLock<PerProcess<Arc<Abandoned>>> =
+        LazyLock::new(|| PerProcess::new(Arc::default()));
+    ABANDONED.get(&Arc::default)
+}
+
+/// This process's counters. A forked child starts at zero.
+#[must_use]
+pub fn counters() -> &'static Arc<Counters> {
+    static COUNTERS: LazyLock<PerProcess<Arc<Counters>>> =
+        LazyLock::new(|| PerProcess::new(Arc::default()));
+    COUNTERS.get(&Arc::default)
+}
 
 /// Default rules that know every script given to [`learn_script`] or seen under other such rules.
 #[must_use]
@@ -44,7 +62,7 @@ pub fn with_sources(packed: Bytes) -> Result<Bytes, Error> {
 pub fn finds_its_node(rules: &Rules, command: &[u8]) -> bool {
     let arguments = Arguments::new(command);
     let mut has_key = false;
-    if let Some(Some(table)) = rules.table.get() {
+    if let Some(table) = rules.table.get() {
         table.each_known_key(&arguments, |_| has_key = true);
     }
     let name = arguments.get(0).unwrap_or_default();
@@ -73,7 +91,7 @@ pub fn has_success(replies: &[u8]) -> bool {
 /// Describes commands for log records, as a client with these rules and this salt would.
 #[must_use]
 pub fn redactor(rules: &Rules, salt: &[u8]) -> Redactor {
-    Redactor::new(salt).with_table(rules.table.get().cloned().flatten())
+    Redactor::new(salt).with_table(rules.table.get().cloned())
 }
 
 /// A reply's frame.

@@ -1,18 +1,23 @@
 //! What each reply, and each cut, means for a session's items.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::item::{ComparableError, Item, SendMode};
-use super::key::SessionAnswer;
+use super::item::{ComparableError, Item, SendMode, is_flush};
+use super::key::{Mark, SessionKey};
 use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
 use super::queue::Session;
+use super::script_answer::SessionAnswer;
 use super::shape;
 use crate::connection::{Budget, after};
-use crate::resp::{Arguments, Frames, Reply, encode_header};
+use crate::resp::{Arguments, Frames, Reply};
+use crate::stats::EventKind;
 use crate::topology::FEW_ATTEMPTS;
-use crate::verdict::{Cause, Class, Error, Failure, Nature, Refusal};
+use crate::verdict::{Cause, Class, Error, Nature};
 
-const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
+pub(super) const KEY_GONE: &str =
+    "the session's key is gone, as after an eviction, a flush or a restart";
+const WENT_BACK: &str = "the server has gone back to an earlier state, as after a failover";
 
 impl<T> Session<T> {
     /// Takes the server's next reply. Pushes are no replies.
@@ -41,30 +46,16 @@ impl<T> Session<T> {
                 self.parcel_replied(
                     if earlier.is_empty() { reply.raw() } else { &earlier },
                     is_commit,
+                    now,
                     done,
                 )
             }
             Some(_) => match self.due.pop_front() {
-                Some(ExpectedReply::Open(slot, mut key)) => match SessionAnswer::parse(reply) {
-                    SessionAnswer::Opened { needs_replica } => {
-                        key.opened(needs_replica);
-                        self.given_up.remove(&(self.dialect.database, slot));
-                        self.keys.insert((self.dialect.database, slot), key);
-                        self.dialect.is_script_loaded = true;
-                        None
-                    }
-                    // Another slot's key is opened again when its turn comes.
-                    _ if self.passing_over.is_some()
-                        || self.items.front().is_none_or(|item| item.slot != slot) =>
-                    {
-                        None
-                    }
-                    SessionAnswer::Refused(line) => self.refused(line, false),
-                    _ => self.refused(
-                        reply.as_error().unwrap_or(b"ERR the session could not be opened"),
-                        false,
-                    ),
-                },
+                Some(ExpectedReply::Open(slot, key)) => self.open_replied(slot, *key, reply, now),
+                Some(ExpectedReply::Check(mark)) => {
+                    self.check_replied(&mark, reply);
+                    None
+                }
                 _ => None,
             },
         };
@@ -76,6 +67,64 @@ impl<T> Session<T> {
         {
             self.rewind(setback, now, done);
         }
+    }
+
+    fn open_replied(
+        &mut self,
+        slot: u16,
+        mut key: SessionKey,
+        reply: Reply<'_>,
+        now: Instant,
+    ) -> Option<RewindReason> {
+        let line = match SessionAnswer::parse(reply) {
+            SessionAnswer::Opened { is_gated, run_id } => {
+                key.opened(is_gated, run_id);
+                self.given_up.remove(&(self.dialect.database, slot));
+                self.keys.insert((self.dialect.database, slot), key);
+                self.dialect.is_script_loaded = true;
+                self.rules.was_master.store(true, Relaxed);
+                return None;
+            }
+            // Another slot's key is opened again when its turn comes.
+            _ if self.passing_over.is_some()
+                || self.items.front().is_none_or(|item| item.slot != slot) =>
+            {
+                return None;
+            }
+            SessionAnswer::Refused(line) => line,
+            _ => reply.as_error().unwrap_or(b"ERR the session could not be opened"),
+        };
+        self.refused(line, false, now)
+    }
+
+    fn check_replied(&mut self, mark: &Mark, reply: Reply<'_>) {
+        match SessionAnswer::parse(reply) {
+            SessionAnswer::Kept => {}
+            SessionAnswer::Gone(_) => self.wait.writes_lost(),
+            SessionAnswer::Gap(position) => {
+                let keys = [&mut self.keys, &mut self.given_up];
+                let own = keys.into_iter().filter_map(|keys| keys.get_mut(&mark.place));
+                let lost = match own.into_iter().find(|key| *key.name() == *mark.key) {
+                    Some(key) => key.go_back_to(position),
+                    None => mark.number.saturating_sub(position),
+                };
+                self.report(EventKind::Lost, lost, WENT_BACK);
+                self.wait.writes_lost();
+            }
+            // Its slot is on another node now, which this WAIT is not about.
+            SessionAnswer::Refused(line) if line.starts_with(b"MOVED") => {}
+            _ => return self.wait.check_refused(),
+        }
+        self.wait.checked(&mark.key);
+    }
+
+    /// The next commands go on another connection.
+    pub(super) fn change_connection(&mut self, now: Instant) {
+        self.counts.cuts += 1;
+        if self.watch == WatchState::Held {
+            self.watch = WatchState::Lost;
+        }
+        self.wait.connection_lost(self.keys.values().map(SessionKey::last_applied), now);
     }
 
     /// The connection has ended, or none could be made. Of the commands whose replies are due, the first
@@ -110,9 +159,9 @@ impl<T> Session<T> {
         }
         (self.partial_bytes, self.partial_frames, self.sent, self.detour) = Default::default();
         self.dialect.is_script_loaded = false;
-        self.counts.cuts += 1;
-        if self.watch == WatchState::Held {
-            self.watch = WatchState::Lost;
+        self.change_connection(now);
+        if self.budget.is_none() {
+            self.setbacks.last_cut = Some(error.clone());
         }
         // A write that was sent outside the script is never resent, so it ends as `Unknown`. Its
         // caller's later items are withdrawn, because they could run before it.
@@ -121,11 +170,13 @@ impl<T> Session<T> {
             self.parcels.front()
             && self.items[0].may_write()
         {
-            self.counts.unknown += 1;
-            self.end_parcel(None, |item| {
+            let mut ended = None;
+            self.end_parcel(None, |item| ended = Some(item));
+            if let Some(item) = ended {
+                self.report_unknown(&item, error);
                 callers.push(item.caller);
-                done(item.tag, item.attempts, ItemEnd::Unknown(error.clone()));
-            });
+                done(item.tag, item.attempts, ItemEnd::Unknown(error.clone(), None));
+            }
         }
         if !callers.is_empty() {
             // Only more of the same can have been packed after it, and those did not leave.
@@ -145,7 +196,7 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
         self.sent = Sent::default();
-        self.keys.values_mut().for_each(|key| key.rewind(None));
+        self.keys.values_mut().for_each(SessionKey::rewind);
         let error = match setback {
             _ if self.items.is_empty() => return,
             RewindReason::Mended => return,
@@ -158,17 +209,17 @@ impl<T> Session<T> {
                 self.is_unguarded = true;
                 return self.unpack(|_| true, &Error::new(Cause::Denied, "scripts are denied now"));
             }
-            RewindReason::KeyGone => {
+            RewindReason::KeyGone { is_wiped } => {
                 self.detour = None;
-                let (slot, message) = (
-                    self.items[0].slot,
-                    "the session's key is gone, as after an eviction, a flush or a restart",
-                );
-                self.unpack(|item| item.slot == slot, &Error::new(Cause::SessionLost, message));
-                Error::new(Cause::Closed, message)
+                self.replace_key(is_wiped, now);
+                if self.setbacks.is_wiped {
+                    return self.give_up(&Error::new(Cause::SessionLost, KEY_GONE), done);
+                }
+                Error::new(Cause::Closed, KEY_GONE)
             }
             RewindReason::Passing(error) => error,
         };
+        self.setbacks.last_fault = Some(error.clone());
         let budget = self.budget.get_or_insert_with(|| Budget::start_at(self.rules.retry, now));
         let (pause, failures) = (budget.spend_at(now), budget.failures());
         // A reply that cannot be read, such as one that is too large, will come again.
@@ -180,37 +231,19 @@ impl<T> Session<T> {
         }
     }
 
-    /// Call it when the first item is about to end with this error line.
-    fn note_redirect(&mut self, line: &[u8]) {
-        let refusal = Failure::of_own_step(line).refusal();
-        if self.rules.is_cluster && matches!(refusal, Some(Refusal::Moved(_) | Refusal::Ask(_))) {
-            self.redirected_slots.push(self.items[0].slot);
+    /// The first item's key is gone, so its calls need a new one.
+    fn replace_key(&mut self, is_wiped: bool, now: Instant) {
+        let slot = self.items[0].slot;
+        self.setbacks.key_gone(now);
+        if let Some(key) = self.keys.get_mut(&(self.dialect.database, slot)) {
+            self.wait.key_gone(key.name());
+            let lost = if is_wiped { key.go_back_to(0) } else { 0 };
+            self.report(EventKind::Lost, lost, "the server has restarted without its data");
         }
-    }
-
-    /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
-    pub(super) fn refuse_first(&mut self, line: &[u8]) {
-        let parcel = self.parcels.pop_front().unwrap_or_else(|| {
-            self.packed += 1;
-            Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false }
-        });
-        let key = self.keys.get_mut(&(self.dialect.database, self.items[0].slot));
-        if let (ParcelForm::Call(Some(call)), Some(key)) = (parcel.form, key) {
-            key.end_call(call, None);
-        }
-        for item in self.items.range_mut(..parcel.items) {
-            item.way = match std::mem::take(&mut item.is_read_in_call) {
-                true => SendMode::Read { fits_script: false },
-                false => SendMode::Answered(shape::refused(item.block, line).into()),
-            };
-            // If EXEC has not been sent, the connection still has its WATCH.
-            item.unwatches = std::mem::take(&mut item.is_watched);
-            self.parcels.push_front(Parcel {
-                items: 1,
-                form: ParcelForm::Bare,
-                is_in_doubt: false,
-            });
-        }
+        let error = Error::new(Cause::SessionLost, KEY_GONE);
+        let is_in_doubt = self.parcels.iter().any(|parcel| parcel.is_in_doubt);
+        self.setbacks.is_wiped = is_wiped && is_in_doubt && self.is_foreign;
+        self.unpack(|item| item.slot == slot, &error);
     }
 
     /// Drops the keys of the items that `is_affected` picks, and takes those items out of their calls.
@@ -230,6 +263,11 @@ impl<T> Session<T> {
                 self.parcels.push_back(Parcel { form: ParcelForm::Call(None), ..parcel });
                 continue;
             }
+            if parcel.is_in_doubt {
+                let writes = self.items.range(range.clone()).filter(|item| !item.is_read_in_call);
+                self.report(EventKind::Unknown, writes.count() as u64, why);
+                self.counts.unknown += range.len() as u64;
+            }
             for item in self.items.range_mut(range) {
                 if parcel.is_in_doubt {
                     item.way = SendMode::Lost(ComparableError(why.clone()));
@@ -247,6 +285,7 @@ impl<T> Session<T> {
         &mut self,
         frames: &[u8],
         is_commit: bool,
+        now: Instant,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
@@ -255,7 +294,7 @@ impl<T> Session<T> {
             let did_nothing = matches!(
                 SessionAnswer::parse(last()),
                 SessionAnswer::Gap(_)
-                    | SessionAnswer::Gone
+                    | SessionAnswer::Gone(_)
                     | SessionAnswer::Absent
                     | SessionAnswer::Refused(_)
             );
@@ -264,21 +303,23 @@ impl<T> Session<T> {
             return None;
         }
         match self.parcels.front()?.form {
-            ParcelForm::Bare => self.bare_replied(frames, done),
-            ParcelForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), done),
+            ParcelForm::Bare => self.bare_replied(frames, now, done),
+            ParcelForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), now, done),
             ParcelForm::Call(_) => {
                 // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
                 self.watch = WatchState::Lost;
                 let (exec, queued) = (last(), Frames::new(frames).nth(1));
                 match (exec.elements().next(), queued.filter(|queued| !queued.is_status("QUEUED")))
                 {
-                    (Some(answer), _) | (None, Some(answer)) => self.call_replied(answer, done),
+                    (Some(answer), _) | (None, Some(answer)) => {
+                        self.call_replied(answer, now, done)
+                    }
                     (None, None) if exec.is_nil() => Some(RewindReason::Mended),
                     (None, None) => {
                         let line = exec.as_error().unwrap_or_default();
                         match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
-                            Some(reason) => self.refused(reason, false),
-                            None => self.call_replied(exec, done),
+                            Some(reason) => self.refused(reason, false, now),
+                            None => self.call_replied(exec, now, done),
                         }
                     }
                 }
@@ -289,6 +330,7 @@ impl<T> Session<T> {
     fn bare_replied(
         &mut self,
         frames: &[u8],
+        now: Instant,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
         let item = &self.items[0];
@@ -301,7 +343,7 @@ impl<T> Session<T> {
         };
         if is_turned_away && !(item.may_write() && self.sent.parcels > 1) && !item.is_watched {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
-            if let Some(setback) = lines.find_map(|line| self.ride_out(line, false)) {
+            if let Some(setback) = lines.find_map(|line| self.ride_out(line, false, now)) {
                 return Some(setback);
             }
         }
@@ -320,11 +362,18 @@ impl<T> Session<T> {
                 _ if is("UNWATCH") || is("RESET") => WatchState::None,
                 watch => watch,
             };
-        } else if item.way == SendMode::Unguarded
-            && (is("FLUSHDB") || is("FLUSHALL") || is("SWAPDB"))
-        {
+        } else if item.way == SendMode::Unguarded && item.commands().any(|one| is_flush(&one)) {
+            // With a refused flush, the keys only expire unused.
             self.keys.clear();
+            self.wait.forget_keys();
+        } else if item.writes_data(&self.rules) && !is_turned_away && has_run(frames, item) {
+            self.wait.caller_wrote(false);
+            if self.rules.guards_writes {
+                self.report_unguarded();
+            }
         }
+        let frames =
+            if self.items[0].is_wait { self.wait.judge(Reply::new(frames)) } else { frames };
         self.made_progress();
         self.end_parcel(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(frames)));
         None
@@ -333,6 +382,7 @@ impl<T> Session<T> {
     fn call_replied(
         &mut self,
         reply: Reply<'_>,
+        now: Instant,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
         let is_in_doubt = self.parcels.front()?.is_in_doubt;
@@ -343,12 +393,22 @@ impl<T> Session<T> {
                 let (mut out, mut items) = (std::mem::take(&mut self.scratch), 0);
                 self.end_parcel(Some(reply.raw().len()), |item| {
                     out.clear();
-                    restore(&item, &mut replies, is_resp3, &mut out);
+                    shape::restore_item(&item, &mut replies, is_resp3, &mut out);
                     items += u64::from(!item.is_read_in_call);
                     done(item.tag, item.attempts, ItemEnd::Replied(&out));
                 });
                 self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
-                self.counts.saved += u64::from(is_earlier) * items;
+                if is_earlier {
+                    let cut = self.setbacks.last_cut.clone();
+                    self.report(EventKind::Saved, items, cut.unwrap_or(Cause::Closed.into()));
+                }
+                if let Some(key) = self.keys.get(&place) {
+                    self.wait.call_applied(|| key.last_applied(), is_earlier);
+                }
+                if items > 0 {
+                    self.wait.caller_wrote(true);
+                }
+                self.setbacks.call_applied();
                 self.made_progress();
                 None
             }
@@ -363,7 +423,11 @@ impl<T> Session<T> {
             // The server has lost calls that it confirmed, as after a failover. Resend this call as the
             // next after the last one that the server still has.
             SessionAnswer::Gap(position) => {
-                self.keys.get_mut(&place)?.rewind(Some(position));
+                let lost = self.keys.get_mut(&place)?.go_back_to(position);
+                if lost > 0 {
+                    self.report(EventKind::Lost, lost, WENT_BACK);
+                    self.wait.writes_lost();
+                }
                 Some(RewindReason::Passing(Error::new(
                     Cause::Closed,
                     "the server lost earlier writes",
@@ -375,60 +439,18 @@ impl<T> Session<T> {
                 }
                 Some(RewindReason::Mended)
             }
-            SessionAnswer::Gone => Some(RewindReason::KeyGone),
-            SessionAnswer::Refused(line) => self.refused(line, is_in_doubt),
-            SessionAnswer::Obscure | SessionAnswer::Opened { .. } => {
+            SessionAnswer::Gone(server) => {
+                let mark = self.keys.get(&place).map(SessionKey::last_applied);
+                let is_wiped = mark.is_some_and(|mark| mark.is_wiped(server, now));
+                Some(RewindReason::KeyGone { is_wiped })
+            }
+            SessionAnswer::Refused(line) => self.refused(line, is_in_doubt, now),
+            SessionAnswer::Obscure | SessionAnswer::Opened { .. } | SessionAnswer::Kept => {
                 self.parcels[0].is_in_doubt = true;
                 // A proxy may have answered in the server's place, and then a resend finds the replies.
                 Some(RewindReason::Passing(Error::unexpected("the session's script")))
             }
         }
-    }
-
-    /// The server turned away a call, or the opening of its key, with this error line.
-    fn refused(&mut self, line: &[u8], is_in_doubt: bool) -> Option<RewindReason> {
-        let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
-        if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
-            return Some(RewindReason::Mended);
-        }
-        // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
-        if is_denied && !self.parcels.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
-        {
-            return Some(RewindReason::Mended);
-        }
-        if let Some(setback) = self.ride_out(line, is_in_doubt) {
-            return Some(setback);
-        }
-        if is_in_doubt {
-            return Some(RewindReason::Passing(Error::refused("the resend", line)));
-        }
-        Some(match is_denied {
-            true if self.rules.allows_at_most_once => RewindReason::Unguarded,
-            true => RewindReason::Refused(SCRIPTS_DENIED.to_vec()),
-            false => RewindReason::Refused(line.to_vec()),
-        })
-    }
-
-    /// Returns a setback if this error is worth a retry, as a redirect or LOADING can be, and notes in
-    /// `detour` if the retry must go elsewhere.
-    fn ride_out(&mut self, line: &[u8], is_in_doubt: bool) -> Option<RewindReason> {
-        let refusal = Failure::of_own_step(line).refusal()?;
-        // A later call in doubt will follow its redirect here, and must not overtake this one.
-        let must_be_settled =
-            |parcel: &Parcel| parcel.is_in_doubt && matches!(parcel.form, ParcelForm::Call(_));
-        let follows =
-            self.rules.is_cluster && (!self.is_foreign || self.parcels.iter().any(must_be_settled));
-        let can_pass = match refusal {
-            Refusal::Moved(_) | Refusal::Ask(_) => follows,
-            Refusal::Unsettled => self.rules.is_cluster,
-            Refusal::NotMaster => self.rules.fails_over,
-            Refusal::Overloaded => is_in_doubt || line.starts_with(b"LOADING"),
-            Refusal::NoScript => false,
-        };
-        can_pass.then(|| {
-            self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
-            RewindReason::Passing(Error::refused("the command", line))
-        })
     }
 
     fn made_progress(&mut self) {
@@ -440,27 +462,9 @@ fn is_script(command: Arguments<'_>) -> bool {
     Class::of(command).nature == Nature::Script
 }
 
-/// Appends the replies that `item` would have got outside the script.
-fn restore<T>(item: &Item<T>, replies: &mut Frames<'_>, is_resp3: bool, out: &mut Vec<u8>) {
-    if let Some(commands) = item.block {
-        let refusal = |reply| shape::marked(reply, "verdis-refused");
-        if commands > 0 && replies.clone().next().and_then(refusal).is_some() {
-            shape::queued(0, out);
-            for reply in replies.take(commands) {
-                match refusal(reply).flatten() {
-                    Some(line) => shape::error(line, out),
-                    None => out.extend_from_slice(b"+QUEUED\r\n"),
-                }
-            }
-            return out.extend_from_slice(shape::ABORTED);
-        }
-        shape::queued(commands, out);
-        encode_header(out, b'*', commands);
-    }
-    for command in item.commands() {
-        match replies.next() {
-            Some(reply) => shape::restore(reply, &command, is_resp3, out),
-            None => out.extend_from_slice(shape::NOT_KEPT),
-        }
-    }
+/// False if a script was not found, a pop found nothing, or a block met a conflict.
+fn has_run(frames: &[u8], item: &Item<impl Sized>) -> bool {
+    let can_be_void = item.block.is_some() || !item.patience.is_zero();
+    let is_void = can_be_void && Frames::new(frames).last().is_some_and(Reply::is_nil);
+    !is_void && !frames.starts_with(b"-NOSCRIPT")
 }

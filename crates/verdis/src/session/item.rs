@@ -8,7 +8,9 @@ use super::Rules;
 use crate::connection::lock;
 use crate::resp::{Arguments, Frames, integer, uppercase};
 use crate::topology::slot_of;
-use crate::verdict::{Class, Error, Nature, block_time, is_read_only, script_refusal};
+use crate::verdict::{
+    Class, Error, Nature, Rule, Traits, block_time, is_read_only, script_refusal,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum SendMode {
@@ -66,6 +68,14 @@ pub(crate) struct Item<T> {
     pub(super) unwatches: bool,
     /// The caller is following an ASK.
     pub(super) is_asking: bool,
+    /// The caller has sent CLIENT CACHING YES or NO for it. That holds only for the very next command.
+    pub(super) caching: Option<bool>,
+    /// It is a WAIT or WAITAOF.
+    pub(super) is_wait: bool,
+    /// It asks about a call that another session left in doubt, so it must follow redirects.
+    pub(super) settles: bool,
+    /// The server can answer other connections while it runs, as with a module's search.
+    pub(super) runs_in_background: bool,
     pub(super) attempts: u32,
 }
 
@@ -84,19 +94,27 @@ impl<T> Item<T> {
         let mut offset = 0;
         for command in split(&wire, block) {
             let arguments = Arguments::new(command);
-            let nature = Class::of(arguments.clone()).nature;
-            let resolved = matches!(nature, Nature::Script | Nature::Scripting)
-                .then(|| lock(&rules.scripts).resolve(arguments.clone()))
-                .flatten();
-            let way = way_of(
-                &resolved.as_deref().map_or(arguments.clone(), Arguments::new),
-                nature,
-                rules,
-            );
-            item.way = together(item.way, way);
+            let (class, traits) = (Class::of(arguments.clone()), rules.traits(&arguments));
+            let nature = match traits {
+                Some(traits) if blocks_by_flag(&arguments, traits) => Nature::Blocking,
+                _ => class.nature,
+            };
+            let resolved = match nature {
+                Nature::Script | Nature::Scripting => source_of(&arguments, block.is_some(), rules),
+                _ => None,
+            };
+            let sent = resolved.as_deref().map_or(arguments.clone(), Arguments::new);
+            item.way = together(item.way, way_of(&sent, nature, traits, rules));
             item.ends_call |= nature == Nature::Script || Class::can_balloon(arguments.clone());
+            item.runs_in_background |= traits.is_none_or(|traits| traits.is_from_module)
+                || (item.way == SendMode::Unguarded && is_flush(&arguments));
             if nature == Nature::Blocking && block.is_none() {
-                item.patience = block_time(arguments.clone());
+                item.is_wait = class.rule == Rule::Acknowledged;
+                item.patience = match class.nature {
+                    Nature::Blocking => block_time(arguments.clone()),
+                    // Nothing tells which of its arguments is the timeout.
+                    _ => Duration::MAX,
+                };
             }
             if rules.is_cluster {
                 each_key(&arguments, rules, |key| slots = slots.and(slot_of(key)));
@@ -134,6 +152,10 @@ impl<T> Item<T> {
             is_watched: false,
             unwatches: false,
             is_asking: false,
+            caching: None,
+            is_wait: false,
+            settles: false,
+            runs_in_background: false,
             attempts: 0,
         }
     }
@@ -145,6 +167,84 @@ impl<T> Item<T> {
 
     pub(super) fn may_write(&self) -> bool {
         matches!(self.way, SendMode::Guarded | SendMode::Unguarded)
+    }
+
+    /// Whether it can change data. Administration cannot, nor can a read that has joined a call.
+    pub(super) fn writes_data(&self, rules: &Rules) -> bool {
+        match self.way {
+            SendMode::Guarded => !self.is_read_in_call,
+            SendMode::Unguarded => self.commands().any(|command| writes_data(&command, rules)),
+            _ => false,
+        }
+    }
+
+    /// Why a write goes outside a call.
+    pub(super) fn why_unguarded(&self, rules: &Rules) -> &'static str {
+        let reason = |command: Arguments<'_>| {
+            let nature = Class::of(command.clone()).nature;
+            let is_unseen =
+                command.get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"));
+            match script_refusal(command.clone(), nature) {
+                None if is_unseen => {
+                    Some("a script was called by its digest, and its source is not known")
+                }
+                None if rules.traits(&command).is_none() => {
+                    Some("the server's table lacks a command")
+                }
+                reason => reason,
+            }
+        };
+        self.commands().find_map(reason).unwrap_or("a session's script cannot hold a command")
+    }
+}
+
+pub(super) fn writes_data(command: &Arguments<'_>, rules: &Rules) -> bool {
+    let name = command.get(0).unwrap_or_default();
+    match Class::of(command.clone()).nature {
+        Nature::Script => !is_read_only(command),
+        _ if name.eq_ignore_ascii_case(b"PUBLISH") || name.eq_ignore_ascii_case(b"SPUBLISH") => {
+            true
+        }
+        _ => moves_cursor(command) || rules.traits(command).is_none_or(|traits| traits.writes),
+    }
+}
+
+/// A script's command with its source, if that is known.
+fn source_of(command: &Arguments<'_>, is_in_block: bool, rules: &Rules) -> Option<Vec<u8>> {
+    let mut scripts = lock(&rules.scripts);
+    // A script that has run only inside calls is not in the server's cache. Alone, its NOSCRIPT makes the
+    // client load it. In a block, the other commands would apply without it.
+    let read_only = scripts.resolve_read_only(command.clone()).filter(|_| is_in_block);
+    read_only.or_else(|| scripts.resolve(command.clone()))
+}
+
+/// XREAD and XREADGROUP have the flag, and block only with their BLOCK option.
+fn blocks_by_flag(command: &Arguments<'_>, traits: Traits) -> bool {
+    traits.blocks
+        && !matches!(
+            uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]),
+            b"XREAD" | b"XREADGROUP"
+        )
+}
+
+pub(super) fn is_flush(command: &Arguments<'_>) -> bool {
+    matches!(
+        uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]),
+        b"FLUSHDB" | b"FLUSHALL" | b"SWAPDB"
+    )
+}
+
+/// The server flags it as read-only, but a second reading would skip a page.
+fn moves_cursor(command: &Arguments<'_>) -> bool {
+    uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]).ends_with(b"FT.CURSOR")
+}
+
+/// Whether a blocking command may simply wait again. An XREAD from `$` would miss what came meanwhile.
+fn can_wait_again(command: &Arguments<'_>) -> bool {
+    match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
+        b"WAIT" | b"WAITAOF" => true,
+        b"XREAD" => !command.clone().any(|word| word == b"$" || word == b"+"),
+        _ => false,
     }
 }
 
@@ -185,45 +285,49 @@ fn together(one: SendMode, other: SendMode) -> SendMode {
     }
 }
 
-fn way_of(arguments: &Arguments<'_>, nature: Nature, rules: &Rules) -> SendMode {
+fn way_of(
+    arguments: &Arguments<'_>,
+    nature: Nature,
+    traits: Option<Traits>,
+    rules: &Rules,
+) -> SendMode {
     let fits_script =
         || nature != Nature::Refused && script_refusal(arguments.clone(), nature).is_none();
-    let write = |fits: bool| {
-        if fits && rules.guards_writes { SendMode::Guarded } else { SendMode::Unguarded }
-    };
-    // Without the table, a read cannot be told from a write.
-    let Some(table) = rules.table() else {
-        return write(fits_script() && nature != Nature::Script && !rules.is_cluster);
-    };
-    let Some(traits) = table.traits(arguments) else { return SendMode::Unguarded };
+    // On a Cluster, only the table can tell in which slot a call's key must be.
+    let can_guard = rules.guards_writes && !(rules.is_cluster && rules.table().is_none());
+    let write =
+        |fits: bool| if fits && can_guard { SendMode::Guarded } else { SendMode::Unguarded };
+    let Some(traits) = traits else { return SendMode::Unguarded };
     let mut buffer = [0; 48];
     match nature {
         _ if !traits.has_right_arity => SendMode::Read { fits_script: false },
         Nature::Script if is_read_only(arguments) => SendMode::Read { fits_script: false },
         // A script that is still named by its SHA-1 is one whose source is not known.
         Nature::Script => write(arguments.get(0) == Some(b"EVAL") && fits_script()),
+        Nature::Blocking if can_wait_again(arguments) => SendMode::Read { fits_script: false },
         Nature::Blocking | Nature::Refused => SendMode::Unguarded,
-        _ if traits.writes => {
-            write(traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments))
-        }
-        _ if traits.only_reads => SendMode::Read {
+        _ if traits.is_from_module && moves_cursor(arguments) => SendMode::Unguarded,
+        _ if traits.only_reads && !traits.writes => SendMode::Read {
             fits_script: traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments),
         },
         _ => match uppercase(arguments.get(0).unwrap_or_default(), &mut buffer) {
             b"PUBLISH" | b"SPUBLISH" => write(fits_script()),
             b"PING" | b"ECHO" | b"TIME" => SendMode::Read { fits_script: true },
-            name if is_question(name, arguments.get(1).unwrap_or_default()) => {
-                SendMode::Read { fits_script: false }
-            }
-            _ => SendMode::Unguarded,
+            name if is_question(name, arguments) => SendMode::Read { fits_script: false },
+            _ => write(
+                traits.writes
+                    && traits.runs_in_scripts
+                    && fits_script()
+                    && !has_wide_fields(arguments),
+            ),
         },
     }
 }
 
 /// Commands without keys that do no harm when they run twice.
-fn is_question(name: &[u8], word: &[u8]) -> bool {
+fn is_question(name: &[u8], arguments: &Arguments<'_>) -> bool {
     matches!(
-        (name, uppercase(word, &mut [0; 48])),
+        (name, uppercase(arguments.get(1).unwrap_or_default(), &mut [0; 48])),
         (b"INFO" | b"COMMAND" | b"ROLE" | b"LASTSAVE" | b"PUBSUB", _)
             | (b"SCRIPT", b"LOAD" | b"EXISTS")
             | (b"CONFIG" | b"SLOWLOG", b"GET")

@@ -1,16 +1,16 @@
 //! A session's key on the server: its numbers, its lifetime, and the calls that use it.
 
-use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::item::{Item, each_key};
+use super::script_answer::EmptyServer;
 use super::{Rules, shape};
 use crate::connection::Request;
 use crate::receipt::{Script, Steps, millis};
-use crate::resp::Reply;
 use crate::topology::stored_key;
 use crate::verdict::Class;
 
@@ -25,27 +25,86 @@ const FIELD_NAMES: [&str; FIELDS] =
 /// Replies of more than this are removed once they are no longer needed. Shorter ones wait to be overwritten.
 const LONG_REPLIES: usize = 4096;
 
+/// How many refused calls are remembered, to leave their writes out of a count of lost ones.
+const MAX_SKIPPED: usize = 64;
+
 #[derive(Debug)]
 pub(super) struct SessionKey {
-    name: Vec<u8>,
+    name: Arc<[u8]>,
+    /// Its database and slot.
+    place: (i64, u16),
     lifetime: Duration,
+    opened: Instant,
     /// When the last call that is known to have renewed its lifetime left.
     renewed: Instant,
     /// The number of the last call that is known to have applied. `last_sent` is the number that the
-    /// next call names as its predecessor, and `last_number` the highest that was given out.
+    /// next call names as its predecessor, and `last_number` the highest that was given out. Each call's
+    /// number is higher than the last by its count of writes.
     position: u64,
     last_sent: u64,
     last_number: u64,
+    /// The number and count of writes of the latest calls that ran nothing.
+    skipped: VecDeque<(u64, u64)>,
     /// A bit per field.
     fields_in_use: u16,
     long_fields: u16,
-    needs_replica: bool,
+    /// The server's scripts ignore `min-replicas-to-write`. See `gate` in the script.
+    is_gated: bool,
+    /// The run of the server that made it, if INFO is allowed.
+    run_id: Option<Arc<[u8]>>,
+}
+
+/// One call of a key. Any connection can ask the server about it, also after its session has ended.
+#[derive(Clone, Debug)]
+pub(crate) struct Mark {
+    pub(super) key: Arc<[u8]>,
+    pub(super) place: (i64, u16),
+    pub(super) number: u64,
+    field: usize,
+    lifetime: Duration,
+    opened: Instant,
+    /// From then on, the key may have expired.
+    pub(super) expires: Instant,
+    run_id: Option<Arc<[u8]>>,
+}
+
+impl Mark {
+    /// Writes a call that asks whether the server has this call, and makes a WAIT after it cover it.
+    pub(super) fn check(&self, dialect: CallEncoding, request: &mut Request) {
+        self.ask("check", dialect, request);
+    }
+
+    /// Writes a call that closes the key, and gives this call's replies if it has applied.
+    pub(super) fn settle(&self, dialect: CallEncoding, request: &mut Request) {
+        self.ask("settle", dialect, request);
+    }
+
+    fn ask(&self, mode: &'static str, dialect: CallEncoding, request: &mut Request) {
+        let header = Header {
+            mode,
+            number: &self.number.to_string(),
+            field: FIELD_NAMES[self.field],
+            ttl: Some(millis(self.lifetime).to_string()),
+            db: Some(self.place.0).filter(|&database| database != dialect.database),
+            ..Header::default()
+        };
+        header.steps.encode(SCRIPT.invocation(false), &[&self.key], &header, request);
+    }
+
+    /// Whether the server has restarted without data since the key was made, so that nothing which a
+    /// call with this key did is left.
+    pub(super) fn is_wiped(&self, server: Option<EmptyServer<'_>>, now: Instant) -> bool {
+        let age = now.saturating_duration_since(self.opened).as_secs();
+        let (Some(server), Some(run_id)) = (server, &self.run_id) else { return false };
+        server.run_id != &run_id[..] && server.uptime_seconds <= age + 1
+    }
 }
 
 /// A call's identity. It keeps it however often it is sent, and no other call ever has its number.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CallId {
     number: u64,
+    writes: u64,
     field: usize,
     /// If set, the next copy has no commands and only asks whether the call has applied. If not set, a
     /// copy without commands is a fence: it uses up the number, so that a late copy cannot apply.
@@ -81,6 +140,8 @@ struct Header<'a> {
     db: Option<i64>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     resp3: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    gated: bool,
     /// The steps, counted from 1, whose commands must answer in RESP3.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     in_resp3: BTreeMap<usize, bool>,
@@ -92,47 +153,67 @@ impl SessionKey {
     /// Names a new key, and writes the call that makes it. `given_up` is a key that it replaces.
     pub(super) fn open(
         rules: &Rules,
-        (id, slot): (u128, u16),
+        id: u128,
+        place: (i64, u16),
         given_up: Option<&Self>,
         now: Instant,
         request: &mut Request,
     ) -> Self {
         let prefix = [&rules.prefix, "session:"].concat();
-        let name =
-            stored_key(&prefix, rules.is_cluster.then_some(slot), format!("{id:032x}").as_bytes());
-        // The key must outlast every retry of a call that is sent at half its lifetime.
-        let lifetime = (rules.retry.longest().saturating_mul(4))
-            .clamp(Duration::from_secs(300), Duration::from_secs(86_400));
+        let slot = rules.is_cluster.then_some(place.1);
+        let name: Arc<[u8]> = stored_key(&prefix, slot, format!("{id:032x}").as_bytes()).into();
+        let lifetime = rules.key_lifetime();
         let header =
             Header { mode: "open", ttl: Some(millis(lifetime).to_string()), ..Header::default() };
         let keys: Vec<_> = [&name].into_iter().chain(given_up.map(|old| &old.name)).collect();
         header.steps.encode(SCRIPT.invocation(false), &keys, &header, request);
-        let (position, last_sent, last_number, fields_in_use, long_fields, needs_replica) =
-            Default::default();
         Self {
             name,
+            place,
             lifetime,
+            opened: now,
             renewed: now,
-            position,
-            last_sent,
-            last_number,
-            fields_in_use,
-            long_fields,
-            needs_replica,
+            position: 0,
+            last_sent: 0,
+            last_number: 0,
+            skipped: VecDeque::new(),
+            fields_in_use: 0,
+            long_fields: 0,
+            is_gated: false,
+            run_id: None,
         }
     }
 
-    /// Writes a command that changes the key and nothing about it that matters.
-    pub(super) fn touch(&self, request: &mut Request) {
-        request.push([
-            b"PEXPIRE".as_slice(),
-            &self.name,
-            millis(self.lifetime).to_string().as_bytes(),
-        ]);
+    pub(super) fn opened(&mut self, is_gated: bool, run_id: Option<&[u8]>) {
+        self.is_gated = is_gated;
+        self.run_id = run_id.map(Arc::from);
     }
 
-    pub(super) fn opened(&mut self, needs_replica: bool) {
-        self.needs_replica = needs_replica;
+    pub(super) fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// The command that must come before each call, if any.
+    pub(super) fn gate(&self) -> Option<[&[u8]; 3]> {
+        self.is_gated.then_some([b"HDEL", &self.name, b"gate"])
+    }
+
+    pub(super) fn mark_of(&self, call: CallId) -> Mark {
+        Mark { number: call.number, field: call.field, ..self.last_applied() }
+    }
+
+    /// Its number is 0 if no call has applied.
+    pub(super) fn last_applied(&self) -> Mark {
+        Mark {
+            key: self.name.clone(),
+            place: self.place,
+            number: self.position,
+            field: 0,
+            lifetime: self.lifetime,
+            opened: self.opened,
+            expires: self.renewed + self.lifetime,
+            run_id: self.run_id.clone(),
+        }
     }
 
     /// Whether it could expire while a new call is still being retried.
@@ -141,12 +222,13 @@ impl SessionKey {
     }
 
     /// `None` while every field is in use.
-    pub(super) fn new_call(&mut self) -> Option<CallId> {
+    pub(super) fn new_call(&mut self, writes: u64) -> Option<CallId> {
         let field = (self.fields_in_use.trailing_ones() as usize..FIELDS).next()?;
         self.fields_in_use |= 1 << field;
-        self.last_number += 1;
+        self.last_number += writes.max(1);
         Some(CallId {
             number: self.last_number,
+            writes: writes.max(1),
             field,
             looks: false,
             was_sent: false,
@@ -154,19 +236,40 @@ impl SessionKey {
         })
     }
 
-    /// `reply_bytes` is `None` if it did not apply, and never will.
+    /// `reply_bytes` is `None` if it did not apply and never will, and 0 if it applied without a write.
     pub(super) fn end_call(&mut self, call: CallId, reply_bytes: Option<usize>) {
         self.fields_in_use &= !(1 << call.field);
+        if reply_bytes.unwrap_or(0) == 0 {
+            if self.skipped.len() == MAX_SKIPPED {
+                self.skipped.pop_front();
+            }
+            self.skipped.push_back((call.number, call.writes));
+        }
         let Some(bytes) = reply_bytes else { return };
         self.position = call.number;
         self.renewed = call.renews.unwrap_or(self.renewed);
         self.long_fields |= u16::from(bytes > LONG_REPLIES) << call.field;
     }
 
-    /// The next call sent follows the last that applied. A failover can take that back to `position`.
-    pub(super) fn rewind(&mut self, position: Option<u64>) {
-        self.position = position.unwrap_or(self.position);
+    /// The next call sent follows the last that applied.
+    pub(super) fn rewind(&mut self) {
         self.last_sent = self.position;
+    }
+
+    /// The server is at `position`, as after a failover. Returns how many confirmed writes it lacks.
+    pub(super) fn go_back_to(&mut self, position: u64) -> u64 {
+        let lost = position + 1..=self.position;
+        let skipped = self.skipped.iter().filter(|(number, _)| lost.contains(number));
+        let skipped: u64 = skipped.map(|(_, writes)| writes).sum();
+        let span = self.position.saturating_sub(position);
+        if span > 0 {
+            // A second loss must not count these numbers again.
+            self.skipped.retain(|(number, _)| !lost.contains(number));
+            self.skipped.push_back((self.position, span));
+        }
+        self.position = position;
+        self.rewind();
+        span.saturating_sub(skipped)
     }
 
     /// Writes a call of `items`. With none, it is a fence or a look.
@@ -197,10 +300,12 @@ impl SessionKey {
         header.clear.extend(
             (0..FIELDS).filter(|field| stale >> field & 1 == 1).map(|field| FIELD_NAMES[field]),
         );
-        let (mut keys, mut last_removes_key) = (vec![self.name.as_slice()], false);
+        let (mut keys, mut last_removes_key) = (vec![&self.name[..]], false);
         for item in items {
             header.mode = "session";
-            item.block.filter(|&len| len > 0).inspect(|&len| header.steps.group(len));
+            if let Some(len @ 1..) = item.block {
+                header.steps.group(len);
+            }
             for command in item.commands() {
                 header.steps.command(&command);
                 if dialect.is_resp3 && shape::needs_resp3(&command, rules) {
@@ -217,63 +322,11 @@ impl SessionKey {
                 }
             }
         }
-        header.steps.min_replicas = self.needs_replica.then_some(1);
+        header.gated = self.is_gated;
         header.steps.scripts |= !header.in_resp3.is_empty();
         if header.steps.scripts {
             (header.db, header.resp3) = (Some(dialect.database), dialect.is_resp3);
         }
         header.steps.encode(SCRIPT.invocation(dialect.is_script_loaded), &keys, &header, request);
-    }
-}
-
-/// What the script answered.
-pub(super) enum SessionAnswer<'a> {
-    Opened {
-        needs_replica: bool,
-    },
-    /// The call has applied, just now or earlier, and these are its replies.
-    Applied {
-        replies: crate::resp::Frames<'a>,
-        is_earlier: bool,
-    },
-    /// A fence has taken the call's number.
-    Void,
-    /// The call does not follow this position, so it changed nothing.
-    Gap(u64),
-    Gone,
-    /// A look found that the call has not applied so far.
-    Absent,
-    /// This copy changed nothing, for the reason in this error line.
-    Refused(&'a [u8]),
-    /// It may have applied, and there are no replies to show for it.
-    Obscure,
-}
-
-impl<'a> SessionAnswer<'a> {
-    pub(super) fn parse(reply: Reply<'a>) -> Self {
-        if let Some(line) = reply.as_error() {
-            let is_early = crate::verdict::Failure::of_own_step(line).precedes_execution();
-            return if is_early { Self::Refused(line) } else { Self::Obscure };
-        }
-        let mut parts = reply.elements();
-        match parts.next().and_then(Reply::as_bytes).unwrap_or_default() {
-            status @ (b"ran" | b"found") => {
-                Self::Applied { replies: parts, is_earlier: status == b"found" }
-            }
-            b"opened" => {
-                Self::Opened { needs_replica: parts.next().and_then(Reply::as_int) == Some(1) }
-            }
-            b"void" => Self::Void,
-            b"absent" => Self::Absent,
-            b"gone" => Self::Gone,
-            b"gap" => parts
-                .next()
-                .and_then(|text| text.as_str()?.parse().ok())
-                .map_or(Self::Obscure, Self::Gap),
-            b"refused" => {
-                parts.next().and_then(Reply::as_bytes).map_or(Self::Obscure, Self::Refused)
-            }
-            _ => Self::Obscure,
-        }
     }
 }

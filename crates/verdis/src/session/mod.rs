@@ -6,50 +6,61 @@
 //! | File | Decides |
 //! |---|---|
 //! | `item` | how a command may travel |
-//! | `queue` | what is sent next |
-//! | `answers` | what each reply and each cut means |
-//! | `key` | a session's key, its numbers, and the calls' bytes |
+//! | `queue`, `encode` | what is sent next, and in which form |
+//! | `answers`, `refusals` | what each reply, error and cut means |
+//! | `key`, `script_answer` | a session's key, its numbers, and what its script is told and says |
+//! | `wait` | when WAIT must not vouch for earlier writes |
 //! | `shape` | how replies look outside a script |
 //! | `conversation` | all this for another client's connection, with its SELECT, WATCH and MULTI |
 
 mod answers;
 mod conversation;
+mod encode;
 mod item;
 mod key;
 #[cfg(test)]
 mod model;
 mod parcel;
 mod queue;
+mod refusals;
+mod script_answer;
 mod shape;
+mod wait;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
-pub use conversation::{Acceptance, Conversation, Counts, Failure};
+pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure};
 pub(crate) use item::Item;
 pub(crate) use parcel::ItemEnd;
 pub(crate) use queue::Session;
 pub(crate) use shape::NOT_KEPT;
 
 use crate::connection::{Retry, lock};
-use crate::verdict::{CommandTable, Scripts};
+use crate::resp::Arguments;
+use crate::verdict::{CommandTable, Scripts, Traits};
 
 /// What all the sessions of one client share: its settings, and what it has learnt.
 #[derive(Debug)]
 pub struct Rules {
     /// What the names of session keys start with.
     pub prefix: String,
-    /// How long a fault is ridden out. Progress renews it.
+    /// How long a fault is ridden out. Progress renews it. Without a deadline, the driver gives up when
+    /// its caller does.
     pub retry: Retry,
     /// Keys have slots, so there is a session key in each slot that is written.
     pub is_cluster: bool,
-    /// Another server can take over, so a READONLY is a reason to reconnect and not an answer.
+    /// Sentinel or the Cluster names the next master, so a READONLY is never the last word.
     pub fails_over: bool,
     /// Where scripts are denied, writes go bare and do not fail.
     pub allows_at_most_once: bool,
     /// With `false`, no write is guarded. Only the connection's state is followed.
     pub guards_writes: bool,
-    /// `Some(None)` if the server will not give it.
-    pub(crate) table: OnceLock<Option<Arc<CommandTable>>>,
+    /// Empty until a login that may run COMMAND has asked for it.
+    pub(crate) table: OnceLock<Arc<CommandTable>>,
+    /// The address has taken writes, so a READONLY from it can mean that the address is about to move.
+    pub(crate) was_master: AtomicBool,
     pub(crate) scripts: Arc<Mutex<Scripts>>,
 }
 
@@ -60,7 +71,22 @@ impl Rules {
     }
 
     fn table(&self) -> Option<&CommandTable> {
-        self.table.get()?.as_deref()
+        self.table.get().map(Arc::as_ref)
+    }
+
+    /// `None` for a command that the server's table lacks.
+    fn traits(&self, command: &Arguments<'_>) -> Option<Traits> {
+        self.table().map_or_else(|| Some(Traits::assumed(command)), |table| table.traits(command))
+    }
+
+    fn has_deadline(&self) -> bool {
+        self.retry.longest() != Duration::MAX
+    }
+
+    /// A key must outlast every retry of a call that is sent at half its lifetime.
+    fn key_lifetime(&self) -> Duration {
+        let retries = if self.has_deadline() { self.retry.longest() } else { Duration::ZERO };
+        retries.saturating_mul(4).clamp(Duration::from_secs(300), Duration::from_secs(86_400))
     }
 }
 
@@ -75,6 +101,7 @@ impl Default for Rules {
             allows_at_most_once: false,
             guards_writes: true,
             table: OnceLock::new(),
+            was_master: AtomicBool::new(false),
             scripts: Arc::default(),
         }
     }

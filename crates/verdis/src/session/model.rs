@@ -65,7 +65,7 @@ impl Bench {
             retry,
             is_cluster: layout == Layout::Cluster,
             fails_over: layout != Layout::Single,
-            table: Some(command_table()).into(),
+            table: command_table().into(),
             ..Rules::default()
         });
         let (claims, units_to_come) = (Vec::new(), world.random.usize(1..40));
@@ -189,7 +189,7 @@ impl Callers {
             let done = &mut |unit, _, outcome: ItemEnd<'_>| {
                 ended.push(match outcome {
                     ItemEnd::Replied(frames) => (unit, Ok(frames.to_vec())),
-                    ItemEnd::Unknown(error) => (unit, Err((Fate::Unknown, error.cause()))),
+                    ItemEnd::Unknown(error, _) => (unit, Err((Fate::Unknown, error.cause()))),
                     ItemEnd::NotRun(error) => (unit, Err((Fate::NotRun, error.cause()))),
                 });
             };
@@ -353,7 +353,7 @@ impl Client {
         conversation.resume_at().into_iter().for_each(|moment| bench.world.wait_until(moment));
         if let (Some(address), Some(_)) = (conversation.wanted_elsewhere(), bench.connection) {
             (self.next_node, bench.connection) = (address.map(node_at), None);
-            conversation.leave();
+            conversation.leave(bench.world.now);
         }
         if bench.connection.is_none() {
             let node = self.next_node.take().unwrap_or(bench.world.servers.owners[0]);

@@ -1,6 +1,6 @@
 //! Parcels, and the other things that a session's queue keeps track of.
 
-use super::key::{CallId, SessionKey};
+use super::key::{CallId, Mark, SessionKey};
 use crate::verdict::Error;
 
 /// What became of an item.
@@ -8,8 +8,16 @@ use crate::verdict::Error;
 pub(crate) enum ItemEnd<'a> {
     /// The replies that it would have got from the server, with those to MULTI and EXEC for a block.
     Replied(&'a [u8]),
-    Unknown(Error),
+    /// With the place of its replies, if the server can still tell whether it applied.
+    Unknown(Error, Option<PlaceInCall>),
     NotRun(Error),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PlaceInCall {
+    pub(super) call: Mark,
+    /// How many of the call's replies come before the item's.
+    pub(super) offset: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,9 +39,11 @@ pub(super) struct Parcel {
 /// What the next replies answer.
 #[derive(Debug)]
 pub(super) enum ExpectedReply {
-    /// ASKING or UNWATCH, of Verdis's own.
+    /// To a command of Verdis's own, such as ASKING or UNWATCH.
     Aside,
-    Open(u16, SessionKey),
+    Open(u16, Box<SessionKey>),
+    /// Whether the server still has this call, before a WAIT.
+    Check(Box<Mark>),
     /// The next parcel, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
     Parcel {
         frames: usize,
@@ -67,6 +77,6 @@ pub(super) enum RewindReason {
     Refused(Vec<u8>),
     /// Scripts are denied, and from now on writes go without.
     Unguarded,
-    /// The key of the first item's slot is gone.
-    KeyGone,
+    /// The key of the first item's slot is gone. If it `is_wiped`, so is all that was done with it.
+    KeyGone { is_wiped: bool },
 }

@@ -6,20 +6,27 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::item::{ComparableError, Item, SendMode};
-use super::key::{CallEncoding, SessionKey};
-use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
+use super::key::{CallEncoding, FIELDS, SessionKey};
+use super::parcel::{
+    ExpectedReply, ItemEnd, Parcel, ParcelForm, PlaceInCall, RewindReason, Sent, WatchState,
+};
+use super::refusals::Setbacks;
+use super::wait::WaitGuard;
 use super::{Rules, shape};
 use crate::connection::{Budget, Request};
-use crate::verdict::{Class, Error, Refusal, Rule};
+use crate::stats::{Event, EventKind};
+use crate::verdict::{Error, Refusal};
 
 /// One call holds up every other client, so it is kept short. A larger block or command goes alone.
 const MAX_CALL_COMMANDS: usize = 250;
+/// While more is waiting than such calls carry in one round trip, they are longer.
+const MAX_BULK_CALL_COMMANDS: usize = 1000;
 const MAX_CALL_BYTES: usize = 256 << 10;
 /// The most replies that are due at once.
-const MAX_DUE: usize = 4096;
+const MAX_DUE: usize = 16_384;
 const FOLLOWS_REDIRECT: &[u8] = b"TRYAGAIN an earlier command for this slot was redirected";
 
 /// Items of any number of callers, on their way through one connection at a time.
@@ -41,7 +48,7 @@ pub(crate) struct Session<T> {
     /// By database and slot.
     pub(super) keys: HashMap<(i64, u16), SessionKey>,
     pub(super) given_up: HashMap<(i64, u16), SessionKey>,
-    next_id: u128,
+    pub(super) next_id: u128,
     pub(super) watch: WatchState,
     pub(super) budget: Option<Budget>,
     pub(super) resume_at: Option<Instant>,
@@ -55,7 +62,14 @@ pub(crate) struct Session<T> {
     pub(super) redirected_slots: Vec<u16>,
     /// Scripts are denied, and the rules allow writes without them.
     pub(super) is_unguarded: bool,
+    /// The connection has client tracking, so its reads must reach the server as they are.
+    pub(super) is_tracking: bool,
+    pub(super) setbacks: Setbacks,
+    pub(super) wait: WaitGuard,
+    /// The bytes of all items.
+    pub(super) queued_bytes: usize,
     pub(super) counts: super::Counts,
+    events: Vec<Event>,
     pub(super) scratch: Vec<u8>,
 }
 
@@ -88,7 +102,12 @@ impl<T> Session<T> {
             is_foreign: false,
             redirected_slots: Vec::new(),
             is_unguarded: false,
+            is_tracking: false,
+            setbacks: Setbacks::default(),
+            wait: WaitGuard::default(),
+            queued_bytes: 0,
             counts: super::Counts::default(),
+            events: Vec::new(),
             scratch: Vec::new(),
         }
     }
@@ -97,8 +116,9 @@ impl<T> Session<T> {
         if self.items.is_empty() {
             (self.budget, self.resume_at, self.detour) = (None, None, None);
             self.redirected_slots.clear();
+            self.setbacks.refused_since = None;
         }
-        if item.way == SendMode::Guarded {
+        if item.way == SendMode::Guarded && !self.is_tracking {
             // The reads that it follows must not be repeated after it, so they join its call.
             let (caller, slot) = (item.caller, item.slot);
             let before = self.items.range_mut(self.packed..).rev();
@@ -110,7 +130,38 @@ impl<T> Session<T> {
             });
             reads.for_each(|read| (read.way, read.is_read_in_call) = (SendMode::Guarded, true));
         }
+        self.queued_bytes += item.wire.len();
         self.items.push_back(item);
+    }
+
+    /// What has happened to writes since the last call of this.
+    pub(crate) fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    pub(super) fn report(&mut self, kind: EventKind, writes: u64, cause: impl ToString) {
+        if writes == 0 {
+            return;
+        }
+        match self.events.last_mut() {
+            Some(last) if last.kind == kind && kind != EventKind::Unguarded => {
+                last.writes += writes
+            }
+            _ => self.events.push(Event { kind, writes, cause: cause.to_string() }),
+        }
+    }
+
+    pub(super) fn report_unknown(&mut self, item: &Item<T>, why: &Error) {
+        self.counts.unknown += 1;
+        // Most blocking pops that are cut were only waiting.
+        let is_write = item.patience.is_zero() && item.writes_data(&self.rules);
+        self.report(EventKind::Unknown, is_write.into(), why);
+    }
+
+    /// How long the commands that are due may block on the server.
+    pub(super) fn patience(&self) -> Duration {
+        let last = self.items.range(..self.sent.items).next_back();
+        last.map_or(Duration::ZERO, |item| item.patience)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -155,6 +206,7 @@ impl<T> Session<T> {
                     (SendMode::Withdrawn(ComparableError(why.clone())), item.is_watched);
                 self.items.push_back(Item { way, unwatches, is_watched: false, ..item });
             } else {
+                self.queued_bytes -= item.wire.len();
                 done(item.tag, item.attempts, ItemEnd::NotRun(why.clone()));
             }
         }
@@ -188,6 +240,7 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
         let Sent { parcels: place, items: first } = self.sent;
+        self.skip_call_if_keys_vanish(now);
         let Some(item) = self.items.get(first) else { return false };
         if !self.due.is_empty() && !self.may_follow(item) {
             return false;
@@ -202,7 +255,7 @@ impl<T> Session<T> {
         let unwatches = item.unwatches || has_lost_watch;
         let own_replies;
         let outcome = match item.way.clone() {
-            SendMode::Lost(why) => ItemEnd::Unknown(why.0),
+            SendMode::Lost(why) => ItemEnd::Unknown(why.0, None),
             SendMode::Withdrawn(why) => ItemEnd::NotRun(why.0),
             SendMode::Answered(replies) => {
                 own_replies = replies;
@@ -260,6 +313,9 @@ impl<T> Session<T> {
             is_bare(item)
                 || item.is_watched
                 || item.is_asking
+                || item.caching.is_some()
+                || item.settles
+                || !item.patience.is_zero()
                 || self.follows_redirect(item)
                 || matches!(
                     item.way,
@@ -289,12 +345,14 @@ impl<T> Session<T> {
         let (mut items, mut form) = (1, ParcelForm::Bare);
         if first.way == SendMode::Guarded && !self.is_unguarded {
             let (mut commands, mut bytes, mut is_closed) = (0, 0, false);
+            let is_bulk = self.is_foreign && self.items.len() > FIELDS * MAX_CALL_COMMANDS;
+            let max_commands = if is_bulk { MAX_BULK_CALL_COMMANDS } else { MAX_CALL_COMMANDS };
             let joins = |item: &&Item<T>| {
                 (commands, bytes) = (commands + item.block.unwrap_or(1), bytes + item.wire.len());
-                let is_special = item.is_watched || item.is_asking;
+                let is_special = item.is_watched || item.is_asking || item.caching.is_some();
                 let fits = !is_closed
                     && !is_special
-                    && commands <= MAX_CALL_COMMANDS
+                    && commands <= max_commands
                     && bytes <= MAX_CALL_BYTES;
                 is_closed = item.ends_call;
                 fits && item.way == SendMode::Guarded
@@ -310,20 +368,6 @@ impl<T> Session<T> {
         self.packed += items;
     }
 
-    /// Gives the next parcel its number, if it is a call. False if that must wait, as for its key.
-    fn identify(&mut self, now: Instant, request: &mut Request) -> bool {
-        let ParcelForm::Call(call @ None) = &mut self.parcels[self.sent.parcels].form else {
-            return true;
-        };
-        let place = (self.dialect.database, self.items[self.sent.items].slot);
-        if let Some(key) = self.keys.get_mut(&place).filter(|key| !key.is_old(now)) {
-            *call = key.new_call();
-            return call.is_some();
-        }
-        self.open_keys(now, request);
-        false
-    }
-
     fn has_read_on_wire(&self, caller: u64) -> bool {
         let mut parcels = self.parcels.range(..self.sent.parcels);
         parcels.any(|parcel| matches!(parcel.form, ParcelForm::Bare))
@@ -333,108 +377,8 @@ impl<T> Session<T> {
                 .any(|sent| sent.caller == caller && matches!(sent.way, SendMode::Read { .. }))
     }
 
-    /// Opens the keys that the next items lack. A call waits for that: were it to make its own key, a
-    /// resend could not tell a key that was lost from one that was never made.
-    fn open_keys(&mut self, now: Instant, request: &mut Request) {
-        if !self.due.is_empty() {
-            return;
-        }
-        let is_asking = self.is_asking(0);
-        let next = self.items.iter().take(if is_asking { 1 } else { MAX_DUE / 4 });
-        let mut slots: Vec<_> = next
-            .take_while(|item| item.way != SendMode::State)
-            .filter(|item| item.way == SendMode::Guarded)
-            .map(|item| item.slot)
-            .collect();
-        // The first slot's answer comes first, since a refusal of it concerns the first item.
-        let first = slots[0];
-        slots.sort_unstable_by_key(|&slot| (slot != first, slot));
-        slots.dedup();
-        self.keys.retain(|_, key| !key.is_old(now));
-        for slot in slots {
-            let place = (self.dialect.database, slot);
-            if !self.keys.contains_key(&place) {
-                self.ask_if(is_asking, request);
-                self.next_id = self.next_id.wrapping_add(1);
-                let given_up = self.given_up.get(&place);
-                let key =
-                    SessionKey::open(&self.rules, (self.next_id, slot), given_up, now, request);
-                self.due.push_back(ExpectedReply::Open(slot, key));
-            }
-        }
-    }
-
-    fn is_asking(&self, item: usize) -> bool {
-        self.items[item].is_asking || matches!(self.detour, Some(Refusal::Ask(_)))
-    }
-
-    fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
-        // The driver has already acted on the redirect, so forget it. Keep an ASK until its parcel has
-        // ended, since each request for that parcel needs ASKING.
-        self.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
-        if is_asking {
-            request.push(["ASKING"]);
-            self.due.push_back(ExpectedReply::Aside);
-        }
-    }
-
-    /// WAIT counts only what its own connection wrote. After a cut that can be nothing, since a call that
-    /// is sent again may only find its replies. A write just before the WAIT makes it cover all earlier ones.
-    fn cover_earlier_writes(&mut self, item: usize, request: &mut Request) {
-        let item = &self.items[item];
-        let is_wait = |command| Class::of(command).rule == Rule::Acknowledged;
-        if self.counts.cuts == 0 || item.way != SendMode::Unguarded || !item.commands().any(is_wait)
-        {
-            return;
-        }
-        let here = self.keys.iter().filter(|((database, _), _)| *database == self.dialect.database);
-        // On a Cluster, some of them may have moved to another node.
-        for (_, key) in here.take(8) {
-            key.touch(request);
-            self.due.push_back(ExpectedReply::Aside);
-        }
-    }
-
-    fn encode(&mut self, now: Instant, request: &mut Request) {
-        let Sent { parcels: place, items: first } = self.sent;
-        self.cover_earlier_writes(first, request);
-        self.ask_if(self.is_asking(first), request);
-        let (parcel, commands) = (&mut self.parcels[place], request.commands);
-        let range = first..first + parcel.items;
-        self.items.range_mut(range.clone()).for_each(|item| item.attempts += 1);
-        let item = &self.items[first];
-        self.counts.resent +=
-            u64::from(item.attempts > 1 && parcel.is_in_doubt) * parcel.items as u64;
-        // A commit whose WATCH is lost may only be looked up or blocked, and must not run.
-        let is_fence = item.is_watched && self.watch != WatchState::Held;
-        let is_wrapped = match parcel.form {
-            ParcelForm::Bare => item.block.is_some(),
-            ParcelForm::Call(_) => item.is_watched && !is_fence,
-        };
-        is_wrapped.then(|| request.push(["MULTI"]));
-        match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
-            (ParcelForm::Call(Some(call)), Some(key)) => {
-                let is_empty = is_fence || call.looks;
-                let items = self.items.range(range.clone()).filter(|_| !is_empty);
-                key.encode(call, items, (&self.rules, self.dialect), now, request);
-                self.dialect.is_script_loaded = true;
-            }
-            _ => {
-                debug_assert!(matches!(parcel.form, ParcelForm::Bare), "a call's key outlives it");
-                request.push_encoded(&item.wire, item.block.unwrap_or(1));
-                request.patience = request.patience.saturating_add(item.patience);
-            }
-        }
-        is_wrapped.then(|| request.push(["EXEC"]));
-        let is_commit = is_wrapped && matches!(parcel.form, ParcelForm::Call(_));
-        self.due
-            .push_back(ExpectedReply::Parcel { frames: request.commands - commands, is_commit });
-        self.sent = Sent { parcels: place + 1, items: range.end };
-    }
-
     /// Ends the first item, which is alone in its parcel and not on the wire.
     fn end_first(&mut self, outcome: ItemEnd<'_>, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
-        self.counts.unknown += u64::from(matches!(outcome, ItemEnd::Unknown(_)));
         if self.parcels.is_empty() {
             self.parcels.push_back(Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false });
             self.packed += 1;
@@ -443,7 +387,7 @@ impl<T> Session<T> {
     }
 
     /// Takes the first parcel out, and hands over its items. See [`SessionKey::end_call`].
-    pub(super) fn end_parcel(&mut self, reply_bytes: Option<usize>, end: impl FnMut(Item<T>)) {
+    pub(super) fn end_parcel(&mut self, reply_bytes: Option<usize>, mut end: impl FnMut(Item<T>)) {
         let Some(parcel) = self.parcels.pop_front() else { return };
         let first = &self.items[0];
         if let (ParcelForm::Call(Some(call)), Some(key)) =
@@ -459,35 +403,58 @@ impl<T> Session<T> {
             self.sent.parcels -= 1;
             self.sent.items -= parcel.items;
         }
-        self.items.drain(..parcel.items).for_each(end);
+        for item in self.items.drain(..parcel.items) {
+            self.queued_bytes -= item.wire.len();
+            end(item);
+        }
     }
 
     /// Ends every item. Nothing may be due.
     pub(crate) fn give_up(&mut self, why: &Error, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
-        let in_doubt: Vec<_> = self
-            .parcels
-            .drain(..)
-            .flat_map(|parcel| std::iter::repeat_n(parcel.is_in_doubt, parcel.items))
-            .collect();
-        for (place, item) in self.items.drain(..).enumerate() {
-            // A call with this key may still reach the server, so later calls must use a new key.
-            let key = (self.dialect.database, item.slot);
-            if place < in_doubt.len() {
-                self.given_up.extend(self.keys.remove_entry(&key));
+        // Per packed item: nothing if it has not run, or else where its replies would be.
+        let mut doubts = Vec::new();
+        let mut used_keys = Vec::new();
+        for parcel in std::mem::take(&mut self.parcels) {
+            let items = self.items.range(doubts.len()..).take(parcel.items);
+            let place = (self.dialect.database, self.items[doubts.len()].slot);
+            let mut call = None;
+            if let ParcelForm::Call(Some(id)) = parcel.form {
+                call = self.keys.get(&place).map(|key| key.mark_of(id));
+                used_keys.push(place);
             }
+            let mut offset = 0;
+            for item in items {
+                let place = call.clone().map(|call| PlaceInCall { call, offset });
+                doubts.push(parcel.is_in_doubt.then_some(place));
+                offset += item.block.unwrap_or(1);
+            }
+        }
+        // A call with such a key may still reach the server, so later calls must use a new key.
+        for place in used_keys {
+            if let Some(key) = self.keys.remove(&place) {
+                self.wait.add(key.last_applied());
+                self.given_up.insert(place, key);
+            }
+        }
+        let mut doubts = doubts.into_iter();
+        for item in std::mem::take(&mut self.items) {
             if item.is_watched || item.unwatches {
                 // The connection may still have the WATCH, which can only cause a conflict.
                 self.watch = WatchState::None;
             }
-            let outcome = match &item.way {
-                SendMode::Answered(replies) => ItemEnd::Replied(replies),
-                SendMode::Lost(why) => ItemEnd::Unknown(why.0.clone()),
-                _ if in_doubt.get(place) == Some(&true) => ItemEnd::Unknown(why.clone()),
-                _ => ItemEnd::NotRun(why.clone()),
+            let outcome = match (&item.way, doubts.next().flatten()) {
+                (SendMode::Answered(replies), _) => ItemEnd::Replied(replies),
+                (SendMode::Lost(why), _) => ItemEnd::Unknown(why.0.clone(), None),
+                (_, Some(place)) => {
+                    self.report_unknown(&item, why);
+                    ItemEnd::Unknown(why.clone(), place)
+                }
+                (_, None) => ItemEnd::NotRun(why.clone()),
             };
-            self.counts.unknown += u64::from(matches!(outcome, ItemEnd::Unknown(_)));
             done(item.tag, item.attempts, outcome);
         }
+        self.queued_bytes = 0;
+        self.setbacks.has_given_up = true;
         (self.packed, self.sent, self.budget, self.resume_at, self.detour) =
             (0, Sent::default(), None, None, None);
     }

@@ -3,12 +3,45 @@
 -- KEYS[1] is the session: a hash whose 'position' is the number of the last call that applied. A call
 -- applies only if that is header.previous, and keeps its replies in header.field for a resend.
 -- The answer is { status, ... }. The script raises no error of its own, so an error reply means that
--- the server refused it before it ran.
+-- the server refused it before it ran a command.
 local key, steps = KEYS[1], header.steps
 local MAX_KEPT_BYTES = 4 * 1024 * 1024
 
 local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
+end
+
+-- A closed key takes no late call, and still shows which calls have applied.
+local function close(old)
+  local position = try('HGET', old, 'position')
+  if type(position) ~= 'string' then return position end
+  local written = write_first(function() return try('HSET', old, 'closed', position) end, 1, 0, 2)
+  return is_error(written) and written or try('HDEL', old, 'position')
+end
+
+local function info(...)
+  local text = not is_denied('INFO') and try('INFO', ...)
+  return type(text) == 'string' and text or ''
+end
+
+-- A server that started empty and has copied no data says which run this is, and how old.
+-- If it is not the run that made the key, no call with that key can have applied here.
+local function gone()
+  local text = info()
+  for _, line in ipairs({ 'rdb_last_load_keys_loaded:0', 'aof_enabled:0', 'total_net_repl_input_bytes:0',
+    'evicted_keys:0', 'cluster_enabled:0' }) do
+    if not text:find('\n' .. line .. '\r', 1, true) then return { 'gone' } end
+  end
+  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')) }
+end
+
+local function kept_replies()
+  local kept = try('HGET', key, header.field)
+  if type(kept) ~= 'string' then return { 'interrupted' } end
+  local number, replies = cmsgpack.unpack(kept)
+  if number ~= header.number then return { 'interrupted' } end
+  if replies[1] == 'ran' then replies[1] = 'found' end
+  return replies
 end
 
 -- Only this makes the key. So a call that finds the key can trust it, however late the call comes.
@@ -18,28 +51,44 @@ if header.mode == 'open' then
     or refusal(write_first(create, 1, 0, 2))
   if refused then return refused end
   try('PEXPIRE', key, header.ttl)
-  -- Without its position, a session that was given up takes no late call.
-  if KEYS[2] then try('HDEL', KEYS[2], 'position') end
-  local replication = not redis.acl_check_cmd and try('INFO', 'replication')
-  return { 'opened', type(replication) == 'string' and replication:find('min_slaves_good') and 1 or 0 }
+  if not redis.acl_check_cmd then try('HSET', key, 'gate', '') end
+  if KEYS[2] then close(KEYS[2]) end
+  return { 'opened', redis.acl_check_cmd and 0 or 1, info('server'):match('run_id:(%x+)') }
+end
+
+-- 'settle' closes the key, and tells whether a call has applied. 'check' tells whether the server still
+-- has a call, and writes so that a WAIT covers it. Both answer a refusal with its error.
+if header.mode == 'settle' or header.mode == 'check' then
+  local selected = header.db and try('SELECT', header.db)
+  local closed = not is_error(selected) and header.mode == 'settle' and close(key)
+  local last = try('HGET', key, 'position') or try('HGET', key, 'closed')
+  local failure = is_error(selected) and selected or is_error(closed) and closed or is_error(last) and last
+  if failure then return { err = error_text(failure) } end
+  if not last then return gone() end
+  if tonumber(last) < tonumber(header.number) then return { 'gap', last } end
+  if header.mode == 'settle' then return kept_replies() end
+  local touched = try('PEXPIRE', key, header.ttl)
+  return is_error(touched) and { err = error_text(touched) } or { 'kept' }
 end
 
 local position = try('HGET', key, 'position')
 if position ~= header.previous then
-  if type(position) ~= 'string' then return refusal(position) or { 'gone' } end
+  if type(position) ~= 'string' then return refusal(position) or gone() end
   if tonumber(position) < tonumber(header.number) then return { 'gap', position } end
-  local kept = try('HGET', key, header.field)
-  if type(kept) ~= 'string' then return { 'interrupted' } end
-  local number, replies = cmsgpack.unpack(kept)
-  if number ~= header.number then return { 'interrupted' } end
-  if replies[1] == 'ran' then replies[1] = 'found' end
-  return replies
+  return kept_replies()
 end
 
 if header.mode == 'look' then return { 'absent' } end
 
+-- Before Redis 7, scripts ignore min-replicas-to-write. So a plain HDEL of 'gate' comes before each call.
+-- If the field is still there and that guard is on, the guard has refused the HDEL.
+if header.gated and try('HGET', key, 'gate') then header.min_replicas = math.huge end
+
 -- The position moves first: if it cannot be written, nothing may happen.
-local function advance() return try('HSET', key, 'position', header.number) end
+local function advance()
+  if header.gated then return try('HSET', key, 'position', header.number, 'gate', '') end
+  return try('HSET', key, 'position', header.number)
+end
 local refused = refusal(early_refusal('HLEN', key) or write_first(advance, 1, 0, 2))
 if refused then return refused end
 

@@ -3,7 +3,7 @@
 //! Lua cannot hold all of RESP3: a nil ends an array, and maps lose their order. So commands answer the
 //! script in RESP2, and the few whose replies differ in RESP3 are converted here.
 
-use super::Rules;
+use super::{Item, Rules};
 use crate::resp::{Arguments, Reply, encode_header, uppercase};
 
 /// Stands for the reply of a command that ran.
@@ -98,20 +98,45 @@ fn has_nil_array(command: &Arguments<'_>) -> bool {
 }
 
 /// What the script marked, as `[mark, text or nil]`.
-pub(super) fn marked<'a>(reply: Reply<'a>, mark: &str) -> Option<Option<&'a [u8]>> {
+fn marked<'a>(reply: Reply<'a>, mark: &str) -> Option<Option<&'a [u8]>> {
     let mut parts = reply.elements();
     parts.next().filter(|first| first.is_status(mark))?;
     Some(parts.next().and_then(Reply::as_bytes))
 }
 
-/// Appends the reply that `command` would have got outside the script.
-#[inline]
-pub(super) fn restore(
-    reply: Reply<'_>,
-    command: &Arguments<'_>,
+/// Appends the replies that `item` would have got outside the script.
+pub(super) fn restore_item<'a, T>(
+    item: &Item<T>,
+    replies: &mut (impl Iterator<Item = Reply<'a>> + Clone),
     is_resp3: bool,
     out: &mut Vec<u8>,
 ) {
+    if let Some(commands) = item.block {
+        let refusal = |reply| marked(reply, "verdis-refused");
+        if commands > 0 && replies.clone().next().and_then(refusal).is_some() {
+            queued(0, out);
+            for reply in replies.take(commands) {
+                match refusal(reply).flatten() {
+                    Some(line) => error(line, out),
+                    None => out.extend_from_slice(b"+QUEUED\r\n"),
+                }
+            }
+            return out.extend_from_slice(ABORTED);
+        }
+        queued(commands, out);
+        encode_header(out, b'*', commands);
+    }
+    for command in item.commands() {
+        match replies.next() {
+            Some(reply) => restore(reply, &command, is_resp3, out),
+            None => out.extend_from_slice(NOT_KEPT),
+        }
+    }
+}
+
+/// Appends the reply that `command` would have got outside the script.
+#[inline]
+fn restore(reply: Reply<'_>, command: &Arguments<'_>, is_resp3: bool, out: &mut Vec<u8>) {
     match reply.raw().first() {
         Some(b':' | b'+' | b'-') => out.extend_from_slice(reply.raw()),
         _ => restore_value(reply, command, is_resp3, out),

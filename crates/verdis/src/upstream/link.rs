@@ -51,6 +51,12 @@ impl Link {
         }
     }
 
+    /// The server's address.
+    #[must_use]
+    pub fn server(&self) -> String {
+        self.address.to_string()
+    }
+
     /// The buffer to append commands to. `None` while a failover begins, since the old master would
     /// confirm writes that are then thrown away.
     pub fn outgoing(&mut self, now: Instant) -> Option<&mut Vec<u8>> {
@@ -171,6 +177,7 @@ impl Link {
 /// Makes room for a read: little on a quiet connection, and more in the middle of a stream.
 pub fn make_room(buffer: &mut BytesMut) {
     if buffer.capacity() - buffer.len() < 2 << 10 {
-        buffer.reserve(if buffer.is_empty() { 8 << 10 } else { 64 << 10 });
+        // Growing copies what is there, so the room grows with it.
+        buffer.reserve(if buffer.is_empty() { 8 << 10 } else { (buffer.len() / 2).max(64 << 10) });
     }
 }

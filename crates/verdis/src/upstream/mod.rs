@@ -2,6 +2,7 @@
 
 mod link;
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub struct Setup {
     pub commands: Vec<Bytes>,
     /// The database to end up in.
     pub database: i64,
+    /// The server must also show that it has not paused its writes.
+    pub needs_writes: bool,
 }
 
 impl Upstream {
@@ -121,6 +124,10 @@ impl Upstream {
         } else if proof.is_some() {
             request.push(["PING"]);
         }
+        if setup.needs_writes {
+            // CLIENT PAUSE WRITE holds up any script, also one that writes nothing.
+            request.push(["EVAL", "return 1", "0"]);
+        }
         let socket = RawConnection::dial(settings, &address).await?.socket;
         let mut link = Link::new(socket, settings.max_reply_bytes, address, mastership);
         let replies = link.ask(&request, proof.unwrap_or(settings.timeout)).await?;
@@ -131,6 +138,12 @@ impl Upstream {
             )?;
         }
         Ok(link)
+    }
+}
+
+impl fmt::Display for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.first_seed().fmt(f)
     }
 }
 
@@ -152,7 +165,7 @@ fn check_step(name: &[u8], reply: Reply<'_>) -> Result<(), Error> {
         {
             Err(error)
         }
-        Err(error) if name != "ROLE" && name != "PING" => {
+        Err(error) if !matches!(&*name, "ROLE" | "PING" | "EVAL") => {
             Ok(tracing::warn!("a client's setting could not be restored: {error}"))
         }
         _ => Ok(()),

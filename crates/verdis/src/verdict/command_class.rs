@@ -208,6 +208,7 @@ fn blocks<'a>(name: &[u8], rest: &Arguments<'a>) -> Option<(&'a [u8], f64)> {
         b"BLPOP" | b"BRPOP" | b"BRPOPLPUSH" | b"BLMOVE" | b"BZPOPMIN" | b"BZPOPMAX" => {
             Some((rest.clone().last()?, 1.0))
         }
+        b"BLMOVEM" => Some((rest.get(4)?, 1.0)),
         b"BLMPOP" | b"BZMPOP" => Some((rest.get(0)?, 1.0)),
         b"WAIT" | b"WAITAOF" => Some((rest.clone().last()?, 1000.0)),
         b"XREAD" | b"XREADGROUP" => {

@@ -23,7 +23,7 @@ pub use failure::Failure;
 pub(crate) use failure::{Author, Refusal, command_name};
 pub use redactor::Redactor;
 pub(crate) use scripts::{Scripts, is_read_only};
-pub(crate) use table::{CommandTable, Keys, Written};
+pub(crate) use table::{CommandTable, Keys, Traits, Written};
 
 /// What became of one operation.
 ///

@@ -38,20 +38,14 @@ impl Scripts {
             }
             _ => return None,
         };
-        let mut command = Vec::new();
-        encode_header(&mut command, b'*', arguments.len() + 2);
-        encode_string(&mut command, b"EVAL");
-        encode_string(&mut command, source);
-        command.extend_from_slice(arguments.encoded());
-        Some(command)
+        Some(with_source(b"EVAL", source, &arguments))
     }
 
-    /// Whether this is an EVALSHA of a script whose source is not known.
-    pub(crate) fn is_unseen(&self, command: &Arguments<'_>) -> bool {
-        command.get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
-            && command
-                .get(1)
-                .is_some_and(|sha| !self.sources.contains_key(&sha.to_ascii_lowercase()))
+    /// An EVALSHA_RO of a known script, encoded as `EVAL_RO` with the source.
+    pub(crate) fn resolve_read_only(&self, mut arguments: Arguments<'_>) -> Option<Vec<u8>> {
+        arguments.next().filter(|name| name.eq_ignore_ascii_case(b"EVALSHA_RO"))?;
+        let source = self.sources.get(&arguments.next()?.to_ascii_lowercase())?;
+        Some(with_source(b"EVAL_RO", source, &arguments))
     }
 
     pub(crate) fn learn(&mut self, source: &[u8]) {
@@ -69,6 +63,15 @@ impl Scripts {
             self.bytes -= self.sources.remove(&oldest).map_or(0, |old| old.len() + ENTRY_BYTES);
         }
     }
+}
+
+fn with_source(name: &[u8], source: &[u8], rest: &Arguments<'_>) -> Vec<u8> {
+    let mut command = Vec::new();
+    encode_header(&mut command, b'*', rest.len() + 2);
+    encode_string(&mut command, name);
+    encode_string(&mut command, source);
+    command.extend_from_slice(rest.encoded());
+    command
 }
 
 /// The flags in a script's first line, if that is a shebang.

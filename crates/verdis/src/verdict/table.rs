@@ -1,6 +1,8 @@
 //! The server's `COMMAND` table: arity, write flags and key positions.
 
-use foldhash::HashMap;
+use std::sync::LazyLock;
+
+use foldhash::{HashMap, HashSet};
 
 use super::{Class, Nature};
 use crate::resp::{Arguments, Reply, integer, uppercase};
@@ -29,6 +31,28 @@ pub(crate) struct Traits {
     pub(crate) writes: bool,
     pub(crate) only_reads: bool,
     pub(crate) runs_in_scripts: bool,
+    pub(crate) blocks: bool,
+    pub(crate) is_from_module: bool,
+}
+
+impl Traits {
+    /// For a server that gives no table. All but the usual reads count as writes, which is the safe side.
+    pub(crate) fn assumed(arguments: &Arguments<'_>) -> Self {
+        static READS: LazyLock<HashSet<&[u8]>> = LazyLock::new(|| {
+            include_str!("reads.txt").split_whitespace().map(str::as_bytes).collect()
+        });
+        let mut buffer = [0; 48];
+        let name = uppercase(arguments.get(0).unwrap_or_default(), &mut buffer);
+        let only_reads = READS.contains(name);
+        Self {
+            has_right_arity: true,
+            writes: !only_reads,
+            only_reads,
+            runs_in_scripts: true,
+            blocks: false,
+            is_from_module: name.contains(&b'.'),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -37,6 +61,8 @@ struct CommandSpec {
     writes: bool,
     only_reads: bool,
     runs_in_scripts: bool,
+    blocks: bool,
+    is_from_module: bool,
     movable_keys: bool,
     first_key: i64,
     last_key: i64,
@@ -56,6 +82,11 @@ impl CommandTable {
         Self { entries: reply.elements().filter_map(parse_entry).collect() }
     }
 
+    /// `None` unless the reply lists commands. Some services answer COMMAND with an empty array.
+    pub(crate) fn parse_if_any(reply: Reply<'_>) -> Option<Self> {
+        Some(Self::parse(reply)).filter(|table| !table.entries.is_empty())
+    }
+
     pub(crate) fn writes(&self, arguments: &Arguments<'_>) -> bool {
         self.entry(arguments).is_some_and(|entry| entry.writes)
     }
@@ -73,11 +104,19 @@ impl CommandTable {
     }
 
     pub(crate) fn traits(&self, arguments: &Arguments<'_>) -> Option<Traits> {
-        let &CommandSpec { arity, writes, only_reads, runs_in_scripts, .. } =
-            self.entry(arguments)?;
+        let &CommandSpec {
+            arity, writes, only_reads, runs_in_scripts, blocks, is_from_module, ..
+        } = self.entry(arguments)?;
         let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
         let has_right_arity = given == arity || (arity < 0 && given >= -arity);
-        Some(Traits { has_right_arity, writes, only_reads, runs_in_scripts })
+        Some(Traits {
+            has_right_arity,
+            writes,
+            only_reads,
+            runs_in_scripts,
+            blocks,
+            is_from_module,
+        })
     }
 
     /// Goes through the command's keys without asking the server. Of a command whose keys move and
@@ -203,6 +242,8 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, CommandSpec)> {
         writes: has(flags, "write"),
         only_reads: has(flags, "readonly"),
         runs_in_scripts: !has(flags, "noscript"),
+        blocks: has(flags, "blocking"),
+        is_from_module: has(flags, "module") || name.contains(&b'.'),
         movable_keys: has(flags, "movablekeys"),
         first_key: number(3)?,
         last_key: number(4)?,

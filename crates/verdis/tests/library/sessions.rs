@@ -98,7 +98,8 @@ async fn a_long_pipeline_applies_in_order_in_short_calls_and_bounded_memory() {
     assert!(rig.server.query::<Vec<usize>>("LRANGE list 0 -1").into_iter().eq(0..30_000));
     assert!(rig.server.calls("eval") + rig.server.calls("evalsha") >= 120);
     for key in session_keys(&rig.server) {
-        assert!(rig.server.query::<usize>(&format!("HLEN {key}")) <= 18);
+        let gate = rig.server.query::<usize>(&format!("HEXISTS {key} gate"));
+        assert!(rig.server.query::<usize>(&format!("HLEN {key}")) - gate <= 18);
     }
 }
 

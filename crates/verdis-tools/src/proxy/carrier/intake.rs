@@ -4,16 +4,15 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use verdis::internal::Acceptance;
-use verdis::upstream::arguments;
+use verdis::upstream::{arguments, command};
 
 use super::{Carrier, End, UNREAD_BYTES};
 use crate::proxy::requests::TOO_LARGE;
 
 /// The most commands and bytes that are in the session at once, but for one large command or block.
-const WINDOW_COMMANDS: usize = 2048;
-const WINDOW_BYTES: usize = 1 << 20;
-/// How far a client is read ahead of its session, as long as it reads its replies.
-const READ_AHEAD_BYTES: usize = 64 << 10;
+/// That keeps a distant server busy.
+const WINDOW_COMMANDS: usize = 32_768;
+const WINDOW_BYTES: usize = 8 << 20;
 /// What a queued command costs besides its bytes.
 const QUEUED_BYTES: usize = 32;
 
@@ -31,24 +30,45 @@ pub(super) enum Intake {
 
 impl Carrier {
     pub(in crate::proxy) fn wants_requests(&self) -> bool {
-        let is_stuck = self.replies.len() >= UNREAD_BYTES.min(self.limits.buffer_bytes);
-        let limit = if is_stuck { self.limits.buffer_bytes } else { READ_AHEAD_BYTES };
-        !self.has_hung_up
-            && !matches!(self.intake, Intake::Closed(_))
-            && (!self.has_backlog || self.requests.buffered() < limit)
+        !self.has_hung_up && !matches!(self.intake, Intake::Closed(_)) && !self.is_buffer_full()
+    }
+
+    pub(super) fn is_buffer_full(&self) -> bool {
+        self.has_backlog && self.requests.buffered() >= self.limits.buffer_bytes
+    }
+
+    pub(super) fn tend_jam(&mut self) {
+        if self.is_settled() {
+            self.head = None;
+        }
+        let Some(head) = &self.head else { return self.is_behind_jam = false };
+        if !self.is_jam && self.is_buffer_full() {
+            self.is_jam = true;
+            self.shared.jams.add(head);
+        }
+        self.is_behind_jam = self.is_behind_jam && self.shared.jams.holds_back(head);
+    }
+
+    /// Ends the search for a retry if the client has stopped sending. Returns whether it did.
+    pub(super) fn end_pipeline_if_paused(&mut self, now: Instant) -> bool {
+        let Some(pause) = self.conversation.pause_that_ends_pipeline(now) else { return false };
+        let takes_no_more = self.foreign.is_some() || !matches!(self.intake, Intake::Open);
+        let is_paused = self.has_hung_up || self.pipeline.silence() >= pause;
+        let has_ended = takes_no_more || (is_paused && !self.has_backlog);
+        if has_ended {
+            self.conversation.end_pipeline();
+            self.conversation.prepare(now);
+        }
+        has_ended
     }
 
     /// Whether [`take_commands`](Self::take_commands) could do more than it last did.
     pub(super) fn can_take_more(&self) -> bool {
-        let is_open = matches!(self.intake, Intake::Open);
-        self.has_backlog && (!is_open || (!self.is_busy() && self.wants_frames()))
+        self.has_backlog && (!matches!(self.intake, Intake::Open) || self.has_room())
     }
 
     pub(super) fn take_commands(&mut self, now: Instant) {
-        if self.conversation.is_idle() {
-            (self.taken_commands, self.taken_bytes) = (0, 0);
-        }
-        let before = self.taken_commands;
+        let mut taken = 0;
         if self.leaves_by.is_some_and(|moment| now >= moment)
             && matches!(self.intake, Intake::Open)
             && !self.pipeline.is_flowing()
@@ -61,31 +81,36 @@ impl Carrier {
                 Intake::Open if !self.has_room() => break,
                 _ => match (self.requests.next_command(), &mut self.intake) {
                     (Ok(Some(_)), Intake::Refusing { owed, .. }) => *owed += 1,
-                    (Ok(Some(command)), _) => self.take(command),
+                    (Ok(Some(command)), _) => {
+                        taken += 1;
+                        self.take(command);
+                    }
                     (Ok(None), _) => self.has_backlog = false,
                     (Err(why), _) => self.refuse_protocol(why),
                 },
             }
         }
-        if self.taken_commands > before {
-            self.shared.counters.commands.add((self.taken_commands - before) as u64);
+        if taken > 0 {
+            self.shared.counters.commands.add(taken);
             self.note_transaction();
         }
     }
 
     fn has_room(&self) -> bool {
-        self.foreign.is_none()
+        let (commands, bytes) = self.conversation.backlog();
+        // The search for a retry must see the whole pipeline, and has a limit of its own.
+        let fits = (commands < WINDOW_COMMANDS && bytes < WINDOW_BYTES)
+            || self.conversation.is_searching();
+        fits && !self.is_behind_jam
+            && self.foreign.is_none()
             && !self.subscriptions.is_waiting()
-            && self.taken_commands < WINDOW_COMMANDS
-            && self.taken_bytes < WINDOW_BYTES
             && self.wants_frames()
             // A RESET may be on its way, which decides how the next command must go.
             && (!self.subscriptions.any() || self.conversation.is_resp3() || self.conversation.is_idle())
     }
 
     fn take(&mut self, command: Bytes) {
-        self.taken_commands += 1;
-        self.taken_bytes += command.len();
+        let command = without_redirects(command);
         if self.conversation.is_in_transaction() {
             self.block_bytes += command.len() + QUEUED_BYTES;
         } else {
@@ -137,4 +162,16 @@ impl Carrier {
             Intake::Refusing { .. } => {}
         }
     }
+}
+
+/// With CLIENT CAPA REDIRECT, a Valkey replica would send the client to its master, around the proxy.
+fn without_redirects(request: Bytes) -> Bytes {
+    let mut words = arguments(&request);
+    let mut is = |name: &[u8]| words.next().is_some_and(|word| word.eq_ignore_ascii_case(name));
+    if !(is(b"CLIENT") && is(b"CAPA")) {
+        return request;
+    }
+    let other = |word: &'_ [u8]| !word.eq_ignore_ascii_case(b"REDIRECT");
+    let words = arguments(&request).map(|word| if other(word) { word } else { b"none" });
+    command(&words.collect::<Vec<_>>())
 }

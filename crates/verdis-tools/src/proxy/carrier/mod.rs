@@ -1,10 +1,13 @@
 //! One client's state: what is read, sent, answered and closed, and when. No I/O.
 //!
-//! The session makes each write apply once. This keeps the client from sending it again: the client gets an
-//! answer before its own timeout, and loses its connection only when a resend would be harmless.
+//! The session makes each write apply once. This tells the session where the client's pipelines begin and
+//! end, and which replies the client has had, so that the client's own retry applies once too.
 
 mod faults;
+mod hang_up;
 mod intake;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +15,11 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use verdis::Error;
 use verdis::internal::{Conversation, Counts};
-use verdis::upstream::Setup;
+use verdis::upstream::{Setup, elements};
 
 use self::intake::Intake;
-use super::resend_risk::ResendRisk;
+use super::jams::Head;
+use super::resend_risk::{PIECE_BYTES, QUIET, ResendRisk};
 use super::subscriptions::{Addressee, Subscriptions};
 use super::{Limits, Requests, Shared};
 
@@ -41,9 +45,11 @@ pub(super) struct Carrier {
     intake: Intake,
     /// A command that the session does not take. It waits until the session is idle.
     foreign: Option<Bytes>,
-    /// The commands and bytes that the session has taken since it was last idle.
-    taken_commands: usize,
-    taken_bytes: usize,
+    /// The first bytes of its present turn, if that is long, and whether it has filled the buffer.
+    head: Option<Head>,
+    is_jam: bool,
+    /// Its turn may be the retry of a jammed one, and waits for that to end.
+    is_behind_jam: bool,
     block_bytes: usize,
     /// Whole commands may be waiting in `requests`.
     has_backlog: bool,
@@ -53,6 +59,9 @@ pub(super) struct Carrier {
     exchanged_at: Instant,
     /// How long the command on the server may block.
     patience: Duration,
+    was_cut_while_blocked: bool,
+    /// The address of the server, for the log.
+    server: String,
     /// When the client last read, or had nothing to read.
     read_at: Instant,
     was_held: bool,
@@ -60,6 +69,12 @@ pub(super) struct Carrier {
     /// takes no more commands, except for the rest of a pipeline that is still arriving.
     leaves_by: Option<Instant>,
     has_hung_up: bool,
+    /// It has gone, and its commands run without anyone to take their replies.
+    is_deaf: bool,
+    /// When it got its last reply, if it had to wait for that.
+    late_reply_at: Option<Instant>,
+    is_last_frame_a_reply: bool,
+    may_have_missed_reply: bool,
     is_linked: bool,
     /// A write was given up while in doubt, and could still arrive.
     pub(super) has_loose_write: bool,
@@ -68,9 +83,12 @@ pub(super) struct Carrier {
 }
 
 impl Carrier {
-    pub(super) fn new(shared: Arc<Shared>, now: Instant) -> Result<Self, Error> {
+    pub(super) fn new(shared: Arc<Shared>, host: &str, now: Instant) -> Result<Self, Error> {
+        let mut conversation = Conversation::new(shared.rules.clone(), 0, false)?;
+        conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
         Ok(Self {
-            conversation: Conversation::new(shared.rules.clone(), 0, false)?,
+            conversation,
+            server: shared.upstream.to_string(),
             requests: Requests::new(shared.limits.request_bytes),
             limits: shared.limits,
             shared,
@@ -79,17 +97,23 @@ impl Carrier {
             subscriptions: Subscriptions::default(),
             intake: Intake::Open,
             foreign: None,
-            taken_commands: 0,
-            taken_bytes: 0,
+            head: None,
+            is_jam: false,
+            is_behind_jam: false,
             block_bytes: 0,
             has_backlog: false,
             waiting_since: None,
             exchanged_at: now,
             patience: Duration::ZERO,
+            was_cut_while_blocked: false,
             read_at: now,
             was_held: false,
             leaves_by: None,
             has_hung_up: false,
+            is_deaf: false,
+            late_reply_at: None,
+            is_last_frame_a_reply: false,
+            may_have_missed_reply: false,
             is_linked: false,
             has_loose_write: false,
             counted: Counts::default(),
@@ -103,9 +127,10 @@ impl Carrier {
             // The delay was the client's own.
             (self.exchanged_at, self.waiting_since) = (now, self.waiting_since.map(|_| now));
         }
-        if !self.wants_requests() {
-            self.pipeline.held_back(now);
+        if !self.wants_requests() && !self.has_hung_up {
+            self.pipeline.heard(0, now);
         }
+        self.tend_jam();
         if self.replies.is_empty() {
             self.read_at = now;
         }
@@ -116,7 +141,11 @@ impl Carrier {
             }
             self.send(now, wire.as_deref_mut());
             self.collect(now);
-            if !self.can_take_more() {
+            // What a blocking command took would be lost, and the server ends it at a hang-up too.
+            if self.has_hung_up && self.is_blocked() {
+                self.abandon(now);
+            }
+            if !self.end_pipeline_if_paused(now) && !self.can_take_more() {
                 break;
             }
         }
@@ -129,10 +158,11 @@ impl Carrier {
         let can_send = wire.is_some();
         // An idle session sends nothing, but it answers the commands of an open MULTI.
         let Some(wire) = wire.or(self.conversation.is_idle().then_some(&mut nowhere)) else {
-            return;
+            return self.conversation.prepare(now);
         };
         let before = wire.len();
-        self.patience = self.patience.max(self.conversation.output(now, wire));
+        self.conversation.output(now, wire);
+        self.patience = self.patience.max(self.conversation.patience());
         if self.conversation.is_idle() && !self.subscriptions.is_waiting() {
             self.send_foreign(Some(&mut *wire).filter(|_| can_send));
         }
@@ -147,12 +177,10 @@ impl Carrier {
     /// Passes the session's replies on, unless it is better to close the connection.
     fn collect(&mut self, now: Instant) {
         let was_blocked = self.is_blocked();
-        // What a blocking command takes is lost with a connection, with or without the proxy.
-        if self.conversation.take_may_have_written() && !was_blocked {
+        if self.conversation.take_may_have_written() {
             self.pipeline.note_effects();
         }
-        let counts = self.conversation.counts();
-        self.shared.counters.add(std::mem::replace(&mut self.counted, counts), counts);
+        self.count();
         let (replies, failure) =
             (self.conversation.take_replies(), self.conversation.take_failure());
         let has_failed = failure.is_some();
@@ -165,6 +193,8 @@ impl Carrier {
                 self.shared.counters.latency.record(now - since);
             }
             self.replies.extend_from_slice(&replies);
+            self.was_cut_while_blocked = false;
+            self.is_last_frame_a_reply = true;
         }
         if has_failed || !self.conversation.is_waiting() {
             self.patience = Duration::ZERO;
@@ -173,6 +203,15 @@ impl Carrier {
         if !self.is_busy() {
             self.say_last_words(now);
         }
+        if self.is_deaf {
+            self.replies.clear();
+        }
+    }
+
+    fn count(&mut self) {
+        let counts = self.conversation.counts();
+        self.shared.counters.add(std::mem::replace(&mut self.counted, counts), counts);
+        self.shared.counters.writes.record(&self.server, self.conversation.take_events());
     }
 
     pub(super) fn exchanged(&mut self, now: Instant) {
@@ -182,10 +221,13 @@ impl Carrier {
     pub(super) fn frame(&mut self, frame: &[u8], now: Instant) {
         match self.subscriptions.sort(frame, self.conversation.is_resp3()) {
             Addressee::Session => self.conversation.reply(frame, now),
+            // It names another address for the server, where the client would have no proxy.
+            Addressee::Client if is_moving(frame) => {}
             Addressee::Client => {
                 // The replies that came before it stay before it.
                 self.collect(now);
                 self.replies.extend_from_slice(frame);
+                self.is_last_frame_a_reply = false;
             }
             Addressee::Nobody => self.waiting_since = None,
         }
@@ -193,8 +235,14 @@ impl Carrier {
 
     /// The client has sent `bytes`, which are at the end of the buffer of `requests`.
     pub(super) fn heard(&mut self, bytes: usize, now: Instant) {
-        let was_settled = self.is_settled() && self.requests.buffered() == bytes;
-        self.pipeline.heard(bytes, was_settled, now);
+        if self.is_settled() && self.requests.buffered() == bytes {
+            let may_continue = self.pipeline.begin_turn(bytes);
+            self.conversation.begin_pipeline(may_continue, now);
+            self.head = self.requests.buffer().get(..PIECE_BYTES).map(Head::from);
+            (self.is_jam, self.is_behind_jam) = (false, self.head.is_some());
+        }
+        self.pipeline.heard(bytes, now);
+        self.late_reply_at = None;
         self.note_transaction();
         self.has_backlog = true;
     }
@@ -202,6 +250,9 @@ impl Carrier {
     /// The client has taken some of `replies`.
     pub(super) fn delivered(&mut self, now: Instant) {
         self.read_at = now;
+        let is_late = self.pipeline.silence() >= hang_up::WAITED && self.is_last_frame_a_reply;
+        self.late_reply_at = is_late.then_some(now);
+        self.conversation.replies_delivered(0);
     }
 
     /// A client that loses its connection inside WATCH or MULTI may go on without them.
@@ -224,16 +275,25 @@ impl Carrier {
         !self.patience.is_zero()
     }
 
-    /// Whether it is doing nothing, and has not for a while.
-    pub(super) fn is_resting(&self) -> bool {
-        self.is_settled() && self.pipeline.is_quiet() && self.requests.buffered() == 0
+    /// Gives back its memory if it is doing nothing, and has not for a while. Returns whether it did.
+    pub(super) fn rest(&mut self, now: Instant) -> bool {
+        let is_resting = self.is_settled()
+            && self.pipeline.is_quiet()
+            && self.requests.buffered() == 0
+            && self.late_reply_at.is_none_or(|moment| moment + QUIET <= now);
+        if is_resting {
+            (*self.requests.buffer(), self.replies) = (BytesMut::new(), BytesMut::new());
+            self.late_reply_at = None;
+            self.conversation.forget_pipeline();
+        }
+        is_resting
     }
 
     /// Whether to read from the server. Reading stops when the client has `UNREAD_BYTES` of replies
     /// waiting. If its request buffer is full too, the limit is `buffer_bytes`, because some clients
     /// read nothing until they have sent their whole pipeline.
     pub(super) fn wants_frames(&self) -> bool {
-        let is_full = self.has_backlog && self.requests.buffered() >= self.limits.buffer_bytes;
+        let is_full = self.is_buffer_full();
         self.replies.len()
             < self.limits.buffer_bytes.min(if is_full { usize::MAX } else { UNREAD_BYTES })
     }
@@ -250,7 +310,7 @@ impl Carrier {
 
     /// Closes the connection at the first moment at which that leads to no harmful resend.
     pub(super) fn leave(&mut self, now: Instant) {
-        self.leaves_by.get_or_insert(now + self.limits.answer_within);
+        self.leaves_by.get_or_insert(now + self.limits.grace());
     }
 
     pub(super) fn is_leaving(&self) -> bool {
@@ -277,6 +337,12 @@ impl Carrier {
     /// How to make a new connection to the server like the last.
     pub(super) fn setup(&self) -> Setup {
         let commands = self.conversation.setup().map(Bytes::copy_from_slice).collect();
-        Setup { commands, database: self.conversation.database() }
+        let needs_writes = self.is_linked && self.conversation.has_writes();
+        Setup { commands, database: self.conversation.database(), needs_writes }
     }
+}
+
+fn is_moving(frame: &[u8]) -> bool {
+    frame.starts_with(b">")
+        && elements(frame).next().and_then(|kind| kind.as_bytes()) == Some(b"MOVING")
 }

@@ -1,97 +1,191 @@
-//! Turns the client's commands into a session's items.
+//! Turns the client's units into a session's items.
+
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::Conversation;
 use super::outbox::{Effect, Recipient};
-use super::setup::change_kind;
-use crate::resp::{Arguments, uppercase};
-use crate::session::item::{Item, SendMode};
+use super::retries::Replay;
+use super::setup::{change_kind, holds_up_later_commands, is_script_flush};
+use super::units::{Block, Unit, is_foreign};
+use crate::resp::Arguments;
+use crate::session::item::{ComparableError, Item, SendMode};
 use crate::session::parcel::WatchState;
 use crate::session::shape;
-use crate::verdict::{Class, Rule, has_two_replies};
+use crate::topology::slot_of;
+use crate::verdict::{Cause, Error, has_two_replies};
 
-/// A MULTI block that has no EXEC yet.
-#[derive(Debug, Default)]
-pub(super) struct Block {
-    commands: Vec<Bytes>,
-    /// How many replies the client has had for it.
-    answered: usize,
-}
+const BAD_DIGEST: &[u8] = b"ERR must be exactly 16 hexadecimal characters";
+const BAD_BLOCK: &[u8] = b"ERR a command of this block would break the order of replies";
 
 impl Conversation {
-    pub(super) fn read_commands(&mut self) {
-        while let Some(command) = self.unread.front() {
-            let is_known = self.session.rules.table.get().is_some();
-            if !is_known && change_kind(&Arguments::new(command)).is_none() {
-                if !std::mem::replace(&mut self.is_table_asked_for, true) {
-                    let ask = Bytes::from_static(b"*1\r\n$7\r\nCOMMAND\r\n");
-                    self.session.push(Item::with_way(Recipient::Table, 0, ask, SendMode::State));
-                }
-                return;
+    /// Takes in what the server has said, and goes on with the units that waited for it.
+    pub(super) fn advance(&mut self, now: Instant) {
+        for command in std::mem::take(&mut self.outbox.changes) {
+            self.change(command);
+        }
+        if std::mem::take(&mut self.session.setbacks.is_wiped) {
+            self.outbox.pipeline.wipe();
+            if let Some(failure) = &mut self.outbox.failure {
+                failure.is_wiped = true;
+                self.outbox.stop = Some(failure.error.clone());
             }
-            if let Some(command) = self.unread.pop_front() {
-                self.read_command(command);
+        }
+        let has_given_up = std::mem::take(&mut self.session.setbacks.has_given_up);
+        match self.outbox.stop.take() {
+            Some(error) if has_given_up => self.end_unread(&error, now),
+            Some(error) => self.withdraw_unread(&error, now),
+            None => {}
+        }
+        if self.session.is_idle() {
+            self.awaits_change = false;
+            // A client that is told of a refused WATCH before its MULTI does not count on that WATCH.
+            if std::mem::take(&mut self.outbox.has_refused_watch) && self.block.is_none() {
+                self.is_watching &= self.session.watch != WatchState::None;
+            }
+        }
+        self.take_table();
+        while self.may_read_next(now)
+            && let Some(unit) = self.next_unit()
+        {
+            self.read_unit(unit, None, now);
+        }
+        self.show_lost_watch(now);
+    }
+
+    fn may_read_next(&mut self, now: Instant) -> bool {
+        let Some(unit) = self.unread.front().filter(|_| !self.awaits_change) else { return false };
+        if !unit.is_work() {
+            return true;
+        }
+        if self.session.rules.table().is_none() && !self.is_table_denied {
+            if !std::mem::replace(&mut self.is_table_asked_for, true) {
+                let ask = Bytes::from_static(b"*1\r\n$7\r\nCOMMAND\r\n");
+                self.session.push(Item::with_way(Recipient::Table, 0, ask, SendMode::State));
+            }
+            return false;
+        }
+        self.look_for_retry(now)
+    }
+
+    fn take_table(&mut self) {
+        let Some(table) = self.outbox.table.take() else { return };
+        self.is_table_asked_for = false;
+        match table {
+            Ok(Some(table)) => _ = self.session.rules.table.set(table),
+            // Another login may be allowed to ask, so this is not shared.
+            Ok(None) => self.is_table_denied = true,
+            // The client has not logged in, or the server is busy. Its commands would hear the same.
+            Err(line) => {
+                while self.unread.front().is_some_and(Unit::is_work)
+                    && let Some(unit) = self.next_unit()
+                {
+                    let mut item = self.item_of(unit);
+                    item.answer_with(shape::refused(item.block, &line).into());
+                    self.session.push(item);
+                }
             }
         }
     }
 
-    fn read_command(&mut self, command: Bytes) {
-        let mut buffer = [0; 48];
-        let arguments = Arguments::new(&command);
-        let name = uppercase(arguments.get(0).unwrap_or_default(), &mut buffer);
-        let is_alone = arguments.len() == 1;
-        match (name, &mut self.block) {
-            (b"MULTI", None) if is_alone => self.block = Some(Block::default()),
-            (b"EXEC", Some(_)) if is_alone => self.commit(),
-            (b"DISCARD" | b"RESET", Some(_)) if is_alone => {
-                self.answer_open_block();
-                self.block = None;
-                if name == b"RESET" {
-                    return self.read_command(command);
-                }
-                let unwatches = std::mem::take(&mut self.is_watching);
-                self.session.push(Item { unwatches, ..answered(b"+OK\r\n".to_vec()) });
+    /// A write was cut outside a call, and the commands behind it could run before it. Those that set up
+    /// the connection still run, since they must hold for what the client sends next.
+    fn withdraw_unread(&mut self, error: &Error, now: Instant) {
+        self.break_off_retry(error, now);
+        while let Some(unit) = self.next_unit() {
+            let withdrawn_for = Some(error).filter(|_| unit.is_work());
+            self.read_unit(unit, withdrawn_for, now);
+        }
+    }
+
+    /// A command has failed for lack of a server, so those that wait behind it must not run either.
+    pub(super) fn end_unread(&mut self, error: &Error, now: Instant) {
+        let was_idle = self.session.is_idle();
+        self.break_off_retry(error, now);
+        while let Some(unit) = self.next_unit() {
+            self.read_unit(unit, Some(error), now);
+        }
+        if was_idle {
+            self.end_session_items(error);
+        }
+    }
+
+    fn read_unit(&mut self, unit: Unit, withdrawn_for: Option<&Error>, now: Instant) {
+        let (digest, replay) = match unit.is_work() {
+            true => self.next_of_pipeline(&unit),
+            false => (None, Replay::Run),
+        };
+        let mut item = self.item_of(unit);
+        self.log(&mut item, digest, &replay);
+        match (replay, withdrawn_for) {
+            (Replay::Unknown(error) | Replay::Unsettled(error), _) => {
+                item.end_with(SendMode::Lost(ComparableError(error)));
             }
-            (_, Some(block)) => block.commands.push(command),
-            (b"ASKING", None) if is_alone && self.session.rules.is_cluster => {
-                self.is_asking = true;
-                self.session.push(answered(b"+OK\r\n".to_vec()));
+            _ if matches!(item.way, SendMode::Answered(_)) => {}
+            (Replay::Reply(replies), _) => item.answer_with(replies),
+            (_, Some(error)) => item.end_with(SendMode::Withdrawn(ComparableError(error.clone()))),
+            (Replay::Conflict, None) => {
+                item.answer_with(shape::conflict(item.block.unwrap_or(0), self.is_resp3()).into());
             }
-            _ if has_two_replies(&arguments) => {
-                self.session.push(answered(shape::refused(None, BAD_DIGEST)))
+            (Replay::CheckLock(command), None) => {
+                let check = Item::new((), 0, command, None, &self.session.rules);
+                (item.wire, item.with_sources) = (check.wire, check.with_sources);
             }
-            _ if change_kind(&arguments).is_some() => {
-                self.is_watching = name == b"WATCH"
-                    || (self.is_watching && !matches!(name, b"UNWATCH" | b"RESET"));
-                let recipient = Recipient::Client {
-                    skip: 0,
-                    block: None,
-                    effect: Effect::None,
-                    change: Some(command.clone()),
-                };
-                let is_asking = std::mem::take(&mut self.is_asking);
-                self.session.push(Item {
-                    is_asking,
-                    ..Item::with_way(recipient, 0, command, SendMode::State)
-                });
-            }
-            _ => {
-                // After a reconnect, WAIT covers earlier writes by way of the session's key. A PING in a
-                // script call makes sure that there is one.
-                if self.session.counts.cuts > 0
-                    && Class::of(arguments).rule == Rule::Acknowledged
-                    && self.session.rules.guards_writes
-                {
-                    let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
-                    let mut touch = Item::with_way(Recipient::Nobody, 0, ping, SendMode::Guarded);
-                    self.place(&mut touch);
-                    self.session.push(touch);
-                }
-                let item = self.item(command, None, 0, None);
-                self.session.push(item);
+            (Replay::Run | Replay::NotLogged, None) => {
+                self.note_replaced_keys(&item, now);
+                self.open_key_before_watch(&item, now);
             }
         }
+        self.session.push(item);
+    }
+
+    fn item_of(&mut self, unit: Unit) -> Item<Recipient> {
+        match unit {
+            Unit::Command(command) => self.item_of_command(command),
+            Unit::Block(block) => self.item_of_block(block),
+            Unit::Queued(replies) => answered(replies),
+            Unit::Discard { unwatches } => Item { unwatches, ..answered(b"+OK\r\n".to_vec()) },
+        }
+    }
+
+    fn item_of_command(&mut self, command: Bytes) -> Item<Recipient> {
+        let arguments = Arguments::new(&command);
+        if is_asking(&arguments) && self.session.rules.is_cluster {
+            self.is_asking = true;
+            return answered(b"+OK\r\n".to_vec());
+        }
+        if has_two_replies(&arguments) {
+            return answered(shape::refused(None, BAD_DIGEST));
+        }
+        let way = match change_kind(&arguments) {
+            Some(_) => SendMode::State,
+            // The sources are shared with other logins, so only a flush that succeeds may drop them.
+            None if is_script_flush(&arguments) => SendMode::Unguarded,
+            None => return self.item(command, None, 0, None),
+        };
+        self.awaits_change |= holds_up_later_commands(&arguments);
+        self.caching = None;
+        let recipient = Recipient::client(0, None, Effect::None, Some(command.clone()));
+        let is_asking = std::mem::take(&mut self.is_asking);
+        Item { is_asking, ..Item::with_way(recipient, 0, command, way) }
+    }
+
+    fn item_of_block(
+        &mut self,
+        Block { commands, answered, is_watched }: Block,
+    ) -> Item<Recipient> {
+        let arguments = || commands.iter().map(|command| Arguments::new(command));
+        let select = arguments()
+            .rposition(|command| change_kind(&command).is_some_and(|kind| kind == b"SELECT"));
+        self.awaits_change |= select.is_some();
+        let change = select.map(|place| commands[place].clone());
+        let mut item = self.item(commands.concat().into(), Some(commands.len()), answered, change);
+        item.is_watched = is_watched;
+        if arguments().any(|command| has_two_replies(&command) || is_foreign(&command)) {
+            item.answer_with(shape::refused(item.block, BAD_BLOCK).into());
+        }
+        item
     }
 
     fn item(
@@ -102,125 +196,93 @@ impl Conversation {
         change: Option<Bytes>,
     ) -> Item<Recipient> {
         let mut item = Item::new(Recipient::Nobody, 0, wire, block, &self.session.rules);
-        self.place(&mut item);
-        let effect = match () {
-            () if !item.patience.is_zero() => Effect::Pop,
-            () if item.may_write() => Effect::Write,
-            () => Effect::None,
-        };
-        (item.tag, item.is_asking) = (
-            Recipient::Client { skip, block, effect, change },
-            std::mem::take(&mut self.is_asking),
-        );
-        item
-    }
-
-    /// On a Cluster, a write without keys must use a session key that this node has.
-    fn place(&self, item: &mut Item<Recipient>) {
+        // On a Cluster, a write without keys must use a session key that this node has.
         if self.session.rules.is_cluster && !item.has_slot && item.way == SendMode::Guarded {
             match self.session.keys.keys().next() {
                 Some(&(_, slot)) => item.slot = slot,
                 None => item.way = SendMode::Unguarded,
             }
         }
-    }
-
-    fn commit(&mut self) {
-        let Block { commands, answered: skip } = self.block.take().unwrap_or_default();
-        let is_watched = std::mem::take(&mut self.is_watching);
-        let arguments = || commands.iter().map(|command| Arguments::new(command));
-        let select = arguments()
-            .rposition(|command| change_kind(&command).is_some_and(|kind| kind == b"SELECT"));
-        let mut item = self.item(
-            commands.concat().into(),
-            Some(commands.len()),
-            skip,
-            select.map(|place| commands[place].clone()),
-        );
-        item.is_watched = is_watched;
-        if arguments().any(|command| has_two_replies(&command) || is_foreign(&command)) {
-            let replies = shape::refused(
-                Some(commands.len()),
-                b"ERR a command of this block would break the order of replies",
-            );
-            (item.way, item.is_watched, item.unwatches) =
-                (SendMode::Answered(replies.into()), false, is_watched);
-        }
-        self.session.push(item);
-    }
-
-    /// A client that has stopped inside a block waits for these replies before it goes on. The server
-    /// sees the block only at its EXEC, so an error that only the server can find comes then.
-    pub(super) fn answer_open_block(&mut self) {
-        let Some(block) =
-            self.block.as_mut().filter(|block| block.answered <= block.commands.len())
-        else {
-            return;
+        let effect = match (item.may_write(), item.patience.is_zero()) {
+            (false, _) => Effect::None,
+            (true, true) => Effect::Write,
+            (true, false) => Effect::Pop,
         };
-        let mut replies = Vec::new();
-        if block.answered == 0 {
-            shape::queued(0, &mut replies);
-        }
-        for command in &block.commands[block.answered.max(1) - 1..] {
-            let arguments = Arguments::new(command);
-            let table_error =
-                self.session.rules.table().and_then(|table| table.queue_error(&arguments));
-            match uppercase(arguments.get(0).unwrap_or_default(), &mut [0; 48]) {
-                _ if let Some(line) = table_error => shape::error(line.as_bytes(), &mut replies),
-                b"MULTI" => shape::error(b"ERR MULTI calls can not be nested", &mut replies),
-                b"WATCH" => shape::error(b"ERR WATCH inside MULTI is not allowed", &mut replies),
-                _ => replies.extend_from_slice(b"+QUEUED\r\n"),
-            }
-        }
-        block.answered = block.commands.len() + 1;
-        self.session.push(answered(replies));
+        item.tag = Recipient::client(skip, block, effect, change);
+        item.is_asking = std::mem::take(&mut self.is_asking);
+        item.caching = self.caching.take();
+        item
     }
 
-    /// Records the settings that the server has accepted, such as SELECT, and its answer to COMMAND.
-    /// Then goes on with the commands that waited for that answer.
-    pub(super) fn take_in(&mut self) {
-        for command in std::mem::take(&mut self.outbox.changes) {
-            self.change(command);
+    /// A cut while the key is opened would cost the WATCH, so that is done before it.
+    fn open_key_before_watch(&mut self, item: &Item<Recipient>, now: Instant) {
+        if !self.shows_lost_watch || item.way != SendMode::State || item.is_asking {
+            return;
         }
-        // A client that is told of a refused WATCH before its MULTI does not count on that WATCH.
-        if self.session.is_idle()
-            && std::mem::take(&mut self.outbox.has_refused_watch)
-            && self.block.is_none()
-        {
-            self.is_watching &= self.session.watch != WatchState::None;
+        let mut arguments = Arguments::new(&item.wire);
+        let is_watch = arguments.next().is_some_and(|name| name.eq_ignore_ascii_case(b"WATCH"));
+        let Some(key) = arguments.next().filter(|_| is_watch) else { return };
+        let slot = if self.session.rules.is_cluster { slot_of(key) } else { 0 };
+        let open = self.session.keys.get(&(self.database(), slot));
+        if open.is_none_or(|key| key.is_old(now)) && !self.session.is_unguarded {
+            let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
+            let ping = Item::with_way(Recipient::Nobody, 0, ping, SendMode::Guarded);
+            self.session.push(Item { slot, is_read_in_call: true, ..ping });
         }
-        let Some(table) = self.outbox.table.take() else { return };
-        self.is_table_asked_for = false;
-        match table {
-            Ok(table) => _ = self.session.rules.table.set(table),
-            // The client has not logged in, or the server is busy or away. Its commands would hear the same.
-            Err(line) => {
-                while self
-                    .unread
-                    .pop_front_if(|command| change_kind(&Arguments::new(command)).is_none())
-                    .is_some()
-                {
-                    self.session.push(answered(shape::refused(None, &line)));
-                }
+    }
+
+    /// Some callers take a conflict to mean that another has done their work. So a client that reports
+    /// a cut under a WATCH gets that cut at its next read, and not a conflict at its commit.
+    fn show_lost_watch(&mut self, now: Instant) {
+        let session = &self.session;
+        if !self.shows_lost_watch || !self.is_watching || session.watch != WatchState::Lost {
+            return;
+        }
+        let is_read = |item: &Item<Recipient>| !item.may_write() && !item.is_watched;
+        let only_reads = !session.items.is_empty() && session.items.iter().all(is_read);
+        if only_reads && self.block.is_none() && !session.is_waiting() {
+            let error = Error::new(Cause::Closed, "the connection was lost, and its WATCH with it");
+            self.end_session_items(&error);
+            self.end_unread(&error, now);
+            if let Some(failure) = &mut self.outbox.failure {
+                failure.is_watch_lost = true;
             }
         }
-        self.read_commands();
     }
 }
 
-const BAD_DIGEST: &[u8] = b"ERR must be exactly 16 hexadecimal characters";
+impl Item<Recipient> {
+    fn answer_with(&mut self, replies: Bytes) {
+        self.end_with(SendMode::Answered(replies));
+    }
+
+    /// It is not sent. If it is a commit, the connection's WATCH must end all the same.
+    fn end_with(&mut self, way: SendMode) {
+        self.way = way;
+        self.unwatches |= std::mem::take(&mut self.is_watched);
+    }
+}
+
+impl Unit {
+    /// Whether it is a command or block for the server's data, and not a step that sets up the connection.
+    pub(super) fn is_work(&self) -> bool {
+        match self {
+            Self::Command(command) => {
+                let arguments = Arguments::new(command);
+                change_kind(&arguments).is_none() && !is_asking(&arguments)
+            }
+            Self::Block(_) => true,
+            Self::Queued(_) | Self::Discard { .. } => false,
+        }
+    }
+}
+
+fn is_asking(arguments: &Arguments<'_>) -> bool {
+    arguments.len() == 1
+        && arguments.get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"ASKING"))
+}
 
 fn answered(replies: Vec<u8>) -> Item<Recipient> {
-    let recipient = Recipient::Client { skip: 0, block: None, effect: Effect::None, change: None };
+    let recipient = Recipient::client(0, None, Effect::None, None);
     Item::with_way(recipient, 0, Bytes::new(), SendMode::Answered(replies.into()))
-}
-
-pub(super) fn is_foreign(arguments: &Arguments<'_>) -> bool {
-    let mut buffer = [0; 48];
-    match uppercase(arguments.get(0).unwrap_or_default(), &mut buffer) {
-        b"MONITOR" | b"SYNC" | b"PSYNC" | b"REPLCONF" | b"QUIT" => true,
-        b"CLIENT" => arguments.get(1).is_some_and(|word| word.eq_ignore_ascii_case(b"REPLY")),
-        b"SCRIPT" => arguments.get(1).is_some_and(|word| word.eq_ignore_ascii_case(b"DEBUG")),
-        name => name.ends_with(b"SUBSCRIBE"),
-    }
 }

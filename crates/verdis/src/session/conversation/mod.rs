@@ -6,7 +6,9 @@
 
 mod commands;
 mod outbox;
+mod retries;
 mod setup;
+mod units;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,12 +16,16 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use self::commands::{Block, is_foreign};
 use self::outbox::{Outbox, Recipient};
+pub use self::retries::Abandoned;
+use self::retries::Retries;
+use self::units::{Block, Unit, is_foreign};
+use super::item::SendMode;
 use super::parcel::WatchState;
-use super::{Rules, Session};
+use super::{ItemEnd, Rules, Session};
 use crate::connection::{Delivery, Request};
 use crate::resp::{Arguments, Reply};
+use crate::stats::Event;
 use crate::verdict::{Error, Refusal};
 
 /// What [`Conversation::push`] did with a command.
@@ -44,6 +50,10 @@ pub struct Failure {
     /// A command such as SELECT or WATCH did not run. What the client has sent after it must not run
     /// either, so its connection must be closed.
     pub is_state_lost: bool,
+    /// The client's WATCH is gone, and a closed connection is how it must learn that.
+    pub is_watch_lost: bool,
+    /// The server has restarted without data, so a resend of the pipeline doubles nothing in it.
+    pub is_wiped: bool,
 }
 
 /// What has happened since the start.
@@ -53,8 +63,6 @@ pub struct Counts {
     pub cuts: u64,
     /// Commands and blocks that were sent again while in doubt.
     pub resent: u64,
-    /// Writes among them that had already applied, and so would have doubled.
-    pub saved: u64,
     /// Commands and blocks that stayed in doubt.
     pub unknown: u64,
 }
@@ -64,12 +72,23 @@ pub struct Counts {
 pub struct Conversation {
     session: Session<Recipient>,
     outbox: Outbox,
-    /// Commands that wait for the server's command table.
-    unread: VecDeque<Bytes>,
+    /// Units that are no items yet. They wait for the command table, a change of the connection, or the
+    /// search for a pipeline that they repeat.
+    unread: VecDeque<Unit>,
+    unread_bytes: usize,
+    awaits_change: bool,
     is_table_asked_for: bool,
+    is_table_denied: bool,
+    /// A block that has no EXEC yet.
     block: Option<Block>,
     is_watching: bool,
+    shows_lost_watch: bool,
+    /// These two hold for the next command.
     is_asking: bool,
+    caching: Option<bool>,
+    /// `None` until the client logs in.
+    user: Option<Vec<u8>>,
+    retries: Option<Retries>,
     /// The last successful command of each kind that sets up a connection, oldest first.
     setup: Vec<(Vec<u8>, Bytes)>,
 }
@@ -83,17 +102,35 @@ impl Conversation {
         let half = || crate::context::Ids::new().map(|ids| u128::from(ids.next()));
         let mut session = Session::new(rules, half()? << 64 | half()?, database, is_resp3);
         session.is_foreign = true;
-        let (outbox, unread, block, setup) = Default::default();
         Ok(Self {
             session,
-            outbox,
-            unread,
+            outbox: Outbox::default(),
+            unread: VecDeque::new(),
+            unread_bytes: 0,
+            awaits_change: false,
             is_table_asked_for: false,
-            block,
+            is_table_denied: false,
+            block: None,
             is_watching: false,
+            shows_lost_watch: false,
             is_asking: false,
-            setup,
+            caching: None,
+            user: None,
+            retries: None,
+            setup: Vec::new(),
         })
+    }
+
+    /// Says that the client reports a cut under a WATCH to its caller, and never commits without it.
+    pub fn show_lost_watch_as_cut(&mut self) {
+        self.shows_lost_watch = true;
+    }
+
+    /// The client starts anew in this database and protocol, without its settings, WATCH or MULTI.
+    /// Call it only while idle and without a connection.
+    pub fn start_anew(&mut self, database: i64, is_resp3: bool) {
+        self.reset(database, is_resp3);
+        (self.block, self.is_watching, self.session.watch) = (None, false, WatchState::None);
     }
 
     /// Takes the client's next command, which must be a whole, non-empty RESP array of strings.
@@ -101,28 +138,40 @@ impl Conversation {
         if is_foreign(&Arguments::new(&command)) && self.block.is_none() {
             return Acceptance::Foreign;
         }
-        self.unread.push_back(command);
-        self.read_commands();
+        if let Some(retries) = &mut self.retries {
+            retries.has_pipeline_ended = false;
+        }
+        self.add_command(command);
         Acceptance::Taken
     }
 
-    /// Appends what can be sent now to `wire`. Returns how long the server may rightly stay silent beyond
-    /// the usual timeout, where `Duration::MAX` is for ever.
+    /// Appends what can be sent now to `wire`.
     ///
     /// Call it once all of the client's commands so far are pushed, and again after replies.
-    pub fn output(&mut self, now: Instant, wire: &mut Vec<u8>) -> Duration {
+    pub fn output(&mut self, now: Instant, wire: &mut Vec<u8>) {
         let mut request = Request { wire: std::mem::take(wire), ..Request::default() };
         self.fill(now, &mut request);
         *wire = request.wire;
-        request.patience
+    }
+
+    /// As [`output`](Self::output), while there is no connection to send on.
+    pub fn prepare(&mut self, now: Instant) {
+        self.answer_open_block();
+        self.advance(now);
     }
 
     pub(crate) fn fill(&mut self, now: Instant, request: &mut Request) {
         self.answer_open_block();
-        while self
-            .session
-            .send(now, request, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome))
-        {
+        loop {
+            self.advance(now);
+            let done =
+                &mut |recipient, _, outcome: ItemEnd<'_>| self.outbox.add(recipient, outcome);
+            let had_items = !self.session.is_idle();
+            while self.session.send(now, request, done) {}
+            // Items that need no server have ended, so units that waited for them can go on.
+            if !had_items || !self.session.is_idle() {
+                return;
+            }
         }
     }
 
@@ -131,7 +180,7 @@ impl Conversation {
         self.session.reply(Reply::new(frame), now, &mut |recipient, _, outcome| {
             self.outbox.add(recipient, outcome)
         });
-        self.take_in();
+        self.advance(now);
     }
 
     /// The connection has ended, or a new one could not be made. A transient `error` is ridden out: wait
@@ -141,23 +190,40 @@ impl Conversation {
     }
 
     pub(crate) fn lost_after(&mut self, left: usize, error: &Error, now: Instant) {
+        // Units that are items by now share the retry budget and its pauses.
+        self.advance(now);
         self.session.lost(left, error, now, &mut |recipient, _, outcome| {
             self.outbox.add(recipient, outcome)
         });
-        self.take_in();
+        self.advance(now);
     }
 
     /// Ends every command now, as `-UNKNOWN` or `-NOTRUN`. The connection must then be closed, unless
     /// no reply [is due](Self::is_waiting).
     pub fn give_up(&mut self, error: &Error, now: Instant) {
-        while !self.is_idle() {
-            if self.session.is_waiting() {
-                self.lost(error, now);
-            }
-            self.session
-                .give_up(error, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome));
-            self.take_in();
+        if self.is_idle() {
+            return;
         }
+        if self.session.is_waiting() {
+            self.session.lost(Delivery::ALL_SENT, error, now, &mut |recipient, _, outcome| {
+                self.outbox.add(recipient, outcome)
+            });
+        }
+        self.end_session_items(error);
+        self.end_unread(error, now);
+    }
+
+    fn end_session_items(&mut self, error: &Error) {
+        self.session
+            .give_up(error, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome));
+        (self.outbox.stop, self.session.setbacks.has_given_up) = (None, false);
+        self.awaits_change = false;
+        self.is_table_asked_for = false;
+    }
+
+    /// What has happened to writes since the last call of this.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.session.take_events()
     }
 
     /// The replies for the client so far, in order.
@@ -188,10 +254,57 @@ impl Conversation {
         !self.unread.is_empty() || self.session.items.iter().any(super::Item::may_write)
     }
 
+    /// Whether a write without a reply may have reached the server.
+    #[must_use]
+    pub fn has_writes_in_doubt(&self) -> bool {
+        let mut items = self.session.items.iter();
+        self.is_settling_retry()
+            || items.any(|item| item.attempts > 0 && item.may_write() && item.patience.is_zero())
+    }
+
+    /// Whether all that is due is in calls, so that a new connection would cost nothing.
+    #[must_use]
+    pub fn can_settle_elsewhere(&self) -> bool {
+        let mut sent = self.session.items.range(..self.session.sent.items);
+        !self.session.is_unguarded
+            && self.session.watch != WatchState::Held
+            && sent.all(|item| item.way == SendMode::Guarded || item.settles)
+    }
+
+    /// Whether the server may still be at work on a command that is due, though it answers others.
+    #[must_use]
+    pub fn may_be_running(&self) -> bool {
+        let mut sent = self.session.items.range(..self.session.sent.items);
+        sent.any(|item| {
+            item.runs_in_background && item.way != SendMode::Guarded && item.patience.is_zero()
+        })
+    }
+
+    /// How long the command that is due may block, where `Duration::MAX` is for ever.
+    #[must_use]
+    pub fn patience(&self) -> Duration {
+        self.session.patience()
+    }
+
+    /// How many commands and blocks have no reply yet, and their bytes.
+    #[must_use]
+    pub fn backlog(&self) -> (usize, usize) {
+        (
+            self.unread.len() + self.session.items.len(),
+            self.unread_bytes + self.session.queued_bytes,
+        )
+    }
+
     /// Whether replies of the server are due.
     #[must_use]
     pub fn is_waiting(&self) -> bool {
         self.session.is_waiting()
+    }
+
+    /// The fault that is being ridden out, until a command gets its reply.
+    #[must_use]
+    pub fn fault(&self) -> Option<&Error> {
+        self.session.budget.as_ref().and(self.session.setbacks.last_fault.as_ref())
     }
 
     /// The end of the pause after a fault.
@@ -212,11 +325,8 @@ impl Conversation {
     }
 
     /// The driver moves to another connection while no reply is due.
-    pub fn leave(&mut self) {
-        if self.session.watch == WatchState::Held {
-            self.session.watch = WatchState::Lost;
-        }
-        self.session.counts.cuts += 1;
+    pub fn leave(&mut self, now: Instant) {
+        self.session.change_connection(now);
         self.session.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
     }
 
@@ -228,10 +338,7 @@ impl Conversation {
     /// Whether the connection has state that a new one could not be given: client tracking.
     #[must_use]
     pub fn is_tracking(&self) -> bool {
-        let is_on = |command: &[u8]| {
-            Arguments::new(command).get(2).is_some_and(|word| word.eq_ignore_ascii_case(b"ON"))
-        };
-        self.setup.iter().any(|(kind, command)| kind == b"CLIENT TRACKING" && is_on(command))
+        self.session.is_tracking
     }
 
     /// Whether it is inside WATCH or MULTI.

@@ -5,23 +5,42 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Failure;
+use super::retries::{Fingerprint, Pipeline};
 use super::setup::change_kind;
 use crate::resp::{Arguments, Frames, Reply};
 use crate::session::{ItemEnd, shape};
-use crate::verdict::CommandTable;
+use crate::verdict::{self, Cause, CommandTable, Error};
 
 /// Who gets an item's replies.
 #[derive(Debug)]
 pub(super) enum Recipient {
-    /// They are the client's. It has had the first `skip` of them, from when it queued its block.
-    Client {
+    Client(ClientItem),
+    Table,
+    /// They tell what became of the pipeline that the client is sending again.
+    Retry,
+    Nobody,
+}
+
+#[derive(Debug)]
+pub(super) struct ClientItem {
+    /// How many of its replies the client has had, from when it queued its block.
+    skip: usize,
+    block: Option<usize>,
+    effect: Effect,
+    change: Option<Bytes>,
+    /// Set if its outcome is kept for a retry.
+    pub(super) fingerprint: Option<Fingerprint>,
+}
+
+impl Recipient {
+    pub(super) fn client(
         skip: usize,
         block: Option<usize>,
         effect: Effect,
         change: Option<Bytes>,
-    },
-    Table,
-    Nobody,
+    ) -> Self {
+        Self::Client(ClientItem { skip, block, effect, change, fingerprint: None })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,79 +55,110 @@ pub(super) enum Effect {
 pub(super) struct Outbox {
     pub(super) replies: Vec<u8>,
     pub(super) failure: Option<Failure>,
+    /// Why the commands that the session does not have yet must not run.
+    pub(super) stop: Option<Error>,
     pub(super) may_have_written: bool,
+    pub(super) pipeline: Pipeline,
     /// Commands that changed the connection and succeeded, not yet taken in.
     pub(super) changes: Vec<Bytes>,
     /// The server has answered a WATCH with an error.
     pub(super) has_refused_watch: bool,
-    /// The answer to COMMAND: the table, none if that is denied, or an error that may pass.
+    /// The answer to COMMAND: the table, none if there is none to be had, or an error that may pass.
     pub(super) table: Option<Result<Option<Arc<CommandTable>>, Vec<u8>>>,
+    pub(super) retry_answers: Vec<Vec<u8>>,
 }
 
 impl Outbox {
     pub(super) fn add(&mut self, recipient: Recipient, outcome: ItemEnd<'_>) {
-        let (code, error) = match (&recipient, outcome) {
-            (Recipient::Nobody, _) => return,
-            (Recipient::Table, ItemEnd::Replied(frame)) => {
-                let reply = Reply::new(frame);
-                return self.table = Some(match reply.as_error() {
-                    None => Ok(Some(Arc::new(CommandTable::parse(reply)))),
-                    Some(line)
-                        if line.starts_with(b"NOPERM")
-                            || line.starts_with(b"ERR unknown command") =>
-                    {
-                        Ok(None)
-                    }
-                    Some(line) => Err(line.to_vec()),
-                });
+        if let Recipient::Client(ClientItem { fingerprint: Some(fingerprint), .. }) = recipient {
+            self.pipeline.add(fingerprint, &outcome);
+        }
+        match (recipient, outcome) {
+            (Recipient::Nobody, _) => {}
+            (Recipient::Table, ItemEnd::Replied(frame)) => self.table = Some(table_of(frame)),
+            (Recipient::Retry, ItemEnd::Replied(frame)) => self.retry_answers.push(frame.to_vec()),
+            (
+                Recipient::Table | Recipient::Retry,
+                ItemEnd::Unknown(why, _) | ItemEnd::NotRun(why),
+            ) => {
+                self.stop = Some(why);
             }
-            (Recipient::Client { skip, effect, change, .. }, ItemEnd::Replied(frames)) => {
-                let start = Frames::new(frames)
-                    .nth(*skip)
-                    .map_or(frames.len(), |frame| frame.offset_in(frames));
-                self.replies.extend_from_slice(&frames[if *skip == 0 { 0 } else { start }..]);
-                self.may_have_written |= *effect != Effect::None;
-                self.has_refused_watch |= frames.starts_with(b"-")
-                    && change.as_ref().is_some_and(|command| {
-                        change_kind(&Arguments::new(command)).is_some_and(|kind| kind == b"WATCH")
-                    });
-                let has_succeeded = |_: &Bytes| {
-                    let is_fine = |reply: Reply<'_>| reply.as_error().is_none() && !reply.is_nil();
-                    // In a block, the only error that SELECT gives is about the index.
-                    let is_bad_select = |reply: Reply<'_>| {
-                        reply.as_error().is_some_and(|line| {
-                            line.starts_with(b"ERR DB index") || line.starts_with(b"ERR invalid DB")
-                        })
-                    };
-                    Frames::new(frames)
-                        .last()
-                        .is_some_and(|last| is_fine(last) && !last.elements().any(is_bad_select))
-                };
-                return self.changes.extend(change.clone().filter(has_succeeded));
+            (Recipient::Client(item), ItemEnd::Replied(frames)) => self.replied(item, frames),
+            (Recipient::Client(item), ItemEnd::Unknown(why, _)) => self.failed(&item, why, true),
+            (Recipient::Client(item), ItemEnd::NotRun(why)) => self.failed(&item, why, false),
+        }
+    }
+
+    fn replied(&mut self, ClientItem { skip, effect, change, .. }: ClientItem, frames: &[u8]) {
+        let start = match skip {
+            0 => 0,
+            _ => {
+                Frames::new(frames).nth(skip).map_or(frames.len(), |frame| frame.offset_in(frames))
             }
-            (_, ItemEnd::Unknown(error)) => ("UNKNOWN", error),
-            (_, ItemEnd::NotRun(error)) => ("NOTRUN", error),
         };
-        let failure = self.failure.get_or_insert_with(|| Failure {
-            error: error.clone(),
+        self.replies.extend_from_slice(&frames[start..]);
+        self.may_have_written |= effect != Effect::None;
+        let Some(command) = change else { return };
+        if has_succeeded(frames) {
+            self.changes.push(command);
+        } else if change_kind(&Arguments::new(&command)).is_some_and(|kind| kind == b"WATCH") {
+            self.has_refused_watch = true;
+        }
+    }
+
+    fn failed(&mut self, item: &ClientItem, error: Error, is_in_doubt: bool) {
+        let mut before = Vec::new();
+        if let Some(commands) = item.block {
+            shape::queued(commands, &mut before);
+        }
+        for frame in Frames::new(&before).skip(item.skip) {
+            self.replies.extend_from_slice(frame.raw());
+        }
+        let start = if is_in_doubt { "UNKNOWN it may have run" } else { "NOTRUN it did not run" };
+        shape::error(format!("{start}: {error}").as_bytes(), &mut self.replies);
+
+        // With these causes nothing can still apply, so later commands overtake nothing.
+        if !matches!(error.cause(), Cause::SessionLost | Cause::EarlierAttempt) {
+            self.stop = Some(error.clone());
+        }
+        let failure = self.failure.get_or_insert(Failure {
+            error,
             is_write_in_doubt: false,
             is_pop_in_doubt: false,
             is_state_lost: false,
+            is_watch_lost: false,
+            is_wiped: false,
         });
-        let Recipient::Client { skip, block, effect, change } = recipient else {
-            return self.table = Some(Err(format!("NOTRUN it did not run: {error}").into_bytes()));
-        };
-        let doubt = if code == "UNKNOWN" { effect } else { Effect::None };
-        failure.is_state_lost |= change.is_some();
+        let doubt = if is_in_doubt { item.effect } else { Effect::None };
+        failure.is_state_lost |= item.change.is_some();
         failure.is_write_in_doubt |= doubt == Effect::Write;
         failure.is_pop_in_doubt |= doubt == Effect::Pop;
         self.may_have_written |= doubt == Effect::Write;
-        let mut before = Vec::new();
-        block.inspect(|&commands| shape::queued(commands, &mut before));
-        Frames::new(&before)
-            .skip(skip)
-            .for_each(|frame| self.replies.extend_from_slice(frame.raw()));
-        let what = if code == "UNKNOWN" { "it may have run" } else { "it did not run" };
-        shape::error(format!("{code} {what}: {error}").as_bytes(), &mut self.replies);
     }
+}
+
+fn table_of(frame: &[u8]) -> Result<Option<Arc<CommandTable>>, Vec<u8>> {
+    let reply = Reply::new(frame);
+    let may_pass = |line: &&[u8]| {
+        verdict::Failure::of_own_step(line).refusal().is_some()
+            || line.starts_with(b"NOAUTH")
+            || line.starts_with(b"ERR max number of clients")
+    };
+    match reply.as_error().filter(may_pass) {
+        Some(line) => Err(line.to_vec()),
+        None => Ok(CommandTable::parse_if_any(reply).map(Arc::new)),
+    }
+}
+
+/// Whether a command that changes the connection has done so.
+fn has_succeeded(frames: &[u8]) -> bool {
+    // In a block, the only error that SELECT gives is about the index.
+    let is_bad_select = |reply: Reply<'_>| {
+        reply.as_error().is_some_and(|line| {
+            line.starts_with(b"ERR DB index") || line.starts_with(b"ERR invalid DB")
+        })
+    };
+    Frames::new(frames).last().is_some_and(|last| {
+        last.as_error().is_none() && !last.is_nil() && !last.elements().any(is_bad_select)
+    })
 }

@@ -3,49 +3,103 @@
 use bytes::Bytes;
 
 use super::Conversation;
+use crate::connection::{Request, lock};
 use crate::resp::{Arguments, integer, uppercase};
 
+/// Libraries that report a cut under a WATCH to their caller. Others, such as ioredis, connect again and
+/// commit without it.
+const REPORT_A_LOST_WATCH: [&[u8]; 2] = [b"redis-py", b"valkey-py"];
+
 impl Conversation {
+    /// Records a command that the server has accepted.
     pub(super) fn change(&mut self, command: Bytes) {
         let arguments = Arguments::new(&command);
-        let (Some(kind), dialect) = (change_kind(&arguments), &mut self.session.dialect) else {
-            return;
-        };
-        let number = arguments.get(1).and_then(integer);
+        if is_script_flush(&arguments) {
+            *lock(&self.session.rules.scripts) = Default::default();
+        }
+        let Some(kind) = change_kind(&arguments) else { return };
+        let word = |index| arguments.get(index).unwrap_or_default();
         match &kind[..] {
-            b"WATCH" | b"UNWATCH" | b"CLIENT CACHING" => return,
-            b"RESET" => {
-                (dialect.database, dialect.is_resp3) = (0, false);
-                return self.setup.clear();
+            b"WATCH" | b"UNWATCH" => return,
+            b"CLIENT CACHING" => return self.caching = Some(word(2).eq_ignore_ascii_case(b"YES")),
+            b"RESET" => return self.reset(0, false),
+            b"HELLO" => return self.hello(&arguments),
+            b"SELECT" => self.session.dialect.database = integer(word(1)).unwrap_or(0),
+            b"AUTH" => self.log_in(Some(if arguments.len() > 2 { word(1) } else { b"default" })),
+            b"CLIENT TRACKING" => self.session.is_tracking = word(2).eq_ignore_ascii_case(b"ON"),
+            b"CLIENT SETINFOLIB-NAME" => {
+                self.shows_lost_watch |=
+                    REPORT_A_LOST_WATCH.iter().any(|name| word(3).starts_with(name));
             }
-            b"SELECT" => dialect.database = number.unwrap_or(0),
-            b"HELLO" | b"HELLO AUTH" if number.is_none() => return,
-            b"HELLO" | b"HELLO AUTH" => dialect.is_resp3 = number == Some(3),
             _ => {}
         }
-        // Another user has other rights, and perhaps none to the old keys.
-        if kind.ends_with(b"AUTH") {
-            (dialect.declares_keys, self.session.is_unguarded) = (true, false);
-        }
-        self.setup.retain(|(old, _)| *old != kind);
-        // Logins are replayed first, since other commands need them. A new login goes after the older
-        // ones, so that its user is the one in force.
-        let logins = self.setup.iter().take_while(|(old, _)| old.ends_with(b"AUTH")).count();
-        if kind == b"HELLO AUTH" {
-            self.setup.retain(|(old, _)| old != b"HELLO");
-        }
-        self.setup.insert(
-            if kind.ends_with(b"AUTH") { logins } else { self.setup.len() },
-            (kind, command),
-        );
+        self.keep(kind, command);
     }
+
+    /// HELLO can also log in and name the connection. Each part is kept by itself, so that a later AUTH
+    /// replaces a login that may have expired by the next reconnect.
+    fn hello(&mut self, arguments: &Arguments<'_>) {
+        let mut words = arguments.clone().skip(1);
+        let Some(version) = words.next() else { return };
+        self.set_protocol(version == b"3");
+        self.keep(b"HELLO".to_vec(), Request::of([b"HELLO", version]).wire.into());
+        while let (Some(option), Some(value)) = (words.next(), words.next()) {
+            let part = match option.eq_ignore_ascii_case(b"AUTH") {
+                true => Request::of([b"AUTH", value, words.next().unwrap_or_default()]),
+                false => Request::of([b"CLIENT", option, value]),
+            };
+            self.change(part.wire.into());
+        }
+    }
+
+    fn keep(&mut self, kind: Vec<u8>, command: Bytes) {
+        self.setup.retain(|(old, _)| *old != kind);
+        // The login comes first, since other commands need it.
+        let place = if kind == b"AUTH" { 0 } else { self.setup.len() };
+        self.setup.insert(place, (kind, command));
+    }
+
+    fn log_in(&mut self, user: Option<&[u8]>) {
+        if self.user.as_deref() != user {
+            self.user = user.map(Vec::from);
+            self.caller_changed();
+        }
+        // Another user has other rights, and perhaps none to the old keys.
+        self.session.dialect.declares_keys = true;
+        self.session.is_unguarded = false;
+        self.is_table_denied = false;
+    }
+
+    fn set_protocol(&mut self, is_resp3: bool) {
+        if std::mem::replace(&mut self.session.dialect.is_resp3, is_resp3) != is_resp3 {
+            self.caller_changed();
+        }
+    }
+
+    pub(super) fn reset(&mut self, database: i64, is_resp3: bool) {
+        self.session.dialect.database = database;
+        self.session.is_tracking = false;
+        self.set_protocol(is_resp3);
+        self.log_in(None);
+        self.setup.clear();
+    }
+}
+
+pub(super) fn is_script_flush(arguments: &Arguments<'_>) -> bool {
+    let is =
+        |index, word: &[u8]| arguments.get(index).is_some_and(|own| own.eq_ignore_ascii_case(word));
+    is(0, b"SCRIPT") && is(1, b"FLUSH")
+}
+
+/// Whether its reply decides how later commands must be read.
+pub(super) fn holds_up_later_commands(arguments: &Arguments<'_>) -> bool {
+    change_kind(arguments).is_none_or(|kind| !matches!(&kind[..], b"WATCH" | b"UNWATCH"))
 }
 
 /// Which part of the connection's state the command sets, if any. A later one of its kind replaces it.
 pub(super) fn change_kind(arguments: &Arguments<'_>) -> Option<Vec<u8>> {
     let word = |index| arguments.get(index).unwrap_or_default().to_ascii_uppercase();
     Some(match uppercase(arguments.get(0)?, &mut [0; 48]) {
-        b"HELLO" if word(2) == b"AUTH" || word(4) == b"AUTH" => b"HELLO AUTH".to_vec(),
         name @ (b"AUTH" | b"HELLO" | b"SELECT" | b"RESET" | b"WATCH" | b"UNWATCH") => name.to_vec(),
         b"READONLY" | b"READWRITE" => b"READONLY".to_vec(),
         b"CLIENT" => match &word(1)[..] {

@@ -1,0 +1,253 @@
+//! Decides, for each unit of a retry, whether it runs or gets the first attempt's replies.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::pipeline::{Entry, Outcome, Pipeline};
+use super::repeat::{Repeat, lock_check};
+use crate::resp::{Arguments, Reply};
+use crate::session::answers::KEY_GONE;
+use crate::session::conversation::units::Unit;
+use crate::session::key::Mark;
+use crate::session::script_answer::SessionAnswer;
+use crate::session::{Item, Rules, shape};
+use crate::verdict::{Cause, Error};
+
+#[derive(Debug)]
+pub(in crate::session::conversation) enum Replay {
+    Run,
+    /// The first attempt has applied, and these were its replies.
+    Reply(Bytes),
+    /// The first attempt may have applied, and nothing can tell.
+    Unknown(Error),
+    /// It is a commit that comes without the WATCH of its first attempt.
+    Conflict,
+    /// The first attempt took a lock. This command finds out whether it still has it.
+    CheckLock(Bytes),
+    /// The server could not be asked, so the first attempt stays remembered. These two stand for a unit
+    /// that may have applied, and for one that has not.
+    Unsettled(Error),
+    NotLogged,
+}
+
+/// What the server is asked before a retry is answered.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Question {
+    /// Whether it still has the call at this place of `calls_applied`.
+    Check(usize),
+    /// Whether the call at this place of `calls_in_doubt` has applied.
+    Settle(usize),
+}
+
+/// A retry of some entries of a pipeline.
+#[derive(Debug)]
+pub(super) struct Retry {
+    pub(super) pipeline: Pipeline,
+    pub(super) range: Range<usize>,
+    pub(super) questions: Vec<Question>,
+}
+
+impl Retry {
+    pub(super) fn new(pipeline: Pipeline, range: Range<usize>) -> Self {
+        let mut calls = Vec::new();
+        let mut has_applied = false;
+        for entry in &pipeline.entries[range.clone()] {
+            match entry.outcome {
+                Outcome::InDoubt { call, .. } => calls.push(call as usize),
+                Outcome::Applied { .. } => has_applied |= entry.unit.repeat.is_harmful(),
+                Outcome::NotApplied | Outcome::Unknown => {}
+            }
+        }
+        calls.dedup();
+        let checks = (0..pipeline.calls_applied.len()).filter(|_| has_applied).map(Question::Check);
+        let questions = checks.chain(calls.into_iter().map(Question::Settle)).collect();
+        Self { pipeline, range, questions }
+    }
+
+    pub(super) fn call_of(&self, question: Question) -> &Mark {
+        match question {
+            Question::Check(place) => &self.pipeline.calls_applied[place],
+            Question::Settle(place) => &self.pipeline.calls_in_doubt[place],
+        }
+    }
+
+    /// Set if the server would not settle a call, which can then still apply.
+    pub(super) fn refusal(&self, answers: &[Vec<u8>]) -> Option<Error> {
+        let settles = self
+            .questions
+            .iter()
+            .zip(answers)
+            .filter(|(one, _)| matches!(one, Question::Settle(_)));
+        let line = settles.filter_map(|(_, answer)| Reply::new(answer).as_error()).next()?;
+        Some(Error::refused("to tell about the first attempt", line))
+    }
+
+    /// Puts the server's answers into the entries. `units` are the retry's own, one per entry.
+    pub(super) fn settle(
+        &mut self,
+        answers: &[Vec<u8>],
+        units: &[&Unit],
+        (rules, is_resp3): (&Rules, bool),
+        now: Instant,
+    ) {
+        for (question, answer) in self.questions.clone().into_iter().zip(answers) {
+            let (answer, call) =
+                (SessionAnswer::parse(Reply::new(answer)), self.call_of(question).clone());
+            let is_wiped =
+                matches!(answer, SessionAnswer::Gone(server) if call.is_wiped(server, now));
+            let otherwise = if is_wiped { Outcome::NotApplied } else { Outcome::Unknown };
+            let Question::Settle(place) = question else {
+                // Replies that the first attempt got are no longer true if the server has lost its writes.
+                if matches!(answer, SessionAnswer::Gone(_) | SessionAnswer::Gap(_)) {
+                    let entries = self.pipeline.entries.iter_mut();
+                    let applied =
+                        entries.filter(|one| matches!(one.outcome, Outcome::Applied { .. }));
+                    applied.for_each(|entry| entry.outcome = otherwise);
+                }
+                continue;
+            };
+            let replies: Vec<_> = match &answer {
+                SessionAnswer::Applied { replies, .. } => replies.clone().collect(),
+                _ => Vec::new(),
+            };
+            for (index, unit) in self.range.clone().zip(units) {
+                let Entry { unit: fingerprint, outcome } = self.pipeline.entries[index];
+                let Outcome::InDoubt { call, offset } = outcome else { continue };
+                if call as usize != place {
+                    continue;
+                }
+                self.pipeline.entries[index].outcome = match answer {
+                    SessionAnswer::Applied { .. } => {
+                        let own = &mut replies.iter().skip(offset as usize).copied();
+                        let mut frames = Vec::new();
+                        shape::restore_item(&item_of(unit, rules), own, is_resp3, &mut frames);
+                        self.pipeline.keep_replies(fingerprint.repeat, &frames)
+                    }
+                    SessionAnswer::Void | SessionAnswer::Gap(_) => Outcome::NotApplied,
+                    _ => otherwise,
+                };
+            }
+            if matches!(answer, SessionAnswer::Applied { .. }) {
+                self.pipeline.calls_applied.retain(|old| old.key != call.key);
+                self.pipeline.calls_applied.push(call);
+            }
+        }
+    }
+
+    /// A replay for each of `units`. The entries must be settled.
+    pub(super) fn plan(
+        &self,
+        units: &[&Unit],
+        rules: &Rules,
+        reads_again: bool,
+        now: Instant,
+    ) -> Vec<Replay> {
+        let mut later = LaterWrites::default();
+        let entries = self.pipeline.entries[self.range.clone()].iter().zip(units).rev();
+        let mut plan = Vec::new();
+        for (entry, unit) in entries {
+            let repeat = entry.unit.repeat;
+            let lacks_watch =
+                entry.unit.is_watched && !matches!(unit, Unit::Block(block) if block.is_watched);
+            // Run again, it could undo or see what a later write did, and that write is not run again.
+            let is_fixed = repeat.is_harmful() || lacks_watch || later.may_share_key(unit, rules);
+            let replay = match (entry.outcome, self.pipeline.replies_of(entry.outcome)) {
+                _ if repeat == Repeat::Reads && reads_again => Replay::Run,
+                (_, Some(replies)) if is_fixed => Replay::Reply(Bytes::copy_from_slice(replies)),
+                (_, Some(_)) if repeat == Repeat::Locks => self.check_lock(unit, now),
+                (Outcome::Unknown, _) if is_fixed && repeat > Repeat::Reads => {
+                    Replay::Unknown(unknown(entry))
+                }
+                _ if lacks_watch => Replay::Conflict,
+                _ => Replay::Run,
+            };
+            if repeat > Repeat::Reads && matches!(replay, Replay::Reply(_) | Replay::Unknown(_)) {
+                later.add(unit, rules);
+            }
+            plan.push(replay);
+        }
+        plan.reverse();
+        plan
+    }
+
+    /// As [`plan`](Self::plan), when the server could not be asked.
+    pub(super) fn plan_unsettled(&self, error: &Error) -> Vec<Replay> {
+        let replay = |entry: &Entry| match entry.outcome {
+            _ if entry.unit.repeat == Repeat::Reads => Replay::NotLogged,
+            Outcome::NotApplied => Replay::NotLogged,
+            _ => Replay::Unsettled(error.clone()),
+        };
+        self.pipeline.entries[self.range.clone()].iter().map(replay).collect()
+    }
+
+    fn check_lock(&self, unit: &Unit, now: Instant) -> Replay {
+        let age = now.saturating_duration_since(self.pipeline.started.unwrap_or(now));
+        let check = unit.commands().first().and_then(|lock| lock_check(&Arguments::new(lock), age));
+        check.map_or(Replay::Run, Replay::CheckLock)
+    }
+
+    /// What is left for the rest of the retry, if that comes later.
+    pub(super) fn into_rest(self) -> Pipeline {
+        let Self { mut pipeline, range, .. } = self;
+        for entry in &mut pipeline.entries[range.clone()] {
+            entry.outcome = Outcome::NotApplied;
+        }
+        pipeline.starts.clear();
+        pipeline.delivered = range.end;
+        pipeline
+    }
+}
+
+fn unknown(entry: &Entry) -> Error {
+    match entry.unit.is_guarded {
+        true => Error::new(Cause::SessionLost, KEY_GONE),
+        false => {
+            Error::new(Cause::EarlierAttempt, "its first attempt was unguarded, and had no reply")
+        }
+    }
+}
+
+fn item_of(unit: &Unit, rules: &Rules) -> Item<()> {
+    let block = matches!(unit, Unit::Block(_)).then_some(unit.commands().len());
+    Item::new((), 0, unit.commands().concat().into(), block, rules)
+}
+
+/// The keys of the writes that are not run again.
+#[derive(Default)]
+struct LaterWrites<'a> {
+    keys: HashSet<&'a [u8]>,
+    /// One of them can touch keys that it does not name.
+    has_unknown_keys: bool,
+}
+
+impl<'a> LaterWrites<'a> {
+    fn add(&mut self, unit: &'a Unit, rules: &Rules) {
+        match keys_of(unit, rules) {
+            Some(keys) => self.keys.extend(keys),
+            None => self.has_unknown_keys = true,
+        }
+    }
+
+    fn may_share_key(&self, unit: &Unit, rules: &Rules) -> bool {
+        let shares = |keys: Vec<&[u8]>| keys.iter().any(|key| self.keys.contains(key));
+        self.has_unknown_keys || (!self.keys.is_empty() && keys_of(unit, rules).is_none_or(shares))
+    }
+}
+
+/// `None` unless each command names all the keys that it can touch.
+fn keys_of<'a>(unit: &'a Unit, rules: &Rules) -> Option<Vec<&'a [u8]>> {
+    let (table, mut keys) = (rules.table()?, Vec::new());
+    for command in unit.commands().iter().map(|command| Arguments::new(command)) {
+        let before = keys.len();
+        table.each_known_key(&command, |key| keys.push(key));
+        let is_script =
+            crate::verdict::Class::of(command.clone()).nature == crate::verdict::Nature::Script;
+        if is_script || keys.len() == before || table.has_movable_keys(&command) {
+            return None;
+        }
+    }
+    Some(keys)
+}

@@ -1,0 +1,223 @@
+//! What a session does when the server turns a command away.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::item::SendMode;
+use super::parcel::{Parcel, ParcelForm, RewindReason, Sent};
+use super::queue::Session;
+use super::shape;
+use crate::stats::EventKind;
+use crate::verdict::{Cause, Error, Failure, Refusal};
+
+const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
+/// How long the address of a demoted master may take to lead to the new one.
+const ADDRESS_MOVES_WITHIN: Duration = Duration::from_secs(3);
+/// Without a deadline, how long the server may refuse the resend of a call in doubt. A server that stays
+/// full must not hold up a connection for ever.
+const RESEND_REFUSED_FOR: Duration = Duration::from_secs(4);
+/// For how long writes go without a call, once the server has evicted three keys in a row.
+const WITHOUT_CALLS_FOR: Duration = Duration::from_secs(1);
+
+/// What a session remembers of recent trouble.
+#[derive(Debug, Default)]
+pub(super) struct Setbacks {
+    /// The first refusal of the present commands that a wait might mend.
+    pub(super) refused_since: Option<Instant>,
+    /// When a READONLY last cost a commit its WATCH.
+    watch_dropped_at: Option<Instant>,
+    /// Keys that were gone, since a call last applied.
+    keys_gone: u32,
+    without_calls_until: Option<Instant>,
+    /// A write was in doubt when the server restarted without data. Others may have seen it before, so it
+    /// is unknown. But nothing of it is left, so the caller may send it again, as it would directly.
+    pub(super) is_wiped: bool,
+    /// Every item has been ended for lack of a server.
+    pub(super) has_given_up: bool,
+    /// Why the last connection ended.
+    pub(super) last_cut: Option<Error>,
+    /// Why the session last had to send again.
+    pub(super) last_fault: Option<Error>,
+}
+
+impl Setbacks {
+    pub(super) fn call_applied(&mut self) {
+        self.keys_gone = 0;
+    }
+
+    pub(super) fn key_gone(&mut self, now: Instant) {
+        self.keys_gone += 1;
+        if self.keys_gone >= 3 {
+            self.without_calls_until = Some(now + WITHOUT_CALLS_FOR);
+        }
+    }
+}
+
+impl<T> Session<T> {
+    /// Call it when the first item is about to end with this error line.
+    pub(super) fn note_redirect(&mut self, line: &[u8]) {
+        let refusal = Failure::of_own_step(line).refusal();
+        if self.rules.is_cluster && matches!(refusal, Some(Refusal::Moved(_) | Refusal::Ask(_))) {
+            self.redirected_slots.push(self.items[0].slot);
+        }
+    }
+
+    /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
+    pub(super) fn refuse_first(&mut self, line: &[u8]) {
+        let parcel = self.parcels.pop_front().unwrap_or_else(|| {
+            self.packed += 1;
+            Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false }
+        });
+        let key = self.keys.get_mut(&(self.dialect.database, self.items[0].slot));
+        if let (ParcelForm::Call(Some(call)), Some(key)) = (parcel.form, key) {
+            key.end_call(call, None);
+        }
+        for item in self.items.range_mut(..parcel.items) {
+            item.way = match std::mem::take(&mut item.is_read_in_call) {
+                true => SendMode::Read { fits_script: false },
+                false => SendMode::Answered(shape::refused(item.block, line).into()),
+            };
+            // If EXEC has not been sent, the connection still has its WATCH.
+            item.unwatches = std::mem::take(&mut item.is_watched);
+            self.parcels.push_front(Parcel {
+                items: 1,
+                form: ParcelForm::Bare,
+                is_in_doubt: false,
+            });
+        }
+    }
+
+    /// The server turned away a call, or the opening of its key, with this error line.
+    pub(super) fn refused(
+        &mut self,
+        line: &[u8],
+        is_in_doubt: bool,
+        now: Instant,
+    ) -> Option<RewindReason> {
+        let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
+        if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
+            return Some(RewindReason::Mended);
+        }
+        // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
+        if is_denied && !self.parcels.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
+        {
+            return Some(RewindReason::Mended);
+        }
+        if let Some(setback) = self.ride_out(line, is_in_doubt, now) {
+            return Some(setback);
+        }
+        if is_in_doubt {
+            let error = Error::refused("the resend", line);
+            let since = *self.setbacks.refused_since.get_or_insert(now);
+            let is_hopeless = !self.rules.has_deadline() && now - since >= RESEND_REFUSED_FOR;
+            let cause = if is_hopeless { Cause::Denied } else { error.cause() };
+            return Some(RewindReason::Passing(error.with_cause(cause)));
+        }
+        Some(match is_denied {
+            true if self.rules.allows_at_most_once => RewindReason::Unguarded,
+            true => RewindReason::Refused(SCRIPTS_DENIED.to_vec()),
+            false => RewindReason::Refused(line.to_vec()),
+        })
+    }
+
+    /// Returns a setback if this error is worth a retry, as a redirect or LOADING can be, and notes in
+    /// `detour` if the retry must go elsewhere.
+    pub(super) fn ride_out(
+        &mut self,
+        line: &[u8],
+        is_in_doubt: bool,
+        now: Instant,
+    ) -> Option<RewindReason> {
+        // A master that turns into a replica ends blocking commands with this, and they have taken nothing.
+        let refusal = match line.starts_with(b"UNBLOCKED force unblock") {
+            true => Refusal::NotMaster,
+            false => Failure::of_own_step(line).refusal()?,
+        };
+        // A later call in doubt will follow its redirect here, and must not overtake this one.
+        let must_be_settled =
+            |parcel: &Parcel| parcel.is_in_doubt && matches!(parcel.form, ParcelForm::Call(_));
+        let settles = self.items.front().is_some_and(|item| item.settles);
+        let follows = self.rules.is_cluster
+            && (!self.is_foreign || settles || self.parcels.iter().any(must_be_settled));
+        let can_pass = match refusal {
+            Refusal::Moved(_) | Refusal::Ask(_) => follows,
+            Refusal::Unsettled => self.rules.is_cluster,
+            Refusal::NotMaster => self.rules.fails_over || self.may_have_moved(now),
+            Refusal::Overloaded => {
+                line.starts_with(b"LOADING")
+                    || (line.starts_with(b"BUSY") && (is_in_doubt || settles))
+            }
+            Refusal::NoScript => false,
+        };
+        if can_pass || (is_in_doubt && refusal == Refusal::NotMaster) {
+            self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
+        }
+        let error = || Error::refused("the command", line).with_cause(Cause::Unreachable);
+        can_pass.then(|| RewindReason::Passing(error()))
+    }
+
+    /// Whether a new connection to the same address may lead to a master, as after a hosted failover.
+    fn may_have_moved(&mut self, now: Instant) -> bool {
+        if self.items.front().is_some_and(|item| item.is_watched) {
+            // A new connection makes this commit a conflict. On a lasting replica, the caller's next
+            // attempt must get the error, or it would try for ever.
+            let is_recent = |moment| now - moment < ADDRESS_MOVES_WITHIN;
+            if self.setbacks.watch_dropped_at.is_some_and(is_recent) {
+                return false;
+            }
+            self.setbacks.watch_dropped_at = Some(now);
+            return true;
+        }
+        let Some(since) = self.setbacks.refused_since else {
+            self.setbacks.refused_since = Some(now);
+            return true;
+        };
+        if now - since >= ADDRESS_MOVES_WITHIN {
+            self.rules.was_master.store(false, Relaxed);
+        }
+        self.rules.was_master.load(Relaxed)
+    }
+
+    /// A full server can evict each new key before its first call. Writes then go as they are, so that
+    /// DEL and LPOP can free memory, and others get the server's own answer.
+    pub(super) fn skip_call_if_keys_vanish(&mut self, now: Instant) {
+        self.setbacks.without_calls_until.take_if(|until| *until <= now);
+        let Sent { parcels: place, items: first } = self.sent;
+        let is_guarded = self.items.get(first).is_some_and(|item| item.way == SendMode::Guarded);
+        if self.setbacks.without_calls_until.is_none() || !is_guarded {
+            return;
+        }
+        let mut count = 1;
+        if let Some(parcel) = self.parcels.get(place) {
+            if !matches!(parcel.form, ParcelForm::Call(None)) {
+                return;
+            }
+            count = parcel.items;
+            self.parcels.remove(place);
+            for _ in 0..count {
+                let bare = Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false };
+                self.parcels.insert(place, bare);
+            }
+        }
+        for item in self.items.range_mut(first..first + count) {
+            item.way = match std::mem::take(&mut item.is_read_in_call) {
+                true => SendMode::Read { fits_script: false },
+                false => SendMode::Unguarded,
+            };
+        }
+    }
+
+    /// Counts the first item, a write that has run outside a call.
+    pub(super) fn report_unguarded(&mut self) {
+        let item = &self.items[0];
+        let reason = match item.way {
+            SendMode::Guarded => "scripts are denied",
+            _ if self.setbacks.without_calls_until.is_some() => {
+                "the server is full, and evicts each session's key"
+            }
+            _ => item.why_unguarded(&self.rules),
+        };
+        let is_pop = !item.patience.is_zero();
+        self.report(if is_pop { EventKind::UnguardedPop } else { EventKind::Unguarded }, 1, reason);
+    }
+}

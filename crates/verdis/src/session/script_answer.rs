@@ -1,0 +1,75 @@
+//! What `session.lua` answers.
+
+use crate::resp::{Frames, Reply};
+use crate::verdict::Failure;
+
+pub(super) enum SessionAnswer<'a> {
+    Opened {
+        is_gated: bool,
+        run_id: Option<&'a [u8]>,
+    },
+    /// The call has applied, just now or earlier, and these are its replies.
+    Applied {
+        replies: Frames<'a>,
+        is_earlier: bool,
+    },
+    /// A fence has taken the call's number.
+    Void,
+    /// The server is at this position, which is short of the call, so it changed nothing.
+    Gap(u64),
+    Gone(Option<EmptyServer<'a>>),
+    /// A look found that the call has not applied so far.
+    Absent,
+    /// A check found that the server has the call.
+    Kept,
+    /// This copy changed nothing, for the reason in this error line.
+    Refused(&'a [u8]),
+    /// It may have applied, and there are no replies to show for it.
+    Obscure,
+}
+
+/// A server that started without data, and has copied none from another.
+#[derive(Clone, Copy)]
+pub(super) struct EmptyServer<'a> {
+    pub(super) run_id: &'a [u8],
+    pub(super) uptime_seconds: u64,
+}
+
+impl<'a> SessionAnswer<'a> {
+    pub(super) fn parse(reply: Reply<'a>) -> Self {
+        if let Some(line) = reply.as_error() {
+            let is_early = Failure::of_own_step(line).precedes_execution();
+            return if is_early { Self::Refused(line) } else { Self::Obscure };
+        }
+        let mut parts = reply.elements();
+        match parts.next().and_then(Reply::as_bytes).unwrap_or_default() {
+            status @ (b"ran" | b"found") => {
+                Self::Applied { replies: parts, is_earlier: status == b"found" }
+            }
+            b"opened" => Self::Opened {
+                is_gated: parts.next().and_then(Reply::as_int) == Some(1),
+                run_id: parts.next().and_then(Reply::as_bytes),
+            },
+            b"void" => Self::Void,
+            b"absent" => Self::Absent,
+            b"kept" => Self::Kept,
+            b"gone" => Self::Gone(EmptyServer::parse(parts)),
+            b"gap" => parts
+                .next()
+                .and_then(|text| text.as_str()?.parse::<u64>().ok())
+                .filter(|&position| position < u64::MAX)
+                .map_or(Self::Obscure, Self::Gap),
+            b"refused" => {
+                parts.next().and_then(Reply::as_bytes).map_or(Self::Obscure, Self::Refused)
+            }
+            _ => Self::Obscure,
+        }
+    }
+}
+
+impl<'a> EmptyServer<'a> {
+    fn parse(mut parts: Frames<'a>) -> Option<Self> {
+        let run_id = parts.next()?.as_bytes()?;
+        Some(Self { run_id, uptime_seconds: parts.next()?.as_int()?.try_into().ok()? })
+    }
+}

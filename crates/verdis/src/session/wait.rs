@@ -1,0 +1,116 @@
+//! Keeps WAIT and WAITAOF from vouching for writes that the server no longer has.
+//!
+//! The server counts only what the same connection wrote. So after a reconnect, each session key that
+//! earlier connections wrote with is checked before a WAIT. If writes are gone, the count is 0.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::key::Mark;
+use crate::resp::Reply;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Loss {
+    #[default]
+    None,
+    /// Confirmed writes are gone, or may be.
+    Untold,
+    /// A WAIT has answered 0 for them. It counts again once the caller has written anew.
+    Told,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct WaitGuard {
+    /// By key, the last call that another connection applied.
+    unchecked: HashMap<Arc<[u8]>, Mark>,
+    /// Since the connection was made, a call has applied.
+    has_calls: bool,
+    /// Since the last WAIT, a write has run outside a call. Nothing can tell whether another server has it.
+    has_unguarded_writes: bool,
+    /// A check for the WAIT that is on its way was refused.
+    has_refused_check: bool,
+    loss: Loss,
+}
+
+impl WaitGuard {
+    /// The connection is gone. `marks` are the last calls of the session's keys.
+    pub(super) fn connection_lost(&mut self, marks: impl Iterator<Item = Mark>, now: Instant) {
+        self.has_refused_check = false;
+        if std::mem::take(&mut self.has_unguarded_writes) {
+            self.writes_lost();
+        }
+        if std::mem::take(&mut self.has_calls) {
+            marks.for_each(|mark| self.add(mark));
+            self.unchecked.retain(|_, mark| now < mark.expires);
+        }
+    }
+
+    /// The next WAIT must cover this call too.
+    pub(super) fn add(&mut self, mark: Mark) {
+        if mark.number > 0 {
+            self.unchecked.insert(mark.key.clone(), mark);
+        }
+    }
+
+    /// A call with this key has applied. Unless that was `earlier`, this connection wrote it.
+    pub(super) fn call_applied(&mut self, mark: impl FnOnce() -> Mark, is_earlier: bool) {
+        self.has_calls = true;
+        if is_earlier {
+            self.add(mark());
+        } else if !self.unchecked.is_empty() {
+            self.unchecked.remove(&mark().key);
+        }
+    }
+
+    pub(super) fn caller_wrote(&mut self, is_guarded: bool) {
+        self.has_unguarded_writes |= !is_guarded;
+        if self.loss == Loss::Told {
+            self.loss = Loss::None;
+        }
+    }
+
+    pub(super) fn writes_lost(&mut self) {
+        self.loss = Loss::Untold;
+    }
+
+    /// A key is gone. That shows a change of master only if this connection has not used it.
+    pub(super) fn key_gone(&mut self, key: &[u8]) {
+        if self.unchecked.remove(key).is_some() {
+            self.writes_lost();
+        }
+    }
+
+    /// The caller has flushed the keys itself.
+    pub(super) fn forget_keys(&mut self) {
+        self.unchecked.clear();
+    }
+
+    pub(super) fn to_check(&self, now: Instant) -> Vec<Mark> {
+        self.unchecked.values().filter(|mark| now < mark.expires).cloned().collect()
+    }
+
+    pub(super) fn checked(&mut self, key: &[u8]) {
+        self.unchecked.remove(key);
+    }
+
+    pub(super) fn check_refused(&mut self) {
+        self.has_refused_check = true;
+    }
+
+    /// The reply to give for the server's reply to WAIT or WAITAOF.
+    pub(super) fn judge<'a>(&mut self, reply: Reply<'a>) -> &'a [u8] {
+        let has_refused_check = std::mem::take(&mut self.has_refused_check);
+        if reply.as_error().is_some() {
+            return reply.raw();
+        }
+        if self.loss == Loss::None && !has_refused_check {
+            self.has_unguarded_writes &= reply.as_int().unwrap_or(0) == 0;
+            return reply.raw();
+        }
+        if self.loss == Loss::Untold {
+            self.loss = Loss::Told;
+        }
+        if reply.is_array() { b"*2\r\n:0\r\n:0\r\n" } else { b":0\r\n" }
+    }
+}

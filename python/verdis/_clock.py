@@ -1,0 +1,79 @@
+"""How long a call may go on. It follows the caller's timeout and retries, unless there is a deadline."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+from redis import exceptions
+
+from . import _core
+
+# Seconds, where the caller has set neither a timeout nor a deadline.
+DEFAULT_DEADLINE = 10.0
+# No wait is shorter, since a socket takes a timeout of 0 to mean that it must not wait at all.
+_SHORTEST_WAIT = 0.001
+
+
+class Clock:
+    """The time of one call. A try lasts for `limit` seconds from the call's last progress."""
+
+    __slots__ = ("_deadline", "_ends", "_failed_tries", "_has_moved", "limit", "timeout")
+
+    def __init__(self, timeout: float | None, deadline: float | None) -> None:
+        self.timeout, self._deadline = timeout, deadline
+        # A deadline of 0 only means that no fault is ridden out.
+        self.limit = deadline or timeout or DEFAULT_DEADLINE
+        self._ends = time.monotonic() + self.limit
+        self._failed_tries = 0
+        self._has_moved = False
+
+    def restart(self) -> None:
+        self._ends = time.monotonic() + self.limit
+
+    @property
+    def left(self) -> float:
+        return max(self._ends - time.monotonic(), _SHORTEST_WAIT)
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() + _SHORTEST_WAIT >= self._ends
+
+    def wait_for_reply(self, talk: _core.Talk) -> float | None:
+        """How long the server may stay silent. None is for the socket's own timeout."""
+        if self.limit == self.timeout:
+            return self.left if talk.is_riding_out else None
+        if patience := talk.patience:
+            wait = patience + self.limit
+        elif self.timeout is None and not self._has_moved and talk.can_settle_elsewhere:
+            # Only the link may be dead, so leave time to settle on another.
+            wait = min(self.limit / 4, self.left)
+        else:
+            wait = self.left
+        return min(wait, self.timeout or math.inf)
+
+    def fell_silent(self) -> None:
+        self._has_moved = True
+
+    def is_final(self, cause: str) -> bool:
+        """Whether redis-py must not retry a call that has run out of time for this cause.
+
+        Without a timeout it would have waited and not sent again.
+        """
+        return self.is_over and bool(self._deadline or (cause == "timeout" and not self.timeout))
+
+    def pause_before_next_try(self, retry: Any, cause: str) -> float | None:
+        """The backoff of the caller's `retry`, or None if that allows no further try."""
+        kind = exceptions.TimeoutError if cause == "timeout" else exceptions.ConnectionError
+        self._failed_tries += 1
+        is_allowed = not 0 <= retry._retries < self._failed_tries
+        if self._deadline is not None or self.is_final(cause) or not is_allowed:
+            return None
+        if not issubclass(kind, retry._supported_errors):
+            return None
+        if self._failed_tries == 1:
+            retry._backoff.reset()
+        pause: float = retry._backoff.compute(self._failed_tries)
+        self._ends = time.monotonic() + pause + self.limit
+        return pause

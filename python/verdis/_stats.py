@@ -1,0 +1,26 @@
+"""Counters and log records for what sessions have done about faults."""
+
+from __future__ import annotations
+
+import logging
+
+from . import _core
+
+log = logging.getLogger("verdis")
+
+
+def stats() -> dict[str, int]:
+    """What this process's sessions have done about faults. A MULTI block counts as one write.
+
+    `saved_writes` had applied when they were sent again, and would have doubled. `unknown_writes`
+    stayed in doubt. `unguarded_writes` ran outside a session. `lost_writes` were confirmed, and
+    the server no longer has them.
+    """
+    return dict(_core.stats())
+
+
+def report(talk: _core.Talk, server: str) -> None:
+    for counter, writes, text in talk.count_events(server):
+        level = logging.INFO if counter == "saved_writes" else logging.WARNING
+        line = text if server in text else f"{server}: {text}"
+        log.log(level, "%s", line, extra={"server": server, "counter": counter, "writes": writes})
