@@ -1,6 +1,7 @@
 //! Real servers for tests, on free loopback ports. Each is killed when its handle is dropped.
 
 mod cluster;
+mod hosted;
 mod postgres;
 mod sentinel;
 mod server;
@@ -9,6 +10,7 @@ mod tls;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use hosted::{Endpoint, Hosted};
 pub use postgres::Postgres;
 pub use sentinel::Sentinels;
 pub use server::{Server, free_port};

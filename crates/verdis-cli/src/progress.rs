@@ -64,6 +64,7 @@ pub(crate) fn figures(metrics: &Delivery) -> String {
     let lag = match metrics.lag() {
         (Some(0), _) => "up to date".to_owned(),
         (Some(entries), time) => format!("lag {} ({})", plural(entries, "entry"), span(time)),
+        (None, Duration::ZERO) if metrics.outages.get() > 0 => "lag unknown".to_owned(),
         (None, time) => format!("lag {}", span(time)),
     };
     let (delivered, failed) = (metrics.delivered.get(), metrics.failed.get());

@@ -103,4 +103,7 @@ fn measure(summary: &Summary, metrics: &Delivery) {
     metrics.gaps.set(summary.gap_count());
     metrics.outages.set(summary.outages());
     metrics.set_lag(summary.waiting(), summary.lag());
+    if summary.outage().is_some() {
+        metrics.doubt_lag();
+    }
 }

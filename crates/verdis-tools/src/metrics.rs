@@ -114,6 +114,12 @@ impl Delivery {
         self.store(Lag { entries, time, grows_since: None });
     }
 
+    /// For an outage, in which it is no longer known that no entry waits.
+    pub fn doubt_lag(&self) {
+        let mut lag = self.lag.lock().unwrap_or_else(PoisonError::into_inner);
+        lag.entries = lag.entries.filter(|&entries| entries > 0);
+    }
+
     fn store(&self, lag: Lag) {
         *self.lag.lock().unwrap_or_else(PoisonError::into_inner) = lag;
     }

@@ -4,6 +4,7 @@ mod archives;
 mod blame;
 mod consume;
 mod contract;
+mod demotions;
 mod drill;
 mod jobs;
 mod proxy;

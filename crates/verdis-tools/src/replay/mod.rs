@@ -186,6 +186,9 @@ fn count(metrics: &Delivery, summary: &Summary, follows: bool) {
     metrics.outages.set(summary.outages());
     if follows {
         metrics.set_lag(summary.waiting(), summary.lag());
+        if summary.outage().is_some() {
+            metrics.doubt_lag();
+        }
     } else {
         metrics.set_remainder(summary.waiting(), summary.lag());
     }

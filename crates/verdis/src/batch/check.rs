@@ -6,7 +6,9 @@ use super::Batch;
 use crate::receipt::check_id;
 use crate::resp::uppercase;
 use crate::topology::{KeyMap, slot_of};
-use crate::verdict::{Error, Nature, Rule, command_name, is_read_only, refusal, script_refusal};
+use crate::verdict::{
+    CommandTable, Error, Nature, Rule, command_name, is_read_only, refusal, script_refusal,
+};
 
 /// A receipt holds at least a short reply per command, so this bounds its size.
 const MAX_COMMANDS_PER_RECEIPT: usize = 100_000;
@@ -51,7 +53,11 @@ impl Batch {
     }
 
     /// Checks one command of a batch that a replay's script runs.
-    pub(crate) fn check_in_replay(&self, index: usize) -> Result<(), Error> {
+    pub(crate) fn check_in_replay(
+        &self,
+        index: usize,
+        table: Option<&CommandTable>,
+    ) -> Result<(), Error> {
         if self.database.is_some() || self.actor.is_some() || self.durability.is_some() {
             return Err(Error::invalid("a sink's batch takes no database, actor or durability"));
         }
@@ -67,7 +73,9 @@ impl Batch {
                 "a script cannot run another script",
             ));
         }
-        self.check_one(index).and_then(|()| self.check_scripted(index, "run in a replay"))
+        self.check_one(index)?;
+        self.check_scripted(index, "run in a replay")?;
+        table.map_or(Ok(()), |table| self.check_does_not_block(index, table, "run in a replay"))
     }
 
     fn check_one(&self, index: usize) -> Result<(), Error> {
@@ -113,11 +121,32 @@ impl Batch {
 
     /// Whether the unit that starts at `index` can write, and so belongs in the audit trail.
     pub(crate) fn unit_writes(&self, index: usize, keys: &KeyMap) -> bool {
-        self.unit(index).any(|index| {
-            (self.ops[index].class.nature == Nature::Script
-                && !is_read_only(&self.command_in_script(index)))
-                || keys.table.writes(&self.command(index))
-        })
+        self.unit(index).any(|index| self.writes(index, keys))
+    }
+
+    pub(super) fn writes(&self, index: usize, keys: &KeyMap) -> bool {
+        (self.ops[index].class.nature == Nature::Script
+            && !is_read_only(&self.command_in_script(index)))
+            || keys.table.writes(&self.command(index))
+    }
+
+    /// Refuses a command that the server flags as blocking, since in a script it would return nil at
+    /// once. It covers the commands that are newer than Verdis's own list.
+    pub(crate) fn check_does_not_block(
+        &self,
+        index: usize,
+        table: &CommandTable,
+        action: &str,
+    ) -> Result<(), Error> {
+        let arguments = self.command(index);
+        // These block only with an option, which the list knows.
+        let is_listed = |name| matches!(uppercase(name, &mut [0; 48]), b"XREAD" | b"XREADGROUP");
+        if table.traits(&arguments).is_some_and(|traits| traits.blocks)
+            && !arguments.get(0).is_some_and(is_listed)
+        {
+            return Err(self.refuse(index, action, "a script cannot block"));
+        }
+        Ok(())
     }
 }
 
@@ -130,7 +159,14 @@ pub(crate) fn check_on(
 ) -> Result<(), Error> {
     for unit in batch.units() {
         if is_audited && batch.unit_writes(unit.start, keys) {
-            unit.clone().try_for_each(|index| batch.check_scripted(index, "be audited"))?;
+            for index in unit.clone() {
+                batch.check_scripted(index, "be audited")?;
+                batch.check_does_not_block(index, &keys.table, "be audited")?;
+            }
+        } else if batch.link.is_some() || batch.once(unit.start).is_some() {
+            for index in unit.clone() {
+                batch.check_does_not_block(index, &keys.table, "run under a receipt")?;
+            }
         }
         if is_cluster
             && let Some(index) = unit.clone().find(|&index| covers_one_node(batch, index, keys))

@@ -1,18 +1,22 @@
 //! A short cut for the commonest batch: a few plain commands, on a client that is connected.
 //!
-//! Such a batch goes whole to an open connection, and is never sent twice, or whole to the client's
-//! session. So the machine would have nothing to decide. It is judged by the same [`Judge`] as any other.
+//! Such a batch goes whole to an open connection, or whole to the client's session. So the machine
+//! would have nothing to decide, unless the server turns out to be a replica, and then it takes over.
+//! The batch is judged by the same [`Judge`] as any other.
 //! `docs/architecture.md` says why this second path exists.
+
+use std::sync::Arc;
 
 use super::machine::segment_limit;
 use super::record::is_recording;
 use super::{Batch, DeliveryReader, Judge, Ledger, Report};
-use crate::connection::{Delivery, Pending, Segment};
+use crate::connection::{Connection, Delivery, Pending, Segment};
 use crate::context::Context;
 use crate::courier::{Order, Results, Submitted};
 
 pub(super) enum Sent {
-    Bare(Pending),
+    /// The handle keeps the socket open for the replies if the connection is retired meanwhile.
+    Bare(Pending, Arc<Connection>),
     InSession(Submitted),
 }
 
@@ -30,6 +34,7 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
     {
         return None;
     }
+    topology.first_seed().expect_writes();
     let database = batch.database.unwrap_or(topology.default_database());
     if context.exactly_once {
         let (rules, number) =
@@ -46,12 +51,8 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
         topology.current_routes().filter(|routes| !routes.fails_over() && !routes.is_cluster())?;
     let connection = routes.owner(0).open_shared(database)?;
     let wire = batch.wire.seal().clone();
-    Some(Sent::Bare(connection.send(Segment {
-        wire,
-        commands,
-        weight: commands,
-        ..Segment::default()
-    })))
+    let segment = Segment { wire, commands, weight: commands, ..Segment::default() };
+    Some(Sent::Bare(connection.send(segment), connection))
 }
 
 pub(super) fn report(context: &Context, batch: Batch, delivery: &Delivery) -> Report {

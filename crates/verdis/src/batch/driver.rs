@@ -12,13 +12,13 @@ use futures_util::FutureExt;
 use super::machine::{Action, Connected, Machine, Need, Policy, ScriptTerms, Wanted};
 use super::record::{is_recording, record};
 use super::survey::{Map, survey};
-use super::{Batch, Report};
-use crate::connection::{Connection, Pending, Purpose, Retry, Window};
+use super::{Batch, Report, conclude};
+use crate::connection::{Connection, Delivery, Pending, Purpose, Retry, Window, after};
 use crate::context::Context;
 use crate::courier::{Order, Submitted};
 use crate::receipt::{Baseline, Receipts};
-use crate::topology::{Lease, Node};
-use crate::verdict::Error;
+use crate::topology::{Lease, Node, Routes};
+use crate::verdict::{Cause, Error};
 
 /// How long one reading of the server's clock serves for first copies.
 const TERMS_LAST: Duration = Duration::from_millis(100);
@@ -58,6 +58,19 @@ impl BatchDriver {
         self.machine.push(batch, self.context.ids.next());
     }
 
+    /// Goes on with a batch that the short cut has sent on `connection`.
+    pub(super) fn take_over(
+        &mut self,
+        batch: Batch,
+        (routes, connection): (Arc<Routes>, Arc<Connection>),
+        delivery: &Delivery,
+    ) {
+        let node = routes.owner(0).clone();
+        self.channels.push(Some(ChannelConnection { node, connection, lease: None }));
+        let map = Map { context: self.context.clone(), routes };
+        self.machine.take_over(batch, self.context.ids.next(), map, delivery);
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.machine.is_full()
     }
@@ -67,7 +80,7 @@ impl BatchDriver {
         while self.machine.is_fresh() {
             match self.poll() {
                 Need::Delivery | Need::Results | Need::Nothing => break,
-                need => self.meet(need).await,
+                need => _ = self.meet(need).await,
             }
         }
     }
@@ -75,21 +88,52 @@ impl BatchDriver {
     /// The report of the oldest batch, or `None` if there is no batch.
     pub(crate) async fn next(&mut self) -> Option<Report> {
         loop {
-            let need = self.poll();
-            if let Some(report) = self.machine.take_report() {
-                self.flush();
-                record(&self.context, &report);
-                return Some(report);
+            match self.report_or_need() {
+                Ok(report) => return report,
+                Err(need) => _ = self.meet(need).await,
             }
-            match (need, self.flights.front_mut()) {
-                (Need::Nothing, _) | (Need::Delivery, None) => return None,
-                (Need::Delivery, Some(pending)) => {
-                    let delivery = pending.await;
-                    self.flights.pop_front();
-                    self.machine.delivered(&delivery);
+        }
+    }
+
+    /// As [`next`](Self::next), but it abandons the batch after `limit` without progress.
+    pub(super) async fn next_within(&mut self, limit: Duration) -> Option<Report> {
+        let mut deadline = after(Instant::now(), limit);
+        loop {
+            let need = match self.report_or_need() {
+                Ok(report) => return report,
+                Err(need) => need,
+            };
+            // Cut short, connecting and loading the command table would begin again with each call.
+            let is_setup = matches!(need, Need::Survey(_) | Need::Connection(_));
+            let has_progressed = if is_setup && self.machine.is_fresh() {
+                Ok(self.meet(need).await)
+            } else {
+                tokio::time::timeout_at(deadline.into(), self.meet(need)).await
+            };
+            match has_progressed {
+                Ok(true) => deadline = after(Instant::now(), limit),
+                Ok(false) => {}
+                Err(_) => {
+                    self.abandon();
+                    let mut report = self.next().await?;
+                    report.ledger.replace_cause(Cause::Cancelled, Cause::Timeout);
+                    return Some(report);
                 }
-                (need, _) => self.meet(need).await,
             }
+        }
+    }
+
+    fn report_or_need(&mut self) -> Result<Option<Report>, Need<Arc<Node>>> {
+        let need = self.poll();
+        if let Some(mut report) = self.machine.take_report() {
+            self.flush();
+            conclude(&self.context, &mut report);
+            return Ok(Some(report));
+        }
+        match need {
+            Need::Nothing => Ok(None),
+            Need::Delivery if self.flights.is_empty() => Ok(None),
+            need => Err(need),
         }
     }
 
@@ -172,12 +216,14 @@ impl BatchDriver {
         self.channels.drain(..).flatten().filter_map(|held| held.lease).for_each(Lease::release);
     }
 
-    async fn meet(&mut self, need: Need<Arc<Node>>) {
+    /// Returns whether the batch has come closer to its end, and has not just been refused or cut.
+    async fn meet(&mut self, need: Need<Arc<Node>>) -> bool {
         let context = self.context.clone();
         match need {
             Need::Survey(number) => {
                 let survey = survey(&context, self.machine.batch(number)).await;
                 self.machine.surveyed(number, survey);
+                return true;
             }
             Need::Keys(number) => {
                 let batch = self.machine.batch(number);
@@ -187,7 +233,9 @@ impl BatchDriver {
             }
             Need::Connection(wanted) => {
                 let connected = self.connect(&wanted).await;
+                let is_progress = connected.is_ok() && self.machine.is_fresh();
                 self.machine.connected(wanted.channel, connected);
+                return is_progress;
             }
             Need::Time(moment) => self.wait(tokio::time::sleep_until(moment.into())).await,
             Need::Round(moment) => {
@@ -202,10 +250,20 @@ impl BatchDriver {
                     let results = submitted.await;
                     self.submitted.pop_front();
                     self.machine.results_came(&results);
+                    return true;
                 }
             }
-            Need::Delivery | Need::Nothing => {}
+            Need::Delivery => {
+                if let Some(pending) = self.flights.front_mut() {
+                    let delivery = pending.await;
+                    self.flights.pop_front();
+                    self.machine.delivered(&delivery);
+                    return self.machine.is_fresh();
+                }
+            }
+            Need::Nothing => {}
         }
+        false
     }
 
     /// Awaits `step`. If that takes time, what is ready leaves first.

@@ -150,6 +150,13 @@ impl Ledger {
         u32::try_from(index).map_or(Grounds::None, Grounds::Error)
     }
 
+    /// Gives another reason to the operations that have no reply because of `old`.
+    pub(super) fn replace_cause(&mut self, old: Cause, new: Cause) {
+        for error in self.errors.iter_mut().filter(|error| error.cause() == old) {
+            *error = new.into();
+        }
+    }
+
     pub(crate) fn keep_buffer(&mut self, bytes: Bytes) -> u32 {
         self.buffers.push(bytes);
         u32::try_from(self.buffers.len() - 1).unwrap_or(u32::MAX)

@@ -2,6 +2,7 @@
 
 mod builder;
 mod check;
+mod conclude;
 mod direct;
 mod driver;
 mod durability;
@@ -28,6 +29,7 @@ mod survey;
 pub use builder::Batch;
 pub(crate) use builder::{FirstSend, Origin};
 pub(crate) use check::check_on;
+pub(crate) use conclude::conclude;
 pub(crate) use driver::BatchDriver;
 pub use durability::Durability;
 pub(crate) use judge::{CommandResult, DeliveryReader, Ending, ExecReply, Judge};
@@ -36,7 +38,6 @@ pub(crate) use on_masters::run_on_masters;
 pub use operation::Operation;
 pub(crate) use ops::Ops;
 pub use queued::Queued;
-pub(crate) use record::record;
 pub use report::{Operations, Report};
 pub use running::Running;
 pub(crate) use scripted::{CROSS_SLOT, Scripted};

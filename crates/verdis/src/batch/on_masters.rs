@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Batch, Ledger, Report, direct, record};
-use crate::connection::{Purpose, Segment};
+use super::{Batch, Ledger, Report, conclude, direct};
+use crate::connection::{Budget, Purpose, Segment};
 use crate::context::Context;
-use crate::topology::{Node, briefly};
-use crate::verdict::{Error, Verdict};
+use crate::topology::{Node, Routes, briefly};
+use crate::verdict::{Error, Refusal, Verdict};
 
 pub(crate) async fn run_on_masters(
     context: &Arc<Context>,
@@ -29,8 +29,9 @@ pub(crate) async fn run_on_masters(
     batch.resolve_scripts(&context.scripts);
     batch.wire.seal();
     let routes = context.topology.routes().await?;
+    context.topology.first_seed().expect_writes();
     let mut reports =
-        join_all(routes.masters().iter().map(|node| run_on(context, node, batch.clone()))).await;
+        join_all(routes.masters().iter().map(|node| run_on(context, &routes, node, &batch))).await;
     if reports
         .iter()
         .any(|(_, report)| report.count(Verdict::NotRun) + report.count(Verdict::Unknown) > 0)
@@ -41,9 +42,30 @@ pub(crate) async fn run_on_masters(
     Ok(reports)
 }
 
-async fn run_on(context: &Context, node: &Arc<Node>, batch: Batch) -> (String, Report) {
+async fn run_on(
+    context: &Context,
+    routes: &Routes,
+    node: &Node,
+    batch: &Batch,
+) -> (String, Report) {
+    let mut budget = Budget::start(context.topology.retry());
+    loop {
+        let mut report = attempt(context, node, batch.clone()).await;
+        let is_refused = report.is_from_replica() && !report.iter().any(|op| op.effects_possible());
+        if is_refused && routes.has_one_address() && routes.may_find_master() {
+            context.topology.heed(routes, node, &Refusal::NotMaster);
+            if budget.pause().await {
+                continue;
+            }
+        }
+        conclude(context, &mut report);
+        return (node.to_string(), report);
+    }
+}
+
+async fn attempt(context: &Context, node: &Node, batch: Batch) -> Report {
     let purpose = Purpose::database(batch.database.unwrap_or(context.topology.default_database()));
-    let report = match briefly(|| node.shared_for(purpose)).await {
+    match briefly(|| node.shared_for(purpose)).await {
         Ok(connection) => {
             let (wire, commands) = (batch.wire.slice(0..batch.offset(batch.len())), batch.len());
             let delivery = connection
@@ -56,7 +78,5 @@ async fn run_on(context: &Context, node: &Arc<Node>, batch: Batch) -> (String, R
             ledger.refuse(&error);
             Report::new(context.ids.next(), batch, ledger)
         }
-    };
-    record(context, &report);
-    (node.to_string(), report)
+    }
 }

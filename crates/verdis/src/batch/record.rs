@@ -13,7 +13,7 @@ pub(super) fn is_recording() -> bool {
 }
 
 /// Normal replies are recorded at DEBUG, and all else at INFO.
-pub(crate) fn record(context: &Context, report: &Report) {
+pub(super) fn record(context: &Context, report: &Report) {
     if !is_recording() {
         return;
     }

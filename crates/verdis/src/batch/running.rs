@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::direct::Sent;
 use super::record::{is_recording, record};
-use super::{Batch, BatchDriver, Report, direct};
+use super::{Batch, BatchDriver, Report, conclude, direct};
 use crate::context::Context;
 
 /// After a stop, replies that are on their way are awaited for this long.
@@ -69,6 +69,16 @@ impl Running {
         }
     }
 
+    /// Runs the batch until it has made no progress for `limit`, whatever its retries would allow.
+    /// A blocking command has its own time. It must come before the first poll.
+    #[doc(hidden)]
+    pub async fn give_up_after(mut self, limit: Duration) -> Report {
+        if self.batch.has_blocking || !matches!(self.stage, RunState::New) {
+            return self.await;
+        }
+        self.driver().next_within(limit).await.unwrap_or_else(empty_report)
+    }
+
     fn driver(&mut self) -> BatchDriver {
         let mut driver = BatchDriver::new(self.context.clone());
         driver.push(std::mem::take(&mut self.batch));
@@ -79,7 +89,11 @@ impl Running {
 
 /// The driver must hold one batch.
 async fn only_report(mut driver: BatchDriver) -> Report {
-    driver.next().await.unwrap_or_else(|| Report::new(0, Batch::new(), super::Ledger::default()))
+    driver.next().await.unwrap_or_else(empty_report)
+}
+
+fn empty_report() -> Report {
+    Report::new(0, Batch::new(), super::Ledger::default())
 }
 
 impl Future for Running {
@@ -98,25 +112,30 @@ impl Future for Running {
                 RunState::Direct(Sent::InSession(submitted)) => {
                     let results = ready!(Pin::new(submitted).poll(context));
                     this.stage = RunState::Ended;
-                    let report = direct::session_report(
+                    let mut report = direct::session_report(
                         &this.context,
                         std::mem::take(&mut this.batch),
                         &results,
                     );
-                    record(&this.context, &report);
+                    conclude(&this.context, &mut report);
                     return Poll::Ready(report);
                 }
-                RunState::Direct(Sent::Bare(pending)) => {
+                RunState::Direct(Sent::Bare(pending, connection)) => {
                     let delivery = ready!(Pin::new(pending).poll(context));
                     // Otherwise the connection had closed while idle, and the driver replaces it.
                     if delivery.sent > 0 {
+                        let batch = std::mem::take(&mut this.batch);
+                        let mut report = direct::report(&this.context, batch, &delivery);
+                        if report.is_from_replica()
+                            && let Some(routes) = this.context.topology.known_routes()
+                        {
+                            let mut driver = BatchDriver::new(this.context.clone());
+                            driver.take_over(report.batch, (routes, connection.clone()), &delivery);
+                            this.stage = RunState::Driven(Box::pin(only_report(driver)));
+                            continue;
+                        }
                         this.stage = RunState::Ended;
-                        let report = direct::report(
-                            &this.context,
-                            std::mem::take(&mut this.batch),
-                            &delivery,
-                        );
-                        record(&this.context, &report);
+                        conclude(&this.context, &mut report);
                         return Poll::Ready(report);
                     }
                 }
@@ -136,7 +155,7 @@ impl Drop for Running {
             RunState::Direct(sent) if is_recording() => {
                 let (context, batch) = (&self.context, std::mem::take(&mut self.batch));
                 let report = match sent {
-                    Sent::Bare(pending) => direct::report(context, batch, &pending.abandon()),
+                    Sent::Bare(pending, _) => direct::report(context, batch, &pending.abandon()),
                     Sent::InSession(submitted) => {
                         direct::session_report(context, batch, &submitted.abandon())
                     }

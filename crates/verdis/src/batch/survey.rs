@@ -9,7 +9,7 @@ use super::record::is_recording;
 use super::{Batch, check_on};
 use crate::context::Context;
 use crate::topology::{KeyMap, Node, Routes};
-use crate::verdict::{Cause, Error, Refusal};
+use crate::verdict::{Cause, Error, Refusal, Rule};
 
 /// The client's routes, as the machine sees them.
 #[derive(Clone)]
@@ -51,12 +51,17 @@ impl SlotMap for Map {
     fn fails_over(&self) -> bool {
         self.routes.fails_over()
     }
+
+    fn may_find_master(&self) -> bool {
+        self.routes.may_find_master()
+    }
 }
 
 /// # Errors
 /// If the batch must not be sent, or the server cannot be asked.
 pub(super) async fn survey(context: &Arc<Context>, batch: &Batch) -> Result<Survey<Map>, Error> {
     let routes = context.topology.routes().await?;
+    context.topology.first_seed().expect_writes();
     batch.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
     let is_audited = batch.actor_or(context.actor.as_ref()).is_some();
     let is_scripted = batch.link.is_some()
@@ -65,7 +70,10 @@ pub(super) async fn survey(context: &Arc<Context>, batch: &Batch) -> Result<Surv
     if context.exactly_once && context.known_rules().is_none() {
         context.rules().boxed().await?;
     }
-    let wants_table = is_recording() && context.topology.is_table_worth_asking_for();
+    // After a wait, only the table can tell whether the caller has written anew.
+    let waits =
+        batch.has_blocking && batch.ops.iter().any(|op| op.class.rule == Rule::Acknowledged);
+    let wants_table = (is_recording() || waits) && context.topology.is_table_worth_asking_for();
     let keys = match routes.is_cluster() || is_audited || is_scripted || wants_table {
         true => find_keys(context, batch, &routes, is_audited, is_scripted).boxed().await?,
         false => None,

@@ -132,6 +132,7 @@ impl Client {
         }
         let slot = key.map_or(0, |key| routes.slot(key));
         let purpose = Purpose::database(topology.default_database());
+        topology.first_seed().expect_writes();
         let lease = || async { topology.routes().await?.owner(slot).lease(purpose).await };
         let lease = context.persist(lease).await?;
         let talk = LeasedConversation::over(context.clone(), lease, slot).await?;

@@ -122,6 +122,16 @@ pub(crate) struct Connection {
     pub(crate) purpose: Purpose,
 }
 
+/// Tells how a connection has ended, without keeping it open.
+pub(crate) struct Fate(Arc<driver::Status>);
+
+impl Fate {
+    /// `None` while it is open, and [`Cause::Cancelled`] if Verdis closed it for lack of users.
+    pub(crate) fn ending(&self) -> Option<Cause> {
+        self.0.ended.get().map(Error::cause)
+    }
+}
+
 /// Proof that the user may run MULTI, with the command that it may use to end an empty one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Multi {
@@ -162,6 +172,10 @@ impl Connection {
     /// Another layer's state for this connection. There is one value per type, made on first use.
     pub(crate) fn state<T: Any + Default + Send + Sync>(&self) -> &T {
         self.attachments.get()
+    }
+
+    pub(crate) fn fate(&self) -> Fate {
+        Fate(self.status.clone())
     }
 
     pub(crate) fn is_usable(&self) -> bool {

@@ -49,10 +49,10 @@ local function early_refusal(read, own_key)
     end
   end
   if header.min_replicas then
-    -- Before Redis 7, scripts ignore min-replicas-to-write.
+    -- Before Redis 7, scripts ignore min-replicas-to-write. 0 says that it was off when the client looked.
     local text = try('INFO', 'replication')
     local good = type(text) == 'string' and text:match('min_slaves_good_slaves:(%d+)')
-    if good and tonumber(good) < header.min_replicas then
+    if good and (header.min_replicas == 0 or tonumber(good) < header.min_replicas) then
       return { err = 'NOREPLICAS Not enough good replicas to write.' }
     end
   end

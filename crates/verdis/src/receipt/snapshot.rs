@@ -11,8 +11,8 @@ use crate::resp::{Reply, integer};
 use crate::verdict::{Cause, Error};
 
 /// How long a snapshot is reused on a server that can evict. An old eviction count is safe, but it leaves
-/// more resends `Unknown`, so it is read often there.
-const LIFE_WHILE_EVICTING: Duration = Duration::from_secs(1);
+/// more resends `Unknown`, so it is read often there. So is a `min-replicas-to-write` that is set.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
 const LIFE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
@@ -30,7 +30,8 @@ pub(crate) struct ServerSnapshot {
     pub(crate) eviction: Option<Eviction>,
     /// The ACL lets this user read and write any key.
     pub(crate) has_all_keys: bool,
-    /// `min-replicas-to-write`, if it is set on a server whose scripts ignore it.
+    /// `min-replicas-to-write`, on a server whose scripts ignore it. With 0, a script that finds it
+    /// switched on refuses to run, and the snapshot is taken again.
     pub(crate) min_replicas: Option<u32>,
 }
 
@@ -51,7 +52,7 @@ impl ServerSnapshot {
 
     fn is_fresh(&self) -> bool {
         let evicts = self.eviction.as_ref().is_some_and(|eviction| eviction.is_possible);
-        self.taken.elapsed() < if evicts { LIFE_WHILE_EVICTING } else { LIFE }
+        self.taken.elapsed() < if evicts || self.min_replicas > Some(0) { SHORT_LIFE } else { LIFE }
     }
 }
 
@@ -97,10 +98,9 @@ impl Connection {
         let has_all_keys =
             !replies.filter_map(Reply::as_error).any(|line| line.starts_with(b"NOPERM"));
         let taken = Instant::now();
-        let mut min_replicas = None;
-        if self.greeting.version < [7, 0, 0]
-            && info_field(&info, "min_slaves_good_slaves").is_some()
-        {
+        let is_ignored = self.greeting.version < [7, 0, 0] && !info.is_empty();
+        let mut min_replicas = is_ignored.then_some(0);
+        if is_ignored && info_field(&info, "min_slaves_good_slaves").is_some() {
             let setting = self.ask(Request::of(["CONFIG", "GET", "min-slaves-to-write"])).await?;
             let count = setting
                 .replies()

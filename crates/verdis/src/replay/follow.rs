@@ -21,6 +21,8 @@ use crate::verdict::Error;
 
 /// XREAD does not wake for a stream that is deleted or replaced, so each is also looked at this often.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// A master that is demoted goes on answering reads, so it is asked this often what it is.
+const CHECK_ROLE_EVERY: Duration = Duration::from_secs(1);
 /// SCAN walks all keys. So the pause between two is also a multiple of the time that one took.
 const SCAN_EVERY: Duration = Duration::from_secs(2);
 const SCAN_PAUSE_FACTOR: u32 = 50;
@@ -32,6 +34,7 @@ pub(super) struct Following {
     end: StreamId,
     has_end_passed: bool,
     next_look: Instant,
+    next_role_check: Instant,
     scan: JoinSet<Scanned>,
     scan_pause: Duration,
     /// What the last scan found, until its new keys are taken up.
@@ -53,6 +56,7 @@ impl Following {
             end,
             has_end_passed: false,
             next_look: Instant::now(),
+            next_role_check: Instant::now(),
             scan: JoinSet::new(),
             scan_pause: SCAN_EVERY,
             scanned: BTreeSet::new(),
@@ -76,6 +80,10 @@ impl Following {
                 let started = Instant::now();
                 (selection.keys(&context).await, started.elapsed())
             });
+        }
+        if Instant::now() >= self.next_role_check {
+            source.context.topology.leave_demoted_source().await?;
+            self.next_role_check = Instant::now() + CHECK_ROLE_EVERY;
         }
         if Instant::now() >= self.next_look && !self.has_end_passed {
             self.has_end_passed = has_passed(&source.context, self.end).await?;
@@ -120,7 +128,7 @@ impl Following {
         tokio::select! {
             news = self.waiter.next() => hear(streams, news?),
             Some(Ok(scanned)) = self.scan.join_next() => self.take_in(scanned)?,
-            () = tokio::time::sleep_until(self.next_look) => {},
+            () = tokio::time::sleep_until(self.next_look.min(self.next_role_check)) => {},
         }
         Ok(())
     }

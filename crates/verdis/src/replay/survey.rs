@@ -59,6 +59,10 @@ impl Survey {
             left_out: Vec::new(),
         };
         async move {
+            // A follower has a check of its own, and waits where this one fails.
+            if !survey.follows {
+                survey.source.context.topology.leave_demoted_source().await?;
+            }
             let keys = survey.selection.keys(&survey.source.context).await?;
             survey.look_at(keys).await?;
             survey.leave_out_dead_letters();

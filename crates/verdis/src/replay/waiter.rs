@@ -10,9 +10,12 @@ use super::StreamId;
 use crate::connection::{Connection, Delivery, Purpose, Request};
 use crate::context::Context;
 use crate::resp::Reply;
-use crate::verdict::{Cause, Error};
+use crate::topology::is_from_replica;
+use crate::verdict::{Cause, Error, Refusal};
 
 const BLOCK_FOR: Duration = Duration::from_secs(10);
+/// A master that was demoted may get no more entries, and its address may move at any time.
+const BLOCK_ON_DEMOTED_FOR: Duration = Duration::from_millis(500);
 /// A blocked XREAD takes up a connection, and on a Cluster it can name only one slot.
 const MAX_CONNECTIONS: usize = 256;
 /// How often the slots beyond those are asked, and how soon a wait that failed starts again.
@@ -180,27 +183,36 @@ impl Question {
         context: &Context,
         kept: &mut Option<Arc<Connection>>,
     ) -> Result<Vec<News>, Error> {
+        let routes = context.topology.routes().await?;
+        let owner = routes.owner(self.slot);
         let connection = match kept.take().filter(|connection| connection.is_usable()) {
             Some(connection) => connection,
             None => {
-                let owner = context.topology.routes().await?.owner(self.slot).clone();
                 // The lease ends here, so the wait takes no room in the pool.
                 let purpose = Purpose::database(context.topology.default_database());
                 owner.lease(purpose).await?.connection
             }
         };
-        let request = Request { patience: BLOCK_FOR, ..self.request(true) };
-        self.read(&kept.insert(connection).ask(request).await?)
+        let is_demoted = connection.greeting.is_replica && owner.was_master();
+        let patience = if is_demoted { BLOCK_ON_DEMOTED_FOR } else { BLOCK_FOR };
+        let delivery = connection.ask(Request { patience, ..self.request(Some(patience)) }).await?;
+        if delivery.errors().any(is_from_replica) {
+            context.topology.heed(&routes, owner, &Refusal::NotMaster);
+        }
+        if !is_demoted {
+            *kept = Some(connection);
+        }
+        self.read(&delivery)
     }
 
     async fn ask(&self, context: &Context) -> Result<Vec<News>, Error> {
         let owner = context.topology.routes().await?.owner(self.slot).clone();
         let purpose = Purpose::pages(context.topology.default_database(), usize::MAX);
-        self.read(&owner.shared_for(purpose).await?.ask(self.request(false)).await?)
+        self.read(&owner.shared_for(purpose).await?.ask(self.request(None)).await?)
     }
 
-    fn request(&self, blocks: bool) -> Request {
-        let millis = BLOCK_FOR.as_millis().to_string();
+    fn request(&self, block: Option<Duration>) -> Request {
+        let (blocks, millis) = (block.is_some(), block.unwrap_or_default().as_millis().to_string());
         let mut words = vec!["XREAD", "COUNT", "1"];
         words.extend(["BLOCK", &millis].into_iter().filter(|_| blocks).chain(["STREAMS"]));
         let ids: Vec<_> = self.streams.iter().map(|stream| stream.2.to_string()).collect();

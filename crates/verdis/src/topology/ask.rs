@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FEW_ATTEMPTS, Node, Routes, Topology, briefly, first_answer};
+use super::{FEW_ATTEMPTS, Node, Routes, Topology, briefly, first_answer, is_from_replica};
 use crate::connection::{Budget, Delivery, Purpose, Request, Retry, Traffic};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
@@ -24,7 +24,9 @@ impl Topology {
             }
             Refusal::NotMaster | Refusal::Unsettled => {
                 routes.mark_stale();
-                if from.address().is_none() {
+                if *refusal == Refusal::NotMaster && routes.has_one_address() {
+                    from.leave_replica();
+                } else if from.address().is_none() {
                     from.retire_connections();
                 }
                 return None;
@@ -89,7 +91,12 @@ impl Topology {
                         let refusal = Failure::of_own_step(line).refusal()?;
                         can_pass(&refusal, &routes).then_some((line, refusal))
                     });
-                    let Some((line, refusal)) = refused else { return Ok(delivery) };
+                    let Some((line, refusal)) = refused else {
+                        if delivery.errors().any(is_from_replica) {
+                            self.heed(&routes, &node, &Refusal::NotMaster);
+                        }
+                        return Ok(delivery);
+                    };
                     redirect = self.heed(&routes, &node, &refusal);
                     Error::refused("the request", line)
                 }
@@ -131,7 +138,7 @@ impl Topology {
 fn can_pass(refusal: &Refusal, routes: &Routes) -> bool {
     match refusal {
         Refusal::Moved(_) | Refusal::Ask(_) => !routes.has_one_address(),
-        Refusal::NotMaster => routes.fails_over(),
+        Refusal::NotMaster => routes.may_find_master(),
         Refusal::NoScript => false,
         Refusal::Unsettled | Refusal::Overloaded => true,
     }

@@ -19,7 +19,6 @@ pub(crate) struct KeyMap {
 
 impl KeyMap {
     /// A map that knows only the keys that the table can tell.
-    #[allow(dead_code)]
     pub(crate) fn new(table: Arc<CommandTable>) -> Self {
         Self { table, movable: HashMap::new() }
     }

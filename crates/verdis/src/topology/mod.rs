@@ -2,8 +2,11 @@
 
 mod ask;
 mod cluster_watch;
+mod demotion;
 mod keys;
+mod master_change;
 mod node;
+mod role;
 mod routes;
 mod sentinel;
 mod slot;
@@ -22,12 +25,14 @@ use tokio::time::Instant;
 pub(crate) use ask::Redirect;
 pub(crate) use keys::KeyMap;
 pub(crate) use node::{Lease, Node};
+pub(crate) use role::{is_from_replica, is_unblocked_by_demotion};
 pub(crate) use routes::Routes;
 pub(crate) use sentinel::Mastership;
 pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
 use crate::connection::{Address, Budget, Request, Retry, Settings, lock};
+use crate::resp::{Arguments, Reply};
 use crate::verdict::{Cause, CommandTable, Error};
 
 /// The next node is asked if the last has not answered by then.
@@ -221,12 +226,24 @@ impl Topology {
     pub(crate) async fn table(&self) -> Result<Arc<CommandTable>, Error> {
         let load = || async {
             let delivery = self.ask_any(&Request::of(["COMMAND"])).boxed().await?;
-            Ok(Arc::new(CommandTable::parse(Error::check("COMMAND", delivery.replies().next())?)))
+            parse_table(Error::check("COMMAND", delivery.replies().next())?).map(Arc::new)
         };
         self.table.get_or_try_init(load).await.cloned().inspect_err(|error: &Error| {
             let is_denied = matches!(error.cause(), Cause::Denied | Cause::Unsupported);
             self.table_is_denied.store(is_denied, Ordering::Relaxed);
         })
+    }
+}
+
+/// Some hosted services answer COMMAND with an empty list or nil. By such a table every command
+/// would be unknown, so it counts as denied.
+fn parse_table(reply: Reply<'_>) -> Result<CommandTable, Error> {
+    let table = CommandTable::parse(reply);
+    let knows = |name| table.traits(&Arguments::new(&Request::of([name]).wire)).is_some();
+    if ["GET", "SET", "PING"].into_iter().any(knows) {
+        Ok(table)
+    } else {
+        Err(Error::new(Cause::Denied, "the server's answer to COMMAND does not list its commands"))
     }
 }
 

@@ -1,16 +1,19 @@
 //! One server's connections: a shared one per database, and a pool to lease from.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use super::master_change::MasterChange;
+use super::role::Role;
 use super::sentinel::{Discovery, Mastership};
 use super::watching::{Background, OpenConnections, Probe};
-use crate::connection::{Address, Connection, Purpose, Retry, Settings, lock};
+use crate::connection::{Address, Connection, Purpose, Retry, Settings, Traffic, lock};
 use crate::verdict::{Cause, Error};
 
 const RECONNECT: Retry = Retry::new().backoff(Duration::from_millis(5), Duration::from_millis(500));
@@ -35,6 +38,11 @@ pub(crate) struct Node {
     idle: Mutex<Vec<Arc<Connection>>>,
     permits: Arc<Semaphore>,
     outage: Mutex<Option<Outage>>,
+    role: Mutex<Role>,
+    master_change: Mutex<MasterChange>,
+    expects_writes: Once,
+    /// A wait has told of a change of master, and nothing has been written since.
+    awaits_new_write: AtomicBool,
 }
 
 /// A connection for one user. Unless it is [released](Self::release), dropping it closes the socket.
@@ -77,6 +85,10 @@ impl Node {
             sharing: tokio::sync::Mutex::default(),
             idle: Mutex::default(),
             outage: Mutex::default(),
+            role: Mutex::default(),
+            master_change: Mutex::default(),
+            expects_writes: Once::new(),
+            awaits_new_write: AtomicBool::new(false),
         })
     }
 
@@ -192,6 +204,67 @@ impl Node {
         for connections in [&self.shared, &self.idle] {
             lock(connections).drain(..).for_each(|connection| connection.retire());
         }
+        // A leased one would otherwise come back into the pool.
+        if let Endpoint::Fixed(_, connections) = &self.endpoint {
+            connections.all().iter().for_each(|connection| connection.retire());
+        }
+    }
+
+    /// The server has answered as a replica, so the next user connects again.
+    pub(super) fn leave_replica(&self) {
+        let mut role = lock(&self.role);
+        if role.refused(std::time::Instant::now()) {
+            tracing::warn!("{self} is no longer a master; connecting again");
+        }
+        drop(role);
+        lock(&self.master_change).demoted();
+        self.retire_connections();
+    }
+
+    pub(super) fn may_lead_to_master(&self) -> bool {
+        lock(&self.role).may_lead_to_master(std::time::Instant::now())
+    }
+
+    pub(crate) fn was_master(&self) -> bool {
+        lock(&self.role).was_master
+    }
+
+    /// Whether the newest connection found a replica.
+    pub(super) fn is_replica(&self) -> bool {
+        lock(&self.role).is_replica
+    }
+
+    pub(super) fn open_for_pages(&self) -> Vec<Arc<Connection>> {
+        let is_for_pages = |open: &&Arc<Connection>| {
+            matches!(open.purpose.traffic, Traffic::Pages { .. }) && open.is_usable()
+        };
+        lock(&self.shared).iter().filter(is_for_pages).cloned().collect()
+    }
+
+    /// Must come before any write that a WAIT may later be asked about.
+    #[inline]
+    pub(crate) fn expect_writes(&self) {
+        self.expects_writes.call_once(|| lock(&self.master_change).start());
+    }
+
+    /// Whether a WAIT that has just been answered speaks for all that this client has written.
+    /// If not, the caller must be told.
+    pub(crate) fn may_vouch(&self) -> bool {
+        if lock(&self.master_change).take() {
+            // A master that is cut off would confirm the new writes too.
+            self.retire_connections();
+            self.awaits_new_write.store(true, Ordering::Relaxed);
+        }
+        !self.awaits_new_write()
+    }
+
+    #[inline]
+    pub(crate) fn awaits_new_write(&self) -> bool {
+        self.awaits_new_write.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_new_write(&self) {
+        self.awaits_new_write.store(false, Ordering::Relaxed);
     }
 
     async fn connect(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
@@ -223,6 +296,12 @@ impl Node {
                 watcher.keep_running(discovery.clone().watch());
                 discovery.admit(&connection).await?;
             }
+        }
+        let greeting = &connection.greeting;
+        lock(&self.role).connected(greeting.is_replica);
+        // A Cluster takes no WAIT, and a replica confirms no write.
+        if !(greeting.is_cluster || greeting.is_replica || greeting.is_sentinel) {
+            lock(&self.master_change).add(&connection);
         }
         Ok(connection)
     }

@@ -105,6 +105,11 @@ impl Routes {
         !self.has_one_address() || self.masters[0].address().is_none()
     }
 
+    /// Whether a write that a replica has just refused could reach a master on another try.
+    pub(crate) fn may_find_master(&self) -> bool {
+        self.fails_over() || self.masters[0].may_lead_to_master()
+    }
+
     pub(crate) fn slot(&self, key: &[u8]) -> u16 {
         if self.is_cluster() { slot_of(key) } else { 0 }
     }

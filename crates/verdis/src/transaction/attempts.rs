@@ -8,9 +8,10 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 
 use super::commit::Commit;
+use super::fault_limit::{FaultTime, within};
 use super::tx::{AttemptSettings, Interruption, Tx};
 use super::{Attempt, AttemptResult, Outcome, Transaction};
-use crate::batch::{Judge, Ledger, Ops, Report, record};
+use crate::batch::{Judge, Ledger, Ops, Report, conclude};
 use crate::connection::{Budget, Request};
 use crate::receipt::{Baseline, Mode, Receipt, ReceiptAnswer, check_id};
 use crate::resp::Reply;
@@ -40,6 +41,8 @@ pub(crate) struct Attempts<T> {
     transaction: Arc<Transaction>,
     call: Arc<str>,
     budget: Option<Budget>,
+    /// Set while the attempts fail by faults, if the transaction has a limit for those.
+    fault_time: Option<FaultTime>,
     attempts: Vec<Attempt>,
     started: Instant,
     redirect: Option<Redirect>,
@@ -61,6 +64,7 @@ impl<T> Attempts<T> {
             call: format!("{:016x}", transaction.context.ids.next()).into(),
             transaction: Arc::new(transaction),
             budget: None,
+            fault_time: None,
             attempts: Vec::new(),
             started: Instant::now(),
             redirect: None,
@@ -77,6 +81,7 @@ impl<T> Attempts<T> {
         let routes = topology.routes().await?;
         transaction.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
         warn_of_old_server(&routes);
+        topology.first_seed().expect_writes();
         self.budget.get_or_insert_with(|| {
             Budget::start(transaction.retry.unwrap_or_else(|| topology.retry()))
         });
@@ -178,12 +183,26 @@ impl<T> Attempts<T> {
     }
 
     async fn retry_or<E>(&mut self, last: StopReason<E>) -> Option<Outcome<T, E>> {
-        if let Some(budget) = &mut self.budget
-            && budget.pause().await
+        let has_time = self.has_time_after(&last);
+        let left = self.fault_time.map(|time| time.left(Instant::now()));
+        if has_time
+            && let Some(budget) = &mut self.budget
+            && within(left, budget.pause()).await == Some(true)
         {
             return None;
         }
         Some(self.give_up(last).await)
+    }
+
+    fn has_time_after<E>(&mut self, last: &StopReason<E>) -> bool {
+        let (StopReason::NotRun(error), Some(limit)) = (last, self.transaction.fault_limit) else {
+            self.fault_time = None;
+            return true;
+        };
+        let (cause, now) = (error.cause(), Instant::now());
+        let timeout = self.transaction.context.topology.settings.timeout;
+        let time = self.fault_time.get_or_insert(FaultTime::start(limit, cause, timeout, now));
+        time.allows_attempt(cause, timeout, now)
     }
 
     /// The outcome when no attempt could begin.
@@ -200,11 +219,17 @@ impl<T> Attempts<T> {
         let (topology, database) = (&plan.transaction.context.topology, plan.transaction.database);
         let (slot, mut budget) = (unsettled.slot, Budget::start(topology.retry()));
         loop {
-            let delivery =
-                match topology.ask(slot, database, &request, topology.retry()).boxed().await {
-                    Ok(delivery) => delivery,
-                    Err(error) => return self.unsettled_or(&error, last),
-                };
+            // After any other ending than a fault, the server has just answered.
+            let left = match (&last, self.fault_time) {
+                (StopReason::NotRun(_), Some(time)) => Some(time.left(Instant::now())),
+                _ => self.transaction.fault_limit,
+            };
+            let fence = topology.ask(slot, database, &request, topology.retry()).boxed();
+            let delivery = match within(left, fence).await {
+                Some(Ok(delivery)) => delivery,
+                Some(Err(error)) => return self.unsettled_or(&error, last),
+                None => return self.unsettled_or(&Cause::Timeout.into(), last),
+            };
             let answer =
                 delivery.replies().next().map(|reply| delivery.bytes.slice_ref(reply.raw()));
             let answer = answer.unwrap_or_default();
@@ -287,9 +312,9 @@ impl<T> Attempts<T> {
     }
 
     fn finish<E>(&mut self, outcome: impl FnOnce(Vec<Attempt>) -> Outcome<T, E>) -> Outcome<T, E> {
-        let outcome = outcome(std::mem::take(&mut self.attempts));
-        if let Outcome::Committed { report, .. } | Outcome::Unknown { report, .. } = &outcome {
-            record(&self.transaction.context, report);
+        let mut outcome = outcome(std::mem::take(&mut self.attempts));
+        if let Outcome::Committed { report, .. } | Outcome::Unknown { report, .. } = &mut outcome {
+            conclude(&self.transaction.context, report);
         }
         self.if_dropped = None;
         self.log_end(outcome.as_str(), outcome.attempts().len());

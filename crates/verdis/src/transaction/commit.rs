@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::fault_limit::within;
 use super::pinned::push_with_keys;
 use super::tx::{Interruption, Tx};
 use crate::batch::{
@@ -14,7 +15,7 @@ use crate::connection::{Delivery, Request};
 use crate::receipt::ServerSnapshot;
 use crate::receipt::{Baseline, Mode, ReceiptAnswer, Unit};
 use crate::topology::KeyMap;
-use crate::verdict::{Cause, Error, Verdict, command_name};
+use crate::verdict::{Cause, Error, Refusal, Verdict, command_name};
 
 /// How a commit ended.
 pub(super) enum Commit {
@@ -64,9 +65,15 @@ impl Tx {
         };
         if transaction.context.exactly_once && layout.snapshot.is_none() {
             let explanation = self.explanation();
-            return match Box::pin(self.commit_in_session(&writes, layout.checks_keys, explanation))
-                .await
-            {
+            let commit = Box::pin(self.commit_in_session(&writes, layout.checks_keys, explanation));
+            let unanswered = || Delivery {
+                bytes: Bytes::new(),
+                sent: Delivery::ALL_SENT,
+                pushes: Vec::new(),
+                error: Some(Cause::Timeout.into()),
+            };
+            let delivery = within(transaction.fault_limit, commit).await;
+            return match delivery.unwrap_or_else(|| Ok(unanswered())) {
                 Ok(delivery) => self.judge(writes, &layout, &delivery),
                 Err(error) => Commit::Interrupted(self.failed(error)),
             };
@@ -224,7 +231,7 @@ impl Tx {
                 CommitResult::InDoubt(reader.error())
             }
             ExecReply::Ran(mut replies) => {
-                self.judge_script(&mut judge, &ops, replies.next(), &delivery.bytes)
+                self.judge_script(&mut judge, &ops, layout, replies.next(), &delivery.bytes)
             }
             ExecReply::Other(Ending::Conflict) => {
                 self.evidence.listen(delivery, 0..reader.offset());
@@ -240,12 +247,7 @@ impl Tx {
                 self.plan.routes.mark_stale();
                 CommitResult::InDoubt(error)
             }
-            ExecReply::Other(Ending::Refused(refusal)) => match self
-                .redirected(&refusal, Error::new(Cause::Unreachable, "the commit was redirected"))
-            {
-                Interruption::Fatal(_) => CommitResult::Rejected,
-                retry => CommitResult::End(Commit::Interrupted(retry)),
-            },
+            ExecReply::Other(Ending::Refused(refusal)) => self.judge_refusal(&refusal),
             ExecReply::Other(_) => CommitResult::Rejected,
         };
         if let CommitResult::InDoubt(error) = &step {
@@ -272,10 +274,22 @@ impl Tx {
         }
     }
 
+    fn judge_refusal(&self, refusal: &Refusal) -> CommitResult {
+        let message = match refusal {
+            Refusal::NotMaster => "the commit went to a replica (READONLY)",
+            _ => "the commit was redirected",
+        };
+        match self.redirected(refusal, Error::new(Cause::Unreachable, message)) {
+            Interruption::Fatal(_) => CommitResult::Rejected,
+            retry => CommitResult::End(Commit::Interrupted(retry)),
+        }
+    }
+
     fn judge_script(
         &self,
         judge: &mut Judge<'_>,
         ops: &Ops,
+        layout: &CommitExtras,
         reply: Option<crate::Reply<'_>>,
         bytes: &Bytes,
     ) -> CommitResult {
@@ -285,6 +299,20 @@ impl Tx {
                 self.connection().inspect(|connection| connection.note_script(true));
                 judge.stored_replies(ops, replies, false);
                 CommitResult::Ran
+            }
+            // `min-replicas-to-write` has been switched on since it was read, and may well be met.
+            ReceiptAnswer::Refused(line)
+                if line.starts_with(b"NOREPLICAS")
+                    && layout
+                        .snapshot
+                        .as_ref()
+                        .is_some_and(|read| read.min_replicas == Some(0)) =>
+            {
+                if let Some(connection) = self.connection() {
+                    connection.forget_snapshot();
+                }
+                let error = Error::refused("the receipt script", line);
+                CommitResult::End(Commit::Interrupted(Interruption::Retry(error, None)))
             }
             ReceiptAnswer::Refused(line) => {
                 CommitResult::End(match self.refused("the receipt script", line) {

@@ -3,6 +3,7 @@
 mod attempts;
 mod commit;
 mod evidence;
+mod fault_limit;
 mod in_session;
 mod outcome;
 mod pinned;
@@ -10,6 +11,7 @@ mod tx;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use attempts::Attempts;
 pub use evidence::{Conflict, Touch, TouchedKey};
@@ -46,6 +48,7 @@ pub struct Transaction {
     keys: Vec<Vec<u8>>,
     database: i64,
     retry: Option<Retry>,
+    fault_limit: Option<Duration>,
     once: Option<Arc<str>>,
     /// Its id was made up by a session.
     is_id_private: bool,
@@ -63,6 +66,7 @@ impl Transaction {
             keys: keys.into_iter().map(|key| key.as_ref().to_vec()).collect(),
             database: context.topology.default_database(),
             retry: None,
+            fault_limit: None,
             once: None,
             is_id_private: false,
             request: String::new(),
@@ -77,6 +81,13 @@ impl Transaction {
     /// The budget for attempts, in place of the client's.
     pub fn retry(mut self, retry: Retry) -> Self {
         self.retry = Some(retry);
+        self
+    }
+
+    /// Rides out a fault for no longer than `limit`, whatever time is left for conflicts.
+    #[doc(hidden)]
+    pub fn give_up_after(mut self, limit: Duration) -> Self {
+        self.fault_limit = Some(limit);
         self
     }
 

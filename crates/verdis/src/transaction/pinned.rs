@@ -267,9 +267,10 @@ impl Tx {
 
     fn follows(&self, refusal: &Refusal) -> bool {
         match refusal {
-            Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled | Refusal::NotMaster => {
+            Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled => {
                 self.plan.routes.fails_over()
             }
+            Refusal::NotMaster => self.plan.routes.may_find_master(),
             Refusal::Overloaded | Refusal::NoScript => false,
         }
     }
@@ -292,6 +293,10 @@ impl Tx {
             Some(pinned) if *refusal == Refusal::NoScript => {
                 pinned.lease.connection.note_script(false);
                 Interruption::Retry(error, None)
+            }
+            Some(pinned) if *refusal == Refusal::NotMaster => {
+                topology.heed(&self.plan.routes, &pinned.node, refusal);
+                Interruption::Fatal(error)
             }
             _ => Interruption::Fatal(error),
         }

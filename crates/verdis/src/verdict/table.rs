@@ -29,6 +29,7 @@ pub(crate) struct Traits {
     pub(crate) writes: bool,
     pub(crate) only_reads: bool,
     pub(crate) runs_in_scripts: bool,
+    pub(crate) blocks: bool,
 }
 
 #[derive(Debug, Default)]
@@ -37,6 +38,7 @@ struct CommandSpec {
     writes: bool,
     only_reads: bool,
     runs_in_scripts: bool,
+    blocks: bool,
     movable_keys: bool,
     first_key: i64,
     last_key: i64,
@@ -73,11 +75,11 @@ impl CommandTable {
     }
 
     pub(crate) fn traits(&self, arguments: &Arguments<'_>) -> Option<Traits> {
-        let &CommandSpec { arity, writes, only_reads, runs_in_scripts, .. } =
+        let &CommandSpec { arity, writes, only_reads, runs_in_scripts, blocks, .. } =
             self.entry(arguments)?;
         let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
         let has_right_arity = given == arity || (arity < 0 && given >= -arity);
-        Some(Traits { has_right_arity, writes, only_reads, runs_in_scripts })
+        Some(Traits { has_right_arity, writes, only_reads, runs_in_scripts, blocks })
     }
 
     /// Goes through the command's keys without asking the server. Of a command whose keys move and
@@ -203,6 +205,7 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, CommandSpec)> {
         writes: has(flags, "write"),
         only_reads: has(flags, "readonly"),
         runs_in_scripts: !has(flags, "noscript"),
+        blocks: has(flags, "blocking"),
         movable_keys: has(flags, "movablekeys"),
         first_key: number(3)?,
         last_key: number(4)?,

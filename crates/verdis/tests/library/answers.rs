@@ -20,9 +20,10 @@ fn proxy_that_gives_up(server: &Server, error: &'static str) -> String {
         std::thread::spawn(move || std::io::copy(&mut from, &mut to));
         let mut buffer = [0; 4096];
         while let Ok(len @ 1..) = upstream.read(&mut buffer) {
-            let text = String::from_utf8_lossy(&buffer[..len]);
-            _ = client
-                .write_all(text.replace("*1\r\n:1\r\n", error).replace(":1\r\n", error).as_bytes());
+            // Only at the start of a line is it a reply, and not one of INFO's values.
+            let text = format!("\n{}", String::from_utf8_lossy(&buffer[..len]));
+            let text = text.replace("*1\r\n:1\r\n", error);
+            _ = client.write_all(&text.replace("\n:1\r\n", &format!("\n{error}")).as_bytes()[1..]);
         }
     });
     url

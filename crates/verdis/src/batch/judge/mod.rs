@@ -14,6 +14,7 @@ use super::ledger::Ruling;
 use super::{Batch, Ledger, Ops};
 use crate::resp::Reply;
 use crate::session::NOT_KEPT;
+use crate::topology::is_unblocked_by_demotion;
 use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
 
 const UNSEEN_SCRIPT: &[u8] = b"NOSCRIPT this client has not seen the script's source; send it with EVAL or SCRIPT LOAD first";
@@ -91,6 +92,12 @@ impl<'a> Judge<'a> {
         let own_write = error_of(reader.next());
         reader.next();
         let ending = self.command(index, reader);
+        // A replica refuses the wait with a plain ERR.
+        if self.ledger.lines[index].ruling.verdict == Verdict::Failed
+            && let Some(ending @ Ending::Refused(Refusal::NotMaster)) = own_write.map(refused)
+        {
+            return ending;
+        }
         if let Some(line) = own_write.filter(|_| !carried_all)
             && self.ledger.lines[index].ruling.verdict == Verdict::Confirmed
         {
@@ -221,5 +228,8 @@ fn from_proxy(line: &[u8]) -> Error {
 }
 
 fn refused(line: &[u8]) -> Ending {
+    if is_unblocked_by_demotion(line) {
+        return Ending::Refused(Refusal::NotMaster);
+    }
     Failure::of_own_step(line).refusal().map_or(Ending::Settled, Ending::Refused)
 }

@@ -43,7 +43,15 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         channel.fell_short = waited == DurabilityWait::Answered { is_met: false };
 
         let (endings, settled) = judge_tasks(open, &flight.tasks, delivery, waited, carried_all);
-        if settled > 0 {
+        let is_not_master =
+            |(_, ending): &(_, _)| matches!(ending, Ending::Refused(Refusal::NotMaster));
+        if endings.iter().any(is_not_master)
+            && self.map.as_ref().is_some_and(|map| !map.is_cluster() && map.may_find_master())
+        {
+            self.setbacks.has_met_replica = true;
+        }
+        // The reads that a replica answers will go again, so they are no progress.
+        if settled > 0 && !self.setbacks.has_met_replica {
             self.setbacks.renew_budget();
         }
         if flight.tasks.iter().any(|task| task.form.is_scripted())
@@ -99,9 +107,14 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                         true
                     }
                     Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled => map.is_cluster(),
-                    Refusal::NotMaster => map.fails_over(),
+                    // What follows a write that will go again must go again too.
+                    Refusal::NotMaster => map.is_cluster() || self.setbacks.has_met_replica,
                     Refusal::NoScript | Refusal::Overloaded => task.form.is_scripted(),
                 };
+                // NOREPLICAS may rest on a `min-replicas-to-write` that has changed.
+                if refusal == Refusal::Overloaded && task.form.is_scripted() {
+                    self.actions.push_back(Action::ForgetServerState(number));
+                }
                 self.actions.push_back(Action::Heed(number, refusal));
                 if !can_pass && !matches!(task.form, TaskForm::SequencePart { .. }) {
                     return;

@@ -7,6 +7,7 @@
 //! Its driver calls [`Machine::poll`], carries out the [`Action`]s, and meets the [`Need`].
 
 mod channel;
+mod demotion;
 mod dispatch;
 mod landing;
 #[cfg(test)]

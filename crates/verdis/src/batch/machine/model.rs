@@ -99,6 +99,10 @@ impl SlotMap for Map {
     fn fails_over(&self) -> bool {
         self.layout != Layout::Single
     }
+
+    fn may_find_master(&self) -> bool {
+        self.fails_over()
+    }
 }
 
 struct Flight {
@@ -261,7 +265,8 @@ impl Stream {
                     assert!(self.flights.is_empty(), "channels close under a flight");
                     self.channels.clear();
                 }
-                Action::Retire(_) | Action::ForgetServerState(_) | Action::Submit { .. } => {
+                Action::ForgetServerState(_) => {}
+                Action::Retire(_) | Action::Submit { .. } => {
                     panic!("nothing in the model calls for this action")
                 }
             }

@@ -83,6 +83,19 @@ pub(super) struct Task<N> {
 }
 
 impl<N> Task<N> {
+    pub(super) fn new(batch: u64, ops: Ops, form: TaskForm, slot: u16) -> Self {
+        Self {
+            batch,
+            ops,
+            form,
+            slot,
+            redirect: None,
+            looks_only: false,
+            sent_as: None,
+            shares_call: false,
+        }
+    }
+
     pub(super) fn first(&self) -> usize {
         self.ops.span().start
     }
@@ -121,7 +134,11 @@ impl OpenBatch {
             && (self.actor.is_some() || self.batch.durability.is_some());
         let Some(keys) = self.keys.as_ref().filter(|_| is_wanted) else { return };
         let batch = &self.batch;
-        let fits = |index| batch.check_scripted(index, "").is_ok() && !batch.lacks_source(index);
+        let fits = |index| {
+            batch.check_scripted(index, "").is_ok()
+                && batch.check_does_not_block(index, &keys.table, "").is_ok()
+                && !batch.lacks_source(index)
+        };
         let takes_id = |unit: &std::ops::Range<usize>| {
             batch.once(unit.start).is_none()
                 && batch.unit_writes(unit.start, keys)
@@ -217,16 +234,7 @@ impl OpenBatch {
         is_cluster: bool,
         limit: Window,
     ) -> Option<Task<N>> {
-        let task = |ops, form, slot| Task {
-            batch: number,
-            ops,
-            form,
-            slot,
-            redirect: None,
-            looks_only: false,
-            sent_as: None,
-            shares_call: false,
-        };
+        let task = |ops, form, slot| Task::new(number, ops, form, slot);
         let start = self.next?;
         if let Some(link) = &self.batch.link {
             let part = link.parts.get(start)?;

@@ -18,6 +18,8 @@ pub(crate) trait SlotMap: Clone + PartialEq {
     fn is_cluster(&self) -> bool;
     /// Whether a replica can take a master's place.
     fn fails_over(&self) -> bool;
+    /// Whether a write that a replica has just refused could reach a master on another try.
+    fn may_find_master(&self) -> bool;
 }
 
 /// Something to do at once. A number names a channel: the machine's way to one node.

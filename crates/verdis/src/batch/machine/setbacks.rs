@@ -23,7 +23,7 @@ pub(super) struct Setback<N> {
 }
 
 pub(super) struct Setbacks<N> {
-    undecided: Vec<Setback<N>>,
+    pub(super) undecided: Vec<Setback<N>>,
     pub(super) retries: VecDeque<Setback<N>>,
     budget: Option<Budget>,
     /// Slots where only operations that are safe to resend may go on, and slots where nothing may.
@@ -34,6 +34,8 @@ pub(super) struct Setbacks<N> {
     pub(super) is_stopped: bool,
     /// The keys of a batch could not be found, so they are not asked for again.
     lacks_keys: bool,
+    /// In this round, a lone server has refused a write as a replica, and is worth another try.
+    pub(super) has_met_replica: bool,
 }
 
 impl<N: Clone> Setbacks<N> {
@@ -48,6 +50,7 @@ impl<N: Clone> Setbacks<N> {
             barrier,
             is_stopped: false,
             lacks_keys: false,
+            has_met_replica: false,
         }
     }
 
@@ -60,6 +63,10 @@ impl<N: Clone> Setbacks<N> {
             task: Task { ops: Ops::Run(index..index + 1), ..setback.task.clone() },
             ..setback.clone()
         }));
+    }
+
+    pub(super) fn sort(&mut self) {
+        self.undecided.sort_by_key(|setback| (setback.task.batch, setback.task.first()));
     }
 
     pub(super) fn concern(&self, batch: u64) -> bool {
@@ -98,10 +105,13 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     pub(super) fn recover(&mut self, now: Instant) -> Option<Need<M::Node>> {
         let Self { setbacks, .. } = self;
         setbacks.undecided.extend(setbacks.retries.drain(..));
-        setbacks.undecided.sort_by_key(|setback| (setback.task.batch, setback.task.first()));
+        setbacks.sort();
         self.phase = Phase::Draining;
         if let Some(number) = self.batch_without_keys() {
             return Some(Need::Keys(number));
+        }
+        if std::mem::take(&mut self.setbacks.has_met_replica) {
+            self.reopen_later_reads();
         }
         let Some(map) = self.map.clone().filter(|_| !self.setbacks.undecided.is_empty()) else {
             self.resume();
@@ -142,17 +152,16 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     }
 
     /// A batch whose keys must be looked up before deciding on resends. Without its keys, every resend
-    /// would count as sharing a key with the plain commands that are in doubt.
+    /// would count as sharing a key with the plain commands that are in doubt, and no command could
+    /// be told to be a read.
     fn batch_without_keys(&self) -> Option<u64> {
-        let Setbacks { undecided, is_stopped, lacks_keys, .. } = &self.setbacks;
+        let Setbacks { undecided, is_stopped, lacks_keys, has_met_replica, .. } = &self.setbacks;
         let is_plain = |setback: &Setback<_>| {
             self.queue[setback.task.batch].kind(&setback.task) == ResendSafety::Plain
         };
         let mut lost = undecided.iter().filter(|setback| setback.trouble == SetbackKind::Lost);
-        if *is_stopped
-            || *lacks_keys
-            || !(lost.any(is_plain) && lost.any(|setback| !is_plain(setback)))
-        {
+        let is_mixed = lost.any(is_plain) && lost.any(|setback| !is_plain(setback));
+        if *is_stopped || *lacks_keys || !(is_mixed || *has_met_replica) {
             return None;
         }
         let mut handed_out = (self.queue.first..=self.queue.current).zip(&self.queue.batches);

@@ -264,15 +264,16 @@ impl Commands {
     fn collect(&mut self, page: &mut Page<'_>) -> PageCommands {
         let mut commands =
             PageCommands { has_key_fields: page.has_key_fields(), ..PageCommands::default() };
-        let mut bytes = 0;
+        let (mut bytes, table) = (0, self.context.topology.loaded_table());
         page.end_before_dead_letters();
         for (index, entry) in page.entries() {
             let start = commands.batch.len();
             let built = entry.check_not_in_part(self.is_copy);
             let built =
                 built.and_then(|()| (self.build)(entry, &mut commands.batch)).and_then(|()| {
-                    Ok((start..commands.batch.len())
-                        .try_for_each(|command| commands.batch.check_in_replay(command))?)
+                    Ok((start..commands.batch.len()).try_for_each(|command| {
+                        commands.batch.check_in_replay(command, table.as_deref())
+                    })?)
                 });
             if let Err(error) = built {
                 commands.batch.truncate(start);

@@ -32,7 +32,13 @@ impl Commands {
 
     /// Refuses templates that would fail for every entry, before any entry has had an effect.
     pub(super) async fn check_templates(&mut self) -> Result<(), Error> {
-        let Some(templates) = self.templates.clone() else { return Ok(()) };
+        let Some(templates) = self.templates.clone() else {
+            // A closure's commands are checked as they come, with the table if the server gives one.
+            if !self.is_copy && self.context.topology.is_table_worth_asking_for() {
+                _ = self.context.topology.table().await;
+            }
+            return Ok(());
+        };
         if templates.is_empty() {
             return Err(Error::invalid("there is no template, so no entry would have an effect"));
         }
@@ -40,7 +46,7 @@ impl Commands {
         for template in templates.iter() {
             let Ok(()) = filler.push(template, &mut sample, |_| Ok::<_, Infallible>("1"));
         }
-        (0..sample.len()).try_for_each(|index| sample.check_in_replay(index))?;
+        (0..sample.len()).try_for_each(|index| sample.check_in_replay(index, None))?;
         let topology = &self.context.topology;
         let is_cluster = topology.routes().await?.is_cluster();
         let keys = match topology.key_map(sample.len(), |index| sample.command(index)).await {
@@ -60,6 +66,7 @@ impl Commands {
                 "the template of {name} is refused: {problem}"
             )));
         }
+        (0..sample.len()).try_for_each(|index| sample.check_in_replay(index, Some(&keys.table)))?;
         check_on(&sample, &keys, is_cluster, false)?;
         if is_cluster {
             slot_of_entry(&sample, 0..sample.len(), &keys).map_err(SinkError::at_start)?;
