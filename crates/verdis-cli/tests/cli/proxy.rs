@@ -1,7 +1,9 @@
 //! `verdis proxy`, under a client that shows every byte.
 
 mod faults;
+mod retries;
 mod running;
+mod server_state;
 mod support;
 
 use std::io::Write;

@@ -51,6 +51,12 @@ impl Proxy {
     }
 }
 
+/// The client takes what replies there are, waits for the next until its timeout, and hangs up.
+pub(crate) fn time_out(mut client: Wire) {
+    client.socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+    while client.socket.read(&mut [0; 16 << 10]).is_ok_and(|len| len > 0) {}
+}
+
 /// A client that shows each frame as it came, with spaces for line ends.
 pub(crate) struct Wire {
     pub(crate) socket: TcpStream,
@@ -95,6 +101,18 @@ impl Wire {
         self.send(commands);
         let code = |_| self.next().split(' ').next().unwrap().to_owned();
         commands.split(';').map(code).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Waits for a reply that does not come, as a client does until its timeout.
+    pub(crate) fn wait_in_vain(&mut self) {
+        self.stays_silent_for(Duration::from_millis(600));
+    }
+
+    #[track_caller]
+    pub(crate) fn stays_silent_for(&mut self, time: Duration) {
+        self.socket.set_read_timeout(Some(time)).unwrap();
+        assert!(self.socket.peek(&mut [0]).is_err(), "a reply has come");
+        self.socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     }
 
     /// Every frame until the connection closes.
