@@ -1,4 +1,8 @@
+from contextlib import ExitStack
+
 import pytest
+import redis
+from relay import Proxy, Relay
 from servers import Server
 
 import verdis
@@ -25,3 +29,23 @@ def proxy(server, fault_proxy):
 def r(proxy, request):
     with verdis.Redis(host=proxy.host, port=proxy.port, protocol=request.param) as client:
         yield client
+
+
+@pytest.fixture
+def relay(server):
+    with Relay(server.port) as relay:
+        yield relay
+
+
+@pytest.fixture(params=["package", "proxy"])
+def door(request):
+    """Takes a server's port, and gives a function that makes clients with the one changed line."""
+
+    def open_door(port):
+        kind = verdis.Redis
+        if request.param == "proxy":
+            kind, port = redis.Redis, stack.enter_context(Proxy(f"redis://127.0.0.1:{port}")).port
+        return lambda **options: kind(host="127.0.0.1", port=port, **options)
+
+    with ExitStack() as stack:
+        yield open_door
