@@ -15,11 +15,13 @@ import redis
 from redis._parsers import BaseParser
 
 from . import _core
+from ._call_limit import DEFAULT, call_limit
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, pack, to_report
 from ._session import INTERRUPTED, log, make_codec
 from ._settings import Settings
 from ._target import Target, certificates_of, login_of, sentinels_of, unsupported, url_of
+from ._tracing import Tracer
 from ._version import REDIS_PY
 
 
@@ -45,6 +47,8 @@ class Source:
     is_async: bool
     nodes: Sequence[tuple[str, int]] = ()
     sentinel_pool: Any = None
+    client: Any = None
+    """The client or pipeline, for what has been set on it alone."""
 
     @classmethod
     def of_pool(cls, client: Any, is_async: bool) -> Source:
@@ -57,12 +61,31 @@ class Source:
         for connection in [client.connection] if client.connection else idle:
             if (talk := getattr(connection, "_talk", None)) is not None and talk.setup:
                 options = {**options, "db": talk.database}
-        return cls(pool.connection_class, options, *parts, (), sentinel_pool)
+        return cls(pool.connection_class, options, *parts, (), sentinel_pool, client)
 
     @property
     def settings(self) -> Settings:
         settings: Settings = self.options.get("settings") or self.connection_class.settings
         return settings
+
+    @property
+    def deadline(self) -> float:
+        """The time for work that no caller's timeout is about: conflicts, replays and consumers."""
+        deadline: float | None = self.settings.deadline
+        return DEFAULT if deadline is None else deadline
+
+    @functools.cached_property
+    def call_limit(self) -> float:
+        """The time for one call."""
+        # A cluster client retries by itself, and gives its connections no retries.
+        retry = getattr(self.client, "retry", None) if self.nodes else None
+        return call_limit(self.settings.deadline, self.options, retry or self.options.get("retry"))
+
+    @functools.cached_property
+    def tracer(self) -> Tracer:
+        place = dict(zip(("host", "port"), self.nodes[0], strict=True)) if self.nodes else None
+        options = {**self.options, **place} if place else self.options
+        return Tracer(self.client, options, self.is_async)
 
     @functools.cached_property
     def codec(self) -> _core.Codec:
@@ -77,6 +100,15 @@ class Source:
         return Dialect(self.codec, _callbacks(protocol, self.options.get("legacy_responses", True)))
 
     def engine(self) -> Flow[_core.Engine]:
+        """The Rust client for replays and consumers."""
+        return self._engine_with(self.options.get("socket_timeout"), self.deadline)
+
+    def engine_for_calls(self) -> Flow[_core.Engine]:
+        """The Rust client for calls, none of whose steps waits for longer than a whole call may."""
+        timeout = self.options.get("socket_timeout") or DEFAULT
+        return self._engine_with(min(timeout, self.call_limit or timeout), self.call_limit)
+
+    def _engine_with(self, timeout: float | None, deadline: float) -> Flow[_core.Engine]:
         options = self.options
         sentinels = getattr(self.sentinel_pool, "sentinel_manager", None)
         if name := unsupported(options, sentinels):
@@ -87,15 +119,21 @@ class Source:
         places = [{"host": host, "port": port} for host, port in self.nodes] or [{}]
         urls = tuple(url_of(self.connection_class, {**options, **place}, login) for place in places)
         sentinel = sentinels and (yield from sentinels_of(self.sentinel_pool, self.is_async))
-        timeout = options.get("socket_timeout")
-        target = Target(urls, self.settings, sentinel, timeout, *certificates_of(options))
+        target = Target(urls, self.settings, sentinel, timeout, *certificates_of(options), deadline)
         return _engine(target, os.getpid())
 
     def run(
         self, commands: Sequence[Command], is_atomic: bool, once: str | None, actor: str | None
     ) -> Flow[Report]:
+        """As `send`, and it is traced as a pipeline."""
+        flow = self.send(commands, is_atomic, once, actor)
+        return self.tracer.pipeline(commands, is_atomic, flow, Report.replies)
+
+    def send(
+        self, commands: Sequence[Command], is_atomic: bool, once: str | None, actor: str | None
+    ) -> Flow[Report]:
         packed = pack(self.codec, commands)
-        engine = yield from self.engine()
+        engine = yield from self.engine_for_calls()
         with Task(engine.run(packed, is_atomic, once, actor)) as task:
             try:
                 _, data = yield task

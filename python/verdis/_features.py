@@ -84,17 +84,26 @@ class _Marks(_LearnsScripts):
         """The client's encoder, which `register_script` asks for."""
         return self._source.encoder
 
-    def _send(self, commands: list[Command], is_atomic: bool) -> Flow[Report]:
+    def _run(self, commands: list[Command], is_atomic: bool) -> Flow[Report]:
         return self._source.run(commands, is_atomic, self._once, self._actor)
 
+    def _execute(
+        self, commands: list[Command], is_atomic: bool, raise_on_error: bool
+    ) -> Flow[list[Any]]:
+        report = yield from self._source.send(commands, is_atomic, self._once, self._actor)
+        return _replies(report, raise_on_error)
+
     def _send_one(self, command: Command) -> Flow[Any]:
-        return _replies((yield from self._send([command], False)), True)[0]
+        def reply() -> Flow[Any]:
+            return (yield from self._execute([command], False, True))[0]
+
+        return self._source.tracer.command(command, reply())
 
     def _transact(
         self, body: Any, keys: tuple[Any, ...], options: TransactOptions
     ) -> Flow[Outcome[Any]]:
         choices: dict[str, Any] = {"attempts": 100, "explain": False, "fingerprint": None}
-        choices |= {"deadline": self._source.settings.deadline, **options}
+        choices |= {"deadline": self._source.deadline, **options}
         if unknown := choices.keys() - TransactOptions.__annotations__.keys():
             raise TypeError(f"transact has no option {min(unknown)}")
         choices["deadline"] = seconds("deadline", choices["deadline"])
@@ -111,9 +120,14 @@ class _MarkedQueue(Queue):
         super().__init__()
         self._marks, self._is_atomic = marks, is_atomic
 
-    def _flush(self) -> Flow[Report]:
+    def _run(self) -> Flow[Report]:
         commands, self.command_stack = self.command_stack, []
-        return self._marks._send(commands, self._is_atomic)
+        return self._marks._run(commands, self._is_atomic)
+
+    def _execute(self, raise_on_error: bool) -> Flow[list[Any]]:
+        commands, self.command_stack = self.command_stack, []
+        flow = self._marks._execute(commands, self._is_atomic, raise_on_error)
+        return self._marks._source.tracer.pipeline(commands, self._is_atomic, flow)
 
 
 class MarkedPipeline(_MarkedQueue):
@@ -127,11 +141,11 @@ class MarkedPipeline(_MarkedQueue):
 
     def run(self) -> Report:
         """Sends the commands, and returns a verdict for each."""
-        return _flow.run(self._flush())
+        return _flow.run(self._run())
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         """Sends the commands, and returns their replies."""
-        return _replies(self.run(), raise_on_error)
+        return _flow.run(self._execute(raise_on_error))
 
 
 class AsyncMarkedPipeline(_MarkedQueue, AsyncQueue):
@@ -145,11 +159,11 @@ class AsyncMarkedPipeline(_MarkedQueue, AsyncQueue):
 
     async def run(self) -> Report:
         """Sends the commands, and returns a verdict for each."""
-        return await _flow.run_async(self._flush())
+        return await _flow.run_async(self._run())
 
     async def execute(self, raise_on_error: bool = True) -> list[Any]:
         """Sends the commands, and returns their replies."""
-        return _replies(await self.run(), raise_on_error)
+        return await _flow.run_async(self._execute(raise_on_error))
 
 
 class Marked(_Marks, SyncCommands):
@@ -195,7 +209,7 @@ class _Features(_LearnsScripts):
 
     def _audit_trail(self, key: Any) -> Flow[list[AuditRecord]]:
         source = self._source()
-        engine = yield from source.engine()
+        engine = yield from source.engine_for_calls()
         with Task(engine.audit_trail(bytes(source.encoder.encode(key)))) as task:
             event, data = yield task
         if event == "error":

@@ -67,8 +67,19 @@ def take_replies(
 
 
 def run(pipeline: Any, is_atomic: bool, is_async: bool) -> Flow[Report]:
+    source, was_watching = Source.of_pool(pipeline, is_async), pipeline.watching
+
+    def show(report: Report) -> list[Any]:
+        if was_watching and all(op.cause == "aborted" for op in report):
+            raise exceptions.WatchError("Watched variable changed.")
+        return report.replies()
+
+    flow = _run(pipeline, source, is_atomic)
+    return source.tracer.pipeline(pipeline.command_stack, is_atomic, flow, show)
+
+
+def _run(pipeline: Any, source: Source, is_atomic: bool) -> Flow[Report]:
     commands = pipeline.command_stack
-    source = Source.of_pool(pipeline, is_async)
     try:
         if not commands:
             return Report("", ())

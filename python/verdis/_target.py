@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ._call_limit import DEFAULT
 from ._flow import Flow
 from ._settings import Settings
 
@@ -34,6 +35,8 @@ class Target:
     timeout: float | None = None
     ca_certificate: bytes | None = None
     client_certificate: tuple[bytes, bytes] | None = None
+    deadline: float = DEFAULT
+    """For how many seconds a fault is ridden out."""
 
 
 def url_of(pool_class: Any, options: Mapping[str, Any], login: Sequence[Any]) -> str:

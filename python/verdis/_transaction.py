@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
+from redis import WatchError
 from redis.commands.core import AsyncCoreCommands, CoreCommands
 
 from . import _flow
@@ -17,6 +18,7 @@ from ._errors import Error, plain_if_unsent
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, Verdict, pack, to_error, to_report
 from ._session import INTERRUPTED
+from ._tracing import Tracer
 
 log = logging.getLogger("verdis.transaction")
 
@@ -147,10 +149,10 @@ class _Reader:
     _run: Callable[[Flow[Any]], Any]
     _new_queue = Queue
 
-    def __init__(self, task: Task, dialect: Dialect, attempt: int) -> None:
+    def __init__(self, task: Task, dialect: Dialect, tracer: Tracer, attempt: int) -> None:
         self.attempt, self.queue = attempt, self._new_queue()
         self._task: Task | None = task
-        self._dialect = dialect
+        self._dialect, self._tracer = dialect, tracer
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
         return self._run(self._ask("read", (args, options)))
@@ -160,6 +162,9 @@ class _Reader:
         return self._run(self._ask("watch", (("WATCH", *names), {})))
 
     def _ask(self, kind: str, command: Command) -> Flow[Any]:
+        return self._tracer.command(command, self._exchange(kind, command))
+
+    def _exchange(self, kind: str, command: Command) -> Flow[Any]:
         packed = pack(self._dialect.codec, [command])
         task, self._task = self._task, None
         if task is None:
@@ -190,17 +195,41 @@ class AsyncTx(_Reader, AsyncCommands):  # type: ignore[misc]
     _new_queue = AsyncQueue
 
 
+def _next_event(task: Task, answer: tuple[str, bytes] | None = None) -> Flow[tuple[str, Any]]:
+    if answer is not None:
+        task.answer(*answer)
+    event: tuple[str, Any] = yield task
+    return event
+
+
+def _show_watch(event: tuple[str, Any]) -> bool:
+    """What a tracer sees of the step before the first attempt."""
+    if event[0] == "end" and event[1]["kind"] != "already_committed":
+        raise plain_if_unsent(to_error(event[1]["error"]))
+    return True
+
+
+def _show_commit(event: tuple[str, Any]) -> list[Any]:
+    """What a tracer sees of a commit. Tracers take a `WatchError` for a retry, and not a failure."""
+    if event[0] == "attempt":
+        raise WatchError("the transaction runs again")
+    if event[1]["error"] and event[1]["kind"] != "already_committed":
+        raise plain_if_unsent(to_error(event[1]["error"]))
+    return []
+
+
 def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Outcome[Any]]:
-    engine = yield from source.engine()
+    engine, tracer = (yield from source.engine_for_calls()), source.tracer
     # To explain a conflict, the connection speaks RESP3. Receipts keep replies in RESP2.
     reads = source.dialect(3 if plan.explain else 2)
     writes = reads if plan.once is None and plan.actor is None else source.dialect()
     results: dict[int, tuple[Any, list[Command]]] = {}
     raised: Exception | None = None
     with Task(engine.transact(plan)) as task:
-        event = yield task
+        watch: Command = (("WATCH", *plan.keys), {})
+        event = yield from tracer.command(watch, _next_event(task), _show_watch)
         while event[0] == "attempt":
-            tx = (AsyncTx if source.is_async else Tx)(task, reads, event[1])
+            tx = (AsyncTx if source.is_async else Tx)(task, reads, tracer, event[1])
             try:
                 value = body(tx)
                 if inspect.isawaitable(value):
@@ -216,9 +245,11 @@ def transact(source: Source, body: Callable[[Any], Any], plan: Plan) -> Flow[Out
             if tx._task is None:
                 raise raised or Error("the body ended while a read was in progress", "invalid")
             tx._task = None
+            step = _next_event(task, answer)
+            if answer[0] == "commit":
+                step = tracer.pipeline(tx.queue.command_stack, True, step, _show_commit)
             try:
-                task.answer(*answer)
-                event = yield task
+                event = yield from step
             except BaseException:
                 if answer[0] == "commit":
                     log.warning(INTERRUPTED)

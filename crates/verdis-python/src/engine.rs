@@ -1,17 +1,21 @@
 //! The Rust client, for receipts, audit trails, transactions, replays and consumers.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use pyo3::prelude::*;
-use verdis::{Batch, Client, Receipts, Sentinel, embed};
+use verdis::{Batch, Client, Receipts, Retry, Sentinel, embed};
 
 use crate::codec::Codec;
 use crate::delivery::Stop;
 use crate::task::{self, Started};
-use crate::{consume, invalid, replay, report, seconds, setting, talk, transaction};
+use crate::{consume, invalid, replay, report, seconds, setting, transaction};
 
 #[pyclass(frozen, module = "verdis._core")]
 pub struct Engine {
     pub client: Client,
+    /// The time for one call. Without one nothing is tried again, and only the timeout counts.
+    limit: Option<Duration>,
 }
 
 #[pymethods]
@@ -24,8 +28,9 @@ impl Engine {
         let receipts = Receipts::new()
             .prefix(setting!(settings, "receipt_prefix" as String))
             .ttl(seconds(setting!(settings, "receipt_ttl" as f64))?);
+        let deadline = seconds(setting!(target, "deadline" as f64))?;
         let mut builder = Client::builder(urls.first().map_or("", String::as_str))
-            .retry(talk::retry(&settings)?)
+            .retry(Retry::new().attempts(u32::MAX).deadline(deadline))
             .receipts(receipts)
             .key_salt(setting!(settings, "key_salt" as Vec<u8>))
             .exactly_once(true)
@@ -47,7 +52,8 @@ impl Engine {
             builder = builder.client_certificate(chain, key);
         }
         let _entered = task::runtime()?.enter();
-        Ok(Self { client: builder.build().map_err(invalid)? })
+        let limit = Some(deadline).filter(|deadline| !deadline.is_zero());
+        Ok(Self { client: builder.build().map_err(invalid)?, limit })
     }
 
     fn run(
@@ -65,9 +71,12 @@ impl Engine {
         if let Some(actor) = actor {
             batch.actor(actor);
         }
-        let client = self.client.clone();
+        let (client, limit) = (self.client.clone(), self.limit);
         task::start(|link| async move {
-            let report = client.run(batch).await;
+            let report = match limit {
+                Some(limit) => client.run(batch).give_up_after(limit).await,
+                None => client.run(batch).await,
+            };
             link.tell("end", report::of_report(&report, &client.redactor()));
         })
     }
@@ -85,7 +94,7 @@ impl Engine {
     }
 
     fn transact(&self, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
-        transaction::start(&self.client, plan)
+        transaction::start(&self.client, plan, self.limit)
     }
 
     fn replay(&self, plan: &Bound<'_, PyAny>, codec: Py<Codec>, stop: Stop) -> PyResult<Started> {

@@ -1,5 +1,7 @@
 //! A Rust transaction whose body runs in Python.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use pyo3::prelude::*;
 use verdis::redis::{self, Value};
@@ -32,8 +34,12 @@ struct AttemptData {
     elapsed: f64,
 }
 
-/// `plan` is a `verdis._transaction.Plan`.
-pub fn start(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
+/// `plan` is a `verdis._transaction.Plan`, and `limit` the time for a fault.
+pub fn start(
+    client: &Client,
+    plan: &Bound<'_, PyAny>,
+    limit: Option<Duration>,
+) -> PyResult<Started> {
     let retry = Retry::new()
         .attempts(setting!(plan, "attempts" as u32))
         .deadline(seconds(setting!(plan, "deadline" as f64))?);
@@ -41,6 +47,9 @@ pub fn start(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
     let has_keys = !keys.is_empty();
     let mut transaction =
         client.transaction(keys).retry(retry).explain(setting!(plan, "explain" as bool));
+    if let Some(limit) = limit {
+        transaction = transaction.give_up_after(limit);
+    }
     if let Some(id) = setting!(plan, "once" as Option<String>) {
         transaction = transaction.once(id);
     }
