@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 import time
 from contextlib import contextmanager
 
@@ -77,6 +78,27 @@ def test_a_dead_server_gives_redis_pys_own_error(server, call):
     with takes(0.2), pytest.raises(redis.ConnectionError) as raised:
         call(r, "b")
     assert not isinstance(raised.value, verdis.Unknown)
+
+
+@each_call
+def test_a_dead_server_does_not_cost_a_timeout_for_each_retry(server, call):
+    r = hasty(server.url, retries=8, timeout=1)
+    call(r, "a")
+    server.kill()
+    with takes(2.5), pytest.raises(redis.ConnectionError):
+        call(r, "b")
+
+
+def test_the_time_for_conflicts_does_not_end_a_patient_callers_wait(server, monkeypatch):
+    monkeypatch.setattr("verdis._engine.DEFAULT", 0.1)
+    r = hasty(server.url, retries=100)
+    r.transact(increment, "n").result()
+    freeze(server)
+    with takes(0.4):
+        assert r.transact(increment, "n", deadline=0.3).kind == "not_run"
+    threading.Timer(1, thaw, [server]).start()
+    outcome = r.transact(increment, "n")
+    assert outcome and len(outcome.attempts) > 2 and server.plain.get("n") == b"2"
 
 
 @pytest.mark.parametrize("id", [None, "b"])
@@ -177,10 +199,13 @@ def test_a_clusters_run_follows_its_timeout():
 
 
 def test_the_limit_is_what_redis_py_could_take():
+    def seconds(*given):
+        return call_limit(*given).seconds
+
     timeout = {"socket_timeout": 1}
-    assert call_limit(None, {}, Retry(NoBackoff(), 5)) == 10
-    assert call_limit(3, timeout, Retry(NoBackoff(), 5)) == 3
-    assert call_limit(None, timeout, None) == 1
-    assert call_limit(None, {**timeout, "retry_on_timeout": True}, None) == 2
-    assert call_limit(None, timeout, Retry(FullJitterBackoff(cap=3, base=1), 3)) == 4 + 2 + 3 + 3
-    assert call_limit(None, timeout, Retry(NoBackoff(), -1)) == 21_600
+    assert seconds(None, {}, Retry(NoBackoff(), 5)) == 10
+    assert seconds(3, timeout, Retry(NoBackoff(), 5)) == 3
+    assert seconds(None, timeout, None) == 1
+    assert seconds(None, {**timeout, "retry_on_timeout": True}, None) == 2
+    assert seconds(None, timeout, Retry(FullJitterBackoff(cap=3, base=1), 3)) == 4 + 2 + 3 + 3
+    assert seconds(None, timeout, Retry(NoBackoff(), -1)) == 21_600

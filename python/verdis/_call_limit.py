@@ -5,26 +5,40 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 DEFAULT = 10.0
 LONGEST = 21_600.0
 
 
-def call_limit(deadline: float | None, options: Mapping[str, Any], retry: Any) -> float:
-    """The seconds for which redis-py could wait with these connection `options` and this `retry`."""
+class Limit(NamedTuple):
+    seconds: float
+    attempts: int = 2**32 - 1
+
+
+def call_limit(deadline: float | None, options: Mapping[str, Any], retry: Any) -> Limit:
+    """For how long redis-py could wait, with these connection `options` and this `retry`."""
     if deadline is not None:
-        return deadline
+        return Limit(deadline)
     timeout: float | None = options.get("socket_timeout")
     if not timeout:
-        return DEFAULT
-    if retry is None:
-        retries_once = options.get("retry_on_timeout") or options.get("retry_on_error")
-        return min(timeout * (2 if retries_once else 1), LONGEST)
-    retries: int = getattr(retry, "_retries", 0)
+        return Limit(DEFAULT)
+    retries_once = options.get("retry_on_timeout") or options.get("retry_on_error")
+    retries: int = getattr(retry, "_retries", 1 if retries_once else 0)
     if not 0 <= retries < LONGEST / timeout:
-        return LONGEST
-    return min(timeout * (retries + 1) + _pauses(retry._backoff, retries), LONGEST)
+        return Limit(LONGEST)
+    pauses = _pauses(retry._backoff, retries) if retry is not None else 0.0
+    # A dead server fails each try at once, so it gets the pauses and one timeout, and not all.
+    attempts = max(retries + 1, _attempts_within(timeout + pauses))
+    return Limit(min(timeout * (retries + 1) + pauses, LONGEST), attempts)
+
+
+def _attempts_within(seconds: float) -> int:
+    """The Rust client's pauses double from 2 ms to 500 ms, and average three quarters of that."""
+    doublings, first, longest = 8, 0.0015, 0.375
+    if seconds <= first * 2**doublings:
+        return 2 + max(1, math.ceil(math.log2(seconds / first)))
+    return 2 + doublings + int(min(seconds, LONGEST) / longest)
 
 
 def _pauses(backoff: Any, retries: int) -> float:

@@ -15,7 +15,7 @@ import redis
 from redis._parsers import BaseParser
 
 from . import _core
-from ._call_limit import DEFAULT, call_limit
+from ._call_limit import DEFAULT, Limit, call_limit
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, pack, to_report
 from ._session import INTERRUPTED, log, make_codec
@@ -75,7 +75,7 @@ class Source:
         return DEFAULT if deadline is None else deadline
 
     @functools.cached_property
-    def call_limit(self) -> float:
+    def call_limit(self) -> Limit:
         """The time for one call."""
         # A cluster client retries by itself, and gives its connections no retries.
         retry = getattr(self.client, "retry", None) if self.nodes else None
@@ -101,14 +101,14 @@ class Source:
 
     def engine(self) -> Flow[_core.Engine]:
         """The Rust client for replays and consumers."""
-        return self._engine_with(self.options.get("socket_timeout"), self.deadline)
+        return self._engine_with(self.options.get("socket_timeout"), Limit(self.deadline))
 
     def engine_for_calls(self) -> Flow[_core.Engine]:
         """The Rust client for calls, none of whose steps waits for longer than a whole call may."""
         timeout = self.options.get("socket_timeout") or DEFAULT
-        return self._engine_with(min(timeout, self.call_limit or timeout), self.call_limit)
+        return self._engine_with(min(timeout, self.call_limit.seconds or timeout), self.call_limit)
 
-    def _engine_with(self, timeout: float | None, deadline: float) -> Flow[_core.Engine]:
+    def _engine_with(self, timeout: float | None, limit: Limit) -> Flow[_core.Engine]:
         options = self.options
         sentinels = getattr(self.sentinel_pool, "sentinel_manager", None)
         if name := unsupported(options, sentinels):
@@ -119,7 +119,7 @@ class Source:
         places = [{"host": host, "port": port} for host, port in self.nodes] or [{}]
         urls = tuple(url_of(self.connection_class, {**options, **place}, login) for place in places)
         sentinel = sentinels and (yield from sentinels_of(self.sentinel_pool, self.is_async))
-        target = Target(urls, self.settings, sentinel, timeout, *certificates_of(options), deadline)
+        target = Target(urls, self.settings, sentinel, timeout, *certificates_of(options), limit)
         return _engine(target, os.getpid())
 
     def run(

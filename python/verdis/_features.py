@@ -111,6 +111,7 @@ class _Marks(_LearnsScripts):
         if choices["fingerprint"] is not None:
             choices["fingerprint"] = bytes(encode(choices["fingerprint"]))
         watched = [bytes(encode(key)) for key in keys]
+        choices["is_deadline_given"] = "deadline" in options
         plan = Plan(keys=watched, once=self._once, actor=self._actor, **choices)
         return _transaction.transact(self._source, body, plan)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ._call_limit import DEFAULT
+from ._call_limit import DEFAULT, Limit
 from ._flow import Flow
 from ._settings import Settings
 
@@ -35,8 +35,8 @@ class Target:
     timeout: float | None = None
     ca_certificate: bytes | None = None
     client_certificate: tuple[bytes, bytes] | None = None
-    deadline: float = DEFAULT
-    """For how many seconds a fault is ridden out."""
+    limit: Limit = field(default_factory=lambda: Limit(DEFAULT))
+    """For how long a fault is ridden out."""
 
 
 def url_of(pool_class: Any, options: Mapping[str, Any], login: Sequence[Any]) -> str:

@@ -91,6 +91,7 @@ class Plan:
     keys: list[bytes]
     attempts: int
     deadline: float
+    is_deadline_given: bool
     explain: bool
     once: str | None
     fingerprint: bytes | None

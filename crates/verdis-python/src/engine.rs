@@ -28,9 +28,10 @@ impl Engine {
         let receipts = Receipts::new()
             .prefix(setting!(settings, "receipt_prefix" as String))
             .ttl(seconds(setting!(settings, "receipt_ttl" as f64))?);
-        let deadline = seconds(setting!(target, "deadline" as f64))?;
+        let (deadline, attempts) = setting!(target, "limit" as (f64, u32));
+        let deadline = seconds(deadline)?;
         let mut builder = Client::builder(urls.first().map_or("", String::as_str))
-            .retry(Retry::new().attempts(u32::MAX).deadline(deadline))
+            .retry(Retry::new().attempts(attempts).deadline(deadline))
             .receipts(receipts)
             .key_salt(setting!(settings, "key_salt" as Vec<u8>))
             .exactly_once(true)

@@ -87,6 +87,12 @@ impl Budget {
         self.failures
     }
 
+    /// Counts a failed attempt whose time another budget bounds. False if it was the last.
+    pub(crate) fn count_attempt(&mut self) -> bool {
+        self.failures = self.failures.saturating_add(1);
+        self.failures < self.retry.attempts
+    }
+
     /// Counts a failed attempt. Returns the pause before the next, or `None` if there is none.
     pub(crate) fn spend(&mut self) -> Option<Duration> {
         self.spend_at(Instant::now())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -183,26 +183,32 @@ impl<T> Attempts<T> {
     }
 
     async fn retry_or<E>(&mut self, last: StopReason<E>) -> Option<Outcome<T, E>> {
-        let has_time = self.has_time_after(&last);
-        let left = self.fault_time.map(|time| time.left(Instant::now()));
-        if has_time
-            && let Some(budget) = &mut self.budget
-            && within(left, budget.pause()).await == Some(true)
-        {
-            return None;
-        }
-        Some(self.give_up(last).await)
+        let Some(pause) = self.pause_after(&last) else { return Some(self.give_up(last).await) };
+        tokio::time::sleep(pause).await;
+        None
     }
 
-    fn has_time_after<E>(&mut self, last: &StopReason<E>) -> bool {
-        let (StopReason::NotRun(error), Some(limit)) = (last, self.transaction.fault_limit) else {
+    /// `None` if no further attempt is allowed.
+    fn pause_after<E>(&mut self, last: &StopReason<E>) -> Option<Duration> {
+        let (budget, transaction) = (self.budget.as_mut()?, &self.transaction);
+        let (StopReason::NotRun(error), Some(limit)) = (last, transaction.fault_limit) else {
             self.fault_time = None;
-            return true;
+            return budget.spend();
         };
-        let (cause, now) = (error.cause(), Instant::now());
-        let timeout = self.transaction.context.topology.settings.timeout;
-        let time = self.fault_time.get_or_insert(FaultTime::start(limit, cause, timeout, now));
-        time.allows_attempt(cause, timeout, now)
+        let (topology, now) = (&transaction.context.topology, Instant::now());
+        let waited = if error.cause() == Cause::Timeout {
+            topology.settings.timeout
+        } else {
+            Duration::ZERO
+        };
+        let start = || FaultTime::start(limit, topology.retry(), waited, now);
+        let pause = self.fault_time.get_or_insert_with(start).spend(waited, now)?;
+        let has_attempt = if transaction.is_deadline_for_faults {
+            budget.spend().is_some()
+        } else {
+            budget.count_attempt()
+        };
+        has_attempt.then_some(pause)
     }
 
     /// The outcome when no attempt could begin.
@@ -220,7 +226,7 @@ impl<T> Attempts<T> {
         let (slot, mut budget) = (unsettled.slot, Budget::start(topology.retry()));
         loop {
             // After any other ending than a fault, the server has just answered.
-            let left = match (&last, self.fault_time) {
+            let left = match (&last, &self.fault_time) {
                 (StopReason::NotRun(_), Some(time)) => Some(time.left(Instant::now())),
                 _ => self.transaction.fault_limit,
             };

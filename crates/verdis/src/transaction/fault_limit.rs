@@ -2,29 +2,31 @@
 
 use std::time::{Duration, Instant};
 
-use crate::connection::after;
-use crate::verdict::Cause;
+use crate::connection::{Budget, Retry, after};
 
 /// The time for one run of faults. No I/O, no clock.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct FaultTime {
     ends: Instant,
+    budget: Budget,
 }
 
 impl FaultTime {
-    /// A step has failed `now`. If it timed out, the fault began a `timeout` earlier.
-    pub(super) fn start(limit: Duration, cause: Cause, timeout: Duration, now: Instant) -> Self {
-        let spent = if cause == Cause::Timeout { timeout } else { Duration::ZERO };
-        Self { ends: after(now, limit.saturating_sub(spent)) }
+    /// A step has failed `now`, after it has `waited` for a silent server.
+    pub(super) fn start(limit: Duration, retry: Retry, waited: Duration, now: Instant) -> Self {
+        let ends = after(now, limit.saturating_sub(waited));
+        Self { ends, budget: Budget::start_at(retry, now) }
     }
 
-    pub(super) fn left(self, now: Instant) -> Duration {
+    pub(super) fn left(&self, now: Instant) -> Duration {
         self.ends.saturating_duration_since(now)
     }
 
-    /// A silent server costs the next attempt a whole `timeout`, so most of one must be left.
-    pub(super) fn allows_attempt(self, cause: Cause, timeout: Duration, now: Instant) -> bool {
-        self.left(now) > if cause == Cause::Timeout { timeout / 2 } else { Duration::ZERO }
+    /// The pause before another attempt, if there is time for one. It may wait as long as the last
+    /// has `waited`, so most of that must be left.
+    pub(super) fn spend(&mut self, waited: Duration, now: Instant) -> Option<Duration> {
+        let spare = self.left(now).checked_sub(waited / 2).filter(|spare| !spare.is_zero())?;
+        Some(self.budget.spend_at(now)?.min(spare))
     }
 }
 

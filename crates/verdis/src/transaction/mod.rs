@@ -49,6 +49,7 @@ pub struct Transaction {
     database: i64,
     retry: Option<Retry>,
     fault_limit: Option<Duration>,
+    is_deadline_for_faults: bool,
     once: Option<Arc<str>>,
     /// Its id was made up by a session.
     is_id_private: bool,
@@ -67,6 +68,7 @@ impl Transaction {
             database: context.topology.default_database(),
             retry: None,
             fault_limit: None,
+            is_deadline_for_faults: true,
             once: None,
             is_id_private: false,
             request: String::new(),
@@ -84,10 +86,12 @@ impl Transaction {
         self
     }
 
-    /// Rides out a fault for no longer than `limit`, whatever time is left for conflicts.
+    /// Rides out a fault for `limit`, within the client's retry budget. The deadline of
+    /// [`retry`](Self::retry) then counts only for conflicts, unless it `keeps_deadline`.
     #[doc(hidden)]
-    pub fn give_up_after(mut self, limit: Duration) -> Self {
+    pub fn give_up_after(mut self, limit: Duration, keeps_deadline: bool) -> Self {
         self.fault_limit = Some(limit);
+        self.is_deadline_for_faults = keeps_deadline;
         self
     }
 
