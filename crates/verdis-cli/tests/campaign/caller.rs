@@ -34,8 +34,10 @@ pub(crate) enum Workload {
     SessionTransaction,
     SessionWatch,
     Proxy,
+    ImpatientProxy,
     Python,
     AsyncPython,
+    ImpatientPython,
     ReplayToRedis,
     ReplayToClosure,
     Follow,
@@ -62,6 +64,7 @@ impl Workload {
         (Self::SessionTransaction, 6),
         (Self::SessionWatch, 6),
         (Self::Proxy, 5),
+        (Self::ImpatientProxy, 8),
         (Self::ReplayToRedis, 2),
         (Self::ReplayToClosure, 1),
         (Self::Follow, 1),
@@ -75,7 +78,7 @@ impl Workload {
         (Self::ConsumeToSql, 1),
     ];
     /// Each has a caller of its own.
-    const OF_PYTHON: &[Self] = &[Self::Python, Self::AsyncPython];
+    const OF_PYTHON: &[Self] = &[Self::Python, Self::AsyncPython, Self::ImpatientPython];
 
     pub(crate) fn all() -> Vec<Self> {
         let of_rust = Self::OF_LIBRARY.iter().chain(Self::OF_PROGRAM).map(|(workload, _)| workload);
@@ -84,7 +87,7 @@ impl Workload {
     }
 
     pub(crate) fn fits(self, topology: Topology) -> bool {
-        self != Self::Proxy || topology != Topology::Cluster
+        !matches!(self, Self::Proxy | Self::ImpatientProxy) || topology != Topology::Cluster
     }
 
     /// What one caller draws from, starting with the first. Only a few callers run the program, which
@@ -114,7 +117,10 @@ pub(crate) struct Shared {
     /// Whether the servers may evict.
     pub(crate) evicts: bool,
     pub(crate) progress: Progress,
+    /// The effect that impatient callers send again and again, each time as a new write.
+    pub(crate) repeated: Effect,
     pub(crate) proxy: Option<Proxy>,
+    pub(crate) default_proxy: Option<Proxy>,
 }
 
 /// Several callers share these, and so their connections.
@@ -192,6 +198,8 @@ impl Caller {
             Workload::SessionTraits => timeout(HANG, self.session_traits()).await,
             Workload::SessionTransaction => timeout(HANG, self.transaction(true)).await,
             Workload::Proxy => timeout(HANG, self.through_proxy()).await,
+            Workload::ImpatientProxy => timeout(HANG, self.impatiently_through_proxy()).await,
+            Workload::ImpatientPython => timeout(HANG, self.impatient_python_call()).await,
             Workload::Python => timeout(HANG, self.python_call(false)).await,
             Workload::AsyncPython => timeout(HANG, self.python_call(true)).await,
             Workload::Sequence => timeout(HANG, self.sequence()).await,

@@ -70,14 +70,17 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
     let (relays, callers) = (runtime(1).unwrap(), runtime(2).unwrap());
     let wire = Arc::new(Wire::default());
     let mut servers = Servers::start(plan.topology, plan.evicts, &wire, relays.handle());
+    let proxy_for = |workload, flags| {
+        plan.workloads.contains(&workload).then(|| Proxy::start(&servers.addresses(), flags))
+    };
+    let progress = Progress::default();
     let shared = Arc::new(Shared {
         addresses: servers.addresses(),
         evicts: plan.evicts,
-        progress: Progress::default(),
-        proxy: plan
-            .workloads
-            .contains(&Workload::Proxy)
-            .then(|| Proxy::start(&servers.addresses())),
+        repeated: progress.take(1).start,
+        progress,
+        proxy: proxy_for(Workload::Proxy, "--timeout 500ms"),
+        default_proxy: proxy_for(Workload::ImpatientProxy, ""),
     });
     let clients: Vec<_> =
         (0..CLIENTS).map(|number| clients(&shared.addresses, number, &mut random)).collect();

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use crate::layout::Place;
+
 /// Names one write, which appends this number to a list. So the lists show how often it ran and in
 /// what order, and its reply, the list's length, shows where to find it.
 pub(crate) type Effect = i64;
@@ -36,6 +38,8 @@ pub(crate) enum Source {
     Session,
     Proxy,
     Python,
+    /// A caller of the proxy or of Python that sends again after its own timeout.
+    Retrying,
 }
 
 impl Source {
@@ -86,6 +90,18 @@ pub(crate) struct Update {
     pub(crate) read: i64,
 }
 
+/// One new write of an effect that is sent many times, with the very same bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Repeat {
+    pub(crate) effect: Effect,
+    /// Set if it was confirmed.
+    pub(crate) reply: Option<i64>,
+}
+
+impl Repeat {
+    pub(crate) const PLACE: Place = Place { tag: 0, database: 0 };
+}
+
 /// A transaction was told that another call had committed its id.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct FoundCommit {
@@ -130,6 +146,7 @@ pub(crate) struct History {
     /// Effects of which none may be left without those before it.
     pub(crate) chains: Vec<Vec<Effect>>,
     pub(crate) updates: Vec<Update>,
+    pub(crate) repeats: Vec<Repeat>,
     pub(crate) found_commits: Vec<FoundCommit>,
     pub(crate) readings: Vec<Reading>,
     pub(crate) incidents: Vec<Incident>,
@@ -143,6 +160,7 @@ impl History {
         self.orders.extend(other.orders);
         self.chains.extend(other.chains);
         self.updates.extend(other.updates);
+        self.repeats.extend(other.repeats);
         self.found_commits.extend(other.found_commits);
         self.readings.extend(other.readings);
         self.incidents.extend(other.incidents);

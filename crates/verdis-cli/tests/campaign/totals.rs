@@ -48,6 +48,7 @@ impl Totals {
         for alike in claims.chunk_by(|one, other| one.source == other.source) {
             self.add(Table::Operations, format!("{:?}", alike[0].source), alike.len() as u64);
         }
+        self.add(Table::Operations, "Repeated", history.repeats.len() as u64);
         let entries: usize = history.readings.iter().map(|reading| reading.seen.len()).sum();
         let lost = truth.runs.values().flatten().filter(|run| run.is_lost).count();
         self.add(Table::Overall, "Epochs", 1);

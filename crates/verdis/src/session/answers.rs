@@ -173,9 +173,10 @@ impl<T> Session<T> {
             let mut ended = None;
             self.end_parcel(None, |item| ended = Some(item));
             if let Some(item) = ended {
-                self.report_unknown(&item, error);
+                let error = self.setbacks.explain_unguarded(error);
+                self.report_unknown(&item, &error);
                 callers.push(item.caller);
-                done(item.tag, item.attempts, ItemEnd::Unknown(error.clone(), None));
+                done(item.tag, item.attempts, ItemEnd::Unknown(error, None));
             }
         }
         if !callers.is_empty() {

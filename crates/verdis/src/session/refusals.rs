@@ -11,6 +11,7 @@ use crate::stats::EventKind;
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
 const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
+const KEYS_EVICTED: &str = "the server is full, and evicts each session's key";
 /// How long the address of a demoted master may take to lead to the new one.
 const ADDRESS_MOVES_WITHIN: Duration = Duration::from_secs(3);
 /// Without a deadline, how long the server may refuse the resend of a call in doubt. A server that stays
@@ -43,6 +44,17 @@ pub(super) struct Setbacks {
 impl Setbacks {
     pub(super) fn call_applied(&mut self) {
         self.keys_gone = 0;
+    }
+
+    /// The error for a write that was cut outside a call.
+    pub(super) fn explain_unguarded(&self, cut: &Error) -> Error {
+        match self.without_calls_until {
+            Some(_) => Error::new(
+                cut.cause(),
+                format_args!("{cut}; it was unguarded, since {KEYS_EVICTED}"),
+            ),
+            None => cut.clone(),
+        }
     }
 
     pub(super) fn key_gone(&mut self, now: Instant) {
@@ -212,9 +224,7 @@ impl<T> Session<T> {
         let item = &self.items[0];
         let reason = match item.way {
             SendMode::Guarded => "scripts are denied",
-            _ if self.setbacks.without_calls_until.is_some() => {
-                "the server is full, and evicts each session's key"
-            }
+            _ if self.setbacks.without_calls_until.is_some() => KEYS_EVICTED,
             _ => item.why_unguarded(&self.rules),
         };
         let is_pop = !item.patience.is_zero();

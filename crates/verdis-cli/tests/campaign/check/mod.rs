@@ -3,7 +3,7 @@
 mod describe;
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub(crate) use self::describe::describe;
 use crate::history::{Claim, Effect, FoundCommit, History, Incident, Reading, Run, Truth, Word};
@@ -24,6 +24,12 @@ pub(crate) enum Violation {
     LostUpdate {
         counter: usize,
     },
+    /// A new write got this reply, which is that of another call's run.
+    TakenForRetry {
+        reply: i64,
+    },
+    /// The same write ran more often than it was made.
+    RetryRanAgain,
     WrongEntries(Reading),
     Incident(Incident),
 }
@@ -56,8 +62,11 @@ pub(crate) fn check(history: &History, truth: &Truth) -> Vec<Violation> {
         claims[first..].iter().take_while(move |claim| claim.effect == effect)
     };
     let said = |effects: &[Effect]| effects.iter().flat_map(|&e| claims_of(e)).cloned().collect();
-    let strays = truth.runs.keys().copied().filter(|&effect| claims_of(effect).next().is_none());
-    violations.extend(strays.map(Violation::Stray));
+    let repeated: BTreeSet<_> = history.repeats.iter().map(|repeat| repeat.effect).collect();
+    let is_stray =
+        |&effect: &Effect| claims_of(effect).next().is_none() && !repeated.contains(&effect);
+    violations.extend(truth.runs.keys().copied().filter(is_stray).map(Violation::Stray));
+    violations.extend(repeated.iter().filter_map(|&effect| miscounted(effect, history, truth)));
 
     let kept = |effects: &[Effect]| effects.iter().filter_map(|&e| truth.kept(e)).count();
     let torn = history.groups.iter().filter(|group| ![0, group.len()].contains(&kept(group)));
@@ -108,6 +117,23 @@ fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
         (Rule::WrongReply, claims.iter().any(has_wrong_reply)),
     ];
     rules.into_iter().find_map(|(rule, is_broken)| is_broken.then_some(rule))
+}
+
+/// Each confirmation of a repeated effect has a run of its own, and each run a call of its own.
+fn miscounted(effect: Effect, history: &History, truth: &Truth) -> Option<Violation> {
+    let calls = || history.repeats.iter().filter(|repeat| repeat.effect == effect);
+    let mut unclaimed: HashMap<i64, usize> = HashMap::new();
+    for run in truth.runs_of(effect) {
+        *unclaimed.entry(run.position).or_default() += 1;
+    }
+    for reply in calls().filter_map(|repeat| repeat.reply) {
+        match unclaimed.get_mut(&reply) {
+            Some(count @ 1..) => *count -= 1,
+            _ => return Some(Violation::TakenForRetry { reply }),
+        }
+    }
+    let kept = truth.runs_of(effect).iter().filter(|run| !run.is_lost).count();
+    (kept > calls().count()).then_some(Violation::RetryRanAgain)
 }
 
 fn swapped_pair(order: &[Effect], truth: &Truth) -> Option<[Effect; 2]> {

@@ -3,7 +3,8 @@
 use super::{Rule, Violation, check};
 use crate::history::Word::{Confirmed, Dropped, Duplicate, Failed, NotRun, Unknown, Voided};
 use crate::history::{
-    Claim, Effect, FoundCommit, History, Incident, Reading, Run, Source, Truth, Update, Word,
+    Claim, Effect, FoundCommit, History, Incident, Reading, Repeat, Run, Source, Truth, Update,
+    Word,
 };
 
 fn claim(effect: Effect, word: Word) -> Claim {
@@ -138,6 +139,22 @@ fn writes_keep_their_order_and_a_chain_has_no_hole() {
     }
     assert_eq!(kinds(&history, &truth(&[2, 1], &[])), ["OutOfOrder in Once"]);
     assert_eq!(kinds(&history, &truth(&[2], &[])), ["Hole in Once"]);
+}
+
+#[test]
+fn each_confirmation_of_the_same_write_needs_a_run_of_its_own() {
+    let rows: [(&[Option<i64>], usize, Option<Violation>); 5] = [
+        (&[Some(1), Some(2)], 2, None),
+        (&[None, Some(1)], 1, None),
+        (&[Some(1), Some(1)], 1, Some(Violation::TakenForRetry { reply: 1 })),
+        (&[None, Some(1), Some(1)], 2, Some(Violation::TakenForRetry { reply: 1 })),
+        (&[Some(2)], 2, Some(Violation::RetryRanAgain)),
+    ];
+    for (replies, runs, expected) in rows {
+        let repeats = replies.iter().map(|&reply| Repeat { effect: 7, reply }).collect();
+        let history = History { repeats, ..History::default() };
+        assert_eq!(check(&history, &truth(&vec![7; runs], &[])), Vec::from_iter(expected));
+    }
 }
 
 #[test]

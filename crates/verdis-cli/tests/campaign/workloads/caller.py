@@ -4,7 +4,9 @@ import asyncio
 import inspect
 import json
 import logging
+import random
 import sys
+import time
 
 import redis
 
@@ -19,7 +21,7 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
-async def connect(topology, ports, database, protocol, is_async):
+async def connect(topology, ports, database, protocol, is_async, is_impatient):
     kinds = verdis.asyncio if is_async else verdis
     # The deadline outlasts every fault. redis-py's own retries stay as they are by default.
     options = {
@@ -27,6 +29,9 @@ async def connect(topology, ports, database, protocol, is_async):
         "socket_timeout": 0.5,
         "settings": verdis.Settings(deadline=45),
     }
+    if is_impatient:
+        retry = (redis.asyncio if is_async else redis).retry.Retry(redis.backoff.NoBackoff(), 0)
+        options = {"protocol": protocol, "socket_timeout": 0.05, "retry": retry}
     if topology == "Standalone":
         return kinds.Redis(host="127.0.0.1", port=ports[0], db=database, **options)
     if topology == "Sentinel":
@@ -78,18 +83,45 @@ async def write(r, answer, style, writes, counter):
             pass
 
 
+async def write_once(r, answer, call):
+    try:
+        return await write(r, answer, **call), None
+    except ERRORS as error:
+        # Such an error is about one command of a pipeline, and the other replies are dropped.
+        is_partial = call["style"] == "pipeline" and isinstance(error, verdis.NotRun)
+        word = ("Dropped", None, describe(error)) if is_partial else told(error)
+        return [word] * len(call["writes"]), error
+
+
+async def write_with_retries(r, answer, call):
+    """Makes the call again after each outage, unless it is told that nothing can settle it."""
+    started, was_in_doubt = time.monotonic(), False
+    while True:
+        writes, error = await write_once(r, answer, call)
+        is_outage = isinstance(error, redis.ConnectionError | redis.TimeoutError)
+        is_hopeless = "session's key" in str(error) or "unguarded" in str(error)
+        if not is_outage or is_hopeless or random.random() < 0.05 or time.monotonic() > started + 15:
+            break
+        was_in_doubt |= writes[0][0] != "NotRun"
+        answer["retries"] += 1
+        await asyncio.sleep(0.01)
+    # An error is about its own attempt, and an earlier one may have run.
+    return [
+        ("Dropped" if was_in_doubt and word == "NotRun" else word, reply, note)
+        for word, reply, note in writes
+    ]
+
+
 async def main():
     logging.disable()
-    r = await connect(**json.loads(sys.argv[1]))
+    setup = json.loads(sys.argv[1])
+    r = await connect(**setup)
     for line in sys.stdin:
-        call, answer = json.loads(line), {"read": None}
-        try:
-            answer["writes"] = await write(r, answer, **call)
-        except ERRORS as error:
-            # Such an error is about one command of a pipeline, and the other replies are dropped.
-            is_partial = call["style"] == "pipeline" and isinstance(error, verdis.NotRun)
-            word = ("Dropped", None, describe(error)) if is_partial else told(error)
-            answer["writes"] = [word] * len(call["writes"])
+        call, answer = json.loads(line), {"read": None, "retries": 0}
+        if setup["is_impatient"]:
+            answer["writes"] = await write_with_retries(r, answer, call)
+        else:
+            answer["writes"], _ = await write_once(r, answer, call)
         print(json.dumps(answer), flush=True)
 
 

@@ -4,6 +4,7 @@ mod batches;
 mod blind;
 mod consumers;
 mod following;
+mod impatient;
 mod jobs;
 mod program;
 mod proxy;

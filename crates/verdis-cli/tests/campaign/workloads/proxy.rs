@@ -13,15 +13,15 @@ use crate::layout::{self, Place};
 use crate::progress::Moment;
 use crate::servers::Addresses;
 
-/// The proxy of an epoch, which all callers share. Its retries outlast every fault.
+/// A proxy of an epoch, which all callers share.
 pub(crate) struct Proxy {
     process: Child,
-    address: String,
+    pub(super) address: String,
 }
 
 impl Proxy {
-    pub(crate) fn start(servers: &Addresses) -> Self {
-        let line = format!("proxy --listen 0 --timeout 500ms --retry-for 45s {}", servers.flags());
+    pub(crate) fn start(servers: &Addresses, flags: &str) -> Self {
+        let line = format!("proxy --listen 0 {flags} {}", servers.flags());
         let mut process = Command::new(env!("CARGO_BIN_EXE_verdis"))
             .args(line.split_whitespace())
             .env_clear()

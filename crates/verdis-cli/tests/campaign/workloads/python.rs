@@ -8,9 +8,11 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
 use crate::caller::Caller;
-use crate::history::{Claim, Source, Update, Word};
+use crate::history::{Claim, Repeat, Source, Update, Word};
 use crate::layout::{self, Place};
 use crate::progress::Moment;
+use crate::servers::Topology;
+use crate::totals::Table;
 
 /// Names a Python that can import `verdis`.
 pub(crate) const PYTHON: &str = "VERDIS_TEST_PYTHON";
@@ -26,19 +28,63 @@ pub(crate) struct Python {
 struct Answer {
     /// The counter's value, if a WATCH got as far as its commit.
     read: Option<i64>,
+    /// How often an impatient caller has made its call again.
+    retries: u64,
     /// For each write: what the caller was told, its reply, and any error.
     writes: Vec<(Word, Option<i64>, Option<String>)>,
 }
 
+impl Python {
+    async fn ask(&mut self, call: &serde_json::Value) -> Answer {
+        let stdin = self.process.stdin.as_mut().unwrap();
+        stdin.write_all(format!("{call}\n").as_bytes()).await.unwrap();
+        let line = self.answers.next_line().await.unwrap().expect("Python answers");
+        serde_json::from_str(&line).unwrap()
+    }
+}
+
 impl Caller {
-    fn start_python(&mut self, is_async: bool) -> Python {
-        let (database, servers) = (self.database(), &self.shared.addresses);
+    /// A call with a short timeout, which the application itself makes again after an error.
+    pub(crate) async fn impatient_python_call(&mut self) {
+        let is_async = self.random.bool();
+        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async, true));
+        // A cluster pipeline can end with some commands answered, and a new call would repeat those.
+        let styles = ["command", "script", "block", "pipeline"];
+        let styles = &styles[..if self.topology() == Topology::Cluster { 3 } else { 4 }];
+        let (style, is_repeat) = (*self.random.choice(styles).unwrap(), self.one_in(3));
+        let count = if matches!(style, "block" | "pipeline") { self.random.i64(2..400) } else { 1 };
+        let (place, effects) = match is_repeat {
+            true => (Repeat::PLACE, self.shared.repeated..self.shared.repeated + 1),
+            false => (self.place(python.database), self.progress().take(count)),
+        };
+        let writes: Vec<_> = effects.clone().map(|effect| (place.list(effect), effect)).collect();
+        let answer = python.ask(&json!({"style": style, "writes": writes, "counter": null})).await;
+        self.python = Some(python);
+        self.totals.add(Table::Faults, "OwnRetry", answer.retries);
+        if style == "block" && !is_repeat {
+            self.history.groups.push(effects.clone().collect());
+        }
+        for (effect, (word, reply, error)) in effects.zip(answer.writes) {
+            if is_repeat {
+                self.history.repeats.push(Repeat { effect, reply });
+                continue;
+            }
+            let note = format!("Python's {style} after {} retries: {error:?}", answer.retries);
+            let claim = Claim::new(effect, Source::Retrying, word);
+            self.history.claims.push(Claim { reply, note: Some(note.into()), ..claim });
+        }
+    }
+
+    fn start_python(&mut self, is_async: bool, is_impatient: bool) -> Python {
+        let database = if is_impatient { Repeat::PLACE.database } else { self.database() };
+        let servers = &self.shared.addresses;
         let setup = json!({
             "topology": format!("{:?}", servers.topology),
             "ports": servers.ports,
             "database": database,
             "protocol": self.random.u8(2..=3),
             "is_async": is_async,
+            "is_impatient": is_impatient,
         });
         let mut process = Command::new(std::env::var_os(PYTHON).expect(PYTHON))
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/campaign/workloads/caller.py"))
@@ -53,7 +99,7 @@ impl Caller {
     }
 
     pub(crate) async fn python_call(&mut self, is_async: bool) {
-        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async));
+        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async, false));
         let styles = ["command", "script", "watch", "block", "pipeline", "pipeline", "report"];
         let (style, database) = (*self.random.choice(&styles).unwrap(), python.database);
         let count = match style {
@@ -71,10 +117,7 @@ impl Caller {
             |effect| if is_spread { self.place(database) } else { only_place }.list(effect);
         let writes: Vec<_> = effects.clone().map(|effect| (list(effect), effect)).collect();
         let call = json!({"style": style, "writes": writes, "counter": layout::counter(counter)});
-        let stdin = python.process.stdin.as_mut().unwrap();
-        stdin.write_all(format!("{call}\n").as_bytes()).await.unwrap();
-        let line = python.answers.next_line().await.unwrap().expect("Python answers");
-        let Answer { read, writes } = serde_json::from_str(&line).unwrap();
+        let Answer { read, writes, .. } = python.ask(&call).await;
 
         assert_eq!(writes.len() as i64, count);
         if style == "block" {

@@ -50,12 +50,23 @@ fn each_kind_of_write_applies_once_on_a_new_or_an_open_connection() {
         for (commands, stalled, expected) in [
             ("INCR lone", "INCR", format!(":{round}")),
             (script, "EVAL", format!(":{round}")),
-            ("MULTI; SADD s x; INCR block; EXEC", "INCR", format!("+OK; +QUEUED; +QUEUED; *2 :{} :{round}", 2 - round)),
-            ("EXISTS piped; INCR piped; GET piped", "INCR", format!(":{}; :{round}; $1 {round}", round - 1)),
+            (
+                "MULTI; SADD s x; INCR block; EXEC",
+                "INCR",
+                format!("+OK; +QUEUED; +QUEUED; *2 :{} :{round}", 2 - round),
+            ),
+            (
+                "EXISTS piped; INCR piped; GET piped",
+                "INCR",
+                format!(":{}; :{round}; $1 {round}", round - 1),
+            ),
             ("LPOP jobs", "LPOP", format!("$1 {element}")),
         ] {
             let (mut first, mut open) = (proxy.connect(), proxy.connect());
-            assert_eq!([first.ask("INCR other"), open.ask("INCR other")].map(|one| one.starts_with(':')), [true; 2]);
+            assert_eq!(
+                [first.ask("INCR other"), open.ask("INCR other")].map(|one| one.starts_with(':')),
+                [true; 2]
+            );
             give_up(&rig, &proxy, first, commands, stalled);
             let mut second = if is_open { open } else { proxy.connect() };
             assert_eq!(second.ask(commands), expected, "{commands}");
@@ -132,7 +143,8 @@ fn a_pipeline_that_outgrows_the_buffer_applies_once() {
     let server = Server::start();
     let proxy = Proxy::start(&server.url(), "--timeout 50s --max-buffer 64KiB");
     let value = "v".repeat(10_000);
-    let push = |item: usize| verdis::upstream::command(&["RPUSH", "list", &format!("{item}{value}")]);
+    let push =
+        |item: usize| verdis::upstream::command(&["RPUSH", "list", &format!("{item}{value}")]);
     let request: Vec<u8> = (0..3000).flat_map(push).collect();
     let mut first = proxy.connect();
     first.ask("INCR other");
@@ -164,7 +176,9 @@ fn a_write_before_a_blocking_command_that_is_cut_applies_once() {
         assert_eq!(proxy.connect().ask(&commands), format!(":{length}; *-1"));
     }
     // These can simply wait again.
-    for (length, wait, reply) in [(3, "WAIT 1 1000", ":0"), (4, "XREAD BLOCK 1000 STREAMS none 0", "*-1")] {
+    for (length, wait, reply) in
+        [(3, "WAIT 1 1000", ":0"), (4, "XREAD BLOCK 1000 STREAMS none 0", "*-1")]
+    {
         let mut client = proxy.connect();
         client.send(&format!("RPUSH list x; {wait}"));
         wait_until("it blocks", || server.info("blocked_clients") == "1");

@@ -30,7 +30,10 @@ fn writes_leave_a_demoted_master_and_a_lasting_replica_gives_its_error() {
     let hosted = Hosted::start();
     let proxy = Proxy::start(&hosted.endpoint.url(), "");
     let [mut writer, mut watcher, mut worker, mut reader] = [(); 4].map(|()| proxy.connect());
-    assert_eq!([writer.ask("INCR n"), watcher.ask("INCR w"), reader.ask("GET n")], [":1", ":1", "$1 1"]);
+    assert_eq!(
+        [writer.ask("INCR n"), watcher.ask("INCR w"), reader.ask("GET n")],
+        [":1", ":1", "$1 1"]
+    );
     worker.send("BLPOP jobs 0");
     wait_until("it blocks", || hosted.old.info("blocked_clients") == "1");
     hosted.demote(false);
@@ -40,7 +43,10 @@ fn writes_leave_a_demoted_master_and_a_lasting_replica_gives_its_error() {
     assert_eq!([writer.next(), reader.ask("RPUSH jobs a")], [":2", ":1"]);
     assert_eq!(worker.next(), "*2 $4 jobs $1 a");
     let commit = "WATCH w; MULTI; INCR w; EXEC";
-    assert_eq!([watcher.codes(commit), watcher.codes(commit)], ["+OK +OK +QUEUED *-1", "+OK +OK +QUEUED *1"]);
+    assert_eq!(
+        [watcher.codes(commit), watcher.codes(commit)],
+        ["+OK +OK +QUEUED *-1", "+OK +OK +QUEUED *1"]
+    );
     assert_eq!(["n", "w"].map(|key| hosted.new.number(key)), [2, 2]);
 
     let on_replica = Proxy::start(&hosted.old.url(), "");
@@ -88,14 +94,24 @@ fn a_restart_without_data_looks_like_one_to_a_client_with_a_write_in_doubt() {
     let answer = client.next();
     assert!(answer.starts_with(if can_tell { "closed" } else { "-UNKNOWN" }), "{answer}");
     assert_eq!(proxy.connect().ask("INCR n"), ":1");
-    assert_eq!(["unknown_writes_total", "lost_writes_total"].map(|name| proxy.metric(name)), [1, can_tell.into()]);
+    assert_eq!(
+        ["unknown_writes_total", "lost_writes_total"].map(|name| proxy.metric(name)),
+        [1, can_tell.into()]
+    );
 }
 
 #[test]
 fn a_full_server_can_be_drained_under_every_policy() {
     let server = Server::start();
     let proxy = Proxy::start(&server.url(), "");
-    for policy in ["noeviction", "volatile-lru", "volatile-lfu", "volatile-ttl", "volatile-random", "allkeys-lru"] {
+    for policy in [
+        "noeviction",
+        "volatile-lru",
+        "volatile-lfu",
+        "volatile-ttl",
+        "volatile-random",
+        "allkeys-lru",
+    ] {
         let answers = [server.url(), proxy.url()].map(|url| {
             server.run("CONFIG SET maxmemory 0");
             server.run("FLUSHALL");
@@ -179,7 +195,8 @@ fn an_answer_to_command_that_is_no_table_counts_as_denied() {
         endpoint.answer_command_with(answer);
         let proxy = Proxy::start(&endpoint.url(), "");
         let mut client = proxy.connect();
-        let replies = ["INCR n", "MULTI", "INCR n", "EXEC", "GET n"].map(|command| client.ask(command));
+        let replies =
+            ["INCR n", "MULTI", "INCR n", "EXEC", "GET n"].map(|command| client.ask(command));
         assert_eq!(replies, [":1", "+OK", "+QUEUED", "*1 :2", "$1 2"]);
         assert_eq!(rig.server.query::<Vec<String>>("KEYS verdis:session:*").len(), 1);
     }
@@ -200,7 +217,8 @@ fn a_cache_is_invalidated_as_directly() {
         server.run("MSET other v k v");
         let mut pushes = Vec::new();
         client.send("PING");
-        pushes.extend(std::iter::repeat_with(|| client.next()).take_while(|frame| frame != "+PONG"));
+        pushes
+            .extend(std::iter::repeat_with(|| client.next()).take_while(|frame| frame != "+PONG"));
         assert_eq!(pushes, [">2 $10 invalidate *1 $1 k"], "{commands}");
     }
 }
