@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-DEFAULT = 10.0
+from ._clock import DEFAULT_DEADLINE
+
 LONGEST = 21_600.0
 
 
@@ -22,7 +23,7 @@ def call_limit(deadline: float | None, options: Mapping[str, Any], retry: Any) -
         return Limit(deadline)
     timeout: float | None = options.get("socket_timeout")
     if not timeout:
-        return Limit(DEFAULT)
+        return Limit(DEFAULT_DEADLINE)
     retries_once = options.get("retry_on_timeout") or options.get("retry_on_error")
     retries: int = getattr(retry, "_retries", 1 if retries_once else 0)
     if not 0 <= retries < LONGEST / timeout:

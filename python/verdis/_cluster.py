@@ -94,7 +94,7 @@ class RedisCluster(Features, redis.cluster.RedisCluster):
         pool = self.get_redis_connection(nodes[0]).connection_pool
         options = {**pool.connection_kwargs, "address_remap": manager.address_remap}
         places = [(node.host, node.port) for node in nodes]
-        return Source(pool.connection_class, options, self.encoder, {}, False, places)
+        return Source(pool.connection_class, options, self.encoder, {}, False, places, client=self)
 
 
 class AsyncRedisCluster(AsyncFeatures, redis.asyncio.cluster.RedisCluster):  # type: ignore[misc]
@@ -125,4 +125,4 @@ class AsyncRedisCluster(AsyncFeatures, redis.asyncio.cluster.RedisCluster):  # t
         manager: Any = self.nodes_manager
         options: dict[str, Any] = {**self.connection_kwargs, "address_remap": manager.address_remap}
         places = sorted((node.host, node.port) for node in manager.startup_nodes.values())
-        return Source(options["connection_class"], options, self.encoder, {}, True, places)
+        return Source(options["connection_class"], options, self.encoder, {}, True, places, client=self)

@@ -15,7 +15,8 @@ import redis
 from redis._parsers import BaseParser
 
 from . import _core
-from ._call_limit import DEFAULT, Limit, call_limit
+from ._call_limit import Limit, call_limit
+from ._clock import DEFAULT_DEADLINE
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, pack, to_report
 from ._session import INTERRUPTED, log, make_codec
@@ -72,7 +73,7 @@ class Source:
     def deadline(self) -> float:
         """The time for work that no caller's timeout is about: conflicts, replays and consumers."""
         deadline: float | None = self.settings.deadline
-        return DEFAULT if deadline is None else deadline
+        return DEFAULT_DEADLINE if deadline is None else deadline
 
     @functools.cached_property
     def call_limit(self) -> Limit:
@@ -105,7 +106,7 @@ class Source:
 
     def engine_for_calls(self) -> Flow[_core.Engine]:
         """The Rust client for calls, none of whose steps waits for longer than a whole call may."""
-        timeout = self.options.get("socket_timeout") or DEFAULT
+        timeout = self.options.get("socket_timeout") or DEFAULT_DEADLINE
         return self._engine_with(min(timeout, self.call_limit.seconds or timeout), self.call_limit)
 
     def _engine_with(self, timeout: float | None, limit: Limit) -> Flow[_core.Engine]:

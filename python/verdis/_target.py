@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ._call_limit import DEFAULT, Limit
+from ._call_limit import Limit
+from ._clock import DEFAULT_DEADLINE
 from ._flow import Flow
 from ._settings import Settings
 
@@ -35,7 +36,7 @@ class Target:
     timeout: float | None = None
     ca_certificate: bytes | None = None
     client_certificate: tuple[bytes, bytes] | None = None
-    limit: Limit = field(default_factory=lambda: Limit(DEFAULT))
+    limit: Limit = field(default_factory=lambda: Limit(DEFAULT_DEADLINE))
     """For how long a fault is ridden out."""
 
 

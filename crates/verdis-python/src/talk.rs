@@ -21,7 +21,7 @@ pub struct Rules {
 }
 
 /// Without a deadline, Python's clock ends a call.
-pub fn retry(settings: &Bound<'_, PyAny>) -> PyResult<Retry> {
+fn retry(settings: &Bound<'_, PyAny>) -> PyResult<Retry> {
     let deadline = setting!(settings, "deadline" as Option<f64>).map(seconds).transpose()?;
     Ok(Retry::new().attempts(u32::MAX).deadline(deadline.unwrap_or(Duration::MAX)))
 }

@@ -32,7 +32,7 @@ pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
 use crate::connection::{Address, Budget, Request, Retry, Settings, lock};
-use crate::resp::{Arguments, Reply};
+use crate::resp::Reply;
 use crate::verdict::{Cause, CommandTable, Error};
 
 /// The next node is asked if the last has not answered by then.
@@ -235,16 +235,10 @@ impl Topology {
     }
 }
 
-/// Some hosted services answer COMMAND with an empty list or nil. By such a table every command
-/// would be unknown, so it counts as denied.
+/// An answer that is no table counts as a denial.
 fn parse_table(reply: Reply<'_>) -> Result<CommandTable, Error> {
-    let table = CommandTable::parse(reply);
-    let knows = |name| table.traits(&Arguments::new(&Request::of([name]).wire)).is_some();
-    if ["GET", "SET", "PING"].into_iter().any(knows) {
-        Ok(table)
-    } else {
-        Err(Error::new(Cause::Denied, "the server's answer to COMMAND does not list its commands"))
-    }
+    let message = "the server's answer to COMMAND does not list its commands";
+    CommandTable::parse_if_any(reply).ok_or_else(|| Error::new(Cause::Denied, message))
 }
 
 /// Tries a step a few times, but not again after a timeout, so a silent server costs only one.

@@ -82,9 +82,11 @@ impl CommandTable {
         Self { entries: reply.elements().filter_map(parse_entry).collect() }
     }
 
-    /// `None` unless the reply lists commands. Some services answer COMMAND with an empty array.
+    /// `None` unless the reply lists the basic commands. Some services answer COMMAND with an empty array.
     pub(crate) fn parse_if_any(reply: Reply<'_>) -> Option<Self> {
-        Some(Self::parse(reply)).filter(|table| !table.entries.is_empty())
+        let table = Self::parse(reply);
+        let is_listed = |name: &str| table.entries.contains_key(name.as_bytes());
+        ["GET", "SET", "PING"].into_iter().any(is_listed).then_some(table)
     }
 
     pub(crate) fn writes(&self, arguments: &Arguments<'_>) -> bool {

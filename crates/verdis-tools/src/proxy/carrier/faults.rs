@@ -48,6 +48,8 @@ impl Carrier {
             self.conversation.give_up(error, now);
         }
         self.unlink(now);
+        // Before a new link hides that this one was lost.
+        self.collect(now);
     }
 
     /// Leaves a server that has said that it is no longer the master.

@@ -196,6 +196,10 @@ impl Conversation {
             self.outbox.add(recipient, outcome)
         });
         self.advance(now);
+        // The client will start over, so nothing behind a pop is worth a new connection.
+        if self.outbox.failure.as_ref().is_some_and(|failure| failure.is_pop_in_doubt) {
+            self.give_up(error, now);
+        }
     }
 
     /// Ends every command now, as `-UNKNOWN` or `-NOTRUN`. The connection must then be closed, unless

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
 
-const TABLE: &str = "*3\r\n\
+const TABLE: &str = "*4\r\n\
+    *6\r\n+ping\r\n:1\r\n*0\r\n:0\r\n:0\r\n:0\r\n\
     *6\r\n+rpush\r\n:3\r\n*1\r\n+write\r\n:1\r\n:1\r\n:1\r\n\
     *6\r\n+llen\r\n:2\r\n*1\r\n+readonly\r\n:1\r\n:1\r\n:1\r\n\
     *6\r\n+blpop\r\n:3\r\n*1\r\n+write\r\n:1\r\n:1\r\n:1\r\n";
