@@ -55,6 +55,8 @@ class Framework:
     """The jobs that the server holds as waiting, in progress or failed."""
     longest_call: float = math.inf
     """The producer's timeout times its tries."""
+    blocks_for_jobs: bool = True
+    """Whether an idle worker waits in a blocking command."""
     recovers_by_chance: bool = False
     """Whether the framework has races of its own when its worker loses the server."""
     uses_proxy: bool = False
@@ -118,6 +120,7 @@ FRAMEWORKS = {
             },
             jobs_held=lambda client: set(counted_visits(client)),
             longest_call=0.5,
+            blocks_for_jobs=False,
         ),
         Framework(
             "arq",
@@ -130,6 +133,7 @@ FRAMEWORKS = {
                 "finish": "arq:result:{job} arq:retry:{job}",
             },
             jobs_held=_jobs_under("arq:queue"),
+            blocks_for_jobs=False,
         ),
         Framework(
             "bullmq",

@@ -17,7 +17,7 @@ _SHORT = {
     "celery-proxy": ["dead-link enqueue", "stall finish"],
     "rq": ["cut-reply enqueue", "stall enqueue", "restart finish", "failover take"],
     "django-redis": ["cut-reply incr", "stall get", "empty-restart incr", "failover add"],
-    "arq": ["cut-request check", "cut-reply enqueue", "dead-link take", "long-stall enqueue"],
+    "arq": ["cut-request check", "cut-reply enqueue", "failover enqueue", "long-stall enqueue"],
     "bullmq": ["cut-reply enqueue", "stall finish", "restart enqueue", "failover enqueue"],
     "sidekiq": ["cut-reply enqueue", "dead-link enqueue", "stall enqueue"],
     "sidekiq-3s": ["short-stall enqueue"],

@@ -140,7 +140,8 @@ class Relay:
         while data := _receive(link.client):
             pending += data
             # redis-rb writes a pipeline in parts, and retries only if none has been answered.
-            while self._trap and (more := _receive_soon(link.client)):
+            lingers = self._trap and not wire.has_blocking_pop(data)
+            while lingers and (more := _receive_soon(link.client)):
                 pending += more
             if length := wire.whole_commands(pending):
                 self._pass_on(link, pending[:length])

@@ -35,6 +35,9 @@ class Server:
     def _replication(self, field: str) -> str:
         return str(self.client.info("replication").get(field))
 
+    def has_blocked_client(self) -> bool:
+        return bool(self.client.info("clients")["blocked_clients"])
+
     def finish_requests(self) -> None:
         """Returns once all that was sent to the server so far has run and has been answered."""
         # The first may share a turn of the server's loop with those requests.

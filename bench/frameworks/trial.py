@@ -90,6 +90,8 @@ class _Trial:
         struck, during, *after = jobs[self._case.struck :]
         for job in jobs[: self._case.struck]:
             self._run_calmly(job)
+        if self._case.framework.blocks_for_jobs:
+            require(self._scene.master.has_blocked_client, "the worker to be idle")
 
         words = self._case.framework.steps[self._case.step].format(job=struck).split()
         self._scene.relay.set_trap(words, self._strike.spring)
@@ -113,13 +115,13 @@ class _Trial:
             recovery_seconds=recovered - self._strike.ended,
         )
 
-    def _enqueue(self, job: str) -> bool:
+    def _enqueue(self, job: str) -> Call:
         call = self._calls[job] = enqueue(self._producer, job)
         self._scene.relay.log(f"{job} {call.outcome} after {call.seconds:.3f} s")
-        return call.is_confirmed
+        return call
 
     def _run_calmly(self, job: str) -> None:
-        if not self._enqueue(job):
+        if not self._enqueue(job).is_confirmed:
             raise BrokenTrial("a call failed before the fault")
         require(lambda: self._is_done(job), "a job before the fault")
 
@@ -128,7 +130,8 @@ class _Trial:
         recovered, patience = math.inf, _RECOVERY_SECONDS
         for job in jobs:
             self._supervise()
-            if not self._enqueue(job):
+            # A waived job may never come, and waiting for it would count as a slow recovery.
+            if self._enqueue(job).outcome != "confirmed":
                 continue
             if not self._wait_until_settled(job, patience):
                 patience = _STRAGGLER_SECONDS
