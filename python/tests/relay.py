@@ -54,12 +54,13 @@ class Relay:
                 except OSError:
                     client.close()
                     continue
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._links.append((client, server))
                 self._pass(client, server, lambda data: self.rewrite(data))
                 self._pass(server, client, lambda data: self.rewrite_reply(data))
 
     def _pass(self, source, sink, rewrite):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         on_the_way = queue.SimpleQueue()
 
         def read():

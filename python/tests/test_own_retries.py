@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 from relay import Proxy, Relay
-from servers import Server, wait_for
+from servers import Server, free_port, wait_for
 
 import verdis
 
@@ -63,6 +63,7 @@ def test_a_lock_whose_reply_came_late_is_held_by_its_caller(server, proxy, door)
     "wait",
     [("WAIT", 1, 500), ("BLPOP", "none", 0.5), ("XREAD", "BLOCK", 500, "STREAMS", "none", "$")],
 )
+@pytest.mark.skipif(redis.VERSION < (5, 0, 2), reason="its pipelines ignore retry_on_error")
 def test_a_write_before_a_wait_that_is_cut_applies_once(server, door, wait):
     with Relay(server.port) as relay, ThreadPoolExecutor(1) as thread:
         r = door(relay.port)(socket_timeout=30, **ONE_RETRY)
@@ -119,11 +120,12 @@ def test_a_long_pipeline_to_a_distant_server_applies_once(server):
     assert server.plain.llen("list") == 300_000
 
 
-def enqueue(r):
+def enqueue(r, meanwhile=lambda: None):
     """As arq does: a conflict means that another has queued the job."""
     with r.pipeline() as pipe:
         pipe.watch("job")
         pipe.exists("job")
+        meanwhile()
         pipe.multi()
         pipe.set("job", 1).rpush("queue", "job")
         try:
@@ -147,6 +149,31 @@ def test_a_cut_looks_like_a_conflict_only_where_it_does_with_redis_py(
 
     assert is_dropped(door(proxy.port)()) <= is_dropped(redis.Redis(port=proxy.port))
     assert proxy.fired == 2
+
+
+def test_a_commit_that_nobody_disturbed_is_no_conflict(server, door):
+    def restart():
+        server.kill()
+        server.start()
+
+    r = door(server.port)()
+    assert enqueue(r)
+    for before in (server.plain.script_flush, server.plain.flushall, restart):
+        before()
+        assert enqueue(r)
+    assert enqueue(r, server.plain.script_flush)
+    assert server.plain.llen("queue") == 2
+    with pytest.raises(redis.ReadOnlyError):
+        enqueue(r, lambda: server.plain.replicaof("127.0.0.1", free_port()))
+
+
+def test_a_transaction_after_a_demotion_commits_on_the_new_master(server, door):
+    with Server() as new, Relay(server.port) as relay:
+        r = door(relay.port)()
+        assert enqueue(r)
+        relay.target = new.port
+        server.plain.replicaof("127.0.0.1", free_port())
+        assert enqueue(r) and new.plain.llen("queue") == 1
 
 
 @pytest.mark.parametrize("fault", ["cut_before", "lose_reply"])

@@ -147,8 +147,29 @@ def test_without_a_timeout_a_silent_link_is_left(server, relay, connect, short_d
         relay.go_silent()
         with pytest.raises(redis.TimeoutError):
             call()
-    with frozen(server), pytest.raises(redis.TimeoutError):
-        r.get("n")
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [(("incr", "n"), 2), (("get", "n"), b"1"), (("append", "long", "x" * 2**25), 2**25)],
+    ids=["write", "read", "long write"],
+)
+def test_without_a_timeout_a_frozen_server_is_waited_for(
+    server, connect, short_default, call, expected
+):
+    r, fresh = (connect(server.url, socket_timeout=None) for _ in range(2))
+    r.incr("n")
+    with frozen(server, 3):
+        assert getattr(r, call[0])(*call[1:]) == expected
+    if call[0] == "get":
+        with frozen(server, 3):
+            assert fresh.get("n") == b"1"
+
+
+def test_without_a_timeout_a_long_script_is_waited_for(server, connect, short_default):
+    server.plain.config_set("lua-time-limit", 10)
+    r = connect(server.url, socket_timeout=None)
+    assert r.eval(LOOP.replace("< 2", "< 5") + " return redis.call('INCR', 'n')", 0) == 1
 
 
 def test_without_a_timeout_a_blocking_command_and_a_subscriber_wait(server, connect, short_default):

@@ -289,6 +289,8 @@ class Protected(Session):
             # A long request that is still leaving is no silence.
             if not timer.expired() or self._line.transport.get_write_buffer_size() >= unsent:
                 if timer.expired():
+                    if clock.is_patient and await asyncio.to_thread(self._waits_on, clock):
+                        return None
                     clock.fell_silent()
                 return await self._cut(talk, error, False)
         if not talk.is_riding_out:

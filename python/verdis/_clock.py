@@ -9,6 +9,7 @@ from typing import Any
 from redis import exceptions
 
 from . import _core
+from ._probe import Probe
 
 # Seconds, where the caller has set neither a timeout nor a deadline.
 DEFAULT_DEADLINE = 10.0
@@ -19,18 +20,34 @@ _SHORTEST_WAIT = 0.001
 class Clock:
     """The time of one call. A try lasts for `limit` seconds from the call's last progress."""
 
-    __slots__ = ("_deadline", "_ends", "_failed_tries", "_has_moved", "limit", "timeout")
+    _failed_tries = 0
+    _has_moved = False
+    _probe: Probe | None = None
+    # The server has answered a probe. It may have woken just now, so its reply gets a moment more.
+    _is_link_suspect = False
 
     def __init__(self, timeout: float | None, deadline: float | None) -> None:
         self.timeout, self._deadline = timeout, deadline
         # A deadline of 0 only means that no fault is ridden out.
         self.limit = deadline or timeout or DEFAULT_DEADLINE
         self._ends = time.monotonic() + self.limit
-        self._failed_tries = 0
-        self._has_moved = False
 
     def restart(self) -> None:
-        self._ends = time.monotonic() + self.limit
+        self._ends, self._is_link_suspect = time.monotonic() + self.limit, False
+
+    @property
+    def is_patient(self) -> bool:
+        """Whether the caller has set no bound, and so waits for as long as the server is stalled."""
+        return not self.timeout and not self._deadline
+
+    def waits_on(self, address: str | tuple[str, int]) -> bool:
+        """For a patient caller, after a silence: whether to stay on the link. It can block."""
+        self._probe = self._probe or Probe(address, self.limit / 10)
+        if self._probe.finds_server_stalled():
+            self.restart()
+            return True
+        self._is_link_suspect = not self._is_link_suspect
+        return self._is_link_suspect
 
     @property
     def left(self) -> float:
@@ -44,7 +61,9 @@ class Clock:
         """How long the server may stay silent. None is for the socket's own timeout."""
         if self.limit == self.timeout:
             return self.left if talk.is_riding_out else None
-        if patience := talk.patience:
+        if self._is_link_suspect:
+            wait = self.limit / 100
+        elif patience := talk.patience:
             wait = patience + self.limit
         elif self.timeout is None and not self._has_moved and talk.can_settle_elsewhere:
             # Only the link may be dead, so leave time to settle on another.

@@ -308,7 +308,13 @@ class Protected(Session):
         clock, rest = clock or self._new_clock(), memoryview(wire)
         self._wait_at_most(min(clock.limit, clock.timeout or clock.limit))
         while rest:
-            rest = rest[self._line.send(rest[:_READ_SIZE]) :]
+            started = time.monotonic()
+            try:
+                rest = rest[self._line.send(rest[:_READ_SIZE]) :]
+            except TimeoutError as error:
+                is_silence = error.errno is None and not _is_from_signal(error, self._line, started)
+                if not is_silence or not self._waits_on(clock):
+                    raise
         if not talk.is_riding_out:
             clock.restart()
 
@@ -334,6 +340,8 @@ class Protected(Session):
             if _is_from_signal(error, self._line, started):
                 raise
             if isinstance(error, TimeoutError):
+                if error.errno is None and self._waits_on(clock):
+                    return
                 clock.fell_silent()
             self._cut(talk, error, False)
         else:

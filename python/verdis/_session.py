@@ -190,10 +190,21 @@ class Session:
     def _new_clock(self) -> Clock:
         return Clock(self.socket_timeout, self.settings.deadline)
 
+    def _waits_on(self, clock: Clock) -> bool:
+        """After a silence: whether to go on waiting, as redis-py would. It can block."""
+        if not clock.is_patient:
+            return False
+        address = getattr(self, "path", None) or (self.host, self.port)
+        if self._follows_sentinel and glance(self._sentinel_pool())[0] not in (None, address):
+            return False
+        return clock.waits_on(address)
+
     def _handshake_limit(self) -> float | None:
         """The seconds left for the present handshake, if that is less than redis-py would wait."""
         clock = self._handshake_clock
-        if clock is None or (clock.limit == self.socket_timeout and not self._is_mending):
+        if clock is None:
+            return None
+        if not self._is_mending and (clock.is_patient or clock.limit == self.socket_timeout):
             return None
         return min(clock.left, self.socket_timeout or clock.left)
 

@@ -1,6 +1,7 @@
 //! `verdis proxy`, under a client that shows every byte.
 
 mod faults;
+mod look_alikes;
 mod retries;
 mod running;
 mod server_state;

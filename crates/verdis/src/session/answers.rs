@@ -99,8 +99,14 @@ impl<T> Session<T> {
 
     fn check_replied(&mut self, mark: &Mark, reply: Reply<'_>) {
         match SessionAnswer::parse(reply) {
-            SessionAnswer::Kept => {}
-            SessionAnswer::Gone(_) => self.wait.writes_lost(),
+            SessionAnswer::Kept => return self.wait.found(&mark.key),
+            SessionAnswer::Gone(_) => {
+                // Nothing is on its way with it, since a WAIT goes alone.
+                if self.parcels.len() <= 1 {
+                    self.keys.retain(|_, key| *key.name() != *mark.key);
+                }
+                self.wait.writes_lost();
+            }
             SessionAnswer::Gap(position) => {
                 let keys = [&mut self.keys, &mut self.given_up];
                 let own = keys.into_iter().filter_map(|keys| keys.get_mut(&mark.place));
@@ -115,7 +121,7 @@ impl<T> Session<T> {
             SessionAnswer::Refused(line) if line.starts_with(b"MOVED") => {}
             _ => return self.wait.check_refused(),
         }
-        self.wait.checked(&mark.key);
+        self.wait.forget(&mark.key);
     }
 
     /// The next commands go on another connection.
@@ -404,7 +410,7 @@ impl<T> Session<T> {
                     self.report(EventKind::Saved, items, cut.unwrap_or(Cause::Closed.into()));
                 }
                 if let Some(key) = self.keys.get(&place) {
-                    self.wait.call_applied(|| key.last_applied(), is_earlier);
+                    self.wait.call_applied(key, is_earlier);
                 }
                 if items > 0 {
                     self.wait.caller_wrote(true);

@@ -117,6 +117,8 @@ impl<T> Session<T> {
         }
         match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
             (ParcelForm::Call(Some(call)), Some(key)) => {
+                // A commit cannot be sent again after NOSCRIPT.
+                self.dialect.is_script_loaded &= !(is_wrapped && self.shows_lost_watch);
                 let is_empty = is_fence || call.looks;
                 let items = self.items.range(range.clone()).filter(|_| !is_empty);
                 key.encode(call, items, (&self.rules, self.dialect), now, request);

@@ -66,6 +66,8 @@ pub(crate) struct Item<T> {
     pub(super) is_watched: bool,
     /// It takes the place of an EXEC or DISCARD, so the connection's WATCH must end with it.
     pub(super) unwatches: bool,
+    /// It is an empty call before a WATCH, which may follow it at once.
+    pub(super) prepares_watch: bool,
     /// The caller is following an ASK.
     pub(super) is_asking: bool,
     /// The caller has sent CLIENT CACHING YES or NO for it. That holds only for the very next command.
@@ -151,6 +153,7 @@ impl<T> Item<T> {
             is_read_in_call: false,
             is_watched: false,
             unwatches: false,
+            prepares_watch: false,
             is_asking: false,
             caching: None,
             is_wait: false,

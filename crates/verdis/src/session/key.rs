@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::item::{Item, each_key};
-use super::script_answer::EmptyServer;
+use super::script_answer::ServerRun;
 use super::{Rules, shape};
 use crate::connection::Request;
 use crate::receipt::{Script, Steps, millis};
@@ -91,12 +91,14 @@ impl Mark {
         header.steps.encode(SCRIPT.invocation(false), &[&self.key], &header, request);
     }
 
-    /// Whether the server has restarted without data since the key was made, so that nothing which a
-    /// call with this key did is left.
-    pub(super) fn is_wiped(&self, server: Option<EmptyServer<'_>>, now: Instant) -> bool {
+    /// Whether the server has restarted without the key, so that nothing which a call with this key
+    /// did is left.
+    pub(super) fn is_wiped(&self, server: Option<ServerRun<'_>>, now: Instant) -> bool {
         let age = now.saturating_duration_since(self.opened).as_secs();
         let (Some(server), Some(run_id)) = (server, &self.run_id) else { return false };
-        server.run_id != &run_id[..] && server.uptime_seconds <= age + 1
+        // Data that was loaded can hold the call's writes without its key, if that has expired.
+        let is_proof = server.started_empty || now < self.expires;
+        is_proof && server.run_id != &run_id[..] && server.uptime_seconds <= age + 1
     }
 }
 

@@ -50,6 +50,9 @@ pub(crate) struct Session<T> {
     pub(super) given_up: HashMap<(i64, u16), SessionKey>,
     pub(super) next_id: u128,
     pub(super) watch: WatchState,
+    /// Its client reports a cut under a WATCH, and that client's callers may take a conflict to mean
+    /// that another has done their work. So they get none that the server would not have given.
+    pub(super) shows_lost_watch: bool,
     pub(super) budget: Option<Budget>,
     pub(super) resume_at: Option<Instant>,
     /// Why the next parcels must go to another node or connection.
@@ -96,6 +99,7 @@ impl<T> Session<T> {
             given_up: HashMap::new(),
             next_id: id,
             watch: WatchState::None,
+            shows_lost_watch: false,
             budget: None,
             resume_at: None,
             detour: None,
@@ -328,6 +332,9 @@ impl<T> Session<T> {
         let Some(last) = self.sent.items.checked_sub(1).map(|last| &self.items[last]) else {
             return matches!(self.due.back(), Some(ExpectedReply::Aside)) && !goes_alone(item);
         };
+        if last.prepares_watch {
+            return true;
+        }
         if is_bare_run(item) && is_bare_run(last) && !item.is_watched && !last.is_watched {
             return true;
         }

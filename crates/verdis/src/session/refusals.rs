@@ -174,7 +174,7 @@ impl<T> Session<T> {
             // A new connection makes this commit a conflict. On a lasting replica, the caller's next
             // attempt must get the error, or it would try for ever.
             let is_recent = |moment| now - moment < ADDRESS_MOVES_WITHIN;
-            if self.setbacks.watch_dropped_at.is_some_and(is_recent) {
+            if self.shows_lost_watch || self.setbacks.watch_dropped_at.is_some_and(is_recent) {
                 return false;
             }
             self.setbacks.watch_dropped_at = Some(now);

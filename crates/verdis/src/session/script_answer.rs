@@ -17,7 +17,7 @@ pub(super) enum SessionAnswer<'a> {
     Void,
     /// The server is at this position, which is short of the call, so it changed nothing.
     Gap(u64),
-    Gone(Option<EmptyServer<'a>>),
+    Gone(Option<ServerRun<'a>>),
     /// A look found that the call has not applied so far.
     Absent,
     /// A check found that the server has the call.
@@ -28,11 +28,12 @@ pub(super) enum SessionAnswer<'a> {
     Obscure,
 }
 
-/// A server that started without data, and has copied none from another.
+/// A server that has copied no data from another, and cannot have evicted a key.
 #[derive(Clone, Copy)]
-pub(super) struct EmptyServer<'a> {
+pub(super) struct ServerRun<'a> {
     pub(super) run_id: &'a [u8],
     pub(super) uptime_seconds: u64,
+    pub(super) started_empty: bool,
 }
 
 impl<'a> SessionAnswer<'a> {
@@ -53,7 +54,7 @@ impl<'a> SessionAnswer<'a> {
             b"void" => Self::Void,
             b"absent" => Self::Absent,
             b"kept" => Self::Kept,
-            b"gone" => Self::Gone(EmptyServer::parse(parts)),
+            b"gone" => Self::Gone(ServerRun::parse(parts)),
             b"gap" => parts
                 .next()
                 .and_then(|text| text.as_str()?.parse::<u64>().ok())
@@ -67,9 +68,10 @@ impl<'a> SessionAnswer<'a> {
     }
 }
 
-impl<'a> EmptyServer<'a> {
+impl<'a> ServerRun<'a> {
     fn parse(mut parts: Frames<'a>) -> Option<Self> {
         let run_id = parts.next()?.as_bytes()?;
-        Some(Self { run_id, uptime_seconds: parts.next()?.as_int()?.try_into().ok()? })
+        let uptime_seconds = parts.next()?.as_int()?.try_into().ok()?;
+        Some(Self { run_id, uptime_seconds, started_empty: parts.next()?.as_int()? == 1 })
     }
 }

@@ -24,15 +24,17 @@ local function info(...)
   return type(text) == 'string' and text or ''
 end
 
--- A server that started empty and has copied no data says which run this is, and how old.
--- If it is not the run that made the key, no call with that key can have applied here.
+-- A server that has copied no data and cannot have evicted the key says which run this is, how old,
+-- and whether it started empty. If an earlier run made the key, no call with it has been kept.
 local function gone()
   local text = info()
-  for _, line in ipairs({ 'rdb_last_load_keys_loaded:0', 'aof_enabled:0', 'total_net_repl_input_bytes:0',
-    'evicted_keys:0', 'cluster_enabled:0' }) do
-    if not text:find('\n' .. line .. '\r', 1, true) then return { 'gone' } end
+  local function has(line) return text:find('\n' .. line .. '\r', 1, true) end
+  local is_empty = has('rdb_last_load_keys_loaded:0') and has('aof_enabled:0') and has('evicted_keys:0')
+  local keeps_keys = has('maxmemory:0') or has('maxmemory_policy:noeviction')
+  if not ((is_empty or keeps_keys) and has('total_net_repl_input_bytes:0') and has('cluster_enabled:0')) then
+    return { 'gone' }
   end
-  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')) }
+  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')), is_empty and 1 or 0 }
 end
 
 local function kept_replies()

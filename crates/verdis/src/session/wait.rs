@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::key::Mark;
+use super::key::{Mark, SessionKey};
 use crate::resp::Reply;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,8 +22,8 @@ enum Loss {
 
 #[derive(Debug, Default)]
 pub(super) struct WaitGuard {
-    /// By key, the last call that another connection applied.
-    unchecked: HashMap<Arc<[u8]>, Mark>,
+    /// By key, the last call that another connection applied, and whether this one has found it since.
+    earlier_calls: HashMap<Arc<[u8]>, (Mark, bool)>,
     /// Since the connection was made, a call has applied.
     has_calls: bool,
     /// Since the last WAIT, a write has run outside a call. Nothing can tell whether another server has it.
@@ -40,26 +40,31 @@ impl WaitGuard {
         if std::mem::take(&mut self.has_unguarded_writes) {
             self.writes_lost();
         }
+        self.earlier_calls.values_mut().for_each(|(_, is_checked)| *is_checked = false);
         if std::mem::take(&mut self.has_calls) {
             marks.for_each(|mark| self.add(mark));
-            self.unchecked.retain(|_, mark| now < mark.expires);
+            self.forget_expired(now);
         }
     }
 
     /// The next WAIT must cover this call too.
     pub(super) fn add(&mut self, mark: Mark) {
         if mark.number > 0 {
-            self.unchecked.insert(mark.key.clone(), mark);
+            self.earlier_calls.insert(mark.key.clone(), (mark, false));
         }
     }
 
+    pub(super) fn forget_expired(&mut self, now: Instant) {
+        self.earlier_calls.retain(|_, (mark, _)| now < mark.expires);
+    }
+
     /// A call with this key has applied. Unless that was `earlier`, this connection wrote it.
-    pub(super) fn call_applied(&mut self, mark: impl FnOnce() -> Mark, is_earlier: bool) {
+    pub(super) fn call_applied(&mut self, key: &SessionKey, is_earlier: bool) {
         self.has_calls = true;
         if is_earlier {
-            self.add(mark());
-        } else if !self.unchecked.is_empty() {
-            self.unchecked.remove(&mark().key);
+            self.add(key.last_applied());
+        } else if !self.earlier_calls.is_empty() {
+            self.earlier_calls.remove(key.name());
         }
     }
 
@@ -76,22 +81,36 @@ impl WaitGuard {
 
     /// A key is gone. That shows a change of master only if this connection has not used it.
     pub(super) fn key_gone(&mut self, key: &[u8]) {
-        if self.unchecked.remove(key).is_some() {
+        if self.earlier_calls.remove(key).is_some_and(|(_, is_checked)| !is_checked) {
             self.writes_lost();
         }
     }
 
     /// The caller has flushed the keys itself.
     pub(super) fn forget_keys(&mut self) {
-        self.unchecked.clear();
+        self.earlier_calls.clear();
     }
 
     pub(super) fn to_check(&self, now: Instant) -> Vec<Mark> {
-        self.unchecked.values().filter(|mark| now < mark.expires).cloned().collect()
+        let unchecked = self
+            .earlier_calls
+            .values()
+            .filter(|(mark, is_checked)| !is_checked && now < mark.expires);
+        unchecked.map(|(mark, _)| mark.clone()).collect()
     }
 
-    pub(super) fn checked(&mut self, key: &[u8]) {
-        self.unchecked.remove(key);
+    /// The server has the call. The next server must be asked again.
+    pub(super) fn found(&mut self, key: &[u8]) {
+        if let Some((_, is_checked)) = self.earlier_calls.get_mut(key) {
+            *is_checked = true;
+        }
+    }
+
+    /// No later WAIT is about this call.
+    pub(super) fn forget(&mut self, key: &[u8]) {
+        self.earlier_calls.remove(key);
+        // What is left of its key must be checked after the next cut.
+        self.has_calls = true;
     }
 
     pub(super) fn check_refused(&mut self) {

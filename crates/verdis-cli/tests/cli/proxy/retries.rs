@@ -1,4 +1,4 @@
-//! Clients that give up and send again, and new writes that only look like that.
+//! Clients that give up and send again.
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -9,17 +9,17 @@ use verdis::drill::Fault;
 use super::support::{Proxy, Wire, time_out};
 use crate::support::Rig;
 
-const TOKEN: &str = "6f1c0d9e42b7a8355c1d";
+pub(super) const TOKEN: &str = "6f1c0d9e42b7a8355c1d";
 
 /// The proxy does not leave a silent link by itself, so only its client's retry can settle a write.
-fn start() -> (Rig, Proxy) {
+pub(super) fn start() -> (Rig, Proxy) {
     let rig = Rig::start();
     let proxy = Proxy::start(&rig.drill.url(), "--timeout 50s");
     (rig, proxy)
 }
 
 /// The client gives up on `commands` while the reply to `stalled` is withheld.
-fn give_up(rig: &Rig, proxy: &Proxy, mut client: Wire, commands: &str, stalled: &str) {
+pub(super) fn give_up(rig: &Rig, proxy: &Proxy, mut client: Wire, commands: &str, stalled: &str) {
     let (fired, unknown) = (rig.drill.fired(), proxy.metric("unknown_total"));
     rig.drill.inject(Fault::stall(stalled));
     client.send(commands);

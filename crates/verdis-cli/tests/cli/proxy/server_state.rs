@@ -82,21 +82,36 @@ fn wait_does_not_vouch_for_a_write_that_a_failover_lost() {
 }
 
 #[test]
+fn wait_checks_each_new_master_again() {
+    let Hosted { mut old, new, endpoint } = Hosted::start();
+    let proxy = Proxy::start(&endpoint.url(), "");
+    let mut client = proxy.connect();
+    new.run("REPLICAOF NO ONE");
+    let _replica = new.replica(&[]);
+    assert_eq!(client.ask("INCR n"), ":1");
+    old.run("CLIENT KILL TYPE normal");
+    client.send("WAIT 1 0");
+    wait_until("it has passed its check, and blocks", || old.info("blocked_clients") == "1");
+    endpoint.move_to(&new);
+    old.kill();
+    assert_eq!(client.next(), ":0");
+}
+
+#[test]
 fn a_restart_without_data_looks_like_one_to_a_client_with_a_write_in_doubt() {
     let mut server = Server::start();
     let proxy = Proxy::start(&server.url(), "");
-    let (mut client, can_tell) = (proxy.connect(), server.is_at_least(7, 0));
+    let mut client = proxy.connect();
     assert_eq!(client.ask("INCR n"), ":1");
     server.signal("STOP");
     client.send("INCR n");
     client.wait_in_vain();
     server.restart();
-    let answer = client.next();
-    assert!(answer.starts_with(if can_tell { "closed" } else { "-UNKNOWN" }), "{answer}");
+    assert!(client.next().starts_with("closed"));
     assert_eq!(proxy.connect().ask("INCR n"), ":1");
     assert_eq!(
         ["unknown_writes_total", "lost_writes_total"].map(|name| proxy.metric(name)),
-        [1, can_tell.into()]
+        [1, 1]
     );
 }
 

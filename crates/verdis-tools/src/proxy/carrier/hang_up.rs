@@ -63,7 +63,8 @@ impl Carrier {
 
     /// Whether the client had more to send than the conversation has seen.
     pub(super) fn is_cut_short(&self) -> bool {
-        self.requests.buffered() > 0 || self.foreign.is_some() || self.pipeline.is_flowing()
+        let was_sending = self.pipeline.is_flowing() && self.pipeline.silence() < WAITED_FOR_WRITE;
+        self.requests.buffered() > 0 || self.foreign.is_some() || was_sending
     }
 
     /// Whether the client closed just as a late reply reached it. If its system then resets the

@@ -133,8 +133,8 @@ impl Conversation {
                 (item.wire, item.with_sources) = (check.wire, check.with_sources);
             }
             (Replay::Run | Replay::NotLogged, None) => {
-                self.note_replaced_keys(&item, now);
-                self.open_key_before_watch(&item, now);
+                self.note_write(&item, now);
+                self.prepare_watch(&item);
             }
         }
         self.session.push(item);
@@ -214,28 +214,29 @@ impl Conversation {
         item
     }
 
-    /// A cut while the key is opened would cost the WATCH, so that is done before it.
-    fn open_key_before_watch(&mut self, item: &Item<Recipient>, now: Instant) {
-        if !self.shows_lost_watch || item.way != SendMode::State || item.is_asking {
+    /// A commit gets one try, since it spends its WATCH. So an empty call goes first, and mends what
+    /// would stop the commit: a missing key, a server that has gone back, or a demoted master.
+    fn prepare_watch(&mut self, item: &Item<Recipient>) {
+        let session = &self.session;
+        let uses_calls = session.rules.guards_writes && !session.is_unguarded;
+        let is_first = item.way == SendMode::State && session.watch == WatchState::None;
+        if !session.shows_lost_watch || !uses_calls || !is_first || item.is_asking {
             return;
         }
         let mut arguments = Arguments::new(&item.wire);
         let is_watch = arguments.next().is_some_and(|name| name.eq_ignore_ascii_case(b"WATCH"));
         let Some(key) = arguments.next().filter(|_| is_watch) else { return };
         let slot = if self.session.rules.is_cluster { slot_of(key) } else { 0 };
-        let open = self.session.keys.get(&(self.database(), slot));
-        if open.is_none_or(|key| key.is_old(now)) && !self.session.is_unguarded {
-            let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
-            let ping = Item::with_way(Recipient::Nobody, 0, ping, SendMode::Guarded);
-            self.session.push(Item { slot, is_read_in_call: true, ..ping });
-        }
+        let ping = Bytes::from_static(b"*1\r\n$4\r\nPING\r\n");
+        let ping = Item::with_way(Recipient::Nobody, 0, ping, SendMode::Guarded);
+        self.session.push(Item { slot, is_read_in_call: true, prepares_watch: true, ..ping });
     }
 
     /// Some callers take a conflict to mean that another has done their work. So a client that reports
     /// a cut under a WATCH gets that cut at its next read, and not a conflict at its commit.
     fn show_lost_watch(&mut self, now: Instant) {
         let session = &self.session;
-        if !self.shows_lost_watch || !self.is_watching || session.watch != WatchState::Lost {
+        if !session.shows_lost_watch || !self.is_watching || session.watch != WatchState::Lost {
             return;
         }
         let is_read = |item: &Item<Recipient>| !item.may_write() && !item.is_watched;

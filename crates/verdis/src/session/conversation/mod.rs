@@ -82,7 +82,6 @@ pub struct Conversation {
     /// A block that has no EXEC yet.
     block: Option<Block>,
     is_watching: bool,
-    shows_lost_watch: bool,
     /// These two hold for the next command.
     is_asking: bool,
     caching: Option<bool>,
@@ -112,7 +111,6 @@ impl Conversation {
             is_table_denied: false,
             block: None,
             is_watching: false,
-            shows_lost_watch: false,
             is_asking: false,
             caching: None,
             user: None,
@@ -123,7 +121,7 @@ impl Conversation {
 
     /// Says that the client reports a cut under a WATCH to its caller, and never commits without it.
     pub fn show_lost_watch_as_cut(&mut self) {
-        self.shows_lost_watch = true;
+        self.session.shows_lost_watch = true;
     }
 
     /// The client starts anew in this database and protocol, without its settings, WATCH or MULTI.

@@ -28,7 +28,7 @@ impl Conversation {
             b"AUTH" => self.log_in(Some(if arguments.len() > 2 { word(1) } else { b"default" })),
             b"CLIENT TRACKING" => self.session.is_tracking = word(2).eq_ignore_ascii_case(b"ON"),
             b"CLIENT SETINFOLIB-NAME" => {
-                self.shows_lost_watch |=
+                self.session.shows_lost_watch |=
                     REPORT_A_LOST_WATCH.iter().any(|name| word(3).starts_with(name));
             }
             _ => {}

@@ -1,13 +1,14 @@
 //! The pipelines that callers have given up on, for as long as a retry may come.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::later_writes::LaterWrite;
 use super::pipeline::{Outcome, Pipeline};
-use super::repeat::Repeat;
 use crate::connection::lock;
 
 /// How long a pipeline is remembered. While callers keep failing they cannot retry, so that time starts
@@ -17,8 +18,6 @@ const LONGEST: Duration = Duration::from_secs(120);
 /// Past either, the oldest is forgotten.
 const MAX_PIPELINES: usize = 10_000;
 const MAX_BYTES: usize = 128 << 20;
-/// A longer pipeline does not come twice by chance, so later writes to its keys are not followed.
-const MAX_FOLLOWED_ENTRIES: usize = 64;
 
 /// Who sent a pipeline. Only the same caller can retry it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,20 +53,20 @@ pub(super) struct Record {
     pub(super) pipeline: Pipeline,
     /// The entries up to here include all that need care.
     pub(super) care_ends: usize,
-    stored: Instant,
+    pub(super) stored: Instant,
 }
 
 impl Record {
+    /// The entries at which a retry can start.
     pub(super) fn starts(&self) -> impl Iterator<Item = usize> {
-        let Pipeline { starts, delivered, .. } = &self.pipeline;
-        starts.iter().copied().filter(move |start| start < delivered).chain([*delivered])
+        let Pipeline { starts, delivered, entries, .. } = &self.pipeline;
+        let earlier = starts.iter().copied().filter(move |start| start < delivered);
+        earlier.chain(Some(*delivered).filter(|&start| start < entries.len()))
     }
 
     fn digests(&self) -> Vec<u64> {
-        let entries = &self.pipeline.entries;
-        let followed = entries.iter().filter(|_| entries.len() <= MAX_FOLLOWED_ENTRIES);
-        let starts = self.starts().map(|start| entries[start].unit.digest);
-        starts.chain(followed.map(|entry| entry.unit.key)).collect()
+        let starts = self.starts().map(|start| self.pipeline.entries[start].unit.digest);
+        starts.chain(self.pipeline.followed.iter().map(|followed| followed.key)).collect()
     }
 
     fn bytes(&self) -> usize {
@@ -103,9 +102,7 @@ impl State {
         };
         let record = Record { caller, pipeline, care_ends: last + 1, stored: now };
         self.last_number += 1;
-        self.index.extend(record.digests().into_iter().map(|digest| (digest, self.last_number)));
-        self.bytes += record.bytes();
-        self.records.insert(self.last_number, record);
+        self.put(self.last_number, record);
         while (self.records.len() > MAX_PIPELINES || self.bytes > MAX_BYTES)
             && let Some(&oldest) = self.records.keys().next()
         {
@@ -113,11 +110,37 @@ impl State {
         }
     }
 
+    fn put(&mut self, number: u64, record: Record) {
+        self.index.extend(record.digests().into_iter().map(|digest| (digest, number)));
+        self.bytes += record.bytes();
+        self.records.insert(number, record);
+    }
+
+    /// Gives these entries of a record to a retry. The others stay, since another caller's new write may
+    /// have matched a part, and the true retry is still to come.
+    pub(super) fn claim(&mut self, number: u64, range: Range<usize>) -> Option<Pipeline> {
+        let mut record = self.take(number)?;
+        let pipeline = &mut record.pipeline;
+        let part = pipeline.split_off(range.clone());
+        // Only the pipeline that the entries are part of can still come whole.
+        let own_start = pipeline.starts.iter().copied().rfind(|&start| start <= range.start);
+        let was_whole = range.start < pipeline.delivered;
+        pipeline.starts = own_start.filter(|_| !was_whole).into_iter().collect();
+        pipeline.delivered = range.end;
+        let first = pipeline.starts.first().copied().unwrap_or(range.end);
+        if range.end < record.care_ends
+            || (first..range.start).any(|index| pipeline.needs_care(index))
+        {
+            self.put(number, record);
+        }
+        Some(part)
+    }
+
     pub(super) fn get(&self, number: u64) -> Option<&Record> {
         self.records.get(&number)
     }
 
-    pub(super) fn take(&mut self, number: u64) -> Option<Record> {
+    fn take(&mut self, number: u64) -> Option<Record> {
         let record = self.records.remove(&number)?;
         for digest in record.digests() {
             self.index.remove(&(digest, number));
@@ -134,16 +157,13 @@ impl State {
             .collect()
     }
 
-    /// The caller replaces the value of a key. What abandoned commands did to it is then gone, so the
-    /// same commands must run when they come again.
-    pub(super) fn key_replaced(&mut self, caller: &Caller, key: u64) {
-        for number in self.find(caller, key) {
-            let entries = self.records.get_mut(&number).map(|one| &mut one.pipeline.entries);
-            for entry in entries.into_iter().flatten().filter(|entry| entry.unit.key == key) {
-                // An element that was taken is still owed to the caller.
-                if entry.unit.repeat != Repeat::Takes {
-                    entry.outcome = Outcome::NotApplied;
-                }
+    /// The caller writes to a key. Entries that this undoes must run when they come again.
+    pub(super) fn note_write(&mut self, caller: &Caller, write: &LaterWrite) {
+        for number in self.find(caller, write.key) {
+            let Some(Record { pipeline, .. }) = self.records.get_mut(&number) else { continue };
+            for followed in pipeline.followed.iter().filter(|followed| followed.is_undone_by(write))
+            {
+                pipeline.entries[followed.entry].outcome = Outcome::NotApplied;
             }
         }
     }

@@ -9,12 +9,17 @@
 //! | `pipeline` | the record of one pipeline |
 //! | `abandoned` | the records that wait for a retry |
 //! | `search` | which record the caller's next commands repeat |
-//! | `plan`, `repeat` | which of those commands run again |
+//! | `plan` | which of those commands run again |
+//! | `repeat`, `script`, `lock` | what a second run of a command would do |
+//! | `later_writes` | which writes undo what a record's commands did |
 
 mod abandoned;
+mod later_writes;
+mod lock;
 mod pipeline;
 mod plan;
 mod repeat;
+mod script;
 mod search;
 
 use std::collections::VecDeque;
@@ -23,11 +28,12 @@ use std::time::{Duration, Instant};
 
 pub use self::abandoned::Abandoned;
 use self::abandoned::Caller;
+use self::later_writes::LaterWrite;
 use self::pipeline::digest;
 pub(super) use self::pipeline::{Fingerprint, Pipeline};
 pub(super) use self::plan::Replay;
 use self::plan::{Question, Retry};
-use self::repeat::{Repeat, replaced_keys};
+use self::repeat::Repeat;
 use self::search::{Match, Search};
 use super::Conversation;
 use super::outbox::Recipient;
@@ -121,7 +127,7 @@ impl Conversation {
         let calls: Vec<_> = calls.filter(|call| call.number > 0 && is_used(call.place.1)).collect();
         pipeline.calls_applied.extend(calls.into_iter().filter(|call| now < call.expires));
         pipeline.is_cut_short = is_cut_short;
-        pipeline.close();
+        pipeline.close(&self.session.rules);
         let is_whole = !pipeline.is_partial;
         retries.abandoned.with(now, |state| state.insert(retries.caller.clone(), pipeline, now));
         is_whole
@@ -204,7 +210,8 @@ impl Conversation {
                 return None;
             }
             let Match { number, start, len } = search.best(state)?;
-            Some(Retry::new(state.take(number)?.pipeline, start..start + len))
+            let delay = now.saturating_duration_since(state.get(number)?.stored);
+            Some(Retry::new(state.claim(number, start..start + len)?, delay))
         })?;
         self.ask_about(&retry);
         Some(Box::new(retry))
@@ -228,13 +235,14 @@ impl Conversation {
         let Some(retries) = &mut self.retries else { return };
         let (session, answers) =
             (&mut self.session, std::mem::take(&mut self.outbox.retry_answers));
-        let units = self.unread.iter().filter(|unit| unit.is_work()).take(retry.range.len());
+        let units =
+            self.unread.iter().filter(|unit| unit.is_work()).take(retry.pipeline.entries.len());
         let units: Vec<_> = units.collect();
         retry.settle(&answers, &units, (&session.rules, session.dialect.is_resp3), now);
         // A read that the server does not see is not tracked, so its value must not be cached.
         retries.plan = retry.plan(&units, &session.rules, session.is_tracking, now).into();
 
-        let entries = retry.pipeline.entries[retry.range.clone()].iter().zip(&retries.plan);
+        let entries = retry.pipeline.entries.iter().zip(&retries.plan);
         let (mut saved, mut unknown) = (0, None);
         for (entry, replay) in entries.filter(|(entry, _)| entry.unit.repeat > Repeat::Reads) {
             match replay {
@@ -250,14 +258,13 @@ impl Conversation {
         if saved > 0 {
             // A WAIT must cover these writes, and this retry may be abandoned in its turn.
             let own = &mut self.outbox.pipeline;
+            session.wait.forget_expired(now);
             for call in &retry.pipeline.calls_applied {
                 session.wait.add(call.clone());
                 own.calls_applied.push(call.clone());
             }
             own.started = own.started.into_iter().chain(retry.pipeline.started).min();
         }
-        let rest = retry.into_rest();
-        retries.abandoned.with(now, |state| state.insert(retries.caller.clone(), rest, now));
     }
 
     /// The unread units will not run. If they are a retry, their first attempt stays remembered.
@@ -292,12 +299,9 @@ impl Conversation {
             return;
         };
         let repeat = Repeat::of(item, &self.session.rules);
-        let is_lone_write =
-            item.block.is_none() && !matches!(repeat, Repeat::Reads | Repeat::RunsScript);
-        let key = Arguments::new(&item.wire).get(1).filter(|_| is_lone_write);
+        self.outbox.pipeline.expect(repeat, database, &item.wire);
         let fingerprint = Fingerprint {
             digest: unit,
-            key: key.map_or(0, |key| digest((database, key))),
             repeat,
             is_watched: item.is_watched || matches!(replay, Replay::Conflict),
             is_guarded: item.way == SendMode::Guarded && !self.session.is_unguarded,
@@ -310,8 +314,8 @@ impl Conversation {
         }
     }
 
-    /// The item is about to run. If it replaces values, abandoned writes to them no longer count.
-    pub(super) fn note_replaced_keys(&self, item: &Item<Recipient>, now: Instant) {
+    /// The item is about to run. Abandoned writes that it undoes no longer count.
+    pub(super) fn note_write(&self, item: &Item<Recipient>, now: Instant) {
         let Some(Retries { abandoned, caller, .. }) = &self.retries else { return };
         if abandoned.is_empty() || !item.may_write() {
             return;
@@ -324,8 +328,8 @@ impl Conversation {
                 if is(b"FLUSHALL") || is(b"FLUSHDB") {
                     state.flushed(caller, is(b"FLUSHDB").then_some(database));
                 }
-                for key in replaced_keys(&command) {
-                    state.key_replaced(caller, digest((database, key)));
+                for write in LaterWrite::all_of(&command, database, &self.session.rules) {
+                    state.note_write(caller, &write);
                 }
             }
         });

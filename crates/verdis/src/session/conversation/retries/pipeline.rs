@@ -2,12 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash};
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use bytes::Bytes;
+
+use super::later_writes::FollowedKey;
 use super::repeat::Repeat;
-use crate::session::ItemEnd;
 use crate::session::key::Mark;
+use crate::session::{ItemEnd, Rules};
 
 /// Past this, the part of a pipeline that the caller has had its replies for is dropped.
 const MAX_BYTES: usize = 32 << 20;
@@ -15,8 +19,9 @@ const MAX_BYTES: usize = 32 << 20;
 const MAX_EARLIER_BYTES: usize = 4 << 20;
 /// The first and the latest pieces are those at which a retry is looked for.
 const MAX_STARTS: usize = 32;
-/// A longer reply to a read is not kept, and a retry reads again.
-const MAX_READ_BYTES: usize = 512;
+/// A longer pipeline or command does not come twice by chance, so later writes to its keys are not followed.
+const MAX_FOLLOWED_UNITS: usize = 64;
+const MAX_FOLLOWED_BYTES: usize = 16 << 10;
 
 pub(super) fn digest(value: impl Hash) -> u64 {
     static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
@@ -27,8 +32,6 @@ pub(super) fn digest(value: impl Hash) -> u64 {
 pub(in crate::session::conversation) struct Fingerprint {
     /// Of its database and its bytes.
     pub(super) digest: u64,
-    /// Of its database and its first key.
-    pub(super) key: u64,
     pub(super) repeat: Repeat,
     pub(super) is_watched: bool,
     pub(super) is_guarded: bool,
@@ -72,6 +75,12 @@ pub(in crate::session::conversation) struct Pipeline {
     /// It was too long, so that its first entries are missing.
     pub(super) is_partial: bool,
     pub(super) started: Option<Instant>,
+    /// It has a write that a retry would not run again, so the reads around that must not either.
+    keeps_reads: bool,
+    /// While it is short, the database and the commands of each entry, also of those that have not ended.
+    units: Vec<(i64, Bytes)>,
+    is_long: bool,
+    pub(super) followed: Vec<FollowedKey>,
 }
 
 impl Pipeline {
@@ -100,13 +109,26 @@ impl Pipeline {
 
     /// Keeps the memory of a short one, since most callers send another like it.
     pub(super) fn clear(&mut self) {
-        let Self { mut entries, mut replies, mut starts, .. } = std::mem::take(self);
+        let Self { mut entries, mut replies, mut starts, mut units, .. } = std::mem::take(self);
         if entries.capacity() <= 64 && replies.capacity() <= 1024 {
             entries.clear();
             replies.clear();
             starts.clear();
-            (self.entries, self.replies, self.starts) = (entries, replies, starts);
+            units.clear();
+            (self.entries, self.replies, self.starts, self.units) =
+                (entries, replies, starts, units);
         }
+    }
+
+    /// A unit is on its way, and will be [added](Self::add) when it ends.
+    pub(super) fn expect(&mut self, repeat: Repeat, database: i64, wire: &Bytes) {
+        self.keeps_reads |= repeat.is_harmful();
+        self.is_long |= self.units.len() == MAX_FOLLOWED_UNITS;
+        if self.is_long {
+            return self.units.clear();
+        }
+        let is_followed = repeat > Repeat::Reads && wire.len() <= MAX_FOLLOWED_BYTES;
+        self.units.push((database, if is_followed { wire.clone() } else { Bytes::new() }));
     }
 
     pub(in crate::session::conversation) fn add(&mut self, unit: Fingerprint, end: &ItemEnd<'_>) {
@@ -143,7 +165,7 @@ impl Pipeline {
     }
 
     pub(super) fn keep_replies(&mut self, repeat: Repeat, frames: &[u8]) -> Outcome {
-        if repeat == Repeat::Reads && frames.len() > MAX_READ_BYTES || !repeat.has_applied(frames) {
+        if (repeat == Repeat::Reads && !self.keeps_reads) || !repeat.has_applied(frames) {
             return Outcome::NotApplied;
         }
         let is_long = frames.len() > MAX_BYTES / 4;
@@ -165,6 +187,7 @@ impl Pipeline {
     fn drop_first(&mut self, count: usize) {
         let dropped = self.reply_start(count);
         self.entries.drain(..count);
+        self.units.drain(..count.min(self.units.len()));
         self.replies.drain(..dropped);
         for entry in &mut self.entries {
             if let Outcome::Applied { start, .. } = &mut entry.outcome {
@@ -196,7 +219,8 @@ impl Pipeline {
     }
 
     /// The caller has given up on it. An error of Verdis's own is no reply, so a retry can start there.
-    pub(super) fn close(&mut self) {
+    pub(super) fn close(&mut self, rules: &Rules) {
+        self.followed = FollowedKey::all_of(&self.entries, &std::mem::take(&mut self.units), rules);
         for entry in &mut self.entries[..self.delivered] {
             // The caller has been told that this is unknown. Sending it again is its own choice.
             if entry.outcome == Outcome::Unknown && self.first_failed.is_some() {
@@ -204,6 +228,37 @@ impl Pipeline {
             }
         }
         self.delivered = self.delivered.min(self.first_failed.unwrap_or(usize::MAX));
+    }
+
+    /// Moves the outcomes of these entries into a pipeline of their own, for the retry that has matched them.
+    /// If they come once more, they run.
+    pub(super) fn split_off(&mut self, range: Range<usize>) -> Self {
+        let is_inside = |key: &&FollowedKey| range.contains(&key.entry);
+        let mut part = Self {
+            calls_in_doubt: self.calls_in_doubt.clone(),
+            calls_applied: self.calls_applied.clone(),
+            starts: vec![0],
+            delivered: self.delivered.saturating_sub(range.start).min(range.len() - 1),
+            is_cut_short: self.is_cut_short,
+            started: self.started,
+            keeps_reads: self.keeps_reads,
+            followed: self.followed.iter().filter(is_inside).copied().collect(),
+            ..Self::default()
+        };
+        part.followed.iter_mut().for_each(|key| key.entry -= range.start);
+        for index in range {
+            let mut entry = self.entries[index];
+            if let Some(replies) = self.replies_of(entry.outcome) {
+                entry.outcome = Outcome::Applied {
+                    start: short(part.replies.len()),
+                    len: short(replies.len()),
+                };
+                part.replies.extend_from_slice(replies);
+            }
+            part.entries.push(entry);
+            self.entries[index].outcome = Outcome::NotApplied;
+        }
+        part
     }
 
     /// Whether a retry must not simply run the entry at `index` again.

@@ -1,20 +1,25 @@
 //! Decides, for each unit of a retry, whether it runs or gets the first attempt's replies.
 
 use std::collections::HashSet;
-use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::later_writes::{is_unique, keys_of};
+use super::lock::{lifetime, lock_check};
 use super::pipeline::{Entry, Outcome, Pipeline};
-use super::repeat::{Repeat, lock_check};
+use super::repeat::Repeat;
+use super::script::ScriptKind;
 use crate::resp::{Arguments, Reply};
 use crate::session::answers::KEY_GONE;
 use crate::session::conversation::units::Unit;
 use crate::session::key::Mark;
 use crate::session::script_answer::SessionAnswer;
 use crate::session::{Item, Rules, shape};
-use crate::verdict::{Cause, Error};
+use crate::verdict::{Cause, Class, Error, Nature};
+
+/// A script's lifetimes are not known. So one that may grant a lock is answered only for a prompt retry.
+const PROMPT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub(in crate::session::conversation) enum Replay {
@@ -42,19 +47,20 @@ pub(super) enum Question {
     Settle(usize),
 }
 
-/// A retry of some entries of a pipeline.
+/// A retry, and the entries that it repeats.
 #[derive(Debug)]
 pub(super) struct Retry {
     pub(super) pipeline: Pipeline,
-    pub(super) range: Range<usize>,
+    /// How long after the caller gave up it came.
+    delay: Duration,
     pub(super) questions: Vec<Question>,
 }
 
 impl Retry {
-    pub(super) fn new(pipeline: Pipeline, range: Range<usize>) -> Self {
+    pub(super) fn new(pipeline: Pipeline, delay: Duration) -> Self {
         let mut calls = Vec::new();
         let mut has_applied = false;
-        for entry in &pipeline.entries[range.clone()] {
+        for entry in &pipeline.entries {
             match entry.outcome {
                 Outcome::InDoubt { call, .. } => calls.push(call as usize),
                 Outcome::Applied { .. } => has_applied |= entry.unit.repeat.is_harmful(),
@@ -64,7 +70,7 @@ impl Retry {
         calls.dedup();
         let checks = (0..pipeline.calls_applied.len()).filter(|_| has_applied).map(Question::Check);
         let questions = checks.chain(calls.into_iter().map(Question::Settle)).collect();
-        Self { pipeline, range, questions }
+        Self { pipeline, delay, questions }
     }
 
     pub(super) fn call_of(&self, question: Question) -> &Mark {
@@ -113,7 +119,7 @@ impl Retry {
                 SessionAnswer::Applied { replies, .. } => replies.clone().collect(),
                 _ => Vec::new(),
             };
-            for (index, unit) in self.range.clone().zip(units) {
+            for (index, unit) in units.iter().enumerate() {
                 let Entry { unit: fingerprint, outcome } = self.pipeline.entries[index];
                 let Outcome::InDoubt { call, offset } = outcome else { continue };
                 if call as usize != place {
@@ -145,19 +151,27 @@ impl Retry {
         reads_again: bool,
         now: Instant,
     ) -> Vec<Replay> {
-        let mut later = LaterWrites::default();
-        let entries = self.pipeline.entries[self.range.clone()].iter().zip(units).rev();
+        let (mut kept, expired) = (KeptWrites::default(), self.expired_keys(units, rules, now));
         let mut plan = Vec::new();
-        for (entry, unit) in entries {
-            let repeat = entry.unit.repeat;
+        for (entry, unit) in self.pipeline.entries.iter().zip(units).rev() {
+            let repeat = self.repeat_of(entry, unit, rules);
+            let is_expired = !expired.is_empty()
+                && repeat != Repeat::Takes
+                && commands(unit).any(|command| {
+                    keys_of(&command, rules).iter().any(|key| expired.contains(key))
+                });
             let lacks_watch =
                 entry.unit.is_watched && !matches!(unit, Unit::Block(block) if block.is_watched);
             // Run again, it could undo or see what a later write did, and that write is not run again.
-            let is_fixed = repeat.is_harmful() || lacks_watch || later.may_share_key(unit, rules);
+            let is_fixed =
+                repeat.is_harmful() || lacks_watch || kept.may_share_key(unit, repeat, rules);
             let replay = match (entry.outcome, self.pipeline.replies_of(entry.outcome)) {
                 _ if repeat == Repeat::Reads && reads_again => Replay::Run,
+                _ if is_expired && !lacks_watch => Replay::Run,
                 (_, Some(replies)) if is_fixed => Replay::Reply(Bytes::copy_from_slice(replies)),
-                (_, Some(_)) if repeat == Repeat::Locks => self.check_lock(unit, now),
+                (_, Some(_)) if repeat == Repeat::Locks => commands(unit)
+                    .find_map(|lock| lock_check(&lock))
+                    .map_or(Replay::Run, Replay::CheckLock),
                 (Outcome::Unknown, _) if is_fixed && repeat > Repeat::Reads => {
                     Replay::Unknown(unknown(entry))
                 }
@@ -165,12 +179,45 @@ impl Retry {
                 _ => Replay::Run,
             };
             if repeat > Repeat::Reads && matches!(replay, Replay::Reply(_) | Replay::Unknown(_)) {
-                later.add(unit, rules);
+                kept.add(unit, rules);
             }
             plan.push(replay);
         }
         plan.reverse();
         plan
+    }
+
+    /// A script's source is looked at only now, since that takes time.
+    fn repeat_of(&self, entry: &Entry, unit: &Unit, rules: &Rules) -> Repeat {
+        let script = commands(unit).next().filter(|_| entry.unit.repeat == Repeat::RunsScript);
+        match script.map(|script| ScriptKind::of(&script, rules)) {
+            Some(ScriptKind::Harmless) => Repeat::Overwrites,
+            Some(ScriptKind::MayLock) if self.delay > PROMPT => Repeat::Overwrites,
+            _ => entry.unit.repeat,
+        }
+    }
+
+    /// The keys to which the first attempt gave a lifetime that may be over. What it did to them is gone.
+    fn expired_keys<'a>(
+        &self,
+        units: &[&'a Unit],
+        rules: &Rules,
+        now: Instant,
+    ) -> HashSet<&'a [u8]> {
+        let age = now.saturating_duration_since(self.pipeline.started.unwrap_or(now));
+        let mut expired = HashSet::new();
+        for unit in units {
+            for command in
+                commands(unit).filter(|one| lifetime(one).is_some_and(|time| time <= age))
+            {
+                // A job that was queued beside the key has not expired with it.
+                let is_lock = Repeat::of_command(&command, rules) == Repeat::Locks;
+                if is_lock || !commands(unit).any(|other| is_unique(&other)) {
+                    expired.extend(command.get(1));
+                }
+            }
+        }
+        expired
     }
 
     /// As [`plan`](Self::plan), when the server could not be asked.
@@ -180,24 +227,7 @@ impl Retry {
             Outcome::NotApplied => Replay::NotLogged,
             _ => Replay::Unsettled(error.clone()),
         };
-        self.pipeline.entries[self.range.clone()].iter().map(replay).collect()
-    }
-
-    fn check_lock(&self, unit: &Unit, now: Instant) -> Replay {
-        let age = now.saturating_duration_since(self.pipeline.started.unwrap_or(now));
-        let check = unit.commands().first().and_then(|lock| lock_check(&Arguments::new(lock), age));
-        check.map_or(Replay::Run, Replay::CheckLock)
-    }
-
-    /// What is left for the rest of the retry, if that comes later.
-    pub(super) fn into_rest(self) -> Pipeline {
-        let Self { mut pipeline, range, .. } = self;
-        for entry in &mut pipeline.entries[range.clone()] {
-            entry.outcome = Outcome::NotApplied;
-        }
-        pipeline.starts.clear();
-        pipeline.delivered = range.end;
-        pipeline
+        self.pipeline.entries.iter().map(replay).collect()
     }
 }
 
@@ -215,39 +245,40 @@ fn item_of(unit: &Unit, rules: &Rules) -> Item<()> {
     Item::new((), 0, unit.commands().concat().into(), block, rules)
 }
 
+fn commands(unit: &Unit) -> impl Iterator<Item = Arguments<'_>> {
+    unit.commands().iter().map(|command| Arguments::new(command))
+}
+
 /// The keys of the writes that are not run again.
 #[derive(Default)]
-struct LaterWrites<'a> {
+struct KeptWrites<'a> {
     keys: HashSet<&'a [u8]>,
     /// One of them can touch keys that it does not name.
     has_unknown_keys: bool,
 }
 
-impl<'a> LaterWrites<'a> {
+impl<'a> KeptWrites<'a> {
     fn add(&mut self, unit: &'a Unit, rules: &Rules) {
-        match keys_of(unit, rules) {
-            Some(keys) => self.keys.extend(keys),
-            None => self.has_unknown_keys = true,
-        }
+        self.has_unknown_keys |= has_unknown_keys(unit, rules);
+        self.keys.extend(commands(unit).flat_map(|command| keys_of(&command, rules)));
     }
 
-    fn may_share_key(&self, unit: &Unit, rules: &Rules) -> bool {
-        let shares = |keys: Vec<&[u8]>| keys.iter().any(|key| self.keys.contains(key));
-        self.has_unknown_keys || (!self.keys.is_empty() && keys_of(unit, rules).is_none_or(shares))
+    fn may_share_key(&self, unit: &Unit, repeat: Repeat, rules: &Rules) -> bool {
+        // A lock is granted unchecked only where it is plainly the start of a later write, as in SET NX
+        // and then INCR.
+        if repeat == Repeat::Locks && self.has_unknown_keys {
+            return false;
+        }
+        let is_kept = |command| keys_of(&command, rules).iter().any(|key| self.keys.contains(key));
+        self.has_unknown_keys
+            || (!self.keys.is_empty()
+                && (has_unknown_keys(unit, rules) || commands(unit).any(is_kept)))
     }
 }
 
-/// `None` unless each command names all the keys that it can touch.
-fn keys_of<'a>(unit: &'a Unit, rules: &Rules) -> Option<Vec<&'a [u8]>> {
-    let (table, mut keys) = (rules.table()?, Vec::new());
-    for command in unit.commands().iter().map(|command| Arguments::new(command)) {
-        let before = keys.len();
-        table.each_known_key(&command, |key| keys.push(key));
-        let is_script =
-            crate::verdict::Class::of(command.clone()).nature == crate::verdict::Nature::Script;
-        if is_script || keys.len() == before || table.has_movable_keys(&command) {
-            return None;
-        }
-    }
-    Some(keys)
+fn has_unknown_keys(unit: &Unit, rules: &Rules) -> bool {
+    let Some(table) = rules.table() else { return true };
+    commands(unit).any(|command| {
+        Class::of(command.clone()).nature == Nature::Script || table.has_movable_keys(&command)
+    })
 }

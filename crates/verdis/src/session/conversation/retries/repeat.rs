@@ -1,21 +1,9 @@
 //! What a second run of a command would do.
 
-use std::time::Duration;
-
-use bytes::Bytes;
-
-use crate::connection::Request;
-use crate::resp::{Arguments, Frames, Reply, integer, uppercase};
+use crate::resp::{Arguments, Frames, Reply, uppercase};
 use crate::session::item::writes_data;
 use crate::session::{Item, Rules};
 use crate::verdict::Failure;
-
-/// A shorter value may be the same for every holder of a lock.
-const MIN_TOKEN_BYTES: usize = 16;
-/// Answers as the first attempt did if the lock still has its token, and otherwise tries to take it.
-const CHECK_LOCK: &str = "if redis.pcall('GET', KEYS[1]) == ARGV[3] then \
-    return ARGV[1]:upper() == 'SETNX' and 1 or redis.status_reply('OK') end \
-    return redis.pcall(unpack(ARGV))";
 
 /// In rising order of harm, so that a block is like its worst command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,13 +28,14 @@ impl Repeat {
         }
         let worst = item.commands().map(|command| Self::of_command(&command, rules)).max();
         match (worst.unwrap_or(Self::Reads), item.block) {
+            (_, Some(_)) if reads_and_removes(item, rules) => Self::Takes,
             (Self::Locks, Some(_)) => Self::Overwrites,
-            (Self::Takes | Self::RunsScript, Some(_)) => Self::Adds,
+            (Self::RunsScript, Some(_)) => Self::Adds,
             (worst, _) => worst,
         }
     }
 
-    fn of_command(command: &Arguments<'_>, rules: &Rules) -> Self {
+    pub(super) fn of_command(command: &Arguments<'_>, rules: &Rules) -> Self {
         match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
             b"INCR" | b"INCRBY" | b"LPUSH" | b"RPUSH" | b"XADD" | b"HINCRBY" => Self::Adds,
             b"SETNX" => Self::Locks,
@@ -61,8 +50,9 @@ impl Repeat {
             b"LPOP" | b"RPOP" | b"SPOP" | b"LMOVE" | b"RPOPLPUSH" | b"LMPOP" | b"ZMPOP"
             | b"ZPOPMIN" | b"ZPOPMAX" | b"GETDEL" | b"XREADGROUP" => Self::Takes,
             b"EVAL" | b"EVALSHA" | b"FCALL" => Self::RunsScript,
-            name if name.ends_with(b"STORE") || name.ends_with(b"PERSIST") => Self::Overwrites,
-            name if name.ends_with(b"EXPIRE") || name.ends_with(b"EXPIREAT") => Self::Overwrites,
+            b"LREM" if command.get(2) == Some(b"0") => Self::Overwrites,
+            b"SMOVE" => Self::Overwrites,
+            name if name.ends_with(b"STORE") || sets_lifetime(command) => Self::Overwrites,
             _ if !writes_data(command, rules) => Self::Overwrites,
             _ if rules.traits(command).is_some_and(|traits| traits.blocks) => Self::Takes,
             b"BLPOP" | b"BRPOP" | b"BRPOPLPUSH" | b"BLMOVE" | b"BZPOPMIN" | b"BZPOPMAX" => {
@@ -100,38 +90,25 @@ fn is(word: &[u8], name: &[u8]) -> bool {
     word.eq_ignore_ascii_case(name)
 }
 
-fn has_option(set: &Arguments<'_>, option: &[u8]) -> bool {
+pub(super) fn has_option(set: &Arguments<'_>, option: &[u8]) -> bool {
     set.clone().skip(3).any(|word| is(word, option))
 }
 
-/// The keys whose whole value this command replaces or removes, whatever it was.
-pub(super) fn replaced_keys<'a>(
-    command: &Arguments<'a>,
-) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let (count, step) = match uppercase(command.get(0).unwrap_or_default(), &mut [0; 48]) {
-        b"DEL" | b"UNLINK" => (usize::MAX, 1),
-        b"MSET" => (usize::MAX, 2),
-        b"SET" if has_option(command, b"NX") || has_option(command, b"GET") => (0, 1),
-        b"SET" | b"SETEX" | b"PSETEX" => (1, 1),
-        _ => (0, 1),
-    };
-    command.clone().skip(1).step_by(step).take(count)
+pub(super) fn sets_lifetime(command: &Arguments<'_>) -> bool {
+    let mut buffer = [0; 48];
+    let name = uppercase(command.get(0).unwrap_or_default(), &mut buffer);
+    name.ends_with(b"EXPIRE") || name.ends_with(b"EXPIREAT") || name.ends_with(b"PERSIST")
 }
 
-/// The command to send for a lock that an attempt took at most `age` ago. `None` if the lock's value
-/// cannot show that this attempt still holds it.
-pub(super) fn lock_check(lock: &Arguments<'_>, age: Duration) -> Option<Bytes> {
-    let (key, value) = (lock.get(1)?, lock.get(2)?);
-    let after = |option: &[u8]| {
-        let amount = lock.clone().skip(3).skip_while(|word| !is(word, option)).nth(1);
-        u64::try_from(integer(amount?)?).ok()
+/// Whether a block takes data as a pop does, such as LRANGE and then DEL.
+fn reads_and_removes<T>(block: &Item<T>, rules: &Rules) -> bool {
+    let removes = |command: Arguments<'_>| {
+        let mut buffer = [0; 48];
+        let name = uppercase(command.get(0).unwrap_or_default(), &mut buffer);
+        matches!(name, b"DEL" | b"UNLINK" | b"HDEL" | b"SREM" | b"LTRIM" | b"XDEL")
+            || name.starts_with(b"ZREM")
     };
-    let lease = after(b"EX").map(Duration::from_secs).or(after(b"PX").map(Duration::from_millis));
-    let is_token = value.len() >= MIN_TOKEN_BYTES && value.iter().any(u8::is_ascii_digit);
-    if !is_token || lease.is_some_and(|lease| lease <= age) {
-        return None;
-    }
-    let words =
-        [b"EVAL".as_slice(), CHECK_LOCK.as_bytes(), b"1", key].into_iter().chain(lock.clone());
-    Some(Request::of(words.collect::<Vec<_>>()).wire.into())
+    let mut writes = block.commands().filter(|command| writes_data(command, rules)).peekable();
+    let starts_with_read = block.commands().next().is_some_and(|first| !writes_data(&first, rules));
+    starts_with_read && writes.peek().is_some() && writes.all(removes)
 }

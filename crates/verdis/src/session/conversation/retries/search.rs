@@ -1,5 +1,6 @@
 //! Finds the abandoned pipeline that a caller's next commands repeat, if any.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::abandoned::{Caller, Record, State};
@@ -86,22 +87,43 @@ impl Search {
         Duration::from_millis(millis)
     }
 
-    /// The longest match, given that no more commands of the pipeline follow.
+    /// The best match, given that no more commands of the pipeline follow.
     pub(super) fn best(self, state: &State) -> Option<Match> {
         let is_sure = self.bytes >= SURE_AFTER_BYTES;
-        let is_retry = |one: &Match| {
-            state.get(one.number).is_some_and(|record| {
-                is_sure || one.is_whole(record) || one.start == record.pipeline.delivered
-            })
-        };
-        let matches = self.found.into_iter().chain(self.open.into_iter().filter(is_retry));
-        let rank = |one: Match| {
+        let rank = |(one, is_open): (Match, bool)| {
             let record = state.get(one.number).filter(|record| one.needs_care(record))?;
-            // Of equal ones, take one that is complete, and the oldest.
-            Some(((one.len, one.is_whole(record), std::cmp::Reverse((one.number, one.start))), one))
+            let is_exact = is_open && (is_sure || one.is_whole(record));
+            let fit = match one.start == record.pipeline.delivered {
+                true if is_exact => Fit::Exact,
+                true => Fit::Unanswered,
+                false if is_exact && !self.may_be_chance(one, record) => Fit::Exact,
+                false if !is_open => Fit::CutShort,
+                false => return None,
+            };
+            Some(((fit, one.len, Reverse((one.number, one.start))), one))
         };
+        let open = self.open.iter().map(|&one| (one, true));
+        let matches = open.chain(self.found.iter().map(|&one| (one, false)));
         matches.filter_map(rank).max_by_key(|(rank, _)| *rank).map(|(_, one)| one)
     }
+
+    /// A caller that sends the same commands over and over matches from each of its pieces. The length
+    /// then fits one of them by chance, so only the first and the last count as a pipeline's start.
+    fn may_be_chance(&self, one: Match, record: &Record) -> bool {
+        let is_earlier = |other: &Match| other.number == one.number && other.start < one.start;
+        record.pipeline.starts.last() != Some(&one.start) && self.open.iter().any(is_earlier)
+    }
+}
+
+/// How well commands fit an abandoned pipeline, from worst to best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    /// They repeat all that the caller had sent of it, and go on.
+    CutShort,
+    /// They repeat commands that had no reply. That is always safe.
+    Unanswered,
+    /// They repeat it to its end, and end there.
+    Exact,
 }
 
 impl Match {
