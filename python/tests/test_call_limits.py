@@ -90,7 +90,7 @@ def test_a_dead_server_does_not_cost_a_timeout_for_each_retry(server, call):
 
 
 def test_the_time_for_conflicts_does_not_end_a_patient_callers_wait(server, monkeypatch):
-    monkeypatch.setattr("verdis._engine.DEFAULT", 0.1)
+    monkeypatch.setattr("verdis._engine.DEFAULT_DEADLINE", 0.1)
     r = hasty(server.url, retries=100)
     r.transact(increment, "n").result()
     freeze(server)

@@ -39,6 +39,7 @@ class Talk:
     must_settle: bool
     can_settle_elsewhere: bool
     is_retry_safe: bool
+    is_watch_lost: bool
     is_riding_out: bool
     fault: str | None
     patience: float

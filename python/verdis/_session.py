@@ -428,6 +428,9 @@ class Session:
         if text.startswith(("UNKNOWN it may have run", "NOTRUN it did not run")):
             code, _, message = text.partition(" ")
             self._is_deserted |= failure is not None
+            if code == "UNKNOWN" and talk.is_watch_lost:
+                # Nothing of the commit is left, and this is what redis-py says of a cut at EXEC.
+                return exceptions.WatchError("The server has restarted without this commit.")
             cause = failure[0] if failure else "unreachable"
             own = (Unknown if code == "UNKNOWN" else NotRun)(message, cause)
             if failure is not None and failure[2] and code == "UNKNOWN":

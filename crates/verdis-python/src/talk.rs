@@ -227,6 +227,11 @@ impl Talk {
         Some((error.cause().as_str(), error.to_string(), *is_pop_in_doubt))
     }
 
+    #[getter]
+    fn is_watch_lost(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.is_watch_lost)
+    }
+
     /// Unlike `may_have_written`, this is false if the server refused every command.
     #[getter]
     fn may_have_applied(&self) -> bool {
@@ -331,7 +336,7 @@ impl Talk {
         self.events.extend(self.conversation.take_events());
         let mut is_safe = self.failure.is_none();
         if let Some(failure) = self.conversation.take_failure() {
-            is_safe &= failure.is_wiped || (failure.is_pop_in_doubt && !failure.is_write_in_doubt);
+            is_safe &= failure.is_pop_in_doubt && !failure.is_write_in_doubt;
             self.failure.get_or_insert(failure);
             self.has_failed = true;
         }

@@ -250,6 +250,7 @@ impl<T> Session<T> {
         let error = Error::new(Cause::SessionLost, KEY_GONE);
         let is_in_doubt = self.parcels.iter().any(|parcel| parcel.is_in_doubt);
         self.setbacks.is_wiped = is_wiped && is_in_doubt && self.is_foreign;
+        self.setbacks.is_commit_wiped = self.setbacks.is_wiped && self.items[0].is_watched;
         self.unpack(|item| item.slot == slot, &error);
     }
 

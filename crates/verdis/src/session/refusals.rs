@@ -30,9 +30,11 @@ pub(super) struct Setbacks {
     /// Keys that were gone, since a call last applied.
     keys_gone: u32,
     without_calls_until: Option<Instant>,
-    /// A write was in doubt when the server restarted without data. Others may have seen it before, so it
+    /// A write was in doubt when the server restarted without it. Others may have seen it before, so it
     /// is unknown. But nothing of it is left, so the caller may send it again, as it would directly.
     pub(super) is_wiped: bool,
+    /// That write was a commit under WATCH.
+    pub(super) is_commit_wiped: bool,
     /// Every item has been ended for lack of a server.
     pub(super) has_given_up: bool,
     /// Why the last connection ended.

@@ -29,6 +29,7 @@ impl Conversation {
             self.outbox.pipeline.wipe();
             if let Some(failure) = &mut self.outbox.failure {
                 failure.is_wiped = true;
+                failure.is_watch_lost |= self.session.setbacks.is_commit_wiped;
                 self.outbox.stop = Some(failure.error.clone());
             }
         }
