@@ -225,7 +225,7 @@ def test_a_write_that_a_restart_took_is_an_outage_and_is_not_sent_again(server, 
     with pytest.raises(redis.ConnectionError) as raised:
         r.incr("n")
     assert isinstance(raised.value, verdis.Unknown) and raised.value.cause == "session_lost"
-    assert r.incr("n") == 1
+    assert not server.plain.exists("n")
 
 
 def test_a_commit_that_a_restart_took_is_a_conflict_as_with_redis_py(server):

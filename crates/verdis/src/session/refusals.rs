@@ -31,7 +31,7 @@ pub(super) struct Setbacks {
     keys_gone: u32,
     without_calls_until: Option<Instant>,
     /// A write was in doubt when the server restarted without it. Others may have seen it before, so it
-    /// is unknown. But nothing of it is left, so the caller may send it again, as it would directly.
+    /// is unknown. But the caller is told of an outage, since its workers survive that.
     pub(super) is_wiped: bool,
     /// That write was a commit under WATCH.
     pub(super) is_commit_wiped: bool,

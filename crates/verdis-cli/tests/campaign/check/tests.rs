@@ -143,7 +143,7 @@ fn writes_keep_their_order_and_a_chain_has_no_hole() {
 
 #[test]
 fn each_confirmation_of_the_same_write_needs_a_run_of_its_own() {
-    let rows: [(&[Option<i64>], usize, Option<Violation>); 5] = [
+    let rows: [(&[Option<i64>], _, _); 5] = [
         (&[Some(1), Some(2)], 2, None),
         (&[None, Some(1)], 1, None),
         (&[Some(1), Some(1)], 1, Some(Violation::TakenForRetry { reply: 1 })),

@@ -8,7 +8,7 @@ use crate::support::Rig;
 
 #[test]
 fn a_write_waits_out_a_pause_and_a_server_that_is_down() {
-    let mut server = Server::with(&["appendonly yes"]);
+    let mut server = Server::with(&["appendonly yes", "appendfsync always"]);
     let proxy = Proxy::start(&server.url(), "");
     let [mut writer, mut watcher] = [(); 2].map(|()| proxy.connect());
     assert_eq!(watcher.ask("INCR w; WATCH w"), ":1; +OK");
@@ -108,11 +108,14 @@ fn a_restart_without_data_looks_like_one_to_a_client_with_a_write_in_doubt() {
     client.wait_in_vain();
     server.restart();
     assert!(client.next().starts_with("closed"));
-    assert_eq!(proxy.connect().ask("INCR n"), ":1");
     assert_eq!(
         ["unknown_writes_total", "lost_writes_total"].map(|name| proxy.metric(name)),
         [1, 1]
     );
+    // A worker may have seen the first attempt, so its retry must not run.
+    let mut client = proxy.connect();
+    assert!(client.ask("INCR n").starts_with("-UNKNOWN"));
+    assert_eq!(client.ask("INCR n"), ":1");
 }
 
 #[test]

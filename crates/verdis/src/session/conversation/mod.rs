@@ -52,7 +52,7 @@ pub struct Failure {
     pub is_state_lost: bool,
     /// The client's WATCH is gone, and a closed connection is how it must learn that.
     pub is_watch_lost: bool,
-    /// The server has restarted without data, so a resend of the pipeline doubles nothing in it.
+    /// The server has restarted without the write in doubt, so no late copy of it can apply.
     pub is_wiped: bool,
 }
 

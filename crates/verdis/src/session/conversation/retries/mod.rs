@@ -238,7 +238,7 @@ impl Conversation {
         let units =
             self.unread.iter().filter(|unit| unit.is_work()).take(retry.pipeline.entries.len());
         let units: Vec<_> = units.collect();
-        retry.settle(&answers, &units, (&session.rules, session.dialect.is_resp3), now);
+        retry.settle(&answers, &units, (&session.rules, session.dialect.is_resp3));
         // A read that the server does not see is not tracked, so its value must not be cached.
         retries.plan = retry.plan(&units, &session.rules, session.is_tracking, now).into();
 

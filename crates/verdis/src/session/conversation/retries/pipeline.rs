@@ -157,10 +157,12 @@ impl Pipeline {
         }
     }
 
-    /// Nothing that it did is left on the server.
+    /// The server has restarted without what it did. Others may have seen that before, as a worker that
+    /// has taken a job, so it can be neither confirmed nor run again.
     pub(in crate::session::conversation) fn wipe(&mut self) {
-        for entry in &mut self.entries {
-            entry.outcome = Outcome::NotApplied;
+        let entries = self.entries.iter_mut();
+        for entry in entries.filter(|entry| !matches!(entry.outcome, Outcome::NotApplied)) {
+            entry.outcome = Outcome::Unknown;
         }
     }
 

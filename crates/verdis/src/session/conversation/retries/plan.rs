@@ -97,21 +97,16 @@ impl Retry {
         answers: &[Vec<u8>],
         units: &[&Unit],
         (rules, is_resp3): (&Rules, bool),
-        now: Instant,
     ) {
         for (question, answer) in self.questions.clone().into_iter().zip(answers) {
-            let (answer, call) =
-                (SessionAnswer::parse(Reply::new(answer)), self.call_of(question).clone());
-            let is_wiped =
-                matches!(answer, SessionAnswer::Gone(server) if call.is_wiped(server, now));
-            let otherwise = if is_wiped { Outcome::NotApplied } else { Outcome::Unknown };
+            let answer = SessionAnswer::parse(Reply::new(answer));
             let Question::Settle(place) = question else {
                 // Replies that the first attempt got are no longer true if the server has lost its writes.
                 if matches!(answer, SessionAnswer::Gone(_) | SessionAnswer::Gap(_)) {
                     let entries = self.pipeline.entries.iter_mut();
                     let applied =
                         entries.filter(|one| matches!(one.outcome, Outcome::Applied { .. }));
-                    applied.for_each(|entry| entry.outcome = otherwise);
+                    applied.for_each(|entry| entry.outcome = Outcome::Unknown);
                 }
                 continue;
             };
@@ -133,7 +128,7 @@ impl Retry {
                         self.pipeline.keep_replies(fingerprint.repeat, &frames)
                     }
                     SessionAnswer::Void | SessionAnswer::Gap(_) => Outcome::NotApplied,
-                    _ => otherwise,
+                    _ => Outcome::Unknown,
                 };
             }
             if matches!(answer, SessionAnswer::Applied { .. }) {
