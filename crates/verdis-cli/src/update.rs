@@ -23,7 +23,7 @@ const MAX_VALUE_BYTES: u64 = 512 << 20;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  verdis update config --trim -- jq -c '.limit += 1'\n  verdis update user:7 --field visits --trim --dry-run -- jq '. + 1'"
+    after_help = "Examples:\n  verdis update config -- jq -c '.limit += 1'\n  verdis update user:7 --field visits --dry-run -- jq '. + 1'"
 )]
 pub(crate) struct Args {
     /// The key to change; it keeps its time to live
@@ -31,7 +31,7 @@ pub(crate) struct Args {
     /// Change this field of a hash, and not a string; it keeps its time to live too
     #[arg(long, value_name = "FIELD")]
     field: Option<OsString>,
-    /// Drop the newline at the end of the program's output
+    /// Drop the newline at the end of the program's output, even if the old value has one
     #[arg(long)]
     trim: bool,
     /// Show the change, and write nothing
@@ -52,7 +52,7 @@ pub(crate) struct Args {
     /// If the key or field is missing, give the program empty input and create it
     #[arg(long)]
     create: bool,
-    /// Store the program's output even if it is empty
+    /// Store the program's output even if it is empty, or null in place of JSON
     #[arg(long)]
     allow_empty: bool,
     /// Also write the summary to FILE, as JSON
@@ -99,9 +99,6 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
             say(format_args!("attempt {number}: {}; {conflict}", touched(conflict)))
         });
     }
-    if let Outcome::Committed { value: Some(warning), .. } = &outcome {
-        say(warning);
-    }
     let exit = conclude(&outcome, args.once.is_some());
     let is_duplicate = matches!(outcome, Outcome::AlreadyCommitted { .. });
     let summary = json!({
@@ -143,7 +140,6 @@ async fn rehearse(client: &Client, args: &Args, stop: &Stop) -> Result<Exit, Fai
     for (sign, value) in [('-', old.as_deref()), ('+', Some(&new))] {
         value.map_or(Ok(()), |value| print(format_args!("{sign} {}", shown(value))))?;
     }
-    warning(old.as_deref(), &new, args).inspect(|warning| say(warning));
     if let Some(id) = &args.once
         && let Some(receipt) =
             client.receipt(ReceiptId::new(id).for_key(args.key.as_encoded_bytes())).await?
@@ -163,13 +159,11 @@ fn shown(value: &[u8]) -> String {
     printable_bytes(&value.split(|byte| *byte == b'\\').collect::<Vec<_>>().join(&br"\\"[..]))
 }
 
-/// Returns a warning, if the new value is likely a mistake.
-async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<Option<String>, Failure> {
+async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<(), Failure> {
     let key = args.key.as_encoded_bytes();
     let old = read(tx, args).await?;
     let expiry = field_expiry(tx, args).await?;
     let new = compute(old.as_deref(), args, stop).await?;
-    let warning = warning(old.as_deref(), &new, args);
     match args.field() {
         None => tx.queue(redis::cmd("SET").arg(key).arg(new).arg("KEEPTTL")),
         Some(field) => tx.queue(redis::cmd("HSET").arg(key).arg(field).arg(new)),
@@ -179,7 +173,7 @@ async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<Option<String>,
             redis::cmd("HPEXPIREAT").arg(key).arg(time).arg("FIELDS").arg(1).arg(args.field()),
         );
     }
-    Ok(warning)
+    Ok(())
 }
 
 async fn read(server: &mut impl AsyncCommands, args: &Args) -> Result<Option<Vec<u8>>, Failure> {
@@ -229,20 +223,11 @@ fn unreadable(error: &redis::RedisError, args: &Args) -> Failure {
     }
 }
 
-fn warning(old: Option<&[u8]>, new: &[u8], args: &Args) -> Option<String> {
+/// jq prints `null` for a path that does not exist.
+fn replaces_json_with_null(old: Option<&[u8]>, new: &[u8]) -> bool {
     let is_json = |value: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(value).is_ok();
-    let mut warnings = Vec::new();
-    if new.trim_ascii() == b"null"
+    new.trim_ascii() == b"null"
         && old.is_some_and(|old| old.trim_ascii() != b"null" && is_json(old))
-    {
-        warnings.push(
-            "the program has replaced JSON with null, as jq does for a path that does not exist",
-        );
-    }
-    if !args.trim && new.ends_with(b"\n") && !old.is_some_and(|old| old.ends_with(b"\n")) {
-        warnings.push("the new value ends with a newline, which breaks INCR and comparisons; add --trim to drop it");
-    }
-    (!warnings.is_empty()).then(|| format!("warning: {}", warnings.join("; also, ")))
 }
 
 /// What the program makes of the old value.
@@ -258,13 +243,22 @@ async fn compute(old: Option<&[u8]>, args: &Args, stop: &Stop) -> Result<Vec<u8>
     let mut new = new.map_err(|why| {
         Failure::new(Exit::Failed, format_args!("{}: {why}", args.program[0].display()))
     })?;
-    if args.trim && new.pop_if(|byte| *byte == b'\n').is_some() {
+    // Most programs end their output with a newline, which would break INCR and comparisons. In binary
+    // output that byte is data.
+    let is_text = |value: &[u8]| !value.contains(&0) && str::from_utf8(value).is_ok();
+    let has_gained_newline = !old.is_some_and(|old| old.ends_with(b"\n")) && is_text(&new);
+    if (args.trim || has_gained_newline) && new.pop_if(|byte| *byte == b'\n').is_some() {
         new.pop_if(|byte| *byte == b'\r');
     }
     if new.is_empty() && !args.allow_empty {
         return Err(Failure::new(
             Exit::Failed,
             "the program printed nothing; add --allow-empty to store that",
+        ));
+    } else if replaces_json_with_null(old, &new) && !args.allow_empty {
+        return Err(Failure::new(
+            Exit::Failed,
+            "the program printed null in place of JSON, as jq does for a path that does not exist; add --allow-empty to store that",
         ));
     }
     Ok(new)
@@ -300,7 +294,7 @@ async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec
     }
 }
 
-fn conclude(outcome: &Outcome<Option<String>, Failure>, has_id: bool) -> Exit {
+fn conclude(outcome: &Outcome<(), Failure>, has_id: bool) -> Exit {
     let attempts = plural(outcome.attempts().len() as u64, "attempt");
     let (exit, text) = match outcome {
         Outcome::Committed { report, .. } => committed(report, &attempts),

@@ -107,7 +107,7 @@ fn a_repeat_reports_that_the_commit_is_still_not_durable() {
     let command = "update k --create --once id --wait-replicas 1 --wait-timeout 10ms -- echo new";
     desk.run(command, 7);
     desk.run(command, 7).says("already committed");
-    assert_eq!(server.query::<String>("GET k"), "new\n");
+    assert_eq!(server.query::<String>("GET k"), "new");
 }
 
 #[test]
@@ -150,23 +150,37 @@ fn a_field_changes_alone_and_keeps_its_time_to_live() {
 fn a_dry_run_shows_the_change_and_writes_nothing() {
     let (server, desk) = direct();
     server.run("SET n 10");
-    let ended = desk
-        .run("update n --dry-run --once id --actor me --summary s -- echo 11", 0)
-        .says("--trim");
+    let ended = desk.run("update n --dry-run --once id --actor me --summary s -- echo 11", 0);
     assert_eq!(
         (ended.stdout.as_str(), &desk.json("s")["outcome"]),
-        ("- 10\n+ 11\\n\n", &json!("dry_run"))
+        ("- 10\n+ 11\n", &json!("dry_run"))
     );
     assert_eq!((server.number("n"), server.query("DBSIZE")), (10, 1));
 }
 
 #[test]
-fn a_new_newline_or_null_gets_a_warning() {
+fn a_value_gains_no_newline_and_keeps_one_that_it_had() {
     let (server, desk) = direct();
-    server.run("SET n 10");
-    assert!(!desk.run("update n --trim -- echo 11", 0).stderr.contains("warning"));
+    desk.run("update n --create -- echo 10", 0);
+    desk.run("update n -- echo 11", 0);
     assert_eq!(server.query::<i64>("INCR n"), 12);
-    desk.run("update n -- echo 13", 0).says("breaks INCR");
+    server.run("SET n x");
+    desk.run(r"update n -- printf '\377\n'", 0);
+    assert_eq!(server.query::<Vec<u8>>("GET n"), b"\xff\n");
+    desk.run("update n -- echo 13", 0);
     assert_eq!(server.query::<String>("GET n"), "13\n");
-    desk.run("update n --trim -- echo null", 0).says("replaced JSON with null");
+    desk.run("update n --trim -- echo 14", 0);
+    assert_eq!(server.query::<String>("GET n"), "14");
+}
+
+#[test]
+fn null_replaces_json_only_on_request() {
+    let (server, desk) = direct();
+    server.run("SET n [1]");
+    for flags in ["", "--trim", "--dry-run"] {
+        desk.run(&format!("update n {flags} -- echo null"), 1).says("--allow-empty");
+        assert_eq!(server.query::<String>("GET n"), "[1]");
+    }
+    desk.run("update n --allow-empty -- echo null", 0);
+    assert_eq!(server.query::<String>("GET n"), "null");
 }
