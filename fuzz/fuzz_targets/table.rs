@@ -43,6 +43,6 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert!(lines.is_sorted_by(|one, next| one < next));
     for (_, arguments) in rows.into_iter().flatten() {
         assert!(arguments.len() == 3 && arguments[0] == b"SET");
-        assert!(arguments.iter().all(|argument| !argument.is_empty()));
+        assert!(!arguments[1].is_empty());
     }
 });

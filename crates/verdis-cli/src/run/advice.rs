@@ -14,7 +14,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
         crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
     };
     if outcome.totals.settled() == outcome.totals.lines() {
-        return advise_on_skipped(args, run);
+        return advise_on_skipped(args, run, outcome.totals.failed > 0);
     } else if args.retry_failed
         && args.job.is_some()
         && outcome.halt.is_none()
@@ -84,9 +84,23 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
 }
 
 /// Only ids keep the other lines of a mended file from applying again.
-fn advise_on_skipped(args: &Args, run: &Run) {
+fn advise_on_skipped(args: &Args, run: &Run, has_failed: bool) {
     if run.bad_lines.count == 0 {
         return;
+    }
+    if let Some(path) = args.failed_out.as_ref().filter(|_| run.options.table.is_some()) {
+        let job = if args.job.is_some() { " as a new job" } else { "" };
+        let retry = match run.options.uses_receipts() {
+            true if has_failed => {
+                ", and once more with --retry-failed for the rows that the server refused"
+            }
+            true => ", without --retry-failed",
+            false => "",
+        };
+        return say(format_args!(
+            "{} has the skipped rows; correct them there, and run that file{job}{retry}",
+            path.display()
+        ));
     }
     say(match (&args.job, run.options.uses_receipts()) {
         (None, true) => {

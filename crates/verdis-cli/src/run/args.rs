@@ -1,9 +1,9 @@
 //! The flags of `verdis run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use verdis::Client;
-use verdis_tools::run::table::Table;
+use verdis_tools::run::table::{Layout, Table};
 use verdis_tools::run::{self, JobOptions, LineSet, Options, input};
 
 use crate::exit::Failure;
@@ -64,12 +64,21 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(super) strict: bool,
 
-    /// The file is a table; send this for each row, with {{column}} filled in. Repeat it for a group
+    /// The file is a table; send this for each row, with {{column}}, {{array.*}} or the whole row as {{*}} filled in. Repeat it for a group
     #[arg(long, value_name = "TEMPLATE", help_heading = "Tables")]
     command: Vec<String>,
     /// Each row's id, such as {{ref}}; with --once it applies once, across files and machines
     #[arg(long, value_name = "TEMPLATE", requires = "command", help_heading = "Tables")]
     id: Option<String>,
+    /// The first row is data; write the columns as {{1}}, {{2}} and so on
+    #[arg(long, requires = "command", help_heading = "Tables")]
+    no_header: bool,
+    /// What separates the cells [default: a comma, semicolon, tab or |, as the file shows]
+    #[arg(long, value_name = "CHAR", requires = "command", value_parser = separator, help_heading = "Tables")]
+    separator: Option<u8>,
+    /// The sheet of an .xlsx workbook that has several
+    #[arg(long, value_name = "NAME", requires = "command", help_heading = "Tables")]
+    pub(super) sheet: Option<String>,
 
     /// Write a verdict per command to FILE, as JSON Lines
     #[arg(long, value_name = "FILE", help_heading = "Output")]
@@ -144,10 +153,15 @@ impl Args {
             _ if self.retry_failed && !self.once && !has_job => {
                 "--retry-failed needs the --once or --job of the run that failed; without those, send the file that --failed-out wrote"
             }
+            _ if is_table && self.failed_out.as_deref().is_some_and(is_named_workbook) => {
+                "--failed-out writes the rows of a workbook as CSV; give it a name that ends in .csv"
+            }
+            _ if !is_table => return Ok(None),
             _ => {
-                return Ok(is_table
-                    .then(|| Table::new(&self.command, self.id.as_deref()))
-                    .transpose()?);
+                let layout = Layout { has_no_header: self.no_header, separator: self.separator };
+                return Ok(Some(
+                    Table::new(&self.command, self.id.as_deref())?.with_layout(layout)?,
+                ));
             }
         };
         Err(Failure::usage(complaint))
@@ -190,5 +204,17 @@ impl Args {
                 || self.show_values
                 || self.failed_out.is_some(),
         })
+    }
+}
+
+fn is_named_workbook(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("xlsx"))
+}
+
+fn separator(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        br"\t" | b"tab" => Ok(b'\t'),
+        [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+        _ => Err("write one ASCII character, such as ';', or `tab`"),
     }
 }

@@ -1,8 +1,11 @@
 //! Tells what the check of a file has found, before anything is sent.
 
+use std::path::Path;
+
 use verdis_tools::run::input::quote;
 use verdis_tools::run::{BadLines, Run};
 
+use super::failed_out::FailedOut;
 use crate::exit::{Exit, Failure};
 use crate::output::{plural, print, printable, say};
 
@@ -11,14 +14,17 @@ const SHOWN_COMMANDS: usize = 5;
 const SHOWN_CHARACTERS: usize = 500;
 
 /// Gives the warnings, and refuses a file with bad lines unless they are to be skipped.
-pub(super) fn tell(run: &Run) -> Result<(), Failure> {
+pub(super) fn tell(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
     warn(run);
     list(run, &run.bad_lines);
+    if !run.options.skips_bad_lines {
+        write_bad_rows(run, failed_out)?;
+    }
     refuse_bad_lines(run)
 }
 
 /// `--check`.
-pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
+pub(super) async fn conclude(run: &Run, failed_out: Option<&Path>) -> Result<Exit, Failure> {
     let file = &run.source.name;
     if run.options.table.is_some() {
         let chunk = run.first_commands(SHOWN_COMMANDS)?;
@@ -34,7 +40,10 @@ pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
     }
     warn(run);
     list(run, &run.bad_lines);
-    let failing = warn_of_numbers(run)?;
+    if let count @ 1.. = run.contents.empty_values {
+        say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
+    }
+    write_bad_rows(run, failed_out)?;
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -57,23 +66,17 @@ pub(super) async fn conclude(run: &Run) -> Result<Exit, Failure> {
         ));
         return Ok(Exit::Failed);
     }
-    let state = if failing > 0 { ", of which some would fail" } else { ", all well formed" };
-    say(format_args!("{file}: {commands}{state}; nothing was sent"));
+    say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
     Ok(Exit::Done)
 }
 
-/// Such rows are not bad: they fail by themselves, and `--failed-out` and `--retry-failed` mend them.
-fn warn_of_numbers(run: &Run) -> Result<u64, Failure> {
-    let BadLines { listed, count, .. } = run.check_numbers()?;
-    listed.iter().for_each(|error| say(format_args!("warning: {}", run.source.explain(error))));
-    if count > 0 {
-        say(format_args!(
-            "warning: {}: {} in all would fail for a wrong number, while the others apply",
-            run.source.name,
-            plural(count, "row")
-        ));
-    }
-    Ok(count)
+/// For a run that sends nothing. One that goes on writes them at its end, with the rows that fail.
+fn write_bad_rows(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
+    let has_bad_rows = run.options.table.is_some() && run.bad_lines.count > 0;
+    let Some(path) = failed_out.filter(|_| has_bad_rows) else { return Ok(()) };
+    FailedOut::create(path, run)?.finish()?;
+    say(format_args!("{} has the bad rows; the others have not been sent either", path.display()));
+    Ok(())
 }
 
 /// For the end of a run that has left lines out.
@@ -118,6 +121,12 @@ fn warn(run: &Run) {
         );
     } else if contents.has_ids && !options.once && options.table.is_some() {
         say("warning: without --once the ids are only labels, and keep no row from applying twice");
+    }
+    if let count @ 1.. = contents.idle_commands {
+        let commands = plural(count, "command");
+        say(format_args!(
+            "note: {file}: {commands} left out, as an empty array gives nothing to send"
+        ));
     }
     if let Some((count, line)) = contents.expired {
         let commands = plural(count, "command");

@@ -6,7 +6,6 @@ use std::path::Path;
 use serde_json::{Value, json};
 use verdis::Verdict;
 use verdis_tools::run::input::{Format, quote};
-use verdis_tools::run::table::write_excerpt;
 use verdis_tools::run::{Chunk, LineMask, Role, Row, Run};
 
 use crate::exit::Failure;
@@ -41,9 +40,9 @@ impl<'a> FailedOut<'a> {
 
     pub(super) fn finish(mut self) -> Result<(), Failure> {
         let Self { output, run, name, rows, unsafe_rows, used_ids, .. } = &mut self;
-        if let Some(table) = &run.options.table {
+        if run.options.table.is_some() {
             let write = &mut |row: &[u8]| output.line(|writer| writer.write_all(row));
-            if write_excerpt(table, &run.source, rows, write)? {
+            if run.write_excerpt(rows, write)? {
                 say(format_args!(
                     "{name}: an apostrophe marks the cells that a spreadsheet would change; it is not sent, as long as the file keeps its last column"
                 ));

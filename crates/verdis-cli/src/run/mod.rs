@@ -31,7 +31,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         ("--summary", args.summary.as_deref()),
         ("--failed-out", args.failed_out.as_deref()),
     ])?;
-    let source = Source::open(&args.file, args.format())?;
+    let mut source = Source::open(&args.file, args.format())?;
+    if table.is_some() {
+        source.open_sheet(args.sheet.as_deref())?;
+    }
     let mut builder = args.write.apply(args.server.builder()?).window(size(args.window));
     // As in redis-cli, an AUTH at the top of the file replaces any other login.
     if let Some(login) = source.login().filter(|_| table.is_none()) {
@@ -44,11 +47,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         .fold(builder, |builder: ClientBuilder, salt| builder.key_salt(salt.as_str()))
         .build()?;
     let options = args.options(&client, table)?;
-    let run = Run::check(source, client, options)?;
+    let run = Run::check(source, client, options, !args.check).await?;
     if args.check {
-        return checked::conclude(&run).await;
+        return checked::conclude(&run, args.failed_out.as_deref()).await;
     }
-    checked::tell(&run)?;
+    checked::tell(&run, args.failed_out.as_deref())?;
     send(&args, &run, Record::new(&args, &run, started)?).await
 }
 

@@ -6,8 +6,13 @@ use testkit::Server;
 use crate::support::{Desk, direct};
 
 fn half_way() -> (Server, Desk) {
+    restored("half-way")
+}
+
+/// A desk with the files of this folder of fixtures, and a server with its keys.
+pub(crate) fn restored(fixture: &str) -> (Server, Desk) {
     let (server, desk) = direct();
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/half-way");
+    let folder = format!("{}/tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR"));
     for file in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
         desk.write(file.file_name().to_str().unwrap(), std::fs::read(file.path()).unwrap());
     }

@@ -1,8 +1,12 @@
 //! `verdis run` on CSV, TSV and JSON Lines of objects.
 
 mod advice;
+mod bad_rows;
+mod earlier_rules;
 mod ids;
 mod losses;
+mod ordinary;
+mod workbooks;
 
 use serde_json::json;
 use testkit::{Cluster, cmd};
@@ -109,20 +113,21 @@ fn check_shows_the_first_commands_as_they_would_be_sent() {
 #[test]
 fn the_failed_rows_are_a_table_that_can_be_mended_and_sent() {
     let (server, desk) = direct();
-    desk.write("f.csv", "Title\r\nref;user;amount;why\r\nr1;ann;1;\r\nr2;bob;12.50;\"a\nb\"\r\n");
+    server.run("SADD bob wrong-type");
+    desk.write("f.csv", "Title\r\nref;user;amount;why\r\nr1;ann;1;\r\nr2;bob;12;\"a\nb\"\r\n");
     desk.run(&format!("run f.csv {CREDIT} --once --failed-out failed.csv"), 1)
         .says("f.csv:4: failed");
-    assert_eq!(desk.read("failed.csv"), "ref;user;amount;why\r\nr2;bob;12.50;\"a\nb\"\r\n");
-    desk.write("failed.csv", desk.read("failed.csv").replace("12.50", "1250"));
+    assert_eq!(desk.read("failed.csv"), "ref;user;amount;why\r\nr2;bob;12;\"a\nb\"\r\n");
+    desk.write("failed.csv", desk.read("failed.csv").replace("bob", "rob"));
     desk.run(&format!("run failed.csv {CREDIT} --once"), 1)
         .says("IDCONFLICT")
         .says("add --retry-failed");
     for _ in 0..2 {
         desk.run(&format!("run failed.csv {CREDIT} --once --retry-failed"), 0);
     }
-    assert_eq!((server.number("ann"), server.number("bob")), (1, 1250));
+    assert_eq!((server.number("ann"), server.number("rob")), (1, 12));
 
-    let failing = r#"{"ref": 8, "user": "cy", "amount": 1.0}"#;
+    let failing = r#"{"ref": 8, "user": "bob", "amount": 1}"#;
     desk.write("g.jsonl", format!("{}\n{failing}\n", json!({"ref": 7, "user": "cy", "amount": 1})));
     desk.run(&format!("run g.jsonl {CREDIT} --failed-out failed.jsonl"), 1);
     assert_eq!(desk.read("failed.jsonl"), format!("{failing}\n"));

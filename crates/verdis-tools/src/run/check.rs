@@ -14,7 +14,7 @@ use super::chunker::{Chunker, Input};
 use super::input::{Format, InputError, Reach, Source, has_room, out_of_memory};
 use super::line_mask::LineMask;
 use super::options::Options;
-use super::table::{RepeatedIds, TableReader};
+use super::table::{Findings, TableReader};
 use super::{expiry, sift};
 use crate::Error;
 
@@ -38,6 +38,9 @@ pub struct Run {
     pub(super) ignored: Vec<u64>,
     /// Under cursors: the first lines of the units that no script can run.
     pub unscriptable: LineMask,
+    /// Whether a table has rows that the server would refuse, and the id and key of the first.
+    pub(super) has_refused_rows: bool,
+    pub(super) first_refused: Option<(String, Vec<u8>)>,
     /// The earliest time at which a receipt that the run has written or seen may expire.
     pub(super) remembered_until: Cell<Option<SystemTime>>,
 }
@@ -51,6 +54,9 @@ pub struct Contents {
     pub skipped: u64,
     /// The commands that set an expiry time which has passed, and the line of the first.
     pub expired: Option<(u64, u64)>,
+    /// A table's values that are sent as empty, and its commands that an empty array leaves out.
+    pub empty_values: u64,
+    pub idle_commands: u64,
     /// What is odd about a table, and does not keep it from being sent.
     pub warnings: Vec<InputError>,
     /// Whether the file itself empties a database.
@@ -74,14 +80,29 @@ struct Reading {
     unscriptable: LineMask,
     /// A `quit` or `exit` that no command has followed yet.
     quit: Option<u64>,
-    ids: Option<RepeatedIds>,
+    table: Findings,
+}
+
+/// The result of a check, while another is tried.
+pub(super) struct Checked {
+    pub(super) bad_lines: BadLines,
+    contents: Contents,
+    lines: u64,
+    operations: u64,
+    unscriptable: LineMask,
 }
 
 impl Run {
-    /// Reads the whole file, and finds its bad lines. It needs no server.
-    pub fn check(source: Source, client: Client, options: Options) -> Result<Self, Error> {
+    /// Reads the whole file, and finds its bad lines. It asks the server only whether an earlier release
+    /// began a table that has such lines, and can do without the answer unless the run `will_send`.
+    pub async fn check(
+        source: Source,
+        client: Client,
+        options: Options,
+        will_send: bool,
+    ) -> Result<Self, Error> {
         let mut run = Self {
-            bad_lines: BadLines::new(options.lines.clone()),
+            bad_lines: BadLines::default(),
             source,
             client,
             options,
@@ -90,6 +111,8 @@ impl Run {
             operations: 0,
             ignored: Vec::new(),
             unscriptable: LineMask::default(),
+            has_refused_rows: false,
+            first_refused: None,
             remembered_until: Cell::default(),
         };
         if run.options.table.is_none() {
@@ -97,30 +120,55 @@ impl Run {
             run.source.check_line_lengths()?;
             run.ignored.extend(run.source.login().map(|login| login.line));
         }
+        let checked = run.find_bad_lines();
+        run.follow_earlier_rules(checked, will_send).await?;
+        Ok(run)
+    }
+
+    pub(super) fn find_bad_lines(&mut self) -> Result<(), Error> {
+        self.bad_lines = BadLines::new(self.options.lines.clone());
         // A clean file is read once. Any other is read until nothing more is left out.
         let mut is_sifted = false;
         let reading = loop {
-            match run.read()? {
+            match self.read()? {
                 Ok(mut reading) => {
-                    if !run.leave_out(&mut reading)? {
+                    if !self.leave_out(&mut reading)? {
                         break reading;
                     }
                 }
                 Err(error) if is_sifted || error.reach == Reach::File => {
-                    return Err(run.source.explain(&error));
+                    return Err(self.source.explain(&error));
                 }
-                Err(_) => is_sifted = run.sift().map(|()| true)?,
+                Err(_) => is_sifted = self.sift().map(|()| true)?,
             }
         };
-        if reading.lines == 0 && run.options.lines.is_some() && run.bad_lines.count == 0 {
+        if reading.lines == 0 && self.options.lines.is_some() && self.bad_lines.count == 0 {
             return Err(Error::refused(
                 "--lines names no command; for a MULTI block, name the line of its MULTI",
             ));
         }
-        (run.lines, run.operations) = (reading.lines, reading.operations);
-        (run.contents, run.unscriptable) = (reading.contents, reading.unscriptable);
-        run.source.format = reading.format;
-        Ok(run)
+        (self.lines, self.operations) = (reading.lines, reading.operations);
+        (self.contents, self.unscriptable) = (reading.contents, reading.unscriptable);
+        self.source.format = reading.format;
+        Ok(())
+    }
+
+    pub(super) fn take_findings(&mut self) -> Checked {
+        Checked {
+            bad_lines: std::mem::take(&mut self.bad_lines),
+            contents: std::mem::take(&mut self.contents),
+            lines: self.lines,
+            operations: self.operations,
+            unscriptable: std::mem::take(&mut self.unscriptable),
+        }
+    }
+
+    pub(super) fn restore_findings(&mut self, checked: Checked) {
+        self.bad_lines = checked.bad_lines;
+        self.contents = checked.contents;
+        self.lines = checked.lines;
+        self.operations = checked.operations;
+        self.unscriptable = checked.unscriptable;
     }
 
     /// Reads the file from the top. Only the newest chunker may be used.
@@ -150,7 +198,7 @@ impl Run {
     fn read(&self) -> Result<Result<Reading, InputError>, Error> {
         let (mut chunker, mut reading) = (self.chunker()?, Reading::default());
         if let Input::Table(reader) = &mut chunker.input {
-            reader.begin_check();
+            reader.begin_check(BadLines::new(self.options.lines.clone()));
         }
         let now = jiff::Timestamp::now().as_millisecond().cast_unsigned();
         loop {
@@ -172,7 +220,10 @@ impl Run {
             Input::Commands(reader) => reading.format = reader.format,
             Input::Table(reader) => {
                 reading.format = Some(reader.format());
-                (reading.ids, reading.contents.warnings) = reader.end_check();
+                reading.table = reader.end_check();
+                reading.contents.warnings = std::mem::take(&mut reading.table.warnings);
+                reading.contents.empty_values = reading.table.empty_values;
+                reading.contents.idle_commands = reading.table.idle_commands;
             }
         }
         Ok(Ok(reading))
@@ -261,14 +312,8 @@ impl Run {
         if reading.refused.count > 0 {
             self.bad_lines.take_over(std::mem::take(&mut reading.refused));
             self.sift_blocks()?;
-        } else if let Some(ids) = reading.ids.take() {
-            let repeats =
-                ids.find(self.options.uses_receipts(), &mut self.bad_lines).map_err(|error| {
-                    Error::refused(format_args!(
-                        "cannot use a temporary file to compare the ids: {error}"
-                    ))
-                })?;
-            reading.contents.warnings.extend(repeats);
+        } else {
+            self.leave_out_rows(reading)?;
         }
         let has_changed = self.bad_lines.count > before;
         if let Some(quit) = reading.quit.filter(|_| !has_changed) {
@@ -276,6 +321,22 @@ impl Run {
             (reading.lines, reading.operations) = (reading.lines - 1, reading.operations - 1);
         }
         Ok(has_changed)
+    }
+
+    fn leave_out_rows(&mut self, reading: &mut Reading) -> Result<(), Error> {
+        let Findings { ids, refused, first_refused, .. } = std::mem::take(&mut reading.table);
+        self.has_refused_rows |= refused.count > 0;
+        self.first_refused = self.first_refused.take().or(first_refused);
+        self.bad_lines.take_over(refused);
+        let Some(ids) = ids else { return Ok(()) };
+        let repeats =
+            ids.find(self.options.uses_receipts(), &mut self.bad_lines).map_err(|error| {
+                Error::refused(format_args!(
+                    "cannot use a temporary file to compare the ids: {error}"
+                ))
+            })?;
+        reading.contents.warnings.extend(repeats);
+        Ok(())
     }
 
     fn sift(&mut self) -> Result<(), Error> {

@@ -8,6 +8,8 @@ use crate::support::{Desk, direct};
 const RUN: &str = "run f.csv --command 'INCRBY {{user}} {{amount}}'";
 const ID: &str = "--id '{{ref}}'";
 const STOP: &str = "--window 1 --max-errors 1";
+/// Only the server can know that it is too much.
+const OVERFLOW: &str = "9223372036854775807";
 
 fn table(amount: &str) -> String {
     format!("ref,user,amount\nr1,ann,1\nr2,bob,{amount}\nr3,cy,1\n")
@@ -22,7 +24,9 @@ fn a_forgotten_flag_or_a_mended_cell_repeats_nothing() {
     ] {
         let desk = Desk::new(url);
         let run = |flags: &str, code| desk.run(&format!("{RUN} {flags}"), code);
-        desk.write("f.csv", table("x"));
+        desk.write("start", "SET bob 1");
+        desk.run("run start", 0);
+        desk.write("f.csv", table(OVERFLOW));
         run(&format!("--job a --once {STOP}"), 4);
         run(&format!("--job b --once {ID} {STOP}"), 4);
         for (flags, words) in [
@@ -41,7 +45,7 @@ fn a_forgotten_flag_or_a_mended_cell_repeats_nothing() {
         run(&format!("--job b --once {ID} --state new.db"), 1).says("add --retry-failed");
         assert_eq!(ann(), 2);
 
-        desk.write("f.csv", table("x"));
+        desk.write("f.csv", table(OVERFLOW));
         run("--job a --once --state other.db", 1);
         desk.write("f.csv", table("1"));
         run("--job a --once --state new.db", 2).says("a corrected copy");

@@ -68,18 +68,20 @@ fn a_retry_applies_once_between_machines() {
 
 #[test]
 fn a_retry_applies_once_through_cuts_kills_and_lost_state() {
-    let table = "--command 'INCRBY k{{n}} {{by}}'";
+    let table = "--command 'INCRBY {{key}} 1'";
     for ids in ["", "--id '{{n}}'"] {
         let rig = Rig::start();
         let Rig { desk, server, drill, .. } = &rig;
-        let write = |odd| {
-            let row = |n| format!("{n},{}", if n % 2 == 1 { odd } else { "1" });
-            desk.write("f.csv", "n,by\n".to_owned() + &lines(2400, row));
+        server.run("SADD typo wrong-type");
+        let write = |has_typos: bool| {
+            let row =
+                |n| if has_typos && n % 2 == 1 { format!("{n},typo") } else { format!("{n},k{n}") };
+            desk.write("f.csv", "n,key\n".to_owned() + &lines(2400, row));
         };
         let line = format!("run f.csv {table} {ids} --job j --once --window 200");
-        write("x");
+        write(true);
         desk.run(&format!("{line} --state a.db"), 1);
-        write("1");
+        write(false);
         for (round, state) in (1..).zip(["a", "a", "b", "a"]) {
             drill.inject(Fault::lose_reply("INCRBY").after(20));
             let _running =

@@ -42,7 +42,8 @@ fn a_row_whose_id_has_applied_with_other_values_is_not_offered_again() {
     assert_eq!(server.number("u0"), 1);
 
     // An id that has only failed can still be corrected.
-    for amount in ["x", "y"] {
+    server.run("SADD u1 wrong-type");
+    for amount in ["2", "3"] {
         desk.write("f.csv", credits(1..2).replace("u1,1", &format!("u1,{amount}")));
         desk.run(&format!("run f.csv {CREDIT} --once --failed-out o.csv"), 1)
             .says("--retry-failed");
@@ -69,9 +70,9 @@ fn only_rows_that_a_retry_would_send_are_advised_one() {
 }
 
 #[test]
-fn check_warns_of_exactly_the_numbers_that_the_server_refuses() {
+fn exactly_the_numbers_that_the_server_refuses_are_bad() {
     let (server, desk) = direct();
-    let cells = "1|-40|0|-0|+1|007|1.50|.5|5.|1E+05|1e|1,000|#REF!|####|\u{2212}40| 1|1 |inf|-Infinity|nan|1_0|9223372036854775808";
+    let cells = "1|-40|0|-0|+1|007|1.50|.5|5.|1E+05|1e|1,000|#REF!|####|\u{2212}40| 1|1 |inf|-Infinity|nan|1_0|9223372036854775807|9223372036854775808";
     let cells = Vec::from_iter(cells.split('|'));
     desk.write(
         "f.tsv",
@@ -82,10 +83,12 @@ fn check_warns_of_exactly_the_numbers_that_the_server_refuses() {
         "INCRBYFLOAT k{{n}} {{x}}",
         "ZADD k{{n}} NX CH 1 a {{x}} b",
         "EXPIRE k{{n}} {{x}}",
+        "GEOADD k{{n}} {{x}} 1 a",
+        "SETBIT k{{n}} 1 {{x}}",
         "SET k{{n}} EX EX {{x}}",
     ] {
         server.run("FLUSHDB");
-        let checked = desk.run(&format!("run f.tsv --command '{command}' --dry-run"), 0);
+        let checked = desk.run(&format!("run f.tsv --command '{command}' --dry-run"), 2);
         assert_eq!(server.query::<i64>("DBSIZE"), 0);
         let mut refused = 0;
         for (n, cell) in cells.iter().enumerate() {
@@ -93,10 +96,10 @@ fn check_warns_of_exactly_the_numbers_that_the_server_refuses() {
             let fill = |word: &str| word.replace("{{n}}", &n.to_string()).replace("{{x}}", cell);
             let words = Vec::from_iter(rest.split(' ').map(fill));
             let fails = server.try_query::<()>(cmd(name).arg(words)).is_err();
-            let warning = format!("warning: f.tsv:{}: `x`", n + 2);
-            assert_eq!(checked.stderr.contains(&warning), fails, "{command}: {cell:?}");
+            let complaint = format!("f.tsv:{}: `x`", n + 2);
+            assert_eq!(checked.stderr.contains(&complaint), fails, "{command}: {cell:?}");
             refused += usize::from(fails);
         }
-        checked.says(&format!("{refused} rows in all would fail"));
+        checked.says(&format!("has {refused} bad lines"));
     }
 }

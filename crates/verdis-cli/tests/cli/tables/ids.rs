@@ -176,7 +176,8 @@ fn a_retry_runs_only_the_ids_that_failed() {
     for job in ["", "--job j"] {
         let (server, desk) = direct();
         server.run("SADD u1 wrong-type");
-        desk.write("f.csv", credits(0..4).replace("u2,1", "u2,x"));
+        server.run("SADD typo wrong-type");
+        desk.write("f.csv", credits(0..4).replace("u2,1", "typo,1"));
         let line = format!("run f.csv {CREDIT} --once {job} --report r");
         desk.run(&line, 1).says("--retry-failed");
         server.run("DEL u1");

@@ -9,6 +9,7 @@ mod source;
 mod tests;
 mod text;
 mod unchanged;
+pub(super) mod workbook;
 
 use std::fmt::Display;
 use std::io::BufRead;
@@ -41,6 +42,8 @@ pub enum Format {
     Csv,
     /// The same, with tabs where the header does not show the separator.
     Tsv,
+    /// A sheet of a workbook.
+    Xlsx,
 }
 
 impl Format {

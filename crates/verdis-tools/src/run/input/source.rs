@@ -8,7 +8,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::unchanged::Unchanged;
-use super::{Format, InputError, LONG_LINE, MAX_COMMAND_BYTES, Reader, aof, kind};
+use super::{Format, InputError, LONG_LINE, MAX_COMMAND_BYTES, Reader, aof, kind, workbook};
 use crate::Error;
 
 /// Enough of a file's start to tell its kind.
@@ -24,6 +24,8 @@ pub struct Source {
     /// One file, or those of an append-only folder.
     parts: Vec<Part>,
     digests: RefCell<Vec<blake3::Hash>>,
+    /// If `parts` has a sheet as CSV, the SHA-256 of its workbook.
+    workbook_sha256: Option<String>,
 }
 
 struct Part {
@@ -77,7 +79,33 @@ impl Source {
             is_format_given: format.is_some(),
             parts: parts.collect::<Result<_, _>>()?,
             digests: RefCell::default(),
+            workbook_sha256: None,
         })
+    }
+
+    /// If the file is a workbook, reads one of its sheets from now on.
+    pub fn open_sheet(&mut self, sheet: Option<&str>) -> Result<(), Error> {
+        let is_workbook = self.head()?.starts_with(b"PK\x03\x04");
+        let ([part], true) = (&self.parts[..], is_workbook) else {
+            return match sheet {
+                Some(_) => Err(Error::refused(format_args!(
+                    "--sheet needs an .xlsx workbook, and {} is none",
+                    self.name
+                ))),
+                None => Ok(()),
+            };
+        };
+        let sha256 = self.sha256()?;
+        let file = workbook::to_csv(&part.file, sheet)
+            .map_err(|error| Error::refused(format_args!("cannot read {}: {error}", self.name)))?;
+        // Another reading fails if the workbook has changed meanwhile.
+        self.digest()?;
+        let len = file.metadata().map_err(|error| self.unreadable(&error))?.len();
+        self.parts = vec![Part { file, start: 0, len }];
+        self.digests = RefCell::default();
+        self.format = Some(Format::Xlsx);
+        self.workbook_sha256 = Some(sha256);
+        Ok(())
     }
 
     /// Starts again from the top. Only the newest reader may be used.
@@ -121,7 +149,7 @@ impl Source {
         }
     }
 
-    /// What a job knows the file by.
+    /// What a job knows the file by. Of a workbook only the sheet's cells count, as saving changes the rest.
     pub fn digest(&self) -> Result<String, Error> {
         let mut hasher = blake3::Hasher::new();
         hasher.update_reader(self.rewound()?).map_err(|error| self.unreadable(&error))?;
@@ -130,6 +158,9 @@ impl Source {
 
     /// The digest that anyone can check, with `sha256sum`.
     pub fn sha256(&self) -> Result<String, Error> {
+        if let Some(sha256) = &self.workbook_sha256 {
+            return Ok(sha256.clone());
+        }
         let (mut input, mut hasher) = (self.rewound()?, Sha256::new());
         while let block @ [_, ..] = input.fill_buf().map_err(|error| self.unreadable(&error))? {
             let len = block.len();

@@ -27,7 +27,7 @@ fn write(commands: &Commands, format: Format, line_end: &str, filler: &str) -> V
             .to_string()
             + line_end)
             .into_bytes(),
-        Format::Csv | Format::Tsv => unreachable!("a table holds no commands"),
+        Format::Csv | Format::Tsv | Format::Xlsx => unreachable!("a table holds no commands"),
     };
     commands
         .iter()

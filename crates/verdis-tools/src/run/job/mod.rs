@@ -4,6 +4,7 @@ mod claim;
 mod compare;
 mod correction;
 mod cursor;
+mod earlier_rules;
 mod forget;
 mod journal;
 mod merge;

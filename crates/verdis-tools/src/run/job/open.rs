@@ -30,7 +30,7 @@ pub(super) struct Spec {
     pub(super) once: Option<String>,
     /// A digest of the templates and of the lines that are left out, if there are any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    reading: Option<String>,
+    pub(super) reading: Option<String>,
     /// The lines that are left out as bad, for messages.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     skipped: Option<String>,
@@ -65,16 +65,7 @@ impl<'a> RunJob<'a> {
     /// Takes the job, and refuses it if it was started with another file, server or mode.
     pub fn open(run: &'a Run, options: &'a JobOptions) -> Result<Self, Error> {
         let job = State::open(&options.state)?.take(&options.name, JobKind::Run)?;
-        let mut spec = Spec {
-            digest: run.source.digest()?,
-            format: run.source.format,
-            target: options.target.clone(),
-            once: run.options.once.then(|| options.receipt_prefix.clone()),
-            reading: reading(run),
-            skipped: (run.bad_lines.count > 0).then(|| run.bad_lines.skipped_lines().to_string()),
-            first_digest: None,
-            earlier_cursors: Vec::new(),
-        };
+        let mut spec = Spec::new(run, options)?;
         let mut old = job.spec::<Spec>()?;
         if let Some(old) = &old {
             if let Some(difference) = old.difference(&spec, run) {
@@ -259,6 +250,19 @@ pub(super) fn cursor_prefix(job: &str) -> String {
 }
 
 impl Spec {
+    pub(super) fn new(run: &Run, options: &JobOptions) -> Result<Self, Error> {
+        Ok(Self {
+            digest: run.source.digest()?,
+            format: run.source.format,
+            target: options.target.clone(),
+            once: run.options.once.then(|| options.receipt_prefix.clone()),
+            reading: reading(run),
+            skipped: (run.bad_lines.count > 0).then(|| run.bad_lines.skipped_lines().to_string()),
+            first_digest: None,
+            earlier_cursors: Vec::new(),
+        })
+    }
+
     /// The server knows a job by its name, its file and the database that the file starts in.
     pub(super) fn cursor_name(&self, job: &str) -> String {
         let content = match (self.contents(), self.target.database) {

@@ -1,12 +1,13 @@
 //! The rows of a CSV or TSV file, each with the line that it starts on.
 
+use std::borrow::Cow;
 use std::io::{self, Read};
 
 use csv::ByteRecord;
 
 use super::header::Header;
 use super::{MAX_ROW_BYTES, is_same_name};
-use crate::run::input::{BOM, InputError, Reach, unreadable};
+use crate::run::input::{BOM, InputError, Reach, unreadable, workbook};
 
 const QUOTES: &str =
     "a quoted cell must end with a quote before its separator, and a quote inside it is doubled";
@@ -22,6 +23,9 @@ pub(super) struct Delimited<R> {
     parser: csv::Reader<Recorder<R>>,
     pub(super) cells: ByteRecord,
     lines: Lines,
+    /// Where the present row starts, counted from the header.
+    row_start: u64,
+    has_broken_quotes: bool,
 }
 
 impl<R: Read> Delimited<R> {
@@ -33,8 +37,12 @@ impl<R: Read> Delimited<R> {
             cells: ByteRecord::new(),
             lines: Lines { next: header.line, is_after_cr: false },
             header,
+            row_start: 0,
+            has_broken_quotes: false,
         };
-        rows.read().map_err(|error| InputError { reach: Reach::File, ..error })?;
+        if !rows.header.is_numbered {
+            rows.read().map_err(|error| InputError { reach: Reach::File, ..error })?;
+        }
         Ok(rows)
     }
 
@@ -61,6 +69,39 @@ impl<R: Read> Delimited<R> {
         }
     }
 
+    /// As [`cell`](Self::cell), if it can be sent.
+    #[inline]
+    pub(super) fn text(&self, column: usize) -> Result<(&str, bool), Cow<'static, str>> {
+        let (cell, is_marked) = match self.cell(column) {
+            Some(cell) => cell,
+            None if self.header.is_sheet => return Ok(("", false)),
+            None => return Err("is missing, as the row is too short".into()),
+        };
+        let text = str::from_utf8(cell).map_err(|_| {
+            let fault = workbook::fault(cell).filter(|_| self.header.is_sheet);
+            fault.unwrap_or("is not UTF-8; save the file as CSV UTF-8")
+        })?;
+        if self.header.is_padded && text.starts_with(' ') && !text.trim().is_empty() {
+            return Err(
+                "starts with a space, which would be sent; remove the spaces after the separators"
+                    .into(),
+            );
+        }
+        Ok((text, is_marked))
+    }
+
+    /// Where the present row starts in the file.
+    pub(super) fn row_offset(&self) -> u64 {
+        self.header.offset as u64 + self.row_start
+    }
+
+    /// The present row as it was written, if its quotes are broken.
+    pub(super) fn broken_row(&self) -> Option<&[u8]> {
+        let Recorder { kept, kept_from, row_start: end, .. } = self.parser.get_ref();
+        let start = self.row_start.checked_sub(*kept_from).filter(|_| self.has_broken_quotes)?;
+        Some(kept.get(start as usize..(end - kept_from) as usize)?.trim_ascii_end())
+    }
+
     fn read(&mut self) -> Result<Option<u64>, InputError> {
         let result = self.parser.read_byte_record(&mut self.cells);
         let end = self.parser.position().byte();
@@ -68,6 +109,8 @@ impl<R: Read> Delimited<R> {
         let blank = written.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
         let (blank, written) = written.split_at(blank);
         let line = self.lines.pass(blank);
+        self.row_start = end - written.len() as u64;
+        self.has_broken_quotes = false;
         match result.map_err(csv::Error::into_kind) {
             Ok(true) => {}
             Ok(false) => return Ok(None),
@@ -85,9 +128,13 @@ impl<R: Read> Delimited<R> {
         }
         let last = self.lines.pass(written.trim_ascii_end());
         self.lines.pass(&written[written.trim_ascii_end().len()..]);
+        if self.header.is_sheet {
+            workbook::restore_cells(&mut self.cells);
+        }
         if has_sound_quotes(written, self.header.separator) {
             return Ok(Some(line));
         }
+        self.has_broken_quotes = true;
         // If it has swallowed later lines, the next row may start in the middle of a value.
         let reach = if last > line { Reach::Rest } else { Reach::Line };
         Err(InputError::reaching(reach, line, QUOTES))
@@ -96,17 +143,19 @@ impl<R: Read> Delimited<R> {
     /// Files that were joined end to end have their header more than once.
     #[inline]
     fn is_header_again(&self, line: u64) -> Result<bool, InputError> {
-        let Header { names, columns, .. } = &self.header;
+        let Header { names, is_numbered: false, .. } = &self.header else { return Ok(false) };
+        let first_column = self.header.used().next().unwrap_or(0);
         let is_name = |cell: &[u8], name: &String| {
             let (cell, name) =
                 (cell.strip_prefix(BOM).unwrap_or(cell).trim_ascii(), name.trim_ascii());
             !cell.is_empty() && cell.eq_ignore_ascii_case(name.as_bytes())
         };
-        let first = self.cells.get(columns[0].0).unwrap_or_default();
+        let first = self.cells.get(first_column).unwrap_or_default();
         if !names.iter().any(|name| is_name(first, name))
-            || !columns
-                .iter()
-                .all(|(column, _)| self.cells.iter().any(|cell| is_name(cell, &names[*column])))
+            || !self
+                .header
+                .used()
+                .all(|column| self.cells.iter().any(|cell| is_name(cell, &names[column])))
         {
             return Ok(false);
         }
@@ -125,7 +174,9 @@ impl<R: Read> Delimited<R> {
             (true, false) => Ok(true),
             (true, true) => Err(InputError::reaching(Reach::Line, line, message)),
             // One name alone can well be a value.
-            (false, false) if columns.len() == 1 && is_name(first, &names[columns[0].0]) => {
+            (false, false)
+                if self.header.used().count() <= 1 && is_name(first, &names[first_column]) =>
+            {
                 Ok(false)
             }
             (false, _) => Err(InputError::reaching(Reach::Rest, line, message)),
@@ -133,19 +184,26 @@ impl<R: Read> Delimited<R> {
     }
 
     /// A separator inside a value moves the later cells into the wrong columns.
-    fn check_width(&self, line: u64) -> Result<(), InputError> {
+    #[inline]
+    pub(super) fn is_too_wide(&self) -> bool {
         let (cells, columns) = (self.cells.len(), self.header.names.len());
         let mut surplus = (columns..cells)
             .chain(self.header.marks_column)
             .filter_map(|column| self.cells.get(column));
         // Some programs end every row with a separator.
-        if (cells <= columns || cells == self.header.row_width)
-            && surplus.all(|cell| cell.trim_ascii().is_empty())
-        {
+        let fits = (cells <= columns || cells == self.header.row_width)
+            && surplus.all(|cell| cell.trim_ascii().is_empty());
+        !fits && !self.header.is_sheet
+    }
+
+    fn check_width(&self, line: u64) -> Result<(), InputError> {
+        if !self.is_too_wide() {
             return Ok(());
         }
+        let usual =
+            if self.header.is_numbered { "most rows have" } else { "the header has columns" };
         let message = format_args!(
-            "the row has more cells than the header has columns; put quotes around a value that holds {:?}",
+            "the row has more cells than {usual}; put quotes around a value that holds {:?}",
             char::from(self.header.separator)
         );
         Err(InputError::reaching(Reach::Line, line, message))

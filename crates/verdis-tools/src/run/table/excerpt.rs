@@ -1,90 +1,177 @@
 //! Writes some rows of a table as a table of the same kind, which a spreadsheet leaves as it is.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 use super::delimited::Delimited;
+use super::objects::Objects;
 use super::reader::Rows;
 use super::spreadsheet::{MARKS_COLUMN, is_amount, is_formula, would_change};
+use super::values::key_fault;
 use super::{Table, TableReader};
 use crate::Error;
-use crate::run::input::{BOM, InputError, Reach, Source};
+use crate::run::check::Run;
+use crate::run::input::{BOM, InputError, Reach, unreadable, workbook};
 use crate::run::line_mask::LineMask;
 
-/// Gives `write` the header and the rows at these lines, each without its last line feed. Returns
-/// whether it had to mark cells as text.
-pub fn write_excerpt(
-    table: &Table,
-    source: &Source,
-    lines: &LineMask,
-    write: &mut dyn FnMut(&[u8]),
-) -> Result<bool, Error> {
-    let explain = |error| source.explain(&error);
-    let open = || {
-        Ok::<_, Error>(
-            TableReader::new(table, source.rewound()?, source.format).map_err(explain)?.rows,
-        )
-    };
-    let mut style = Style::default();
-    match open()? {
-        Rows::Objects(mut rows) => {
-            while let Some((line, text)) = rows.next().or_else(end_at_bad_rest).map_err(explain)? {
-                lines.contains(line).then(|| write(text));
+/// Without it, rows whose extra cells are all empty would read as a file that ends each row with a separator.
+const TOO_MANY_CELLS: &[u8] = b"verdis: too many cells";
+
+type Wanted<'a> = &'a dyn Fn(u64) -> bool;
+type Write<'a> = &'a mut dyn FnMut(&[u8]);
+
+impl Run {
+    /// Gives `write` the table's header, its bad rows and the `failed` ones, each without its last line
+    /// feed. Returns whether it had to mark cells as text.
+    pub fn write_excerpt(&self, failed: &LineMask, write: Write<'_>) -> Result<bool, Error> {
+        let Some(table) = &self.options.table else { return Ok(false) };
+        let (source, bad) = (&self.source, &self.bad_lines);
+        let explain = |error| source.explain(&error);
+        let open = || {
+            let reader = TableReader::new(table, source.rewound()?, source.format);
+            Ok::<_, Error>(reader.map_err(explain)?.rows)
+        };
+        let wanted =
+            &|line| failed.contains(line) || (bad.skipped.contains(line) && bad.is_selected(line));
+        let head = source.head()?;
+        let mut style = Style {
+            has_marks: false,
+            has_bom: head.starts_with(BOM),
+            has_crlf: memchr::memchr(b'\n', &head).is_some_and(|end| head[..end].ends_with(b"\r")),
+        };
+        if let Rows::Delimited(mut rows) = open()? {
+            style.suit(table, &mut rows, wanted).map_err(explain)?;
+        }
+        let (rest, is_sheet) = match open()? {
+            Rows::Objects(mut rows) => (write_objects(&mut rows, wanted, write), false),
+            Rows::Delimited(mut rows) => {
+                (style.write_all(table, &mut rows, wanted, write), rows.header.is_sheet)
             }
-            return Ok(false);
+        };
+        if let Some(offset) = rest.map_err(explain)? {
+            copy_rest(source.rewound()?, offset, is_sheet, write)
+                .map_err(|error| Error::refused(unreadable(error)))?;
         }
-        Rows::Delimited(mut rows) => {
-            let used = used_columns(table, &rows);
-            let mut look = |cells: &[&[u8]], used: &[Used]| {
-                style.has_marks |=
-                    cells.iter().enumerate().any(|(column, cell)| needs_mark(cell, column, used));
-                // Without a BOM, Excel reads the file in the system's old encoding.
-                style.has_bom |= !cells.iter().all(|cell| cell.is_ascii());
-            };
-            look(&header(&rows), &[]);
-            visit(&mut rows, lines, |cells| look(cells, &used)).map_err(explain)?;
-        }
+        Ok(style.has_marks)
     }
-    let head = source.head()?;
-    style.has_bom |= head.starts_with(BOM);
-    style.has_crlf = memchr::memchr(b'\n', &head).is_some_and(|end| head[..end].ends_with(b"\r"));
-    if let Rows::Delimited(mut rows) = open()? {
-        style.write_all(table, &mut rows, lines, write).map_err(explain)?;
-    }
-    Ok(style.has_marks)
 }
 
-#[derive(Default)]
+/// Nothing after some errors can be cut into rows or was sent, so all of it is kept as it is.
+fn copy_rest(
+    mut input: impl BufRead,
+    offset: u64,
+    is_sheet: bool,
+    write: Write<'_>,
+) -> io::Result<()> {
+    io::copy(&mut input.by_ref().take(offset), &mut io::sink())?;
+    for line in input.split(b'\n') {
+        write(&if is_sheet { workbook::restore(&line?) } else { line? });
+    }
+    Ok(())
+}
+
+/// Returns where the part of the file starts that cannot be cut into rows.
+fn write_objects(
+    rows: &mut Objects<impl BufRead>,
+    wanted: Wanted<'_>,
+    write: Write<'_>,
+) -> Result<Option<u64>, InputError> {
+    let is_array = rows.is_array();
+    // An element is held back until it is known whether a comma must follow it.
+    let mut held = is_array.then(|| b"[".to_vec());
+    let mut comma: &[u8] = b"";
+    let rest = loop {
+        match rows.next() {
+            Ok(Some((line, _))) if !wanted(line) => {}
+            Ok(Some((_, text))) => match &mut held {
+                Some(held) => {
+                    write(&[&std::mem::replace(held, text.to_vec()), comma].concat());
+                    comma = b",";
+                }
+                None => write(text),
+            },
+            Ok(None) => break None,
+            Err(error) if error.reach == Reach::File => return Err(error),
+            Err(error) => break wanted(error.line).then_some(rows.row_offset),
+        }
+    };
+    match (held, rest) {
+        (Some(held), Some(_)) => write(&[&held, comma].concat()),
+        (Some(held), None) => write(&[&held[..], b"\n]"].concat()),
+        (None, _) => {}
+    }
+    Ok(rest)
+}
+
 struct Style {
     has_marks: bool,
     has_bom: bool,
     has_crlf: bool,
 }
 
+/// A cell's text, and whether it needs a mark to stay that.
+type Cell<'a> = (&'a [u8], bool);
+
+enum Row<'a> {
+    Cells(Vec<Cell<'a>>),
+    /// Its quotes are broken, so only its author can tell its cells.
+    AsWritten(&'a [u8]),
+}
+
 impl Style {
+    fn suit<R: Read>(
+        &mut self,
+        table: &Table,
+        rows: &mut Delimited<R>,
+        wanted: Wanted<'_>,
+    ) -> Result<(), InputError> {
+        let mut look = |cells: &[Cell<'_>]| {
+            self.has_marks |= cells.iter().any(|(_, needs_mark)| *needs_mark);
+            // Without a BOM, Excel reads the file in the system's old encoding.
+            self.has_bom |=
+                cells.iter().any(|(text, _)| !text.is_ascii() && str::from_utf8(text).is_ok());
+        };
+        look(&header(rows));
+        let visited = visit(table, rows, wanted, |row| {
+            if let Row::Cells(cells) = row {
+                look(&cells);
+            }
+        });
+        visited.map(drop)
+    }
+
     fn write_all<R: Read>(
         &self,
         table: &Table,
         rows: &mut Delimited<R>,
-        lines: &LineMask,
-        write: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), InputError> {
-        let (separator, used) = (rows.header.separator, used_columns(table, rows));
-        let mut names = header(rows);
-        names.extend(self.has_marks.then_some(MARKS_COLUMN.as_bytes()));
-        let (width, start) = (names.len(), if self.has_bom { BOM } else { b"" });
-        write(&[start, &self.row(&names, &[], separator).unwrap_or_default()].concat());
-        visit(rows, lines, |cells| {
-            let mut cells = cells.to_vec();
-            cells.resize(width, b"");
-            write(&self.row(&cells, &used, separator).unwrap_or_default());
+        wanted: Wanted<'_>,
+        write: Write<'_>,
+    ) -> Result<Option<u64>, InputError> {
+        let (separator, mut names) = (rows.header.separator, header(rows));
+        let (width, mut start) = (names.len(), if self.has_bom { BOM } else { b"" });
+        let mut write = |row: &[u8]| write(&[std::mem::take(&mut start), row].concat());
+        if !rows.header.is_numbered {
+            names.extend(self.has_marks.then_some((MARKS_COLUMN.as_bytes(), false)));
+            write(&self.row(&names, separator).unwrap_or_default());
+        }
+        visit(table, rows, wanted, |row| match row {
+            Row::AsWritten(text) => {
+                write(&[text, if self.has_crlf { b"\r" } else { b"" }].concat())
+            }
+            Row::Cells(mut cells) => {
+                if self.has_marks && cells.len() == width {
+                    cells.push((b"", false));
+                }
+                write(&self.row(&cells, separator).unwrap_or_default());
+            }
         })
     }
 
     /// Writing to memory cannot fail.
-    fn row(&self, cells: &[&[u8]], used: &[Used], separator: u8) -> io::Result<Vec<u8>> {
+    fn row(&self, cells: &[Cell<'_>], separator: u8) -> io::Result<Vec<u8>> {
         // A spreadsheet that expects another separator would split such a cell, and could find a formula.
-        let hides_formula =
-            |cell: &&[u8]| cell.split(|byte| b",;\t".contains(byte)).skip(1).any(is_formula);
+        let hides_formula = |(text, _): &Cell<'_>| {
+            text.split(|byte| b",;\t".contains(byte)).skip(1).any(is_formula)
+        };
         let quotes = if cells.iter().any(hides_formula) {
             csv::QuoteStyle::Always
         } else {
@@ -96,8 +183,8 @@ impl Style {
             .terminator(csv::Terminator::CRLF)
             .buffer_capacity(256)
             .from_writer(Vec::new());
-        writer.write_record(cells.iter().enumerate().map(|(column, cell)| {
-            [if needs_mark(cell, column, used) { &b"'"[..] } else { b"" }, cell].concat()
+        writer.write_record(cells.iter().map(|(text, needs_mark)| {
+            [if *needs_mark { &b"'"[..] } else { b"" }, text].concat()
         }))?;
         let mut row = writer.into_inner().map_err(csv::IntoInnerError::into_error)?;
         row.truncate(row.len() - if self.has_crlf { 1 } else { 2 });
@@ -105,54 +192,66 @@ impl Style {
     }
 }
 
-/// A column that a template uses, and whether it is part of a key or of the id.
-type Used = (usize, bool);
-
-fn used_columns<R>(table: &Table, rows: &Delimited<R>) -> Vec<Used> {
-    let pairs = rows.header.columns.iter().zip(&table.names);
-    // The excerpt has the column of marks last, wherever it is now.
-    let place = |column: usize| {
-        column - usize::from(rows.header.marks_column.is_some_and(|marks| marks < column))
-    };
-    pairs.map(|((column, _), name)| (place(*column), name.identifies)).collect()
-}
-
-fn needs_mark(cell: &[u8], column: usize, used: &[Used]) -> bool {
-    let must_stay =
-        |&(other, identifies): &Used| other == column && (identifies || !is_amount(cell));
-    is_formula(cell) || (used.iter().any(must_stay) && would_change(cell))
-}
-
-fn header<R>(rows: &Delimited<R>) -> Vec<&[u8]> {
+fn header<R>(rows: &Delimited<R>) -> Vec<Cell<'_>> {
     let names = &rows.header.names;
     let own = (0..names.len()).filter(|column| Some(*column) != rows.header.marks_column);
-    own.map(|column| names[column].as_bytes()).collect()
+    own.map(|column| names[column].as_bytes()).map(|name| (name, is_formula(name))).collect()
 }
 
+/// The present row's cells. One that has too few or too many keeps them, so that it stays bad until
+/// someone mends it.
+fn cells<'a, R: Read>(table: &Table, rows: &'a Delimited<R>) -> Vec<Cell<'a>> {
+    let header = &rows.header;
+    let is_too_wide = rows.is_too_wide();
+    let width = match header.names.len() {
+        _ if is_too_wide => rows.cells.len(),
+        columns if header.is_sheet => columns,
+        columns => columns.min(rows.cells.len()),
+    };
+    let own = (0..width).filter(|column| is_too_wide || Some(*column) != header.marks_column);
+    let mut cells = Vec::from_iter(own.map(|column| {
+        let (text, was_marked) = rows.cell(column).unwrap_or_default();
+        let text = workbook::without_fault(text, header.is_sheet);
+        let is_kept = |(name, own): (&super::Name, &Option<(usize, _)>)| match own {
+            Some((own, _)) if *own != column => false,
+            // A mark would vouch for a key that a spreadsheet has already changed.
+            Some(_) if name.identifies => {
+                was_marked || str::from_utf8(text).is_ok_and(|key| key_fault(key).is_none())
+            }
+            _ => !is_amount(text),
+        };
+        let must_stay = table.names.iter().zip(&header.columns).any(is_kept);
+        // Only a header can say that apostrophes are marks.
+        (text, !header.is_numbered && (is_formula(text) || (must_stay && would_change(text))))
+    }));
+    if is_too_wide && cells.last().is_some_and(|(text, _)| text.trim_ascii().is_empty()) {
+        cells.push((TOO_MANY_CELLS, false));
+    }
+    cells
+}
+
+/// Returns where the part of the file starts that cannot be cut into rows.
 fn visit<R: Read>(
+    table: &Table,
     rows: &mut Delimited<R>,
-    lines: &LineMask,
-    mut visit: impl FnMut(&[&[u8]]),
-) -> Result<(), InputError> {
+    wanted: Wanted<'_>,
+    mut visit: impl FnMut(Row<'_>),
+) -> Result<Option<u64>, InputError> {
     loop {
-        match rows.next() {
-            Err(error) if error.reach == Reach::Line => {}
-            next => match next.or_else(end_at_bad_rest)? {
-                None => return Ok(()),
-                Some(line) if lines.contains(line) => {
-                    let own = (0..rows.header.names.len())
-                        .filter(|column| Some(*column) != rows.header.marks_column);
-                    visit(&Vec::from_iter(
-                        own.map(|column| rows.cell(column).unwrap_or_default().0),
-                    ));
-                }
-                Some(_) => {}
+        let line = match rows.next() {
+            Ok(None) => return Ok(None),
+            Ok(Some(line)) => line,
+            Err(error) => match error.reach {
+                Reach::Line => error.line,
+                Reach::Rest => return Ok(wanted(error.line).then(|| rows.row_offset())),
+                Reach::File => return Err(error),
             },
+        };
+        if wanted(line) {
+            visit(match rows.broken_row() {
+                Some(text) => Row::AsWritten(text),
+                None => Row::Cells(cells(table, rows)),
+            });
         }
     }
-}
-
-/// Nothing after such an error was sent.
-fn end_at_bad_rest<T>(error: InputError) -> Result<Option<T>, InputError> {
-    if error.reach == Reach::Rest { Ok(None) } else { Err(error) }
 }

@@ -1,107 +1,116 @@
-//! Finds the cells that fill an argument which the server must read as a number, and cannot.
-
-use super::Table;
-use crate::Error;
-use crate::run::bad_lines::BadLines;
-use crate::run::check::{READ_LINES, Run};
+//! Finds the arguments that the server would refuse, so that no row applies in part for a wrong cell.
 
 /// The largest power of ten in a `long double`, in which the server adds floats.
 const MAX_LONG_EXPONENT: i64 = 4932;
+/// The server keeps an expiry time as milliseconds since 1970, in 63 bits. This leaves room for today.
+const MAX_SECONDS: i64 = i64::MAX / 1000 - (1 << 33);
 
-#[derive(Clone, Copy)]
-enum Number {
+/// What an argument must be.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
     Integer,
-    /// A time to live that sets a value too.
-    Positive,
+    Offset,
+    Bit,
+    /// A time to live. One that sets a value too must be above 0.
+    Expiry {
+        is_positive: bool,
+        is_seconds: bool,
+    },
     Score,
     Increment,
+    Longitude,
+    Latitude,
+    Timestamp,
+    Json,
 }
 
-impl Run {
-    /// The rows of a table that the server will refuse for a cell that is no number.
-    pub fn check_numbers(&self) -> Result<BadLines, Error> {
-        let mut found = BadLines::default();
-        let Some(table) = &self.options.table else { return Ok(found) };
-        let mut chunker = self.chunker()?;
-        while let Some(chunk) =
-            chunker.next(READ_LINES).map_err(|error| self.source.explain(&error))?
-        {
-            for lines in chunk.units() {
-                let number = chunk.lines[lines.start].number;
-                let complaint =
-                    chunk.lines[lines].iter().enumerate().find_map(|(command, line)| {
-                        table.complain(command, &Vec::from_iter(chunk.batch.arguments(line.index)?))
-                    });
-                complaint.inspect(|text| found.list(number..=number, number, text));
-            }
-        }
-        Ok(found)
-    }
-}
-
-impl Table {
-    /// `words` are the arguments that a row has made of the template at `command`.
-    fn complain(&self, command: usize, words: &[&[u8]]) -> Option<String> {
-        let (template, places) = self.commands.get(command)?;
-        numbers(words).into_iter().find_map(|(place, kind)| {
-            let word = words.get(place).filter(|word| !kind.takes(word))?;
-            let name = template.arguments().nth(place)?.names().next()?;
-            let (column, word) = (&self.names[places[name]].text, String::from_utf8_lossy(word));
-            Some(format!(
-                "`{column}` gives \"{word:.40}\", and the server takes only {}",
-                kind.name()
-            ))
-        })
-    }
-}
-
-/// The places of a common command's numbers.
-fn numbers(words: &[&[u8]]) -> Vec<(usize, Number)> {
+/// The places of a common command's numbers, and of its JSON.
+pub(super) fn places(words: &[&[u8]]) -> Vec<(usize, Kind)> {
     let is_one_of = |place: usize, names: &[&str]| {
         names.iter().any(|name| words[place].eq_ignore_ascii_case(name.as_bytes()))
     };
+    let expiry = |is_positive, is_seconds| Kind::Expiry { is_positive, is_seconds };
     let times = |from: usize| {
         let flags = (from..words.len()).filter(|&at| is_one_of(at, &["EX", "PX", "EXAT", "PXAT"]));
-        flags.map(|flag| (flag + 1, Number::Positive)).collect()
+        flags.map(|flag| (flag + 1, expiry(true, is_one_of(flag, &["EX", "EXAT"])))).collect()
+    };
+    let after_flags = || {
+        (2..words.len()).skip_while(|&at| is_one_of(at, &["NX", "XX", "GT", "LT", "CH", "INCR"]))
     };
     match words.first().map(|name| name.to_ascii_uppercase()).unwrap_or_default().as_slice() {
-        b"INCRBY" | b"DECRBY" | b"EXPIRE" | b"PEXPIRE" | b"EXPIREAT" | b"PEXPIREAT"
-        | b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" | b"SETRANGE" | b"LSET"
-        | b"LREM" => vec![(2, Number::Integer)],
-        b"HINCRBY" => vec![(3, Number::Integer)],
-        b"LTRIM" => vec![(2, Number::Integer), (3, Number::Integer)],
-        b"SETEX" | b"PSETEX" => vec![(2, Number::Positive)],
+        b"INCRBY" | b"DECRBY" | b"LSET" | b"LREM" | b"MOVE" => vec![(2, Kind::Integer)],
+        b"EXPIRE" | b"EXPIREAT" => vec![(2, expiry(false, true))],
+        b"PEXPIRE" | b"PEXPIREAT" => vec![(2, expiry(false, false))],
+        b"HEXPIRE" | b"HPEXPIRE" | b"HEXPIREAT" | b"HPEXPIREAT" | b"SETRANGE" | b"LPOP"
+        | b"RPOP" | b"SPOP" | b"ZPOPMIN" | b"ZPOPMAX" | b"RESTORE" => vec![(2, Kind::Offset)],
+        b"SETBIT" => vec![(2, Kind::Offset), (3, Kind::Bit)],
+        b"HINCRBY" => vec![(3, Kind::Integer)],
+        b"LTRIM" | b"ZREMRANGEBYRANK" => vec![(2, Kind::Integer), (3, Kind::Integer)],
+        b"SETEX" => vec![(2, expiry(true, true))],
+        b"PSETEX" => vec![(2, expiry(true, false))],
         b"SET" => times(3),
         b"GETEX" => times(2),
-        b"INCRBYFLOAT" => vec![(2, Number::Increment)],
-        b"HINCRBYFLOAT" => vec![(3, Number::Increment)],
-        b"ZINCRBY" => vec![(2, Number::Score)],
-        b"ZADD" => (2..words.len())
-            .skip_while(|&at| is_one_of(at, &["NX", "XX", "GT", "LT", "CH", "INCR"]))
-            .step_by(2)
-            .map(|place| (place, Number::Score))
+        b"INCRBYFLOAT" => vec![(2, Kind::Increment)],
+        b"HINCRBYFLOAT" => vec![(3, Kind::Increment)],
+        b"ZINCRBY" => vec![(2, Kind::Score)],
+        b"ZADD" => after_flags().step_by(2).map(|place| (place, Kind::Score)).collect(),
+        b"GEOADD" => after_flags()
+            .step_by(3)
+            .flat_map(|place| [(place, Kind::Longitude), (place + 1, Kind::Latitude)])
             .collect(),
+        b"TS.ADD" => vec![(2, Kind::Timestamp)],
+        b"JSON.SET" | b"JSON.MERGE" | b"JSON.NUMINCRBY" => vec![(3, Kind::Json)],
         _ => Vec::new(),
     }
 }
 
-impl Number {
-    fn name(self) -> &'static str {
+impl Kind {
+    pub(super) fn is_number(self) -> bool {
+        !matches!(self, Self::Json)
+    }
+
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::Integer => "a plain whole number there, such as -40",
-            Self::Positive => "a plain whole number above 0 there",
+            Self::Offset => "a plain whole number from 0 up there",
+            Self::Bit => "0 or 1 there",
+            Self::Expiry { is_positive: true, .. } => {
+                "a time as a plain whole number above 0 there"
+            }
+            Self::Expiry { .. } => "a time as a plain whole number there",
             Self::Score | Self::Increment => "a number such as -1.5 there",
+            Self::Longitude => "a longitude from -180 to 180 there",
+            Self::Latitude => "a latitude from -85.05112878 to 85.05112878 there",
+            Self::Timestamp => "milliseconds as a plain whole number, or *, there",
+            Self::Json => "JSON there",
         }
     }
 
-    fn takes(self, word: &[u8]) -> bool {
+    #[inline]
+    pub(super) fn takes(self, word: &[u8]) -> bool {
         let Ok(text) = str::from_utf8(word) else { return false };
         // The server takes an integer only as it would write it: no plus, no leading zero.
-        let integer = || text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+        let integer = || match word {
+            [b'0'] | [b'1'..=b'9', ..] | [b'-', b'1'..=b'9', ..] => text.parse::<i64>().ok(),
+            _ => None,
+        };
+        let is_within = |limit: f64| text.parse::<f64>().is_ok_and(|number| number.abs() <= limit);
         match self {
             Self::Integer => integer().is_some(),
-            Self::Positive => integer().is_some_and(|number| number > 0),
-            Self::Score | Self::Increment => self.takes_float(&text.to_ascii_lowercase()),
+            Self::Offset => integer().is_some_and(|number| number >= 0),
+            Self::Bit => matches!(word, b"0" | b"1"),
+            Self::Expiry { is_positive, is_seconds } => integer().is_some_and(|number| {
+                (number > 0 || !is_positive)
+                    && (!is_seconds || (-MAX_SECONDS..=MAX_SECONDS).contains(&number))
+            }),
+            Self::Score | Self::Increment => {
+                text.parse().is_ok_and(f64::is_normal)
+                    || self.takes_float(&text.to_ascii_lowercase())
+            }
+            Self::Longitude => is_within(180.0),
+            Self::Latitude => is_within(85.051_128_78),
+            Self::Timestamp => word == b"*" || integer().is_some_and(|number| number >= 0),
+            Self::Json => serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok(),
         }
     }
 

@@ -1,17 +1,16 @@
 //! Reads a table row by row, checks the cells that the templates need, and fills the templates.
 
-use std::borrow::Cow;
-use std::convert::Infallible;
 use std::io::{BufRead, Chain, Cursor, Read};
-use std::ops::Range;
 
 use super::delimited::Delimited;
+use super::filled::FilledRow;
 use super::header::Header;
 use super::objects::{Members, Objects};
-use super::{Name, RepeatedIds, Table, spreadsheet};
-use crate::run::input::{BOM, Format, InputError, Reach, kind, unreadable};
+use super::values::Values;
+use super::{RepeatedIds, Table, array, spreadsheet};
+use crate::run::bad_lines::BadLines;
+use crate::run::input::{BOM, Format, InputError, kind, unreadable};
 use crate::run::line_mask::LineMask;
-use verdis::internal::json_path;
 
 /// The header must lie within this much of the file.
 const HEAD_BYTES: u64 = 256 << 10;
@@ -28,28 +27,25 @@ pub(super) enum Rows<R> {
 pub struct TableReader<'a, R> {
     table: &'a Table,
     pub(super) rows: Rows<R>,
-    values: Pieces,
+    values: Values,
     row: FilledRow,
-    /// These two are kept only while the file is checked.
-    ids: Option<RepeatedIds>,
+    /// It is kept only while the file is checked, so that sending pays for none of it.
+    findings: Option<Findings>,
+}
+
+/// What a check gathers from the rows that can be read.
+#[derive(Default)]
+pub(in crate::run) struct Findings {
+    pub(in crate::run) ids: Option<RepeatedIds>,
+    /// The rows of which the server would refuse a command.
+    pub(in crate::run) refused: BadLines,
+    /// The id and the first key of the first of them.
+    pub(in crate::run) first_refused: Option<(String, Vec<u8>)>,
+    pub(in crate::run) empty_values: u64,
+    /// The commands that an empty array leaves with nothing to do.
+    pub(in crate::run) idle_commands: u64,
+    pub(in crate::run) warnings: Vec<InputError>,
     long_numbers: Vec<LongNumbers>,
-}
-
-/// A row's commands and id. Its buffers are reused for the next.
-#[derive(Debug, Default)]
-pub struct FilledRow {
-    pub line: u64,
-    arguments: Pieces,
-    /// Which of the arguments each command has.
-    commands: Vec<Range<usize>>,
-    id: Vec<u8>,
-}
-
-/// Byte strings in one buffer.
-#[derive(Debug, Default)]
-struct Pieces {
-    bytes: Vec<u8>,
-    spans: Vec<Range<usize>>,
 }
 
 /// The numbers in one column that are too long for a spreadsheet.
@@ -69,48 +65,46 @@ impl<'a, R: BufRead> TableReader<'a, R> {
             .take(HEAD_BYTES)
             .read_to_end(&mut head)
             .map_err(|error| InputError::new(1, unreadable(error)))?;
-        if let Some(kind) = kind::binary(&head) {
+        if let Some(kind) = kind::binary(&head).filter(|_| format != Some(Format::Xlsx)) {
             return Err(InputError::new(1, kind));
         }
         let first = head.strip_prefix(BOM).unwrap_or(&head).trim_ascii_start();
-        let separator = if format == Some(Format::Tsv) { b'\t' } else { b',' };
+        let is_array = array::starts(first, table.layout.has_no_header);
         let header = match (format, first) {
             (Some(Format::Text | Format::Resp), _) => {
                 return Err(InputError::new(
                     1,
-                    "--command needs a table: CSV, TSV or JSON Lines of objects",
+                    "--command needs a table: CSV, TSV, XLSX, or JSON objects",
                 ));
             }
-            (Some(Format::Jsonl), _) | (None, [b'{', ..]) => None,
+            (Some(Format::Jsonl), _) => None,
+            (None, _) if is_array => None,
+            _ if table.layout.has_no_header => Some(Header::numbered(table, &head, format)?),
+            (None, [b'{', ..]) => None,
             (None, [b'[', ..]) => {
-                Header::find(table, &head, separator).ok().filter(|header| header.names.len() > 1)
+                Header::find(table, &head, format).ok().filter(|header| header.names.len() > 1)
             }
-            _ => Some(Header::find(table, &head, separator)?),
+            _ => Some(Header::find(table, &head, format)?),
         };
         let mut head = Cursor::new(head);
         head.set_position(header.as_ref().map_or(0, |header| header.offset as u64));
         let rows = match header {
             Some(header) => Rows::Delimited(Box::new(Delimited::new(header, head.chain(input))?)),
-            None => Rows::Objects(Objects::new(head.chain(input))),
+            None => Rows::Objects(Objects::new(head.chain(input), is_array)),
         };
-        let mut row = FilledRow::default();
-        for (template, _) in &table.commands {
-            let start = row.commands.last().map_or(0, |command| command.end);
-            row.commands.push(start..start + template.arguments().len());
-        }
         Ok(Self {
             table,
             rows,
-            values: Pieces::default(),
-            row,
-            ids: None,
-            long_numbers: Vec::new(),
+            values: Values::new(table),
+            row: FilledRow::default(),
+            findings: None,
         })
     }
 
     /// The same whether the user has named the format or not.
     pub fn format(&self) -> Format {
         match &self.rows {
+            Rows::Delimited(rows) if rows.header.is_sheet => Format::Xlsx,
             Rows::Delimited(rows) if rows.header.separator == b'\t' => Format::Tsv,
             Rows::Delimited(_) => Format::Csv,
             Rows::Objects(_) => Format::Jsonl,
@@ -122,148 +116,91 @@ impl<'a, R: BufRead> TableReader<'a, R> {
         self.next_except(&LineMask::default())
     }
 
-    /// As [`next`](Self::next). The ids of the `skipped` rows are not compared with the others.
+    /// As [`next`](Self::next). A check takes no note of the `skipped` rows.
     pub(in crate::run) fn next_except(
         &mut self,
         skipped: &LineMask,
     ) -> Result<Option<&FilledRow>, InputError> {
         let (table, values) = (self.table, &mut self.values);
-        values.clear();
-        let ids = self.ids.as_mut();
+        let ids = self.findings.as_ref().and_then(|findings| findings.ids.as_ref());
         let (line, digest) = match &mut self.rows {
             Rows::Delimited(rows) => {
                 let Some(line) = rows.next()? else { return Ok(None) };
-                for (name, (column, path)) in table.names.iter().zip(&rows.header.columns) {
-                    let taken = take_cell(rows, name, *column, path.as_deref(), values);
-                    taken.map_err(|complaint| name.refuse(line, &complaint))?;
-                }
+                values.read_cells(table, rows, line)?;
                 (line, ids.map(|ids| ids.digest(rows.cells.iter())))
             }
             Rows::Objects(rows) => {
+                let is_array = rows.is_array();
                 let Some((line, text)) = rows.next()? else { return Ok(None) };
-                let members = Members::parse(line, text)?;
-                for name in &table.names {
-                    take_member(&members, name, values)
-                        .map_err(|complaint| name.refuse(line, &complaint))?;
-                }
+                let members = match Members::numbered(text, table.layout.has_no_header) {
+                    Some(members) => members,
+                    None if is_array => Members::parse_element(line, text)?,
+                    None => Members::parse(line, text)?,
+                };
+                values.read_members(table, &members, line)?;
                 (line, ids.map(|ids| ids.digest([text].into_iter())))
             }
         };
         self.row.fill(line, table, values);
-        if let Some((ids, digest)) =
-            self.ids.as_mut().zip(digest).filter(|_| !skipped.contains(line))
-        {
-            ids.add(&self.row.id, line, digest);
-        }
-        for (place, numbers) in self.long_numbers.iter_mut().enumerate() {
-            if table.names[place].identifies {
-                numbers.add(line, values.get(place));
-            }
+        if let Some(findings) = self.findings.as_mut().filter(|_| !skipped.contains(line)) {
+            findings.add(table, &self.row, values, digest);
         }
         Ok(Some(&self.row))
     }
 
-    /// Starts to gather what only all rows together can show.
-    pub(in crate::run) fn begin_check(&mut self) {
-        self.ids = self.table.has_ids().then(RepeatedIds::new);
-        self.long_numbers = vec![LongNumbers::default(); self.table.names.len()];
+    /// Starts to gather what only a check needs. `refused` takes the rows that the server would refuse.
+    pub(in crate::run) fn begin_check(&mut self, refused: BadLines) {
+        self.findings = Some(Findings {
+            ids: self.table.has_ids().then(RepeatedIds::new),
+            long_numbers: vec![LongNumbers::default(); self.table.names.len()],
+            refused,
+            ..Findings::default()
+        });
     }
 
-    /// The ids that were read, and warnings.
-    pub(in crate::run) fn end_check(self) -> (Option<RepeatedIds>, Vec<InputError>) {
-        let mut warnings = Vec::new();
+    pub(in crate::run) fn end_check(self) -> Findings {
+        let mut findings = self.findings.unwrap_or_default();
         if let Rows::Delimited(rows) = &self.rows {
             let repetition = (0..rows.header.names.len().min(1000))
                 .find_map(|column| rows.header.repetition(column));
-            warnings.extend(
+            findings.warnings.extend(
                 repetition
                     .map(|text| InputError::new(rows.header.line, text + "; no template uses it")),
             );
         }
-        for (name, numbers) in self.table.names.iter().zip(self.long_numbers) {
+        for (name, numbers) in self.table.names.iter().zip(&findings.long_numbers) {
             if numbers.with_zeros >= TELLING_NUMBERS && numbers.others == 0 {
                 let complaint = "has only zeros after its 15th digit, here and in every row; a spreadsheet may have rounded it";
-                warnings.push(name.refuse(numbers.first_line, complaint));
+                findings.warnings.push(name.refuse(numbers.first_line, complaint));
             }
         }
-        (self.ids, warnings)
+        findings
     }
 }
 
-#[inline]
-fn take_cell<R: Read>(
-    rows: &Delimited<R>,
-    name: &Name,
-    column: usize,
-    path: Option<&str>,
-    values: &mut Pieces,
-) -> Result<(), Cow<'static, str>> {
-    let (cell, is_marked) = rows.cell(column).ok_or("is missing, as the row is too short")?;
-    let text = str::from_utf8(cell).map_err(|_| "is not UTF-8; save the file as CSV UTF-8")?;
-    if rows.header.is_padded && text.starts_with(' ') && !text.trim().is_empty() {
-        return Err(
-            "starts with a space, which would be sent; remove the spaces after the separators"
-                .into(),
-        );
-    }
-    take(text, path, name.identifies && !is_marked, values)
-}
-
-fn take_member(
-    members: &Members<'_>,
-    name: &Name,
-    values: &mut Pieces,
-) -> Result<(), Cow<'static, str>> {
-    for (member, path) in name.readings() {
-        if let Some(text) = members.get(member)? {
-            return take(&text, path, name.identifies, values);
+impl Findings {
+    #[inline]
+    fn add(&mut self, table: &Table, row: &FilledRow, values: &Values, digest: Option<u64>) {
+        if let Some((ids, digest)) = self.ids.as_mut().zip(digest) {
+            ids.add(&row.id, row.line, digest);
         }
-    }
-    Err("is missing".into())
-}
-
-/// Adds the value in `text` to `values`, or says what is wrong with it.
-#[inline]
-fn take(
-    text: &str,
-    path: Option<&str>,
-    identifies: bool,
-    values: &mut Pieces,
-) -> Result<(), Cow<'static, str>> {
-    let value = match path.filter(|_| !text.is_empty()) {
-        None => text.into(),
-        Some(path) => json_path(text, path.as_bytes())
-            .map_err(|_| "is a path into a cell that holds no JSON")?
-            .ok_or("is missing")?,
-    };
-    let trimmed = value.trim();
-    if trimmed.is_empty() {
-        return Err("is empty".into());
-    } else if identifies && trimmed.len() < value.len() {
-        return Err("has a space before or after it, which would make it another key or id".into());
-    } else if identifies && (value.starts_with(is_invisible) || value.ends_with(is_invisible)) {
-        return Err(
-            "starts or ends with an invisible character, which would make it another key or id"
-                .into(),
-        );
-    } else if identifies && let Some(look) = spreadsheet::rewritten(&value) {
-        return Err(format!(
-            "is {value:.40}, which looks like {look}; export the column again as text"
-        )
-        .into());
-    }
-    values.push(|bytes| bytes.extend_from_slice(value.as_bytes()));
-    Ok(())
-}
-
-/// A control character, a BOM or a space without width, as exports and pasted text can leave.
-fn is_invisible(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{feff}' | '\u{200b}')
-}
-
-impl Name {
-    fn refuse(&self, line: u64, complaint: &str) -> InputError {
-        InputError::reaching(Reach::Line, line, format_args!("`{}` {complaint}", self.text))
+        for (place, numbers) in self.long_numbers.iter_mut().enumerate() {
+            if table.names[place].identifies {
+                numbers.add(row.line, values.get(place));
+            }
+        }
+        if !table.has_earlier_rules
+            && let Some(fault) = row.fault(table, values)
+        {
+            self.refused.add(row.line, fault);
+            if self.first_refused.is_none() {
+                let key = row.commands().flatten().nth(1).unwrap_or_default();
+                self.first_refused = row.id().map(|id| (id.to_owned(), key.to_vec()));
+            }
+        } else if self.refused.is_selected(row.line) {
+            self.empty_values += values.empty;
+            self.idle_commands += (table.commands.len() - row.commands().len()) as u64;
+        }
     }
 }
 
@@ -276,56 +213,5 @@ impl LongNumbers {
             Some(false) => self.others += 1,
             None => {}
         }
-    }
-}
-
-impl FilledRow {
-    /// The arguments of each command.
-    pub fn commands(&self) -> impl ExactSizeIterator<Item = impl ExactSizeIterator<Item = &[u8]>> {
-        self.commands.iter().map(|places| places.clone().map(|place| self.arguments.get(place)))
-    }
-
-    pub fn id(&self) -> Option<&str> {
-        str::from_utf8(&self.id).ok().filter(|id| !id.is_empty())
-    }
-
-    /// The bytes of all its arguments.
-    pub(in crate::run) fn len(&self) -> usize {
-        self.arguments.bytes.len()
-    }
-
-    #[inline]
-    fn fill(&mut self, line: u64, table: &Table, values: &Pieces) {
-        let value = |places: &[usize], name: usize| Ok::<_, Infallible>(values.get(places[name]));
-        self.line = line;
-        self.arguments.clear();
-        self.id.clear();
-        for (template, places) in &table.commands {
-            for argument in template.arguments() {
-                self.arguments.push(|bytes| _ = argument.fill(bytes, |name| value(places, name)));
-            }
-        }
-        if let Some((template, places)) = &table.id {
-            let Ok(()) = template.fill(&mut self.id, |name| value(places, name));
-        }
-    }
-}
-
-impl Pieces {
-    fn clear(&mut self) {
-        self.bytes.clear();
-        self.spans.clear();
-    }
-
-    #[inline]
-    fn push(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        let start = self.bytes.len();
-        write(&mut self.bytes);
-        self.spans.push(start..self.bytes.len());
-    }
-
-    #[inline]
-    fn get(&self, place: usize) -> &[u8] {
-        &self.bytes[self.spans[place].clone()]
     }
 }

@@ -115,6 +115,7 @@ impl RepeatedIds {
                 continue;
             }
             self.visit(pile, |[one, other, _, line]| match seen[&[one, other]] {
+                _ if bad.skipped.contains(line) => {}
                 First { line: first, rival: Some(rival), .. } => {
                     let other = if line == first { rival } else { first };
                     bad.add(

@@ -55,7 +55,7 @@ proptest! {
 
 #[test]
 fn what_could_be_misread_is_named_with_its_line() {
-    let files: [(&[u8], _); 11] = [
+    let files: [(&[u8], _); 12] = [
         (b"a,b,note\n1,1,000,\n2,2,\n", "2! the row has more cells"),
         (b"a,b\n\"1\"x,2\n", "2! a quoted cell must end"),
         (b"a,b\n1,\"2\n3,4\n", "2! a quoted cell must end"),
@@ -65,8 +65,9 @@ fn what_could_be_misread_is_named_with_its_line() {
         (b"1,2\n3,4\n", "1! no header has the column `a`, `b`"),
         (b"\xff\xfea\0,\0b\0", "1! the file is UTF-16"),
         (br#"{"a": 1, "b": 2, "b": 3}"#, "1! `b` is repeated"),
-        (br#"{"a": 1, "b": null}"#, "1! `b` is empty"),
-        (b"[\n{\"a\": 1, \"b\": 2}\n]", "1! the JSON goes on"),
+        (br#"{"a": 1}"#, "1! `b` is missing"),
+        (b"{\n\"a\": 1, \"b\": 2\n}", "1! the JSON goes on"),
+        (br#"[{"a": 1, "b": 2}"#, "1! the array is never closed"),
     ];
     for (file, start) in files {
         assert!(read(file)[0].starts_with(start), "{:?} for {start}", read(file));
