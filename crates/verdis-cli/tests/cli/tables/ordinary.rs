@@ -49,6 +49,9 @@ fn an_empty_cell_is_bad_in_a_key_an_id_or_a_number() {
     ] {
         desk.run(&format!("run f.csv {flags}"), 2).says("f.csv:2: `b` is empty");
     }
+    desk.write("f.csv", "id,name,n\n1,,5\nTotal,,5\n");
+    desk.run("run f.csv --command 'HSET u:{{id}} {{*}}'", 2)
+        .says("f.csv:3: `id` reads as the label");
     assert_eq!(server.query::<i64>("DBSIZE"), 0);
 }
 
@@ -60,6 +63,7 @@ fn a_table_without_a_header_loads_only_when_that_is_said() {
         "1,2\n3,4\n1,2\n",
         "\u{feff}1;2\r\n\r\n3;4\r\n1;2",
         "1\t2\ta,b\n3\t4\tc,d\n1\t2\te,f\n",
+        "sep=;\r\n1;2\r\n3;4\r\n1;2",
         "[[1, 2], [3, 4], [1, 2]]",
     ] {
         desk.write("f", file);
@@ -87,6 +91,8 @@ fn without_a_header_nothing_is_guessed_in_silence() {
     assert_eq!(desk.read("o"), "ann,1,000\n");
     desk.run("run f --command 'SET {{1}} {{3}}' --no-header", 2).says("no column `3`");
     desk.run("run f --command 'SET {{1}} {{n}}' --no-header", 2).says("no column is called `n`");
+    desk.write("f", "ann, 1\nbob, 2\n");
+    desk.run(line, 2).says("starts with a space");
     desk.write("f", "ann;1,5\nbob;2,5\n");
     desk.run(line, 2).says("--separator");
     assert_eq!(server.query::<i64>("DBSIZE"), 0);

@@ -34,7 +34,7 @@ fn workbook(sheets: &[(&str, &str)], properties: &str) -> Vec<u8> {
         r#"<Relationships><Relationship Id="r" Type="{RELATION}/officeDocument" Target="xl/workbook.xml"/></Relationships>"#
     );
     let book = format!(
-        r#"<workbook xmlns:r="{RELATION}"><workbookPr {properties}/><sheets>{names}</sheets></workbook>"#
+        r#"<workbook xmlns:r="{RELATION}">{properties}<sheets>{names}</sheets></workbook>"#
     );
     parts.extend([
         ("_rels/.rels".into(), root),
@@ -89,7 +89,10 @@ fn dates_and_numbers_do_not_change_on_the_way() {
     desk.run("run f.xlsx --command 'RPUSH l {{v}}'", 0);
     assert_eq!(server.query::<Vec<String>>("LRANGE l 0 -1"), expected);
 
-    desk.write("f.xlsx", workbook(&[("Mac", &sheet(&[number(1, "44621")]))], r#"date1904="1""#));
+    desk.write(
+        "f.xlsx",
+        workbook(&[("Mac", &sheet(&[number(1, "44621")]))], r#"<workbookPr date1904="1"/>"#),
+    );
     desk.run("run f.xlsx --command 'RPUSH mac {{2}}' --no-header", 0);
     assert_eq!(server.query::<Vec<String>>("LRANGE mac 0 -1"), ["v", "2026-03-02"]);
 }
@@ -115,6 +118,10 @@ fn a_cell_without_a_true_value_makes_its_row_bad() {
     assert_eq!(server.query::<Vec<String>>("KEYS *"), ["k0"]);
     assert!(desk.read("o.csv").contains("k1,#DIV/0!"));
     assert_eq!(desk.read("o.csv").lines().count(), 5);
+
+    let placeholder = sheet(&["<c><f>1+1</f><v>0</v></c>".into()]);
+    desk.write("f.xlsx", workbook(&[("Data", &placeholder)], r#"<calcPr fullCalcOnLoad="1"/>"#));
+    desk.run(line, 2).says("f.xlsx:2: `v` is a formula without a result");
 }
 
 #[test]

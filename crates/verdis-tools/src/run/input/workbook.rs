@@ -33,10 +33,12 @@ type Trouble = Box<dyn std::error::Error>;
 /// The sheet of that name, or else the only one that has anything in it.
 pub(super) fn to_csv(file: &File, sheet: Option<&str>) -> Result<File, Trouble> {
     check_size(file)?;
+    let has_results = !awaits_calculation(file)?;
     let mut workbook = Xlsx::new(BufReader::new(file)).map_err(no_workbook)?;
     let sheet = choose(&mut workbook, sheet)?;
     let mut output = BufWriter::new(tempfile::tempfile()?);
-    write_sheet(&mut workbook, &sheet, &mut output)?;
+    let without_results = formulas_without_results(&mut workbook, &sheet, has_results)?;
+    write_sheet(&mut workbook, &sheet, &without_results, &mut output)?;
     Ok(output.into_inner()?)
 }
 
@@ -69,6 +71,16 @@ fn check_size(file: &File) -> Result<(), Trouble> {
         }
     }
     Ok(())
+}
+
+/// Some programs store 0 as the result of every formula, and ask the next spreadsheet to calculate them.
+fn awaits_calculation(file: &File) -> Result<bool, Trouble> {
+    let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(no_workbook)?;
+    let Ok(part) = archive.by_name("xl/workbook.xml") else { return Ok(false) };
+    let mut xml = Vec::new();
+    part.take(MAX_HELD_BYTES).read_to_end(&mut xml).map_err(no_workbook)?;
+    let requests = [r#"fullCalcOnLoad="1""#, r#"fullCalcOnLoad="true""#];
+    Ok(requests.iter().any(|text| memchr::memmem::find(&xml, text.as_bytes()).is_some()))
 }
 
 fn choose(workbook: &mut Workbook<'_>, wanted: Option<&str>) -> Result<String, Trouble> {
@@ -108,11 +120,12 @@ fn has_values(workbook: &mut Workbook<'_>, sheet: &str) -> Result<bool, Trouble>
 fn formulas_without_results(
     workbook: &mut Workbook<'_>,
     sheet: &str,
+    has_results: bool,
 ) -> Result<HashSet<(u32, u32)>, Trouble> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
     let mut found = HashSet::new();
     while let Some(cell) = cells.next_cell_with_formula_metadata().map_err(no_workbook)? {
-        if cell.formula.is_some() && cell.value == DataRef::Empty {
+        if cell.formula.is_some() && (!has_results || cell.value == DataRef::Empty) {
             found.insert(cell.pos);
         }
     }
@@ -122,9 +135,9 @@ fn formulas_without_results(
 fn write_sheet(
     workbook: &mut Workbook<'_>,
     sheet: &str,
+    without_results: &HashSet<(u32, u32)>,
     output: &mut impl Write,
 ) -> Result<(), Trouble> {
-    let without_results = formulas_without_results(workbook, sheet)?;
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
     let (mut last, mut written, mut bytes) = (None::<(u32, u32)>, 0, Vec::new());
     while let Some((cell, style)) = cells.next_cell_with_style_id().map_err(no_workbook)? {

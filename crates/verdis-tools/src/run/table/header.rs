@@ -79,9 +79,19 @@ impl Header {
         head: &[u8],
         format: Option<Format>,
     ) -> Result<Self, InputError> {
-        let offset = if head.starts_with(BOM) { BOM.len() } else { 0 };
+        let mut offset = if head.starts_with(BOM) { BOM.len() } else { 0 };
+        let (mut line, mut separators) = (1, separators(table, format));
+        // Excel takes the separator from such a line.
+        if let [b's', b'e', b'p', b'=', separator, end @ (b'\r' | b'\n'), rest @ ..] =
+            &head[offset..]
+        {
+            offset =
+                head.len() - rest.len() + usize::from(*end == b'\r' && rest.starts_with(b"\n"));
+            line = 2;
+            separators = vec![*separator];
+        }
         let (text, is_sheet) = (&head[offset..], format == Some(Format::Xlsx));
-        let (separator, mut width) = usual_shape(text, &separators(table, format))?;
+        let (separator, mut width) = usual_shape(text, &separators)?;
         if is_sheet {
             // A sheet leaves out the empty cells at the end of a row.
             width = filled_rows(text, separator).map(|cells| cells.len()).max().unwrap_or(0);
@@ -90,13 +100,16 @@ impl Header {
             width = table.names.iter().filter_map(Name::position).max().unwrap_or(0);
         }
         let names = Vec::from_iter((1..=width).map(|number| number.to_string()));
-        let mut rows = filled_rows(text, separator).take(SAMPLE_ROWS);
+        let rows = Vec::from_iter(filled_rows(text, separator).take(SAMPLE_ROWS));
+        let is_padded = |cells: &&ByteRecord| {
+            let mut filled = cells.iter().skip(1).filter(|cell| !cell.is_empty()).peekable();
+            filled.peek().is_some() && filled.all(|cell| cell.starts_with(b" "))
+        };
+        let padded = rows.iter().filter(is_padded).count();
         let header = Self {
             columns: table.names.iter().map(|name| column(&names, name)).collect(),
-            is_padded: !is_sheet
-                && width > 1
-                && rows.all(|cells| cells.iter().skip(1).all(|cell| cell.starts_with(b" "))),
-            line: 1,
+            is_padded: !is_sheet && padded * 2 > rows.len(),
+            line,
             is_numbered: true,
             separator,
             offset,

@@ -62,6 +62,15 @@ pub(super) fn rewritten(text: &str) -> Option<&'static str> {
     }
 }
 
+/// Whether it is what a spreadsheet calls the row that adds up the others.
+pub(super) fn is_total(key: &[u8]) -> bool {
+    let word = key.strip_suffix(b":").unwrap_or(key);
+    let labels = ["Total", "Totals", "Subtotal", "Grand total", "Sum"];
+    // In small letters it may well be a key.
+    key.first().is_some_and(u8::is_ascii_uppercase)
+        && labels.iter().any(|label| word.eq_ignore_ascii_case(label.as_bytes()))
+}
+
 /// For a number that is too long for a spreadsheet, whether the digits that it would lose are zeros.
 #[inline]
 pub(super) fn ends_in_zeros(text: &[u8]) -> Option<bool> {

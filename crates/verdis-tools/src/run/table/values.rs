@@ -70,6 +70,25 @@ impl Values {
             }
             self.of_name[place] = start..self.pieces.spans.len();
         }
+        if self.empty > 0 { Self::refuse_total(table, rows, line) } else { Ok(()) }
+    }
+
+    /// A row of totals has a label in place of its key, and leaves the columns of text empty.
+    fn refuse_total<R: Read>(
+        table: &Table,
+        rows: &Delimited<R>,
+        line: u64,
+    ) -> Result<(), InputError> {
+        let is_label = |column: usize| {
+            rows.cell(column)
+                .is_some_and(|(text, is_marked)| !is_marked && spreadsheet::is_total(text))
+        };
+        for (name, column) in table.names.iter().zip(&rows.header.columns) {
+            if name.identifies && column.as_ref().is_some_and(|(column, _)| is_label(*column)) {
+                let complaint = "reads as the label of a row of totals; remove the row, or fill its empty cells";
+                return Err(name.refuse(line, complaint));
+            }
+        }
         Ok(())
     }
 
