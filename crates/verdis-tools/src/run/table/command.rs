@@ -76,9 +76,10 @@ impl Command {
     }
 
     /// Whether it has nothing to do with so few arguments, as SADD with an empty array.
+    #[inline]
     pub(super) fn is_idle(&self, arguments: usize) -> bool {
-        let takes_only_keys = matches!(self.name.as_slice(), b"DEL" | b"UNLINK" | b"TOUCH");
-        arguments < self.lists.len() && arguments < if takes_only_keys { 2 } else { 3 }
+        let takes_only_keys = || matches!(self.name.as_slice(), b"DEL" | b"UNLINK" | b"TOUCH");
+        arguments < self.lists.len() && arguments < if takes_only_keys() { 2 } else { 3 }
     }
 
     /// Why the server would refuse these `words`. `origin` gives the name that has filled one of them.

@@ -88,6 +88,13 @@ impl Kind {
 
     #[inline]
     pub(super) fn takes(self, word: &[u8]) -> bool {
+        // Most numbers are short and whole, and need no parsing.
+        let is_short = matches!(word, [b'1'..=b'9', rest @ ..] if rest.len() < 15 && rest.iter().all(u8::is_ascii_digit));
+        (is_short && !matches!(self, Self::Bit | Self::Longitude | Self::Latitude))
+            || self.takes_other(word)
+    }
+
+    fn takes_other(self, word: &[u8]) -> bool {
         let Ok(text) = str::from_utf8(word) else { return false };
         // The server takes an integer only as it would write it: no plus, no leading zero.
         let integer = || match word {

@@ -113,20 +113,29 @@ impl<'a, R: BufRead> TableReader<'a, R> {
 
     #[expect(clippy::should_implement_trait, reason = "the row borrows from the reader")]
     pub fn next(&mut self) -> Result<Option<&FilledRow>, InputError> {
-        self.next_except(&LineMask::default())
+        self.read(&LineMask::default(), false)
     }
 
-    /// As [`next`](Self::next). A check takes no note of the `skipped` rows.
+    /// As [`next`](Self::next). A check takes no note of the `skipped` rows. Outside a check they must
+    /// include all bad rows, which may come back without an error.
     pub(in crate::run) fn next_except(
         &mut self,
         skipped: &LineMask,
+    ) -> Result<Option<&FilledRow>, InputError> {
+        self.read(skipped, self.findings.is_none())
+    }
+
+    fn read(
+        &mut self,
+        skipped: &LineMask,
+        is_checked: bool,
     ) -> Result<Option<&FilledRow>, InputError> {
         let (table, values) = (self.table, &mut self.values);
         let ids = self.findings.as_ref().and_then(|findings| findings.ids.as_ref());
         let (line, digest) = match &mut self.rows {
             Rows::Delimited(rows) => {
                 let Some(line) = rows.next()? else { return Ok(None) };
-                values.read_cells(table, rows, line)?;
+                values.read_cells(table, rows, line, is_checked)?;
                 (line, ids.map(|ids| ids.digest(rows.cells.iter())))
             }
             Rows::Objects(rows) => {

@@ -43,7 +43,8 @@ impl Values {
     /// The value of the name at `place`.
     #[inline]
     pub(super) fn get(&self, place: usize) -> &[u8] {
-        self.all(place).next().unwrap_or_default()
+        let pieces = &self.of_name[place];
+        if pieces.is_empty() { b"" } else { self.pieces.get(pieces.start) }
     }
 
     #[inline]
@@ -51,17 +52,23 @@ impl Values {
         self.of_name[place].clone().map(|piece| self.pieces.get(piece))
     }
 
+    /// If the file `is_checked`, its bad rows are known, so plain cells are taken without a second look.
     #[inline]
     pub(super) fn read_cells<R: Read>(
         &mut self,
         table: &Table,
         rows: &Delimited<R>,
         line: u64,
+        is_checked: bool,
     ) -> Result<(), InputError> {
         self.clear();
         for (place, (name, column)) in table.names.iter().zip(&rows.header.columns).enumerate() {
             let start = self.pieces.spans.len();
             match column {
+                Some((column, None)) if is_checked => {
+                    let (cell, _) = rows.cell(*column).unwrap_or_default();
+                    self.pieces.push(|bytes| bytes.extend_from_slice(cell));
+                }
                 Some((column, path)) => rows
                     .text(*column)
                     .and_then(|(text, is_marked)| self.take(name, text, path.as_deref(), is_marked))
@@ -70,7 +77,7 @@ impl Values {
             }
             self.of_name[place] = start..self.pieces.spans.len();
         }
-        if self.empty > 0 { Self::refuse_total(table, rows, line) } else { Ok(()) }
+        if self.empty > 0 && !is_checked { Self::refuse_total(table, rows, line) } else { Ok(()) }
     }
 
     /// A row of totals has a label in place of its key, and leaves the columns of text empty.
