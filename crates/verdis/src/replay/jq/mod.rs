@@ -5,6 +5,7 @@
 
 mod input;
 mod natives;
+mod regex;
 mod rewrite;
 #[cfg(test)]
 mod tests;
@@ -29,8 +30,7 @@ const MAX_BYTES: usize = 16 << 10;
 /// jaq's parser recurses at every bracket, before any nesting can be measured.
 const PARSER_STACK_BYTES: usize = 128 << 20;
 
-/// jq has these, and jaq does not.
-const MORE_FUNCTIONS: &str = "def IN(s): any(s == .; .); def IN(src; s): any(src == s; .);";
+const MORE_FUNCTIONS: &str = include_str!("functions.jq");
 
 /// A jq expression that chooses entries, for [`Replay::filter_jq`](super::Replay::filter_jq).
 ///

@@ -11,6 +11,7 @@ use jaq_json::{Num, Val};
 use jaq_std::ValT;
 
 use super::input::{self, MAX_DIGITS, MAX_NESTING};
+use super::regex::{self, Parts};
 use crate::replay::{Entry, SinkError};
 
 // No expression can spell these names.
@@ -113,11 +114,17 @@ fn spend(left: usize, value: &Val, depth: usize) -> Option<usize> {
 pub(super) fn all() -> impl Iterator<Item = Fun<OnEntry>> {
     let meter = native(|(run, value)| box_once(run.data().meter(&value).map(|()| value)))
         .with_paths(|(run, found)| box_once(run.data().meter(&found.0).map(|()| found)));
-    let own: [Fun<OnEntry>; 15] = [
+    let own: [Fun<OnEntry>; 21] = [
         (METER, v(0), meter),
         (ENTRY, v(0), native(entry)),
         (PATH, v(1), native(path)),
         ("fromjson", v(0), native(from_json)),
+        ("matches", v(2), native(|call| search(call, Parts::Matches))),
+        ("split_matches", v(2), native(|call| search(call, Parts::Both))),
+        ("split_", v(2), native(|call| search(call, Parts::Between))),
+        ("_equals", v(2), native(|call| compare(call, Cmp::Eq))),
+        ("_plus", v(2), native(|call| calculate(call, Math::Add))),
+        ("_number", v(0), native(|(_, value)| bome(Ok(number(&value).unwrap_or(value))))),
         ("<", v(2), native(|call| compare(call, Cmp::Lt))),
         ("<=", v(2), native(|call| compare(call, Cmp::Le))),
         (">", v(2), native(|call| compare(call, Cmp::Gt))),
@@ -146,6 +153,11 @@ fn path((mut context, _): Call<'_>) -> ValXs<'_, Val> {
     let run = *context.data();
     let keys = context.pop_var().as_isize().and_then(|at| run.paths.get(at.cast_unsigned()));
     run.give(keys.map_or(Ok(Val::Null), |keys| input::at(run.entry, keys)))
+}
+
+fn search((mut context, value): Call<'_>, parts: Parts) -> ValXs<'_, Val> {
+    let (flags, pattern) = (context.pop_var(), context.pop_var());
+    bome(regex::search(&value, &pattern, &flags, parts))
 }
 
 /// jaq's own has no limits. A field that holds JSON is read already, so it passes unchanged.

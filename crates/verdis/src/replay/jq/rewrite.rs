@@ -117,7 +117,10 @@ impl<'s> Rewriter<'s> {
             }
             Term::Call(name, arguments) => match refusal(name, arguments.len()) {
                 Some(why) => Err(format!("{name} cannot be used in a filter: {why}")),
-                None => Ok(metered(Term::Call(name, self.all(arguments, scope)?))),
+                None => {
+                    check_regex(name, &arguments)?;
+                    Ok(metered(Term::Call(name, self.all(arguments, scope)?)))
+                }
             },
             Term::Def(..) => {
                 Err("def cannot be used in a filter: it could loop for ever".to_owned())
@@ -286,6 +289,26 @@ fn constant(parts: &[StrPart<&str, Expression<'_>>]) -> Option<String> {
         StrPart::Term(_) => None,
     };
     parts.iter().map(plain).collect()
+}
+
+/// Refuses a regular expression that would fail every entry.
+fn check_regex(name: &str, arguments: &[Expression<'_>]) -> Result<(), String> {
+    let flags_at = match name {
+        "test" | "match" | "capture" | "scan" | "splits" => 1,
+        "split" if arguments.len() == 2 => 1,
+        "sub" | "gsub" => 2,
+        _ => return Ok(()),
+    };
+    let text = |at: usize| match arguments.get(at) {
+        None => Some(String::new()),
+        Some(Term::Str(None, parts)) => constant(parts),
+        Some(_) => None,
+    };
+    // Flags such as x decide what a pattern means.
+    let Some(flags) = text(flags_at) else { return Ok(()) };
+    super::regex::compile(&text(0).unwrap_or_default(), &flags)
+        .map(drop)
+        .map_err(|why| format!("the regular expression of {name} is not valid: {why}"))
 }
 
 fn refusal(name: &str, arguments: usize) -> Option<&'static str> {

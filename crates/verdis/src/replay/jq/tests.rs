@@ -36,6 +36,35 @@ fn an_expression_sees_fields_and_the_json_in_them() {
 }
 
 #[test]
+fn functions_take_numeric_text_as_the_operators_do() {
+    for filter in [
+        r#".amount | IN(24, 25) and IN("25") and (IN("25.0", 26) | not)"#,
+        "IN(.amount; 25)",
+        ".amount as $n | [24, 25] | index($n) == 1 and contains([$n]) and (contains([26]) | not)",
+        r#"([.amount] | inside([24, 25])) and (["abc", 1] | contains(["b"]))"#,
+        r#"[.amount, "100"] | add == 125 and max == 100 and min == 25 and sort[0] == "25""#,
+        r#"("-2.5" | abs == 2.5 and floor == -3 and ceil == -2) and (["a", "1"] | add) == "a1""#,
+        r#".note | index("x") == 1 and contains("secret")"#,
+    ] {
+        assert_eq!(judge_on(PAYLOAD, filter), Ok(true), "{filter}");
+    }
+}
+
+#[test]
+fn regular_expressions_know_unicode() {
+    for filter in [
+        r#"test("MÜLLER"; "i") and test("(?i)^MÜ") and (test("MÜLLER") | not)"#,
+        r#"test("^\\w+ \\p{Lu}") and (test("\\bller") | not) and test("M"; null)"#,
+        r#"[match("l+|ö"; "g") | .offset, .length] == [2, 2, 8, 1]"#,
+        r#"capture("(?<last>\\w+) (?<first>\\w+)") == {last: "Müller", first: "Jörg"}"#,
+        r#"gsub("(?<v>[ÜÖ])"; "<\(.v)>"; "i") == "M<ü>ller J<ö>rg" and sub("l"; "") == "Müler Jörg""#,
+        r#"[splits(" ")] == ["Müller", "Jörg"] and [scan("\\w+")] == ["Müller", "Jörg"]"#,
+    ] {
+        assert_eq!(judge_on("Müller Jörg", &format!(".payload | {filter}")), Ok(true), "{filter}");
+    }
+}
+
+#[test]
 fn an_error_names_its_cause_and_no_value() {
     for (filter, cause) in [
         (".note.x == 1", "field note is not valid JSON"),
@@ -44,7 +73,7 @@ fn an_error_names_its_cause_and_no_value() {
         (".note * 10000000000", "no number"),
         (".note | tonumber", "no number"),
         (".note | floor", "is no number"),
-        (r#".note | test("(")"#, "regular expression"),
+        (r#".note | test("(" + .)"#, "regular expression"),
         (".note | error", "raised an error"),
     ] {
         let error = judge_on(PAYLOAD, filter).unwrap_err();
@@ -64,6 +93,9 @@ fn a_bad_or_endless_expression_is_refused() {
         ("now > 1", "another run"),
         ("$ENV.HOME", "no variable $ENV"),
         ("input", "no function"),
+        (r#".a | test("(")"#, "unclosed group"),
+        (r#".a | test("a(?=b)")"#, "look-around"),
+        (r#".a | gsub("a"; "b"; "q")"#, "flags"),
         (&format!("{}1{}", "[".repeat(8000), "]".repeat(8000)), "nested"),
         (&"(".repeat(16_000), "not valid jq"),
         (&format!("{}1", "- ".repeat(8000)), "nested"),
