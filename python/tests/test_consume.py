@@ -191,3 +191,36 @@ def test_a_handlers_lost_connection_sends_no_entry_to_the_dead_letter(r, error):
     with pytest.raises(verdis.Incomplete):
         r.replay("orders", dead_letter=lambda *letter: dead.append(letter)).run(handle)
     assert dead == []
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+@pytest.mark.parametrize("code", ["CLUSTERDOWN", "NOREPLICAS", "MISCONF", "BUSY", "OOM", "NOPERM"])
+def test_a_servers_refusal_in_a_handler_is_an_outage(r, server, code, in_pipeline):
+    def handle(entry):
+        client = server.plain.pipeline(transaction=False) if in_pipeline else server.plain
+        if next(refusals, False):
+            client.eval("return redis.error_reply(ARGV[1])", 0, f"{code} not now")
+        else:
+            client.rpush("seen", entry["n"])
+        if in_pipeline:
+            client.execute()
+
+    refusals = iter([True] * 2)
+    summary = r.consume("orders", "g", dead_letter_stream="dead", max_deliveries=1, **QUICK).run(
+        handle
+    )
+    assert (summary.outages, r.exists("dead")) == (1, 0)
+    assert list(map(int, r.lrange("seen", 0, -1))) == ALL
+
+
+def test_a_wrong_filter_is_refused_before_it_acknowledges(r):
+    def copy(**options):
+        return r.consume("orders", "g", drain=True, **options).copy_to("copy")
+
+    with pytest.raises(verdis.Error, match="no entry has a field evnet"):
+        copy(where={"evnet": 1})
+    copy(where={"event": 1}, limit=1)
+    with pytest.raises(verdis.Error, match="another filter"):
+        copy(where={"event": 20})
+    copy(filter=".event == 20 or .rare", optional=["rare"], change_filter=True)
+    assert [fields["n"] for _, fields in r.xrange("copy")] == ["2", "40", "41"]

@@ -62,6 +62,7 @@ class ConsumeOptions(SharedOptions, total=False):
     claim_after: float | timedelta | None
     max_deliveries: int | None
     drain: bool
+    change_filter: bool
     dead_letter_stream: str | bytes | None
     give_up_after: float | timedelta | None
     remember_keys: float | timedelta | None
@@ -74,6 +75,7 @@ class ConsumePlan(Plan):
     claim_after: float | None = None
     max_deliveries: int | None = None
     drain: bool = False
+    change_filter: bool = False
     dead_letter_stream: bytes | None = None
     give_up_after: float | None = None
     remember_keys: float | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,7 +12,7 @@ from typing import Any, TypedDict
 
 import redis
 
-from ._core import Entry, Stop
+from ._core import Entry, Stop, is_outage_code
 from ._engine import Source
 from ._errors import OUTAGES, Error
 from ._settings import seconds
@@ -26,6 +27,21 @@ PAGE_SECONDS = 0.2
 _MAX_FAILURES = 1000
 _DURATIONS = ("claim_after", "give_up_after", "lateness", "remember_keys")
 _TEXTS = ("consumer", "event_time", "filter", "job", "source", "tz")
+# redis-py takes the code off the errors that have a class of their own.
+_CODES = {
+    "AskError": "ASK",
+    "ClusterError": "CLUSTERDOWN",
+    "MovedError": "MOVED",
+    "NoPermissionError": "NOPERM",
+    "NoScriptError": "NOSCRIPT",
+    "OutOfMemoryError": "OOM",
+    "ReadOnlyError": "READONLY",
+    "SlotNotCoveredError": "CLUSTERDOWN",
+    "TryAgainError": "TRYAGAIN",
+}
+_CODE = re.compile(
+    r"(?:Command # \d+ .* of pipeline caused error: (?:\(['\"])?)?([A-Z]+)\b", re.DOTALL
+)
 
 log = logging.getLogger("verdis")
 
@@ -55,13 +71,26 @@ class Mark(IntEnum):
 def fault_of(error: Exception) -> Mark:
     """Whose fault an exception is. Database drivers share the names of theirs, but no classes."""
     names = {kind.__name__ for kind in type(error).__mro__}
-    is_refusal = isinstance(error, redis.ReadOnlyError | redis.OutOfMemoryError)
+    is_refusal = any(map(is_outage_code, _codes_of(error, names)))
     is_refusal |= isinstance(error, Error) and error.cause in OUTAGES
     if is_refusal or names & {"ConnectionError", "TimeoutError", "OperationalError"}:
         return Mark.OUTAGE
     if isinstance(error, ValueError | KeyError) or names & {"IntegrityError", "DataError"}:
         return Mark.ENTRY_FAULT
+    if isinstance(error, redis.ResponseError) and not isinstance(error, Error):
+        return Mark.ENTRY_FAULT
     return Mark.UNCLEAR
+
+
+def _codes_of(error: Exception, classes: set[str]) -> list[str]:
+    """The codes that the server may have given for this error."""
+    if isinstance(error, Error):
+        # Verdis's messages quote the server's code, and no values.
+        return re.findall(r"\b[A-Z]+\b", str(error))
+    codes = [_CODES[name] for name in classes & _CODES.keys()]
+    if isinstance(error, redis.ResponseError) and (found := _CODE.match(str(error))):
+        codes.append(found[1])
+    return codes
 
 
 def outcome_of(handler: Handler, entry: Entry) -> object:
@@ -96,6 +125,7 @@ class SharedOptions(TypedDict, total=False):
     filter: str | None
     source: str | None
     key_fields: Sequence[str | bytes]
+    optional: Sequence[str | bytes]
     allow_gap: bool
     outage_after: int | None
     limit: int | None
@@ -110,6 +140,7 @@ class Plan:
     streams: list[bytes]
     where: list[tuple[bytes, bytes]]
     key_fields: list[bytes]
+    optional: list[bytes]
     filter: str | None = None
     source: str | None = None
     allow_gap: bool = False
@@ -166,6 +197,7 @@ class Reader:
         return choices | {
             "streams": each(streams),
             "key_fields": each(choices.get("key_fields", ())),
+            "optional": each(choices.get("optional", ())),
             "where": [tuple(each(pair)) for pair in where.items()],
         }
 

@@ -78,6 +78,7 @@ fn fault(spec: &str) -> Result<Fault, String> {
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    crate::output::check_program(args.summary.as_deref(), &args.program)?;
     let upstream = args.server.builder()?.connect().await?;
     let drill = Drill::start_on(&upstream, args.listen).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;

@@ -1,10 +1,13 @@
 //! Writing to the terminal and to output files. A closed pipe is never a panic.
 
+mod guard;
+
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::guard::{check_distinct, check_output, check_program, check_replaceable};
 use crate::exit::{Exit, Failure};
 pub(crate) use crate::terminal::{printable, say};
 
@@ -48,6 +51,7 @@ pub(crate) struct Output {
 
 impl Output {
     pub(crate) fn create(path: &Path) -> Result<Self, Failure> {
+        check_output(path)?;
         let file = (path != Path::new("-")).then(|| File::create(path)).transpose();
         let file = file.map_err(|error| {
             Failure::usage(format_args!("cannot write {}: {error}", path.display()))
@@ -113,29 +117,4 @@ pub(crate) fn write_summary(
         file.json(summary);
         file.finish()
     })
-}
-
-/// Refuses to let one file serve two purposes, which would destroy it.
-pub(crate) fn check_distinct(files: &[(&str, Option<&Path>)]) -> Result<(), Failure> {
-    let is_file = |path: &Path| {
-        path != Path::new("-") && path.metadata().map_or(true, |found| found.is_file())
-    };
-    let named: Vec<_> = files
-        .iter()
-        .filter_map(|(name, path)| Some((name, path.filter(|path| is_file(path))?)))
-        .collect();
-    for (index, (name, path)) in named.iter().enumerate() {
-        let is_same = |other: &Path| {
-            same_file::is_same_file(path, other).unwrap_or_else(|_| {
-                std::path::absolute(path).ok() == std::path::absolute(other).ok()
-            })
-        };
-        if let Some((other, _)) = named[..index].iter().find(|(_, other)| is_same(other)) {
-            return Err(Failure::usage(format_args!(
-                "{other} and {name} are the same file, {}; give them different names",
-                path.display()
-            )));
-        }
-    }
-    Ok(())
 }

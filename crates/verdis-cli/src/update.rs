@@ -68,6 +68,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    crate::output::check_program(args.summary.as_deref(), &args.program)?;
     let client = args.write.apply(args.server.builder()?).build()?;
     let summary_file = Output::optional(args.summary.as_deref())?;
     let stop = crate::stop::on_signals()?;

@@ -71,6 +71,7 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
     let mut consume = client
         .consume(setting!(plan, "streams" as Vec<Vec<u8>>), setting!(plan, "group" as String))
         .drain(setting!(plan, "drain" as bool))
+        .change_filter(setting!(plan, "change_filter" as bool))
         .try_with_replay(|replay| delivery::configure(replay, plan))?;
     consume =
         setting!(plan, "consumer" as Option<String>).into_iter().fold(consume, Consume::consumer);

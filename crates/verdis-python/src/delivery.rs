@@ -147,6 +147,12 @@ impl Stop {
     }
 }
 
+/// Whether a handler that meets this error of Redis has met an outage.
+#[pyfunction]
+pub fn is_outage_code(code: &str) -> bool {
+    verdis::internal::is_outage_code(code)
+}
+
 /// The fields of a `verdis.Gap`.
 pub type GapData = (String, String, bool, bool, Vec<u8>);
 
@@ -169,6 +175,7 @@ pub fn configure(mut replay: Replay, plan: &Bound<'_, PyAny>) -> PyResult<Replay
     replay = setting!(plan, "outage_after" as Option<usize>)
         .into_iter()
         .fold(replay, Replay::outage_after);
+    replay = setting!(plan, "optional" as Vec<Vec<u8>>).into_iter().fold(replay, Replay::optional);
     for (field, value) in setting!(plan, "where" as Vec<(Vec<u8>, Vec<u8>)>) {
         replay = replay.field_equals(field, value);
     }

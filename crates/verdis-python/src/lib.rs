@@ -69,6 +69,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<task::Task>()?;
     module.add_function(wrap_pyfunction!(learn_script, module)?)?;
     module.add_function(wrap_pyfunction!(run_command_line, module)?)?;
+    module.add_function(wrap_pyfunction!(delivery::is_outage_code, module)?)?;
     module.add_function(wrap_pyfunction!(talk::stats, module)?)?;
     module.add_function(wrap_pyfunction!(talk::note_failure, module)?)?;
     module.add_function(wrap_pyfunction!(talk::is_foreign, module)?)?;

@@ -54,7 +54,7 @@ pub async fn run(options: Options, stop: Stop) -> Result<Outcome, Error> {
     }
     let mut destination = match &sink.choice {
         // A replay's file starts afresh, which would lose the entries that earlier runs acknowledged.
-        SinkChoice::File(path) if !is_dry_run => {
+        SinkChoice::File { path, .. } if !is_dry_run => {
             Destination::Other(BoxSink::new(JsonLines::new(SharedFile::open(path)?)))
         }
         _ => Destination::new(&sink, stop.clone())?,

@@ -91,6 +91,13 @@ pub mod internal {
     pub use crate::stats::{Counters, Event};
     pub use crate::verdict::ends_doubt;
 
+    /// Whether a sink that meets this error of Redis is down. Otherwise its entry is at fault.
+    #[must_use]
+    pub fn is_outage_code(code: &str) -> bool {
+        use crate::replay::sink::culprit::Culprit;
+        Culprit::of_redis_code(code) == Culprit::Outage
+    }
+
     /// An error with this cause and message.
     pub fn error(cause: crate::Cause, message: impl std::fmt::Display) -> crate::Error {
         crate::Error::new(cause, message)

@@ -22,6 +22,10 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER)]
+#[command(mut_args(|flag| match flag.get_help_heading() {
+    Some(heading) if heading.starts_with("Sink") => flag.help_heading("Sink (one is required)"),
+    _ => flag,
+}))]
 #[command(mut_arg("out", |out| out.help("Append JSON Lines to FILE, at least once; - is stdout")))]
 #[command(mut_arg("wait_replicas", |wait| wait.help(
     "Acknowledge an entry only when N replicas have its writes. Fewer replicas are an outage, \
@@ -63,6 +67,9 @@ pub(crate) struct Args {
     pub(super) summary: Option<PathBuf>,
     #[command(flatten)]
     pub(super) filter: FilterArgs,
+    /// Make these filters the group's, in place of those that it had. Consumers with the old ones end
+    #[arg(long, help_heading = "Filters")]
+    pub(super) change_filter: bool,
     #[command(flatten)]
     pub(super) sink: SinkArgs,
     #[command(flatten)]

@@ -2,7 +2,6 @@
 
 mod args;
 
-use std::io::IsTerminal;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,17 +15,25 @@ use verdis_tools::replay::SinkChoice;
 
 use crate::exit::{Exit, Failure};
 use crate::next_step::suggest;
-use crate::output::{Output, check_distinct, plural, printable_bytes, say, write_summary};
+use crate::output::{
+    Output, check_distinct, check_output, plural, printable_bytes, say, write_summary,
+};
 use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
     let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
-    let sink = args.sink.options(&args.server, &args.prefix, &args.durability, &client)?;
+    let sink = args.sink.options(
+        &args.server,
+        &args.prefix,
+        &args.durability,
+        &client,
+        &args.filter.optional,
+    )?;
     let prints = matches!(sink.choice, SinkChoice::Stdout) && !args.dry_run;
-    if prints && args.sink.out.is_none() && std::io::stdout().is_terminal() {
+    if prints && args.sink.out.is_none() {
         return Err(Failure::usage(
-            "there is no sink, so the entries would be printed and acknowledged; give --command, --to-stream, --sql, --post, --exec or --out FILE, look with --dry-run, or print them on purpose with --out - or a pipe",
+            "there is no sink, so the entries would be printed and acknowledged; give --command, --to-stream, --sql, --post, --exec or --out FILE, look with --dry-run, or print them on purpose with --out -",
         ));
     }
     if prints && crate::replay::stdout::is_closed() {
@@ -70,7 +77,10 @@ fn check(args: &Args) -> Result<(), Failure> {
         ("--dead-letter", dead_letter.as_deref()),
         ("--summary", args.summary.as_deref()),
     ])?;
-    args.sink.check(args.delivery.concurrency, &args.durability)
+    for path in [out, dead_letter].into_iter().flatten() {
+        check_output(path)?;
+    }
+    args.sink.check(args.delivery.concurrency, &args.durability, &args.filter)
 }
 
 fn settings(args: &Args, client: &Client) -> Consume {
@@ -78,6 +88,7 @@ fn settings(args: &Args, client: &Client) -> Consume {
     let mut consume = client
         .consume(args.keys.iter().map(|key| key.as_encoded_bytes()), &args.group)
         .with_replay(|replay| args.filter.apply(replay))
+        .change_filter(args.change_filter)
         .claim_after(args.claim_after)
         .max_deliveries(failures.max_deliveries)
         .concurrency(delivery.concurrency.into())

@@ -65,6 +65,9 @@ pub(crate) struct Args {
     pub(super) filter: FilterArgs,
     #[command(flatten)]
     pub(super) sink: SinkArgs,
+    /// Replace what the file of --out holds. A job that resumes still goes on where it stopped
+    #[arg(long, requires = "out", conflicts_with_all = ["redis_sink", "sql", "post", "exec"])]
+    pub(super) overwrite: bool,
     #[command(flatten)]
     pub(super) delivery: DeliveryArgs,
 

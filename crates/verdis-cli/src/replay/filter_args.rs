@@ -13,11 +13,20 @@ pub(crate) struct FilterArgs {
     /// .payload.cents > 100'; repeatable, and all must hold
     #[arg(long, value_name = "JQ")]
     filter: Vec<Jq>,
+    /// A field or path that entries may lack; repeatable. --sql binds NULL for it, and a filter may
+    /// name it although no entry has it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) optional: Vec<String>,
 }
 
 impl FilterArgs {
+    pub(crate) fn chooses(&self) -> bool {
+        !(self.conditions.is_empty() && self.filter.is_empty())
+    }
+
     pub(crate) fn apply(&self, replay: Replay) -> Replay {
         let replay = self.filter.iter().cloned().fold(replay, Replay::filter_jq);
+        let replay = self.optional.iter().fold(replay, Replay::optional);
         let conditions = self.conditions.iter();
         conditions.fold(replay, |replay, (field, value)| replay.field_equals(field, value))
     }

@@ -23,7 +23,7 @@ use verdis_tools::{Error, Target};
 
 use self::narrator::Narrator;
 use crate::exit::{Exit, Failure};
-use crate::output::{Output, check_distinct, say};
+use crate::output::{Output, check_distinct, check_output, check_replaceable, say};
 use crate::server::ServerArgs;
 use crate::values::size;
 
@@ -51,10 +51,16 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         args.state.path().map(|state_file| JobOptions { name, state_file, subject })
     });
     let (replay, metrics) = (settings(&args, &client, &zone)?, Arc::<Delivery>::default());
+    let optional = &args.filter.optional;
+    let mut sink =
+        args.sink.options(&args.server, &args.prefix, &args.durability, &client, optional)?;
+    if let SinkChoice::File { overwrites, .. } = &mut sink.choice {
+        *overwrites = args.overwrite;
+    }
     let options = Options {
         streams: args.streams(),
         file: args.from.clone(),
-        sink: args.sink.options(&args.server, &args.prefix, &args.durability, &client)?,
+        sink,
         source: server(args.server.clone(), client),
         job: job.transpose()?,
         key_fields: args.delivery.key_field.clone(),
@@ -134,6 +140,12 @@ fn check(args: &Args) -> Result<(), Failure> {
         ("--dead-letter", args.delivery.dead_letter.as_deref()),
         ("--summary", args.summary.as_deref()),
     ])?;
+    if let Some(path) = &args.sink.out {
+        check_replaceable(path)?;
+    }
+    for path in [&args.delivery.dead_letter, &args.summary].into_iter().flatten() {
+        check_output(path)?;
+    }
     let outputs = [&args.sink.out, &args.summary, &args.delivery.dead_letter];
     let outputs: Vec<&Path> = outputs.into_iter().filter_map(Option::as_deref).collect();
     state.map_or(Ok(()), |state| replay::spare_archives(&state, args.job.as_deref(), &outputs))?;
@@ -142,7 +154,7 @@ fn check(args: &Args) -> Result<(), Failure> {
     {
         say(format_args!("warning: the archive {} is empty", path.display()));
     }
-    args.sink.check(args.delivery.concurrency, &args.durability)
+    args.sink.check(args.delivery.concurrency, &args.durability, &args.filter)
 }
 
 fn settings(args: &Args, client: &Client, zone: &Zone) -> Result<Replay, Failure> {

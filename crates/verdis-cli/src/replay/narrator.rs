@@ -101,6 +101,8 @@ impl Narrator {
             && summary.position() == StreamId::MIN
         {
             say("resuming at the first entry");
+        } else if summary.is_resumed() && summary.position().sequence() == u64::MAX {
+            say(format_args!("resuming at {}-0", summary.position().millis().saturating_add(1)));
         } else if summary.is_resumed() {
             say(format_args!("resuming after {}", summary.position()));
         }

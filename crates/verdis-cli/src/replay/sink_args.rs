@@ -8,7 +8,7 @@ use verdis::Client;
 use verdis::template::CommandTemplate;
 use verdis_tools::replay::{SecretUrl, SinkChoice, SinkOptions};
 
-use super::server;
+use super::{FilterArgs, server};
 use crate::exit::Failure;
 use crate::secrets::{without_login, without_password};
 use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, read_file};
@@ -20,7 +20,7 @@ use crate::values::positive_duration;
 #[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "command", "sql"]))]
 #[command(group = clap::ArgGroup::new("redis_sink").args(["to_stream", "command"]))]
 pub(crate) struct SinkArgs {
-    /// Write JSON Lines to FILE, exactly once. Without --job, FILE is overwritten
+    /// Write JSON Lines to FILE, exactly once
     #[arg(long, value_name = "FILE", group = "sink")]
     pub(crate) out: Option<PathBuf>,
     /// Append the entries to this stream, exactly once
@@ -38,8 +38,8 @@ pub(crate) struct SinkArgs {
     pub(crate) to_url: Option<String>,
     /// Run this statement per entry, exactly once; repeat it, or use ;, for several in one transaction.
     /// :name is a field or path; :_id, :_ms, :_key, :_stream and :_json are the entry's id, time in
-    /// milliseconds, idempotency key, stream and JSON line. In SQLite fields are text, so compare one with
-    /// a number as CAST(:amount AS NUMERIC) > 100
+    /// milliseconds, idempotency key, stream and JSON line. An entry that lacks a value fails, unless
+    /// the name is --optional
     #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
     pub(crate) sql: Vec<String>,
     /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
@@ -91,7 +91,13 @@ impl SinkArgs {
         &self,
         concurrency: u16,
         durability: &DurabilityArgs,
+        filter: &FilterArgs,
     ) -> Result<(), Failure> {
+        if !filter.optional.is_empty() && !self.command.is_empty() && !filter.chooses() {
+            return Err(Failure::usage(
+                "--optional is for --sql and filters; a template needs each of its values, so leave out the entries that lack one with --filter",
+            ));
+        }
         if concurrency > 1 && self.is_exactly_once() {
             return Err(Failure::usage(
                 "--concurrency is for --post and --exec; an exactly-once sink commits a page at a time",
@@ -112,6 +118,7 @@ impl SinkArgs {
         prefix: &PrefixArgs,
         durability: &DurabilityArgs,
         source: &Client,
+        optional: &[String],
     ) -> Result<SinkOptions, Failure> {
         let choice = if self.is_redis() {
             let server = match self.to_url.as_ref().map(|url| flags.for_url(url)) {
@@ -133,23 +140,27 @@ impl SinkArgs {
                 },
             }
         } else {
-            self.choose_outside_redis()?
+            self.choose_outside_redis(optional)?
         };
         let authority = self.sink_cacert.as_deref().map(read_file).transpose()?;
         Ok(SinkOptions { choice, timeout: self.sink_timeout, authority })
     }
 
-    fn choose_outside_redis(&self) -> Result<SinkChoice, Failure> {
+    fn choose_outside_redis(&self, optional: &[String]) -> Result<SinkChoice, Failure> {
         let secret = |url: &str, redact: fn(&str) -> String| SecretUrl {
             whole: url.to_owned(),
             redacted: redact(url),
         };
         Ok(if let Some(path) = self.out.clone().filter(|path| path != "-") {
-            SinkChoice::File(path)
+            SinkChoice::File { path, overwrites: false }
         } else if let Some(database) = &self.db {
             // The line break ends a comment, which would otherwise take the semicolon in.
             let statement = self.sql.join("\n;");
-            SinkChoice::Sql { database: secret(database, without_password), statement }
+            SinkChoice::Sql {
+                database: secret(database, without_password),
+                statement,
+                optional: optional.to_vec(),
+            }
         } else if let Some(url) = &self.post {
             let pairs = self.header.iter().map(|header| header.split_once(':'));
             let headers = pairs

@@ -145,7 +145,7 @@ fn a_jobs_file_is_not_written_by_another_replay() {
         assert_eq!(desk.rows("a").len(), 10);
     }
     desk.run("jobs archive --forget", 0);
-    desk.run("replay s --out a", 0);
+    desk.run("replay s --out a --overwrite", 0);
     assert_eq!(desk.rows("a").len(), 1);
 }
 

@@ -1,8 +1,10 @@
 //! `verdis consume`.
 
 mod failures;
+mod filters;
 mod guards;
 mod payloads;
+mod servers;
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -95,7 +97,7 @@ fn a_drain_takes_its_own_entries_at_once_and_others_when_they_are_idle() {
     let (server, desk) = with_group(6);
     server.run("XREADGROUP GROUP g dead COUNT 2 STREAMS s >");
     server.run("XREADGROUP GROUP g me COUNT 2 STREAMS s >");
-    let line = "consume s --group g --consumer me";
+    let line = "consume s --group g --consumer me --out -";
     assert_eq!(ids(desk.run(&format!("{line} --limit 4"), 0).rows()), "3-0 4-0 5-0 6-0");
     assert_eq!(pending(&server).len(), 2);
     let drained = desk.run(&format!("{line} --drain --claim-after 300ms --summary sum"), 0);
@@ -184,13 +186,12 @@ fn entries_that_were_trimmed_are_gaps_whether_pending_or_never_delivered() {
     let (server, desk) = with_group(10);
     server.run("XREADGROUP GROUP g dead COUNT 3 STREAMS s >");
     server.run("XTRIM s MAXLEN 4");
-    let line = "consume s --group g --drain --claim-after 0 --summary sum";
+    let line = "consume s --group g --drain --claim-after 0 --summary sum --out -";
     assert_eq!(ids(desk.run(line, 5).rows()), "7-0 8-0 9-0 10-0");
     let gap = |index: usize| {
         ["before", "certainty"].map(|name| desk.json("sum")["gaps"][index][name].clone())
     };
-    let certainty = if server.is_at_least(7, 0) { "certain" } else { "possible" };
-    assert_eq!([gap(0), gap(1)], [["3-1", "certain"], ["7-0", certainty]]);
+    assert!(gap(0) == ["7-0", "certain"] && gap(1)[0].is_null());
     assert_eq!(pending(&server), []);
 
     // A trim of what was handled is no gap, and one that empties the stream is reported once.
@@ -209,7 +210,7 @@ fn a_new_group_on_a_trimmed_stream_has_no_gap() {
     server.add_entries("s", 1..=5);
     server.run("XTRIM s MAXLEN 2");
     assert_eq!(
-        ids(desk.run("consume s --group g --drain", 0).says("created the group").rows()),
+        ids(desk.run("consume s --group g --drain --out -", 0).says("created the group").rows()),
         "4-0 5-0"
     );
 }
@@ -220,15 +221,18 @@ fn what_would_double_or_loop_is_refused() {
     server.run("XREADGROUP GROUP g dead COUNT 1 STREAMS s >");
     server.run("SET text x");
     for (flags, words) in [
-        ("absent --group g --drain", "no such key"),
-        ("text --group g", "not a stream"),
-        ("s* --group g", "takes no pattern"),
+        ("absent --group g --drain --out -", "no such key"),
+        ("text --group g --out -", "not a stream"),
+        ("s* --group g --out -", "takes no pattern"),
         ("s --group new --command 'HINCRBY a {{n}}'", "wrong number of arguments"),
         (&format!("s --group new --to-stream s --to-url {}", server.url()), "come back for ever"),
-        ("s --group misspelt --drain", "the group with pending entries is \"g\""),
+        ("s --group misspelt --drain --out -", "the group with pending entries is \"g\""),
         ("s --group new --to-stream s", "come back for ever"),
-        ("s --group new --dead-letter-stream s", "come back for ever"),
-        ("s --group new --dead-letter-stream text", "the dead letter: the key is not a stream"),
+        ("s --group new --dead-letter-stream s --out -", "come back for ever"),
+        (
+            "s --group new --dead-letter-stream text --out -",
+            "the dead letter: the key is not a stream",
+        ),
         ("s --group new --db absent --sql 'INSERT INTO t VALUES (1)'", "no database"),
     ] {
         desk.run(&format!("consume {flags}"), 2).says(words);

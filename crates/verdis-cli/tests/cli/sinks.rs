@@ -3,6 +3,7 @@
 mod origins;
 mod outages;
 pub(crate) mod payloads;
+mod slips;
 mod templates;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -74,8 +75,7 @@ fn sql_binds_fields_as_data_and_stops_at_a_failing_row() {
     let database = table(&desk, "id, n INTEGER CHECK (n != 2), note");
     server.try_query::<()>(cmd("XADD s 1-0 n 1 note").arg("'); DROP TABLE t; --")).unwrap();
     server.add_entries("s", 2..=3);
-    let command =
-        "replay s --job j --db db --sql 'INSERT INTO t VALUES (:_id, :n, coalesce(:note, :typo))'";
+    let command = "replay s --job j --db db --sql 'INSERT INTO t VALUES (:_id, :n, coalesce(:note, :typo))' --optional note --optional typo";
     for _ in 0..2 {
         desk.run(command, 1).says("entry 2-0 failed: CHECK").says("no entry had a field typo");
     }
@@ -145,7 +145,7 @@ fn a_late_command_is_killed_with_what_it_started() {
     server.add_entries("s", 1..=3);
     // A survivor would hold stdout open until it has spoken.
     let command = "--exec '(sleep 60; echo survived); true' --sink-timeout 500ms";
-    let ended = desk.run(&format!("replay s {command} --concurrency 3 --dead-letter dead"), 0);
+    let ended = desk.run(&format!("replay s {command} --concurrency 3 --dead-letter dead"), 1);
     assert_eq!(ended.stdout, "");
     assert!(desk.rows("dead").len() == 3 && desk.read("dead").contains("ran longer"));
 }
@@ -199,8 +199,8 @@ fn wrong_credentials_do_not_send_the_window_to_the_dead_letter() {
 fn the_limit_counts_entries_that_fail() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=9);
-    for (flags, file) in [("--exec false", "a"), ("--key-field missing", "b")] {
-        desk.run(&format!("replay s {flags} --limit 2 --dead-letter {file}"), 0);
+    for (flags, file, code) in [("--exec false", "a", 1), ("--key-field missing", "b", 0)] {
+        desk.run(&format!("replay s {flags} --limit 2 --dead-letter {file}"), code);
         assert_eq!(desk.rows(file).len(), 2);
     }
 }

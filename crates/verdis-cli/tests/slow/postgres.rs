@@ -29,8 +29,10 @@ fn fields_stay_data_and_a_failing_row_is_rolled_back_alone() {
     server.add_entries("s", 2..=7);
     server.run("XADD s 8-0 n secret event 9");
     let insert = "INSERT INTO t VALUES (:_id, :n, :note || ':n'::text, :raw, :_json)";
-    let command =
-        format!("replay s --job j --key-field event --db {} --sql \"{insert}\"", database.url());
+    let command = format!(
+        "replay s --job j --key-field event --optional note --optional raw --db {} --sql \"{insert}\"",
+        database.url()
+    );
     desk.run(&command, 1).says("entry 4-0 failed");
     assert_eq!(
         database.sql("SELECT id, note, raw FROM t"),
@@ -207,6 +209,8 @@ fn an_entrys_statements_take_paths_and_apply_together_or_not_at_all() {
     }
     let sql = "INSERT INTO t VALUES (:payload.n, :payload.note || ';'); INSERT INTO u VALUES (:payload.n);";
     let job = format!("replay s --job j --db {}", database.url());
+    desk.run(&format!("{job} --sql \"{sql}\""), 1).says("no value for payload.note");
+    let job = format!("{job} --optional payload.note");
     desk.run(&format!("{job} --sql \"{sql}\""), 1).says("check constraint");
     desk.run(&format!("{job} --sql \"{sql}\" --dead-letter dead"), 0);
     assert_eq!(database.sql("SELECT * FROM t"), "1|\n12345678901234567890.50|'); --;");

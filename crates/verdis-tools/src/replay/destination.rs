@@ -20,7 +20,10 @@ pub struct SinkOptions {
 
 pub enum SinkChoice {
     Stdout,
-    File(PathBuf),
+    File {
+        path: PathBuf,
+        overwrites: bool,
+    },
     /// `prefix` is the receipt prefix of the server's client.
     Stream {
         key: Vec<u8>,
@@ -40,6 +43,8 @@ pub enum SinkChoice {
     Sql {
         database: SecretUrl,
         statement: String,
+        /// The parameters that are NULL where an entry lacks them.
+        optional: Vec<String>,
     },
     Post {
         url: SecretUrl,
@@ -118,7 +123,9 @@ impl Destination {
         let (timeout, authority) = (options.timeout.into_iter(), options.authority.iter().cloned());
         Ok(Self::Other(match &options.choice {
             SinkChoice::Stdout => BoxSink::new(Stdout::default()),
-            SinkChoice::File(path) => BoxSink::new(JsonFile::new(path)),
+            SinkChoice::File { path, overwrites } => {
+                BoxSink::new(JsonFile::new(path).overwrite(*overwrites))
+            }
             SinkChoice::Stream { key, server, durability, keeps_ids, .. } => {
                 let sink = server.client.stream_sink(key).keep_ids(*keeps_ids);
                 BoxSink::new(durability.iter().copied().fold(sink, Commands::durability))
@@ -128,11 +135,13 @@ impl Destination {
                 let sink = server.client.template_sink(templates.collect::<Result<Vec<_>, _>>()?);
                 BoxSink::new(durability.iter().copied().fold(sink, Commands::durability))
             }
-            SinkChoice::Sql { database, statement } => {
+            SinkChoice::Sql { database, statement, optional } => {
                 if let Some(path) = sqlite_path(&database.whole) {
-                    return Ok(Self::Sqlite(Sqlite::statement(path, statement)?.into()));
+                    let sink = Sqlite::statement(path, statement)?;
+                    return Ok(Self::Sqlite(optional.iter().fold(sink, Sqlite::optional).into()));
                 }
                 let sink = timeout.fold(postgres(&database.whole, statement)?, Postgres::timeout);
+                let sink = optional.iter().fold(sink, Postgres::optional);
                 return Ok(Self::Postgres(authority.fold(sink, Postgres::ca_certificate).into()));
             }
             SinkChoice::Post { url, headers, body } => {

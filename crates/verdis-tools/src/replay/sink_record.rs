@@ -49,7 +49,7 @@ impl SinkRecord {
         let digest = |text: &str| blake3::hash(text.trim().as_bytes()).to_hex()[..32].to_owned();
         Ok(match choice {
             SinkChoice::Stdout => Self::Stdout,
-            SinkChoice::File(path) => Self::File { path: resolved(path) },
+            SinkChoice::File { path, .. } => Self::File { path: resolved(path) },
             SinkChoice::Stream { key, server, prefix, .. } => Self::Stream {
                 key: key.clone(),
                 server: server.describe(is_first_run).await?,
@@ -59,7 +59,7 @@ impl SinkRecord {
                 server: server.describe(is_first_run).await?,
                 prefix: prefix.clone(),
             },
-            SinkChoice::Sql { database, statement } => match sqlite_path(&database.whole) {
+            SinkChoice::Sql { database, statement, .. } => match sqlite_path(&database.whole) {
                 Some(path) => Self::Sqlite { path: resolved(path), statement: digest(statement) },
                 None => {
                     Self::Postgres { url: database.redacted.clone(), statement: digest(statement) }

@@ -16,6 +16,7 @@ pub struct Retry {
     deadline: Duration,
     first_pause: Duration,
     longest_pause: Duration,
+    pub(crate) ends_at_timeout: bool,
 }
 
 impl Retry {
@@ -26,6 +27,7 @@ impl Retry {
             deadline: Duration::from_secs(10),
             first_pause: Duration::from_millis(2),
             longest_pause: Duration::from_millis(500),
+            ends_at_timeout: false,
         }
     }
 
@@ -46,6 +48,11 @@ impl Retry {
         self.first_pause = first;
         self.longest_pause = longest;
         self
+    }
+
+    /// For a caller that reports an outage and then waits it out. It still covers a cut or a redirect.
+    pub(crate) fn brief(self) -> Self {
+        Self { deadline: self.deadline.min(Duration::from_secs(1)), ends_at_timeout: true, ..self }
     }
 
     /// About how long it can go on.

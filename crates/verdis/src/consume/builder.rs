@@ -37,6 +37,7 @@ pub(super) struct Settings {
     pub(super) claim_after: Duration,
     pub(super) max_deliveries: u64,
     pub(super) drains: bool,
+    pub(super) changes_filter: bool,
     pub(super) patience: Option<Duration>,
     pub(super) remember_keys: Duration,
     pub(super) dead_letter: Option<DeadLetter>,
@@ -66,6 +67,7 @@ impl Consume {
             claim_after: Duration::from_secs(30),
             max_deliveries: 5,
             drains: false,
+            changes_filter: false,
             patience: None,
             remember_keys: Duration::from_secs(86_400),
             dead_letter: None,
@@ -105,6 +107,13 @@ impl Consume {
     /// they are acknowledged or can be claimed.
     pub fn drain(mut self, drain: bool) -> Self {
         self.settings.drains = drain;
+        self
+    }
+
+    /// Makes this consumer's filter the group's, and so ends the consumers that have another. Without
+    /// it, a consumer is refused whose filter is not the one that the group first ran with.
+    pub fn change_filter(mut self, change: bool) -> Self {
+        self.settings.changes_filter = change;
         self
     }
 
@@ -154,12 +163,15 @@ impl Consume {
     as_in_a_replay! {
         /// Takes only entries whose `field` has this value. The others are acknowledged.
         fn field_equals(field: impl AsRef<[u8]>, value: impl AsRef<[u8]>);
+        /// Lets a filter name this field although no entry has it. Without that, the consumer is
+        /// refused before it acknowledges an entry that the filter leaves out.
+        fn optional(field: impl AsRef<[u8]>);
         /// What idempotency keys start with. It also tells apart streams of the same key and group that
         /// share a target.
         fn source(name: impl AsRef<[u8]>);
         /// Identifies events by this field, and skips one that comes again. A Redis or SQL target
         /// [remembers](Self::remember_keys) them for the group. For another sink, each consumer
-        /// remembers up to 100,000 of its own while it runs.
+        /// remembers at least its last 100,000 while it runs.
         fn key_field(field: impl AsRef<[u8]>);
         /// Ends without an error although there were gaps. A gap never stops a consumer.
         fn allow_gap(allow: bool);
@@ -209,7 +221,8 @@ impl Consume {
     ///
     /// # Errors
     /// If it cannot start, or the group vanishes, or the target loses what it confirmed. Also at its
-    /// end, if it met a gap or an entry that failed and that no dead letter took.
+    /// end, if it met a gap or an entry that failed and that no dead letter took, or if so
+    /// many went to the dead letter that the entries are unlikely to be at fault.
     pub async fn run(self, mut sink: impl Sink) -> Result<Summary, Incomplete> {
         self.start(&mut sink).await?.run(&mut sink).await
     }

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use super::builder::Settings;
+use super::filter::GroupFilter;
 use super::hand::{Hand, Held, Rules};
-use super::intake::Source;
+use super::intake::{Source, Trim};
 use super::keeper::Keeper;
 use super::{Incomplete, Notice, Summary};
 use crate::connection::{Retry, after};
 use crate::pace::Pace;
+use crate::replay::dead_letter::mass_failure;
 use crate::replay::gap::GapSpan;
 use crate::replay::waiter::Waiter;
 use crate::replay::{Gap, GroupPages, Sink, SinkError, StreamId};
@@ -27,6 +29,7 @@ pub(super) struct Consumer {
     pub(super) sources: Vec<Source>,
     pub(super) keeper: Keeper,
     pub(super) hand: Hand,
+    pub(super) filter: GroupFilter,
     pub(super) summary: Summary,
     pub(super) waiter: Waiter,
     pub(super) next_source: usize,
@@ -99,6 +102,7 @@ impl Consumer {
         let waiter = Waiter::new(replay.context.clone());
         let (next_source, is_sink_open, unkept, outage) = (0, true, 0, None);
         Self {
+            filter: GroupFilter::new(replay),
             settings,
             pages,
             sources,
@@ -132,6 +136,7 @@ impl Consumer {
                 );
         }
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
+        (0..self.sources.len()).for_each(|stream| self.tell_trim(stream));
         self.report_progress();
         match result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge()) {
             Ok(()) => Ok(self.summary),
@@ -319,6 +324,33 @@ impl Consumer {
         (self.settings.on_notice)(Notice::Gap { stream: key, gap });
     }
 
+    /// Notes a gap that lies before the stream's `head`. One trim can take pending entries, which turn up
+    /// in many parts, and undelivered ones. All that is one gap.
+    pub(super) fn report_trim(&mut self, stream: usize, span: GapSpan, head: StreamId) {
+        if self.sources[stream].trim.is_some_and(|trim| trim.head != head) {
+            self.tell_trim(stream);
+        }
+        let earlier = self.sources[stream].trim.filter(|trim| trim.head == head);
+        let whole = earlier.map_or(span, |trim| trim.span.joined(span));
+        match earlier {
+            Some(trim) => self.summary.widen_gap(Gap(trim.span, stream), Gap(whole, stream)),
+            None => self.summary.add_gap(Gap(whole, stream)),
+        }
+        let is_told = earlier.is_some_and(|trim| trim.is_told && trim.span == whole);
+        self.sources[stream].trim = Some(Trim { span: whole, head, is_told });
+    }
+
+    pub(super) fn tell_trim(&mut self, stream: usize) {
+        let Source { trim, group, .. } = &mut self.sources[stream];
+        if let Some(trim) = trim.as_mut().filter(|trim| !trim.is_told) {
+            trim.is_told = true;
+            (self.settings.on_notice)(Notice::Gap {
+                stream: &group.key,
+                gap: Gap(trim.span, stream),
+            });
+        }
+    }
+
     fn report_progress(&mut self) {
         let held = self.hand.all().map(Held::id);
         let oldest = held.chain(self.sources.iter().filter_map(Source::oldest_waiting)).min();
@@ -373,6 +405,12 @@ impl Consumer {
                     self.unkept
                 ),
             )
+        } else if let Some(error) = mass_failure(
+            self.summary.delivered + self.summary.duplicates,
+            self.summary.failed,
+            self.hand.suspects_given_up,
+        ) {
+            return Err(error);
         } else {
             return Ok(());
         };

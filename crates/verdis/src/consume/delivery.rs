@@ -46,6 +46,7 @@ impl Consumer {
         if self.hand.ready.iter().take(len).any(|held| held.is_uncounted) {
             return self.prepare_redelivery(stream, len, sink).await;
         }
+        self.check_filter(stream, len).await?;
         let page = self.hand.ready.iter().take(len);
         let (entries, spans): (Vec<Entry>, _) =
             page.map(|held| (held.entry.clone(), held.span())).unzip();
@@ -311,8 +312,9 @@ impl Consumer {
                 let topology = self.pages.replay().context.topology.clone();
                 let (slot, database) =
                     (topology.routes().await?.slot(&key), topology.default_database());
-                let delivery =
-                    topology.ask(slot, database, &Request::of(words), topology.retry()).await?;
+                let delivery = topology
+                    .ask(slot, database, &Request::of(words), topology.retry().brief())
+                    .await?;
                 Error::check("XADD", delivery.replies().next()).map_err(|why| failed(&why))?;
             }
             None => {

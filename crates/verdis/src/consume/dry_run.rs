@@ -62,9 +62,10 @@ impl<S: Sink> Count<S> {
         if groups.is_none() || (own.is_none() && self.drains) {
             check_drain_of_new_group(groups)?;
         }
+        let head = found.as_ref().map_or(StreamId::MIN, |found| found.0.head());
         let position = own.map(|own| own.position);
         if let Some(position) = position {
-            self.pending(index, group, position).await?;
+            self.pending(index, group, position, head).await?;
         }
         let through = found.map_or(StreamId::MIN, |found| found.0.last_generated);
         let (mut after, mut waiting) = (position.unwrap_or_default(), 0);
@@ -84,8 +85,10 @@ impl<S: Sink> Count<S> {
         index: usize,
         group: &Group,
         through: StreamId,
+        head: StreamId,
     ) -> Result<(), Error> {
         let mut after = StreamId::MIN;
+        let mut trimmed: Option<GapSpan> = None;
         while after < through {
             let pending = group.pending(Span { after, through }, PAGE).await?;
             let Some(last) = pending.last() else { break };
@@ -99,7 +102,18 @@ impl<S: Sink> Count<S> {
             for run in spans.split(|span| !is_gone(span)) {
                 if let Some((first, last)) = run.first().zip(run.last()) {
                     let span = GapSpan::new(first.after, last.through.next(), true);
-                    self.summary.add_gap(Gap(span, index));
+                    // All that is gone before the stream's head is one gap.
+                    match trimmed.as_mut().filter(|_| span.before <= head) {
+                        Some(trimmed) => {
+                            let wider = trimmed.joined(span);
+                            self.summary.widen_gap(Gap(*trimmed, index), Gap(wider, index));
+                            *trimmed = wider;
+                        }
+                        None => {
+                            self.summary.add_gap(Gap(span, index));
+                            trimmed = Some(span);
+                        }
+                    }
                 }
             }
             self.summary.claimed += spans.len() as u64;

@@ -21,13 +21,21 @@ local function entry_at(id)
   return call('XRANGE', stream, id, id)[1]
 end
 
+-- The replies that MULTI would give for a read of new entries. A full server may refuse MULTI.
+function steps.read()
+  local groups, info = call('XINFO', 'GROUPS', stream), call('XINFO', 'STREAM', stream)
+  local count = format('%d', header.max_entries)
+  return { groups, info, call('XREADGROUP', 'GROUP', group, me, 'COUNT', count, 'STREAMS', stream, '>') }
+end
+
 -- Claims the entries that are still idle or ours, and counts no delivery. It ends at a page's size.
+-- An entry that XNACK has released has the idle time -1.
 -- Answers { entries, their deliveries, pending ids without an entry, how many ids it looked at }.
 function steps.claim()
   local entries, deliveries, gone, bytes = {}, {}, {}, 0
   for index, id in ipairs(header.ids) do
     local found = pending(id)
-    if found and (found[2] == me or found[3] >= header.idle) then
+    if found and (found[2] == me or found[3] >= header.idle or found[3] < 0) then
       local entry = entry_at(id)
       if entry then
         call('XCLAIM', stream, group, me, 0, id, 'JUSTID')

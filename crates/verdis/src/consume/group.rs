@@ -6,17 +6,19 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::losses::{Extent, Reading};
+use super::replies::{
+    NO_KEY, checked, extent, id_in, number_in, script_reply, standings, vanished,
+};
 use super::spans::Span;
 use super::tally::Sample;
 use crate::connection::{Delivery, Purpose, Request};
 use crate::receipt::{Script, Steps, millis};
 use crate::replay::id::StoredId;
 use crate::replay::naming::Naming;
-use crate::replay::stream_info::Counters;
 use crate::replay::{Entry, StreamId};
 use crate::resp::{Reply, encode_header, encode_string, split_header};
 use crate::topology::Topology;
-use crate::verdict::{Cause, Error};
+use crate::verdict::Error;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("group.lua")));
 
@@ -30,6 +32,10 @@ pub(super) struct Group {
     pub(super) name: String,
     pub(super) consumer: String,
     pub(super) naming: Arc<Naming>,
+    /// From then on the consumer waits out outages itself, and must hear of them soon.
+    pub(super) has_joined: bool,
+    /// The server has refused MULTI for lack of memory, as some versions do.
+    pub(super) reads_by_script: bool,
 }
 
 /// A line of XINFO GROUPS.
@@ -104,10 +110,29 @@ impl Group {
     /// Takes up to `count` new entries. A reply above `max_bytes` is dropped. Sets `was_lost` if the
     /// group may have delivered entries that never arrived.
     pub(super) async fn read(
-        &self,
+        &mut self,
         (count, max_bytes): (usize, usize),
         was_lost: &mut bool,
     ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
+        if !self.reads_by_script {
+            match self.send(&self.read_request(count), max_bytes, was_lost).await {
+                Err(error) if error.code() == Some("OOM") => self.reads_by_script = true,
+                delivery => {
+                    let delivery = delivery?;
+                    let mut replies = delivery.replies();
+                    for step in ["MULTI", "XINFO GROUPS", "XINFO STREAM", "XREADGROUP"] {
+                        checked(step, replies.next())?;
+                    }
+                    return self.reading(&delivery, checked("EXEC", replies.next())?, count);
+                }
+            }
+        }
+        let header = Header { step: "read", max_entries: count, ..Header::default() };
+        let delivery = self.send(&self.script_request(header, &[]), max_bytes, was_lost).await?;
+        self.reading(&delivery, script_reply(&delivery)?, count)
+    }
+
+    fn read_request(&self, count: usize) -> Request {
         let (key, number) = (self.key.as_slice(), count.to_string());
         let (name, consumer) = (self.name.as_bytes(), self.consumer.as_bytes());
         let mut request = Request::of(["MULTI"]);
@@ -125,21 +150,24 @@ impl Group {
             b">",
         ]);
         request.push(["EXEC"]);
-        let delivery = self.send(&request, max_bytes, was_lost).await?;
-        let mut replies = delivery.replies();
-        for step in ["MULTI", "XINFO GROUPS", "XINFO STREAM", "XREADGROUP"] {
-            checked(step, replies.next())?;
-        }
+        request
+    }
+
+    fn reading(
+        &self,
+        delivery: &Delivery,
+        results: Reply<'_>,
+        count: usize,
+    ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
         // While a slot is imported, each command in MULTI follows an ASKING.
-        let results = checked("EXEC", replies.next())?.elements();
-        let mut results = results.filter(|reply| !reply.is_status("OK"));
+        let mut results = results.elements().filter(|reply| !reply.is_status("OK"));
         let standing = self.own(standings(results.next())?)?;
         let stream = extent(results.next())?;
         let streams = checked("XREADGROUP", results.next())?;
         // RESP2 has a list of pairs here, and RESP3 a map.
         let pair = if streams.is_array() { streams.elements().next() } else { Some(streams) };
         let list = pair.and_then(|pair| pair.elements().nth(1));
-        let entries = list.map_or(Ok(Vec::new()), |list| self.entries(&delivery, list))?;
+        let entries = list.map_or(Ok(Vec::new()), |list| self.entries(delivery, list))?;
         let Standing { position, entries_read, .. } = standing;
         let reached = entries.last().map_or(position, Entry::id);
         let is_full = entries.len() >= count;
@@ -229,7 +257,8 @@ impl Group {
             Some(Pending {
                 id: id_in(parts.next())?,
                 is_own: parts.next()?.as_bytes()? == self.consumer.as_bytes(),
-                idle: Duration::from_millis(number_in(parts.next()).unwrap_or(0)),
+                // An entry that XNACK has released has -1.
+                idle: number_in(parts.next()).map_or(Duration::MAX, Duration::from_millis),
             })
         };
         let lines = checked("XPENDING", reply)?.elements().map(line);
@@ -317,6 +346,11 @@ impl Group {
         Ok(found)
     }
 
+    /// As [`peek`](Self::peek) for one span, which can be empty.
+    pub(super) async fn peek_if_any(&self, span: Span, count: usize) -> Result<Vec<Entry>, Error> {
+        if span.after < span.through { self.peek(&[span], count).await } else { Ok(Vec::new()) }
+    }
+
     /// The entries that the stream has at `ids`, and the id up to which it may have removed others.
     pub(super) async fn samples(&self, ids: &[StreamId]) -> Result<(Vec<Sample>, StreamId), Error> {
         let mut request = Request::default();
@@ -343,22 +377,20 @@ impl Group {
     }
 
     async fn script(&self, header: Header<'_>, ids: &[StreamId]) -> Result<Delivery, Error> {
+        let delivery = self.ask(&self.script_request(header, ids)).await?;
+        script_reply(&delivery)?;
+        Ok(delivery)
+    }
+
+    fn script_request(&self, header: Header<'_>, ids: &[StreamId]) -> Request {
         let ids = ids.iter().copied().map(StoredId).collect();
         let header = Header { group: &self.name, consumer: &self.consumer, ids, ..header };
         let mut request = Request::default();
         Steps::default().encode(SCRIPT.invocation(false), &[&self.key], &header, &mut request);
-        let delivery = self.ask(&request).await?;
-        match delivery.replies().next() {
-            // Some servers hand `pcall` only the text of an error.
-            Some(reply) if !reply.is_array() => {
-                let line = reply.as_error().or(reply.as_bytes()).unwrap_or_default();
-                Err(refusal("the group's script", line))
-            }
-            _ => Ok(delivery),
-        }
+        request
     }
 
-    async fn ask(&self, request: &Request) -> Result<Delivery, Error> {
+    pub(super) async fn ask(&self, request: &Request) -> Result<Delivery, Error> {
         self.send(request, usize::MAX, &mut false).await
     }
 
@@ -371,67 +403,7 @@ impl Group {
         let topology = &self.topology;
         let purpose = Purpose::pages(topology.default_database(), max_bytes);
         let slot = topology.routes().await?.slot(&self.key);
-        topology.ask_tracking_loss(slot, purpose, request, topology.retry(), was_lost).await
+        let retry = if self.has_joined { topology.retry().brief() } else { topology.retry() };
+        topology.ask_tracking_loss(slot, purpose, request, retry, was_lost).await
     }
-}
-
-const NO_KEY: &[u8] = b"ERR no such key";
-
-fn checked<'a>(step: &str, reply: Option<Reply<'a>>) -> Result<Reply<'a>, Error> {
-    let reply = reply.ok_or_else(|| Error::unexpected(step))?;
-    reply.as_error().map_or(Ok(reply), |line| Err(refusal(step, line)))
-}
-
-fn refusal(step: &str, line: &[u8]) -> Error {
-    if line == NO_KEY || line.starts_with(b"NOGROUP") {
-        vanished()
-    } else if line.starts_with(b"WRONGTYPE") {
-        Error::invalid("the key is not a stream (WRONGTYPE)").with_code("WRONGTYPE")
-    } else {
-        Error::refused(step, line)
-    }
-}
-
-fn vanished() -> Error {
-    Error::new(
-        Cause::Gap,
-        "the stream or its group is gone, and with it any entry that was pending or waiting; it was deleted, or the server has lost its data",
-    )
-}
-
-fn id_in(reply: Option<Reply<'_>>) -> Option<StreamId> {
-    StreamId::parse(reply?.as_bytes()?)
-}
-
-fn number_in(reply: Option<Reply<'_>>) -> Option<u64> {
-    u64::try_from(reply?.as_int()?).ok()
-}
-
-fn extent(reply: Option<Reply<'_>>) -> Result<Extent, Error> {
-    let info = checked("XINFO STREAM", reply)?;
-    let parse = || {
-        let counters =
-            number_in(info.field("entries-added")).zip(id_in(info.field("max-deleted-entry-id")));
-        Some(Extent {
-            length: number_in(info.field("length"))?,
-            first: id_in(info.field("first-entry")?.elements().next()),
-            last_generated: id_in(info.field("last-generated-id"))?,
-            counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
-        })
-    };
-    parse().ok_or_else(|| Error::unexpected("XINFO STREAM"))
-}
-
-fn standings(reply: Option<Reply<'_>>) -> Result<Vec<Standing>, Error> {
-    let parse = |group: Reply<'_>| {
-        Some(Standing {
-            name: group.field("name")?.as_bytes()?.to_vec(),
-            position: id_in(group.field("last-delivered-id"))?,
-            entries_read: number_in(group.field("entries-read")),
-            pending: number_in(group.field("pending"))?,
-            lag: number_in(group.field("lag")),
-        })
-    };
-    let groups = checked("XINFO GROUPS", reply)?.elements().map(parse);
-    groups.collect::<Option<_>>().ok_or_else(|| Error::unexpected("XINFO GROUPS"))
 }

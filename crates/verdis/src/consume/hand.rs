@@ -109,6 +109,8 @@ pub(super) struct Hand {
     pub(super) spent: VecDeque<Held>,
     deliveries: u64,
     suspects: usize,
+    /// The suspects that were given up since the sink last showed that it works.
+    pub(super) suspects_given_up: u64,
     /// The last error, while there are so many suspects that the sink counts as down.
     pub(super) outage: Option<SinkError>,
 }
@@ -116,7 +118,16 @@ pub(super) struct Hand {
 impl Hand {
     pub(super) fn new(rules: Rules) -> Self {
         let (ready, waiting, spent) = Default::default();
-        Self { rules, ready, waiting, spent, deliveries: 0, suspects: 0, outage: None }
+        Self {
+            rules,
+            ready,
+            waiting,
+            spent,
+            deliveries: 0,
+            suspects: 0,
+            suspects_given_up: 0,
+            outage: None,
+        }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Held> {
@@ -163,6 +174,7 @@ impl Hand {
 
     pub(super) fn delivered(&mut self) {
         (self.deliveries, self.suspects, self.outage) = (self.deliveries + 1, 0, None);
+        self.suspects_given_up = 0;
     }
 
     /// Takes back an entry that failed by its own fault, or for an unclear cause.
@@ -216,12 +228,10 @@ impl Hand {
                 !(self.awaits_retry(held) || (is_suspect && has_more_to_try))
             });
         self.waiting = waiting;
-        self.suspects = self.suspects.saturating_sub(
-            spent
-                .iter()
-                .filter(|held| held.used_before_suspicion(self.deliveries).is_some())
-                .count(),
-        );
+        let is_suspect = |held: &&Held| held.used_before_suspicion(self.deliveries).is_some();
+        let given_up = spent.iter().filter(is_suspect).count();
+        self.suspects = self.suspects.saturating_sub(given_up);
+        self.suspects_given_up += given_up as u64;
         self.spent.extend(spent);
     }
 

@@ -20,6 +20,15 @@ const TOLERANCE: usize = 8;
 /// A sweep lists at least so many pending entries at a time, so that a run of lost ones is one gap.
 const LISTED: usize = 1000;
 
+/// What the latest trim of a stream has cost the group.
+#[derive(Clone, Copy)]
+pub(super) struct Trim {
+    pub(super) span: GapSpan,
+    /// The stream's first id after it.
+    pub(super) head: StreamId,
+    pub(super) is_told: bool,
+}
+
 /// One stream, as this consumer knows it.
 pub(super) struct Source {
     pub(super) group: Group,
@@ -29,6 +38,8 @@ pub(super) struct Source {
     pub(super) drain_through: Option<StreamId>,
     pub(super) waiting: Option<u64>,
     pub(super) next_sweep: Instant,
+    pub(super) next_filter_check: Instant,
+    pub(super) trim: Option<Trim>,
     /// Entries that only need their XACK.
     pub(super) finished: Vec<StreamId>,
     /// Entries that have used up their deliveries, and stay pending.
@@ -59,6 +70,8 @@ impl Source {
             drain_through: None,
             waiting: None,
             next_sweep: Instant::now(),
+            next_filter_check: Instant::now(),
+            trim: None,
             finished: Vec::new(),
             left: BTreeSet::new(),
             tallies: HashMap::new(),
@@ -115,6 +128,9 @@ impl Consumer {
         let source = &self.sources[stream];
         if source.swept_through.is_none() && source.wants_to_read() {
             self.read(stream).await?;
+        }
+        if self.sources[stream].swept_through.is_none() {
+            self.tell_trim(stream);
         }
         Ok(true)
     }
@@ -203,15 +219,25 @@ impl Consumer {
             None => Spans::default(),
         };
         let lost: Vec<_> = gone.iter().copied().filter(|&id| !done.contains(id)).collect();
-        for run in lost.chunk_by(|&one, &next| previous(next) == one) {
-            self.report_gap(
-                stream,
-                GapSpan::new(run[0].previous(), run[run.len() - 1].next(), true),
-            );
+        if !lost.is_empty() {
+            let found = self.sources[stream].group.look().await?;
+            let head = found.map_or(StreamId::MAX, |found| found.0.head());
+            for run in lost.chunk_by(|&one, &next| previous(next) == one) {
+                let span = GapSpan::new(run[0].previous(), run[run.len() - 1].next(), true);
+                self.report_loss(stream, span, head);
+            }
         }
         self.summary.duplicates += (gone.len() - lost.len()) as u64;
         self.sources[stream].finished.extend(gone);
         Ok(())
+    }
+
+    fn report_loss(&mut self, stream: usize, span: GapSpan, head: StreamId) {
+        if span.before <= head {
+            self.report_trim(stream, span, head);
+        } else {
+            self.report_gap(stream, span);
+        }
     }
 
     async fn read(&mut self, stream: usize) -> Result<(), Error> {
@@ -259,7 +285,7 @@ impl Consumer {
                 before => (reached, before.filter(|_| !was_lost).map(|before| before + taken)),
             };
             let group = source.group.clone();
-            gaps.into_iter().for_each(|gap| self.report_gap(stream, gap));
+            gaps.into_iter().for_each(|gap| self.report_loss(stream, gap, extent.head()));
             // Otherwise later readings would show the same gap. A user who may not do this only hears of it again.
             if reached < through || read.is_some() {
                 _ = group.skip(Span { after: reached, through }, read).await;

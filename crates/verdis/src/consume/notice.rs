@@ -56,6 +56,10 @@ pub enum Notice<'a> {
         /// Its name or path.
         field: &'a [u8],
     },
+    /// This user may not use the record of the group's filter, so a consumer with another filter
+    /// would go unnoticed.
+    #[non_exhaustive]
+    FilterUnchecked {},
     /// The server or the sink is down. The consumer keeps trying.
     #[non_exhaustive]
     Outage {
@@ -76,7 +80,10 @@ impl<'a> Notice<'a> {
             Self::DeadLetter { entry, .. }
             | Self::LeftPending { entry, .. }
             | Self::AppliedInPart { entry, .. } => Some(entry.stream()),
-            Self::AbsentField { .. } | Self::Outage { .. } | Self::Recovered {} => None,
+            Self::AbsentField { .. }
+            | Self::FilterUnchecked {}
+            | Self::Outage { .. }
+            | Self::Recovered {} => None,
         }
     }
 }
@@ -104,6 +111,9 @@ impl fmt::Display for Notice<'_> {
                 let name = String::from_utf8_lossy(field);
                 write!(f, "no entry had a field {} so far; is it misspelt?", name.escape_debug())
             }
+            Self::FilterUnchecked {} => f.write_str(
+                "cannot check that the group's consumers have the same filter; allow HMGET, HSET and HDEL on the keys verdis:tally*",
+            ),
             Self::Recovered {} => f.write_str("the outage is over"),
         }
     }

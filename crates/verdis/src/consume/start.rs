@@ -55,6 +55,8 @@ impl Consume {
             key: key.clone(),
             name: self.settings.group.clone(),
             consumer: consumer.to_owned(),
+            has_joined: false,
+            reads_by_script: false,
             naming: match keys.len() {
                 1 => Naming::only(rule, key),
                 _ => Naming::one_of_many(rule, key, index),
@@ -86,7 +88,7 @@ impl Consume {
     }
 }
 
-fn name_of(parts: [Option<&[u8]>; 3]) -> String {
+pub(super) fn name_of(parts: [Option<&[u8]>; 3]) -> String {
     let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
     parts.collect::<Vec<_>>().join("/")
 }
@@ -125,12 +127,14 @@ impl Consumer {
             dead.look().await.map_err(refused)?;
         }
         self.pages.open(sink).await.map_err(SinkError::at_start)?;
+        self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
         for (index, read) in missing {
             let Source { group, position, .. } = &self.sources[index];
             if group.create(*position, read).await? {
                 (self.settings.on_notice)(super::Notice::GroupCreated { stream: &group.key });
             }
         }
+        self.sources.iter_mut().for_each(|source| source.group.has_joined = true);
         if self.settings.drains {
             self.settings.patience.get_or_insert(Duration::from_secs(30));
         }

@@ -42,6 +42,12 @@ impl Summary {
         }
     }
 
+    pub(super) fn widen_gap(&mut self, gap: Gap, wider: Gap) {
+        if let Some(listed) = self.gaps.iter_mut().rfind(|listed| **listed == gap) {
+            *listed = wider;
+        }
+    }
+
     /// This consumer's name in the group.
     #[must_use]
     pub fn consumer(&self) -> &str {

@@ -37,6 +37,7 @@ pub struct Replay {
     pub(crate) allows_gaps: bool,
     pub(super) catches_up: bool,
     pub(super) follows: bool,
+    pub(super) is_dry_run: bool,
     pub(crate) limit: u64,
     pub(crate) rate: Option<u64>,
     pub(crate) page_entries: usize,
@@ -67,6 +68,7 @@ impl Replay {
             allows_gaps: false,
             catches_up: false,
             follows: false,
+            is_dry_run: false,
             limit: u64::MAX,
             rate: None,
             page_entries: 4096,
@@ -138,6 +140,9 @@ impl Replay {
     /// Identifies events by this field, and not by the entry's id. Call it again to add more fields.
     /// An event that comes again is
     /// then skipped, also in later runs of the job, and an entry without the field fails.
+    ///
+    /// A [follower](Self::follow) that has no store, and whose sink keeps no keys, remembers at least
+    /// its last 100,000.
     ///
     /// ```no_run
     /// # async fn example(client: verdis::Client) -> Result<(), Box<dyn std::error::Error>> {

@@ -10,6 +10,9 @@ use super::progress::Progress;
 use super::{Entry, SinkError};
 use crate::verdict::{Cause, Error};
 
+/// Fewer dead letters at the end of a run can well be bad entries.
+const TOO_MANY_IN_A_ROW: u64 = 5;
+
 /// The entries that have failed for an unclear cause since the last delivery.
 pub(super) struct Suspects {
     entries: Vec<(Entry, SinkError)>,
@@ -67,6 +70,10 @@ impl Progress {
         ))
     }
 
+    pub(super) fn suspect_count(&self) -> u64 {
+        self.suspects.as_ref().map_or(0, |suspects| suspects.entries.len() as u64)
+    }
+
     /// The failure of the first suspect, if there is one.
     pub(super) fn first_suspicion(&self) -> Option<Error> {
         let (entry, error) = self.suspects.as_ref()?.entries.first()?;
@@ -92,4 +99,22 @@ impl Progress {
 
 pub(crate) fn entry_failed(entry: &Entry, error: &SinkError) -> Error {
     Error::new(Cause::Sink, format_args!("entry {} failed: {error}", entry.label()))
+}
+
+/// The error of a run whose dead letters are unlikely to be at fault themselves. `suspects` are the
+/// last of the `failed`: their cause is unclear, and the sink has delivered nothing since.
+pub(crate) fn mass_failure(handled: u64, failed: u64, suspects: u64) -> Option<Error> {
+    let what = if handled == 0 && failed > 0 && (failed >= TOO_MANY_IN_A_ROW || suspects > 0) {
+        format!("no entry was delivered, and {failed} went to the dead letter")
+    } else if suspects >= TOO_MANY_IN_A_ROW {
+        format!("the last {suspects} entries failed in a row, and went to the dead letter")
+    } else {
+        return None;
+    };
+    Some(Error::new(
+        Cause::Sink,
+        format_args!(
+            "{what}, which looks like an outage or a mistake in the sink; once that is mended, deliver the dead letters with a replay"
+        ),
+    ))
 }

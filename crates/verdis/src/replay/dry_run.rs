@@ -36,6 +36,7 @@ impl Replay {
             self = self.store(super::SqliteStore::temporary()?);
         }
         (self.rate, self.catches_up, self.follows) = (None, self.moves_its_end(), false);
+        self.is_dry_run = true;
         self.allow_gap(true).dead_letter(|_, _| Ok(())).run(Counter { job, store, sink }).await
     }
 }

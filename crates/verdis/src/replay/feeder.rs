@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::dead_letter::mass_failure;
 use super::job_state::{Step, Stretch};
 use super::merge::MergedPage;
 use super::progress::Progress;
@@ -31,6 +32,8 @@ pub(super) struct Feeder {
     pub(super) failed_attempts: u32,
     handed_over_at: Instant,
     has_unsaved_work: bool,
+    /// The suspects that went to the dead letter because the run had nothing more to try.
+    suspects_given_up: u64,
     flush_error: Option<SinkError>,
 }
 
@@ -46,6 +49,7 @@ impl Feeder {
             failed_attempts: 0,
             handed_over_at: Instant::now(),
             has_unsaved_work: false,
+            suspects_given_up: 0,
             flush_error: None,
         }
     }
@@ -80,6 +84,11 @@ impl Feeder {
             }
         }
         self.progress.report_progress();
+        let Summary { delivered, duplicates, failed, .. } = self.progress.summary;
+        if result.is_ok() && !self.progress.replay.is_dry_run {
+            result = mass_failure(delivered + duplicates, failed, self.suspects_given_up)
+                .map_or(Ok(()), Err);
+        }
         self.end(result)
     }
 
@@ -124,6 +133,7 @@ impl Feeder {
             Err(error) => error.cause() == Cause::Gap,
         };
         if is_at_its_end {
+            self.suspects_given_up = self.progress.suspect_count();
             self.progress.give_up_suspects();
         }
         self.progress.rewind_to_suspects();
@@ -314,6 +324,9 @@ impl Feeder {
             ));
         }
         self.has_unsaved_work = true;
+        if self.progress.replay.follows {
+            self.progress.forget_old_keys();
+        }
         if self.progress.is_save_due() {
             self.save(sink)?;
         }

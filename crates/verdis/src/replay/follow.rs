@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use tokio::task::JoinSet;
@@ -50,6 +51,7 @@ pub(super) enum Turn {
 
 impl Following {
     pub(super) fn new(survey: &Survey, state: &JobState, end: StreamId) -> Self {
+        survey.source.is_followed.store(true, Ordering::Relaxed);
         let mut following = Self {
             waiter: Waiter::new(survey.source.context.clone()),
             window: JobState { streams: Vec::new(), ..state.clone() },

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::StreamId;
+use super::{StreamId, Zone};
 
 const MAX_GAPS: usize = 100;
 
@@ -58,19 +58,36 @@ impl fmt::Display for Gap {
         let GapSpan { after, before, certain, replaced } = self.0;
         let certainty = if certain { "certain" } else { "possible" };
         if certain && !replaced && after.next() == before.previous() {
-            return write!(
-                f,
-                "a certain gap at {}: that entry was trimmed or deleted",
-                after.next()
-            );
+            let id = after.next();
+            let time = clock(id).map(|time| format!(" ({time})")).unwrap_or_default();
+            return write!(f, "a certain gap at {id}{time}: that entry was trimmed or deleted");
         }
         let why = match (replaced, certain) {
             (true, _) => "the stream was deleted or replaced",
             (false, true) => "entries were trimmed or deleted there",
             (false, false) => "entries may have been trimmed or deleted there",
         };
-        write!(f, "a {certainty} gap between {after} and {before}: {why}")
+        // Such an id is only the place before a millisecond, and would puzzle a reader.
+        let start = if after.sequence() == u64::MAX { after.next() } else { after };
+        match (start == after, before == StreamId::MAX) {
+            (true, false) => write!(f, "a {certainty} gap between {after} and {before}")?,
+            (true, true) => write!(f, "a {certainty} gap after {after}")?,
+            (false, false) => write!(f, "a {certainty} gap from {start} until {before}")?,
+            (false, true) => write!(f, "a {certainty} gap from {start} on")?,
+        }
+        match (clock(start), clock(before)) {
+            (Some(start), Some(end)) => write!(f, " ({start} to {end})")?,
+            (Some(start), None) => write!(f, " (from {start})")?,
+            (None, Some(end)) => write!(f, " (until {end})")?,
+            (None, None) => {}
+        }
+        write!(f, ": {why}")
     }
+}
+
+/// The id's time in UTC, if a clock gave it.
+fn clock(id: StreamId) -> Option<String> {
+    Zone::utc().format(id.time().filter(|_| id.is_a_time())?)
 }
 
 impl GapSpan {
@@ -81,6 +98,16 @@ impl GapSpan {
     /// The place of one entry that is known to be gone.
     pub(super) fn of_entry(id: StreamId) -> Self {
         Self::new(id.previous(), id.next(), true)
+    }
+
+    /// The span that covers both.
+    pub(crate) fn joined(self, other: Self) -> Self {
+        Self {
+            after: self.after.min(other.after),
+            before: self.before.max(other.before),
+            certain: self.certain || other.certain,
+            replaced: self.replaced || other.replaced,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -94,9 +121,7 @@ impl GapSpan {
         spans.dedup_by(|later, earlier| {
             let joins = later.after < earlier.before || kept == MAX_GAPS;
             if joins {
-                earlier.before = earlier.before.max(later.before);
-                earlier.certain |= later.certain;
-                earlier.replaced |= later.replaced;
+                *earlier = earlier.joined(*later);
             }
             kept += usize::from(!joins);
             joins

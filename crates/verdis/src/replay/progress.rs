@@ -17,6 +17,8 @@ const SAVE_EVERY: Duration = Duration::from_millis(100);
 /// A follower of busy streams is never quite at their end.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
 const MAX_UNSAVED_KEYS: usize = 50_000;
+/// A run without an end or a store remembers at least so many keys, and about twice as many at most.
+const RECENT_KEYS: usize = 100_000;
 
 pub(super) struct Progress {
     pub(super) replay: Replay,
@@ -24,8 +26,10 @@ pub(super) struct Progress {
     pub(super) state: JobState,
     pub(super) summary: Summary,
     pub(super) sink_keeps_checkpoint: bool,
-    /// Keys of finished entries that the store does not have yet; without a store, all of them.
+    /// Keys of finished entries that the store does not have yet; without a store, the latest.
     pub(super) keys: HashSet<String>,
+    /// What `keys` held when it was last full.
+    older_keys: HashSet<String>,
     /// Why the replay must stop at an entry.
     pub(super) failure: Option<Error>,
     /// The checkpoint could not be stored at the end, so the job is not finished whatever it says.
@@ -61,6 +65,7 @@ impl Progress {
             summary: Summary { is_resumed, is_following, gaps, ..Summary::default() },
             sink_keeps_checkpoint,
             keys: HashSet::new(),
+            older_keys: HashSet::new(),
             failure: None,
             is_unsaved: false,
             is_outage: false,
@@ -78,9 +83,16 @@ impl Progress {
 
     pub(super) fn has_seen(&mut self, key: &str) -> Result<bool, SinkError> {
         match &mut self.replay.store {
-            _ if self.keys.contains(key) => Ok(true),
+            _ if self.keys.contains(key) || self.older_keys.contains(key) => Ok(true),
             Some(store) => store.has_seen(&self.job, key),
             None => Ok(false),
+        }
+    }
+
+    /// For a run that has no end, and so cannot keep every key in memory.
+    pub(super) fn forget_old_keys(&mut self) {
+        if self.replay.store.is_none() && self.keys.len() >= RECENT_KEYS {
+            self.older_keys = std::mem::take(&mut self.keys);
         }
     }
 

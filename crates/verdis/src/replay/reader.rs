@@ -1,6 +1,7 @@
 //! Fetches one stream's pages, from the server and from its archive.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use tokio::sync::OnceCell;
@@ -56,11 +57,19 @@ pub(super) struct Source {
     pub(super) page_bytes: usize,
     /// Whether the server has `XTRIM ... ACKED`, once that is known.
     has_acked_trim: OnceCell<bool>,
+    /// A follower that has started waits out outages itself, and must hear of them soon.
+    pub(super) is_followed: AtomicBool,
 }
 
 impl Source {
     pub(super) fn new(context: Arc<Context>, page_entries: usize, page_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { context, page_entries, page_bytes, has_acked_trim: OnceCell::new() })
+        Arc::new(Self {
+            context,
+            page_entries,
+            page_bytes,
+            has_acked_trim: OnceCell::new(),
+            is_followed: false.into(),
+        })
     }
 }
 
@@ -221,7 +230,9 @@ impl Reader {
         let topology = &self.source.context.topology;
         let purpose = Purpose::pages(topology.default_database(), page_bytes);
         let slot = topology.routes().await?.slot(&self.key);
-        topology.ask_for(slot, purpose, request, topology.retry()).await
+        let is_followed = self.source.is_followed.load(Ordering::Relaxed);
+        let retry = if is_followed { topology.retry().brief() } else { topology.retry() };
+        topology.ask_for(slot, purpose, request, retry).await
     }
 
     fn parse_entries(&self, replies: &Bytes) -> Result<Vec<Entry>, Error> {

@@ -10,6 +10,7 @@ use crate::receipt::millis;
 pub(super) struct Filter {
     pub(super) equals: Vec<(Vec<u8>, Vec<u8>)>,
     pub(super) event_time: Option<EventTime>,
+    optional: Vec<Vec<u8>>,
     #[cfg(feature = "jq")]
     expressions: Vec<super::Jq>,
 }
@@ -111,6 +112,33 @@ impl Filter {
 }
 
 impl Replay {
+    /// Says that it is no mistake if no entry has this field or path, which a filter names. It is then
+    /// not among the [absent fields](super::Summary::absent_fields). SQL sinks have their own `optional`.
+    pub fn optional(mut self, field: impl AsRef<[u8]>) -> Self {
+        self.filter.optional.push(field.as_ref().to_vec());
+        self
+    }
+
+    /// A digest of the conditions and expressions. Empty if there are none.
+    pub(crate) fn filter_identity(&self) -> String {
+        let identity = self.filter.identity();
+        if identity == Filter::default().identity() { String::new() } else { identity }
+    }
+
+    pub(crate) fn leaves_out(&self, entry: &Entry) -> bool {
+        matches!(self.filter.meets_conditions(entry), Ok(false))
+    }
+
+    /// The fields and paths that the conditions and expressions name, without the optional ones.
+    pub(crate) fn filter_fields(&self) -> Vec<Vec<u8>> {
+        let names = self.filter.equals.iter().map(|(name, _)| name.clone());
+        #[cfg(feature = "jq")]
+        let names = names.chain(
+            self.filter.expressions.iter().flat_map(super::Jq::names).map(String::into_bytes),
+        );
+        names.filter(|name| !self.filter.optional.contains(name)).collect()
+    }
+
     /// Takes only entries for which this jq expression holds. Several must all hold.
     ///
     /// ```no_run
@@ -154,15 +182,12 @@ impl Replay {
 
     /// The fields and paths by which entries are chosen, told apart and kept in order.
     fn named_fields(&self) -> Vec<Vec<u8>> {
-        let names = (self.filter.equals.iter().map(|(name, _)| name))
-            .chain(self.filter.event_time.iter().map(|time| &time.field))
+        let names = (self.filter.event_time.iter().map(|time| &time.field))
             .chain(&self.rule.fields)
             .chain(&self.order_by)
-            .cloned();
-        #[cfg(feature = "jq")]
-        let names = names.chain(
-            self.filter.expressions.iter().flat_map(super::Jq::names).map(String::into_bytes),
-        );
+            .filter(|name| !self.filter.optional.contains(name))
+            .cloned()
+            .chain(self.filter_fields());
         std::collections::BTreeSet::from_iter(names).into_iter().collect()
     }
 }

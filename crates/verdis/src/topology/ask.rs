@@ -108,6 +108,9 @@ impl Topology {
                         return Err(error);
                     }
                     routes.mark_stale();
+                    if retry.ends_at_timeout && error.cause() == Cause::Timeout {
+                        return Err(error);
+                    }
                     error
                 }
                 Err(error) => return Err(error),

@@ -15,7 +15,7 @@ impl Topology {
             return Ok(());
         };
         let node = routes.owner(0);
-        if !node.was_master() || !(node.is_replica() || self.reads_from_replica(node).await) {
+        if !node.was_master() || !(node.is_replica() || self.reads_from_replica(node).await?) {
             return Ok(());
         }
         node.retire_connections();
@@ -30,18 +30,22 @@ impl Topology {
         Ok(())
     }
 
-    async fn reads_from_replica(&self, node: &Node) -> bool {
+    async fn reads_from_replica(&self, node: &Node) -> Result<bool, Error> {
         // Unlike ROLE and INFO, HELLO needs no right.
         let hello = Request::of(["HELLO", if self.settings.resp3 { "3" } else { "2" }]);
         for connection in node.open_for_pages() {
-            // A connection that fails is replaced in any case.
-            let Ok(delivery) = connection.ask(hello.clone()).await else { continue };
+            let delivery = match connection.ask(hello.clone()).await {
+                Ok(delivery) => delivery,
+                Err(error) if error.cause() == Cause::Timeout => return Err(error),
+                // A connection that was cut is replaced in any case.
+                Err(_) => continue,
+            };
             let role = delivery.replies().next().and_then(|reply| reply.field("role")?.as_str());
             if matches!(role, Some("replica" | "slave")) {
-                return true;
+                return Ok(true);
             }
         }
-        false
+        Ok(false)
     }
 }
 

@@ -79,12 +79,14 @@ async fn a_tally_stays_small_although_an_old_entry_stays_pending() {
     let database = server.folder().join("db");
     let mut sqlite = Sqlite::with(database, |_, _| Ok(())).unwrap();
     let mut redis = pushes(&client, one_list);
+    // On a slow machine, the default time would pass and the old entry be claimed.
+    let take_one = || client.consume(["s"], "g").claim_after(Duration::from_secs(3600)).limit(1);
     for round in 0..200 {
         // Another program takes entries too, and never finishes the first.
         server.run("XREADGROUP GROUP g other COUNT 1 STREAMS s >");
         server.run(&format!("XACK s g {}-0", (round * 3 + 1).max(2)));
-        client.consume(["s"], "g").limit(1).run(&mut redis).await.unwrap();
-        client.consume(["s"], "g").limit(1).run(&mut sqlite).await.unwrap();
+        take_one().run(&mut redis).await.unwrap();
+        take_one().run(&mut sqlite).await.unwrap();
     }
     let spans = server.query::<String>("HGET verdis:tally:g/s done").split(' ').count() / 2;
     assert!(spans <= 16 && server.query::<u64>("HLEN verdis:tally:g/s") < 60, "{spans}");

@@ -32,7 +32,7 @@ fn without_a_dead_letter_it_stays_pending_and_the_others_go_on() {
         .says("left pending: 1; the last: entry 1-0 failed")
         .says("2 entries delivered");
     assert_eq!(pending(&server), [("1-0".to_owned(), "me".to_owned(), 2)]);
-    assert_eq!(ids(desk.run(&line, 0).rows()), "1-0");
+    assert_eq!(ids(desk.run(&format!("{line} --out -"), 0).rows()), "1-0");
 }
 
 #[test]

@@ -46,9 +46,12 @@ fn a_bad_payload_has_no_effect_and_comes_back_from_the_dead_letter_with_its_key(
 
 #[test]
 fn a_misspelt_field_is_told_while_the_service_runs() {
-    for line in ["consume s --group g", "replay s --follow --job j"] {
+    for line in [
+        "consume s --group g --out - --order-by evnet",
+        "replay s --follow --job j --where evnet=1",
+    ] {
         let (_server, desk) = with_group(3);
-        let running = desk.spawn(&format!("{line} --where evnet=1"));
+        let running = desk.spawn(line);
         wait_until("it warns", || desk.read("stderr").contains("no entry had a field evnet"));
         running.signal("TERM");
         assert_eq!(running.wait(), Some(0));
@@ -65,7 +68,7 @@ fn a_payload_is_posted_as_it_is_and_its_statements_apply_together() {
 
     let database = table(&desk, "n CHECK (n != '2')");
     let sql = "--sql 'INSERT INTO t VALUES (:_id)' --sql 'INSERT INTO t VALUES (:payload.n)'";
-    desk.run("consume s --group post --drain", 0);
+    desk.run("consume s --group post --drain --out -", 0);
     desk.run(&format!("{QUICK} --db db {sql}"), 1).says("entry 2-0 keeps failing");
     assert_eq!(select(&database, "SELECT group_concat(n) FROM t"), "1-0,1.50");
 }

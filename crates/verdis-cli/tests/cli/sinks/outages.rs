@@ -54,7 +54,7 @@ fn a_run_of_unclear_answers_is_an_outage_unless_the_user_says_otherwise() {
     let command = format!("replay s --job j --post {url} --dead-letter dead");
     desk.run(&command, 1).says("5 entries failed in a row from 1-0").says("--outage-after");
     assert_eq!(desk.read("dead"), "");
-    desk.run(&format!("{command} --outage-after 8"), 0);
+    desk.run(&format!("{command} --outage-after 8"), 1).says("7 went to the dead letter");
     assert_eq!(desk.rows("dead").len(), 7);
 }
 
@@ -62,8 +62,8 @@ fn a_run_of_unclear_answers_is_an_outage_unless_the_user_says_otherwise() {
 fn a_commands_exit_code_says_whose_fault_it_is() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=110);
-    for (code, exit, dead) in [(75, 1, 0), (69, 1, 0), (1, 1, 0), (65, 0, 110)] {
-        desk.run(&format!("replay s --exec 'exit {code}' --dead-letter dead{code}"), exit);
+    for (code, dead) in [(75, 0), (69, 0), (1, 0), (65, 110)] {
+        desk.run(&format!("replay s --exec 'exit {code}' --dead-letter dead{code}"), 1);
         assert_eq!(desk.rows(&format!("dead{code}")).len(), dead);
     }
 }
@@ -125,7 +125,7 @@ fn files_that_cannot_grow_hold_whole_records_and_are_completed_by_resuming() {
         let ended = in_shell(&desk, "trap '' XFSZ; ulimit -f 2001", &command).says("verdis: ");
         assert_eq!(ended.code, Some(1), "{}", ended.stderr);
         assert!(file.iter().all(|file| (1..300).contains(&desk.rows(file).len())));
-        desk.run(&command, 0);
+        desk.run(&command, i32::from(file == Some("dead")));
         assert!(file.iter().all(|file| desk.rows(file).len() == 300));
     }
     assert_eq!(select(&database, "SELECT count(*) || ' ' || count(DISTINCT n) FROM t"), "300 300");
@@ -144,7 +144,7 @@ fn a_dead_letter_that_a_crash_cut_short_is_mended_and_other_text_is_kept() {
         ("note", "note\n"),
     ] {
         desk.write("dead", before);
-        desk.run("replay s --exec false --dead-letter dead", 0);
+        desk.run("replay s --exec false --dead-letter dead", 1);
         let added: serde_json::Value =
             desk.read("dead").strip_prefix(kept).unwrap().parse().unwrap();
         assert_eq!(added["fields"]["n"], "1");

@@ -139,7 +139,9 @@ fn an_entrys_statements_apply_together_or_not_at_all() {
     database.execute_batch("CREATE TABLE u (cents CHECK (cents IS NOT '900'))").unwrap();
     let first = "INSERT INTO t VALUES (:payload.user.id, :payload.note || ';' || :_stream) -- why";
     let second = "INSERT INTO u VALUES (:payload.cents); DELETE FROM u WHERE cents IS NULL;";
-    let command = format!("replay s --job j --db db --sql \"{first}\" --sql '{second}'");
+    let command = format!(
+        "replay s --job j --optional payload.note --optional payload.cents --db db --sql \"{first}\" --sql '{second}'"
+    );
     desk.run(&format!("{command} --dead-letter dead"), 0).says("1 entry failed");
     assert_eq!(
         select(&database, "SELECT group_concat(id || coalesce(note, '')) FROM t"),

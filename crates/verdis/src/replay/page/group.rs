@@ -7,9 +7,6 @@ use crate::replay::progress::Progress;
 use crate::replay::{Entry, Opening, Replay, Sink, SinkError, Summary};
 use crate::verdict::Error;
 
-/// For a sink without a tally, so many keys of events are remembered.
-const MAX_KEYS: usize = 100_000;
-
 pub(crate) struct GroupPages(Progress);
 
 impl GroupPages {
@@ -41,9 +38,7 @@ impl GroupPages {
             crate::replay::dry_run::preview(&mut page, sink);
             entries = &entries[page.close().0.max(1)..];
         }
-        if self.0.keys.len() > MAX_KEYS {
-            self.0.keys.clear();
-        }
+        self.0.forget_old_keys();
         Ok(())
     }
 
@@ -72,9 +67,10 @@ impl GroupPages {
         };
         let answer = self.0.turn.take().map(|turn| turn.answer).unwrap_or_default();
         let flushed = sink.flush().map(drop);
-        if self.0.keys.len() > MAX_KEYS || flushed.is_err() {
+        if flushed.is_err() {
             self.0.keys.clear();
         }
+        self.0.forget_old_keys();
         // Where effects and tally commit together, nothing of a failed page counts.
         if flushed.is_err() || (delivered.is_err() && self.0.sink_keeps_checkpoint) {
             let answer = Answer { overlaps: answer.overlaps, ..Answer::default() };

@@ -88,6 +88,8 @@ pub struct Commands {
     fell_short: bool,
     /// Outside a Cluster, the ACL has refused to let the script declare the commands' keys.
     hides_keys: bool,
+    /// A follower waits out an outage itself, and must hear of it soon.
+    is_following: bool,
     known_pages: group::KnownPages,
 }
 
@@ -139,6 +141,7 @@ impl Commands {
             is_resumable: true,
             fell_short: false,
             hides_keys: false,
+            is_following: false,
             known_pages: group::KnownPages::new(),
         }
     }
@@ -248,7 +251,10 @@ impl Commands {
         loop {
             let mut request = self.request("page", commands, checkpoint).await?;
             self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
-            let delivery = ask(&self.context, &self.home, &request, was_lost).await?;
+            let retry = self.context.topology.retry();
+            let retry = if self.is_following { retry.brief() } else { retry };
+            let delivery =
+                stored::ask_within(retry, &self.context, &self.home, &request, was_lost).await?;
             let refusal = delivery.replies().next().and_then(Reply::as_error);
             // A proxy can give up on a call that the server goes on to run.
             *was_lost |= refusal.is_some_and(|line| Failure::author(line) == Author::Proxy);
@@ -362,6 +368,7 @@ impl Sink for Commands {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        self.is_following = page.progress.replay.follows && !page.is_empty();
         if page.tally_name().is_some() {
             return self.deliver_for_group(page).await;
         }

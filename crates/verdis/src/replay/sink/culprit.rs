@@ -83,7 +83,7 @@ impl Culprit {
         is_about_a_value.then_some(Self::Entry).or(is_late.then_some(Self::Outage))
     }
 
-    pub(super) fn of_redis_code(code: &str) -> Self {
+    pub(crate) fn of_redis_code(code: &str) -> Self {
         match code {
             "ASK" | "BUSY" | "CLUSTERDOWN" | "DENIED" | "LOADING" | "MASTERDOWN" | "MISCONF"
             | "MOVED" | "NOAUTH" | "NOPERM" | "NOREPLICAS" | "NOSCRIPT" | "OOM" | "READONLY"

@@ -87,8 +87,9 @@ fn write(page: &mut Page<'_>, buffer: &mut Vec<u8>, writer: &mut impl Write) -> 
 
 /// Writes a file of JSON Lines that is the same, byte for byte, however often its job is interrupted.
 ///
-/// A resumed job cuts off what was written after its checkpoint, and refuses a file that was changed. A new
-/// job refuses a file that is not empty. Without a job, the file is overwritten. Gaps that the job
+/// A resumed job cuts off what was written after its checkpoint, and refuses a file that was changed. Any
+/// other replay refuses a file that is not empty, unless it may [overwrite](Self::overwrite) it. Gaps
+/// that the job
 /// passes are noted in `FILE.gaps`, for replays from this [archive](crate::replay::Replay::archive).
 pub struct JsonFile {
     path: PathBuf,
@@ -96,6 +97,7 @@ pub struct JsonFile {
     /// The file's length up to the end of the last whole page.
     len: u64,
     is_resumable: bool,
+    overwrites: bool,
     /// What was last written to `FILE.gaps`.
     gaps: Option<Vec<PassedGap>>,
     buffer: Vec<u8>,
@@ -109,9 +111,17 @@ impl JsonFile {
             file: None,
             len: 0,
             is_resumable: false,
+            overwrites: false,
             gaps: None,
             buffer: Vec::new(),
         }
+    }
+
+    /// Replaces what the file holds. A job that resumes still goes on from its checkpoint.
+    #[must_use]
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.overwrites = overwrite;
+        self
     }
 
     fn open_at(&mut self, opening: &Opening<'_>) -> io::Result<File> {
@@ -133,20 +143,24 @@ impl JsonFile {
         let found = file.metadata()?.len();
         let mut excess = Vec::new();
         let refusal = match mark {
+            _ if !self.is_resumable && found > 0 && !self.overwrites => {
+                "it is not empty; name another file, or replace it with --overwrite (`overwrite` in a program)"
+            }
             _ if !self.is_resumable => return file.set_len(0).map(|()| file),
             Some(_) if !opening.was_interrupted && self.len == 0 && found > 0 => {
                 "the job left it empty, and something else has written it since"
             }
-            None if found > 0 => {
+            None if found > 0 && !self.overwrites => {
                 "it is not empty, and this job has no checkpoint, so it would start at the top; if its state was lost, restore that, or else move the file away"
             }
             Some(mark) if found < self.len || mark_at(&mut file, self.len)? != mark => {
                 "it was changed since the job wrote it; put it back, or forget the job"
             }
             // A crash leaves lines of ours there, or zeros after a power cut.
-            _ if Read::by_ref(&mut file).take(7).read_to_end(&mut excess)? > 0
-                && !b"{\"id\":\"".starts_with(&excess)
-                && excess[0] != 0 =>
+            Some(_)
+                if Read::by_ref(&mut file).take(7).read_to_end(&mut excess)? > 0
+                    && !b"{\"id\":\"".starts_with(&excess)
+                    && excess[0] != 0 =>
             {
                 "something else has appended to it; remove those lines"
             }

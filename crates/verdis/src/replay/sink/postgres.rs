@@ -55,10 +55,10 @@ struct BoundEntry<'a> {
 
 impl Postgres {
     /// Runs a statement per entry, or several with `;` between them, which apply together or not at all.
-    /// `:name` is bound to that field or [path](crate::replay::Entry::lookup), or to NULL if the entry
-    /// lacks it, and the server converts it to the type it needs. `:_id`, `:_ms`, `:_key`, `:_stream` and
-    /// `:_json` are the entry's id, time, idempotency key, stream and whole line. It connects when the
-    /// replay starts.
+    /// `:name` is bound to that field or [path](crate::replay::Entry::lookup), which the entry must
+    /// have unless it is [optional](Self::optional), and the server converts it to the type it needs.
+    /// `:_id`, `:_ms`, `:_key`, `:_stream` and `:_json` are the entry's id, time, idempotency key, stream
+    /// and whole line. It connects when the replay starts.
     ///
     /// # Errors
     /// If `url` is no `postgres://` URL or connection string.
@@ -111,7 +111,14 @@ impl Postgres {
         self
     }
 
-    /// The statement's parameters that were NULL in every entry so far, as a misspelt one is.
+    /// Binds NULL to this parameter where an entry lacks it. Without that, the entry fails.
+    #[must_use]
+    pub fn optional(mut self, name: impl Into<String>) -> Self {
+        self.statements.optional.push(name.into());
+        self
+    }
+
+    /// The [optional](Self::optional) parameters that were NULL in every entry so far, as a misspelt one is.
     pub fn never_bound(&self) -> impl Iterator<Item = &str> {
         self.statements.never_bound()
     }

@@ -1,5 +1,7 @@
 //! What the SQL sinks share: their two tables, and how `:name` is bound.
 
+#[cfg(feature = "sqlite")]
+pub(super) mod comparisons;
 mod statements;
 
 use std::borrow::Cow;
@@ -37,6 +39,8 @@ pub(super) struct Statements {
     /// Each one's text as the database takes it, and which of `names` are its parameters.
     pub(super) list: Vec<(String, Range<usize>)>,
     pub(super) names: Vec<String>,
+    /// The names that an entry may lack.
+    pub(super) optional: Vec<String>,
     ever_bound: Vec<bool>,
 }
 
@@ -50,17 +54,32 @@ impl Statements {
         self.list.push((text, start..self.names.len()));
     }
 
-    /// A field that the entry lacks is NULL. A path into bad JSON fails the entry.
+    /// A missing value fails the entry, since a misspelt name would otherwise write NULL everywhere.
+    pub(super) fn value<'a>(
+        &self,
+        entry: &'a Entry,
+        name: &String,
+    ) -> Result<Option<Cow<'a, [u8]>>, SinkError> {
+        match entry.parameter(name)? {
+            None if !self.optional.contains(name) => Err(SinkError::new(format_args!(
+                "it has no value for {}, which is not declared optional",
+                name.escape_debug()
+            ))),
+            value => Ok(value),
+        }
+    }
+
     pub(super) fn values<'a>(&mut self, entry: &'a Entry) -> Result<Values<'a>, SinkError> {
         let values: Values<'a> =
-            self.names.iter().map(|name| entry.parameter(name)).collect::<Result<_, _>>()?;
+            self.names.iter().map(|name| self.value(entry, name)).collect::<Result<_, _>>()?;
         self.ever_bound.resize(values.len(), false);
         self.ever_bound.iter_mut().zip(&values).for_each(|(ever, value)| *ever |= value.is_some());
         Ok(values)
     }
 
+    #[cfg(feature = "postgres")]
     pub(super) fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
-        self.names.iter().try_for_each(|name| entry.lookup(name).map(drop))
+        self.names.iter().try_for_each(|name| self.value(entry, name).map(drop))
     }
 
     pub(super) fn never_bound(&self) -> impl Iterator<Item = &str> {

@@ -10,6 +10,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use super::contract::{new_owner, taken_over};
+use super::sql::comparisons::{self, Binding};
 use super::sql::{self, Dialect, Statements};
 use crate::replay::path::MILLIS;
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, Store};
@@ -149,7 +150,8 @@ impl fmt::Debug for SqliteStore {
 type Closure = Box<dyn FnMut(&Connection, &Entry) -> Result<(), SinkError> + Send>;
 
 enum Effect {
-    Statement(String, Statements),
+    /// The text as it was given, and how each of the parameters is bound.
+    Statement(String, Statements, Vec<Binding>),
     Closure(Closure),
 }
 
@@ -172,11 +174,12 @@ pub struct Sqlite {
 
 impl Sqlite {
     /// Runs a statement per entry, or several with `;` between them, which apply together or not at all.
-    /// `:name` is bound to that field or [path](Entry::lookup), or to NULL if the entry lacks it. `:_id`,
-    /// `:_ms`, `:_key`, `:_stream` and `:_json` are its id, time, idempotency key, stream and whole line.
+    /// `:name` is bound to that field or [path](Entry::lookup), which the entry must have unless it is
+    /// [optional](Self::optional). `:_id`, `:_ms`, `:_key`, `:_stream` and `:_json` are its id, time,
+    /// idempotency key, stream and whole line.
     ///
-    /// `:_ms` is an integer. Fields are text, which SQLite ranks above every number, so compare one as
-    /// `CAST(:amount AS NUMERIC) > 100`.
+    /// `:_ms` is an integer. Fields are text, except where the statement compares one with a number,
+    /// as in `:amount > 100`.
     ///
     /// # Errors
     /// If the file does not exist, or a statement does not compile or writes nothing.
@@ -193,18 +196,21 @@ impl Sqlite {
         if texts.is_empty() {
             return Err(Error::invalid("the statement cannot be used: it is empty"));
         }
+        let mut bindings = Vec::new();
         for (index, text) in texts.iter().enumerate() {
-            let text = Dialect::Sqlite.rename(text, |name| format!(":{}", name.replace('.', DOT)));
+            let text = comparisons::mark(text, DOT);
             let names = parameters_of(&store.database, &text).map_err(|why| {
                 let which = sql::which(index, texts.len());
-                Error::invalid(format_args!("{which} cannot be used: {}", why.replace(DOT, ".")))
+                let why = comparisons::unmarked(&why).replace(DOT, ".");
+                Error::invalid(format_args!("{which} cannot be used: {why}"))
             })?;
-            statements.push(text, names);
+            bindings.extend(names.iter().map(|name| Binding::of(name).0));
+            statements.push(text, names.iter().map(|name| Binding::of(name).1.into()).collect());
         }
         store.database.set_prepared_statement_cache_capacity(texts.len() + 16);
         Ok(Self {
             store,
-            effect: Effect::Statement(statement.to_owned(), statements),
+            effect: Effect::Statement(statement.to_owned(), statements, bindings),
             job: String::new(),
         })
     }
@@ -230,10 +236,19 @@ impl Sqlite {
         &self.store.database
     }
 
-    /// The statement's parameters that were NULL in every entry so far, as a misspelt one is.
+    /// Binds NULL to this parameter where an entry lacks it. Without that, the entry fails.
+    #[must_use]
+    pub fn optional(mut self, name: impl Into<String>) -> Self {
+        if let Effect::Statement(_, statements, _) = &mut self.effect {
+            statements.optional.push(name.into());
+        }
+        self
+    }
+
+    /// The [optional](Self::optional) parameters that were NULL in every entry so far, as a misspelt one is.
     pub fn never_bound(&self) -> impl Iterator<Item = &str> {
         match &self.effect {
-            Effect::Statement(_, statements) => Some(statements.never_bound()),
+            Effect::Statement(_, statements, _) => Some(statements.never_bound()),
             Effect::Closure(_) => None,
         }
         .into_iter()
@@ -333,24 +348,25 @@ impl Effect {
     }
 
     fn apply(&mut self, database: &Connection, entry: &Entry) -> Result<(), SinkError> {
-        let statements = match self {
+        let (statements, bindings) = match self {
             Self::Closure(apply) => return apply(database, entry),
-            Self::Statement(_, statements) => statements,
+            Self::Statement(_, statements, bindings) => (statements, bindings),
         };
         let values = statements.values(entry)?;
         let bind = |place: usize| match values[place].as_deref() {
-            None => ValueRef::Null,
+            None => Ok(ValueRef::Null),
             Some(_) if statements.names[place] == MILLIS => {
                 let millis = entry.id().millis();
-                i64::try_from(millis).map_or(ValueRef::Real(millis as f64), ValueRef::Integer)
+                Ok(i64::try_from(millis).map_or(ValueRef::Real(millis as f64), ValueRef::Integer))
             }
-            Some(text) if str::from_utf8(text).is_ok() => ValueRef::Text(text),
-            Some(bytes) => ValueRef::Blob(bytes),
+            Some(value) => bindings[place].bind(&statements.names[place], value),
         };
         for (text, parameters) in &statements.list {
             let mut statement = database.prepare_cached(text)?;
-            let mut rows =
-                statement.query(rusqlite::params_from_iter(parameters.clone().map(bind)))?;
+            for (index, place) in parameters.clone().enumerate() {
+                statement.raw_bind_parameter(index + 1, bind(place)?)?;
+            }
+            let mut rows = statement.raw_query();
             while rows.next()?.is_some() {}
         }
         Ok(())
@@ -368,14 +384,22 @@ impl Sink for Sqlite {
 
     fn target(&self) -> Option<&[u8]> {
         match &self.effect {
-            Effect::Statement(text, _) => Some(text.trim().as_bytes()),
+            Effect::Statement(text, ..) => Some(text.trim().as_bytes()),
             Effect::Closure(_) => None,
         }
     }
 
     fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
         match &self.effect {
-            Effect::Statement(_, statements) => statements.preview(entry),
+            Effect::Statement(_, statements, bindings) => {
+                for (name, binding) in statements.names.iter().zip(bindings) {
+                    if let Some(value) = statements.value(entry, name)? {
+                        // A dry run counts such entries, and does not end at the first.
+                        binding.bind(name, &value).map_err(SinkError::new)?;
+                    }
+                }
+                Ok(())
+            }
             Effect::Closure(_) => Ok(()),
         }
     }

@@ -229,3 +229,17 @@ async fn on_a_cluster_it_waits_on_each_master_and_follows_a_stream_that_moves() 
     }
     assert_eq!(follower.stop().await.gaps(), []);
 }
+
+#[tokio::test]
+async fn a_follower_without_a_store_remembers_only_its_latest_keys() {
+    let server = testkit::Server::start();
+    for first in (1..220_000).step_by(20_000) {
+        server.add_entries("s", first..=first + 19_999);
+    }
+    server.run("XADD s 300000-0 n 120000");
+    server.run("XADD s 300001-0 n 1");
+    let client = verdis::Client::connect(server.url()).await.unwrap();
+    let follower = client.replay("s", ..).key_field("n").follow(true).limit(220_001);
+    let summary = follower.for_each(|_| Ok(())).await.unwrap();
+    assert_eq!((summary.duplicates(), summary.last_id().unwrap().millis()), (1, 300_001));
+}

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use super::failure::in_words;
-use super::stored::ask;
+use super::stored::ask_briefly;
 use super::{Commands, PageCommands};
 use crate::batch::{Batch, Durability};
 use crate::connection::{Delivery, Request};
@@ -93,7 +93,7 @@ impl Call<'_> {
                 &mut request,
             );
             durability.inspect(|durability| durability.push(&mut request, false));
-            let delivery = ask(context, &self.keys[0], &request, &mut false).await?;
+            let delivery = ask_briefly(context, &self.keys[0], &request).await?;
             if !(is_loaded && delivery.errors().any(|line| line.starts_with(b"NOSCRIPT"))) {
                 break delivery;
             }
@@ -137,7 +137,7 @@ impl Commands {
         if routes.is_older_than([7, 0, 0]) {
             // As `StoredJob::wait_until_writable`, under a name that a consumer's ACL covers.
             let own = self.stored_key("tally", "", routes.slot(&self.home), &routes);
-            ask(&context, &own, &Request::of([b"PEXPIRE", own.as_slice(), b"never"]), &mut false)
+            ask_briefly(&context, &own, &Request::of([b"PEXPIRE", own.as_slice(), b"never"]))
                 .await?;
         }
         let map = self.key_map(&commands.batch, &routes).await?;

@@ -156,10 +156,29 @@ pub(super) async fn ask(
     request: &Request,
     was_lost: &mut bool,
 ) -> Result<Delivery, Error> {
+    ask_within(context.topology.retry(), context, key, request, was_lost).await
+}
+
+/// As [`ask`], for a consumer, which waits out an outage itself and may have to give up in time.
+pub(super) async fn ask_briefly(
+    context: &Context,
+    key: &[u8],
+    request: &Request,
+) -> Result<Delivery, Error> {
+    ask_within(context.topology.retry().brief(), context, key, request, &mut false).await
+}
+
+pub(super) async fn ask_within(
+    retry: crate::Retry,
+    context: &Context,
+    key: &[u8],
+    request: &Request,
+    was_lost: &mut bool,
+) -> Result<Delivery, Error> {
     let topology = &context.topology;
     let (slot, purpose) =
         (topology.routes().await?.slot(key), Purpose::sink(topology.default_database()));
-    topology.ask_tracking_loss(slot, purpose, request, topology.retry(), was_lost).await
+    topology.ask_tracking_loss(slot, purpose, request, retry, was_lost).await
 }
 
 /// Behind Sentinel, makes the next request ask who the master is. A run ends with an empty page, and a

@@ -29,6 +29,7 @@ impl Dialect {
     }
 
     /// Puts what `replace` gives for a name in place of each `:name` and `:path.to.value`.
+    #[cfg(any(feature = "postgres", test))]
     pub(in crate::replay::sink) fn rename(
         self,
         statement: &str,
@@ -50,7 +51,7 @@ impl Dialect {
         word.is_some_and(|word| verbs.iter().any(|verb| verb.eq_ignore_ascii_case(word)))
     }
 
-    fn tokens(self, mut rest: &str) -> impl Iterator<Item = &str> {
+    pub(super) fn tokens(self, mut rest: &str) -> impl Iterator<Item = &str> {
         std::iter::from_fn(move || {
             let token;
             (token, rest) = rest.split_at(self.token_len(rest));
@@ -84,13 +85,14 @@ impl Dialect {
                 through(tag.len(), tag)
             }
             ([b':', b':', ..], _) => 2,
+            ([b'@', ..], Self::Sqlite) => 1 + word_len(&text[1..]),
             ([b':', ..], _) => 1 + path_len(&text[1..]),
             _ => word_len(text).max(text.chars().next().map_or(0, char::len_utf8)),
         }
     }
 }
 
-fn is_word_start(character: char) -> bool {
+pub(super) fn is_word_start(character: char) -> bool {
     character.is_alphabetic() || character == '_'
 }
 
