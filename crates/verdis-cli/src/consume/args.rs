@@ -101,7 +101,8 @@ pub(super) struct FailureArgs {
     /// as HTTP 500 or exit 1 [default: 5 for --post and timeouts, 100 for --exec]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub(super) outage_after: Option<u64>,
-    /// Exit once the server or the sink has been down for this long [default: never; 30s with --drain]
+    /// Exit once the server or the sink has been down for this long [default: never; with --drain 30s,
+    /// or --retry-for if that is longer]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub(super) give_up_after: Option<Duration>,
 }

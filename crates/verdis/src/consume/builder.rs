@@ -117,8 +117,8 @@ impl Consume {
         self
     }
 
-    /// Ends with an error once the server or the sink has been down for this long. Default: 30 s for a
-    /// [drain](Self::drain), and otherwise never.
+    /// Ends with an error once the server or the sink has been down for this long. Default: never, and
+    /// for a [drain](Self::drain) 30 s, or the client's retry deadline if that is longer.
     pub fn give_up_after(mut self, outage: Duration) -> Self {
         self.settings.patience = Some(outage);
         self

@@ -136,7 +136,9 @@ impl Consumer {
         }
         self.sources.iter_mut().for_each(|source| source.group.has_joined = true);
         if self.settings.drains {
-            self.settings.patience.get_or_insert(Duration::from_secs(30));
+            // The budget is longer where a failover may have to be waited for.
+            let budget = self.pages.replay().context.topology.retry().longest();
+            self.settings.patience.get_or_insert(budget.max(Duration::from_secs(30)));
         }
         Ok(())
     }
