@@ -125,4 +125,6 @@ class AsyncRedisCluster(AsyncFeatures, redis.asyncio.cluster.RedisCluster):  # t
         manager: Any = self.nodes_manager
         options: dict[str, Any] = {**self.connection_kwargs, "address_remap": manager.address_remap}
         places = sorted((node.host, node.port) for node in manager.startup_nodes.values())
-        return Source(options["connection_class"], options, self.encoder, {}, True, places, client=self)
+        return Source(
+            options["connection_class"], options, self.encoder, {}, True, places, client=self
+        )
