@@ -99,7 +99,8 @@ impl Retry {
         (rules, is_resp3): (&Rules, bool),
     ) {
         for (question, answer) in self.questions.clone().into_iter().zip(answers) {
-            let answer = SessionAnswer::parse(Reply::new(answer));
+            let (answer, call) =
+                (SessionAnswer::parse(Reply::new(answer)), self.call_of(question).clone());
             let Question::Settle(place) = question else {
                 // Replies that the first attempt got are no longer true if the server has lost its writes.
                 if matches!(answer, SessionAnswer::Gone(_) | SessionAnswer::Gap(_)) {
