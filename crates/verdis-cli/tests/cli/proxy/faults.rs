@@ -120,7 +120,7 @@ fn it_acts_as_a_server_that_is_down_only_when_a_resend_is_harmless() {
     server.restart();
     assert_eq!(selecting.codes("INCR n"), "-NOTRUN");
     assert_eq!(watcher.codes("MULTI; INCR n; EXEC"), "+OK +QUEUED *-1");
-    assert_eq!(frozen.ask("INCR n"), ":1");
+    assert_eq!(frozen.ask("INCRBY n 1"), ":1");
 }
 
 #[test]

@@ -111,10 +111,15 @@ impl Carrier {
         if !self.conversation.is_idle() {
             return false;
         }
-        self.conversation.replies_delivered(0);
+        // The client then does not hear that its write is unknown, so its retry must.
+        let shows_restart =
+            self.is_linked && failure.is_wiped && !self.conversation.is_in_transaction();
+        if !shows_restart {
+            self.conversation.replies_delivered(0);
+        }
         let is_kept = self.conversation.abandon_pipeline(self.is_cut_short(), now);
         if self.is_linked {
-            return failure.is_wiped && !self.conversation.is_in_transaction();
+            return shows_restart;
         }
         // A worker survives a closed connection but not an error. If it sends its pipeline again, that is
         // recognised. Inside a transaction, it might go on without its WATCH.
