@@ -1,8 +1,10 @@
 //! New writes that have the bytes of an abandoned one, and must not lose their effect to it.
 
 use testkit::wait_until;
+use verdis::drill::Fault;
 
 use super::retries::{TOKEN, give_up, start};
+use super::support::time_out;
 
 #[test]
 fn a_stream_of_the_same_command_loses_no_confirmed_write() {
@@ -15,6 +17,33 @@ fn a_stream_of_the_same_command_loses_no_confirmed_write() {
         give_up(&rig, &proxy, first, &batch(200), "INCR");
         proxy.connect().ask(&batch(later));
         assert_eq!(rig.server.number("n"), 1000 + later as i64);
+    }
+}
+
+#[test]
+fn what_was_answered_before_a_stream_stalled_is_not_confirmed_twice() {
+    let (rig, proxy) = start();
+    let batch = |count| vec!["INCR n"; count].join(";");
+    // The first call of 250 is answered. Then come only the other 200, or as many as at first.
+    for (library, retry) in [("other", 200), ("ioredis", 450)] {
+        let mut first = proxy.connect();
+        rig.server.run("DEL n");
+        let is_named = first.ask(&format!("CLIENT SETINFO LIB-NAME {library}")) == "+OK";
+        first.ask("INCR warm");
+        let (fired, unknown) = (rig.drill.fired(), proxy.metric("unknown_total"));
+        rig.drill.inject(Fault::stall("INCR").after(300));
+        first.send(&batch(450));
+        (1..=250).for_each(|count| assert_eq!(first.next(), format!(":{count}")));
+        wait_until("the server has run the rest", || rig.drill.fired() > fired);
+        time_out(first);
+        wait_until("the proxy has seen the hang-up", || proxy.metric("unknown_total") > unknown);
+        rig.settle(fired + 1);
+
+        let retry = if is_named { retry } else { 200 };
+        let mut second = proxy.connect();
+        second.ask(&batch(retry));
+        second.ask(&batch(450));
+        assert_eq!(rig.server.number("n"), 250 + retry as i64 + 450, "{library}");
     }
 }
 

@@ -82,6 +82,8 @@ pub struct Conversation {
     /// A block that has no EXEC yet.
     block: Option<Block>,
     is_watching: bool,
+    /// The client never repeats a command that has had its reply.
+    resends_only_unanswered: bool,
     /// These two hold for the next command.
     is_asking: bool,
     caching: Option<bool>,
@@ -111,6 +113,7 @@ impl Conversation {
             is_table_denied: false,
             block: None,
             is_watching: false,
+            resends_only_unanswered: false,
             is_asking: false,
             caching: None,
             user: None,

@@ -9,6 +9,9 @@ use crate::resp::{Arguments, integer, uppercase};
 /// Libraries that report a cut under a WATCH to their caller. Others, such as ioredis, connect again and
 /// commit without it.
 const REPORT_A_LOST_WATCH: [&[u8]; 2] = [b"redis-py", b"valkey-py"];
+/// Clients that answer each command by itself, so that its caller may count on an early reply.
+const SHARE_A_CONNECTION: [&[u8]; 5] =
+    [b"ioredis", b"iovalkey", b"node-redis", b"Lettuce", b"SE.Redis"];
 
 impl Conversation {
     /// Records a command that the server has accepted.
@@ -28,8 +31,9 @@ impl Conversation {
             b"AUTH" => self.log_in(Some(if arguments.len() > 2 { word(1) } else { b"default" })),
             b"CLIENT TRACKING" => self.session.is_tracking = word(2).eq_ignore_ascii_case(b"ON"),
             b"CLIENT SETINFOLIB-NAME" => {
-                self.session.shows_lost_watch |=
-                    REPORT_A_LOST_WATCH.iter().any(|name| word(3).starts_with(name));
+                let is_among = |names: &[&[u8]]| names.iter().any(|name| word(3).starts_with(name));
+                self.session.shows_lost_watch |= is_among(&REPORT_A_LOST_WATCH);
+                self.resends_only_unanswered |= is_among(&SHARE_A_CONNECTION);
             }
             _ => {}
         }

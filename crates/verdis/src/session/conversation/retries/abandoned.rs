@@ -122,11 +122,16 @@ impl State {
         let mut record = self.take(number)?;
         let pipeline = &mut record.pipeline;
         let part = pipeline.split_off(range.clone());
-        // Only the pipeline that the entries are part of can still come whole.
+        // Only the pipeline that the entries are part of can still come whole. If that starts as they do,
+        // the caller sends one command over and over, and its next ones are new.
         let own_start = pipeline.starts.iter().copied().rfind(|&start| start <= range.start);
         let was_whole = range.start < pipeline.delivered;
-        pipeline.starts = own_start.filter(|_| !was_whole).into_iter().collect();
-        pipeline.delivered = range.end;
+        let digest = |index: usize| pipeline.entries[index].unit.digest;
+        let can_come = |&start: &usize| {
+            !was_whole && (start == range.start || digest(start) != digest(range.start))
+        };
+        pipeline.starts = own_start.filter(can_come).into_iter().collect();
+        (pipeline.delivered, pipeline.is_cut_short) = (range.end, false);
         let first = pipeline.starts.first().copied().unwrap_or(range.end);
         if range.end < record.care_ends
             || (first..range.start).any(|index| pipeline.needs_care(index))

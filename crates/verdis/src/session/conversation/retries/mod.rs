@@ -128,6 +128,9 @@ impl Conversation {
         pipeline.calls_applied.extend(calls.into_iter().filter(|call| now < call.expires));
         pipeline.is_cut_short = is_cut_short;
         pipeline.close(&self.session.rules);
+        if self.resends_only_unanswered {
+            pipeline.starts.clear();
+        }
         let is_whole = !pipeline.is_partial;
         retries.abandoned.with(now, |state| state.insert(retries.caller.clone(), pipeline, now));
         is_whole
