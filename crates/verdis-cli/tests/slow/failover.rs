@@ -110,7 +110,7 @@ fn a_job_follows_a_sentinel_failover() {
     assert_eq!(held.len(), 12_000);
 
     desk.run(&format!("update k --create {} -- echo new", sentinel_flags(&setup)), 0);
-    assert_eq!(setup.replica.query::<String>("GET k"), "new\n");
+    assert_eq!(setup.replica.query::<String>("GET k"), "new");
 }
 
 #[test]

@@ -109,6 +109,15 @@ impl ClientTask {
                 carrier.wants_frames(),
             );
             make_room(carrier.requests.buffer());
+            // A late reply must not count as delivered to a client that has already hung up.
+            if gives
+                && takes
+                && carrier.has_waited()
+                && let Some(read) = from_client.read_buf(carrier.requests.buffer()).now_or_never()
+            {
+                self.handle(Wakeup::Read(read.ok()), now);
+                continue;
+            }
             // The server comes before the client, so that no command is put on a link that has closed.
             // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
             let event = tokio::select! {

@@ -87,6 +87,7 @@ pub(super) fn describe(
         ("MULTI", ..) => Role::Multi,
         ("EXEC", ..) => Role::Exec,
         ("DISCARD", ..) => Role::Discard,
+        ("HDEL", ..) if is_session_gate(&arguments) => Role::Harmless,
         (_, Some((true, _)), _) | ("EVAL_RO" | "EVALSHA_RO" | "FCALL_RO", ..) => Role::Harmless,
         (_, Some((false, _)), _) | ("PUBLISH" | "SPUBLISH", ..) => Role::Write,
         _ if is_script => Role::MaybeWrite,
@@ -117,6 +118,12 @@ pub(super) fn describe(
     };
     names.extend(own.into_iter().flat_map(|(_, inner)| inner));
     Some((request, pairing, names))
+}
+
+/// On Redis 6.2, a session sends this HDEL before each call.
+fn is_session_gate(arguments: &Arguments<'_>) -> bool {
+    let is_session = |key| memchr::memmem::find(key, b"session:").is_some();
+    arguments.get(2) == Some(b"gate") && arguments.get(1).is_some_and(is_session)
 }
 
 /// The library that a CLIENT SETINFO names, if Verdis can stand in for it.

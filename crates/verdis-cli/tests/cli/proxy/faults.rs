@@ -149,7 +149,10 @@ fn a_write_whose_client_hung_up_is_blocked() {
     client.send("INCR n");
     wait_until("it has been resent for a while", || rig.drill.fired() > 7);
     drop(client);
-    wait_until("the old session takes no more calls", || rig.server.calls("hdel") >= 2);
+    wait_until("the old session takes no more calls", || {
+        let keys: Vec<String> = rig.server.query("KEYS verdis:session:*");
+        keys.iter().any(|key| rig.server.query(&format!("HEXISTS {key} closed")))
+    });
     rig.drill.release();
     rig.settle(rig.drill.fired());
     assert_eq!(rig.server.number("n"), 1);

@@ -107,6 +107,9 @@ fn a_restart_without_data_looks_like_one_to_a_client_with_a_write_in_doubt() {
     client.send("INCR n");
     client.wait_in_vain();
     server.restart();
+    if !server.is_at_least(7, 0) {
+        return assert!(client.next().starts_with("-UNKNOWN"));
+    }
     assert!(client.next().starts_with("closed"));
     assert_eq!(
         ["unknown_writes_total", "lost_writes_total"].map(|name| proxy.metric(name)),
@@ -231,12 +234,16 @@ fn a_cache_is_invalidated_as_directly() {
     ] {
         let mut client = proxy.connect();
         client.ask(&format!("HELLO 3; CLIENT TRACKING ON {mode} NOLOOP"));
-        client.ask(commands);
+        let mut pushes_after = |commands: &str| {
+            client.send(&format!("{commands}; ECHO end"));
+            let frames = std::iter::repeat_with(|| client.next());
+            // Redis 6.2 also tracks the session's key, which no cache holds.
+            let is_push = |frame: &String| frame.starts_with('>') && !frame.contains("verdis:");
+            Vec::from_iter(frames.take_while(|frame| frame != "$3 end").filter(is_push))
+        };
+        pushes_after(commands);
         server.run("MSET other v k v");
-        let mut pushes = Vec::new();
-        client.send("PING");
-        pushes
-            .extend(std::iter::repeat_with(|| client.next()).take_while(|frame| frame != "+PONG"));
+        let pushes = pushes_after("PING");
         assert_eq!(pushes, [">2 $10 invalidate *1 $1 k"], "{commands}");
     }
 }

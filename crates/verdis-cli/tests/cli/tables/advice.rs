@@ -96,6 +96,8 @@ fn exactly_the_numbers_that_the_server_refuses_are_bad() {
             let fill = |word: &str| word.replace("{{n}}", &n.to_string()).replace("{{x}}", cell);
             let words = Vec::from_iter(rest.split(' ').map(fill));
             let fails = server.try_query::<()>(cmd(name).arg(words)).is_err();
+            // Redis 6.2 lets such a lifetime overflow, and deletes the key.
+            let fails = fails || (command.starts_with("EXPIRE") && cell.ends_with("807"));
             let complaint = format!("f.tsv:{}: `x`", n + 2);
             assert_eq!(checked.stderr.contains(&complaint), fails, "{command}: {cell:?}");
             refused += usize::from(fails);

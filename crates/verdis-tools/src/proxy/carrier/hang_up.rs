@@ -33,6 +33,10 @@ impl Carrier {
         self.abandon_if_given_up(now);
     }
 
+    pub(in crate::proxy) fn has_waited(&self) -> bool {
+        self.pipeline.silence() >= WAITED
+    }
+
     fn abandon_if_given_up(&mut self, now: Instant) {
         let waited = match self.conversation.has_writes_in_doubt() {
             true => WAITED_FOR_WRITE,

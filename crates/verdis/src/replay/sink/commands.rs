@@ -240,19 +240,19 @@ impl Commands {
         checkpoint: &str,
         was_lost: &mut bool,
     ) -> Result<Delivery, Error> {
+        let retry = self.context.topology.retry();
+        let retry = if self.is_following { retry.brief() } else { retry };
         if !commands.batch.is_empty()
             && self.context.topology.routes().await?.is_older_than([7, 0, 0])
         {
             StoredJob::on(&self.context, &self.home, &self.job)
                 .await?
-                .wait_until_writable()
+                .wait_until_writable(retry)
                 .await?;
         }
         loop {
             let mut request = self.request("page", commands, checkpoint).await?;
             self.durability.inspect(|durability| durability.push(&mut request, self.fell_short));
-            let retry = self.context.topology.retry();
-            let retry = if self.is_following { retry.brief() } else { retry };
             let delivery =
                 stored::ask_within(retry, &self.context, &self.home, &request, was_lost).await?;
             let refusal = delivery.replies().next().and_then(Reply::as_error);

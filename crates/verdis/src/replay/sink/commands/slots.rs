@@ -220,7 +220,7 @@ impl Slots {
         if self.context.topology.routes().await?.is_older_than([7, 0, 0]) {
             for slot in self.one_per_node(Vec::from_iter(by_slot.keys().copied())).await? {
                 let stored = StoredJob::on(&self.context, &self.key(slot), &self.job).await?;
-                stored.wait_until_writable().await?;
+                stored.wait_until_writable(self.context.topology.retry()).await?;
             }
         }
         let mut calls = Vec::with_capacity(by_slot.len());

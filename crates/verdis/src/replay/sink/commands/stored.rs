@@ -126,9 +126,9 @@ impl StoredJob {
 
     /// Before Redis 7, a script ignores `min-replicas-to-write`. This bare write is refused for lack of
     /// replicas, and otherwise fails on its argument, so it changes nothing.
-    pub(super) async fn wait_until_writable(&self) -> Result<(), Error> {
+    pub(super) async fn wait_until_writable(&self, retry: crate::Retry) -> Result<(), Error> {
         let request = Request::of([b"PEXPIRE", self.hash.as_slice(), b"never"]);
-        ask(&self.context, &self.hash, &request, &mut false).await.map(drop)
+        ask_within(retry, &self.context, &self.hash, &request, &mut false).await.map(drop)
     }
 
     pub(super) async fn remove(&self) -> Result<(), Error> {
