@@ -143,6 +143,16 @@ async fn writes_go_on_while_every_sentinel_hangs() {
 #[tokio::test]
 async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
     let cluster = Cluster::with(true, &["cluster-node-timeout 600000"]);
+    let epoch = |node: usize| {
+        cluster.nodes[node]
+            .query::<String>("CLUSTER INFO")
+            .lines()
+            .find(|line| line.contains("current_epoch"))
+            .unwrap()
+            .to_owned()
+    };
+    // A takeover from an older epoch would not raise the newest.
+    wait_until("all have one epoch", || (1..6).all(|node| epoch(node) == epoch(0)));
     let key_on = |node| (0..).map(|n| format!("k{n}")).find(|key| cluster.first_owner(key) == node);
     let [cut_off, frozen] = [0, 1].map(|node| key_on(node).unwrap());
     let client = Client::builder(cluster.nodes[2].url()).timeout(NEVER).connect().await.unwrap();
@@ -165,14 +175,6 @@ async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
 
     // It ignores nodes that it has forgotten, and so never hears that it was replaced.
     ids.iter().for_each(|id| cluster.nodes[0].run(&format!("CLUSTER FORGET {id}")));
-    let epoch = |node: usize| {
-        cluster.nodes[node]
-            .query::<String>("CLUSTER INFO")
-            .lines()
-            .find(|line| line.contains("current_epoch"))
-            .unwrap()
-            .to_owned()
-    };
     wait_until("the replica has the epoch", || epoch(3) == epoch(4));
     cluster.nodes[3].run("CLUSTER FAILOVER TAKEOVER");
     wait_until("the replica stops following", || cluster.nodes[3].info("role") == "master");
