@@ -142,7 +142,11 @@ async fn writes_go_on_while_every_sentinel_hangs() {
 
 #[tokio::test]
 async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
-    let cluster = Cluster::with(true, &["cluster-node-timeout 600000"]);
+    // Valkey retries a link after a tenth of the node timeout, so that is raised only once all are up.
+    let cluster = Cluster::with(true, &["cluster-node-timeout 15000"]);
+    let is_linked = |node: &Server| !node.query::<String>("CLUSTER NODES").contains("disconnected");
+    wait_until("all nodes are linked", || cluster.nodes.iter().all(is_linked));
+    cluster.nodes.iter().for_each(|node| node.run("CONFIG SET cluster-node-timeout 600000"));
     let epoch = |node: usize| {
         cluster.nodes[node]
             .query::<String>("CLUSTER INFO")
