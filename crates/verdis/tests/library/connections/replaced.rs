@@ -155,8 +155,11 @@ async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
             .unwrap()
             .to_owned()
     };
-    // A takeover from an older epoch would not raise the newest.
-    wait_until("all have one epoch", || (1..6).all(|node| epoch(node) == epoch(0)));
+    // A takeover raises the epoch only if its node knows the newest, and does not own it.
+    let agree = || wait_until("all have one epoch", || (1..6).all(|node| epoch(node) == epoch(0)));
+    agree();
+    cluster.nodes[2].run("CLUSTER BUMPEPOCH");
+    agree();
     let key_on = |node| (0..).map(|n| format!("k{n}")).find(|key| cluster.first_owner(key) == node);
     let [cut_off, frozen] = [0, 1].map(|node| key_on(node).unwrap());
     let client = Client::builder(cluster.nodes[2].url()).timeout(NEVER).connect().await.unwrap();
