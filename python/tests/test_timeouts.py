@@ -208,21 +208,26 @@ def test_a_busy_server_is_waited_for_at_a_reconnect(server, relay, connect, data
     assert r.incr("n") == 2
 
 
-def restart_soon(server):
+@contextmanager
+def restarting(server):
     def restart():
         server.kill()
         server.start()
 
     server.process.send_signal(signal.SIGSTOP)
-    threading.Timer(0.5, restart).start()
+    timer = threading.Timer(0.5, restart)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
 
 
 def test_a_write_that_a_restart_took_is_an_outage_and_is_not_sent_again(server, connect):
     """A worker may have taken a job before the restart, so a second one would run twice."""
     r = connect(server.url, socket_timeout=30, retries=3)
     r.incr("before")
-    restart_soon(server)
-    with pytest.raises(redis.ConnectionError) as raised:
+    with restarting(server), pytest.raises(redis.ConnectionError) as raised:
         r.incr("n")
     assert isinstance(raised.value, verdis.Unknown) and raised.value.cause == "session_lost"
     assert not server.plain.exists("n")
@@ -232,8 +237,7 @@ def test_a_commit_that_a_restart_took_is_a_conflict_as_with_redis_py(server):
     with verdis.from_url(server.url, socket_timeout=30).pipeline() as pipe:
         pipe.watch("n")
         pipe.multi()
-        restart_soon(server)
-        with pytest.raises(redis.WatchError):
+        with restarting(server), pytest.raises(redis.WatchError):
             pipe.incr("n").execute()
     assert not server.plain.exists("n")
 
