@@ -173,7 +173,8 @@ fn all_clients_through(
         assert_eq!(ask(&last, database, progress), ROUNDS, "{name}");
         // redis-py is closed when its WATCH is lost, and then connects again by itself.
         let has_reconnected = proxy.metric("reconnects_total") > 0;
-        assert!(has_reconnected || *name == "counting.py", "{name} ended too soon");
+        let has_lost_watch = proxy.desk.read("stderr").contains("and its WATCH with it");
+        assert!(has_reconnected || has_lost_watch, "{name} ended too soon");
     }
     for database in [0, 1] {
         assert_eq!(COUNTERS.map(|key| ask(&last, database, &format!("GET {key}"))), [ROUNDS; 5]);
