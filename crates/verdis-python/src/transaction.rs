@@ -44,7 +44,6 @@ pub fn start(
         .attempts(setting!(plan, "attempts" as u32))
         .deadline(seconds(setting!(plan, "deadline" as f64))?);
     let keys = setting!(plan, "keys" as Vec<Vec<u8>>);
-    let has_keys = !keys.is_empty();
     let mut transaction =
         client.transaction(keys).retry(retry).explain(setting!(plan, "explain" as bool));
     if let Some(limit) = limit {
@@ -63,17 +62,13 @@ pub fn start(
     task::start(|link| async move {
         let own = link.clone();
         let outcome =
-            transaction.try_run(async move |tx: &mut Tx| body(own, tx, has_keys).await).await;
+            transaction.try_run(async move |tx: &mut Tx| body(own, tx).await).await;
         link.tell("end", of_outcome(outcome, &client.redactor()));
     })
 }
 
 /// Serves Python's reads until it commits or gives up. Returns the attempt's number.
-async fn body(link: Link, tx: &mut Tx, has_keys: bool) -> Result<u32, ()> {
-    // Waits for the WATCH, since a body may read through another client, as it can in redis-py.
-    if has_keys {
-        tx.watch([""; 0]).await.map_err(drop)?;
-    }
+async fn body(link: Link, tx: &mut Tx) -> Result<u32, ()> {
     let mut answer = link.ask("attempt", tx.attempt()).await;
     loop {
         let packed = embed::with_sources(Bytes::from(answer.bytes)).map_err(drop)?;

@@ -86,7 +86,7 @@ impl Tx {
         self.plan.number
     }
 
-    /// Sends the declared WATCH without waiting, so that it shares a round trip with the first read.
+    /// Returns once the declared keys are watched, since the closure may read them through another client.
     pub(super) async fn begin(plan: AttemptSettings) -> Self {
         let mut tx = Self {
             plan,
@@ -106,8 +106,8 @@ impl Tx {
         if !keys.is_empty() || !tx.plan.routes.is_cluster() {
             tx.interruption = tx.send(&keys, true, &Batch::new()).await.err();
         }
-        // The receipt may make running the closure again needless.
-        if tx.plan.earlier.is_some() {
+        // After an attempt in doubt, the receipt may make running the closure again needless.
+        if !keys.is_empty() || tx.plan.earlier.is_some() {
             tx.settle().await;
         }
         tx

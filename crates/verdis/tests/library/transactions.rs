@@ -343,9 +343,24 @@ async fn a_cut_at_any_byte_never_loses_or_doubles_an_update() {
 }
 
 #[tokio::test]
-async fn an_uncontended_update_takes_two_round_trips() {
+async fn named_keys_are_watched_before_the_closure_can_read_them_elsewhere() {
     let Rig { server, direct, .. } = &Rig::start().await;
-    let update = || direct.transaction(["n"]).run(async |tx| add_one(tx, "n").await);
+    let outcome = direct.transaction(["n"]).run(async |tx| {
+        let old = server.number("n");
+        if tx.attempt() == 1 {
+            server.run("INCR n");
+        }
+        tx.queue(Cmd::set("n", old + 1));
+        Ok(())
+    });
+    assert_eq!(results(&outcome.await), ["conflict", "committed"]);
+    assert_eq!(server.number("n"), 2);
+}
+
+#[tokio::test]
+async fn an_uncontended_update_without_named_keys_takes_two_round_trips() {
+    let Rig { server, direct, .. } = &Rig::start().await;
+    let update = || direct.transaction([""; 0]).run(async |tx| add_one(tx, "n").await);
     assert!(update().await.into_result().is_ok());
     let reads = || {
         server
