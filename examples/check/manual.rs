@@ -10,5 +10,6 @@
 #![cfg_attr(doctest, doc = include_str!("../../docs/streams.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/consume.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/drill-and-blame.md"))]
+#![cfg_attr(doctest, doc = include_str!("../../docs/doctor.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/deployment.md"))]
 #![cfg_attr(doctest, doc = include_str!("../../docs/switching.md"))]

@@ -46,6 +46,7 @@ from ._connection import (
 from ._consume import Consumer, ConsumerSummary
 from ._core import Entry
 from ._delivery import Gap
+from ._doctor import Finding
 from ._errors import (
     AlreadyCommitted,
     Conflict,
@@ -88,6 +89,7 @@ __all__ = [
     "DataError",
     "Entry",
     "Error",
+    "Finding",
     "Gap",
     "Incomplete",
     "InvalidResponse",

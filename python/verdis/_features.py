@@ -9,6 +9,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 from . import _flow, _transaction
 from ._consume import AsyncConsumer, ConsumeOptions, Consumer
 from ._delivery import Names
+from ._doctor import Finding
 from ._engine import Source
 from ._errors import NotRun, plain_if_unsent
 from ._flow import Flow, Task
@@ -217,6 +218,14 @@ class _Features(_LearnsScripts):
             raise to_error(data)
         return [AuditRecord(**record) for record in data]
 
+    def _doctor(self) -> Flow[list[Finding]]:
+        engine = yield from self._source().engine_for_calls()
+        with Task(engine.doctor()) as task:
+            event, data = yield task
+        if event == "error":
+            raise to_error(data)
+        return [Finding(**finding) for finding in data]
+
 
 class Features(_Features):
     def once(self, id: str) -> Marked:
@@ -230,6 +239,10 @@ class Features(_Features):
     def audit_trail(self, key: Any) -> list[AuditRecord]:
         """The recorded writes to a key, oldest first."""
         return _flow.run(self._audit_trail(key))
+
+    def doctor(self) -> list[Finding]:
+        """Says which guarantees hold on each master, and what to change. It only reads."""
+        return _flow.run(self._doctor())
 
     def transact(
         self, body: Callable[[Tx], T], *keys: Any, **options: Unpack[TransactOptions]
@@ -262,6 +275,10 @@ class AsyncFeatures(_Features):
     async def audit_trail(self, key: Any) -> list[AuditRecord]:
         """The recorded writes to a key, oldest first."""
         return await _flow.run_async(self._audit_trail(key))
+
+    async def doctor(self) -> list[Finding]:
+        """Says which guarantees hold on each master, and what to change. It only reads."""
+        return await _flow.run_async(self._doctor())
 
     async def transact(
         self,

@@ -14,7 +14,7 @@ __all__ = ["FaultProxy", "Finding"]
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that a client did after a fault, such as sending an applied write again."""
+    """Something that a client did after a fault, such as doubling or losing a write."""
 
     kind: str
     command: str
@@ -84,6 +84,10 @@ class FaultProxy:
     def disarm(self) -> None:
         """Removes all faults that have not happened yet."""
         self._drill.disarm()
+
+    def accept_losses(self) -> None:
+        """Says that your code has reported the faults so far, so that `findings` has no losses."""
+        self._drill.accept_losses()
 
     def findings(self) -> list[Finding]:
         """What the clients did wrong after the faults, as `verdis drill` reports it."""

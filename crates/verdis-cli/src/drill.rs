@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde_json::json;
-use verdis::drill::{Certainty, Drill, Fault, Finding, Writes};
+use verdis::drill::{Certainty, Drill, Fault, Finding, FindingKind, Writes};
 use verdis::redis::{self, RedisConnectionInfo};
 use verdis_tools::Stop;
 
@@ -48,7 +48,7 @@ pub(crate) struct Args {
     /// Also write the summary to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
-    /// A program to run with REDIS_URL pointing at the proxy. Without one, the proxy runs until interrupted
+    /// A program to run with REDIS_URL pointing at the proxy; its exit 0 claims that nothing was lost. Without one, the proxy runs until interrupted
     #[arg(last = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
     #[command(flatten)]
@@ -83,8 +83,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let drill = Drill::start_on(&upstream, args.listen).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;
     let stop = crate::stop::on_signals()?;
-    let baseline =
-        if args.baseline { Some(run_baseline(&args, &drill, &stop).await?) } else { None };
+    let baseline = if args.baseline {
+        Some(run_without_faults(&args, &drill, "baseline", &stop).await?)
+    } else {
+        None
+    };
     let census = if args.baseline { Some(drill.census().await?) } else { None };
     for fault in &args.fault {
         let fault = args.times.into_iter().fold(fault.clone(), Fault::times);
@@ -97,22 +100,29 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     _ = tokio::time::timeout(Duration::from_secs(3), drill.settle()).await;
 
     let (mut findings, mut summary) = (drill.findings(), json!({}));
+    let (fired, unfired) = (drill.fired(), drill.unfired());
     drill.timeline().iter().for_each(say);
-    status
-        .filter(|status| !status.success())
-        .inspect(|status| say(format_args!("the program ended with {status}")));
+    let has_succeeded = status.is_some_and(|status| status.success());
     if let Some((baseline, census)) = baseline.zip(census) {
         let writes = census.finish().await?;
         summary["baseline"] = compare(&writes, &baseline);
-        findings = writes.judge(&baseline, findings);
+        let mut missing = if has_succeeded { writes.missing(&[&baseline]) } else { Vec::new() };
+        if !missing.iter().all(|missing| is_explained(missing, &findings)) {
+            say("the program may skip work that its first run did, so it runs once more");
+            drill.disarm();
+            let control = run_without_faults(&args, &drill, "control", &stop).await?;
+            missing = writes.missing(&[&baseline, &control]);
+        }
+        findings = [writes.judge(&baseline, &findings), missing].concat();
     }
-    let mut exit = conclude(&drill, &findings, args.baseline)?;
+    let findings = weigh_losses(findings, status);
+    let mut exit = conclude(&drill, &findings, fired, &unfired, args.baseline)?;
     if !args.program.is_empty() && stop.is_requested() {
         say("the program was interrupted, so the drill is incomplete");
         exit = Exit::Stopped;
     }
     let to_json = |finding: &Finding| json!({ "kind": finding.kind().as_str(), "command": finding.command(), "count": finding.count(), "certainty": finding.certainty().as_str() });
-    summary["fired"] = drill.fired().into();
+    summary["fired"] = fired.into();
     summary["findings"] = findings.iter().map(to_json).collect();
     summary["program_exit"] = status.and_then(|status| status.code()).into();
     Ok(exit.and(write_summary(summary_file, &summary)))
@@ -144,10 +154,43 @@ async fn run_program(
     }
 }
 
-async fn run_baseline(args: &Args, drill: &Drill, stop: &Stop) -> Result<Writes, Failure> {
+/// A loss is a finding only if the program claims success.
+fn weigh_losses(mut findings: Vec<Finding>, status: Option<ExitStatus>) -> Vec<Finding> {
+    let has_losses = findings.iter().any(|finding| finding.kind().is_loss());
+    match status {
+        Some(status) if !status.success() => {
+            let rest = if has_losses { ", so what it lost was not lost in silence" } else { "" };
+            say(format_args!("the program ended with {status}{rest}"));
+            findings.retain(|finding| !finding.kind().is_loss());
+        }
+        None if has_losses => {
+            say(
+                "the client may have reported its losses; to tell, have the drill run it, after `--`",
+            );
+            findings = findings.into_iter().map(Finding::with_loss_in_doubt).collect();
+        }
+        _ => {}
+    }
+    findings
+}
+
+/// Whether the faults kept at least that many such writes from the server.
+fn is_explained(missing: &Finding, seen: &[Finding]) -> bool {
+    let dropped = seen.iter().filter(|finding| {
+        finding.kind() == FindingKind::LostWrite && finding.command() == missing.command()
+    });
+    dropped.map(Finding::count).sum::<u64>() >= missing.count()
+}
+
+async fn run_without_faults(
+    args: &Args,
+    drill: &Drill,
+    run: &str,
+    stop: &Stop,
+) -> Result<Writes, Failure> {
     let census = drill.census().await?;
     say("running the program without faults");
-    match run_program(args, drill, "baseline", stop).await? {
+    match run_program(args, drill, run, stop).await? {
         None => Err(Failure::new(
             Exit::Stopped,
             "the program was interrupted, so the drill is incomplete",
@@ -170,11 +213,6 @@ fn compare(writes: &Writes, baseline: &Writes) -> serde_json::Value {
     for (command, (expected, ran)) in counts.iter().filter(|(_, (expected, ran))| expected != ran) {
         say(format_args!("  {command}: {ran} in place of {expected}"));
     }
-    if counts.values().any(|(expected, ran)| ran < expected) {
-        say(
-            "fewer writes can hide a double; the program may have stopped early, or have found the first run's data",
-        );
-    }
     let row = |(command, (expected, ran))| json!({ "command": command, "expected": expected, "ran": ran });
     counts.into_iter().map(row).collect()
 }
@@ -190,27 +228,38 @@ fn url_for(drill: &Drill, login: &RedisConnectionInfo) -> String {
     url.into()
 }
 
-fn conclude(drill: &Drill, findings: &[Finding], has_baseline: bool) -> Result<Exit, Failure> {
+fn conclude(
+    drill: &Drill,
+    findings: &[Finding],
+    fired: u64,
+    unfired: &[Fault],
+    has_baseline: bool,
+) -> Result<Exit, Failure> {
     for finding in findings {
         let (kind, certainty) = (finding.kind().as_str(), finding.certainty().as_str());
         print(format_args!("{kind}: {} x {} ({certainty})", finding.command(), finding.count()))?;
     }
     let likely = findings.iter().filter(|finding| finding.certainty() == Certainty::Likely);
     let mut likely: Vec<_> = likely.map(Finding::kind).collect();
-    let unfired = drill.unfired();
     unfired.iter().for_each(|fault| say(format_args!("the fault {fault} never fired, so nothing was tested; check that the client uses the proxy and sends that command")));
     let verdict = match (likely.is_empty(), findings.is_empty(), has_baseline) {
+        (false, ..) if likely.iter().all(|kind| kind.is_loss()) => {
+            "data was lost, and the program still exited with 0"
+        }
+        (false, ..) if likely.iter().any(|kind| kind.is_loss()) => {
+            "an unsafe retry and a loss were found"
+        }
         (false, ..) => "an unsafe retry was found",
         (true, false, false) => {
             "only inconclusive findings; --baseline settles them by counting the writes that ran"
         }
-        (true, false, true) => "only inconclusive findings; no write certainly doubled",
+        (true, false, true) => "only inconclusive findings; no write was certainly doubled or lost",
         (true, true, false) => {
-            "no unsafe retry was found; one whose bytes differ shows only with --baseline"
+            "no unsafe retry was found, and no silent loss; some show only with --baseline"
         }
-        (true, true, true) => "no unsafe retry was found",
+        (true, true, true) => "no unsafe retry was found, and no silent loss",
     };
-    say(format_args!("{} fired: {verdict}", plural(drill.fired(), "fault")));
+    say(format_args!("{} fired: {verdict}", plural(fired, "fault")));
     if likely.is_empty() {
         return Ok(if unfired.is_empty() { Exit::Done } else { Exit::Usage });
     }
@@ -219,6 +268,15 @@ fn conclude(drill: &Drill, findings: &[Finding], has_baseline: bool) -> Result<E
     likely
         .iter()
         .for_each(|kind| say(format_args!("the usual fix for {}: {}", kind.as_str(), kind.cure())));
+    // Sessions do not guard blocking pops.
+    let is_blocking_pop = |finding: &Finding| {
+        finding.kind() == FindingKind::LostPop
+            && (finding.command().starts_with('B') || finding.command() == "XREADGROUP")
+    };
+    let mut curable = findings.iter().filter(|finding| !is_blocking_pop(finding));
+    if !curable.any(|finding| finding.certainty() == Certainty::Likely) {
+        return Ok(Exit::Failed);
+    }
     for library in drill.libraries() {
         say(match library {
             "redis-py" => {

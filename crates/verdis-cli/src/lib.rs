@@ -3,6 +3,7 @@
 mod audit;
 mod blame;
 mod consume;
+mod doctor;
 mod drill;
 mod exit;
 mod jobs;
@@ -32,7 +33,7 @@ use crate::exit::{Exit, Failure};
 const EXIT_CODES: &str = "\
 Exit codes (3 wins over all, then 4):
   0  done
-  1  some command, program or sink failed; drill found an unsafe retry
+  1  some command, program or sink failed; drill or doctor found a fault
   2  bad usage, input, credentials or key; nothing was written
   3  some outcome is unknown, or the server has lost confirmed writes
   4  stopped early or server unreachable; nothing is in doubt
@@ -66,10 +67,12 @@ enum Command {
     Audit(audit::Args),
     /// Show live who is breaking whose WATCH, for any client
     Blame(blame::Args),
-    /// Cut connections under any client, and catch its unsafe retries
+    /// Cut connections under any client, and catch the writes that it doubles or loses
     Drill(drill::Args),
     /// Apply any client's writes once, by changing its URL
     Proxy(proxy::Args),
+    /// Say which guarantees hold on a server, and what to change; it only reads
+    Doctor(doctor::Args),
     /// Print a completion script for a shell
     Completions {
         /// The shell to complete for
@@ -115,6 +118,7 @@ async fn dispatch(command: Command) -> Result<Exit, Failure> {
         Command::Blame(args) => blame::main(args).await,
         Command::Drill(args) => drill::main(args).await,
         Command::Proxy(args) => proxy::main(args).await,
+        Command::Doctor(args) => doctor::main(args).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "verdis", &mut script);

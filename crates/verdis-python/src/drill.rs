@@ -64,6 +64,10 @@ impl Drill {
         self.open().map(drill::Drill::disarm)
     }
 
+    fn accept_losses(&self) -> PyResult<()> {
+        self.open().map(drill::Drill::accept_losses)
+    }
+
     fn findings(&self, py: Python<'_>) -> PyResult<Vec<(&'static str, String, &'static str, u64)>> {
         let (drill, runtime) = (self.open()?, task::runtime()?);
         py.detach(|| runtime.block_on(drill.settle()));

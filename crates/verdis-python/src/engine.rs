@@ -94,6 +94,18 @@ impl Engine {
         })
     }
 
+    fn doctor(&self) -> PyResult<Started> {
+        let client = self.client.clone();
+        task::start(|link| async move {
+            match client.doctor().await {
+                Ok(findings) => {
+                    link.tell("end", findings.iter().map(report::of_finding).collect::<Vec<_>>())
+                }
+                Err(error) => link.tell("error", report::of_error(&error)),
+            }
+        })
+    }
+
     fn transact(&self, plan: &Bound<'_, PyAny>) -> PyResult<Started> {
         transaction::start(&self.client, plan, self.limit)
     }

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use pyo3::prelude::*;
+use verdis::doctor::Finding;
 use verdis::{AuditRecord, Cause, Error, Redactor, Report, Verdict, embed};
 
 #[derive(IntoPyObject)]
@@ -74,5 +75,26 @@ pub fn of_writer(record: &AuditRecord) -> WriterData {
         op_id: record.op_id().map(str::to_owned),
         command: record.command().to_owned(),
         time: record.time(),
+    }
+}
+
+#[derive(IntoPyObject)]
+pub struct FindingData {
+    server: String,
+    check: &'static str,
+    status: &'static str,
+    affects: Vec<&'static str>,
+    message: String,
+    fix: Option<String>,
+}
+
+pub fn of_finding(finding: &Finding) -> FindingData {
+    FindingData {
+        server: finding.server().to_owned(),
+        check: finding.check().as_str(),
+        status: finding.status().as_str(),
+        affects: finding.affects().iter().map(|feature| feature.as_str()).collect(),
+        message: finding.message().to_owned(),
+        fix: finding.fix().map(str::to_owned),
     }
 }

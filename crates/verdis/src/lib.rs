@@ -22,6 +22,7 @@
 //! | read, decide and write under WATCH | [`Client::transaction`], [`Outcome`] |
 //! | replay a stream's time window | [`replay`] |
 //! | read a consumer group, with each effect once | [`consume`] |
+//! | learn which guarantees hold on a server | [`Client::doctor`] |
 //! | do these without async | [`blocking`] |
 //! | test your own code against cut connections | `drill` |
 //!
@@ -41,6 +42,7 @@ mod connection;
 pub mod consume;
 mod context;
 mod courier;
+pub mod doctor;
 #[cfg(feature = "drill")]
 pub mod drill;
 #[doc(hidden)]
@@ -84,6 +86,7 @@ pub mod internal {
     pub use crate::consume::spans::Spans;
     pub use crate::consume::tally::{Place, Tallies, Tally};
     pub use crate::consume::turn::TallyUpdate;
+    pub use crate::doctor::survey::is_doctors_greeting;
     pub use crate::pace::Pace;
     pub use crate::replay::path::follow as json_path;
     pub use crate::resp::Splitter;

@@ -52,7 +52,7 @@ pub(super) async fn conclude(run: &Run, failed_out: Option<&Path>) -> Result<Exi
                 "{file}: this server would never take {lines}; nothing was sent"
             )));
         }
-        Ok(_) => {}
+        Ok(_) => crate::doctor::check_run(run).await?,
         Err(error) => {
             say(format_args!("note: the file was not checked against the server: {error}"))
         }

@@ -1,6 +1,7 @@
 //! `verdis drill`, under a scripted client.
 
 mod baseline;
+mod losses;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -88,7 +89,11 @@ fn broken_transactions_are_found() {
         split,
         (
             Some(1),
-            vec!["split_transaction INCR 1 likely".into(), "split_transaction SET 1 likely".into()]
+            vec![
+                "split_transaction INCR 1 likely".into(),
+                "split_transaction SET 1 likely".into(),
+                "lost_write INCR 1 inconclusive".into()
+            ]
         )
     );
 }
@@ -102,7 +107,8 @@ fn what_only_looks_like_a_retry_is_not_likely() {
             Some(0),
             vec![
                 "resent INCR 1 inconclusive".into(),
-                "split_transaction INCR 1 inconclusive".into()
+                "split_transaction INCR 1 inconclusive".into(),
+                "lost_write INCR 1 inconclusive".into()
             ]
         )
     );

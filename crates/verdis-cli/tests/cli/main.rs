@@ -5,6 +5,7 @@ mod blame;
 mod consume;
 mod contract;
 mod demotions;
+mod doctor;
 mod drill;
 mod jobs;
 mod proxy;

@@ -7,10 +7,12 @@
 //! | `resend_risk` | guesses what a client would send again after a closed connection |
 //! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
+//! | `doctor` | warns of what keeps sessions from working on the server |
 //! | `task` | moves one client's bytes |
 
 mod carrier;
 mod counters;
+mod doctor;
 mod jams;
 mod listener;
 mod requests;
@@ -24,6 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 pub use listener::ListenAddress;
 pub use requests::Requests;
 use tokio::io::AsyncWriteExt;
@@ -31,7 +34,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use verdis::internal::{Abandoned, Rules};
 use verdis::upstream::{Setup, Upstream, is_transient};
-use verdis::{Client, Retry};
+use verdis::{Client, Receipts, Retry};
 
 use self::counters::Counters;
 use self::jams::Jams;
@@ -130,6 +133,8 @@ pub struct Proxy {
     exporter: Option<Exporter>,
     max_clients: usize,
     unfit: mpsc::Receiver<verdis::Error>,
+    /// Runs beside the clients, so that it never holds them up.
+    doctor: BoxFuture<'static, ()>,
 }
 
 impl Proxy {
@@ -165,11 +170,12 @@ impl Proxy {
             }
             (None, _) => None,
         };
+        let doctor = doctor::warn(upstream.clone(), Receipts::new().prefix(&prefix)).boxed();
         let (sender, unfit) = mpsc::channel(1);
         let rules = upstream.rules(prefix, limits.retry(), allows_at_most_once);
         let shared = Arc::new(Shared::new(upstream, rules, limits, counters, sender));
         shared.is_checked.store(is_checked, Ordering::Relaxed);
-        Ok(Self { shared, listener, exporter, max_clients, unfit })
+        Ok(Self { shared, listener, exporter, max_clients, unfit, doctor })
     }
 
     pub fn place(&self) -> &ListenAddress {
@@ -183,11 +189,13 @@ impl Proxy {
     /// Serves until `stop`, and then lets the clients finish. Returns how many did not in time.
     pub async fn serve(mut self, stop: &Stop) -> Result<u64, Error> {
         let (shared, mut clients) = (&self.shared, JoinSet::new());
+        let mut doctor = self.doctor.fuse();
         let outcome = loop {
             tokio::select! {
                 biased;
                 () = stop.requested() => break Ok(()),
                 Some(error) = self.unfit.recv() => break Err(error),
+                () = &mut doctor => {}
                 Some(_) = clients.join_next() => {}
                 accepted = self.listener.accept() => match accepted {
                     Ok(socket) if clients.len() < self.max_clients => {

@@ -1,5 +1,6 @@
 //! The checks of a file that need the server.
 
+use verdis::doctor::{Check, Feature, Finding, Status};
 use verdis::redis::cluster_routing::Slot;
 use verdis::{Batch, Cause, Sequence};
 
@@ -7,6 +8,7 @@ use super::bad_lines::BadLines;
 use super::check::{READ_LINES, Reached, Run};
 use super::chunk::{Chunk, Pick};
 use super::input::InputError;
+use super::servers::PATIENCE;
 use crate::{Error, ErrorKind};
 
 impl Run {
@@ -47,6 +49,27 @@ impl Run {
             return Ok(Ok(bad));
         }
         Ok(self.connect().await?.map(|_| bad))
+    }
+
+    /// The doctor's findings that fail for this kind of run. There are none if the server cannot be asked.
+    pub async fn failing_guarantees(&self) -> Vec<Finding> {
+        let is_scripted = self.options.once || self.options.is_audited;
+        let concerns_run = |finding: &Finding| match finding.check() {
+            Check::Scripts => is_scripted,
+            _ if self.options.once => finding.affects().contains(&Feature::Ids),
+            _ => finding.affects().contains(&Feature::Batches),
+        };
+        let asked = tokio::time::timeout(PATIENCE, self.client.doctor()).await;
+        let mut findings = asked.ok().and_then(Result::ok).unwrap_or_default();
+        findings.retain(|finding| finding.status() == Status::Fails && concerns_run(finding));
+        findings
+    }
+
+    /// Whether the run cannot do without what such a finding is about. The others may pass, as a full
+    /// memory does, or concern rights that only some runs use.
+    pub fn depends_on(&self, finding: &Finding) -> bool {
+        finding.check() == Check::Scripts
+            || (finding.check() == Check::Eviction && self.options.uses_receipts())
     }
 
     async fn check_units(

@@ -105,6 +105,14 @@ impl Client {
         self.runtime.wait(self.inner.check(batch))
     }
 
+    /// Says which guarantees hold on each master, and what to change. It only reads.
+    ///
+    /// # Errors
+    /// As [the async `doctor`](crate::Client::doctor).
+    pub fn doctor(&self) -> Result<Vec<crate::doctor::Finding>, Error> {
+        self.runtime.wait(self.inner.doctor())
+    }
+
     /// Starts an optimistic transaction that watches `keys`, and any key that it goes on to read.
     pub fn transaction(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Transaction {
         Transaction { inner: self.inner.transaction(keys), runtime: self.runtime }

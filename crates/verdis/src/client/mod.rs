@@ -21,6 +21,7 @@ use crate::batch::{
 };
 use crate::consume::Consume;
 use crate::context::Context;
+use crate::doctor::Finding;
 use crate::monitor::Monitor;
 use crate::receipt::{Receipt, ReceiptId};
 use crate::replay::sink::Commands;
@@ -160,6 +161,23 @@ impl Client {
         if is_cluster { batch.check_slots(&keys) } else { Ok(()) }
     }
 
+    /// Says which guarantees hold on each master for this client's login, and what to change. It only
+    /// reads. Rights that the user lacks leave entries in the server's ACL log.
+    ///
+    /// ```no_run
+    /// # async fn example(client: verdis::Client) -> Result<(), verdis::Error> {
+    /// for finding in client.doctor().await? {
+    ///     assert_ne!(finding.status(), verdis::doctor::Status::Fails, "{finding}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If no master can be asked.
+    pub async fn doctor(&self) -> Result<Vec<Finding>, Error> {
+        crate::doctor::examine(&self.context).await
+    }
+
     /// Whether the server is part of a Cluster.
     ///
     /// # Errors
@@ -185,6 +203,9 @@ impl Client {
     }
 
     /// Starts an optimistic transaction that watches `keys`, and any key that it goes on to read.
+    ///
+    /// `keys` are watched before the closure runs, which takes a round trip. A closure that reads only
+    /// through its [`Tx`](crate::Tx) can save that by naming none.
     pub fn transaction(&self, keys: impl IntoIterator<Item: AsRef<[u8]>>) -> Transaction {
         Transaction::new(self.context.clone(), keys)
     }

@@ -32,7 +32,7 @@ use in_flight::{InFlight, PROTOCOL_ERROR, SegmentProgress, too_large};
 pub(crate) use login::{Login, Provider};
 pub(crate) use pending::Pending;
 pub(crate) use purpose::{Purpose, Traffic};
-pub(crate) use raw::{RawConnection, broken};
+pub(crate) use raw::{RawConnection, broken, in_time};
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};

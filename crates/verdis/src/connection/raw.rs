@@ -54,7 +54,7 @@ impl RawConnection {
     }
 }
 
-pub(super) async fn in_time<T>(
+pub(crate) async fn in_time<T>(
     settings: &Settings,
     address: &Address,
     step: impl Future<Output = Result<T, Error>>,

@@ -59,25 +59,11 @@ pub(super) fn analyse(
 ) {
     let traffic = reconstruct(entries, faults);
     let mut count = |kind, is_likely: bool, run: &Applied<'_>, text: &str| {
-        let LoggedRequest { connection, at, request, .. } = run.entry;
-        let certainty = if is_likely && request.role == Role::Write {
-            Certainty::Likely
-        } else {
-            Certainty::Inconclusive
-        };
-        let first = || {
-            (
-                0,
-                Event {
-                    at: *at,
-                    connection: *connection,
-                    text: format!("{} {text}", request.name),
-                },
-            )
-        };
-        tally.entry((kind, certainty, request.name.to_string())).or_insert_with(first).0 += 1;
+        count(tally, kind, is_likely && run.entry.request.role == Role::Write, run.entry, text);
     };
-    for (run, is_likely) in resends(&traffic) {
+    for (run, is_likely) in
+        resends(&traffic).into_iter().filter(|(run, _)| run.entry.request.effect.can_double())
+    {
         count(FindingKind::Resent, is_likely, run, "ran a second time");
     }
     for (run, is_likely) in lost_watches(&traffic) {
@@ -96,6 +82,20 @@ pub(super) fn analyse(
             "ran outside the MULTI that it belonged to",
         );
     }
+}
+
+pub(super) fn count(
+    tally: &mut FindingCounts,
+    kind: FindingKind,
+    is_likely: bool,
+    entry: &LoggedRequest,
+    text: &str,
+) {
+    let LoggedRequest { connection, at, request, .. } = entry;
+    let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
+    let first =
+        || Event { at: *at, connection: *connection, text: format!("{} {text}", request.name) };
+    tally.entry((kind, certainty, request.name.to_string())).or_insert_with(|| (0, first())).0 += 1;
 }
 
 fn reconstruct<'a>(entries: &'a [LoggedRequest], faults: &HashMap<u64, Duration>) -> History<'a> {

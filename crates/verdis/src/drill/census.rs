@@ -8,7 +8,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::comparison::Writes;
-use super::request::{digest, inside_own_script};
+use super::effect::Effect;
+use super::request::{digest, inside_own_script, is_own_key};
 use super::{Drill, DrillShared};
 use crate::connection::lock;
 use crate::monitor::{SeenCommand, Sighting};
@@ -111,13 +112,11 @@ impl Counter {
         // How often a worker asks for work depends on time, and not on faults.
         let is_write = (self.table.writes(&arguments) && nature != Nature::Blocking)
             || name.ends_with("PUBLISH");
-        // Verdis also tests its rights on each connection, with a key that does not exist.
-        let is_own = key.starts_with(b"verdis:")
-            || self.caller.bookkeeping.as_deref() == Some(key)
-            || (name == "PEXPIRE" && key.starts_with(b"\x01"));
+        let is_own = is_own_key(key) || self.caller.bookkeeping.as_deref() == Some(key);
         if is_write && !is_own {
             let place = command.database();
-            writes.add(name, digest((place, key)), digest((place, arguments.encoded())));
+            let effect = Effect::of(&name, &arguments);
+            writes.add(name, effect, digest((place, key)), digest((place, arguments.encoded())));
         }
         match writes.total() {
             ..=MAX_WRITES => Ok(()),

@@ -2,12 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::effect::{Effect, is_repeatable};
 use super::{Certainty, Finding, FindingKind};
-
-/// Commands that leave the same data when they run twice in a row. Clients repeat these on purpose, as when
-/// they declare their queues after a reconnect.
-const REPEATABLE: &str = "DEL EXPIRE EXPIREAT HDEL HMSET HSET HSETNX MSET PERSIST PEXPIRE PEXPIREAT PFADD \
-    PSETEX SADD SET SETBIT SETEX SETNX SREM UNLINK XACK XDEL XGROUP ZREM";
 
 /// The writes that a server ran, by command, without their keys and values.
 #[derive(Debug, Default)]
@@ -21,14 +17,16 @@ struct Runs {
     count: u64,
     by_key: HashMap<u64, u64>,
     distinct: HashSet<u64>,
+    effect: Effect,
 }
 
 impl Writes {
-    pub(super) fn add(&mut self, command: String, key: u64, arguments: u64) {
+    pub(super) fn add(&mut self, command: String, effect: Effect, key: u64, arguments: u64) {
         let runs = self.commands.entry(command).or_default();
         (runs.count, self.total) = (runs.count + 1, self.total + 1);
         *runs.by_key.entry(key).or_default() += 1;
         runs.distinct.insert(arguments);
+        runs.effect = effect;
     }
 
     /// How many there are.
@@ -48,35 +46,73 @@ impl Writes {
         self.commands.get(command).map_or(0, |runs| runs.count)
     }
 
-    /// Adds what ran more often than in `baseline` to `findings`, and takes out the resends that were only
-    /// guessed from equal bytes and that the counts explain or clear.
+    /// Adds what ran more often than in `baseline` to `findings`, and takes out the resends and lost
+    /// writes that were only guessed from the traffic and that the counts explain or clear.
     #[must_use]
-    pub fn judge(&self, baseline: &Self, mut findings: Vec<Finding>) -> Vec<Finding> {
+    pub fn judge(&self, baseline: &Self, findings: &[Finding]) -> Vec<Finding> {
         let none = Runs::default();
         let extra: Vec<_> = (self.commands.iter())
             .filter_map(|(name, runs)| {
                 runs.extra(name, baseline.commands.get(name).unwrap_or(&none))
             })
             .collect();
-        findings.retain(|finding| {
+        let is_likely = |kind, name: &str| {
+            let has_kind = |finding: &Finding| finding.kind == kind && finding.command() == name;
+            findings
+                .iter()
+                .any(|finding| has_kind(finding) && finding.certainty == Certainty::Likely)
+        };
+        let stays = |finding: &&Finding| {
             let name = finding.command();
             let is_extra = extra.iter().any(|extra| extra.command() == name);
-            // A program that doubles one write and then stops early runs fewer.
-            finding.kind != FindingKind::Resent
-                || self.count(name) < baseline.count(name)
-                || (is_extra && finding.certainty == Certainty::Likely)
-        });
-        [findings, extra].concat()
+            // A double and a loss make the count come out right.
+            let is_offset = finding.certainty == Certainty::Likely
+                && is_likely(FindingKind::Resent, name)
+                && is_likely(FindingKind::LostWrite, name);
+            match finding.kind {
+                // A program that doubles one write and then stops early runs fewer.
+                FindingKind::Resent => {
+                    is_offset
+                        || self.count(name) < baseline.count(name)
+                        || (is_extra && finding.certainty == Certainty::Likely)
+                }
+                FindingKind::LostWrite => is_offset,
+                _ => true,
+            }
+        };
+        findings.iter().filter(stays).chain(&extra).cloned().collect()
+    }
+
+    /// What ran less often than in each of these runs without faults.
+    #[must_use]
+    pub fn missing(&self, baselines: &[&Self]) -> Vec<Finding> {
+        let none = Runs::default();
+        let names = baselines.first().into_iter().flat_map(|first| first.commands.keys());
+        let missing = |name: &String| {
+            let all = baselines.iter().map(|writes| writes.commands.get(name).unwrap_or(&none));
+            let expected =
+                all.min_by_key(|runs| runs.count).filter(|runs| runs.effect == Effect::Gives)?;
+            let runs = self.commands.get(name).unwrap_or(&none);
+            let count = expected.count.checked_sub(runs.count).filter(|count| *count > 0)?;
+            let is_likely = !is_repeatable(name) || runs.distinct.len() < expected.distinct.len();
+            let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
+            Some(Finding {
+                kind: FindingKind::MissingWrites,
+                certainty,
+                command: name.clone(),
+                count,
+            })
+        };
+        names.filter_map(missing).collect()
     }
 }
 
 impl Runs {
     fn extra(&self, command: &str, baseline: &Self) -> Option<Finding> {
         let (count, is_likely) = if self.count > baseline.count {
-            let is_repeatable = REPEATABLE.split(' ').any(|name| name == command);
             (
                 self.count - baseline.count,
-                !is_repeatable || self.distinct.len() > baseline.distinct.len(),
+                !is_repeatable(command) || self.distinct.len() > baseline.distinct.len(),
             )
         } else {
             // One write may have doubled and another been lost, or the program picks keys at random.
@@ -84,7 +120,7 @@ impl Runs {
             (self.by_key.iter().filter_map(more).sum(), false)
         };
         let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
-        (count > 0).then(|| Finding {
+        (count > 0 && self.effect.can_double()).then(|| Finding {
             kind: FindingKind::ExtraWrites,
             certainty,
             command: command.to_owned(),

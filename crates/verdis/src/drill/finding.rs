@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-/// A kind of unsafe retry.
+/// A way in which a client doubles or loses data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum FindingKind {
@@ -16,10 +16,17 @@ pub enum FindingKind {
     /// The server ran a write more often than without faults. Only `verdis drill --baseline` finds it.
     #[doc(hidden)]
     ExtraWrites,
+    /// A write was cut before it reached the server, and was not sent again.
+    LostWrite,
+    /// The reply to a pop, or to another command that takes data away, was cut, so nobody got that data.
+    LostPop,
+    /// The server ran a write less often than without faults. Only `verdis drill --baseline` finds it.
+    #[doc(hidden)]
+    MissingWrites,
 }
 
 impl FindingKind {
-    /// The name used in JSON: `resent`, `lost_watch` or `split_transaction`.
+    /// The name used in JSON, such as `resent` or `lost_write`.
     #[must_use]
     pub fn as_str(self) -> &'static str {
         match self {
@@ -27,7 +34,16 @@ impl FindingKind {
             Self::LostWatch => "lost_watch",
             Self::SplitTransaction => "split_transaction",
             Self::ExtraWrites => "extra_writes",
+            Self::LostWrite => "lost_write",
+            Self::LostPop => "lost_pop",
+            Self::MissingWrites => "missing_writes",
         }
+    }
+
+    /// Whether data was lost. The other kinds are unsafe retries.
+    #[must_use]
+    pub fn is_loss(self) -> bool {
+        matches!(self, Self::LostWrite | Self::LostPop | Self::MissingWrites)
     }
 
     /// Advice on how this is usually fixed, as one sentence for a person to read.
@@ -36,6 +52,12 @@ impl FindingKind {
         match self {
             Self::Resent | Self::ExtraWrites => {
                 "turn off automatic retries for writes (redis-py: retry=Retry(NoBackoff(), 0); ioredis: autoResendUnfulfilledCommands: false), do not rerun a transaction whose EXEC got no reply, or give each write an idempotency id"
+            }
+            Self::LostWrite | Self::MissingWrites => {
+                "do not swallow connection errors: report them, or send the write again in a way that cannot double it"
+            }
+            Self::LostPop => {
+                "take work in a way that keeps it on the server (LMOVE to a working list, or XREADGROUP), and after a connection error read that list or the pending entries again"
             }
             Self::LostWatch => {
                 "run WATCH to EXEC on a connection of its own that never reconnects, and start again from WATCH when it breaks"
@@ -68,7 +90,7 @@ impl Certainty {
     }
 }
 
-/// An unsafe retry that a [`Drill`](super::Drill) saw, with the number of times that it happened.
+/// An unsafe retry or a loss that a [`Drill`](super::Drill) saw, with the number of times that it happened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub(super) kind: FindingKind,
@@ -90,13 +112,21 @@ impl Finding {
         self.certainty
     }
 
+    /// The same finding, if it is an unsafe retry, and otherwise an inconclusive one.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_loss_in_doubt(self) -> Self {
+        let certainty = if self.kind.is_loss() { Certainty::Inconclusive } else { self.certainty };
+        Self { certainty, ..self }
+    }
+
     /// The name of the write, in upper case.
     #[must_use]
     pub fn command(&self) -> &str {
         &self.command
     }
 
-    /// How many such writes ran.
+    /// How many writes it happened to.
     #[must_use]
     pub fn count(&self) -> u64 {
         self.count

@@ -3,12 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::analysis::{FindingCounts, analyse};
-use super::request::{LoggedRequest, ReplyKind, Request};
-use super::{Event, Finding};
+use super::analysis::{FindingCounts, analyse, count};
+use super::effect::has_data;
+use super::request::{LoggedRequest, ReplyKind, Request, Role};
+use super::{Event, Finding, FindingKind, losses};
+use crate::resp::Reply;
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_EVENTS: usize = 50;
+const MAX_WORDS: usize = 4_000_000;
+/// How long a client may take to send a write again.
+const RETRY_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Log {
     started: Instant,
@@ -19,6 +24,10 @@ pub(super) struct Log {
     faults: HashMap<u64, Duration>,
     /// The findings among entries that were dropped to bound memory.
     earlier: FindingCounts,
+    /// The losses from faults up to this time have been reported by the program.
+    accepted_until: Option<Duration>,
+    /// How many words `entries` came with.
+    words: usize,
     events: Vec<Event>,
     pub(super) fired: u64,
 }
@@ -31,6 +40,8 @@ impl Default for Log {
             first: 0,
             faults: HashMap::new(),
             earlier: BTreeMap::new(),
+            accepted_until: None,
+            words: 0,
             events: Vec::new(),
             fired: 0,
         }
@@ -43,12 +54,17 @@ impl Log {
         *self = Self { first: self.first + self.entries.len() as u64, ..Self::default() };
     }
 
-    pub(super) fn add(&mut self, connection: u64, request: Request) -> u64 {
+    pub(super) fn add(&mut self, connection: u64, mut request: Request) -> u64 {
         if self.entries.len() >= MAX_ENTRIES {
-            self.earlier = self.tally();
+            self.earlier = self.tally(self.started.elapsed().saturating_sub(RETRY_TIME));
+            self.words = 0;
             self.first += self.entries.len() as u64;
             self.entries.clear();
             self.faults.clear();
+        }
+        self.words += request.words.len();
+        if self.words > MAX_WORDS {
+            request.words = Box::default();
         }
         self.entries.push(LoggedRequest {
             connection,
@@ -56,15 +72,46 @@ impl Log {
             request,
             answer: ReplyKind::None,
             is_relayed: false,
+            is_dropped: false,
+            withheld_data: Box::default(),
         });
         self.first + self.entries.len() as u64 - 1
     }
 
-    pub(super) fn answer(&mut self, number: u64, answer: ReplyKind, is_relayed: bool) {
-        let index = number.checked_sub(self.first).and_then(|index| usize::try_from(index).ok());
-        if let Some(entry) = index.and_then(|index| self.entries.get_mut(index)) {
-            (entry.answer, entry.is_relayed) = (answer, is_relayed);
+    fn entry(&mut self, number: u64) -> Option<&mut LoggedRequest> {
+        self.entries.get_mut(usize::try_from(number.checked_sub(self.first)?).ok()?)
+    }
+
+    pub(super) fn drop_request(&mut self, number: u64) {
+        if let Some(entry) = self.entry(number) {
+            entry.is_dropped = true;
         }
+    }
+
+    /// The answer counts as withheld until it is [relayed](Self::relay_answer).
+    pub(super) fn answer(&mut self, number: u64, reply: Reply<'_>) {
+        let Some(entry) = self.entry(number) else { return };
+        entry.answer = match reply.as_error() {
+            Some(_) => ReplyKind::Error,
+            None if reply.is_nil() => ReplyKind::Nil,
+            None => ReplyKind::Fine,
+        };
+        entry.withheld_data = match entry.request.role {
+            Role::Exec => reply.elements().map(has_data).collect(),
+            _ => [has_data(reply)].into(),
+        };
+    }
+
+    pub(super) fn relay_answer(&mut self, number: u64) {
+        if let Some(entry) = self.entry(number) {
+            entry.is_relayed = true;
+            entry.withheld_data = Box::default();
+        }
+    }
+
+    pub(super) fn accept_losses(&mut self) {
+        self.accepted_until = Some(self.started.elapsed());
+        self.earlier.retain(|(kind, ..), _| !kind.is_loss());
     }
 
     pub(super) fn fault(&mut self, connection: u64, text: String) {
@@ -79,21 +126,34 @@ impl Log {
         }
     }
 
-    fn tally(&self) -> FindingCounts {
+    /// A write that was dropped after `settled_until` may still be sent again.
+    fn tally(&self, settled_until: Duration) -> FindingCounts {
         let mut tally = self.earlier.clone();
         analyse(&self.entries, &self.faults, &mut tally);
+        let mut unreported = self.faults.clone();
+        unreported.retain(|_, at| Some(*at) > self.accepted_until);
+        for (kind, is_likely, entry) in losses::find(&self.entries, &unreported) {
+            let (is_likely, text) = match kind {
+                FindingKind::LostPop => (is_likely, "took something that the client never got"),
+                _ if is_likely && entry.at <= settled_until => {
+                    (true, "never reached the server, and was not sent again")
+                }
+                _ => (false, "never reached the server, and may not have been sent again"),
+            };
+            count(&mut tally, kind, is_likely, entry, text);
+        }
         tally
     }
 
     pub(super) fn findings(&self) -> Vec<Finding> {
         let finding =
             |((kind, certainty, command), (count, _))| Finding { kind, certainty, command, count };
-        self.tally().into_iter().map(finding).collect()
+        self.tally(Duration::MAX).into_iter().map(finding).collect()
     }
 
     pub(super) fn timeline(&self) -> Vec<Event> {
         let mut events: Vec<_> = self
-            .tally()
+            .tally(Duration::MAX)
             .into_values()
             .map(|(_, first)| first)
             .chain(self.events.iter().cloned())

@@ -1,4 +1,4 @@
-//! A proxy that injects faults under any Redis client, and catches its unsafe retries.
+//! A proxy that injects faults under any Redis client, and catches the writes that it doubles or loses.
 //!
 //! ```no_run
 //! # async fn example(url: &str) -> Result<(), verdis::Error> {
@@ -19,9 +19,11 @@
 mod analysis;
 mod census;
 mod comparison;
+mod effect;
 mod fault;
 mod finding;
 mod log;
+mod losses;
 mod relay;
 mod request;
 mod tap;
@@ -175,7 +177,14 @@ impl Drill {
         _ = self.shared.disturbed.subscribe().wait_for(|&count| count == 0).await;
     }
 
-    /// The unsafe retries seen so far.
+    /// Says that the code under test has reported the faults so far to its caller. What they cost is then
+    /// no silent loss, and [`findings`](Self::findings) leaves it out.
+    pub fn accept_losses(&self) {
+        lock(&self.shared.state).log.accept_losses();
+    }
+
+    /// The unsafe retries and the losses seen so far. Ask once the code under test has finished, since
+    /// a write that it has yet to send again counts as lost.
     #[must_use]
     pub fn findings(&self) -> Vec<Finding> {
         lock(&self.shared.state).log.findings()

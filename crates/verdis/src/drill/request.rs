@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use super::effect::{Effect, words};
 use crate::resp::{Arguments, encode, integer};
 use crate::verdict::{Class, CommandTable, Keys, Nature, command_name};
 
@@ -35,6 +36,16 @@ pub(super) struct Request {
     pub(super) role: Role,
     pub(super) digest: u64,
     pub(super) keys: Box<[u64]>,
+    pub(super) effect: Effect,
+    /// Digests of a write's words. Empty if the log had no room for them.
+    pub(super) words: Box<[u32]>,
+}
+
+impl Request {
+    /// Whether data is lost if it never arrives.
+    pub(super) fn gives_data(&self) -> bool {
+        matches!(self.role, Role::Write | Role::MaybeWrite) && self.effect == Effect::Gives
+    }
 }
 
 /// The kind of reply that the server gave to a request, if any.
@@ -55,6 +66,10 @@ pub(super) struct LoggedRequest {
     pub(super) answer: ReplyKind,
     /// The client got the whole answer.
     pub(super) is_relayed: bool,
+    /// A fault kept it from the server for good.
+    pub(super) is_dropped: bool,
+    /// If the client did not get the answer, whether that held data; for EXEC, each of its parts.
+    pub(super) withheld_data: Box<[bool]>,
 }
 
 /// Returns the request, its pairing, and the names that faults match against. `None` for an empty one.
@@ -108,16 +123,35 @@ pub(super) fn describe(
     let keys = match table.map(|table| table.keys(&arguments)) {
         Some(Keys::Known(keys)) => keys,
         _ if role == Role::Watch => arguments.clone().skip(1).collect(),
+        Some(Keys::Movable) if names[0] == "XREADGROUP" => {
+            let mut streams = Vec::new();
+            if let Some(table) = table {
+                table.each_known_key(&arguments, |key| streams.push(key));
+            }
+            streams
+        }
         _ => Vec::from_iter(arguments.get(1).filter(|_| role != Role::Harmless)),
     };
-    let request = Request {
+    // What Verdis keeps for itself is not the program's data, and a script with such a key guards itself.
+    let is_own = keys.iter().any(|key| is_own_key(key)) && own.is_none();
+    let mut request = Request {
+        effect: if is_own { Effect::Tidies } else { Effect::of(&names[0], &arguments) },
+        words: Box::default(),
         name: names[0].as_str().into(),
         role,
         digest: digest((*database, arguments.encoded())),
         keys: keys.into_iter().map(|key| digest((*database, key))).collect(),
     };
+    if request.gives_data() {
+        request.words = words(&arguments);
+    }
     names.extend(own.into_iter().flat_map(|(_, inner)| inner));
     Some((request, pairing, names))
+}
+
+/// Verdis also tests its rights on each connection, with a key that does not exist.
+pub(super) fn is_own_key(key: &[u8]) -> bool {
+    key.starts_with(b"verdis:") || (key.len() == 17 && key.starts_with(b"\x01"))
 }
 
 /// On Redis 6.2, a session sends this HDEL before each call.

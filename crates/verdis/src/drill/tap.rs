@@ -7,8 +7,9 @@ use bytes::BytesMut;
 
 use super::DrillState;
 use super::fault::{Direction, FaultAction};
-use super::request::{Pairing, ReplyKind, describe, library};
-use crate::resp::{Frames, Reply, Scanner};
+use super::request::{Pairing, describe, library};
+use crate::doctor::survey::is_doctors_greeting;
+use crate::resp::{Frames, Scanner};
 use crate::verdict::CommandTable;
 
 const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -55,6 +56,8 @@ pub(super) struct Tap {
     /// The client sent something that is not RESP, so its bytes are passed on unread.
     is_opaque: bool,
     speaks_resp3: bool,
+    /// A fault spent on the doctor would make the program pass untested.
+    is_spared: bool,
 }
 
 impl Tap {
@@ -73,6 +76,7 @@ impl Tap {
             is_unpaired: false,
             is_opaque: false,
             speaks_resp3: false,
+            is_spared: false,
         }
     }
 
@@ -97,13 +101,15 @@ impl Tap {
     pub(super) fn on_requests(&mut self, state: &mut DrillState, table: Option<&CommandTable>) {
         while let Some(len) = self.request_len() {
             let mut frame = self.requests.input.split_to(len);
-            let mut due = None;
+            let (mut due, mut logged) = (None, None);
             if let Some((request, pairing, names)) =
                 describe(&frame, table, &mut self.database).filter(|_| !self.is_opaque)
             {
                 state.libraries.extend(library(&request, &frame));
+                self.is_spared |= is_doctors_greeting(&frame);
                 let mut is_withheld = false;
                 if self.hit.is_none()
+                    && !self.is_spared
                     && let Some((action, resets)) = state
                         .faults
                         .iter_mut()
@@ -124,21 +130,26 @@ impl Tap {
                     );
                 }
                 self.withholds |= is_withheld && (self.is_unpaired || pairing != Pairing::OneReply);
-                let entry = state.log.add(self.number, request);
+                let entry = *logged.insert(state.log.add(self.number, request));
                 due = (pairing == Pairing::OneReply && !self.is_unpaired)
                     .then_some(OwedReply { entry, is_withheld });
             }
-            match self.hit {
-                Some(Hit::Severed | Hit::Action(FaultAction::CutBefore)) => {}
+            let is_dropped = match self.hit {
+                Some(Hit::Severed | Hit::Action(FaultAction::CutBefore)) => true,
                 Some(Hit::Action(FaultAction::Delay(_))) => {
                     self.held.0.extend_from_slice(&frame);
                     self.held.1.extend(due);
+                    false
                 }
                 _ => {
                     let is_whole = self.meter(state, Direction::Requests, &mut frame);
                     self.requests.output.extend_from_slice(&frame);
                     self.due.extend(due.filter(|_| is_whole));
+                    !is_whole
                 }
+            };
+            if let Some(entry) = logged.filter(|_| is_dropped) {
+                state.log.drop_request(entry);
             }
         }
     }
@@ -176,18 +187,20 @@ impl Tap {
                     }
                 };
             let mut frame = self.replies.input.split_to(len);
-            let answered = is_reply
-                .then(|| Some((self.due.pop_front()?, answer(Frames::new(&frame).next()?))))
-                .flatten();
-            self.speaks_resp3 |= is_reply && frame.first() == Some(&b'%');
-            self.withholds |= answered.as_ref().is_some_and(|(due, _)| due.is_withheld);
-            let mut is_relayed = false;
-            if !self.withholds {
-                is_relayed = self.meter(state, Direction::Replies, &mut frame);
-                self.replies.output.extend_from_slice(&frame);
+            let due = if is_reply { self.due.pop_front() } else { None };
+            let answered = due.zip(Frames::new(&frame).next());
+            if let Some((due, reply)) = &answered {
+                state.log.answer(due.entry, *reply);
+                self.withholds |= due.is_withheld;
             }
-            if let Some((due, answer)) = answered {
-                state.log.answer(due.entry, answer, is_relayed);
+            let entry = answered.map(|(due, _)| due.entry);
+            self.speaks_resp3 |= is_reply && frame.first() == Some(&b'%');
+            if !self.withholds {
+                let is_whole = self.meter(state, Direction::Replies, &mut frame);
+                self.replies.output.extend_from_slice(&frame);
+                if let Some(entry) = entry.filter(|_| is_whole) {
+                    state.log.relay_answer(entry);
+                }
             }
         }
     }
@@ -212,13 +225,5 @@ impl Tap {
             frame.truncate(keep);
         }
         frame.len() == whole
-    }
-}
-
-fn answer(reply: Reply<'_>) -> ReplyKind {
-    match reply.as_error() {
-        Some(_) => ReplyKind::Error,
-        None if reply.is_nil() => ReplyKind::Nil,
-        None => ReplyKind::Fine,
     }
 }

@@ -44,7 +44,7 @@ pub struct Receipts {
     pub(crate) prefix: String,
     pub(crate) ttl: Duration,
     max_bytes: usize,
-    never_evicts: bool,
+    pub(crate) never_evicts: bool,
 }
 
 impl Receipts {

@@ -10,10 +10,11 @@ use bytes::Bytes;
 pub use link::{Link, make_room};
 
 use crate::connection::{Address, Purpose, RawConnection, Request, Retry};
+use crate::doctor::{Finding, examine_node};
 use crate::resp::{Arguments, Reply};
 use crate::session::Rules;
 use crate::topology::Topology;
-use crate::{Cause, Client, Error};
+use crate::{Cause, Client, Error, Receipts};
 
 /// One server, or the master that Sentinel names. It needs no login of its own.
 #[derive(Clone)]
@@ -83,6 +84,14 @@ impl Upstream {
             Err(error) if error.code() == Some("NOAUTH") => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    /// As [`Client::doctor`], in one attempt that leaves no connection open.
+    ///
+    /// # Errors
+    /// If the server cannot be asked.
+    pub async fn doctor(&self, receipts: &Receipts) -> Result<Vec<Finding>, Error> {
+        examine_node(&self.0, self.0.first_seed(), None, receipts).await
     }
 
     /// As [`check`](Self::check), with a client's login. Returns false if there was no answer.

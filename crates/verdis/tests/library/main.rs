@@ -8,6 +8,8 @@ mod connections;
 mod consumers;
 mod cuts;
 mod demotions;
+mod doctor;
+mod drill;
 mod explanations;
 mod once;
 mod origins;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use verdis::internal::Acceptance;
+use verdis::internal::{Acceptance, is_doctors_greeting};
 use verdis::upstream::{arguments, command};
 
 use super::{Carrier, End, UNREAD_BYTES};
@@ -119,6 +119,8 @@ impl Carrier {
         if self.block_bytes > self.limits.request_bytes {
             self.refuse_protocol(TOO_LARGE);
         } else if self.subscriptions.confines(&command, self.conversation.is_resp3())
+            // The proxy answers QUEUED by itself, which would pass for the server's consent.
+            || (is_doctors_greeting(&command) && !self.conversation.is_in_transaction())
             || self.conversation.push(command.clone()) == Acceptance::Foreign
         {
             self.foreign = Some(command);

@@ -1,0 +1,137 @@
+//! The commands that each feature needs, and which of them a user lacks. No I/O.
+
+use super::facts::{Answer, Facts, Probe};
+use super::{Check, Feature, Finding, Status};
+
+/// Commands that are needed together.
+pub(super) struct Need {
+    /// Each is the commands for one kind of Verdis's keys. Without a kind, they take the user's own keys.
+    commands: &'static [(&'static str, &'static str)],
+}
+
+/// Their keys are the user's own, so only the commands are judged.
+const ANY_KEY: &str = "";
+
+pub(super) const SCRIPTS: Need = Need { commands: &[("EVAL EVALSHA", ANY_KEY)] };
+pub(super) const FIELD_EXPIRY: Need =
+    Need { commands: &[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST", "receipt")] };
+pub(super) const SWEEP: Need = Need {
+    commands: &[
+        ("TIME", ANY_KEY),
+        ("HGET HSET DEL PTTL PERSIST", "receipt"),
+        ("ZADD ZSCORE ZRANGEBYSCORE ZREM", "expiry"),
+    ],
+};
+
+/// What is needed, by whom, what its lack means, and how bad that is.
+const FEATURES: [(Need, &[Feature], &str, Status); 6] = [
+    (
+        Need { commands: &[("MULTI EXEC WATCH UNWATCH", ANY_KEY)] },
+        &[Feature::Transactions],
+        "groups and transactions cannot run",
+        Status::Fails,
+    ),
+    (
+        Need { commands: &[("HGET HSET HDEL PEXPIRE", "session")] },
+        &[Feature::Sessions],
+        "sessions, Python and the proxy cannot write",
+        Status::Fails,
+    ),
+    (
+        Need {
+            commands: &[
+                ("GET SET PTTL PEXPIRE", "receipt"),
+                ("HGET HMGET HSET HKEYS HDEL", "sequence"),
+            ],
+        },
+        &[Feature::Ids],
+        "ids and jobs cannot be relied on",
+        Status::Fails,
+    ),
+    (
+        Need { commands: &[("INFO TIME", ANY_KEY)] },
+        &[Feature::Ids, Feature::Sessions],
+        "after a cut or restart, more writes stay unknown",
+        Status::Advice,
+    ),
+    (
+        Need { commands: &[("XRANGE XREAD XREADGROUP XACK XCLAIM XPENDING", ANY_KEY)] },
+        &[Feature::Streams],
+        "replays or consumers cannot read",
+        Status::Advice,
+    ),
+    (
+        Need { commands: &[("WAIT", ANY_KEY)] },
+        Feature::ALL,
+        "writes cannot wait for replicas",
+        Status::Advice,
+    ),
+];
+
+/// Every command to try. One can come more than once.
+pub(super) fn probes() -> impl Iterator<Item = Probe> {
+    let needs = FEATURES.into_iter().map(|feature| feature.0);
+    needs.chain([SCRIPTS, FIELD_EXPIRY, SWEEP]).flat_map(|need| need.probes())
+}
+
+/// What stands between a user and a [`Need`].
+pub(super) struct Lack {
+    pub(super) reason: String,
+    pub(super) fix: String,
+}
+
+impl Need {
+    fn probes(&self) -> impl Iterator<Item = Probe> + use<> {
+        self.commands
+            .iter()
+            .flat_map(|&(names, kind)| names.split(' ').map(move |name| (name, kind)))
+    }
+
+    pub(super) fn is_untold(&self, facts: &Facts) -> bool {
+        self.probes().any(|probe| *facts.answer(probe) == Answer::Untold)
+    }
+
+    pub(super) fn lack(&self, facts: &Facts, prefix: &str) -> Option<Lack> {
+        let with =
+            |answer: Answer| self.probes().filter(move |probe| *facts.answer(*probe) == answer);
+        let missing: Vec<_> = with(Answer::Missing).map(|probe| probe.0).collect();
+        if !missing.is_empty() {
+            let names = missing.join(", ");
+            return Some(Lack {
+                reason: format!("the server does not know {names}"),
+                fix: format!("have the server offer {names} without a rename"),
+            });
+        }
+        let commands =
+            with(Answer::CommandDenied).map(|probe| format!("+{}", probe.0.to_lowercase()));
+        let lacks_keys = with(Answer::KeyDenied).any(|probe| probe.1 != ANY_KEY);
+        let rules: Vec<_> = commands.chain(lacks_keys.then(|| format!("~{prefix}*"))).collect();
+        let rules = rules.join(" ");
+        (!rules.is_empty()).then(|| Lack {
+            reason: "this user lacks rights".to_owned(),
+            fix: format!("add {rules} to the user's ACL"),
+        })
+    }
+}
+
+/// A finding for each feature that lacks a right, or one for all.
+pub(super) fn judge(facts: &Facts, prefix: &str) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut is_untold = false;
+    for (need, affects, consequence, status) in FEATURES {
+        let Some(Lack { reason, fix }) = need.lack(facts, prefix) else {
+            is_untold |= need.is_untold(facts);
+            continue;
+        };
+        let finding = Finding::new(Check::Acl, status, format!("{reason}, so {consequence}"));
+        findings.push(finding.with_fix(fix).affecting(affects));
+    }
+    if is_untold {
+        let message = "not all rights could be tried without writing; that takes MULTI";
+        findings.push(Finding::new(Check::Acl, Status::Unknown, message));
+    } else if findings.iter().all(|finding| finding.status() == Status::Advice) {
+        let message = "this user has the rights for transactions, sessions, ids and jobs";
+        findings.insert(0, Finding::new(Check::Acl, Status::Holds, message));
+    }
+    findings
+}
