@@ -27,6 +27,8 @@ class Settings:
     """For how many seconds a `once` id is remembered."""
     key_salt: bytes = field(default=b"", repr=False)
     """Mixed into the key ids of log records."""
+    assume_no_eviction: bool = False
+    """The server never fills up. Without this, ids are refused under an `allkeys-*` policy."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "receipt_ttl", seconds("receipt_ttl", self.receipt_ttl))

@@ -18,7 +18,7 @@ pub(crate) struct Args {
     /// If it has no receipt, block the id so that it cannot apply
     #[arg(long)]
     void: bool,
-    /// A key of the operation; required on a Cluster
+    /// A key of the operation; on a Cluster, a receipt of an earlier release is found only with it
     #[arg(long, value_name = "KEY")]
     for_key: Option<OsString>,
     #[command(flatten)]
@@ -29,11 +29,6 @@ pub(crate) struct Args {
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let client = args.server.builder()?.receipts(args.receipts.receipts()).connect().await?;
-    if args.for_key.is_none() && client.is_cluster().await? {
-        return Err(Failure::usage(
-            "on a Cluster a receipt lives in its key's slot; add --for-key KEY",
-        ));
-    }
     let id = args
         .for_key
         .iter()

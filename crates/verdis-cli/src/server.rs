@@ -289,7 +289,7 @@ pub(crate) struct ReceiptArgs {
     /// How long receipts and job cursors last
     #[arg(long, value_name = "DURATION", default_value = "24h", env = "VERDIS_RECEIPT_TTL", value_parser = positive_duration)]
     pub(crate) receipt_ttl: Duration,
-    /// Declare that the server never evicts keys; needed only where INFO is denied
+    /// Declare that the server never fills up; needed under an allkeys-* policy, or where INFO is denied
     #[arg(long)]
     assume_no_eviction: bool,
 }

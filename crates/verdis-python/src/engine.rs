@@ -27,6 +27,7 @@ impl Engine {
             (target.getattr("settings")?, setting!(target, "urls" as Vec<String>));
         let receipts = Receipts::new()
             .prefix(setting!(settings, "receipt_prefix" as String))
+            .assume_no_eviction(setting!(settings, "assume_no_eviction" as bool))
             .ttl(seconds(setting!(settings, "receipt_ttl" as f64))?);
         let (deadline, attempts) = setting!(target, "limit" as (f64, u32));
         let deadline = seconds(deadline)?;

@@ -78,6 +78,9 @@ pub(crate) struct Args {
     pub(super) delivery: DeliveryArgs,
     #[command(flatten, next_help_heading = "Delivery")]
     pub(super) prefix: PrefixArgs,
+    /// Declare that a Redis target never fills up; needed if it has an allkeys-* policy
+    #[arg(long, help_heading = "Delivery")]
+    pub(super) assume_no_eviction: bool,
     #[command(flatten)]
     pub(super) durability: DurabilityArgs,
     #[command(flatten)]

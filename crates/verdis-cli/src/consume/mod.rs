@@ -22,10 +22,11 @@ use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
-    let client = args.server.builder()?.receipts(args.prefix.receipts()).build()?;
+    let receipts = args.prefix.receipts().assume_no_eviction(args.assume_no_eviction);
+    let client = args.server.builder()?.receipts(receipts.clone()).build()?;
     let sink = args.sink.options(
         &args.server,
-        &args.prefix,
+        (&args.prefix, receipts),
         &args.durability,
         &client,
         &args.filter.optional,

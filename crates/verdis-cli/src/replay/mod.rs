@@ -52,8 +52,13 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     });
     let (replay, metrics) = (settings(&args, &client, &zone)?, Arc::<Delivery>::default());
     let optional = &args.filter.optional;
-    let mut sink =
-        args.sink.options(&args.server, &args.prefix, &args.durability, &client, optional)?;
+    let mut sink = args.sink.options(
+        &args.server,
+        (&args.prefix, args.prefix.receipts()),
+        &args.durability,
+        &client,
+        optional,
+    )?;
     if let SinkChoice::File { overwrites, .. } = &mut sink.choice {
         *overwrites = args.overwrite;
     }

@@ -115,16 +115,14 @@ impl SinkArgs {
     pub(crate) fn options(
         &self,
         flags: &ServerArgs,
-        prefix: &PrefixArgs,
+        (prefix, receipts): (&PrefixArgs, verdis::Receipts),
         durability: &DurabilityArgs,
         source: &Client,
         optional: &[String],
     ) -> Result<SinkOptions, Failure> {
         let choice = if self.is_redis() {
             let server = match self.to_url.as_ref().map(|url| flags.for_url(url)) {
-                Some(other) => {
-                    server(other.clone(), other.builder()?.receipts(prefix.receipts()).build()?)
-                }
+                Some(other) => server(other.clone(), other.builder()?.receipts(receipts).build()?),
                 None => server(flags.clone(), source.clone()),
             };
             let (prefix, durability) = (prefix.receipt_prefix.clone(), durability.durability());

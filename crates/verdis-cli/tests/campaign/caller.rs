@@ -114,8 +114,6 @@ impl Workload {
 
 pub(crate) struct Shared {
     pub(crate) addresses: Addresses,
-    /// Whether the servers may evict.
-    pub(crate) evicts: bool,
     pub(crate) progress: Progress,
     /// The effect that impatient callers send again and again, each time as a new write.
     pub(crate) repeated: Effect,

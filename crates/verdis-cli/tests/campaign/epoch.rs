@@ -76,7 +76,6 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
     let progress = Progress::default();
     let shared = Arc::new(Shared {
         addresses: servers.addresses(),
-        evicts: plan.evicts,
         repeated: progress.take(1).start,
         progress,
         proxy: proxy_for(Workload::Proxy, "--timeout 500ms"),

@@ -6,9 +6,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use verdis::redis::cmd;
 
 use crate::history::Incident;
-use crate::layout::TAGS;
+use crate::layout::{self, TAGS};
 use crate::progress::Progress;
 use crate::servers::wire::{Cut, Point, Rest, Wire};
 use crate::servers::{ROOMY, Servers, Topology};
@@ -176,13 +177,19 @@ pub(crate) fn strike_server(
             sleep(outage / 3);
             master.run("CONFIG SET maxmemory 0");
         }
-        ServerFault::Eviction => progress.evictions.during(|| {
-            // Either some keys go, or all that can, and then the server is out of memory.
-            let used: u64 = master.info("used_memory").parse().unwrap();
-            master.run(&format!("CONFIG SET maxmemory {}", [1, used / 10 * 9][random.usize(..2)]));
+        ServerFault::Eviction => {
+            // Whatever has a TTL goes, and then the server is out of memory.
+            let cached = format!("cached:{}", layout::counter(tag));
+            let is_cached =
+                master.try_query::<()>(cmd("SETEX").arg(cached).arg(600).arg(1)).is_ok();
+            let evicted = master.info("evicted_keys");
+            master.run("CONFIG SET maxmemory 1");
             sleep(outage / 3);
+            testkit::wait_until("it evicts", || {
+                !is_cached || master.info("evicted_keys") != evicted
+            });
             master.run(&format!("CONFIG SET maxmemory {ROOMY}"));
-        }),
+        }
         ServerFault::Restart => servers.restart(),
         ServerFault::RestartFromOlderLog => {
             progress.failovers.during(|| servers.restart_from_older_log(lag));

@@ -62,8 +62,6 @@ pub(crate) struct Claim {
     pub(crate) reply: Option<i64>,
     /// No failover may lose it: it was reported durable, or its job vouched for it afterwards.
     pub(crate) must_survive: bool,
-    /// This is a fresh call with an old id, and a server has evicted keys since the id was first used.
-    pub(crate) may_repeat: bool,
     /// This is a follow-up's answer, in the place of an unknown.
     pub(crate) was_unknown: bool,
     /// For whoever reads a violation.
@@ -73,8 +71,8 @@ pub(crate) struct Claim {
 impl Claim {
     pub(crate) fn new(effect: Effect, source: Source, word: Word) -> Self {
         let (reply, note) = (None, None);
-        let (must_survive, may_repeat, was_unknown) = (false, false, false);
-        Self { effect, source, word, reply, must_survive, may_repeat, was_unknown, note }
+        let (must_survive, was_unknown) = (false, false);
+        Self { effect, source, word, reply, must_survive, was_unknown, note }
     }
 
     pub(crate) fn note(&self) -> &str {

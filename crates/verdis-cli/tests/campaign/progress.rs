@@ -9,7 +9,6 @@ use crate::history::Effect;
 #[derive(Default)]
 pub(crate) struct Progress {
     effects: AtomicI64,
-    pub(crate) evictions: Occurrences,
     /// Restarts from an older log count too.
     pub(crate) failovers: Occurrences,
     /// Faults at whose end a server can refuse one command of a pipeline and run the next.
@@ -25,7 +24,6 @@ pub(crate) struct Occurrences(AtomicU64);
 /// A moment, for asking later what has happened since.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Moment {
-    evictions: u64,
     failovers: u64,
     refusals: u64,
 }
@@ -59,15 +57,7 @@ impl Progress {
     }
 
     pub(crate) fn now(&self) -> Moment {
-        Moment {
-            evictions: self.evictions.0.load(SeqCst),
-            failovers: self.failovers.0.load(SeqCst),
-            refusals: self.refusals.0.load(SeqCst),
-        }
-    }
-
-    pub(crate) fn has_evicted_since(&self, moment: Moment) -> bool {
-        self.evictions.any_since(moment.evictions)
+        Moment { failovers: self.failovers.0.load(SeqCst), refusals: self.refusals.0.load(SeqCst) }
     }
 
     pub(crate) fn has_failed_over_since(&self, moment: Moment) -> bool {
@@ -76,10 +66,5 @@ impl Progress {
 
     pub(crate) fn has_refused_since(&self, moment: Moment) -> bool {
         self.refusals.any_since(moment.refusals)
-    }
-
-    /// Whether a key that Verdis stored can have gone.
-    pub(crate) fn has_lost_keys_since(&self, moment: Moment) -> bool {
-        self.has_evicted_since(moment) || self.has_failed_over_since(moment)
     }
 }

@@ -306,6 +306,9 @@ impl BatchDriver {
         }
         if wanted.script_terms {
             let snapshot = self.wait(connection.snapshot().boxed()).await?;
+            if wanted.has_user_ids {
+                self.context.receipts.check_kept("its receipt", snapshot.policy)?;
+            }
             let receipts = self.context.receipts_for(wanted.are_ids_private);
             connected.script_terms = Some(ScriptTerms {
                 receipts_last: receipts.ttl,

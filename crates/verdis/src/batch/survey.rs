@@ -8,6 +8,7 @@ use super::machine::{SlotMap, Survey};
 use super::record::is_recording;
 use super::{Batch, check_on};
 use crate::context::Context;
+use crate::receipt::Claim;
 use crate::topology::{KeyMap, Node, Routes};
 use crate::verdict::{Cause, Error, Refusal, Rule};
 
@@ -111,10 +112,16 @@ async fn find_keys(
     }
     check_on(batch, &keys, routes.is_cluster(), is_audited)?;
     if routes.is_cluster() && batch.link.is_none() && batch.has_ids() {
-        let id = |unit: std::ops::Range<usize>| {
-            Some((batch.cluster_slot(unit.clone(), &keys), batch.once(unit.start)?))
+        let claim = |mut unit: std::ops::Range<usize>| {
+            let note = batch.note(unit.start).filter(|note| !note.is_id_private)?;
+            Some(Claim {
+                id: batch.once(unit.start)?,
+                slot: batch.cluster_slot(unit.clone(), &keys),
+                takes_failed: note.supersede,
+                needs_no_memory: !unit.any(|index| keys.table.needs_memory(&batch.command(index))),
+            })
         };
-        context.receipts.adopt(topology, batch.units().filter_map(id).collect()).await?;
+        context.receipts.claim(topology, batch.units().filter_map(claim).collect()).await?;
     }
     Ok(Some(keys))
 }

@@ -176,6 +176,17 @@ impl Client {
         self.runtime.wait(self.inner.receipt(id.into()))
     }
 
+    /// Looks up the receipts of many ids at once, in their order.
+    ///
+    /// # Errors
+    /// As [the async `receipt`](crate::Client::receipt).
+    pub fn receipts(
+        &self,
+        ids: impl IntoIterator<Item = impl Into<ReceiptId>>,
+    ) -> Result<Vec<Option<Receipt>>, Error> {
+        self.runtime.wait(self.inner.receipts(Vec::from_iter(ids.into_iter().map(Into::into))))
+    }
+
     /// Settles an `Unknown` once-operation without running it.
     ///
     /// # Errors

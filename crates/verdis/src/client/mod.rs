@@ -12,6 +12,7 @@ use std::sync::Arc;
 pub use crate::key_scan::KeyScan;
 pub use builder::ClientBuilder;
 pub use connection_like::Once;
+use futures_util::{StreamExt, TryStreamExt, stream};
 pub(crate) use lost_state::LostState;
 use redis::IntoConnectionInfo;
 
@@ -22,7 +23,7 @@ use crate::batch::{
 use crate::consume::Consume;
 use crate::context::Context;
 use crate::monitor::Monitor;
-use crate::receipt::{Receipt, ReceiptId};
+use crate::receipt::{IDS_AT_ONCE, Receipt, ReceiptId};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, Replay, Selection, SinkError, Window};
 use crate::stats::Stats;
@@ -299,6 +300,18 @@ impl Client {
     /// If the server cannot be asked, or the receipt is of a newer format.
     pub async fn receipt(&self, id: impl Into<ReceiptId>) -> Result<Option<Receipt>, Error> {
         self.context.receipts.look_up(&self.context.topology, &id.into()).await
+    }
+
+    /// As [`receipt`](Self::receipt) for many ids at once, in their order.
+    ///
+    /// # Errors
+    /// As [`receipt`](Self::receipt).
+    pub async fn receipts(
+        &self,
+        ids: impl IntoIterator<Item = impl Into<ReceiptId>>,
+    ) -> Result<Vec<Option<Receipt>>, Error> {
+        let each: Vec<_> = ids.into_iter().map(|id| self.receipt(id.into())).collect();
+        stream::iter(each).buffered(IDS_AT_ONCE).try_collect().await
     }
 
     /// Settles an `Unknown` once-operation without running it. The new report covers the operation or

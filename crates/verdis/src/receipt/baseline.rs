@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Receipts, millis};
+use super::{EvictionPolicy, Lasts, Receipts, millis};
 use crate::receipt::ServerSnapshot;
 use crate::verdict::Cause;
 
@@ -26,6 +26,8 @@ pub(crate) struct Baseline {
     #[serde(skip_serializing_if = "Option::is_none")]
     evicted: Option<BTreeMap<String, String>>,
     evicts: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) lasts: Option<Lasts>,
     #[serde(skip, default = "Instant::now")]
     made: Instant,
 }
@@ -37,8 +39,8 @@ impl Baseline {
     ) -> Self {
         let now = snapshots.clone().map(ServerSnapshot::server_millis).min().flatten();
         let evictions: Option<Vec<_>> =
-            snapshots.map(|snapshot| snapshot.eviction.as_ref()).collect();
-        let evicts = evictions.iter().flatten().any(|eviction| eviction.is_possible);
+            snapshots.clone().map(|snapshot| snapshot.eviction.as_ref()).collect();
+        let evicts = snapshots.clone().any(ServerSnapshot::evicts_receipts);
         Self {
             deadline: now.map(|now| now.saturating_add(millis(receipts.ttl))),
             check_after: now.filter(|_| evicts).map(|now| now.saturating_add(millis(GRACE))),
@@ -46,6 +48,7 @@ impl Baseline {
                 all.iter().map(|one| (one.run_id.clone(), one.evicted_keys.clone())).collect()
             }),
             evicts,
+            lasts: Lasts::under(snapshots.map(|snapshot| snapshot.policy)),
             made: Instant::now(),
         }
     }
@@ -59,8 +62,11 @@ impl Baseline {
         let has_expired = self.deadline.zip(now.server_millis()).map(|(end, now)| now >= end);
         let eviction = now.eviction.as_ref().zip(self.evicted.as_ref());
         let counts = eviction.map(|(now, all)| (all.get(&now.run_id), now));
+        let outlasts_eviction =
+            self.lasts == Some(Lasts::Must) && now.policy != EvictionPolicy::AnyKey;
         match (has_expired, counts) {
             (Some(true), _) => Some(Cause::ReceiptExpired),
+            (Some(false), _) if outlasts_eviction => None,
             (_, Some((Some(before), now))) if *before != now.evicted_keys => {
                 Some(Cause::ReceiptEvicted)
             }
@@ -71,9 +77,12 @@ impl Baseline {
         }
     }
 
-    /// Keys that were stored under `earlier` still expire at its deadline.
+    /// Keys that were stored under `earlier` still expire at its deadline, and may have a TTL.
     pub(crate) fn keep_deadline_of(&mut self, earlier: &Self) {
         self.deadline = self.deadline.into_iter().chain(earlier.deadline).min();
+        if earlier.lasts != Some(Lasts::Must) && self.lasts.is_some() {
+            self.lasts = Some(Lasts::May);
+        }
     }
 
     pub(crate) fn server_evicts(&self) -> bool {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::ser::SerializeSeq;
 use serde::{Serialize, Serializer};
 
-use super::{Baseline, CursorMove, Receipts, SCRIPT, Steps, millis};
+use super::{Baseline, CursorMove, Receipts, SCRIPT, Steps, index_key, millis};
 use crate::audit::Records;
 use crate::connection::Request;
 use crate::resp::{Arguments, encode_header, encode_string};
@@ -75,6 +75,7 @@ pub(crate) struct ReceiptCall<'a> {
     pub(crate) mode: Mode,
     db: i64,
     pub(crate) ttl: u64,
+    index: String,
     max_bytes: usize,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     never_evicts: bool,
@@ -102,11 +103,12 @@ pub(crate) struct ReceiptCall<'a> {
 }
 
 impl ReceiptCall<'_> {
-    pub(crate) fn new(receipts: &Receipts, mode: Mode, database: i64) -> Self {
+    pub(crate) fn new(receipts: &Receipts, mode: Mode, database: i64, slot: Option<u16>) -> Self {
         Self {
             mode,
             db: database,
             ttl: millis(receipts.ttl),
+            index: index_key(&receipts.prefix, slot),
             max_bytes: receipts.max_bytes,
             never_evicts: receipts.never_evicts,
             again: false,

@@ -1,24 +1,17 @@
--- Runs commands and encodes their replies. Every script that Verdis sends starts with this.
+-- Runs commands and encodes their replies. Follows header.lua.
 --
--- ARGV[1] is a JSON header. header.steps says how the arguments after it divide:
+-- header.steps says how the arguments after the header divide:
 --   n > 0   a command of n arguments
 --   n = 0   one argument: the finished reply of a command that must not run
 --   n < 0   the next -n steps are a group, which the ACL allows whole or not at all
 -- A command named EVAL is the user's own script. header.scripts is set if there is one.
 -- All of this runs on every call, so tables are made only where they are needed.
-local header = cjson.decode(ARGV[1])
-local try, unpack, type, format = redis.pcall, unpack, type, string.format
-
 local NOT_KEPT, NOT_RUN = '#f\r\n', '_\r\n'
 local EXACT = 2 ^ 53
 local DENIED = 'NOPERM this user may not run this command on these keys'
 
 -- The server's OOM error, once it has refused a write for lack of memory.
 local full
-
-local function is_error(reply)
-  return type(reply) == 'table' and reply.err ~= nil
-end
 
 local function error_text(reply)
   local text = reply.err:gsub('[\r\n]', ' ')
@@ -117,12 +110,6 @@ local function read_back(at)
   local reader = readers[ARGV[at]:upper()]
   local text = reader and try(reader, unpack(ARGV, at + 1, reader == 'GET' and at + 1 or at + 2))
   return type(text) == 'string' and ':' .. text .. '\r\n' or NOT_KEPT
-end
-
-local function is_denied(...)
-  if not redis.acl_check_cmd then return false end
-  local answered, allowed = pcall(redis.acl_check_cmd, ...)
-  return answered and not allowed
 end
 
 -- The replies of a group that the ACL refuses in part, or nil if it may run.

@@ -1,12 +1,14 @@
 //! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
 
-mod adopt;
 mod answer;
 mod baseline;
 mod call;
+mod claim;
 mod conditions;
 mod cursor;
+mod lifetime;
 mod lookup;
+mod script;
 mod snapshot;
 mod steps;
 mod stored;
@@ -16,15 +18,19 @@ use std::time::Duration;
 pub(crate) use answer::{ReceiptAnswer, is_not_kept, is_not_run};
 pub(crate) use baseline::Baseline;
 pub(crate) use call::{Mode, ReceiptCall, Unit, fingerprint};
+pub(crate) use claim::{Claim, IDS_AT_ONCE};
 pub(crate) use conditions::StoredConditions;
 pub(crate) use cursor::CursorMove;
+pub(crate) use lifetime::{EvictionPolicy, Lasts, Lifetime, index_key};
 pub use lookup::ReceiptId;
+pub(crate) use lookup::Stored;
+pub(crate) use script::{SCRIPT, Script, record_script};
 pub(crate) use snapshot::ServerSnapshot;
 pub(crate) use steps::Steps;
 pub use stored::{Receipt, ReceiptState};
 
 use crate::topology::stored_key;
-use crate::verdict::Error;
+use crate::verdict::{Cause, Error};
 
 const MAX_ID_BYTES: usize = 1024;
 
@@ -77,9 +83,9 @@ impl Receipts {
         self
     }
 
-    /// Declares that the server never evicts keys. Needed only where INFO is denied: there Verdis cannot
-    /// tell whether a missing receipt was evicted, so without this an operation in doubt whose receipt
-    /// is missing stays `Unknown`.
+    /// Declares that the server evicts no receipt or tally, since it never fills up. Without this, ids and
+    /// tallies are refused under an `allkeys-*` policy. And where INFO is denied, an operation in doubt
+    /// whose receipt is missing stays `Unknown`.
     pub fn assume_no_eviction(mut self, assume: bool) -> Self {
         self.never_evicts = assume;
         self
@@ -87,6 +93,19 @@ impl Receipts {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         check_storage("receipt", &self.prefix, self.ttl)
+    }
+
+    /// Refuses a server that could evict `what`, after which writes would apply again.
+    pub(crate) fn check_kept(&self, what: &str, policy: EvictionPolicy) -> Result<(), Error> {
+        if self.never_evicts || policy != EvictionPolicy::AnyKey {
+            return Ok(());
+        }
+        Err(Error::new(
+            Cause::Unsupported,
+            format_args!(
+                "this server may evict any key, and without {what} a write would apply again; set maxmemory-policy to noeviction or a volatile one, or pass --assume-no-eviction (assume_no_eviction in code) if it never fills up"
+            ),
+        ))
     }
 
     pub(crate) fn key(&self, slot: Option<u16>, id: &str) -> Vec<u8> {
@@ -138,36 +157,3 @@ pub(crate) fn check_id(id: &str) -> Result<(), Error> {
 pub(crate) fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
 }
-
-/// A Lua source without its comments and indentation, which would only fill packets.
-pub(crate) struct Script {
-    pub(crate) body: String,
-    sha1: String,
-}
-
-impl Script {
-    pub(crate) fn new(main: &str) -> Self {
-        let lines = include_str!("commands.lua").lines().chain(main.lines()).map(str::trim);
-        let code: Vec<_> =
-            lines.filter(|line| !line.is_empty() && !line.starts_with("--")).collect();
-        let body = code.join("\n");
-        Self { sha1: redis::Script::new(&body).get_hash().to_owned(), body }
-    }
-
-    /// The first two words of a call.
-    pub(crate) fn invocation(&self, is_loaded: bool) -> [&str; 2] {
-        if is_loaded { ["EVALSHA", &self.sha1] } else { ["EVAL", &self.body] }
-    }
-}
-
-pub(crate) static SCRIPT: std::sync::LazyLock<Script> = std::sync::LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("user_script.lua"),
-        include_str!("steps.lua"),
-        include_str!("../audit/trail.lua"),
-        include_str!("receipt.lua"),
-        include_str!("cursor.lua"),
-        include_str!("once.lua"),
-        include_str!("units.lua"),
-    ))
-});

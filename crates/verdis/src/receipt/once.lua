@@ -1,11 +1,22 @@
 -- Runs commands unless their id has a receipt. Follows cursor.lua.
+--
+-- Ids are global, so a receipt lives in database 0. That can be flushed while the data stays, so the
+-- data's database has a copy.
 local function store_receipt(text)
-  return try('SET', key, text, 'PX', ttl)
+  return write_receipt(key, text, ttl)
 end
 
 local function once()
-  local text, call = try('GET', key), caller:match('^[^.]*')
+  local text, call = read_receipt(key), caller:match('^[^.]*')
+  if not text and header.db ~= 0 then
+    text = in_own_database(read_receipt, key)
+    if type(text) == 'string' and mode ~= 'look' then store_receipt(text) end
+  end
   if is_error(text) then return refusal(text) end
+  -- On a Cluster, the id has gone to a key in another slot.
+  if text and text:find('^v2 slot ') then
+    return header.again and doubt() and { 'unproven', doubt() } or { 'mismatch' }
+  end
   local receipt = text and parse(text)
   if text and not receipt then return { 'unreadable' } end
   local state = receipt and receipt.state or 'open'
@@ -20,12 +31,17 @@ local function once()
   if has_run and (matches_any or receipt.fingerprint == fingerprint) then
     -- This transaction may have committed too, if its receipt was lost before another call wrote this one.
     local why = header.again and not fingerprint and receipt.caller:match('^[^.]*') ~= call and doubt()
-    return why and { 'unproven', why } or repeat_answer(receipt)
+    if why then return { 'unproven', why } end
+    if header.again then extend_receipt(key, text, ttl) end
+    -- WAIT covers only what this connection wrote.
+    local left = header.touch and time_left(key)
+    if left then set_time_left(key, text, left >= 0 and format('%d', left + 1) or ttl) end
+    return repeat_answer(receipt)
   end
 
   local why = doubt()
   if has_run or state == 'void' or is_retired then
-    if header.again then outlive_request() end
+    if header.again then extend_receipt(key, text, ttl) end
     return why and header.again and { 'unproven', why } or { has_run and 'mismatch' or 'void' }
   end
   if mode == 'look' then return { 'absent' } end
@@ -39,7 +55,7 @@ local function once()
     local rejected = not fingerprint and last >= first
       and refuse_group(header.steps, first + 1, -header.steps[first], at)
     if rejected then return { 'ran', table.concat(rejected) } end
-    return apply(store_receipt, supersedes and retire(receipt.caller:match('^[^.]*')) or retired)
+    return apply(store_receipt, store_receipt, supersedes and retire(receipt.caller:match('^[^.]*')) or retired)
   end
   -- 'void' blocks the id. 'fence' blocks only this call, and so does voiding a correction.
   local marker = compose('void', retired, '')
@@ -48,6 +64,7 @@ local function once()
   elseif mode == 'fence' then
     marker = compose('open', retire(call), '')
   end
-  return refusal(store_receipt(marker)) or (why and { 'unproven', why }) or { 'void' }
+  local refused = refusal(store_receipt(marker)) or refusal(in_own_database(store_receipt, marker))
+  return refused or (why and { 'unproven', why }) or { 'void' }
 end
 

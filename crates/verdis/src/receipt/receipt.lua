@@ -20,8 +20,7 @@ local function use_database(number)
   return header.db ~= 0 and refusal(try('SELECT', number))
 end
 
-local time = mode ~= 'audit' and try('TIME')
-local now = time and not is_error(time) and time[1] * 1000 + math.floor(time[2] / 1000)
+local now = mode ~= 'audit' and server_millis()
 local stamp = format(' %d ', now or 0)
 -- A receipt outlives every copy of the request, whatever the two clocks think.
 local ttl = format('%d', math.max(header.ttl, now and header.deadline and header.deadline - now + 1 or 0))
@@ -30,16 +29,18 @@ local function find_doubt()
   if now and header.deadline and now >= header.deadline then return 'expired' end
   if header.again and not (now and header.deadline) then return 'unverifiable' end
   local is_late = now and header.check_after and now >= header.check_after
-  if header.never_evicts or not (header.again or is_late) then return nil end
+  if not (header.again or is_late) then return nil end
   local function info(section, name)
-    local text = try('INFO', section)
+    local text = header.evicted and try('INFO', section)
     return type(text) == 'string' and text:match('\n' .. name .. ':([^\r]*)')
   end
+  if header.lasts == 'must' and not (info('memory', 'maxmemory_policy') or ''):find('^allkeys') then return nil end
   local run_id, evicted = info('server', 'run_id'), info('stats', 'evicted_keys')
-  if not (run_id and evicted and header.evicted) then return 'unverifiable' end
+  if not (run_id and evicted) then return not header.never_evicts and 'unverifiable' or nil end
   if header.evicted[run_id] then return header.evicted[run_id] ~= evicted and 'evicted' or nil end
   -- The server has restarted or failed over, so its eviction count cannot be compared. It has both the
   -- receipt and the writes, or neither, unless it or the earlier server can evict.
+  if header.never_evicts then return nil end
   local evicts = info('memory', 'maxmemory') ~= '0' and info('memory', 'maxmemory_policy') ~= 'noeviction'
   return (evicts or header.evicts) and 'evicted' or nil
 end
@@ -77,36 +78,36 @@ local function bounded(replies, whole)
   return table.concat(kept)
 end
 
--- Runs the unit, whose marker is written, and stores its replies.
-local function run_and_store(store, retired)
+-- Runs the unit, whose marker is written, and stores its replies. store_copy writes in the unit's database.
+local function run_and_store(store, store_copy, retired)
   local failed = use_database(header.db)
   if failed then return failed end
   local replies, succeeded = run_steps(first, last, at, record_write)
   local whole = replies[2] and table.concat(replies) or replies[1] or ''
-  use_database(0)
   local state = succeeded == 0 and is_clean and 'failed' or 'done'
-  store(compose(state, retired, conditions .. bounded(replies, whole)))
+  local text = compose(state, retired, conditions .. bounded(replies, whole))
+  if header.db ~= 0 then store_copy(text) end
+  use_database(0)
+  store(text)
   return { 'ran', whole }
 end
 
 -- The marker goes first: if it cannot be written, nothing may happen.
-local function apply(store, retired)
+local function apply(store, store_copy, retired)
   local function mark() return store(compose('started', retired, '')) end
-  return refusal(early_refusal('GET', key) or write_first(mark, first, last, at)) or run_and_store(store, retired)
+  return refusal(early_refusal('GET', key) or write_first(mark, first, last, at))
+    or run_and_store(store, store_copy, retired)
 end
 
-local function outlive_request()
-  local left = try('PTTL', key)
-  if type(left) == 'number' and left >= 0 and left < tonumber(ttl) then try('PEXPIRE', key, ttl) end
+-- Calls step() in the unit's database, from database 0.
+local function in_own_database(step, ...)
+  if header.db == 0 or use_database(header.db) then return false end
+  local result = step(...)
+  use_database(0)
+  return result
 end
 
 local function repeat_answer(receipt)
-  if header.again then outlive_request() end
-  -- WAIT covers only what this connection wrote.
-  if header.touch then
-    local left = try('PTTL', key)
-    if type(left) == 'number' and left > 0 then try('PEXPIRE', key, left + 1) end
-  end
   if receipt.state == 'started' then return { 'interrupted' } end
   return { 'found', receipt.replies, receipt.caller }
 end

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::EvictionPolicy;
 use crate::connection::{Connection, Request, info_field, lock};
 use crate::resp::{Reply, integer};
 use crate::verdict::{Cause, Error};
 
-/// How long a snapshot is reused on a server that can evict. An old eviction count is safe, but it leaves
+/// How long a snapshot is reused on a server that can evict receipts. An old eviction count is safe, but it leaves
 /// more resends `Unknown`, so it is read often there. So is a `min-replicas-to-write` that is set.
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 const LIFE: Duration = Duration::from_secs(60);
@@ -28,6 +29,7 @@ pub(crate) struct ServerSnapshot {
     taken: Instant,
     server_millis: Option<u64>,
     pub(crate) eviction: Option<Eviction>,
+    pub(crate) policy: EvictionPolicy,
     /// The ACL lets this user read and write any key.
     pub(crate) has_all_keys: bool,
     /// `min-replicas-to-write`, on a server whose scripts ignore it. With 0, a script that finds it
@@ -50,8 +52,13 @@ impl ServerSnapshot {
         self.server_millis?.checked_add(elapsed)
     }
 
+    pub(crate) fn evicts_receipts(&self) -> bool {
+        self.policy != EvictionPolicy::Volatile
+            && self.eviction.as_ref().is_some_and(|eviction| eviction.is_possible)
+    }
+
     fn is_fresh(&self) -> bool {
-        let evicts = self.eviction.as_ref().is_some_and(|eviction| eviction.is_possible);
+        let evicts = self.evicts_receipts();
         self.taken.elapsed() < if evicts || self.min_replicas > Some(0) { SHORT_LIFE } else { LIFE }
     }
 }
@@ -109,9 +116,14 @@ impl Connection {
             // INFO has that field only if at least one is needed.
             min_replicas = count.or(Some(1));
         }
-        let eviction = parse_eviction(&info);
-        let snapshot =
-            Arc::new(ServerSnapshot { taken, server_millis, eviction, has_all_keys, min_replicas });
+        let snapshot = Arc::new(ServerSnapshot {
+            taken,
+            server_millis,
+            eviction: parse_eviction(&info),
+            policy: EvictionPolicy::from_info(&info),
+            has_all_keys,
+            min_replicas,
+        });
         *lock(&self.state::<ScriptCache>().snapshot) = Some(snapshot.clone());
         Ok(snapshot)
     }
@@ -127,7 +139,7 @@ fn parse_eviction(info: &str) -> Option<Eviction> {
 }
 
 /// The reply of `TIME`, in milliseconds.
-fn parse_time(reply: Reply<'_>) -> Option<u64> {
+pub(super) fn parse_time(reply: Reply<'_>) -> Option<u64> {
     let mut parts = reply.elements().map(|part| u64::try_from(integer(part.as_bytes()?)?).ok());
     parts.next()??.checked_mul(1000)?.checked_add(parts.next()?? / 1000)
 }

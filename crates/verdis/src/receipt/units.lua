@@ -8,7 +8,6 @@ local function answer_unit()
     return refusal(early_refusal('XLEN', last_trail or KEYS[1] or ''))
       or { 'ran', table.concat((run_steps(first, last, at, record_write))) }
   end
-  -- Ids are global, so receipts live in database 0.
   local answer = use_database(0) or (mode == 'sequence' and sequence() or once())
   if trail_refusal then use_database(header.db) end
   return answer
@@ -42,12 +41,18 @@ for number = 1, #units / 6 do
   local answer = is_short and count == 1 and steps[first] > 0 and answer_command(steps[first])
   if not answer then
     answer = answer_unit()
-    if #units == 6 then return answer end
-    is_short = is_short or answer[1] == 'ran' and allows_short_way()
+    is_short = is_short or #units > 6 and answer[1] == 'ran' and allows_short_way()
   end
   answers[number + 1] = answer
   for step = first, last do
     at = at + (steps[step] > 0 and steps[step] or steps[step] == 0 and 1 or 0)
   end
 end
-return answers
+
+-- Last, since a full server takes any write that follows a removal. More go than have come.
+if header.lasts and mode ~= 'look' and mode ~= 'audit' and not use_database(0) then
+  local limit = format('%d', #units / 3 + 32)
+  remove_overdue(limit)
+  in_own_database(remove_overdue, limit)
+end
+return #units == 6 and answers[2] or answers

@@ -77,8 +77,8 @@ impl<T> Session<T> {
         now: Instant,
     ) -> Option<RewindReason> {
         let line = match SessionAnswer::parse(reply) {
-            SessionAnswer::Opened { is_gated, run_id } => {
-                key.opened(is_gated, run_id);
+            SessionAnswer::Opened { is_gated, run_id, expiry } => {
+                key.opened(is_gated, run_id, expiry);
                 self.given_up.remove(&(self.dialect.database, slot));
                 self.keys.insert((self.dialect.database, slot), key);
                 self.dialect.is_script_loaded = true;

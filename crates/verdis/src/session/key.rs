@@ -10,12 +10,16 @@ use super::item::{Item, each_key};
 use super::script_answer::ServerRun;
 use super::{Rules, shape};
 use crate::connection::Request;
-use crate::receipt::{Script, Steps, millis};
+use crate::receipt::{Script, Steps, index_key, millis};
 use crate::topology::stored_key;
 use crate::verdict::Class;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(include_str!("../receipt/user_script.lua"), include_str!("session.lua")))
+    Script::new(concat!(
+        include_str!("../receipt/lifetime.lua"),
+        include_str!("../receipt/user_script.lua"),
+        include_str!("session.lua"),
+    ))
 });
 
 /// The most calls without an answer. Each has a field for its replies, which bounds the key's size.
@@ -28,9 +32,19 @@ const LONG_REPLIES: usize = 4096;
 /// How many refused calls are remembered, to leave their writes out of a count of lost ones.
 const MAX_SKIPPED: usize = 64;
 
+/// How a key without a TTL of its own expires. See `lifetime.lua`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Expiry {
+    Fields,
+    Index,
+}
+
 #[derive(Debug)]
 pub(super) struct SessionKey {
     name: Arc<[u8]>,
+    expiry: Option<Expiry>,
+    index: Arc<str>,
     /// Its database and slot.
     place: (i64, u16),
     lifetime: Duration,
@@ -58,6 +72,8 @@ pub(super) struct SessionKey {
 #[derive(Clone, Debug)]
 pub(crate) struct Mark {
     pub(super) key: Arc<[u8]>,
+    expiry: Option<Expiry>,
+    index: Arc<str>,
     pub(super) place: (i64, u16),
     pub(super) number: u64,
     field: usize,
@@ -85,6 +101,8 @@ impl Mark {
             number: &self.number.to_string(),
             field: FIELD_NAMES[self.field],
             ttl: Some(millis(self.lifetime).to_string()),
+            way: self.expiry,
+            index: &self.index,
             db: Some(self.place.0).filter(|&database| database != dialect.database),
             ..Header::default()
         };
@@ -136,6 +154,10 @@ struct Header<'a> {
     field: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     ttl: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    way: Option<Expiry>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    index: &'a str,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     clear: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -165,12 +187,15 @@ impl SessionKey {
         let slot = rules.is_cluster.then_some(place.1);
         let name: Arc<[u8]> = stored_key(&prefix, slot, format!("{id:032x}").as_bytes()).into();
         let lifetime = rules.key_lifetime();
-        let header =
-            Header { mode: "open", ttl: Some(millis(lifetime).to_string()), ..Header::default() };
+        let index: Arc<str> = index_key(&rules.prefix, slot).into();
+        let ttl = Some(millis(lifetime).to_string());
+        let header = Header { mode: "open", ttl, index: &index, ..Header::default() };
         let keys: Vec<_> = [&name].into_iter().chain(given_up.map(|old| &old.name)).collect();
         header.steps.encode(SCRIPT.invocation(false), &keys, &header, request);
         Self {
             name,
+            expiry: None,
+            index,
             place,
             lifetime,
             opened: now,
@@ -186,7 +211,8 @@ impl SessionKey {
         }
     }
 
-    pub(super) fn opened(&mut self, is_gated: bool, run_id: Option<&[u8]>) {
+    pub(super) fn opened(&mut self, is_gated: bool, run_id: Option<&[u8]>, expiry: Option<Expiry>) {
+        self.expiry = expiry;
         self.is_gated = is_gated;
         self.run_id = run_id.map(Arc::from);
     }
@@ -208,6 +234,8 @@ impl SessionKey {
     pub(super) fn last_applied(&self) -> Mark {
         Mark {
             key: self.name.clone(),
+            expiry: self.expiry,
+            index: self.index.clone(),
             place: self.place,
             number: self.position,
             field: 0,
@@ -297,7 +325,13 @@ impl SessionKey {
         {
             call.renews = Some(now);
         }
-        header.ttl = call.renews.map(|_| millis(self.lifetime).to_string());
+        if call.renews.is_some() || self.expiry == Some(Expiry::Fields) {
+            header.ttl = Some(millis(self.lifetime).to_string());
+            header.way = self.expiry;
+        }
+        if header.way == Some(Expiry::Index) {
+            header.index = &self.index;
+        }
         let stale = std::mem::take(&mut self.long_fields) & !self.fields_in_use;
         header.clear.extend(
             (0..FIELDS).filter(|field| stale >> field & 1 == 1).map(|field| FIELD_NAMES[field]),
@@ -330,5 +364,14 @@ impl SessionKey {
             (header.db, header.resp3) = (Some(dialect.database), dialect.is_resp3);
         }
         header.steps.encode(SCRIPT.invocation(dialect.is_script_loaded), &keys, &header, request);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// A client that has not logged in must get NOAUTH. For a longer argument the server hangs up instead.
+    #[test]
+    fn the_script_is_short_enough_for_a_connection_that_has_not_logged_in() {
+        assert!(super::SCRIPT.body.len() <= 16_384, "{}", super::SCRIPT.body.len());
     }
 }

@@ -1,5 +1,6 @@
 //! What `session.lua` answers.
 
+use super::key::Expiry;
 use crate::resp::{Frames, Reply};
 use crate::verdict::Failure;
 
@@ -7,6 +8,7 @@ pub(super) enum SessionAnswer<'a> {
     Opened {
         is_gated: bool,
         run_id: Option<&'a [u8]>,
+        expiry: Option<Expiry>,
     },
     /// The call has applied, just now or earlier, and these are its replies.
     Applied {
@@ -50,6 +52,11 @@ impl<'a> SessionAnswer<'a> {
             b"opened" => Self::Opened {
                 is_gated: parts.next().and_then(Reply::as_int) == Some(1),
                 run_id: parts.next().and_then(Reply::as_bytes),
+                expiry: match parts.next().and_then(Reply::as_bytes) {
+                    Some(b"fields") => Some(Expiry::Fields),
+                    Some(b"index") => Some(Expiry::Index),
+                    _ => None,
+                },
             },
             b"void" => Self::Void,
             b"absent" => Self::Absent,

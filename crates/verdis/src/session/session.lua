@@ -1,4 +1,4 @@
--- Runs one call of a session, once. Follows receipt/commands.lua and receipt/user_script.lua.
+-- Runs one call of a session, once. Follows receipt/lifetime.lua and receipt/user_script.lua.
 --
 -- KEYS[1] is the session: a hash whose 'position' is the number of the last call that applied. A call
 -- applies only if that is header.previous, and keeps its replies in header.field for a resend.
@@ -11,12 +11,22 @@ local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
 end
 
+-- header.way is set if the key has no TTL of its own. HSET takes a field's TTL away, so with 'fields'
+-- every call renews.
+local function renew()
+  if header.way == 'index' then return set_deadline(key, header.ttl) end
+  if not header.way then return try('PEXPIRE', key, header.ttl) end
+  return try('HPEXPIRE', key, header.ttl, 'FIELDS', '3', 'format', 'position', header.field or '')
+end
+
 -- A closed key takes no late call, and still shows which calls have applied.
 local function close(old)
   local position = try('HGET', old, 'position')
   if type(position) ~= 'string' then return position end
   local written = write_first(function() return try('HSET', old, 'closed', position) end, 1, 0, 2)
-  return is_error(written) and written or try('HDEL', old, 'position')
+  if is_error(written) then return written end
+  if has_field_ttls(old) then try('HPEXPIRE', old, header.ttl, 'FIELDS', '1', 'closed') end
+  return try('HDEL', old, 'position')
 end
 
 local function info(...)
@@ -52,10 +62,17 @@ if header.mode == 'open' then
   local refused = refusal(try('HGET', key, 'position')) or refusal(try('PEXPIRE', key, header.ttl))
     or refusal(write_first(create, 1, 0, 2))
   if refused then return refused end
-  try('PEXPIRE', key, header.ttl)
+  local policy = info('memory'):match('maxmemory_policy:(%l+)')
+  if (policy or 'volatile') == 'volatile' and has_field_ttls(key) then
+    header.way = 'fields'
+  elseif policy == 'volatile' and not is_error(set_deadline(key, header.ttl)) then
+    header.way = 'index'
+  end
+  renew()
+  if header.way then remove_overdue('32') end
   if not redis.acl_check_cmd then try('HSET', key, 'gate', '') end
   if KEYS[2] then close(KEYS[2]) end
-  return { 'opened', redis.acl_check_cmd and 0 or 1, info('server'):match('run_id:(%x+)') }
+  return { 'opened', redis.acl_check_cmd and 0 or 1, info('server'):match('run_id:(%x+)') or false, header.way }
 end
 
 -- 'settle' closes the key, and tells whether a call has applied. 'check' tells whether the server still
@@ -69,7 +86,9 @@ if header.mode == 'settle' or header.mode == 'check' then
   if not last then return gone() end
   if tonumber(last) < tonumber(header.number) then return { 'gap', last } end
   if header.mode == 'settle' then return kept_replies() end
-  local touched = try('PEXPIRE', key, header.ttl)
+  local function touch() return try('HSET', key, 'format', '1') end
+  local touched = header.way and write_first(touch, 1, 0, 2)
+  if not is_error(touched) then touched = renew() end
   return is_error(touched) and { err = error_text(touched) } or { 'kept' }
 end
 
@@ -174,6 +193,7 @@ end
 if try('HSET', key, header.field, kept) == 1 and not try('HGET', key, 'position') then
   try('HDEL', key, header.field)
 end
-if header.ttl then try('PEXPIRE', key, header.ttl) end
+if header.ttl then renew() end
+if header.ttl and header.way == 'index' then remove_overdue('32') end
 if header.clear then try('HDEL', key, unpack(header.clear)) end
 return replies

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::tx::{AttemptSettings, Interruption, Tx};
 use crate::batch::Batch;
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
-use crate::receipt::{Mode, ReceiptAnswer};
+use crate::receipt::{Claim, Mode, ReceiptAnswer};
 use crate::resp::Reply;
 use crate::topology::{Lease, Node, Redirect};
 use crate::verdict::{Cause, Error, Failure, Refusal};
@@ -138,16 +138,22 @@ impl Tx {
         let Redirect { node, asking } = redirect
             .clone()
             .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
-        if let Some(id) = transaction.once.as_deref().filter(|_| routes.is_cluster()) {
-            let (receipts, topology) =
-                (&transaction.context.receipts, &transaction.context.topology);
-            receipts.adopt(topology, vec![(slot, id)]).await.map_err(|error| self.failed(error))?;
+        let receipts = &transaction.context.receipts;
+        let user_id = transaction.once.as_deref().filter(|_| !transaction.is_id_private);
+        if let Some(id) = user_id.filter(|_| routes.is_cluster()) {
+            let claim = Claim { id, slot, takes_failed: false, needs_no_memory: false };
+            let claimed = receipts.claim(&transaction.context.topology, vec![claim]).await;
+            claimed.map_err(|error| self.failed(error))?;
         }
         let tracking = transaction.explains && !routes.is_older_than([6, 0, 0]);
         let lease = node
             .lease(Purpose::transaction(transaction.database, tracking))
             .await
             .map_err(|error| self.failed(error))?;
+        if user_id.is_some() {
+            let server = lease.connection.snapshot().await.map_err(|error| self.failed(error))?;
+            receipts.check_kept("its receipt", server.policy).map_err(Interruption::Fatal)?;
+        }
         let multi = lease
             .connection
             .probe_multi()

@@ -192,7 +192,8 @@ impl AttemptSettings {
     pub(super) fn call(&self, mode: Mode, slot: u16) -> ReceiptCall<'_> {
         let transaction = &self.transaction;
         let receipts = &transaction.context.receipts_for(transaction.is_id_private);
-        let mut call = ReceiptCall::new(receipts, mode, transaction.database);
+        let mut call =
+            ReceiptCall::new(receipts, mode, transaction.database, self.routes.tag(slot));
         (call.again, call.baseline) = (self.earlier.is_some(), self.earlier.as_deref());
         if !mode.runs_commands() {
             call.units.push(Unit::sent_by(&self.call, self.number));

@@ -63,6 +63,7 @@ struct CommandSpec {
     runs_in_scripts: bool,
     blocks: bool,
     is_from_module: bool,
+    needs_memory: bool,
     movable_keys: bool,
     first_key: i64,
     last_key: i64,
@@ -91,6 +92,11 @@ impl CommandTable {
 
     pub(crate) fn writes(&self, arguments: &Arguments<'_>) -> bool {
         self.entry(arguments).is_some_and(|entry| entry.writes)
+    }
+
+    /// Whether a full server refuses it. A script is refused only once it needs memory.
+    pub(crate) fn needs_memory(&self, arguments: &Arguments<'_>) -> bool {
+        self.entry(arguments).is_none_or(|entry| entry.needs_memory)
     }
 
     pub(crate) fn written(&self, arguments: &Arguments<'_>) -> Written {
@@ -245,6 +251,7 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, CommandSpec)> {
         only_reads: has(flags, "readonly"),
         runs_in_scripts: !has(flags, "noscript"),
         blocks: has(flags, "blocking"),
+        needs_memory: has(flags, "denyoom"),
         is_from_module: has(flags, "module") || name.contains(&b'.'),
         movable_keys: has(flags, "movablekeys"),
         first_key: number(3)?,

@@ -120,7 +120,7 @@ async fn receipts_and_trails_live_in_their_keys_slot_and_wait_out_a_migration() 
         assert!(client.receipt(ReceiptId::new(key).for_key(key)).await.unwrap().is_some());
         assert_eq!(client.audit_trail(key).await.unwrap().len(), 1);
     }
-    assert_eq!(client.receipt("plain").await.unwrap_err().cause(), Cause::Invalid);
+    assert!(client.receipt("plain").await.unwrap().is_some());
     assert_eq!(code(&client.run(once("cross", "MSET a 1 b 2")).await, 0), "CROSSSLOT");
 
     let (slot, from, to) = places(&cluster, "plain");

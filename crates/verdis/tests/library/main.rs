@@ -9,6 +9,8 @@ mod consumers;
 mod cuts;
 mod demotions;
 mod explanations;
+mod global_ids;
+mod lasting;
 mod once;
 mod origins;
 mod proof;

@@ -53,7 +53,7 @@ async fn ids_are_global_and_commands_run_in_their_own_database() {
         .await
         .unwrap();
     assert_eq!(letters(&client.run(once("a", "INCR n")).await), "C");
-    assert_eq!(client.run(cmd("KEYS *")).await.decode::<Vec<String>>().unwrap(), ["n"]);
+    assert_eq!(client.run(cmd("EXISTS n")).await.decode::<i64>().unwrap(), 1);
     assert_eq!(server.query::<Vec<String>>("KEYS *"), ["app:receipt:a"]);
     assert!(client.receipt("a").await.unwrap().is_some());
 }

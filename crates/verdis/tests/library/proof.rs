@@ -24,16 +24,15 @@ async fn assert_unprovable(rig: &Rig, lost: &Report, cause: Cause) {
     }
 }
 
-/// Evicts every key with a time to live, and so every receipt.
+/// Evicts every key with a TTL. Receipts have one if they were written while the server evicted nothing.
 fn evict(server: &Server) {
+    server.run("CONFIG SET maxmemory-policy volatile-lru");
     server.run("CONFIG SET maxmemory 1");
     testkit::wait_until("the receipts are evicted", || {
         server.query::<Vec<String>>("KEYS verdis:*").is_empty()
     });
     server.run("CONFIG SET maxmemory 1gb");
 }
-
-const EVICTING: &[&str] = &["maxmemory 1gb", "maxmemory-policy volatile-lru"];
 
 #[tokio::test]
 async fn an_expired_receipt_proves_nothing() {
@@ -49,7 +48,7 @@ async fn an_expired_receipt_proves_nothing() {
 
 #[tokio::test]
 async fn an_evicted_receipt_proves_nothing() {
-    let rig = Rig::on(Server::with(EVICTING), |builder| builder.retry(NO_RETRY)).await;
+    let rig = Rig::with(|builder| builder.retry(NO_RETRY)).await;
     let lost = lose(&rig, Fault::lose_reply("INCR")).await;
     evict(&rig.server);
     assert_unprovable(&rig, &lost, Cause::ReceiptEvicted).await;
@@ -60,8 +59,7 @@ async fn an_evicted_receipt_proves_nothing() {
 #[tokio::test]
 async fn after_an_eviction_a_rivals_receipt_does_not_show_that_a_commit_never_ran() {
     for (evicts, expected) in [(true, ("unknown", 2)), (false, ("committed", 1))] {
-        let Rig { server, drill, client, direct } =
-            &Rig::on(Server::with(EVICTING), |builder| builder).await;
+        let Rig { server, drill, client, direct } = &Rig::start().await;
         let add = async |client: &verdis::Client| {
             let body = async |tx: &mut verdis::Tx| Ok(tx.queue(testkit::cmd("INCR n")));
             client.transaction(["n"]).once("a").run(body).await
@@ -97,7 +95,11 @@ async fn a_commit_in_doubt_is_blocked_once_a_full_server_has_room_again() {
 
 #[tokio::test]
 async fn a_late_original_is_harmless_even_after_its_receipt_is_gone() {
-    let evicting = Rig::on(Server::with(EVICTING), |builder| builder).await;
+    let evicting =
+        Rig::on(Server::with(&["maxmemory 1gb", "maxmemory-policy allkeys-lru"]), |builder| {
+            builder.receipts(Receipts::new().assume_no_eviction(true))
+        })
+        .await;
     let expiring =
         Rig::with(|builder| builder.receipts(Receipts::new().ttl(Duration::from_secs(1)))).await;
     for rig in [&evicting, &expiring] {
@@ -114,9 +116,15 @@ async fn a_late_original_is_harmless_even_after_its_receipt_is_gone() {
 }
 
 #[tokio::test]
-async fn after_a_restart_only_a_server_that_evicts_is_in_doubt() {
-    for (lines, expected) in [(&[][..], "C"), (EVICTING, "U")] {
+async fn after_a_restart_only_a_server_that_can_have_evicted_the_receipt_is_in_doubt() {
+    let volatile = &["maxmemory 1gb", "maxmemory-policy volatile-lru"][..];
+    for (lines, before, expected) in [
+        (&[][..], "noeviction", "C"),
+        (volatile, "volatile-lru", "C"),
+        (volatile, "noeviction", "U"),
+    ] {
         let mut rig = Rig::on(Server::with(lines), |builder| builder.retry(NO_RETRY)).await;
+        rig.server.run(&format!("CONFIG SET maxmemory-policy {before}"));
         let lost = lose(&rig, Fault::cut_before("INCR")).await;
         rig.server.restart();
         assert_eq!(

@@ -108,7 +108,7 @@ fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
         }
     };
     let rules = [
-        (Rule::RanTwice, counted > 1 + claims.iter().filter(|claim| claim.may_repeat).count()),
+        (Rule::RanTwice, counted > 1),
         (Rule::ConfirmedButNeverRan, runs.is_empty() && confirmed + duplicates > 0),
         (Rule::Lost, kept == 0 && claims.iter().any(|claim| claim.must_survive)),
         (Rule::WrongAuthor, confirmed > runs.len() || lacks_author),

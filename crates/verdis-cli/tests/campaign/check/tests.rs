@@ -93,12 +93,6 @@ fn a_duplicate_needs_no_author_only_if_a_failover_lost_an_unknown_calls_run() {
 }
 
 #[test]
-fn an_eviction_excuses_one_run_for_each_fresh_call() {
-    let claims = [claim(7, Confirmed), Claim { may_repeat: true, ..claim(7, Confirmed) }];
-    assert_eq!((judge(&claims, 2, 0), judge(&claims, 3, 0)), (None, Some(Rule::RanTwice)));
-}
-
-#[test]
 fn another_callers_reply_a_stray_effect_and_a_hang_are_found() {
     let history = History {
         claims: vec![Claim { reply: Some(2), ..claim(1, Confirmed) }],

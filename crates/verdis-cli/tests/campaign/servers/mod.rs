@@ -158,7 +158,7 @@ fn poll(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 impl Servers {
-    /// With `evicts`, the servers may evict keys that expire, which only Verdis's own do.
+    /// With `evicts`, the servers may evict keys that have a TTL.
     pub(crate) fn start(topology: Topology, evicts: bool, wire: &Arc<Wire>, on: &Handle) -> Self {
         let memory = format!("maxmemory {ROOMY}\nmaxmemory-policy volatile-random");
         let log_file = format!("appendfilename {LOG_FILE}");

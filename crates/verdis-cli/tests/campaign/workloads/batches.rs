@@ -131,13 +131,11 @@ impl Caller {
         let in_order = claims.iter().map(|claim| claim.effect).filter(|e| !resent.contains(e));
         self.history.orders.push(in_order.collect());
         // A void blocks other calls only for as long as the server keeps it.
-        let has_lost_keys = self.progress().has_lost_keys_since(began);
+        let has_lost_keys = self.progress().has_failed_over_since(began);
         if has_lost_keys && (report.is_none() || !duplicates.is_empty()) {
             let voided = claims.iter_mut().chain(&mut duplicates).chain(&mut voids);
             voided.filter(|c| c.word == Word::Voided).for_each(|claim| claim.word = Word::NotRun);
         }
-        let may_repeat = self.progress().has_evicted_since(began);
-        let duplicates = duplicates.into_iter().map(|claim| Claim { may_repeat, ..claim });
         self.history.claims.extend(claims.into_iter().chain(duplicates).chain(voids));
     }
 

@@ -49,7 +49,7 @@ impl Caller {
         let follow = || {
             let (shared, is_produced) = (shared.clone(), is_produced.clone());
             let give_up = async move {
-                while !(is_produced.load(SeqCst) && shared.progress.has_lost_keys_since(began)) {
+                while !(is_produced.load(SeqCst) && shared.progress.has_failed_over_since(began)) {
                     sleep(PAUSE).await;
                 }
                 sleep(PATIENCE).await;
@@ -71,7 +71,8 @@ impl Caller {
             loop {
                 match follow().await {
                     Err(early)
-                        if is_at_an_end(&early) && !shared.progress.has_lost_keys_since(began) =>
+                        if is_at_an_end(&early)
+                            && !shared.progress.has_failed_over_since(began) =>
                     {
                         sleep(PAUSE).await;
                     }
@@ -80,7 +81,7 @@ impl Caller {
             }
         };
         let ((), result) = tokio::join!(producer, follower);
-        let is_whole = !self.progress().has_lost_keys_since(began);
+        let is_whole = !self.progress().has_failed_over_since(began);
         if is_whole && !result.as_ref().is_ok_and(|summary| summary.is_finished()) {
             self.history.incidents.push(Incident::BadExit(format!("a follower ended: {result:?}")));
         }

@@ -17,7 +17,6 @@ pub(crate) struct Job {
     is_once: bool,
     /// The effect of each line, by its number, unless that is MULTI or EXEC.
     lines: Vec<(u64, Effect)>,
-    began: Moment,
     last_run_began: Moment,
     is_harmed: bool,
     /// The operator has let it leave unknown lines as they are.
@@ -78,7 +77,6 @@ impl Caller {
             program,
             is_once,
             lines,
-            began,
             last_run_began: began,
             is_harmed: false,
             has_skipped: false,
@@ -92,10 +90,10 @@ impl Caller {
             let window = [50, 200, 1000, 4096][self.random.usize(..4)];
             let rate = ["", "", "--rate 3000", "--rate 20000"][self.random.usize(..4)];
             // A job with `--once` settles most doubt by itself. What is left, a failover has lost
-            // and is safe to send again, unless a cursor can have been evicted.
+            // and is safe to send again.
             let choice = match (doubts, job.is_once) {
                 (0, _) | (1, true) => "",
-                (_, true) if !self.shared.evicts => "--unknown resend",
+                (_, true) => "--unknown resend",
                 _ => "--unknown skip",
             };
             job.has_skipped |= choice == "--unknown skip";
@@ -124,10 +122,10 @@ impl Caller {
     }
 
     /// A job needs either its state or its record on the server. So the state of a job without
-    /// `--once` is never lost whole, and neither is any where the server may evict the record.
+    /// `--once` is never lost whole.
     fn may_harm(&mut self, job: &mut Job) {
         let mut harms = vec![Harm::WalLost, Harm::WalCutShort, Harm::WalBitFlipped];
-        if job.is_once && !self.shared.evicts {
+        if job.is_once {
             harms.extend([Harm::StateLost; 2]);
         }
         if self.random.bool() {
@@ -145,8 +143,7 @@ impl Caller {
         let rows: HashMap<_, _> = rows.collect();
         let source = if job.is_once { Source::OnceJob } else { Source::Job };
         let vouches = job.is_once && job.is_finished && !job.has_skipped;
-        // Where a cursor may have been evicted, a job goes by its journal.
-        let must_survive = vouches && !self.progress().has_evicted_since(job.began);
+        let must_survive = vouches;
         let note: Arc<str> = job.program.transcript.as_str().into();
         let mut in_order = Vec::new();
         for (line, effect) in &job.lines {

@@ -194,7 +194,7 @@ impl Caller {
     /// Only the loss of the session's key excuses it. That key existed after `key_seen`.
     pub(super) fn note_doubt(&mut self, claim: &Claim, key_seen: Moment) {
         let blames_key = claim.note().contains("session's key");
-        if !(blames_key && self.progress().has_lost_keys_since(key_seen)) {
+        if !(blames_key && self.progress().has_failed_over_since(key_seen)) {
             let text = format!("effect {}: {}", claim.effect, claim.note());
             self.history.incidents.push(Incident::DoubtInSession(text));
         }

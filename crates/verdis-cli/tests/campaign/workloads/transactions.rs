@@ -64,8 +64,7 @@ impl Caller {
         let place = Place { tag, database: layout::counter_database(self.topology(), tag) };
         let has_id = !is_in_session && self.random.bool();
         let id = has_id.then(|| format!("transaction-{}", self.random.u128(..)));
-        let (durability, stumbles, began) =
-            (self.durability(), self.one_in(10), self.progress().now());
+        let (durability, stumbles) = (self.durability(), self.one_in(10));
         let own = if is_in_session { &self.session.client } else { &self.client };
         let mut clients = vec![own.clone()];
         if has_id && self.one_in(4) {
@@ -92,13 +91,9 @@ impl Caller {
             }
         }
         if let (Some(Outcome::Unknown { error, .. }), _) = &calls[0] {
-            // Its connection has a session of its own, which may have been idle for long. One that
-            // waits for durability has a receipt instead.
-            let is_excused = match error.cause() {
-                Cause::SessionLost => self.progress().has_lost_keys_since(Moment::default()),
-                Cause::ReceiptEvicted => self.shared.evicts,
-                _ => false,
-            };
+            // Its connection has a session of its own, which may have been idle for long.
+            let is_excused = error.cause() == Cause::SessionLost
+                && self.progress().has_failed_over_since(Moment::default());
             let incident = Incident::DoubtInSession(format!("a transaction: {error}"));
             self.history.incidents.extend((is_in_session && !is_excused).then_some(incident));
         }
@@ -118,10 +113,7 @@ impl Caller {
             }
         }
         self.history.claims.extend(claims);
-        // Once the receipt is evicted, the second call is a fresh one with an old id.
-        if clients.len() == 1 || !self.progress().has_evicted_since(began) {
-            self.history.rivals.push(rivals);
-        }
+        self.history.rivals.push(rivals);
     }
 
     /// Settles an unknown commit that has an id, or sends a commit's failed write again.

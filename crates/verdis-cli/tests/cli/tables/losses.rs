@@ -88,6 +88,8 @@ fn a_job_finds_a_retry_that_the_server_has_lost() {
 #[test]
 fn a_resend_is_not_called_safe_where_the_receipts_may_have_been_evicted() {
     let mut server = Server::with(&["maxmemory 1gb", "maxmemory-policy volatile-lru"]);
+    // Until the restart, so that the receipts get a TTL.
+    server.run("CONFIG SET maxmemory-policy noeviction");
     let desk = Desk::new(server.url());
     desk.write("f.csv", credits(0..2));
     let line = format!("run f.csv {CREDIT} --once --job j");

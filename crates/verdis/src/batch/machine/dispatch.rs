@@ -216,6 +216,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             Some(Ok(known)) if !is_lacking(known) => known,
             // All that the batch needs is asked at once, since asking later would split its round trip.
             _ => {
+                let has_cursor = open.batch.link.is_some();
+                let has_ids =
+                    open.batch.notes().any(|note| note.once.is_some() && !note.is_id_private);
                 return DispatchChoice::Wait(Some(Need::Connection(Wanted {
                     channel: number,
                     node: channel.node.clone(),
@@ -223,8 +226,8 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                     may_replace: is_new_batch && channel.used.commands == 0,
                     multi: needs_multi || open.has_plain_groups,
                     script_terms: open.has_scripted,
-                    are_ids_private: open.batch.link.is_none()
-                        && open.batch.notes().all(|note| note.once.is_none() || note.is_id_private),
+                    are_ids_private: !has_cursor && !has_ids,
+                    has_user_ids: !has_cursor && has_ids,
                 })));
             }
         };

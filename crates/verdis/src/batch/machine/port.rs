@@ -88,6 +88,8 @@ pub(crate) struct Wanted<N> {
     pub(crate) script_terms: bool,
     /// The batch's only ids are private ones, whose receipts need not last.
     pub(crate) are_ids_private: bool,
+    /// The batch has ids that a later call may use again.
+    pub(crate) has_user_ids: bool,
 }
 
 /// What is known of a channel's connection.

@@ -182,7 +182,7 @@ fn call_for<'a, N>(
 ) -> ReceiptCall<'a> {
     let (open, batch, first) = (target.open, &target.open.batch, &tasks[0]);
     let (receipts, slot) = (target.policy.receipts(), target.is_cluster.then_some(first.slot));
-    let mut call = ReceiptCall::new(receipts, open.mode(first), target.database);
+    let mut call = ReceiptCall::new(receipts, open.mode(first), target.database, slot);
     call.baseline = first.sent_as.as_ref().map(|sent| &*sent.baseline);
     call.again = call.baseline.is_some() && open.ledger.is_in_doubt(first.first());
     call.touch = batch.durability.is_some();

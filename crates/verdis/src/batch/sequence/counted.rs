@@ -2,7 +2,7 @@
 //!
 //! None of this is public API. Outside a Cluster, everything counts as slot 0.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
@@ -11,10 +11,13 @@ use crate::Client;
 use crate::batch::builder::Wire;
 use crate::batch::{Batch, Ops};
 use crate::connection::Request;
-use crate::receipt::{Baseline, CursorMove, millis};
+use crate::receipt::{Baseline, CursorMove, Lifetime, Script, record_script};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error, Nature};
+
+static SET_CURSOR: LazyLock<Script> =
+    LazyLock::new(|| record_script(include_str!("set_cursor.lua")));
 
 /// One script call holds up every other client, so it ends once it has this many operations or bytes.
 const CALL_OPERATIONS: usize = 1024;
@@ -136,9 +139,10 @@ impl Sequence {
         fields: &[(&str, String)],
     ) -> Vec<Vec<u8>> {
         let receipts = &self.context.receipts;
-        let (key, ttl) = (receipts.cursor_key(slot, &self.name), millis(receipts.ttl).to_string());
-        let script = include_bytes!("set_cursor.lua").as_slice();
-        let head = [b"EVAL", script, b"1", &key, expected.as_bytes(), ttl.as_bytes()];
+        let key = receipts.cursor_key(slot, &self.name);
+        let header = json!(Lifetime::new(receipts, self.baseline.lasts, slot)).to_string();
+        let script = SET_CURSOR.body.as_bytes();
+        let head = [b"EVAL", script, b"1", &key, header.as_bytes(), expected.as_bytes()];
         let fields = fields.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
         head.into_iter().chain(fields).map(<[u8]>::to_vec).collect()
     }

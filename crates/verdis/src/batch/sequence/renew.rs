@@ -1,14 +1,23 @@
 //! Reads many receipts at once for `verdis-tools`, and makes them last. None of this is public API.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Sequence;
 use crate::Client;
 use crate::batch::Batch;
-use crate::connection::Request;
-use crate::receipt::{Receipt, millis};
-use crate::resp::Reply;
+use crate::receipt::{IDS_AT_ONCE, Lasts, Lifetime, Receipt, Script, Stored, record_script};
 use crate::verdict::Error;
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    record_script(concat!(
+        include_str!("../../receipt/store.lua"),
+        include_str!("renew_receipts.lua")
+    ))
+});
 
 /// One script call holds up every other client, so it is kept short.
 const RECEIPTS_PER_CALL: usize = 128;
@@ -23,37 +32,37 @@ impl Sequence {
         ids: &[(usize, &str)],
     ) -> Result<Vec<Option<Receipt>>, Error> {
         let (topology, receipts) = (&client.context.topology, &client.context.receipts);
-        let routes = topology.routes().await?;
-        let mut placed: Vec<_> = ids.iter().map(|(_, id)| (0, *id)).collect();
-        if routes.is_cluster() {
+        let mut each = Vec::new();
+        if topology.routes().await?.is_cluster() {
             let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;
-            for ((slot, _), (index, _)) in placed.iter_mut().zip(ids) {
-                *slot = batch.cluster_slot(batch.unit(*index), &keys);
+            let slots: Vec<_> = ids
+                .iter()
+                .map(|(index, _)| batch.cluster_slot(batch.unit(*index), &keys))
+                .collect();
+            let lasts = Lasts::in_slots(topology, slots.clone()).await?;
+            for ((_, id), slot) in ids.iter().zip(slots) {
+                each.push(receipts.renew_on_cluster(topology, lasts, id, slot));
             }
-            receipts.adopt(topology, placed.clone()).await?;
+            return stream::iter(each).buffered(IDS_AT_ONCE).try_collect().await;
         }
-        let per_call = if routes.is_cluster() { 1 } else { RECEIPTS_PER_CALL };
-        let request = |(call, ids): (usize, &[(u16, &str)])| {
-            let script = include_bytes!("renew_receipts.lua").to_vec();
-            let mut words = vec![b"EVAL".to_vec(), script, ids.len().to_string().into()];
-            words.extend(ids.iter().map(|(slot, id)| receipts.key(routes.tag(*slot), id)));
-            words.push(millis(receipts.ttl).to_string().into());
-            words.extend((call * per_call..).take(ids.len()).map(|place| place.to_string().into()));
-            (ids[0].0, Request::of(words))
-        };
-        let mut found = vec![Ok(None); ids.len()];
-        let keep = |_, reply: Reply<'_>| {
-            for mut parts in reply.elements().map(Reply::elements) {
-                let place = parts.next().and_then(|place| usize::try_from(place.as_int()?).ok());
-                let text = parts.next().and_then(Reply::as_bytes).unwrap_or_default();
-                let left = parts.next().and_then(|left| u64::try_from(left.as_int()?).ok());
-                if let Some(receipt) = place.and_then(|place| found.get_mut(place)) {
-                    *receipt = Receipt::parse(text, left.map(Duration::from_millis));
+        let lifetime = &Lifetime::new(receipts, Lasts::in_slots(topology, [0]).await?, None);
+        let own_database = batch.database.unwrap_or(topology.default_database());
+        let renew = |keys: Vec<Vec<u8>>| async move {
+            let mut found: Vec<Option<Stored>> = keys.iter().map(|_| None).collect();
+            // A flush of database 0 leaves the copies in the data's database.
+            for database in BTreeSet::from([0, own_database]) {
+                let answer = SCRIPT.call(topology, database, &keys, lifetime, b"").await?;
+                let answer = Error::check("the renewal of receipts", answer.replies().next())?;
+                for (known, reply) in found.iter_mut().zip(answer.elements()) {
+                    *known = known.take().or_else(|| Stored::from_script(reply));
                 }
             }
+            Ok::<_, Error>(found)
         };
-        let requests = placed.chunks(per_call).enumerate().map(request).collect();
-        client.context.ask_slots("the renewal of receipts", requests, keep).await?;
-        found.into_iter().collect()
+        let keys =
+            |ids: &[(usize, &str)]| ids.iter().map(|(_, id)| receipts.key(None, id)).collect();
+        let calls: Vec<_> = ids.chunks(RECEIPTS_PER_CALL).map(keys).map(renew).collect();
+        let found = try_join_all(calls).await?.into_iter().flatten();
+        found.map(|stored| stored.map_or(Ok(None), |stored| stored.parse())).collect()
     }
 }

@@ -1,14 +1,10 @@
--- Reads receipts, and lengthens the life of each that has less than ARGV[1] milliseconds left.
+-- Reads receipts, and gives each at least header.ttl to live. Follows receipt/store.lua.
 --
--- ARGV[n + 1] is the caller's number for KEYS[n]. Each receipt that exists is answered with that
--- number, its text and the time that it has left.
-local ttl, found = tonumber(ARGV[1]), {}
+-- The answer has each receipt's text, or nil, and the milliseconds that it has left.
+local found = {}
 for index, key in ipairs(KEYS) do
-  local text, left = redis.call('GET', key), redis.call('PTTL', key)
-  if text and left >= 0 and left < ttl then
-    redis.call('PEXPIRE', key, ARGV[1])
-    left = ttl
-  end
-  if text then found[#found + 1] = { tonumber(ARGV[index + 1]), text, left } end
+  local text = read_receipt(key)
+  if is_error(text) then return text end
+  found[index] = { text, text and extend_receipt(key, text, header.ttl) or -1 }
 end
 return found

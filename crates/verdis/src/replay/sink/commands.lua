@@ -14,8 +14,8 @@ local is_owner, step = found[2] == header.owner, tonumber(found[3])
 
 local function expire()
   if header.ttl then
-    try('PEXPIRE', job, header.ttl)
-    if seen then try('PEXPIRE', seen, header.ttl) end
+    renew(job)
+    if seen then renew(seen) end
   end
 end
 

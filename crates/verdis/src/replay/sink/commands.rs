@@ -17,19 +17,27 @@ use serde::Serialize;
 
 use self::failure::answer;
 use self::slots::Slots;
-use self::stored::{StoredJob, ask, find_master_again, parse_checkpoint, unless_denied};
+use self::stored::{
+    StoredJob, ask, drop_deadline, find_master_again, parse_checkpoint, unless_denied,
+};
 use super::contract::new_owner;
 use crate::batch::{Batch, Durability};
 use crate::connection::{Delivery, Request};
 use crate::context::Context;
-use crate::receipt::{Script, Steps, millis};
+use crate::receipt::{EvictionPolicy, Lasts, Lifetime, Script, Steps};
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, StreamId};
 use crate::resp::Reply;
 use crate::template::CommandTemplate;
+use crate::topology::slot_of;
 use crate::verdict::{Author, Cause, Class, Error, Failure};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(include_str!("commands/entry.lua"), include_str!("commands.lua")))
+    Script::new(concat!(
+        include_str!("../../receipt/lifetime.lua"),
+        include_str!("commands/renew.lua"),
+        include_str!("commands/entry.lua"),
+        include_str!("commands.lua"),
+    ))
 });
 
 /// A script is told only at its start that the server is full, so one call must not write much more.
@@ -85,6 +93,8 @@ pub struct Commands {
     previous_owner: String,
     step: u64,
     is_resumable: bool,
+    /// How its keys expire, if it is not resumable.
+    lasts: Option<Lasts>,
     fell_short: bool,
     /// Outside a Cluster, the ACL has refused to let the script declare the commands' keys.
     hides_keys: bool,
@@ -106,8 +116,8 @@ struct Header<'a> {
     has_key_fields: bool,
     stops_early: bool,
     notes: &'a [(String, String)],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ttl: Option<String>,
+    #[serde(flatten)]
+    lifetime: Option<Lifetime>,
 }
 
 /// A page's commands, as the script takes them.
@@ -139,6 +149,7 @@ impl Commands {
             previous_owner,
             step: 0,
             is_resumable: true,
+            lasts: None,
             fell_short: false,
             hides_keys: false,
             is_following: false,
@@ -201,7 +212,8 @@ impl Commands {
         (0..batch.len()).for_each(|index| steps.command(&batch.command(index)));
         steps.removes_keys = is_cluster
             && (1..batch.len()).any(|next| Class::can_remove_key(batch.command(next - 1)));
-        let ttl = (!self.is_resumable).then(|| millis(self.context.receipts.ttl).to_string());
+        let tag = is_cluster.then(|| slot_of(&self.home));
+        let lifetime = Lifetime::new(&context.receipts, self.lasts, tag);
         let header = Header {
             mode,
             owner: &self.owner,
@@ -213,7 +225,7 @@ impl Commands {
             has_key_fields: commands.has_key_fields,
             stops_early: self.templates.is_some(),
             notes: &commands.notes,
-            ttl,
+            lifetime: (!self.is_resumable).then_some(lifetime),
         };
         let mut request = Request::default();
         steps.encode(SCRIPT.invocation(false), &keys, &header, &mut request);
@@ -348,6 +360,10 @@ impl Sink for Commands {
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
         self.check_templates().await?;
+        if !self.is_resumable {
+            let policy = EvictionPolicy::ask(&self.context.topology, routes.slot(&self.home));
+            self.lasts = Lasts::under([policy.await?]);
+        }
         let stored = self.stored(opening.job()).await?;
         if self.is_resumable
             && let Some((found, _)) = stored.find().await?
@@ -363,6 +379,9 @@ impl Sink for Commands {
             let is_of_one = checkpoint.as_ref().is_some_and(|found| found.0.is_of_one_stream());
             self.slots =
                 Slots::open(&self.context, &stored, names, self.is_resumable, is_of_one).await?;
+            if let Some(slots) = &mut self.slots {
+                slots.lasts = self.lasts;
+            }
         }
         Ok(checkpoint)
     }
@@ -422,6 +441,10 @@ impl Sink for Commands {
             _ => {}
         }
         stored.remove().await?;
+        if self.lasts.is_some() {
+            drop_deadline(&self.context, &stored.hash).await?;
+            drop_deadline(&self.context, &stored.seen).await?;
+        }
         if self.is_resumable || job != self.job {
             unless_denied(stored.under_other_names().remove().await)?;
         }

@@ -27,7 +27,8 @@ async fn stored_keys_get_the_tag_that_they_have_on_a_cluster() {
     rig.settle(1).await;
     store_everything(&Client::connect(cluster.url()).await.unwrap(), &source).await;
 
-    let keys = |server: &Server| server.query::<std::collections::BTreeSet<String>>("KEYS *");
+    // The claims of ids have no tag.
+    let keys = |server: &Server| server.query::<std::collections::BTreeSet<String>>("KEYS *{*");
     assert_eq!(keys(&rig.server), keys(&cluster.nodes[cluster.first_owner("t")]));
     assert!(keys(&rig.server).iter().all(|key| cluster.slot(key) == cluster.slot("t")));
     assert!(keys(&rig.server).len() >= 6 && rig.server.number("{t}n") == 2);

@@ -18,7 +18,7 @@ use crate::consume::spans::{Span, Spans};
 use crate::consume::tally::{Place, Tallies, Tally, rolled_back, unreadable};
 use crate::consume::turn::{Overlap, samples};
 use crate::context::Context;
-use crate::receipt::{Script, Steps};
+use crate::receipt::{EvictionPolicy, Script, Steps};
 use crate::replay::sink::contract::new_owner;
 use crate::replay::sink::culprit::Culprit;
 use crate::replay::{Entry, Opening, Page, Replay, SinkError, StreamId};
@@ -125,6 +125,8 @@ impl Commands {
         }
         let routes = self.context.topology.routes().await?;
         self.durability.map_or(Ok(()), |durability| durability.check(&routes))?;
+        let policy = EvictionPolicy::ask(&self.context.topology, routes.slot(&self.home)).await?;
+        self.context.receipts.check_kept("the group's tally", policy)?;
         Ok(self.check_templates().await?)
     }
 

@@ -39,5 +39,5 @@ end
 for field, rank in pairs(last) do try('HSET', marks, field, rank) end
 count = format('%d', count)
 try('HSET', marks, 'count', count)
-if header.ttl then try('PEXPIRE', marks, header.ttl) end
+if header.ttl then renew(marks) end
 return { 'ran', table.concat(letters), failure, count }

@@ -15,18 +15,24 @@ use tokio::time::Instant;
 
 use super::failure::answer;
 use super::losses::{Loss, is_slot_behind, slots_behind};
-use super::stored::{StoredJob, ask, texts};
+use super::stored::{StoredJob, ask, drop_deadline, texts};
 use crate::batch::{Batch, Durability};
 use crate::connection::Request;
 use crate::context::Context;
-use crate::receipt::{Script, Steps, millis};
+use crate::receipt::{Lasts, Lifetime, Script, Steps};
 use crate::replay::{Entry, SinkError, StreamId};
 use crate::resp::Reply;
 use crate::topology::{KeyMap, SLOTS, stored_key};
 use crate::verdict::{Class, Error, Failure};
 
-static SCRIPT: LazyLock<Script> =
-    LazyLock::new(|| Script::new(concat!(include_str!("entry.lua"), include_str!("slots.lua"))));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("../../../receipt/lifetime.lua"),
+        include_str!("renew.lua"),
+        include_str!("entry.lua"),
+        include_str!("slots.lua"),
+    ))
+});
 
 const CALLS_AT_ONCE: usize = 512;
 
@@ -40,6 +46,7 @@ pub(super) struct Slots {
     job: String,
     start: String,
     is_resumable: bool,
+    pub(super) lasts: Option<Lasts>,
     /// Only then does one id say which entries a slot still has.
     pub(super) is_of_one_stream: bool,
     /// How many entries each slot has confirmed, and when it last did.
@@ -69,8 +76,8 @@ struct Header<'a> {
     steps: &'a Steps<'a>,
     entries: Vec<(String, String, usize)>,
     stops_early: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ttl: Option<String>,
+    #[serde(flatten)]
+    lifetime: Option<Lifetime>,
 }
 
 /// What a slot's call said of its entries: a letter for each that it came to, and the last one's error.
@@ -107,6 +114,7 @@ impl Slots {
             job: job.to_owned(),
             start: start.to_owned(),
             is_resumable,
+            lasts: None,
             is_of_one_stream,
             counts: counts.collect(),
             unsaved: HashSet::new(),
@@ -178,7 +186,8 @@ impl Slots {
             steps: &steps,
             entries: entries.iter().map(|routed| routed.for_script()).collect(),
             stops_early: true,
-            ttl: (!self.is_resumable).then(|| millis(self.context.receipts.ttl).to_string()),
+            lifetime: (!self.is_resumable)
+                .then(|| Lifetime::new(&self.context.receipts, self.lasts, Some(slot))),
         };
         let mut is_loaded = true;
         let delivery = loop {
@@ -267,7 +276,7 @@ impl Slots {
     /// For a run that was no job, and has ended. Marks that still hold off a late call are left to expire.
     pub(super) async fn forget(self) -> Result<(), Error> {
         let slots = self.counts.keys().copied().filter(|_| !self.was_lost.load(Ordering::Relaxed));
-        remove_marks(&self.context, &self.job, slots.collect()).await
+        remove_marks(&self.context, &self.job, slots.collect(), self.lasts.is_some()).await
     }
 
     /// The fields that the job's hash has to take in with the next checkpoint.
@@ -301,15 +310,21 @@ pub(super) async fn forget(
             return Ok(());
         }
     }
-    remove_marks(context, job, Vec::from_iter(0..SLOTS)).await
+    remove_marks(context, job, Vec::from_iter(0..SLOTS), false).await
 }
 
-async fn remove_marks(context: &Context, job: &str, slots: Vec<u16>) -> Result<(), Error> {
+async fn remove_marks(
+    context: &Context,
+    job: &str,
+    slots: Vec<u16>,
+    have_deadlines: bool,
+) -> Result<(), Error> {
     let remove = |slot: u16| async move {
         let key = marks_key(context, job, slot);
         let request = Request::of([b"UNLINK", key.as_slice()]);
         let removed = ask(context, &key, &request, &mut false).await?;
-        Error::check("UNLINK of the marks", removed.replies().next()).map(drop)
+        Error::check("UNLINK of the marks", removed.replies().next())?;
+        if have_deadlines { drop_deadline(context, &key).await } else { Ok(()) }
     };
     stream::iter(slots).map(remove).buffer_unordered(CALLS_AT_ONCE).try_collect().await
 }

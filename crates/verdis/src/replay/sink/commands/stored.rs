@@ -8,11 +8,19 @@ use std::sync::Arc;
 
 use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
+use crate::receipt::index_key;
 use crate::replay::naming::Position;
 use crate::replay::{Checkpoint, StreamId};
 use crate::resp::Reply;
 use crate::topology::{slot_of, stored_key};
 use crate::verdict::{Cause, Error};
+
+/// Takes a removed key out of the index of deadlines. Where the ACL denies that, it was never in it.
+pub(super) async fn drop_deadline(context: &Context, key: &[u8]) -> Result<(), Error> {
+    let tag = context.topology.routes().await?.tag(slot_of(key));
+    let index = index_key(&context.receipts.prefix, tag);
+    ask(context, key, &Request::of([b"ZREM", index.as_bytes(), key]), &mut false).await.map(drop)
+}
 
 /// Where one job's hashes are.
 #[derive(Clone)]
