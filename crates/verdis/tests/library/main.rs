@@ -11,6 +11,8 @@ mod demotions;
 mod doctor;
 mod drill;
 mod explanations;
+mod global_ids;
+mod lasting;
 mod once;
 mod origins;
 mod proof;
