@@ -153,6 +153,12 @@ fn the_json_of_replay_blame_and_drill_keeps_its_fields() {
 }
 
 #[test]
+fn the_json_of_the_doctor_keeps_its_fields() {
+    let (_server, desk) = direct();
+    has_fields(&desk.run("doctor --json", 0).rows()[0], "server check status affects message fix");
+}
+
+#[test]
 fn the_json_of_consumers_and_merged_streams_keeps_its_fields() {
     let (server, desk) = direct();
     for stream in ["a", "b"] {
