@@ -61,8 +61,7 @@ pub fn start(
     let client = client.clone();
     task::start(|link| async move {
         let own = link.clone();
-        let outcome =
-            transaction.try_run(async move |tx: &mut Tx| body(own, tx).await).await;
+        let outcome = transaction.try_run(async move |tx: &mut Tx| body(own, tx).await).await;
         link.tell("end", of_outcome(outcome, &client.redactor()));
     })
 }

@@ -225,4 +225,6 @@ fn a_baseline_catches_celery_queueing_a_task_twice() {
     assert!(desk.json("s")["findings"].as_array().unwrap().contains(&doubled));
     // It declares its queue again after the cut, which is no double.
     desk.run(&format!("drill --baseline --fault cut-before:LPUSH -- {program}"), 0);
+    // Its retry has other bytes, and is no loss.
+    desk.run(&format!("drill --fault cut-before:LPUSH -- {program}"), 0);
 }
