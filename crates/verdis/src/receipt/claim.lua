@@ -8,15 +8,14 @@ local key, mode = KEYS[1], header.mode
 local text = read_receipt(key)
 if is_error(text) then return text end
 local state = text and text:match('^v1 (%l+) ')
-local left = text and time_left(key) or -1
+local left, written = text and time_left(key) or -1, nil
 
 if mode ~= 'renew' and (not text or state == 'open' or state == 'failed' and header.takes_failed) then
   -- After any write, even a full server takes the next.
   if header.needs_no_memory then try('PEXPIRE', key, 'never') end
-  local written = write_receipt(key, ARGV[2], header.ttl)
-  if is_error(written) then return written end
+  written = write_receipt(key, ARGV[2], header.ttl)
 elseif text and (mode == 'renew' or mode == 'claim' and not state) then
   left = extend_receipt(key, text, header.ttl)
 end
-if header.lasts then remove_overdue('8') end
-return { text, left }
+if header.lasts then remove_overdue('32') end
+return is_error(written) and written or { text, left }

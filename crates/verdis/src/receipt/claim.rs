@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::answer::unreadable;
 use super::lookup::Stored;
 use super::{Lasts, Lifetime, Receipt, Receipts, Script, millis, record_script};
-use crate::connection::Request;
+use crate::connection::{Request, Retry};
 use crate::topology::{SLOTS, Topology, slot_of};
 use crate::verdict::Error;
 
@@ -47,10 +47,6 @@ struct Header {
     lifetime: Lifetime,
 }
 
-fn pointer_to(slot: u16) -> String {
-    format!("v2 slot {slot}\n")
-}
-
 impl Stored {
     /// The slot that it points to, if it is a pointer.
     fn pointer(&self) -> Option<u16> {
@@ -63,32 +59,20 @@ impl Receipts {
     pub(crate) async fn claim(
         &self,
         topology: &Topology,
-        claims: Vec<Claim<'_>>,
+        mut claims: Vec<Claim<'_>>,
     ) -> Result<(), Error> {
         let slots: Vec<_> = claims.iter().map(|one| slot_of(&self.key(None, one.id))).collect();
         let lasts = Lasts::in_slots(topology, slots).await?;
-        let (mut first_slots, mut each) = (HashMap::new(), Vec::new());
-        let mut repeats = Vec::new();
-        for claim in &claims {
-            match first_slots.get(claim.id) {
-                None => {
-                    first_slots.insert(claim.id, claim.slot);
-                    each.push(self.claim_one(topology, lasts, claim));
-                }
-                Some(&first_slot) if first_slot != claim.slot => repeats.push((claim, first_slot)),
-                Some(_) => {}
-            }
+        let mut slot_of_id = HashMap::new();
+        if claims.iter().any(|one| *slot_of_id.entry(one.id).or_insert(one.slot) != one.slot) {
+            let message = "two operations with keys in different slots have the same id; give each an id of its own";
+            return Err(Error::invalid(message).with_code("IDCONFLICT"));
         }
-        stream::iter(each).buffer_unordered(IDS_AT_ONCE).try_collect::<()>().await?;
-        // Of two operations with one id the first must get it, so the other's slot points to its.
-        for (claim, first_slot) in repeats {
-            let key = self.key(Some(claim.slot), claim.id);
-            let lifetime = self.lifetime(lasts, &key, self.ttl);
-            let header =
-                Header { mode: "claim", takes_failed: true, needs_no_memory: true, lifetime };
-            step(topology, key, &header, pointer_to(first_slot).as_bytes()).await?;
-        }
-        Ok(())
+        // One refused claim stops them all, and a full server must still take the deletions among them.
+        let frees_memory = claims.iter().any(|one| one.needs_no_memory);
+        claims.iter_mut().for_each(|one| one.needs_no_memory = frees_memory);
+        let each: Vec<_> = claims.iter().map(|one| self.claim_one(topology, lasts, one)).collect();
+        stream::iter(each).buffer_unordered(IDS_AT_ONCE).try_collect().await
     }
 
     async fn claim_one(
@@ -97,15 +81,15 @@ impl Receipts {
         lasts: Option<Lasts>,
         claim: &Claim<'_>,
     ) -> Result<(), Error> {
-        let pointer = pointer_to(claim.slot);
+        let pointer = format!("v2 slot {}\n", claim.slot);
         let mut key = self.key(None, claim.id);
         if lasts.is_none() {
             // A new id is the usual case, and this is several times cheaper than the script.
             let ttl = millis(self.pointer_ttl()).to_string();
             let request =
                 Request::of([b"SET", &key[..], pointer.as_bytes(), b"NX", b"PX", ttl.as_bytes()]);
-            let answer = topology.ask(slot_of(&key), 0, &request, topology.retry()).await?;
-            if answer.replies().next().is_some_and(|reply| reply.is_status("OK")) {
+            let answer = topology.ask(slot_of(&key), 0, &request, Retry::new().attempts(1)).await;
+            if answer.is_ok_and(|answer| answer.replies().any(|reply| reply.is_status("OK"))) {
                 return Ok(());
             }
         }

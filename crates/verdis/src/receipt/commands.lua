@@ -32,15 +32,9 @@ end
 -- An error if the server would turn these commands away, but would not tell a script so in time.
 -- own_key is one of Verdis's keys, and read a command that the ACL allows on such keys.
 local function early_refusal(read, own_key)
-  if header.removes_keys then
-    -- While a slot migrates, a key that one command removes is refused to the next.
-    local absent = own_key .. '\0'
-    local probe = try('EXISTS', absent, absent .. '\0')
-    if is_error(probe) and error_text(probe):find('^NOPERM') then probe = try(read, absent) end
-    if is_error(probe) and (probe.err:find('local key') or probe.err:find('rehash')) then
-      return { err = 'TRYAGAIN the slot is migrating' }
-    end
-  end
+  -- While a slot migrates, a key that one command removes is refused to the next.
+  local refused = header.removes_keys and refusal_if_migrating(read, own_key)
+  if refused then return refused end
   if header.min_replicas then
     -- Before Redis 7, scripts ignore min-replicas-to-write. 0 says that it was off when the client looked.
     local text = try('INFO', 'replication')

@@ -42,7 +42,7 @@ local function sequence()
     if header.again or header.touch then
       try('HDEL', key, '') -- After any write, even a full server takes the next.
       has_written = not prepare_lifetime(key, ttl)
-      if way == 'index' then try('HSET', key, 'position', try('HGET', key, 'position')) end
+      if way ~= 'key' and way ~= 'fields' then try('HSET', key, 'position', try('HGET', key, 'position')) end
     end
     return repeat_answer(receipt)
   end

@@ -11,6 +11,11 @@ local function server_millis()
   return not is_error(clock) and clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
 
+-- Only on a Cluster does the index's name end in a tag.
+local function refusal_in_cluster()
+  return header.index:sub(-2) == '}:' and refusal_if_migrating('PTTL', header.index) or nil
+end
+
 local function has_field_ttls(key)
   local is_known, is_allowed = pcall(redis.acl_check_cmd, 'HPEXPIRE', key, '1', 'FIELDS', '1', 'x')
   return is_known and is_allowed
@@ -25,7 +30,8 @@ end
 
 -- Returns an error if the deadline could not be stored, or if this user could not act on it.
 local function set_deadline(key, ttl)
-  can_remove = can_remove or overdue('1')
+  -- During a migration, each of the two nodes could get an index of its own.
+  can_remove = can_remove or refusal_in_cluster() or overdue('1')
   if is_error(can_remove) then return can_remove end
   return try('ZADD', header.index, format('%d', server_millis() + ttl), key)
 end

@@ -6,6 +6,11 @@ local function store_receipt(text)
   return write_receipt(key, text, ttl)
 end
 
+local function outlive_request(text)
+  extend_receipt(key, text, ttl)
+  in_own_database(extend_receipt, key, text, ttl)
+end
+
 local function once()
   local text, call = read_receipt(key), caller:match('^[^.]*')
   if not text and header.db ~= 0 then
@@ -32,16 +37,18 @@ local function once()
     -- This transaction may have committed too, if its receipt was lost before another call wrote this one.
     local why = header.again and not fingerprint and receipt.caller:match('^[^.]*') ~= call and doubt()
     if why then return { 'unproven', why } end
-    if header.again then extend_receipt(key, text, ttl) end
+    if header.again then outlive_request(text) end
     -- WAIT covers only what this connection wrote.
     local left = header.touch and time_left(key)
-    if left then set_time_left(key, text, left >= 0 and format('%d', left + 1) or ttl) end
+    local refused = left and refusal(set_time_left(key, text, left >= 0 and format('%d', left + 1) or ttl))
+    -- A replica refuses the write too, and then WAIT itself falls short.
+    if refused and refused[2]:find('^TRYAGAIN') then return refused end
     return repeat_answer(receipt)
   end
 
   local why = doubt()
   if has_run or state == 'void' or is_retired then
-    if header.again then extend_receipt(key, text, ttl) end
+    if header.again then outlive_request(text) end
     return why and header.again and { 'unproven', why } or { has_run and 'mismatch' or 'void' }
   end
   if mode == 'look' then return { 'absent' } end

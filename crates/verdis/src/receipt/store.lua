@@ -25,6 +25,9 @@ local function write_receipt(key, text, ttl)
   if way == 'index' then return try('SET', key, text) end
   local written = try('HSET', key, 'receipt', text)
   if is_error(written) and written.err:find('WRONGTYPE') then
+    -- While a slot migrates, a key that is removed cannot be made again.
+    refused = refusal_in_cluster()
+    if refused then return refused end
     try('PEXPIRE', key, '0')
     drop_deadline(key)
     written = try('HSET', key, 'receipt', text)

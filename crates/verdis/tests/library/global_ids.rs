@@ -15,8 +15,6 @@ fn superseding(id: &str, line: &str) -> Batch {
 async fn story(url: String) -> Vec<String> {
     let client = Client::connect(url).await.unwrap();
     let mut told = Vec::new();
-    let mut both = once("twice", "INCR a");
-    both.push(cmd("INCR b")).once("twice");
     client.void_id("void").await.unwrap();
     for batch in [
         once("applied", "INCR a"),
@@ -32,7 +30,6 @@ async fn story(url: String) -> Vec<String> {
         superseding("failed", "INCR c"),
         once("failed", "INCR text"),
         once("void", "INCR a"),
-        both,
     ] {
         for one in client.run(batch).await.iter() {
             let code = one.failure().map(|failure| failure.code());
@@ -57,7 +54,7 @@ async fn story(url: String) -> Vec<String> {
 async fn a_cluster_answers_as_one_server_does() {
     let (server, cluster) = (Server::start(), Cluster::start());
     let expected = story(server.url()).await;
-    assert_eq!(expected.last().unwrap(), "[Some(3), None, Some(1)]");
+    assert_eq!(expected.last().unwrap(), "[Some(2), None, Some(1)]");
     assert_eq!(story(cluster.url()).await, expected);
 }
 
@@ -103,4 +100,25 @@ async fn a_receipt_without_a_claim_is_honoured() {
     assert!(client.receipt(ReceiptId::new("old").for_key("a")).await.unwrap().is_some());
     assert!(client.run(once("old", "INCR a")).await.get(0).unwrap().is_duplicate());
     assert_eq!(letters(&client.run(once("old", "INCR b")).await), "F");
+}
+
+#[tokio::test]
+async fn a_batch_with_one_id_in_two_slots_is_refused() {
+    let cluster = Cluster::start();
+    let client = Client::connect(cluster.url()).await.unwrap();
+    let mut both = once("twice", "INCR a");
+    both.push(cmd("INCR b")).once("twice");
+    assert_eq!(letters(&client.run(both).await), "NN");
+    assert_eq!(letters(&client.run(once("twice", "INCR b")).await), "C");
+}
+
+#[tokio::test]
+async fn a_full_cluster_takes_the_deletions_of_a_batch() {
+    let cluster = Cluster::start();
+    let client = Client::builder(cluster.url()).retry(NO_RETRY).connect().await.unwrap();
+    cluster.query::<()>("SET a 1");
+    cluster.nodes.iter().for_each(|node| node.run("CONFIG SET maxmemory 1"));
+    let mut batch = once("one", "DEL a");
+    batch.push(cmd("INCR b")).once("two");
+    assert_eq!(letters(&client.run(batch).await), "CF");
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use testkit::{Cluster, Server, cmd};
 use verdis::drill::Fault;
 use verdis::redis::Cmd;
-use verdis::{Batch, Cause, Client, ClientBuilder, ReceiptState, Receipts, Tx};
+use verdis::{Batch, Cause, Client, ClientBuilder, Durability, ReceiptState, Receipts, Retry, Tx};
 
 use crate::support::{NO_RETRY, Rig, as_user, code, letters, once, until};
 
@@ -241,4 +241,49 @@ async fn on_a_cluster_an_id_and_its_claim_outlast_an_eviction() {
     assert!(client.run(payments(300)).await.iter().all(|one| one.is_duplicate()));
     assert_eq!(code(&client.run(once("pay-0", "INCR elsewhere")).await, 0), "IDCONFLICT");
     assert_eq!(cluster.query::<i64>("GET n0"), 100);
+}
+
+#[tokio::test]
+async fn a_migration_loses_no_receipt_and_finds_no_second_index() {
+    for rules in ["+@all", NO_FIELD_TTLS] {
+        let cluster = Cluster::start();
+        let logins: Vec<_> = cluster.nodes.iter().map(|node| as_user(node, rules)).collect();
+        let connect =
+            || logins[0](Client::builder(cluster.url())).retry(Retry::new().attempts(3)).connect();
+        assert_eq!(letters(&connect().await.unwrap().run(once("old", "INCR a")).await), "C");
+        for node in &cluster.nodes {
+            node.run("CONFIG SET maxmemory-policy volatile-lru");
+        }
+        let client = connect().await.unwrap();
+        assert_eq!(letters(&client.run(once("new", "INCR a")).await), "C");
+
+        let (slot, from) = (cluster.slot("a"), cluster.first_owner("a"));
+        let to = (from + 1) % 3;
+        cluster.begin_migration(slot, from, to);
+        // This duplicate would write its receipt anew, and the claim of the other id is in the slot.
+        let mut touches = once("old", "INCR a");
+        touches.durability(Durability::replicas(1).timeout(Duration::from_millis(1)));
+        _ = client.run(touches).await;
+        _ = client.run(once("{a}", "INCR b")).await;
+        cluster.finish_migration(slot, from, to);
+        assert!(client.run(once("old", "INCR a")).await.get(0).unwrap().is_duplicate());
+        assert_eq!(cluster.query::<i64>("GET a"), 2);
+    }
+}
+
+#[tokio::test]
+async fn a_full_cluster_removes_the_records_that_are_due() {
+    let cluster = Cluster::with(false, VOLATILE);
+    let logins: Vec<_> = cluster.nodes.iter().map(|node| as_user(node, NO_FIELD_TTLS)).collect();
+    let brief = Receipts::new().ttl(Duration::from_secs(1));
+    let builder = logins[0](Client::builder(cluster.url())).retry(NO_RETRY).receipts(brief);
+    let client = builder.connect().await.unwrap();
+    assert_eq!(letters(&client.run(once("{a}1", "INCR a")).await), "C");
+    let node = &cluster.nodes[cluster.first_owner("a")];
+    node.run("CONFIG SET maxmemory 1");
+    let started = std::time::Instant::now();
+    while node.query::<i64>("DBSIZE") > 1 {
+        assert!(started.elapsed() < Duration::from_secs(60));
+        assert_eq!(letters(&client.run(once("{a}2", "INCR a")).await), "N");
+    }
 }

@@ -2,7 +2,8 @@
 --
 -- The hashes can have millions of fields, so they go by the index even where fields can have TTLs.
 local function renew(key)
-  if header.lasts and not is_error(set_deadline(key, header.ttl)) then return remove_overdue('32') end
-  try('PEXPIRE', key, header.ttl)
+  local has_deadline = header.lasts and not is_error(set_deadline(key, header.ttl))
+  if has_deadline then remove_overdue('32') end
+  if not has_deadline or is_error(try('PERSIST', key)) then try('PEXPIRE', key, header.ttl) end
 end
 
