@@ -14,11 +14,11 @@ const ANY_KEY: &str = "";
 
 pub(super) const SCRIPTS: Need = Need { commands: &[("EVAL EVALSHA", ANY_KEY)] };
 pub(super) const FIELD_EXPIRY: Need =
-    Need { commands: &[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST", "receipt")] };
+    Need { commands: &[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST EXISTS", "receipt")] };
 pub(super) const SWEEP: Need = Need {
     commands: &[
         ("TIME", ANY_KEY),
-        ("HGET HSET DEL PTTL PERSIST", "receipt"),
+        ("HGET HSET DEL PTTL PERSIST EXISTS", "receipt"),
         ("ZADD ZSCORE ZRANGEBYSCORE ZREM", "expiry"),
     ],
 };

@@ -115,7 +115,7 @@ fn words(name: &str, key: Vec<u8>) -> Vec<Vec<u8>> {
         "EVAL" => "return -1",
         "EVALSHA" => "0000000000000000000000000000000000000000 0",
         "WAIT" => "0 1",
-        "WATCH" | "GET" | "PTTL" | "HKEYS" | "DEL" | "PERSIST" => "KEY",
+        "WATCH" | "GET" | "PTTL" | "HKEYS" | "DEL" | "PERSIST" | "EXISTS" => "KEY",
         "HGET" | "HMGET" | "HDEL" | "PEXPIRE" | "ZREM" | "ZSCORE" | "XPENDING" => "KEY x",
         "XREAD" => "STREAMS KEY x",
         "XREADGROUP" => "GROUP x x STREAMS KEY x",
