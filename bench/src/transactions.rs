@@ -24,7 +24,7 @@ pub fn uncontended() {
     let repeat = |settings: fn(verdis::Transaction, usize) -> verdis::Transaction| {
         clients.wait(async {
             for number in 0..TIMES {
-                add_one(settings(clients.verdis.transaction([""; 0]), number)).await;
+                add_one(settings(clients.verdis.transaction(["n"]), number)).await;
             }
         });
     };
