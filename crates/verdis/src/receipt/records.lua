@@ -14,7 +14,10 @@ local function prepare_lifetime(key, ttl)
   elseif header.lasts == 'may' and not added.err:find('^TRYAGAIN') then
     way = 'key'
   elseif added.err:find('NOPERM') or added.err:find('ACL') or added.err:find('user executing') then
-    return { err = 'NOPERM this server evicts keys that have a TTL; so that receipts last, grant +hpexpire +hpttl +persist +exists +zadd +zscore +zrangebyscore +zrem' }
+    return {
+      err = 'NOPERM this server evicts keys that have a TTL; so that receipts last, '
+        .. 'grant +hpexpire +hpttl +persist +exists +zadd +zscore +zrangebyscore +zrem',
+    }
   else
     return added
   end
