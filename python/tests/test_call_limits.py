@@ -114,8 +114,7 @@ def test_a_commit_that_gets_no_answer_is_unknown_in_time(server, id):
 
     outcome = (r.once(id) if id else r).transact(body, "n")
     assert time.monotonic() - started[0] < 0.2 + SLACK
-    # With an id, the server's clock is read first, so nothing has left.
-    assert (outcome.kind, len(started)) == ("not_run" if id else "unknown", 1)
+    assert (outcome.kind, len(started)) == ("unknown", 1)
 
 
 @each_call
