@@ -1,5 +1,6 @@
 //! `verdis jobs`.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::exit::{Exit, Failure};
@@ -9,17 +10,17 @@ use crate::server::{PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
 use verdis::Receipts;
 use verdis_tools::replay::{Standing, standings};
-use verdis_tools::run::Trace;
+use verdis_tools::run::{Trace, find_lost};
 use verdis_tools::state::{Job, JobKind, Listing, State};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "LAG is what a replay would read if it caught up now. The server flags give the login for asking that, and for --forget, which also removes a run's cursors or a replay's checkpoint from the server."
+    after_help = "A run is `lost` if its server no longer holds all of it, and `finished?` if that could not be asked. LAG is what a replay would read if it caught up now. The server flags give the login for asking, and for --forget, which also removes a run's record and cursors or a replay's checkpoint from the server."
 )]
 pub(crate) struct Args {
     /// Show only this job
     name: Option<String>,
-    /// Remove the job, so that its name starts from the top and sends everything again
+    /// Remove the job, or the record of a file with ids, so that the file applies again
     #[arg(long, requires = "name")]
     forget: bool,
     /// Print JSON Lines
@@ -57,25 +58,53 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
         }
         _ => {
             let reach = |server: &_| crate::replay::reach(&args.server, server);
-            show(&standings(&path, jobs, reach).await?, args.json)?;
+            let is_finished_run =
+                |job: &&Listing| job.kind == JobKind::Run.as_str() && job.state == "finished";
+            let names = Vec::from_iter(jobs.iter().filter(is_finished_run).map(|job| &*job.name));
+            let losses = find_lost(&path, &names, reach).await?;
+            show(standings(&path, jobs, reach).await?, &losses, args.json)?;
         }
     }
     Ok(Exit::Done)
 }
 
-fn show(jobs: &[Standing], as_json: bool) -> Result<(), Failure> {
-    for Standing { listing, trouble, .. } in jobs {
+/// For each finished run: whether its server has lost lines, or why that is not known.
+type Losses = HashMap<String, Result<bool, verdis_tools::Error>>;
+
+fn show(mut jobs: Vec<Standing>, losses: &Losses, as_json: bool) -> Result<(), Failure> {
+    for Standing { listing, trouble, .. } in &mut jobs {
+        let name = &listing.name;
         if let Some(trouble) = trouble {
-            let name = &listing.name;
             say(format_args!(
                 "warning: {name} may be behind; its server was not reached ({trouble})"
             ));
         }
+        match losses.get(name) {
+            Some(Ok(true)) => {
+                say(format_args!(
+                    "warning: {name} had finished, but its server has gone back or been emptied since; its command with --check lists the lost lines"
+                ));
+                "lost".clone_into(&mut listing.state);
+            }
+            Some(Err(error)) => {
+                say(format_args!(
+                    "warning: {name} had finished, but it was not checked that its server still holds it ({error})"
+                ));
+                if !as_json {
+                    listing.state.push('?');
+                }
+            }
+            Some(Ok(false)) | None => {}
+        }
     }
-    match as_json {
-        true => jobs.iter().try_for_each(|job| print(serde_json::to_string(job)?)),
-        false => table(jobs),
+    if !as_json {
+        return table(&jobs);
     }
+    jobs.iter().try_for_each(|job| {
+        let mut row = serde_json::to_value(job)?;
+        row["checked"] = losses.get(&job.listing.name).map(Result::is_ok).into();
+        print(row)
+    })
 }
 
 async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
@@ -92,7 +121,7 @@ async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
         };
         if let Err(Failure { message, .. }) = remove.await {
             say(format_args!(
-                "warning: the server still knows the job ({message}), so the same name and file would go on from where it was; to start from the top and apply everything again, repeat this command with the server's flags"
+                "warning: the server still knows the job ({message}), so its name stays taken; to start from the top and apply everything again, repeat this command with the server's flags"
             ));
         }
     }

@@ -22,11 +22,18 @@ pub enum ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// The server has answered, and will not do what was asked.
+    pub(crate) is_denial: bool,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), is_denial: false }
+    }
+
+    /// Whether Verdis itself refuses the work, and not the server.
+    pub fn is_own_refusal(&self) -> bool {
+        self.kind == ErrorKind::Refused && !self.is_denial
     }
 
     pub fn refused(message: impl fmt::Display) -> Self {
@@ -50,7 +57,8 @@ impl From<&verdis::Error> for ErrorKind {
 
 impl From<verdis::Error> for Error {
     fn from(error: verdis::Error) -> Self {
-        Self::new((&error).into(), error)
+        let is_denial = matches!(error.cause(), Cause::Denied | Cause::Unsupported);
+        Self { is_denial, ..Self::new((&error).into(), error) }
     }
 }
 

@@ -81,6 +81,7 @@ pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
 /// What Verdis's other crates share with this one. It can change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::batch::RecordKey;
     pub use crate::consume::spans::Spans;
     pub use crate::consume::tally::{Place, Tallies, Tally};
     pub use crate::consume::turn::TallyUpdate;

@@ -13,7 +13,9 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     let suggest = |advice: &str, without: &[&str], with: &[&str]| {
         crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
     };
-    if outcome.totals.settled() == outcome.totals.lines() {
+    if let Some(way_on) = &outcome.way_on {
+        return say(way_on);
+    } else if outcome.totals.settled() == outcome.totals.lines() {
         return advise_on_skipped(args, run, outcome.totals.failed > 0);
     } else if args.retry_failed
         && args.job.is_some()
@@ -46,9 +48,9 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
                 "look at the keys of the unknown lines, and send only the missing ones with --lines; the whole file would apply every line that has no receipt",
             );
         };
-    } else if args.once {
+    } else if run.options.once {
         return suggest(
-            "the ids make it safe to run the file again while their receipts last",
+            "the ids make it safe to run the file again; do so before their receipts expire",
             &[],
             &[],
         );
@@ -56,7 +58,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     let steps = [
         (
             &reporter.in_doubt,
-            "the unknown lines may have applied (--job NAME --once avoids this); if you find that they did not, send them",
+            "the unknown lines may have applied (--job NAME avoids this); if you find that they did not, send them",
         ),
         (&reporter.open, "to send the lines that did not run"),
     ];

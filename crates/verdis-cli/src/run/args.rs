@@ -29,7 +29,7 @@ enum Unknown {
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  verdis run changes.txt --report report.jsonl\n  verdis run changes.txt --job june-import --once\n  verdis run fixes.csv --command 'INCRBY balance:{{user}} {{cents}}' --id '{{ref}}' --once"
+    after_help = "Examples:\n  verdis run changes.txt --report report.jsonl\n  verdis run changes.txt --job june-import\n  verdis run fixes.csv --command 'INCRBY balance:{{user}} {{cents}}' --id '{{ref}}'"
 )]
 pub(crate) struct Args {
     /// The command file, table or append-only folder, or - for standard input
@@ -42,14 +42,17 @@ pub(crate) struct Args {
         value_name = "text|resp|jsonl|csv|tsv"
     )]
     format: Option<Format>,
-    /// Check the file and list its bad lines, and send nothing
+    /// List the file's bad lines, and with --job or ids what has applied, is new or is lost; write nothing
     #[arg(long, visible_alias = "dry-run")]
     pub(super) check: bool,
+    /// Print what --check finds as JSON
+    #[arg(long, requires = "check")]
+    pub(super) json: bool,
     /// Leave out the bad lines, with their blocks, and send the rest (exit 1 if there are any)
     #[arg(long)]
     skip_bad_lines: bool,
     /// Send only these lines, as in 4,10-20,50-
-    #[arg(long, value_name = "RANGES", conflicts_with = "job")]
+    #[arg(long, value_name = "RANGES")]
     pub(super) lines: Option<LineSet>,
     /// The most commands in flight, and so the most that a cut leaves unknown
     #[arg(long, value_name = "N", default_value_t = run::DEFAULT_WINDOW as u64, value_parser = positive)]
@@ -67,7 +70,7 @@ pub(crate) struct Args {
     /// The file is a table; send this for each row, with {{column}}, {{array.*}} or the whole row as {{*}} filled in. Repeat it for a group
     #[arg(long, value_name = "TEMPLATE", help_heading = "Tables")]
     command: Vec<String>,
-    /// Each row's id, such as {{ref}}; with --once it applies once, across files and machines
+    /// Each row's id, such as {{ref}}; each id applies once, across files and machines
     #[arg(long, value_name = "TEMPLATE", requires = "command", help_heading = "Tables")]
     id: Option<String>,
     /// The first row is data; write the columns as {{1}}, {{2}} and so on
@@ -102,12 +105,15 @@ pub(crate) struct Args {
     )]
     pub(super) key_salt: Option<String>,
 
-    /// Keep a journal under this name, so that the same command resumes
+    /// Apply the file once under this name; the same command resumes it
     #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub(super) job: Option<String>,
-    /// Apply each id once; with --job and no --id, apply the whole file exactly once and in order
+    /// Apply each op id of JSON Lines once; --job and --id need no such flag
     #[arg(long, help_heading = "Jobs")]
-    pub(super) once: bool,
+    once: bool,
+    /// Run a job even if scripts are denied; a cut then leaves lines unknown
+    #[arg(long, requires = "job", help_heading = "Jobs")]
+    allow_at_most_once: bool,
     /// Send only the ids or job lines that failed without effect; they may have been corrected
     #[arg(long, help_heading = "Jobs")]
     pub(super) retry_failed: bool,
@@ -140,6 +146,10 @@ impl Args {
         })
     }
 
+    fn applies_once(&self) -> bool {
+        self.once || self.job.is_some() || self.id.is_some()
+    }
+
     /// The table's templates. It also refuses the flags that make no sense together.
     pub(super) fn table(&self) -> Result<Option<Table>, Failure> {
         let (is_table, has_job) = (!self.command.is_empty(), self.job.is_some());
@@ -150,8 +160,8 @@ impl Args {
             _ if is_table && self.once && !has_job && self.id.is_none() => {
                 "--once needs --id TEMPLATE, to apply each row once, or --job NAME, to apply the whole file once"
             }
-            _ if self.retry_failed && !self.once && !has_job => {
-                "--retry-failed needs the --once or --job of the run that failed; without those, send the file that --failed-out wrote"
+            _ if self.retry_failed && !self.applies_once() => {
+                "--retry-failed needs the --job, --id or --once of the run that failed; without those, send the file that --failed-out wrote"
             }
             _ if is_table && self.failed_out.as_deref().is_some_and(is_named_workbook) => {
                 "--failed-out writes the rows of a workbook as CSV; give it a name that ends in .csv"
@@ -194,7 +204,8 @@ impl Args {
             window: size(self.window),
             rate: self.rate,
             max_errors: self.max_errors,
-            once: self.once,
+            once: self.applies_once(),
+            allows_at_most_once: self.allow_at_most_once,
             job: self.job.as_ref().map(job).transpose()?,
             durability: self.write.durability.durability(),
             is_audited: self.write.actor.is_some(),

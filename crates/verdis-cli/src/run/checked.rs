@@ -5,9 +5,11 @@ use std::path::Path;
 use verdis_tools::run::input::quote;
 use verdis_tools::run::{BadLines, Run};
 
+use super::args::Args;
 use super::failed_out::FailedOut;
+use super::standing;
 use crate::exit::{Exit, Failure};
-use crate::output::{plural, print, printable, say};
+use crate::output::{Output, plural, print, printable, say, write_summary};
 
 /// How many of a table's commands `--check` shows, and how much of each.
 const SHOWN_COMMANDS: usize = 5;
@@ -24,9 +26,9 @@ pub(super) fn tell(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> 
 }
 
 /// `--check`.
-pub(super) async fn conclude(run: &Run, failed_out: Option<&Path>) -> Result<Exit, Failure> {
-    let file = &run.source.name;
-    if run.options.table.is_some() {
+pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
+    let (file, failed_out) = (&run.source.name, args.failed_out.as_deref());
+    if run.options.table.is_some() && !args.json {
         let chunk = run.first_commands(SHOWN_COMMANDS)?;
         for line in &chunk.lines {
             let command = chunk.batch.arguments(line.index).map(quote).unwrap_or_default();
@@ -44,6 +46,7 @@ pub(super) async fn conclude(run: &Run, failed_out: Option<&Path>) -> Result<Exi
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
+    let mut found = None;
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -52,22 +55,37 @@ pub(super) async fn conclude(run: &Run, failed_out: Option<&Path>) -> Result<Exi
                 "{file}: this server would never take {lines}; nothing was sent"
             )));
         }
-        Ok(_) => {}
+        // Without its bad lines the file has other commands, which nobody has asked about.
+        Ok(_) if run.bad_lines.count > 0 && !run.options.skips_bad_lines => {}
+        Ok(_) => match run.standing().await {
+            Ok(standing) => found = standing,
+            Err(error) if error.is_own_refusal() => return Err(error.into()),
+            Err(error) => say(format_args!("note: it is not known what has applied: {error}")),
+        },
         Err(error) => {
             say(format_args!("note: the file was not checked against the server: {error}"))
         }
     }
+    let json = standing::json(run, found.as_ref());
+    write_summary(Output::optional(args.summary.as_deref())?, &json)?;
+    if args.json {
+        print(json)?;
+    }
     refuse_bad_lines(run)?;
+    if let Some(found) = &found {
+        standing::tell(run, found);
+    }
+    let in_doubt = found.as_ref().and_then(standing::exit);
     let commands = plural(run.lines, "command");
     if run.bad_lines.count > 0 {
         say(format_args!(
             "{file}: {commands} would be sent, and {} skipped; nothing was sent",
             run.contents.skipped
         ));
-        return Ok(Exit::Failed);
+        return Ok(in_doubt.unwrap_or(Exit::Failed));
     }
     say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
-    Ok(Exit::Done)
+    Ok(in_doubt.unwrap_or(Exit::Done))
 }
 
 /// For a run that sends nothing. One that goes on writes them at its end, with the rows that fail.
@@ -120,7 +138,7 @@ fn warn(run: &Run) {
             "warning: with --job, this file applies once as a whole and its op ids are only labels, so the same id in another file or job applies again; to apply each id once, use --once without --job",
         );
     } else if contents.has_ids && !options.once && options.table.is_some() {
-        say("warning: without --once the ids are only labels, and keep no row from applying twice");
+        say("warning: this job runs at most once, so its ids are only labels");
     }
     if let count @ 1.. = contents.idle_commands {
         let commands = plural(count, "command");

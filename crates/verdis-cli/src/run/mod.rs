@@ -8,6 +8,7 @@ mod failed_out;
 mod record;
 mod report;
 mod reporter;
+mod standing;
 mod wording;
 
 pub(crate) use args::Args;
@@ -49,7 +50,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let options = args.options(&client, table)?;
     let run = Run::check(source, client, options, !args.check).await?;
     if args.check {
-        return checked::conclude(&run, args.failed_out.as_deref()).await;
+        return checked::conclude(&run, &args).await;
     }
     checked::tell(&run, args.failed_out.as_deref())?;
     send(&args, &run, Record::new(&args, &run, started)?).await

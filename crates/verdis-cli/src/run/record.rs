@@ -57,6 +57,9 @@ impl Record {
                 summary[name] = count.into();
             }
         }
+        if let Some(applied) = outcome.applied_at {
+            summary["applied_at"] = time(applied).into();
+        }
         if run.options.uses_receipts() {
             summary["new"] = new.into();
             summary["remembered_until"] = outcome.remembered_until.and_then(time).into();

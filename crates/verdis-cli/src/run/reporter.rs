@@ -203,6 +203,9 @@ impl<'a> Reporter<'a> {
             say("at least one of the unknown lines failed");
         }
         super::checked::tell_of_skipped(self.run);
+        if let Some(time) = outcome.applied_at.and_then(json::time) {
+            say(format_args!("{file} was applied at {time}"));
+        }
         self.record.tell(file);
         say(wording::totals(totals));
         exit.and(write_summary(self.summary.take(), &self.record.summary(self.run, outcome)))
@@ -234,7 +237,7 @@ impl<'a> Reporter<'a> {
         }
         if let Some(time) = remembered_until.and_then(json::time) {
             say(format_args!(
-                "the ids are remembered until {time}, and apply again after that; a rerun with a longer --receipt-ttl extends this"
+                "the ids are remembered until {time}; after that they apply again in another file, but this file never does. A rerun with a longer --receipt-ttl extends the time"
             ));
         }
     }

@@ -1,8 +1,6 @@
 //! The words, summary fields and exit code for what a run returns.
 
-use verdis_tools::run::{
-    Halt, LineSet, Loss, Lost, Namesake, Notice, Remedy, Run, Totals, Troubles,
-};
+use verdis_tools::run::{Halt, LineSet, Loss, Lost, Notice, Remedy, Run, Totals, Troubles};
 
 use crate::exit::Exit;
 use crate::output::plural;
@@ -78,22 +76,13 @@ pub(super) fn remedy(remedy: Remedy, lines: &LineSet, is_finished: bool, run: &R
     format!("{file}:{lines}: {advice}")
 }
 
-fn namesake(Namesake { is_finished, is_alike }: Namesake) -> String {
-    let state = if is_finished { "a finished" } else { "an unfinished" };
-    let hint = "; the two begin alike, so if this is a corrected copy, the lines that had applied now apply twice";
-    format!(
-        "warning: the server knows {state} job of this name with another file; this is a new job, and all of it applies{}",
-        if is_alike { hint } else { "" }
-    )
-}
-
 /// What to do after a restart or failover that the run could not look into.
 fn after_a_loss(run: &Run) -> &'static str {
     match (run.options.once, &run.options.job) {
         (true, Some(_)) => "each run of the job looks for those, while its records last",
         (true, None) => "the same command applies only the missing ones, while the receipts last",
         (false, _) => {
-            "compare the data with the lines from just before that, and send only the missing ones, with --lines and no --job (a run with --job NAME --once finds them itself)"
+            "compare the data with the lines from just before that, and send only the missing ones, with --lines (a job finds them itself, where scripts are allowed)"
         }
     }
 }
@@ -109,21 +98,25 @@ pub(super) fn notice(notice: &Notice, run: &Run) -> String {
         ),
         Notice::KnownToServer { is_all: true, .. } => "the server knows this job, and it has already finished; nothing applies again".to_owned(),
         Notice::KnownToServer { applied, .. } => format!("the server knows this job, with {} applied; going on from there", plural(*applied, "command")),
-        Notice::CursorCanBeEvicted => "warning: the server may evict the job's cursor; if the state file is lost too, the job starts from the top again".to_owned(),
+        Notice::CursorCanBeEvicted => "warning: the server may evict any key, also the job's record; if the state file is lost too, the job starts from the top again".to_owned(),
         Notice::JournalDamaged => "warning: the state file is damaged, and has lost the last part of the job's journal".to_owned(),
         Notice::Retrying(0) => "no line has failed without effect, so nothing is retried".to_owned(),
         Notice::Retrying(lines) => format!("retrying {} that failed without effect", plural(*lines, "line")),
         Notice::CannotRetry(lines) => format!("{file}:{lines}: not retried, as no script can run it; send it from a file of its own, as a new job"),
-        Notice::IdsForgotten(ids) => format!(
-            "warning: the server no longer remembers {} of this job; only the journal keeps them from applying again",
-            plural(*ids, "id")
-        ),
         Notice::ReceiptsUnread(error) => format!("warning: could not read or extend the receipts of earlier runs: {error}"),
         Notice::Loss(Loss::Replaced) => format!("warning: the server has restarted or failed over, and may have lost lines that it confirmed; {}", after_a_loss(run)),
         Notice::NotRechecked(error) => format!(
             "warning: the server may have restarted or failed over, and it could not be checked that it still holds the confirmed lines: {error}; a second run applies every line that has no receipt, so look at the data first if any may have expired or been evicted"
         ),
-        Notice::Namesake(other) => namesake(*other),
+        Notice::Recorded(again) => format!(
+            "the server has recorded {file} as already applied; nothing was sent. To apply it again, first run {again}"
+        ),
+        Notice::NotRecorded(error) => format!(
+            "warning: the server could not record that {file} has finished ({error}); run the same command again, or a much later run will report its lines as unknown"
+        ),
+        Notice::OnlyInJournal(error) => format!(
+            "warning: only the state file knows this job, so without it the file would apply again: {error}"
+        ),
         Notice::Loss(Loss::Evicted(keys)) => format!("warning: the server has evicted {}, perhaps some that this file wrote", plural(*keys, "key")),
         Notice::Loss(Loss::Flushed) => "warning: someone has run FLUSHDB or FLUSHALL on the server, which may have removed what this file wrote".to_owned(),
         Notice::FileChanged(unread) => format!(

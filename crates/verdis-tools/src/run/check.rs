@@ -11,6 +11,7 @@ use verdis::Client;
 use super::bad_lines::BadLines;
 use super::chunk::{Chunk, Pick, Role};
 use super::chunker::{Chunker, Input};
+use super::identity::{Digester, Identity};
 use super::input::{Format, InputError, Reach, Source, has_room, out_of_memory};
 use super::line_mask::LineMask;
 use super::options::Options;
@@ -20,7 +21,7 @@ use crate::Error;
 
 /// Lines per chunk, where the file is only read.
 pub(super) const READ_LINES: usize = 1024;
-const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or add --job NAME"#;
+const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or use --job NAME"#;
 
 /// A file that has been checked, with the client and options for sending it.
 pub struct Run {
@@ -34,6 +35,10 @@ pub struct Run {
     pub lines: u64,
     /// The commands that the server is sent for them, which leaves out MULTI, EXEC and SELECT.
     pub(super) operations: u64,
+    /// Empty unless the file has a job or ids.
+    pub(super) identity: Identity,
+    /// In milliseconds since 1970.
+    pub(super) started: u64,
     /// A first AUTH and a last `quit`, which are meant for redis-cli.
     pub(super) ignored: Vec<u64>,
     /// Under cursors: the first lines of the units that no script can run.
@@ -61,6 +66,8 @@ pub struct Contents {
     pub warnings: Vec<InputError>,
     /// Whether the file itself empties a database.
     pub(super) has_flush: bool,
+    /// Whether it does that, or swaps databases.
+    pub(super) removes_records: bool,
     /// The databases that are selected in the middle of a block, each with a line that does it.
     pub(super) inner_databases: BTreeMap<i64, u64>,
 }
@@ -75,6 +82,7 @@ struct Reading {
     lines: u64,
     operations: u64,
     format: Option<Format>,
+    digester: Digester,
     /// Units that the library refuses.
     refused: BadLines,
     unscriptable: LineMask,
@@ -89,18 +97,23 @@ pub(super) struct Checked {
     contents: Contents,
     lines: u64,
     operations: u64,
+    identity: Identity,
     unscriptable: LineMask,
 }
 
 impl Run {
-    /// Reads the whole file, and finds its bad lines. It asks the server only whether an earlier release
-    /// began a table that has such lines, and can do without the answer unless the run `will_send`.
+    /// Reads the whole file, and finds its bad lines. It asks the server only whether it denies scripts
+    /// to a job that may do without, and whether an earlier release began a table that has bad lines. It
+    /// can do without the answers unless the run `will_send`.
     pub async fn check(
         source: Source,
         client: Client,
-        options: Options,
+        mut options: Options,
         will_send: bool,
     ) -> Result<Self, Error> {
+        if options.job.is_some() {
+            options.once = super::job::applies_once(&client, &options).await;
+        }
         let mut run = Self {
             bad_lines: BadLines::default(),
             source,
@@ -109,6 +122,8 @@ impl Run {
             contents: Contents::default(),
             lines: 0,
             operations: 0,
+            identity: Identity::default(),
+            started: super::record::now(),
             ignored: Vec::new(),
             unscriptable: LineMask::default(),
             has_refused_rows: false,
@@ -150,6 +165,8 @@ impl Run {
         (self.lines, self.operations) = (reading.lines, reading.operations);
         (self.contents, self.unscriptable) = (reading.contents, reading.unscriptable);
         self.source.format = reading.format;
+        self.identity = reading.digester.finish();
+        self.identity.databases.extend(self.contents.inner_databases.keys());
         Ok(())
     }
 
@@ -159,6 +176,7 @@ impl Run {
             contents: std::mem::take(&mut self.contents),
             lines: self.lines,
             operations: self.operations,
+            identity: std::mem::take(&mut self.identity),
             unscriptable: std::mem::take(&mut self.unscriptable),
         }
     }
@@ -168,6 +186,7 @@ impl Run {
         self.contents = checked.contents;
         self.lines = checked.lines;
         self.operations = checked.operations;
+        self.identity = checked.identity;
         self.unscriptable = checked.unscriptable;
     }
 
@@ -211,6 +230,11 @@ impl Run {
                 self.note_commands(&chunk, now, &mut reading);
             }
             self.check_chunk(&chunk, &mut reading).map_err(|error| self.source.explain(&error))?;
+            if self.options.once || self.options.job.is_some() {
+                // A last `quit` is not sent.
+                let len = chunk.lines.len() - usize::from(reading.quit.is_some());
+                reading.digester.add(&chunk, len, self.options.database);
+            }
             reading.lines += chunk.lines.len() as u64;
             reading.operations += chunk.batch.len() as u64;
             reading.contents.has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
@@ -247,10 +271,15 @@ impl Run {
                 let (is_bare, name) = (arguments.len() == 1, arguments.next().unwrap_or_default());
                 let is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
                 contents.has_flush |= is("FLUSHDB") || is("FLUSHALL");
+                contents.removes_records |= contents.has_flush;
                 let quits = is_bare
                     && (is("QUIT")
                         || (is("EXIT") && !super::job::took_exit_for_a_command(&self.options)));
                 reading.quit = quits.then_some(line.number);
+            } else if arguments.len() == 3
+                && arguments.clone().next().is_some_and(|name| name.eq_ignore_ascii_case(b"SWAPDB"))
+            {
+                contents.removes_records = true;
             } else if expiry::expires_at(arguments).is_some_and(|time| time < now) {
                 contents.expired.get_or_insert((0, line.number)).0 += 1;
             }

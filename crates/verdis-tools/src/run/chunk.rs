@@ -78,6 +78,12 @@ impl Chunk {
         commands.chain(lines).find_map(|line| line.op.as_deref())
     }
 
+    /// The units that have an id, each with that id.
+    pub(super) fn identified_units(&self) -> Vec<(Range<usize>, String)> {
+        let units = self.units().filter(|_| !self.is_select());
+        units.filter_map(|lines| Some((lines.clone(), self.id(&lines)?.to_owned()))).collect()
+    }
+
     /// Whether it should be sent and dropped before the next is read.
     pub(super) fn is_large(&self) -> bool {
         self.batch.encoded_len() >= LARGE_BYTES

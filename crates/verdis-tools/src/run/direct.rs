@@ -1,9 +1,13 @@
 //! Sends a file without a journal.
 
+use std::time::SystemTime;
+
 use super::check::{Reached, Run};
 use super::chunk::Chunk;
 use super::outcome::{Event, Halt, Lost, Notice, OnEvent, Outcome};
+use super::past::Past;
 use super::recheck::Recheck;
+use super::recording::Entry;
 use super::row::{Row, Rows};
 use super::sender::{Answered, Sender};
 use super::servers::Servers;
@@ -17,14 +21,31 @@ impl Run {
     /// Sends the file, and gives each chunk's verdicts as they come in.
     pub async fn send(
         &self,
-        reached: Reached,
+        mut reached: Reached,
         stop: &Stop,
         on_event: OnEvent<'_>,
     ) -> Result<Outcome, Error> {
-        let mut sender = Sender::new(self, stop, matches!(reached, Ok(true)));
         let servers = if reached.is_ok() { Some(Servers::ask(self).await) } else { None };
         let has_receipts = reached.is_ok() && self.options.uses_receipts();
         let mut recheck = if has_receipts { Some(Recheck::begin(self).await) } else { None };
+        let entry =
+            Entry { ticket: recheck.as_ref().and_then(Recheck::ticket), ..Entry::default() };
+        let mut applied_at = None;
+        if has_receipts {
+            let started = tokio::select! {
+                started = self.start_with_ids(&entry) => started,
+                () = stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
+            };
+            match started {
+                Ok(Ok(time)) => applied_at = time,
+                Ok(Err(past)) => return self.recall(&past, on_event),
+                Err(error) if error.is_own_refusal() => {
+                    return Err(error);
+                }
+                Err(error) => reached = Err(error),
+            }
+        }
+        let mut sender = Sender::new(self, stop, matches!(reached, Ok(true)));
         sender.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
         let mut report = |answered: Answered<Whole>| {
@@ -56,20 +77,52 @@ impl Run {
         sender.tell_of_receipts(on_event);
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
         let recheck = recheck.filter(|_| matches!(sender.halt, None | Some(Halt::MaxErrors)));
+        let is_rechecked = recheck.is_some();
         let lost = match servers {
             Some(before) => self.find_losses(&before, recheck, &mut totals, stop, on_event).await,
-            None => None,
+            None => Ok(None),
         };
+        // A retry leaves out the ids that it does not know, and they may be new.
+        let is_finished =
+            totals.settled() == self.lines && !(self.options.retries_failed && totals.not_run > 0);
+        match &lost {
+            Ok(None) if is_rechecked && is_finished => {
+                self.record_finish(&entry, &totals, totals.new > 0, on_event).await?;
+            }
+            Ok(Some(_)) => self.record_loss(&entry).await,
+            Ok(None) => {}
+            Err(error) => on_event(Event::Notice(Notice::NotRechecked(error.clone()))),
+        }
         Ok(Outcome {
             totals,
             halt: sender.halt,
-            needs_choice: false,
-            lost,
+            lost: lost.ok().flatten(),
             remembered_until: self.remembered_until.get(),
+            applied_at: applied_at.filter(|_| is_finished && totals.new == 0),
+            ..Outcome::default()
         })
     }
 
-    /// Warns of what the servers may have lost, or if the lines have receipts, finds out.
+    /// Records that the file is under way, and returns when it has finished before, if it has. The inner
+    /// error is why the record keeps it from being sent.
+    async fn start_with_ids(
+        &self,
+        entry: &Entry,
+    ) -> Result<Result<Option<SystemTime>, Past>, Error> {
+        // A retry sends only the ids whose receipts say that they have failed.
+        if self.options.retries_failed {
+            return Ok(Ok(None));
+        }
+        let found = self.own_record().await?;
+        if let Some(past) = self.past_of_ids(found.as_ref()).await? {
+            return Ok(Err(past));
+        }
+        self.record_start(entry).await?;
+        Ok(Ok(found.and_then(|found| found.applied_at())))
+    }
+
+    /// Warns of what the servers may have lost, or if the lines have receipts, finds out. An error means
+    /// that those could not show it.
     async fn find_losses(
         &self,
         before: &Servers,
@@ -77,21 +130,20 @@ impl Run {
         totals: &mut Totals,
         stop: &Stop,
         on_event: OnEvent<'_>,
-    ) -> Option<Lost> {
+    ) -> Result<Option<Lost>, Error> {
         let now = Servers::ask(self).await;
-        let recheck = recheck.filter(|_| !before.is_undisturbed(&now));
+        let was_flushed = before.was_flushed(&now);
+        let may_have_lost =
+            !before.is_undisturbed(&now) || (was_flushed && self.identity.databases.contains(&0));
+        let recheck = recheck.filter(|_| may_have_lost);
         before.warn(&now, self, recheck.is_some(), on_event);
-        let recheck = recheck?;
-        let found = tokio::select! {
-            found = recheck.find(self, totals) => found,
-            () = stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
+        let Some(recheck) = recheck else { return Ok(None) };
+        let lost = tokio::select! {
+            found = recheck.find(self, totals) => found?,
+            () = stop.requested() => return Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
         };
-        let lost = found.unwrap_or_else(|error| {
-            on_event(Event::Notice(Notice::NotRechecked(error)));
-            None
-        })?;
         // A flush of database 0 takes the receipts of data in the others.
-        Some(Lost { is_proven: lost.is_proven && !before.was_flushed(&now), ..lost })
+        Ok(lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost }))
     }
 
     /// Gives the chunk back if it must not go.

@@ -32,7 +32,10 @@ pub struct Options {
     /// Send nothing new after this many failures.
     pub max_errors: Option<u64>,
     /// A job applies its file exactly once. Without a job, or with a table's ids, each id applies once.
+    /// The check switches it off for a job that runs at most once.
     pub once: bool,
+    /// A new job may do without scripts if they are denied.
+    pub allows_at_most_once: bool,
     pub job: Option<JobOptions>,
     pub durability: Option<Durability>,
     /// The client has an actor, so every write must be one that a script can run.

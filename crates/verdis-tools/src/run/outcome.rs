@@ -33,7 +33,7 @@ pub enum Notice {
         applied: u64,
         is_all: bool,
     },
-    /// The server may evict the job's cursors, and then only the journal knows the job.
+    /// The server may evict the job's cursors and its record, and then only the journal knows the job.
     CursorCanBeEvicted,
     /// The state file has lost the journal's last commits.
     JournalDamaged,
@@ -41,15 +41,17 @@ pub enum Notice {
     Retrying(u64),
     /// These lines have failed, but no script can run them, so no receipt could guard a retry.
     CannotRetry(LineSet),
-    /// This many of the job's ids have applied, and their receipts have expired or been evicted since.
-    IdsForgotten(u64),
     /// The receipts of duplicates could not be read, or be given a longer life.
     ReceiptsUnread(Error),
     Loss(Loss),
     /// The server may have lost lines, and their receipts could not show whether it has.
     NotRechecked(Error),
-    /// The job is new here, and the server knows of another under its name.
-    Namesake(Namesake),
+    /// Only the server's record has the file as applied, so nothing is sent. This command removes it.
+    Recorded(String),
+    /// The file has finished, and the server's record could not be told.
+    NotRecorded(Error),
+    /// The server denies a job without scripts its record too.
+    OnlyInJournal(Error),
     /// The file changed, and this many lines at its end could not be read.
     FileChanged(u64),
 }
@@ -62,14 +64,6 @@ pub enum Loss {
     Evicted(u64),
     /// Someone has run FLUSHDB or FLUSHALL.
     Flushed,
-}
-
-/// An earlier job of the same name, with another file.
-#[derive(Clone, Copy, Debug)]
-pub struct Namesake {
-    pub is_finished: bool,
-    /// Its file began with much the same commands.
-    pub is_alike: bool,
 }
 
 /// Lines of a run without a job that were reported as having run, and whose receipts are gone since.
@@ -94,7 +88,7 @@ pub enum Halt {
     Error(Error),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub totals: Totals,
     pub halt: Option<Halt>,
@@ -104,4 +98,8 @@ pub struct Outcome {
     pub lost: Option<Lost>,
     /// The server remembers the ids at least until then.
     pub remembered_until: Option<SystemTime>,
+    /// Nothing has applied now, and the server's record has the file as applied at this time.
+    pub applied_at: Option<SystemTime>,
+    /// What to do about unknown lines that no rerun can settle.
+    pub way_on: Option<String>,
 }

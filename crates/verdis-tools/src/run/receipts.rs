@@ -32,6 +32,21 @@ impl Run {
         Ok(receipts)
     }
 
+    /// As [`receipts`](Self::receipts), but it writes nothing.
+    pub(super) async fn look_up_receipts(
+        &self,
+        chunk: &Chunk,
+        units: &[Identified],
+    ) -> Result<Vec<Option<Receipt>>, Error> {
+        let keys = Sequence::keys(&self.client, &chunk.batch).await?;
+        let look_up = |(lines, id): &Identified| {
+            let key = keys[chunk.operations(lines)].iter().flatten().next();
+            self.client
+                .receipt(verdis::ReceiptId::new(id).for_key(key.map_or(&b""[..], Vec::as_slice)))
+        };
+        Ok(futures_util::future::try_join_all(units.iter().map(look_up)).await?)
+    }
+
     /// Takes a time at which a receipt of this run may expire.
     pub(super) fn note_expiry(&self, time: Option<SystemTime>) {
         self.remembered_until.set(self.remembered_until.get().into_iter().chain(time).min());
@@ -98,10 +113,7 @@ impl Run {
     /// For `--retry-failed`: the units of a chunk whose ids the server knows, and the places of their
     /// lines. An id without a receipt may have applied so long ago that its receipt has expired.
     pub(super) async fn known_part(&self, chunk: &Chunk) -> Result<(Chunk, Vec<usize>), Error> {
-        let units: Vec<_> = chunk
-            .units()
-            .filter_map(|lines| Some((lines.clone(), chunk.id(&lines)?.to_owned())))
-            .collect();
+        let units = chunk.identified_units();
         let receipts = self.receipts(chunk, &units).await?;
         let known = units.into_iter().zip(receipts).filter(|(_, receipt)| receipt.is_some());
         let part = chunk.pick(known.map(|((lines, id), _)| (lines, Pick::Retry(id))));

@@ -36,6 +36,11 @@ impl Recheck {
         Self { baseline: baseline.ok().and_then(Result::ok), ..Self::default() }
     }
 
+    /// Says how long the receipts of this run last.
+    pub(super) fn ticket(&self) -> Option<String> {
+        self.baseline.as_ref().map(Sequence::ticket)
+    }
+
     /// Takes the row of the file's next line.
     #[inline]
     pub(super) fn add(&mut self, row: &Row) {

@@ -313,6 +313,11 @@ impl Row {
         self.is_beyond_proof() && !self.detail.as_ref().is_some_and(|detail| detail.is_lost)
     }
 
+    /// Whether it was settled, and the server has gone back since.
+    pub(super) fn is_lost(&self) -> bool {
+        self.is_in_doubt() && self.cause() == Some(&StoredCause::RolledBack)
+    }
+
     pub(super) fn id_has_failed(&self) -> bool {
         self.detail.as_ref().is_some_and(|detail| detail.id_has_failed)
     }

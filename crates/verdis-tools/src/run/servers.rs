@@ -36,11 +36,12 @@ impl Servers {
         Self([(run_id, None)].into())
     }
 
-    /// Asks again, tells what has been lost since, and returns the new answers.
-    pub(super) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> Self {
+    /// Asks again, and tells what has been lost since. Returns the new answers, and whether it has warned.
+    pub(super) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> (Self, bool) {
         let now = Self::ask(run).await;
         self.warn(&now, run, false, on_event);
-        if now.0.is_empty() { self.clone() } else { now }
+        let has_warned = self.losses(&now, run.contents.has_flush).next().is_some();
+        (if now.0.is_empty() { self.clone() } else { now }, has_warned)
     }
 
     /// A restart or a failover is no news if the run `has_checked` that its lines are there.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::{Connection, OptionalExtension, params};
@@ -32,7 +33,8 @@ pub struct Job {
     kind: JobKind,
     /// `None` until the job is created.
     id: Option<i64>,
-    _lock: File,
+    /// `None` if the job is only read.
+    _lock: Option<File>,
 }
 
 /// A job as `verdis jobs` shows it.
@@ -65,6 +67,15 @@ impl State {
     /// Takes the job of this name, which need not exist yet.
     pub fn take(self, name: &str, kind: JobKind) -> Result<Job, Error> {
         let lock = self.lock_patiently(name)?;
+        self.find(name, kind, Some(lock))
+    }
+
+    /// The job as the state file has it now, to be read only. It leaves a missing file missing.
+    pub fn peek(path: &Path, name: &str, kind: JobKind) -> Result<Job, Error> {
+        Self::open_to_read(path)?.find(name, kind, None)
+    }
+
+    fn find(self, name: &str, kind: JobKind, lock: Option<File>) -> Result<Job, Error> {
         let found =
             self.database.query_row("SELECT id, kind FROM jobs WHERE name = ?", [name], |row| {
                 Ok((row.get(0)?, row.get::<_, String>(1)?))
@@ -170,7 +181,7 @@ impl Job {
         Ok(())
     }
 
-    pub fn path(&self) -> &std::path::Path {
+    pub fn path(&self) -> &Path {
         &self.state.path
     }
 
@@ -178,7 +189,7 @@ impl Job {
     pub fn changed(&self, what: impl std::fmt::Display) -> Error {
         let name = shlex::try_quote(&self.name).unwrap_or_default();
         let again = match self.kind {
-            JobKind::Run => "applies everything again, except ids that have applied under --once",
+            JobKind::Run => "applies everything again, except ids that still have receipts",
             JobKind::Replay => "delivers everything again",
         };
         Error::refused(format_args!(
@@ -223,6 +234,11 @@ impl Job {
         )?;
         update.execute(params![done.cast_signed(), progress, now(), self.id])?;
         Ok(())
+    }
+
+    /// Whether its last run left nothing to send or decide.
+    pub fn is_finished(&self) -> bool {
+        self.column::<String>("status").is_ok_and(|status| status.as_deref() == Some("finished"))
     }
 
     pub fn set_status(&self, status: &str) -> Result<(), Error> {

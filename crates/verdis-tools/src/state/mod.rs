@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use etcetera::BaseStrategy;
 pub use job::{Job, JobKind, Listing};
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 
 use crate::Error;
 
@@ -57,9 +57,7 @@ pub struct State {
 
 impl State {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let cannot = |error: &dyn std::fmt::Display| {
-            Error::refused(format_args!("cannot use the state file {}: {error}", path.display()))
-        };
+        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot(&error))?;
         // An absolute path is never taken for one of SQLite's special names.
         let mut database = std::path::absolute(path)
@@ -76,7 +74,31 @@ impl State {
                 .filter(|file| file.extension() == Some(WITNESS.as_ref()))
                 .for_each(|file| _ = fs::remove_file(file));
         }
-        match prepare(&mut database).map_err(|error| cannot(&error))? {
+        let identity = prepare(&mut database).map_err(|error| cannot(&error))?;
+        Self::accept(path, database, identity)
+    }
+
+    fn open_to_read(path: &Path) -> Result<Self, Error> {
+        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
+        if let Ok(absolute) = fs::canonicalize(path) {
+            let database = Connection::open_with_flags(absolute, OpenFlags::SQLITE_OPEN_READ_ONLY)
+                .map_err(|error| cannot(&error))?;
+            let read = |name| database.pragma_query_value(None, name, |row| row.get(0));
+            let identity = read("application_id").and_then(|id| Ok((id, read("user_version")?)));
+            // A kill can leave the file without its tables.
+            match identity.map_err(|error| cannot(&error))? {
+                (0, 0) => {}
+                identity => return Self::accept(path, database, identity),
+            }
+        }
+        let database = Connection::open_in_memory()?;
+        database.execute_batch(SCHEMA)?;
+        Ok(Self { path: PathBuf::new(), database })
+    }
+
+    fn accept(path: &Path, database: Connection, identity: (i32, i32)) -> Result<Self, Error> {
+        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
+        match identity {
             (APPLICATION_ID, VERSION) => {
                 Ok(Self { path: fs::canonicalize(path).map_err(|error| cannot(&error))?, database })
             }
@@ -105,6 +127,10 @@ impl State {
             Err(TryLockError::Error(error)) => Err(cannot(error)),
         }
     }
+}
+
+fn cannot_use(path: &Path, error: &dyn std::fmt::Display) -> Error {
+    Error::refused(format_args!("cannot use the state file {}: {error}", path.display()))
 }
 
 /// Creates the tables in an empty file, and returns the file's application id and version.

@@ -41,5 +41,5 @@ pub use queued::Queued;
 pub use report::{Operations, Report};
 pub use running::Running;
 pub(crate) use scripted::{CROSS_SLOT, Scripted};
-pub use sequence::Sequence;
+pub use sequence::{RecordKey, Sequence};
 pub use stream::BatchStream;

@@ -75,18 +75,12 @@ impl Claim {
         sequence: &Sequence,
         default_database: i64,
     ) -> Batch {
-        let commands = || (0..chunk.batch.len()).filter_map(|index| chunk.batch.arguments(index));
-        let removes_cursor = |name: &[u8]| {
-            ["FLUSHDB", "FLUSHALL", "SWAPDB"]
-                .iter()
-                .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
-        };
-        if !commands().filter_map(|mut arguments| arguments.next()).any(removes_cursor) {
+        if !removes_keys(chunk) {
             return chunk.batch.share();
         }
         let (mut batch, mut group, database) =
             (Batch::new(), Batch::new(), chunk.database.unwrap_or(default_database));
-        commands().for_each(|arguments| _ = group.push_arguments(arguments));
+        commands(chunk).for_each(|arguments| _ = group.push_arguments(arguments));
         (database != 0).then(|| group.push_arguments(["SELECT", "0"]).index());
         for expected in ["missing", "any"] {
             group.push_arguments(sequence.cursor_command(None, expected, &self.fields));
@@ -111,6 +105,19 @@ impl Claim {
         let change = (unit.slot, unit.counts.end.to_string(), place(position, notes));
         Ok(cursors.sequence.set_cursors(&[change]).await.map(drop)?)
     }
+}
+
+/// Whether the chunk can take Verdis's own keys away.
+pub(super) fn removes_keys(chunk: &Chunk) -> bool {
+    commands(chunk).filter_map(|mut arguments| arguments.next()).any(|name| {
+        ["FLUSHDB", "FLUSHALL", "SWAPDB"]
+            .iter()
+            .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+    })
+}
+
+fn commands(chunk: &Chunk) -> impl Iterator<Item = verdis::Arguments<'_>> {
+    (0..chunk.batch.len()).filter_map(|index| chunk.batch.arguments(index))
 }
 
 fn place(position: u64, notes: String) -> Fields {

@@ -2,7 +2,8 @@
 
 use verdis::{Sequence, Verdict};
 
-use super::open::{RunJob, Spec, Step};
+use super::open::{RunJob, Step};
+use super::spec::Spec;
 use crate::Error;
 use crate::run::chunk::Chunk;
 use crate::run::remedy::failed_without_effect;
@@ -48,7 +49,7 @@ impl RunJob<'_> {
         }
         let Some(expected) = self.progress()?.fixed_part else {
             return Err(Error::refused(format_args!(
-                "the job {name} was started with other contents than {file} has now, and has not listed any failed lines; run it once more with the file as it was, and then with the corrected one"
+                "the job {name} was started with other commands than {file} gives now, and has not listed any failed lines; run it once more with the file as it was, and then with the corrected one"
             )));
         };
         let mut found = FixedPart::default();

@@ -6,13 +6,12 @@
 
 use verdis::{ReceiptId, Sequence};
 
-use super::namesake::record_name;
-use super::open::Spec;
+use super::name::old_record_name;
+use super::spec::{Spec, stored_spec};
 use crate::Error;
 use crate::run::check::Run;
 use crate::run::options::JobOptions;
 use crate::run::servers::PATIENCE;
-use crate::state::{JobKind, State};
 
 impl Run {
     /// Checks the table again under the earlier rules, and keeps that result if it was begun under them.
@@ -35,6 +34,10 @@ impl Run {
             return self.find_bad_lines();
         }
         let Some(job) = job else { return checked };
+        let commands = stored.as_ref().and_then(|stored| stored.commands.as_ref());
+        if checked.is_ok() && commands == Some(&self.identity.commands) {
+            return checked;
+        }
         let has_refused_rows = self.has_refused_rows;
         let could_send = checked.is_ok() && (skips || self.bad_lines.count == 0);
         let present = self.take_findings();
@@ -44,6 +47,7 @@ impl Run {
         {
             let spec = Spec::new(self, &job)?;
             let is_begun = match stored {
+                Some(stored) if stored.commands == spec.commands => true,
                 // A corrected file has another digest. It must not bring in new wrong numbers.
                 Some(stored) => {
                     stored.reading == spec.reading
@@ -89,8 +93,11 @@ impl Run {
     }
 
     async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool, Error> {
-        let name = spec.cursor_name(&job.name);
-        let record = record_name(&job.name, job.target.database);
+        if let Some(found) = self.read_record(&job.name).await? {
+            return Ok(found.record.commands == self.identity.commands);
+        }
+        let name = spec.old_cursor_name(&job.name);
+        let record = old_record_name(&job.name, job.target.database);
         let latest =
             Sequence::unsurveyed(&self.client, &record).read_cursors(&[0], ["job"]).await?;
         if latest.iter().any(|(_, [latest])| latest.as_ref() == Some(&name)) {
@@ -101,10 +108,4 @@ impl Run {
         let positions = cursors.read_cursors(&slots, ["position"]).await?;
         Ok(positions.iter().any(|(_, [position])| position.is_some()))
     }
-}
-
-fn stored_spec(job: &JobOptions) -> Option<Spec> {
-    let state = job.state.exists().then(|| State::open(&job.state))?.ok()?;
-    let mut specs = state.specs::<Spec>(JobKind::Run).ok()?.into_iter();
-    specs.find(|(name, _)| *name == job.name).map(|(_, spec)| spec)
 }

@@ -5,11 +5,13 @@ mod compare;
 mod correction;
 mod cursor;
 mod earlier_rules;
+mod entry;
 mod forget;
 mod journal;
+mod listing;
 mod merge;
 mod migrate;
-mod namesake;
+mod name;
 mod notes;
 mod once;
 mod open;
@@ -19,10 +21,14 @@ mod receipts;
 mod reconcile;
 mod retry;
 mod send;
+mod spec;
+mod standing;
 
 pub use forget::Trace;
+pub use listing::find_lost;
+pub(super) use name::applies_once;
 pub use open::RunJob;
-pub(super) use open::took_exit_for_a_command;
+pub(super) use spec::took_exit_for_a_command;
 
 use self::correction::FixedPart;
 use self::open::Step;
@@ -31,6 +37,8 @@ use self::send::{JobSender, Pass};
 use super::check::Reached;
 use super::options::Unknown;
 use super::outcome::{Event, Halt, Notice, OnEvent, Outcome};
+use super::past::Past;
+use super::record::Found;
 use super::row::Rows;
 use super::servers::Servers;
 use crate::{Error, ErrorKind, Stop};
@@ -41,7 +49,13 @@ impl RunJob<'_> {
         let options = &self.run.options;
         let reached = match (self.is_finished()? && !options.retries_failed, options.once) {
             (true, false) => return Ok(Ok(false)),
-            (true, true) => return Ok(self.run.client.is_cluster().await.map_err(Error::from)),
+            (true, true) => {
+                let checked = async {
+                    self.is_cluster = self.run.client.is_cluster().await?;
+                    self.consult_record().await.map(|()| self.is_cluster)
+                };
+                return Ok(checked.await);
+            }
             (false, _) => self.run.connect().await?,
         };
         let prepared = async {
@@ -58,7 +72,9 @@ impl RunJob<'_> {
     /// Refuses what the server shows to be unsafe, and takes over a corrected file.
     async fn prepare(&mut self) -> Result<(), Error> {
         let options = &self.run.options;
-        if options.uses_cursors() {
+        self.refuse_without_scripts().await?;
+        self.consult_record().await?;
+        if options.uses_cursors() && !matches!(self.past, Some(Past::Applied(..))) {
             self.refuse_if_moved(self.is_cluster).await?;
         }
         if options.retries_failed
@@ -71,14 +87,17 @@ impl RunJob<'_> {
                 self.options.name
             )));
         }
-        // A retry sends only what is known to have failed.
-        if self.job.id().is_none() && !options.retries_failed {
-            self.namesake = self.check_name().await?;
-        }
         match self.uncorrected.take() {
             Some(earlier) => self.adopt_correction(earlier).await,
             None => Ok(()),
         }
+    }
+
+    async fn consult_record(&mut self) -> Result<(), Error> {
+        let found = self.consult_name().await?;
+        self.applied_at = found.as_ref().and_then(Found::applied_at);
+        self.past = self.past(found.as_ref()).await?;
+        Ok(())
     }
 
     /// Sends what earlier runs have left, and then reports the whole job.
@@ -90,16 +109,30 @@ impl RunJob<'_> {
     ) -> Result<Outcome, Error> {
         // Without the journal, nothing says that no line is in doubt.
         let in_doubt = |error| Error { kind: ErrorKind::InDoubt, ..error };
+        if let Some(past @ (Past::Applied(..) | Past::Flushed(_))) = &self.past {
+            return self.run.recall(past, on_event);
+        }
+        let is_new = self.job.id().is_none();
         self.mend_journal(on_event).await.map_err(in_doubt)?;
-        self.namesake.inspect(|other| on_event(Event::Notice(Notice::Namesake(*other))));
         let was_finished = self.is_finished()?;
         let halt = match async { self.advance(reached?, stop, on_event).await }.await {
+            Err(error) if error.kind == ErrorKind::InDoubt => {
+                self.job.set_status("in_doubt")?;
+                return Err(error);
+            }
+            // Another process has taken the name first.
+            Err(error) if is_new && error.is_own_refusal() && self.journal().read(0)?.is_none() => {
+                self.job.remove()?;
+                return Err(error);
+            }
             Err(error)
                 if self.run.options.once
                     && !self.run.options.retries_failed
                     && self.is_finished().map_err(in_doubt)? =>
             {
-                was_finished.then(|| on_event(Event::Notice(Notice::AlreadyFinished)));
+                if was_finished {
+                    on_event(Event::Notice(Notice::AlreadyFinished));
+                }
                 on_event(Event::Notice(Notice::Unchecked(Some(error))));
                 None
             }
@@ -141,18 +174,22 @@ impl RunJob<'_> {
             totals,
             halt,
             needs_choice: totals.in_doubt > 0 && self.awaits_choice()?,
-            lost: None,
             remembered_until: self
                 .run
                 .remembered_until
                 .get()
                 .filter(|_| self.run.options.uses_receipts()),
+            applied_at: self
+                .applied_at
+                .filter(|_| totals.settled() == totals.lines() && !self.run.options.retries_failed),
+            ..Outcome::default()
         })
     }
 
     fn create(&mut self) -> Result<(), Error> {
         if self.job.id().is_some() {
-            return Ok(());
+            // A corrected file becomes the job's own only once the server has been asked.
+            return if self.uncorrected.is_none() { self.job.set_spec(&self.spec) } else { Ok(()) };
         }
         // Any node of the Cluster may be named when the job is resumed.
         if self.is_cluster {
@@ -167,7 +204,7 @@ impl RunJob<'_> {
     async fn mend_journal(&mut self, on_event: OnEvent<'_>) -> Result<(), Error> {
         let mut progress = self.progress()?;
         let commits = progress.commits;
-        if !progress.catch_up(&self.job, self.spec.first_digest()) {
+        if !progress.catch_up(&self.job, &self.spec.witness_digests()) {
             return Ok(());
         }
         on_event(Event::Notice(Notice::JournalDamaged));
@@ -190,6 +227,9 @@ impl RunJob<'_> {
         }
         self.is_cluster = is_cluster;
         self.create()?;
+        if let Some(Past::Unclear(why)) = &self.past {
+            self.doubt_the_rest(why).await?;
+        }
         let progress = self.progress()?;
         if !self.run.options.once {
             return self.send_plain(&progress.servers, stop, on_event).await;
@@ -202,14 +242,13 @@ impl RunJob<'_> {
         self.send_guarded(stop, on_event).await
     }
 
-    /// With `--once`, the cursors or receipts show at the end whether the server has lost lines.
+    /// The cursors or receipts show at the end whether the server has lost lines.
     async fn send_guarded(
         &self,
         stop: &Stop,
         on_event: OnEvent<'_>,
     ) -> Result<Option<Halt>, Error> {
         let (options, servers) = (&self.run.options, Servers::ask(self.run).await);
-        let is_entered = (options.retries_failed || !self.is_finished()?) && self.enter().await;
         let mut has_lapsed = false;
         let pass_on = &mut |event: Event<'_>| {
             has_lapsed |=
@@ -228,22 +267,23 @@ impl RunJob<'_> {
             && !has_lapsed
             && !self.has_row(|row| row.lapsed || !row.is_settled())?;
         servers.warn(&Servers::ask(self.run).await, self.run, has_checked, on_event);
-        if is_entered || halt.is_ok() {
-            self.leave(&self.totals()?).await;
+        if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
+            self.record_end(on_event).await?;
         }
         halt
     }
 
-    /// Without `--once` the server holds nothing of the job, so only its own counts hint at a loss.
+    /// Without scripts the server does not count the lines, so only its own counts hint at a loss.
     async fn send_plain(
         &self,
         before: &Servers,
         stop: &Stop,
         on_event: OnEvent<'_>,
     ) -> Result<Option<Halt>, Error> {
-        let remember = |servers: &Servers| {
+        let remember = |(servers, has_warned): &(Servers, bool)| {
             let mut progress = self.progress()?;
             progress.servers.clone_from(servers);
+            progress.may_have_lost |= has_warned;
             progress.save(&self.job)
         };
         let servers = before.warn_of_losses(self.run, on_event).await;
@@ -260,8 +300,12 @@ impl RunJob<'_> {
             self.reopen_failed(None, on_event).await?;
         }
         let pass = Pass { only_retries, ..Pass::default() };
+        self.record_start(on_event).await?;
         let halt = JobSender::new(self, pass, stop, on_event)?.run().await?.halt;
-        let remembered = remember(&servers.warn_of_losses(self.run, on_event).await);
+        let remembered = remember(&servers.0.warn_of_losses(self.run, on_event).await);
+        if remembered.is_ok() && self.is_finished()? {
+            self.record_end(on_event).await?;
+        }
         Ok(halt.or(remembered.err().map(Halt::Error)))
     }
 }

@@ -1,4 +1,4 @@
-//! `--job --once`: compares the journal with the cursors, sends what is left, and compares again.
+//! A job under cursors: compares the journal with the cursors, sends what is left, and compares again.
 
 use verdis::Sequence;
 
@@ -29,7 +29,9 @@ impl RunJob<'_> {
             let now = (settled, cursors.iter().map(|cursor| cursor.position).sum::<u64>());
             idle_passes = if before.replace(now) == Some(now) { idle_passes + 1 } else { 0 };
             if settled == self.run.lines {
-                (!has_sent).then(|| on_event(Event::Notice(Notice::AlreadyFinished)));
+                if !has_sent {
+                    on_event(Event::Notice(Notice::AlreadyFinished));
+                }
                 return Ok(None);
             } else if choice.take().is_none() && self.awaits_choice()? {
                 return Ok(Some(Halt::AwaitsChoice));
@@ -38,6 +40,7 @@ impl RunJob<'_> {
             {
                 return Ok(halt);
             }
+            self.record_start(on_event).await?;
             let mut pass = Cursors {
                 sequence,
                 counter: Counter::new(cursors.len()),
@@ -58,13 +61,17 @@ impl RunJob<'_> {
     /// Refuses a job whose cursors have moved here between a single server and a Cluster, where they
     /// count other things.
     pub(super) async fn refuse_if_moved(&self, is_cluster: bool) -> Result<(), Error> {
-        let sequence = Sequence::named(&self.run.client, &self.cursor_name()).await?;
-        let Some(applied) = sequence.moved_cursor().await? else { return Ok(()) };
         let (name, file) = (&self.options.name, &self.run.source.name);
+        let mut moved = None;
+        for cursors in [self.cursor_name(), self.spec.old_cursor_name(name)] {
+            moved =
+                moved.or(Sequence::unsurveyed(&self.run.client, &cursors).moved_cursor().await?);
+        }
+        let Some(applied) = moved else { return Ok(()) };
         let way_on = match self.line_after(applied)? {
             _ if !is_cluster => "finish it on that Cluster, and move the keys again".to_owned(),
             Some(line) => format!(
-                "the lines before {file}:{line} have applied; send the rest as a new job from a file of its own, or with --lines {line}-"
+                "the lines before {file}:{line} have applied; send the rest as a new job, with --lines {line}-"
             ),
             None => "the whole file has applied, so there is nothing to send".to_owned(),
         };

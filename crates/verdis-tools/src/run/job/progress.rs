@@ -6,7 +6,17 @@ use crate::Error;
 use crate::run::servers::Servers;
 use crate::state::Job;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
+
+/// The last thing that this journal's process has seen the server's record say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Recorded {
+    #[default]
+    Nothing,
+    Start,
+    Finish,
+}
 
 /// The `position` column of a run's job, as JSON.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,7 +29,7 @@ pub(super) struct Progress {
     pub(super) reached: u64,
     /// The same, as the server was last told it. It is told a good way ahead.
     pub(super) announced: u64,
-    /// With `--once`: the server's clock and eviction counts when the cursors were last seen.
+    /// The server's clock and eviction counts when the cursors were last seen.
     pub(super) ticket: Option<String>,
     /// The job began under cursors of format 1, or with another file, so the journal alone knows its
     /// first lines.
@@ -32,8 +42,12 @@ pub(super) struct Progress {
     pub(super) last_retry: u64,
     /// What a corrected file must still have: a digest of all but the lines that failed without effect.
     pub(super) fixed_part: Option<String>,
-    /// Without `--once`: the masters at the end of the last run.
+    /// What the server's record calls this journal.
+    pub(super) journal: Option<String>,
+    pub(super) recorded: Recorded,
+    /// Without scripts: the masters at the end of the last run, and whether they have ever hinted at a loss.
     pub(super) servers: Servers,
+    pub(super) may_have_lost: bool,
     /// The ticket of a job that is still under cursors of format 1.
     #[serde(skip)]
     pub(super) old_ticket: Option<String>,
@@ -43,8 +57,8 @@ impl Progress {
     pub(super) fn load(job: &Job, is_once: bool) -> Result<Self, Error> {
         let Some(text) = job.position()? else { return Ok(Self::default()) };
         match serde_json::from_str::<Self>(&text) {
-            Ok(progress) if progress.v == VERSION => Ok(progress),
-            Ok(Self { v: 3.., .. }) => {
+            Ok(progress) if matches!(progress.v, 2 | VERSION) => Ok(progress),
+            Ok(Self { v: 4.., .. }) => {
                 Err(Error::refused("a newer Verdis has run this job; upgrade Verdis"))
             }
             // Version 1 was a sequence's ticket, or else the server's run id.
@@ -60,15 +74,18 @@ impl Progress {
     /// Repeats outside the state file how far the job is. Call it between saving and sending.
     pub(super) fn witness(&self, job: &Job, digest: &str) -> Result<(), Error> {
         let Self { commits, reached, last_retry, .. } = self;
-        job.set_witness(&format!("{digest} {commits:020} {reached:020} {last_retry:020}"))
+        let journal = self.journal.as_deref().unwrap_or_default();
+        job.set_witness(&format!(
+            "{digest} {commits:020} {reached:020} {last_retry:020} {journal:32}"
+        ))
     }
 
     /// If the journal lacks commits, as when SQLite has dropped a damaged log, takes the witness's
     /// figures and returns true. The count of commits never falls, so that a second loss shows too.
-    pub(super) fn catch_up(&mut self, job: &Job, digest: &str) -> bool {
+    pub(super) fn catch_up(&mut self, job: &Job, digests: &[&str]) -> bool {
         let witness = job.witness().unwrap_or_default();
-        let [file, commits, reached, last_retry] = witness.split(' ').collect::<Vec<_>>()[..]
-        else {
+        let words = Vec::from_iter(witness.split_whitespace());
+        let [file, commits, reached, last_retry, ref journal @ ..] = words[..] else {
             return false;
         };
         let [Ok(commits), Ok(reached), Ok(last_retry)] =
@@ -76,9 +93,10 @@ impl Progress {
         else {
             return false;
         };
-        let is_behind = file == digest && commits > self.commits;
+        let is_behind = digests.contains(&file) && commits > self.commits;
         if is_behind {
             (self.commits, self.reached, self.last_retry) = (commits, reached, last_retry);
+            self.journal = journal.first().map(|&journal| journal.to_owned());
         }
         is_behind
     }

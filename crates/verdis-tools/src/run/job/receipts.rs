@@ -45,19 +45,19 @@ impl RunJob<'_> {
         on_event: OnEvent<'_>,
     ) -> Result<Option<Halt>, Error> {
         let (choice, is_retry) = (self.options.unknown, self.run.options.retries_failed);
-        let lapsed = self.compare_receipts(ids, choice).await?;
-        if lapsed > 0 && matches!(ids, Ids::OfRows) {
-            on_event(Event::Notice(Notice::IdsForgotten(lapsed)));
-        }
+        self.compare_receipts(ids, choice).await?;
         let only_retries = is_retry || matches!(ids, Ids::OfRetries(_));
         if choice.is_none() && self.awaits_choice()? {
             return Ok(Some(Halt::AwaitsChoice));
         } else if !self.has_row(|row| !row.is_settled() && row.retried)?
             && (only_retries || self.is_finished()?)
         {
-            (!only_retries).then(|| on_event(Event::Notice(Notice::AlreadyFinished)));
+            if !only_retries {
+                on_event(Event::Notice(Notice::AlreadyFinished));
+            }
             return Ok(None);
         }
+        self.record_start(on_event).await?;
         let pass = Pass { cursors: None, ids: Some(ids), only_retries };
         let halt = JobSender::new(self, pass, stop, on_event)?.run().await?.halt;
         // After other trouble, the server would most likely not answer.
@@ -68,8 +68,7 @@ impl RunJob<'_> {
     }
 
     /// Renews the receipts of the lines that were sent, and corrects the rows of those that have none.
-    /// Returns how many ids that applied are newly found to have expired or been evicted.
-    async fn compare_receipts(&self, ids: Ids<'_>, choice: Option<Unknown>) -> Result<u64, Error> {
+    async fn compare_receipts(&self, ids: Ids<'_>, choice: Option<Unknown>) -> Result<(), Error> {
         let (client, mut progress) = (&self.run.client, self.progress()?);
         let earlier = progress
             .receipts_ticket
@@ -78,14 +77,16 @@ impl RunJob<'_> {
             .transpose()?;
         // Every receipt that is renewed after this outlasts the new ticket.
         let fresh = Sequence::named(client, &self.cursor_name()).await?;
-        let (mut next, mut lapsed) = (0, 0);
+        let (evidence, _) = self.evidence().await?;
+        let is_open_to_doubt = |row: &Row| !row.lapsed || evidence.shows_loss();
+        let mut next = 0;
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             let start = next;
             next += rows.len() as u64;
             let was_sent = |lines: &Range<usize>| {
                 rows[lines.clone()]
                     .iter()
-                    .any(|row| ids.cover(row) && !row.open && !row.skipped && !row.lapsed)
+                    .any(|row| ids.cover(row) && !row.open && !row.skipped && is_open_to_doubt(row))
             };
             let identify =
                 |lines: Range<usize>| Some((lines.clone(), ids.of(chunk, start, &lines)?));
@@ -102,6 +103,9 @@ impl RunJob<'_> {
                 let slot =
                     slots.get(chunk.lines[lines.start].index).map_or(0, |slot| usize::from(*slot));
                 let excuse = excuses.get(slot).copied().unwrap_or(Some(Cause::ReceiptUnverifiable));
+                let has_lapsed = rows[lines.start].lapsed;
+                let excuse =
+                    evidence.weigh(if has_lapsed { Some(Cause::ReceiptExpired) } else { excuse });
                 let (lines, rows) = (&chunk.lines[lines.clone()], &mut rows[lines]);
                 // A receipt of no effect may have replaced a lost one, and then it ends no doubt. It is
                 // also what a server has that has lost a retry.
@@ -116,7 +120,7 @@ impl RunJob<'_> {
                     Some(receipt) => {
                         with_receipt(rows, &receipt, self.run.options.keeps_values, choice)
                     }
-                    None => lapsed += u64::from(without_receipt(rows, excuse)),
+                    None => without_receipt(rows, excuse),
                 }
                 if choice == Some(Unknown::Skip) {
                     rows.iter_mut().for_each(|row| row.skipped |= row.is_beyond_proof());
@@ -126,7 +130,7 @@ impl RunJob<'_> {
         };
         self.revise(compare).await?;
         progress.receipts_ticket = Some(fresh.ticket());
-        progress.save(&self.job).map(|()| lapsed)
+        progress.save(&self.job)
     }
 }
 
@@ -144,8 +148,8 @@ fn with_receipt(rows: &mut [Row], receipt: &Receipt, keeps_values: bool, choice:
     }
 }
 
-/// True if the unit has applied, and its receipt is gone for a reason that does not touch its data.
-fn without_receipt(rows: &mut [Row], excuse: Option<Cause>) -> bool {
+/// A unit that has applied keeps its verdicts if its receipt is gone for a reason that spares its data.
+fn without_receipt(rows: &mut [Row], excuse: Option<Cause>) {
     let has_applied = rows.iter().all(Row::is_settled)
         && rows.iter().any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect());
     let has_lapsed =
@@ -160,5 +164,4 @@ fn without_receipt(rows: &mut [Row], excuse: Option<Cause>) -> bool {
             row.replace(Row::unknown(row.attempts, cause, text));
         }
     }
-    has_lapsed
 }

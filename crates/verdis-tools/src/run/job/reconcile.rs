@@ -1,6 +1,6 @@
 //! Reads a job's cursors, and brings them and the journal into agreement.
 //!
-//! Slot 0's cursor also holds the job's record: its `ticket`, and on a Cluster how far it may have
+//! Slot 0's cursor also holds the job's `ticket`, and on a Cluster how far it may have
 //! `reached`. With those, a run that has no journal can judge the cursors that are missing.
 
 use verdis::{Cause, Sequence};
@@ -8,15 +8,31 @@ use verdis::{Cause, Sequence};
 use super::compare::Comparison;
 use super::cursor::{Counter, Cursor, FIELDS, FORMAT};
 use super::open::RunJob;
+use super::progress::Progress;
 use crate::Error;
 use crate::run::chunk::Chunk;
 use crate::run::options::Unknown;
 use crate::run::outcome::{Event, Notice, OnEvent};
+use crate::run::record::can_evict_any_key;
 use crate::run::row::Row;
 
 const CLUSTER_SLOTS: u16 = 16_384;
 /// Another process, or a very short lifetime, can keep undoing the repairs.
 const ROUNDS: u32 = 3;
+
+/// What the server holds of a job.
+pub(super) struct Survey {
+    pub(super) sequence: Sequence,
+    pub(super) cursors: Vec<Cursor>,
+    /// The sequence under which the cursors were last seen.
+    earlier: Option<Sequence>,
+    /// For each slot, why its cursor may be missing.
+    pub(super) excuses: Vec<Option<Cause>>,
+    /// No process has sent a line from this index on, as far as the cursors tell.
+    pub(super) reached: u64,
+    /// The server's record vouches for the whole file.
+    is_recorded: bool,
+}
 
 impl RunJob<'_> {
     /// Corrects the journal from the cursors and, unless the user has to choose first, the cursors from
@@ -41,31 +57,25 @@ impl RunJob<'_> {
         Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 })
     }
 
-    /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
-    async fn compare(
-        &self,
-        choice: Option<Unknown>,
-        on_event: OnEvent<'_>,
-    ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
-        let (client, mut progress) = (&self.run.client, self.progress()?);
-        let slots = self.slots();
+    /// Reads the cursors, and writes nothing.
+    pub(super) async fn survey(&self, progress: &Progress) -> Result<Survey, Error> {
+        let (client, slots) = (&self.run.client, self.slots());
         // Counted before the cursors are read, so that no eviction of one goes unseen.
-        let mut sequence = Sequence::named(client, &self.cursor_name()).await?;
+        let sequence = Sequence::named(client, &self.cursor_name()).await?;
         let mut cursors = vec![Cursor::default(); slots.len()];
         for (slot, fields) in sequence.read_cursors(&slots, FIELDS).await? {
             cursors[usize::from(slot)] = Cursor::parse(fields)?;
         }
-        let record = sequence.read_cursors(&[0], ["ticket", "reached"]).await?;
-        let [ticket, reached] = record.into_iter().next().unwrap_or_default().1;
+        let first = sequence.read_cursors(&[0], ["ticket", "reached"]).await?;
+        let [ticket, reached] = first.into_iter().next().unwrap_or_default().1;
         let mut reached = reached.and_then(|text| text.parse().ok()).unwrap_or(0);
         let is_known = cursors.iter().any(|cursor| cursor.exists);
-        let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
         let earlier = progress.ticket.clone().or(ticket);
         let earlier = earlier.map(|ticket| client.resume_sequence(&ticket)).transpose()?;
-        let excuses = match &earlier {
+        let mut excuses = match &earlier {
             _ if progress.is_migrating => vec![Some(Cause::ReceiptExpired); slots.len()],
             Some(earlier) => earlier.excuses().await?,
-            // Without the record, nothing says how far the job came, or why a cursor is missing.
+            // Without slot 0's cursor, nothing says how far the job came, or why a cursor is missing.
             None if is_known => {
                 reached = self.run.lines;
                 vec![Some(Cause::ReceiptUnverifiable); slots.len()]
@@ -74,6 +84,28 @@ impl RunJob<'_> {
             None if progress.reached > 0 => vec![Some(Cause::ReceiptUnverifiable); slots.len()],
             None => vec![None; slots.len()],
         };
+        let (evidence, found) = self.evidence().await?;
+        for excuse in &mut excuses {
+            *excuse = evidence.weigh(*excuse);
+        }
+        let is_recorded = found.is_some_and(|found| found.vouched().is_some());
+        Ok(Survey { sequence, cursors, earlier, excuses, reached, is_recorded })
+    }
+
+    /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
+    async fn compare(
+        &self,
+        choice: Option<Unknown>,
+        on_event: OnEvent<'_>,
+    ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
+        let mut progress = self.progress()?;
+        let Survey { mut sequence, mut cursors, earlier, excuses, reached, is_recorded } =
+            self.survey(&progress).await?;
+        let (slots, is_new_here) =
+            (self.slots(), progress.ticket.is_none() && !progress.is_migrating);
+        if let Some(why) = self.others.as_ref().filter(|_| !cursors[0].exists) {
+            self.doubt_the_rest(why).await?;
+        }
         if reached > progress.announced {
             self.doubt_through(reached, false).await?;
             progress.announced = reached;
@@ -99,9 +131,9 @@ impl RunJob<'_> {
         if is_new_here && comparison.learnt > 0 {
             let applied = cursors.iter().map(|cursor| cursor.position).sum();
             notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
-        } else if is_new_here && sequence.server_evicts() {
+        } else if is_new_here && can_evict_any_key(&self.run.client).await {
             notify(Notice::CursorCanBeEvicted);
-        } else if comparison.has_lapsed && !progress.is_migrating {
+        } else if comparison.has_lapsed && !progress.is_migrating && !(is_finished && is_recorded) {
             notify(if is_finished { Notice::Unchecked(None) } else { Notice::CursorLapsed });
         }
         // A finished job whose cursors have lapsed leaves the server as it is.
@@ -124,7 +156,7 @@ impl RunJob<'_> {
 }
 
 /// Gives the cursors a full lifetime again, so that expiry excuses none for that long, and writes the
-/// job's record.
+/// job's ticket.
 async fn renew(
     sequence: &mut Sequence,
     earlier: Option<&Sequence>,

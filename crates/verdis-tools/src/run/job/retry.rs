@@ -75,7 +75,7 @@ impl RunJob<'_> {
         Ok(())
     }
 
-    /// `--job --once` under cursors: sends what is left, or else the retries that were asked for.
+    /// A job under cursors: sends what is left, or else the retries that were asked for.
     pub(super) async fn send_with_cursors(
         &self,
         stop: &Stop,

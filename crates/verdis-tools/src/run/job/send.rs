@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use verdis::{Cause, Sequence, Verdict};
 
-use super::claim::{Claim, UNSETTLED};
+use super::claim::{Claim, UNSETTLED, removes_keys};
 use super::cursor::{Counter, Unit};
 use super::merge::{in_flight, merge, reopen_turned_away};
 use super::open::{RunJob, Step};
@@ -20,7 +20,7 @@ use crate::{Error, Stop};
 /// How many lines ahead a Cluster is told that the job may have reached.
 const ANNOUNCED_AHEAD: u64 = 8192;
 
-/// What a pass over the file needs under `--once`.
+/// What a pass over the file needs under cursors.
 pub(super) struct Cursors {
     pub(super) sequence: Sequence,
     pub(super) counter: Counter,
@@ -213,6 +213,7 @@ impl<'a> JobSender<'a> {
         };
         let is_resend = tag.before.rows.iter().any(Row::is_beyond_proof);
         let Some(claim) = Claim::take(cursors, &unit, is_resend).await? else { return Ok(false) };
+        let removes_records = removes_keys(&chunk);
         let batch = claim.batch(&mut chunk, &cursors.sequence, self.job.run.options.database);
         if !is_resend {
             // The claim shows that no earlier attempt has run.
@@ -244,6 +245,9 @@ impl<'a> JobSender<'a> {
         let rows = self.job.journal().read(number)?.unwrap_or_default().rows;
         if let Some(cursors) = &mut self.cursors {
             claim.settle(cursors, &rows).await?;
+        }
+        if removes_records {
+            self.job.record_again(&mut self.progress).await?;
         }
         Ok(rows.iter().all(Row::is_settled))
     }

@@ -11,10 +11,10 @@ use crate::Client;
 use crate::batch::builder::Wire;
 use crate::batch::{Batch, Ops};
 use crate::connection::Request;
-use crate::receipt::{Baseline, CursorMove, millis};
+use crate::receipt::{Baseline, CursorMove, Receipt, millis};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
-use crate::verdict::{Cause, Class, Error, Nature};
+use crate::verdict::{Cause, Class, Error, Nature, Verdict};
 
 /// One script call holds up every other client, so it ends once it has this many operations or bytes.
 const CALL_OPERATIONS: usize = 1024;
@@ -110,6 +110,35 @@ impl Sequence {
             .ask_slots("HMGET of the cursor", slots.iter().map(read).collect(), keep)
             .await?;
         Ok(cursors)
+    }
+
+    /// The operations that have failed, among those whose replies these slots' cursors still hold. Each is
+    /// a slot, and the number of its operations that came before.
+    pub async fn kept_failures(&self, slots: &[u16]) -> Result<Vec<(u16, u64)>, Error> {
+        let routes = self.context.topology.routes().await?;
+        let read = |&slot: &u16| {
+            let key = self.context.receipts.cursor_key(routes.tag(slot), &self.name);
+            (slot, Request::of([b"HGETALL".as_slice(), &key]))
+        };
+        let mut failures = Vec::new();
+        let keep = |slot, reply: Reply<'_>| {
+            let mut parts = reply.elements();
+            while let Some((field, value)) = parts.next().zip(parts.next()) {
+                let end = field.as_str().and_then(|text| text.parse::<u64>().ok());
+                let receipt = value.as_bytes().and_then(|text| Receipt::parse(text, None).ok()?);
+                let Some((end, receipt)) = end.zip(receipt) else { continue };
+                let counts = end.saturating_sub(receipt.verdicts().count() as u64)..end;
+                for (count, verdict) in counts.zip(receipt.verdicts()) {
+                    if matches!(verdict, Some(Verdict::Failed | Verdict::NotRun)) {
+                        failures.push((slot, count));
+                    }
+                }
+            }
+        };
+        self.context
+            .ask_slots("HGETALL of the cursor", slots.iter().map(read).collect(), keep)
+            .await?;
+        Ok(failures)
     }
 
     /// A cursor that is not as its change expects stays as it is, and makes the result false.

@@ -1,6 +1,7 @@
 //! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
 
 mod counted;
+mod records;
 mod renew;
 mod survey;
 
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
+pub use records::RecordKey;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Ops};

@@ -1,0 +1,88 @@
+//! Small texts without a lifetime, in which `verdis-tools` records the files that it has applied.
+
+use crate::Client;
+use crate::connection::Request;
+use crate::resp::Reply;
+use crate::topology::{slot_of, stored_key};
+use crate::verdict::Error;
+
+/// Replaces the text if it is still ARGV[1]. After any write, even a full server takes the next, and a
+/// job may be there to free memory. A request that is sent twice succeeds twice.
+const REPLACE: &str = "\
+local held = redis.pcall('HGET', KEYS[1], 'record')
+if type(held) == 'table' then return held end
+if held == ARGV[2] then return 1 end
+if (held or '') ~= ARGV[1] then return 0 end
+redis.pcall('HDEL', KEYS[1], '')
+local stored = redis.pcall('HSET', KEYS[1], 'record', ARGV[2])
+return type(stored) == 'table' and stored or 1";
+
+/// One copy of a record.
+pub struct RecordKey<'a> {
+    client: &'a Client,
+    database: i64,
+    key: Vec<u8>,
+}
+
+impl<'a> RecordKey<'a> {
+    /// Without a `slot`, the key has the same name on a Cluster as on one server.
+    #[must_use]
+    pub fn new(client: &'a Client, name: &str, database: i64, slot: Option<u16>) -> Self {
+        let prefix = format!("{}applied:", client.context.receipts.prefix);
+        Self { client, database, key: stored_key(&prefix, slot, name.as_bytes()) }
+    }
+
+    /// A slot of each master of a Cluster. Empty for one server.
+    pub async fn slot_per_master(client: &Client) -> Result<Vec<u16>, Error> {
+        let routes = client.context.topology.routes().await?;
+        let masters = routes.masters().iter().filter(|_| !routes.has_one_address());
+        Ok(masters.filter_map(|node| routes.slots_of(node).next()).collect())
+    }
+
+    /// Its text, if it exists.
+    pub async fn read(&self) -> Result<Option<String>, Error> {
+        let words = [b"HGET".as_slice(), &self.key, b"record"];
+        self.ask("HGET of the record", Request::of(words), |reply| {
+            reply.as_bytes().map(|text| String::from_utf8_lossy(text).into_owned())
+        })
+        .await
+    }
+
+    /// False if it no longer holds what was `read`.
+    pub async fn replace(&self, read: Option<&str>, text: &str) -> Result<bool, Error> {
+        let read = read.unwrap_or_default().as_bytes();
+        let words = [b"EVAL", REPLACE.as_bytes(), b"1", &self.key, read, text.as_bytes()];
+        self.ask("the write of the record", Request::of(words), is_one).await
+    }
+
+    /// As [`replace`](Self::replace), where scripts are denied. It notices another writer only if the
+    /// key was missing.
+    pub async fn replace_plainly(&self, read: Option<&str>, text: &str) -> Result<bool, Error> {
+        let command = if read.is_some() { "HSET" } else { "HSETNX" };
+        let words = [command.as_bytes(), &self.key, b"record", text.as_bytes()];
+        let is_new = self.ask("the write of the record", Request::of(words), is_one).await?;
+        Ok(is_new || read.is_some())
+    }
+
+    /// The rights that a job needs include PEXPIRE, but not DEL.
+    pub async fn remove(&self) -> Result<bool, Error> {
+        let words = [b"PEXPIRE".as_slice(), &self.key, b"0"];
+        self.ask("the removal of the record", Request::of(words), is_one).await
+    }
+
+    async fn ask<T>(
+        &self,
+        step: &str,
+        request: Request,
+        decode: impl FnOnce(Reply<'_>) -> T,
+    ) -> Result<T, Error> {
+        let topology = &self.client.context.topology;
+        let slot = slot_of(&self.key);
+        let delivery = topology.ask(slot, self.database, &request, topology.retry()).await?;
+        Error::check(step, delivery.replies().next()).map(decode)
+    }
+}
+
+fn is_one(reply: Reply<'_>) -> bool {
+    reply.as_int() == Some(1)
+}
