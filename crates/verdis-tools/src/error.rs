@@ -57,7 +57,8 @@ impl From<&verdis::Error> for ErrorKind {
 
 impl From<verdis::Error> for Error {
     fn from(error: verdis::Error) -> Self {
-        let is_denial = matches!(error.cause(), Cause::Denied | Cause::Unsupported);
+        let is_denial = matches!(error.cause(), Cause::Denied | Cause::Unsupported)
+            || error.code() == Some("OOM");
         Self { is_denial, ..Self::new((&error).into(), error) }
     }
 }

@@ -204,7 +204,8 @@ impl<'a> Reporter<'a> {
         }
         super::checked::tell_of_skipped(self.run);
         if let Some(time) = outcome.applied_at.and_then(json::time) {
-            say(format_args!("{file} was applied at {time}"));
+            let what = if totals.confirmed + totals.unmet > 0 { "applied" } else { "sent" };
+            say(format_args!("{file} was {what} at {time}"));
         }
         self.record.tell(file);
         say(wording::totals(totals));

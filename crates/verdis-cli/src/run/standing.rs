@@ -25,7 +25,7 @@ pub(super) fn tell(run: &Run, standing: &Standing) {
         }
     }
     if let Some(time) = standing.applied_at.and_then(time) {
-        say(format_args!("{file} was applied at {time}"));
+        say(format_args!("{file} had finished at {time}"));
     }
     let counts = STATES.map(|(state, name, _)| format!("{} {name}", standing.count(state)));
     say(format_args!("on the server: {}", counts.join(", ")));

@@ -106,10 +106,10 @@ pub(super) fn notice(notice: &Notice, run: &Run) -> String {
         Notice::ReceiptsUnread(error) => format!("warning: could not read or extend the receipts of earlier runs: {error}"),
         Notice::Loss(Loss::Replaced) => format!("warning: the server has restarted or failed over, and may have lost lines that it confirmed; {}", after_a_loss(run)),
         Notice::NotRechecked(error) => format!(
-            "warning: the server may have restarted or failed over, and it could not be checked that it still holds the confirmed lines: {error}; a second run applies every line that has no receipt, so look at the data first if any may have expired or been evicted"
+            "warning: the server may have restarted or failed over, and it could not be checked that it still holds the confirmed lines: {error}; --check lists those that have receipts"
         ),
         Notice::Recorded(again) => format!(
-            "the server has recorded {file} as already applied; nothing was sent. To apply it again, first run {again}"
+            "the server's record says that {file} has already finished; nothing was sent. To apply it again, first run {again}"
         ),
         Notice::NotRecorded(error) => format!(
             "warning: the server could not record that {file} has finished ({error}); run the same command again, or a much later run will report its lines as unknown"

@@ -172,7 +172,7 @@ fn it_runs_a_program_and_clears_verdis() {
         );
         assert_eq!(desk.json("s"), json!({"fired": 1, "findings": [], "program_exit": exit}));
     }
-    assert_eq!((server.calls("incr"), server.info("db2").starts_with("keys=2")), (4, true));
+    assert_eq!((server.calls("incr"), server.info("db2").starts_with("keys=3")), (4, true));
     desk.run("drill --fault stall:GET -- true", 2).says("never fired");
     desk.run("drill --fault explode:GET -- true", 2);
     let cluster = testkit::Cluster::start();

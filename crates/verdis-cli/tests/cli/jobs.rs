@@ -1,9 +1,12 @@
 //! Resumable jobs, `--once`, and receipts.
 
+mod at_most_once;
 mod damaged_state;
 mod lost_on_the_server;
-mod namesakes;
+mod names;
 mod old_formats;
+mod questions;
+mod records;
 mod refusing_server;
 mod retries;
 mod unscriptable;
@@ -22,58 +25,22 @@ fn list(server: &Server) -> Vec<usize> {
     server.query("LRANGE list 0 -1")
 }
 
-/// Verdis's keys, without the records of job names.
+/// For a job on a server that has had [`deny_scripts`].
+const AT_MOST_ONCE: &str = "--allow-at-most-once --user plain -a pw";
+
+fn deny_scripts(server: &Server) {
+    server.run("ACL SETUSER plain on >pw ~* +@all -@scripting");
+}
+
 fn cursors(server: &Server) -> Vec<String> {
-    let keys = server.query::<Vec<String>>("KEYS verdis:*").into_iter();
-    keys.filter(|key| !key.contains("-latest-")).collect()
+    server.query("KEYS verdis:sequence:*")
 }
 
 fn evict_cursors(node: &Server) {
     node.run("CONFIG SET maxmemory-policy volatile-lru");
     node.run("CONFIG SET maxmemory 1");
-    wait_until("the cursors are evicted", || node.query::<Vec<String>>("KEYS verdis:*").is_empty());
+    wait_until("the cursors are evicted", || cursors(node).is_empty());
     node.run("CONFIG SET maxmemory 0");
-}
-
-#[test]
-fn a_job_in_doubt_sends_nothing_until_it_is_told_what_to_do() {
-    for (choice, letters, pushed) in [("skip", "CCCUUCCCCC", 10), ("resend", "CCCCCCCCCC", 12)] {
-        let rig = Rig::start();
-        let Rig { desk, server, .. } = &rig;
-        desk.write("f", pushes(10));
-        rig.drill.inject(Fault::lose_reply("RPUSH").after(3));
-        desk.run("run f --job j --window 2", 3).says("f:4-5: unknown");
-        rig.settle(1);
-        desk.run("run f --job j", 3).says("f:4-5: unknown").says("--unknown skip");
-        assert_eq!(
-            (list(server).len(), &desk.run("jobs --json", 0).rows()[0]["state"]),
-            (5, &json!("in_doubt"))
-        );
-        for flags in [format!("--unknown {choice}"), String::new()] {
-            desk.run(&format!("run f --job j --report r {flags}"), 0);
-            assert_eq!((desk.letters("r").as_str(), list(server).len()), (letters, pushed));
-        }
-    }
-}
-
-#[test]
-fn a_killed_job_repeats_nothing() {
-    let (server, desk) = direct();
-    desk.write("f", lines(100_000, |index| format!("INCR k{index}")));
-    let running = desk.spawn("run f --job j --rate 50000");
-    wait_until("it is under way", || server.calls("incr") > 5000);
-    desk.run("run f --job j", 2).says("running in another process");
-    desk.run("jobs j --forget", 2);
-    drop(running);
-    assert!(desk.run("jobs", 0).stdout.contains("interrupted"));
-    desk.run("run f --job j --unknown skip --summary s", 0);
-    let summary = desk.json("s");
-    let (confirmed, unknown) =
-        (summary["confirmed"].as_u64().unwrap(), summary["unknown"].as_u64().unwrap());
-    assert!(confirmed + unknown == 100_000 && unknown <= 4096);
-    assert!(
-        server.calls("incr") == server.query::<u64>("DBSIZE") && server.calls("incr") >= confirmed
-    );
 }
 
 #[test]
@@ -83,9 +50,10 @@ fn a_changed_file_or_target_is_refused_and_a_restart_is_not() {
     desk.run("run f --job j --window 1 --max-errors 1", 4);
     desk.run(&format!("run f --job j -u {}", Server::start().url()), 2).says("another target");
     desk.run("run f --job j -n 1", 2).says("another target");
-    desk.run("run f --job j --once", 2).says("no --once");
+    desk.run("run f --job j --receipt-prefix other:", 2).says("--receipt-prefix verdis:");
     desk.write("edited", "INCR n\nLPUSH n x\nINCR m");
-    desk.run("run edited --job j", 2).says("other contents");
+    desk.run("run edited --job j", 2).says("other commands");
+    server.run("SAVE");
     server.restart();
     desk.run("run f --job j --summary s", 1).says("f:2: failed");
     server.kill();
@@ -176,9 +144,7 @@ fn a_once_job_notices_that_the_server_is_behind_and_never_restarts_by_itself() {
 fn a_once_job_whose_cursor_expired_goes_on_from_its_journal() {
     let rig = Rig::start();
     let Rig { desk, server, .. } = &rig;
-    let expire = || {
-        wait_until("the cursor expires", || server.query::<Vec<String>>("KEYS verdis:*").is_empty())
-    };
+    let expire = || wait_until("the cursor expires", || cursors(server).is_empty());
     desk.write("f", "RPUSH list 0\nGET\nRPUSH list 1\nRPUSH list 2");
     let command = "run f --job j --once --window 1 --receipt-ttl 1s --retry-for 0";
     desk.run(&format!("{command} --max-errors 1"), 4);
@@ -247,17 +213,6 @@ fn ids_apply_once_across_files_and_processes() {
 }
 
 #[test]
-fn denied_scripting_stops_a_once_job_with_nothing_written() {
-    let (server, desk) = direct();
-    server.run("ACL SETUSER app on >pw ~* +@all -@scripting");
-    desk.write("f", pushes(3));
-    desk.run("run f --job j --once --user app -a pw", 4).says("refused the receipt script: NOPERM");
-    assert_eq!(server.query::<i64>("DBSIZE"), 0);
-    desk.run("run f --job j --once", 0);
-    assert_eq!(list(&server), [0, 1, 2]);
-}
-
-#[test]
 fn a_cursor_that_lapses_during_a_run_costs_no_verdict() {
     let cluster = testkit::Cluster::start();
     let desk = crate::support::Desk::new(cluster.url());
@@ -274,43 +229,10 @@ fn an_evicted_cursor_is_no_rollback() {
     desk.run("run f --job j --once --window 1 --max-errors 1", 4);
     server.run("CONFIG SET maxmemory-policy volatile-lru");
     server.run("CONFIG SET maxmemory 1");
-    wait_until("the cursor is evicted", || server.query::<i64>("DBSIZE") == 1);
+    wait_until("the cursor is evicted", || cursors(&server).is_empty());
     server.run("CONFIG SET maxmemory 0");
     desk.run("run f --job j --once --report r", 1);
     assert_eq!((desk.letters("r").as_str(), list(&server)), ("CFC", vec![0, 1]));
-}
-
-#[test]
-fn a_block_is_resent_once_and_has_one_id() {
-    let rig = Rig::start();
-    let Rig { desk, server, .. } = &rig;
-    desk.write("f", "MULTI\nINCR n\nLPUSH n x\nEXEC");
-    rig.drill.inject(Fault::lose_reply("INCR"));
-    desk.run("run f --job j", 3);
-    rig.settle(1);
-    for _ in 0..2 {
-        desk.run("run f --job j --unknown resend --report r", 0);
-    }
-    assert_eq!((desk.letters("r").as_str(), server.number("n")), ("CCUC", 2));
-    desk.run("run f --lines 2", 2).says("names no command");
-
-    let line = |id, name| json!({"op": id, "command": [name]}).to_string() + "\n";
-    desk.write(
-        "g",
-        [("a", "MULTI"), ("a", "PING"), ("b", "PING"), ("a", "EXEC")]
-            .map(|(id, name)| line(id, name))
-            .concat(),
-    );
-    desk.run("run g --once", 2).says("the same op");
-}
-
-#[test]
-fn a_job_without_once_warns_after_a_restart() {
-    let (mut server, desk) = direct();
-    desk.write("f", "INCR n\nGET\nINCR n");
-    desk.run("run f --job j --window 1 --max-errors 1", 4);
-    server.restart();
-    desk.run("run f --job j", 1).says("has restarted or failed over");
 }
 
 #[test]
@@ -328,4 +250,20 @@ fn a_file_that_is_rewritten_during_the_run_sends_no_half_line() {
             pushed.len() < 100_000 && pushed.iter().zip(1_000_000..).all(|(&item, n)| item == n)
         );
     }
+}
+
+#[test]
+fn a_block_has_one_line_and_one_id() {
+    let (_server, desk) = direct();
+    desk.write("f", "MULTI\nINCR n\nEXEC");
+    desk.run("run f --lines 2", 2).says("names no command");
+
+    let line = |id, name| json!({"op": id, "command": [name]}).to_string() + "\n";
+    desk.write(
+        "g",
+        [("a", "MULTI"), ("a", "PING"), ("b", "PING"), ("a", "EXEC")]
+            .map(|(id, name)| line(id, name))
+            .concat(),
+    );
+    desk.run("run g --once", 2).says("the same op");
 }

@@ -43,7 +43,8 @@ fn jobs_finish_with_their_state_file_and_without_it() {
 #[test]
 fn a_job_record_still_knows_its_file() {
     let (_server, desk) = half_way();
-    desk.run("run lines.txt --job lines --state new.db", 2).says("with --once");
+    desk.write("lines.txt", "RPUSH lines other");
+    desk.run("run lines.txt --job lines --state new.db", 2).says("is unfinished");
 }
 
 #[test]

@@ -238,3 +238,8 @@ pub(crate) fn direct() -> (Server, Desk) {
 pub(crate) fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
     (0..count).map(|index| line(index) + "\n").collect()
 }
+
+/// The number of keys, without Verdis's own.
+pub(crate) fn data_keys(server: &Server) -> u64 {
+    server.query::<u64>("DBSIZE") - server.query::<Vec<String>>("KEYS verdis:*").len() as u64
+}

@@ -11,7 +11,7 @@ mod workbooks;
 use serde_json::json;
 use testkit::{Cluster, cmd};
 
-use crate::support::{Desk, direct, lines};
+use crate::support::{Desk, data_keys, direct, lines};
 
 const CREDIT: &str = "--command 'INCRBY {{user}} {{amount}}' --id '{{ref}}'";
 
@@ -79,7 +79,7 @@ fn bad_rows_are_named_before_anything_is_sent_and_can_be_skipped() {
     desk.run(&format!("run f.csv {CREDIT} --skip-bad-lines --summary s"), 1)
         .says("f.csv:3-10: skipped");
     assert_eq!(desk.counts("s", ["confirmed", "skipped"]), [2, 8]);
-    assert_eq!((server.number("ann"), server.number("gus"), server.query("DBSIZE")), (1, 2, 2));
+    assert_eq!((server.number("ann"), server.number("gus"), data_keys(&server)), (1, 2, 2));
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_table_that_does_not_fit_its_flags_is_refused() {
         ("f.csv --command 'SET {{user}} 1' --once".into(), "--once needs --id"),
         ("f.csv --command 'SET {{user}} 1' --id ref --once".into(), "--id names no column"),
         ("f.csv --command MULTI --command 'DEL {{user}}'".into(), "--command: MULTI"),
-        (format!("f.csv {CREDIT} --retry-failed"), "--retry-failed needs"),
+        ("f.csv --command 'SET {{user}} 1' --retry-failed".into(), "--retry-failed needs"),
     ] {
         desk.run(&format!("run {line}"), 2).says(cause);
     }

@@ -74,8 +74,10 @@ fn a_file_lands_once_during_live_resharding() {
 
 #[test]
 fn killing_a_cluster_master_leaves_no_wrong_verdict() {
-    for flags in ["--once --wait-replicas 1 --wait-timeout 200ms", "--once", ""] {
-        let mut cluster = Cluster::with_replicas();
+    for flags in
+        ["--wait-replicas 1 --wait-timeout 200ms", "", "--allow-at-most-once --user plain -a pw"]
+    {
+        let mut cluster = Cluster::with(true, &["user plain on >pw ~* +@all -@scripting"]);
         let desk = Desk::new(cluster.url());
         desk.write("f", pushes(12_000));
         let running = desk.spawn(&format!("run f --job j --rate 4000 --report r {flags}"));
@@ -89,7 +91,7 @@ fn killing_a_cluster_master_leaves_no_wrong_verdict() {
         if flags.contains("--wait-replicas") {
             // The new master has no replica, so the later writes fall short.
             assert_eq!((code, held.len()), (Some(7), 12_000), "{said}");
-        } else if code == Some(0) && flags == "--once" {
+        } else if code == Some(0) && flags.is_empty() {
             assert_eq!(held.len(), 12_000, "{said}");
         }
     }

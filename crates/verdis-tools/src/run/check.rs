@@ -48,6 +48,8 @@ pub struct Run {
     pub(super) first_refused: Option<(String, Vec<u8>)>,
     /// The earliest time at which a receipt that the run has written or seen may expire.
     pub(super) remembered_until: Cell<Option<SystemTime>>,
+    /// Every id of the file has a receipt, which this run has given a full lifetime.
+    pub(super) has_renewed: Cell<bool>,
 }
 
 /// What the check has seen in the file.
@@ -129,6 +131,7 @@ impl Run {
             has_refused_rows: false,
             first_refused: None,
             remembered_until: Cell::default(),
+            has_renewed: Cell::default(),
         };
         if run.options.table.is_none() {
             run.source.check_kind()?;

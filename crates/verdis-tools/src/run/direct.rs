@@ -77,30 +77,29 @@ impl Run {
         sender.tell_of_receipts(on_event);
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
         let recheck = recheck.filter(|_| matches!(sender.halt, None | Some(Halt::MaxErrors)));
+        let mut outcome = Outcome { totals, halt: sender.halt, ..Outcome::default() };
         let is_rechecked = recheck.is_some();
-        let lost = match servers {
-            Some(before) => self.find_losses(&before, recheck, &mut totals, stop, on_event).await,
-            None => Ok(None),
+        let has_checked = match servers {
+            Some(before) => self.find_losses(&before, recheck, &mut outcome, stop, on_event).await,
+            None => false,
         };
+        let totals = outcome.totals;
         // A retry leaves out the ids that it does not know, and they may be new.
         let is_finished =
             totals.settled() == self.lines && !(self.options.retries_failed && totals.not_run > 0);
-        match &lost {
-            Ok(None) if is_rechecked && is_finished => {
-                self.record_finish(&entry, &totals, totals.new > 0, on_event).await?;
-            }
-            Ok(Some(_)) => self.record_loss(&entry).await,
-            Ok(None) => {}
-            Err(error) => on_event(Event::Notice(Notice::NotRechecked(error.clone()))),
+        if outcome.lost.is_some() {
+            self.record_loss(&entry).await;
+        } else if is_rechecked
+            && has_checked
+            && is_finished
+            && let Err(flush) = self.record_finish(&entry, &totals, totals.new > 0, on_event).await
+        {
+            outcome.totals.lose_all();
+            outcome.way_on = Some(format!("{flush}; {}", self.way_on_after_flush()));
         }
-        Ok(Outcome {
-            totals,
-            halt: sender.halt,
-            lost: lost.ok().flatten(),
-            remembered_until: self.remembered_until.get(),
-            applied_at: applied_at.filter(|_| is_finished && totals.new == 0),
-            ..Outcome::default()
-        })
+        outcome.remembered_until = self.remembered_until.get();
+        outcome.applied_at = applied_at.filter(|_| is_finished && totals.new == 0);
+        Ok(outcome)
     }
 
     /// Records that the file is under way, and returns when it has finished before, if it has. The inner
@@ -121,29 +120,42 @@ impl Run {
         Ok(Ok(found.and_then(|found| found.applied_at())))
     }
 
-    /// Warns of what the servers may have lost, or if the lines have receipts, finds out. An error means
-    /// that those could not show it.
+    /// Warns of what the servers may have lost, or if the lines have receipts, finds out. False if those
+    /// could not show it.
     async fn find_losses(
         &self,
         before: &Servers,
         recheck: Option<Recheck>,
-        totals: &mut Totals,
+        outcome: &mut Outcome,
         stop: &Stop,
         on_event: OnEvent<'_>,
-    ) -> Result<Option<Lost>, Error> {
+    ) -> bool {
         let now = Servers::ask(self).await;
         let was_flushed = before.was_flushed(&now);
-        let may_have_lost =
-            !before.is_undisturbed(&now) || (was_flushed && self.identity.databases.contains(&0));
-        let recheck = recheck.filter(|_| may_have_lost);
+        let has_lost_data = was_flushed && self.identity.databases.contains(&0);
+        let recheck = recheck.filter(|_| has_lost_data || !before.is_undisturbed(&now));
         before.warn(&now, self, recheck.is_some(), on_event);
-        let Some(recheck) = recheck else { return Ok(None) };
-        let lost = tokio::select! {
-            found = recheck.find(self, totals) => found?,
-            () = stop.requested() => return Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
+        let Some(recheck) = recheck else { return true };
+        let found = tokio::select! {
+            found = recheck.find(self, &mut outcome.totals) => found,
+            () = stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
         };
-        // A flush of database 0 takes the receipts of data in the others.
-        Ok(lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost }))
+        match found {
+            // A flush of database 0 takes the receipts of data in the others.
+            Ok(lost) => {
+                outcome.lost =
+                    lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost });
+                return true;
+            }
+            Err(error) if has_lost_data || before.was_replaced(&now) => {
+                outcome.totals.lose_all();
+                outcome.way_on = Some(format!(
+                    "the server has restarted, failed over or been flushed, and it could not be checked that it still holds the lines: {error}; --check lists those that have receipts"
+                ));
+            }
+            Err(error) => on_event(Event::Notice(Notice::NotRechecked(error))),
+        }
+        false
     }
 
     /// Gives the chunk back if it must not go.

@@ -38,6 +38,7 @@ impl Run {
             }
         }
         if missing == 0 {
+            self.has_renewed.set(true);
             return Ok(None);
         }
         // Asked after the receipts, so that one which has only just expired is excused too.
@@ -83,11 +84,9 @@ impl Run {
     /// The outcome of a run that sends nothing.
     pub(super) fn recall(&self, past: &Past, on_event: OnEvent<'_>) -> Result<Outcome, Error> {
         let mut outcome = Outcome::default();
-        let again =
-            forget(&self.options.job.as_ref().map_or(self.record_name(), |job| job.name.clone()));
         let row = match past {
             Past::Applied(record, counts) => {
-                on_event(Event::Notice(Notice::Recorded(again)));
+                on_event(Event::Notice(Notice::Recorded(self.forget_command())));
                 outcome.totals = counts.totals();
                 outcome.applied_at = Some(record.time());
                 if !self.options.reports_every_line {
@@ -99,12 +98,10 @@ impl Run {
                 outcome.totals =
                     Totals { unknown: self.lines, in_doubt: self.lines, ..Totals::default() };
                 outcome.way_on = Some(match past {
-                    Past::Flushed(_) if self.options.uses_receipts() => {
-                        "nothing was sent, since the receipts in database 0 would turn every row away; to apply the file again, give it other ids or another --receipt-prefix".to_owned()
-                    }
-                    Past::Flushed(_) => format!("nothing was sent; to apply the file again, first run {again}"),
+                    Past::Flushed(_) => self.way_on_after_flush(),
                     _ => format!(
-                        "nothing was sent; `--check` lists the lines that still have receipts. Look at the data, and send only the missing lines with --lines. After {again}, every line without a receipt applies"
+                        "nothing was sent; --check lists the lines that still have receipts. Look at the data, and send only the missing lines with --lines. After {}, every line without a receipt applies",
+                        self.forget_command()
                     ),
                 });
                 Row::unknown(0, verdis::Cause::ReceiptUnverifiable, text)
@@ -117,6 +114,20 @@ impl Run {
             on_event(Event::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
         }
         Ok(outcome)
+    }
+
+    fn forget_command(&self) -> String {
+        forget(&self.record_name())
+    }
+
+    pub(super) fn way_on_after_flush(&self) -> String {
+        let again = self.forget_command();
+        match self.options.uses_receipts() {
+            true => format!(
+                "the receipts in database 0 would turn every row away; to apply the file again, give it other ids or another --receipt-prefix, or once the receipts have expired, run {again}"
+            ),
+            false => format!("to apply the file again, first run {again}"),
+        }
     }
 
     pub(super) fn flushed(&self, database: i64) -> String {

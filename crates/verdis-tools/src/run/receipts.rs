@@ -59,9 +59,12 @@ impl Run {
         report: &Report,
         rows: &mut [Row],
     ) -> Result<(), Error> {
+        let renews = self.options.job.is_some() || !self.has_renewed.get();
         let is_news = |row: &Row| match row.verdict {
             Verdict::Failed => !row.is_turned_away,
-            Verdict::Confirmed | Verdict::Unmet => row.duplicate || self.options.keeps_values,
+            Verdict::Confirmed | Verdict::Unmet => {
+                (row.duplicate && renews) || self.options.keeps_values
+            }
             Verdict::NotRun => !row.open,
             Verdict::Unknown => false,
         };

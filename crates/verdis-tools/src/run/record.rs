@@ -169,8 +169,8 @@ impl<'a> RecordStore<'a> {
     }
 
     /// The main copy goes last, since it lists the others.
-    pub(super) async fn remove(&self, record: &Record) -> Result<(), Error> {
-        for &place in record.copies.iter().chain([&MAIN]) {
+    pub(super) async fn remove(&self, copies: &[Place]) -> Result<(), Error> {
+        for &place in copies.iter().chain([&MAIN]) {
             self.at(place).remove().await?;
         }
         Ok(())

@@ -59,6 +59,10 @@ impl Servers {
             && self.0.values().map(history).eq(now.0.values().map(history))
     }
 
+    pub(super) fn was_replaced(&self, now: &Self) -> bool {
+        self.losses(now, false).any(|loss| loss == Loss::Replaced)
+    }
+
     pub(super) fn was_flushed(&self, now: &Self) -> bool {
         self.losses(now, false).any(|loss| loss == Loss::Flushed)
     }

@@ -57,6 +57,15 @@ impl Totals {
         self.in_doubt += 1;
     }
 
+    /// Makes unknown every line that has applied.
+    pub(super) fn lose_all(&mut self) {
+        let applied = std::mem::take(&mut self.confirmed) + std::mem::take(&mut self.unmet);
+        self.unknown += applied;
+        self.in_doubt += applied;
+        self.new = 0;
+        self.duplicates = self.failed_before;
+    }
+
     /// Counts as not run the lines of a file of `lines` that have no row, and returns their number.
     pub(super) fn fill_up(&mut self, lines: u64) -> u64 {
         let unsent = lines.saturating_sub(self.lines());

@@ -1,10 +1,12 @@
-//! `verdis run --job`, with and without `--once`, as an operator would drive it to its end.
+//! `verdis run --job`, exactly once and at most once, as an operator would drive it to its end.
 
 use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use verdis_tools::run::input;
+use verdis_tools::state::{JobKind, State};
 
 use super::program::{End, Harm, Program};
 use crate::caller::Caller;
@@ -63,16 +65,17 @@ impl Caller {
             text.extend(is_block.then(|| "EXEC".to_owned()));
             self.history.groups.extend(is_block.then(|| effects.collect()));
         }
-        let mut arguments = format!("run commands.txt --job job-{} -n {database}", lines[0].1);
+        let name = format!("job-{}", lines[0].1);
+        let mut arguments = format!("run commands.txt --job {name} -n {database}");
         arguments += " --report report.jsonl --show-values";
-        if is_once {
-            arguments += " --once";
-        }
         if self.topology() != Topology::Standalone && self.one_in(6) {
             arguments += " --wait-replicas 1 --wait-timeout 50ms";
         }
         let program = Program::new(arguments, self.random.u32(..4));
         fs::write(program.path("commands.txt"), text.join("\n")).unwrap();
+        if !is_once {
+            self.begin_at_most_once(&program, &name, database);
+        }
         let began = self.progress().now();
         Job {
             program,
@@ -86,12 +89,29 @@ impl Caller {
         }
     }
 
+    /// The servers allow scripts, so only a job that an earlier release began without them does without.
+    fn begin_at_most_once(&self, program: &Program, name: &str, database: i64) {
+        let master = if self.topology() == Topology::Sentinel { "main@" } else { "" };
+        let flags = self.shared.addresses.flags().replace("redis://", "");
+        let addresses = flags.split(' ').filter(|word| word.contains(':'));
+        let addresses = Vec::from_iter(addresses.map(|address| format!("{master}{address}")));
+        let file = input::Source::open(&program.path("commands.txt"), None).unwrap();
+        let spec = json!({
+            "digest": file.digest().unwrap(),
+            "format": "text",
+            "target": {"addresses": addresses, "database": database},
+            "once": null,
+        });
+        let state = State::open(&program.path("state/state.db")).unwrap();
+        state.take(name, JobKind::Run).unwrap().create("commands.txt", &spec).unwrap();
+    }
+
     async fn finish(&mut self, job: &mut Job) {
         let mut doubts = 0;
         job.is_finished = loop {
             let window = [50, 200, 1000, 4096][self.random.usize(..4)];
             let rate = ["", "", "--rate 3000", "--rate 20000"][self.random.usize(..4)];
-            // A job with `--once` settles most doubt by itself. What is left, a failover has lost
+            // A job under cursors settles most doubt by itself. What is left, a failover has lost
             // and is safe to send again, unless a cursor can have been evicted.
             let choice = match (doubts, job.is_once) {
                 (0, _) | (1, true) => "",
@@ -108,7 +128,7 @@ impl Caller {
                 End::Exit(3) => doubts += 1,
                 End::Exit(4) => {}
                 End::Killed => self.may_harm(job),
-                // It may refuse damaged state. Only a job with `--once` can do without.
+                // It may refuse damaged state. Only a job under cursors can do without.
                 End::Exit(2) if job.is_harmed && job.is_once => {
                     self.harm(&mut job.program, Harm::StateLost);
                     job.is_harmed = false;
@@ -123,11 +143,10 @@ impl Caller {
         };
     }
 
-    /// A job needs either its state or its record on the server. So the state of a job without
-    /// `--once` is never lost whole, and neither is any where the server may evict the record.
+    /// A job that runs at most once would go on under cursors without its state, so that is never lost whole.
     fn may_harm(&mut self, job: &mut Job) {
         let mut harms = vec![Harm::WalLost, Harm::WalCutShort, Harm::WalBitFlipped];
-        if job.is_once && !self.shared.evicts {
+        if job.is_once {
             harms.extend([Harm::StateLost; 2]);
         }
         if self.random.bool() {

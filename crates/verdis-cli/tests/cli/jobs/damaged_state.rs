@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Server, wait_until};
 
-use super::{cursors, evict_cursors, list, pushes};
+use super::{AT_MOST_ONCE, cursors, deny_scripts, evict_cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
 fn length(server: &Server) -> usize {
@@ -68,7 +68,8 @@ fn the_server_knows_a_job_by_name_and_content_until_it_is_forgotten() {
         };
         run("f --job j --state 1.db", 1);
         run("f --job j --state 2.db", 1);
-        run("g --job j --state 3.db", 11);
+        desk.run("run g --job j --state 3.db --receipt-prefix p*:", 2);
+        run("g --job i --state 3.db", 11);
         run("f --job k --state 4.db", 12);
         desk.run("jobs j --forget --state 1.db", 0);
         run("f --job j --state 1.db", 13);
@@ -164,10 +165,11 @@ fn a_once_job_that_loses_its_log_and_one_nodes_cursors_repeats_no_line() {
 
 #[test]
 fn a_lost_or_damaged_log_repeats_no_line() {
-    for (once, is_lost) in [("", false), ("", true), ("--once", false), ("--once", true)] {
+    for (flags, is_lost) in [(AT_MOST_ONCE, false), (AT_MOST_ONCE, true), ("", false), ("", true)] {
         let (server, desk) = direct();
+        deny_scripts(&server);
         desk.write("f", pushes(5000));
-        let command = format!("run f --job j {once}");
+        let command = format!("run f --job j {flags}");
         let running = desk.spawn(&format!("{command} --rate 2000"));
         wait_until("it is under way", || length(&server) > 1000);
         drop(running);
@@ -176,7 +178,7 @@ fn a_lost_or_damaged_log_repeats_no_line() {
         log[middle] ^= 1;
         desk.write("state.db-wal", if is_lost { &[][..] } else { &log });
         fs::remove_file(desk.path("state.db-shm")).unwrap();
-        if once.is_empty() {
+        if flags == AT_MOST_ONCE {
             // The mended journal can be lost as well.
             let damaged =
                 ["state.db", "state.db-wal"].map(|name| (name, fs::read(desk.path(name)).unwrap()));
@@ -191,16 +193,6 @@ fn a_lost_or_damaged_log_repeats_no_line() {
             assert!(list(&server).into_iter().eq(0..5000));
         }
     }
-}
-
-#[test]
-fn deleting_the_state_file_starts_a_job_without_once_afresh() {
-    let (server, desk) = direct();
-    desk.write("f", "INCR n");
-    desk.run("run f --job j", 0);
-    fs::remove_file(desk.path("state.db")).unwrap();
-    desk.run("run f --job j", 0);
-    assert_eq!(server.number("n"), 2);
 }
 
 #[test]

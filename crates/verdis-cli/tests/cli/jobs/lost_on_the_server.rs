@@ -62,23 +62,18 @@ fn a_loss_in_slots_that_no_later_line_touches_is_found_at_the_end() {
 
 #[test]
 fn without_a_journal_an_evicted_cursor_makes_its_lines_unknown() {
-    // Node 0 holds the job's record too.
+    // Node 0 holds the job's ticket too.
     for node in [1, 0] {
         let cluster = Cluster::start();
         let desk = Desk::new(cluster.url());
         let keys = [key_on(&cluster, node), key_on(&cluster, 2)];
-        desk.write("f", format!("INCR {}\nINCR {}", keys[0], keys[1]));
-        desk.run("run f --job j --once", 0);
+        desk.write("f", format!("INCR {0}\nINCR {1}\nLPOP {1}\nINCR {1}", keys[0], keys[1]));
+        desk.run("run f --job j --window 1 --max-errors 1", 4);
         evict_cursors(&cluster.nodes[node]);
-        desk.run("run f --job j --once --state new.db", 3);
-        desk.run("run f --job j --once --state new.db --unknown skip --report r", 0);
-        assert_eq!(
-            (
-                desk.letters("r").as_str(),
-                keys.map(|key| cluster.query::<i64>(&format!("GET {key}")))
-            ),
-            ("UC", [1, 1])
-        );
+        desk.run("run f --job j --state new.db", 3);
+        desk.run("run f --job j --state new.db --unknown skip --report r", 1);
+        assert!(desk.letters("r").starts_with("UCF"));
+        assert_eq!(cluster.query::<i64>(&format!("GET {}", keys[0])), 1);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Jobs that release 0.1 began. Its binary wrote the fixtures.
+//! Jobs that earlier releases began. Their binaries wrote the fixtures.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use serde_json::json;
 use testkit::{Server, cmd};
 
 use super::list;
+use crate::stored::restored;
 use crate::support::{Desk, direct, lines};
 
 fn retarget(desk: &Desk, server: &Server) -> rusqlite::Connection {
@@ -106,8 +107,49 @@ fn a_last_exit_keeps_its_row_in_a_journal_that_has_one() {
     desk.write("stand-in", "INCR n\nunknown");
     desk.run("run stand-in --job old", 1);
     let digest = "SELECT spec ->> 'digest' FROM jobs WHERE name = 'new'";
-    let update = format!("UPDATE jobs SET spec = json_set(spec, '$.digest', ({digest}))");
+    let update = format!(
+        "UPDATE jobs SET spec = json_remove(json_set(spec, '$.digest', ({digest})), '$.commands', '$.first_digest')"
+    );
     retarget(&desk, &server).execute(&update, []).unwrap();
     desk.run("run f --job old", 1).says("already finished").says("f:2: failed");
     assert_eq!(server.number("n"), 2);
+}
+
+#[test]
+fn jobs_that_were_known_by_their_bytes_finish_and_are_then_known_by_their_commands() {
+    let table = "--command 'INCRBY {{key}} {{n}}' --id '{{ref}}'";
+    let (labels, ids) = (format!("labels.csv {table} --job labels"), format!("ids.csv {table}"));
+    for (line, code, state) in [
+        ("plain.txt --job plain", 1, "state.db"),
+        (&labels, 1, "state.db"),
+        ("once.txt --job once", 1, "state.db"),
+        ("once.txt --job once", 1, "new.db"),
+        ("done.txt --job done", 0, "state.db"),
+        ("done.txt --job done", 0, "new.db"),
+        (&ids, 1, "new.db"),
+    ] {
+        let (server, desk) = restored("known-by-bytes");
+        let (file, key) = (line.split(' ').next().unwrap(), line.split('.').next().unwrap());
+        let run = |flags: &str, code| desk.run(&format!("run {line} {flags}"), code);
+        let (original, own) = (desk.read(file), format!("--state {state}"));
+        let copy = original.replace('\n', "\r\n");
+        if line.contains("--job") {
+            desk.write(file, &copy);
+            run(&own, 2).says("by its file's bytes");
+            desk.write(file, &original);
+        }
+        run(&format!("{own} --check"), 0).says("1 applied");
+        run(&own, code);
+        assert_eq!(server.number(key), 111, "{line}");
+        desk.write(file, &copy);
+        run(&own, code);
+        // Without scripts, the ids were labels, and nothing shows what the move to this server has lost.
+        let elsewhere = match key {
+            "labels" => 2,
+            "plain" => 3,
+            _ => code,
+        };
+        run("--state third.db", elsewhere);
+        assert_eq!(server.number(key), 111, "{line}");
+    }
 }

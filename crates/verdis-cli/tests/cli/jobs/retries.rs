@@ -3,12 +3,16 @@
 use testkit::{Cluster, wait_until};
 use verdis::drill::Fault;
 
+use super::{AT_MOST_ONCE, deny_scripts};
 use crate::support::{Desk, Rig, direct, lines};
 
 #[test]
 fn only_lines_that_failed_without_effect_run_again() {
-    for flags in ["--job j", "--job j --once"] {
+    for flags in ["--job j", &format!("--job j {AT_MOST_ONCE}")] {
         let (server, desk) = direct();
+        deny_scripts(&server);
+        // The file's own script runs, and those on Verdis's keys do not.
+        server.run("ACL SETUSER plain +@scripting resetkeys ~[^v]*");
         server.run("SADD wrong x");
         let script = r#"EVAL "redis.call('INCR','script') error()" 0"#;
         let blocks = "MULTI\nINCR half\nINCR wrong\nEXEC\nMULTI\nINCR block\nINCRBY block\nEXEC";
@@ -39,13 +43,11 @@ fn only_lines_that_failed_without_effect_run_again() {
 fn a_job_that_nothing_knows_of_retries_nothing() {
     let (server, desk) = direct();
     desk.write("f", "INCR n\nINCRBY m x");
-    desk.run("run f --job once --once", 1);
-    desk.run("run f --job plain", 1);
+    desk.run("run f --job j", 1);
     desk.write("f", "INCR n\nINCRBY m 1");
-    for flags in ["--job once --once", "--job plain"] {
-        desk.run(&format!("run f {flags} --retry-failed --state lost.db"), 2).says("nothing shows");
-    }
-    assert_eq!((server.number("n"), server.number("m")), (2, 0));
+    desk.run("run f --job j --retry-failed --state lost.db", 2).says("the job's state file");
+    desk.run("run f --job k --retry-failed", 2).says("nothing shows");
+    assert_eq!((server.number("n"), server.number("m")), (1, 0));
 }
 
 #[test]
@@ -98,22 +100,6 @@ fn a_retry_applies_once_through_cuts_kills_and_lost_state() {
         let keys: String = (0..2400).map(|n| format!(" k{n}")).collect();
         assert!(server.query::<Vec<i64>>(&format!("MGET{keys}")) == [1; 2400]);
     }
-}
-
-#[test]
-fn a_cut_retry_without_once_is_unknown_and_is_not_repeated() {
-    let rig = Rig::start();
-    let Rig { desk, server, .. } = &rig;
-    desk.write("f", "INCR n\nINCRBY m x");
-    desk.run("run f --job j", 1);
-    desk.write("f", "INCR n\nINCRBY m 1");
-    rig.drill.inject(Fault::lose_reply("INCRBY"));
-    for _ in 0..2 {
-        desk.run("run f --job j --retry-failed", 3).says("f:2: unknown");
-        rig.settle(1);
-    }
-    desk.run("run f --job j --unknown skip", 0);
-    assert_eq!((server.number("n"), server.number("m")), (1, 1));
 }
 
 #[test]

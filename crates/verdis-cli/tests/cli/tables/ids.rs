@@ -35,18 +35,15 @@ fn an_id_applies_once_across_files_with_or_without_a_job() {
 #[test]
 fn ids_that_are_only_labels_get_a_warning() {
     let (server, desk) = direct();
-    desk.write("f.csv", credits(0..1));
-    desk.run(&format!("run f.csv {CREDIT}"), 0).says("without --once the ids are only labels");
     desk.write("f", r#"{"op": "id", "command": ["INCR", "u0"]}"#);
     desk.run("run f --job j --once", 0).says("only labels").says("use --once without --job");
-    assert_eq!(server.number("u0"), 2);
+    assert_eq!(server.number("u0"), 1);
 }
 
 #[test]
 fn a_row_that_is_repeated_exactly_applies_once() {
     let (server, desk) = direct();
     desk.write("f.csv", credits(0..3) + "r1,u1,1\n");
-    desk.run(&format!("run f.csv {CREDIT}"), 2).says("f.csv:5: line 3 has the same id");
     desk.run(&format!("run f.csv {CREDIT} --once"), 0).says("f.csv:5: this row repeats line 3");
     assert_once(&server, 3);
 }
@@ -120,7 +117,9 @@ fn a_row_in_doubt_is_not_resent_once_its_receipt_may_have_expired() {
     rig.drill.inject(Fault::lose_reply("INCRBY"));
     desk.run(&line, 3);
     rig.settle(1);
-    wait_until("the receipt expires", || server.query::<Vec<String>>("KEYS verdis:*").is_empty());
+    wait_until("the receipt expires", || {
+        server.query::<Vec<String>>("KEYS verdis:receipt*").is_empty()
+    });
     desk.run("receipt r0 --void", 0);
     for _ in 0..2 {
         desk.run(&line, 3).says("f.csv:2: unknown").says("may have expired");

@@ -34,15 +34,13 @@ fn plain_commands_pass_and_the_rest_is_refused_with_the_cause() {
 
     desk.write("f", lines(5000, |n| format!("INCR {n}:counter")));
     desk.run("run f", 0);
-    desk.run("run f --job plain", 0);
-    for line in
-        ["run f --job j --once", "run f --actor me", "run f -3", "update k --create -- echo"]
-    {
+    desk.run("run f --job plain --allow-at-most-once", 0);
+    for line in ["run f --job j", "run f --actor me", "run f -3", "update k --create -- echo"] {
         let ended = desk.try_run(line).says("twemproxy");
         assert!(matches!(ended.code, Some(2 | 4)), "{line}: {}", ended.stderr);
     }
     let held = |shard: &Server| -> Vec<i64> {
-        shard.query(&format!("MGET {}", shard.query::<Vec<String>>("KEYS *").join(" ")))
+        shard.query(&format!("MGET {}", shard.query::<Vec<String>>("KEYS *:counter").join(" ")))
     };
     assert_eq!(shards.iter().flat_map(held).collect::<Vec<_>>(), [2; 5000]);
 }

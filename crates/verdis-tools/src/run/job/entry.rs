@@ -134,8 +134,10 @@ impl RunJob<'_> {
 
     /// Marks as unknown, for the user to decide, every line that another process may have sent.
     pub(super) async fn doubt_the_rest(&self, why: &str) -> Result<(), Error> {
-        self.revise(async |_: &Chunk, rows: &mut [Row], _| {
-            doubt(rows, why);
+        self.revise(async |chunk: &Chunk, rows: &mut [Row], _| {
+            if !chunk.is_select() {
+                doubt(rows, why);
+            }
             Ok(true)
         })
         .await

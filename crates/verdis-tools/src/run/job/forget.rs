@@ -97,7 +97,18 @@ async fn remove_records(
 ) -> Result<bool, Error> {
     let (database, databases) = (client.get_db(), BTreeSet::from([client.get_db()]));
     let store = RecordStore::new(client, name, database);
-    let Some(Found { record, .. }) = store.read(&databases).await? else { return Ok(false) };
+    let record = match store.read(&databases).await {
+        Ok(Some(Found { record, .. })) => record,
+        Ok(None) => return Ok(false),
+        // It is damaged or newer, so it does not say where its copies are.
+        Err(error) if error.is_own_refusal() => {
+            return store
+                .remove(&RecordStore::places(client, &databases).await?)
+                .await
+                .map(|()| true);
+        }
+        Err(error) => return Err(error),
+    };
     if !is_wanted(&record.commands) {
         return Ok(false);
     }
@@ -106,8 +117,8 @@ async fn remove_records(
         if let Some(found) = store.read(&databases).await?
             && found.record.commands == record.commands
         {
-            store.remove(&found.record).await?;
+            store.remove(&found.record.copies).await?;
         }
     }
-    store.remove(&record).await.map(|()| true)
+    store.remove(&record.copies).await.map(|()| true)
 }

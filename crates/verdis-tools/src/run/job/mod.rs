@@ -116,9 +116,9 @@ impl RunJob<'_> {
         self.mend_journal(on_event).await.map_err(in_doubt)?;
         let was_finished = self.is_finished()?;
         let halt = match async { self.advance(reached?, stop, on_event).await }.await {
+            // Only a flush of the data has this kind.
             Err(error) if error.kind == ErrorKind::InDoubt => {
-                self.job.set_status("in_doubt")?;
-                return Err(error);
+                return self.run.recall(&Past::Flushed(error.message), on_event);
             }
             // Another process has taken the name first.
             Err(error) if is_new && error.is_own_refusal() && self.journal().read(0)?.is_none() => {

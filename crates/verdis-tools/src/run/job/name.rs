@@ -47,7 +47,7 @@ impl RunJob<'_> {
         }
         denial_of_scripts(client).await.map_or(Ok(()), |error| {
             Err(Error::refused(format_args!(
-                "a job needs scripts to apply its file once, so nothing was sent: {error}. Grant them, or add --allow-at-most-once, under which a cut leaves lines unknown"
+                "a job needs scripts to apply its file once, so nothing was sent; grant them, or add --allow-at-most-once, under which a cut leaves lines unknown ({error})"
             )))
         })
     }

@@ -7,6 +7,7 @@ use verdis::{Cause, Sequence};
 
 use super::compare::Comparison;
 use super::cursor::{Counter, Cursor, FIELDS, FORMAT};
+use super::entry::doubt;
 use super::open::RunJob;
 use super::progress::Progress;
 use crate::Error;
@@ -103,9 +104,8 @@ impl RunJob<'_> {
             self.survey(&progress).await?;
         let (slots, is_new_here) =
             (self.slots(), progress.ticket.is_none() && !progress.is_migrating);
-        if let Some(why) = self.others.as_ref().filter(|_| !cursors[0].exists) {
-            self.doubt_the_rest(why).await?;
-        }
+        // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.
+        let unclear = self.others.as_ref().filter(|_| !cursors[0].exists);
         if reached > progress.announced {
             self.doubt_through(reached, false).await?;
             progress.announced = reached;
@@ -114,11 +114,15 @@ impl RunJob<'_> {
         let (mut comparison, mut counter) =
             (Comparison::new(&cursors, &excuses, choice), Counter::new(slots.len()));
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
-            if !is_journaled && comparison.ahead == 0 {
+            if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
                 return Ok(false);
             }
             for unit in counter.units(chunk, &sequence.slots(&chunk.batch).await?) {
-                comparison.unit(&unit, &mut rows[unit.lines.clone()]);
+                let rows = &mut rows[unit.lines.clone()];
+                if let Some(why) = unclear.filter(|_| !cursors[usize::from(unit.slot)].exists) {
+                    doubt(rows, why);
+                }
+                comparison.unit(&unit, rows);
             }
             Ok(true)
         };

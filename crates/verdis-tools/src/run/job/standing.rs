@@ -97,7 +97,7 @@ impl<'a> RunJob<'a> {
         let Survey { sequence, cursors, excuses, reached, .. } = self.survey(progress).await?;
         let (evidence, _) = self.evidence().await?;
         let reached = progress.reached.max(if reached > progress.announced { reached } else { 0 });
-        let is_unclear = self.past.is_some() || (self.others.is_some() && !cursors[0].exists);
+        let is_unclear = self.others.is_some() && !cursors[0].exists;
         // A finish is on record, and the cursors cannot have lapsed, so what they lack was lost.
         let was_applied = match found.filter(|found| found.record.finished.is_some()) {
             Some(found) => !found.has_lapsed(&self.run.client).await?,
@@ -119,7 +119,7 @@ impl<'a> RunJob<'a> {
             for unit in counter.units(&chunk, &sequence.slots(&chunk.batch).await?) {
                 let (lines, slot) = (unit.lines.clone(), usize::from(unit.slot));
                 let own = &mut rows[lines.clone()];
-                if is_unclear {
+                if self.past.is_some() || (is_unclear && !cursors[slot].exists) {
                     doubt(own, "");
                 } else if unit.first_index < reached {
                     own.iter_mut().filter(|row| row.open).for_each(|row| row.replace(in_flight()));
