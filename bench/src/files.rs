@@ -62,9 +62,8 @@ pub fn run() {
             .run(|| loaded(&server, &desk, LINES));
     }
     Race::new("1 million lines as a job", LINES)
-        .enter("--job --once", || desk.verdis(&["run", "f.txt", "--job", "j", "--once"]))
-        .enter("plain", || desk.verdis(&["run", "f.txt"]))
         .enter("--job", || desk.verdis(&["run", "f.txt", "--job", "j"]))
+        .enter("plain", || desk.verdis(&["run", "f.txt"]))
         .enter("--report", || desk.verdis(&["run", "f.txt", "--report", "r"]))
         .run(|| loaded(&server, &desk, LINES));
 }
@@ -77,7 +76,7 @@ pub fn on_cluster() {
     let lines: String = (0..LINES).map(|number| format!("INCR key:{number}\n")).collect();
     std::fs::write(desk.path("f.txt"), lines).unwrap();
     Race::new("300,000 lines on all slots of a Cluster of three", LINES)
-        .enter("--job --once", || desk.verdis(&["run", "f.txt", "--job", "j", "--once"]))
+        .enter("--job", || desk.verdis(&["run", "f.txt", "--job", "j"]))
         .enter("plain", || desk.verdis(&["run", "f.txt"]))
         .run(|| {
             assert_eq!(
@@ -98,7 +97,7 @@ pub fn scale() {
     for lines in [LINES, 10 * LINES] {
         write(&desk, &lines.to_string(), lines, as_text);
     }
-    for flags in [&[][..], &["--job", "j", "--once"]] {
+    for flags in [&[][..], &["--job", "j"]] {
         programs::growth(&format!("verdis run {}", flags.join(" ")), |lines| {
             let weight = desk.weigh(&[&["run", &lines.to_string()], flags].concat());
             loaded(&server, &desk, lines);

@@ -54,8 +54,8 @@ pub fn memory() {
     let desk = Desk::new(server.url());
     write_csv(&desk, 10 * ROWS);
     println!("\n10 million rows of CSV, each with an id");
-    for (name, flags) in [("--id --once", &[][..]), ("--id --once --job", &["--job", "j"])] {
-        let head = ["run", "f.csv", "--id", "{{ref}}", "--once"];
+    for (name, flags) in [("--id", &[][..]), ("--id --job", &["--job", "j"])] {
+        let head = ["run", "f.csv", "--id", "{{ref}}"];
         let (seconds, megabytes) = desk.weigh(&[&head[..], &TEMPLATE, flags].concat());
         loaded(&server, &desk, 10 * ROWS);
         println!("  {name:<34}{seconds:>10.1} s {megabytes:>8.0} MB");

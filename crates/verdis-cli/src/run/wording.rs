@@ -94,7 +94,7 @@ pub(super) fn notice(notice: &Notice, run: &Run) -> String {
         Notice::CursorLapsed => "the job's cursor has expired or was evicted; going on from the journal".to_owned(),
         Notice::Unchecked(error) => format!(
             "warning: could not check that the server still holds the job's lines: {}",
-            error.as_ref().map_or("its cursor has expired or was evicted", |error| &error.message)
+            error.as_ref().map_or("its cursors or receipts have expired or were evicted", |error| &error.message)
         ),
         Notice::KnownToServer { is_all: true, .. } => "the server knows this job, and it has already finished; nothing applies again".to_owned(),
         Notice::KnownToServer { applied, .. } => format!("the server knows this job, with {} applied; going on from there", plural(*applied, "command")),

@@ -88,7 +88,7 @@ impl Run {
         let is_finished =
             totals.settled() == self.lines && !(self.options.retries_failed && totals.not_run > 0);
         if outcome.lost.is_some() {
-            self.record_loss(&entry).await;
+            self.record_doubt(&entry).await;
         } else if is_rechecked
             && has_checked
             && is_finished

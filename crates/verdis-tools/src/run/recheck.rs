@@ -1,4 +1,4 @@
-//! `--once` without a job: after a restart or a failover, finds the confirmed lines that are gone.
+//! Ids without a job: after a restart or a failover, finds the confirmed lines that are gone.
 //!
 //! A server loses a line together with its receipt. So the file is read again, and the receipt of every
 //! line that ran is looked up. Only the lines that were not plainly confirmed take memory, a few bits each.

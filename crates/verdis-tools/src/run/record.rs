@@ -59,12 +59,14 @@ pub(super) struct Counts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Damage {
     None,
-    /// A master, or database 0, lacks writes that the rest has.
+    /// A master of a Cluster lacks writes that the others have.
     Behind,
     /// This database was emptied. The cursors and receipts in database 0 do not show that.
     DataFlushed(i64),
     /// Database 0 was emptied, and the data is elsewhere.
     CursorsFlushed,
+    /// Database 0 was emptied, and only a part of the data is elsewhere.
+    PartlyFlushed,
 }
 
 #[derive(Clone, Debug)]
@@ -116,12 +118,15 @@ impl<'a> RecordStore<'a> {
     pub(super) async fn read(&self, databases: &BTreeSet<i64>) -> Result<Option<Found>, Error> {
         let mut text = self.at(MAIN).read().await?;
         if text.is_none() {
-            let Some(record) = self.any_copy(databases).await? else { return Ok(None) };
+            let Some((place, record)) = self.any_copy(databases).await? else { return Ok(None) };
             // Another process may have written both since.
             text = self.at(MAIN).read().await?;
             if text.is_none() {
-                let damage =
-                    if record.uses_database_0 { Damage::Behind } else { Damage::CursorsFlushed };
+                let damage = match place {
+                    (_, Some(_)) => Damage::Behind,
+                    _ if record.uses_database_0 => Damage::PartlyFlushed,
+                    _ => Damage::CursorsFlushed,
+                };
                 return Ok(Some(Found { record, damage, text }));
             }
         }
@@ -176,10 +181,10 @@ impl<'a> RecordStore<'a> {
         Ok(())
     }
 
-    async fn any_copy(&self, databases: &BTreeSet<i64>) -> Result<Option<Record>, Error> {
+    async fn any_copy(&self, databases: &BTreeSet<i64>) -> Result<Option<(Place, Record)>, Error> {
         for place in Self::places(self.client, databases).await? {
             if let Some(text) = self.at(place).read().await? {
-                return Record::parse(&text).map(Some);
+                return Ok(Some((place, Record::parse(&text)?)));
             }
         }
         Ok(None)
@@ -237,7 +242,7 @@ impl Found {
 
     /// Whether the file's cursors or receipts may be gone, though its data is not.
     pub(super) async fn has_lapsed(&self, client: &Client) -> Result<bool, Error> {
-        let is_flushed = self.text.is_none() && !client.is_cluster().await?;
+        let is_flushed = matches!(self.damage, Damage::CursorsFlushed | Damage::PartlyFlushed);
         let Some(ticket) = self.record.ticket.as_ref().filter(|_| !is_flushed) else {
             return Ok(true);
         };

@@ -109,8 +109,8 @@ impl Run {
         }
     }
 
-    /// Takes back a finish, once lines have turned out to be lost. The run reports those in any case.
-    pub(super) async fn record_loss(&self, entry: &Entry) {
+    /// Records that the file was sent, and takes back any finish. The run reports its doubt in any case.
+    pub(super) async fn record_doubt(&self, entry: &Entry) {
         _ = tokio::time::timeout(PATIENCE, self.change_records(entry, Change::Start, true)).await;
     }
 

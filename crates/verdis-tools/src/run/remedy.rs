@@ -21,7 +21,7 @@ pub enum Remedy {
 }
 
 impl Run {
-    /// For a run with `--once` or a job. `None` if the unit has not failed, or if its id is used up.
+    /// For a run with ids or a job. `None` if the unit has not failed, or if its id is used up.
     pub fn remedy(&self, chunk: &Chunk, lines: &Range<usize>, rows: &[Row]) -> Option<Remedy> {
         let own = &rows[lines.clone()];
         if !has_failed(own) || own.iter().any(Row::is_under_a_used_id) {

@@ -303,12 +303,12 @@ impl Row {
         self.verdict == Verdict::Unknown && !self.skipped
     }
 
-    /// With `--once`, the server's cursor settles ordinary doubt. This is doubt that it cannot settle.
+    /// The server's cursor or receipt settles ordinary doubt. This is doubt that it cannot settle.
     pub fn is_beyond_proof(&self) -> bool {
         self.is_in_doubt() && !matches!(self.cause(), None | Some(StoredCause::Other(_)))
     }
 
-    /// With `--once`: whether `--unknown resend` could apply it a second time.
+    /// Under a cursor or receipt: whether `--unknown resend` could apply it a second time.
     pub fn is_risky_to_resend(&self) -> bool {
         self.is_beyond_proof() && !self.detail.as_ref().is_some_and(|detail| detail.is_lost)
     }

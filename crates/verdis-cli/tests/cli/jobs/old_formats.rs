@@ -153,3 +153,13 @@ fn jobs_that_were_known_by_their_bytes_finish_and_are_then_known_by_their_comman
         assert_eq!(server.number(key), 111, "{line}");
     }
 }
+
+#[test]
+fn an_old_record_that_has_outlasted_its_cursor_keeps_the_job_from_starting_again() {
+    let (server, desk) = restored("known-by-bytes");
+    for key in super::cursors(&server).iter().filter(|key| !key.contains("-latest-")) {
+        server.run(&format!("DEL {key}"));
+    }
+    desk.run("run done.txt --job done --state new.db", 3);
+    assert_eq!(server.number("done"), 111);
+}

@@ -197,6 +197,19 @@ fn a_flush_of_database_0_repeats_nothing_in_another() {
 }
 
 #[test]
+fn a_resend_is_not_called_safe_if_only_a_part_of_the_data_was_flushed() {
+    let (server, desk) = direct();
+    desk.write("f", "INCR n\nSELECT 1\nINCR n");
+    desk.run("run f --job j", 0);
+    server.run("FLUSHDB");
+    for state in ["state.db", "new.db"] {
+        desk.run(&format!("run f --job j --state {state}"), 3).says("may apply them twice");
+    }
+    server.run("SELECT 1");
+    assert_eq!(server.number("n"), 1);
+}
+
+#[test]
 fn a_flush_of_the_data_is_not_taken_for_a_finished_file() {
     for way in WAYS {
         let (server, desk) = direct();

@@ -17,6 +17,8 @@ pub(super) enum Evidence {
     None,
     /// Database 0 was emptied, and the data is elsewhere.
     CursorsFlushed,
+    /// The same, but a part of the data was in database 0.
+    PartlyFlushed,
     /// The server has gone back, or a part of it has. So expiry is not all that can have happened.
     Behind,
     /// The whole record is gone, and eviction cannot have taken it.
@@ -27,7 +29,8 @@ impl Evidence {
     pub(super) fn weigh(self, excuse: Option<Cause>) -> Option<Cause> {
         match (self, excuse) {
             (Self::CursorsFlushed, _) => Some(Cause::ReceiptEvicted),
-            (Self::Behind, Some(Cause::ReceiptExpired))
+            (Self::PartlyFlushed, _)
+            | (Self::Behind, Some(Cause::ReceiptExpired))
             | (Self::Gone, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) => {
                 Some(Cause::ReceiptUnverifiable)
             }
@@ -45,6 +48,7 @@ impl RunJob<'_> {
         let (found, recorded) = (self.run.own_record().await?, self.progress()?.recorded);
         let evidence = match &found {
             Some(found) if found.damage == Damage::CursorsFlushed => Evidence::CursorsFlushed,
+            Some(found) if found.damage == Damage::PartlyFlushed => Evidence::PartlyFlushed,
             Some(found) if found.damage != Damage::None => Evidence::Behind,
             Some(found) if recorded == Recorded::Finish && found.record.finished.is_none() => {
                 Evidence::Behind
@@ -90,14 +94,30 @@ impl RunJob<'_> {
         self.run.record_start(&entry).await.map(drop)
     }
 
-    /// Call it when the journal and the server have just been compared.
-    pub(super) async fn record_end(&self, on_event: OnEvent<'_>) -> Result<(), Error> {
+    /// Call it when the journal and the server have just been compared. Unless that `has_checked` every
+    /// line, the journal has stood in for cursors or receipts.
+    pub(super) async fn record_end(
+        &self,
+        has_checked: bool,
+        on_event: OnEvent<'_>,
+    ) -> Result<(), Error> {
         let (totals, mut progress) = (self.totals()?, self.progress()?);
         if self.unrecorded.is_some() || progress.may_have_lost || progress.old_ticket.is_some() {
             return Ok(());
         }
         let entry = Entry { has_sent: true, ..self.entry(&mut progress)? };
-        if totals.settled() == totals.lines() {
+        let is_finished = totals.settled() == totals.lines();
+        if is_finished
+            && !has_checked
+            && progress.recorded == Recorded::Nothing
+            && self.applied_at.is_none()
+        {
+            // An earlier release has finished the job, and nothing on the server bears that out any more.
+            if self.run.options.uses_receipts() {
+                on_event(Event::Notice(Notice::Unchecked(None)));
+            }
+            self.run.record_doubt(&entry).await;
+        } else if is_finished {
             if self.run.record_finish(&entry, &totals, false, on_event).await? {
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
@@ -106,7 +126,7 @@ impl RunJob<'_> {
             && let Ok(Some(found)) = self.run.own_record().await
             && found.vouched().is_some()
         {
-            self.run.record_loss(&entry).await;
+            self.run.record_doubt(&entry).await;
         }
         Ok(())
     }

@@ -268,7 +268,7 @@ impl RunJob<'_> {
             && !self.has_row(|row| row.lapsed || !row.is_settled())?;
         servers.warn(&Servers::ask(self.run).await, self.run, has_checked, on_event);
         if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
-            self.record_end(on_event).await?;
+            self.record_end(has_checked, on_event).await?;
         }
         halt
     }
@@ -304,7 +304,7 @@ impl RunJob<'_> {
         let halt = JobSender::new(self, pass, stop, on_event)?.run().await?.halt;
         let remembered = remember(&servers.0.warn_of_losses(self.run, on_event).await);
         if remembered.is_ok() && self.is_finished()? {
-            self.record_end(on_event).await?;
+            self.record_end(true, on_event).await?;
         }
         Ok(halt.or(remembered.err().map(Halt::Error)))
     }

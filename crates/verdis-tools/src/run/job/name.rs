@@ -166,6 +166,10 @@ impl RunJob<'_> {
                 )));
             }
             self.spec.cursors = Some(old_name);
+            if run.options.uses_cursors() {
+                let why = "the job has run, and the server no longer knows how far it came";
+                self.others = Some(why.to_owned());
+            }
         } else if latest.is_some() && !(run.options.retries_failed && run.options.uses_receipts()) {
             let is_finished = state.as_deref() != Some("unfinished");
             return Err(needs_same_bytes(&run.refuse_other_commands(name, is_finished, None)));

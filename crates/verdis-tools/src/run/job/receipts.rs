@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use verdis::{Cause, Receipt, Sequence, Verdict};
 
+use super::entry::Evidence;
 use super::open::RunJob;
 use super::send::{JobSender, Pass};
 use crate::run::chunk::{Chunk, Role};
@@ -78,7 +79,8 @@ impl RunJob<'_> {
         // Every receipt that is renewed after this outlasts the new ticket.
         let fresh = Sequence::named(client, &self.cursor_name()).await?;
         let (evidence, _) = self.evidence().await?;
-        let is_open_to_doubt = |row: &Row| !row.lapsed || evidence.shows_loss();
+        let is_open_to_doubt =
+            |row: &Row| !row.lapsed || evidence.shows_loss() || evidence == Evidence::PartlyFlushed;
         let mut next = 0;
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             let start = next;

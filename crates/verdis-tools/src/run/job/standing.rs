@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use verdis::{Cause, Sequence, Verdict};
 
 use super::compare::Comparison;
-use super::cursor::Counter;
+use super::cursor::{Counter, Unit};
 use super::entry::{Evidence, doubt};
 use super::open::{RunJob, Step};
 use super::progress::Progress;
@@ -13,9 +13,10 @@ use super::receipts::Ids;
 use super::reconcile::Survey;
 use super::retry::RETRIES_SUFFIX;
 use crate::run::check::Run;
-use crate::run::chunk::Role;
+use crate::run::chunk::{Chunk, Role};
 use crate::run::options::JobOptions;
 use crate::run::past::Past;
+use crate::run::receipts::shows_a_run;
 use crate::run::record::Found;
 use crate::run::row::{Row, Rows};
 use crate::run::standing::{IdStates, LineState, Standing, states_by_receipt};
@@ -116,59 +117,83 @@ impl<'a> RunJob<'a> {
         for step in self.steps(None)? {
             let Step { chunk, rows, .. } = step?;
             let mut rows = rows.unwrap_or_else(|| Rows::unsent(&chunk)).rows;
-            for unit in counter.units(&chunk, &sequence.slots(&chunk.batch).await?) {
-                let (lines, slot) = (unit.lines.clone(), usize::from(unit.slot));
-                let own = &mut rows[lines.clone()];
-                if self.past.is_some() || (is_unclear && !cursors[slot].exists) {
+            let units = counter.units(&chunk, &sequence.slots(&chunk.batch).await?);
+            let mut states = vec![LineState::New; rows.len()];
+            for unit in &units {
+                let (cursor, own) =
+                    (&cursors[usize::from(unit.slot)], &mut rows[unit.lines.clone()]);
+                if self.past.is_some() || (is_unclear && !cursor.exists) {
                     doubt(own, "");
                 } else if unit.first_index < reached {
                     own.iter_mut().filter(|row| row.open).for_each(|row| row.replace(in_flight()));
                 }
-                comparison.unit(&unit, own);
-                let has_run = unit.counts.end <= cursors[slot].position;
-                let state = |place: usize| {
+                comparison.unit(unit, own);
+                let has_run = unit.counts.end <= cursor.position;
+                let first = chunk.lines[unit.lines.start].index;
+                for place in unit.lines.clone() {
                     let (row, line) = (&rows[place], &chunk.lines[place]);
-                    let count =
-                        unit.counts.start + (line.index - chunk.lines[lines.start].index) as u64;
-                    let has_failed =
-                        line.role == Role::Command && failures.contains(&(unit.slot, count));
-                    match state_of(row, evidence) {
-                        LineState::New if has_run && has_failed => LineState::Failed,
-                        LineState::New if has_run && !row.retried => LineState::Applied,
-                        LineState::New | LineState::Unknown if !has_run && was_applied => {
+                    let operation = (unit.slot, unit.counts.start + (line.index - first) as u64);
+                    let has_failed = line.role == Role::Command && failures.contains(&operation);
+                    states[place] = match (state_of(row, evidence), has_run) {
+                        (LineState::New, true) if has_failed => LineState::Failed,
+                        (LineState::New, true) if !row.retried => LineState::Applied,
+                        (LineState::New | LineState::Unknown, false) if was_applied => {
                             LineState::Lost
                         }
-                        state => state,
-                    }
-                };
-                let mut states = Vec::from_iter(lines.clone().map(state));
-                let was_retried = rows[lines.start].retried;
-                if let Some(name) = &retries
-                    && (was_retried || states.contains(&LineState::Failed))
-                    && let Some(id) = Ids::OfRetries(name).of(
-                        &chunk,
-                        unit.first_index - lines.start as u64,
-                        &lines,
-                    )
-                {
-                    match self
-                        .run
-                        .look_up_receipts(&chunk, &[(lines.clone(), id)])
-                        .await?
-                        .pop()
-                        .flatten()
-                    {
-                        Some(receipt) => states = states_by_receipt(&chunk, &lines, &receipt),
-                        None if was_retried && evidence.shows_loss() => {
-                            states.fill(LineState::Unknown)
-                        }
-                        None => {}
-                    }
+                        (state, _) => state,
+                    };
                 }
-                standing.add(&chunk, lines.clone(), |place| states[place - lines.start]);
+            }
+            if let Some(name) = &retries {
+                self.add_retries(name, &chunk, &units, &rows, &mut states).await?;
+            }
+            if !chunk.is_select() {
+                standing.add(&chunk, 0..states.len(), |place| states[place]);
             }
         }
         Ok(standing)
+    }
+
+    /// A cursor knows nothing of a retry, which has a receipt under this `name`.
+    async fn add_retries(
+        &self,
+        name: &str,
+        chunk: &Chunk,
+        units: &[Unit],
+        rows: &[Row],
+        states: &mut [LineState],
+    ) -> Result<(), Error> {
+        let identify = |Unit { lines, first_index, .. }: &Unit| {
+            let has_failed = states[lines.clone()].contains(&LineState::Failed);
+            let id = Ids::OfRetries(name).of(chunk, first_index - lines.start as u64, lines)?;
+            (has_failed || rows[lines.start].retried).then(|| (lines.clone(), id))
+        };
+        let retried = Vec::from_iter(units.iter().filter_map(identify));
+        let receipts = self.run.look_up_receipts(chunk, &retried).await?;
+        let (mut excuses, mut evidence) = (Vec::new(), Evidence::None);
+        if let Some(ticket) = &self.progress()?.receipts_ticket
+            && !receipts.iter().all(shows_a_run)
+        {
+            excuses = self.run.client.resume_sequence(ticket)?.excuses().await?;
+            evidence = self.evidence().await?.0;
+        }
+        let excuse = evidence.weigh(excuses.into_iter().flatten().next());
+        for ((lines, _), receipt) in retried.into_iter().zip(receipts) {
+            if let Some(found) = receipt.as_ref().filter(|_| shows_a_run(&receipt)) {
+                states[lines.clone()].copy_from_slice(&states_by_receipt(chunk, &lines, found));
+            } else if rows[lines.start].retried {
+                for place in lines {
+                    let row = &rows[place];
+                    let excuse = if row.lapsed {
+                        evidence.weigh(Some(Cause::ReceiptExpired))
+                    } else {
+                        excuse
+                    };
+                    states[place] = without_receipt(row, excuse, evidence);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// For a job without scripts, and for a corrected file, whose cursors do not exist yet.
