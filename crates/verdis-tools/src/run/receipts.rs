@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use verdis::{Receipt, ReceiptState, Report, Sequence, Verdict};
+use verdis::{Receipt, ReceiptId, ReceiptState, Report, Sequence, Verdict};
 
 use super::check::Run;
 use super::chunk::{Chunk, Pick};
@@ -38,13 +38,15 @@ impl Run {
         chunk: &Chunk,
         units: &[Identified],
     ) -> Result<Vec<Option<Receipt>>, Error> {
-        let keys = Sequence::keys(&self.client, &chunk.batch).await?;
-        let look_up = |(lines, id): &Identified| {
-            let key = keys[chunk.operations(lines)].iter().flatten().next();
-            self.client
-                .receipt(verdis::ReceiptId::new(id).for_key(key.map_or(&b""[..], Vec::as_slice)))
+        let keys = match self.client.is_cluster().await? {
+            true => Sequence::keys(&self.client, &chunk.batch).await?,
+            false => Vec::new(),
         };
-        Ok(futures_util::future::try_join_all(units.iter().map(look_up)).await?)
+        let name = |(lines, id): &Identified| {
+            let key = keys.get(chunk.operations(lines)).into_iter().flatten().flatten().next();
+            key.into_iter().fold(ReceiptId::new(id), ReceiptId::for_key)
+        };
+        Ok(self.client.receipts(units.iter().map(name)).await?)
     }
 
     /// Takes a time at which a receipt of this run may expire.

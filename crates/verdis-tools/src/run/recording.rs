@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use verdis::Sequence;
+
 use super::check::Run;
 use super::outcome::{Event, Notice, OnEvent};
 use super::record::{Counts, Damage, Found, Record, RecordStore, VERSION, now};
@@ -85,6 +87,10 @@ impl Run {
 
     /// Call it before any line is sent. False if the name belongs to other commands.
     pub(super) async fn record_start(&self, entry: &Entry) -> Result<bool, Error> {
+        if self.options.uses_receipts() {
+            // No row could be sent, so the file must not count as started.
+            Sequence::check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
+        }
         self.change_records(entry, Change::Start, self.options.retries_failed).await
     }
 

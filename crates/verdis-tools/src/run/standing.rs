@@ -11,6 +11,7 @@ use super::chunk::{Chunk, Role};
 use super::job::RunJob;
 use super::line_set::LineSet;
 use super::record::{Damage, Found};
+use super::row::Row;
 use crate::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +54,7 @@ impl Run {
             && let Some(chunk) =
                 chunker.next(READ_LINES).map_err(|error| self.source.explain(&error))?
         {
-            ids.add(&chunk, |_| None).await?;
+            ids.add(&chunk, &[], |_| None).await?;
         }
         ids.finish().map(Some)
     }
@@ -136,10 +137,11 @@ impl<'a> IdStates<'a> {
         Self { run, found, standing, has_lapsed: false, is_all_in_record, missing: 0 }
     }
 
-    /// `by_journal` gives the state of a line without a receipt, if a journal has it.
+    /// `rows` are those of a journal, if it has any. `by_journal` gives the state of a line without a receipt.
     pub(super) async fn add(
         &mut self,
         chunk: &Chunk,
+        rows: &[Row],
         by_journal: impl Fn(usize) -> Option<LineState>,
     ) -> Result<(), Error> {
         let units = chunk.identified_units();
@@ -151,7 +153,10 @@ impl<'a> IdStates<'a> {
             self.has_lapsed = found.has_lapsed(&self.run.client).await?;
         }
         for ((lines, _), receipt) in units.into_iter().zip(receipts) {
-            if let Some(receipt) = receipt {
+            let own = rows.get(lines.clone()).unwrap_or_default();
+            if receipt.is_some() && own.iter().any(Row::is_under_a_used_id) {
+                self.standing.add(chunk, lines, |_| LineState::Failed);
+            } else if let Some(receipt) = receipt {
                 let states = states_by_receipt(chunk, &lines, &receipt);
                 self.standing.add(chunk, lines.clone(), |place| states[place - lines.start]);
             } else if let Some(state) = by_journal(lines.start) {

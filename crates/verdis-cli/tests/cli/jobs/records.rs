@@ -310,6 +310,39 @@ fn a_restart_that_expired_receipts_cannot_clear_is_not_exit_0() {
 }
 
 #[test]
+fn a_full_server_that_evicts_keeps_the_record() {
+    for way in WAYS {
+        let server = Server::with(&["maxmemory 1gb", "maxmemory-policy volatile-lru"]);
+        let desk = Desk::new(server.url());
+        desk.write("f.csv", table(&["a", "b"]));
+        desk.run(&format!("{TABLE} {way}"), 0);
+        server.run("SET cached x EX 1000");
+        server.run("CONFIG SET maxmemory 1");
+        wait_until("it has evicted", || server.query::<i64>("EXISTS cached") == 0);
+        server.run("CONFIG SET maxmemory 1gb");
+        desk.run(&format!("{TABLE} {way} --state new.db"), 0).says("was applied at");
+        assert_eq!(["a", "b"].map(|key| server.number(key)), [1, 1]);
+    }
+}
+
+#[test]
+fn where_any_key_can_be_evicted_ids_are_refused_and_a_job_goes_by_its_journal() {
+    let server = Server::with(&["maxmemory 1gb", "maxmemory-policy allkeys-lru"]);
+    let desk = Desk::new(server.url());
+    desk.write("f.csv", table(&["a"]));
+    for way in &WAYS[1..] {
+        desk.run(&format!("{TABLE} {way}"), 2).says("--assume-no-eviction");
+    }
+    assert_eq!(server.query::<i64>("DBSIZE"), 0);
+    desk.run(&format!("{TABLE} --job j"), 0).says("may evict any key");
+    server.run("CONFIG SET maxmemory 1");
+    wait_until("it has evicted", || server.query::<i64>("DBSIZE") == 0);
+    server.run("CONFIG SET maxmemory 1gb");
+    desk.run(&format!("{TABLE} --job j"), 0).says("could not check");
+    assert_eq!(server.calls("incrby"), 1);
+}
+
+#[test]
 fn records_of_version_1_are_honoured() {
     let (server, desk) = restored("recorded");
     let ids = "ids.csv --command 'INCRBY {{key}} {{n}}' --command 'PERSIST {{key}}' --id '{{ref}}'";

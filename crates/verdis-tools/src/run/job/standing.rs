@@ -82,7 +82,7 @@ impl<'a> RunJob<'a> {
                 };
                 Some(without_receipt(row, evidence.weigh(excuse), evidence))
             };
-            ids.add(&chunk, by_journal).await?;
+            ids.add(&chunk, rows.as_ref().map_or(&[], |rows| &rows.rows), by_journal).await?;
             if ids.is_all_in_record {
                 break;
             }

@@ -111,6 +111,13 @@ impl Sequence {
         deliveries.map(|delivery| delivery.replies().flat_map(texts).collect()).collect()
     }
 
+    /// The inner error is what a batch with ids would get from a server that may evict their receipts.
+    pub async fn check_receipts_are_kept(client: &Client) -> Result<Result<(), Error>, Error> {
+        let (_, snapshots) = super::fresh_snapshots(&client.context).await?;
+        let receipts = &client.context.receipts;
+        Ok(snapshots.iter().try_for_each(|one| receipts.check_kept("its receipt", one.policy)))
+    }
+
     /// The keys of each operation of `batch`.
     pub async fn keys(client: &Client, batch: &Batch) -> Result<Vec<Vec<Vec<u8>>>, Error> {
         let keys =
