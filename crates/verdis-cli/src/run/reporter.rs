@@ -238,7 +238,7 @@ impl<'a> Reporter<'a> {
         }
         if let Some(time) = remembered_until.and_then(json::time) {
             say(format_args!(
-                "the ids are remembered until {time}; after that they apply again in another file, but this file never does. A rerun with a longer --receipt-ttl extends the time"
+                "the ids are remembered until {time}; after that, another file can apply them again; a rerun with a longer --receipt-ttl extends the time"
             ));
         }
     }

@@ -151,7 +151,7 @@ impl Run {
         let state = if is_finished { "has finished" } else { "is unfinished, and was started" };
         let way_on = match (grown, is_finished) {
             (Some(line), true) => format!(
-                "The file has only gained lines; send those under another name, with --lines {line}-"
+                "The file has only gained lines; unless another job has sent some, send those under another name, with --lines {line}-"
             ),
             (Some(line), false) => format!(
                 "The file has only gained lines; finish the job with --lines 1-{}, and send the rest under another name, with --lines {line}-",

@@ -44,7 +44,7 @@ impl Run {
         }
     }
 
-    /// The name of the record of the latest file that began with the same id and commands.
+    /// The name of the record of the longest file that began with the same id and commands.
     pub(super) fn first_row_name(&self) -> String {
         format!("file-from-{}", self.identity.first)
     }
@@ -159,10 +159,13 @@ impl Run {
                         "another process has started the job {name}"
                     )));
                 }
-                (None, Some(other))
-                    if name != self.first_row_name()
-                        && !entry.corrects.contains(&other.record.commands) =>
-                {
+                // A later file must hear of the longest one that it overlaps.
+                (None, Some(other)) if name == self.first_row_name() => {
+                    if other.record.lines > self.lines {
+                        return Ok(true);
+                    }
+                }
+                (None, Some(other)) if !entry.corrects.contains(&other.record.commands) => {
                     return match entry.has_sent {
                         true => Ok(false),
                         false => Err(self.refuse_other_record(name, &other.record)),

@@ -78,6 +78,7 @@ fn a_file_with_ids_that_has_grown_repeats_no_row() {
     let line = format!("{TABLE} {} {BRIEF}", WAYS[1]);
     desk.write("f.csv", table(&["a", "b"]));
     desk.run(&line, 0);
+    desk.run(&format!("{line} --lines 2"), 0);
     expire(&server);
     desk.write("f.csv", table(&["a", "b", "c"]));
     for flags in ["", "--job j", "--check"] {

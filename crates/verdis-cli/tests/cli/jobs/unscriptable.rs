@@ -85,3 +85,19 @@ fn a_long_command_runs_once_on_a_cluster() {
     }
     assert_eq!(cluster.query::<Vec<String>>("LRANGE long 10000 -1"), ["x", "end"]);
 }
+
+#[test]
+fn what_a_script_cannot_do_still_works_in_a_job() {
+    let (server, desk) = direct();
+    let digest = "e0e1f9fabfc9d4800c877a703b823ac0578ff8db";
+    let rest = "PUBLISH c m\nKEYS q\nCONFIG GET port\nINFO cpu\nCLIENT ID\nSAVE\nSWAPDB 5 6";
+    let script = format!("SCRIPT LOAD 'return 1'\nEVALSHA {digest} 0");
+    desk.write("f", format!("FLUSHDB\nRPUSH q 1 2\nBLPOP q 1\nWAIT 0 0\n{script}\n{rest}"));
+    for state in ["a.db", "b.db"] {
+        let mut command =
+            desk.command(&format!("run - --job j --rate 100 --report r --state {state}"));
+        let ended = command.stdin(std::fs::File::open(desk.path("f")).unwrap()).output().unwrap();
+        assert_eq!((ended.status.code(), desk.letters("r")), (Some(0), "C".repeat(13)));
+        assert_eq!(server.query::<Vec<i64>>("LRANGE q 0 -1"), [2]);
+    }
+}
