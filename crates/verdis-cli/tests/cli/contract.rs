@@ -91,6 +91,10 @@ fn the_json_of_run_update_and_their_records_keeps_its_fields() {
         &desk.rows("r")[1],
         &format!("{row} duplicate effects_possible key reply message arguments applied"),
     );
+    has_fields(
+        &desk.run("run f --once --check --json", 0).rows()[0],
+        "file commands bad applied failed new lost unknown lines.applied lines.failed applied_at",
+    );
     has_fields(&desk.run("receipt id", 0).rows()[0], "id state written expires replies");
 
     desk.run(
@@ -107,7 +111,7 @@ fn the_json_of_run_update_and_their_records_keeps_its_fields() {
     has_fields(&desk.run("audit n --json", 0).rows()[0], record);
     has_fields(
         &desk.run("jobs --json", 0).rows()[0],
-        "name kind subject state done progress updated lag lag_ms",
+        "name kind subject state done progress updated lag lag_ms checked",
     );
 }
 
