@@ -140,6 +140,7 @@ impl Run {
         change: Change,
         replaces_finish: bool,
     ) -> Result<bool, Error> {
+        let is_of_first_row = name == self.first_row_name();
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
             let own = found.as_ref().filter(|it| it.record.commands == self.identity.commands);
@@ -160,11 +161,10 @@ impl Run {
                     )));
                 }
                 // A later file must hear of the longest one that it overlaps.
-                (None, Some(other)) if name == self.first_row_name() => {
-                    if other.record.lines > self.lines {
-                        return Ok(true);
-                    }
+                (None, Some(other)) if is_of_first_row && other.record.lines > self.lines => {
+                    return Ok(true);
                 }
+                (None, Some(_)) if is_of_first_row => {}
                 (None, Some(other)) if !entry.corrects.contains(&other.record.commands) => {
                     return match entry.has_sent {
                         true => Ok(false),
