@@ -24,7 +24,7 @@ fn check(desk: &Desk, server: &Server, flags: &str, code: i32) -> Value {
             files,
         )
     };
-    server.run("ACL SETUSER reader on >pw ~* +@read +@connection +info +time");
+    server.run("ACL SETUSER reader on >pw ~* +@read +@connection +select +info +time");
     let before = seen();
     let [answer, read_only] = ["", READER].map(|login| {
         desk.run(&format!("{TABLE} {flags} --check --json {login}"), code).rows().remove(0)
