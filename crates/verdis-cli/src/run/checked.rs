@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use verdis_tools::run::input::quote;
-use verdis_tools::run::{BadLines, Run};
+use verdis_tools::run::{BadLines, Run, Standing};
 
 use super::args::Args;
 use super::failed_out::FailedOut;
@@ -46,7 +46,7 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
-    let mut found = None;
+    let (mut found, mut fitness) = (None, Ok(()));
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -55,13 +55,10 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
                 "{file}: this server would never take {lines}; nothing was sent"
             )));
         }
-        // Without its bad lines the file has other commands, which nobody has asked about.
-        Ok(_) if run.bad_lines.count > 0 && !run.options.skips_bad_lines => {}
-        Ok(_) => match run.standing().await {
-            Ok(standing) => found = standing,
-            Err(error) if error.is_own_refusal() => return Err(error.into()),
-            Err(error) => say(format_args!("note: it is not known what has applied: {error}")),
-        },
+        Ok(_) => {
+            fitness = crate::doctor::check_run(run).await;
+            found = ask_standing(run).await?;
+        }
         Err(error) => {
             say(format_args!("note: the file was not checked against the server: {error}"))
         }
@@ -75,6 +72,10 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
     if let Some(found) = &found {
         standing::tell(run, found);
     }
+    // Of a file that has run, the question is what became of it, and a login that only reads may ask that.
+    if found.as_ref().is_none_or(Standing::is_all_new) {
+        fitness?;
+    }
     let in_doubt = found.as_ref().and_then(standing::exit);
     let commands = plural(run.lines, "command");
     if run.bad_lines.count > 0 {
@@ -86,6 +87,20 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
     }
     say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
     Ok(in_doubt.unwrap_or(Exit::Done))
+}
+
+async fn ask_standing(run: &Run) -> Result<Option<Standing>, Failure> {
+    // Without its bad lines the file has other commands, which nobody has asked about.
+    if run.bad_lines.count > 0 && !run.options.skips_bad_lines {
+        return Ok(None);
+    }
+    match run.standing().await {
+        Err(error) if !error.is_own_refusal() => {
+            say(format_args!("note: it is not known what has applied: {error}"));
+            Ok(None)
+        }
+        standing => Ok(standing?),
+    }
 }
 
 /// For a run that sends nothing. One that goes on writes them at its end, with the rows that fail.

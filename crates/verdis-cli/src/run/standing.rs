@@ -18,8 +18,7 @@ const STATES: [(LineState, &str, &str); 5] = [
 
 pub(super) fn tell(run: &Run, standing: &Standing) {
     let file = &run.source.name;
-    let is_all_new = standing.states.keys().all(|state| *state == LineState::New);
-    for (state, _, words) in STATES.into_iter().filter(|_| !is_all_new) {
+    for (state, _, words) in STATES.into_iter().filter(|_| !standing.is_all_new()) {
         if let Some((_, lines)) = standing.states.get(&state).filter(|(_, it)| !it.is_empty()) {
             say(format_args!("{file}:{lines}: {words}"));
         }

@@ -102,6 +102,11 @@ impl Standing {
         self.states.get(&state).map_or(0, |(count, _)| *count)
     }
 
+    #[must_use]
+    pub fn is_all_new(&self) -> bool {
+        self.states.keys().all(|state| *state == LineState::New)
+    }
+
     /// Takes the file's next lines. `state` gets each one's place in the chunk.
     pub(super) fn add(
         &mut self,

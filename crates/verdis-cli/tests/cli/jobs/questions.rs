@@ -26,9 +26,12 @@ fn check(desk: &Desk, server: &Server, flags: &str, code: i32) -> Value {
     };
     server.run("ACL SETUSER reader on >pw ~* +@read +@connection +select +info +time");
     let before = seen();
-    let [answer, read_only] = ["", READER].map(|login| {
+    let ask = |login, code| {
         desk.run(&format!("{TABLE} {flags} --check --json {login}"), code).rows().remove(0)
-    });
+    };
+    let answer = ask("", code);
+    // The reader could not send a new file.
+    let read_only = ask(READER, if answer["new"] == answer["commands"] { 2 } else { code });
     assert!(before == seen());
     assert_eq!(answer, read_only);
     answer

@@ -1,4 +1,4 @@
-//! Lines of a `--job --once` file that no script can run.
+//! Lines of a job's file that no script can run.
 
 use testkit::Cluster;
 use verdis::drill::Fault;
