@@ -203,6 +203,10 @@ impl<'a> Reporter<'a> {
             say("at least one of the unknown lines failed");
         }
         super::checked::tell_of_skipped(self.run);
+        if let Some(time) = outcome.applied_at.and_then(json::time) {
+            let what = if totals.confirmed + totals.unmet > 0 { "applied" } else { "sent" };
+            say(format_args!("{file} was {what} at {time}"));
+        }
         self.record.tell(file);
         say(wording::totals(totals));
         exit.and(write_summary(self.summary.take(), &self.record.summary(self.run, outcome)))
@@ -234,7 +238,7 @@ impl<'a> Reporter<'a> {
         }
         if let Some(time) = remembered_until.and_then(json::time) {
             say(format_args!(
-                "the ids are remembered until {time}, and apply again after that; a rerun with a longer --receipt-ttl extends this"
+                "the ids are remembered until {time}; after that, another file can apply them again; a rerun with a longer --receipt-ttl extends the time"
             ));
         }
     }
