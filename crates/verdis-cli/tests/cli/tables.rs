@@ -4,6 +4,7 @@ mod advice;
 mod bad_rows;
 mod earlier_rules;
 mod ids;
+mod lasting_ids;
 mod losses;
 mod ordinary;
 mod workbooks;

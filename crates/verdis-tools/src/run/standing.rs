@@ -159,7 +159,12 @@ impl<'a> IdStates<'a> {
         }
         for ((lines, _), receipt) in units.into_iter().zip(receipts) {
             let own = rows.get(lines.clone()).unwrap_or_default();
-            if receipt.is_some() && own.iter().any(Row::is_under_a_used_id) {
+            let (index, database) = (chunk.lines[lines.start].index, self.run.options.database);
+            let is_in_conflict = receipt.as_ref().is_some_and(|receipt| {
+                own.iter().any(Row::is_under_a_used_id)
+                    || chunk.batch.conflicts_with(index, database, receipt)
+            });
+            if is_in_conflict {
                 self.standing.add(chunk, lines, |_| LineState::Failed);
             } else if let Some(receipt) = receipt {
                 let states = states_by_receipt(chunk, &lines, &receipt);

@@ -43,6 +43,8 @@ impl ReceiptState {
 #[derive(Clone)]
 pub struct Receipt {
     state: ReceiptState,
+    /// Of the commands. A transaction has none.
+    pub(crate) fingerprint: Option<String>,
     written: Option<SystemTime>,
     expires_in: Option<Duration>,
     replies: Vec<u8>,
@@ -55,7 +57,7 @@ impl Receipt {
         let end = memchr::memchr(b'\n', text).ok_or_else(unreadable)?;
         let head = String::from_utf8_lossy(&text[..end]);
         let replies = &text[end + 1..];
-        let ["v1", state, _fingerprint, _caller, time, _retired] =
+        let ["v1", state, fingerprint, _caller, time, _retired] =
             head.split(' ').collect::<Vec<_>>()[..]
         else {
             return Err(unreadable());
@@ -74,6 +76,7 @@ impl Receipt {
             .and_then(|millis| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
         Ok(Some(Self {
             state,
+            fingerprint: (fingerprint != "-").then(|| fingerprint.to_owned()),
             written,
             expires_in,
             replies: replies.to_vec(),
@@ -83,7 +86,14 @@ impl Receipt {
 
     pub(crate) fn of_replies(replies: Frames<'_>, conditions: StoredConditions) -> Self {
         let replies = replies.flat_map(Reply::raw).copied().collect();
-        Self { state: ReceiptState::Applied, written: None, expires_in: None, replies, conditions }
+        Self {
+            state: ReceiptState::Applied,
+            fingerprint: None,
+            written: None,
+            expires_in: None,
+            replies,
+            conditions,
+        }
     }
 
     /// Whether the operation applied, failed or was voided.

@@ -11,7 +11,7 @@ use crate::Client;
 use crate::batch::builder::Wire;
 use crate::batch::{Batch, Ops};
 use crate::connection::Request;
-use crate::receipt::{Baseline, CursorMove, Lifetime, Receipt, Script, record_script};
+use crate::receipt::{Baseline, CursorMove, Lifetime, Receipt, Script, fingerprint, record_script};
 use crate::resp::{Reply, uppercase};
 use crate::topology::{SLOTS, slot_of};
 use crate::verdict::{Cause, Class, Error, Nature, Verdict};
@@ -271,6 +271,15 @@ impl Batch {
                 self.ops[index].class.nature = Nature::Plain;
             }
         }
+    }
+
+    /// Whether other commands than the operation at `index`, with its group, have written `receipt`.
+    #[must_use]
+    pub fn conflicts_with(&self, index: usize, database: i64, receipt: &Receipt) -> bool {
+        let unit = self.unit(index);
+        let commands = unit.clone().map(|index| self.command_in_script(index));
+        let own = fingerprint(self.database.unwrap_or(database), commands);
+        !unit.clone().any(|index| self.lacks_source(index)) && receipt.fingerprint != Some(own)
     }
 
     /// The size of its commands as they are sent.
