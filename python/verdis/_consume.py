@@ -63,6 +63,8 @@ class ConsumeOptions(SharedOptions, total=False):
     max_deliveries: int | None
     drain: bool
     change_filter: bool
+    order_by: str | bytes | None
+    change_order: bool
     dead_letter_stream: str | bytes | None
     give_up_after: float | timedelta | None
     remember_keys: float | timedelta | None
@@ -76,6 +78,8 @@ class ConsumePlan(Plan):
     max_deliveries: int | None = None
     drain: bool = False
     change_filter: bool = False
+    order_by: bytes | None = None
+    change_order: bool = False
     dead_letter_stream: bytes | None = None
     give_up_after: float | None = None
     remember_keys: float | None = None
@@ -209,6 +213,10 @@ class _Consumer(Reader):
             if "dead_letter" in choices:
                 raise ValueError("give dead_letter or dead_letter_stream, and not both")
             choices["dead_letter_stream"] = self._encode(choices["dead_letter_stream"])
+        if "order_by" in choices:
+            if not isinstance(choices["order_by"], str | bytes):
+                raise TypeError("order_by must be the name or path of one field")
+            choices["order_by"] = self._encode(choices["order_by"])
         self._plan = ConsumePlan(group=group, **choices)
 
     def _run(

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use verdis::Client;
@@ -14,6 +15,9 @@ use crate::codec::Codec;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{report, seconds, setting};
+
+/// As `verdis._delivery.PAGE_SECONDS`.
+const PAGE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(IntoPyObject)]
 struct SummaryData {
@@ -72,7 +76,9 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
         .consume(setting!(plan, "streams" as Vec<Vec<u8>>), setting!(plan, "group" as String))
         .drain(setting!(plan, "drain" as bool))
         .change_filter(setting!(plan, "change_filter" as bool))
+        .change_order(setting!(plan, "change_order" as bool))
         .try_with_replay(|replay| delivery::configure(replay, plan))?;
+    consume = setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
     consume =
         setting!(plan, "consumer" as Option<String>).into_iter().fold(consume, Consume::consumer);
     consume = time("claim_after")?.into_iter().fold(consume, Consume::claim_after);
@@ -127,12 +133,25 @@ impl Sink for InPython {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let entries: Vec<_> =
-            page.entries().map(|(_, entry)| Entry::new(entry, &self.codec)).collect();
+        let (entries, started): (Vec<_>, _) = (page.entries().collect(), Instant::now());
         if entries.is_empty() {
             return Ok(());
         }
-        delivery::take_marks(page, &checked(self.link.ask("page", entries).await)?);
+        // Python returns at a failure. The page goes on, so that its tally is not rewritten for each.
+        let (mut rest, mut len) = (entries.as_slice(), entries.len());
+        loop {
+            let part = &rest[..len.min(rest.len())];
+            let asked = Vec::from_iter(part.iter().map(|(_, entry)| Entry::new(entry, &self.codec)));
+            let answer = checked(self.link.ask("page", asked).await)?;
+            let has_passed = delivery::take_marks(page, part.iter().map(|entry| entry.0), &answer);
+            let is_whole = answer.bytes.len() == part.len() && answer.text.is_none();
+            rest = &rest[answer.bytes.len().min(part.len())..];
+            len = (answer.bytes.len() * 2).max(16);
+            let is_late = started.elapsed() > PAGE_TIME || page.is_stopping();
+            if rest.is_empty() || is_late || !(has_passed || is_whole) {
+                break;
+            }
+        }
         if self.has_db { self.commit(page).await } else { Ok(()) }
     }
 }

@@ -59,6 +59,12 @@ impl Entry {
         self.entry.idempotency_key()
     }
 
+    /// How often its consumer group has delivered it, this time included. In a replay it is 0.
+    #[getter]
+    fn deliveries(&self) -> u64 {
+        self.entry.deliveries()
+    }
+
     /// A new dict of its fields, decoded if the client decodes replies.
     #[getter]
     fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -224,16 +230,18 @@ pub fn why(answer: &Answer) -> &str {
 }
 
 /// Python answers a page with a byte per entry that it came to, as in `verdis._delivery.Mark`. If the
-/// last one failed, the text says why.
-pub fn take_marks(page: &mut Page<'_>, answer: &Answer) {
-    for (mark, (index, _)) in answer.bytes.iter().zip(page.entries()) {
+/// last one failed, the text says why. Returns whether it did, and the page may still go on.
+pub fn take_marks(page: &mut Page<'_>, indexes: impl Iterator<Item = usize>, answer: &Answer) -> bool {
+    let mut goes_on = false;
+    for (mark, index) in answer.bytes.iter().zip(indexes) {
         let error = || SinkError::new(why(answer));
         match mark {
             0 => page.delivered(index),
             1 => page.duplicate(index),
-            2 => _ = page.failed(index, &error()),
-            3 => _ = page.failed(index, &error().unclear(FAILURES_IN_A_ROW)),
-            _ => _ = page.failed(index, &error().outage()),
+            2 => goes_on = page.failed(index, &error()),
+            3 => goes_on = page.failed(index, &error().unclear(FAILURES_IN_A_ROW)),
+            _ => goes_on = page.failed(index, &error().outage()),
         }
     }
+    goes_on
 }

@@ -135,7 +135,7 @@ impl Sink for InPython {
         let wanted = page.entries().filter(|_| !self.is_stopping);
         let entries: Vec<_> = wanted.map(|(_, entry)| Entry::new(entry, &self.codec)).collect();
         let answer = checked(self.link.ask("page", entries).await)?;
-        delivery::take_marks(page, &answer);
+        delivery::take_marks(page, page.entries().map(|entry| entry.0), &answer);
         if answer.kind == "stop" {
             self.is_stopping = true;
             self.stop.request();

@@ -11,9 +11,9 @@ use crate::values::{duration, positive, positive_duration};
 
 const AFTER: &str = "\
 Order:
-  One consumer handles a stream's entries in id order, those that it finds pending first.
-  An entry that fails, or is claimed later, comes after later ones.
-  No order holds between consumers or streams.
+  With --order-by, a stream's entries with the same value apply in id order, through failures,
+  crashes and any number of consumers. Without it, an entry that fails or is claimed comes after
+  later ones, and no order holds between consumers. No order holds between streams.
 
 Examples:
   verdis consume orders --group totals --command 'HINCRBY totals {{payload.user}} {{payload.cents}}'
@@ -33,8 +33,8 @@ Examples:
 )))]
 #[command(mut_arg("exec", |exec| exec.help(
     "Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID, \
-    VERDIS_STREAM and VERDIS_KEY (the idempotency key) in its environment. Exit 69 or 75 reports an \
-    outage, which uses up no delivery"
+    VERDIS_STREAM, VERDIS_KEY (the idempotency key) and VERDIS_DELIVERIES in its environment. Exit 69 \
+    or 75 reports an outage, which uses up no delivery"
 )))]
 pub(crate) struct Args {
     /// The streams
@@ -123,9 +123,13 @@ pub(super) struct DeliveryArgs {
     /// How many entries may be in progress at once, for --post and --exec
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub(super) concurrency: u16,
-    /// With --concurrency, keep entries that have the same value of this field in order
+    /// Apply entries with the same value of this field in id order. One that fails holds back its own
+    /// value only. Each stream then has one active consumer at a time
     #[arg(long, value_name = "FIELD")]
     pub(super) order_by: Option<String>,
+    /// Make this --order-by, or the lack of one, the group's. Consumers with the old one end
+    #[arg(long)]
+    pub(super) change_order: bool,
     /// The most entries per second
     #[arg(long, value_name = "N", value_parser = positive)]
     pub(super) rate: Option<u64>,

@@ -89,6 +89,7 @@ fn settings(args: &Args, client: &Client) -> Consume {
         .consume(args.keys.iter().map(|key| key.as_encoded_bytes()), &args.group)
         .with_replay(|replay| args.filter.apply(replay))
         .change_filter(args.change_filter)
+        .change_order(delivery.change_order)
         .claim_after(args.claim_after)
         .max_deliveries(failures.max_deliveries)
         .concurrency(delivery.concurrency.into())

@@ -32,6 +32,7 @@ impl Exec {
         let mut child = Command::new("sh")
             .args(["-c", &self.command])
             .env("VERDIS_ID", entry.id().to_string())
+            .env("VERDIS_DELIVERIES", entry.deliveries().to_string())
             .env("VERDIS_KEY", entry.idempotency_key())
             .env("VERDIS_STREAM", String::from_utf8_lossy(entry.stream()).replace('\0', "\u{fffd}"))
             .stdin(Stdio::piped())

@@ -45,6 +45,9 @@ impl Consume {
         fn page_entries(entries: usize);
         fn concurrency(entries: usize);
         fn order_by(field: impl AsRef<[u8]>);
+        fn change_order(change: bool);
+        fn change_filter(change: bool);
+        fn optional(field: impl AsRef<[u8]>);
         fn outage_after(failures: usize);
         fn stop_grace(grace: Duration);
     }

@@ -22,7 +22,7 @@ pub(super) enum DeadLetter {
 ///
 /// One consumer hands over a stream's entries in id order, those that it finds pending first. An entry
 /// that fails, or that is claimed later, comes after entries that followed it. No order holds between
-/// consumers or between streams.
+/// consumers or between streams. For an order per key, see [`order_by`](Self::order_by).
 #[must_use = "nothing happens until it is run"]
 pub struct Consume {
     /// Holds the settings that it shares with a replay, for the pages to use.
@@ -38,6 +38,7 @@ pub(super) struct Settings {
     pub(super) max_deliveries: u64,
     pub(super) drains: bool,
     pub(super) changes_filter: bool,
+    pub(super) changes_order: bool,
     pub(super) patience: Option<Duration>,
     pub(super) remember_keys: Duration,
     pub(super) dead_letter: Option<DeadLetter>,
@@ -68,6 +69,7 @@ impl Consume {
             max_deliveries: 5,
             drains: false,
             changes_filter: false,
+            changes_order: false,
             patience: None,
             remember_keys: Duration::from_secs(86_400),
             dead_letter: None,
@@ -114,6 +116,22 @@ impl Consume {
     /// it, a consumer is refused whose filter is not the one that the group first ran with.
     pub fn change_filter(mut self, change: bool) -> Self {
         self.settings.changes_filter = change;
+        self
+    }
+
+    /// Hands over a stream's entries with the same value of `field`, or [path](Entry::lookup), in id
+    /// order: through failures, crashes and any number of consumers. Entries without it count as equal.
+    ///
+    /// An entry that fails holds back the later ones of its value, until it succeeds or goes to the dead
+    /// letter. Each stream has one active consumer at a time, and streams are shared out among them.
+    pub fn order_by(self, field: impl AsRef<[u8]>) -> Self {
+        self.with_replay(|replay| replay.order_by(field))
+    }
+
+    /// Makes this consumer's [order](Self::order_by), or its lack of one, the group's, and so ends the
+    /// consumers that have another. Without it, such a consumer is refused.
+    pub fn change_order(mut self, change: bool) -> Self {
+        self.settings.changes_order = change;
         self
     }
 
@@ -183,8 +201,6 @@ impl Consume {
         fn page_entries(entries: usize);
         /// How many entries an at-least-once sink handles at once.
         fn concurrency(entries: usize);
-        /// Under concurrency, keeps entries with the same value of `field` in order.
-        fn order_by(field: impl AsRef<[u8]>);
         /// How many entries must fail in a row, for an unclear cause, to count as an outage.
         fn outage_after(failures: usize);
         /// When `signal` completes, finishes the entries in progress, frees the others and ends.

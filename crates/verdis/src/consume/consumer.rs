@@ -7,6 +7,7 @@ use super::filter::GroupFilter;
 use super::hand::{Hand, Held, Rules};
 use super::intake::{Source, Trim};
 use super::keeper::Keeper;
+use super::lease::LeaseStep;
 use super::{Incomplete, Notice, Summary};
 use crate::connection::{Retry, after};
 use crate::pace::Pace;
@@ -41,6 +42,9 @@ pub(super) struct Consumer {
     pub(super) unkept: u64,
     /// The lowest and highest id that the sink has had.
     pub(super) handed_over: Option<[StreamId; 2]>,
+    /// A digest of what the sink writes, and when the counts of its pages are saved next.
+    pub(super) target: String,
+    pub(super) next_save: Instant,
     outage: Option<Outage>,
 }
 
@@ -95,6 +99,7 @@ impl Consumer {
                 .clamp(Duration::from_millis(50), Duration::from_secs(10)),
             outage_after: replay.outage_after,
             concurrency: replay.concurrency,
+            order_by: replay.order_by.clone(),
         });
         let (room, pace) =
             (replay.concurrency, replay.rate.map(|rate| Pace::new(rate, Instant::now())));
@@ -116,8 +121,14 @@ impl Consumer {
             is_sink_open,
             unkept,
             handed_over: None,
+            target: String::new(),
+            next_save: Instant::now(),
             outage,
         }
+    }
+
+    pub(super) fn is_ordered(&self) -> bool {
+        self.pages.replay().order_by.is_some()
     }
 
     pub(super) async fn run(mut self, sink: &mut impl Sink) -> Result<Summary, Incomplete> {
@@ -169,11 +180,15 @@ impl Consumer {
     }
 
     async fn step(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        if self.is_ordered() {
+            self.attend_leases(sink.keeps_checkpoint()).await?;
+        }
         if !self.is_sink_open {
             self.pages.open(sink).await?;
             self.is_sink_open = true;
         }
         self.acknowledge().await?;
+        self.save_counts(false).await;
         self.hand.give_up(true);
         if self.hand.ready.is_empty() && self.hand.spent.is_empty() {
             self.hand.retry(Instant::now());
@@ -184,6 +199,10 @@ impl Consumer {
             if !has_work(&self.hand) {
                 return self.rest().await;
             }
+        }
+        // A spent entry is out of its key's way in a moment, so its followers can stay in hand.
+        if self.hand.spent.is_empty() {
+            self.hold_back();
         }
         self.tell_keeper();
         let handled = if self.hand.spent.is_empty() {
@@ -277,15 +296,23 @@ impl Consumer {
         }
     }
 
-    async fn acknowledge(&mut self) -> Result<(), Error> {
-        for source in self.sources.iter_mut().filter(|source| !source.finished.is_empty()) {
-            source.group.acknowledge(&source.finished).await?;
-            source.finished.clear();
+    /// Tells the server of the entries that have left the hand.
+    pub(super) async fn acknowledge(&mut self) -> Result<(), Error> {
+        for source in &mut self.sources {
+            if !source.finished.is_empty() {
+                source.group.acknowledge(&source.finished).await?;
+                source.finished.clear();
+            }
+            if !source.given_back.is_empty() {
+                let (ids, counts): (Vec<_>, Vec<_>) = source.given_back.iter().copied().unzip();
+                source.group.keep(&ids, &counts, FREED.max(self.settings.claim_after)).await?;
+                source.given_back.clear();
+            }
         }
         Ok(())
     }
 
-    fn tell_keeper(&self) {
+    pub(super) fn tell_keeper(&self) {
         let stream = self.hand.ready.front().map_or(0, |held| held.stream);
         self.keeper.claims.hold(stream, self.hand.all().map(|held| (held.stream, held.id())));
     }
@@ -295,16 +322,19 @@ impl Consumer {
         self.acknowledge().await?;
         let idle = FREED.max(self.settings.claim_after);
         self.set_counts(self.hand.all(), idle).await?;
+        self.save_counts(true).await;
         let is_named = self.settings.consumer.is_some();
         for source in &mut self.sources {
             let left = Vec::from_iter(source.left.iter().copied());
             // Another consumer may have taken some of them over since.
-            source
-                .group
-                .keep(&left, &[], idle)
-                .await?
-                .iter()
-                .for_each(|id| _ = source.left.remove(id));
+            let gone = source.group.keep(&left, &[], idle).await?;
+            // In order, later entries wait behind them, so a drain still has to report them.
+            if source.order.is_none() || !self.settings.drains {
+                source.left.retain(|id| gone.binary_search(id).is_err());
+            }
+            if let Some(order) = &source.order {
+                order.lease.step(&source.group, LeaseStep::Leave).await?;
+            }
             if !is_named {
                 source.group.leave().await?;
             }

@@ -1,17 +1,15 @@
-//! Gives the hand's entries to the sink or to the dead letter, and keeps the target's tallies small.
+//! Gives the hand's entries to the sink, and keeps the target's tallies small.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::Notice;
-use super::builder::DeadLetter;
 use super::consumer::{Consumer, Trouble};
 use super::hand::Held;
+use super::restore::PageCount;
 use super::spans::{Span, Spans};
 use super::tally::{Tally, rolled_back};
-use super::turn::{Answer, Outcome, Overlap, Turn};
-use crate::connection::Request;
+use super::turn::{Answer, Outcome, Overlap, PageOrder, Turn, Written};
 use crate::receipt::millis;
-use crate::replay::dead_letter::entry_failed;
 use crate::replay::gap::GapSpan;
 use crate::replay::sink::culprit::Culprit;
 use crate::replay::{Entry, Sink, SinkError, StreamId};
@@ -48,17 +46,31 @@ impl Consumer {
         }
         self.check_filter(stream, len).await?;
         let page = self.hand.ready.iter().take(len);
-        let (entries, spans): (Vec<Entry>, _) =
-            page.map(|held| (held.entry.clone(), held.span())).unzip();
+        let order = self.sources[stream].order.as_ref().map(|order| {
+            Arc::new(PageOrder::new(
+                order.lease.clone(),
+                page.clone().map(|held| held.key).collect(),
+            ))
+        });
+        let has_lost_lease = || order.as_ref().is_some_and(|order| order.has_lost_lease());
+        if has_lost_lease() {
+            return Ok(());
+        }
+        let (entries, spans): (Vec<Entry>, _) = page
+            .map(|held| (held.entry.clone().in_delivery(held.deliveries() + 1), held.span()))
+            .unzip();
         let ids = entries.iter().map(Entry::id).chain(self.handed_over.into_iter().flatten());
         self.handed_over = ids.clone().min().zip(ids.max()).map(Into::into);
-        let (turn, started) = (self.turn_for(stream, spans), Instant::now());
+        let (turn, started) = (self.turn_for(stream, spans, order.clone()), Instant::now());
         let (outcomes, mut answer, result) = self.pages.hand_over(&entries, turn, sink).await;
         let tried = outcomes.iter().filter(|outcome| !matches!(outcome, Outcome::Untried)).count();
         self.adjust_room(len, tried, started.elapsed(), sink.keeps_checkpoint());
         let overlaps = std::mem::take(&mut answer.overlaps);
         let before = self.summary.delivered;
         let outage = self.settle(stream, outcomes, &answer);
+        if answer.is_set_back {
+            self.check_again(stream);
+        }
         if let Some(pace) = &mut self.pace {
             pace.spend(self.summary.delivered - before + answer.failures.len() as u64, started);
         }
@@ -71,7 +83,8 @@ impl Consumer {
             // A database rolls such a page back, and the rest of it comes again.
             (Err(error), _) if has_overlaps && error.culprit == Culprit::Entry => Ok(()),
             (Err(error), _) | (_, Some(error)) => Err(error.into()),
-            _ if tried == 0 && !has_overlaps && !self.pages.replay().is_stopping() => {
+            _ if has_overlaps || has_lost_lease() => Ok(()),
+            _ if tried == 0 && !self.pages.replay().is_stopping() => {
                 let message = "the sink said nothing of the first entry of its page";
                 Err(Trouble::Final(Error::new(Cause::Sink, message)))
             }
@@ -100,16 +113,20 @@ impl Consumer {
             held.is_uncounted &= ids.binary_search(&held.id()).is_err();
             lost.binary_search(&held.id()).is_err()
         });
+        if !lost.is_empty() {
+            self.check_again(stream);
+        }
         Ok(())
     }
 
-    fn turn_for(&self, stream: usize, spans: Vec<Span>) -> Turn {
+    fn turn_for(&self, stream: usize, spans: Vec<Span>, order: Option<Arc<PageOrder>>) -> Turn {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let as_number = |time| i64::try_from(millis(time)).unwrap_or(i64::MAX);
         Turn {
             tally_name: self.sources[stream].tally_name.clone(),
             group: self.settings.group.clone(),
             spans,
+            order,
             known_pages: self.sources[stream].known_pages,
             now_millis: as_number(now),
             forget_before_millis: as_number(now.saturating_sub(self.settings.remember_keys)),
@@ -174,7 +191,10 @@ impl Consumer {
         }
         again.into_iter().rev().for_each(|held| self.hand.ready.push_front(held));
         source.known_pages = answer.pages.unwrap_or(source.known_pages);
-        for &(place, spans) in &answer.written {
+        for &Written { place, spans, count } in &answer.written {
+            if let Some((pages, last)) = count {
+                source.unsaved_counts.insert(place, PageCount { pages, last });
+            }
             let after_filling = source.tallies.entry(place).or_default();
             source.crowded.extend((spans >= CROWDED.max(*after_filling * 2)).then_some(place));
         }
@@ -183,7 +203,7 @@ impl Consumer {
 
     /// Finishes those of the held entries at `ids` that `tally` has. The others' spans are cut so that
     /// they no longer overlap it.
-    async fn skip_done(
+    pub(super) async fn skip_done(
         &mut self,
         stream: usize,
         tally: &Tally,
@@ -233,97 +253,6 @@ impl Consumer {
             let span = GapSpan::new(first.previous(), last.next(), false);
             self.report_gap(stream, span);
         }
-        Ok(())
-    }
-
-    /// Sends the first entry without deliveries left to the dead letter, or leaves it pending.
-    pub(super) async fn give_up(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
-        let Some(held) = self.hand.spent.front() else { return Ok(()) };
-        let (stream, id, entry, span) = (held.stream, held.id(), held.entry.clone(), held.span());
-        let (used, is_in_part) = (held.deliveries(), held.has_applied_in_part());
-        let error =
-            held.failure.as_ref().map(|failure| failure.error.clone()).unwrap_or_else(|| {
-                SinkError::new(format_args!(
-                    "it was never acknowledged, and its consumer died or stalled during delivery {used}, its last"
-                ))
-            });
-        let is_leaving = self.settings.dead_letter.is_none() && !is_in_part;
-        let name = self.sources[stream].tally_name.clone();
-        let place = match sink.tallies() {
-            Some(tallies) => tallies.place_of(&entry).await?,
-            None => None,
-        };
-        if self.hand.spent.front().is_some_and(|held| !held.is_in_dead_letter) {
-            if !self.sources[stream].group.keep(&[id], &[used], Duration::ZERO).await?.is_empty() {
-                self.hand.spent.pop_front();
-                return Ok(());
-            }
-            if let Some(tallies) = sink.tallies().filter(|_| !is_in_part) {
-                let tally = tallies.fill(&name, place, &Spans::default()).await?;
-                if tally.done.contains(id) {
-                    return self.skip_done(stream, &tally, &[id], false).await;
-                }
-            }
-            if is_leaving {
-                self.hand.spent.pop_front();
-                self.summary.failure = Some(entry_failed(&entry, &error));
-                if self.sources[stream].left.insert(id) {
-                    self.summary.failed += 1;
-                    (self.settings.on_notice)(Notice::LeftPending { entry: &entry, error: &error });
-                }
-                return Ok(());
-            }
-            self.send_to_dead_letter(&entry, &error, used).await?;
-            self.summary.failed += 1;
-            self.hand.spent.iter_mut().take(1).for_each(|held| held.is_in_dead_letter = true);
-        }
-        // From here on, a consumer that had stalled with the entry can no longer apply it.
-        if let Some(tallies) = sink.tallies() {
-            tallies.fill(&name, place, &Spans::from(vec![span])).await?;
-        }
-        self.hand.spent.pop_front();
-        self.sources[stream].finished.push(id);
-        Ok(())
-    }
-
-    async fn send_to_dead_letter(
-        &mut self,
-        entry: &Entry,
-        error: &SinkError,
-        used: u64,
-    ) -> Result<(), Trouble> {
-        let failed = |why: &dyn std::fmt::Display| {
-            let id = entry.id();
-            Trouble::Final(Error::new(
-                Cause::Sink,
-                format_args!(
-                    "entry {id} failed, and so did the dead letter, so it stays pending: {why}"
-                ),
-            ))
-        };
-        match &mut self.settings.dead_letter {
-            Some(DeadLetter::Closure(keep)) => keep(entry, error).map_err(|why| failed(&why))?,
-            Some(DeadLetter::Stream(key)) => {
-                let key = key.clone();
-                let notes = entry.dead_letter_fields(error, &self.settings.group, used);
-                let mut words = vec![b"XADD", key.as_slice(), b"*"];
-                words.extend(entry.strings());
-                words.extend(notes.iter().flat_map(|(name, value)| [name.as_bytes(), value]));
-                let topology = self.pages.replay().context.topology.clone();
-                let (slot, database) =
-                    (topology.routes().await?.slot(&key), topology.default_database());
-                let delivery = topology
-                    .ask(slot, database, &Request::of(words), topology.retry().brief())
-                    .await?;
-                Error::check("XADD", delivery.replies().next()).map_err(|why| failed(&why))?;
-            }
-            None => {
-                self.unkept += 1;
-                (self.settings.on_notice)(Notice::AppliedInPart { entry, error });
-                return Ok(());
-            }
-        }
-        (self.settings.on_notice)(Notice::DeadLetter { entry, error });
         Ok(())
     }
 

@@ -1,7 +1,7 @@
--- Holds a consumer's filter against its group's. Follows receipt/commands.lua.
+-- Holds a consumer's filter and order against its group's. Follows receipt/commands.lua.
 --
 -- KEYS[1] is the group's record. KEYS[2] is its stream, if the group was missing at the last look.
--- Answers the record as it is afterwards: { format, filter, checked }.
+-- Answers the record as it is afterwards: { format, filter, checked, order }.
 local record, stream = KEYS[1], KEYS[2]
 
 local function has_group()
@@ -10,24 +10,27 @@ local function has_group()
 end
 
 local function read()
-  return try('HMGET', record, 'format', 'filter', 'checked')
+  return try('HMGET', record, 'format', 'filter', 'checked', 'order')
 end
 
 local found = read()
 if is_error(found) then return { err = error_text(found) } end
 if found[1] and found[1] ~= '1' then return found end
-local is_own, written = found[2] == header.filter, nil
+local is_own, has_own_order, written = found[2] == header.filter, (found[4] or '') == header.order, nil
+local differs = not (is_own and has_own_order)
 
 if header.step == 'withdraw' then
-  if is_own and found[3] ~= '1' then written = try('HDEL', record, 'format', 'filter', 'checked') end
+  if is_own and found[3] ~= '1' then written = try('HDEL', record, 'format', 'filter', 'checked', 'order') end
 elseif header.step == 'confirm' and is_own then
   written = try('HSET', record, 'checked', '1')
 -- A record that has outlived its group binds nobody.
-elseif not found[1] or (not is_own and (header.step == 'change' or (stream and not has_group()))) then
-  written = try('HSET', record, 'format', '1', 'filter', header.filter, 'checked', '0')
+elseif not found[1] or (differs and stream and not has_group()) then
+  written = try('HSET', record, 'format', '1', 'filter', header.filter, 'checked', '0', 'order', header.order)
+elseif differs and header.step == 'change' and (is_own or header.changes_filter) and (has_own_order or header.changes_order) then
+  written = try('HSET', record, 'filter', header.filter, 'checked', is_own and found[3] or '0', 'order', header.order)
 end
 -- A full server must not keep a consumer from making room. The next check stores the record.
-if is_error(written) and (found[1] and not is_own or not error_text(written):find('^OOM')) then
+if is_error(written) and (found[1] and differs or not error_text(written):find('^OOM')) then
   return { err = error_text(written) }
 end
 return read()

@@ -1,18 +1,22 @@
 //! Keeps a wrong filter from costing a group its entries, since what it leaves out is acknowledged.
 //!
 //! The stream's server has a record of the group's filter, and a consumer with another is refused. So
-//! is one whose filter names a field that no entry has.
+//! is one whose filter names a field that no entry has. The record also holds the group's order, which
+//! a single consumer without it would break.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use percent_encoding::percent_encode;
 use serde::Serialize;
 
 use super::Notice;
+use super::builder::Settings;
 use super::consumer::Consumer;
 use super::spans::Span;
 use crate::connection::Request;
 use crate::receipt::{Script, Steps};
+use crate::replay::naming::ESCAPED;
 use crate::replay::{Entry, StreamId};
 use crate::verdict::{Cause, Error};
 
@@ -26,6 +30,8 @@ const PAGE: usize = 256;
 pub(super) struct GroupFilter {
     /// Empty if there is no filter.
     identity: String,
+    /// The field of `order_by`, percent-encoded. Empty if there is none.
+    order: String,
     /// The fields that it names, and that no entry is known to have had.
     unseen: Vec<Vec<u8>>,
     /// This user may not use the records.
@@ -37,6 +43,7 @@ pub(super) struct GroupFilter {
 enum Step {
     /// Stores the filter if the group has none.
     Join,
+    /// Also replaces the filter or the order, as the settings ask.
     Change,
     /// Notes that entries have had all its fields.
     Confirm,
@@ -49,12 +56,17 @@ struct Header<'a> {
     step: Step,
     group: &'a str,
     filter: &'a str,
+    order: &'a str,
+    changes_filter: bool,
+    changes_order: bool,
 }
 
 impl GroupFilter {
     pub(super) fn new(replay: &crate::replay::Replay) -> Self {
         Self {
             identity: replay.filter_identity(),
+            order: percent_encode(replay.order_by.as_deref().unwrap_or_default(), ESCAPED)
+                .to_string(),
             unseen: replay.filter_fields(),
             is_denied: false,
         }
@@ -68,14 +80,15 @@ impl GroupFilter {
 impl Consumer {
     /// Refuses a wrong filter, or makes it the group's. `missing` are the streams without the group.
     pub(super) async fn join_with_filter(&mut self, missing: &[usize]) -> Result<(), Error> {
-        let changes = self.settings.changes_filter;
+        let Settings { changes_filter, changes_order, .. } = self.settings;
         // All that can be refused comes before the first record is written.
         for stream in (0..self.sources.len()).filter(|stream| !missing.contains(stream)) {
-            let record = self.read_record(stream).await?;
-            if !changes
-                || record.as_ref().is_some_and(|record| record.filter == self.filter.identity)
-            {
-                self.accept(record.as_ref())?;
+            let Some(record) = self.read_record(stream).await? else { continue };
+            if !changes_filter || record.filter == self.filter.identity {
+                self.accept_filter(&record)?;
+            }
+            if !changes_order {
+                self.accept_order(&record)?;
             }
         }
         for stream in 0..self.sources.len() {
@@ -87,7 +100,7 @@ impl Consumer {
             }
         }
         for stream in 0..self.sources.len() {
-            let step = if changes { Step::Change } else { Step::Join };
+            let step = if changes_filter || changes_order { Step::Change } else { Step::Join };
             let record = self.write_record(stream, step, missing.contains(&stream)).await?;
             self.accept(record.as_ref())?;
         }
@@ -127,6 +140,25 @@ impl Consumer {
 
     fn accept(&mut self, record: Option<&Record>) -> Result<(), Error> {
         let Some(record) = record else { return Ok(()) };
+        self.accept_filter(record)?;
+        self.accept_order(record)
+    }
+
+    fn accept_order(&self, record: &Record) -> Result<(), Error> {
+        let difference = match (record.order.as_str(), self.filter.order.as_str()) {
+            (theirs, own) if theirs == own => return Ok(()),
+            ("", _) => "the group runs without an order, and this consumer has one".to_owned(),
+            (theirs, "") => format!("the group is ordered by {theirs}, and this consumer is not"),
+            (theirs, own) => {
+                format!("the group is ordered by {theirs}, and this consumer by {own}")
+            }
+        };
+        Err(Error::invalid(format_args!(
+            "{difference}, so entries would apply out of order; give all its consumers the same --order-by, or change the group's with --change-order (`change_order` in a program)"
+        )))
+    }
+
+    fn accept_filter(&mut self, record: &Record) -> Result<(), Error> {
         let difference = match (record.filter.as_str(), self.filter.identity.as_str()) {
             (theirs, own) if theirs == own => {
                 // A stream that is trimmed may have no entry with a rare field just now.
@@ -169,16 +201,14 @@ impl Consumer {
     }
 
     async fn record_key(&mut self, stream: usize) -> Result<Vec<u8>, Error> {
-        let (context, group) = (&self.pages.replay().context, &self.sources[stream].group);
-        let routes = context.topology.routes().await?;
-        let slot = routes.tag(routes.slot(&group.key));
-        let name = super::start::name_of([Some(group.name.as_bytes()), Some(&group.key), None]);
-        Ok(context.receipts.filter_key(slot, &name))
+        let prefix = &self.pages.replay().context.receipts.prefix;
+        self.sources[stream].group.record_key(prefix, "tally-filter").await
     }
 
     async fn read_record(&mut self, stream: usize) -> Result<Option<Record>, Error> {
         let key = self.record_key(stream).await?;
-        let request = Request::of([b"HMGET", key.as_slice(), b"format", b"filter", b"checked"]);
+        let request =
+            Request::of([b"HMGET", key.as_slice(), b"format", b"filter", b"checked", b"order"]);
         self.ask_for_record(stream, &request).await
     }
 
@@ -192,7 +222,14 @@ impl Consumer {
         let names_stream = lacks_group && self.read_record(stream).await?.is_some();
         let (key, group) = (self.record_key(stream).await?, &self.sources[stream].group);
         let keys = [key.as_slice(), &group.key];
-        let header = Header { step, group: &group.name, filter: &self.filter.identity };
+        let header = Header {
+            step,
+            group: &group.name,
+            filter: &self.filter.identity,
+            order: &self.filter.order,
+            changes_filter: self.settings.changes_filter,
+            changes_order: self.settings.changes_order,
+        };
         let mut request = Request::default();
         let keys = &keys[..1 + usize::from(names_stream)];
         Steps::default().encode(SCRIPT.invocation(false), keys, &header, &mut request);
@@ -209,7 +246,7 @@ impl Consumer {
         }
         let delivery = self.sources[stream].group.ask(request).await?;
         if delivery.errors().any(|line| line.starts_with(b"NOPERM"))
-            && !self.settings.changes_filter
+            && !(self.settings.changes_filter || self.settings.changes_order || self.is_ordered())
         {
             self.filter.is_denied = true;
             if !self.filter.identity.is_empty() {
@@ -218,12 +255,13 @@ impl Consumer {
             return Ok(None);
         }
         let mut fields = Error::check("the group's filter", delivery.replies().next())?.elements();
-        let [format, filter, checked] =
-            [(); 3].map(|()| fields.next().and_then(|field| field.as_str()));
+        let [format, filter, checked, order] =
+            [(); 4].map(|()| fields.next().and_then(|field| field.as_str()));
         match format {
             None => Ok(None),
             Some("1") => Ok(Some(Record {
                 filter: filter.unwrap_or_default().to_owned(),
+                order: order.unwrap_or_default().to_owned(),
                 is_checked: checked == Some("1"),
             })),
             Some(_) => Err(Error::invalid(
@@ -236,5 +274,6 @@ impl Consumer {
 /// What the server has stored of a group's filter.
 struct Record {
     filter: String,
+    order: String,
     is_checked: bool,
 }

@@ -35,7 +35,8 @@ function steps.claim()
   local entries, deliveries, gone, bytes = {}, {}, {}, 0
   for index, id in ipairs(header.ids) do
     local found = pending(id)
-    if found and (found[2] == me or found[3] >= header.idle or found[3] < 0) then
+    local is_own = found and (found[2] == me or found[2] == header.predecessor)
+    if found and (is_own or found[3] >= header.idle or found[3] < 0) then
       local entry = entry_at(id)
       if entry then
         call('XCLAIM', stream, group, me, 0, id, 'JUSTID')

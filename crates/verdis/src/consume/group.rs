@@ -17,7 +17,7 @@ use crate::replay::id::StoredId;
 use crate::replay::naming::Naming;
 use crate::replay::{Entry, StreamId};
 use crate::resp::{Reply, encode_header, encode_string, split_header};
-use crate::topology::Topology;
+use crate::topology::{Topology, stored_key};
 use crate::verdict::Error;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("group.lua")));
@@ -31,6 +31,8 @@ pub(super) struct Group {
     pub(super) key: Vec<u8>,
     pub(super) name: String,
     pub(super) consumer: String,
+    /// The stream's previous owner, whose entries count as this consumer's own.
+    pub(super) predecessor: Option<String>,
     pub(super) naming: Arc<Naming>,
     /// From then on the consumer waits out outages itself, and must hear of them soon.
     pub(super) has_joined: bool,
@@ -68,6 +70,8 @@ struct Header<'a> {
     step: &'a str,
     group: &'a str,
     consumer: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    predecessor: Option<&'a str>,
     ids: Vec<StoredId>,
     counts: &'a [u64],
     idle: u64,
@@ -254,9 +258,11 @@ impl Group {
     fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<Pending>, Error> {
         let line = |line: Reply<'_>| {
             let mut parts = line.elements();
+            let (id, holder) = (id_in(parts.next())?, parts.next()?.as_bytes()?);
+            let mut own_names = std::iter::once(&self.consumer).chain(&self.predecessor);
             Some(Pending {
-                id: id_in(parts.next())?,
-                is_own: parts.next()?.as_bytes()? == self.consumer.as_bytes(),
+                id,
+                is_own: own_names.any(|name| name.as_bytes() == holder),
                 // An entry that XNACK has released has -1.
                 idle: number_in(parts.next()).map_or(Duration::MAX, Duration::from_millis),
             })
@@ -275,6 +281,7 @@ impl Group {
         let ids = &ids[..ids.len().min(MAX_IDS_PER_CALL)];
         let header = Header {
             step: "claim",
+            predecessor: self.predecessor.as_deref(),
             idle: millis(idle),
             max_entries,
             max_bytes,
@@ -388,6 +395,14 @@ impl Group {
         let mut request = Request::default();
         Steps::default().encode(SCRIPT.invocation(false), &[&self.key], &header, &mut request);
         request
+    }
+
+    /// The key of one of the group's records, in the stream's slot.
+    pub(super) async fn record_key(&self, prefix: &str, kind: &str) -> Result<Vec<u8>, Error> {
+        let routes = self.topology.routes().await?;
+        let name = super::start::name_of([Some(self.name.as_bytes()), Some(&self.key), None]);
+        let tag = routes.tag(routes.slot(&self.key));
+        Ok(stored_key(&format!("{prefix}{kind}:"), tag, name.as_bytes()))
     }
 
     pub(super) async fn ask(&self, request: &Request) -> Result<Delivery, Error> {

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::backlog::{Failing, OrderKey};
 use super::spans::Span;
 use crate::replay::sink::culprit::Culprit;
 use crate::replay::{Entry, SinkError, StreamId};
@@ -21,18 +22,20 @@ const MAX_WAITING_BYTES: usize = 8 << 20;
 /// A count alone cannot tell that from deliveries that other programs or settings have used up.
 const LAST_DELIVERY: u64 = 1_000_000_000;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Rules {
     pub(super) max_deliveries: u64,
     pub(super) has_dead_letter: bool,
     pub(super) longest_pause: Duration,
     pub(super) outage_after: Option<usize>,
     pub(super) concurrency: usize,
+    pub(super) order_by: Option<Vec<u8>>,
 }
 
 pub(super) struct Held {
     pub(super) stream: usize,
     pub(super) entry: Entry,
+    pub(super) key: OrderKey,
     /// The group has nothing unfinished between this id and the entry.
     pub(super) after: StreamId,
     /// The deliveries that it has used up, without the one in progress.
@@ -61,6 +64,7 @@ impl Held {
         Self {
             stream,
             entry,
+            key: OrderKey::default(),
             after,
             used: 0,
             excused: 0,
@@ -82,6 +86,11 @@ impl Held {
     /// How often it has been delivered, without the delivery in progress.
     pub(super) fn deliveries(&self) -> u64 {
         self.used + self.excused
+    }
+
+    /// Its id, and the deliveries that the server should count for it.
+    pub(super) fn count(&self) -> (StreamId, u64) {
+        (self.id(), self.deliveries())
     }
 
     pub(super) fn span(&self) -> Span {
@@ -134,6 +143,39 @@ impl Hand {
         self.ready.iter().chain(&self.waiting).chain(&self.spent)
     }
 
+    pub(super) fn has_entries_of(&self, stream: usize) -> bool {
+        self.all().any(|held| held.stream == stream)
+    }
+
+    pub(super) fn failing(&self, stream: usize) -> Failing {
+        let mut failing = Failing::new();
+        for held in self.waiting.iter().chain(&self.spent).filter(|held| held.stream == stream) {
+            let first = failing.entry(held.key).or_insert(held.id());
+            *first = held.id().min(*first);
+        }
+        failing
+    }
+
+    /// Takes out all entries of a stream, except those that the dead letter must still get or has got.
+    pub(super) fn remove_stream(&mut self, stream: usize) -> Vec<Held> {
+        let is_meant = |held: &Held| {
+            held.stream == stream && !held.has_applied_in_part() && !held.is_in_dead_letter
+        };
+        let mut removed: Vec<_> = self.waiting.extract_if(.., |held| is_meant(held)).collect();
+        for list in [&mut self.ready, &mut self.spent] {
+            let (meant, others): (VecDeque<_>, _) = list.drain(..).partition(is_meant);
+            removed.extend(meant);
+            *list = others;
+        }
+        let is_suspect = |held: &&Held| held.used_before_suspicion(self.deliveries).is_some();
+        self.suspects = self.suspects.saturating_sub(removed.iter().filter(is_suspect).count());
+        // No entry would show the end of the outage.
+        if self.all().next().is_none() {
+            self.outage = None;
+        }
+        removed
+    }
+
     pub(super) fn has_room(&self) -> bool {
         let most = if self.outage.is_some() { MAX_WAITING_IN_AN_OUTAGE } else { MAX_WAITING };
         self.waiting.len() < most
@@ -143,6 +185,9 @@ impl Hand {
     /// An entry goes to the dead letter untried only if its last delivery ended in a crash. Without a
     /// dead letter there is nowhere to put it, so it is always tried.
     pub(super) fn take(&mut self, mut held: Held) {
+        if let Some(field) = &self.rules.order_by {
+            held.key = OrderKey::of(&held.entry, field);
+        }
         let has_crashed = held.used >= LAST_DELIVERY;
         held.used %= LAST_DELIVERY;
         if self.rules.has_dead_letter && held.used >= self.rules.max_deliveries {
@@ -186,7 +231,9 @@ impl Hand {
             self.suspects += usize::from(suspected.is_none());
             suspected.get_or_insert((self.deliveries, held.used));
             let by_default = limit.saturating_add((self.rules.concurrency - 1).saturating_mul(2));
-            if self.suspects >= self.rules.outage_after.unwrap_or(by_default) {
+            // In order, each key has one suspect at a time, and there may be few keys.
+            let earlier = if self.rules.order_by.is_some() { self.suspects_given_up } else { 0 };
+            if self.suspects + earlier as usize >= self.rules.outage_after.unwrap_or(by_default) {
                 self.declare_outage(&error);
                 is_charged = false;
             }
@@ -267,6 +314,7 @@ mod tests {
             longest_pause,
             outage_after: None,
             concurrency: 1,
+            order_by: None,
         })
     }
 

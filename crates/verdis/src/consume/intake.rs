@@ -4,9 +4,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::consumer::{Consumer, Trouble};
-use super::group::{Group, Pending};
+use super::group::{Claimed, Group, Pending, Standing};
 use super::hand::Held;
 use super::losses::{Losses, Reading};
+use super::ordered::Order;
+use super::restore::UnsavedCounts;
 use super::spans::{Span, Spans};
 use super::tally::Place;
 use crate::replay::gap::GapSpan;
@@ -42,27 +44,31 @@ pub(super) struct Source {
     pub(super) trim: Option<Trim>,
     /// Entries that only need their XACK.
     pub(super) finished: Vec<StreamId>,
+    /// Entries that any consumer may claim at once, each with the deliveries that it has used up.
+    pub(super) given_back: Vec<(StreamId, u64)>,
     /// Entries that have used up their deliveries, and stay pending.
     pub(super) left: BTreeSet<StreamId>,
     /// The tallies that were written: how many spans each had when its holes were last filled.
     pub(super) tallies: HashMap<Place, usize>,
     pub(super) crowded: Vec<Place>,
     pub(super) known_pages: u64,
+    pub(super) unsaved_counts: UnsavedCounts,
+    pub(super) order: Option<Order>,
     losses: Losses,
-    may_have_more: bool,
-    is_behind: bool,
+    pub(super) may_have_more: bool,
+    pub(super) is_behind: bool,
     /// How many entries fit a page, by their size.
-    fitting: usize,
+    pub(super) fitting: usize,
     /// How far the present sweep of the pending list has come.
-    swept_through: Option<StreamId>,
+    pub(super) swept_through: Option<StreamId>,
     /// The sweep also takes this consumer's own entries, however young.
     takes_own: bool,
     /// A read was lost. Own entries after this id have not reached any sink.
-    lost_after: Option<StreamId>,
+    pub(super) lost_after: Option<StreamId>,
 }
 
 impl Source {
-    pub(super) fn new(group: Group, tally_name: String) -> Self {
+    pub(super) fn new(group: Group, tally_name: String, order: Option<Order>) -> Self {
         Self {
             group,
             tally_name,
@@ -73,10 +79,13 @@ impl Source {
             next_filter_check: Instant::now(),
             trim: None,
             finished: Vec::new(),
+            given_back: Vec::new(),
             left: BTreeSet::new(),
             tallies: HashMap::new(),
             crowded: Vec::new(),
             known_pages: 0,
+            unsaved_counts: UnsavedCounts::new(),
+            order,
             losses: Losses::default(),
             may_have_more: true,
             is_behind: false,
@@ -89,10 +98,11 @@ impl Source {
 
     /// The entry that waits longest is not older than this id.
     pub(super) fn oldest_waiting(&self) -> Option<StreamId> {
-        self.is_behind.then_some(self.position)
+        let held_back = self.order.as_ref().and_then(Order::oldest_held_back);
+        held_back.or(self.is_behind.then_some(self.position))
     }
 
-    fn wants_to_read(&self) -> bool {
+    pub(super) fn wants_to_read(&self) -> bool {
         self.may_have_more && self.drain_through.is_none_or(|through| self.position < through)
     }
 
@@ -109,6 +119,9 @@ impl Source {
 impl Consumer {
     /// Gives the next stream that has anything to do its turn. False if none has.
     pub(super) async fn take_in(&mut self, sink: &mut impl Sink) -> Result<bool, Trouble> {
+        if self.is_ordered() {
+            return self.take_in_order(sink).await;
+        }
         let now = Instant::now();
         let is_due = |source: &Source| {
             source.swept_through.is_some() || source.next_sweep <= now || source.wants_to_read()
@@ -127,7 +140,7 @@ impl Consumer {
         // A sweep that has just ended is followed by a read, so that sweeps cannot crowd reads out.
         let source = &self.sources[stream];
         if source.swept_through.is_none() && source.wants_to_read() {
-            self.read(stream).await?;
+            self.read(stream, self.appetite(stream)).await?;
         }
         if self.sources[stream].swept_through.is_none() {
             self.tell_trim(stream);
@@ -136,7 +149,7 @@ impl Consumer {
     }
 
     /// How many entries of `stream` to take now.
-    fn appetite(&self, stream: usize) -> usize {
+    pub(super) fn appetite(&self, stream: usize) -> usize {
         let most =
             self.page_room().min(self.sources[stream].fitting.max(self.pages.replay().concurrency));
         most.max(1)
@@ -179,8 +192,22 @@ impl Consumer {
         if claimed.looked_at < ids.len() {
             through = ids[claimed.looked_at.clamp(1, ids.len()) - 1];
         }
+        self.take_claimed(stream, &listed, claimed, sink).await?;
+        self.sources[stream].swept_through = Some(through);
+        Ok(())
+    }
+
+    /// `listed` is the part of the pending list that the entries were claimed from.
+    pub(super) async fn take_claimed(
+        &mut self,
+        stream: usize,
+        listed: &[Pending],
+        claimed: Claimed,
+        sink: &mut impl Sink,
+    ) -> Result<(), Trouble> {
+        let source = &mut self.sources[stream];
         let (entries, counts): (Vec<_>, Vec<_>) = claimed.entries.into_iter().unzip();
-        source.fit(&entries, page_bytes);
+        source.fit(&entries, self.pages.replay().page_bytes);
         let previous = |id: StreamId| {
             let before = listed.partition_point(|pending| pending.id < id);
             (before, before.checked_sub(1).map_or(id.previous(), |index| listed[index].id))
@@ -199,9 +226,7 @@ impl Consumer {
                 count.saturating_sub(was_lost.into()),
             ));
         }
-        self.report_gone(stream, &claimed.gone, |id| previous(id).1, sink).await?;
-        self.sources[stream].swept_through = Some(through);
-        Ok(())
+        self.report_gone(stream, &claimed.gone, |id| previous(id).1, sink).await
     }
 
     /// Reports pending entries that the stream has lost, unless they had applied, and acknowledges them.
@@ -240,8 +265,13 @@ impl Consumer {
         }
     }
 
-    async fn read(&mut self, stream: usize) -> Result<(), Error> {
-        let (count, page_bytes) = (self.appetite(stream), self.pages.replay().page_bytes);
+    /// Returns the group as it was before the read, unless the reply was too large.
+    pub(super) async fn read(
+        &mut self,
+        stream: usize,
+        count: usize,
+    ) -> Result<Option<Standing>, Error> {
+        let page_bytes = self.pages.replay().page_bytes;
         let source = &mut self.sources[stream];
         let max_bytes = if count > 1 { page_bytes.saturating_mul(TOLERANCE) } else { usize::MAX };
         let mut was_lost = false;
@@ -254,7 +284,7 @@ impl Consumer {
         let (entries, mut reading, standing) = match read {
             Err(error) if error.cause() == Cause::Protocol && count > 1 => {
                 source.fitting = count.div_ceil(TOLERANCE * 4);
-                return Ok(());
+                return Ok(None);
             }
             read => read?,
         };
@@ -291,11 +321,14 @@ impl Consumer {
                 _ = group.skip(Span { after: reached, through }, read).await;
             }
         }
-        Ok(())
+        Ok(Some(standing))
     }
 
     /// Whether all is finished that was pending or waiting when the drain began.
     pub(super) async fn is_drained(&mut self) -> Result<bool, Error> {
+        if self.is_ordered() {
+            return self.is_drained_in_order().await;
+        }
         for source in &mut self.sources {
             let through = source.drain_through.unwrap_or_default();
             if through == StreamId::MIN {
@@ -323,6 +356,7 @@ impl Consumer {
             return Ok(());
         }
         let watched: Vec<_> = (self.sources.iter().enumerate())
+            .filter(|(_, source)| source.order.as_ref().is_none_or(Order::may_read))
             .map(|(index, source)| Watched {
                 index,
                 key: &source.group.key,

@@ -1,4 +1,5 @@
-//! Renews the claim on the entries in hand, so that no other consumer takes a slow one.
+//! Renews the claim on the entries in hand, so that no other consumer takes a slow one, and
+//! the leases of an ordered consumer.
 //!
 //! It has a thread and connections of its own, because a sink can block the consumer's.
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::group::Group;
+use super::lease::Lease;
 use crate::connection::lock;
 use crate::context::Context;
 use crate::replay::StreamId;
@@ -47,6 +49,7 @@ impl Keeper {
     pub(super) fn start(
         context: Arc<Context>,
         mut groups: Vec<Group>,
+        leases: Vec<Arc<Lease>>,
         claim_after: Duration,
     ) -> Result<Self, Error> {
         // Another consumer may have been given a shorter time than this one.
@@ -56,11 +59,21 @@ impl Keeper {
         let renew = async move {
             let topology = context.with_own_connections().topology;
             groups.iter_mut().for_each(|group| group.topology = topology.clone());
-            let mut held = Vec::new();
-            loop {
-                tokio::time::sleep(every).await;
-                held = renew(&groups, &shared, &held).await;
-            }
+            let claims = async {
+                let mut held = Vec::new();
+                loop {
+                    tokio::time::sleep(every).await;
+                    held = renew(&groups, &shared, &held).await;
+                }
+            };
+            // Each has its own loop, so that one node's outage costs no other stream its lease.
+            let leases = leases.iter().zip(&groups).map(|(lease, group)| async move {
+                loop {
+                    tokio::time::sleep(lease.renewal_interval()).await;
+                    lease.renew(group).await;
+                }
+            });
+            tokio::join!(claims, futures_util::future::join_all(leases));
         };
         let thread = move |runtime: tokio::runtime::Runtime| {
             runtime.block_on(async {

@@ -23,7 +23,9 @@
 // The way of an entry: `intake` reads or claims it with the commands of `group`, and `losses` looks for
 // gaps before it. It then lies in the `hand`, and `keeper` renews its claim. `delivery` gives it to the
 // sink, which checks and extends the target's `tally` together with the effects. `consumer` is the loop.
+// With an order per key, `ordered` takes entries in, for the streams whose `lease` the consumer has.
 
+mod backlog;
 mod builder;
 mod consumer;
 mod delivery;
@@ -33,10 +35,14 @@ mod group;
 mod hand;
 mod intake;
 mod keeper;
+mod lease;
 mod losses;
 mod notice;
+mod ordered;
 mod replies;
+mod restore;
 pub(crate) mod spans;
+mod spent;
 mod start;
 mod summary;
 pub(crate) mod tally;

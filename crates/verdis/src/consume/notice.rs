@@ -60,6 +60,13 @@ pub enum Notice<'a> {
     /// would go unnoticed.
     #[non_exhaustive]
     FilterUnchecked {},
+    /// Another member of the group has read entries of a stream that this consumer keeps in order. It
+    /// is told once.
+    #[non_exhaustive]
+    OtherReader {
+        /// The stream's key.
+        stream: &'a [u8],
+    },
     /// The server or the sink is down. The consumer keeps trying.
     #[non_exhaustive]
     Outage {
@@ -76,7 +83,9 @@ impl<'a> Notice<'a> {
     #[must_use]
     pub fn stream(&self) -> Option<&'a [u8]> {
         match *self {
-            Self::GroupCreated { stream } | Self::Gap { stream, .. } => Some(stream),
+            Self::GroupCreated { stream }
+            | Self::Gap { stream, .. }
+            | Self::OtherReader { stream } => Some(stream),
             Self::DeadLetter { entry, .. }
             | Self::LeftPending { entry, .. }
             | Self::AppliedInPart { entry, .. } => Some(entry.stream()),
@@ -113,6 +122,9 @@ impl fmt::Display for Notice<'_> {
             }
             Self::FilterUnchecked {} => f.write_str(
                 "cannot check that the group's consumers have the same filter; allow HMGET, HSET and HDEL on the keys verdis:tally*",
+            ),
+            Self::OtherReader { .. } => f.write_str(
+                "another member of the group has read entries out of turn; this consumer waits for them, but cannot keep that member in order",
             ),
             Self::Recovered {} => f.write_str("the outage is over"),
         }

@@ -1,6 +1,7 @@
 //! Checks the settings, opens the sink and finds or makes the groups. No entry is taken here.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use percent_encoding::percent_encode;
 
@@ -10,6 +11,8 @@ use super::consumer::Consumer;
 use super::group::{Group, Standing};
 use super::intake::Source;
 use super::keeper::Keeper;
+use super::lease::{Lease, Member};
+use super::ordered::Order;
 use crate::replay::naming::{ESCAPED, Naming};
 use crate::replay::{GroupPages, Sink, SinkError, StreamId};
 use crate::template::OWN_STREAM;
@@ -24,6 +27,7 @@ impl Consume {
         let consumer = self.settings.consumer.clone();
         let consumer = consumer.unwrap_or_else(|| format!("verdis-{:016x}", context.ids.next()));
         let groups = self.groups(&consumer);
+        let leases = self.leases();
         let Self { replay, settings } = self;
         let source = replay.rule.source.clone();
         let job = name_of([
@@ -31,13 +35,13 @@ impl Consume {
             Some(settings.group.as_bytes()),
             source.as_deref(),
         ]);
-        let sources = groups.iter().map(|group| {
+        let sources = groups.iter().enumerate().map(|(index, group)| {
             let tally = name_of([Some(group.name.as_bytes()), Some(&group.key), source.as_deref()]);
-            Source::new(group.clone(), tally)
+            Source::new(group.clone(), tally, leases.get(index).cloned().map(Order::new))
         });
         let sources = sources.collect();
         let pages = GroupPages::new(replay, job, sink.keeps_checkpoint());
-        let keeper = Keeper::start(context, groups, settings.claim_after)?;
+        let keeper = Keeper::start(context, groups, leases, settings.claim_after)?;
         let mut consumer = Consumer::new(settings, pages, sources, keeper, consumer);
         let abandon = consumer.pages.replay().abandon.clone();
         tokio::select! {
@@ -48,6 +52,19 @@ impl Consume {
         Ok(consumer)
     }
 
+    /// One for each stream, if it keeps an order.
+    fn leases(&self) -> Vec<Arc<Lease>> {
+        let (context, settings) = (&self.replay.context, &self.settings);
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let token = format!("{started:015}-{:016x}", context.ids.next());
+        let lease = |index| {
+            let member = Member { token: token.clone(), index, drains: settings.drains };
+            Arc::new(Lease::new(context.receipts.prefix.clone(), member, settings.claim_after))
+        };
+        let streams = if self.replay.order_by.is_some() { settings.keys.len() } else { 0 };
+        (0..streams).map(lease).collect()
+    }
+
     pub(super) fn groups(&self, consumer: &str) -> Vec<Group> {
         let (keys, rule) = (&self.settings.keys, &self.replay.rule);
         let groups = keys.iter().enumerate().map(|(index, key)| Group {
@@ -55,6 +72,7 @@ impl Consume {
             key: key.clone(),
             name: self.settings.group.clone(),
             consumer: consumer.to_owned(),
+            predecessor: None,
             has_joined: false,
             reads_by_script: false,
             naming: match keys.len() {
@@ -73,6 +91,8 @@ impl Consume {
             "there is no stream to consume"
         } else if is_bad_name(group) || consumer.as_ref().is_some_and(is_bad_name) {
             "the name of a group or consumer must have 1 to 1,024 bytes"
+        } else if self.replay.order_by.as_ref().is_some_and(Vec::is_empty) {
+            "the field to order by has no name"
         } else if matches!(dead_letter, Some(DeadLetter::Stream(key)) if keys.contains(key)) {
             "the dead letter is a stream that is consumed, so a bad entry would come back for ever"
         } else if sink.keeps_checkpoint() && sink.tallies().is_none() {
@@ -127,7 +147,9 @@ impl Consumer {
             dead.look().await.map_err(refused)?;
         }
         self.pages.open(sink).await.map_err(SinkError::at_start)?;
-        self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
+        let without_group = Vec::from_iter(missing.iter().map(|missing| missing.0));
+        self.check_for_restore(&without_group, sink).await?;
+        self.join_with_filter(&without_group).await?;
         for (index, read) in missing {
             let Source { group, position, .. } = &self.sources[index];
             if group.create(*position, read).await? {

@@ -1,8 +1,12 @@
 //! What a page of a consumer group carries to the sink and back, beside its entries. No I/O.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::backlog::OrderKey;
 use super::keeper::Claims;
+use super::lease::Lease;
 use super::spans::{Span, Spans};
 use super::tally::{Place, Sample, Tally, rolled_back};
 use crate::replay::sink::culprit::Culprit;
@@ -27,11 +31,45 @@ pub(crate) struct Overlap {
     pub(crate) is_own: bool,
 }
 
+/// What a page needs to keep the order per key.
+pub(crate) struct PageOrder {
+    lease: Arc<Lease>,
+    has_lost_lease: AtomicBool,
+    /// For each entry.
+    pub(crate) keys: Vec<OrderKey>,
+    is_last_of_key: Vec<bool>,
+}
+
+impl PageOrder {
+    pub(super) fn new(lease: Arc<Lease>, keys: Vec<OrderKey>) -> Self {
+        let mut later = HashSet::new();
+        let mut is_last_of_key: Vec<_> = keys.iter().rev().map(|key| later.insert(*key)).collect();
+        is_last_of_key.reverse();
+        Self { lease, has_lost_lease: false.into(), keys, is_last_of_key }
+    }
+
+    /// Whether another consumer may own the stream. Once true, it stays so for this page.
+    pub(crate) fn has_lost_lease(&self) -> bool {
+        let is_lost = !self.lease.is_valid();
+        self.has_lost_lease.fetch_or(is_lost, Ordering::Relaxed) || is_lost
+    }
+}
+
+/// A tally that a page has written.
+pub(crate) struct Written {
+    pub(crate) place: Place,
+    pub(crate) spans: usize,
+    /// Its pages, and the last id that this one finished. `None` if there is none, or if the entries
+    /// were acknowledged in the same step, so that no restore can part them from their effects.
+    pub(crate) count: Option<(u64, StreamId)>,
+}
+
 pub(crate) struct Turn {
     pub(crate) tally_name: String,
     pub(crate) group: String,
     /// For each entry: its id, and the ids before it among which the group has nothing unfinished.
     pub(crate) spans: Vec<Span>,
+    pub(crate) order: Option<Arc<PageOrder>>,
     /// How many pages the tally had when this consumer last saw it.
     pub(crate) known_pages: u64,
     pub(crate) now_millis: i64,
@@ -48,8 +86,9 @@ pub(crate) struct Turn {
 pub(crate) struct Answer {
     pub(crate) failures: Vec<(usize, SinkError)>,
     pub(crate) overlaps: Vec<Overlap>,
-    /// The tallies that were written, and how many spans each has now.
-    pub(crate) written: Vec<(Place, usize)>,
+    pub(crate) written: Vec<Written>,
+    /// A failover has undone earlier pages together with their acknowledgements.
+    pub(crate) is_set_back: bool,
     pub(crate) pages: Option<u64>,
     /// Entries that the sink has acknowledged together with their effects.
     pub(crate) acknowledged: Vec<usize>,
@@ -74,7 +113,12 @@ impl Turn {
     /// Notes a failure. Returns whether the sink should go on with the page.
     pub(crate) fn failed(&mut self, index: usize, error: &SinkError) -> bool {
         self.answer.failures.push((index, error.clone()));
-        error.culprit == Culprit::Entry
+        error.culprit == Culprit::Entry && self.may_pass(index)
+    }
+
+    /// Whether the rest of the page may apply although this entry has failed.
+    pub(crate) fn may_pass(&self, index: usize) -> bool {
+        self.order.as_ref().is_none_or(|order| order.is_last_of_key.get(index) == Some(&true))
     }
 
     pub(crate) fn spans_of(&self, indexes: &[usize]) -> Spans {
@@ -100,8 +144,9 @@ impl Turn {
             return Err(SinkError::new("another consumer has applied part of the page"));
         }
         let tally = tally.with_page(&self.spans_of(finished), samples(entries, finished));
-        (self.answer.written, self.answer.pages) =
-            (vec![(None, tally.done.len())], Some(tally.pages));
+        let count = finished.last().map(|&index| (tally.pages, entries[index].id()));
+        self.answer.written = vec![Written { place: None, spans: tally.done.len(), count }];
+        self.answer.pages = Some(tally.pages);
         Ok(tally)
     }
 

@@ -93,11 +93,6 @@ impl Receipts {
         stored_key(&[&self.prefix, "receipt:"].concat(), slot, id.as_bytes())
     }
 
-    /// The key of a consumer group's filter. An ACL for tallies covers its name.
-    pub(crate) fn filter_key(&self, slot: Option<u16>, name: &str) -> Vec<u8> {
-        stored_key(&[&self.prefix, "tally-filter:"].concat(), slot, name.as_bytes())
-    }
-
     /// A key that is written and removed just before a WAIT.
     pub(crate) fn wait_key(&self) -> String {
         format!("{}wait", self.prefix)

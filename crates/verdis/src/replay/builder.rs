@@ -43,7 +43,7 @@ pub struct Replay {
     pub(crate) page_entries: usize,
     pub(crate) page_bytes: usize,
     pub(crate) concurrency: usize,
-    pub(super) order_by: Option<Vec<u8>>,
+    pub(crate) order_by: Option<Vec<u8>>,
     pub(super) dead_letter: Option<DeadLetter>,
     pub(super) on_progress: Box<dyn FnMut(&Summary) + Send>,
     pub(crate) outage_after: Option<usize>,

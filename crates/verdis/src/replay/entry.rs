@@ -27,6 +27,7 @@ pub struct Entry {
     buffer: Arc<Buffer>,
     /// Where its names and values are in the buffer, as a RESP array.
     fields: Range<usize>,
+    deliveries: u64,
 }
 
 impl Entry {
@@ -50,7 +51,12 @@ impl Entry {
                 rest = split_string(Some(rest).filter(|rest| rest.starts_with(b"$"))?).1;
             }
             let fields = offset(fields)..offset(rest);
-            entries.push(Self { id: StreamId::parse(id)?, buffer: buffer.clone(), fields });
+            entries.push(Self {
+                id: StreamId::parse(id)?,
+                buffer: buffer.clone(),
+                fields,
+                deliveries: 0,
+            });
         }
         Some(entries)
     }
@@ -66,6 +72,17 @@ impl Entry {
     #[must_use]
     pub fn stream(&self) -> &[u8] {
         &self.naming().stream
+    }
+
+    /// How often its consumer group has delivered it, this time included, so 1 at first. Deliveries that
+    /// met an outage do not count. In a replay, which has no group, it is 0.
+    #[must_use]
+    pub fn deliveries(&self) -> u64 {
+        self.deliveries
+    }
+
+    pub(crate) fn in_delivery(self, deliveries: u64) -> Self {
+        Self { deliveries, ..self }
     }
 
     /// Its names and values, in order.
@@ -158,7 +175,7 @@ impl Entry {
     pub(crate) fn detached(&self) -> Self {
         let bytes = Bytes::copy_from_slice(&self.buffer.bytes[self.fields.clone()]);
         let buffer = Arc::new(Buffer { bytes, naming: self.buffer.naming.clone() });
-        Self { id: self.id, buffer, fields: 0..self.size() }
+        Self { id: self.id, buffer, fields: 0..self.size(), deliveries: self.deliveries }
     }
 
     /// Where it ends in its page's buffer.

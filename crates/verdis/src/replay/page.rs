@@ -82,7 +82,10 @@ impl<'a> Page<'a> {
             };
             room -= usize::from(matches!(status, Status::Pending | Status::Keyless));
             statuses.push(status);
-            if status == Status::Keyless && progress.replay.dead_letter.is_none() {
+            if status == Status::Keyless
+                && progress.replay.dead_letter.is_none()
+                && !progress.turn.as_ref().is_some_and(|turn| turn.may_pass(statuses.len() - 1))
+            {
                 break;
             }
         }
@@ -157,10 +160,12 @@ impl<'a> Page<'a> {
         goes_on
     }
 
-    /// Whether the replay has been told to stop. A slow sink should then return without the rest.
+    /// Whether the replay has been told to stop, or an [ordered](crate::consume::Consume::order_by)
+    /// consumer may have lost its stream to another. A slow sink should then return without the rest.
     #[must_use]
     pub fn is_stopping(&self) -> bool {
         self.progress.replay.is_stopping()
+            || self.order().is_some_and(|order| order.has_lost_lease())
     }
 
     /// The checkpoint after the entries reported so far, for a sink that keeps its own.

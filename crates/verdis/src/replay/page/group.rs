@@ -1,7 +1,9 @@
 //! Pages whose entries come from a consumer group. They move no checkpoint, and carry a [`Turn`].
 
+use std::sync::Arc;
+
 use super::{Page, Status};
-use crate::consume::turn::{Answer, Outcome, TallyUpdate, Turn};
+use crate::consume::turn::{Answer, Outcome, PageOrder, TallyUpdate, Turn};
 use crate::replay::job_state::{JobState, Stretch};
 use crate::replay::progress::Progress;
 use crate::replay::{Entry, Opening, Replay, Sink, SinkError, Summary};
@@ -132,6 +134,11 @@ impl<'a> Page<'a> {
     pub(in crate::replay) fn turn(&mut self) -> Result<(&mut Turn, &'a [Entry]), SinkError> {
         let turn = self.progress.turn.as_mut();
         Ok((turn.ok_or_else(|| SinkError::new("the page is no group's"))?, self.stretch.entries))
+    }
+
+    /// If the page is that of a consumer with an order per key.
+    pub(in crate::replay) fn order(&self) -> Option<&Arc<PageOrder>> {
+        self.progress.turn.as_ref()?.order.as_ref()
     }
 
     pub(in crate::replay) fn is_filtered(&self, index: usize) -> bool {

@@ -36,7 +36,12 @@ impl<F: FnMut(&Entry) -> Result<(), SinkError> + Send> Sink for InTurn<F> {
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
+        let order = page.order().cloned();
         for (index, entry) in page.entries() {
+            // After a stall, the tick could come too late.
+            if order.as_ref().is_some_and(|order| order.has_lost_lease()) {
+                break;
+            }
             match (self.handle)(entry) {
                 Ok(()) => page.delivered(index),
                 Err(error) if page.failed(index, &error) => {}

@@ -283,9 +283,10 @@ impl Commands {
                 });
             if let Err(error) = built {
                 commands.batch.truncate(start);
-                // Its failure can be reported only once all before it have applied.
-                if !commands.indexes.is_empty() || !page.failed(index, &error) {
-                    page.end_before(index + usize::from(commands.indexes.is_empty()));
+                // A replay can report its failure only once all before it have applied.
+                let is_reported = commands.indexes.is_empty() || page.tally_name().is_some();
+                if !is_reported || !page.failed(index, &error) {
+                    page.end_before(index + usize::from(is_reported));
                     break;
                 }
                 continue;

@@ -10,6 +10,7 @@ use reqwest::{Client, Response, Url, redirect};
 use super::culprit::Culprit;
 use super::tls;
 use crate::connection::{Budget, Retry};
+use crate::consume::turn::PageOrder;
 use crate::replay::{Checkpoint, Entry, Opening, Page, Sink, SinkError, concurrent};
 use crate::verdict::{Cause, Error};
 
@@ -110,6 +111,7 @@ impl Post {
         &self,
         client: &Client,
         entry: &Entry,
+        order: Option<&PageOrder>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), SinkError> {
         let body = entry.required(self.body.as_deref().unwrap_or("_json"))?.into_owned();
@@ -119,8 +121,12 @@ impl Post {
         let follows_a_crash = self.reopened_at.is_some_and(|time| time.elapsed() < self.timeout);
         let mut may_be_in_progress = false;
         loop {
-            let request =
+            let mut request =
                 client.post(self.url.clone()).header("Idempotency-Key", entry.idempotency_key());
+            // The body must be the same for each delivery under one key.
+            if entry.deliveries() > 0 {
+                request = request.header("Verdis-Deliveries", entry.deliveries());
+            }
             let (error, asked) = match request.body(body.clone()).send().await {
                 Ok(response) => {
                     let (status, asked) = (response.status(), retry_after(&response));
@@ -151,6 +157,10 @@ impl Post {
             tokio::select! {
                 () = tokio::time::sleep(pause) => {},
                 () = &mut stop => return Err(SinkError::from(Error::from(Cause::Cancelled)).fatal()),
+            }
+            // Another consumer may have sent later entries by now.
+            if order.is_some_and(PageOrder::has_lost_lease) {
+                return Err(error.blaming(Culprit::Outage));
             }
         }
     }
@@ -210,7 +220,9 @@ impl Sink for Post {
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let client = self.client.as_ref().ok_or_else(|| SinkError::new("the sink is not open"))?;
         let (sink, stop) = (&*self, page.progress.replay.stop.clone());
-        concurrent::deliver(page, |entry| sink.send(client, entry, stop.clone())).await
+        let order = page.order().cloned();
+        let send = |entry| sink.send(client, entry, order.as_deref(), stop.clone());
+        concurrent::deliver(page, send).await
     }
 }
 

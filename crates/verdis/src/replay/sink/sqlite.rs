@@ -2,6 +2,7 @@
 
 mod group;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
@@ -255,24 +256,38 @@ impl Sqlite {
         .flatten()
     }
 
-    /// Commits the page's entries up to the first that fails, and then reports that one.
+    /// Commits the page's entries up to the first that stops it, and then reports that one.
     fn commit(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         page.end_before_dead_letters();
         let entries: Vec<_> = page.entries().collect();
         let (mut len, mut failure) = (entries.len(), None);
+        // A group's page goes on after a failure, so that its tally is not rewritten for each.
+        let mut passed = HashSet::new();
         let are_new = loop {
             let transaction =
                 self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let mut are_new = Vec::with_capacity(len);
-            for (_, entry) in &entries[..len] {
+            for &(index, entry) in &entries[..len] {
+                if !passed.is_empty() && passed.contains(&index) {
+                    are_new.push(false);
+                    continue;
+                }
                 let key = page.has_key_fields().then(|| entry.idempotency_key());
                 let is_new = !key
                     .as_ref()
                     .map_or(Ok(false), |key| has_seen(&transaction, &self.job, key))?;
                 if is_new {
                     if let Err(error) = self.effect.apply_alone(&transaction, entry)? {
-                        failure = Some(error);
-                        break;
+                        if page.tally_name().is_none() {
+                            failure = Some(error);
+                            break;
+                        }
+                        if !page.failed(index, &error) {
+                            break;
+                        }
+                        passed.insert(index);
+                        are_new.push(false);
+                        continue;
                     }
                     key.map_or(Ok(()), |key| add_key(&transaction, &self.job, &key))?;
                 }
@@ -298,6 +313,7 @@ impl Sqlite {
             }
         };
         for (&(index, _), is_new) in entries.iter().zip(are_new) {
+            // The page keeps the failure of an entry that was passed.
             if is_new { page.delivered(index) } else { page.duplicate(index) }
         }
         if let Some(error) = failure {

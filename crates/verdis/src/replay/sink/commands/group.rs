@@ -1,7 +1,7 @@
 //! The Redis sink for a consumer group: one script call per slot checks the tally there, runs the
 //! entries' commands and extends the tally. So a call is safe to send again, by any consumer at any time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
@@ -16,7 +16,7 @@ use crate::batch::{Batch, Durability};
 use crate::connection::{Delivery, Request};
 use crate::consume::spans::{Span, Spans};
 use crate::consume::tally::{Place, Tallies, Tally, rolled_back, unreadable};
-use crate::consume::turn::{Overlap, samples};
+use crate::consume::turn::{Overlap, Written, samples};
 use crate::context::Context;
 use crate::receipt::{Script, Steps};
 use crate::replay::sink::contract::new_owner;
@@ -51,6 +51,9 @@ struct Header<'a> {
     steps: Steps<'a>,
     spans: Vec<String>,
     counts: Vec<usize>,
+    passes_failures: bool,
+    /// For each entry of an ordered page, `1` if later ones must not run after its failure.
+    stops: String,
     samples: String,
     group: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -154,7 +157,14 @@ impl Commands {
                 indexes.sort_unstable();
             }
             let mut call = self.call_for(page, (slot, &routes), &indexes, (&owner, &group))?;
-            let entries = page.turn()?.1;
+            let (turn, entries) = page.turn()?;
+            if turn.order.is_some() {
+                let stop = |part: &Part| if turn.may_pass(part.index) { '0' } else { '1' };
+                call.header.stops = parts.iter().map(stop).collect();
+                // Entries that a failover made pending again must come before this page.
+                call.header.known =
+                    self.known_pages.get(&call.keys[0]).map_or(0, |page| page.number);
+            }
             add_entries(&mut call, (&commands, parts), entries, routes.is_cluster());
             self.declare_keys(&mut call, (&commands.batch, parts), map.as_ref(), &routes);
             calls.push((call, indexes));
@@ -167,7 +177,7 @@ impl Commands {
         {
             match answer {
                 Ok(delivery) => self.take_answer(page, &delivery, (slot, &call), parts, indexes)?,
-                Err(error) => self.take_error(page, error, parts[0].index)?,
+                Err(error) => self.take_error(page, error, &call.keys[0], parts[0].index)?,
             }
         }
         Ok(())
@@ -210,10 +220,25 @@ impl Commands {
         routes: &Routes,
     ) -> BTreeMap<u16, Vec<Part>> {
         let (mut by_slot, mut start) = (BTreeMap::<_, Vec<_>>::new(), 0);
+        let order = page.order().filter(|_| routes.is_cluster()).cloned();
+        let mut slot_of_key = HashMap::new();
         for (place, (&index, entry)) in commands.indexes.iter().zip(&commands.entries).enumerate() {
             let part = Part { index, place, commands: start..start + entry.1 };
             start = part.commands.end;
-            match self.slot_of(&commands.batch, part.commands.clone(), map, routes) {
+            let slot = self.slot_of(&commands.batch, part.commands.clone(), map, routes);
+            // No order holds between the calls, so a key's entries wait from its second slot on.
+            if let Some(order) = &order {
+                match slot_of_key.entry(order.keys[index]) {
+                    hash_map::Entry::Vacant(first) => _ = first.insert(slot),
+                    hash_map::Entry::Occupied(earlier)
+                        if slot.is_some() && *earlier.get() == slot => {}
+                    hash_map::Entry::Occupied(mut earlier) => {
+                        earlier.insert(None);
+                        continue;
+                    }
+                }
+            }
+            match slot {
                 Some(slot) => by_slot.entry(slot).or_default().push(part),
                 None => {
                     let problem = "its keys lie in several slots, so its commands cannot apply together; give them one {hash tag}";
@@ -243,6 +268,7 @@ impl Commands {
                 .map_or(0, |page| page.number),
             waits: self.durability.is_some(),
             stops_early: self.templates.is_some(),
+            passes_failures: !self.is_copy,
             spans: spans
                 .iter()
                 .map(|span| format!("{} {}", padded(span.after), padded(span.through)))
@@ -309,7 +335,7 @@ impl Commands {
         let words: Vec<_> = delivery.replies().take(1).flat_map(Reply::elements).collect();
         let number = |reply: Reply<'_>| reply.as_int().unwrap_or(0).unsigned_abs();
         let known = self.known_pages.entry(call.keys[0].clone()).or_default();
-        let &[_, pages, spans, letters, code, is_acknowledged] = words.as_slice() else {
+        let &[_, pages, spans, letters, codes, is_acknowledged] = words.as_slice() else {
             let (tally, own_page) = parse_tally(delivery, &self.owner)?;
             let is_own = own_page > known.number;
             known.number = own_page;
@@ -318,13 +344,22 @@ impl Commands {
             return Ok(());
         };
         *known = KnownPage { number: number(pages), may_be_lost: number(is_acknowledged) == 1 };
-        let answer = &mut page.turn()?.0.answer;
+        let (turn, entries) = page.turn()?;
         let letters = letters.as_bytes().unwrap_or_default().iter().zip(parts);
-        answer.written.push((Some(slot), number(spans) as usize));
-        let finished = letters
-            .clone()
-            .filter(|letter| number(is_acknowledged) == 1 && b"DR".contains(letter.0));
-        answer.acknowledged.extend(finished.map(|(_, part)| part.index));
+        let finished = letters.clone().filter(|letter| b"DR".contains(letter.0));
+        let mut finished = finished.map(|(_, part)| part.index);
+        let count = if known.may_be_lost {
+            turn.answer.acknowledged.extend(finished);
+            None
+        } else {
+            finished.next_back().map(|index| (known.number, entries[index].id()))
+        };
+        turn.answer.written.push(Written {
+            place: Some(slot),
+            spans: number(spans) as usize,
+            count,
+        });
+        let mut codes = codes.as_str().unwrap_or_default().lines();
         for (&letter, part) in letters {
             match letter {
                 b'D' => page.delivered(part.index),
@@ -332,7 +367,7 @@ impl Commands {
                 _ => {
                     _ = page.failed(
                         part.index,
-                        &self.failure_in_group(letter, code.as_str().unwrap_or_default()),
+                        &self.failure_in_group(letter, codes.next().unwrap_or_default()),
                     )
                 }
             }
@@ -353,10 +388,18 @@ impl Commands {
     fn take_error(
         &mut self,
         page: &mut Page<'_>,
-        error: Error,
+        mut error: Error,
+        tally: &[u8],
         index: usize,
     ) -> Result<(), SinkError> {
+        let may_be_lost = self.known_pages.get(tally).is_some_and(|page| page.may_be_lost);
         match error.cause() {
+            Cause::RolledBack if may_be_lost => {
+                self.known_pages.remove(tally);
+                page.turn()?.0.answer.is_set_back = true;
+                let message = "the server has lost the last pages, so their entries come again";
+                error = Error::new(Cause::Unreachable, message);
+            }
             Cause::RolledBack | Cause::Unsupported => return Err(error.into()),
             // A declared key needs the rights to read and to write it, which its commands may not.
             _ => self.hides_keys |= error.code() == Some("NOPERM"),
@@ -401,6 +444,7 @@ fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u64), Error> 
                     .map(|ids| Span { after: ids[0], through: ids[1] })
                     .collect();
             }
+            ("pages", _) => tally.pages = value.parse().map_err(|_| unreadable())?,
             ("sample", rank) => {
                 let sample = rank.parse().ok().zip(serde_json::from_str(value).ok());
                 tally.samples.extend([sample.ok_or_else(unreadable)?]);
