@@ -3,7 +3,9 @@
 mod failures;
 mod filters;
 mod guards;
+mod order;
 mod payloads;
+mod restores;
 mod servers;
 
 use std::collections::HashMap;

@@ -45,7 +45,12 @@ async fn count(
     page_bytes: usize,
 ) -> Result<Option<u64>, Error> {
     let tracker = &mut stream.tracker;
-    let mut ids = Ids { after: tracker.cursor, through: tracker.through, reach: tracker.through };
+    let mut ids = Ids {
+        after: tracker.cursor,
+        through: tracker.through,
+        reach: tracker.through,
+        anchor: None,
+    };
     let mut count = 0;
     for _ in 0..MAX_COUNTED_PAGES {
         if ids.after >= ids.through {

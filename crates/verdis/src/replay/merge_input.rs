@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::gap::GapSpan;
 use super::id::StoredId;
 use super::job_state::{Change, StreamState};
-use super::reader::{FetchedPage, Ids, ReadFrom};
+use super::reader::{FetchedPage, Ids, Probe, ReadFrom};
 use super::stream_info::ArchiveContents;
 use super::{Entry, StreamId};
 
@@ -31,6 +31,8 @@ pub(super) struct Input {
     /// The last id that was read, and the last that is known to need reading.
     read_through: StreamId,
     through: StreamId,
+    /// The last entry that was read.
+    anchor: Option<StreamId>,
     /// The first unread entry, if it has been seen.
     pub(super) next_id: Option<StreamId>,
     needs_a_look: bool,
@@ -54,6 +56,7 @@ impl Input {
             held_bytes: 0,
             read_through: state.tracker.cursor,
             through: state.tracker.through,
+            anchor: state.tracker.anchor.as_ref().map(|anchor| anchor.id),
             next_id: None,
             needs_a_look: false,
             share: 0,
@@ -79,7 +82,11 @@ impl Input {
 
     pub(super) fn unread(&self) -> Ids {
         let reach = self.follows_to.unwrap_or_default().max(self.through);
-        Ids { after: self.read_through, through: self.through, reach }
+        // An entry from the archive need never have been in this stream.
+        let is_live =
+            |id: &StreamId| self.archive.as_ref().is_none_or(|archive| archive.last.id < *id);
+        let anchor = self.anchor.filter(|id| self.follows_to.is_some() && is_live(id));
+        Ids { after: self.read_through, through: self.through, reach, anchor }
     }
 
     /// When following, the id after which an entry would be news. `None` once the window is complete.
@@ -114,6 +121,7 @@ impl Input {
         (self.read_through, self.through) = (page.through, self.through.max(page.through));
         (self.next_id, self.needs_a_look) = (None, false);
         self.entry_bytes = page.entries.last().map_or(self.entry_bytes, Entry::size);
+        self.anchor = page.entries.last().map(Entry::id).or(self.anchor);
         self.held_bytes += bytes;
         self.waiting.push_back(page);
         bytes
@@ -134,7 +142,7 @@ impl Input {
         loop {
             if self.current.is_none() {
                 let Some(page) = self.waiting.pop_front() else { break };
-                self.observe(page.entries.first().map(Entry::id), page.origin);
+                self.observe(page.entries.first().map(Entry::id), page.origin, page.probe);
                 self.current = Some((page.entries.into(), page.through));
                 note(&self.state, entries, None);
             }
@@ -195,7 +203,7 @@ impl Input {
     }
 
     /// The cursor is where the page starts, and `first` is its first entry.
-    fn observe(&mut self, first: Option<StreamId>, origin: ReadFrom) {
+    fn observe(&mut self, first: Option<StreamId>, origin: ReadFrom, probe: Option<Probe>) {
         let StreamState { tracker, origin: start, .. } = &mut self.state;
         let ReadFrom::Live(info) = origin else { return tracker.lose_count() };
         if let Some(info) = &info {
@@ -211,7 +219,9 @@ impl Input {
                 tracker.floor = tracker.floor.max(info.head().previous().min(tracker.through));
             }
         }
-        tracker.observe(info, None, self.archive.as_ref());
+        let anchor = tracker.anchor.as_ref().map(|anchor| anchor.id);
+        let anchor_now = probe.filter(|probe| Some(probe.id) == anchor).map(|probe| probe.found);
+        tracker.observe(info, anchor_now, self.archive.as_ref());
         tracker.expect_upcoming(first);
         tracker.upcoming = first.filter(|&id| id <= tracker.clear_through()).map(StoredId);
     }

@@ -25,6 +25,13 @@ pub(super) struct FetchedPage {
     pub(super) entries: Vec<Entry>,
     pub(super) through: StreamId,
     pub(super) origin: ReadFrom,
+    /// What the stream held at [`Ids::anchor`], if that was asked for.
+    pub(super) probe: Option<Probe>,
+}
+
+pub(super) struct Probe {
+    pub(super) id: StreamId,
+    pub(super) found: Option<EntryDigest>,
 }
 
 pub(super) enum ReadFrom {
@@ -48,6 +55,9 @@ pub(super) struct Ids {
     pub(super) through: StreamId,
     /// A follower also takes what has been added since, up to here.
     pub(super) reach: StreamId,
+    /// The last entry that a follower has read. A server that goes back to a snapshot can give its id
+    /// to another entry, and then have the same figures as before.
+    pub(super) anchor: Option<StreamId>,
 }
 
 /// What the readers of one replay share.
@@ -167,7 +177,7 @@ impl Reader {
         entries.sort_by_key(Entry::id);
         entries.dedup_by_key(|entry| entry.id());
         self.archive = Some(archive);
-        Ok(FetchedPage { entries, through: live.through, origin: ReadFrom::Archive })
+        Ok(FetchedPage { entries, through: live.through, origin: ReadFrom::Archive, probe: None })
     }
 
     async fn live(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
@@ -175,6 +185,9 @@ impl Reader {
         let mut count = fitting.min(self.max_count).clamp(1, self.source.page_entries);
         let delivery = loop {
             let mut request = self.range(ids.after, ids.reach, count);
+            if let Some(id) = ids.anchor.map(|id| id.to_string()) {
+                request.push([b"XRANGE", self.key.as_slice(), id.as_bytes(), id.as_bytes()]);
+            }
             request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
             // Each limit has a connection of its own, so there should be few different ones.
             let limit = bytes.max(SMALL_PAGE_BYTES).saturating_mul(TOLERANCE);
@@ -187,13 +200,16 @@ impl Reader {
             }
         };
         let mut entries = self.parse_entries(&delivery.bytes)?;
-        // XINFO's reply starts where the last entry ends, which saves scanning the page again.
+        // The next reply starts where the last entry ends, which saves scanning the page again.
         let len = entries.last().map(Entry::end);
-        let second = match len {
-            Some(len) => Frames::new(&delivery.bytes[len..]).next(),
-            None => delivery.replies().nth(1),
-        };
-        let info = self.parse_info(&delivery, second)?.ok();
+        let mut later = Frames::new(&delivery.bytes[len.unwrap_or(0)..]).skip(len.is_none().into());
+        let mut probe = None;
+        if let Some(id) = ids.anchor {
+            let reply = later.next().ok_or_else(|| Error::unexpected("XRANGE"))?;
+            let found = self.parse_entries(&delivery.bytes.slice_ref(reply.raw()))?;
+            probe = Some(Probe { id, found: found.first().map(EntryDigest::of) });
+        }
+        let info = self.parse_info(&delivery, later.next())?.ok();
         // A page that waits for its turn in a merge must not keep a much larger buffer in memory.
         let is_small = |len: &usize| *len < SMALL_PAGE_BYTES.max(self.info_bytes * 2);
         if let Some(len) = len.filter(|_| self.naming.shows_stream).filter(is_small) {
@@ -210,7 +226,7 @@ impl Reader {
             self.entry_bytes = mean.max(last.size());
         }
         self.max_count = count.saturating_mul(4);
-        Ok(FetchedPage { entries, through, origin: ReadFrom::Live(info) })
+        Ok(FetchedPage { entries, through, origin: ReadFrom::Live(info), probe })
     }
 
     fn range(&self, after: StreamId, through: StreamId, count: usize) -> Request {

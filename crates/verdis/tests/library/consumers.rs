@@ -139,6 +139,52 @@ async fn rivals_apply_each_entry_once_in_any_slot_while_slots_move() {
 }
 
 #[tokio::test]
+async fn in_order_a_late_page_changes_nothing_and_a_failure_holds_back_its_key() {
+    let (source, target) = (Server::start(), Rig::start().await);
+    let client = Client::connect(source.url()).await.unwrap();
+    source.add_entries("s", 1..=300);
+    target.drill.inject(Fault::hold("EVALSHA").after(2));
+    let stalled = client.consume(["s"], "g").order_by("none").claim_after(Duration::ZERO);
+    let stalled = tokio::spawn(stalled.run(pushes(&target.client, one_list)));
+    until("its page is held", || target.drill.fired() == 1).await;
+    stalled.abort();
+    let sink = target.direct.commands_sink("list", |entry, batch| {
+        if number(entry) % 100 == 0 && entry.deliveries() < 3 {
+            return Err(SinkError::new("not yet"));
+        }
+        Ok(_ = batch.push(Cmd::rpush("list", number(entry))))
+    });
+    drain(&client).order_by("none").run(sink).await.unwrap();
+    target.drill.release();
+    target.settle(1).await;
+    assert!(target.server.query::<Vec<u64>>("LRANGE list 0 -1").into_iter().eq(1..=300));
+}
+
+#[tokio::test]
+async fn in_order_an_entry_waits_for_an_earlier_one_in_another_slot() {
+    let cluster = Cluster::start();
+    cluster.nodes[cluster.first_owner("s")].add_entries("s", 1..=9);
+    cluster.query::<()>("SET list:6 text");
+    let client = Client::connect(cluster.url()).await.unwrap();
+    let consume = drain(&client).order_by("event").max_deliveries(2).page_entries(4);
+    let ended = consume.run(pushes(&client, |n| format!("list:{n}"))).await.unwrap_err();
+    assert_eq!(ended.summary().unwrap().left_pending(), 1);
+    let lengths = [5, 7, 8, 9].map(|n| cluster.query::<u64>(&format!("LLEN list:{n}")));
+    assert_eq!(lengths, [1, 0, 1, 1]);
+}
+
+#[tokio::test]
+async fn in_order_unclear_failures_of_few_keys_are_an_outage_too() {
+    let server = Server::start();
+    let client = Client::connect(server.url()).await.unwrap();
+    server.add_entries("s", 1..=50);
+    let consume = drain(&client).order_by("none").max_deliveries(1).outage_after(3);
+    let consume = consume.dead_letter_stream("dead").give_up_after(Duration::ZERO);
+    let ended = consume.for_each(|_| Err(SinkError::new("500").unclear(100))).await.unwrap_err();
+    assert_eq!((ended.error().cause(), server.query::<u64>("XLEN dead")), (Cause::Unreachable, 2));
+}
+
+#[tokio::test]
 async fn a_consumer_waits_on_streams_in_several_slots() {
     let cluster = Cluster::start();
     let client = Client::connect(cluster.url()).await.unwrap();

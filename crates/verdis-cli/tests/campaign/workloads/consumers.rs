@@ -1,5 +1,5 @@
 //! Several `verdis consume` in one group. One is killed, one stalls until long after a drain has
-//! finished its entries, and the drain is killed too.
+//! finished its entries, and the drain is killed too. Half of the groups that write to SQL keep an order.
 
 use std::time::Duration;
 
@@ -37,12 +37,19 @@ impl Caller {
     }
 
     pub(crate) async fn consume_to_sql(&mut self) {
-        let (mut program, group) =
-            self.consumer_program("--db sink.db --sql 'INSERT INTO seen VALUES (:n)'");
+        // Entries that lack the field count as equal, so this asks for the order of the whole stream.
+        let (flags, order) = if self.random.bool() {
+            ("--order-by none --optional none", "rowid")
+        } else {
+            ("", "n")
+        };
+        let sink = format!("{flags} --db sink.db --sql 'INSERT INTO seen VALUES (:n)'");
+        let (mut program, group) = self.consumer_program(&sink);
         let database = rusqlite::Connection::open(program.path("sink.db")).unwrap();
         database.execute("CREATE TABLE seen (n INTEGER)", []).unwrap();
         if self.consume(&mut program, &group, false).await {
-            let mut rows = database.prepare("SELECT n FROM seen ORDER BY n").unwrap();
+            let mut rows =
+                database.prepare(&format!("SELECT n FROM seen ORDER BY {order}")).unwrap();
             let seen = rows.query_map([], |row| row.get::<_, u32>(0)).unwrap();
             let seen = seen.map(|number| number.unwrap().into()).collect();
             self.history.readings.push(Reading {
@@ -88,7 +95,9 @@ impl Caller {
                 End::Killed | End::Exit(4) => {}
                 End::Exit(2) if !has_group => {}
                 // A failover can take the group, or pages of the target.
-                End::Exit(2 | 3 | 5) if self.progress().has_failed_over_since(began) => {}
+                End::Exit(2 | 5) if self.progress().has_failed_over_since(began) => {}
+                // Each later run would report the same loss.
+                End::Exit(3) if self.progress().has_failed_over_since(began) => break false,
                 End::Exit(_) => {
                     self.give_up(program);
                     break false;

@@ -36,6 +36,25 @@ fn without_a_dead_letter_it_stays_pending_and_the_others_go_on() {
 }
 
 #[test]
+fn failures_cost_the_server_calls_by_the_page_and_not_by_the_entry() {
+    let add = "for n = 1, 8000 do redis.call('XADD', 's', n .. '-0', unpack(n % 2 == 1 and {'n', n} or n % 4 == 0 and {'n', 'x'} or {'m', n})) end";
+    for (dead_letter, code, left) in [("", 1, 4000), ("--dead-letter-stream dead", 0, 0)] {
+        let (server, desk) = crate::support::direct();
+        server.try_query::<()>(testkit::cmd("EVAL").arg(add).arg(0)).unwrap();
+        let line = "consume s --group g --drain --max-deliveries 2 --command 'INCRBY sum {{n}}'";
+        desk.run(&format!("{line} {dead_letter}"), code).says("4000 entries delivered");
+        let calls = server.calls("eval") + server.calls("evalsha");
+        assert!(calls < 400, "{calls}");
+        let pending: verdis::redis::streams::StreamPendingReply = server.query("XPENDING s g");
+        assert_eq!((server.number("sum"), pending.count()), (4000 * 4000, left));
+        // The tally has what applied, and none of the entries that were left.
+        server.run("XGROUP SETID s g 0");
+        desk.run("consume s --group g --drain --claim-after 0 --command 'INCR again'", 0);
+        assert_eq!(server.number("again"), left as i64);
+    }
+}
+
+#[test]
 fn an_entry_that_kills_its_consumers_takes_no_other_to_the_dead_letter() {
     let (server, desk) = with_group(5);
     let exec = "--exec 'echo $VERDIS_ID >> log; [ $VERDIS_ID != 3-0 ] || kill -9 $PPID'";

@@ -62,6 +62,23 @@ fn a_silent_target_is_an_outage_after_one_timeout() {
 }
 
 #[test]
+fn a_silent_node_of_a_followers_target_is_an_outage_after_one_timeout() {
+    let ((server, desk), cluster) = (with_group(1), testkit::Cluster::start());
+    let sink = format!("--command 'RPUSH list:{{{{n}}}} x' --to-url {}", cluster.url());
+    let running =
+        desk.spawn(&format!("replay s --follow --job j {sink} --timeout 1s --retry-for 1h"));
+    wait_until("it runs", || cluster.query::<u64>("LLEN list:1") == 1);
+    let silent = &cluster.nodes[cluster.first_owner("list:2")];
+    silent.signal("STOP");
+    server.add_entries("s", 2..=2);
+    wait_until("it says so", || desk.read("stderr").contains(" again"));
+    silent.signal("CONT");
+    wait_until("it goes on", || desk.read("stderr").contains("the outage is over"));
+    running.signal("TERM");
+    assert_eq!((running.wait(), cluster.query::<u64>("LLEN list:2")), (Some(0), 1));
+}
+
+#[test]
 fn a_full_server_is_read_and_as_a_target_is_given_up_in_time() {
     let (server, desk) = with_group(4);
     server.run("CONFIG SET maxmemory 1");

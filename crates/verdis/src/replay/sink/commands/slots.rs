@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::failure::answer;
 use super::losses::{Loss, is_slot_behind, slots_behind};
-use super::stored::{StoredJob, ask, texts};
+use super::stored::{StoredJob, ask, ask_within, texts};
 use crate::batch::{Batch, Durability};
 use crate::connection::Request;
 use crate::context::Context;
@@ -42,6 +42,8 @@ pub(super) struct Slots {
     is_resumable: bool,
     /// Only then does one id say which entries a slot still has.
     pub(super) is_of_one_stream: bool,
+    /// A follower waits out an outage itself, and must hear of it soon.
+    pub(super) is_following: bool,
     /// How many entries each slot has confirmed, and when it last did.
     counts: HashMap<u16, (u64, Instant)>,
     /// The slots whose counts the job's hash does not have yet.
@@ -108,6 +110,7 @@ impl Slots {
             start: start.to_owned(),
             is_resumable,
             is_of_one_stream,
+            is_following: false,
             counts: counts.collect(),
             unsaved: HashSet::new(),
             was_lost: AtomicBool::new(false),
@@ -117,6 +120,11 @@ impl Slots {
 
     fn key(&self, slot: u16) -> Vec<u8> {
         marks_key(&self.context, &self.job, slot)
+    }
+
+    fn retry(&self) -> crate::Retry {
+        let retry = self.context.topology.retry();
+        if self.is_following { retry.brief() } else { retry }
     }
 
     /// Without a job the marks expire, so a slot that has long been idle may have lost them.
@@ -186,7 +194,8 @@ impl Slots {
             steps.encode(SCRIPT.invocation(is_loaded), &keys, &header, &mut request);
             wait.inspect(|(durability, fell_short)| durability.push(&mut request, *fell_short));
             let mut was_lost = false;
-            let delivery = ask(&self.context, &marks, &request, &mut was_lost).await;
+            let delivery =
+                ask_within(self.retry(), &self.context, &marks, &request, &mut was_lost).await;
             self.was_lost.fetch_or(was_lost, Ordering::Relaxed);
             let delivery = delivery?;
             let refusal = delivery.replies().next().and_then(Reply::as_error);
@@ -220,7 +229,7 @@ impl Slots {
         if self.context.topology.routes().await?.is_older_than([7, 0, 0]) {
             for slot in self.one_per_node(Vec::from_iter(by_slot.keys().copied())).await? {
                 let stored = StoredJob::on(&self.context, &self.key(slot), &self.job).await?;
-                stored.wait_until_writable(self.context.topology.retry()).await?;
+                stored.wait_until_writable(self.retry()).await?;
             }
         }
         let mut calls = Vec::with_capacity(by_slot.len());

@@ -55,6 +55,7 @@ impl Commands {
         let is_of_a_file = self.note_lines(page, &routed).await?;
         let goes_in_turn = is_of_a_file && page.progress.replay.dead_letter.is_none();
         slots.is_of_one_stream = page.progress.state.is_of_one_stream();
+        slots.is_following = self.is_following;
         let at_once = routed.iter().filter(|_| !goes_in_turn).collect();
         let answers = slots.call_all(at_once, (batch, &map)).await.map_err(in_doubt)?;
         let mut answers: HashMap<_, _> = answers.into_iter().collect();
