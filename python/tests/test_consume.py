@@ -53,6 +53,49 @@ def test_a_failing_entry_is_rolled_back_and_reaches_the_dead_letter_with_its_exc
     assert (seen(db), dead) == ([n for n in ALL if n != 7], [("8-0", ZeroDivisionError)])
 
 
+def test_consumers_keep_each_key_in_order_through_failures(r, tmp_path):
+    def consume():
+        def handle(entry):
+            n = int(entry["n"])
+            db.execute("INSERT INTO seen VALUES (?, ?)", [n, entry.deliveries])
+            if n % 4 == 0 and entry.deliveries < 3:
+                raise ValueError
+
+        db = sqlite3.connect(tmp_path / "db", timeout=60)
+        summaries.append(r.consume("orders", "g", order_by="event", **QUICK).run(handle, db=db))
+        db.close()
+
+    summaries, db = [], sqlite3.connect(tmp_path / "db")
+    db.execute("CREATE TABLE seen (n INTEGER, deliveries INTEGER)")
+    threads = [threading.Thread(target=consume) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    rows = db.execute("SELECT n, deliveries FROM seen ORDER BY n / 2, rowid").fetchall()
+    db.close()
+    assert rows == [(n, 1 if n % 4 else 3) for n in ALL]
+    assert ([summary.is_drained for summary in summaries], pending(r)) == ([True] * 3, 0)
+
+    with pytest.raises(verdis.Incomplete, match="ordered by event"):
+        r.consume("orders", "g", **QUICK).run(print)
+    r.consume("orders", "g", change_order=True, **QUICK).run(print)
+    with pytest.raises(TypeError, match="one field"):
+        r.consume("orders", "g", order_by=["a", "b"])
+
+
+def test_a_page_goes_on_after_entries_that_fail(r, db):
+    def handle(entry):
+        db.execute("INSERT INTO seen VALUES (?)", [entry["n"]])
+        if int(entry["n"]) % 2:
+            raise ValueError
+
+    r.consume("orders", "g", dead_letter_stream="dead", max_deliveries=2, **QUICK).run(
+        handle, db=db
+    )
+    assert (seen(db), r.xlen("dead"), pending(r)) == (ALL[::2], 30, 0)
+
+
 def test_an_outage_uses_up_no_deliveries(r):
     def handle(entry):
         if next(failures, False):

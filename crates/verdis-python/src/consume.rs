@@ -19,6 +19,9 @@ use crate::{report, seconds, setting};
 /// As `verdis._delivery.PAGE_SECONDS`.
 const PAGE_TIME: Duration = Duration::from_millis(200);
 
+/// Python keeps only so many exceptions for the dead letter: `verdis._delivery._MAX_FAILURES`.
+const MAX_PARTS: usize = 1000;
+
 #[derive(IntoPyObject)]
 struct SummaryData {
     consumer: String,
@@ -78,7 +81,8 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
         .change_filter(setting!(plan, "change_filter" as bool))
         .change_order(setting!(plan, "change_order" as bool))
         .try_with_replay(|replay| delivery::configure(replay, plan))?;
-    consume = setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
+    consume =
+        setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
     consume =
         setting!(plan, "consumer" as Option<String>).into_iter().fold(consume, Consume::consumer);
     consume = time("claim_after")?.into_iter().fold(consume, Consume::claim_after);
@@ -139,9 +143,10 @@ impl Sink for InPython {
         }
         // Python returns at a failure. The page goes on, so that its tally is not rewritten for each.
         let (mut rest, mut len) = (entries.as_slice(), entries.len());
-        loop {
+        for _ in 0..MAX_PARTS {
             let part = &rest[..len.min(rest.len())];
-            let asked = Vec::from_iter(part.iter().map(|(_, entry)| Entry::new(entry, &self.codec)));
+            let asked =
+                Vec::from_iter(part.iter().map(|(_, entry)| Entry::new(entry, &self.codec)));
             let answer = checked(self.link.ask("page", asked).await)?;
             let has_passed = delivery::take_marks(page, part.iter().map(|entry| entry.0), &answer);
             let is_whole = answer.bytes.len() == part.len() && answer.text.is_none();

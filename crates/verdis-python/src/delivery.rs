@@ -231,7 +231,11 @@ pub fn why(answer: &Answer) -> &str {
 
 /// Python answers a page with a byte per entry that it came to, as in `verdis._delivery.Mark`. If the
 /// last one failed, the text says why. Returns whether it did, and the page may still go on.
-pub fn take_marks(page: &mut Page<'_>, indexes: impl Iterator<Item = usize>, answer: &Answer) -> bool {
+pub fn take_marks(
+    page: &mut Page<'_>,
+    indexes: impl Iterator<Item = usize>,
+    answer: &Answer,
+) -> bool {
     let mut goes_on = false;
     for (mark, index) in answer.bytes.iter().zip(indexes) {
         let error = || SinkError::new(why(answer));

@@ -64,7 +64,9 @@ impl Consumer {
         let (turn, started) = (self.turn_for(stream, spans, order.clone()), Instant::now());
         let (outcomes, mut answer, result) = self.pages.hand_over(&entries, turn, sink).await;
         let tried = outcomes.iter().filter(|outcome| !matches!(outcome, Outcome::Untried)).count();
-        self.adjust_room(len, tried, started.elapsed(), sink.keeps_checkpoint());
+        // Entries that had applied before say nothing of how many the sink can take.
+        let taken = if answer.overlaps.is_empty() { tried } else { len };
+        self.adjust_room(len, taken, started.elapsed(), sink.keeps_checkpoint());
         let overlaps = std::mem::take(&mut answer.overlaps);
         let before = self.summary.delivered;
         let outage = self.settle(stream, outcomes, &answer);

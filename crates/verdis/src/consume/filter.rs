@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use percent_encoding::percent_encode;
 use serde::Serialize;
 
-use super::Notice;
 use super::builder::Settings;
 use super::consumer::Consumer;
 use super::spans::Span;
@@ -34,7 +33,7 @@ pub(super) struct GroupFilter {
     order: String,
     /// The fields that it names, and that no entry is known to have had.
     unseen: Vec<Vec<u8>>,
-    /// This user may not use the records.
+    /// This user may not use the records, and the consumer has no need of them.
     is_denied: bool,
 }
 
@@ -245,14 +244,15 @@ impl Consumer {
             return Ok(None);
         }
         let delivery = self.sources[stream].group.ask(request).await?;
-        if delivery.errors().any(|line| line.starts_with(b"NOPERM"))
-            && !(self.settings.changes_filter || self.settings.changes_order || self.is_ordered())
-        {
-            self.filter.is_denied = true;
-            if !self.filter.identity.is_empty() {
-                (self.settings.on_notice)(Notice::FilterUnchecked {});
+        if delivery.errors().any(|line| line.starts_with(b"NOPERM")) {
+            let Settings { changes_filter, changes_order, .. } = self.settings;
+            let is_plain = self.filter.identity.is_empty() && self.filter.order.is_empty();
+            if is_plain && !changes_filter && !changes_order {
+                self.filter.is_denied = true;
+                return Ok(None);
             }
-            return Ok(None);
+            let problem = "this user may not check that the group's consumers have the same filter and order (NOPERM); allow HMGET, HSET and HDEL on the keys verdis:tally*";
+            return Err(Error::new(Cause::Denied, problem).with_code("NOPERM"));
         }
         let mut fields = Error::check("the group's filter", delivery.replies().next())?.elements();
         let [format, filter, checked, order] =

@@ -56,10 +56,6 @@ pub enum Notice<'a> {
         /// Its name or path.
         field: &'a [u8],
     },
-    /// This user may not use the record of the group's filter, so a consumer with another filter
-    /// would go unnoticed.
-    #[non_exhaustive]
-    FilterUnchecked {},
     /// Another member of the group has read entries of a stream that this consumer keeps in order. It
     /// is told once.
     #[non_exhaustive]
@@ -89,10 +85,7 @@ impl<'a> Notice<'a> {
             Self::DeadLetter { entry, .. }
             | Self::LeftPending { entry, .. }
             | Self::AppliedInPart { entry, .. } => Some(entry.stream()),
-            Self::AbsentField { .. }
-            | Self::FilterUnchecked {}
-            | Self::Outage { .. }
-            | Self::Recovered {} => None,
+            Self::AbsentField { .. } | Self::Outage { .. } | Self::Recovered {} => None,
         }
     }
 }
@@ -120,9 +113,6 @@ impl fmt::Display for Notice<'_> {
                 let name = String::from_utf8_lossy(field);
                 write!(f, "no entry had a field {} so far; is it misspelt?", name.escape_debug())
             }
-            Self::FilterUnchecked {} => f.write_str(
-                "cannot check that the group's consumers have the same filter; allow HMGET, HSET and HDEL on the keys verdis:tally*",
-            ),
             Self::OtherReader { .. } => f.write_str(
                 "another member of the group has read entries out of turn; this consumer waits for them, but cannot keep that member in order",
             ),

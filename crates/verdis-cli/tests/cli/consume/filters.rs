@@ -86,9 +86,10 @@ fn on_an_empty_stream_a_misspelt_field_ends_the_consumer_at_the_first_entry() {
 }
 
 #[test]
-fn a_user_who_may_not_read_the_record_is_warned() {
+fn a_user_who_may_not_read_the_record_is_refused_a_filter() {
     let (server, desk) = with_group(3);
     server.run("ACL SETUSER reader on >secret ~s +@all");
-    let line = "consume s --group g --drain --out - --where event=1 --user reader -a secret";
-    assert_eq!(ids(desk.run(line, 0).says("cannot check").rows()), "2-0 3-0");
+    let line = "consume s --group g --drain --out - --user reader -a secret";
+    desk.run(&format!("{line} --where event=1"), 2).says("allow HMGET, HSET and HDEL");
+    assert_eq!(ids(desk.run(line, 0).rows()), "1-0 2-0 3-0");
 }
