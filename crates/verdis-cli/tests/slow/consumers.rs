@@ -39,6 +39,37 @@ fn each_row_arrives_once_in_postgres_through_kills_stalls_and_cut_connections() 
     assert_eq!(desk.rows("dead").len(), 1);
 }
 
+#[test]
+fn postgres_gets_each_event_in_order_through_failures_kills_and_stalls() {
+    let ((server, desk), database) = (direct(), Postgres::start());
+    server.add_entries("s", 1..=6000);
+    // Every seventh insert fails, whichever row it has.
+    database.sql("CREATE TABLE t (place serial CHECK (place % 7 != 0), n integer, event integer)");
+    let line = format!(
+        "consume s --group g --order-by event --claim-after 200ms --max-deliveries 9999 --db {} --sql 'INSERT INTO t (n, event) VALUES (:n, :event)'",
+        database.url()
+    );
+    let count = || database.sql("SELECT count(*) FROM t").parse::<u64>().unwrap();
+    let start = || desk.spawn(&format!("{line} --count 50 --rate 1000"));
+    let move_on = || {
+        let before = count();
+        wait_until("the group has moved", || count() > before.min(5000) + 100);
+    };
+    let stalled = start();
+    move_on();
+    let killed = start();
+    stalled.signal("STOP");
+    move_on();
+    stalled.signal("CONT");
+    drop(killed);
+    move_on();
+    desk.run(&format!("{line} --drain"), 0);
+    let swapped =
+        "SELECT count(*) FROM t a JOIN t b USING (event) WHERE a.n < b.n AND a.place > b.place";
+    assert_eq!(database.sql(swapped), "0");
+    assert_eq!(database.sql("SELECT count(*), count(DISTINCT n) FROM t"), "6000|6000");
+}
+
 fn assert_copied_once(server: &Server, key: &str) {
     let mut copied = server.entry_numbers(key);
     copied.sort_unstable();
@@ -47,14 +78,15 @@ fn assert_copied_once(server: &Server, key: &str) {
 
 #[test]
 fn a_failover_that_loses_effects_and_acknowledgements_doubles_and_loses_nothing() {
-    for is_remote in [false, true] {
+    let in_order = "--order-by none --optional none";
+    for (is_remote, order) in [(false, ""), (true, ""), (false, in_order), (true, in_order)] {
         let (mut setup, remote) = (Sentinels::with(&[], &[]), Server::start());
         let desk = Desk::new("redis://main".into());
         setup.master.add_entries("s", 1..=10_000);
         let url = if is_remote { format!("--to-url {}", remote.url()) } else { String::new() };
         let flags = crate::failover::sentinel_flags(&setup);
         let running = desk.spawn(&format!(
-            "consume s --group g --drain --claim-after 1s --rate 2000 --to-stream copy {url} {flags}"
+            "consume s --group g --drain --claim-after 1s --rate 2000 --to-stream copy {url} {order} {flags}"
         ));
         let copies =
             |master: &Server| (if is_remote { &remote } else { master }).query::<u64>("XLEN copy");
@@ -68,7 +100,9 @@ fn a_failover_that_loses_effects_and_acknowledgements_doubles_and_loses_nothing(
         wait_until("the master is ahead", || copies(&setup.master) > before + 500);
         setup.master.kill();
         assert_eq!(running.wait(), Some(0), "{}", desk.read("stderr"));
-        assert_copied_once(if is_remote { &remote } else { &setup.replica }, "copy");
+        let target = if is_remote { &remote } else { &setup.replica };
+        assert_copied_once(target, "copy");
+        assert!(order.is_empty() || target.entry_numbers("copy").is_sorted());
     }
 }
 

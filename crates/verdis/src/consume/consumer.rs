@@ -8,6 +8,7 @@ use super::hand::{Hand, Held, Rules};
 use super::intake::{Source, Trim};
 use super::keeper::Keeper;
 use super::lease::LeaseStep;
+use super::restore::CountRecord;
 use super::{Incomplete, Notice, Summary};
 use crate::connection::{Retry, after};
 use crate::pace::Pace;
@@ -42,9 +43,7 @@ pub(super) struct Consumer {
     pub(super) unkept: u64,
     /// The lowest and highest id that the sink has had.
     pub(super) handed_over: Option<[StreamId; 2]>,
-    /// A digest of what the sink writes, and when the counts of its pages are saved next.
-    pub(super) target: String,
-    pub(super) next_save: Instant,
+    pub(super) counts: CountRecord,
     outage: Option<Outage>,
 }
 
@@ -121,8 +120,7 @@ impl Consumer {
             is_sink_open,
             unkept,
             handed_over: None,
-            target: String::new(),
-            next_save: Instant::now(),
+            counts: CountRecord::default(),
             outage,
         }
     }
@@ -186,6 +184,9 @@ impl Consumer {
         if !self.is_sink_open {
             self.pages.open(sink).await?;
             self.is_sink_open = true;
+        }
+        if self.counts.target.is_none() {
+            self.check_for_restore(sink).await?;
         }
         self.acknowledge().await?;
         self.save_counts(false).await;

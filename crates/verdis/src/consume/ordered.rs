@@ -300,6 +300,7 @@ impl Consumer {
         let source = &mut self.sources[stream];
         let was_lost = source.swept_through.is_some();
         let Some(backlogs) = source.backlogs() else { return Ok(()) };
+        let held_back = if backlogs.is_empty() { 0 } else { before.pending };
         // A failover can make entries pending again.
         let has_strays = looks_for_strays && before.pending > 0 && backlogs.is_empty() && !was_lost;
         if before.position > expected {
@@ -316,6 +317,9 @@ impl Consumer {
             || (has_strays && source.position == expected && !self.hand.has_entries_of(stream))
         {
             self.check_again(stream);
+        }
+        if let Some(waiting) = &mut self.sources[stream].waiting {
+            *waiting += held_back;
         }
         Ok(())
     }

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::consumer::Consumer;
+use super::consumer::{Consumer, Trouble};
 use super::spans::Spans;
 use super::tally::Place;
 use crate::connection::Request;
 use crate::receipt::{Script, Steps};
 use crate::replay::id::StoredId;
-use crate::replay::{Sink, SinkError, StreamId};
+use crate::replay::{Sink, StreamId};
 use crate::resp::Reply;
 use crate::topology::stored_key;
 use crate::verdict::{Cause, Error};
@@ -34,6 +34,13 @@ pub(super) struct PageCount {
 /// The counts that the stream's server does not have yet.
 pub(super) type UnsavedCounts = HashMap<Place, PageCount>;
 
+#[derive(Default)]
+pub(super) struct CountRecord {
+    /// A digest of what the sink writes, once the target has been checked.
+    pub(super) target: Option<String>,
+    saved_at: Option<Instant>,
+}
+
 #[derive(Serialize)]
 struct Header<'a> {
     target: &'a str,
@@ -42,17 +49,13 @@ struct Header<'a> {
 }
 
 impl Consumer {
-    /// `missing` are the streams without the group.
-    pub(super) async fn check_for_restore(
-        &mut self,
-        missing: &[usize],
-        sink: &mut impl Sink,
-    ) -> Result<(), Error> {
-        self.target = blake3::hash(sink.target().unwrap_or_default()).to_hex()[..16].to_owned();
-        let Some(tallies) = sink.tallies() else { return Ok(()) };
+    /// Comes before the first entry is taken.
+    pub(super) async fn check_for_restore(&mut self, sink: &mut impl Sink) -> Result<(), Trouble> {
+        let target = blake3::hash(sink.target().unwrap_or_default()).to_hex()[..16].to_owned();
         for stream in 0..self.sources.len() {
+            let Some(tallies) = sink.tallies() else { break };
             let (key, source) = (self.counts_key(stream).await?, &self.sources[stream]);
-            let (group, target) = (source.group.clone(), self.target.clone());
+            let group = source.group.clone();
             let (name, position) = (source.tally_name.clone(), source.position);
             let delivery = group.ask(&Request::of([b"HGETALL", key.as_slice()])).await?;
             if delivery.errors().any(|line| line.starts_with(b"NOPERM")) {
@@ -61,8 +64,7 @@ impl Consumer {
             let record = Error::check("the target's page counts", delivery.replies().next())?;
             let mut lost: Option<[StreamId; 2]> = None;
             for (place, count) in counts_in(record, &target)? {
-                let tally = tallies.fill(&name, place, &Spans::default()).await;
-                let tally = tally.map_err(SinkError::at_start)?;
+                let tally = tallies.fill(&name, place, &Spans::default()).await?;
                 if tally.pages < count.pages {
                     // With several consumers, a lost entry can lie in any hole.
                     let first = tally.done.iter().next().map_or(StreamId::MIN, |span| span.through);
@@ -72,14 +74,15 @@ impl Consumer {
                 }
             }
             match lost {
-                Some([after, last]) if position >= last && !missing.contains(&stream) => {
-                    return Err(restored(after, last, &key));
+                Some([after, last]) if position >= last => {
+                    return Err(Trouble::Final(restored(after, last, &key)));
                 }
-                // The group was set back, so the entries come again.
-                Some(_) => self.write_counts(stream, true).await?,
+                // The group was set back or made anew, so the entries come again.
+                Some(_) => self.write_counts(stream, &target, true).await?,
                 None => {}
             }
         }
+        self.counts.target = Some(target);
         Ok(())
     }
 
@@ -87,24 +90,31 @@ impl Consumer {
     /// older, so it does not stop the consumer.
     pub(super) async fn save_counts(&mut self, is_last_time: bool) {
         let is_unsaved = self.sources.iter().any(|source| !source.unsaved_counts.is_empty());
-        if !is_unsaved || !(is_last_time || self.next_save <= Instant::now()) {
+        let is_early = |saved_at: Instant| !is_last_time && saved_at.elapsed() < SAVE_EVERY;
+        if !is_unsaved || self.counts.saved_at.is_some_and(is_early) {
             return;
         }
-        self.next_save = Instant::now() + SAVE_EVERY;
+        self.counts.saved_at = Some(Instant::now());
+        let target = self.counts.target.clone().unwrap_or_default();
         for stream in 0..self.sources.len() {
             if !self.sources[stream].unsaved_counts.is_empty() {
-                _ = self.write_counts(stream, false).await;
+                _ = self.write_counts(stream, &target, false).await;
             }
         }
     }
 
-    async fn write_counts(&mut self, stream: usize, resets: bool) -> Result<(), Error> {
+    async fn write_counts(
+        &mut self,
+        stream: usize,
+        target: &str,
+        resets: bool,
+    ) -> Result<(), Error> {
         let (key, source) = (self.counts_key(stream).await?, &mut self.sources[stream]);
         let counts = source.unsaved_counts.iter().map(|(place, count)| {
             let slot = place.map(|slot| slot.to_string()).unwrap_or_default();
             (format!("pages:{slot}"), count.pages, StoredId(count.last))
         });
-        let header = Header { target: &self.target, resets, counts: counts.collect() };
+        let header = Header { target, resets, counts: counts.collect() };
         let mut request = Request::default();
         Steps::default().encode(SCRIPT.invocation(false), &[&key], &header, &mut request);
         let delivery = source.group.ask(&request).await?;

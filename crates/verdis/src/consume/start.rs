@@ -147,9 +147,7 @@ impl Consumer {
             dead.look().await.map_err(refused)?;
         }
         self.pages.open(sink).await.map_err(SinkError::at_start)?;
-        let without_group = Vec::from_iter(missing.iter().map(|missing| missing.0));
-        self.check_for_restore(&without_group, sink).await?;
-        self.join_with_filter(&without_group).await?;
+        self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
         for (index, read) in missing {
             let Source { group, position, .. } = &self.sources[index];
             if group.create(*position, read).await? {

@@ -139,8 +139,8 @@ impl Summary {
         self.keys.iter().map(Vec::as_slice)
     }
 
-    /// Entries that the group had not delivered yet, at the last read. `None` if the server cannot tell,
-    /// as before Redis 7.0.
+    /// Entries that the group had not delivered yet, or that an order held back, at the last read.
+    /// `None` if the server cannot tell, as before Redis 7.0.
     #[must_use]
     pub fn waiting(&self) -> Option<u64> {
         self.waiting

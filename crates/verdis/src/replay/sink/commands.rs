@@ -6,6 +6,7 @@ pub(super) mod losses;
 mod slots;
 mod spread;
 mod stored;
+mod tally_reply;
 mod templates;
 mod to_stream;
 
