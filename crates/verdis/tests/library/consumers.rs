@@ -149,7 +149,7 @@ async fn in_order_a_late_page_changes_nothing_and_a_failure_holds_back_its_key()
     until("its page is held", || target.drill.fired() == 1).await;
     stalled.abort();
     let sink = target.direct.commands_sink("list", |entry, batch| {
-        if number(entry) % 100 == 0 && entry.deliveries() < 3 {
+        if number(entry).is_multiple_of(100) && entry.deliveries() < 3 {
             return Err(SinkError::new("not yet"));
         }
         Ok(_ = batch.push(Cmd::rpush("list", number(entry))))
