@@ -18,6 +18,7 @@ if is_error(found) then return { err = error_text(found) } end
 if found[1] and found[1] ~= '1' then return found end
 local is_own, has_own_order, written = found[2] == header.filter, (found[4] or '') == header.order, nil
 local differs = not (is_own and has_own_order)
+local may_change = (is_own or header.changes_filter) and (has_own_order or header.changes_order)
 
 if header.step == 'withdraw' then
   if is_own and found[3] ~= '1' then written = try('HDEL', record, 'format', 'filter', 'checked', 'order') end
@@ -26,7 +27,7 @@ elseif header.step == 'confirm' and is_own then
 -- A record that has outlived its group binds nobody.
 elseif not found[1] or (differs and stream and not has_group()) then
   written = try('HSET', record, 'format', '1', 'filter', header.filter, 'checked', '0', 'order', header.order)
-elseif differs and header.step == 'change' and (is_own or header.changes_filter) and (has_own_order or header.changes_order) then
+elseif differs and header.step == 'change' and may_change then
   written = try('HSET', record, 'filter', header.filter, 'checked', is_own and found[3] or '0', 'order', header.order)
 end
 -- A full server must not keep a consumer from making room. The next check stores the record.
