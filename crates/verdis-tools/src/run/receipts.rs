@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use verdis::{Receipt, ReceiptState, Report, Sequence, Verdict};
+use verdis::{Receipt, ReceiptId, ReceiptState, Report, Sequence, Verdict};
 
 use super::check::Run;
 use super::chunk::{Chunk, Pick};
@@ -32,6 +32,23 @@ impl Run {
         Ok(receipts)
     }
 
+    /// As [`receipts`](Self::receipts), but it writes nothing.
+    pub(super) async fn look_up_receipts(
+        &self,
+        chunk: &Chunk,
+        units: &[Identified],
+    ) -> Result<Vec<Option<Receipt>>, Error> {
+        let keys = match self.client.is_cluster().await? {
+            true => Sequence::keys(&self.client, &chunk.batch).await?,
+            false => Vec::new(),
+        };
+        let name = |(lines, id): &Identified| {
+            let key = keys.get(chunk.operations(lines)).into_iter().flatten().flatten().next();
+            key.into_iter().fold(ReceiptId::new(id), ReceiptId::for_key)
+        };
+        Ok(self.client.receipts(units.iter().map(name)).await?)
+    }
+
     /// Takes a time at which a receipt of this run may expire.
     pub(super) fn note_expiry(&self, time: Option<SystemTime>) {
         self.remembered_until.set(self.remembered_until.get().into_iter().chain(time).min());
@@ -44,9 +61,12 @@ impl Run {
         report: &Report,
         rows: &mut [Row],
     ) -> Result<(), Error> {
+        let renews = self.options.job.is_some() || !self.has_renewed.get();
         let is_news = |row: &Row| match row.verdict {
             Verdict::Failed => !row.is_turned_away,
-            Verdict::Confirmed | Verdict::Unmet => row.duplicate || self.options.keeps_values,
+            Verdict::Confirmed | Verdict::Unmet => {
+                (row.duplicate && renews) || self.options.keeps_values
+            }
             Verdict::NotRun => !row.open,
             Verdict::Unknown => false,
         };
@@ -98,10 +118,7 @@ impl Run {
     /// For `--retry-failed`: the units of a chunk whose ids the server knows, and the places of their
     /// lines. An id without a receipt may have applied so long ago that its receipt has expired.
     pub(super) async fn known_part(&self, chunk: &Chunk) -> Result<(Chunk, Vec<usize>), Error> {
-        let units: Vec<_> = chunk
-            .units()
-            .filter_map(|lines| Some((lines.clone(), chunk.id(&lines)?.to_owned())))
-            .collect();
+        let units = chunk.identified_units();
         let receipts = self.receipts(chunk, &units).await?;
         let known = units.into_iter().zip(receipts).filter(|(_, receipt)| receipt.is_some());
         let part = chunk.pick(known.map(|((lines, id), _)| (lines, Pick::Retry(id))));

@@ -1,4 +1,4 @@
-//! `--once` without a job: after a restart or a failover, finds the confirmed lines that are gone.
+//! Ids without a job: after a restart or a failover, finds the confirmed lines that are gone.
 //!
 //! A server loses a line together with its receipt. So the file is read again, and the receipt of every
 //! line that ran is looked up. Only the lines that were not plainly confirmed take memory, a few bits each.
@@ -34,6 +34,11 @@ impl Recheck {
     pub(super) async fn begin(run: &Run) -> Self {
         let baseline = tokio::time::timeout(PATIENCE, Sequence::named(&run.client, "")).await;
         Self { baseline: baseline.ok().and_then(Result::ok), ..Self::default() }
+    }
+
+    /// Says how long the receipts of this run last.
+    pub(super) fn ticket(&self) -> Option<String> {
+        self.baseline.as_ref().map(Sequence::ticket)
     }
 
     /// Takes the row of the file's next line.
