@@ -56,10 +56,13 @@ pub enum Notice<'a> {
         /// Its name or path.
         field: &'a [u8],
     },
-    /// This user may not use the record of the group's filter, so a consumer with another filter
-    /// would go unnoticed.
+    /// Another member of the group has read entries of a stream that this consumer keeps in order. It
+    /// is told once.
     #[non_exhaustive]
-    FilterUnchecked {},
+    OtherReader {
+        /// The stream's key.
+        stream: &'a [u8],
+    },
     /// The server or the sink is down. The consumer keeps trying.
     #[non_exhaustive]
     Outage {
@@ -76,14 +79,13 @@ impl<'a> Notice<'a> {
     #[must_use]
     pub fn stream(&self) -> Option<&'a [u8]> {
         match *self {
-            Self::GroupCreated { stream } | Self::Gap { stream, .. } => Some(stream),
+            Self::GroupCreated { stream }
+            | Self::Gap { stream, .. }
+            | Self::OtherReader { stream } => Some(stream),
             Self::DeadLetter { entry, .. }
             | Self::LeftPending { entry, .. }
             | Self::AppliedInPart { entry, .. } => Some(entry.stream()),
-            Self::AbsentField { .. }
-            | Self::FilterUnchecked {}
-            | Self::Outage { .. }
-            | Self::Recovered {} => None,
+            Self::AbsentField { .. } | Self::Outage { .. } | Self::Recovered {} => None,
         }
     }
 }
@@ -111,8 +113,8 @@ impl fmt::Display for Notice<'_> {
                 let name = String::from_utf8_lossy(field);
                 write!(f, "no entry had a field {} so far; is it misspelt?", name.escape_debug())
             }
-            Self::FilterUnchecked {} => f.write_str(
-                "cannot check that the group's consumers have the same filter; allow HMGET, HSET and HDEL on the keys verdis:tally*",
+            Self::OtherReader { .. } => f.write_str(
+                "another member of the group has read entries out of turn; this consumer waits for them, but cannot keep that member in order",
             ),
             Self::Recovered {} => f.write_str("the outage is over"),
         }
