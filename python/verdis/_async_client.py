@@ -1,8 +1,7 @@
-"""redis-py's asyncio client, pools and Sentinel, with sessions."""
+"""redis-py's client, pools and Sentinel, with sessions."""
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any
 
 import redis.asyncio
@@ -16,6 +15,8 @@ from ._protect import AdoptsPool, adopt, learn
 from ._report import Report
 from ._settings import Settings
 
+_IS_ASYNC = True
+
 
 class Pipeline(redis.asyncio.client.Pipeline):
     """redis-py's pipeline, which can also `run`."""
@@ -25,9 +26,9 @@ class Pipeline(redis.asyncio.client.Pipeline):
 
         It raises nothing for an error reply, a broken WATCH or a cut. Those are in the report.
         """
-        return await _flow.run_async(
-            _pipeline.run(self, bool(self.is_transaction or self.explicit_transaction), True)
-        )
+        stock: Any = self
+        is_atomic = bool(stock.is_transaction or stock.explicit_transaction)
+        return await _flow.run_async(_pipeline.run(self, is_atomic, _IS_ASYNC))
 
     def execute_command(self, *args: Any, **kwargs: Any) -> Any:
         if self.watching or args[0] == "WATCH":
@@ -43,17 +44,18 @@ class Pipeline(redis.asyncio.client.Pipeline):
         await stock.load_scripts()
 
     async def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
-        callbacks = _pipeline.callbacks_for(self, connection, commands)
-        is_async = callbacks and any(map(inspect.iscoroutinefunction, callbacks.values()))
-        if not callbacks or is_async or await connection._ready(True) is None:
+        callbacks = _pipeline.callbacks_for(self, connection, commands, _IS_ASYNC)
+        if not callbacks or await connection._ready(True) is None:
             stock: Any = super()
             return await stock._execute_pipeline(connection, commands, raise_on_error)
-        talk = await connection._exchange(connection._codec.pack([args for args, _ in commands]))
-        await connection._raise_if_harmless(talk)
+        conversation = await connection._exchange(
+            connection._codec.pack([args for args, _ in commands])
+        )
+        await connection._raise_if_harmless(conversation)
         return _pipeline.take_replies(self, connection, commands, callbacks, raise_on_error)
 
 
-class Redis(AsyncFeatures, redis.asyncio.Redis):  # type: ignore[misc]
+class Redis(AsyncFeatures, redis.asyncio.Redis):  # type: ignore[misc, unused-ignore]
     """A `redis.asyncio.Redis` whose writes apply once. It takes the same arguments, and `settings`."""
 
     if not TYPE_CHECKING:
@@ -72,8 +74,24 @@ class Redis(AsyncFeatures, redis.asyncio.Redis):  # type: ignore[misc]
         """As in redis-py. See also `Pipeline.run`."""
         return Pipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
 
+    async def _send_command_parse_response(
+        self, conn: Any, command_name: Any, *args: Any, **options: Any
+    ) -> Any:
+        # A signal's exception can come between a send and its read. A pool drops that reply when it
+        # lends the connection again, but a client with a single connection would take it as its own.
+        if (
+            conversation := getattr(conn, "_conversation", None)
+        ) is not None and conversation.unanswered:
+            await conn.disconnect(nowait=True)
+        if type(command_name) is not str or command_name[:7].upper() == "HIMPORT":
+            stock: Any = super()
+            return await stock._send_command_parse_response(conn, command_name, *args, **options)
+        await conn.send_command(*args, **options)
+        client: Any = self
+        return await client.parse_response(conn, command_name, **options)
+
     def _source(self) -> Source:
-        return Source.of_pool(self, True)
+        return Source.of_pool(self, _IS_ASYNC)
 
 
 class ConnectionPool(redis.asyncio.ConnectionPool):
@@ -88,7 +106,7 @@ class BlockingConnectionPool(redis.asyncio.BlockingConnectionPool):
     """A `redis.asyncio.BlockingConnectionPool` whose connections have sessions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call, unused-ignore]
         adopt(self)
 
 

@@ -1,4 +1,5 @@
-"""redis-py's synchronous client, pools and Sentinel, with sessions."""
+# scripts/unasync writes this file from _async_client.py. Do not edit it.
+"""redis-py's client, pools and Sentinel, with sessions."""
 
 from __future__ import annotations
 
@@ -15,6 +16,8 @@ from ._protect import AdoptsPool, adopt, learn
 from ._report import Report
 from ._settings import Settings
 
+_IS_ASYNC = False
+
 
 class Pipeline(redis.client.Pipeline):
     """redis-py's pipeline, which can also `run`."""
@@ -24,9 +27,9 @@ class Pipeline(redis.client.Pipeline):
 
         It raises nothing for an error reply, a broken WATCH or a cut. Those are in the report.
         """
-        return _flow.run(
-            _pipeline.run(self, bool(self.transaction or self.explicit_transaction), False)  # type: ignore[truthy-function]
-        )
+        stock: Any = self
+        is_atomic = bool(stock.transaction or stock.explicit_transaction)
+        return _flow.run(_pipeline.run(self, is_atomic, _IS_ASYNC))
 
     def execute_command(self, *args: Any, **kwargs: Any) -> Any:
         if self.watching or args[0] == "WATCH":
@@ -42,16 +45,16 @@ class Pipeline(redis.client.Pipeline):
         stock.load_scripts()
 
     def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
-        callbacks = _pipeline.callbacks_for(self, connection, commands)
+        callbacks = _pipeline.callbacks_for(self, connection, commands, _IS_ASYNC)
         if not callbacks or connection._ready(True) is None:
             stock: Any = super()
             return stock._execute_pipeline(connection, commands, raise_on_error)
-        talk = connection._exchange(connection._codec.pack([args for args, _ in commands]))
-        connection._raise_if_harmless(talk)
+        conversation = connection._exchange(connection._codec.pack([args for args, _ in commands]))
+        connection._raise_if_harmless(conversation)
         return _pipeline.take_replies(self, connection, commands, callbacks, raise_on_error)
 
 
-class Redis(Features, redis.Redis):
+class Redis(Features, redis.Redis):  # type: ignore[misc, unused-ignore]
     """A `redis.Redis` whose writes apply once. It takes the same arguments, and `settings`."""
 
     if not TYPE_CHECKING:
@@ -64,7 +67,7 @@ class Redis(Features, redis.Redis):
     if TYPE_CHECKING:
 
         @classmethod
-        def from_url(cls, url: str, **kwargs: Any) -> Redis: ...
+        def from_url(cls, url: str, *args: Any, **kwargs: Any) -> Redis: ...
 
     def pipeline(self, transaction: bool = True, shard_hint: Any = None) -> Pipeline:
         """As in redis-py. See also `Pipeline.run`."""
@@ -75,16 +78,19 @@ class Redis(Features, redis.Redis):
     ) -> Any:
         # A signal's exception can come between a send and its read. A pool drops that reply when it
         # lends the connection again, but a client with a single connection would take it as its own.
-        if (talk := getattr(conn, "_talk", None)) is not None and talk.unanswered:
+        if (
+            conversation := getattr(conn, "_conversation", None)
+        ) is not None and conversation.unanswered:
             conn.disconnect()
         if type(command_name) is not str or command_name[:7].upper() == "HIMPORT":
             stock: Any = super()
             return stock._send_command_parse_response(conn, command_name, *args, **options)
         conn.send_command(*args, **options)
-        return self.parse_response(conn, command_name, **options)  # type: ignore[no-untyped-call]
+        client: Any = self
+        return client.parse_response(conn, command_name, **options)
 
     def _source(self) -> Source:
-        return Source.of_pool(self, False)
+        return Source.of_pool(self, _IS_ASYNC)
 
 
 class ConnectionPool(redis.ConnectionPool):
@@ -99,7 +105,7 @@ class BlockingConnectionPool(redis.BlockingConnectionPool):
     """A `redis.BlockingConnectionPool` whose connections have sessions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call, unused-ignore]
         adopt(self)
 
 

@@ -57,15 +57,15 @@ class Clock:
     def is_over(self) -> bool:
         return time.monotonic() + _SHORTEST_WAIT >= self._ends
 
-    def wait_for_reply(self, talk: _core.Talk) -> float | None:
+    def wait_for_reply(self, conversation: _core.Conversation) -> float | None:
         """How long the server may stay silent. None is for the socket's own timeout."""
         if self.limit == self.timeout:
-            return self.left if talk.is_riding_out else None
+            return self.left if conversation.is_recovering else None
         if self._is_link_suspect:
             wait = self.limit / 100
-        elif patience := talk.patience:
-            wait = patience + self.limit
-        elif self.timeout is None and not self._has_moved and talk.can_settle_elsewhere:
+        elif block_time := conversation.block_time:
+            wait = block_time + self.limit
+        elif self.timeout is None and not self._has_moved and conversation.can_settle_elsewhere:
             # Only the link may be dead, so leave time to settle on another.
             wait = min(self.limit / 4, self.left)
         else:

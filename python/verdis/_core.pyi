@@ -21,7 +21,7 @@ class Codec:
         encode: Callable[[Any], Any],
         is_plain: bool,
         decoding: tuple[str, str] | None,
-        make_error: Callable[[str], Exception],
+        make_error: Callable[[str, str | None], Exception],
         makes_sets: bool,
     ) -> Codec: ...
     def pack(self, commands: Iterable[Any]) -> bytes: ...
@@ -32,7 +32,7 @@ class Rules:
     def __new__(cls, settings: Settings, is_cluster: bool, fails_over: bool) -> Rules: ...
 
 @final
-class Talk:
+class Conversation:
     unanswered: int
     may_have_written: bool
     may_have_applied: bool
@@ -41,11 +41,11 @@ class Talk:
     can_settle_elsewhere: bool
     is_retry_safe: bool
     is_watch_lost: bool
-    is_riding_out: bool
+    is_recovering: bool
     fault: str | None
-    patience: float
+    block_time: float
     has_events: bool
-    can_roam: bool
+    can_change_node: bool
     database: int
     failure: tuple[str, str, bool] | None
     is_settled: bool
@@ -54,7 +54,7 @@ class Talk:
     pause: float
     wanted_elsewhere: str | None
     setup: list[bytes]
-    def __new__(cls, rules: Rules, database: int, is_resp3: bool, caller: str) -> Talk: ...
+    def __new__(cls, rules: Rules, database: int, is_resp3: bool, caller: str) -> Conversation: ...
     def start_anew(self, database: int, is_resp3: bool) -> None: ...
     def count_events(self, server: str) -> list[tuple[str, int, str]]: ...
     def push(self, packed: bytes) -> bool: ...

@@ -60,8 +60,10 @@ class Source:
         # After a SELECT, this is where the client's next command would go.
         idle = getattr(pool, "_available_connections", [])[-1:]
         for connection in [client.connection] if client.connection else idle:
-            if (talk := getattr(connection, "_talk", None)) is not None and talk.setup:
-                options = {**options, "db": talk.database}
+            if (
+                conversation := getattr(connection, "_conversation", None)
+            ) is not None and conversation.setup:
+                options = {**options, "db": conversation.database}
         return cls(pool.connection_class, options, *parts, (), sentinel_pool, client)
 
     @property

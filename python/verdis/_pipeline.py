@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,7 +21,7 @@ _CHANGE_A_PIPELINE = frozenset(("WATCH", "UNWATCH", "MULTI", "EXEC", "DISCARD"))
 
 
 def callbacks_for(
-    pipeline: Any, connection: Any, commands: Sequence[Command]
+    pipeline: Any, connection: Any, commands: Sequence[Command], is_async: bool
 ) -> dict[Any, Any] | None:
     """The callback per command name, or None if redis-py must read these replies one by one."""
     names = {args[0] for args, _ in commands}
@@ -34,7 +35,9 @@ def callbacks_for(
         )
         or getattr(connection, "_resp2_fallback", False)
     )
-    return None if is_special else {name: pipeline.response_callbacks.get(name) for name in names}
+    callbacks = {name: pipeline.response_callbacks.get(name) for name in names}
+    is_awaited = is_async and any(map(inspect.iscoroutinefunction, callbacks.values()))
+    return None if is_special or is_awaited else callbacks
 
 
 def take_replies(
@@ -45,15 +48,15 @@ def take_replies(
     raise_on_error: bool,
 ) -> list[Any]:
     """Reads a whole pipeline's replies in one step."""
-    talk = connection._talk
-    replies: list[Any] = talk.take_all(connection._codec)
+    conversation = connection._conversation
+    replies: list[Any] = conversation.take_all(connection._codec)
     kinds = set(map(type, replies))
     if not any(callbacks.values()) and not any(issubclass(kind, Exception) for kind in kinds):
         return replies
     has_errors = False
     for index, reply in enumerate(replies):
         if isinstance(reply, Exception):
-            replies[index], has_errors = connection._error_for(talk, reply), True
+            replies[index], has_errors = connection._error_for(conversation, reply), True
             if not isinstance(replies[index], exceptions.ResponseError):
                 raise replies[index]
         else:
@@ -101,9 +104,9 @@ def _run(pipeline: Any, source: Source, is_atomic: bool) -> Flow[Report]:
             return to_report(
                 _core.not_run(rules, packed, cause_of(error, True), str(error)), commands, None
             )
-        talk = yield pipeline.connection._exchange(multi + packed + commit)
+        conversation = yield pipeline.connection._exchange(multi + packed + commit)
         pipeline.watching = pipeline.watching and not is_atomic
         dialect = Dialect(source.codec, pipeline.response_callbacks)
-        return to_report(talk.take_report(packed, is_atomic), commands, dialect)
+        return to_report(conversation.take_report(packed, is_atomic), commands, dialect)
     finally:
         yield pipeline.reset()

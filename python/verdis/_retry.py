@@ -68,12 +68,12 @@ class _CarefulRetry:
         if isinstance(error, HARMLESS) and not isinstance(error, Error):
             deadline = connection.settings.deadline
             return bool(deadline and elapsed >= deadline and not connection._has_subscribed)
-        talk = connection._talk
-        if talk is None or connection._is_foreign:
+        conversation = connection._conversation
+        if conversation is None or connection._is_foreign:
             return False
         # A session raises no builtin error. That is a signal handler's, and can come at any moment.
         is_builtin = not isinstance(error, exceptions.RedisError)
-        return is_builtin or isinstance(error, Error) or bool(talk.may_have_applied)
+        return is_builtin or isinstance(error, Error) or bool(conversation.may_have_applied)
 
 
 class GuardsRetry:

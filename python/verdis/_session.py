@@ -1,7 +1,7 @@
 """What the synchronous and asyncio connections share: all that needs no waiting.
 
 A connection is in one of two modes. During its handshake, and from a subscription or MONITOR
-until it closes, redis-py's own code has the socket. Otherwise commands go through a `Talk`.
+until it closes, redis-py's own code has the socket. Otherwise commands go through a `Conversation`.
 """
 
 from __future__ import annotations
@@ -58,10 +58,14 @@ _clusters: dict[Address, object] = {}
 
 
 def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.Codec:
-    def make_error(line: str) -> Exception:
-        if line.startswith("UNKNOWN it ran"):
-            return ReplyNotKept(line.removeprefix("UNKNOWN "), "reply_not_kept")
-        return parse_error(line)
+    def make_error(line: str, verdict: str | None) -> Exception:
+        """`verdict` is set if a session wrote the line in place of a reply."""
+        if verdict == "ran":
+            return ReplyNotKept(line.partition(" ")[2], "reply_not_kept")
+        error = parse_error(line)
+        if verdict is not None:
+            vars(error)["_verdict"] = verdict
+        return error
 
     is_plain = type(encoder) is Encoder and codecs.lookup(encoder.encoding).name == "utf-8"
     decoding = (encoder.encoding, encoder.encoding_errors) if encoder.decode_responses else None
@@ -122,17 +126,17 @@ class Session:
     def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
         if settings is not None:
             self.settings = checked(settings)
-        self._start_afresh()
+        self._reset_session()
         super().__init__(*args, **kwargs)
         # redis-py adds `retry_on_error` to it after setting it.
         self.retry = self.retry
         self._codec = make_codec(self.encoder, self._parser.parse_error)
 
-    def _start_afresh(self) -> None:
-        self._talk: _core.Talk | None = None
+    def _reset_session(self) -> None:
+        self._conversation: _core.Conversation | None = None
         self._process = os.getpid()
-        # The socket or stream that the talk is on.
-        self._line: Any = None
+        # The socket or stream that the conversation is on.
+        self._socket: Any = None
         # How many handshakes are under way. A subscriber's reader and writer can each start one.
         self._handshakes = 0
         # The time that the outermost of them has.
@@ -142,14 +146,14 @@ class Session:
         self._is_failure_final = False
         self._is_foreign = self._is_sentinel = self._is_cluster = False
         # The caller has disconnected or had an error, so it will not read the replies that are left.
-        self._is_deserted = False
+        self._is_abandoned = False
         # It is reconnecting by itself, so the caller's commands go on.
-        self._is_mending = False
+        self._is_reconnecting = False
         # redis-py has closed it for a server's maintenance, and connects again before it returns.
         self._is_moving = False
         # The cluster's nodes, and this connection's own while it visits another.
         self._peers: list[Address] = []
-        self._home: Address | None = None
+        self._own_node: Address | None = None
         self._failed_connects = 0
         self._follows_sentinel = False
 
@@ -204,19 +208,19 @@ class Session:
         clock = self._handshake_clock
         if clock is None:
             return None
-        if not self._is_mending and (clock.is_patient or clock.limit == self.socket_timeout):
+        if not self._is_reconnecting and (clock.is_patient or clock.limit == self.socket_timeout):
             return None
         return min(clock.left, self.socket_timeout or clock.left)
 
     def _is_handshake_overdue(self, error: Exception) -> bool:
         clock = self._handshake_clock
-        if clock is None or self._has_subscribed or self._is_mending:
+        if clock is None or self._has_subscribed or self._is_reconnecting:
             return False
         return clock.is_final(cause_of(error, True))
 
     def _pause_after(self, error: Exception, started: float) -> float | None:
         """How long to wait before connecting again, or None to give up."""
-        is_own_budget = self._handshakes or self._is_mending
+        is_own_budget = self._handshakes or self._is_reconnecting
         if is_own_budget or cause_of(error, True) not in OUTAGES:
             return None
         _core.note_failure()
@@ -240,10 +244,10 @@ class Session:
 
     def _note_connected(self) -> None:
         # A client of a cluster or of sentinels must hear at once that it should try another.
-        if self._talk is not None and not self._is_cluster and not self._is_sentinel:
+        if self._conversation is not None and not self._is_cluster and not self._is_sentinel:
             _reached.add(self._place())
 
-    def _meet(self, hello: Any) -> bool:
+    def _read_hello(self, hello: Any) -> bool:
         """Takes in the server's answer to HELLO, and returns whether it is a cluster node."""
         pairs = (
             hello.items() if isinstance(hello, dict) else zip(hello[::2], hello[1::2], strict=False)
@@ -270,7 +274,7 @@ class Session:
             guard()
         return mode == "cluster"
 
-    def _meet_peers(self, slots: Any) -> None:
+    def _read_slots(self, slots: Any) -> None:
         nodes = {(_text(node[0]), int(node[1])) for owners in slots for node in owners[2:]}
         self._peers = [self._reachable(address) for address in sorted(nodes)]
 
@@ -278,7 +282,7 @@ class Session:
         address = (address[0] if address[0] not in ("", "None", "?") else self.host, address[1])
         return self._remap(address) if self._remap else address
 
-    def _start_talk(self) -> None:
+    def _start_conversation(self) -> None:
         place = self._place()
         if self._peers:
             place = next((_clusters[peer] for peer in self._peers if peer in _clusters), place)
@@ -290,51 +294,57 @@ class Session:
         certificate = getattr(self, "certfile", None)
         login = self.username, bool(getattr(self, "password", None)), id(provider), certificate
         caller = repr((place, login, self.settings.receipt_prefix))
-        self._talk = _core.Talk(self._rules, int(self.db or 0), str(self.protocol) == "3", caller)
+        self._conversation = _core.Conversation(
+            self._rules, int(self.db or 0), str(self.protocol) == "3", caller
+        )
 
-    def _desert(self) -> None:
+    def _abandon(self) -> None:
         """Ends the commands that the caller has left behind, and keeps them for its retry."""
-        self._is_deserted = False
-        if self._talk is not None:
-            if self._talk.abandon():
+        self._is_abandoned = False
+        if self._conversation is not None:
+            if self._conversation.abandon():
                 log.warning("%s: %s", self._server(), INTERRUPTED)
-            report(self._talk, self._server())
+            report(self._conversation, self._server())
 
     def _forget_state(self) -> None:
         """After the caller's own disconnect, redis-py starts without SELECT, WATCH or MULTI."""
-        if self._talk is not None and (self._talk.setup or self._talk.is_in_transaction):
-            self._talk.start_anew(int(self.db or 0), str(self.protocol) == "3")
+        if self._conversation is not None and (
+            self._conversation.setup or self._conversation.is_in_transaction
+        ):
+            self._conversation.start_anew(int(self.db or 0), str(self.protocol) == "3")
 
-    def _setup(self, talk: _core.Talk) -> list[bytes]:
+    def _setup(self, conversation: _core.Conversation) -> list[bytes]:
         """What a new socket must be told. A provider has just given it a newer login than any of these."""
         if getattr(self, "credential_provider", None) is None:
-            return talk.setup
-        return [command for command in talk.setup if b"\r\nAUTH\r\n" not in command[:14].upper()]
+            return conversation.setup
+        return [
+            command for command in conversation.setup if b"\r\nAUTH\r\n" not in command[:14].upper()
+        ]
 
     def _note_disconnect(self) -> None:
         self._is_foreign = False
-        if not self._is_mending:
-            self._is_deserted = True
+        if not self._is_reconnecting:
+            self._is_abandoned = True
             self._is_moving = getattr(self, "_should_reconnect", False)
-            self._go_home()
+            self._return_to_own_node()
 
-    def _go_home(self) -> None:
-        if self._home is not None:
-            (self.host, self.port), self._home = self._home, None
+    def _return_to_own_node(self) -> None:
+        if self._own_node is not None:
+            (self.host, self.port), self._own_node = self._own_node, None
 
-    def _choose_server(self, talk: _core.Talk, wanted: str | None) -> None:
+    def _choose_server(self, conversation: _core.Conversation, wanted: str | None) -> None:
         """While a cluster node is away, its peers are asked, since they know who took over."""
         if wanted:
             host, _, port = wanted.rpartition(":")
             address = self._reachable((host, int(port)))
-        elif self._peers and self._failed_connects % 2 and talk.can_roam:
+        elif self._peers and self._failed_connects % 2 and conversation.can_change_node:
             address = self._peers[self._failed_connects // 2 % len(self._peers)]
         else:
-            return self._go_home()
-        self._home = self._home or (self.host, self.port)
+            return self._return_to_own_node()
+        self._own_node = self._own_node or (self.host, self.port)
         self.host, self.port = address
 
-    def _pass_by(self, packed: bytes) -> None:
+    def _note_unguarded(self, packed: bytes) -> None:
         """Notes commands that redis-py's own code is about to send."""
         if _core.is_foreign(packed):
             self._has_subscribed = True
@@ -348,98 +358,109 @@ class Session:
         if packed == b"*1\r\n$7\r\nUNWATCH\r\n":
             raise exceptions.ConnectionError("The connection is given up, and its WATCH with it.")
 
-    def _push(self, talk: _core.Talk, packed: bytes) -> bool:
+    def _push(self, conversation: _core.Conversation, packed: bytes) -> bool:
         """Returns False if the commands are for redis-py's own code to send."""
-        was_idle = not talk.unanswered
+        was_idle = not conversation.unanswered
         try:
-            if talk.push(packed):
+            if conversation.push(packed):
                 return True
         except ValueError as error:
             raise exceptions.DataError(str(error)) from None
-        if was_idle and not talk.unanswered:
+        if was_idle and not conversation.unanswered:
             return False
-        self._is_deserted = True
+        self._is_abandoned = True
         raise exceptions.DataError(
             "a subscription, MONITOR, CLIENT REPLY or QUIT cannot follow unanswered commands"
         )
 
-    def _lose(self, talk: _core.Talk, error: BaseException, is_connecting: bool) -> None:
-        self._line = None
+    def _lose(
+        self, conversation: _core.Conversation, error: BaseException, is_connecting: bool
+    ) -> None:
+        self._socket = None
         self._failed_connects += is_connecting
         cause = cause_of(error, is_connecting)
         message = f"{self._server()}: {str(error) or 'timed out'}"
-        talk.lost(cause, message)
-        if talk.must_settle:
+        conversation.lost(cause, message)
+        if conversation.must_settle:
             return
         # Only this node can answer, and the client may be asking it for the cluster's layout.
-        is_stuck = is_connecting and self._is_cluster and not talk.has_writes and not talk.can_roam
+        is_stuck = (
+            is_connecting
+            and self._is_cluster
+            and not conversation.has_writes
+            and not conversation.can_change_node
+        )
         # The server may still be at work on a read that timed out. Sending it again is up to the
         # caller's `retry`.
         if is_stuck or (cause == "timeout" and not is_connecting):
-            talk.give_up()
+            conversation.give_up()
 
-    def _pause_or_give_up(self, talk: _core.Talk, clock: Clock) -> float:
+    def _pause_or_give_up(self, conversation: _core.Conversation, clock: Clock) -> float:
         """While a fault is ridden out: the seconds to wait before the next attempt."""
-        cause = talk.fault or "timeout"
-        if not talk.must_settle:
+        cause = conversation.fault or "timeout"
+        if not conversation.must_settle:
             is_away = cause == "unreachable" and self._failed_connects and not self._is_cluster
             if clock.is_over or (is_away and clock.limit - clock.left >= self._wait_for_server()):
-                talk.give_up()
+                conversation.give_up()
                 return 0
         elif clock.is_over:
             pause = clock.pause_before_next_try(cluster_retry.get() or self.retry, cause)
             if pause is None:
-                talk.give_up()
+                conversation.give_up()
             return pause or 0
-        return min(talk.pause, clock.left)
+        return min(conversation.pause, clock.left)
 
-    def _end_call(self, talk: _core.Talk, clock: Clock) -> None:
+    def _end_call(self, conversation: _core.Conversation, clock: Clock) -> None:
         """Call it if a call has met a fault, or has something to report."""
-        if (failure := talk.failure) is not None:
+        if (failure := conversation.failure) is not None:
             self._is_failure_final = clock.is_final(failure[0])
-        report(talk, self._server())
+        report(conversation, self._server())
 
-    def _feed(self, talk: _core.Talk, data: bytes) -> list[bytes]:
+    def _feed(self, conversation: _core.Conversation, data: bytes) -> list[bytes]:
         if not data:
             raise exceptions.ConnectionError("Connection closed by server.")
         try:
-            return talk.feed(data)
+            return conversation.feed(data)
         except ValueError as error:
             raise exceptions.InvalidResponse(str(error)) from None
 
-    def _harmless_failure(self, talk: _core.Talk) -> Exception | None:
+    def _harmless_failure(self, conversation: _core.Conversation) -> Exception | None:
         """An exchange that failed before any write ends as it would with redis-py alone."""
-        failure = talk.failure
-        if failure is None or talk.may_have_written:
+        failure = conversation.failure
+        if failure is None or conversation.may_have_written:
             return None
         cause, message, is_pop_in_doubt = failure
         if is_pop_in_doubt:
             log.warning("%s: %s", self._server(), POP_CUT)
         if cause == "unreachable":
             _reached.discard(self._place())
-        talk.abandon()
+        conversation.abandon()
         error = plain_error(cause, message)
         return forbid_retry(error) if self._is_failure_final else error
 
-    def _error_for(self, talk: _core.Talk, error: Exception) -> Exception:
+    def _error_for(self, conversation: _core.Conversation, error: Exception) -> Exception:
         """What to raise for an error reply."""
-        text, failure = str(error), talk.failure
+        text, failure = str(error), conversation.failure
         # Without a failure of its own, they come from a session further on, as in Verdis's proxy.
-        if text.startswith(("UNKNOWN it may have run", "NOTRUN it did not run")):
-            code, _, message = text.partition(" ")
-            self._is_deserted |= failure is not None
-            if code == "UNKNOWN" and talk.is_watch_lost:
+        if (verdict := vars(error).get("_verdict")) is not None:
+            is_unknown = verdict == "unknown"
+            self._is_abandoned |= failure is not None
+            if is_unknown and conversation.is_watch_lost:
                 # Nothing of the commit is left, and this is what redis-py says of a cut at EXEC.
                 return exceptions.WatchError("The server has restarted without this commit.")
             cause = failure[0] if failure else "unreachable"
-            own = (Unknown if code == "UNKNOWN" else NotRun)(message, cause)
-            if failure is not None and failure[2] and code == "UNKNOWN":
+            own = (Unknown if is_unknown else NotRun)(text.partition(" ")[2], cause)
+            if failure is not None and failure[2] and is_unknown:
                 log.warning("%s: %s", self._server(), POP_CUT)
-            return allow_retry(own) if talk.is_retry_safe and not self._is_failure_final else own
+            return (
+                allow_retry(own)
+                if conversation.is_retry_safe and not self._is_failure_final
+                else own
+            )
         if isinstance(error, exceptions.ConnectionError):
             # redis-py would send the whole call again, with the writes that have applied.
             is_login = isinstance(error, exceptions.AuthenticationError)
-            if talk.may_have_applied if is_login else talk.may_have_written:
+            if conversation.may_have_applied if is_login else conversation.may_have_written:
                 return exceptions.ResponseError(text)
         elif text.startswith("UNBLOCKED force") and getattr(
             self._sentinel_pool(), "is_master", False

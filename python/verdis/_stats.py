@@ -19,8 +19,8 @@ def stats() -> dict[str, int]:
     return dict(_core.stats())
 
 
-def report(talk: _core.Talk, server: str) -> None:
-    for counter, writes, text in talk.count_events(server):
+def report(conversation: _core.Conversation, server: str) -> None:
+    for counter, writes, text in conversation.count_events(server):
         level = logging.INFO if counter == "saved_writes" else logging.WARNING
         line = text if server in text else f"{server}: {text}"
         log.log(level, "%s", line, extra={"server": server, "counter": counter, "writes": writes})
