@@ -1,7 +1,7 @@
 //! The proxy finds the same commands however a client's bytes arrive, and passes on only well-formed ones.
 #![no_main]
 
-use verdis::upstream::{arguments, command};
+use verdis::internal::{arguments, command};
 use verdis_tools::proxy::Requests;
 
 /// The commands, and the error that follows them.

@@ -3,6 +3,7 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PySet, PyString, PyTuple};
+use verdis::internal::SessionError;
 use verdis::redis::Value;
 
 use crate::invalid;
@@ -114,7 +115,12 @@ impl Codec {
             b'=' => self.text(py, take(rest, len()?)?.get(4..).unwrap_or_default(), is_raw),
             b'-' | b'!' => {
                 let line = if kind == b'!' { take(rest, len()?)? } else { line };
-                self.make_error.bind(py).call1((String::from_utf8_lossy(line),))
+                let verdict = SessionError::of(line).map(|error| match error {
+                    SessionError::Unknown => "unknown",
+                    SessionError::NotRun => "not_run",
+                    SessionError::ReplyNotKept => "ran",
+                });
+                self.make_error.bind(py).call1((String::from_utf8_lossy(line), verdict))
             }
             b':' | b'(' => match text()?.parse::<i64>() {
                 Ok(number) => number.into_bound_py_any(py),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use pyo3::prelude::*;
-use verdis::{Batch, Client, Receipts, Retry, Sentinel, embed};
+use verdis::{Batch, Client, Receipts, Retry, Sentinel, internal};
 
 use crate::codec::Codec;
 use crate::delivery::Stop;
@@ -65,8 +65,8 @@ impl Engine {
         once: Option<&str>,
         actor: Option<&str>,
     ) -> PyResult<Started> {
-        let packed = embed::with_sources(Bytes::copy_from_slice(packed)).map_err(invalid)?;
-        let mut batch = embed::batch(packed, is_atomic && once.is_none()).map_err(invalid)?;
+        let packed = internal::with_sources(Bytes::copy_from_slice(packed)).map_err(invalid)?;
+        let mut batch = internal::batch(packed, is_atomic && once.is_none()).map_err(invalid)?;
         if let Some(id) = once {
             batch = Batch::with_id(id, batch);
         }

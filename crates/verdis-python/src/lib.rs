@@ -3,7 +3,7 @@
 //! | File | Does |
 //! |---|---|
 //! | `codec` | packs arguments and parses replies |
-//! | `talk` | one connection's session, while Python keeps the socket |
+//! | `conversation` | one connection's session, while Python keeps the socket |
 //! | `master_watch` | which master the Sentinels name |
 //! | `report` | verdicts and outcomes as plain data |
 //! | `task` | work on the background thread, and how Python waits for it |
@@ -18,7 +18,7 @@ mod engine;
 mod master_watch;
 mod replay;
 mod report;
-mod talk;
+mod conversation;
 mod task;
 mod transaction;
 
@@ -46,7 +46,7 @@ pub(crate) use setting;
 
 #[pyfunction]
 fn learn_script(source: &[u8]) {
-    verdis::embed::learn_script(source);
+    verdis::internal::learn_script(source);
 }
 
 #[pyfunction]
@@ -64,14 +64,14 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<drill::Drill>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<master_watch::MasterWatch>()?;
-    module.add_class::<talk::Rules>()?;
-    module.add_class::<talk::Talk>()?;
+    module.add_class::<conversation::Rules>()?;
+    module.add_class::<conversation::Conversation>()?;
     module.add_class::<task::Task>()?;
     module.add_function(wrap_pyfunction!(learn_script, module)?)?;
     module.add_function(wrap_pyfunction!(run_command_line, module)?)?;
     module.add_function(wrap_pyfunction!(delivery::is_outage_code, module)?)?;
-    module.add_function(wrap_pyfunction!(talk::stats, module)?)?;
-    module.add_function(wrap_pyfunction!(talk::note_failure, module)?)?;
-    module.add_function(wrap_pyfunction!(talk::is_foreign, module)?)?;
-    module.add_function(wrap_pyfunction!(talk::not_run, module)?)
+    module.add_function(wrap_pyfunction!(conversation::stats, module)?)?;
+    module.add_function(wrap_pyfunction!(conversation::note_failure, module)?)?;
+    module.add_function(wrap_pyfunction!(conversation::is_foreign, module)?)?;
+    module.add_function(wrap_pyfunction!(conversation::not_run, module)?)
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use verdis::upstream::Upstream;
+use verdis::internal::Upstream;
 
 use crate::engine::Engine;
 use crate::{invalid, task};

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use pyo3::prelude::*;
 use verdis::doctor::Finding;
-use verdis::{AuditRecord, Cause, Error, Redactor, Report, Verdict, embed};
+use verdis::{AuditRecord, Cause, Error, Redactor, Report, Verdict, internal};
 
 #[derive(IntoPyObject)]
 pub struct ReportData {
@@ -46,7 +46,7 @@ pub struct WriterData {
 pub fn of_report(report: &Report, redactor: &Redactor) -> ReportData {
     let operations = report.iter().map(|op| OperationData {
         verdict: op.verdict().as_str(),
-        frame: op.reply().map(|reply| embed::raw(reply).to_vec()),
+        frame: op.reply().map(|reply| internal::raw(reply).to_vec()),
         error: op.to_error().as_ref().map(of_error),
         cause: op.cause().map(Cause::as_str),
         effects_possible: op.effects_possible(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use pyo3::prelude::*;
 use verdis::redis::{self, Value};
-use verdis::{Attempt, AttemptResult, Client, Outcome, Redactor, Retry, Tx, Verdict, embed};
+use verdis::{Attempt, AttemptResult, Client, Outcome, Redactor, Retry, Tx, Verdict, internal};
 
 use crate::report::{self, ErrorData, ReportData, WriterData};
 use crate::task::{self, Link, Started};
@@ -70,8 +70,8 @@ pub fn start(
 async fn body(link: Link, tx: &mut Tx) -> Result<u32, ()> {
     let mut answer = link.ask("attempt", tx.attempt()).await;
     loop {
-        let packed = embed::with_sources(Bytes::from(answer.bytes)).map_err(drop)?;
-        let commands = embed::batch(packed, false).map_err(drop)?;
+        let packed = internal::with_sources(Bytes::from(answer.bytes)).map_err(drop)?;
+        let commands = internal::batch(packed, false).map_err(drop)?;
         let words = || commands.arguments(0).into_iter().flatten();
         let result = match answer.kind.as_str() {
             "commit" => {
@@ -112,7 +112,7 @@ fn of_outcome(outcome: Outcome<u32, ()>, redactor: &Redactor) -> OutcomeData {
         Outcome::Committed { value, .. } => data.committed = Some(*value),
         Outcome::AlreadyCommitted { receipt, .. } => {
             let frames =
-                receipt.replies().map(|reply| reply.map(|reply| embed::raw(reply).to_vec()));
+                receipt.replies().map(|reply| reply.map(|reply| internal::raw(reply).to_vec()));
             data.receipt = frames
                 .zip(receipt.verdicts().map(|verdict| verdict.map(Verdict::as_str)))
                 .collect();

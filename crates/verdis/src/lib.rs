@@ -34,22 +34,20 @@
 //! The wording of errors and of `Debug` output can change between releases. Match on [`Cause`] and
 //! [`Failure::code`].
 
-mod audit;
 mod batch;
 pub mod blocking;
 mod client;
 mod connection;
 pub mod consume;
 mod context;
-mod courier;
 pub mod doctor;
 #[cfg(feature = "drill")]
 pub mod drill;
 #[doc(hidden)]
-pub mod embed;
-mod key_scan;
+pub mod internal;
 pub mod monitor;
 mod pace;
+mod process;
 mod receipt;
 pub mod replay;
 mod resp;
@@ -60,17 +58,15 @@ mod stats;
 pub mod template;
 mod topology;
 mod transaction;
-#[doc(hidden)]
-pub mod upstream;
 mod verdict;
 
-pub use audit::{Audit, AuditRecord};
 pub use batch::{
-    Batch, BatchStream, Durability, Operation, Operations, Queued, Report, Running, Sequence,
+    Batch, BatchStream, Durability, KeyScan, Operation, Operations, Queued, Report, Running,
+    Sequence,
 };
-pub use client::{Client, ClientBuilder, KeyScan, Once};
+pub use client::{Client, ClientBuilder, Once};
 pub use connection::Retry;
-pub use receipt::{Receipt, ReceiptId, ReceiptState, Receipts};
+pub use receipt::{Audit, AuditRecord, Receipt, ReceiptId, ReceiptState, Receipts};
 pub use redis;
 pub use resp::{Arguments, Reply};
 pub use stats::Stats;
@@ -79,34 +75,6 @@ pub use transaction::{
     Attempt, AttemptResult, Conflict, Outcome, Touch, TouchedKey, Transaction, Tx,
 };
 pub use verdict::{Cause, Condition, Error, Failure, Redactor, Verdict};
-
-/// What Verdis's other crates share with this one. It can change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::batch::RecordKey;
-    pub use crate::consume::spans::Spans;
-    pub use crate::consume::tally::{Place, Tallies, Tally};
-    pub use crate::consume::turn::TallyUpdate;
-    pub use crate::doctor::survey::is_doctors_greeting;
-    pub use crate::pace::Pace;
-    pub use crate::replay::path::follow as json_path;
-    pub use crate::resp::Splitter;
-    pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
-    pub use crate::stats::{Counters, Event};
-    pub use crate::verdict::ends_doubt;
-
-    /// Whether a sink that meets this error of Redis is down. Otherwise its entry is at fault.
-    #[must_use]
-    pub fn is_outage_code(code: &str) -> bool {
-        use crate::replay::sink::culprit::Culprit;
-        Culprit::of_redis_code(code) == Culprit::Outage
-    }
-
-    /// An error with this cause and message.
-    pub fn error(cause: crate::Cause, message: impl std::fmt::Display) -> crate::Error {
-        crate::Error::new(cause, message)
-    }
-}
 
 /// Property tests are seeded, so that a failure can be repeated.
 #[cfg(test)]

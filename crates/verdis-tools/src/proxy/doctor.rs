@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use verdis::Receipts;
 use verdis::doctor::{Check, Feature, Status};
-use verdis::upstream::{Upstream, is_transient};
+use verdis::internal::{Upstream, is_transient};
 
 const PAUSE: Duration = Duration::from_secs(2);
 

@@ -3,14 +3,14 @@
 //! | File | Job |
 //! |---|---|
 //! | `requests` | cuts a client's bytes into commands |
-//! | `carrier` | decides what is read, sent, answered and closed, without I/O |
+//! | `client_state` | decides what is read, sent, answered and closed, without I/O |
 //! | `resend_risk` | guesses what a client would send again after a closed connection |
 //! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `doctor` | warns of what keeps sessions from working on the server |
 //! | `task` | moves one client's bytes |
 
-mod carrier;
+mod client_state;
 mod counters;
 mod doctor;
 mod jams;
@@ -33,7 +33,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use verdis::internal::{Abandoned, Rules};
-use verdis::upstream::{Setup, Upstream, is_transient};
+use verdis::internal::{Setup, Upstream, is_transient};
 use verdis::{Client, Receipts, Retry};
 
 use self::counters::Counters;
@@ -68,7 +68,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// How long to wait where no client's patience sets a limit: for one that has gone, must go, or is stuck.
+    /// How long to wait where no client's timeout sets a limit: for one that has gone, must go, or is stuck.
     fn grace(&self) -> Duration {
         self.answer_within.unwrap_or(Duration::from_secs(4))
     }

@@ -1,8 +1,8 @@
 //! Cuts a client's bytes into commands, as the server does. No I/O.
 
 use bytes::{Buf, Bytes, BytesMut};
-use verdis::monitor::unquote;
-use verdis::upstream::{arguments, command};
+use verdis::internal::unquote;
+use verdis::internal::{arguments, command};
 
 /// The server's own limit for an inline command.
 const MAX_INLINE_BYTES: usize = 64 << 10;

@@ -3,7 +3,7 @@
 //! A command such as UNSUBSCRIBE is answered by any number of frames. So it is sent alone, with a PING
 //! after it whose reply shows where they end.
 
-use verdis::upstream::{arguments, command, elements};
+use verdis::internal::{arguments, command, elements};
 
 /// Whose business a frame is.
 pub(super) enum Addressee {

@@ -11,11 +11,11 @@ use futures_util::future::BoxFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Sleep, sleep, timeout};
 use verdis::internal::error;
-use verdis::upstream::{Link, Setup, command, is_transient, make_room};
+use verdis::internal::{Link, Setup, command, is_transient, make_room};
 use verdis::{Cause, Error};
 
 use super::Shared;
-use super::carrier::{Carrier, End};
+use super::client_state::{ClientState, End};
 use super::listener::Socket;
 
 /// How often a link is asked again while a failover holds its writes back.
@@ -30,7 +30,7 @@ const BLOCK_FOR: Duration = Duration::from_secs(60);
 
 struct ClientTask {
     shared: Arc<Shared>,
-    carrier: Carrier,
+    state: ClientState,
     link: Option<Link>,
     /// A new link. If there is one already, it has been silent for too long.
     dialing: Option<BoxFuture<'static, Result<Link, Error>>>,
@@ -41,25 +41,27 @@ struct ClientTask {
 }
 
 pub(super) async fn run(shared: Arc<Shared>, mut client: Socket) {
-    let Ok(carrier) = Carrier::new(shared.clone(), &client.host(), Instant::now()) else { return };
+    let Ok(state) = ClientState::new(shared.clone(), &client.host(), Instant::now()) else {
+        return;
+    };
     let mut task = ClientTask {
         shared,
-        carrier,
+        state,
         link: None,
         dialing: None,
         has_dialed: false,
         checked_with: None,
     };
     let end = task.carry(&mut client).await;
-    let (link, replies) = (task.link.take(), std::mem::take(&mut task.carrier.replies));
+    let (link, replies) = (task.link.take(), std::mem::take(&mut task.state.replies));
     task.dialing = None;
-    if task.carrier.may_have_missed_reply()
+    if task.state.may_have_missed_reply()
         && timeout(RESET_WITHIN, client.reset()).await.is_ok_and(|reset| reset.is_ok())
     {
-        task.carrier.missed_reply(Instant::now());
+        task.state.missed_reply(Instant::now());
     }
     if let (End::Relay(command), Some(link)) = (end, link) {
-        let first = [&command[..], task.carrier.requests.buffer()].concat();
+        let first = [&command[..], task.state.requests.buffer()].concat();
         let relay = async {
             if client.write_all(&replies).await.is_ok() {
                 link.relay(&first, &mut client).await;
@@ -89,31 +91,28 @@ impl ClientTask {
         let (mut from_client, mut to_client) = tokio::io::split(client);
         let mut now = Instant::now();
         loop {
-            self.link.take_if(|_| !self.carrier.is_linked());
+            self.link.take_if(|_| !self.state.is_linked());
             let wire = self.link.as_mut().map(|link| link.outgoing(now));
             let is_held = matches!(wire, Some(None));
-            if let Some(end) = self.carrier.advance(now, wire.flatten()) {
+            if let Some(end) = self.state.advance(now, wire.flatten()) {
                 return end;
             }
             self.tend_link(now);
-            let stall = self.carrier.stalls_at().filter(|_| self.dialing.is_none());
-            let poll = (is_held && self.carrier.is_busy()).then(|| now + HOLD_POLL);
-            let wake = [self.carrier.wakes_at(now), stall, poll].into_iter().flatten().min();
+            let stall = self.state.stalls_at().filter(|_| self.dialing.is_none());
+            let poll = (is_held && self.state.is_busy()).then(|| now + HOLD_POLL);
+            let wake = [self.state.wakes_at(now), stall, poll].into_iter().flatten().min();
             if let Some(moment) = wake {
                 arm(timer.as_mut(), moment);
             }
-            let carrier = &mut self.carrier;
-            let (gives, takes, reads) = (
-                carrier.has_replies_to_give(now),
-                carrier.wants_requests(),
-                carrier.wants_frames(),
-            );
-            make_room(carrier.requests.buffer());
+            let state = &mut self.state;
+            let (gives, takes, reads) =
+                (state.has_replies_to_give(now), state.wants_requests(), state.wants_frames());
+            make_room(state.requests.buffer());
             // A late reply must not count as delivered to a client that has already hung up.
             if gives
                 && takes
-                && carrier.has_waited()
-                && let Some(read) = from_client.read_buf(carrier.requests.buffer()).now_or_never()
+                && state.has_waited()
+                && let Some(read) = from_client.read_buf(state.requests.buffer()).now_or_never()
             {
                 self.handle(Wakeup::Read(read.ok()), now);
                 continue;
@@ -122,9 +121,9 @@ impl ClientTask {
             // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
             let event = tokio::select! {
                 biased;
-                written = to_client.write_buf(&mut carrier.replies), if gives => Wakeup::Written(written.is_ok()),
+                written = to_client.write_buf(&mut state.replies), if gives => Wakeup::Written(written.is_ok()),
                 result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Wakeup::Exchanged(result),
-                read = from_client.read_buf(carrier.requests.buffer()), if takes => Wakeup::Read(read.ok()),
+                read = from_client.read_buf(state.requests.buffer()), if takes => Wakeup::Read(read.ok()),
                 link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link.map(Box::new)),
                 () = &mut draining, if !is_draining => Wakeup::Draining,
                 () = &mut timer, if wake.is_some() => Wakeup::Time,
@@ -137,28 +136,28 @@ impl ClientTask {
 
     fn handle(&mut self, event: Wakeup, now: Instant) {
         match event {
-            Wakeup::Written(true) => self.carrier.delivered(now),
-            Wakeup::Written(false) => self.carrier.refused_replies(now),
-            Wakeup::Read(None) => self.carrier.hung_up(false, now),
-            Wakeup::Read(Some(0)) => self.carrier.hung_up(true, now),
-            Wakeup::Read(Some(bytes)) => self.carrier.heard(bytes, now),
+            Wakeup::Written(true) => self.state.delivered(now),
+            Wakeup::Written(false) => self.state.refused_replies(now),
+            Wakeup::Read(None) => self.state.hung_up(false, now),
+            Wakeup::Read(Some(0)) => self.state.hung_up(true, now),
+            Wakeup::Read(Some(bytes)) => self.state.heard(bytes, now),
             Wakeup::Exchanged(result) => {
                 self.dialing = None;
                 match result.and_then(|()| self.take_frames(now)) {
-                    Ok(()) => self.carrier.heed_refusal(now),
-                    Err(error) => self.carrier.lost(&error, now),
+                    Ok(()) => self.state.apply_refusal(now),
+                    Err(error) => self.state.lost(&error, now),
                 }
             }
             Wakeup::Dialed(link) => self.dialed(link.map(|link| *link), now),
-            Wakeup::Draining => self.carrier.leave(now),
+            Wakeup::Draining => self.state.leave(now),
             Wakeup::Time => {
-                self.carrier.wake(now);
+                self.state.wake(now);
                 if self.dialing.is_none()
-                    && self.carrier.stalls_at().is_some_and(|moment| moment <= now)
+                    && self.state.stalls_at().is_some_and(|moment| moment <= now)
                 {
                     self.dial();
                 }
-                if self.carrier.rest(now) {
+                if self.state.rest(now) {
                     self.link.iter_mut().for_each(Link::shrink);
                 }
             }
@@ -166,31 +165,31 @@ impl ClientTask {
     }
 
     fn take_frames(&mut self, now: Instant) -> Result<(), Error> {
-        self.carrier.exchanged(now);
+        self.state.exchanged(now);
         while let Some(link) = &mut self.link
             && let Some(frame) = link.next_frame()?
         {
-            self.carrier.frame(&frame, now);
+            self.state.frame(&frame, now);
         }
         Ok(())
     }
 
     fn tend_link(&mut self, now: Instant) {
-        let carrier = &self.carrier;
-        if !carrier.is_busy() {
+        let state = &self.state;
+        if !state.is_busy() {
             self.dialing = None;
-        } else if self.dialing.is_none() && carrier.wants_link(now) {
+        } else if self.dialing.is_none() && state.wants_link(now) {
             self.dial();
         }
         let Some(link) = &mut self.link else { return };
-        if self.carrier.is_leaving()
-            && self.carrier.is_blocked()
+        if self.state.is_leaving()
+            && self.state.is_blocked()
             && link.outgoing(now).is_some_and(|wire| wire.is_empty())
         {
             link.hang_up();
         }
-        if !self.shared.is_checked.load(Ordering::Relaxed) && !self.carrier.is_busy() {
-            let setup = self.carrier.setup();
+        if !self.shared.is_checked.load(Ordering::Relaxed) && !self.state.is_busy() {
+            let setup = self.state.setup();
             if self.checked_with.replace(setup.commands.len()) != Some(setup.commands.len()) {
                 tokio::spawn(self.shared.clone().check_as(setup));
             }
@@ -201,7 +200,7 @@ impl ClientTask {
     /// sending it the same commands again would add to its load.
     fn dial(&mut self) {
         let (shared, setup, is_second) =
-            (self.shared.clone(), self.carrier.setup(), self.carrier.is_linked());
+            (self.shared.clone(), self.state.setup(), self.state.is_linked());
         let proof = match (is_second, self.has_dialed) {
             (true, _) => Some(shared.limits.silence * 2),
             (false, true) => Some(shared.limits.silence),
@@ -220,8 +219,8 @@ impl ClientTask {
         self.dialing = None;
         match link {
             Ok(link) => {
-                if self.carrier.is_linked() {
-                    self.carrier.lost(
+                if self.state.is_linked() {
+                    self.state.lost(
                         &error(Cause::Timeout, "the connection to the server fell silent"),
                         now,
                     );
@@ -230,11 +229,11 @@ impl ClientTask {
                     .counters
                     .reconnects
                     .add(std::mem::replace(&mut self.has_dialed, true).into());
-                self.carrier.linked(link.server(), now);
+                self.state.linked(link.server(), now);
                 self.link = Some(link);
             }
-            Err(_) if self.carrier.is_linked() => self.carrier.exchanged(now),
-            Err(error) => self.carrier.lost(&error, now),
+            Err(_) if self.state.is_linked() => self.state.exchanged(now),
+            Err(error) => self.state.lost(&error, now),
         }
     }
 
@@ -243,7 +242,7 @@ impl ClientTask {
     /// one.
     async fn block_loose_write(&mut self) {
         let started = Instant::now();
-        while self.carrier.has_loose_write {
+        while self.state.has_loose_write {
             match timeout(self.shared.limits.grace(), self.write_nothing()).await {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) if !is_transient(&error) => break,
@@ -251,7 +250,7 @@ impl ClientTask {
                 _ => sleep(self.shared.limits.silence / 4).await,
             }
         }
-        if self.carrier.has_loose_write {
+        if self.state.has_loose_write {
             tracing::warn!(
                 server = %self.shared.upstream,
                 "a write that its client left in doubt could not be blocked, and may still apply"
@@ -260,13 +259,13 @@ impl ClientTask {
     }
 
     async fn write_nothing(&mut self) -> Result<(), Error> {
-        self.carrier
+        self.state
             .conversation
             .give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
-        let setup = Setup { needs_writes: false, ..self.carrier.setup() };
+        let setup = Setup { needs_writes: false, ..self.state.setup() };
         let mut link =
             self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
-        let conversation = &mut self.carrier.conversation;
+        let conversation = &mut self.state.conversation;
         conversation.take_failure();
         conversation.forget_pipeline();
         conversation.push(command(&[

@@ -90,7 +90,7 @@ fn open_quote(line: &[u8]) -> Option<u8> {
     loop {
         at += memchr::memchr2(b'"', b'\'', &line[at..])?;
         let quote = line[at];
-        match verdis::monitor::unquote(&mut line, at) {
+        match verdis::internal::unquote(&mut line, at) {
             Some((_, rest)) if line.get(rest).is_none_or(u8::is_ascii_whitespace) => at = rest,
             _ => return Some(quote),
         }

@@ -23,7 +23,7 @@ fn leave_replica(context: &Context, report: &Report) {
         && let Some(routes) =
             context.topology.known_routes().filter(|routes| routes.has_one_address())
     {
-        context.topology.heed(&routes, routes.owner(0), &Refusal::NotMaster);
+        context.topology.apply_refusal(&routes, routes.owner(0), &Refusal::NotMaster);
     }
 }
 

@@ -12,7 +12,7 @@ use super::record::is_recording;
 use super::{Batch, DeliveryReader, Judge, Ledger, Report};
 use crate::connection::{Connection, Delivery, Pending, Segment};
 use crate::context::Context;
-use crate::courier::{Order, Results, Submitted};
+use crate::session::driver::{Order, Results, Submitted};
 
 pub(super) enum Sent {
     /// The handle keeps the socket open for the replies if the connection is retired meanwhile.
@@ -41,7 +41,7 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
             (context.known_rules().filter(|rules| !rules.is_cluster)?, context.ids.next());
         batch.wire.seal();
         let items = batch.items(0..commands, (number, number), rules);
-        return Some(Sent::InSession(context.submit(
+        return Some(Sent::InSession(context.sessions.submit(
             rules,
             database,
             Order { number, caller: number, items, halt: None },

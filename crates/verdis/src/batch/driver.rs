@@ -15,8 +15,8 @@ use super::survey::{Map, survey};
 use super::{Batch, Report, conclude};
 use crate::connection::{Connection, Delivery, Pending, Purpose, Retry, Window, after};
 use crate::context::Context;
-use crate::courier::{Order, Submitted};
 use crate::receipt::{Baseline, Receipts};
+use crate::session::driver::{Order, Submitted};
 use crate::topology::{Lease, Node, Routes};
 use crate::verdict::{Cause, Error};
 
@@ -179,20 +179,26 @@ impl BatchDriver {
                     self.flights.extend(connection(channel).map(|open| open.send(segment)));
                 }
                 Action::Submit { batch, ops, database } => self.submit(batch, ops, database),
-                Action::Heed(channel, refusal) => {
+                Action::ApplyRefusal(channel, refusal) => {
                     if let (Some(held), Some(routes)) = (held(channel), routes()) {
-                        self.context.topology.heed(&routes, &held.node, &refusal);
+                        self.context.topology.apply_refusal(&routes, &held.node, &refusal);
                     }
                 }
-                Action::DistrustMap => routes().iter().for_each(|routes| routes.mark_stale()),
+                Action::DistrustMap => self.context.topology.distrust_routes(),
                 Action::Retire(channel) => {
-                    connection(channel).iter().for_each(|open| open.retire())
+                    if let Some(open) = connection(channel) {
+                        open.retire();
+                    }
                 }
                 Action::ForgetServerState(channel) => {
-                    connection(channel).iter().for_each(|open| open.forget_snapshot());
+                    if let Some(open) = connection(channel) {
+                        open.forget_snapshot();
+                    }
                 }
                 Action::NoteScript { channel, is_loaded } => {
-                    connection(channel).iter().for_each(|open| open.note_script(is_loaded));
+                    if let Some(open) = connection(channel) {
+                        open.note_script(is_loaded);
+                    }
                 }
                 Action::CloseChannels => self.release_leases(),
             }
@@ -205,7 +211,7 @@ impl BatchDriver {
         let number = self.context.ids.next();
         let (caller, halt) = self.caller.get_or_insert_with(|| (number, Arc::default())).clone();
         let items = self.machine.batch(batch).items(ops, (number, caller), rules);
-        self.submitted.push_back(self.context.submit(
+        self.submitted.push_back(self.context.sessions.submit(
             rules,
             database,
             Order { number, caller, items, halt: Some(halt) },

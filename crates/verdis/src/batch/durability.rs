@@ -72,7 +72,7 @@ impl Durability {
         } else {
             request.push(["WAIT", &replicas, &wait]);
         }
-        request.patience = request.patience.saturating_add(timeout);
+        request.block_time = request.block_time.saturating_add(timeout);
     }
 
     /// Judges the reply at `index`. `None` if it did not arrive.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Batch, CommandResult, DeliveryReader, Judge, Ledger, Ops};
-use crate::courier::{Results, Tag};
+use crate::session::driver::{Results, Tag};
 use crate::session::{Item, Rules};
 use crate::verdict::Verdict;
 

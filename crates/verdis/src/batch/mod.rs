@@ -11,6 +11,7 @@ mod in_session;
 mod judge;
 #[cfg(test)]
 mod judge_tests;
+mod key_scan;
 mod ledger;
 mod machine;
 mod on_masters;
@@ -33,6 +34,7 @@ pub(crate) use conclude::conclude;
 pub(crate) use driver::BatchDriver;
 pub use durability::Durability;
 pub(crate) use judge::{CommandResult, DeliveryReader, Ending, ExecReply, Judge};
+pub use key_scan::KeyScan;
 pub(crate) use ledger::Ledger;
 pub(crate) use on_masters::run_on_masters;
 pub use operation::Operation;

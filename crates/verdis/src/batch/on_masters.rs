@@ -53,7 +53,7 @@ async fn run_on(
         let mut report = attempt(context, node, batch.clone()).await;
         let is_refused = report.is_from_replica() && !report.iter().any(|op| op.effects_possible());
         if is_refused && routes.has_one_address() && routes.may_find_master() {
-            context.topology.heed(routes, node, &Refusal::NotMaster);
+            context.topology.apply_refusal(routes, node, &Refusal::NotMaster);
             if budget.pause().await {
                 continue;
             }

@@ -12,7 +12,7 @@ use super::{Batch, BatchDriver, Report, conclude, direct};
 use crate::context::Context;
 
 /// After a stop, replies that are on their way are awaited for this long.
-const STOP_PATIENCE: Duration = Duration::from_secs(1);
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The future that [`Client::run`](crate::Client::run) returns. It borrows nothing, so it can be spawned.
 #[must_use = "nothing is sent until it is awaited"]
@@ -58,7 +58,7 @@ impl Running {
         };
         if report.is_none() {
             driver.stop();
-            report = tokio::time::timeout(STOP_PATIENCE, driver.next()).await.ok().flatten();
+            report = tokio::time::timeout(STOP_TIMEOUT, driver.next()).await.ok().flatten();
         }
         match report {
             Some(report) => report,

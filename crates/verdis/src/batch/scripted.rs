@@ -1,7 +1,7 @@
 //! Packs a batch's operations into a call of the receipt script.
 
 use super::{Batch, Ops};
-use crate::audit::Audit;
+use crate::receipt::Audit;
 use crate::receipt::{ReceiptCall, StoredConditions, Unit};
 use crate::topology::{KeyMap, slot_of};
 use crate::verdict::{Class, Nature, Rule};

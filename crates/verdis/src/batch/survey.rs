@@ -40,8 +40,11 @@ impl SlotMap for Map {
 
     fn named(&self, by: &Arc<Node>, address: &str) -> Option<Arc<Node>> {
         // ASK, unlike MOVED, only looks the node up.
-        let redirect =
-            self.context.topology.heed(&self.routes, by, &Refusal::Ask(address.to_owned()));
+        let redirect = self.context.topology.apply_refusal(
+            &self.routes,
+            by,
+            &Refusal::Ask(address.to_owned()),
+        );
         redirect.map(|redirect| redirect.node)
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::context::PerProcess;
+use crate::process::PerProcess;
 use crate::verdict::{Cause, Error};
 
 /// Shared and never dropped: a sink's connection must outlive the client whose replay opened it.

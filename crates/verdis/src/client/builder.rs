@@ -9,10 +9,12 @@ use futures_util::FutureExt;
 use redis::{ConnectionInfo, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo};
 
 use super::Client;
-use crate::audit::Audit;
 use crate::connection::{Address, Login, Pem, Provider, Retry, Settings, Window, parse_url};
-use crate::context::{Context, Ids, State};
+use crate::context::{Context, State};
+use crate::process::Ids;
+use crate::receipt::Audit;
 use crate::receipt::Receipts;
+use crate::session::driver::Sessions;
 use crate::topology::{Entrance, Sentinel, Topology};
 use crate::verdict::{Error, Redactor};
 
@@ -353,25 +355,35 @@ impl ClientBuilder {
             None => Entrance::Seeds(seeds),
         };
         let ids = Ids::new()?;
-        let context = Context::new(settings.database, move |database| State {
-            topology: Topology::new(
+        let context = Context::new(settings.database, move |database| {
+            let topology = Topology::new(
                 Settings { database, ..settings.clone() },
                 entrance.clone(),
                 self.retry,
                 self.is_sharded,
-            ),
-            receipts: self.receipts.clone(),
-            audit: self.audit.clone(),
-            actor: self.actor.clone(),
-            redactor: Redactor::new(&self.salt),
-            ids: ids.for_this_process(),
-            scripts: Arc::default(),
-            sessions: Default::default(),
-            counters: Arc::default(),
-            exactly_once: self.exactly_once,
-            allows_at_most_once: self.allows_at_most_once,
-            lost_state: Default::default(),
-            selected: Default::default(),
+            );
+            let counters = Arc::default();
+            State {
+                receipts: self.receipts.clone(),
+                audit: self.audit.clone(),
+                actor: self.actor.clone(),
+                redactor: Redactor::new(&self.salt),
+                ids: ids.for_this_process(),
+                scripts: Arc::default(),
+                sessions: Sessions::new(
+                    topology.clone(),
+                    Arc::clone(&counters),
+                    ids.for_this_process(),
+                ),
+                session_rules: Default::default(),
+
+                exactly_once: self.exactly_once,
+                allows_at_most_once: self.allows_at_most_once,
+                lost_state: Default::default(),
+                selected: Default::default(),
+                topology,
+                counters,
+            }
         });
         Ok(Client { context: Arc::new(context), handle: Default::default() })
     }

@@ -2,28 +2,25 @@
 
 mod builder;
 mod connection_like;
-mod lost_state;
 mod watching;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use crate::key_scan::KeyScan;
 pub use builder::ClientBuilder;
 pub use connection_like::Once;
 use futures_util::{StreamExt, TryStreamExt, stream};
-pub(crate) use lost_state::LostState;
 use redis::IntoConnectionInfo;
 
-use crate::audit::AuditRecord;
 use crate::batch::{
-    Batch, BatchDriver, BatchStream, Operation, Report, Running, Sequence, check_on,
+    Batch, BatchDriver, BatchStream, KeyScan, Operation, Report, Running, Sequence, check_on,
 };
 use crate::consume::Consume;
 use crate::context::Context;
 use crate::doctor::Finding;
 use crate::monitor::Monitor;
+use crate::receipt::AuditRecord;
 use crate::receipt::{IDS_AT_ONCE, Receipt, ReceiptId};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, Replay, Selection, SinkError, Window};

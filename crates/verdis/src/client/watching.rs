@@ -7,12 +7,12 @@ use redis::{RedisResult, Value};
 use tokio::sync::Mutex;
 
 use super::Client;
-use super::lost_state::{Caller, Loss, LossGuard, Step};
 use crate::batch::Batch;
 use crate::connection::Purpose;
-use crate::courier::LeasedConversation;
+use crate::context::lost_state::{Caller, Loss, LossGuard, Step};
 use crate::resp::{Arguments, Frames, Reply, uppercase};
 use crate::topology::Lease;
+use crate::transaction::LeasedConversation;
 use crate::verdict::{Error, Verdict, refusal};
 
 /// A handle's own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile

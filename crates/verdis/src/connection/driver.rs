@@ -81,7 +81,7 @@ impl Driver {
     /// Does all that can be done now. `Err` ends the connection.
     fn turn(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
         let now = Instant::now();
-        if self.flight.patience().is_none() {
+        if self.flight.block_time().is_none() {
             self.quiet_since = now;
         }
         let is_orphaned = loop {
@@ -191,10 +191,10 @@ impl Driver {
     }
 
     fn watch_silence(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
-        let Some(patience) = self.flight.patience() else { return Ok(()) };
+        let Some(block_time) = self.flight.block_time() else { return Ok(()) };
         let silence = match self.status.ended.get() {
             Some(_) => LAST_REPLIES,
-            None => self.timeout.saturating_add(patience),
+            None => self.timeout.saturating_add(block_time),
         };
         let deadline = after(self.quiet_since, silence);
         // Resetting the timer is costly, so a later deadline is only applied when it fires.

@@ -200,7 +200,7 @@ impl InFlight {
     fn is_waiting_out_blocking(&self) -> bool {
         self.waits_out_blocking
             && self.admitted > 0
-            && !self.entries[self.admitted - 1].segment.patience.is_zero()
+            && !self.entries[self.admitted - 1].segment.block_time.is_zero()
     }
 
     /// Fills `slices` with the next bytes to write and returns how many it used.
@@ -311,7 +311,7 @@ impl InFlight {
     }
 
     /// The extra silence that the oldest segment allows, or `None` if there is no segment.
-    pub(super) fn patience(&self) -> Option<Duration> {
-        self.entries.front().map(|entry| entry.segment.patience)
+    pub(super) fn block_time(&self) -> Option<Duration> {
+        self.entries.front().map(|entry| entry.segment.block_time)
     }
 }

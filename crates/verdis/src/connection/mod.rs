@@ -14,6 +14,7 @@ mod raw;
 mod retry;
 mod settings;
 mod socket;
+mod splitter;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -37,6 +38,7 @@ pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
 pub(crate) use socket::Socket;
+pub use splitter::Splitter;
 #[cfg(feature = "tls")]
 pub(crate) use tls::Tls;
 #[cfg(any(feature = "http", feature = "postgres"))]
@@ -53,7 +55,7 @@ pub(crate) struct Segment {
     /// How many operations a cut would leave in doubt; one script can carry many.
     pub(crate) weight: usize,
     /// How long these commands may block on the server. It is added to the timeout.
-    pub(crate) patience: Duration,
+    pub(crate) block_time: Duration,
 }
 
 /// Collects commands that Verdis itself sends.
@@ -61,7 +63,7 @@ pub(crate) struct Segment {
 pub(crate) struct Request {
     pub(crate) wire: Vec<u8>,
     pub(crate) commands: usize,
-    pub(crate) patience: Duration,
+    pub(crate) block_time: Duration,
 }
 
 impl Request {
@@ -83,7 +85,7 @@ impl Request {
 
     /// The same commands with ASKING before each, for a node that is importing their slot.
     pub(crate) fn asking(&self) -> Self {
-        let mut prefixed = Self { patience: self.patience, ..Self::default() };
+        let mut prefixed = Self { block_time: self.block_time, ..Self::default() };
         for command in Frames::new(&self.wire) {
             prefixed.push(["ASKING"]);
             prefixed.push_encoded(command.raw(), 1);
@@ -99,8 +101,8 @@ impl Request {
 
 impl From<Request> for Segment {
     fn from(request: Request) -> Self {
-        let Request { wire, commands, patience } = request;
-        Self { wire: wire.into(), commands, weight: commands, patience }
+        let Request { wire, commands, block_time } = request;
+        Self { wire: wire.into(), commands, weight: commands, block_time }
     }
 }
 
@@ -192,7 +194,10 @@ impl Connection {
     pub(crate) fn end_as_replaced(&self) -> bool {
         let message = format_args!("{} was replaced as the master", self.address);
         let ending = self.status.ended.set(Error::new(Cause::Closed, message));
-        ending.inspect(|()| self.wake_driver()).is_ok()
+        if ending.is_ok() {
+            self.wake_driver();
+        }
+        ending.is_ok()
     }
 
     /// Lets writes go out until `until`. After that they wait for the next call of this.

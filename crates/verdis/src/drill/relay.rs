@@ -17,7 +17,7 @@ use crate::connection::{RawConnection, lock};
 /// A client that has sent nothing for this long has sent its whole pipeline.
 const QUIET: Duration = Duration::from_millis(25);
 /// The longest wait for the server's answers before a cut, since a command may be blocking.
-const PATIENCE: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A client that never falls quiet is cut this long after the fault.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_BUFFER_BYTES: usize = 4 << 20;
@@ -63,7 +63,7 @@ pub(super) async fn run(shared: Arc<DrillShared>, mut client: TcpStream, number:
                 .log
                 .event(number, "its held requests went to the server".to_owned());
         }
-        _ = timeout(PATIENCE, relay.drain()).await;
+        _ = timeout(CLOSE_TIMEOUT, relay.drain()).await;
     };
     tokio::join!(cut(client, resets), aftermath);
 }
@@ -75,7 +75,7 @@ async fn cut(mut client: TcpStream, resets: bool) {
     }
     // Closing with unread bytes would reset the connection, and drop replies still on their way.
     _ = client.shutdown().await;
-    _ = timeout(PATIENCE, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
+    _ = timeout(CLOSE_TIMEOUT, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
 
 impl Relay {
@@ -106,7 +106,9 @@ impl Relay {
                 Some(_) if is_overdue && is_relayed && (tap.withholds || tap.is_answered()) => {
                     return Ok(());
                 }
-                Some(_) => Some(if is_relayed && tap.is_answered() { QUIET } else { PATIENCE }),
+                Some(_) => {
+                    Some(if is_relayed && tap.is_answered() { QUIET } else { CLOSE_TIMEOUT })
+                }
             };
             tap.requests.input.reserve(16 << 10);
             tap.replies.input.reserve(16 << 10);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use super::unquote;
+use crate::resp::unquote;
 use crate::resp::{Arguments, Reply, encode_header, encode_string, integer};
 
 /// A command that the server ran, as MONITOR shows it. `Debug` shows no keys or values.

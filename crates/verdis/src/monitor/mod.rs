@@ -3,14 +3,11 @@
 //! MONITOR shows values, and costs a busy server up to two thirds of its pipelined throughput.
 
 mod line;
-mod quoting;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use line::{KeyEvent, SeenCommand};
-#[doc(hidden)]
-pub use quoting::unquote;
 
 use crate::connection::{Delivery, Purpose, RawConnection, Request};
 use crate::context::Context;

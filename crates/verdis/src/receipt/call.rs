@@ -6,8 +6,8 @@ use serde::ser::SerializeSeq;
 use serde::{Serialize, Serializer};
 
 use super::{Baseline, CursorMove, Receipts, SCRIPT, Steps, index_key, millis};
-use crate::audit::Records;
 use crate::connection::Request;
+use crate::receipt::Records;
 use crate::resp::{Arguments, encode_header, encode_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -1,6 +1,7 @@
 //! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
 
 mod answer;
+mod audit;
 mod baseline;
 mod call;
 mod claim;
@@ -16,6 +17,8 @@ mod stored;
 use std::time::Duration;
 
 pub(crate) use answer::{ReceiptAnswer, is_not_kept, is_not_run};
+pub(crate) use audit::Records;
+pub use audit::{Audit, AuditRecord};
 pub(crate) use baseline::Baseline;
 pub(crate) use call::{Mode, ReceiptCall, Unit, fingerprint};
 pub(crate) use claim::{Claim, IDS_AT_ONCE};

@@ -16,7 +16,7 @@ pub(crate) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
         include_str!("store.lua"),
         include_str!("user_script.lua"),
         include_str!("steps.lua"),
-        include_str!("../audit/trail.lua"),
+        include_str!("audit/trail.lua"),
         include_str!("receipt.lua"),
         include_str!("cursor.lua"),
         include_str!("once.lua"),

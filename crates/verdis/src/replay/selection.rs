@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::select::digest;
+use crate::batch::KeyScan;
 use crate::context::Context;
-use crate::key_scan::KeyScan;
 use crate::verdict::Error;
 
 /// Every checkpoint holds a record of each stream, and is written with every page.

@@ -194,10 +194,11 @@ impl Question {
             }
         };
         let is_demoted = connection.greeting.is_replica && owner.was_master();
-        let patience = if is_demoted { BLOCK_ON_DEMOTED_FOR } else { BLOCK_FOR };
-        let delivery = connection.ask(Request { patience, ..self.request(Some(patience)) }).await?;
+        let block_time = if is_demoted { BLOCK_ON_DEMOTED_FOR } else { BLOCK_FOR };
+        let delivery =
+            connection.ask(Request { block_time, ..self.request(Some(block_time)) }).await?;
         if delivery.errors().any(is_from_replica) {
-            context.topology.heed(&routes, owner, &Refusal::NotMaster);
+            context.topology.apply_refusal(&routes, owner, &Refusal::NotMaster);
         }
         if !is_demoted {
             *kept = Some(connection);

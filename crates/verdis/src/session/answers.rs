@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use super::item::{ComparableError, Item, SendMode, is_flush};
 use super::key::{Mark, SessionKey};
-use super::parcel::{ExpectedReply, ItemEnd, Parcel, ParcelForm, RewindReason, Sent, WatchState};
 use super::queue::Session;
+use super::queued::{
+    ExpectedReply, ItemEnd, QueuedRequest, RequestForm, RewindReason, Sent, WatchState,
+};
 use super::script_answer::SessionAnswer;
 use super::shape;
 use crate::connection::{Budget, after};
@@ -29,21 +31,21 @@ impl<T> Session<T> {
     ) {
         let setback = match self.due.front() {
             None => return,
-            Some(&ExpectedReply::Parcel { frames: frames @ 2.., .. })
+            Some(&ExpectedReply::Request { frames: frames @ 2.., .. })
                 if self.partial_frames + 1 < frames =>
             {
                 self.partial_bytes.extend_from_slice(reply.raw());
                 self.partial_frames += 1;
                 return;
             }
-            Some(&ExpectedReply::Parcel { is_commit, .. }) => {
+            Some(&ExpectedReply::Request { is_commit, .. }) => {
                 self.due.pop_front();
                 let mut earlier = std::mem::take(&mut self.partial_bytes);
                 self.partial_frames = 0;
                 if !earlier.is_empty() {
                     earlier.extend_from_slice(reply.raw());
                 }
-                self.parcel_replied(
+                self.request_replied(
                     if earlier.is_empty() { reply.raw() } else { &earlier },
                     is_commit,
                     now,
@@ -60,7 +62,7 @@ impl<T> Session<T> {
             },
         };
         if let Some(setback) = setback {
-            self.passing_over = Some((self.sent.parcels.min(1), setback));
+            self.passing_over = Some((self.sent.requests.min(1), setback));
         }
         if self.due.is_empty()
             && let Some((_, setback)) = self.passing_over.take()
@@ -102,7 +104,7 @@ impl<T> Session<T> {
             SessionAnswer::Kept => return self.wait.found(&mark.key),
             SessionAnswer::Gone(_) => {
                 // Nothing is on its way with it, since a WAIT goes alone.
-                if self.parcels.len() <= 1 {
+                if self.requests.len() <= 1 {
                     self.keys.retain(|_, key| *key.name() != *mark.key);
                 }
                 self.wait.writes_lost();
@@ -146,20 +148,20 @@ impl<T> Session<T> {
             left.saturating_add(self.partial_frames),
             self.passing_over.take().map_or(0, |(place, _)| place),
         );
-        let mut item: usize = self.parcels.range(..place).map(|parcel| parcel.items).sum();
+        let mut item: usize = self.requests.range(..place).map(|queued| queued.items).sum();
         for due in std::mem::take(&mut self.due) {
-            let frames = if let ExpectedReply::Parcel { frames, .. } = due { frames } else { 1 };
-            if let ExpectedReply::Parcel { .. } = due {
-                let parcel = &mut self.parcels[place];
+            let frames = if let ExpectedReply::Request { frames, .. } = due { frames } else { 1 };
+            if let ExpectedReply::Request { .. } = due {
+                let queued = &mut self.requests[place];
                 // A call that is cut twice may be too large to get through. So its next copy has no
                 // commands, and only asks whether it has applied.
-                if let ParcelForm::Call(Some(call)) = &mut parcel.form {
-                    call.looks |= parcel.is_in_doubt && left > 0 && !self.items[item].is_watched;
+                if let RequestForm::Call(Some(call)) = &mut queued.form {
+                    call.looks |= queued.is_in_doubt && left > 0 && !self.items[item].is_watched;
                 }
-                parcel.is_in_doubt |= left > 0;
-                let items = self.items.range_mut(item..item + parcel.items);
+                queued.is_in_doubt |= left > 0;
+                let items = self.items.range_mut(item..item + queued.items);
                 items.for_each(|item| item.attempts -= u32::from(left == 0));
-                (place, item) = (place + 1, item + parcel.items);
+                (place, item) = (place + 1, item + queued.items);
             }
             left = left.saturating_sub(frames);
         }
@@ -172,12 +174,12 @@ impl<T> Session<T> {
         // A write that was sent outside the script is never resent, so it ends as `Unknown`. Its
         // caller's later items are withdrawn, because they could run before it.
         let mut callers = Vec::new();
-        while let Some(Parcel { form: ParcelForm::Bare, is_in_doubt: true, .. }) =
-            self.parcels.front()
+        while let Some(QueuedRequest { form: RequestForm::Bare, is_in_doubt: true, .. }) =
+            self.requests.front()
             && self.items[0].may_write()
         {
             let mut ended = None;
-            self.end_parcel(None, |item| ended = Some(item));
+            self.end_request(None, |item| ended = Some(item));
             if let Some(item) = ended {
                 let error = self.setbacks.explain_unguarded(error);
                 self.report_unknown(&item, &error);
@@ -187,7 +189,7 @@ impl<T> Session<T> {
         }
         if !callers.is_empty() {
             // Only more of the same can have been packed after it, and those did not leave.
-            (self.packed, self.parcels) = (0, Default::default());
+            (self.packed, self.requests) = (0, Default::default());
             callers.dedup();
             callers.into_iter().for_each(|caller| self.withdraw(caller, error, done));
         }
@@ -206,7 +208,7 @@ impl<T> Session<T> {
         self.keys.values_mut().for_each(SessionKey::rewind);
         let error = match setback {
             _ if self.items.is_empty() => return,
-            RewindReason::Mended => return,
+            RewindReason::Recovered => return,
             RewindReason::Refused(line) => {
                 self.made_progress();
                 self.note_redirect(&line);
@@ -248,7 +250,7 @@ impl<T> Session<T> {
             self.report(EventKind::Lost, lost, "the server has restarted without its data");
         }
         let error = Error::new(Cause::SessionLost, KEY_GONE);
-        let is_in_doubt = self.parcels.iter().any(|parcel| parcel.is_in_doubt);
+        let is_in_doubt = self.requests.iter().any(|queued| queued.is_in_doubt);
         self.setbacks.is_wiped = is_wiped && is_in_doubt && self.is_foreign;
         self.setbacks.is_commit_wiped = self.setbacks.is_wiped && self.items[0].is_watched;
         self.unpack(|item| item.slot == slot, &error);
@@ -258,38 +260,38 @@ impl<T> Session<T> {
     /// Calls in doubt can then never be settled.
     fn unpack(&mut self, is_affected: impl Fn(&Item<T>) -> bool, why: &Error) {
         let mut first = 0;
-        for parcel in std::mem::take(&mut self.parcels) {
-            let range = first..first + parcel.items;
+        for queued in std::mem::take(&mut self.requests) {
+            let range = first..first + queued.items;
             first = range.end;
             let item = &self.items[range.start];
-            if matches!(parcel.form, ParcelForm::Bare) || !is_affected(item) {
-                self.parcels.push_back(parcel);
+            if matches!(queued.form, RequestForm::Bare) || !is_affected(item) {
+                self.requests.push_back(queued);
                 continue;
             }
             self.keys.remove(&(self.dialect.database, item.slot));
-            if !parcel.is_in_doubt && !self.is_unguarded {
-                self.parcels.push_back(Parcel { form: ParcelForm::Call(None), ..parcel });
+            if !queued.is_in_doubt && !self.is_unguarded {
+                self.requests.push_back(QueuedRequest { form: RequestForm::Call(None), ..queued });
                 continue;
             }
-            if parcel.is_in_doubt {
+            if queued.is_in_doubt {
                 let writes = self.items.range(range.clone()).filter(|item| !item.is_read_in_call);
                 self.report(EventKind::Unknown, writes.count() as u64, why);
                 self.counts.unknown += range.len() as u64;
             }
             for item in self.items.range_mut(range) {
-                if parcel.is_in_doubt {
+                if queued.is_in_doubt {
                     item.way = SendMode::Lost(ComparableError(why.clone()));
                 }
-                self.parcels.push_back(Parcel {
+                self.requests.push_back(QueuedRequest {
                     items: 1,
-                    form: ParcelForm::Bare,
-                    is_in_doubt: parcel.is_in_doubt,
+                    form: RequestForm::Bare,
+                    is_in_doubt: queued.is_in_doubt,
                 });
             }
         }
     }
 
-    fn parcel_replied(
+    fn request_replied(
         &mut self,
         frames: &[u8],
         is_commit: bool,
@@ -298,7 +300,7 @@ impl<T> Session<T> {
     ) -> Option<RewindReason> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
         if let Some((place, _)) = &mut self.passing_over {
-            let parcel = &mut self.parcels[*place];
+            let queued = &mut self.requests[*place];
             let did_nothing = matches!(
                 SessionAnswer::parse(last()),
                 SessionAnswer::Gap(_)
@@ -306,14 +308,14 @@ impl<T> Session<T> {
                     | SessionAnswer::Absent
                     | SessionAnswer::Refused(_)
             );
-            parcel.is_in_doubt |= matches!(parcel.form, ParcelForm::Call(_)) && !did_nothing;
+            queued.is_in_doubt |= matches!(queued.form, RequestForm::Call(_)) && !did_nothing;
             *place += 1;
             return None;
         }
-        match self.parcels.front()?.form {
-            ParcelForm::Bare => self.bare_replied(frames, now, done),
-            ParcelForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), now, done),
-            ParcelForm::Call(_) => {
+        match self.requests.front()?.form {
+            RequestForm::Bare => self.bare_replied(frames, now, done),
+            RequestForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), now, done),
+            RequestForm::Call(_) => {
                 // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
                 self.watch = WatchState::Lost;
                 let (exec, queued) = (last(), Frames::new(frames).nth(1));
@@ -322,7 +324,7 @@ impl<T> Session<T> {
                     (Some(answer), _) | (None, Some(answer)) => {
                         self.call_replied(answer, now, done)
                     }
-                    (None, None) if exec.is_nil() => Some(RewindReason::Mended),
+                    (None, None) if exec.is_nil() => Some(RewindReason::Recovered),
                     (None, None) => {
                         let line = exec.as_error().unwrap_or_default();
                         match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
@@ -349,7 +351,7 @@ impl<T> Session<T> {
                 frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
             }
         };
-        if is_turned_away && !(item.may_write() && self.sent.parcels > 1) && !item.is_watched {
+        if is_turned_away && !(item.may_write() && self.sent.requests > 1) && !item.is_watched {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
             if let Some(setback) = lines.find_map(|line| self.ride_out(line, false, now)) {
                 return Some(setback);
@@ -383,7 +385,7 @@ impl<T> Session<T> {
         let frames =
             if self.items[0].is_wait { self.wait.judge(Reply::new(frames)) } else { frames };
         self.made_progress();
-        self.end_parcel(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(frames)));
+        self.end_request(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(frames)));
         None
     }
 
@@ -393,13 +395,13 @@ impl<T> Session<T> {
         now: Instant,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
-        let is_in_doubt = self.parcels.front()?.is_in_doubt;
+        let is_in_doubt = self.requests.front()?.is_in_doubt;
         let (place, is_resp3) =
             ((self.dialect.database, self.items[0].slot), self.dialect.is_resp3);
         match SessionAnswer::parse(reply) {
             SessionAnswer::Applied { mut replies, is_earlier } => {
                 let (mut out, mut items) = (std::mem::take(&mut self.scratch), 0);
-                self.end_parcel(Some(reply.raw().len()), |item| {
+                self.end_request(Some(reply.raw().len()), |item| {
                     out.clear();
                     shape::restore_item(&item, &mut replies, is_resp3, &mut out);
                     items += u64::from(!item.is_read_in_call);
@@ -421,7 +423,7 @@ impl<T> Session<T> {
                 None
             }
             SessionAnswer::Void => {
-                self.end_parcel(Some(0), |item| {
+                self.end_request(Some(0), |item| {
                     let replies = shape::conflict(item.block.unwrap_or(0), is_resp3);
                     done(item.tag, item.attempts, ItemEnd::Replied(&replies));
                 });
@@ -442,10 +444,10 @@ impl<T> Session<T> {
                 )))
             }
             SessionAnswer::Absent => {
-                if let ParcelForm::Call(Some(call)) = &mut self.parcels[0].form {
+                if let RequestForm::Call(Some(call)) = &mut self.requests[0].form {
                     call.looks = false;
                 }
-                Some(RewindReason::Mended)
+                Some(RewindReason::Recovered)
             }
             SessionAnswer::Gone(server) => {
                 let mark = self.keys.get(&place).map(SessionKey::last_applied);
@@ -454,7 +456,7 @@ impl<T> Session<T> {
             }
             SessionAnswer::Refused(line) => self.refused(line, is_in_doubt, now),
             SessionAnswer::Obscure | SessionAnswer::Opened { .. } | SessionAnswer::Kept => {
-                self.parcels[0].is_in_doubt = true;
+                self.requests[0].is_in_doubt = true;
                 // A proxy may have answered in the server's place, and then a resend finds the replies.
                 Some(RewindReason::Passing(Error::unexpected("the session's script")))
             }
@@ -472,7 +474,7 @@ fn is_script(command: Arguments<'_>) -> bool {
 
 /// False if a script was not found, a pop found nothing, or a block met a conflict.
 fn has_run(frames: &[u8], item: &Item<impl Sized>) -> bool {
-    let can_be_void = item.block.is_some() || !item.patience.is_zero();
+    let can_be_void = item.block.is_some() || !item.block_time.is_zero();
     let is_void = can_be_void && Frames::new(frames).last().is_some_and(Reply::is_nil);
     !is_void && !frames.starts_with(b"-NOSCRIPT")
 }

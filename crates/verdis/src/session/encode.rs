@@ -1,11 +1,11 @@
-//! Writes the next parcel, and what must come before it.
+//! Writes the next request, and what must come before it.
 
 use std::time::Instant;
 
 use super::item::SendMode;
 use super::key::SessionKey;
-use super::parcel::{ExpectedReply, ParcelForm, Sent, WatchState};
 use super::queue::Session;
+use super::queued::{ExpectedReply, RequestForm, Sent, WatchState};
 use crate::connection::Request;
 use crate::verdict::Refusal;
 
@@ -13,13 +13,13 @@ use crate::verdict::Refusal;
 const MAX_KEYS_AT_ONCE: usize = 1024;
 
 impl<T> Session<T> {
-    /// Gives the next parcel its number, if it is a call. False if that must wait, as for its key.
+    /// Gives the next request its number, if it is a call. False if that must wait, as for its key.
     pub(super) fn identify(&mut self, now: Instant, request: &mut Request) -> bool {
-        let parcel = &mut self.parcels[self.sent.parcels];
-        let ParcelForm::Call(call @ None) = &mut parcel.form else { return true };
+        let queued = &mut self.requests[self.sent.requests];
+        let RequestForm::Call(call @ None) = &mut queued.form else { return true };
         let place = (self.dialect.database, self.items[self.sent.items].slot);
         if let Some(key) = self.keys.get_mut(&place).filter(|key| !key.is_old(now)) {
-            let items = self.items.range(self.sent.items..).take(parcel.items);
+            let items = self.items.range(self.sent.items..).take(queued.items);
             *call = key.new_call(items.filter(|item| !item.is_read_in_call).count() as u64);
             return call.is_some();
         }
@@ -63,8 +63,8 @@ impl<T> Session<T> {
     }
 
     fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
-        // The driver has already acted on the redirect, so forget it. Keep an ASK until its parcel has
-        // ended, since each request for that parcel needs ASKING.
+        // The driver has already acted on the redirect, so forget it. Keep an ASK until its request has
+        // ended, since each request for that request needs ASKING.
         self.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
         if is_asking {
             request.push(["ASKING"]);
@@ -72,7 +72,7 @@ impl<T> Session<T> {
         }
     }
 
-    /// Writes the commands that prepare the server for the next parcel.
+    /// Writes the commands that prepare the server for the next request.
     fn prepare(&mut self, now: Instant, request: &mut Request) {
         let (item, is_asking) = (&self.items[self.sent.items], self.is_asking(self.sent.items));
         if item.is_wait {
@@ -82,7 +82,7 @@ impl<T> Session<T> {
             }
         }
         let before = request.commands;
-        let is_call = matches!(self.parcels[self.sent.parcels].form, ParcelForm::Call(_));
+        let is_call = matches!(self.requests[self.sent.requests].form, RequestForm::Call(_));
         let key = self.keys.get(&(self.dialect.database, item.slot)).filter(|_| is_call);
         if let Some(gate) = key.and_then(SessionKey::gate) {
             if is_asking {
@@ -99,24 +99,24 @@ impl<T> Session<T> {
 
     pub(super) fn encode(&mut self, now: Instant, request: &mut Request) {
         self.prepare(now, request);
-        let Sent { parcels: place, items: first } = self.sent;
-        let (parcel, commands) = (&mut self.parcels[place], request.commands);
-        let range = first..first + parcel.items;
+        let Sent { requests: place, items: first } = self.sent;
+        let (queued, commands) = (&mut self.requests[place], request.commands);
+        let range = first..first + queued.items;
         self.items.range_mut(range.clone()).for_each(|item| item.attempts += 1);
         let item = &self.items[first];
         self.counts.resent +=
-            u64::from(item.attempts > 1 && parcel.is_in_doubt) * parcel.items as u64;
+            u64::from(item.attempts > 1 && queued.is_in_doubt) * queued.items as u64;
         // A commit whose WATCH is lost may only be looked up or blocked, and must not run.
         let is_fence = item.is_watched && self.watch != WatchState::Held;
-        let is_wrapped = match parcel.form {
-            ParcelForm::Bare => item.block.is_some(),
-            ParcelForm::Call(_) => item.is_watched && !is_fence,
+        let is_wrapped = match queued.form {
+            RequestForm::Bare => item.block.is_some(),
+            RequestForm::Call(_) => item.is_watched && !is_fence,
         };
         if is_wrapped {
             request.push(["MULTI"]);
         }
-        match (&mut parcel.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
-            (ParcelForm::Call(Some(call)), Some(key)) => {
+        match (&mut queued.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
+            (RequestForm::Call(Some(call)), Some(key)) => {
                 // A commit cannot be sent again after NOSCRIPT.
                 self.dialect.is_script_loaded &= !(is_wrapped && self.shows_lost_watch);
                 let is_empty = is_fence || call.looks;
@@ -125,21 +125,21 @@ impl<T> Session<T> {
                 self.dialect.is_script_loaded = true;
             }
             _ => {
-                debug_assert!(matches!(parcel.form, ParcelForm::Bare), "a call's key outlives it");
+                debug_assert!(matches!(queued.form, RequestForm::Bare), "a call's key outlives it");
                 // A script that has run only inside calls is not in the server's cache.
                 let uses_calls = self.rules.guards_writes && !self.is_unguarded;
                 let needs_sources = uses_calls && (item.may_write() || item.block.is_some());
                 let wire = item.with_sources.as_ref().filter(|_| needs_sources);
                 request.push_encoded(wire.unwrap_or(&item.wire), item.block.unwrap_or(1));
-                request.patience = request.patience.saturating_add(item.patience);
+                request.block_time = request.block_time.saturating_add(item.block_time);
             }
         }
         if is_wrapped {
             request.push(["EXEC"]);
         }
-        let is_commit = is_wrapped && matches!(parcel.form, ParcelForm::Call(_));
+        let is_commit = is_wrapped && matches!(queued.form, RequestForm::Call(_));
         self.due
-            .push_back(ExpectedReply::Parcel { frames: request.commands - commands, is_commit });
-        self.sent = Sent { parcels: place + 1, items: range.end };
+            .push_back(ExpectedReply::Request { frames: request.commands - commands, is_commit });
+        self.sent = Sent { requests: place + 1, items: range.end };
     }
 }

@@ -57,7 +57,7 @@ pub(crate) struct Item<T> {
     /// On a Cluster, whether a key of its own chose the slot.
     pub(super) has_slot: bool,
     /// How long it may block on the server.
-    pub(super) patience: Duration,
+    pub(super) block_time: Duration,
     /// A call ends after it, because it can take much time or memory.
     pub(super) ends_call: bool,
     /// It is a read that has joined the call of a write.
@@ -112,7 +112,7 @@ impl<T> Item<T> {
                 || (item.way == SendMode::Unguarded && is_flush(&arguments));
             if nature == Nature::Blocking && block.is_none() {
                 item.is_wait = class.rule == Rule::Acknowledged;
-                item.patience = match class.nature {
+                item.block_time = match class.nature {
                     Nature::Blocking => block_time(arguments.clone()),
                     // Nothing tells which of its arguments is the timeout.
                     _ => Duration::MAX,
@@ -148,7 +148,7 @@ impl<T> Item<T> {
             way,
             slot: 0,
             has_slot: false,
-            patience: Duration::ZERO,
+            block_time: Duration::ZERO,
             ends_call: false,
             is_read_in_call: false,
             is_watched: false,

@@ -1,4 +1,4 @@
-//! Sessions: every write applies once and in order, with no id from the caller. No I/O, no clock.
+//! Sessions: every write applies once and in order, with no id from the caller. Only `driver` has I/O or a clock.
 //!
 //! A session is a key on the server and a rising number. Writes travel inside numbered calls of a script,
 //! which applies each number once and keeps its replies, so a call can be sent again after any fault.
@@ -12,16 +12,18 @@
 //! | `wait` | when WAIT must not vouch for earlier writes |
 //! | `shape` | how replies look outside a script |
 //! | `conversation` | all this for another client's connection, with its SELECT, WATCH and MULTI |
+//! | `driver` | nothing: it moves the bytes of a Rust client's sessions |
 
 mod answers;
 mod conversation;
+pub(crate) mod driver;
 mod encode;
 mod item;
 mod key;
 #[cfg(test)]
 mod model;
-mod parcel;
 mod queue;
+mod queued;
 mod refusals;
 mod script_answer;
 mod shape;
@@ -33,8 +35,8 @@ use std::time::Duration;
 
 pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure};
 pub(crate) use item::Item;
-pub(crate) use parcel::ItemEnd;
 pub(crate) use queue::Session;
+pub(crate) use queued::ItemEnd;
 pub(crate) use shape::NOT_KEPT;
 
 use crate::connection::{Retry, lock};

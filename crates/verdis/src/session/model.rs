@@ -165,7 +165,7 @@ fn node_at(address: &str) -> usize {
 /// A unit's tokens, and whether it is a block.
 type Unit = (Range<usize>, bool);
 
-/// Stands where the courier does, with the session of one slot.
+/// Stands where the driver does, with the session of one slot.
 struct Callers {
     bench: Bench,
     session: Session<Unit>,
@@ -340,11 +340,15 @@ impl Client {
         }
         let (tokens, is_block) =
             self.bench.new_unit(&Claim { needs_watch, ..Claim::default() }, keys);
-        is_block.then(|| self.write(&["MULTI"]));
+        if is_block {
+            self.write(&["MULTI"]);
+        }
         for token in tokens.clone() {
             self.write(&self.bench.claims[token].words(token).each_ref().map(String::as_str));
         }
-        is_block.then(|| self.write(&["EXEC"]));
+        if is_block {
+            self.write(&["EXEC"]);
+        }
         self.expected.push(Expected::Unit((tokens, is_block)));
     }
 

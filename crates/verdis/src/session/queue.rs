@@ -1,6 +1,6 @@
 //! The items that wait for one connection, and what is sent next.
 //!
-//! Items leave in parcels, and end in order. When a reply is not the hoped-for one, the replies after it
+//! Items leave in requests, and end in order. When a reply is not the hoped-for one, the replies after it
 //! are passed over and everything from there is sent again. That is safe because a call applies once,
 //! a read can be repeated, and all else travels alone.
 
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use super::item::{ComparableError, Item, SendMode};
 use super::key::{CallEncoding, FIELDS, SessionKey};
-use super::parcel::{
-    ExpectedReply, ItemEnd, Parcel, ParcelForm, PlaceInCall, RewindReason, Sent, WatchState,
+use super::queued::{
+    ExpectedReply, ItemEnd, PlaceInCall, QueuedRequest, RequestForm, RewindReason, Sent, WatchState,
 };
 use super::refusals::Setbacks;
 use super::wait::WaitGuard;
@@ -34,16 +34,16 @@ const FOLLOWS_REDIRECT: &[u8] = b"TRYAGAIN an earlier command for this slot was 
 pub(crate) struct Session<T> {
     pub(super) rules: Arc<Rules>,
     pub(super) dialect: CallEncoding,
-    /// Oldest first. The first `packed` items are in `parcels`.
+    /// Oldest first. The first `packed` items are in `requests`.
     pub(super) items: VecDeque<Item<T>>,
-    pub(super) parcels: VecDeque<Parcel>,
+    pub(super) requests: VecDeque<QueuedRequest>,
     pub(super) packed: usize,
     pub(super) sent: Sent,
     pub(super) due: VecDeque<ExpectedReply>,
-    /// The replies so far to a parcel that gets several.
+    /// The replies so far to a request that gets several.
     pub(super) partial_bytes: Vec<u8>,
     pub(super) partial_frames: usize,
-    /// While replies are passed over, the place of the parcel that the next one answers, and the reason.
+    /// While replies are passed over, the place of the request that the next one answers, and the reason.
     pub(super) passing_over: Option<(usize, RewindReason)>,
     /// By database and slot.
     pub(super) keys: HashMap<(i64, u16), SessionKey>,
@@ -55,7 +55,7 @@ pub(crate) struct Session<T> {
     pub(super) shows_lost_watch: bool,
     pub(super) budget: Option<Budget>,
     pub(super) resume_at: Option<Instant>,
-    /// Why the next parcels must go to another node or connection.
+    /// Why the next requests must go to another node or connection.
     pub(super) detour: Option<Refusal>,
     /// Set when it carries another client's connection, as in the proxy. Redirects are then passed on to
     /// that client, unless a call is in doubt, and items must end in the order in which they came.
@@ -88,7 +88,7 @@ impl<T> Session<T> {
                 is_script_loaded: false,
             },
             items: VecDeque::new(),
-            parcels: VecDeque::new(),
+            requests: VecDeque::new(),
             packed: 0,
             sent: Sent::default(),
             due: VecDeque::new(),
@@ -158,14 +158,14 @@ impl<T> Session<T> {
     pub(super) fn report_unknown(&mut self, item: &Item<T>, why: &Error) {
         self.counts.unknown += 1;
         // Most blocking pops that are cut were only waiting.
-        let is_write = item.patience.is_zero() && item.writes_data(&self.rules);
+        let is_write = item.block_time.is_zero() && item.writes_data(&self.rules);
         self.report(EventKind::Unknown, is_write.into(), why);
     }
 
     /// How long the commands that are due may block on the server.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn block_time(&self) -> Duration {
         let last = self.items.range(..self.sent.items).next_back();
-        last.map_or(Duration::ZERO, |item| item.patience)
+        last.map_or(Duration::ZERO, |item| item.block_time)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -187,12 +187,12 @@ impl<T> Session<T> {
         self.resume_at
     }
 
-    /// The refusal that the driver must heed before it chooses the next connection.
+    /// The refusal that the driver must act on before it chooses the next connection.
     pub(crate) fn detour(&self) -> Option<&Refusal> {
         self.detour.as_ref().filter(|_| self.due.is_empty())
     }
 
-    /// Ends those of a caller's items that have not been packed into parcels, as `NotRun`.
+    /// Ends those of a caller's items that have not been packed into requests, as `NotRun`.
     pub(crate) fn withdraw(
         &mut self,
         caller: u64,
@@ -223,18 +223,32 @@ impl<T> Session<T> {
         request: &mut Request,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
+        self.assert_invariants();
         if self.passing_over.is_some() || self.resume_at.is_some_and(|moment| now < moment) {
             return false;
         }
         self.resume_at = None;
         let commands = request.commands;
         while self.due.len() < MAX_DUE && self.send_one(now, request, done) {
-            let last = self.parcels.range(..self.sent.parcels).next_back();
-            if last.is_some_and(|parcel| matches!(parcel.form, ParcelForm::Call(_))) {
+            let last = self.requests.range(..self.sent.requests).next_back();
+            if last.is_some_and(|queued| matches!(queued.form, RequestForm::Call(_))) {
                 break;
             }
         }
+        self.assert_invariants();
         request.commands > commands
+    }
+
+    fn assert_invariants(&self) {
+        let items_in =
+            |requests| self.requests.range(..requests).map(|one| one.items).sum::<usize>();
+        debug_assert!(self.sent.requests <= self.requests.len() && self.packed <= self.items.len());
+        debug_assert_eq!(self.packed, items_in(self.requests.len()));
+        debug_assert_eq!(self.sent.items, items_in(self.sent.requests));
+        let is_for_request =
+            |reply: &&ExpectedReply| matches!(reply, ExpectedReply::Request { .. });
+        debug_assert!(self.due.iter().filter(is_for_request).count() <= self.sent.requests);
+        debug_assert!(!self.items.is_empty() || self.queued_bytes == 0);
     }
 
     fn send_one(
@@ -243,13 +257,13 @@ impl<T> Session<T> {
         request: &mut Request,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
-        let Sent { parcels: place, items: first } = self.sent;
+        let Sent { requests: place, items: first } = self.sent;
         self.skip_call_if_keys_vanish(now);
         let Some(item) = self.items.get(first) else { return false };
         if !self.due.is_empty() && !self.may_follow(item) {
             return false;
         }
-        let is_in_doubt = self.parcels.get(place).is_some_and(|parcel| parcel.is_in_doubt);
+        let is_in_doubt = self.requests.get(place).is_some_and(|queued| queued.is_in_doubt);
         if self.follows_redirect(item) && !is_in_doubt {
             self.refuse_first(FOLLOWS_REDIRECT);
             return true;
@@ -271,7 +285,7 @@ impl<T> Session<T> {
                 ItemEnd::Replied(&own_replies)
             }
             _ => {
-                if place == self.parcels.len() {
+                if place == self.requests.len() {
                     self.pack();
                 }
                 return self.identify(now, request) && {
@@ -298,8 +312,8 @@ impl<T> Session<T> {
 
     /// Whether `item` may leave while replies are due.
     fn may_follow(&self, item: &Item<T>) -> bool {
-        // After a fault one parcel goes alone, so that a server that drops long bursts lets something through.
-        if self.budget.is_some() && self.sent.parcels > 0 {
+        // After a fault one request goes alone, so that a server that drops long bursts lets something through.
+        if self.budget.is_some() && self.sent.requests > 0 {
             return false;
         }
         let is_bare = |item: &Item<T>| {
@@ -311,7 +325,7 @@ impl<T> Session<T> {
             (self.is_unguarded || !self.rules.guards_writes)
                 && !self.rules.fails_over
                 && is_bare(item)
-                && item.patience.is_zero()
+                && item.block_time.is_zero()
         };
         let goes_alone = |item: &Item<T>| {
             is_bare(item)
@@ -319,7 +333,7 @@ impl<T> Session<T> {
                 || item.is_asking
                 || item.caching.is_some()
                 || item.settles
-                || !item.patience.is_zero()
+                || !item.block_time.is_zero()
                 || self.follows_redirect(item)
                 || matches!(
                     item.way,
@@ -338,7 +352,7 @@ impl<T> Session<T> {
         if is_bare_run(item) && is_bare_run(last) && !item.is_watched && !last.is_watched {
             return true;
         }
-        let next_items = self.parcels.get(self.sent.parcels).map_or(1, |parcel| parcel.items);
+        let next_items = self.requests.get(self.sent.requests).map_or(1, |queued| queued.items);
         let is_asking = matches!(self.detour, Some(Refusal::Ask(_)));
         let overtakes_read =
             |item: &Item<T>| item.way == SendMode::Guarded && self.has_read_on_wire(item.caller);
@@ -346,10 +360,10 @@ impl<T> Session<T> {
         !(goes_alone(item) || goes_alone(last) || is_asking || next.any(overtakes_read))
     }
 
-    /// Makes the next parcel.
+    /// Makes the next request.
     fn pack(&mut self) {
         let first = &self.items[self.packed];
-        let (mut items, mut form) = (1, ParcelForm::Bare);
+        let (mut items, mut form) = (1, RequestForm::Bare);
         if first.way == SendMode::Guarded && !self.is_unguarded {
             let (mut commands, mut bytes, mut is_closed) = (0, 0, false);
             let is_bulk = self.is_foreign && self.items.len() > FIELDS * MAX_CALL_COMMANDS;
@@ -368,49 +382,53 @@ impl<T> Session<T> {
             };
             (items, form) = (
                 self.items.range(self.packed..).take_while(joins).count().max(1),
-                ParcelForm::Call(None),
+                RequestForm::Call(None),
             );
         }
-        self.parcels.push_back(Parcel { items, form, is_in_doubt: false });
+        self.requests.push_back(QueuedRequest { items, form, is_in_doubt: false });
         self.packed += items;
     }
 
     fn has_read_on_wire(&self, caller: u64) -> bool {
-        let mut parcels = self.parcels.range(..self.sent.parcels);
-        parcels.any(|parcel| matches!(parcel.form, ParcelForm::Bare))
+        let mut requests = self.requests.range(..self.sent.requests);
+        requests.any(|queued| matches!(queued.form, RequestForm::Bare))
             && self
                 .items
                 .range(..self.sent.items)
                 .any(|sent| sent.caller == caller && matches!(sent.way, SendMode::Read { .. }))
     }
 
-    /// Ends the first item, which is alone in its parcel and not on the wire.
+    /// Ends the first item, which is alone in its request and not on the wire.
     fn end_first(&mut self, outcome: ItemEnd<'_>, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
-        if self.parcels.is_empty() {
-            self.parcels.push_back(Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false });
+        if self.requests.is_empty() {
+            self.requests.push_back(QueuedRequest {
+                items: 1,
+                form: RequestForm::Bare,
+                is_in_doubt: false,
+            });
             self.packed += 1;
         }
-        self.end_parcel(None, |item| done(item.tag, item.attempts, outcome.clone()));
+        self.end_request(None, |item| done(item.tag, item.attempts, outcome.clone()));
     }
 
-    /// Takes the first parcel out, and hands over its items. See [`SessionKey::end_call`].
-    pub(super) fn end_parcel(&mut self, reply_bytes: Option<usize>, mut end: impl FnMut(Item<T>)) {
-        let Some(parcel) = self.parcels.pop_front() else { return };
+    /// Takes the first request out, and hands over its items. See [`SessionKey::end_call`].
+    pub(super) fn end_request(&mut self, reply_bytes: Option<usize>, mut end: impl FnMut(Item<T>)) {
+        let Some(queued) = self.requests.pop_front() else { return };
         let first = &self.items[0];
-        if let (ParcelForm::Call(Some(call)), Some(key)) =
-            (parcel.form, self.keys.get_mut(&(self.dialect.database, first.slot)))
+        if let (RequestForm::Call(Some(call)), Some(key)) =
+            (queued.form, self.keys.get_mut(&(self.dialect.database, first.slot)))
         {
             key.end_call(call, reply_bytes);
         }
         if first.is_watched {
             self.watch = WatchState::None;
         }
-        self.packed -= parcel.items;
-        if self.sent.parcels > 0 {
-            self.sent.parcels -= 1;
-            self.sent.items -= parcel.items;
+        self.packed -= queued.items;
+        if self.sent.requests > 0 {
+            self.sent.requests -= 1;
+            self.sent.items -= queued.items;
         }
-        for item in self.items.drain(..parcel.items) {
+        for item in self.items.drain(..queued.items) {
             self.queued_bytes -= item.wire.len();
             end(item);
         }
@@ -421,18 +439,18 @@ impl<T> Session<T> {
         // Per packed item: nothing if it has not run, or else where its replies would be.
         let mut doubts = Vec::new();
         let mut used_keys = Vec::new();
-        for parcel in std::mem::take(&mut self.parcels) {
-            let items = self.items.range(doubts.len()..).take(parcel.items);
+        for queued in std::mem::take(&mut self.requests) {
+            let items = self.items.range(doubts.len()..).take(queued.items);
             let place = (self.dialect.database, self.items[doubts.len()].slot);
             let mut call = None;
-            if let ParcelForm::Call(Some(id)) = parcel.form {
+            if let RequestForm::Call(Some(id)) = queued.form {
                 call = self.keys.get(&place).map(|key| key.mark_of(id));
                 used_keys.push(place);
             }
             let mut offset = 0;
             for item in items {
                 let place = call.clone().map(|call| PlaceInCall { call, offset });
-                doubts.push(parcel.is_in_doubt.then_some(place));
+                doubts.push(queued.is_in_doubt.then_some(place));
                 offset += item.block.unwrap_or(1);
             }
         }

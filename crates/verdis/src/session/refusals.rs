@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::item::SendMode;
-use super::parcel::{Parcel, ParcelForm, RewindReason, Sent};
 use super::queue::Session;
+use super::queued::{QueuedRequest, RequestForm, RewindReason, Sent};
 use super::shape;
 use crate::stats::EventKind;
-use crate::verdict::{Cause, Error, Failure, Refusal};
+use crate::verdict::{Cause, Error, Failure, Refusal, State};
 
 const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
 const KEYS_EVICTED: &str = "the server is full, and evicts each session's key";
@@ -78,24 +78,24 @@ impl<T> Session<T> {
 
     /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
     pub(super) fn refuse_first(&mut self, line: &[u8]) {
-        let parcel = self.parcels.pop_front().unwrap_or_else(|| {
+        let queued = self.requests.pop_front().unwrap_or_else(|| {
             self.packed += 1;
-            Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false }
+            QueuedRequest { items: 1, form: RequestForm::Bare, is_in_doubt: false }
         });
         let key = self.keys.get_mut(&(self.dialect.database, self.items[0].slot));
-        if let (ParcelForm::Call(Some(call)), Some(key)) = (parcel.form, key) {
+        if let (RequestForm::Call(Some(call)), Some(key)) = (queued.form, key) {
             key.end_call(call, None);
         }
-        for item in self.items.range_mut(..parcel.items) {
+        for item in self.items.range_mut(..queued.items) {
             item.way = match std::mem::take(&mut item.is_read_in_call) {
                 true => SendMode::Read { fits_script: false },
                 false => SendMode::Answered(shape::refused(item.block, line).into()),
             };
             // If EXEC has not been sent, the connection still has its WATCH.
             item.unwatches = std::mem::take(&mut item.is_watched);
-            self.parcels.push_front(Parcel {
+            self.requests.push_front(QueuedRequest {
                 items: 1,
-                form: ParcelForm::Bare,
+                form: RequestForm::Bare,
                 is_in_doubt: false,
             });
         }
@@ -110,12 +110,12 @@ impl<T> Session<T> {
     ) -> Option<RewindReason> {
         let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
         if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
-            return Some(RewindReason::Mended);
+            return Some(RewindReason::Recovered);
         }
         // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
-        if is_denied && !self.parcels.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
+        if is_denied && !self.requests.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
         {
-            return Some(RewindReason::Mended);
+            return Some(RewindReason::Recovered);
         }
         if let Some(setback) = self.ride_out(line, is_in_doubt, now) {
             return Some(setback);
@@ -148,19 +148,21 @@ impl<T> Session<T> {
             false => Failure::of_own_step(line).refusal()?,
         };
         // A later call in doubt will follow its redirect here, and must not overtake this one.
-        let must_be_settled =
-            |parcel: &Parcel| parcel.is_in_doubt && matches!(parcel.form, ParcelForm::Call(_));
+        let must_be_settled = |queued: &QueuedRequest| {
+            queued.is_in_doubt && matches!(queued.form, RequestForm::Call(_))
+        };
         let settles = self.items.front().is_some_and(|item| item.settles);
         let follows = self.rules.is_cluster
-            && (!self.is_foreign || settles || self.parcels.iter().any(must_be_settled));
+            && (!self.is_foreign || settles || self.requests.iter().any(must_be_settled));
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster,
             Refusal::NotMaster => self.rules.fails_over || self.may_have_moved(now),
-            Refusal::Overloaded => {
-                line.starts_with(b"LOADING")
-                    || (line.starts_with(b"BUSY") && (is_in_doubt || settles))
-            }
+            Refusal::Overloaded => match State::of(line) {
+                Some(State::Loading) => true,
+                Some(State::Busy) => is_in_doubt || settles,
+                _ => false,
+            },
             Refusal::NoScript => false,
         };
         if can_pass || (is_in_doubt && refusal == Refusal::NotMaster) {
@@ -196,21 +198,21 @@ impl<T> Session<T> {
     /// DEL and LPOP can free memory, and others get the server's own answer.
     pub(super) fn skip_call_if_keys_vanish(&mut self, now: Instant) {
         self.setbacks.without_calls_until.take_if(|until| *until <= now);
-        let Sent { parcels: place, items: first } = self.sent;
+        let Sent { requests: place, items: first } = self.sent;
         let is_guarded = self.items.get(first).is_some_and(|item| item.way == SendMode::Guarded);
         if self.setbacks.without_calls_until.is_none() || !is_guarded {
             return;
         }
         let mut count = 1;
-        if let Some(parcel) = self.parcels.get(place) {
-            if !matches!(parcel.form, ParcelForm::Call(None)) {
+        if let Some(queued) = self.requests.get(place) {
+            if !matches!(queued.form, RequestForm::Call(None)) {
                 return;
             }
-            count = parcel.items;
-            self.parcels.remove(place);
+            count = queued.items;
+            self.requests.remove(place);
             for _ in 0..count {
-                let bare = Parcel { items: 1, form: ParcelForm::Bare, is_in_doubt: false };
-                self.parcels.insert(place, bare);
+                let bare = QueuedRequest { items: 1, form: RequestForm::Bare, is_in_doubt: false };
+                self.requests.insert(place, bare);
             }
         }
         for item in self.items.range_mut(first..first + count) {
@@ -229,7 +231,7 @@ impl<T> Session<T> {
             _ if self.setbacks.without_calls_until.is_some() => KEYS_EVICTED,
             _ => item.why_unguarded(&self.rules),
         };
-        let is_pop = !item.patience.is_zero();
+        let is_pop = !item.block_time.is_zero();
         self.report(if is_pop { EventKind::UnguardedPop } else { EventKind::Unguarded }, 1, reason);
     }
 }

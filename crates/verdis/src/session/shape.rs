@@ -229,8 +229,12 @@ pub(super) fn conflict(commands: usize, is_resp3: bool) -> Vec<u8> {
 /// The replies to a command, or to a block of that many, that the server turns away with `line`.
 pub(super) fn refused(block: Option<usize>, line: &[u8]) -> Vec<u8> {
     let mut out = Vec::new();
-    block.inspect(|_| queued(0, &mut out));
+    if block.is_some() {
+        queued(0, &mut out);
+    }
     (0..block.unwrap_or(1)).for_each(|_| error(line, &mut out));
-    block.inspect(|_| out.extend_from_slice(ABORTED));
+    if block.is_some() {
+        out.extend_from_slice(ABORTED);
+    }
     out
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use memchr::memmem::find;
 
 use super::{Argument, CommandTemplate, Piece};
-use crate::monitor::unquote;
+use crate::resp::unquote;
 use crate::verdict::Error;
 
 /// Numbers the names in the order of their first use.

@@ -15,7 +15,12 @@ pub(crate) struct Redirect {
 
 impl Topology {
     /// Learns from a refusal by `from`, and returns the node that it points to, if any.
-    pub(crate) fn heed(&self, routes: &Routes, from: &Node, refusal: &Refusal) -> Option<Redirect> {
+    pub(crate) fn apply_refusal(
+        &self,
+        routes: &Routes,
+        from: &Node,
+        refusal: &Refusal,
+    ) -> Option<Redirect> {
         let (address, asking) = match refusal {
             Refusal::Ask(address) => (address, true),
             Refusal::Moved(address) => {
@@ -93,11 +98,11 @@ impl Topology {
                     });
                     let Some((line, refusal)) = refused else {
                         if delivery.errors().any(is_from_replica) {
-                            self.heed(&routes, &node, &Refusal::NotMaster);
+                            self.apply_refusal(&routes, &node, &Refusal::NotMaster);
                         }
                         return Ok(delivery);
                     };
-                    redirect = self.heed(&routes, &node, &refusal);
+                    redirect = self.apply_refusal(&routes, &node, &refusal);
                     Error::refused("the request", line)
                 }
                 Err(error) if error.cause().is_transient() => {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use futures_util::FutureExt;
 
 use crate::connection::{Address, Connection, Fate, Pending, Request, info_field};
+use crate::verdict::State;
 
 /// Who a connection's server was.
 #[derive(Clone, Debug)]
@@ -107,7 +108,8 @@ impl MasterChange {
             };
             // A connection that has not answered this has confirmed nothing either.
             let Some(reply) = delivery.replies().next() else { continue };
-            self.is_info_denied = reply.as_error().is_some_and(|line| !line.starts_with(b"BUSY"));
+            self.is_info_denied =
+                reply.as_error().is_some_and(|line| State::of(line) != Some(State::Busy));
             let info = String::from_utf8_lossy(reply.as_bytes().unwrap_or_default());
             self.note(Master { address, history: History::parse(&info) }, fate);
         }

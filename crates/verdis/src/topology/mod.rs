@@ -144,6 +144,13 @@ impl Topology {
         lock(&self.routes).clone().filter(|routes| !routes.is_stale())
     }
 
+    /// Has the routes fetched again before their next use.
+    pub(crate) fn distrust_routes(&self) {
+        if let Some(routes) = self.current_routes() {
+            routes.mark_stale();
+        }
+    }
+
     /// The routes, fetched again if they are stale. If that fails, the stale ones are returned.
     pub(crate) async fn routes(&self) -> Result<Arc<Routes>, Error> {
         match self.current_routes() {

@@ -107,7 +107,7 @@ impl Node {
         }
     }
 
-    /// As [`locate`](Self::locate), for a socket that is no [`Connection`] and must heed a failover itself.
+    /// As [`locate`](Self::locate), for a socket that is no [`Connection`] and must follow a failover itself.
     pub(crate) async fn follow(&self) -> Result<(Address, Option<Mastership>), Error> {
         match &self.endpoint {
             Endpoint::Fixed(address, _) => Ok((address.clone(), None)),

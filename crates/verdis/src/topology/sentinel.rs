@@ -271,7 +271,9 @@ impl Discovery {
             standing.writes_until = Some(until);
             false
         });
-        self.connections.all().iter().for_each(|open| open.allow_writes_until(until));
+        for open in self.connections.all() {
+            open.allow_writes_until(until);
+        }
     }
 
     /// Polls each Sentinel for ever. Unlike a subscription, that cannot miss a switch, and it hears

@@ -15,7 +15,7 @@ use crate::connection::{Delivery, Request};
 use crate::receipt::ServerSnapshot;
 use crate::receipt::{Baseline, Mode, ReceiptAnswer, Unit};
 use crate::topology::KeyMap;
-use crate::verdict::{Cause, Error, Refusal, Verdict, command_name};
+use crate::verdict::{Cause, Error, Refusal, State, Verdict, command_name};
 
 /// How a commit ended.
 pub(super) enum Commit {
@@ -135,7 +135,9 @@ impl Tx {
         };
         let mut request = self.encode(writes, &keys, &layout);
         layout.commands = request.commands;
-        transaction.durability.inspect(|durability| durability.push(&mut request, false));
+        if let Some(durability) = transaction.durability {
+            durability.push(&mut request, false);
+        }
         Ok((request, layout))
     }
 
@@ -296,13 +298,15 @@ impl Tx {
         let Some(reply) = reply else { return CommitResult::InDoubt(Error::unexpected("EXEC")) };
         match ReceiptAnswer::parse(reply) {
             ReceiptAnswer::Ran(replies) => {
-                self.connection().inspect(|connection| connection.note_script(true));
+                if let Some(connection) = self.connection() {
+                    connection.note_script(true);
+                }
                 judge.stored_replies(ops, replies, false);
                 CommitResult::Ran
             }
             // `min-replicas-to-write` has been switched on since it was read, and may well be met.
             ReceiptAnswer::Refused(line)
-                if line.starts_with(b"NOREPLICAS")
+                if State::of(line) == Some(State::NoReplicas)
                     && layout
                         .snapshot
                         .as_ref()
@@ -321,7 +325,9 @@ impl Tx {
                 })
             }
             ReceiptAnswer::Unproven(cause) if self.plan.earlier.is_none() => {
-                self.connection().inspect(|connection| connection.forget_snapshot());
+                if let Some(connection) = self.connection() {
+                    connection.forget_snapshot();
+                }
                 CommitResult::End(Commit::Interrupted(Interruption::Retry(cause.into(), None)))
             }
             ReceiptAnswer::Obscure(error) => CommitResult::InDoubt(error),

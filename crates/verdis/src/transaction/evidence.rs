@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use crate::audit::AuditRecord;
 use crate::connection::Delivery;
+use crate::receipt::AuditRecord;
 use crate::resp::Reply;
 
 /// What shows that a key was touched.

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
+use super::LeasedConversation;
 use super::pinned::push_with_keys;
 use super::tx::Tx;
 use crate::batch::Batch;
 use crate::connection::{Delivery, Request};
-use crate::courier::LeasedConversation;
 use crate::resp::{Frames, Reply};
 use crate::verdict::Error;
 
@@ -24,9 +24,13 @@ impl Tx {
         let before = connection.ask(before).await?;
         self.evidence.listen(&before, 0..before.bytes.len());
         let mut block = Request::default();
-        pinned.is_asking.then(|| block.push(["ASKING"]));
+        if pinned.is_asking {
+            block.push(["ASKING"]);
+        }
         block.push(["MULTI"]);
-        checks_keys.then(|| push_with_keys(&mut block, "EXISTS", &self.watched));
+        if checks_keys {
+            push_with_keys(&mut block, "EXISTS", &self.watched);
+        }
         block.push_encoded(writes.encoded(0..writes.len()), writes.len());
         block.push(["EXEC"]);
 

@@ -5,6 +5,7 @@ mod commit;
 mod evidence;
 mod fault_limit;
 mod in_session;
+mod leased;
 mod outcome;
 mod pinned;
 mod tx;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 pub(crate) use attempts::Attempts;
 pub use evidence::{Conflict, Touch, TouchedKey};
+pub(crate) use leased::LeasedConversation;
 pub use outcome::{Attempt, AttemptResult, Outcome};
 use redis::RedisError;
 pub use tx::Tx;

@@ -227,7 +227,9 @@ impl Tx {
                 .ok_or_else(|| Interruption::Fatal(Error::unexpected("the receipt script")))?;
             match ReceiptAnswer::parse(reply) {
                 ReceiptAnswer::Absent => {
-                    _ = self.connection().inspect(|open| open.note_script(true))
+                    if let Some(open) = self.connection() {
+                        open.note_script(true);
+                    }
                 }
                 ReceiptAnswer::Refused(line) => {
                     return Err(self.refused("the receipt script", line));
@@ -266,8 +268,11 @@ impl Tx {
         let refusal = Failure::of_own_step(line)
             .refusal()
             .filter(|refusal| matches!(refusal, Refusal::Ask(_)) && routes.is_cluster())?;
-        let redirect =
-            transaction.context.topology.heed(routes, &self.pinned.as_ref()?.node, &refusal);
+        let redirect = transaction.context.topology.apply_refusal(
+            routes,
+            &self.pinned.as_ref()?.node,
+            &refusal,
+        );
         Some(Interruption::Retry(Error::refused("WATCH", line), redirect))
     }
 
@@ -293,7 +298,7 @@ impl Tx {
         let topology = &self.plan.transaction.context.topology;
         match &self.pinned {
             Some(pinned) if self.follows(refusal) => {
-                let redirect = topology.heed(&self.plan.routes, &pinned.node, refusal);
+                let redirect = topology.apply_refusal(&self.plan.routes, &pinned.node, refusal);
                 Interruption::Retry(error, redirect.filter(|redirect| !redirect.asking))
             }
             Some(pinned) if *refusal == Refusal::NoScript => {
@@ -301,7 +306,7 @@ impl Tx {
                 Interruption::Retry(error, None)
             }
             Some(pinned) if *refusal == Refusal::NotMaster => {
-                topology.heed(&self.plan.routes, &pinned.node, refusal);
+                topology.apply_refusal(&self.plan.routes, &pinned.node, refusal);
                 Interruption::Fatal(error)
             }
             _ => Interruption::Fatal(error),

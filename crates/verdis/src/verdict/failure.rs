@@ -1,44 +1,11 @@
-//! What a server's error proves, and how much of it may be shown.
+//! A server's error: who wrote it, and how much of it may be shown.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use super::{Class, Nature};
+use super::error_codes::known;
+use super::{Class, ErrorClass, Nature, State};
 use crate::resp::Arguments;
-
-/// Codes that the server itself gives. Any other first word may be a value that a script echoes.
-const CODES: &[&str] = &[
-    "ASK",
-    "BUSY",
-    "BUSYGROUP",
-    "BUSYKEY",
-    "CLUSTERDOWN",
-    "CROSSSLOT",
-    "DENIED",
-    "ERR",
-    "EXECABORT",
-    "IDCONFLICT",
-    "INVALIDOBJ",
-    "IOERR",
-    "LOADING",
-    "MASTERDOWN",
-    "MISCONF",
-    "MOVED",
-    "NOAUTH",
-    "NOTBUSY",
-    "NOGROUP",
-    "NOPERM",
-    "NOPROTO",
-    "NOREPLICAS",
-    "NOSCRIPT",
-    "OOM",
-    "READONLY",
-    "REDIRECT",
-    "TRYAGAIN",
-    "UNBLOCKED",
-    "WRONGPASS",
-    "WRONGTYPE",
-];
 
 /// An error that the server gave for one operation.
 ///
@@ -83,8 +50,7 @@ impl<'a> Failure<'a> {
 
     /// The code of an error whose command is not at hand.
     pub(crate) fn known_code(line: &[u8]) -> &'static str {
-        let word = line.split(|&byte| byte == b' ').next().unwrap_or_default();
-        CODES.iter().find(|code| code.as_bytes() == word).unwrap_or(&"ERR")
+        known(line).map_or("ERR", |(code, _)| code)
     }
 
     /// The error's first word, such as `WRONGTYPE`. A word that could be one of the command's
@@ -93,7 +59,7 @@ impl<'a> Failure<'a> {
     pub fn code(&self) -> &'a str {
         let word = self.line.split(|&byte| byte == b' ').next().unwrap_or_default();
         let word = str::from_utf8(word).unwrap_or_default();
-        let is_code = CODES.contains(&word)
+        let is_code = known(self.line).is_some()
             || (!self.is_from_script()
                 && (2..=32).contains(&word.len())
                 && word.bytes().all(|byte| byte.is_ascii_uppercase())
@@ -121,8 +87,7 @@ impl<'a> Failure<'a> {
             b"ERR wrong number of arguments",
             b"ERR Protocol error",
         ];
-        self.refusal().is_some()
-            || matches!(self.code(), "NOAUTH" | "NOPERM" | "CROSSSLOT" | "MISCONF")
+        ErrorClass::of(self.line) != ErrorClass::Command
             || texts.iter().any(|text| self.line.starts_with(text))
     }
 
@@ -153,7 +118,7 @@ impl<'a> Failure<'a> {
         match code {
             "ERR" if rest.starts_with("timeout is") => Author::Server,
             "ERR" if OF_PROXIES.iter().any(|words| rest.starts_with(words)) => Author::Proxy,
-            _ if CODES.contains(&code) => Author::Server,
+            _ if known(line).is_some() => Author::Server,
             _ if is_code && code != "UNKNOWN" => Author::Unclear,
             _ => Author::Proxy,
         }
@@ -161,14 +126,18 @@ impl<'a> Failure<'a> {
 
     pub(crate) fn refusal(&self) -> Option<Refusal> {
         let address = || Some(str::from_utf8(self.line).ok()?.split(' ').nth(2)?.to_owned());
-        match self.code() {
-            "MOVED" => address().map(Refusal::Moved),
-            "ASK" => address().map(Refusal::Ask),
-            "TRYAGAIN" | "CLUSTERDOWN" => Some(Refusal::Unsettled),
-            "READONLY" | "MASTERDOWN" | "REDIRECT" => Some(Refusal::NotMaster),
-            "NOSCRIPT" => Some(Refusal::NoScript),
-            "BUSY" | "LOADING" | "OOM" | "NOREPLICAS" => Some(Refusal::Overloaded),
-            _ => None,
+        if ErrorClass::of(self.line) == ErrorClass::NoScript {
+            return Some(Refusal::NoScript);
+        }
+        match State::of(self.line)? {
+            State::Moved => address().map(Refusal::Moved),
+            State::Ask => address().map(Refusal::Ask),
+            State::Unsettled => Some(Refusal::Unsettled),
+            State::NotMaster => Some(Refusal::NotMaster),
+            State::Loading | State::Busy | State::OutOfMemory | State::NoReplicas => {
+                Some(Refusal::Overloaded)
+            }
+            State::DiskFailed => None,
         }
     }
 

@@ -4,6 +4,7 @@ mod cause;
 mod command_class;
 mod condition;
 mod error;
+mod error_codes;
 mod failure;
 mod redactor;
 mod redis_error;
@@ -19,6 +20,8 @@ pub(crate) use command_class::{
 pub use condition::Condition;
 pub(crate) use condition::Rule;
 pub use error::Error;
+pub use error_codes::SessionError;
+pub(crate) use error_codes::{ErrorClass, State};
 pub use failure::Failure;
 pub(crate) use failure::{Author, Refusal, command_name};
 pub use redactor::Redactor;

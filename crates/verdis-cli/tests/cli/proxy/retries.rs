@@ -144,7 +144,7 @@ fn a_pipeline_that_outgrows_the_buffer_applies_once() {
     let proxy = Proxy::start(&server.url(), "--timeout 50s --max-buffer 64KiB");
     let value = "v".repeat(10_000);
     let push =
-        |item: usize| verdis::upstream::command(&["RPUSH", "list", &format!("{item}{value}")]);
+        |item: usize| verdis::internal::command(&["RPUSH", "list", &format!("{item}{value}")]);
     let request: Vec<u8> = (0..3000).flat_map(push).collect();
     let mut first = proxy.connect();
     first.ask("INCR other");

@@ -50,7 +50,7 @@ fn it_listens_on_a_unix_socket_and_speaks_tls_to_the_server() {
     proxy.desk.run(&format!("proxy {flags}"), 2).says("cannot listen");
     let (mut socket, mut replies) =
         (std::os::unix::net::UnixStream::connect(&path).unwrap(), String::new());
-    let request = verdis::upstream::command(&["APPEND", "k", &"v".repeat(3_000_000)]);
+    let request = verdis::internal::command(&["APPEND", "k", &"v".repeat(3_000_000)]);
     socket.write_all(&[&request[..], b"QUIT\r\n"].concat()).unwrap();
     socket.read_to_string(&mut replies).unwrap();
     assert_eq!(replies, ":3000000\r\n+OK\r\n");

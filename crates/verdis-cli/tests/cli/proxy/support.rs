@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use testkit::wait_until;
 use verdis::internal::Splitter;
-use verdis::upstream::command;
+use verdis::internal::command;
 
 use crate::support::{Desk, Running};
 

@@ -49,7 +49,7 @@ pub(super) fn split(record: &mut Record, mut at: usize) -> Result<(), String> {
 
 /// Decodes in place the quoted text at `open`. Returns its new end, and the start of the rest of the line.
 fn unquote(line: &mut [u8], open: usize, quote: u8) -> Result<(usize, usize), String> {
-    let (end, rest) = verdis::monitor::unquote(line, open).ok_or(match quote {
+    let (end, rest) = verdis::internal::unquote(line, open).ok_or(match quote {
         b'"' => r#"a double quote is never closed; close it on this line, and write \" for one inside and \n for a line break"#,
         _ => r#"a single quote is never closed; put a value with an apostrophe in double quotes, as in "O'Brien""#,
     })?;

@@ -15,7 +15,7 @@ use super::{Batch, Ledger, Ops};
 use crate::resp::Reply;
 use crate::session::NOT_KEPT;
 use crate::topology::is_unblocked_by_demotion;
-use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, Verdict};
+use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, SessionError, Verdict};
 
 const UNSEEN_SCRIPT: &[u8] = b"NOSCRIPT this client has not seen the script's source; send it with EVAL or SCRIPT LOAD first";
 
@@ -165,15 +165,16 @@ impl<'a> Judge<'a> {
                 return self.not_kept(index);
             }
             // From a session elsewhere, as in Verdis's proxy. A script could make it up.
-            if line.starts_with(b"NOTRUN ") && op.class.nature != Nature::Script {
+            let from_session = SessionError::of(line).map(SessionError::verdict);
+            if from_session == Some(Verdict::NotRun) && op.class.nature != Nature::Script {
                 return self.without_reply(
                     Verdict::NotRun,
                     Error::from(Cause::Unreachable).with_server_message(line),
                 );
             }
             let effects_possible = match (op.class.nature, Failure::author(line)) {
-                (Nature::Script, _) if !line.starts_with(FROM_SESSION) => true,
-                (Nature::Partial, _) if !line.starts_with(FROM_SESSION) => {
+                (Nature::Script, _) if from_session != Some(Verdict::Unknown) => true,
+                (Nature::Partial, _) if from_session != Some(Verdict::Unknown) => {
                     !Failure::of_own_step(line).precedes_execution()
                 }
                 (_, Author::Proxy) => {
@@ -210,15 +211,12 @@ impl<'a> Judge<'a> {
     }
 }
 
-/// How a session elsewhere, as in Verdis's proxy, starts its answer to a write in doubt.
-const FROM_SESSION: &[u8] = b"UNKNOWN it ";
-
 fn error_of(heard: CommandResult<'_>) -> Option<&[u8]> {
     if let CommandResult::Reply(reply) = heard { reply.as_error() } else { None }
 }
 
 fn from_proxy(line: &[u8]) -> Error {
-    let message = match line.starts_with(FROM_SESSION) {
+    let message = match SessionError::of(line).is_some() {
         true => "its reply was lost, and the session could not settle it",
         false => {
             "a proxy answered with an error of its own, so the server may have run the command"

@@ -6,8 +6,8 @@ use super::setbacks::Setback;
 use super::{Action, Machine, Phase, Policy, SlotMap};
 use crate::batch::{CommandResult, DeliveryReader, Ending, Judge, Ops};
 use crate::connection::Delivery;
-use crate::courier::Results;
 use crate::receipt::ReceiptAnswer;
+use crate::session::driver::Results;
 use crate::verdict::{Cause, Error, Refusal};
 
 /// What became of the wait for durability that followed a segment.
@@ -115,7 +115,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 if refusal == Refusal::Overloaded && task.form.is_scripted() {
                     self.actions.push_back(Action::ForgetServerState(number));
                 }
-                self.actions.push_back(Action::Heed(number, refusal));
+                self.actions.push_back(Action::ApplyRefusal(number, refusal));
                 if !can_pass && !matches!(task.form, TaskForm::SequencePart { .. }) {
                     return;
                 }

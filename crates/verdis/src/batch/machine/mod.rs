@@ -148,6 +148,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     /// [`flush`](Self::flush).
     pub(crate) fn poll(&mut self, now: Instant) -> Need<M::Node> {
         loop {
+            self.assert_invariants();
             let need = match self.phase {
                 Phase::Fresh => self.dispatch_fresh(now).err().flatten(),
                 Phase::Retrying => self.dispatch_retries(now).err().flatten(),
@@ -211,8 +212,20 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         Some(open.into_report())
     }
 
-    /// Nothing may be in flight.
+    fn assert_invariants(&self) {
+        let Queue { batches, first, current, .. } = &self.queue;
+        let open = *first..first + batches.len() as u64;
+        debug_assert!((open.start..=open.end).contains(current));
+        // Either could overtake the other.
+        debug_assert!(self.flights.is_empty() || self.submitted.is_empty());
+        debug_assert!(self.flights.iter().all(|flight| open.contains(&flight.batch)));
+        debug_assert!(self.flights.iter().all(|flight| flight.channel < self.channels.len()));
+        // A batch's report is taken once the oldest flight is no longer its own.
+        debug_assert!(self.flights.iter().is_sorted_by_key(|flight| flight.batch));
+    }
+
     fn close_channels(&mut self) {
+        debug_assert!(self.flights.is_empty());
         self.channels.clear();
         self.actions.push_back(Action::CloseChannels);
     }

@@ -259,7 +259,7 @@ impl Stream {
                     let in_flight: usize = own.map(|flight| flight.weight).sum();
                     assert!(in_flight <= self.machine.policy.window.commands, "past the window");
                 }
-                Action::Heed(..) | Action::DistrustMap => self.map = None,
+                Action::ApplyRefusal(..) | Action::DistrustMap => self.map = None,
                 Action::NoteScript { is_loaded, .. } => self.has_script = is_loaded,
                 Action::CloseChannels => {
                     assert!(self.flights.is_empty(), "channels close under a flight");

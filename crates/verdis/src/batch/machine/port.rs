@@ -33,7 +33,7 @@ pub(crate) enum Action {
         database: i64,
     },
     /// The node refused something, which may mean that the slot map is out of date.
-    Heed(usize, Refusal),
+    ApplyRefusal(usize, Refusal),
     /// A node could not be reached, so the slot map may be out of date.
     DistrustMap,
     /// The connection did something irregular, and must get no new users.

@@ -98,7 +98,7 @@ impl<N> SegmentBuilder<N> {
     fn add_bare(&mut self, span: Range<usize>, open: &OpenBatch) {
         let batch = &open.batch;
         if batch.ops[span.start].class.nature == Nature::Blocking {
-            self.request.patience = block_time(batch.command(span.start));
+            self.request.block_time = block_time(batch.command(span.start));
         }
         let bytes = batch.offset(span.start)..batch.offset(span.end);
         if self.request.commands == 0 {

@@ -162,7 +162,7 @@ impl<'a> Opening<'a> {
 
 /// A random name for this run. The target stores the latest, and refuses pages from any other.
 pub(super) fn new_owner() -> Result<String, SinkError> {
-    Ok(format!("{:016x}", crate::context::Ids::new()?.next()))
+    Ok(format!("{:016x}", crate::process::Ids::new()?.next()))
 }
 
 pub(super) fn taken_over() -> SinkError {

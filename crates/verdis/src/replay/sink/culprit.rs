@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::io::{self, ErrorKind};
 
-use crate::verdict::{Cause, Error, Verdict};
+use crate::verdict::{Cause, Error, ErrorClass, Verdict};
 
 /// Whose fault a failure is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,12 +84,7 @@ impl Culprit {
     }
 
     pub(crate) fn of_redis_code(code: &str) -> Self {
-        match code {
-            "ASK" | "BUSY" | "CLUSTERDOWN" | "DENIED" | "LOADING" | "MASTERDOWN" | "MISCONF"
-            | "MOVED" | "NOAUTH" | "NOPERM" | "NOREPLICAS" | "NOSCRIPT" | "OOM" | "READONLY"
-            | "REDIRECT" | "TRYAGAIN" | "WRONGPASS" => Self::Outage,
-            _ => Self::Entry,
-        }
+        if ErrorClass::of(code).is_outage() { Self::Outage } else { Self::Entry }
     }
 
     #[cfg(feature = "sqlite")]

@@ -11,7 +11,7 @@ use super::setup::{change_kind, holds_up_later_commands, is_script_flush};
 use super::units::{Block, Unit, is_foreign};
 use crate::resp::Arguments;
 use crate::session::item::{ComparableError, Item, SendMode};
-use crate::session::parcel::WatchState;
+use crate::session::queued::WatchState;
 use crate::session::shape;
 use crate::topology::slot_of;
 use crate::verdict::{Cause, Error, has_two_replies};
@@ -204,7 +204,7 @@ impl Conversation {
                 None => item.way = SendMode::Unguarded,
             }
         }
-        let effect = match (item.may_write(), item.patience.is_zero()) {
+        let effect = match (item.may_write(), item.block_time.is_zero()) {
             (false, _) => Effect::None,
             (true, true) => Effect::Write,
             (true, false) => Effect::Pop,

@@ -21,7 +21,7 @@ pub use self::retries::Abandoned;
 use self::retries::Retries;
 use self::units::{Block, Unit, is_foreign};
 use super::item::SendMode;
-use super::parcel::WatchState;
+use super::queued::WatchState;
 use super::{ItemEnd, Rules, Session};
 use crate::connection::{Delivery, Request};
 use crate::resp::{Arguments, Reply};
@@ -100,7 +100,7 @@ impl Conversation {
     /// # Errors
     /// If the system gives no randomness for the session's id.
     pub fn new(rules: Arc<Rules>, database: i64, is_resp3: bool) -> Result<Self, Error> {
-        let half = || crate::context::Ids::new().map(|ids| u128::from(ids.next()));
+        let half = || crate::process::Ids::new().map(|ids| u128::from(ids.next()));
         let mut session = Session::new(rules, half()? << 64 | half()?, database, is_resp3);
         session.is_foreign = true;
         Ok(Self {
@@ -264,7 +264,7 @@ impl Conversation {
     pub fn has_writes_in_doubt(&self) -> bool {
         let mut items = self.session.items.iter();
         self.is_settling_retry()
-            || items.any(|item| item.attempts > 0 && item.may_write() && item.patience.is_zero())
+            || items.any(|item| item.attempts > 0 && item.may_write() && item.block_time.is_zero())
     }
 
     /// Whether all that is due is in calls, so that a new connection would cost nothing.
@@ -281,14 +281,14 @@ impl Conversation {
     pub fn may_be_running(&self) -> bool {
         let mut sent = self.session.items.range(..self.session.sent.items);
         sent.any(|item| {
-            item.runs_in_background && item.way != SendMode::Guarded && item.patience.is_zero()
+            item.runs_in_background && item.way != SendMode::Guarded && item.block_time.is_zero()
         })
     }
 
     /// How long the command that is due may block, where `Duration::MAX` is for ever.
     #[must_use]
-    pub fn patience(&self) -> Duration {
-        self.session.patience()
+    pub fn block_time(&self) -> Duration {
+        self.session.block_time()
     }
 
     /// How many commands and blocks have no reply yet, and their bytes.

@@ -9,7 +9,7 @@ use super::retries::{Fingerprint, Pipeline};
 use super::setup::change_kind;
 use crate::resp::{Arguments, Frames, Reply};
 use crate::session::{ItemEnd, shape};
-use crate::verdict::{self, Cause, CommandTable, Error};
+use crate::verdict::{self, Cause, CommandTable, Error, SessionError};
 
 /// Who gets an item's replies.
 #[derive(Debug)]
@@ -114,7 +114,8 @@ impl Outbox {
         for frame in Frames::new(&before).skip(item.skip) {
             self.replies.extend_from_slice(frame.raw());
         }
-        let start = if is_in_doubt { "UNKNOWN it may have run" } else { "NOTRUN it did not run" };
+        let start =
+            if is_in_doubt { SessionError::Unknown } else { SessionError::NotRun }.opening();
         shape::error(format!("{start}: {error}").as_bytes(), &mut self.replies);
 
         // With these causes nothing can still apply, so later commands overtake nothing.

@@ -3,7 +3,7 @@
 use crate::resp::{Arguments, Frames, Reply, uppercase};
 use crate::session::item::writes_data;
 use crate::session::{Item, Rules};
-use crate::verdict::Failure;
+use crate::verdict::{Failure, SessionError};
 
 /// In rising order of harm, so that a block is like its worst command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +72,7 @@ impl Repeat {
         let Some(last) = Frames::new(frames).last() else { return false };
         let is_block = last.raw().len() < frames.len();
         match (self, last.as_error()) {
-            (_, Some(line)) if line.starts_with(b"UNKNOWN it ran") => true,
+            (_, Some(line)) if SessionError::of(line) == Some(SessionError::ReplyNotKept) => true,
             (Self::RunsScript, Some(line)) => !Failure::of_own_step(line).precedes_execution(),
             (_, Some(_)) => false,
             (Self::Locks, None) => last.is_status("OK") || last.as_int() == Some(1),

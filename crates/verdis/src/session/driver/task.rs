@@ -24,7 +24,7 @@ use crate::verdict::{Cause, Error, Verdict};
 /// A segment leaves once it is this large, so that the server works on it while the next is written.
 const SEGMENT_BYTES: usize = 4 << 10;
 
-pub(super) struct Courier {
+pub(super) struct SessionDriver {
     topology: Arc<Topology>,
     rules: Arc<Rules>,
     counters: Arc<Counters>,
@@ -34,7 +34,7 @@ pub(super) struct Courier {
     slots: HashMap<u16, SlotSession>,
     /// Slots that may have something to send.
     ready: Vec<u16>,
-    outlets: Vec<CourierConnection>,
+    outlets: Vec<DriverConnection>,
     waits: FuturesUnordered<BoxFuture<'static, FinishedWait>>,
     waiting: Vec<(SlotWait, Vec<u16>)>,
     /// What the topology gave when it was last asked, even if that is stale.
@@ -57,7 +57,7 @@ struct SlotSession {
 }
 
 /// A connection, and the segments on it.
-struct CourierConnection {
+struct DriverConnection {
     node: Arc<Node>,
     connection: Arc<Connection>,
     request: Request,
@@ -117,7 +117,7 @@ impl Orders {
     }
 }
 
-impl Courier {
+impl SessionDriver {
     pub(super) fn new(
         topology: Arc<Topology>,
         rules: Arc<Rules>,
@@ -216,14 +216,16 @@ impl Courier {
                 && let Some((left, error)) = slot.cut.take()
             {
                 slot.session.lost(left, &error, now, done);
-                self.topology.current_routes().inspect(|routes| routes.mark_stale());
+                self.topology.distrust_routes();
             }
             self.counters.record(node, slot.session.take_events());
             if let Some(routes) = slot.routes.take_if(|_| slot.segments == 0)
                 && let Some(refusal) = slot.session.detour()
             {
-                slot.redirect =
-                    self.topology.heed(&routes, node, refusal).map(|redirect| redirect.node);
+                slot.redirect = self
+                    .topology
+                    .apply_refusal(&routes, node, refusal)
+                    .map(|redirect| redirect.node);
             }
             slot.wake(number, &mut self.ready);
         }
@@ -237,7 +239,7 @@ impl Courier {
             }
         }
         self.ready = ready;
-        self.outlets.iter_mut().for_each(CourierConnection::flush);
+        self.outlets.iter_mut().for_each(DriverConnection::flush);
     }
 
     fn send_from(&mut self, number: u16, now: Instant) -> Result<(), SlotWait> {
@@ -258,7 +260,7 @@ impl Courier {
             let redirect = slot.redirect.as_ref().filter(|_| slot.session.detour().is_some());
             let node = redirect.unwrap_or_else(|| routes.owner(number));
             let is_open =
-                |outlet: &CourierConnection| outlet.node == *node && outlet.connection.is_usable();
+                |outlet: &DriverConnection| outlet.node == *node && outlet.connection.is_usable();
             slot.outlet = match self.outlets.iter().position(is_open) {
                 Some(place) => place,
                 None => {
@@ -266,14 +268,14 @@ impl Courier {
                         .open_shared(self.database)
                         .ok_or_else(|| SlotWait::Connection(node.clone()))?;
                     let (request, parts, flights) = Default::default();
-                    let outlet = CourierConnection {
+                    let outlet = DriverConnection {
                         node: node.clone(),
                         connection,
                         request,
                         parts,
                         flights,
                     };
-                    let is_spent = |old: &CourierConnection| {
+                    let is_spent = |old: &DriverConnection| {
                         old.flights.is_empty()
                             && old.parts.is_empty()
                             && !old.connection.is_usable()
@@ -327,7 +329,7 @@ impl Courier {
     fn unpark(&mut self, FinishedWait { wait, routes, error }: FinishedWait, now: Instant) {
         self.stale_routes = routes.or(self.stale_routes.take());
         if error.is_some() {
-            self.topology.current_routes().inspect(|routes| routes.mark_stale());
+            self.topology.distrust_routes();
         }
         let done =
             &mut |tag, attempts, outcome: ItemEnd<'_>| self.orders.end(tag, attempts, outcome);
@@ -353,7 +355,7 @@ impl SlotSession {
     }
 }
 
-impl CourierConnection {
+impl DriverConnection {
     fn flush(&mut self) {
         if !self.parts.is_empty() {
             let pending = self.connection.send(std::mem::take(&mut self.request));
@@ -362,7 +364,7 @@ impl CourierConnection {
     }
 }
 
-impl Future for Courier {
+impl Future for SessionDriver {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {

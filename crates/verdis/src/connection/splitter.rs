@@ -2,7 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::Scanner;
+use crate::resp::Scanner;
 use crate::verdict::{Cause, Error};
 
 /// Collects what a socket gives, and hands out whole frames.

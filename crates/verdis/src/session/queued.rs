@@ -1,4 +1,4 @@
-//! Parcels, and the other things that a session's queue keeps track of.
+//! Requests, and the other things that a session's queue keeps track of.
 
 use super::key::{CallId, Mark, SessionKey};
 use crate::verdict::Error;
@@ -21,7 +21,7 @@ pub(crate) struct PlaceInCall {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum ParcelForm {
+pub(super) enum RequestForm {
     /// Items in one script call. `None` until the call has its number, which needs an open session key.
     Call(Option<CallId>),
     /// One item as it is.
@@ -29,9 +29,9 @@ pub(super) enum ParcelForm {
 }
 
 #[derive(Debug)]
-pub(super) struct Parcel {
+pub(super) struct QueuedRequest {
     pub(super) items: usize,
-    pub(super) form: ParcelForm,
+    pub(super) form: RequestForm,
     /// A copy may have applied, or may still.
     pub(super) is_in_doubt: bool,
 }
@@ -44,8 +44,8 @@ pub(super) enum ExpectedReply {
     Open(u16, Box<SessionKey>),
     /// Whether the server still has this call, before a WAIT.
     Check(Box<Mark>),
-    /// The next parcel, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
-    Parcel {
+    /// The next request, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
+    Request {
         frames: usize,
         is_commit: bool,
     },
@@ -59,18 +59,18 @@ pub(super) enum WatchState {
     Lost,
 }
 
-/// How many parcels from the front have been sent and wait for their replies, and how many items they hold.
+/// How many requests from the front have been sent and wait for their replies, and how many items they hold.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sent {
-    pub(super) parcels: usize,
+    pub(super) requests: usize,
     pub(super) items: usize,
 }
 
-/// Why the first parcel did not end as hoped. It is dealt with once no reply is due any more.
+/// Why the first request did not end as hoped. It is dealt with once no reply is due any more.
 #[derive(Debug)]
 pub(super) enum RewindReason {
     /// Something was put right, and it can go again at once.
-    Mended,
+    Recovered,
     /// It can go again after a pause, while the budget lasts.
     Passing(Error),
     /// The server will not take its writes, and said so in this line.

@@ -17,17 +17,17 @@ const MAX_RECORDS: usize = 256;
 
 /// A task, or outside of one a thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Caller(Option<tokio::task::Id>, Option<ThreadId>);
+pub(crate) struct Caller(Option<tokio::task::Id>, Option<ThreadId>);
 
 impl Caller {
-    pub(super) fn current() -> Self {
+    pub(crate) fn current() -> Self {
         let task = tokio::task::try_id();
         Self(task, task.is_none().then(|| thread::current().id()))
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Loss {
+pub(crate) enum Loss {
     /// The caller's next block was meant to follow it.
     Watch,
     /// The caller's next command was meant to be queued.
@@ -38,7 +38,7 @@ pub(super) enum Loss {
 
 /// What a call of the trait is, as far as a lost WATCH or MULTI goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     /// WATCH, UNWATCH or DISCARD.
     FreshStart,
     /// An atomic pipeline, or MULTI.
@@ -53,11 +53,11 @@ pub(crate) struct LostState {
 }
 
 impl LostState {
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         !self.has_records.load(Relaxed)
     }
 
-    pub(super) fn note(&self, caller: Caller, loss: Loss) {
+    pub(crate) fn note(&self, caller: Caller, loss: Loss) {
         let mut records = lock(&self.records);
         records.retain(|(own, _)| *own != caller);
         if records.len() == MAX_RECORDS {
@@ -68,7 +68,7 @@ impl LostState {
     }
 
     /// Refuses the call that counts on what was lost, as often as it comes again. Any other call passes.
-    pub(super) fn check(&self, caller: Caller, step: Step, commands: &[u8]) -> Result<(), Error> {
+    pub(crate) fn check(&self, caller: Caller, step: Step, commands: &[u8]) -> Result<(), Error> {
         let mut records = lock(&self.records);
         let Some(place) = records.iter().position(|(own, _)| *own == caller) else { return Ok(()) };
         let reason = match (records[place].1, step) {
@@ -91,14 +91,14 @@ impl LostState {
 }
 
 /// Notes a loss when it is dropped, unless it has been told that all went well.
-pub(super) struct LossGuard {
+pub(crate) struct LossGuard {
     context: Arc<Context>,
     caller: Caller,
-    pub(super) loss: Option<Loss>,
+    pub(crate) loss: Option<Loss>,
 }
 
 impl LossGuard {
-    pub(super) fn new(context: Arc<Context>, loss: Option<Loss>) -> Self {
+    pub(crate) fn new(context: Arc<Context>, loss: Option<Loss>) -> Self {
         Self { context, caller: Caller::current(), loss }
     }
 }

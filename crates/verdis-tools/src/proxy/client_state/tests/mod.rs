@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use verdis::upstream::{Upstream, command};
+use verdis::internal::{Upstream, command};
 
 use self::connection::{Connection, Network};
 use self::server::Server;

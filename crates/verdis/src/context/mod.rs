@@ -1,16 +1,17 @@
 //! What all the clones of one client share.
 
-use std::hash::{BuildHasher, RandomState};
-use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::SystemTime;
+pub(crate) mod lost_state;
 
-use crate::audit::Audit;
-use crate::client::LostState;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use lost_state::LostState;
+
 use crate::connection::{Budget, lock};
-use crate::courier::Sessions;
-use crate::receipt::Receipts;
+use crate::process::{Ids, PerProcess};
+use crate::receipt::{Audit, Receipts};
+use crate::session::Rules;
+use crate::session::driver::Sessions;
 use crate::stats::Counters;
 use crate::topology::Topology;
 use crate::verdict::{Cause, Error, Redactor, Scripts};
@@ -39,7 +40,10 @@ impl Context {
             return Ok(known);
         }
         let (scripts, counters) = (self.scripts.clone(), self.counters.clone());
-        let state = State { scripts, counters, ..(self.make)(database) };
+        let made = (self.make)(database);
+        let sessions =
+            Sessions::new(made.topology.clone(), counters.clone(), made.ids.for_this_process());
+        let state = State { scripts, counters, sessions, ..made };
         let new =
             Arc::new(Self { state: PerProcess::new(state), make: self.make.clone(), database });
         self.persist(|| new.topology.routes()).await?;
@@ -71,6 +75,7 @@ pub(crate) struct State {
     pub(crate) ids: Ids,
     pub(crate) scripts: Arc<Mutex<Scripts>>,
     pub(crate) sessions: Sessions,
+    pub(crate) session_rules: OnceLock<Arc<Rules>>,
     pub(crate) counters: Arc<Counters>,
     pub(crate) exactly_once: bool,
     pub(crate) allows_at_most_once: bool,
@@ -93,11 +98,38 @@ impl State {
                         && error.cause().is_transient()
                         && budget.pause().await =>
                 {
-                    self.topology.current_routes().inspect(|routes| routes.mark_stale());
+                    self.topology.distrust_routes();
                 }
                 result => return result,
             }
         }
+    }
+
+    pub(crate) fn known_rules(&self) -> Option<&Arc<Rules>> {
+        self.session_rules.get()
+    }
+
+    pub(crate) async fn rules(&self) -> Result<&Arc<Rules>, Error> {
+        if let Some(rules) = self.known_rules() {
+            return Ok(rules);
+        }
+        let routes = self.topology.routes().await?;
+        let table = match self.persist(|| self.topology.table()).await {
+            Err(error) if error.cause() == Cause::Denied => None,
+            table => Some(table?),
+        };
+        let rules = Rules {
+            prefix: self.receipts.prefix.clone(),
+            retry: self.topology.retry(),
+            is_cluster: routes.is_cluster(),
+            fails_over: routes.fails_over(),
+            allows_at_most_once: self.allows_at_most_once,
+            guards_writes: self.exactly_once,
+            table: table.map_or_else(OnceLock::new, OnceLock::from),
+            was_master: false.into(),
+            scripts: self.scripts.clone(),
+        };
+        Ok(self.session_rules.get_or_init(|| Arc::new(rules)))
     }
 
     /// The receipts of ids that a session made up need only outlast its retries.
@@ -115,59 +147,5 @@ impl State {
     /// A redactor that uses the command table if it is loaded by now.
     pub(crate) fn redactor(&self) -> Redactor {
         self.redactor.with_table(self.topology.loaded_table())
-    }
-}
-
-/// Numbers that differ between calls, also across processes: a receipt records which call wrote it.
-pub(crate) struct Ids(AtomicU64);
-
-impl Ids {
-    pub(crate) fn new() -> Result<Self, Error> {
-        let start = getrandom::u64().map_err(|error| {
-            Error::new(Cause::Unsupported, format_args!("no randomness: {error}"))
-        })?;
-        Ok(Self(AtomicU64::new(start)))
-    }
-
-    /// Another run of numbers, far from this one and different in every process.
-    pub(crate) fn for_this_process(&self) -> Self {
-        let source = (self.next(), std::process::id(), SystemTime::now());
-        Self(AtomicU64::new(RandomState::new().hash_one(source)))
-    }
-
-    pub(crate) fn next(&self) -> u64 {
-        self.0.fetch_add(1, Ordering::Relaxed)
-    }
-}
-
-/// A value that a forked child replaces with its own. It takes no lock, because a lock that another
-/// thread holds during a fork stays locked in the child for ever.
-pub(crate) struct PerProcess<T> {
-    maker: forkguard::Guard,
-    /// `None` only while it is being dropped.
-    value: Option<T>,
-    in_child: OnceLock<Box<Self>>,
-}
-
-impl<T> PerProcess<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self { maker: forkguard::new(), value: Some(value), in_child: OnceLock::new() }
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, make: &impl Fn() -> T) -> &T {
-        match &self.value {
-            Some(value) if !self.maker.clone().detected_fork() => value,
-            _ => self.in_child.get_or_init(|| Box::new(Self::new(make()))).get(make),
-        }
-    }
-}
-
-impl<T> Drop for PerProcess<T> {
-    /// A child leaks its parent's value: dropping it would call into a runtime that has no threads.
-    fn drop(&mut self) {
-        if self.maker.detected_fork() {
-            std::mem::forget(self.value.take());
-        }
     }
 }

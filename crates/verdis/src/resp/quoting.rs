@@ -4,7 +4,6 @@
 ///
 /// Returns `(end, rest)`: the decoded text is `line[open..end]`, and what followed the closing quote
 /// is still at `line[rest..]`. Returns `None` if the quote is never closed.
-#[doc(hidden)]
 pub fn unquote(line: &mut [u8], open: usize) -> Option<(usize, usize)> {
     let quote = *line.get(open)?;
     let (mut end, mut at) = (open, open + 1);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use verdis::Cause;
 use verdis::internal::error;
 
-use super::{Carrier, End};
+use super::{ClientState, End};
 use crate::proxy::resend_risk::QUIET;
 
 /// A client that hangs up after this much silence has waited. While a write is on its way less will do,
@@ -18,7 +18,7 @@ pub(super) const WAITED_FOR_WRITE: Duration = Duration::from_millis(5);
 /// A server would not finish a longer pipeline either, once its replies are refused.
 const LONG_PIPELINE_BYTES: usize = 64 << 10;
 
-impl Carrier {
+impl ClientState {
     /// The client sends nothing more. Unless it `can_read`, it is gone altogether.
     pub(in crate::proxy) fn hung_up(&mut self, can_read: bool, now: Instant) {
         self.has_hung_up = true;

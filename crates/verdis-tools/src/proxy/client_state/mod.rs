@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use verdis::Error;
 use verdis::internal::{Conversation, Counts};
-use verdis::upstream::{Setup, elements};
+use verdis::internal::{Setup, elements};
 
 use self::intake::Intake;
 use super::jams::Head;
@@ -34,7 +34,7 @@ pub(super) enum End {
     Relay(Bytes),
 }
 
-pub(super) struct Carrier {
+pub(super) struct ClientState {
     shared: Arc<Shared>,
     limits: Limits,
     pub(super) conversation: Conversation,
@@ -58,7 +58,7 @@ pub(super) struct Carrier {
     /// When bytes last went to the server or came from it.
     exchanged_at: Instant,
     /// How long the command on the server may block.
-    patience: Duration,
+    block_time: Duration,
     was_cut_while_blocked: bool,
     /// The address of the server, for the log.
     server: String,
@@ -82,7 +82,7 @@ pub(super) struct Carrier {
     end: Option<End>,
 }
 
-impl Carrier {
+impl ClientState {
     pub(super) fn new(shared: Arc<Shared>, host: &str, now: Instant) -> Result<Self, Error> {
         let mut conversation = Conversation::new(shared.rules.clone(), 0, false)?;
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
@@ -104,7 +104,7 @@ impl Carrier {
             has_backlog: false,
             waiting_since: None,
             exchanged_at: now,
-            patience: Duration::ZERO,
+            block_time: Duration::ZERO,
             was_cut_while_blocked: false,
             read_at: now,
             was_held: false,
@@ -162,7 +162,7 @@ impl Carrier {
         };
         let before = wire.len();
         self.conversation.output(now, wire);
-        self.patience = self.patience.max(self.conversation.patience());
+        self.block_time = self.block_time.max(self.conversation.block_time());
         if self.conversation.is_idle() && !self.subscriptions.is_waiting() {
             self.send_foreign(Some(&mut *wire).filter(|_| can_send));
         }
@@ -197,7 +197,7 @@ impl Carrier {
             self.is_last_frame_a_reply = true;
         }
         if has_failed || !self.conversation.is_waiting() {
-            self.patience = Duration::ZERO;
+            self.block_time = Duration::ZERO;
         }
         self.waiting_since = self.is_busy().then(|| self.waiting_since.unwrap_or(now));
         if !self.is_busy() {
@@ -272,7 +272,7 @@ impl Carrier {
     }
 
     pub(super) fn is_blocked(&self) -> bool {
-        !self.patience.is_zero()
+        !self.block_time.is_zero()
     }
 
     /// Gives back its memory if it is doing nothing, and has not for a while. Returns whether it did.

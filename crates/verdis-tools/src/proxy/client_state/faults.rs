@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use verdis::internal::is_transient;
 use verdis::internal::{Failure, error};
-use verdis::upstream::is_transient;
 use verdis::{Cause, Error};
 
-use super::Carrier;
+use super::ClientState;
 use super::hang_up::{WAITED, WAITED_FOR_WRITE};
 use super::intake::Intake;
 use crate::proxy::resend_risk::QUIET;
@@ -17,7 +17,7 @@ const FORGET_CACHE: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const UNREAD: &str = "-NOTRUN it did not run: earlier replies fill the proxy's buffer; read them sooner, or raise --max-buffer\r\n";
 const NO_SERVER: &str = "-NOTRUN it did not run: the connection to the server was lost\r\n";
 
-impl Carrier {
+impl ClientState {
     pub(in crate::proxy) fn linked(&mut self, server: String, now: Instant) {
         self.server = server;
         (self.is_linked, self.exchanged_at) = (true, now);
@@ -53,7 +53,7 @@ impl Carrier {
     }
 
     /// Leaves a server that has said that it is no longer the master.
-    pub(in crate::proxy) fn heed_refusal(&mut self, now: Instant) {
+    pub(in crate::proxy) fn apply_refusal(&mut self, now: Instant) {
         if self.conversation.wanted_elsewhere().is_some() {
             self.conversation.leave(now);
             self.unlink(now);
@@ -63,7 +63,7 @@ impl Carrier {
     /// Subscriptions and tracking cannot be restored without a gap, so the client must start afresh.
     fn unlink(&mut self, now: Instant) {
         self.was_cut_while_blocked |= self.is_blocked();
-        self.patience = Duration::ZERO;
+        self.block_time = Duration::ZERO;
         let was_linked = std::mem::take(&mut self.is_linked);
         let subscriptions = std::mem::take(&mut self.subscriptions);
         let is_tracking = was_linked && self.conversation.is_tracking();
@@ -151,7 +151,7 @@ impl Carrier {
         if self.conversation.may_be_running() {
             return None;
         }
-        start.checked_add(self.patience.saturating_add(self.limits.silence))
+        start.checked_add(self.block_time.saturating_add(self.limits.silence))
     }
 
     /// When the client must have an answer, and how long it has then waited. By default it waits for as
@@ -165,7 +165,7 @@ impl Carrier {
             true => self.limits.grace(),
             false => self.limits.answer_within.filter(|_| is_urgent())?,
         };
-        Some((since.checked_add(self.patience.saturating_add(limit))?, limit))
+        Some((since.checked_add(self.block_time.saturating_add(limit))?, limit))
     }
 
     /// When to start refusing the commands of a client that has filled both buffers by sending without

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use verdis::internal::{Acceptance, is_doctors_greeting};
-use verdis::upstream::{arguments, command};
+use verdis::internal::{arguments, command};
 
-use super::{Carrier, End, UNREAD_BYTES};
+use super::{ClientState, End, UNREAD_BYTES};
 use crate::proxy::requests::TOO_LARGE;
 
 /// The most commands and bytes that are in the session at once, but for one large command or block.
@@ -28,7 +28,7 @@ pub(super) enum Intake {
     Closed(Bytes),
 }
 
-impl Carrier {
+impl ClientState {
     pub(in crate::proxy) fn wants_requests(&self) -> bool {
         !self.has_hung_up && !matches!(self.intake, Intake::Closed(_)) && !self.is_buffer_full()
     }

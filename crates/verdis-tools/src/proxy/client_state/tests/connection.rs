@@ -1,4 +1,4 @@
-//! One client's carrier, driven as `task.rs` drives it, on simulated time and without sockets.
+//! One client's state, driven as `task.rs` drives it, on simulated time and without sockets.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use bytes::Bytes;
 use fastrand::Rng;
 use verdis::Cause;
 use verdis::internal::Splitter;
-use verdis::upstream::arguments;
+use verdis::internal::arguments;
 
-use super::super::Carrier;
+use super::super::ClientState;
 use super::server::Server;
 use crate::proxy::{Requests, Shared};
 
@@ -45,7 +45,7 @@ pub(super) struct Network {
 }
 
 pub(super) struct Connection {
-    carrier: Carrier,
+    state: ClientState,
     link: Option<Link>,
     /// What the client has sent and the proxy has not read, and whether the client has then hung up.
     pub(super) unread: Vec<u8>,
@@ -58,7 +58,7 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn open(shared: &Arc<Shared>, now: Instant) -> Self {
         Self {
-            carrier: Carrier::new(shared.clone(), "host", now).unwrap(),
+            state: ClientState::new(shared.clone(), "host", now).unwrap(),
             link: None,
             unread: Vec::new(),
             has_hung_up: false,
@@ -71,7 +71,7 @@ impl Connection {
     pub(super) fn cut(&mut self, network: &mut Network) {
         if self.link.is_some() && !self.is_closed {
             self.drop_link(network);
-            self.carrier.lost(&Cause::Closed.into(), network.now);
+            self.state.lost(&Cause::Closed.into(), network.now);
         }
     }
 
@@ -103,15 +103,15 @@ impl Connection {
     }
 
     fn advance(&mut self, network: &mut Network) -> bool {
-        if !self.carrier.is_linked() {
+        if !self.state.is_linked() {
             self.drop_link(network);
         }
         let mut wire = Requests::new(usize::MAX);
         let mut bytes = Vec::new();
         self.is_closed =
-            self.carrier.advance(network.now, self.link.as_ref().map(|_| &mut bytes)).is_some();
+            self.state.advance(network.now, self.link.as_ref().map(|_| &mut bytes)).is_some();
         if self.is_closed {
-            self.replies.buffer().extend_from_slice(&self.carrier.replies.split());
+            self.replies.buffer().extend_from_slice(&self.state.replies.split());
             self.drop_link(network);
         } else if let Some(link) = &mut self.link {
             wire.buffer().extend_from_slice(&bytes);
@@ -122,40 +122,39 @@ impl Connection {
 
     /// In the order in which the task chooses. False if there is none.
     fn handle_next_event(&mut self, network: &mut Network) -> bool {
-        let (carrier, now, is_up) =
-            (&mut self.carrier, network.now, network.frozen_until <= network.now);
-        let link = self.link.as_mut().filter(|link| !link.is_silent && carrier.wants_frames());
+        let (state, now, is_up) =
+            (&mut self.state, network.now, network.frozen_until <= network.now);
+        let link = self.link.as_mut().filter(|link| !link.is_silent && state.wants_frames());
         if self.has_hung_up
             && !self.is_hang_up_seen
             && self.unread.is_empty()
-            && carrier.wants_requests()
+            && state.wants_requests()
         {
             self.is_hang_up_seen = true;
-            carrier.hung_up(true, now);
-        } else if carrier.has_replies_to_give(now) && self.has_hung_up {
-            carrier.refused_replies(now);
-        } else if carrier.has_replies_to_give(now) {
-            self.replies.buffer().extend_from_slice(&carrier.replies.split());
-            carrier.delivered(now);
+            state.hung_up(true, now);
+        } else if state.has_replies_to_give(now) && self.has_hung_up {
+            state.refused_replies(now);
+        } else if state.has_replies_to_give(now) {
+            self.replies.buffer().extend_from_slice(&state.replies.split());
+            state.delivered(now);
         } else if let Some(frame) = link.and_then(|link| link.replies.pop_front()) {
-            carrier.exchanged(now);
-            carrier.frame(frame.as_bytes(), now);
-        } else if !self.unread.is_empty() && carrier.wants_requests() {
+            state.exchanged(now);
+            state.frame(frame.as_bytes(), now);
+        } else if !self.unread.is_empty() && state.wants_requests() {
             let bytes = self.unread.len().min(8 << 10);
-            carrier.requests.buffer().extend(self.unread.drain(..bytes));
-            carrier.heard(bytes, now);
-        } else if is_up
-            && (carrier.wants_link(now) || carrier.stalls_at().is_some_and(|at| at <= now))
+            state.requests.buffer().extend(self.unread.drain(..bytes));
+            state.heard(bytes, now);
+        } else if is_up && (state.wants_link(now) || state.stalls_at().is_some_and(|at| at <= now))
         {
-            if carrier.is_linked() {
-                carrier.lost(&Cause::Timeout.into(), now);
+            if state.is_linked() {
+                state.lost(&Cause::Timeout.into(), now);
             }
             self.drop_link(network);
             self.link = Some(Link::default());
-            self.carrier.linked("server".to_owned(), now);
-        } else if carrier.wakes_at(now).is_some_and(|moment| moment <= now) {
-            carrier.wake(now);
-            carrier.rest(now);
+            self.state.linked("server".to_owned(), now);
+        } else if state.wakes_at(now).is_some_and(|moment| moment <= now) {
+            state.wake(now);
+            state.rest(now);
         } else {
             return false;
         }

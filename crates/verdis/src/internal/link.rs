@@ -10,8 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::connection::{Address, Request, Socket, broken};
-use crate::resp::Splitter;
+use crate::connection::{Address, Request, Socket, Splitter, broken};
 use crate::topology::Mastership;
 use crate::{Cause, Error};
 

@@ -1,60 +1,13 @@
-//! Glue without I/O for front doors in other languages. It can change in any release.
-
-use std::sync::{Arc, LazyLock, Mutex};
+//! Commands and replies as bytes, for front doors that have another client's sockets. No I/O.
 
 use bytes::Bytes;
 
 use crate::batch::{Batch, DeliveryReader, Judge, Ledger, Report};
-use crate::connection::lock;
-use crate::context::{Ids, PerProcess};
+use crate::connection::Request;
+use crate::process::Ids;
 use crate::resp::{Arguments, Frames, Reply, integer};
-use crate::session::{Abandoned, Failure, Rules};
-use crate::stats::Counters;
-use crate::verdict::{Error, Redactor, Scripts, Verdict};
-
-/// A SHA-1 names the same script everywhere, so all clients of a process can share what they have seen.
-static SCRIPTS: LazyLock<Arc<Mutex<Scripts>>> = LazyLock::new(Arc::default);
-
-/// The pipelines that this process's callers have given up on. A forked child starts with none, or
-/// parent and child could both take one write for their own.
-#[must_use]
-pub fn abandoned() -> &'static Arc<Abandoned> {
-    static ABANDONED: LazyLock<PerProcess<Arc<Abandoned>>> =
-        LazyLock::new(|| PerProcess::new(Arc::default()));
-    ABANDONED.get(&Arc::default)
-}
-
-/// This process's counters. A forked child starts at zero.
-#[must_use]
-pub fn counters() -> &'static Arc<Counters> {
-    static COUNTERS: LazyLock<PerProcess<Arc<Counters>>> =
-        LazyLock::new(|| PerProcess::new(Arc::default()));
-    COUNTERS.get(&Arc::default)
-}
-
-/// Default rules that know every script given to [`learn_script`] or seen under other such rules.
-#[must_use]
-pub fn rules() -> Rules {
-    Rules { scripts: SCRIPTS.clone(), ..Rules::default() }
-}
-
-/// Makes a script's source known to all [`rules`].
-pub fn learn_script(source: &[u8]) {
-    lock(&SCRIPTS).learn(source);
-}
-
-/// The same commands, with the source in place of the SHA-1 of each script that [`rules`] know.
-///
-/// # Errors
-/// As [`commands`].
-pub fn with_sources(packed: Bytes) -> Result<Bytes, Error> {
-    let mut resolved = Vec::with_capacity(packed.len());
-    for command in commands(packed)? {
-        let eval = lock(&SCRIPTS).resolve(Arguments::new(&command));
-        resolved.extend_from_slice(eval.as_deref().unwrap_or(&command));
-    }
-    Ok(resolved.into())
-}
+use crate::session::{Failure, Rules};
+use crate::verdict::{Error, Redactor, SessionError};
 
 /// Whether a Cluster node that is the wrong one for this command would say so, or do no harm.
 /// Any node answers a command without keys, such as FLUSHALL, as if it had been meant.
@@ -98,6 +51,23 @@ pub fn redactor(rules: &Rules, salt: &[u8]) -> Redactor {
 #[must_use]
 pub fn raw(reply: Reply<'_>) -> &[u8] {
     reply.raw()
+}
+
+/// The words of `command`, which must be a whole array of strings.
+#[must_use]
+pub fn arguments(command: &[u8]) -> Arguments<'_> {
+    Arguments::new(command)
+}
+
+/// The elements of `frame`, which must be whole. There are none unless it is an aggregate or a push.
+pub fn elements(frame: &[u8]) -> impl Iterator<Item = Reply<'_>> {
+    Reply::new(frame).elements()
+}
+
+/// A command of these words.
+#[must_use]
+pub fn command(words: &[impl AsRef<[u8]>]) -> Bytes {
+    Request::of(words).wire.into()
 }
 
 /// Splits packed commands.
@@ -156,8 +126,8 @@ pub fn judge(batch: Batch, replies: &Bytes, failure: Option<&Failure>) -> Result
         let start = replies.len() - frames.remaining_bytes();
         let last = frames.nth(if is_group { unit.len() + 1 } else { 0 });
         let mut reader = DeliveryReader::of_replies(&replies[start..]);
-        match failure.zip(last.and_then(Reply::as_error).and_then(given_up)) {
-            Some((failure, verdict)) => unanswered.push((unit, verdict, failure.error.clone())),
+        match failure.zip(last.and_then(Reply::as_error).and_then(SessionError::of)) {
+            Some((failure, own)) => unanswered.push((unit, own.verdict(), failure.error.clone())),
             None if is_group => _ = judge.group(unit, &mut reader),
             None => _ = judge.command(unit.start, &mut reader),
         }
@@ -176,15 +146,6 @@ pub fn not_run(batch: Batch, error: &Error) -> Result<Report, Error> {
     let mut ledger = Ledger::new(&batch);
     ledger.refuse(error);
     Ok(Report::new(Ids::new()?.next(), batch, ledger))
-}
-
-/// The verdict that an error line stands for, if a conversation wrote it in place of a reply.
-#[must_use]
-pub fn given_up(line: &[u8]) -> Option<Verdict> {
-    let is_unknown = line.starts_with(b"UNKNOWN it ");
-    is_unknown
-        .then_some(Verdict::Unknown)
-        .or(line.starts_with(b"NOTRUN ").then_some(Verdict::NotRun))
 }
 
 #[cfg(test)]

@@ -121,7 +121,7 @@ impl LeasedConversation {
 
     fn lose(&mut self, left: usize, error: &Error) {
         self.lease = None;
-        self.context.topology.current_routes().inspect(|routes| routes.mark_stale());
+        self.context.topology.distrust_routes();
         self.conversation.lost_after(left, error, Instant::now());
     }
 
@@ -133,7 +133,7 @@ impl LeasedConversation {
         let (topology, lease) = (&self.context.topology, self.lease.take()?);
         self.conversation.leave(Instant::now());
         let routes = topology.known_routes()?;
-        topology.heed(&routes, lease.node(), &refusal).map(|redirect| redirect.node)
+        topology.apply_refusal(&routes, lease.node(), &refusal).map(|redirect| redirect.node)
     }
 
     async fn connect(&self, node: Option<Arc<Node>>) -> Result<Lease, Error> {

@@ -1,4 +1,4 @@
-//! One connection's [`Conversation`], with its buffers. Python moves the bytes.
+//! One connection's conversation, with its buffers. Python moves the bytes.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use verdis::internal::{self, Acceptance, Conversation, Event, Failure, Splitter};
-use verdis::{Cause, Retry, embed};
+use verdis::internal::{self, Acceptance, Event, Failure, Splitter};
+use verdis::{Cause, Retry};
 
 use crate::codec::Codec;
 use crate::report::{self, ReportData};
@@ -30,7 +30,7 @@ fn retry(settings: &Bound<'_, PyAny>) -> PyResult<Retry> {
 impl Rules {
     #[new]
     fn new(settings: &Bound<'_, PyAny>, is_cluster: bool, fails_over: bool) -> PyResult<Self> {
-        let mut rules = embed::rules();
+        let mut rules = internal::rules();
         rules.prefix = setting!(settings, "receipt_prefix" as String);
         rules.allows_at_most_once = setting!(settings, "allow_at_most_once" as bool);
         (rules.retry, rules.is_cluster, rules.fails_over) =
@@ -40,8 +40,8 @@ impl Rules {
 }
 
 #[pyclass(module = "verdis._core")]
-pub struct Talk {
-    conversation: Conversation,
+pub struct Conversation {
+    conversation: internal::Conversation,
     rules: Py<Rules>,
     splitter: Splitter,
     /// The replies that the caller has not taken yet, and how many commands lack a taken reply.
@@ -67,12 +67,12 @@ pub struct Talk {
 }
 
 #[pymethods]
-impl Talk {
+impl Conversation {
     #[new]
     fn new(rules: Py<Rules>, database: i64, is_resp3: bool, caller: &str) -> PyResult<Self> {
         let mut conversation =
-            Conversation::new(rules.get().rules.clone(), database, is_resp3).map_err(invalid)?;
-        conversation.recognise_retries(embed::abandoned().clone(), caller.as_bytes());
+            internal::Conversation::new(rules.get().rules.clone(), database, is_resp3).map_err(invalid)?;
+        conversation.recognise_retries(internal::abandoned().clone(), caller.as_bytes());
         conversation.show_lost_watch_as_cut();
         Ok(Self {
             conversation,
@@ -94,7 +94,7 @@ impl Talk {
 
     /// Takes packed commands. With `False` it met one whose replies would not pair with commands.
     fn push(&mut self, packed: &[u8]) -> PyResult<bool> {
-        let commands = embed::commands(Bytes::copy_from_slice(packed)).map_err(invalid)?;
+        let commands = internal::commands(Bytes::copy_from_slice(packed)).map_err(invalid)?;
         if self.unanswered == 0 {
             (self.failure, self.may_have_written, self.has_success) = (None, false, false);
             (self.has_taken, self.is_retry_safe) = (false, false);
@@ -181,7 +181,7 @@ impl Talk {
     /// Adds what has happened to the process's counters. Returns what to log, each with its counter.
     fn count_events(&mut self, server: &str) -> Vec<(&'static str, u64, String)> {
         self.has_failed = false;
-        let logged = self.events.drain(..).filter(|event| embed::counters().count(server, event));
+        let logged = self.events.drain(..).filter(|event| internal::counters().count(server, event));
         logged.map(|event| (event.counter(), event.writes(), event.to_string())).collect()
     }
 
@@ -215,9 +215,9 @@ impl Talk {
     fn take_report(&mut self, packed: &[u8], is_atomic: bool) -> PyResult<ReportData> {
         let (replies, rules) = (self.replies.buffer().split().freeze(), self.rules.get());
         self.unanswered = 0;
-        let batch = embed::batch(Bytes::copy_from_slice(packed), is_atomic).map_err(invalid)?;
-        let report = embed::judge(batch, &replies, self.failure.as_ref()).map_err(invalid)?;
-        Ok(report::of_report(&report, &embed::redactor(&rules.rules, &rules.salt)))
+        let batch = internal::batch(Bytes::copy_from_slice(packed), is_atomic).map_err(invalid)?;
+        let report = internal::judge(batch, &replies, self.failure.as_ref()).map_err(invalid)?;
+        Ok(report::of_report(&report, &internal::redactor(&rules.rules, &rules.salt)))
     }
 
     /// The cause, the message, and whether a blocking pop is in doubt.
@@ -256,7 +256,7 @@ impl Talk {
     }
 
     #[getter]
-    fn is_riding_out(&self) -> bool {
+    fn is_recovering(&self) -> bool {
         self.conversation.fault().is_some()
     }
 
@@ -268,8 +268,8 @@ impl Talk {
 
     /// For how many seconds the command that is due may block.
     #[getter]
-    fn patience(&self) -> f64 {
-        match self.conversation.patience() {
+    fn block_time(&self) -> f64 {
+        match self.conversation.block_time() {
             // A socket takes no timeout that is much longer.
             time if time > Duration::from_secs(1 << 21) => f64::INFINITY,
             time => time.as_secs_f64(),
@@ -278,9 +278,9 @@ impl Talk {
 
     /// Whether the commands may be offered to another node of the Cluster.
     #[getter]
-    fn can_roam(&self) -> bool {
+    fn can_change_node(&self) -> bool {
         let rules = &self.rules.get().rules;
-        self.commands.iter().all(|command| embed::finds_its_node(rules, command))
+        self.commands.iter().all(|command| internal::finds_its_node(rules, command))
     }
 
     #[getter]
@@ -323,13 +323,13 @@ impl Talk {
     }
 }
 
-impl Talk {
+impl Conversation {
     fn collect(&mut self) {
         let replies = self.conversation.take_replies();
         self.replies.buffer().extend_from_slice(&replies);
         self.may_have_written |= self.conversation.take_may_have_written();
         self.has_success =
-            self.has_success || (self.may_have_written && embed::has_success(&replies));
+            self.has_success || (self.may_have_written && internal::has_success(&replies));
         if self.conversation.is_idle() {
             self.commands.clear();
         }
@@ -351,7 +351,7 @@ impl Talk {
 
 #[pyfunction]
 pub fn stats() -> [(&'static str, u64); 4] {
-    let stats = embed::counters().stats();
+    let stats = internal::counters().stats();
     [
         ("saved_writes", stats.saved_writes),
         ("unknown_writes", stats.unknown_writes),
@@ -363,7 +363,7 @@ pub fn stats() -> [(&'static str, u64); 4] {
 /// A connection could not be made, so its caller has had no chance to retry.
 #[pyfunction]
 pub fn note_failure() {
-    embed::abandoned().note_failure(Instant::now());
+    internal::abandoned().note_failure(Instant::now());
 }
 
 fn error(cause: &str, message: &str) -> verdis::Error {
@@ -377,15 +377,15 @@ fn error(cause: &str, message: &str) -> verdis::Error {
 #[pyfunction]
 pub fn is_foreign(packed: &[u8]) -> PyResult<bool> {
     let first =
-        embed::commands(Bytes::copy_from_slice(packed)).ok().and_then(|all| all.into_iter().next());
-    let mut conversation = Conversation::new(Arc::default(), 0, false).map_err(invalid)?;
+        internal::commands(Bytes::copy_from_slice(packed)).ok().and_then(|all| all.into_iter().next());
+    let mut conversation = internal::Conversation::new(Arc::default(), 0, false).map_err(invalid)?;
     Ok(first.is_some_and(|command| conversation.push(command) == Acceptance::Foreign))
 }
 
 /// The report for commands that found no connection.
 #[pyfunction]
 pub fn not_run(rules: &Rules, packed: &[u8], cause: &str, message: &str) -> PyResult<ReportData> {
-    let batch = embed::batch(Bytes::copy_from_slice(packed), false).map_err(invalid)?;
-    let report = embed::not_run(batch, &error(cause, message)).map_err(invalid)?;
-    Ok(report::of_report(&report, &embed::redactor(&rules.rules, &rules.salt)))
+    let batch = internal::batch(Bytes::copy_from_slice(packed), false).map_err(invalid)?;
+    let report = internal::not_run(batch, &error(cause, message)).map_err(invalid)?;
+    Ok(report::of_report(&report, &internal::redactor(&rules.rules, &rules.salt)))
 }

@@ -1,9 +1,8 @@
-//! Moves the bytes of sessions with Tokio. What to send is decided in [`session`](crate::session).
+//! Moves the bytes of sessions with Tokio. The rest of this module decides what to send.
 //!
-//! A client has one courier task per database. All its callers' writes meet there, so they share script
+//! A client has one driver task per database. All its callers' writes meet there, so they share script
 //! calls, and a write is settled even if its caller has gone.
 
-mod leased;
 mod task;
 
 use std::ops::Range;
@@ -11,12 +10,13 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self as polling, Poll, ready};
 
-pub(crate) use leased::LeasedConversation;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::connection::lock;
-use crate::context::State;
+use crate::process::Ids;
 use crate::session::{Item, Rules};
+use crate::stats::Counters;
+use crate::topology::Topology;
 use crate::verdict::{Cause, Error, Verdict};
 
 /// An order's number, and an item's place in it.
@@ -51,51 +51,29 @@ enum Message {
 }
 
 /// A client's sessions.
-#[derive(Default)]
 pub(crate) struct Sessions {
-    rules: OnceLock<Arc<Rules>>,
-    couriers: Mutex<Vec<(i64, mpsc::UnboundedSender<Message>)>>,
+    topology: Arc<Topology>,
+    counters: Arc<Counters>,
+    ids: Ids,
+    drivers: Mutex<Vec<(i64, mpsc::UnboundedSender<Message>)>>,
 }
 
-impl State {
-    pub(crate) fn known_rules(&self) -> Option<&Arc<Rules>> {
-        self.sessions.rules.get()
-    }
-
-    pub(crate) async fn rules(&self) -> Result<&Arc<Rules>, Error> {
-        if let Some(rules) = self.known_rules() {
-            return Ok(rules);
-        }
-        let routes = self.topology.routes().await?;
-        let table = match self.persist(|| self.topology.table()).await {
-            Err(error) if error.cause() == Cause::Denied => None,
-            table => Some(table?),
-        };
-        let rules = Rules {
-            prefix: self.receipts.prefix.clone(),
-            retry: self.topology.retry(),
-            is_cluster: routes.is_cluster(),
-            fails_over: routes.fails_over(),
-            allows_at_most_once: self.allows_at_most_once,
-            guards_writes: self.exactly_once,
-            table: table.map_or_else(OnceLock::new, OnceLock::from),
-            was_master: false.into(),
-            scripts: self.scripts.clone(),
-        };
-        Ok(self.sessions.rules.get_or_init(|| Arc::new(rules)))
+impl Sessions {
+    pub(crate) fn new(topology: Arc<Topology>, counters: Arc<Counters>, ids: Ids) -> Self {
+        Self { topology, counters, ids, drivers: Mutex::default() }
     }
 
     pub(crate) fn submit(&self, rules: &Arc<Rules>, database: i64, order: Order) -> Submitted {
-        let mut couriers = lock(&self.sessions.couriers);
-        // A courier ends with the runtime that it was started on.
-        couriers.retain(|(_, courier)| !courier.is_closed());
+        let mut drivers = lock(&self.drivers);
+        // A driver ends with the runtime that it was started on.
+        drivers.retain(|(_, driver)| !driver.is_closed());
         let known =
-            couriers.iter().find(|(own, _)| *own == database).map(|(_, courier)| courier.clone());
-        let courier = known.unwrap_or_else(|| {
+            drivers.iter().find(|(own, _)| *own == database).map(|(_, driver)| driver.clone());
+        let driver = known.unwrap_or_else(|| {
             // Every caller holds at most a window of items, which is what bounds this queue.
             let (sender, messages) = mpsc::unbounded_channel();
             let id = self.ids.for_this_process().next();
-            tokio::spawn(task::Courier::new(
+            tokio::spawn(task::SessionDriver::new(
                 self.topology.clone(),
                 rules.clone(),
                 self.counters.clone(),
@@ -103,14 +81,14 @@ impl State {
                 id,
                 messages,
             ));
-            couriers.push((database, sender.clone()));
+            drivers.push((database, sender.clone()));
             sender
         });
-        drop(couriers);
+        drop(drivers);
         let ((sender, results), caller, items) =
             (oneshot::channel(), order.caller, order.items.len());
-        _ = courier.send(Message::Order(order, sender));
-        Submitted { results, courier: Some(courier), caller, items }
+        _ = driver.send(Message::Order(order, sender));
+        Submitted { results, driver: Some(driver), caller, items }
     }
 }
 
@@ -118,15 +96,15 @@ impl State {
 pub(crate) struct Submitted {
     results: oneshot::Receiver<Results>,
     /// `None` once there is nothing to withdraw.
-    courier: Option<mpsc::UnboundedSender<Message>>,
+    driver: Option<mpsc::UnboundedSender<Message>>,
     caller: u64,
     items: usize,
 }
 
 impl Submitted {
     pub(crate) fn withdraw(&mut self) {
-        if let Some(courier) = self.courier.take() {
-            _ = courier.send(Message::Withdraw { caller: self.caller });
+        if let Some(driver) = self.driver.take() {
+            _ = driver.send(Message::Withdraw { caller: self.caller });
         }
     }
 
@@ -146,7 +124,7 @@ impl Future for Submitted {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut polling::Context<'_>) -> Poll<Results> {
         let results = ready!(Pin::new(&mut self.results).poll(context));
-        self.courier = None;
+        self.driver = None;
         let ended = || Error::new(Cause::Closed, "the runtime that drove the session has ended");
         Poll::Ready(results.unwrap_or_else(|_| self.unknown(ended())))
     }

@@ -1,14 +1,12 @@
-//! Bare connections to a client's server, for the proxy and Python. This can change in any release.
-
-mod link;
+//! Bare connections to a client's server, for the proxy and Python.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use link::{Link, make_room};
 
+use super::Link;
 use crate::connection::{Address, Purpose, RawConnection, Request, Retry};
 use crate::doctor::{Finding, examine_node};
 use crate::resp::{Arguments, Reply};
@@ -196,27 +194,4 @@ fn cluster_refusal() -> Error {
         Cause::Unsupported,
         "the proxy does not take a Cluster, whose redirects would lead clients around it; use one server or Sentinel",
     )
-}
-
-/// The words of `command`, which must be a whole array of strings.
-#[must_use]
-pub fn arguments(command: &[u8]) -> Arguments<'_> {
-    Arguments::new(command)
-}
-
-/// The elements of `frame`, which must be whole. There are none unless it is an aggregate or a push.
-pub fn elements(frame: &[u8]) -> impl Iterator<Item = Reply<'_>> {
-    Reply::new(frame).elements()
-}
-
-/// A command of these words.
-#[must_use]
-pub fn command(words: &[impl AsRef<[u8]>]) -> Bytes {
-    Request::of(words).wire.into()
-}
-
-/// Whether another connection could do better.
-#[must_use]
-pub fn is_transient(error: &Error) -> bool {
-    error.cause().is_transient()
 }

@@ -1,0 +1,48 @@
+//! All that Verdis's other crates share with this one. It can change in any release.
+
+mod link;
+mod packed;
+mod process;
+mod upstream;
+
+pub use link::{Link, make_room};
+pub use packed::*;
+pub use process::*;
+pub use upstream::{Setup, Upstream};
+
+pub use crate::batch::RecordKey;
+pub use crate::connection::Splitter;
+pub use crate::consume::spans::Spans;
+pub use crate::consume::tally::{Place, Tallies, Tally};
+pub use crate::consume::turn::TallyUpdate;
+pub use crate::doctor::survey::is_doctors_greeting;
+pub use crate::pace::Pace;
+pub use crate::replay::path::follow as json_path;
+pub use crate::resp::unquote;
+pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
+pub use crate::stats::{Counters, Event};
+use crate::verdict::{Cause, Error, ErrorClass, State};
+pub use crate::verdict::{SessionError, ends_doubt};
+
+/// Whether any other command would have failed with this code too.
+#[must_use]
+pub fn is_outage_code(code: &str) -> bool {
+    ErrorClass::of(code).is_outage()
+}
+
+/// Whether this code is about the server's state, so that nothing ran and a later try may work.
+#[must_use]
+pub fn may_pass(code: &str) -> bool {
+    State::of(code).is_some()
+}
+
+/// Whether another connection could do better.
+#[must_use]
+pub fn is_transient(error: &Error) -> bool {
+    error.cause().is_transient()
+}
+
+/// An error with this cause and message.
+pub fn error(cause: Cause, message: impl std::fmt::Display) -> Error {
+    Error::new(cause, message)
+}
