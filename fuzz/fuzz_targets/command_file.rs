@@ -3,7 +3,7 @@
 
 use std::io::BufReader;
 
-use verdis_tools::run::input::{Format, InputError, Reader, quote};
+use verdis_jobs::input::{Format, InputError, Reader, quote};
 
 #[derive(Debug, PartialEq)]
 struct Command {

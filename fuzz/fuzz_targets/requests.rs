@@ -2,7 +2,7 @@
 #![no_main]
 
 use verdis::internal::{arguments, command};
-use verdis_tools::proxy::Requests;
+use verdis_proxy::Requests;
 
 /// The commands, and the error that follows them.
 fn read(wire: &[u8], limit: usize, slice: usize) -> (Vec<Vec<u8>>, Option<&'static str>) {

@@ -4,8 +4,8 @@
 use std::io::BufReader;
 use std::sync::LazyLock;
 
-use verdis_tools::run::input::{Format, InputError, Reach};
-use verdis_tools::run::table::{Table, TableReader};
+use verdis_jobs::input::{Format, InputError, Reach};
+use verdis_jobs::table::{Table, TableReader};
 
 static TABLES: LazyLock<[Table; 2]> = LazyLock::new(|| {
     let table = |command: &str, id| Table::new(&[command.to_owned()], id).unwrap();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use verdis::doctor::{Check, Finding, Status};
-use verdis_tools::run::Run;
+use verdis_jobs::Run;
 
 use crate::exit::{Exit, Failure};
 use crate::output::{plural, print, printable, say};

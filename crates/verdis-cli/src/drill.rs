@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use serde_json::json;
 use verdis::drill::{Certainty, Drill, Fault, Finding, FindingKind, Writes};
+use verdis::internal::Stop;
 use verdis::redis::{self, RedisConnectionInfo};
-use verdis_tools::Stop;
 
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, print, say, write_summary};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use verdis::Error;
-use verdis_tools::ErrorKind;
+use verdis_jobs::ErrorKind;
 
 use crate::terminal::say;
 
@@ -73,14 +73,14 @@ impl From<ErrorKind> for Exit {
     }
 }
 
-impl From<verdis_tools::Error> for Failure {
-    fn from(error: verdis_tools::Error) -> Self {
+impl From<verdis_jobs::Error> for Failure {
+    fn from(error: verdis_jobs::Error) -> Self {
         Self::new(error.kind.into(), error)
     }
 }
 
 impl From<serde_json::Error> for Failure {
     fn from(error: serde_json::Error) -> Self {
-        verdis_tools::Error::from(error).into()
+        verdis_jobs::Error::from(error).into()
     }
 }

@@ -8,10 +8,10 @@ use crate::output::{print, printable, say};
 use crate::progress::span;
 use crate::server::{PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
+use crate::streams::{Standing, standings};
 use verdis::Receipts;
-use verdis_tools::replay::{Standing, standings};
-use verdis_tools::run::{Trace, find_lost};
-use verdis_tools::state::{Job, JobKind, Listing, State};
+use verdis_jobs::state::{Job, JobKind, Listing, State};
+use verdis_jobs::{Trace, find_lost};
 
 #[derive(clap::Args)]
 #[command(
@@ -69,7 +69,7 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
 }
 
 /// For each finished run: whether its server has lost lines, or why that is not known.
-type Losses = HashMap<String, Result<bool, verdis_tools::Error>>;
+type Losses = HashMap<String, Result<bool, verdis_jobs::Error>>;
 
 fn show(mut jobs: Vec<Standing>, losses: &Losses, as_json: bool) -> Result<(), Failure> {
     for Standing { listing, trouble, .. } in &mut jobs {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-pub(crate) use verdis_tools::run::json::{bytes, reply};
+pub(crate) use verdis_jobs::json::{bytes, reply};
 
 /// RFC 3339 in UTC, with three decimals.
 pub(crate) fn time(time: SystemTime) -> Option<String> {

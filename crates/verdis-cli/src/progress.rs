@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use verdis_tools::metrics::Delivery;
+use crate::metrics::Delivery;
 
 use crate::output::{plural, say};
 

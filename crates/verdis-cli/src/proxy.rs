@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use verdis_tools::proxy::{Limits, ListenAddress, Options, Proxy};
+use verdis_proxy::{Limits, ListenAddress, Options, Proxy};
 
 use crate::exit::{Exit, Failure};
+use crate::metrics::{self, Exporter};
 use crate::output::{plural, say};
 use crate::server::{PrefixArgs, ServerArgs, address};
 use crate::values::{positive, positive_duration, size};
@@ -92,7 +93,6 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     }
     let options = Options {
         listen: args.listen,
-        metrics: args.metrics,
         prefix: args.prefix.receipt_prefix,
         allows_at_most_once: args.allow_at_most_once,
         max_clients: size(args.max_clients.min(room)),
@@ -105,7 +105,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     };
     let proxy = Proxy::bind(&args.server.builder()?.build()?, options).await?;
     let stop = crate::stop::on_signals()?;
-    proxy.metrics_address().inspect(|address| say(format_args!("metrics on {address}")));
+    let (counters, mut exporter) = (proxy.counters(), None);
+    if let Some(address) = args.metrics {
+        let started = Exporter::start(address, move |page| metrics::proxy::fill(&counters, page));
+        say(format_args!("metrics on {}", exporter.insert(started.await?).address));
+    }
     say(format_args!("listening on {}", proxy.place()));
     match proxy.serve(&stop).await? {
         0 => Ok(Exit::Done),

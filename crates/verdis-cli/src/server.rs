@@ -7,7 +7,7 @@ use std::time::Duration;
 use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion};
 use verdis::{Audit, Client, ClientBuilder, Durability, Receipts, Retry, Sentinel};
 
-use verdis_tools::Target;
+use verdis_jobs::Target;
 
 use crate::exit::Failure;
 use crate::values::positive_duration;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use verdis_tools::{Error, state};
+use verdis_jobs::{Error, state};
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct StateArgs {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use verdis_tools::Stop;
+use verdis::internal::Stop;
 
 use crate::exit::{Exit, Failure};
 use crate::output::say;

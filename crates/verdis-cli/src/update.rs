@@ -16,7 +16,7 @@ use crate::output::{Output, plural, print, printable_bytes, say, write_summary};
 use crate::server::{ServerArgs, WriteArgs};
 use crate::values::positive_duration;
 use crate::{audit, json};
-use verdis_tools::Stop;
+use verdis::internal::Stop;
 
 /// The server's own limit for a string.
 const MAX_VALUE_BYTES: u64 = 512 << 20;

@@ -71,7 +71,8 @@ impl Conversation {
     #[new]
     fn new(rules: Py<Rules>, database: i64, is_resp3: bool, caller: &str) -> PyResult<Self> {
         let mut conversation =
-            internal::Conversation::new(rules.get().rules.clone(), database, is_resp3).map_err(invalid)?;
+            internal::Conversation::new(rules.get().rules.clone(), database, is_resp3)
+                .map_err(invalid)?;
         conversation.recognise_retries(internal::abandoned().clone(), caller.as_bytes());
         conversation.show_lost_watch_as_cut();
         Ok(Self {
@@ -181,7 +182,8 @@ impl Conversation {
     /// Adds what has happened to the process's counters. Returns what to log, each with its counter.
     fn count_events(&mut self, server: &str) -> Vec<(&'static str, u64, String)> {
         self.has_failed = false;
-        let logged = self.events.drain(..).filter(|event| internal::counters().count(server, event));
+        let logged =
+            self.events.drain(..).filter(|event| internal::counters().count(server, event));
         logged.map(|event| (event.counter(), event.writes(), event.to_string())).collect()
     }
 
@@ -376,9 +378,11 @@ fn error(cause: &str, message: &str) -> verdis::Error {
 /// Whether the first of these commands starts a subscription or the like.
 #[pyfunction]
 pub fn is_foreign(packed: &[u8]) -> PyResult<bool> {
-    let first =
-        internal::commands(Bytes::copy_from_slice(packed)).ok().and_then(|all| all.into_iter().next());
-    let mut conversation = internal::Conversation::new(Arc::default(), 0, false).map_err(invalid)?;
+    let first = internal::commands(Bytes::copy_from_slice(packed))
+        .ok()
+        .and_then(|all| all.into_iter().next());
+    let mut conversation =
+        internal::Conversation::new(Arc::default(), 0, false).map_err(invalid)?;
     Ok(first.is_some_and(|command| conversation.push(command) == Acceptance::Foreign))
 }
 

@@ -12,13 +12,13 @@
 
 mod codec;
 mod consume;
+mod conversation;
 mod delivery;
 mod drill;
 mod engine;
 mod master_watch;
 mod replay;
 mod report;
-mod conversation;
 mod task;
 mod transaction;
 

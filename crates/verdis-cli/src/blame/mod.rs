@@ -1,11 +1,18 @@
 //! `verdis blame`.
 
+mod names;
+mod node;
+mod observe;
+mod ranking;
+mod watches;
+#[cfg(test)]
+mod watches_tests;
 mod wording;
 
 use std::io::Write;
 use std::time::Duration;
 
-use verdis_tools::blame::{Event, Options, Pattern, blame, pattern};
+use crate::blame::observe::{Event, Options, Pattern, blame, pattern};
 
 use crate::exit::{Exit, Failure};
 use crate::output::say;

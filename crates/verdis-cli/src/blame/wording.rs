@@ -1,7 +1,7 @@
 //! How conflicts and their ranking are shown.
 
+use crate::blame::observe::{AbortReason, Conflict, Count, Culprit, Key, Outcome};
 use serde_json::json;
-use verdis_tools::blame::{AbortReason, Conflict, Count, Culprit, Key, Outcome};
 
 use crate::json;
 use crate::output::{plural, printable, printable_bytes, say};

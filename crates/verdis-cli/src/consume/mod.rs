@@ -5,13 +5,13 @@ mod args;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::metrics::Delivery;
+use crate::streams::SinkChoice;
+use crate::streams::consumer::{self, Options, Outcome};
 pub(crate) use args::Args;
 use serde_json::{Value, json};
 use verdis::Client;
 use verdis::consume::{Consume, Notice, Summary};
-use verdis_tools::consume::{self, Options, Outcome};
-use verdis_tools::metrics::Delivery;
-use verdis_tools::replay::SinkChoice;
 
 use crate::exit::{Exit, Failure};
 use crate::next_step::suggest;
@@ -65,7 +65,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         metrics: metrics.clone(),
     };
     let log = crate::progress::log(move || crate::progress::figures(&metrics));
-    let outcome = consume::run(options, stop).await?;
+    let outcome = consumer::run(options, stop).await?;
     drop(log);
     Ok(conclude(&args, outcome, summary_file))
 }

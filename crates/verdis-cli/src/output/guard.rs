@@ -59,7 +59,7 @@ pub(crate) fn check_replaceable(path: &Path) -> Result<(), Failure> {
     let head = head_of(path);
     let state_files = [
         std::env::var_os("VERDIS_STATE").map(PathBuf::from),
-        verdis_tools::state::default_path().ok(),
+        verdis_jobs::state::default_path().ok(),
     ];
     let is_state = (head.starts_with(SQLITE_HEADER) && head.get(STATE_ID.0) == Some(STATE_ID.1))
         || state_files

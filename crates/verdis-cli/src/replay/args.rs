@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::streams::Streams;
 use clap::builder::NonEmptyStringValueParser;
-use verdis_tools::replay::Streams;
 
 use super::{FilterArgs, SinkArgs};
 use crate::output::printable_bytes;

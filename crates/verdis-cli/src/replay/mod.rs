@@ -11,15 +11,15 @@ pub(crate) mod stdout;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::metrics::Delivery;
+use crate::streams::{self, JobOptions, Options, Prepared, Server, SinkChoice};
 pub(crate) use args::Args;
 pub(crate) use filter_args::FilterArgs;
 pub(crate) use sink_args::SinkArgs;
 use verdis::replay::{Replay, Window, Zone};
 use verdis::{Client, ClientBuilder};
-use verdis_tools::metrics::Delivery;
-use verdis_tools::replay::{self, JobOptions, Options, Prepared, Server, SinkChoice};
-use verdis_tools::state::Job;
-use verdis_tools::{Error, Target};
+use verdis_jobs::state::Job;
+use verdis_jobs::{Error, Target};
 
 use self::narrator::Narrator;
 use crate::exit::{Exit, Failure};
@@ -113,7 +113,7 @@ pub(crate) fn reach(flags: &ServerArgs, server: &Target) -> Result<ClientBuilder
 
 /// Removes a job, and its checkpoint on the target with the credentials that `flags` has.
 pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Failure> {
-    if let Some(error) = replay::forget(job, |server| reach(flags, server)).await? {
+    if let Some(error) = streams::forget(job, |server| reach(flags, server)).await? {
         say(format_args!(
             "warning: the job's checkpoint stays on its target ({error}); the next job of this name there removes it"
         ));
@@ -153,7 +153,7 @@ fn check(args: &Args) -> Result<(), Failure> {
     }
     let outputs = [&args.sink.out, &args.summary, &args.delivery.dead_letter];
     let outputs: Vec<&Path> = outputs.into_iter().filter_map(Option::as_deref).collect();
-    state.map_or(Ok(()), |state| replay::spare_archives(&state, args.job.as_deref(), &outputs))?;
+    state.map_or(Ok(()), |state| streams::spare_archives(&state, args.job.as_deref(), &outputs))?;
     if let Some(path) = &args.window.archive
         && path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
     {

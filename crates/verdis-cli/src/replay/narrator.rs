@@ -3,12 +3,12 @@
 use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
 
+use crate::metrics::Delivery;
+use crate::streams::{Ending, Outcome};
 use serde_json::{Value, json};
 use verdis::Cause;
 use verdis::replay::sink::is_slot_behind;
 use verdis::replay::{Gap, StreamId, Summary, Zone};
-use verdis_tools::metrics::Delivery;
-use verdis_tools::replay::{Ending, Outcome};
 
 use super::Args;
 use super::advice::{advise, advise_on_loss, remind_of_partly_failed};

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::streams::{SecretUrl, SinkChoice, SinkOptions};
 use verdis::Client;
 use verdis::template::CommandTemplate;
-use verdis_tools::replay::{SecretUrl, SinkChoice, SinkOptions};
 
 use super::{FilterArgs, server};
 use crate::exit::Failure;

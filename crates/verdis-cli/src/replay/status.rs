@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::metrics::Delivery;
 use indicatif::{ProgressBar, ProgressStyle};
 use verdis::replay::{StreamId, Summary};
-use verdis_tools::metrics::Delivery;
 
 use super::Args;
 use crate::output::{plural, printable_bytes, say};

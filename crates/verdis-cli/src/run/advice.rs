@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use verdis_tools::run::{Outcome, Run};
+use verdis_jobs::{Outcome, Run};
 
 use super::args::Args;
 use super::reporter::Reporter;

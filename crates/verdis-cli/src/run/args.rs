@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use verdis::Client;
-use verdis_tools::run::table::{Layout, Table};
-use verdis_tools::run::{self, JobOptions, LineSet, Options, input};
+use verdis_jobs::table::{Layout, Table};
+use verdis_jobs::{self as run, JobOptions, LineSet, Options, input};
 
 use crate::exit::Failure;
 use crate::server::{ServerArgs, WriteArgs};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use verdis_tools::run::input::quote;
-use verdis_tools::run::{BadLines, Run, Standing};
+use verdis_jobs::input::quote;
+use verdis_jobs::{BadLines, Run, Standing};
 
 use super::args::Args;
 use super::failed_out::FailedOut;

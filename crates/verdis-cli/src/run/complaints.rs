@@ -1,7 +1,7 @@
 //! Names the lines that failed, and only counts them once the same error has come often.
 
 use verdis::Verdict;
-use verdis_tools::run::Row;
+use verdis_jobs::Row;
 
 use crate::output::{plural, say};
 

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use verdis::Verdict;
-use verdis_tools::run::input::{Format, quote};
-use verdis_tools::run::{Chunk, LineMask, Role, Row, Run};
+use verdis_jobs::input::{Format, quote};
+use verdis_jobs::{Chunk, LineMask, Role, Row, Run};
 
 use crate::exit::Failure;
 use crate::json;

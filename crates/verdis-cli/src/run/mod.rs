@@ -13,8 +13,8 @@ mod wording;
 
 pub(crate) use args::Args;
 use verdis::ClientBuilder;
-use verdis_tools::run::input::Source;
-use verdis_tools::run::{Event, Run, RunJob};
+use verdis_jobs::input::Source;
+use verdis_jobs::{Event, Run, RunJob};
 
 use self::record::Record;
 use self::reporter::Reporter;

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use verdis_tools::Target;
-use verdis_tools::run::{Outcome, Run, Totals};
+use verdis_jobs::Target;
+use verdis_jobs::{Outcome, Run, Totals};
 
 use super::args::Args;
 use crate::exit::Failure;

@@ -7,8 +7,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde::Serialize;
 use serde_json::Value;
 use verdis::{Redactor, Verdict};
-use verdis_tools::run::input::quote;
-use verdis_tools::run::{Chunk, Line, Role, Row, Run, StoredCause};
+use verdis_jobs::input::quote;
+use verdis_jobs::{Chunk, Line, Role, Row, Run, StoredCause};
 
 use crate::exit::Failure;
 use crate::json;

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use indicatif::ProgressBar;
 use verdis::{Redactor, Verdict};
-use verdis_tools::run::{
-    Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, StoredCause,
-};
+use verdis_jobs::{Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, StoredCause};
 
 use super::args::Args;
 use super::complaints::Complaints;

@@ -1,7 +1,7 @@
 //! Tells what `--check` has found of the file on the server.
 
 use serde_json::{Value, json};
-use verdis_tools::run::{LineState, Run, Standing};
+use verdis_jobs::{LineState, Run, Standing};
 
 use crate::exit::Exit;
 use crate::json::time;

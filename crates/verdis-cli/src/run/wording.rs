@@ -1,6 +1,6 @@
 //! The words, summary fields and exit code for what a run returns.
 
-use verdis_tools::run::{Halt, LineSet, Loss, Lost, Notice, Remedy, Run, Totals, Troubles};
+use verdis_jobs::{Halt, LineSet, Loss, Lost, Notice, Remedy, Run, Totals, Troubles};
 
 use crate::exit::Exit;
 use crate::output::plural;

@@ -1,13 +1,17 @@
 //! All that Verdis's other crates share with this one. It can change in any release.
 
 mod link;
+mod metrics;
 mod packed;
 mod process;
+mod stop;
 mod upstream;
 
 pub use link::{Link, make_room};
+pub use metrics::{Histogram, Number};
 pub use packed::*;
 pub use process::*;
+pub use stop::Stop;
 pub use upstream::{Setup, Upstream};
 
 pub use crate::batch::RecordKey;

@@ -5,8 +5,8 @@ use std::fs;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use verdis_tools::run::input;
-use verdis_tools::state::{JobKind, State};
+use verdis_jobs::input;
+use verdis_jobs::state::{JobKind, State};
 
 use super::program::{End, Harm, Program};
 use crate::caller::Caller;

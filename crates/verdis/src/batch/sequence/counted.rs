@@ -1,4 +1,4 @@
-//! What `verdis-tools` builds its jobs on: cursors with a chosen name that count operations.
+//! What `verdis-jobs` builds its jobs on: cursors with a chosen name that count operations.
 //!
 //! None of this is public API. Outside a Cluster, everything counts as slot 0.
 

@@ -1,4 +1,4 @@
-//! Small texts without a lifetime, in which `verdis-tools` records the files that it has applied.
+//! Small texts without a lifetime, in which `verdis-jobs` records the files that it has applied.
 
 use crate::Client;
 use crate::connection::Request;

@@ -1,4 +1,4 @@
-//! Reads many receipts at once for `verdis-tools`, and makes them last. None of this is public API.
+//! Reads many receipts at once for `verdis-jobs`, and makes them last. None of this is public API.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;

@@ -1,4 +1,4 @@
-//! Questions that `verdis-tools` puts to many slots or to every master. None of this is public API.
+//! Questions that `verdis-jobs` puts to many slots or to every master. None of this is public API.
 
 use std::collections::BTreeSet;
 

@@ -1,0 +1,52 @@
+//! The proxy's metrics.
+
+use verdis::internal::Number;
+use verdis_proxy::Counters;
+
+use super::Page;
+
+pub(crate) fn fill(counters: &Counters, page: &mut Page) {
+    page.gauge("proxy_clients", "Clients that are connected.", &counters.clients);
+    for (name, help, number) in [
+        ("proxy_rejected_clients_total", "Clients turned away at the limit.", &counters.rejected),
+        ("proxy_commands_total", "Commands taken from clients.", &counters.commands),
+        (
+            "proxy_reconnects_total",
+            "Connections to the server that replaced a lost one.",
+            &counters.reconnects,
+        ),
+        (
+            "proxy_resends_total",
+            "Commands and blocks sent again while in doubt.",
+            &counters.resends,
+        ),
+        ("proxy_unknown_total", "Commands and blocks that stayed in doubt.", &counters.unknown),
+    ] {
+        page.counter(name, help, number);
+    }
+    let stats = counters.writes.stats();
+    for (name, help, count) in [
+        (
+            "proxy_saved_writes_total",
+            "Writes that were sent again after they had applied, and did not double.",
+            stats.saved_writes,
+        ),
+        ("proxy_unknown_writes_total", "Writes that stayed in doubt.", stats.unknown_writes),
+        (
+            "proxy_unguarded_writes_total",
+            "Writes that ran outside a session.",
+            stats.unguarded_writes,
+        ),
+        (
+            "proxy_lost_writes_total",
+            "Confirmed writes that the server no longer has.",
+            stats.lost_writes,
+        ),
+    ] {
+        let number = Number::default();
+        number.set(count);
+        page.counter(name, help, &number);
+    }
+    let help = "How long clients waited for their next replies, without blocking commands.";
+    page.histogram("proxy_latency_seconds", help, &counters.latency);
+}

@@ -1,0 +1,84 @@
+//! The list of jobs, with each replay held against its streams as they are now.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+use verdis::ClientBuilder;
+use verdis::replay::{SqliteStore, Store, Summary, Window};
+
+use super::job::Spec;
+use verdis_jobs::state::{JobKind, Listing, State};
+use verdis_jobs::{Error, ErrorKind, Target};
+
+/// A server that is gone must not hold the list up.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Serialize)]
+pub(crate) struct Standing {
+    #[serde(flatten)]
+    pub(crate) listing: Listing,
+    /// The entries that the job would read if it caught up now, where their number can be told.
+    pub(crate) lag: Option<u64>,
+    /// The time from the first of them to the last.
+    pub(crate) lag_ms: Option<u64>,
+    /// Why the job's server could not be asked.
+    #[serde(skip)]
+    pub(crate) trouble: Option<Error>,
+}
+
+/// `reach` gives the settings for a job's server.
+pub(crate) async fn standings(
+    state_file: &Path,
+    jobs: Vec<Listing>,
+    reach: impl Fn(&Target) -> Result<ClientBuilder, Error>,
+) -> Result<Vec<Standing>, Error> {
+    let specs = State::open(state_file)?.specs::<Spec>(JobKind::Replay)?;
+    let specs: HashMap<_, _> = specs.into_iter().collect();
+    let standing = async |listing: Listing| {
+        let spec = specs.get(&listing.name).filter(|spec| spec.may_lag(&listing.state));
+        let mut standing = Standing { listing, lag: None, lag_ms: None, trouble: None };
+        let Some(spec) = spec else { return standing };
+        let asked = backlog(state_file, &standing.listing.name, spec, &reach);
+        let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
+        match tokio::time::timeout(PATIENCE, asked).await.unwrap_or_else(late) {
+            Ok(backlog) => backlog.inspect(|backlog| standing.take_in(backlog, spec.keeps_up)),
+            Err(error) => return Standing { trouble: Some(error), ..standing },
+        };
+        standing
+    };
+    Ok(futures_util::future::join_all(jobs.into_iter().map(standing)).await)
+}
+
+async fn backlog(
+    state_file: &Path,
+    job: &str,
+    spec: &Spec,
+    reach: impl Fn(&Target) -> Result<ClientBuilder, Error>,
+) -> Result<Option<Summary>, Error> {
+    let checkpoint = SqliteStore::open(state_file)?.peek(job).map_err(Error::refused)?;
+    let Some((checkpoint, streams)) = checkpoint.zip(spec.streams.as_ref()) else {
+        return Ok(None);
+    };
+    let client = reach(&spec.target)?.connect().await?;
+    let mut replay = streams.replay(&client, Window::all());
+    for own in &spec.own_streams {
+        replay = replay.except(own);
+    }
+    Ok(Some(replay.backlog(checkpoint).await?))
+}
+
+impl Standing {
+    fn take_in(&mut self, backlog: &Summary, keeps_up: bool) {
+        self.lag = backlog.waiting();
+        self.lag_ms = backlog.lag().as_millis().try_into().ok();
+        // The window of any other job is frozen, so what came later is not its work.
+        if keeps_up {
+            self.listing.progress = backlog.progress();
+            if self.listing.state == "finished" && !backlog.is_finished() {
+                "behind".clone_into(&mut self.listing.state);
+            }
+        }
+    }
+}

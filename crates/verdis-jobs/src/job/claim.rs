@@ -1,0 +1,142 @@
+//! Runs a unit that no script can hold, such as FLUSHDB or FUNCTION LOAD, at most once under a cursor.
+//!
+//! The cursor is moved past the unit first, with a note that its verdict is unknown. Only the process that
+//! has moved it sends the unit, and then replaces the note. Any other process stops at that note.
+
+use verdis::{Batch, Cause, Sequence};
+
+use super::cursor::{Cursor, FIELDS, FORMAT, Unit};
+use super::send::Cursors;
+use crate::Error;
+use crate::chunk::Chunk;
+use crate::row::Row;
+
+pub(super) const UNSETTLED: &str =
+    "no script can run it, so it was sent alone, and it is not known whether it ran";
+
+type Fields = Vec<(&'static str, String)>;
+
+/// The right to send one unit.
+pub(super) struct Claim {
+    unit: Unit,
+    /// The cursor's notes on the lines before the unit.
+    notes: String,
+    /// All that the cursor holds now, without old receipts.
+    fields: Fields,
+}
+
+impl Claim {
+    /// `None` if the cursor does not stand right before the unit. If the user has chosen to resend the
+    /// unit, it can also stand right after it.
+    pub(super) async fn take(
+        cursors: &mut Cursors,
+        unit: &Unit,
+        is_resend: bool,
+    ) -> Result<Option<Self>, Error> {
+        let (Cursors { sequence, parts, .. }, slot) = (cursors, unit.slot);
+        let cursor = Cursor::parse(read(sequence, slot, FIELDS).await?)?;
+        let is_in_place = cursor.position == unit.counts.start
+            || (is_resend && cursor.position == unit.counts.end);
+        let Some(new_notes) = parts.notes_up_to(slot, &cursor).filter(|_| is_in_place) else {
+            return Ok(None);
+        };
+        let own_note = format!("[{},", unit.first_index);
+        let others =
+            cursor.notes_text.split_inclusive('\n').filter(|note| !note.starts_with(&own_note));
+        let notes = others.collect::<String>() + &new_notes;
+        let last = unit.first_index + unit.lines.len() as u64 - 1;
+        let note = serde_json::to_string(&(
+            unit.first_index,
+            last,
+            Row::unknown(1, Cause::ReplyNotKept, UNSETTLED),
+        ))?;
+
+        let token = format!("{:016x}", fastrand::u64(..));
+        let mut fields = place(unit.counts.end, format!("{notes}{note}\n"));
+        fields.push(("claim", token.clone()));
+        let expected =
+            if cursor.exists { cursor.position.to_string() } else { "missing".to_owned() };
+        sequence.set_cursors(&[(slot, expected, fields.clone())]).await?;
+        // The token tells whose claim it is, also if the change was sent twice.
+        let [holder, ticket, reached] =
+            read(sequence, slot, ["claim", "ticket", "reached"]).await?;
+        fields.extend(
+            [("ticket", ticket), ("reached", reached)]
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
+        Ok((holder == Some(token)).then(|| Self { unit: unit.clone(), notes, fields }))
+    }
+
+    /// The batch to send. A command that can remove the cursor gets one that puts it back, in the same step.
+    pub(super) fn batch(
+        &self,
+        chunk: &mut Chunk,
+        sequence: &Sequence,
+        default_database: i64,
+    ) -> Batch {
+        if !removes_keys(chunk) {
+            return chunk.batch.share();
+        }
+        let (mut batch, mut group, database) =
+            (Batch::new(), Batch::new(), chunk.database.unwrap_or(default_database));
+        commands(chunk).for_each(|arguments| _ = group.push_arguments(arguments));
+        (database != 0).then(|| group.push_arguments(["SELECT", "0"]).index());
+        for expected in ["missing", "any"] {
+            group.push_arguments(sequence.cursor_command(None, expected, &self.fields));
+        }
+        (database != 0).then(|| group.push_arguments(["SELECT", &database.to_string()]).index());
+        batch.push_group(group);
+        batch.database(database).permit_selects();
+        batch
+    }
+
+    /// Tells the cursor what became of the unit, once the journal and `cursors` have its `rows`.
+    pub(super) async fn settle(self, cursors: &mut Cursors, rows: &[Row]) -> Result<(), Error> {
+        let Self { unit, mut notes, .. } = self;
+        let position = if rows.iter().all(|row| row.open) {
+            unit.counts.start
+        } else if rows.iter().all(Row::is_settled) {
+            notes += &cursors.parts.pass_alone(&unit, rows);
+            unit.counts.end
+        } else {
+            return Ok(());
+        };
+        let change = (unit.slot, unit.counts.end.to_string(), place(position, notes));
+        Ok(cursors.sequence.set_cursors(&[change]).await.map(drop)?)
+    }
+}
+
+/// Whether the chunk can take Verdis's own keys away.
+pub(super) fn removes_keys(chunk: &Chunk) -> bool {
+    commands(chunk).filter_map(|mut arguments| arguments.next()).any(|name| {
+        ["FLUSHDB", "FLUSHALL", "SWAPDB"]
+            .iter()
+            .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+    })
+}
+
+fn commands(chunk: &Chunk) -> impl Iterator<Item = verdis::Arguments<'_>> {
+    (0..chunk.batch.len()).filter_map(|index| chunk.batch.arguments(index))
+}
+
+fn place(position: u64, notes: String) -> Fields {
+    vec![
+        ("format", FORMAT.to_owned()),
+        ("position", position.to_string()),
+        ("released", position.to_string()),
+        ("notes", notes),
+    ]
+}
+
+async fn read<const N: usize>(
+    sequence: &Sequence,
+    slot: u16,
+    fields: [&str; N],
+) -> Result<[Option<String>; N], Error> {
+    Ok(sequence
+        .read_cursors(&[slot], fields)
+        .await?
+        .pop()
+        .map_or([const { None }; N], |(_, values)| values))
+}

@@ -1,0 +1,117 @@
+//! Lets a job go on with a file in which only the lines that failed without effect have changed.
+
+use verdis::{Sequence, Verdict};
+
+use super::open::{RunJob, Step};
+use super::spec::Spec;
+use crate::Error;
+use crate::chunk::Chunk;
+use crate::remedy::failed_without_effect;
+use crate::row::Row;
+
+/// A digest of a job's commands that leaves out those which may be corrected.
+#[derive(Default)]
+pub(super) struct FixedPart(blake3::Hasher);
+
+impl FixedPart {
+    pub(super) fn add(&mut self, chunk: &Chunk, rows: &[Row]) {
+        for lines in chunk.units() {
+            let may_change = failed_without_effect(chunk, &lines, rows);
+            let id = chunk.id(&lines).filter(|_| chunk.uses_receipts && !may_change);
+            self.0.update(
+                format!("{:?} {} {may_change} {id:?}", chunk.database, lines.len()).as_bytes(),
+            );
+            let operations = chunk.operations(&lines).filter(|_| !may_change);
+            for arguments in operations.filter_map(|index| chunk.batch.arguments(index)) {
+                self.0.update(&(arguments.len() as u64).to_le_bytes());
+                arguments.for_each(|bytes| {
+                    _ = self.0.update(&(bytes.len() as u64).to_le_bytes()).update(bytes)
+                });
+            }
+        }
+    }
+
+    pub(super) fn finish(&self) -> String {
+        self.0.finalize().to_string()
+    }
+}
+
+impl RunJob<'_> {
+    /// Refuses a correction of any other line than those that failed without effect.
+    pub(super) fn check_correction(&self) -> Result<(), Error> {
+        let (name, file) = (&self.options.name, &self.run.source.name);
+        let as_new = "as a new job, without --retry-failed";
+        let without_job = if self.run.options.uses_receipts() { "without --job" } else { as_new };
+        if !self.has_row(|row| row.verdict == Verdict::Failed || row.retried)? {
+            return Err(Error::refused(format_args!(
+                "no line of the job {name} has failed, so it takes no other file; resume it with the file as it was, and send only the new or changed lines, from a file of their own, {as_new}"
+            )));
+        }
+        let Some(expected) = self.progress()?.fixed_part else {
+            return Err(Error::refused(format_args!(
+                "the job {name} was started with other commands than {file} gives now, and has not listed any failed lines; run it once more with the file as it was, and then with the corrected one"
+            )));
+        };
+        let mut found = FixedPart::default();
+        let is_cut_alike = self.steps(None)?.all(|step| {
+            let Ok(Step { chunk, rows, .. }) = step else { return false };
+            found.add(
+                &chunk,
+                &rows.map_or_else(|| vec![Row::unsent(); chunk.lines.len()], |rows| rows.rows),
+            );
+            true
+        });
+        if !is_cut_alike || found.finish() != expected {
+            return Err(Error::refused(format_args!(
+                "{file} differs from the file of the job {name} in more than the lines that failed without effect; correct only those, where they stand, or send a file of them alone {without_job}"
+            )));
+        } else if self.run.options.uses_cursors() && !self.is_finished()? {
+            return Err(Error::refused(format_args!(
+                "the job {name} has not finished; let it finish with the file as it was, and then retry with the corrected one"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Makes the corrected file the job's own. Its cursors have another name, and are set from the journal.
+    pub(super) async fn adopt_correction(&mut self, earlier: Spec) -> Result<(), Error> {
+        let old_name = earlier.cursor_name(&self.options.name);
+        if self.run.options.uses_cursors() {
+            self.refuse_if_behind(&old_name).await?;
+            self.agree_on_retry_name(&old_name, true).await?;
+            self.spec.earlier_cursors.push(old_name);
+        }
+        let mut progress = self.progress()?;
+        (progress.is_migrating, progress.ticket) = (self.run.options.uses_cursors(), None);
+        self.job
+            .atomically(|| self.job.set_spec(&self.spec).and_then(|()| progress.save(&self.job)))
+    }
+
+    /// New cursors would hide that the server has lost lines.
+    async fn refuse_if_behind(&self, cursor_name: &str) -> Result<(), Error> {
+        let progress = self.progress()?;
+        if progress.is_migrating || self.applied_under(cursor_name).await? == self.run.operations {
+            return Ok(());
+        }
+        if let Some(ticket) = &progress.ticket {
+            let excuses = self.run.client.resume_sequence(ticket)?.excuses().await?;
+            let has_lapsed = |cause: &_| {
+                matches!(cause, verdis::Cause::ReceiptExpired | verdis::Cause::ReceiptEvicted)
+            };
+            if excuses.iter().flatten().any(has_lapsed) {
+                return Ok(());
+            }
+        }
+        Err(Error::refused(format_args!(
+            "the server is behind the journal of the job {}; run the job with the file as it was, and then retry with the corrected one",
+            self.options.name
+        )))
+    }
+
+    /// How many operations the cursors of this name count.
+    pub(super) async fn applied_under(&self, cursor_name: &str) -> Result<u64, Error> {
+        let sequence = Sequence::named(&self.run.client, cursor_name).await?;
+        let cursors = sequence.read_cursors(&self.slots(), ["position"]).await?;
+        Ok(cursors.into_iter().filter_map(|(_, [position])| position?.parse::<u64>().ok()).sum())
+    }
+}

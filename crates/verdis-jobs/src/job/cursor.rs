@@ -1,0 +1,94 @@
+//! A job's cursors on the server, and where the file's lines stand under them. No I/O.
+//!
+//! A cursor counts the operations of its slot that have applied; a single server has only slot 0.
+//! The count follows from the file alone, so it means the same to every process, whatever its flags.
+
+use std::ops::Range;
+
+use super::notes::{NoteWriter, Notes};
+use crate::Error;
+use crate::chunk::Chunk;
+
+/// The bytes of notes that a single server's cursor may hold, and each of a Cluster's.
+const NOTE_BYTES: usize = 64 << 10;
+const NOTE_BYTES_PER_SLOT: usize = 2 << 10;
+
+pub(super) const FORMAT: &str = "2";
+pub(super) const FIELDS: [&str; 4] = ["format", "position", "released", "notes"];
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Cursor {
+    pub(super) exists: bool,
+    /// This many operations have applied.
+    pub(super) position: u64,
+    /// Of this many, notes have replaced the receipts.
+    pub(super) released: u64,
+    pub(super) notes: Notes,
+    pub(super) notes_text: String,
+}
+
+impl Cursor {
+    /// Reads the values of [`FIELDS`].
+    pub(super) fn parse(
+        [format, position, released, notes]: [Option<String>; 4],
+    ) -> Result<Self, Error> {
+        if format.as_ref().is_some_and(|format| format != FORMAT) {
+            return Err(Error::refused("a newer Verdis wrote the job's cursor; upgrade Verdis"));
+        }
+        let count = |text: Option<String>| text.and_then(|text| text.parse().ok()).unwrap_or(0);
+        let notes_text = notes.unwrap_or_default();
+        Ok(Self {
+            exists: format.is_some(),
+            position: count(position),
+            released: count(released),
+            notes: Notes::parse(&notes_text)?,
+            notes_text,
+        })
+    }
+
+    /// `slots` is the number of cursors that the job can have.
+    pub(super) fn note_writer(&self, slots: usize) -> NoteWriter {
+        let limit = if slots == 1 { NOTE_BYTES } else { NOTE_BYTES_PER_SLOT };
+        NoteWriter::new(&self.notes, limit.saturating_sub(self.notes_text.len()))
+    }
+}
+
+/// A command, or a MULTI block, under its cursor.
+#[derive(Clone, Debug)]
+pub(super) struct Unit {
+    pub(super) slot: u16,
+    /// The cursor's position before and after it applies.
+    pub(super) counts: Range<u64>,
+    /// Its lines in the chunk, and the index in the file of the first.
+    pub(super) lines: Range<usize>,
+    pub(super) first_index: u64,
+}
+
+/// Counts the operations of each slot while the file is read.
+pub(super) struct Counter {
+    counts: Vec<u64>,
+    lines: u64,
+}
+
+impl Counter {
+    pub(super) fn new(slots: usize) -> Self {
+        Self { counts: vec![0; slots], lines: 0 }
+    }
+
+    /// Takes the next chunk. `slots` has the slot of each operation, or is empty outside a Cluster.
+    pub(super) fn units(&mut self, chunk: &Chunk, slots: &[u16]) -> Vec<Unit> {
+        let start = self.lines;
+        self.lines += chunk.lines.len() as u64;
+        if chunk.is_select() {
+            return Vec::new();
+        }
+        let unit = |lines: Range<usize>| {
+            let ops = chunk.operations(&lines);
+            let slot = slots.get(ops.start).copied().unwrap_or(0);
+            let count = &mut self.counts[usize::from(slot)];
+            let before = std::mem::replace(count, *count + ops.len() as u64);
+            Unit { slot, counts: before..*count, first_index: start + lines.start as u64, lines }
+        };
+        chunk.units().map(unit).collect()
+    }
+}

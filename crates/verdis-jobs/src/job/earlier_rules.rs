@@ -1,0 +1,111 @@
+//! Lets a table that an earlier release began finish with the rows that it had.
+//!
+//! That release left out rows with an empty cell, sent those with a wrong number, and took `1,2` for a
+//! header. A job counts the rows that are sent, so it cannot change rules half-way. Nothing stored names
+//! the rules, but a job is known by the rows that it leaves out, and those tell.
+
+use verdis::{ReceiptId, Sequence};
+
+use super::name::old_record_name;
+use super::spec::{Spec, stored_spec};
+use crate::Error;
+use crate::check::Run;
+use crate::options::JobOptions;
+use crate::servers::PATIENCE;
+
+impl Run {
+    /// Checks the table again under the earlier rules, and keeps that result if it was begun under them.
+    /// `checked` is the result under the present ones. Unless the run `will_send`, it needs no server.
+    pub(crate) async fn follow_earlier_rules(
+        &mut self,
+        checked: Result<(), Error>,
+        will_send: bool,
+    ) -> Result<(), Error> {
+        let (job, skips) = (self.options.job.clone(), self.options.skips_bad_lines);
+        let may_differ = checked.is_err()
+            || self.bad_lines.count > 0
+            || (skips && self.contents.empty_values > 0);
+        if self.options.table.is_none() || !may_differ {
+            return checked;
+        }
+        let stored = job.as_ref().and_then(stored_spec);
+        if stored.is_none() && self.has_sent_a_refused_row().await {
+            self.set_earlier_rules(true);
+            return self.find_bad_lines();
+        }
+        let Some(job) = job else { return checked };
+        let commands = stored.as_ref().and_then(|stored| stored.commands.as_ref());
+        if checked.is_ok() && commands == Some(&self.identity.commands) {
+            return checked;
+        }
+        let has_refused_rows = self.has_refused_rows;
+        let could_send = checked.is_ok() && (skips || self.bad_lines.count == 0);
+        let present = self.take_findings();
+        self.set_earlier_rules(true);
+        if self.find_bad_lines().is_ok()
+            && (checked.is_err() || self.bad_lines.skipped != present.bad_lines.skipped)
+        {
+            let spec = Spec::new(self, &job)?;
+            let is_begun = match stored {
+                Some(stored) if stored.commands == spec.commands => true,
+                // A corrected file has another digest. It must not bring in new wrong numbers.
+                Some(stored) => {
+                    stored.reading == spec.reading
+                        && (stored.digest == spec.digest || !has_refused_rows)
+                }
+                None if !self.options.once => false,
+                None => match self.is_known_to_server(&spec, &job).await {
+                    // Under the present rules the job has other cursors, so it would start from the top.
+                    Err(error) if will_send && could_send && self.options.uses_cursors() => {
+                        return Err(error);
+                    }
+                    known => known.unwrap_or(false),
+                },
+            };
+            if is_begun {
+                return Ok(());
+            }
+        }
+        self.set_earlier_rules(false);
+        self.restore_findings(present);
+        checked
+    }
+
+    fn set_earlier_rules(&mut self, has_them: bool) {
+        if let Some(table) = &mut self.options.table {
+            table.has_earlier_rules = has_them;
+        }
+    }
+
+    /// Only an earlier release can have given a row with a wrong number a receipt.
+    async fn has_sent_a_refused_row(&self) -> bool {
+        let options = &self.options;
+        let is_stuck =
+            options.uses_receipts() && !options.skips_bad_lines && !options.retries_failed;
+        let Some((id, key)) = self.first_refused.as_ref().filter(|_| is_stuck) else {
+            return false;
+        };
+        let receipt = self.client.receipt(ReceiptId::new(id).for_key(key.as_slice()));
+        let Ok(Ok(Some(receipt))) = tokio::time::timeout(PATIENCE, receipt).await else {
+            return false;
+        };
+        receipt.to_result().is_err_and(|error| error.code() == Some("ERR"))
+    }
+
+    async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool, Error> {
+        if let Some(found) = self.read_record(&job.name).await? {
+            return Ok(found.record.commands == self.identity.commands);
+        }
+        let name = spec.old_cursor_name(&job.name);
+        let record = old_record_name(&job.name, job.target.database);
+        let latest =
+            Sequence::unsurveyed(&self.client, &record).read_cursors(&[0], ["job"]).await?;
+        if latest.iter().any(|(_, [latest])| latest.as_ref() == Some(&name)) {
+            return Ok(true);
+        }
+        let slots = Vec::from_iter(0..if self.client.is_cluster().await? { 16384 } else { 1 });
+        let cursors = Sequence::unsurveyed(&self.client, &name);
+        let positions = cursors.read_cursors(&slots, ["position"]).await?;
+        Ok(positions.iter().any(|(_, [position])| position.is_some()))
+    }
+}

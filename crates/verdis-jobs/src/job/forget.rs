@@ -1,0 +1,124 @@
+//! Frees a job's name on the server.
+
+use std::collections::BTreeSet;
+
+use verdis::redis::aio::ConnectionLike;
+use verdis::{Cause, Client, Sequence};
+
+use super::name::{old_record_name, old_record_prefix};
+use super::retry::RETRIES_SUFFIX;
+use super::spec::{Spec, cursor_prefix, database_of_cursors};
+use crate::record::{Found, RecordStore};
+use crate::state::Job;
+use crate::{Error, Target};
+
+/// Where a job has its record and cursors.
+pub struct Trace {
+    pub target: Target,
+    pub receipt_prefix: String,
+    job: String,
+    /// Its commands, and any that they have corrected.
+    commands: Vec<String>,
+    /// The names of their cursors.
+    names: Vec<String>,
+}
+
+impl Trace {
+    /// `None` for a job that an earlier release ran at most once, of which the server knows nothing.
+    pub fn of(job: &Job) -> Result<Option<Self>, Error> {
+        Ok(job.spec::<Spec>()?.and_then(|spec| {
+            let mut names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
+            names.retain(|_| spec.once.is_some());
+            Some(Self {
+                job: job.name.clone(),
+                commands: spec.corrects.into_iter().chain(spec.commands).collect(),
+                names,
+                target: spec.target,
+                receipt_prefix: spec.prefix.or(spec.once)?,
+            })
+        }))
+    }
+
+    /// `client` must have the job's target and prefix.
+    pub async fn remove(&self, client: &Client) -> Result<(), Error> {
+        for name in &self.names {
+            Sequence::remove_cursors(client, name).await?;
+            Sequence::remove_cursors(client, &format!("{name}{RETRIES_SUFFIX}")).await?;
+        }
+        // Another job of this name may have the records.
+        let record = old_record_name(&self.job, self.target.database);
+        let latest = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
+        if latest.iter().any(|(_, [job])| job.as_ref().is_some_and(|job| self.names.contains(job)))
+        {
+            Sequence::remove_cursors(client, &record).await?;
+        }
+        remove_records(client, &self.job, |commands| {
+            self.commands.iter().any(|own| own == commands)
+        })
+        .await
+        .map(drop)
+    }
+
+    /// Removes the record of this name, and the cursors of every job that has had it, but for those of
+    /// other databases. Returns whether there were any.
+    pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
+        let mut names = match Sequence::find_cursors(client, &cursor_prefix(job)).await {
+            // The record names the cursors that count.
+            Err(error) if error.cause() == Cause::Denied => BTreeSet::new(),
+            names => names?,
+        };
+        let own_record = old_record_name(job, client.get_db());
+        let is_other_record =
+            |name: &String| name.starts_with(&old_record_prefix(job)) && *name != own_record;
+        for record in Vec::from_iter(names.extract_if(.., is_other_record)) {
+            let found = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
+            for other in found.iter().filter_map(|(_, [job])| job.as_ref()) {
+                names.retain(|name| !name.starts_with(other));
+            }
+        }
+        let database = client.get_db();
+        names.retain(|name| database_of_cursors(name).is_none_or(|other| other == database));
+        let found = RecordStore::new(client, job, database).read(&[database].into()).await;
+        if let Some(cursors) = found.ok().flatten().and_then(|found| found.record.cursors) {
+            names.extend([format!("{cursors}{RETRIES_SUFFIX}"), cursors]);
+        }
+        for name in &names {
+            Sequence::remove_cursors(client, name).await?;
+        }
+        Ok(remove_records(client, job, |_| true).await? || !names.is_empty())
+    }
+}
+
+/// Removes the record of this name if its commands are wanted, and those of the same file under other names.
+async fn remove_records(
+    client: &Client,
+    name: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<bool, Error> {
+    let (database, databases) = (client.get_db(), BTreeSet::from([client.get_db()]));
+    let store = RecordStore::new(client, name, database);
+    let record = match store.read(&databases).await {
+        Ok(Some(Found { record, .. })) => record,
+        Ok(None) => return Ok(false),
+        // It is damaged or newer, so it does not say where its copies are.
+        Err(error) if error.is_own_refusal() => {
+            return store
+                .remove(&RecordStore::places(client, &databases).await?)
+                .await
+                .map(|()| true);
+        }
+        Err(error) => return Err(error),
+    };
+    if !is_wanted(&record.commands) {
+        return Ok(false);
+    }
+    for other in record.names.iter().filter(|other| *other != name) {
+        let store = RecordStore::new(client, other, database);
+        if let Some(found) = store.read(&databases).await?
+            && found.record.commands == record.commands
+        {
+            store.remove(&found.record.copies).await?;
+        }
+    }
+    store.remove(&record.copies).await.map(|()| true)
+}

@@ -1,0 +1,179 @@
+//! Holds a job against what the server knows of its name, before anything is sent.
+
+use verdis::{Cause, Client, Sequence};
+
+use super::open::RunJob;
+use super::spec::{cursor_prefix, needs_same_bytes, stored_spec};
+use crate::Error;
+use crate::check::Run;
+use crate::options::Options;
+use crate::past::Past;
+use crate::record::{Damage, Found};
+
+/// Earlier releases kept a record of a name's latest job, with a lifetime, like a cursor of this name.
+pub(super) fn old_record_name(job: &str, database: i64) -> String {
+    format!("{}{database}", old_record_prefix(job))
+}
+
+pub(super) fn old_record_prefix(job: &str) -> String {
+    format!("{}latest-", cursor_prefix(job))
+}
+
+/// Whether a job goes under cursors or receipts. One that began without them finishes so.
+pub(crate) async fn applies_once(client: &Client, options: &Options) -> bool {
+    match options.job.as_ref().and_then(stored_spec) {
+        Some(spec) => spec.once.is_some(),
+        None => !options.allows_at_most_once || denial_of_scripts(client).await.is_none(),
+    }
+}
+
+/// Runs a script that writes nothing. Any other error is left for the run itself to meet.
+async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
+    let probe = async {
+        let sequence = Sequence::named(client, "probe").await?;
+        sequence.set_cursors(&[(0, "any".to_owned(), vec![("position", "0".to_owned())])]).await
+    };
+    probe.await.err().filter(|error| {
+        error.cause() == Cause::Unsupported
+            || (error.cause() == Cause::Denied && matches!(error.code(), Some("NOPERM" | "ERR")))
+    })
+}
+
+impl RunJob<'_> {
+    pub(super) async fn refuse_without_scripts(&self) -> Result<(), Error> {
+        let Run { client, options, .. } = self.run;
+        if self.job.id().is_some() || !options.once {
+            return Ok(());
+        }
+        denial_of_scripts(client).await.map_or(Ok(()), |error| {
+            Err(Error::refused(format_args!(
+                "a job needs scripts to apply its file once, so nothing was sent; grant them, or add --allow-at-most-once, under which a cut leaves lines unknown ({error})"
+            )))
+        })
+    }
+
+    /// Refuses other commands than the server has under the job's name, and finds out whether other
+    /// processes have sent these. It writes nothing, and returns the file's record.
+    pub(super) async fn consult_name(&mut self) -> Result<Option<Found>, Error> {
+        let (run, name) = (self.run, &self.options.name);
+        let mut progress = self.progress()?;
+        progress.catch_up(&self.job, &self.spec.witness_digests());
+        self.has_sent = progress.commits > 0
+            || progress.old_ticket.is_some()
+            || self.journal().read(0)?.is_some();
+        let named = match run.read_record(name).await {
+            // The user has accepted a job that only its journal knows.
+            Err(error) if !run.options.once && error.is_denial => {
+                self.unrecorded = Some(error);
+                return Ok(None);
+            }
+            named => named?,
+        };
+        match &named {
+            _ if self.has_sent => {}
+            Some(own) if own.record.commands == run.identity.commands => {
+                if own.record.cursors.is_some() {
+                    self.spec.cursors.clone_from(&own.record.cursors);
+                }
+            }
+            // Such a retry sends only the ids whose receipts say that they have failed.
+            Some(other)
+                if run.options.retries_failed
+                    && run.options.uses_receipts()
+                    && other.record.cursors.is_none()
+                    && !other.has_lapsed(&run.client).await? =>
+            {
+                self.spec.corrects.push(other.record.commands.clone());
+            }
+            Some(other) => return Err(run.refuse_other_record(name, &other.record)),
+            None => match self.consult_old_record().await {
+                Err(error) if !run.options.once && error.is_denial => {}
+                consulted => consulted?,
+            },
+        }
+        let found = match run.options.uses_receipts() {
+            true => run.own_record().await?,
+            false => named.filter(|found| found.record.commands == run.identity.commands),
+        };
+        let is_foreign =
+            |found: &&Found| progress.journal.is_none() || found.record.journal != progress.journal;
+        if let Some(found) = found.as_ref().filter(is_foreign) {
+            self.others = Some(found.doubt());
+        }
+        Ok(found)
+    }
+
+    /// Why the job must not send, if the record knows more than its journal and its cursors or receipts.
+    pub(super) async fn past(&self, found: Option<&Found>) -> Result<Option<Past>, Error> {
+        let (run, options) = (self.run, &self.run.options);
+        let Some(found) = found else {
+            if options.uses_receipts() && !self.has_sent && !options.retries_failed {
+                run.refuse_if_first_row_ran().await?;
+            }
+            return Ok(None);
+        };
+        if let Damage::DataFlushed(database) = found.damage {
+            return Ok(Some(Past::Flushed(run.flushed(database))));
+        } else if self.others.is_none() {
+            return Ok(None);
+        } else if options.retries_failed {
+            return match found.has_lapsed(&run.client).await? {
+                false => Ok(None),
+                true => Err(Error::refused(format_args!(
+                    "the job {} has also run with another state file, and the server no longer knows which lines were retried there; send the lines that are still missing as a new job",
+                    self.options.name
+                ))),
+            };
+        } else if self.is_finished()? {
+            return Ok(None);
+        } else if options.uses_receipts() {
+            return run.past_of_ids(Some(found)).await;
+        }
+        let has_cursors = options.once && found.record.cursors.is_some();
+        Ok(match found.vouched() {
+            Some(_)
+                if has_cursors
+                    && self.applied_under(&self.cursor_name()).await? == run.operations =>
+            {
+                None
+            }
+            Some(counts) if !has_cursors || found.has_lapsed(&run.client).await? => {
+                Some(Past::Applied(Box::new(found.record.clone()), counts))
+            }
+            // The comparison with the cursors shows how far the others came.
+            None if has_cursors => None,
+            _ => Some(Past::Unclear(found.doubt())),
+        })
+    }
+
+    /// Earlier releases knew a job by its file's bytes. Such a job goes on under its own cursors.
+    async fn consult_old_record(&mut self) -> Result<(), Error> {
+        let (run, name) = (self.run, &self.options.name);
+        let old_name = self.spec.old_cursor_name(name);
+        let read = async |name: &str, fields| {
+            let cursors = Sequence::unsurveyed(&run.client, name).read_cursors(&[0], fields).await;
+            Ok::<_, Error>(cursors?.pop().unwrap_or_default().1)
+        };
+        let [format, job, state] =
+            read(&old_record_name(name, run.options.database), ["format", "job", "state"]).await?;
+        let [position, ..] = read(&old_name, ["position", "format", "released"]).await?;
+        let latest =
+            job.filter(|_| format.as_deref() == Some("1") && state.as_deref() != Some("unused"));
+        if position.is_some() || latest.as_ref() == Some(&old_name) {
+            if !run.options.once {
+                return Err(Error::refused(format_args!(
+                    "the job {name} has run with scripts, and needs them to go on"
+                )));
+            }
+            self.spec.cursors = Some(old_name);
+            if run.options.uses_cursors() {
+                let why = "the job has run, and the server no longer knows how far it came";
+                self.others = Some(why.to_owned());
+            }
+        } else if latest.is_some() && !(run.options.retries_failed && run.options.uses_receipts()) {
+            let is_finished = state.as_deref() != Some("unfinished");
+            return Err(needs_same_bytes(&run.refuse_other_commands(name, is_finished, None)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Divides a job's chunks into the parts that each cursor takes, and lets go of old receipts. No I/O.
+
+use serde_json::{Value, json};
+
+use super::cursor::{Cursor, Unit};
+use super::notes::NoteWriter;
+use crate::row::Row;
+
+/// A slot, the count before the part, its operations in the batch and what else its call says, as
+/// `Sequence::join` takes them.
+pub(super) type Part = (u16, u64, Vec<usize>, Value);
+
+/// What one pass over the file knows of each slot.
+pub(super) struct Parts(Vec<Slot>);
+
+struct Slot {
+    /// The cursor as it was before the pass.
+    existed: bool,
+    position: u64,
+    /// Up to this count the journal has every verdict, and up to that one the server was told so.
+    settled: u64,
+    released: u64,
+    notes: NoteWriter,
+    /// The place of its latest part among those of its chunk.
+    latest: usize,
+}
+
+impl Parts {
+    pub(super) fn new(cursors: &[Cursor]) -> Self {
+        let slot = |cursor: &Cursor| Slot {
+            existed: cursor.exists,
+            position: cursor.position,
+            settled: cursor.released,
+            released: cursor.released,
+            notes: cursor.note_writer(cursors.len()),
+            latest: 0,
+        };
+        Self(cursors.iter().map(slot).collect())
+    }
+
+    /// The parts of a batch that consists of `units`.
+    pub(super) fn divide<'a>(&mut self, units: impl Iterator<Item = &'a Unit>) -> Vec<Part> {
+        let (mut parts, mut indexes) = (Vec::<Part>::new(), 0..);
+        for Unit { slot: number, counts, .. } in units {
+            let slot = &mut self.0[usize::from(*number)];
+            let follows = parts.get(slot.latest).is_some_and(|(other, previous, ops, _)| {
+                other == number && previous + ops.len() as u64 == counts.start
+            });
+            // One call either recalls lines that have applied or runs new ones.
+            if !follows || counts.start == slot.position {
+                slot.latest = parts.len();
+                parts.push((*number, counts.start, Vec::new(), slot.header(counts.start)));
+            }
+            parts[slot.latest].2.extend(counts.clone().zip(&mut indexes).map(|(_, index)| index));
+        }
+        parts
+    }
+
+    /// Takes the rows that the journal has for the file's next chunk.
+    pub(super) fn settle(&mut self, units: &[Unit], rows: &[Row]) {
+        for unit in units {
+            let (slot, rows) = (&mut self.0[usize::from(unit.slot)], &rows[unit.lines.clone()]);
+            if unit.counts.start == slot.settled && rows.iter().all(Row::is_settled) {
+                (unit.first_index..).zip(rows).for_each(|(index, row)| slot.notes.add(index, row));
+                slot.settled = unit.counts.end;
+            }
+        }
+    }
+
+    /// The notes that `cursor` lacks before it may drop all its receipts, which then count as told.
+    /// `None` if it is not where this pass has put it.
+    pub(super) fn notes_up_to(&mut self, slot: u16, cursor: &Cursor) -> Option<String> {
+        let slot = &mut self.0[usize::from(slot)];
+        let is_lost = slot.existed && !cursor.exists;
+        if is_lost || slot.settled != cursor.position || cursor.released < slot.released {
+            return None;
+        }
+        (slot.released, slot.existed) = (slot.settled, true);
+        Some(slot.notes.take())
+    }
+
+    /// Takes the rows of a unit that has run without a script, and returns the notes on them.
+    pub(super) fn pass_alone(&mut self, unit: &Unit, rows: &[Row]) -> String {
+        let slot = &mut self.0[usize::from(unit.slot)];
+        (unit.first_index..).zip(rows).for_each(|(index, row)| slot.notes.add(index, row));
+        (slot.settled, slot.released) = (unit.counts.end, unit.counts.end);
+        slot.notes.take()
+    }
+
+    /// The slots that have had lines, each with the least position that its cursor should have.
+    pub(super) fn expected(&self) -> impl Iterator<Item = (u16, u64)> {
+        let counts = self.0.iter().map(|slot| slot.settled.max(slot.position));
+        (0..).zip(counts).filter(|(_, count)| *count > 0)
+    }
+}
+
+impl Slot {
+    fn header(&mut self, previous: u64) -> Value {
+        let mut header = json!({});
+        if previous == 0 && !self.existed {
+            header["opens"] = true.into();
+        }
+        if self.released < self.settled {
+            header["after"] = std::mem::replace(&mut self.released, self.settled).into();
+            header["release"] = self.settled.into();
+            if let Some(notes) = Some(self.notes.take()).filter(|notes| !notes.is_empty()) {
+                header["notes"] = notes.into();
+            }
+        }
+        header
+    }
+}

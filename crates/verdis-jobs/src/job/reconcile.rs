@@ -1,0 +1,182 @@
+//! Reads a job's cursors, and brings them and the journal into agreement.
+//!
+//! Slot 0's cursor also holds the job's `ticket`, and on a Cluster how far it may have
+//! `reached`. With those, a run that has no journal can judge the cursors that are missing.
+
+use verdis::{Cause, Sequence};
+
+use super::compare::Comparison;
+use super::cursor::{Counter, Cursor, FIELDS, FORMAT};
+use super::entry::doubt;
+use super::open::RunJob;
+use super::progress::Progress;
+use crate::Error;
+use crate::chunk::Chunk;
+use crate::options::Unknown;
+use crate::outcome::{Event, Notice, OnEvent};
+use crate::record::can_evict_any_key;
+use crate::row::Row;
+
+const CLUSTER_SLOTS: u16 = 16_384;
+/// Another process, or a very short lifetime, can keep undoing the repairs.
+const ROUNDS: u32 = 3;
+
+/// What the server holds of a job.
+pub(super) struct Survey {
+    pub(super) sequence: Sequence,
+    pub(super) cursors: Vec<Cursor>,
+    /// The sequence under which the cursors were last seen.
+    earlier: Option<Sequence>,
+    /// For each slot, why its cursor may be missing.
+    pub(super) excuses: Vec<Option<Cause>>,
+    /// No process has sent a line from this index on, as far as the cursors tell.
+    pub(super) reached: u64,
+    /// The server's record vouches for the whole file.
+    is_recorded: bool,
+}
+
+impl RunJob<'_> {
+    /// Corrects the journal from the cursors and, unless the user has to choose first, the cursors from
+    /// the journal. Returns the cursors as they then are.
+    pub(super) async fn reconcile(
+        &self,
+        choice: Option<Unknown>,
+        on_event: OnEvent<'_>,
+    ) -> Result<(Sequence, Vec<Cursor>), Error> {
+        let mut round = 1;
+        loop {
+            let (sequence, cursors, is_repaired) = self.compare(choice, on_event).await?;
+            if !is_repaired || round == ROUNDS {
+                return Ok((sequence, cursors));
+            }
+            round += 1;
+        }
+    }
+
+    /// The slots in which the job can have a cursor.
+    pub(super) fn slots(&self) -> Vec<u16> {
+        Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 })
+    }
+
+    /// Reads the cursors, and writes nothing.
+    pub(super) async fn survey(&self, progress: &Progress) -> Result<Survey, Error> {
+        let (client, slots) = (&self.run.client, self.slots());
+        // Counted before the cursors are read, so that no eviction of one goes unseen.
+        let sequence = Sequence::named(client, &self.cursor_name()).await?;
+        let mut cursors = vec![Cursor::default(); slots.len()];
+        for (slot, fields) in sequence.read_cursors(&slots, FIELDS).await? {
+            cursors[usize::from(slot)] = Cursor::parse(fields)?;
+        }
+        let first = sequence.read_cursors(&[0], ["ticket", "reached"]).await?;
+        let [ticket, reached] = first.into_iter().next().unwrap_or_default().1;
+        let mut reached = reached.and_then(|text| text.parse().ok()).unwrap_or(0);
+        let is_known = cursors.iter().any(|cursor| cursor.exists);
+        let earlier = progress.ticket.clone().or(ticket);
+        let earlier = earlier.map(|ticket| client.resume_sequence(&ticket)).transpose()?;
+        let mut excuses = match &earlier {
+            _ if progress.is_migrating => vec![Some(Cause::ReceiptExpired); slots.len()],
+            Some(earlier) => earlier.excuses().await?,
+            // Without slot 0's cursor, nothing says how far the job came, or why a cursor is missing.
+            None if is_known => {
+                reached = self.run.lines;
+                vec![Some(Cause::ReceiptUnverifiable); slots.len()]
+            }
+            // Lines were sent, and the ticket went with the damaged part of the state file.
+            None if progress.reached > 0 => vec![Some(Cause::ReceiptUnverifiable); slots.len()],
+            None => vec![None; slots.len()],
+        };
+        let (evidence, found) = self.evidence().await?;
+        for excuse in &mut excuses {
+            *excuse = evidence.weigh(*excuse);
+        }
+        let is_recorded = found.is_some_and(|found| found.vouched().is_some());
+        Ok(Survey { sequence, cursors, earlier, excuses, reached, is_recorded })
+    }
+
+    /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
+    async fn compare(
+        &self,
+        choice: Option<Unknown>,
+        on_event: OnEvent<'_>,
+    ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
+        let mut progress = self.progress()?;
+        let Survey { mut sequence, mut cursors, earlier, excuses, reached, is_recorded } =
+            self.survey(&progress).await?;
+        let (slots, is_new_here) =
+            (self.slots(), progress.ticket.is_none() && !progress.is_migrating);
+        // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.
+        let unclear = self.others.as_ref().filter(|_| !cursors[0].exists);
+        if reached > progress.announced {
+            self.doubt_through(reached, false).await?;
+            progress.announced = reached;
+        }
+
+        let (mut comparison, mut counter) =
+            (Comparison::new(&cursors, &excuses, choice), Counter::new(slots.len()));
+        let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
+            if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
+                return Ok(false);
+            }
+            for unit in counter.units(chunk, &sequence.slots(&chunk.batch).await?) {
+                let rows = &mut rows[unit.lines.clone()];
+                if let Some(why) = unclear.filter(|_| !cursors[usize::from(unit.slot)].exists) {
+                    doubt(rows, why);
+                }
+                comparison.unit(&unit, rows);
+            }
+            Ok(true)
+        };
+        self.revise(compare).await?;
+        if comparison.ahead > 0 {
+            return Err(Error::refused("the job's cursors count more commands than its file has"));
+        }
+        let mut notify = |notice| on_event(Event::Notice(notice));
+        let is_finished = self.is_finished()?;
+        if is_new_here && comparison.learnt > 0 {
+            let applied = cursors.iter().map(|cursor| cursor.position).sum();
+            notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
+        } else if is_new_here && can_evict_any_key(&self.run.client).await {
+            notify(Notice::CursorCanBeEvicted);
+        } else if comparison.has_lapsed && !progress.is_migrating && !(is_finished && is_recorded) {
+            notify(if is_finished { Notice::Unchecked(None) } else { Notice::CursorLapsed });
+        }
+        // A finished job whose cursors have lapsed leaves the server as it is.
+        let is_over = is_finished && comparison.has_lapsed && !progress.is_migrating;
+        let mut is_repaired = false;
+        if is_over || (choice.is_none() && self.awaits_choice()?) {
+            sequence = earlier.unwrap_or(sequence);
+        } else {
+            let repairs = comparison.repairs();
+            is_repaired = !repairs.is_empty();
+            sequence.set_cursors(&repairs).await?;
+            cursors[0].exists |= repairs.first().is_some_and(|(slot, ..)| *slot == 0);
+            renew(&mut sequence, earlier.as_ref(), &cursors, progress.announced).await?;
+            (cursors[0].exists, progress.is_migrating) = (true, false);
+        }
+        progress.ticket = Some(sequence.ticket());
+        progress.save(&self.job)?;
+        Ok((sequence, cursors, is_repaired))
+    }
+}
+
+/// Gives the cursors a full lifetime again, so that expiry excuses none for that long, and writes the
+/// job's ticket.
+async fn renew(
+    sequence: &mut Sequence,
+    earlier: Option<&Sequence>,
+    cursors: &[Cursor],
+    reached: u64,
+) -> Result<(), Error> {
+    let format = || ("format", FORMAT.to_owned());
+    let existing = (0..).zip(cursors).filter(|(_, cursor)| cursor.exists);
+    let touches: Vec<_> =
+        existing.map(|(slot, _)| (slot, "any".to_owned(), vec![format()])).collect();
+    if !sequence.set_cursors(&touches).await? {
+        earlier.inspect(|earlier| sequence.succeed(earlier));
+    }
+    let mut record =
+        vec![format(), ("ticket", sequence.ticket()), ("reached", reached.to_string())];
+    record.extend((!cursors[0].exists).then(|| ("position", "0".to_owned())));
+    let expected = if cursors[0].exists { "any" } else { "missing" };
+    Ok(sequence.set_cursors(&[(0, expected.to_owned(), record)]).await.map(drop)?)
+}

@@ -1,0 +1,25 @@
+//! What the proxy counts.
+
+use verdis::internal::{self, Counts, Histogram, Number};
+
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub clients: Number,
+    pub rejected: Number,
+    pub commands: Number,
+    pub reconnects: Number,
+    pub resends: Number,
+    pub unknown: Number,
+    pub writes: internal::Counters,
+    pub latency: Histogram,
+}
+
+impl Counters {
+    /// Adds what one client's session has counted since `before`.
+    pub(crate) fn add(&self, before: Counts, now: Counts) {
+        if now.resent > before.resent || now.unknown > before.unknown {
+            self.resends.add(now.resent - before.resent);
+            self.unknown.add(now.unknown - before.unknown);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! A proxy that carries each of its clients through a session, so that their writes apply once.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `requests` | cuts a client's bytes into commands |
+//! | `client_state` | decides what is read, sent, answered and closed, without I/O |
+//! | `resend_risk` | guesses what a client would send again after a closed connection |
+//! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
+//! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
+//! | `doctor` | warns of what keeps sessions from working on the server |
+//! | `task` | moves one client's bytes |
+//!
+//! **This crate promises no stable API.** Programs should depend on `verdis`.
+#![expect(missing_docs, reason = "the API is not stable, so only what needs explaining has docs")]
+
+mod client_state;
+mod counters;
+mod doctor;
+mod jams;
+mod listener;
+mod requests;
+mod resend_risk;
+mod subscriptions;
+mod task;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+pub use listener::ListenAddress;
+pub use requests::Requests;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use verdis::internal::{self, Abandoned, Rules, Setup, Stop, Upstream, is_transient};
+use verdis::{Cause, Client, Error, Receipts, Retry};
+
+pub use self::counters::Counters;
+use self::jams::Jams;
+use self::listener::Listener;
+
+/// Where the proxy listens, and what it allows.
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub listen: ListenAddress,
+    /// What the names of session keys start with.
+    pub prefix: String,
+    pub allows_at_most_once: bool,
+    pub max_clients: usize,
+    pub limits: Limits,
+}
+
+/// The limits of one client.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How long a connection to the server may stay silent before a second one is tried.
+    pub silence: Duration,
+    /// How long a write may wait for its answer. Without a limit, it waits for as long as its client does.
+    pub answer_within: Option<Duration>,
+    /// The largest command or MULTI block.
+    pub request_bytes: usize,
+    /// The most that is kept in each direction for a client that sends and does not read.
+    pub buffer_bytes: usize,
+}
+
+impl Limits {
+    /// How long to wait where no client's timeout sets a limit: for one that has gone, must go, or is stuck.
+    fn grace(&self) -> Duration {
+        self.answer_within.unwrap_or(Duration::from_secs(4))
+    }
+
+    fn retry(&self) -> Retry {
+        Retry::new()
+            .attempts(u32::MAX)
+            .deadline(self.answer_within.unwrap_or(Duration::MAX))
+            .backoff(Duration::from_millis(2), Duration::from_millis(200))
+    }
+}
+
+/// What all clients share.
+struct Shared {
+    upstream: Upstream,
+    rules: Arc<Rules>,
+    limits: Limits,
+    counters: Arc<Counters>,
+    abandoned: Arc<Abandoned>,
+    jams: Jams,
+    /// The server is known to be no Cluster node.
+    is_checked: AtomicBool,
+    /// Carries the error if a later check finds that the server is a Cluster node or a Sentinel.
+    unfit: mpsc::Sender<Error>,
+    draining: Stop,
+}
+
+impl Shared {
+    fn new(
+        upstream: Upstream,
+        rules: Rules,
+        limits: Limits,
+        counters: Arc<Counters>,
+        unfit: mpsc::Sender<Error>,
+    ) -> Self {
+        Self {
+            upstream,
+            rules: Arc::new(rules),
+            limits,
+            counters,
+            abandoned: Arc::default(),
+            jams: Jams::default(),
+            is_checked: AtomicBool::new(false),
+            unfit,
+            draining: Stop::default(),
+        }
+    }
+
+    /// A server that was down at the start, or wanted a login, is checked with a client's login.
+    async fn check_as(self: Arc<Self>, setup: Setup) {
+        match self.upstream.check_as(&setup).await {
+            Ok(is_checked) => _ = self.is_checked.fetch_or(is_checked, Ordering::Relaxed),
+            Err(error) => _ = self.unfit.try_send(error),
+        }
+    }
+}
+
+/// A proxy that is listening. Its clients are answered once [`serve`](Self::serve) runs.
+pub struct Proxy {
+    shared: Arc<Shared>,
+    listener: Listener,
+    max_clients: usize,
+    unfit: mpsc::Receiver<Error>,
+    /// Runs beside the clients, so that it never holds them up.
+    doctor: BoxFuture<'static, ()>,
+}
+
+impl Proxy {
+    /// Checks the server of `client`, which need not be connected, and starts to listen. A server that is
+    /// down is no error, since it may start later.
+    pub async fn bind(client: &Client, options: Options) -> Result<Self, Error> {
+        let Options { listen, prefix, allows_at_most_once, max_clients, mut limits } = options;
+        // Longer times could overflow the clock, and would outlast a session's key.
+        for time in limits.answer_within.iter_mut().chain([&mut limits.silence]) {
+            *time = Duration::from_secs(3600).min(*time);
+        }
+        let upstream = Upstream::of(client)?;
+        let is_checked = match upstream.check().await {
+            Err(error) if is_transient(&error) => {
+                tracing::warn!("{error}; starting all the same");
+                false
+            }
+            result => result?,
+        };
+        let listener = Listener::bind(&listen).await.map_err(|error| {
+            internal::error(Cause::Invalid, format_args!("cannot listen on {listen}: {error}"))
+        })?;
+        if client.addresses().iter().any(|server| listener.place.is(server)) {
+            return Err(internal::error(
+                Cause::Invalid,
+                "the server's address is the proxy's own; name the real server with -u",
+            ));
+        }
+        let counters = Arc::new(Counters::default());
+        let doctor = doctor::warn(upstream.clone(), Receipts::new().prefix(&prefix)).boxed();
+        let (sender, unfit) = mpsc::channel(1);
+        let rules = upstream.rules(prefix, limits.retry(), allows_at_most_once);
+        let shared = Arc::new(Shared::new(upstream, rules, limits, counters, sender));
+        shared.is_checked.store(is_checked, Ordering::Relaxed);
+        Ok(Self { shared, listener, max_clients, unfit, doctor })
+    }
+
+    pub fn place(&self) -> &ListenAddress {
+        &self.listener.place
+    }
+
+    pub fn counters(&self) -> Arc<Counters> {
+        self.shared.counters.clone()
+    }
+
+    /// Serves until `stop`, and then lets the clients finish. Returns how many did not in time.
+    pub async fn serve(mut self, stop: &Stop) -> Result<u64, Error> {
+        let (shared, mut clients) = (&self.shared, JoinSet::new());
+        let mut doctor = self.doctor.fuse();
+        let outcome = loop {
+            tokio::select! {
+                biased;
+                () = stop.requested() => break Ok(()),
+                Some(error) = self.unfit.recv() => break Err(error),
+                () = &mut doctor => {}
+                Some(_) = clients.join_next() => {}
+                accepted = self.listener.accept() => match accepted {
+                    Ok(socket) if clients.len() < self.max_clients => {
+                        clients.spawn(task::run(shared.clone(), socket));
+                    }
+                    Ok(socket) => {
+                        shared.counters.rejected.add(1);
+                        tokio::spawn(tokio::time::timeout(Duration::from_millis(100), turn_away(socket)).map(drop));
+                    }
+                    // Out of file descriptors, most likely; clients that leave will free some.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+                },
+            }
+            shared.counters.clients.set(clients.len() as u64);
+        };
+        drop(self.listener);
+        shared.draining.request();
+        // One such time for a client's last commands to come, one for their answers, and one to spare.
+        let finished = async { while clients.join_next().await.is_some() {} };
+        _ = tokio::time::timeout(shared.limits.grace() * 3 + Duration::from_secs(2), finished)
+            .await;
+        outcome.map(|()| clients.len() as u64)
+    }
+}
+
+async fn turn_away(mut socket: listener::Socket) {
+    _ = socket.write_all(b"-ERR max number of clients reached\r\n").await;
+    task::close(socket).await;
+}

@@ -1,0 +1,314 @@
+//! Moves one client's bytes, and keeps it connected to the server.
+
+use std::future::pending;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Sleep, sleep, timeout};
+use verdis::internal::error;
+use verdis::internal::{Link, Setup, command, is_transient, make_room};
+use verdis::{Cause, Error};
+
+use crate::Shared;
+use crate::client_state::{ClientState, End};
+use crate::listener::Socket;
+
+/// How often a link is asked again while a failover holds its writes back.
+const HOLD_POLL: Duration = Duration::from_millis(10);
+/// A server that was busy answers the old connection and the new one at about the same time.
+const HEAD_START: Duration = Duration::from_millis(100);
+/// A client closes its socket within this time of shutting it down.
+const RESET_WITHIN: Duration = Duration::from_millis(100);
+const LINGER: Duration = Duration::from_millis(500);
+/// How long to keep trying to block a write that its client left in doubt.
+const BLOCK_FOR: Duration = Duration::from_secs(60);
+
+struct ClientTask {
+    shared: Arc<Shared>,
+    state: ClientState,
+    link: Option<Link>,
+    /// A new link. If there is one already, it has been silent for too long.
+    dialing: Option<BoxFuture<'static, Result<Link, Error>>>,
+    has_dialed: bool,
+    /// How many setup commands the client had when they were last used to check that the server is no
+    /// Cluster node or Sentinel. When that changes, as after AUTH, the check is tried again.
+    checked_with: Option<usize>,
+}
+
+pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
+    let Ok(state) = ClientState::new(shared.clone(), &client.host(), Instant::now()) else {
+        return;
+    };
+    let mut task = ClientTask {
+        shared,
+        state,
+        link: None,
+        dialing: None,
+        has_dialed: false,
+        checked_with: None,
+    };
+    let end = task.carry(&mut client).await;
+    let (link, replies) = (task.link.take(), std::mem::take(&mut task.state.replies));
+    task.dialing = None;
+    if task.state.may_have_missed_reply()
+        && timeout(RESET_WITHIN, client.reset()).await.is_ok_and(|reset| reset.is_ok())
+    {
+        task.state.missed_reply(Instant::now());
+    }
+    if let (End::Relay(command), Some(link)) = (end, link) {
+        let first = [&command[..], task.state.requests.buffer()].concat();
+        let relay = async {
+            if client.write_all(&replies).await.is_ok() {
+                link.relay(&first, &mut client).await;
+            }
+        };
+        tokio::select! {
+            () = relay.boxed() => {}
+            () = task.shared.draining.requested() => {}
+        }
+    } else {
+        _ = timeout(LINGER, client.write_all(&replies)).await;
+    }
+    _ = tokio::join!(timeout(LINGER, close(client)), task.block_loose_write().boxed());
+}
+
+/// Closing with unread bytes would reset the connection, and drop replies that are still on their way.
+pub(crate) async fn close(mut client: Socket) {
+    _ = client.shutdown().await;
+    _ = tokio::io::copy(&mut client, &mut tokio::io::sink()).await;
+}
+
+impl ClientTask {
+    async fn carry(&mut self, client: &mut Socket) -> End {
+        let draining = self.shared.draining.clone();
+        let (mut draining, mut is_draining) = (pin!(draining.requested()), false);
+        let mut timer = pin!(sleep(Duration::ZERO));
+        let (mut from_client, mut to_client) = tokio::io::split(client);
+        let mut now = Instant::now();
+        loop {
+            self.link.take_if(|_| !self.state.is_linked());
+            let wire = self.link.as_mut().map(|link| link.outgoing(now));
+            let is_held = matches!(wire, Some(None));
+            if let Some(end) = self.state.advance(now, wire.flatten()) {
+                return end;
+            }
+            self.tend_link(now);
+            let stall = self.state.stalls_at().filter(|_| self.dialing.is_none());
+            let poll = (is_held && self.state.is_busy()).then(|| now + HOLD_POLL);
+            let wake = [self.state.wakes_at(now), stall, poll].into_iter().flatten().min();
+            if let Some(moment) = wake {
+                arm(timer.as_mut(), moment);
+            }
+            let state = &mut self.state;
+            let (gives, takes, reads) =
+                (state.has_replies_to_give(now), state.wants_requests(), state.wants_frames());
+            make_room(state.requests.buffer());
+            // A late reply must not count as delivered to a client that has already hung up.
+            if gives
+                && takes
+                && state.has_waited()
+                && let Some(read) = from_client.read_buf(state.requests.buffer()).now_or_never()
+            {
+                self.handle(Wakeup::Read(read.ok()), now);
+                continue;
+            }
+            // The server comes before the client, so that no command is put on a link that has closed.
+            // Time counts last, so that a proxy that was paused first sees what has come meanwhile.
+            let event = tokio::select! {
+                biased;
+                written = to_client.write_buf(&mut state.replies), if gives => Wakeup::Written(written.is_ok()),
+                result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Wakeup::Exchanged(result),
+                read = from_client.read_buf(state.requests.buffer()), if takes => Wakeup::Read(read.ok()),
+                link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link.map(Box::new)),
+                () = &mut draining, if !is_draining => Wakeup::Draining,
+                () = &mut timer, if wake.is_some() => Wakeup::Time,
+            };
+            is_draining |= matches!(event, Wakeup::Draining);
+            now = Instant::now();
+            self.handle(event, now);
+        }
+    }
+
+    fn handle(&mut self, event: Wakeup, now: Instant) {
+        match event {
+            Wakeup::Written(true) => self.state.delivered(now),
+            Wakeup::Written(false) => self.state.refused_replies(now),
+            Wakeup::Read(None) => self.state.hung_up(false, now),
+            Wakeup::Read(Some(0)) => self.state.hung_up(true, now),
+            Wakeup::Read(Some(bytes)) => self.state.heard(bytes, now),
+            Wakeup::Exchanged(result) => {
+                self.dialing = None;
+                match result.and_then(|()| self.take_frames(now)) {
+                    Ok(()) => self.state.apply_refusal(now),
+                    Err(error) => self.state.lost(&error, now),
+                }
+            }
+            Wakeup::Dialed(link) => self.dialed(link.map(|link| *link), now),
+            Wakeup::Draining => self.state.leave(now),
+            Wakeup::Time => {
+                self.state.wake(now);
+                if self.dialing.is_none()
+                    && self.state.stalls_at().is_some_and(|moment| moment <= now)
+                {
+                    self.dial();
+                }
+                if self.state.rest(now) {
+                    self.link.iter_mut().for_each(Link::shrink);
+                }
+            }
+        }
+    }
+
+    fn take_frames(&mut self, now: Instant) -> Result<(), Error> {
+        self.state.exchanged(now);
+        while let Some(link) = &mut self.link
+            && let Some(frame) = link.next_frame()?
+        {
+            self.state.frame(&frame, now);
+        }
+        Ok(())
+    }
+
+    fn tend_link(&mut self, now: Instant) {
+        let state = &self.state;
+        if !state.is_busy() {
+            self.dialing = None;
+        } else if self.dialing.is_none() && state.wants_link(now) {
+            self.dial();
+        }
+        let Some(link) = &mut self.link else { return };
+        if self.state.is_leaving()
+            && self.state.is_blocked()
+            && link.outgoing(now).is_some_and(|wire| wire.is_empty())
+        {
+            link.hang_up();
+        }
+        if !self.shared.is_checked.load(Ordering::Relaxed) && !self.state.is_busy() {
+            let setup = self.state.setup();
+            if self.checked_with.replace(setup.commands.len()) != Some(setup.commands.len()) {
+                tokio::spawn(self.shared.clone().check_as(setup));
+            }
+        }
+    }
+
+    /// A silent link is given up only once a new one works. Until then the server may just be busy, and
+    /// sending it the same commands again would add to its load.
+    fn dial(&mut self) {
+        let (shared, setup, is_second) =
+            (self.shared.clone(), self.state.setup(), self.state.is_linked());
+        let proof = match (is_second, self.has_dialed) {
+            (true, _) => Some(shared.limits.silence * 2),
+            (false, true) => Some(shared.limits.silence),
+            (false, false) => None,
+        };
+        self.dialing = Some(Box::pin(async move {
+            let link = shared.upstream.connect(&setup, proof).await?;
+            if is_second {
+                sleep(HEAD_START).await;
+            }
+            Ok(link)
+        }));
+    }
+
+    fn dialed(&mut self, link: Result<Link, Error>, now: Instant) {
+        self.dialing = None;
+        match link {
+            Ok(link) => {
+                if self.state.is_linked() {
+                    self.state.lost(
+                        &error(Cause::Timeout, "the connection to the server fell silent"),
+                        now,
+                    );
+                }
+                self.shared
+                    .counters
+                    .reconnects
+                    .add(std::mem::replace(&mut self.has_dialed, true).into());
+                self.state.linked(link.server(), now);
+                self.link = Some(link);
+            }
+            Err(_) if self.state.is_linked() => self.state.exchanged(now),
+            Err(error) => self.state.lost(&error, now),
+        }
+    }
+
+    /// Keeps a write that was given up in doubt from applying late, after the client's own retry. It
+    /// sends a write that changes nothing, because the session then opens a new key and closes the old
+    /// one.
+    async fn block_loose_write(&mut self) {
+        let started = Instant::now();
+        while self.state.has_loose_write {
+            match timeout(self.shared.limits.grace(), self.write_nothing()).await {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) if !is_transient(&error) => break,
+                _ if started.elapsed() > BLOCK_FOR || self.shared.draining.is_requested() => break,
+                _ => sleep(self.shared.limits.silence / 4).await,
+            }
+        }
+        if self.state.has_loose_write {
+            tracing::warn!(
+                server = %self.shared.upstream,
+                "a write that its client left in doubt could not be blocked, and may still apply"
+            );
+        }
+    }
+
+    async fn write_nothing(&mut self) -> Result<(), Error> {
+        self.state
+            .conversation
+            .give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
+        let setup = Setup { needs_writes: false, ..self.state.setup() };
+        let mut link =
+            self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
+        let conversation = &mut self.state.conversation;
+        conversation.take_failure();
+        conversation.forget_pipeline();
+        conversation.push(command(&[
+            "HDEL",
+            &format!("{}session:none", self.shared.rules.prefix),
+            "none",
+        ]));
+        while !conversation.is_idle() {
+            let now = Instant::now();
+            if let Some(wire) = link.outgoing(now) {
+                conversation.output(now, wire);
+            }
+            timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
+            while let Some(frame) = link.next_frame()? {
+                if !frame.starts_with(b">") {
+                    conversation.reply(&frame, now);
+                }
+            }
+        }
+        conversation.take_failure().map_or(Ok(()), |failure| Err(failure.error))
+    }
+}
+
+enum Wakeup {
+    Written(bool),
+    /// `None` if the connection is broken.
+    Read(Option<usize>),
+    Exchanged(Result<(), Error>),
+    Dialed(Result<Box<Link>, Error>),
+    Draining,
+    Time,
+}
+
+/// Moving a timer costs more than waking too early now and then, so it is only ever moved closer.
+fn arm(timer: Pin<&mut Sleep>, moment: Instant) {
+    if timer.is_elapsed() || moment < timer.deadline().into_std() {
+        timer.reset(moment.into());
+    }
+}
+
+async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}
