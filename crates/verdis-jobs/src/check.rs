@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use verdis::Client;
+use verdis::internal::JobBatch;
 
 use crate::Error;
 use crate::bad_lines::BadLines;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use verdis::internal::JobBatch;
 use verdis::{Batch, Queued};
 
 use crate::input::{InputError, LARGE_BYTES, out_of_memory};

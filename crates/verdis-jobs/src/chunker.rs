@@ -2,6 +2,7 @@
 
 use std::io::BufRead;
 
+use verdis::internal::JobBatch;
 use verdis::{Batch, Queued};
 
 use crate::check::Run;

@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use verdis::internal::JobBatch;
+
 use crate::check::{Reached, Run};
 use crate::chunk::Chunk;
 use crate::outcome::{Event, Halt, Lost, Notice, OnEvent, Outcome};

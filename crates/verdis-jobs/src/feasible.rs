@@ -1,8 +1,9 @@
 //! The checks of a file that need the server.
 
 use verdis::doctor::{Check, Feature, Finding, Status};
+use verdis::internal::{ask_masters, operation_keys};
 use verdis::redis::cluster_routing::Slot;
-use verdis::{Batch, Cause, Sequence};
+use verdis::{Batch, Cause};
 
 use crate::bad_lines::BadLines;
 use crate::check::{READ_LINES, Reached, Run};
@@ -28,8 +29,7 @@ impl Run {
             Ok(is_cluster) => is_cluster,
             Err(error) => return Ok(Err(error.into())),
         };
-        let answers =
-            Sequence::ask_masters(&self.client, &[&["CONFIG", "GET", "proto-max-bulk-len"]]).await;
+        let answers = ask_masters(&self.client, &[&["CONFIG", "GET", "proto-max-bulk-len"]]).await;
         let limit = answers.iter().filter_map(|texts| texts.last()?.parse::<usize>().ok()).max();
         let (mut chunker, mut database, mut bad) = (self.chunker()?, None, BadLines::default());
         while let Some(chunk) =
@@ -80,7 +80,7 @@ impl Run {
         bad: &mut BadLines,
     ) -> Result<(), Error> {
         let keys =
-            if is_cluster { Sequence::keys(&self.client, &chunk.batch).await? } else { Vec::new() };
+            if is_cluster { operation_keys(&self.client, &chunk.batch).await? } else { Vec::new() };
         let is_refused = (is_cluster || self.options.is_audited)
             && self.client.check(&chunk.batch).await.is_err();
         for lines in chunk.units() {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use verdis::{Receipt, ReceiptId, ReceiptState, Report, Sequence, Verdict};
+use verdis::internal::{operation_keys, renew_receipts};
+use verdis::{Receipt, ReceiptId, ReceiptState, Report, Verdict};
 
 use crate::Error;
 use crate::check::Run;
@@ -26,7 +27,7 @@ impl Run {
         let ids: Vec<_> =
             units.iter().map(|(lines, id)| (chunk.lines[lines.start].index, id.as_str())).collect();
         let asked = SystemTime::now();
-        let receipts = Sequence::renew_receipts(&self.client, &chunk.batch, &ids).await?;
+        let receipts = renew_receipts(&self.client, &chunk.batch, &ids).await?;
         let shortest = receipts.iter().flatten().filter_map(Receipt::expires_in).min();
         self.note_expiry(shortest.and_then(|left| asked.checked_add(left)));
         Ok(receipts)
@@ -39,7 +40,7 @@ impl Run {
         units: &[Identified],
     ) -> Result<Vec<Option<Receipt>>, Error> {
         let keys = match self.client.is_cluster().await? {
-            true => Sequence::keys(&self.client, &chunk.batch).await?,
+            true => operation_keys(&self.client, &chunk.batch).await?,
             false => Vec::new(),
         };
         let name = |(lines, id): &Identified| {

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use verdis::{Cause, Sequence, Verdict};
+use verdis::Verdict;
+use verdis::internal::{CursorStore, MissingReason, operation_slots};
 
 use crate::check::{READ_LINES, Run};
 use crate::chunk::Role;
@@ -22,7 +23,7 @@ use crate::{Error, ErrorKind};
 #[derive(Default)]
 pub(crate) struct Recheck {
     /// The servers' clocks and eviction counts from before the first line.
-    baseline: Option<Sequence>,
+    baseline: Option<CursorStore>,
     lines: u64,
     /// Neither confirmed nor unmet.
     others: LineMask,
@@ -32,13 +33,13 @@ pub(crate) struct Recheck {
 
 impl Recheck {
     pub(crate) async fn begin(run: &Run) -> Self {
-        let baseline = tokio::time::timeout(PATIENCE, Sequence::named(&run.client, "")).await;
+        let baseline = tokio::time::timeout(PATIENCE, CursorStore::begin(&run.client, "")).await;
         Self { baseline: baseline.ok().and_then(Result::ok), ..Self::default() }
     }
 
     /// Says how long the receipts of this run last.
     pub(crate) fn ticket(&self) -> Option<String> {
-        self.baseline.as_ref().map(Sequence::ticket)
+        self.baseline.as_ref().map(CursorStore::ticket)
     }
 
     /// Takes the row of the file's next line.
@@ -77,18 +78,21 @@ impl Recheck {
                 continue;
             }
             // Asked after the receipts, so that one which has only just expired is excused too.
-            let (excuses, slots) = match &self.baseline {
-                Some(baseline) => (baseline.excuses().await?, baseline.slots(&chunk.batch).await?),
+            let (reasons, slots) = match &self.baseline {
+                Some(baseline) => (
+                    baseline.missing_reasons().await?,
+                    operation_slots(&run.client, &chunk.batch).await?,
+                ),
                 None => Default::default(),
             };
             for ((lines, _), _) in units.iter().zip(&receipts).filter(|(_, it)| !shows_a_run(it)) {
                 let slot = slots.get(chunk.lines[lines.start].index).copied().unwrap_or(0);
-                match excuses.get(usize::from(slot)) {
-                    Some(Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) => {
+                match reasons.get(usize::from(slot)) {
+                    Some(reason) if reason.spares_data() => {
                         has_lapsed = true;
                         continue;
                     }
-                    excuse => lost.is_proven &= excuse == Some(&None),
+                    reason => lost.is_proven &= reason == Some(&MissingReason::Lost),
                 }
                 for place in lines.clone().filter(has_run) {
                     lost.lines.push(index(place), chunk.lines[place].number);

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use verdis::internal::RecordKey;
-use verdis::{Cause, Client, Sequence};
+use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
+use verdis::{Cause, Client};
 
 use crate::Error;
 use crate::row::Troubles;
@@ -246,11 +246,10 @@ impl Found {
         let Some(ticket) = self.record.ticket.as_ref().filter(|_| !is_flushed) else {
             return Ok(true);
         };
-        let excuses = client.resume_sequence(ticket)?.excuses().await?;
-        Ok(excuses.iter().flatten().any(|cause| match cause {
-            Cause::ReceiptExpired | Cause::ReceiptEvicted => true,
-            _ => now() >= self.record.until,
-        }))
+        let is_overdue =
+            |reason| reason == MissingReason::Unverifiable && now() >= self.record.until;
+        let reasons = missing_reasons(client, Some(ticket)).await?;
+        Ok(reasons.into_iter().any(|reason| reason.spares_data() || is_overdue(reason)))
     }
 }
 
@@ -284,9 +283,18 @@ impl Counts {
     }
 }
 
+/// For each slot, what it would mean if a cursor or receipt of this `ticket` were missing. Empty without one.
+pub(crate) async fn missing_reasons(
+    client: &Client,
+    ticket: Option<&str>,
+) -> Result<Vec<MissingReason>, Error> {
+    let Some(ticket) = ticket else { return Ok(Vec::new()) };
+    Ok(CursorStore::resume(client, ticket)?.missing_reasons().await?)
+}
+
 /// If so, a record that is missing proves nothing.
 pub(crate) async fn can_evict_any_key(client: &Client) -> bool {
-    let masters = Sequence::ask_masters(client, &[&["INFO", "memory"]]).await;
+    let masters = ask_masters(client, &[&["INFO", "memory"]]).await;
     let evicts = |info: &String| {
         info.contains("\nmaxmemory_policy:allkeys") && !info.contains("\nmaxmemory:0\r")
     };

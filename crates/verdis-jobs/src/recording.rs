@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use verdis::Sequence;
+use verdis::internal::check_receipts_are_kept;
 
 use crate::check::Run;
 use crate::outcome::{Event, Notice, OnEvent};
@@ -89,7 +89,7 @@ impl Run {
     pub(crate) async fn record_start(&self, entry: &Entry) -> Result<bool, Error> {
         if self.options.uses_receipts() {
             // No row could be sent, so the file must not count as started.
-            Sequence::check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
+            check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
         }
         self.change_records(entry, Change::Start, self.options.retries_failed).await
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use verdis::Sequence;
+
+use verdis::internal::ask_masters;
 
 use crate::check::Run;
 use crate::outcome::{Event, Loss, Notice, OnEvent};
@@ -27,7 +28,7 @@ struct Counts {
 
 impl Servers {
     pub(crate) async fn ask(run: &Run) -> Self {
-        let asked = Sequence::ask_masters(&run.client, &[&["INFO"], &["INFO", "commandstats"]]);
+        let asked = ask_masters(&run.client, &[&["INFO"], &["INFO", "commandstats"]]);
         let masters = tokio::time::timeout(PATIENCE, asked).await.unwrap_or_default();
         Self(masters.iter().filter_map(|texts| parse(&texts.concat())).collect())
     }

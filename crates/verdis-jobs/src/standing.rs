@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::SystemTime;
 
+use verdis::internal::JobBatch;
 use verdis::{Receipt, ReceiptState, Verdict};
 
 use crate::Error;

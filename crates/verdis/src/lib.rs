@@ -40,6 +40,7 @@ mod client;
 mod connection;
 pub mod consume;
 mod context;
+mod cursor;
 pub mod doctor;
 #[cfg(feature = "drill")]
 pub mod drill;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use verdis::replay::sink::{self, BoxSink, Commands, JsonFile, Post, Postgres, Sqlite, Stdout};
 use verdis::template::CommandTemplate;
-use verdis::{Client, Durability, Sequence};
+use verdis::{Client, Durability};
 
 use super::exec::Exec;
 use verdis::internal::Stop;
@@ -91,7 +91,8 @@ impl Server {
 
     /// There are none for a user who may not ask.
     async fn run_ids(&self) -> Vec<String> {
-        let texts = Sequence::ask_masters(&self.client, &[&["INFO", "server"]]).await.concat();
+        let texts =
+            verdis::internal::ask_masters(&self.client, &[&["INFO", "server"]]).await.concat();
         let lines = texts.iter().flat_map(|text| text.lines());
         lines.filter_map(|line| line.strip_prefix("run_id:")).map(str::to_owned).collect()
     }

@@ -3,9 +3,10 @@
 //! The cursor is moved past the unit first, with a note that its verdict is unknown. Only the process that
 //! has moved it sends the unit, and then replaces the note. Any other process stops at that note.
 
-use verdis::{Batch, Cause, Sequence};
+use verdis::internal::{CursorFields, CursorStore, Expected, JobBatch};
+use verdis::{Batch, Cause};
 
-use super::cursor::{Cursor, FIELDS, FORMAT, Unit};
+use super::cursor::{Cursor, Unit};
 use super::send::Cursors;
 use crate::Error;
 use crate::chunk::Chunk;
@@ -14,15 +15,13 @@ use crate::row::Row;
 pub(super) const UNSETTLED: &str =
     "no script can run it, so it was sent alone, and it is not known whether it ran";
 
-type Fields = Vec<(&'static str, String)>;
-
 /// The right to send one unit.
 pub(super) struct Claim {
     unit: Unit,
     /// The cursor's notes on the lines before the unit.
     notes: String,
     /// All that the cursor holds now, without old receipts.
-    fields: Fields,
+    fields: CursorFields,
 }
 
 impl Claim {
@@ -33,8 +32,9 @@ impl Claim {
         unit: &Unit,
         is_resend: bool,
     ) -> Result<Option<Self>, Error> {
-        let (Cursors { sequence, parts, .. }, slot) = (cursors, unit.slot);
-        let cursor = Cursor::parse(read(sequence, slot, FIELDS).await?)?;
+        let Cursors { store, parts, .. } = cursors;
+        let slot = unit.slot;
+        let cursor = Cursor::parse(store.read(slot).await?)?;
         let is_in_place = cursor.position == unit.counts.start
             || (is_resend && cursor.position == unit.counts.end);
         let Some(new_notes) = parts.notes_up_to(slot, &cursor).filter(|_| is_in_place) else {
@@ -45,34 +45,29 @@ impl Claim {
             cursor.notes_text.split_inclusive('\n').filter(|note| !note.starts_with(&own_note));
         let notes = others.collect::<String>() + &new_notes;
         let last = unit.first_index + unit.lines.len() as u64 - 1;
-        let note = serde_json::to_string(&(
-            unit.first_index,
-            last,
-            Row::unknown(1, Cause::ReplyNotKept, UNSETTLED),
-        ))?;
+        let unknown = Row::unknown(1, Cause::ReplyNotKept, UNSETTLED);
+        let note = serde_json::to_string(&(unit.first_index, last, unknown))?;
 
-        let token = format!("{:016x}", fastrand::u64(..));
-        let mut fields = place(unit.counts.end, format!("{notes}{note}\n"));
-        fields.push(("claim", token.clone()));
-        let expected =
-            if cursor.exists { cursor.position.to_string() } else { "missing".to_owned() };
-        sequence.set_cursors(&[(slot, expected, fields.clone())]).await?;
-        // The token tells whose claim it is, also if the change was sent twice.
-        let [holder, ticket, reached] =
-            read(sequence, slot, ["claim", "ticket", "reached"]).await?;
-        fields.extend(
-            [("ticket", ticket), ("reached", reached)]
-                .into_iter()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
-        Ok((holder == Some(token)).then(|| Self { unit: unit.clone(), notes, fields }))
+        let mut fields = CursorFields::released_at(unit.counts.end, format!("{notes}{note}\n"));
+        fields.claim = Some(format!("{:016x}", fastrand::u64(..)));
+        store.update([(slot, cursor.unmoved(), fields.clone())]).await?;
+        // The token tells whose claim it is, also if the update was sent twice.
+        let CursorFields { claim, ticket, reached, .. } = store.read(slot).await?;
+        if claim != fields.claim {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            unit: unit.clone(),
+            notes,
+            fields: CursorFields { ticket, reached, ..fields },
+        }))
     }
 
     /// The batch to send. A command that can remove the cursor gets one that puts it back, in the same step.
     pub(super) fn batch(
         &self,
         chunk: &mut Chunk,
-        sequence: &Sequence,
+        store: &CursorStore,
         default_database: i64,
     ) -> Batch {
         if !removes_keys(chunk) {
@@ -81,11 +76,15 @@ impl Claim {
         let (mut batch, mut group, database) =
             (Batch::new(), Batch::new(), chunk.database.unwrap_or(default_database));
         commands(chunk).for_each(|arguments| _ = group.push_arguments(arguments));
-        (database != 0).then(|| group.push_arguments(["SELECT", "0"]).index());
-        for expected in ["missing", "any"] {
-            group.push_arguments(sequence.cursor_command(None, expected, &self.fields));
+        if database != 0 {
+            group.push_arguments(["SELECT", "0"]);
         }
-        (database != 0).then(|| group.push_arguments(["SELECT", &database.to_string()]).index());
+        for expected in [Expected::Missing, Expected::Present] {
+            group.push_arguments(store.update_command(None, expected, self.fields.clone()));
+        }
+        if database != 0 {
+            group.push_arguments(["SELECT", &database.to_string()]);
+        }
         batch.push_group(group);
         batch.database(database).permit_selects();
         batch
@@ -102,8 +101,9 @@ impl Claim {
         } else {
             return Ok(());
         };
-        let change = (unit.slot, unit.counts.end.to_string(), place(position, notes));
-        Ok(cursors.sequence.set_cursors(&[change]).await.map(drop)?)
+        let fields = CursorFields::released_at(position, notes);
+        cursors.store.update([(unit.slot, Expected::At(unit.counts.end), fields)]).await?;
+        Ok(())
     }
 }
 
@@ -118,25 +118,4 @@ pub(super) fn removes_keys(chunk: &Chunk) -> bool {
 
 fn commands(chunk: &Chunk) -> impl Iterator<Item = verdis::Arguments<'_>> {
     (0..chunk.batch.len()).filter_map(|index| chunk.batch.arguments(index))
-}
-
-fn place(position: u64, notes: String) -> Fields {
-    vec![
-        ("format", FORMAT.to_owned()),
-        ("position", position.to_string()),
-        ("released", position.to_string()),
-        ("notes", notes),
-    ]
-}
-
-async fn read<const N: usize>(
-    sequence: &Sequence,
-    slot: u16,
-    fields: [&str; N],
-) -> Result<[Option<String>; N], Error> {
-    Ok(sequence
-        .read_cursors(&[slot], fields)
-        .await?
-        .pop()
-        .map_or([const { None }; N], |(_, values)| values))
 }

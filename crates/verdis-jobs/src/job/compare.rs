@@ -4,15 +4,13 @@
 //! A cursor is after a failover, and the lines that it lost become unknown. Only a cursor that may have
 //! expired or been evicted is set from the journal without asking the user.
 
-use verdis::{Cause, Verdict};
+use verdis::Verdict;
+use verdis::internal::{CursorFields, CursorUpdate, MissingReason};
 
-use super::cursor::{Cursor, FORMAT, Unit};
+use super::cursor::{Cursor, Unit};
 use super::notes::NoteWriter;
 use crate::options::Unknown;
 use crate::row::{Row, StoredCause};
-
-/// A slot, what its cursor must still be, and the fields to set, as `Sequence::set_cursors` takes them.
-pub(super) type Repair = (u16, String, Vec<(&'static str, String)>);
 
 pub(super) struct Comparison<'a> {
     slots: Vec<Slot<'a>>,
@@ -27,8 +25,8 @@ pub(super) struct Comparison<'a> {
 
 struct Slot<'a> {
     cursor: &'a Cursor,
-    /// Why the cursor may be missing, if it is.
-    excuse: Option<Cause>,
+    /// Why the cursor is missing. One that exists and is behind has lost data.
+    reason: MissingReason,
     /// The count after the last settled line, which is where the cursor belongs.
     settled: u64,
     notes: NoteWriter,
@@ -41,12 +39,12 @@ struct Slot<'a> {
 impl<'a> Comparison<'a> {
     pub(super) fn new(
         cursors: &'a [Cursor],
-        excuses: &[Option<Cause>],
+        reasons: &[MissingReason],
         choice: Option<Unknown>,
     ) -> Self {
-        let slot = |(cursor, excuse): (&'a Cursor, &Option<Cause>)| Slot {
+        let slot = |(cursor, reason): (&'a Cursor, &MissingReason)| Slot {
             cursor,
-            excuse: excuse.filter(|_| !cursor.exists),
+            reason: if cursor.exists { MissingReason::Lost } else { *reason },
             settled: 0,
             notes: cursor.note_writer(cursors.len()),
             first_unsettled: None,
@@ -54,7 +52,7 @@ impl<'a> Comparison<'a> {
             has_line_in_doubt: false,
         };
         Self {
-            slots: cursors.iter().zip(excuses).map(slot).collect(),
+            slots: cursors.iter().zip(reasons).map(slot).collect(),
             choice,
             ahead: cursors.iter().map(|cursor| cursor.position).sum(),
             learnt: 0,
@@ -73,10 +71,11 @@ impl<'a> Comparison<'a> {
             slot.applied(unit, rows, self.choice);
         } else if !was_settled {
             slot.not_applied(rows);
-        } else if matches!(slot.excuse, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) {
+        } else if slot.reason.spares_data() {
             self.has_lapsed = true;
         } else {
-            rows.iter_mut().for_each(|row| *row = Row::lost(row.attempts, slot.excuse.is_none()));
+            rows.iter_mut()
+                .for_each(|row| *row = Row::lost(row.attempts, slot.reason == MissingReason::Lost));
         }
         if self.choice == Some(Unknown::Skip) {
             rows.iter_mut().for_each(|row| row.skipped |= row.is_beyond_proof());
@@ -87,22 +86,21 @@ impl<'a> Comparison<'a> {
     }
 
     /// The changes that put each cursor where the journal has it.
-    pub(super) fn repairs(mut self) -> Vec<Repair> {
-        let repair = |(number, slot): (u16, &mut Slot<'_>)| {
-            let Cursor { exists, position, notes_text, .. } = slot.cursor;
+    pub(super) fn repairs(self) -> Vec<CursorUpdate> {
+        let mut repairs = Vec::new();
+        for (number, mut slot) in (0..).zip(self.slots) {
+            let cursor = slot.cursor;
             // Once a cursor exists, its absence shows that it was lost, so a line in doubt can be resent.
-            let is_needed = slot.settled > *position || (slot.has_line_in_doubt && !exists);
-            is_needed.then(|| {
-                let fields = vec![
-                    ("format", FORMAT.to_owned()),
-                    ("position", slot.settled.to_string()),
-                    ("released", slot.settled.to_string()),
-                    ("notes", notes_text.clone() + &slot.notes.take()),
-                ];
-                (number, if *exists { position.to_string() } else { "missing".to_owned() }, fields)
-            })
-        };
-        (0..).zip(&mut self.slots).filter_map(repair).collect()
+            if slot.settled > cursor.position || (slot.has_line_in_doubt && !cursor.exists) {
+                let notes = cursor.notes_text.clone() + &slot.notes.take();
+                repairs.push((
+                    number,
+                    cursor.unmoved(),
+                    CursorFields::released_at(slot.settled, notes),
+                ));
+            }
+        }
+        repairs
     }
 }
 
@@ -127,7 +125,7 @@ impl Slot<'_> {
             // A line cannot have applied if one before it in its slot did not.
             let may_have_applied =
                 row.is_in_doubt() && !row.is_beyond_proof() && !self.has_open_line;
-            if let Some(cause) = self.excuse.filter(|_| may_have_applied) {
+            if let Some(cause) = self.reason.cause().filter(|_| may_have_applied) {
                 let text =
                     "the job's cursor may have expired or been evicted, so the server cannot tell";
                 *row = Row::unknown(row.attempts, cause, text);
@@ -158,6 +156,8 @@ impl Slot<'_> {
 
 #[cfg(test)]
 mod tests {
+    use MissingReason::{Evicted, Expired, Lost, Unverifiable};
+
     use super::super::merge::letters::{letters, rows};
     use super::*;
 
@@ -165,54 +165,54 @@ mod tests {
     fn compare(
         journal: &str,
         cursor: Option<(u64, u64)>,
-        excuse: Option<Cause>,
+        reason: MissingReason,
         choice: Option<Unknown>,
     ) -> String {
         let fields = cursor.map_or_else(Default::default, |(position, released)| {
             let notes = r#"[1,1,{"verdict":"failed","attempts":1}]"#;
-            [FORMAT, &position.to_string(), &released.to_string(), notes]
-                .map(|text| Some(text.to_owned()))
+            let fields = CursorFields::released_at(released, notes.to_owned());
+            CursorFields { position: Some(position), ..fields }
         });
         let (cursors, mut rows) = ([Cursor::parse(fields).unwrap()], rows(journal));
-        let mut comparison = Comparison::new(&cursors, &[excuse], choice);
+        let mut comparison = Comparison::new(&cursors, &[reason], choice);
         for (index, row) in (0..).zip(rows.rows.chunks_mut(1)) {
             comparison.unit(
                 &Unit { slot: 0, counts: index..index + 1, lines: 0..1, first_index: index },
                 row,
             );
         }
-        let moved = comparison.repairs().pop().map(|(_, _, fields)| format!(" -> {}", fields[1].1));
+        let moved = comparison
+            .repairs()
+            .pop()
+            .map(|(_, _, fields)| format!(" -> {}", fields.position.unwrap()));
         letters(&rows) + &moved.unwrap_or_default()
     }
 
     #[test]
     fn a_journal_that_is_behind_learns_from_the_cursor() {
-        assert_eq!(compare("NNNNNN", Some((5, 3)), None, None), "CFCUUN");
-        assert_eq!(compare("C??UUN", Some((4, 2)), None, None), "CFUUUN");
+        assert_eq!(compare("NNNNNN", Some((5, 3)), Lost, None), "CFCUUN");
+        assert_eq!(compare("C??UUN", Some((4, 2)), Lost, None), "CFUUUN");
     }
 
     #[test]
     fn lines_that_the_server_lost_wait_for_a_choice() {
-        assert_eq!(compare("CFCCUN", Some((2, 0)), None, None), "CF??UN");
-        assert_eq!(compare("CF??UN", Some((2, 0)), None, Some(Unknown::Resend)), "CF??UN");
-        assert_eq!(compare("CF??UN", Some((2, 0)), None, Some(Unknown::Skip)), "CFSSUN -> 4");
-        assert_eq!(compare("CF", None, None, None), "??");
+        assert_eq!(compare("CFCCUN", Some((2, 0)), Lost, None), "CF??UN");
+        assert_eq!(compare("CF??UN", Some((2, 0)), Lost, Some(Unknown::Resend)), "CF??UN");
+        assert_eq!(compare("CF??UN", Some((2, 0)), Lost, Some(Unknown::Skip)), "CFSSUN -> 4");
+        assert_eq!(compare("CF", None, Lost, None), "??");
     }
 
     #[test]
-    fn only_expiry_or_eviction_excuses_a_cursor_and_only_a_missing_one() {
-        assert_eq!(compare("CFN", None, Some(Cause::ReceiptEvicted), None), "CFN -> 2");
-        assert_eq!(compare("CFN", None, Some(Cause::ReceiptUnverifiable), None), "??N");
-        assert_eq!(compare("CFN", Some((1, 0)), Some(Cause::ReceiptExpired), None), "C?N");
+    fn the_journal_replaces_only_a_cursor_that_has_expired_or_was_evicted() {
+        assert_eq!(compare("CFN", None, Evicted, None), "CFN -> 2");
+        assert_eq!(compare("CFN", None, Unverifiable, None), "??N");
+        assert_eq!(compare("CFN", Some((1, 0)), Expired, None), "C?N");
     }
 
     #[test]
     fn a_line_in_flight_is_resent_only_if_a_missing_cursor_is_proof() {
-        assert_eq!(compare("UN", None, None, None), "UN -> 0");
-        assert_eq!(compare("CUNU", None, Some(Cause::ReceiptExpired), None), "C?NU -> 1");
-        assert_eq!(
-            compare("CUNU", None, Some(Cause::ReceiptExpired), Some(Unknown::Skip)),
-            "CSNU -> 2"
-        );
+        assert_eq!(compare("UN", None, Lost, None), "UN -> 0");
+        assert_eq!(compare("CUNU", None, Expired, None), "C?NU -> 1");
+        assert_eq!(compare("CUNU", None, Expired, Some(Unknown::Skip)), "CSNU -> 2");
     }
 }

@@ -1,6 +1,8 @@
 //! Lets a job go on with a file in which only the lines that failed without effect have changed.
 
-use verdis::{Sequence, Verdict};
+use crate::record::missing_reasons;
+use verdis::Verdict;
+use verdis::internal::CursorStore;
 
 use super::open::{RunJob, Step};
 use super::spec::Spec;
@@ -93,14 +95,12 @@ impl RunJob<'_> {
         if progress.is_migrating || self.applied_under(cursor_name).await? == self.run.operations {
             return Ok(());
         }
-        if let Some(ticket) = &progress.ticket {
-            let excuses = self.run.client.resume_sequence(ticket)?.excuses().await?;
-            let has_lapsed = |cause: &_| {
-                matches!(cause, verdis::Cause::ReceiptExpired | verdis::Cause::ReceiptEvicted)
-            };
-            if excuses.iter().flatten().any(has_lapsed) {
-                return Ok(());
-            }
+        if missing_reasons(&self.run.client, progress.ticket.as_deref())
+            .await?
+            .iter()
+            .any(|it| it.spares_data())
+        {
+            return Ok(());
         }
         Err(Error::refused(format_args!(
             "the server is behind the journal of the job {}; run the job with the file as it was, and then retry with the corrected one",
@@ -110,8 +110,7 @@ impl RunJob<'_> {
 
     /// How many operations the cursors of this name count.
     pub(super) async fn applied_under(&self, cursor_name: &str) -> Result<u64, Error> {
-        let sequence = Sequence::named(&self.run.client, cursor_name).await?;
-        let cursors = sequence.read_cursors(&self.slots(), ["position"]).await?;
-        Ok(cursors.into_iter().filter_map(|(_, [position])| position?.parse::<u64>().ok()).sum())
+        let store = CursorStore::begin(&self.run.client, cursor_name).await?;
+        Ok(store.total_position().await?.unwrap_or(0))
     }
 }

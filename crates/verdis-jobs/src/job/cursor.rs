@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use verdis::internal::{CursorFields, Expected};
+
 use super::notes::{NoteWriter, Notes};
 use crate::Error;
 use crate::chunk::Chunk;
@@ -12,9 +14,6 @@ use crate::chunk::Chunk;
 /// The bytes of notes that a single server's cursor may hold, and each of a Cluster's.
 const NOTE_BYTES: usize = 64 << 10;
 const NOTE_BYTES_PER_SLOT: usize = 2 << 10;
-
-pub(super) const FORMAT: &str = "2";
-pub(super) const FIELDS: [&str; 4] = ["format", "position", "released", "notes"];
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cursor {
@@ -28,22 +27,23 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// Reads the values of [`FIELDS`].
-    pub(super) fn parse(
-        [format, position, released, notes]: [Option<String>; 4],
-    ) -> Result<Self, Error> {
-        if format.as_ref().is_some_and(|format| format != FORMAT) {
+    pub(super) fn parse(fields: CursorFields) -> Result<Self, Error> {
+        if fields.format.is_some_and(|format| format != CursorFields::JOB_FORMAT) {
             return Err(Error::refused("a newer Verdis wrote the job's cursor; upgrade Verdis"));
         }
-        let count = |text: Option<String>| text.and_then(|text| text.parse().ok()).unwrap_or(0);
-        let notes_text = notes.unwrap_or_default();
+        let notes_text = fields.notes.unwrap_or_default();
         Ok(Self {
-            exists: format.is_some(),
-            position: count(position),
-            released: count(released),
+            exists: fields.format.is_some(),
+            position: fields.position.unwrap_or(0),
+            released: fields.released.unwrap_or(0),
             notes: Notes::parse(&notes_text)?,
             notes_text,
         })
+    }
+
+    /// The condition of an update that must fail if the cursor has moved since it was read.
+    pub(super) fn unmoved(&self) -> Expected {
+        if self.exists { Expected::At(self.position) } else { Expected::Missing }
     }
 
     /// `slots` is the number of cursors that the job can have.

@@ -4,9 +4,10 @@
 //! header. A job counts the rows that are sent, so it cannot change rules half-way. Nothing stored names
 //! the rules, but a job is known by the rows that it leaves out, and those tell.
 
-use verdis::{ReceiptId, Sequence};
+use verdis::ReceiptId;
+use verdis::internal::CursorStore;
 
-use super::name::old_record_name;
+use super::name::previous_job;
 use super::spec::{Spec, stored_spec};
 use crate::Error;
 use crate::check::Run;
@@ -97,15 +98,8 @@ impl Run {
             return Ok(found.record.commands == self.identity.commands);
         }
         let name = spec.old_cursor_name(&job.name);
-        let record = old_record_name(&job.name, job.target.database);
-        let latest =
-            Sequence::unsurveyed(&self.client, &record).read_cursors(&[0], ["job"]).await?;
-        if latest.iter().any(|(_, [latest])| latest.as_ref() == Some(&name)) {
-            return Ok(true);
-        }
-        let slots = Vec::from_iter(0..if self.client.is_cluster().await? { 16384 } else { 1 });
-        let cursors = Sequence::unsurveyed(&self.client, &name);
-        let positions = cursors.read_cursors(&slots, ["position"]).await?;
-        Ok(positions.iter().any(|(_, [position])| position.is_some()))
+        let previous = previous_job(&self.client, &job.name, job.target.database).await?;
+        Ok(previous.is_some_and(|previous| previous.cursor_name == name)
+            || CursorStore::named(&self.client, &name).total_position().await?.is_some())
     }
 }

@@ -1,6 +1,7 @@
 //! A job's part in the server's record: what it writes there, and what it learns of missing cursors.
 
 use verdis::Cause;
+use verdis::internal::MissingReason;
 
 use super::open::RunJob;
 use super::progress::{Progress, Recorded};
@@ -26,15 +27,13 @@ pub(super) enum Evidence {
 }
 
 impl Evidence {
-    pub(super) fn weigh(self, excuse: Option<Cause>) -> Option<Cause> {
-        match (self, excuse) {
-            (Self::CursorsFlushed, _) => Some(Cause::ReceiptEvicted),
-            (Self::PartlyFlushed, _)
-            | (Self::Behind, Some(Cause::ReceiptExpired))
-            | (Self::Gone, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) => {
-                Some(Cause::ReceiptUnverifiable)
-            }
-            _ => excuse,
+    pub(super) fn weigh(self, reason: MissingReason) -> MissingReason {
+        match self {
+            Self::CursorsFlushed => MissingReason::Evicted,
+            Self::PartlyFlushed => MissingReason::Unverifiable,
+            Self::Behind if reason == MissingReason::Expired => MissingReason::Unverifiable,
+            Self::Gone if reason.spares_data() => MissingReason::Unverifiable,
+            _ => reason,
         }
     }
 

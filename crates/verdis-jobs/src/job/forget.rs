@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use verdis::internal::CursorStore;
 use verdis::redis::aio::ConnectionLike;
-use verdis::{Cause, Client, Sequence};
+use verdis::{Cause, Client};
 
 use super::name::{old_record_name, old_record_prefix};
 use super::retry::RETRIES_SUFFIX;
@@ -42,15 +43,14 @@ impl Trace {
     /// `client` must have the job's target and prefix.
     pub async fn remove(&self, client: &Client) -> Result<(), Error> {
         for name in &self.names {
-            Sequence::remove_cursors(client, name).await?;
-            Sequence::remove_cursors(client, &format!("{name}{RETRIES_SUFFIX}")).await?;
+            CursorStore::named(client, name).remove().await?;
+            CursorStore::named(client, &format!("{name}{RETRIES_SUFFIX}")).remove().await?;
         }
         // Another job of this name may have the records.
         let record = old_record_name(&self.job, self.target.database);
-        let latest = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
-        if latest.iter().any(|(_, [job])| job.as_ref().is_some_and(|job| self.names.contains(job)))
-        {
-            Sequence::remove_cursors(client, &record).await?;
+        let previous = CursorStore::named(client, &record).previous_job().await?;
+        if previous.is_some_and(|previous| self.names.contains(&previous.cursor_name)) {
+            CursorStore::named(client, &record).remove().await?;
         }
         remove_records(client, &self.job, |commands| {
             self.commands.iter().any(|own| own == commands)
@@ -62,7 +62,7 @@ impl Trace {
     /// Removes the record of this name, and the cursors of every job that has had it, but for those of
     /// other databases. Returns whether there were any.
     pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
-        let mut names = match Sequence::find_cursors(client, &cursor_prefix(job)).await {
+        let mut names = match CursorStore::named(client, &cursor_prefix(job)).scan_names().await {
             // The record names the cursors that count.
             Err(error) if error.cause() == Cause::Denied => BTreeSet::new(),
             names => names?,
@@ -71,9 +71,8 @@ impl Trace {
         let is_other_record =
             |name: &String| name.starts_with(&old_record_prefix(job)) && *name != own_record;
         for record in Vec::from_iter(names.extract_if(.., is_other_record)) {
-            let found = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
-            for other in found.iter().filter_map(|(_, [job])| job.as_ref()) {
-                names.retain(|name| !name.starts_with(other));
+            if let Some(other) = CursorStore::named(client, &record).previous_job().await? {
+                names.retain(|name| !name.starts_with(&other.cursor_name));
             }
         }
         let database = client.get_db();
@@ -83,7 +82,7 @@ impl Trace {
             names.extend([format!("{cursors}{RETRIES_SUFFIX}"), cursors]);
         }
         for name in &names {
-            Sequence::remove_cursors(client, name).await?;
+            CursorStore::named(client, name).remove().await?;
         }
         Ok(remove_records(client, job, |_| true).await? || !names.is_empty())
     }

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use verdis::{Client, ClientBuilder, Receipts, Sequence};
+use verdis::internal::{CursorStore, MissingReason};
+use verdis::{Client, ClientBuilder, Receipts};
 
 use super::progress::{Progress, Recorded};
 use super::spec::Spec;
-use crate::record::{Damage, RecordStore, can_evict_any_key};
+use crate::record::{Damage, RecordStore, can_evict_any_key, missing_reasons};
 use crate::servers::PATIENCE;
 use crate::state::{JobKind, State};
 use crate::{Error, ErrorKind, Target};
@@ -71,17 +72,19 @@ async fn is_lost(
         _ => {}
     }
     if let Some(ticket) = progress.ticket.as_ref().filter(|_| !spec.has_ids) {
-        let slots = Vec::from_iter(0..if is_cluster { 16_384 } else { 1 });
-        let cursors = Sequence::unsurveyed(client, &spec.cursor_name(name));
-        let positions = cursors.read_cursors(&slots, ["position"]).await?.into_iter();
-        let applied: u64 = positions.filter_map(|(_, [text])| text?.parse::<u64>().ok()).sum();
+        let store = CursorStore::named(client, &spec.cursor_name(name));
+        let applied = store.total_position().await?.unwrap_or(0);
         // Of a job of an earlier release, only a total loss shows.
         let is_behind = match spec.commands {
             Some(_) if applied == spec.operations => return Ok(false),
             Some(_) => true,
             None => applied == 0 && progress.reached > 0,
         };
-        if is_behind && client.resume_sequence(ticket)?.excuses().await?.iter().all(Option::is_none)
+        if is_behind
+            && missing_reasons(client, Some(ticket))
+                .await?
+                .iter()
+                .all(|it| *it == MissingReason::Lost)
         {
             return Ok(true);
         }

@@ -4,6 +4,7 @@
 //! knows all that they did, and cursors of format 2 are set from it.
 
 use verdis::Cause;
+use verdis::internal::JobBatch;
 
 use super::merge::merge;
 use super::open::{RunJob, Step};

@@ -1,6 +1,7 @@
 //! Holds a job against what the server knows of its name, before anything is sent.
 
-use verdis::{Cause, Client, Sequence};
+use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
+use verdis::{Cause, Client};
 
 use super::open::RunJob;
 use super::spec::{cursor_prefix, needs_same_bytes, stored_spec};
@@ -19,6 +20,14 @@ pub(super) fn old_record_prefix(job: &str) -> String {
     format!("{}latest-", cursor_prefix(job))
 }
 
+pub(super) async fn previous_job(
+    client: &Client,
+    job: &str,
+    database: i64,
+) -> Result<Option<PreviousJob>, Error> {
+    Ok(CursorStore::named(client, &old_record_name(job, database)).previous_job().await?)
+}
+
 /// Whether a job goes under cursors or receipts. One that began without them finishes so.
 pub(crate) async fn applies_once(client: &Client, options: &Options) -> bool {
     match options.job.as_ref().and_then(stored_spec) {
@@ -30,8 +39,8 @@ pub(crate) async fn applies_once(client: &Client, options: &Options) -> bool {
 /// Runs a script that writes nothing. Any other error is left for the run itself to meet.
 async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
     let probe = async {
-        let sequence = Sequence::named(client, "probe").await?;
-        sequence.set_cursors(&[(0, "any".to_owned(), vec![("position", "0".to_owned())])]).await
+        let fields = CursorFields { position: Some(0), ..CursorFields::default() };
+        CursorStore::begin(client, "probe").await?.update([(0, Expected::Present, fields)]).await
     };
     probe.await.err().filter(|error| {
         error.cause() == Cause::Unsupported
@@ -150,16 +159,10 @@ impl RunJob<'_> {
     async fn consult_old_record(&mut self) -> Result<(), Error> {
         let (run, name) = (self.run, &self.options.name);
         let old_name = self.spec.old_cursor_name(name);
-        let read = async |name: &str, fields| {
-            let cursors = Sequence::unsurveyed(&run.client, name).read_cursors(&[0], fields).await;
-            Ok::<_, Error>(cursors?.pop().unwrap_or_default().1)
-        };
-        let [format, job, state] =
-            read(&old_record_name(name, run.options.database), ["format", "job", "state"]).await?;
-        let [position, ..] = read(&old_name, ["position", "format", "released"]).await?;
-        let latest =
-            job.filter(|_| format.as_deref() == Some("1") && state.as_deref() != Some("unused"));
-        if position.is_some() || latest.as_ref() == Some(&old_name) {
+        let previous = previous_job(&run.client, name, run.options.database).await?;
+        let previous = previous.filter(|previous| previous.has_run);
+        let position = CursorStore::named(&run.client, &old_name).read(0).await?.position;
+        if position.is_some() || previous.as_ref().is_some_and(|it| it.cursor_name == old_name) {
             if !run.options.once {
                 return Err(Error::refused(format_args!(
                     "the job {name} has run with scripts, and needs them to go on"
@@ -170,8 +173,9 @@ impl RunJob<'_> {
                 let why = "the job has run, and the server no longer knows how far it came";
                 self.others = Some(why.to_owned());
             }
-        } else if latest.is_some() && !(run.options.retries_failed && run.options.uses_receipts()) {
-            let is_finished = state.as_deref() != Some("unfinished");
+        } else if let Some(PreviousJob { is_finished, .. }) = previous
+            && !(run.options.retries_failed && run.options.uses_receipts())
+        {
             return Err(needs_same_bytes(&run.refuse_other_commands(name, is_finished, None)));
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! A job under cursors: compares the journal with the cursors, sends what is left, and compares again.
 
-use verdis::Sequence;
+use verdis::internal::CursorStore;
 
 use super::cursor::Counter;
 use super::open::RunJob;
@@ -24,7 +24,7 @@ impl RunJob<'_> {
         let mut choice = self.options.unknown;
         let (mut halt, mut before, mut idle_passes, mut has_sent) = (None, None, 0, false);
         loop {
-            let (sequence, cursors) = self.reconcile(choice, on_event).await?;
+            let (store, cursors) = self.reconcile(choice, on_event).await?;
             let settled = self.totals()?.settled();
             // Another process that moves the cursors is progress too.
             let now = (settled, cursors.iter().map(|cursor| cursor.position).sum::<u64>());
@@ -43,7 +43,7 @@ impl RunJob<'_> {
             }
             self.record_start(on_event).await?;
             let mut pass = Cursors {
-                sequence,
+                store,
                 counter: Counter::new(cursors.len()),
                 parts: Parts::new(&cursors),
             };
@@ -66,7 +66,7 @@ impl RunJob<'_> {
         let mut moved = None;
         for cursors in [self.cursor_name(), self.spec.old_cursor_name(name)] {
             moved =
-                moved.or(Sequence::unsurveyed(&self.run.client, &cursors).moved_cursor().await?);
+                moved.or(CursorStore::named(&self.run.client, &cursors).moved_position().await?);
         }
         let Some(applied) = moved else { return Ok(()) };
         let way_on = match self.line_after(applied)? {
@@ -105,8 +105,6 @@ impl RunJob<'_> {
 async fn holds(pass: &Cursors) -> Result<bool, Error> {
     let expected: std::collections::HashMap<_, _> = pass.parts.expected().collect();
     let slots = Vec::from_iter(expected.keys().copied());
-    let cursors = pass.sequence.read_cursors(&slots, ["position"]).await?;
-    Ok(cursors.into_iter().all(|(slot, [position])| {
-        position.and_then(|text| text.parse::<u64>().ok()).as_ref() >= expected.get(&slot)
-    }))
+    let positions = pass.store.positions(&slots).await?;
+    Ok(positions.iter().all(|(slot, position)| position.as_ref() >= expected.get(slot)))
 }

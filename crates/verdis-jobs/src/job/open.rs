@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-use verdis::{Sequence, Verdict};
+use verdis::Verdict;
+use verdis::internal::CursorStore;
 
 use super::journal::Journal;
 use super::progress::Progress;
@@ -99,10 +100,10 @@ impl<'a> RunJob<'a> {
     /// A Cluster takes a script call for each slot of a chunk, so there a chunk has several lines per
     /// slot. It stays small if the user has asked for small steps, or if a cursor can be evicted, which
     /// would leave its lines of the chunk unknown.
-    fn chunk_size(&self, sequence: Option<&Sequence>) -> (usize, usize) {
+    fn chunk_size(&self, store: Option<&CursorStore>) -> (usize, usize) {
         let options = &self.run.options;
         let is_paced = options.rate.is_some() || options.max_errors.is_some();
-        let is_safe = sequence.is_some_and(|sequence| !sequence.server_evicts());
+        let is_safe = store.is_some_and(|store| !store.server_evicts());
         if self.is_cluster && is_safe && !is_paced && options.window >= DEFAULT_WINDOW {
             CLUSTER_CHUNK
         } else {
@@ -110,12 +111,12 @@ impl<'a> RunJob<'a> {
         }
     }
 
-    /// The file's chunks, cut as the journal has them, and after that to suit the cursors of `sequence`.
+    /// The file's chunks, cut as the journal has them, and after that to suit the cursors of `store`.
     pub(super) fn steps(
         &self,
-        sequence: Option<&Sequence>,
+        store: Option<&CursorStore>,
     ) -> Result<impl Iterator<Item = Result<Step, Error>> + use<'_, 'a>, Error> {
-        let (mut chunker, size) = (self.run.chunker()?, self.chunk_size(sequence));
+        let (mut chunker, size) = (self.run.chunker()?, self.chunk_size(store));
         let mut is_journaled = true;
         let mut step = move |number| {
             let rows = if is_journaled { self.journal().read(number)? } else { None };

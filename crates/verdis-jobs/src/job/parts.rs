@@ -1,14 +1,10 @@
 //! Divides a job's chunks into the parts that each cursor takes, and lets go of old receipts. No I/O.
 
-use serde_json::{Value, json};
+use verdis::internal::{JobHeader, JobPart, Release};
 
 use super::cursor::{Cursor, Unit};
 use super::notes::NoteWriter;
 use crate::row::Row;
-
-/// A slot, the count before the part, its operations in the batch and what else its call says, as
-/// `Sequence::join` takes them.
-pub(super) type Part = (u16, u64, Vec<usize>, Value);
 
 /// What one pass over the file knows of each slot.
 pub(super) struct Parts(Vec<Slot>);
@@ -39,19 +35,22 @@ impl Parts {
     }
 
     /// The parts of a batch that consists of `units`.
-    pub(super) fn divide<'a>(&mut self, units: impl Iterator<Item = &'a Unit>) -> Vec<Part> {
-        let (mut parts, mut indexes) = (Vec::<Part>::new(), 0..);
+    pub(super) fn divide<'a>(&mut self, units: impl Iterator<Item = &'a Unit>) -> Vec<JobPart> {
+        let (mut parts, mut indexes) = (Vec::<JobPart>::new(), 0..);
         for Unit { slot: number, counts, .. } in units {
             let slot = &mut self.0[usize::from(*number)];
-            let follows = parts.get(slot.latest).is_some_and(|(other, previous, ops, _)| {
-                other == number && previous + ops.len() as u64 == counts.start
+            let follows = parts.get(slot.latest).is_some_and(|part| {
+                part.slot == *number && part.previous + part.operations.len() as u64 == counts.start
             });
             // One call either recalls lines that have applied or runs new ones.
             if !follows || counts.start == slot.position {
                 slot.latest = parts.len();
-                parts.push((*number, counts.start, Vec::new(), slot.header(counts.start)));
+                let previous = counts.start;
+                let header = slot.header(previous);
+                parts.push(JobPart { slot: *number, previous, operations: Vec::new(), header });
             }
-            parts[slot.latest].2.extend(counts.clone().zip(&mut indexes).map(|(_, index)| index));
+            let own = indexes.by_ref().take((counts.end - counts.start) as usize);
+            parts[slot.latest].operations.extend(own);
         }
         parts
     }
@@ -95,17 +94,12 @@ impl Parts {
 }
 
 impl Slot {
-    fn header(&mut self, previous: u64) -> Value {
-        let mut header = json!({});
-        if previous == 0 && !self.existed {
-            header["opens"] = true.into();
-        }
+    fn header(&mut self, previous: u64) -> JobHeader {
+        let mut header = JobHeader { opens: previous == 0 && !self.existed, release: None };
         if self.released < self.settled {
-            header["after"] = std::mem::replace(&mut self.released, self.settled).into();
-            header["release"] = self.settled.into();
-            if let Some(notes) = Some(self.notes.take()).filter(|notes| !notes.is_empty()) {
-                header["notes"] = notes.into();
-            }
+            let notes = self.notes.take();
+            header.release = Some(Release { after: self.released, through: self.settled, notes });
+            self.released = self.settled;
         }
         header
     }

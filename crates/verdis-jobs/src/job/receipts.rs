@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use verdis::{Cause, Receipt, Sequence, Verdict};
+use verdis::internal::{CursorStore, MissingReason, operation_slots};
+use verdis::{Receipt, Verdict};
 
 use super::entry::Evidence;
 use super::open::RunJob;
@@ -75,10 +76,10 @@ impl RunJob<'_> {
         let earlier = progress
             .receipts_ticket
             .as_ref()
-            .map(|ticket| client.resume_sequence(ticket))
+            .map(|ticket| CursorStore::resume(client, ticket))
             .transpose()?;
         // Every receipt that is renewed after this outlasts the new ticket.
-        let fresh = Sequence::named(client, &self.cursor_name()).await?;
+        let fresh = CursorStore::begin(client, &self.cursor_name()).await?;
         let (evidence, _) = self.evidence().await?;
         let is_open_to_doubt =
             |row: &Row| !row.lapsed || evidence.shows_loss() || evidence == Evidence::PartlyFlushed;
@@ -96,25 +97,25 @@ impl RunJob<'_> {
             let units: Vec<_> = chunk.units().filter(was_sent).filter_map(identify).collect();
             let receipts = self.run.receipts(chunk, &units).await?;
             // Asked after the receipts, so that one which has only just expired is excused too.
-            let (excuses, slots) = match &earlier {
+            let (reasons, slots) = match &earlier {
                 Some(earlier) if !receipts.iter().all(shows_a_run) => {
-                    (earlier.excuses().await?, earlier.slots(&chunk.batch).await?)
+                    (earlier.missing_reasons().await?, operation_slots(client, &chunk.batch).await?)
                 }
                 _ => Default::default(),
             };
             for ((lines, _), receipt) in units.into_iter().zip(receipts) {
                 let slot =
                     slots.get(chunk.lines[lines.start].index).map_or(0, |slot| usize::from(*slot));
-                let excuse = excuses.get(slot).copied().unwrap_or(Some(Cause::ReceiptUnverifiable));
+                let reason = reasons.get(slot).copied().unwrap_or(MissingReason::Unverifiable);
                 let has_lapsed = rows[lines.start].lapsed;
-                let excuse =
-                    evidence.weigh(if has_lapsed { Some(Cause::ReceiptExpired) } else { excuse });
+                let reason =
+                    evidence.weigh(if has_lapsed { MissingReason::Expired } else { reason });
                 let (lines, rows) = (&chunk.lines[lines.clone()], &mut rows[lines]);
                 // A receipt of no effect may have replaced a lost one, and then it ends no doubt. It is
                 // also what a server has that has lost a retry.
                 let needs_proof = lines.iter().zip(&*rows).any(|(line, row)| {
                     row.is_beyond_proof()
-                        || (row.is_in_doubt() && excuse.is_some())
+                        || (row.is_in_doubt() && reason != MissingReason::Lost)
                         || (line.role == Role::Command
                             && matches!(row.verdict, Verdict::Confirmed | Verdict::Unmet))
                 });
@@ -123,7 +124,7 @@ impl RunJob<'_> {
                     Some(receipt) => {
                         with_receipt(rows, &receipt, self.run.options.keeps_values, choice)
                     }
-                    None => without_receipt(rows, excuse),
+                    None => without_receipt(rows, reason),
                 }
                 if choice == Some(Unknown::Skip) {
                     rows.iter_mut().for_each(|row| row.skipped |= row.is_beyond_proof());
@@ -152,17 +153,18 @@ fn with_receipt(rows: &mut [Row], receipt: &Receipt, keeps_values: bool, choice:
 }
 
 /// A unit that has applied keeps its verdicts if its receipt is gone for a reason that spares its data.
-fn without_receipt(rows: &mut [Row], excuse: Option<Cause>) {
+fn without_receipt(rows: &mut [Row], reason: MissingReason) {
     let has_applied = rows.iter().all(Row::is_settled)
         && rows.iter().any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect());
-    let has_lapsed =
-        has_applied && matches!(excuse, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted));
+    let has_lapsed = has_applied && reason.spares_data();
     for row in rows {
         if has_lapsed {
             row.lapsed = true;
         } else if has_applied {
-            row.replace(Row::lost(row.attempts, excuse.is_none()));
-        } else if let Some(cause) = excuse.filter(|_| row.is_in_doubt() && !row.is_beyond_proof()) {
+            row.replace(Row::lost(row.attempts, reason == MissingReason::Lost));
+        } else if let Some(cause) =
+            reason.cause().filter(|_| row.is_in_doubt() && !row.is_beyond_proof())
+        {
             let text = "their receipts may have expired or been evicted, so the server cannot tell";
             row.replace(Row::unknown(row.attempts, cause, text));
         }

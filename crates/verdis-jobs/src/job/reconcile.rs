@@ -3,10 +3,10 @@
 //! Slot 0's cursor also holds the job's `ticket`, and on a Cluster how far it may have
 //! `reached`. With those, a run that has no journal can judge the cursors that are missing.
 
-use verdis::{Cause, Sequence};
+use verdis::internal::{CursorFields, CursorStore, Expected, MissingReason, operation_slots};
 
 use super::compare::Comparison;
-use super::cursor::{Counter, Cursor, FIELDS, FORMAT};
+use super::cursor::{Counter, Cursor};
 use super::entry::doubt;
 use super::open::RunJob;
 use super::progress::Progress;
@@ -17,18 +17,17 @@ use crate::outcome::{Event, Notice, OnEvent};
 use crate::record::can_evict_any_key;
 use crate::row::Row;
 
-const CLUSTER_SLOTS: u16 = 16_384;
 /// Another process, or a very short lifetime, can keep undoing the repairs.
 const ROUNDS: u32 = 3;
 
 /// What the server holds of a job.
 pub(super) struct Survey {
-    pub(super) sequence: Sequence,
+    pub(super) store: CursorStore,
     pub(super) cursors: Vec<Cursor>,
-    /// The sequence under which the cursors were last seen.
-    earlier: Option<Sequence>,
+    /// The baseline under which the cursors were last seen.
+    earlier: Option<CursorStore>,
     /// For each slot, why its cursor may be missing.
-    pub(super) excuses: Vec<Option<Cause>>,
+    pub(super) reasons: Vec<MissingReason>,
     /// No process has sent a line from this index on, as far as the cursors tell.
     pub(super) reached: u64,
     /// The server's record vouches for the whole file.
@@ -42,55 +41,47 @@ impl RunJob<'_> {
         &self,
         choice: Option<Unknown>,
         on_event: OnEvent<'_>,
-    ) -> Result<(Sequence, Vec<Cursor>), Error> {
+    ) -> Result<(CursorStore, Vec<Cursor>), Error> {
         let mut round = 1;
         loop {
-            let (sequence, cursors, is_repaired) = self.compare(choice, on_event).await?;
+            let (store, cursors, is_repaired) = self.compare(choice, on_event).await?;
             if !is_repaired || round == ROUNDS {
-                return Ok((sequence, cursors));
+                return Ok((store, cursors));
             }
             round += 1;
         }
     }
 
-    /// The slots in which the job can have a cursor.
-    pub(super) fn slots(&self) -> Vec<u16> {
-        Vec::from_iter(0..if self.is_cluster { CLUSTER_SLOTS } else { 1 })
-    }
-
     /// Reads the cursors, and writes nothing.
     pub(super) async fn survey(&self, progress: &Progress) -> Result<Survey, Error> {
-        let (client, slots) = (&self.run.client, self.slots());
+        let client = &self.run.client;
         // Counted before the cursors are read, so that no eviction of one goes unseen.
-        let sequence = Sequence::named(client, &self.cursor_name()).await?;
-        let mut cursors = vec![Cursor::default(); slots.len()];
-        for (slot, fields) in sequence.read_cursors(&slots, FIELDS).await? {
-            cursors[usize::from(slot)] = Cursor::parse(fields)?;
-        }
-        let first = sequence.read_cursors(&[0], ["ticket", "reached"]).await?;
-        let [ticket, reached] = first.into_iter().next().unwrap_or_default().1;
-        let mut reached = reached.and_then(|text| text.parse().ok()).unwrap_or(0);
+        let store = CursorStore::begin(client, &self.cursor_name()).await?;
+        let cursors = store.read_all().await?.into_iter().map(Cursor::parse);
+        let cursors = cursors.collect::<Result<Vec<_>, _>>()?;
+        let CursorFields { ticket, reached, .. } = store.read(0).await?;
+        let mut reached = reached.unwrap_or(0);
         let is_known = cursors.iter().any(|cursor| cursor.exists);
         let earlier = progress.ticket.clone().or(ticket);
-        let earlier = earlier.map(|ticket| client.resume_sequence(&ticket)).transpose()?;
-        let mut excuses = match &earlier {
-            _ if progress.is_migrating => vec![Some(Cause::ReceiptExpired); slots.len()],
-            Some(earlier) => earlier.excuses().await?,
+        let earlier = earlier.map(|ticket| CursorStore::resume(client, &ticket)).transpose()?;
+        let mut reasons = match &earlier {
+            _ if progress.is_migrating => vec![MissingReason::Expired; cursors.len()],
+            Some(earlier) => earlier.missing_reasons().await?,
             // Without slot 0's cursor, nothing says how far the job came, or why a cursor is missing.
             None if is_known => {
                 reached = self.run.lines;
-                vec![Some(Cause::ReceiptUnverifiable); slots.len()]
+                vec![MissingReason::Unverifiable; cursors.len()]
             }
             // Lines were sent, and the ticket went with the damaged part of the state file.
-            None if progress.reached > 0 => vec![Some(Cause::ReceiptUnverifiable); slots.len()],
-            None => vec![None; slots.len()],
+            None if progress.reached > 0 => vec![MissingReason::Unverifiable; cursors.len()],
+            None => vec![MissingReason::Lost; cursors.len()],
         };
         let (evidence, found) = self.evidence().await?;
-        for excuse in &mut excuses {
-            *excuse = evidence.weigh(*excuse);
+        for reason in &mut reasons {
+            *reason = evidence.weigh(*reason);
         }
         let is_recorded = found.is_some_and(|found| found.vouched().is_some());
-        Ok(Survey { sequence, cursors, earlier, excuses, reached, is_recorded })
+        Ok(Survey { store, cursors, earlier, reasons, reached, is_recorded })
     }
 
     /// One round of [`reconcile`](Self::reconcile). The flag is set if it has changed a cursor.
@@ -98,12 +89,11 @@ impl RunJob<'_> {
         &self,
         choice: Option<Unknown>,
         on_event: OnEvent<'_>,
-    ) -> Result<(Sequence, Vec<Cursor>, bool), Error> {
+    ) -> Result<(CursorStore, Vec<Cursor>, bool), Error> {
         let mut progress = self.progress()?;
-        let Survey { mut sequence, mut cursors, earlier, excuses, reached, is_recorded } =
+        let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded } =
             self.survey(&progress).await?;
-        let (slots, is_new_here) =
-            (self.slots(), progress.ticket.is_none() && !progress.is_migrating);
+        let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
         // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.
         let unclear = self.others.as_ref().filter(|_| !cursors[0].exists);
         if reached > progress.announced {
@@ -112,12 +102,14 @@ impl RunJob<'_> {
         }
 
         let (mut comparison, mut counter) =
-            (Comparison::new(&cursors, &excuses, choice), Counter::new(slots.len()));
+            (Comparison::new(&cursors, &reasons, choice), Counter::new(cursors.len()));
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
                 return Ok(false);
             }
-            for unit in counter.units(chunk, &sequence.slots(&chunk.batch).await?) {
+            for unit in
+                counter.units(chunk, &operation_slots(&self.run.client, &chunk.batch).await?)
+            {
                 let rows = &mut rows[unit.lines.clone()];
                 if let Some(why) = unclear.filter(|_| !cursors[usize::from(unit.slot)].exists) {
                     doubt(rows, why);
@@ -144,39 +136,42 @@ impl RunJob<'_> {
         let is_over = is_finished && comparison.has_lapsed && !progress.is_migrating;
         let mut is_repaired = false;
         if is_over || (choice.is_none() && self.awaits_choice()?) {
-            sequence = earlier.unwrap_or(sequence);
+            store = earlier.unwrap_or(store);
         } else {
             let repairs = comparison.repairs();
             is_repaired = !repairs.is_empty();
-            sequence.set_cursors(&repairs).await?;
             cursors[0].exists |= repairs.first().is_some_and(|(slot, ..)| *slot == 0);
-            renew(&mut sequence, earlier.as_ref(), &cursors, progress.announced).await?;
+            store.update(repairs).await?;
+            renew(&mut store, earlier.as_ref(), &cursors, progress.announced).await?;
             (cursors[0].exists, progress.is_migrating) = (true, false);
         }
-        progress.ticket = Some(sequence.ticket());
+        progress.ticket = Some(store.ticket());
         progress.save(&self.job)?;
-        Ok((sequence, cursors, is_repaired))
+        Ok((store, cursors, is_repaired))
     }
 }
 
 /// Gives the cursors a full lifetime again, so that expiry excuses none for that long, and writes the
 /// job's ticket.
 async fn renew(
-    sequence: &mut Sequence,
-    earlier: Option<&Sequence>,
+    store: &mut CursorStore,
+    earlier: Option<&CursorStore>,
     cursors: &[Cursor],
     reached: u64,
 ) -> Result<(), Error> {
-    let format = || ("format", FORMAT.to_owned());
+    let mut fields =
+        CursorFields { format: Some(CursorFields::JOB_FORMAT), ..CursorFields::default() };
     let existing = (0..).zip(cursors).filter(|(_, cursor)| cursor.exists);
-    let touches: Vec<_> =
-        existing.map(|(slot, _)| (slot, "any".to_owned(), vec![format()])).collect();
-    if !sequence.set_cursors(&touches).await? {
-        earlier.inspect(|earlier| sequence.succeed(earlier));
+    let touches = existing.map(|(slot, _)| (slot, Expected::Present, fields.clone()));
+    if !store.update(touches).await?
+        && let Some(earlier) = earlier
+    {
+        store.keep_deadline_of(earlier);
     }
-    let mut record =
-        vec![format(), ("ticket", sequence.ticket()), ("reached", reached.to_string())];
-    record.extend((!cursors[0].exists).then(|| ("position", "0".to_owned())));
-    let expected = if cursors[0].exists { "any" } else { "missing" };
-    Ok(sequence.set_cursors(&[(0, expected.to_owned(), record)]).await.map(drop)?)
+    fields.ticket = Some(store.ticket());
+    fields.reached = Some(reached);
+    fields.position = (!cursors[0].exists).then_some(0);
+    let expected = if cursors[0].exists { Expected::Present } else { Expected::Missing };
+    store.update([(0, expected, fields)]).await?;
+    Ok(())
 }

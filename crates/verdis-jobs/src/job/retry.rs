@@ -3,7 +3,8 @@
 //! A cursor has passed such a line, so under cursors its retry goes under a receipt. All machines name that
 //! receipt alike, and each run looks for it, so the line applies once between them.
 
-use verdis::{ReceiptState, Sequence, Verdict};
+use verdis::internal::{CursorFields, CursorStore, Expected};
+use verdis::{ReceiptState, Verdict};
 
 use super::open::RunJob;
 use super::receipts::Ids;
@@ -128,22 +129,20 @@ impl RunJob<'_> {
     ) -> Result<Option<String>, Error> {
         let mut progress = self.progress()?;
         let record =
-            Sequence::named(&self.run.client, &format!("{cursor_name}{RETRIES_SUFFIX}")).await?;
-        let position = || ("position", "0".to_owned());
+            CursorStore::begin(&self.run.client, &format!("{cursor_name}{RETRIES_SUFFIX}")).await?;
+        let position = || CursorFields { position: Some(0), ..CursorFields::default() };
         let own = progress
             .retry_name
             .take()
             .or_else(|| creates.then(|| format!("retry-{:032x}", fastrand::u128(..))));
-        if let Some(name) = own.clone() {
-            record
-                .set_cursors(&[(0, "missing".to_owned(), vec![position(), ("name", name)])])
-                .await?;
+        if own.is_some() {
+            let fields = CursorFields { retry_name: own.clone(), ..position() };
+            record.update([(0, Expected::Missing, fields)]).await?;
         }
-        let [stored] = record.read_cursors(&[0], ["name"]).await?.pop().unwrap_or_default().1;
-        progress.retry_name = stored.or(own);
+        progress.retry_name = record.read(0).await?.retry_name.or(own);
         if progress.retry_name.is_some() {
             // This gives it a full lifetime again, as the cursors have got.
-            record.set_cursors(&[(0, "any".to_owned(), vec![position()])]).await?;
+            record.update([(0, Expected::Present, position())]).await?;
             progress.save(&self.job)?;
         }
         Ok(progress.retry_name)

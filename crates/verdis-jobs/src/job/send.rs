@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use verdis::{Cause, Sequence, Verdict};
+use verdis::internal::{
+    CursorFields, CursorStore, Expected, JobBatch, operation_keys, operation_slots,
+};
+use verdis::{Cause, Verdict};
 
 use super::claim::{Claim, UNSETTLED, removes_keys};
 use super::cursor::{Counter, Unit};
@@ -23,7 +26,7 @@ const ANNOUNCED_AHEAD: u64 = 8192;
 
 /// What a pass over the file needs under cursors.
 pub(super) struct Cursors {
-    pub(super) sequence: Sequence,
+    pub(super) store: CursorStore,
     pub(super) counter: Counter,
     pub(super) parts: Parts,
 }
@@ -101,7 +104,7 @@ impl<'a> JobSender<'a> {
 
     async fn send_all(&mut self) -> Result<(), Error> {
         let mut reached = 0;
-        for step in self.job.steps(self.cursors.as_ref().map(|cursors| &cursors.sequence))? {
+        for step in self.job.steps(self.cursors.as_ref().map(|cursors| &cursors.store))? {
             let Step { number, chunk, rows } = step?;
             if self.only_retries && rows.is_none() {
                 break;
@@ -110,9 +113,8 @@ impl<'a> JobSender<'a> {
             reached += chunk.lines.len() as u64;
             let before = rows.unwrap_or_else(|| Rows::unsent(&chunk));
             let units = match &mut self.cursors {
-                Some(Cursors { sequence, counter, .. }) => {
-                    counter.units(&chunk, &sequence.slots(&chunk.batch).await?)
-                }
+                Some(Cursors { counter, .. }) => counter
+                    .units(&chunk, &operation_slots(&self.job.run.client, &chunk.batch).await?),
                 None => Vec::new(),
             };
             if !self.is_due(&before.rows) {
@@ -189,19 +191,20 @@ impl<'a> JobSender<'a> {
             progress.last_retry = progress.commits + 1;
         }
         self.commit(Some((number, pending)))?;
-        if let Some(Cursors { sequence, .. }) = self.cursors.as_ref().filter(|_| must_announce) {
-            let reached = vec![("reached", self.progress.announced.to_string())];
-            sequence.set_cursors(&[(0, "any".to_owned(), reached)]).await?;
+        if let Some(Cursors { store, .. }) = self.cursors.as_ref().filter(|_| must_announce) {
+            let reached = Some(self.progress.announced);
+            let fields = CursorFields { reached, ..CursorFields::default() };
+            store.update([(0, Expected::Present, fields)]).await?;
         }
         Ok(())
     }
 
     async fn send(&mut self, mut chunk: Chunk, tag: Tag) -> Result<(), Error> {
         let (mut batch, is_large) = (chunk.batch.share(), chunk.is_large());
-        if let Some(Cursors { sequence, parts, .. }) = &mut self.cursors {
+        if let Some(Cursors { store, parts, .. }) = &mut self.cursors {
             let is_due =
                 |unit: &&Unit| !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled);
-            sequence.join(&mut batch, parts.divide(tag.units.iter().filter(is_due)).into_iter());
+            batch.join_cursors(store, parts.divide(tag.units.iter().filter(is_due)));
         }
         self.sender.send(chunk, batch, tag).await;
         if is_large { self.drain().await } else { Ok(()) }
@@ -215,7 +218,7 @@ impl<'a> JobSender<'a> {
         let is_resend = tag.before.rows.iter().any(Row::is_beyond_proof);
         let Some(claim) = Claim::take(cursors, &unit, is_resend).await? else { return Ok(false) };
         let removes_records = removes_keys(&chunk);
-        let batch = claim.batch(&mut chunk, &cursors.sequence, self.job.run.options.database);
+        let batch = claim.batch(&mut chunk, &cursors.store, self.job.run.options.database);
         if !is_resend {
             // The claim shows that no earlier attempt has run.
             tag.before
@@ -264,7 +267,7 @@ impl<'a> JobSender<'a> {
             let mut chunks = Vec::new();
             for Answered { chunk, rows, .. } in answered {
                 let keys =
-                    Sequence::keys(&self.job.run.client, &chunk.batch).await.unwrap_or_default();
+                    operation_keys(&self.job.run.client, &chunk.batch).await.unwrap_or_default();
                 chunks.push((&*chunk, keys, &mut rows.rows[..]));
             }
             reopen_turned_away(&mut chunks);

@@ -1,8 +1,9 @@
 //! What the server holds of a job, by its journal, its cursors or receipts, and its record. It writes nothing.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
-use verdis::{Cause, Sequence, Verdict};
+use verdis::Verdict;
+use verdis::internal::{CursorStore, MissingReason, operation_slots};
 
 use super::compare::Comparison;
 use super::cursor::{Counter, Unit};
@@ -61,23 +62,27 @@ impl<'a> RunJob<'a> {
         }
         let (evidence, _) = self.evidence().await?;
         let ticket = progress.receipts_ticket.as_ref();
-        let earlier = ticket.map(|ticket| self.run.client.resume_sequence(ticket)).transpose()?;
+        let earlier =
+            ticket.map(|ticket| CursorStore::resume(&self.run.client, ticket)).transpose()?;
         let mut ids = IdStates::new(self.run, found);
         for step in self.steps(None)? {
             let Step { chunk, rows, .. } = step?;
-            let (excuses, slots) = match earlier.as_ref().filter(|_| rows.is_some()) {
-                Some(earlier) => (earlier.excuses().await?, earlier.slots(&chunk.batch).await?),
+            let (reasons, slots) = match earlier.as_ref().filter(|_| rows.is_some()) {
+                Some(earlier) => (
+                    earlier.missing_reasons().await?,
+                    operation_slots(&self.run.client, &chunk.batch).await?,
+                ),
                 None => Default::default(),
             };
             let by_journal = |place: usize| {
                 let row = rows.as_ref().map(|rows| &rows.rows[place]).filter(|row| !row.open);
                 let Some(row) = row else { return self.others.is_none().then_some(LineState::New) };
                 let slot = slots.get(chunk.lines[place].index).map_or(0, |slot| usize::from(*slot));
-                let excuse = match row.lapsed {
-                    true => Some(Cause::ReceiptExpired),
-                    false => excuses.get(slot).copied().unwrap_or(Some(Cause::ReceiptUnverifiable)),
+                let reason = match row.lapsed {
+                    true => MissingReason::Expired,
+                    false => reasons.get(slot).copied().unwrap_or(MissingReason::Unverifiable),
                 };
-                Some(without_receipt(row, evidence.weigh(excuse), evidence))
+                Some(without_receipt(row, evidence.weigh(reason), evidence))
             };
             ids.add(&chunk, rows.as_ref().map_or(&[], |rows| &rows.rows), by_journal).await?;
             if ids.is_all_in_record {
@@ -92,7 +97,7 @@ impl<'a> RunJob<'a> {
         found: Option<&Found>,
         progress: &Progress,
     ) -> Result<Standing, Error> {
-        let Survey { sequence, cursors, excuses, reached, .. } = self.survey(progress).await?;
+        let Survey { store, cursors, reasons, reached, .. } = self.survey(progress).await?;
         let (evidence, _) = self.evidence().await?;
         let reached = progress.reached.max(if reached > progress.announced { reached } else { 0 });
         let is_unclear = self.others.is_some() && !cursors[0].exists;
@@ -103,18 +108,19 @@ impl<'a> RunJob<'a> {
         };
         let unreleased = (0..).zip(&cursors).filter(|(_, it)| it.position > it.released);
         let slots = Vec::from_iter(unreleased.map(|(slot, _)| slot));
-        let failures: HashSet<_> = match self.is_finished()? {
-            true => HashSet::new(),
-            false => sequence.kept_failures(&slots).await?.into_iter().collect(),
+        let failures = match self.is_finished()? {
+            true => BTreeSet::new(),
+            false => store.kept_failures(&slots).await?,
         };
         let retries = self.stored_retry_name(progress).await?;
 
-        let mut comparison = Comparison::new(&cursors, &excuses, None);
+        let mut comparison = Comparison::new(&cursors, &reasons, None);
         let (mut counter, mut standing) = (Counter::new(cursors.len()), Standing::new(found));
         for step in self.steps(None)? {
             let Step { chunk, rows, .. } = step?;
             let mut rows = rows.unwrap_or_else(|| Rows::unsent(&chunk)).rows;
-            let units = counter.units(&chunk, &sequence.slots(&chunk.batch).await?);
+            let units =
+                counter.units(&chunk, &operation_slots(&self.run.client, &chunk.batch).await?);
             let mut states = vec![LineState::New; rows.len()];
             for unit in &units {
                 let (cursor, own) =
@@ -167,26 +173,28 @@ impl<'a> RunJob<'a> {
         };
         let retried = Vec::from_iter(units.iter().filter_map(identify));
         let receipts = self.run.look_up_receipts(chunk, &retried).await?;
-        let (mut excuses, mut evidence) = (Vec::new(), Evidence::None);
+        let (mut reasons, mut evidence) = (Vec::new(), Evidence::None);
         if let Some(ticket) = &self.progress()?.receipts_ticket
             && !receipts.iter().all(shows_a_run)
         {
-            excuses = self.run.client.resume_sequence(ticket)?.excuses().await?;
+            reasons = CursorStore::resume(&self.run.client, ticket)?.missing_reasons().await?;
             evidence = self.evidence().await?.0;
         }
-        let excuse = evidence.weigh(excuses.into_iter().flatten().next());
+        let reason = evidence.weigh(
+            reasons
+                .into_iter()
+                .find(|it| *it != MissingReason::Lost)
+                .unwrap_or(MissingReason::Lost),
+        );
         for ((lines, _), receipt) in retried.into_iter().zip(receipts) {
             if let Some(found) = receipt.as_ref().filter(|_| shows_a_run(&receipt)) {
                 states[lines.clone()].copy_from_slice(&states_by_receipt(chunk, &lines, found));
             } else if rows[lines.start].retried {
                 for place in lines {
                     let row = &rows[place];
-                    let excuse = if row.lapsed {
-                        evidence.weigh(Some(Cause::ReceiptExpired))
-                    } else {
-                        excuse
-                    };
-                    states[place] = without_receipt(row, excuse, evidence);
+                    let reason =
+                        if row.lapsed { evidence.weigh(MissingReason::Expired) } else { reason };
+                    states[place] = without_receipt(row, reason, evidence);
                 }
             }
         }
@@ -226,9 +234,7 @@ impl<'a> RunJob<'a> {
 
     async fn stored_retry_name(&self, progress: &Progress) -> Result<Option<String>, Error> {
         let name = format!("{}{RETRIES_SUFFIX}", self.cursor_name());
-        let mut stored =
-            Sequence::unsurveyed(&self.run.client, &name).read_cursors(&[0], ["name"]).await?;
-        let [name] = stored.pop().unwrap_or_default().1;
+        let name = CursorStore::named(&self.run.client, &name).read(0).await?.retry_name;
         Ok(name.or_else(|| progress.retry_name.clone()))
     }
 }
@@ -253,14 +259,13 @@ fn state_of(row: &Row, evidence: Evidence) -> LineState {
     }
 }
 
-/// `excuse` says why the receipt may be missing.
-fn without_receipt(row: &Row, excuse: Option<Cause>, evidence: Evidence) -> LineState {
-    match (state_of(row, evidence), excuse) {
-        (LineState::Applied, Some(Cause::ReceiptExpired | Cause::ReceiptEvicted)) => {
-            LineState::Applied
-        }
-        (LineState::Applied, _) if excuse.is_none() || evidence.shows_loss() => LineState::Lost,
-        (LineState::Applied | LineState::New, Some(_)) => LineState::Unknown,
-        (state, _) => state,
+/// `reason` says why the receipt may be missing.
+fn without_receipt(row: &Row, reason: MissingReason, evidence: Evidence) -> LineState {
+    let is_lost = reason == MissingReason::Lost;
+    match state_of(row, evidence) {
+        LineState::Applied if reason.spares_data() => LineState::Applied,
+        LineState::Applied if is_lost || evidence.shows_loss() => LineState::Lost,
+        LineState::Applied | LineState::New if !is_lost => LineState::Unknown,
+        state => state,
     }
 }

@@ -28,7 +28,7 @@ mod stream;
 mod survey;
 
 pub use builder::Batch;
-pub(crate) use builder::{FirstSend, Origin};
+pub(crate) use builder::{FirstSend, Origin, Wire};
 pub(crate) use check::check_on;
 pub(crate) use conclude::conclude;
 pub(crate) use driver::BatchDriver;
@@ -43,5 +43,6 @@ pub use queued::Queued;
 pub use report::{Operations, Report};
 pub use running::Running;
 pub(crate) use scripted::{CROSS_SLOT, Scripted};
-pub use sequence::{RecordKey, Sequence};
+pub use sequence::Sequence;
+pub(crate) use sequence::{Part, SequencePlace};
 pub use stream::BatchStream;

@@ -18,6 +18,7 @@ use crate::batch::{
 };
 use crate::consume::Consume;
 use crate::context::Context;
+use crate::cursor::CursorStore;
 use crate::doctor::Finding;
 use crate::monitor::Monitor;
 use crate::receipt::AuditRecord;
@@ -370,7 +371,8 @@ impl Client {
     /// # Errors
     /// If a master cannot be reached.
     pub async fn sequence(&self) -> Result<Sequence, Error> {
-        Sequence::begin(self.context.clone()).await
+        let name = format!("{:016x}", self.context.ids.next());
+        CursorStore::starting_now(&self.context, &name).await.map(Sequence::new)
     }
 
     /// Takes up the sequence of this [`Sequence::ticket`], at its first batch.
@@ -378,7 +380,7 @@ impl Client {
     /// # Errors
     /// If the ticket is damaged or of a newer format.
     pub fn resume_sequence(&self, ticket: &str) -> Result<Sequence, Error> {
-        Sequence::resume(self.context.clone(), ticket)
+        CursorStore::from_ticket(&self.context, ticket).map(Sequence::new)
     }
 
     /// The audit trail of `key`, oldest record first.

@@ -1,5 +1,6 @@
 //! All that Verdis's other crates share with this one. It can change in any release.
 
+mod jobs;
 mod link;
 mod metrics;
 mod packed;
@@ -7,6 +8,7 @@ mod process;
 mod stop;
 mod upstream;
 
+pub use jobs::*;
 pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
 pub use packed::*;
@@ -14,7 +16,6 @@ pub use process::*;
 pub use stop::Stop;
 pub use upstream::{Setup, Upstream};
 
-pub use crate::batch::RecordKey;
 pub use crate::connection::Splitter;
 pub use crate::consume::spans::Spans;
 pub use crate::consume::tally::{Place, Tallies, Tally};

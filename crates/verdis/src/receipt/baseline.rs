@@ -14,6 +14,38 @@ use crate::verdict::Cause;
 /// lose its receipt, and be followed by the late first copy.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// Why a cursor or a receipt is missing, as far as the server can tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissingReason {
+    /// It cannot have expired or been evicted. If it was written, it was lost together with the data.
+    Lost,
+    /// Its lifetime is over.
+    Expired,
+    /// The same server process has evicted keys since.
+    Evicted,
+    /// It may have been evicted, or lost together with the data.
+    Unverifiable,
+}
+
+impl MissingReason {
+    /// Whether the key can have gone while the data stayed.
+    #[must_use]
+    pub fn spares_data(self) -> bool {
+        matches!(self, Self::Expired | Self::Evicted)
+    }
+
+    /// Why an operation in doubt stays unknown. `None` if the missing key shows that it has not applied.
+    #[must_use]
+    pub fn cause(self) -> Option<Cause> {
+        match self {
+            Self::Lost => None,
+            Self::Expired => Some(Cause::ReceiptExpired),
+            Self::Evicted => Some(Cause::ReceiptEvicted),
+            Self::Unverifiable => Some(Cause::ReceiptUnverifiable),
+        }
+    }
+}
+
 /// The server's state before a request was first sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Baseline {
@@ -54,26 +86,28 @@ impl Baseline {
     }
 
     /// Why a key that was stored under this baseline may be missing from the node that gave `now`.
-    /// `None` if it can neither have expired nor been evicted there.
     ///
-    /// Eviction counts can be compared only within one server process. If another process answers and
-    /// eviction is possible, the key may have been evicted or lost with the data: `ReceiptUnverifiable`.
-    pub(crate) fn excuse(&self, receipts: &Receipts, now: &ServerSnapshot) -> Option<Cause> {
+    /// Eviction counts can be compared only within one server process.
+    pub(crate) fn missing_reason(
+        &self,
+        receipts: &Receipts,
+        now: &ServerSnapshot,
+    ) -> MissingReason {
         let has_expired = self.deadline.zip(now.server_millis()).map(|(end, now)| now >= end);
         let eviction = now.eviction.as_ref().zip(self.evicted.as_ref());
         let counts = eviction.map(|(now, all)| (all.get(&now.run_id), now));
         let outlasts_eviction =
             self.lasts == Some(Lasts::Must) && now.policy != EvictionPolicy::AnyKey;
         match (has_expired, counts) {
-            (Some(true), _) => Some(Cause::ReceiptExpired),
-            (Some(false), _) if outlasts_eviction => None,
-            (_, Some((Some(before), now))) if *before != now.evicted_keys => {
-                Some(Cause::ReceiptEvicted)
+            (Some(true), _) => MissingReason::Expired,
+            (Some(false), _) if outlasts_eviction => MissingReason::Lost,
+            (_, Some((Some(before), now))) if *before != now.evicted_keys => MissingReason::Evicted,
+            (Some(false), _) if receipts.never_evicts => MissingReason::Lost,
+            (Some(false), Some((Some(_), _))) => MissingReason::Lost,
+            (Some(false), Some((None, now))) if !now.is_possible && !self.evicts => {
+                MissingReason::Lost
             }
-            (Some(false), _) if receipts.never_evicts => None,
-            (Some(false), Some((Some(_), _))) => None,
-            (Some(false), Some((None, now))) if !now.is_possible && !self.evicts => None,
-            _ => Some(Cause::ReceiptUnverifiable),
+            _ => MissingReason::Unverifiable,
         }
     }
 

@@ -1,24 +1,14 @@
 //! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
 
-mod counted;
-mod records;
-mod renew;
-mod survey;
-
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-pub use records::RecordKey;
-use serde::{Deserialize, Serialize};
-
 use super::{Batch, Ops};
-use crate::connection::Budget;
-use crate::context::Context;
-use crate::receipt::ServerSnapshot;
-use crate::receipt::{Baseline, CursorMove};
-use crate::topology::Routes;
-use crate::verdict::{Cause, Error};
+use crate::cursor::CursorStore;
+use crate::receipt::{Baseline, CursorMove, MissingReason};
+use crate::topology::Topology;
+use crate::verdict::Error;
 
 /// A batch's place in a sequence.
 pub(crate) struct SequencePlace {
@@ -34,14 +24,6 @@ pub(crate) struct Part {
     pub(crate) slot: u16,
     pub(crate) place: CursorMove,
     pub(crate) ops: Ops,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Ticket {
-    v: u32,
-    name: String,
-    #[serde(rename = "guard")]
-    baseline: Baseline,
 }
 
 /// Makes a long run of batches apply exactly once and in order, through cuts and crashes.
@@ -76,52 +58,27 @@ struct Ticket {
 /// # Ok(()) }
 /// ```
 pub struct Sequence {
-    context: Arc<Context>,
-    name: Arc<str>,
-    baseline: Arc<Baseline>,
+    store: CursorStore,
     len: u64,
     released: u64,
+    /// For each slot, the last batch that had operations there.
     heads: HashMap<u16, u64>,
     /// The server's cursors, as first read.
-    cursors: HashMap<u16, u64>,
-    /// Per slot, why its cursor may be missing. Empty until one is.
-    excuses: Vec<Option<Cause>>,
+    positions: HashMap<u16, u64>,
+    /// By slot. Empty until a cursor is missing.
+    missing_reasons: Vec<MissingReason>,
     has_lapsed: bool,
 }
 
 impl Sequence {
-    pub(crate) async fn begin(context: Arc<Context>) -> Result<Self, Error> {
-        let name = format!("{:016x}", context.ids.next());
-        Self::begin_as(context, &name).await
-    }
-
-    async fn begin_as(context: Arc<Context>, name: &str) -> Result<Self, Error> {
-        let (_, snapshots) = fresh_snapshots(&context).await?;
-        let baseline =
-            Baseline::new(&context.receipts, snapshots.iter().map(|snapshot| &**snapshot));
-        Ok(Self::new(context, name, baseline))
-    }
-
-    pub(crate) fn resume(context: Arc<Context>, ticket: &str) -> Result<Self, Error> {
-        match serde_json::from_str(ticket) {
-            Ok(Ticket { v: 1, name, baseline }) => Ok(Self::new(context, &name, baseline)),
-            _ => Err(Error::new(
-                Cause::Unsupported,
-                "the sequence's ticket is damaged, or from a newer Verdis",
-            )),
-        }
-    }
-
-    fn new(context: Arc<Context>, name: &str, baseline: Baseline) -> Self {
+    pub(crate) fn new(store: CursorStore) -> Self {
         Self {
-            context,
-            name: name.into(),
-            baseline: Arc::new(baseline),
+            store,
             len: 0,
             released: 0,
             heads: HashMap::new(),
-            cursors: HashMap::new(),
-            excuses: Vec::new(),
+            positions: HashMap::new(),
+            missing_reasons: Vec::new(),
             has_lapsed: false,
         }
     }
@@ -129,9 +86,7 @@ impl Sequence {
     /// Text from which another process can resume this sequence. It holds no keys or values.
     #[must_use]
     pub fn ticket(&self) -> String {
-        let ticket =
-            Ticket { v: 1, name: self.name.to_string(), baseline: Baseline::clone(&self.baseline) };
-        serde_json::to_string(&ticket).unwrap_or_default()
+        self.store.ticket()
     }
 
     /// Makes `batch` the next of the sequence. Send it unchanged, through one
@@ -148,7 +103,7 @@ impl Sequence {
     /// # Errors
     /// As [`append`](Self::append).
     pub async fn append_again(&mut self, batch: &mut Batch) -> Result<(), Error> {
-        self.link(batch, Some(self.baseline.clone())).await
+        self.link(batch, Some(self.store.baseline.clone())).await
     }
 
     /// Passes over a batch that applied earlier, and returns the indexes of its operations that the
@@ -160,21 +115,21 @@ impl Sequence {
     pub async fn skip(&mut self, batch: &Batch) -> Result<Vec<usize>, Error> {
         let parts = self.split(batch).await?;
         let slots = || parts.iter().map(|part| part.slot);
-        let unread: Vec<_> = slots().filter(|slot| !self.cursors.contains_key(slot)).collect();
-        for (slot, fields) in self.read_cursors(&unread, ["position"]).await? {
-            let position = fields[0].as_ref().and_then(|text| text.parse().ok());
-            self.cursors.insert(slot, position.unwrap_or(0));
+        let unread: Vec<_> = slots().filter(|slot| !self.positions.contains_key(slot)).collect();
+        for (slot, position) in self.store.positions(&unread).await? {
+            self.positions.insert(slot, position.unwrap_or(0));
         }
-        if self.excuses.is_empty() && slots().any(|slot| self.cursors.get(&slot) == Some(&0)) {
-            self.excuses = self.excuses().await?;
+        if self.missing_reasons.is_empty()
+            && slots().any(|slot| self.positions.get(&slot) == Some(&0))
+        {
+            self.missing_reasons = self.store.missing_reasons().await?;
         }
         self.advance(&parts);
         let mut missing = Vec::new();
         for part in &parts {
-            match (self.cursors.get(&part.slot), self.excuses.get(usize::from(part.slot))) {
-                (Some(0), Some(Some(Cause::ReceiptExpired | Cause::ReceiptEvicted))) => {
-                    self.has_lapsed = true
-                }
+            match (self.positions.get(&part.slot), self.missing_reasons.get(usize::from(part.slot)))
+            {
+                (Some(0), Some(reason)) if reason.spares_data() => self.has_lapsed = true,
                 (position, _) if position < Some(&self.len) => missing.extend(part.ops.iter()),
                 _ => {}
             }
@@ -205,7 +160,8 @@ impl Sequence {
         batch.check_scriptable()?;
         let parts = self.split(batch).await?;
         self.advance(&parts);
-        let link = SequencePlace { name: self.name.clone(), len: batch.len(), parts, earlier };
+        let link =
+            SequencePlace { name: self.store.name.clone(), len: batch.len(), parts, earlier };
         batch.link = Some(Arc::new(link));
         Ok(())
     }
@@ -218,18 +174,15 @@ impl Sequence {
     async fn split(&self, batch: &Batch) -> Result<Vec<Part>, Error> {
         let part = |slot, ops| {
             let previous = self.heads.get(&slot).copied().unwrap_or(0);
-            Part {
-                slot,
-                place: CursorMove {
-                    number: self.len + 1,
-                    previous,
-                    release: self.released,
-                    counted: None,
-                },
-                ops,
-            }
+            let place = CursorMove {
+                number: self.len + 1,
+                previous,
+                release: self.released,
+                counted: None,
+            };
+            Part { slot, place, ops }
         };
-        let slots = self.slots(batch).await?;
+        let slots = batch.slots(&self.store.context.topology).await?;
         if slots.is_empty() {
             return Ok(Vec::from_iter(
                 (!batch.is_empty()).then(|| part(0, Ops::Run(0..batch.len()))),
@@ -243,47 +196,25 @@ impl Sequence {
     }
 }
 
-/// One for each of the masters, in their order.
-/// A snapshot of each master of the routes. It rides out a failover, since that is when a job most
-/// needs to check what the servers hold.
-async fn fresh_snapshots(
-    context: &Context,
-) -> Result<(Arc<Routes>, Vec<Arc<ServerSnapshot>>), Error> {
-    let mut routes = context.topology.routes().await?;
-    let mut budget = Budget::start(context.topology.retry());
-    loop {
-        match snapshot_masters(context, &routes).await {
-            Err(error)
-                if routes.fails_over() && error.cause().is_transient() && budget.pause().await =>
-            {
-                routes.mark_stale();
-                routes = context.topology.routes().await?;
+impl Batch {
+    /// The slot of each operation, which in a group is that of the group. Empty outside a Cluster.
+    pub(crate) async fn slots(&self, topology: &Topology) -> Result<Vec<u16>, Error> {
+        let routes = topology.routes().await?;
+        let mut slots = Vec::new();
+        if routes.is_cluster() {
+            let keys = topology.key_map(self.len(), |index| self.command(index)).await?;
+            for unit in self.units() {
+                slots.resize(unit.end, self.slot(unit, &keys, &routes));
             }
-            snapshots => return Ok((routes, snapshots?)),
         }
+        Ok(slots)
     }
-}
-
-async fn snapshot_masters(
-    context: &Context,
-    routes: &Routes,
-) -> Result<Vec<Arc<ServerSnapshot>>, Error> {
-    let mut snapshots = Vec::new();
-    for node in routes.masters() {
-        let snapshot = || async {
-            let connection = node.shared(context.topology.default_database()).await?;
-            connection.forget_snapshot();
-            connection.snapshot().await
-        };
-        snapshots.push(crate::topology::briefly(snapshot).await?);
-    }
-    Ok(snapshots)
 }
 
 impl fmt::Debug for Sequence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sequence")
-            .field("name", &self.name)
+            .field("name", &self.store.name)
             .field("len", &self.len)
             .finish_non_exhaustive()
     }
