@@ -3,52 +3,35 @@
 //! [`Run::check`] reads the whole file, and [`Run::connect`] makes the checks that need the server.
 //! Then [`Run::send`] sends it once, or a [`RunJob`] sends what earlier runs have left.
 //!
+//! Each module uses only those before it: `error`, `json`, `target`, `state`, `input`, `table`, `file`,
+//! `report`, `server`, `send`, `journal`, `cursors`, `job`, `status` and `start`.
+//!
 //! **This crate promises no stable API.** Programs should depend on `verdis`.
 #![expect(missing_docs, reason = "the API is not stable, so only what needs explaining has docs")]
 
-mod bad_lines;
-mod check;
-mod chunk;
-mod chunker;
-mod direct;
+mod cursors;
 mod error;
-mod expiry;
-mod feasible;
-mod identity;
+mod file;
 pub mod input;
 mod job;
+mod journal;
 pub mod json;
-mod line_mask;
-mod line_set;
-mod options;
-mod outcome;
-mod past;
-mod receipts;
-mod recheck;
-mod record;
-mod recording;
-mod remedy;
-mod row;
-mod sender;
-mod servers;
-mod sift;
-mod standing;
+mod report;
+mod send;
+mod server;
+mod start;
 pub mod state;
+mod status;
 pub mod table;
 mod target;
-mod totals;
 
-pub use bad_lines::BadLines;
-pub use check::Run;
-pub use chunk::{Chunk, Line, Role};
 pub use error::{Error, ErrorKind};
-pub use job::{RunJob, Trace, find_lost};
-pub use line_mask::LineMask;
-pub use line_set::LineSet;
-pub use options::{DEFAULT_WINDOW, JobOptions, Options, Unknown};
-pub use outcome::{Event, Halt, Loss, Lost, Notice, Outcome};
-pub use remedy::Remedy;
-pub use row::{Detail, Row, Rows, StoredCause, Troubles};
-pub use standing::{LineState, Standing};
+pub use file::{Chunk, DEFAULT_WINDOW, JobOptions, Line, Options, Role, Run, Unknown};
+pub use input::{BadLines, LineMask, LineSet};
+pub use job::{RunJob, Trace};
+pub use report::{
+    Detail, Event, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, StoredCause, Totals,
+    Troubles,
+};
+pub use status::{FileStatus, LineState, find_lost};
 pub use target::Target;
-pub use totals::Totals;

@@ -13,8 +13,8 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     let suggest = |advice: &str, without: &[&str], with: &[&str]| {
         crate::next_step::suggest(&format!("{advice}{reminder}"), without, with);
     };
-    if let Some(way_on) = &outcome.way_on {
-        return say(way_on);
+    if let Some(advice) = &outcome.advice {
+        return say(advice);
     } else if outcome.totals.settled() == outcome.totals.lines() {
         return advise_on_skipped(args, run, outcome.totals.failed > 0);
     } else if args.retry_failed
@@ -85,7 +85,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     }
 }
 
-/// Only ids keep the other lines of a mended file from applying again.
+/// Only ids keep the other lines of a corrected file from applying again.
 fn advise_on_skipped(args: &Args, run: &Run, has_failed: bool) {
     if run.bad_lines.count == 0 {
         return;

@@ -152,7 +152,8 @@ impl Args {
 
     /// The table's templates. It also refuses the flags that make no sense together.
     pub(super) fn table(&self) -> Result<Option<Table>, Failure> {
-        let (is_table, has_job) = (!self.command.is_empty(), self.job.is_some());
+        let is_table = !self.command.is_empty();
+        let has_job = self.job.is_some();
         let complaint = match self.format {
             Some(Format::Csv | Format::Tsv) if !is_table => {
                 "a table needs --command, which says what to send for each row"

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use verdis_jobs::input::quote;
-use verdis_jobs::{BadLines, Run, Standing};
+use verdis_jobs::{BadLines, FileStatus, Run};
 
 use super::args::Args;
 use super::failed_out::FailedOut;
-use super::standing;
+use super::status;
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, print, printable, say, write_summary};
 
@@ -27,7 +27,8 @@ pub(super) fn tell(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> 
 
 /// `--check`.
 pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
-    let (file, failed_out) = (&run.source.name, args.failed_out.as_deref());
+    let file = &run.source.name;
+    let failed_out = args.failed_out.as_deref();
     if run.options.table.is_some() && !args.json {
         let chunk = run.first_commands(SHOWN_COMMANDS)?;
         for line in &chunk.lines {
@@ -46,7 +47,8 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
-    let (mut found, mut fitness) = (None, Ok(()));
+    let mut found = None;
+    let mut fitness = Ok(());
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -57,26 +59,26 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         }
         Ok(_) => {
             fitness = crate::doctor::check_run(run).await;
-            found = ask_standing(run).await?;
+            found = ask_status(run).await?;
         }
         Err(error) => {
             say(format_args!("note: the file was not checked against the server: {error}"))
         }
     }
-    let json = standing::json(run, found.as_ref());
+    let json = status::json(run, found.as_ref());
     write_summary(Output::optional(args.summary.as_deref())?, &json)?;
     if args.json {
         print(json)?;
     }
     refuse_bad_lines(run)?;
     if let Some(found) = &found {
-        standing::tell(run, found);
+        status::tell(run, found);
     }
     // Of a file that has run, the question is what became of it, and a login that only reads may ask that.
-    if found.as_ref().is_none_or(Standing::is_all_new) {
+    if found.as_ref().is_none_or(FileStatus::is_all_new) {
         fitness?;
     }
-    let in_doubt = found.as_ref().and_then(standing::exit);
+    let in_doubt = found.as_ref().and_then(status::exit);
     let commands = plural(run.lines, "command");
     if run.bad_lines.count > 0 {
         say(format_args!(
@@ -89,17 +91,17 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
     Ok(in_doubt.unwrap_or(Exit::Done))
 }
 
-async fn ask_standing(run: &Run) -> Result<Option<Standing>, Failure> {
+async fn ask_status(run: &Run) -> Result<Option<FileStatus>, Failure> {
     // Without its bad lines the file has other commands, which nobody has asked about.
     if run.bad_lines.count > 0 && !run.options.skips_bad_lines {
         return Ok(None);
     }
-    match run.standing().await {
+    match run.status().await {
         Err(error) if !error.is_own_refusal() => {
             say(format_args!("note: it is not known what has applied: {error}"));
             Ok(None)
         }
-        standing => Ok(standing?),
+        status => Ok(status?),
     }
 }
 
@@ -127,10 +129,11 @@ fn refuse_bad_lines(run: &Run) -> Result<(), Failure> {
     if run.bad_lines.count == 0 || run.options.skips_bad_lines {
         return Ok(());
     }
-    let (file, lines) = (&run.source.name, plural(run.bad_lines.count, "bad line"));
-    let way_on = if run.lines > 0 { ", or add --skip-bad-lines to send the rest" } else { "" };
+    let file = &run.source.name;
+    let lines = plural(run.bad_lines.count, "bad line");
+    let advice = if run.lines > 0 { ", or add --skip-bad-lines to send the rest" } else { "" };
     Err(Failure::usage(format_args!(
-        "{file} has {lines}, so nothing was sent; correct the file{way_on}"
+        "{file} has {lines}, so nothing was sent; correct the file{advice}"
     )))
 }
 
@@ -143,7 +146,9 @@ fn list(run: &Run, bad: &BadLines) {
 }
 
 fn warn(run: &Run) {
-    let (file, options, contents) = (&run.source.name, &run.options, &run.contents);
+    let file = &run.source.name;
+    let options = &run.options;
+    let contents = &run.contents;
     contents
         .warnings
         .iter()

@@ -13,10 +13,10 @@ const NAMED_IN_ALL: u64 = 25;
 const MAX_KINDS: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Complaints(Vec<Kind>);
+pub(super) struct Complaints(Vec<Group>);
 
 /// The lines that have one verdict for one reason.
-struct Kind {
+struct Group {
     what: &'static str,
     why: String,
     count: u64,
@@ -43,7 +43,7 @@ impl Complaints {
         if place == self.0.len() {
             let (what, why) =
                 if place < MAX_KINDS { (what, why) } else { ("not confirmed", "various reasons") };
-            self.0.push(Kind { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
+            self.0.push(Group { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
         }
         let kind = &mut self.0[place];
         kind.count += 1;
@@ -69,7 +69,7 @@ impl Complaints {
     }
 
     pub(super) fn finish(&self, file: &str) {
-        for Kind { what, why, count, held_back } in &self.0 {
+        for Group { what, why, count, held_back } in &self.0 {
             if *count <= NAMED_IN_ALL {
                 held_back.iter().for_each(say);
             } else {

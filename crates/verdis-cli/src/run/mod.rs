@@ -5,10 +5,10 @@ mod args;
 mod checked;
 mod complaints;
 mod failed_out;
-mod record;
 mod report;
 mod reporter;
-mod standing;
+mod status;
+mod summary;
 mod wording;
 
 pub(crate) use args::Args;
@@ -16,14 +16,15 @@ use verdis::ClientBuilder;
 use verdis_jobs::input::Source;
 use verdis_jobs::{Event, Run, RunJob};
 
-use self::record::Record;
 use self::reporter::Reporter;
+use self::summary::SummaryFile;
 use crate::exit::{Exit, Failure};
 use crate::output::check_distinct;
 use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
-    let (started, table) = (std::time::SystemTime::now(), args.table()?);
+    let started = std::time::SystemTime::now();
+    let table = args.table()?;
     let state = args.state.path().ok();
     check_distinct(&[
         ("the command file", Some(&args.file)),
@@ -53,10 +54,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         return checked::conclude(&run, &args).await;
     }
     checked::tell(&run, args.failed_out.as_deref())?;
-    send(&args, &run, Record::new(&args, &run, started)?).await
+    send(&args, &run, SummaryFile::new(&args, &run, started)?).await
 }
 
-async fn send(args: &Args, run: &Run, record: Record) -> Result<Exit, Failure> {
+async fn send(args: &Args, run: &Run, record: SummaryFile) -> Result<Exit, Failure> {
     let mut job = run.options.job.as_ref().map(|job| RunJob::open(run, job)).transpose()?;
     let reached = match &mut job {
         Some(job) => job.connect().await?,

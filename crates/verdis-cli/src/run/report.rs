@@ -34,11 +34,11 @@ struct ReportLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     durable: Option<bool>,
     #[serde(flatten)]
-    values: Option<Values<'a>>,
+    values: Option<ShownValues<'a>>,
 }
 
 #[derive(Serialize)]
-struct Values<'a> {
+struct ShownValues<'a> {
     key: Option<Value>,
     reply: Option<&'a Value>,
     message: Option<&'a str>,
@@ -64,7 +64,8 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn add(&mut self, index: u64, chunk: &Chunk, line: &Line, row: &Row, batch: &str) {
-        let (detail, redactor) = (row.detail.as_deref(), &self.redactor);
+        let detail = row.detail.as_deref();
+        let redactor = &self.redactor;
         let reply = detail.and_then(|detail| Some(&detail.reply.as_ref()?[0]));
         let applied =
             || json::time(UNIX_EPOCH.checked_add(Duration::from_millis(detail?.applied?))?);
@@ -101,7 +102,7 @@ impl<'a> Report<'a> {
                 .map(|detail| detail.effects_possible),
             duplicate: row.duplicate.then_some(true),
             durable: row.durable,
-            values: self.run.options.keeps_values.then(|| Values {
+            values: self.run.options.keeps_values.then(|| ShownValues {
                 key: key.map(json::bytes),
                 reply,
                 message: detail.and_then(|detail| detail.message.as_deref()),

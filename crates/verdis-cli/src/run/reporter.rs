@@ -9,8 +9,8 @@ use verdis_jobs::{Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, 
 use super::args::Args;
 use super::complaints::Complaints;
 use super::failed_out::FailedOut;
-use super::record::Record;
 use super::report::Report;
+use super::summary::SummaryFile;
 use super::wording;
 use crate::exit::{Exit, Failure};
 use crate::output::{Output, plural, say, write_summary};
@@ -22,7 +22,7 @@ pub(super) struct Reporter<'a> {
     report: Option<Report<'a>>,
     failed_out: Option<FailedOut<'a>>,
     summary: Option<Output>,
-    record: Record,
+    record: SummaryFile,
     complaints: Complaints,
     bar: ProgressBar,
     log: Option<progress::Log>,
@@ -47,10 +47,11 @@ impl<'a> Reporter<'a> {
         args: &Args,
         run: &'a Run,
         redactor: Redactor,
-        record: Record,
+        record: SummaryFile,
     ) -> Result<Self, Failure> {
         let bar = progress::bar(run.lines);
-        let (counter, lines) = (bar.clone(), run.lines);
+        let counter = bar.clone();
+        let lines = run.lines;
         Ok(Self {
             run,
             is_strict: args.strict,
@@ -169,7 +170,8 @@ impl<'a> Reporter<'a> {
 
     /// Prints the ranges and the totals, and closes the files.
     pub(super) fn finish(&mut self, outcome: &Outcome) -> Exit {
-        let (Outcome { totals, halt, .. }, file) = (outcome, &self.run.source.name);
+        let Outcome { totals, halt, .. } = outcome;
+        let file = &self.run.source.name;
         let halt = match halt {
             Some(_) if self.has_failed() => Some("an output file cannot be written"),
             halt => halt.as_ref().map(wording::halt),
@@ -211,8 +213,8 @@ impl<'a> Reporter<'a> {
     }
 
     fn tell_of_ids(&self, Outcome { totals, remembered_until, lost, .. }: &Outcome) {
-        let (options, applied_before) =
-            (&self.run.options, totals.duplicates - totals.failed_before);
+        let options = &self.run.options;
+        let applied_before = totals.duplicates - totals.failed_before;
         // A row of a table can have several commands, and each counts.
         let noun = if options.table.is_some() { "command" } else { "line" };
         if applied_before > 0 {

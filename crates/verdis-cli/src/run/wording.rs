@@ -46,7 +46,8 @@ pub(super) fn lost(lost: &Lost, run: &Run) -> String {
 }
 
 pub(super) fn remedy(remedy: Remedy, lines: &LineSet, is_finished: bool, run: &Run) -> String {
-    let (file, options) = (&run.source.name, &run.options);
+    let file = &run.source.name;
+    let options = &run.options;
     let advice = match remedy {
         // These can be many, and each has been named.
         Remedy::Retry => {
@@ -91,7 +92,7 @@ pub(super) fn notice(notice: &Notice, run: &Run) -> String {
     let file = &run.source.name;
     match notice {
         Notice::AlreadyFinished => "the job has already finished; nothing was sent".to_owned(),
-        Notice::CursorLapsed => "the job's cursor has expired or was evicted; going on from the journal".to_owned(),
+        Notice::CursorExpired => "the job's cursor has expired or was evicted; going on from the journal".to_owned(),
         Notice::Unchecked(error) => format!(
             "warning: could not check that the server still holds the job's lines: {}",
             error.as_ref().map_or("its cursors or receipts have expired or were evicted", |error| &error.message)

@@ -12,7 +12,7 @@ use super::{LARGE_BYTES, Record, has_room};
 const SHAPE: &str = r#"write one command per line, as ["SET", "k", "v"] or {"op": "id", "command": ["SET", "k", "v"]}"#;
 
 #[derive(Deserialize)]
-struct Line<'a> {
+struct JsonLine<'a> {
     #[serde(borrow, alias = "Op", alias = "OP")]
     op: Option<&'a RawValue>,
     #[serde(borrow, alias = "Command", alias = "COMMAND")]
@@ -30,7 +30,7 @@ pub(super) fn parse(record: &mut Record, from: usize) -> Result<(), String> {
     let data = std::mem::take(&mut record.data);
     let text = str::from_utf8(&data[from..]).map_err(|_| r#"the line is not UTF-8; save the file as UTF-8, and write other bytes as {"base64": "..."}"#)?;
     let line = match text.starts_with('[') {
-        true => serde_json::from_str(text).map(|command| Line { op: None, command }),
+        true => serde_json::from_str(text).map(|command| JsonLine { op: None, command }),
         false => serde_json::from_str(text),
     };
     // serde's own message can quote a value.

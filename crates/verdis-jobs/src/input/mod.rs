@@ -1,8 +1,11 @@
 //! Reads command files: redis-cli's text syntax, raw RESP and JSON Lines.
 
 mod aof;
+mod bad_lines;
 mod jsonl;
 pub(super) mod kind;
+mod line_mask;
+mod line_set;
 mod resp;
 mod source;
 #[cfg(test)]
@@ -16,6 +19,9 @@ use std::io::BufRead;
 use std::ops::Range;
 use std::path::Path;
 
+pub use bad_lines::BadLines;
+pub use line_mask::LineMask;
+pub use line_set::LineSet;
 pub use source::{Login, Source};
 pub(super) use text::LONE_CR;
 pub use text::quote;
@@ -107,7 +113,8 @@ impl Record {
 
     /// Makes room for `bytes` more, with little to spare if that is much.
     fn reserve(&mut self, bytes: usize) -> Result<(), String> {
-        let (needed, data) = (self.data.len() + bytes, &mut self.data);
+        let needed = self.data.len() + bytes;
+        let data = &mut self.data;
         if needed >= LARGE_BYTES && needed > data.capacity() {
             data.try_reserve_exact(bytes + LARGE_BYTES).map_err(|_| self.lack_memory(needed))?;
         }
@@ -167,7 +174,8 @@ impl<R: BufRead> Reader<R> {
         let result = self.read();
         let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
         self.lines += std::mem::take(&mut self.further_lines);
-        (self.commands, self.record.line) = (self.commands + 1, line);
+        self.commands += 1;
+        self.record.line = line;
         let reach = if self.record.is_out_of_memory { Reach::File } else { self.reach };
         let has_command = result.map_err(|message| InputError::reaching(reach, line, message))?;
         Ok(has_command.then_some(&self.record))
@@ -189,7 +197,8 @@ impl<R: BufRead> Reader<R> {
                 return Ok(true);
             }
             let start = self.offset;
-            (self.lines, self.reach) = (self.lines + 1, Reach::File);
+            self.lines += 1;
+            self.reach = Reach::File;
             if self.read_line()? == 0 {
                 return Ok(false);
             }

@@ -38,7 +38,8 @@ impl<R: BufRead> Reader<R> {
             ));
         }
         for _ in 0..count {
-            let (from, offset) = (self.record.data.len(), self.offset);
+            let from = self.record.data.len();
+            let offset = self.offset;
             self.read_line()?;
             let len = self.length(from, b'$', offset)?;
             let value = self.record.data.len();

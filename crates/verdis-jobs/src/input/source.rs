@@ -52,7 +52,8 @@ impl Part {
         if !file.metadata()?.is_file() {
             file = spool(&mut file)?;
         }
-        let (len, mut head) = (file.metadata()?.len(), Vec::new());
+        let len = file.metadata()?.len();
+        let mut head = Vec::new();
         file.rewind()?;
         (&file).take(len.min(HEAD_BYTES)).read_to_end(&mut head)?;
         let start = aof::start_of_commands(&head).ok_or(io::Error::other(kind::SNAPSHOT))? as u64;
@@ -139,7 +140,8 @@ impl Source {
         if self.len() < MAX_COMMAND_BYTES as u64 {
             return Ok(());
         }
-        let (mut input, mut line) = (self.rewound()?, 1);
+        let mut input = self.rewound()?;
+        let mut line = 1;
         loop {
             match input.skip_until(b'\n').map_err(|error| self.unreadable(&error))? {
                 0 => return Ok(()),
@@ -161,7 +163,8 @@ impl Source {
         if let Some(sha256) = &self.workbook_sha256 {
             return Ok(sha256.clone());
         }
-        let (mut input, mut hasher) = (self.rewound()?, Sha256::new());
+        let mut input = self.rewound()?;
+        let mut hasher = Sha256::new();
         while let block @ [_, ..] = input.fill_buf().map_err(|error| self.unreadable(&error))? {
             let len = block.len();
             hasher.update(block);

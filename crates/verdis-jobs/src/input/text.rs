@@ -7,7 +7,8 @@ pub(crate) const LONE_CR: &str =
 
 /// Bytes at which an unquoted argument needs a closer look.
 const SPECIAL: [bool; 256] = {
-    let (mut table, mut index) = ([false; 256], 0);
+    let mut table = [false; 256];
+    let mut index = 0;
     let bytes = b" \t\r\n\0\"'";
     while index < bytes.len() {
         table[bytes[index] as usize] = true;

@@ -29,14 +29,17 @@ impl<'a, R: Read> Unchanged<'a, R> {
         self.consumed = 0;
         block.clear();
         self.file.by_ref().take(len).read_to_end(&mut block)?;
-        let (digest, mut digests) = (blake3::hash(&block), self.digests.borrow_mut());
+        let digest = blake3::hash(&block);
+        let mut digests = self.digests.borrow_mut();
         if digests.len() == self.number {
             digests.push(digest);
         }
         if block.len() as u64 != len || digests[self.number] != digest {
             return Err(io::Error::other("it changed while it was being read"));
         }
-        (self.block, self.unread, self.number) = (block, self.unread - len, self.number + 1);
+        self.block = block;
+        self.unread -= len;
+        self.number += 1;
         Ok(())
     }
 }

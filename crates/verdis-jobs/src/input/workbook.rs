@@ -28,10 +28,10 @@ const NO_DATE: u8 = 0xfb;
 const NO_RESULT: u8 = 0xfa;
 
 type Workbook<'a> = Xlsx<BufReader<&'a File>>;
-type Trouble = Box<dyn std::error::Error>;
+type WorkbookError = Box<dyn std::error::Error>;
 
 /// The sheet of that name, or else the only one that has anything in it.
-pub(super) fn to_csv(file: &File, sheet: Option<&str>) -> Result<File, Trouble> {
+pub(super) fn to_csv(file: &File, sheet: Option<&str>) -> Result<File, WorkbookError> {
     check_size(file)?;
     let has_results = !awaits_calculation(file)?;
     let mut workbook = Xlsx::new(BufReader::new(file)).map_err(no_workbook)?;
@@ -48,14 +48,15 @@ fn no_workbook(error: impl std::fmt::Display) -> String {
     )
 }
 
-fn too_large(limit: &str) -> Trouble {
+fn too_large(limit: &str) -> WorkbookError {
     format!("it unpacks to more than {limit}; save the sheet as CSV UTF-8").into()
 }
 
 /// An archive can lie about its sizes, so they are measured.
-fn check_size(file: &File) -> Result<(), Trouble> {
+fn check_size(file: &File) -> Result<(), WorkbookError> {
     let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(no_workbook)?;
-    let (mut total, mut held) = (0, 0);
+    let mut total = 0;
+    let mut held = 0;
     for index in 0..archive.len() {
         let part = archive.by_index(index).map_err(no_workbook)?;
         let name = String::from_utf8_lossy(part.name_raw()).into_owned();
@@ -74,7 +75,7 @@ fn check_size(file: &File) -> Result<(), Trouble> {
 }
 
 /// Some programs store 0 as the result of every formula, and ask the next spreadsheet to calculate them.
-fn awaits_calculation(file: &File) -> Result<bool, Trouble> {
+fn awaits_calculation(file: &File) -> Result<bool, WorkbookError> {
     let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(no_workbook)?;
     let Ok(part) = archive.by_name("xl/workbook.xml") else { return Ok(false) };
     let mut xml = Vec::new();
@@ -83,7 +84,7 @@ fn awaits_calculation(file: &File) -> Result<bool, Trouble> {
     Ok(requests.iter().any(|text| memchr::memmem::find(&xml, text.as_bytes()).is_some()))
 }
 
-fn choose(workbook: &mut Workbook<'_>, wanted: Option<&str>) -> Result<String, Trouble> {
+fn choose(workbook: &mut Workbook<'_>, wanted: Option<&str>) -> Result<String, WorkbookError> {
     let mut sheets = workbook.sheets_metadata().to_vec();
     sheets.retain(|sheet| sheet.typ == SheetType::WorkSheet);
     let mut names = Vec::new();
@@ -106,7 +107,7 @@ fn choose(workbook: &mut Workbook<'_>, wanted: Option<&str>) -> Result<String, T
     .into())
 }
 
-fn has_values(workbook: &mut Workbook<'_>, sheet: &str) -> Result<bool, Trouble> {
+fn has_values(workbook: &mut Workbook<'_>, sheet: &str) -> Result<bool, WorkbookError> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
     while let Some(cell) = cells.next_cell().map_err(no_workbook)? {
         if *cell.get_value() != DataRef::Empty {
@@ -121,7 +122,7 @@ fn formulas_without_results(
     workbook: &mut Workbook<'_>,
     sheet: &str,
     has_results: bool,
-) -> Result<HashSet<(u32, u32)>, Trouble> {
+) -> Result<HashSet<(u32, u32)>, WorkbookError> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
     let mut found = HashSet::new();
     while let Some(cell) = cells.next_cell_with_formula_metadata().map_err(no_workbook)? {
@@ -137,9 +138,11 @@ fn write_sheet(
     sheet: &str,
     without_results: &HashSet<(u32, u32)>,
     output: &mut impl Write,
-) -> Result<(), Trouble> {
+) -> Result<(), WorkbookError> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
-    let (mut last, mut written, mut bytes) = (None::<(u32, u32)>, 0, Vec::new());
+    let mut last = None::<(u32, u32)>;
+    let mut written = 0;
+    let mut bytes = Vec::new();
     while let Some((cell, style)) = cells.next_cell_with_style_id().map_err(no_workbook)? {
         let place @ (row, column) = cell.get_position();
         let format = cells.styles().get(style).and_then(|style| style.number_format.as_ref());
@@ -212,8 +215,9 @@ fn text_of(value: &DataRef<'_>, format: &str) -> (Option<u8>, String) {
 fn time_of(time: &ExcelDateTime, format: &str) -> Option<String> {
     let days = Some(time.as_f64()).filter(|days| days.abs() < MAX_DAYS)?;
     let clock = |millis: u64| {
-        let (hours, minutes, seconds) =
-            (millis / 3_600_000, millis / 60_000 % 60, millis / 1000 % 60);
+        let hours = millis / 3_600_000;
+        let minutes = millis / 60_000 % 60;
+        let seconds = millis / 1000 % 60;
         let fraction =
             Some(millis % 1000).filter(|part| *part > 0).map(|part| format!(".{part:03}"));
         format!("{hours:02}:{minutes:02}:{seconds:02}{}", fraction.unwrap_or_default())

@@ -1,22 +1,20 @@
 //! Lets a job go on with a file in which only the lines that failed without effect have changed.
 
-use crate::record::missing_reasons;
-use verdis::Verdict;
 use verdis::internal::CursorStore;
 
-use super::open::{RunJob, Step};
-use super::spec::Spec;
+use super::open::{JobChunk, RunJob};
 use crate::Error;
-use crate::chunk::Chunk;
-use crate::remedy::failed_without_effect;
-use crate::row::Row;
+use crate::file::Chunk;
+use crate::journal::Spec;
+use crate::report::{Row, failed_without_effect};
+use crate::server::missing_reasons;
 
 /// A digest of a job's commands that leaves out those which may be corrected.
 #[derive(Default)]
-pub(super) struct FixedPart(blake3::Hasher);
+pub(crate) struct FixedPart(blake3::Hasher);
 
 impl FixedPart {
-    pub(super) fn add(&mut self, chunk: &Chunk, rows: &[Row]) {
+    pub(crate) fn add(&mut self, chunk: &Chunk, rows: &[Row]) {
         for lines in chunk.units() {
             let may_change = failed_without_effect(chunk, &lines, rows);
             let id = chunk.id(&lines).filter(|_| chunk.uses_receipts && !may_change);
@@ -33,18 +31,19 @@ impl FixedPart {
         }
     }
 
-    pub(super) fn finish(&self) -> String {
+    pub(crate) fn finish(&self) -> String {
         self.0.finalize().to_string()
     }
 }
 
 impl RunJob<'_> {
     /// Refuses a correction of any other line than those that failed without effect.
-    pub(super) fn check_correction(&self) -> Result<(), Error> {
-        let (name, file) = (&self.options.name, &self.run.source.name);
+    pub(crate) fn check_correction(&self) -> Result<(), Error> {
+        let name = &self.options.name;
+        let file = &self.run.source.name;
         let as_new = "as a new job, without --retry-failed";
         let without_job = if self.run.options.uses_receipts() { "without --job" } else { as_new };
-        if !self.has_row(|row| row.verdict == Verdict::Failed || row.retried)? {
+        if !self.has_failed_lines()? {
             return Err(Error::refused(format_args!(
                 "no line of the job {name} has failed, so it takes no other file; resume it with the file as it was, and send only the new or changed lines, from a file of their own, {as_new}"
             )));
@@ -55,12 +54,9 @@ impl RunJob<'_> {
             )));
         };
         let mut found = FixedPart::default();
-        let is_cut_alike = self.steps(None)?.all(|step| {
-            let Ok(Step { chunk, rows, .. }) = step else { return false };
-            found.add(
-                &chunk,
-                &rows.map_or_else(|| vec![Row::unsent(); chunk.lines.len()], |rows| rows.rows),
-            );
+        let is_cut_alike = self.chunks(None)?.all(|next| {
+            let Ok(JobChunk { chunk, rows, .. }) = next else { return false };
+            found.add(&chunk, &rows.rows);
             true
         });
         if !is_cut_alike || found.finish() != expected {
@@ -76,7 +72,7 @@ impl RunJob<'_> {
     }
 
     /// Makes the corrected file the job's own. Its cursors have another name, and are set from the journal.
-    pub(super) async fn adopt_correction(&mut self, earlier: Spec) -> Result<(), Error> {
+    pub(crate) async fn adopt_correction(&mut self, earlier: Spec) -> Result<(), Error> {
         let old_name = earlier.cursor_name(&self.options.name);
         if self.run.options.uses_cursors() {
             self.refuse_if_behind(&old_name).await?;
@@ -84,7 +80,8 @@ impl RunJob<'_> {
             self.spec.earlier_cursors.push(old_name);
         }
         let mut progress = self.progress()?;
-        (progress.is_migrating, progress.ticket) = (self.run.options.uses_cursors(), None);
+        progress.is_migrating = self.run.options.uses_cursors();
+        progress.ticket = None;
         self.job
             .atomically(|| self.job.set_spec(&self.spec).and_then(|()| progress.save(&self.job)))
     }
@@ -109,7 +106,7 @@ impl RunJob<'_> {
     }
 
     /// How many operations the cursors of this name count.
-    pub(super) async fn applied_under(&self, cursor_name: &str) -> Result<u64, Error> {
+    pub(crate) async fn applied_under(&self, cursor_name: &str) -> Result<u64, Error> {
         let store = CursorStore::begin(&self.run.client, cursor_name).await?;
         Ok(store.total_position().await?.unwrap_or(0))
     }

@@ -4,32 +4,50 @@
 //! header. A job counts the rows that are sent, so it cannot change rules half-way. Nothing stored names
 //! the rules, but a job is known by the rows that it leaves out, and those tell.
 
+use std::mem::swap;
+use std::time::Duration;
+
 use verdis::ReceiptId;
 use verdis::internal::CursorStore;
 
 use super::name::previous_job;
-use super::spec::{Spec, stored_spec};
 use crate::Error;
-use crate::check::Run;
-use crate::options::JobOptions;
-use crate::servers::PATIENCE;
+use crate::file::{Contents, Identity, JobOptions, Run};
+use crate::input::{BadLines, LineMask};
+use crate::journal::Spec;
+
+/// A check must not wait long for a server that it can do without.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The result of the check under one set of rules, while the other is tried.
+#[derive(Default)]
+struct SavedCheck {
+    bad_lines: BadLines,
+    contents: Contents,
+    lines: u64,
+    operations: u64,
+    identity: Identity,
+    unscriptable: LineMask,
+}
 
 impl Run {
     /// Checks the table again under the earlier rules, and keeps that result if it was begun under them.
     /// `checked` is the result under the present ones. Unless the run `will_send`, it needs no server.
     pub(crate) async fn follow_earlier_rules(
         &mut self,
+        stored: Option<Spec>,
         checked: Result<(), Error>,
         will_send: bool,
     ) -> Result<(), Error> {
-        let (job, skips) = (self.options.job.clone(), self.options.skips_bad_lines);
+        let job = self.options.job.clone();
+        let skips = self.options.skips_bad_lines;
         let may_differ = checked.is_err()
             || self.bad_lines.count > 0
             || (skips && self.contents.empty_values > 0);
         if self.options.table.is_none() || !may_differ {
             return checked;
         }
-        let stored = job.as_ref().and_then(stored_spec);
+
         if stored.is_none() && self.has_sent_a_refused_row().await {
             self.set_earlier_rules(true);
             return self.find_bad_lines();
@@ -41,7 +59,8 @@ impl Run {
         }
         let has_refused_rows = self.has_refused_rows;
         let could_send = checked.is_ok() && (skips || self.bad_lines.count == 0);
-        let present = self.take_findings();
+        let mut present = SavedCheck::default();
+        self.swap_check(&mut present);
         self.set_earlier_rules(true);
         if self.find_bad_lines().is_ok()
             && (checked.is_err() || self.bad_lines.skipped != present.bad_lines.skipped)
@@ -68,8 +87,17 @@ impl Run {
             }
         }
         self.set_earlier_rules(false);
-        self.restore_findings(present);
+        self.swap_check(&mut present);
         checked
+    }
+
+    fn swap_check(&mut self, saved: &mut SavedCheck) {
+        swap(&mut self.bad_lines, &mut saved.bad_lines);
+        swap(&mut self.contents, &mut saved.contents);
+        swap(&mut self.lines, &mut saved.lines);
+        swap(&mut self.operations, &mut saved.operations);
+        swap(&mut self.identity, &mut saved.identity);
+        swap(&mut self.unscriptable, &mut saved.unscriptable);
     }
 
     fn set_earlier_rules(&mut self, has_them: bool) {
@@ -87,7 +115,7 @@ impl Run {
             return false;
         };
         let receipt = self.client.receipt(ReceiptId::new(id).for_key(key.as_slice()));
-        let Ok(Ok(Some(receipt))) = tokio::time::timeout(PATIENCE, receipt).await else {
+        let Ok(Ok(Some(receipt))) = tokio::time::timeout(RECEIPT_TIMEOUT, receipt).await else {
             return false;
         };
         receipt.to_result().is_err_and(|error| error.code() == Some("ERR"))

@@ -6,10 +6,10 @@ use verdis::internal::CursorStore;
 use verdis::redis::aio::ConnectionLike;
 use verdis::{Cause, Client};
 
-use super::name::{old_record_name, old_record_prefix};
-use super::retry::RETRIES_SUFFIX;
-use super::spec::{Spec, cursor_prefix, database_of_cursors};
-use crate::record::{Found, RecordStore};
+use crate::journal::{
+    Spec, cursor_prefix, database_of_cursors, old_record_name, old_record_prefix, retries_name,
+};
+use crate::server::{RecordStore, StoredRecord};
 use crate::state::Job;
 use crate::{Error, Target};
 
@@ -44,7 +44,7 @@ impl Trace {
     pub async fn remove(&self, client: &Client) -> Result<(), Error> {
         for name in &self.names {
             CursorStore::named(client, name).remove().await?;
-            CursorStore::named(client, &format!("{name}{RETRIES_SUFFIX}")).remove().await?;
+            CursorStore::named(client, &retries_name(name)).remove().await?;
         }
         // Another job of this name may have the records.
         let record = old_record_name(&self.job, self.target.database);
@@ -52,11 +52,8 @@ impl Trace {
         if previous.is_some_and(|previous| self.names.contains(&previous.cursor_name)) {
             CursorStore::named(client, &record).remove().await?;
         }
-        remove_records(client, &self.job, |commands| {
-            self.commands.iter().any(|own| own == commands)
-        })
-        .await
-        .map(drop)
+        let is_own = |commands: &str| self.commands.iter().any(|own| own == commands);
+        remove_records(client, &self.job, is_own).await.map(drop)
     }
 
     /// Removes the record of this name, and the cursors of every job that has had it, but for those of
@@ -79,7 +76,7 @@ impl Trace {
         names.retain(|name| database_of_cursors(name).is_none_or(|other| other == database));
         let found = RecordStore::new(client, job, database).read(&[database].into()).await;
         if let Some(cursors) = found.ok().flatten().and_then(|found| found.record.cursors) {
-            names.extend([format!("{cursors}{RETRIES_SUFFIX}"), cursors]);
+            names.extend([retries_name(&cursors), cursors]);
         }
         for name in &names {
             CursorStore::named(client, name).remove().await?;
@@ -94,17 +91,16 @@ async fn remove_records(
     name: &str,
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<bool, Error> {
-    let (database, databases) = (client.get_db(), BTreeSet::from([client.get_db()]));
+    let database = client.get_db();
+    let databases = BTreeSet::from([client.get_db()]);
     let store = RecordStore::new(client, name, database);
     let record = match store.read(&databases).await {
-        Ok(Some(Found { record, .. })) => record,
+        Ok(Some(StoredRecord { record, .. })) => record,
         Ok(None) => return Ok(false),
         // It is damaged or newer, so it does not say where its copies are.
         Err(error) if error.is_own_refusal() => {
-            return store
-                .remove(&RecordStore::places(client, &databases).await?)
-                .await
-                .map(|()| true);
+            let places = RecordStore::places(client, &databases).await?;
+            return store.remove(&places).await.map(|()| true);
         }
         Err(error) => return Err(error),
     };

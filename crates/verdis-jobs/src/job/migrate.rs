@@ -6,27 +6,28 @@
 use verdis::Cause;
 use verdis::internal::JobBatch;
 
-use super::merge::merge;
-use super::open::{RunJob, Step};
-use super::progress::Progress;
+use super::open::{JobChunk, RunJob};
 use crate::Error;
-use crate::outcome::{Event, Halt, Notice, OnEvent};
-use crate::row::{Row, Rows};
+use crate::file::Pick;
+use crate::journal::{Progress, merge};
+use crate::report::{Event, Halt, Notice, OnEvent, Row, Rows};
 
 impl RunJob<'_> {
     /// Returns why the job cannot be taken over yet, if so.
-    pub(super) async fn migrate(
+    pub(crate) async fn migrate(
         &self,
         ticket: &str,
         on_event: OnEvent<'_>,
     ) -> Result<Option<Halt>, Error> {
-        let (client, options) = (&self.run.client, &self.run.options);
+        let client = &self.run.client;
+        let options = &self.run.options;
         let mut sequence = client.resume_sequence(ticket)?;
         let mut is_broken = false;
-        for step in self.steps(None)? {
-            let Step { number, chunk, rows: Some(mut rows) } = step? else { break };
+        for next in self.chunks(None)? {
+            let JobChunk { number, chunk, mut rows, is_journaled: true } = next? else { break };
+            let units = chunk.units().filter(|lines| !rows.rows[lines.start].retired);
             let (mut members, places) = chunk
-                .subset(|unit| !rows.rows[unit.start].retired)
+                .pick(units.map(|lines| (lines, Pick::AsItIs)))
                 .map_err(|error| self.run.source.explain(&error))?;
             if places.is_empty() || chunk.is_select() {
                 continue;
@@ -37,26 +38,22 @@ impl RunJob<'_> {
             if is_broken || own().all(Row::is_settled) {
                 let missing = sequence.skip(&members.batch).await?;
                 is_broken |= !missing.is_empty() || sequence.has_lapsed();
+                let cause =
+                    if sequence.has_lapsed() { Cause::ReceiptExpired } else { Cause::RolledBack };
                 for (line, &place) in members.lines.iter().zip(&places) {
                     let row = &mut rows.rows[place];
                     if row.is_settled() && missing.binary_search(&line.index).is_ok() {
                         *row = Row::lost(row.attempts, false);
                     } else if row.is_in_doubt() && !row.is_beyond_proof() {
-                        let cause = if sequence.has_lapsed() {
-                            Cause::ReceiptExpired
-                        } else {
-                            Cause::RolledBack
-                        };
-                        *row = Row::unknown(
-                            row.attempts,
-                            cause,
-                            "the job's cursor is gone or behind, so the server cannot tell",
-                        );
+                        let text = "the job's cursor is gone or behind, so the server cannot tell";
+                        *row = Row::unknown(row.attempts, cause, text);
                     }
                 }
             } else {
                 let mut batch = members.batch.share();
-                options.durability.inspect(|durability| _ = batch.durability(*durability));
+                if let Some(durability) = options.durability {
+                    batch.durability(durability);
+                }
                 if own().any(Row::is_in_doubt) {
                     sequence.append_again(&mut batch).await?;
                 } else {
@@ -77,12 +74,13 @@ impl RunJob<'_> {
         }
         if sequence.has_lapsed() {
             let notice =
-                if self.is_finished()? { Notice::Unchecked(None) } else { Notice::CursorLapsed };
+                if self.is_finished()? { Notice::Unchecked(None) } else { Notice::CursorExpired };
             on_event(Event::Notice(notice));
         }
         let mut progress = Progress::default();
         self.journal().for_each(|_| progress.reached += 1)?;
-        (progress.announced, progress.is_migrating) = (progress.reached, true);
+        progress.announced = progress.reached;
+        progress.is_migrating = true;
         progress.save(&self.job).map(|()| None)
     }
 }

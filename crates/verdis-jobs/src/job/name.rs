@@ -1,26 +1,16 @@
-//! Holds a job against what the server knows of its name, before anything is sent.
+//! Before a job sends anything, checks what the server knows of its name.
 
 use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
 use verdis::{Cause, Client};
 
 use super::open::RunJob;
-use super::spec::{cursor_prefix, needs_same_bytes, stored_spec};
 use crate::Error;
-use crate::check::Run;
-use crate::options::Options;
-use crate::past::Past;
-use crate::record::{Damage, Found};
+use crate::cursors::Counter;
+use crate::file::Run;
+use crate::journal::{needs_same_bytes, old_record_name};
+use crate::server::{Damage, EarlierRun, StoredRecord};
 
-/// Earlier releases kept a record of a name's latest job, with a lifetime, like a cursor of this name.
-pub(super) fn old_record_name(job: &str, database: i64) -> String {
-    format!("{}{database}", old_record_prefix(job))
-}
-
-pub(super) fn old_record_prefix(job: &str) -> String {
-    format!("{}latest-", cursor_prefix(job))
-}
-
-pub(super) async fn previous_job(
+pub(crate) async fn previous_job(
     client: &Client,
     job: &str,
     database: i64,
@@ -28,16 +18,8 @@ pub(super) async fn previous_job(
     Ok(CursorStore::named(client, &old_record_name(job, database)).previous_job().await?)
 }
 
-/// Whether a job goes under cursors or receipts. One that began without them finishes so.
-pub(crate) async fn applies_once(client: &Client, options: &Options) -> bool {
-    match options.job.as_ref().and_then(stored_spec) {
-        Some(spec) => spec.once.is_some(),
-        None => !options.allows_at_most_once || denial_of_scripts(client).await.is_none(),
-    }
-}
-
 /// Runs a script that writes nothing. Any other error is left for the run itself to meet.
-async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
+pub(crate) async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
     let probe = async {
         let fields = CursorFields { position: Some(0), ..CursorFields::default() };
         CursorStore::begin(client, "probe").await?.update([(0, Expected::Present, fields)]).await
@@ -49,24 +31,24 @@ async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
 }
 
 impl RunJob<'_> {
-    pub(super) async fn refuse_without_scripts(&self) -> Result<(), Error> {
+    pub(crate) async fn refuse_without_scripts(&self) -> Result<(), Error> {
         let Run { client, options, .. } = self.run;
         if self.job.id().is_some() || !options.once {
             return Ok(());
         }
-        denial_of_scripts(client).await.map_or(Ok(()), |error| {
-            Err(Error::refused(format_args!(
-                "a job needs scripts to apply its file once, so nothing was sent; grant them, or add --allow-at-most-once, under which a cut leaves lines unknown ({error})"
-            )))
-        })
+        let Some(error) = denial_of_scripts(client).await else { return Ok(()) };
+        Err(Error::refused(format_args!(
+            "a job needs scripts to apply its file once, so nothing was sent; grant them, or add --allow-at-most-once, under which a cut leaves lines unknown ({error})"
+        )))
     }
 
     /// Refuses other commands than the server has under the job's name, and finds out whether other
     /// processes have sent these. It writes nothing, and returns the file's record.
-    pub(super) async fn consult_name(&mut self) -> Result<Option<Found>, Error> {
-        let (run, name) = (self.run, &self.options.name);
+    pub(crate) async fn consult_name(&mut self) -> Result<Option<StoredRecord>, Error> {
+        let run = self.run;
+        let name = &self.options.name;
         let mut progress = self.progress()?;
-        progress.catch_up(&self.job, &self.spec.witness_digests());
+        progress.restore_from_witness(&self.job, &self.spec.witness_digests());
         self.has_sent = progress.commits > 0
             || progress.old_ticket.is_some()
             || self.journal().read(0)?.is_some();
@@ -90,7 +72,7 @@ impl RunJob<'_> {
                 if run.options.retries_failed
                     && run.options.uses_receipts()
                     && other.record.cursors.is_none()
-                    && !other.has_lapsed(&run.client).await? =>
+                    && !other.may_have_expired(&run.client).await? =>
             {
                 self.spec.corrects.push(other.record.commands.clone());
             }
@@ -104,17 +86,22 @@ impl RunJob<'_> {
             true => run.own_record().await?,
             false => named.filter(|found| found.record.commands == run.identity.commands),
         };
-        let is_foreign =
-            |found: &&Found| progress.journal.is_none() || found.record.journal != progress.journal;
+        let is_foreign = |found: &&StoredRecord| {
+            progress.journal.is_none() || found.record.journal != progress.journal
+        };
         if let Some(found) = found.as_ref().filter(is_foreign) {
-            self.others = Some(found.doubt());
+            self.others = Some(found.why_unknown());
         }
         Ok(found)
     }
 
     /// Why the job must not send, if the record knows more than its journal and its cursors or receipts.
-    pub(super) async fn past(&self, found: Option<&Found>) -> Result<Option<Past>, Error> {
-        let (run, options) = (self.run, &self.run.options);
+    pub(crate) async fn earlier_run(
+        &self,
+        found: Option<&StoredRecord>,
+    ) -> Result<Option<EarlierRun>, Error> {
+        let run = self.run;
+        let options = &self.run.options;
         let Some(found) = found else {
             if options.uses_receipts() && !self.has_sent && !options.retries_failed {
                 run.refuse_if_first_row_ran().await?;
@@ -122,11 +109,11 @@ impl RunJob<'_> {
             return Ok(None);
         };
         if let Damage::DataFlushed(database) = found.damage {
-            return Ok(Some(Past::Flushed(run.flushed(database))));
+            return Ok(Some(EarlierRun::Flushed(run.flushed(database))));
         } else if self.others.is_none() {
             return Ok(None);
         } else if options.retries_failed {
-            return match found.has_lapsed(&run.client).await? {
+            return match found.may_have_expired(&run.client).await? {
                 false => Ok(None),
                 true => Err(Error::refused(format_args!(
                     "the job {} has also run with another state file, and the server no longer knows which lines were retried there; send the lines that are still missing as a new job",
@@ -136,28 +123,69 @@ impl RunJob<'_> {
         } else if self.is_finished()? {
             return Ok(None);
         } else if options.uses_receipts() {
-            return run.past_of_ids(Some(found)).await;
+            return run.earlier_run_of_ids(Some(found)).await;
         }
         let has_cursors = options.once && found.record.cursors.is_some();
-        Ok(match found.vouched() {
+        Ok(match found.intact_totals() {
             Some(_)
                 if has_cursors
                     && self.applied_under(&self.cursor_name()).await? == run.operations =>
             {
                 None
             }
-            Some(counts) if !has_cursors || found.has_lapsed(&run.client).await? => {
-                Some(Past::Applied(Box::new(found.record.clone()), counts))
+            Some(counts) if !has_cursors || found.may_have_expired(&run.client).await? => {
+                Some(EarlierRun::Applied(Box::new(found.record.clone()), counts))
             }
             // The comparison with the cursors shows how far the others came.
             None if has_cursors => None,
-            _ => Some(Past::Unclear(found.doubt())),
+            _ => Some(EarlierRun::Unclear(found.why_unknown())),
         })
+    }
+
+    /// Refuses a job whose cursors have moved here between a single server and a Cluster, where they
+    /// count other things.
+    pub(crate) async fn refuse_if_moved(&self) -> Result<(), Error> {
+        let name = &self.options.name;
+        let file = &self.run.source.name;
+        let mut moved = None;
+        for cursors in [self.cursor_name(), self.spec.old_cursor_name(name)] {
+            moved =
+                moved.or(CursorStore::named(&self.run.client, &cursors).moved_position().await?);
+        }
+        let Some(applied) = moved else { return Ok(()) };
+        let advice = match self.line_after(applied)? {
+            _ if !self.is_cluster => {
+                "finish it on that Cluster, and move the keys again".to_owned()
+            }
+            Some(line) => format!(
+                "the lines before {file}:{line} have applied; send the rest as a new job, with --lines {line}-"
+            ),
+            None => "the whole file has applied, so there is nothing to send".to_owned(),
+        };
+        let origin = if self.is_cluster { "a single server" } else { "a Cluster" };
+        Err(Error::refused(format_args!(
+            "the job {name} ran on {origin}, and its keys have moved here; {advice}"
+        )))
+    }
+
+    /// The number of the line that follows the file's first `operations`.
+    fn line_after(&self, operations: u64) -> Result<Option<u64>, Error> {
+        let mut counter = Counter::new(1);
+        for next in self.chunks(None)? {
+            let chunk = next?.chunk;
+            if let Some(unit) =
+                counter.units(&chunk, &[]).iter().find(|unit| unit.counts.end > operations)
+            {
+                return Ok(Some(chunk.lines[unit.lines.start].number));
+            }
+        }
+        Ok(None)
     }
 
     /// Earlier releases knew a job by its file's bytes. Such a job goes on under its own cursors.
     async fn consult_old_record(&mut self) -> Result<(), Error> {
-        let (run, name) = (self.run, &self.options.name);
+        let run = self.run;
+        let name = &self.options.name;
         let old_name = self.spec.old_cursor_name(name);
         let previous = previous_job(&run.client, name, run.options.database).await?;
         let previous = previous.filter(|previous| previous.has_run);

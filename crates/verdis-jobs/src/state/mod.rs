@@ -63,7 +63,7 @@ impl State {
         let mut database = std::path::absolute(path)
             .map_err(|error| cannot(&error))
             .and_then(|path| Connection::open(path).map_err(|error| cannot(&error)))?;
-        // Witnesses of a state file that someone has deleted would accuse the new one.
+        // Witnesses of a state file that someone has deleted would make the new one look damaged.
         if fs::metadata(path).is_ok_and(|file| file.len() == 0) {
             let folder = fs::canonicalize(path)
                 .map_err(|error| cannot(&error))?

@@ -14,7 +14,7 @@ pub(super) fn starts(first: &[u8], rows_are_arrays: bool) -> bool {
     }
 }
 
-pub(super) enum Trouble {
+pub(super) enum ArrayError {
     Unreadable(String),
     /// Nothing tells where the next element starts.
     Broken(&'static str),
@@ -36,13 +36,14 @@ impl Elements {
         input: &mut impl BufRead,
         element: &mut Vec<u8>,
         offset: &mut u64,
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, ArrayError> {
         loop {
-            let bytes = input.fill_buf().map_err(|error| Trouble::Unreadable(unreadable(error)))?;
+            let bytes =
+                input.fill_buf().map_err(|error| ArrayError::Unreadable(unreadable(error)))?;
             if bytes.is_empty() && self.depth == 0 {
                 return Ok(false);
             } else if bytes.is_empty() {
-                return Err(Trouble::Broken(
+                return Err(ArrayError::Broken(
                     "the array is never closed; the file may be cut short",
                 ));
             }
@@ -58,7 +59,7 @@ impl Elements {
             if element.len() > MAX_ROW_BYTES {
                 // The caller counts back from here to where the element starts.
                 *offset -= u64::from(has_ended);
-                return Err(Trouble::Broken(
+                return Err(ArrayError::Broken(
                     "the element is longer than 16 MiB; a quote or bracket in it may never be closed",
                 ));
             } else if has_ended && !element.trim_ascii().is_empty() {
@@ -67,11 +68,11 @@ impl Elements {
         }
     }
 
-    fn open(&mut self, byte: u8) -> Result<(), Trouble> {
+    fn open(&mut self, byte: u8) -> Result<(), ArrayError> {
         if byte == b'[' {
             self.depth = 1;
         } else if !byte.is_ascii_whitespace() && !BOM.contains(&byte) && byte != 0x1a {
-            return Err(Trouble::Broken("there is more text after the end of the array"));
+            return Err(ArrayError::Broken("there is more text after the end of the array"));
         }
         Ok(())
     }

@@ -90,7 +90,8 @@ impl Command {
     ) -> Option<String> {
         let wrong_number = numbers::places(words).into_iter().find_map(|(place, kind)| {
             let word = words.get(place).filter(|word| !kind.takes(word))?;
-            let (column, word) = (&origin(place)?.text, String::from_utf8_lossy(word));
+            let column = &origin(place)?.text;
+            let word = String::from_utf8_lossy(word);
             let what = match word.trim() {
                 "" => "is empty".to_owned(),
                 _ => format!("gives \"{word:.40}\""),

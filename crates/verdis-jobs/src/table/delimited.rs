@@ -146,8 +146,8 @@ impl<R: Read> Delimited<R> {
         let Header { names, is_numbered: false, .. } = &self.header else { return Ok(false) };
         let first_column = self.header.used().next().unwrap_or(0);
         let is_name = |cell: &[u8], name: &String| {
-            let (cell, name) =
-                (cell.strip_prefix(BOM).unwrap_or(cell).trim_ascii(), name.trim_ascii());
+            let cell = cell.strip_prefix(BOM).unwrap_or(cell).trim_ascii();
+            let name = name.trim_ascii();
             !cell.is_empty() && cell.eq_ignore_ascii_case(name.as_bytes())
         };
         let first = self.cells.get(first_column).unwrap_or_default();
@@ -186,7 +186,8 @@ impl<R: Read> Delimited<R> {
     /// A separator inside a value moves the later cells into the wrong columns.
     #[inline]
     pub(super) fn is_too_wide(&self) -> bool {
-        let (cells, columns) = (self.cells.len(), self.header.names.len());
+        let cells = self.cells.len();
+        let columns = self.header.names.len();
         let mut surplus = (columns..cells)
             .chain(self.header.marks_column)
             .filter_map(|column| self.cells.get(column));

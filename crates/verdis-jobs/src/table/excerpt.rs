@@ -4,14 +4,12 @@ use std::io::{self, BufRead, Read};
 
 use super::delimited::Delimited;
 use super::objects::Objects;
-use super::reader::Rows;
+use super::reader::RowSource;
 use super::spreadsheet::{MARKS_COLUMN, is_amount, is_formula, would_change};
 use super::values::key_fault;
 use super::{Table, TableReader};
 use crate::Error;
-use crate::check::Run;
-use crate::input::{BOM, InputError, Reach, unreadable, workbook};
-use crate::line_mask::LineMask;
+use crate::input::{BOM, BadLines, InputError, LineMask, Reach, Source, unreadable, workbook};
 
 /// Without it, rows whose extra cells are all empty would read as a file that ends each row with a separator.
 const TOO_MANY_CELLS: &[u8] = b"verdis: too many cells";
@@ -19,15 +17,19 @@ const TOO_MANY_CELLS: &[u8] = b"verdis: too many cells";
 type Wanted<'a> = &'a dyn Fn(u64) -> bool;
 type Write<'a> = &'a mut dyn FnMut(&[u8]);
 
-impl Run {
+impl Table {
     /// Gives `write` the table's header, its bad rows and the `failed` ones, each without its last line
     /// feed. Returns whether it had to mark cells as text.
-    pub fn write_excerpt(&self, failed: &LineMask, write: Write<'_>) -> Result<bool, Error> {
-        let Some(table) = &self.options.table else { return Ok(false) };
-        let (source, bad) = (&self.source, &self.bad_lines);
+    pub fn write_excerpt(
+        &self,
+        source: &Source,
+        bad: &BadLines,
+        failed: &LineMask,
+        write: Write<'_>,
+    ) -> Result<bool, Error> {
         let explain = |error| source.explain(&error);
         let open = || {
-            let reader = TableReader::new(table, source.rewound()?, source.format);
+            let reader = TableReader::new(self, source.rewound()?, source.format);
             Ok::<_, Error>(reader.map_err(explain)?.rows)
         };
         let wanted =
@@ -38,13 +40,13 @@ impl Run {
             has_bom: head.starts_with(BOM),
             has_crlf: memchr::memchr(b'\n', &head).is_some_and(|end| head[..end].ends_with(b"\r")),
         };
-        if let Rows::Delimited(mut rows) = open()? {
-            style.suit(table, &mut rows, wanted).map_err(explain)?;
+        if let RowSource::Delimited(mut rows) = open()? {
+            style.suit(self, &mut rows, wanted).map_err(explain)?;
         }
         let (rest, is_sheet) = match open()? {
-            Rows::Objects(mut rows) => (write_objects(&mut rows, wanted, write), false),
-            Rows::Delimited(mut rows) => {
-                (style.write_all(table, &mut rows, wanted, write), rows.header.is_sheet)
+            RowSource::Objects(mut rows) => (write_objects(&mut rows, wanted, write), false),
+            RowSource::Delimited(mut rows) => {
+                (style.write_all(self, &mut rows, wanted, write), rows.header.is_sheet)
             }
         };
         if let Some(offset) = rest.map_err(explain)? {
@@ -111,7 +113,7 @@ struct Style {
 /// A cell's text, and whether it needs a mark to stay that.
 type Cell<'a> = (&'a [u8], bool);
 
-enum Row<'a> {
+enum ExcerptRow<'a> {
     Cells(Vec<Cell<'a>>),
     /// Its quotes are broken, so only its author can tell its cells.
     AsWritten(&'a [u8]),
@@ -132,7 +134,7 @@ impl Style {
         };
         look(&header(rows));
         let visited = visit(table, rows, wanted, |row| {
-            if let Row::Cells(cells) = row {
+            if let ExcerptRow::Cells(cells) = row {
                 look(&cells);
             }
         });
@@ -146,18 +148,20 @@ impl Style {
         wanted: Wanted<'_>,
         write: Write<'_>,
     ) -> Result<Option<u64>, InputError> {
-        let (separator, mut names) = (rows.header.separator, header(rows));
-        let (width, mut start) = (names.len(), if self.has_bom { BOM } else { b"" });
+        let separator = rows.header.separator;
+        let mut names = header(rows);
+        let width = names.len();
+        let mut start = if self.has_bom { BOM } else { b"" };
         let mut write = |row: &[u8]| write(&[std::mem::take(&mut start), row].concat());
         if !rows.header.is_numbered {
             names.extend(self.has_marks.then_some((MARKS_COLUMN.as_bytes(), false)));
             write(&self.row(&names, separator).unwrap_or_default());
         }
         visit(table, rows, wanted, |row| match row {
-            Row::AsWritten(text) => {
+            ExcerptRow::AsWritten(text) => {
                 write(&[text, if self.has_crlf { b"\r" } else { b"" }].concat())
             }
-            Row::Cells(mut cells) => {
+            ExcerptRow::Cells(mut cells) => {
                 if self.has_marks && cells.len() == width {
                     cells.push((b"", false));
                 }
@@ -199,7 +203,7 @@ fn header<R>(rows: &Delimited<R>) -> Vec<Cell<'_>> {
 }
 
 /// The present row's cells. One that has too few or too many keeps them, so that it stays bad until
-/// someone mends it.
+/// someone corrects it.
 fn cells<'a, R: Read>(table: &Table, rows: &'a Delimited<R>) -> Vec<Cell<'a>> {
     let header = &rows.header;
     let is_too_wide = rows.is_too_wide();
@@ -214,7 +218,7 @@ fn cells<'a, R: Read>(table: &Table, rows: &'a Delimited<R>) -> Vec<Cell<'a>> {
         let text = workbook::without_fault(text, header.is_sheet);
         let is_kept = |(name, own): (&super::Name, &Option<(usize, _)>)| match own {
             Some((own, _)) if *own != column => false,
-            // A mark would vouch for a key that a spreadsheet has already changed.
+            // A mark would make a key pass as sound that a spreadsheet has already changed.
             Some(_) if name.identifies => {
                 was_marked || str::from_utf8(text).is_ok_and(|key| key_fault(key).is_none())
             }
@@ -235,7 +239,7 @@ fn visit<R: Read>(
     table: &Table,
     rows: &mut Delimited<R>,
     wanted: Wanted<'_>,
-    mut visit: impl FnMut(Row<'_>),
+    mut visit: impl FnMut(ExcerptRow<'_>),
 ) -> Result<Option<u64>, InputError> {
     loop {
         let line = match rows.next() {
@@ -249,8 +253,8 @@ fn visit<R: Read>(
         };
         if wanted(line) {
             visit(match rows.broken_row() {
-                Some(text) => Row::AsWritten(text),
-                None => Row::Cells(cells(table, rows)),
+                Some(text) => ExcerptRow::AsWritten(text),
+                None => ExcerptRow::Cells(cells(table, rows)),
             });
         }
     }

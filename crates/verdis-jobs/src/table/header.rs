@@ -43,7 +43,8 @@ impl Header {
         format: Option<Format>,
     ) -> Result<Self, InputError> {
         let mut offset = if head.starts_with(BOM) { BOM.len() } else { 0 };
-        let (mut nearest, separators) = (None::<Self>, separators(table, format));
+        let mut nearest = None::<Self>;
+        let separators = separators(table, format);
         for line in (1..).take(MAX_TITLE_LINES) {
             let rest = &head[offset..];
             let end = memchr::memchr2(b'\r', b'\n', rest).unwrap_or(rest.len());
@@ -80,7 +81,8 @@ impl Header {
         format: Option<Format>,
     ) -> Result<Self, InputError> {
         let mut offset = if head.starts_with(BOM) { BOM.len() } else { 0 };
-        let (mut line, mut separators) = (1, separators(table, format));
+        let mut line = 1;
+        let mut separators = separators(table, format);
         // Excel takes the separator from such a line.
         if let [b's', b'e', b'p', b'=', separator, end @ (b'\r' | b'\n'), rest @ ..] =
             &head[offset..]
@@ -90,7 +92,8 @@ impl Header {
             line = 2;
             separators = vec![*separator];
         }
-        let (text, is_sheet) = (&head[offset..], format == Some(Format::Xlsx));
+        let text = &head[offset..];
+        let is_sheet = format == Some(Format::Xlsx);
         let (separator, mut width) = usual_shape(text, &separators)?;
         if is_sheet {
             // A sheet leaves out the empty cells at the end of a row.

@@ -9,7 +9,7 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
-use super::array::{Elements, Trouble};
+use super::array::{ArrayError, Elements};
 use super::{MAX_ROW_BYTES, is_same_name};
 use crate::input::{BOM, InputError, Reach, unreadable};
 
@@ -50,8 +50,8 @@ impl<R: BufRead> Objects<R> {
                 }
                 return match read {
                     Ok(has_one) => Ok(has_one.then(|| (self.line, self.text()))),
-                    Err(Trouble::Unreadable(text)) => Err(InputError::new(self.line, text)),
-                    Err(Trouble::Broken(text)) => {
+                    Err(ArrayError::Unreadable(text)) => Err(InputError::new(self.line, text)),
+                    Err(ArrayError::Broken(text)) => {
                         Err(InputError::reaching(Reach::Rest, self.line, text))
                     }
                 };

@@ -8,9 +8,7 @@ use super::header::Header;
 use super::objects::{Members, Objects};
 use super::values::Values;
 use super::{RepeatedIds, Table, array, spreadsheet};
-use crate::bad_lines::BadLines;
-use crate::input::{BOM, Format, InputError, kind, unreadable};
-use crate::line_mask::LineMask;
+use crate::input::{BOM, BadLines, Format, InputError, LineMask, kind, unreadable};
 
 /// The header must lie within this much of the file.
 const HEAD_BYTES: u64 = 256 << 10;
@@ -19,14 +17,14 @@ const TELLING_NUMBERS: u64 = 5;
 
 type Rewound<R> = Chain<Cursor<Vec<u8>>, R>;
 
-pub(super) enum Rows<R> {
+pub(super) enum RowSource<R> {
     Delimited(Box<Delimited<Rewound<R>>>),
     Objects(Objects<Rewound<R>>),
 }
 
 pub struct TableReader<'a, R> {
     table: &'a Table,
-    pub(super) rows: Rows<R>,
+    pub(super) rows: RowSource<R>,
     values: Values,
     row: FilledRow,
     /// It is kept only while the file is checked, so that sending pays for none of it.
@@ -89,8 +87,10 @@ impl<'a, R: BufRead> TableReader<'a, R> {
         let mut head = Cursor::new(head);
         head.set_position(header.as_ref().map_or(0, |header| header.offset as u64));
         let rows = match header {
-            Some(header) => Rows::Delimited(Box::new(Delimited::new(header, head.chain(input))?)),
-            None => Rows::Objects(Objects::new(head.chain(input), is_array)),
+            Some(header) => {
+                RowSource::Delimited(Box::new(Delimited::new(header, head.chain(input))?))
+            }
+            None => RowSource::Objects(Objects::new(head.chain(input), is_array)),
         };
         Ok(Self {
             table,
@@ -104,10 +104,10 @@ impl<'a, R: BufRead> TableReader<'a, R> {
     /// The same whether the user has named the format or not.
     pub fn format(&self) -> Format {
         match &self.rows {
-            Rows::Delimited(rows) if rows.header.is_sheet => Format::Xlsx,
-            Rows::Delimited(rows) if rows.header.separator == b'\t' => Format::Tsv,
-            Rows::Delimited(_) => Format::Csv,
-            Rows::Objects(_) => Format::Jsonl,
+            RowSource::Delimited(rows) if rows.header.is_sheet => Format::Xlsx,
+            RowSource::Delimited(rows) if rows.header.separator == b'\t' => Format::Tsv,
+            RowSource::Delimited(_) => Format::Csv,
+            RowSource::Objects(_) => Format::Jsonl,
         }
     }
 
@@ -130,15 +130,16 @@ impl<'a, R: BufRead> TableReader<'a, R> {
         skipped: &LineMask,
         is_checked: bool,
     ) -> Result<Option<&FilledRow>, InputError> {
-        let (table, values) = (self.table, &mut self.values);
+        let table = self.table;
+        let values = &mut self.values;
         let ids = self.findings.as_ref().and_then(|findings| findings.ids.as_ref());
         let (line, digest) = match &mut self.rows {
-            Rows::Delimited(rows) => {
+            RowSource::Delimited(rows) => {
                 let Some(line) = rows.next()? else { return Ok(None) };
                 values.read_cells(table, rows, line, is_checked)?;
                 (line, ids.map(|ids| ids.digest(rows.cells.iter())))
             }
-            Rows::Objects(rows) => {
+            RowSource::Objects(rows) => {
                 let is_array = rows.is_array();
                 let Some((line, text)) = rows.next()? else { return Ok(None) };
                 let members = match Members::numbered(text, table.layout.has_no_header) {
@@ -169,7 +170,7 @@ impl<'a, R: BufRead> TableReader<'a, R> {
 
     pub(crate) fn end_check(self) -> Findings {
         let mut findings = self.findings.unwrap_or_default();
-        if let Rows::Delimited(rows) = &self.rows {
+        if let RowSource::Delimited(rows) = &self.rows {
             let repetition = (0..rows.header.names.len().min(1000))
                 .find_map(|column| rows.header.repetition(column));
             findings.warnings.extend(

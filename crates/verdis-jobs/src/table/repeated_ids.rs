@@ -11,8 +11,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
-use crate::bad_lines::BadLines;
-use crate::input::InputError;
+use crate::input::{BadLines, InputError};
 
 const PILES: usize = 256;
 /// Two digests of the id, one of the whole row, and the line.
@@ -98,7 +97,8 @@ impl RepeatedIds {
         bad: &mut BadLines,
     ) -> io::Result<Option<InputError>> {
         self.error.take().map_or(Ok(()), Err)?;
-        let (mut repeats, mut first_repeat) = (0_u64, (u64::MAX, 0));
+        let mut repeats = 0_u64;
+        let mut first_repeat = (u64::MAX, 0);
         let mut seen = HashMap::<[u64; 2], First>::default();
         for pile in &self.piles {
             let mut has_repeats = false;
@@ -124,7 +124,8 @@ impl RepeatedIds {
                     );
                 }
                 First { line: first, .. } if first < line => {
-                    (repeats, first_repeat) = (repeats + 1, first_repeat.min((line, first)));
+                    repeats += 1;
+                    first_repeat = first_repeat.min((line, first));
                 }
                 First { .. } => {}
             })?;

@@ -3,8 +3,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::spreadsheet::rewritten;
 use super::{RepeatedIds, Table, TableReader};
-use crate::bad_lines::BadLines;
-use crate::input::Reach;
+use crate::input::{BadLines, Reach};
 
 /// Each row as its line and its two values, or else its error.
 fn read(file: impl AsRef<[u8]>) -> Vec<String> {

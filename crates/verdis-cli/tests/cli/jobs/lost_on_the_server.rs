@@ -45,7 +45,7 @@ fn a_loss_in_slots_that_no_later_line_touches_is_found_at_the_end() {
     running.signal("CONT");
     assert_eq!(running.wait(), Some(3), "{}", desk.read("stderr"));
     let said = desk.read("stderr");
-    // The eviction on one node excuses nothing on the other.
+    // The eviction on one node does not explain a missing cursor on the other.
     assert!(
         ["f:1,3: unknown", "has restarted", "has evicted 1 key"]
             .iter()

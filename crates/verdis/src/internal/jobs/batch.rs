@@ -108,7 +108,9 @@ fn first_call(batch: &Batch, ops: &[usize]) -> usize {
         let name = batch.command(index).next().unwrap_or_default();
         frees_memory(uppercase(name, &mut [0; 48]))
     };
-    let (mut len, mut bytes, mut only_frees) = (0, 0, true);
+    let mut len = 0;
+    let mut bytes = 0;
+    let mut only_frees = true;
     while let Some(&first) = ops.get(len).filter(|_| len < CALL_OPERATIONS && bytes < CALL_BYTES) {
         let mut unit = batch.unit(first);
         bytes += batch.offset(unit.end) - batch.offset(unit.start);

@@ -28,7 +28,8 @@ pub async fn renew_receipts(
     batch: &Batch,
     ids: &[(usize, &str)],
 ) -> Result<Vec<Option<Receipt>>, Error> {
-    let (topology, receipts) = (&client.context.topology, &client.context.receipts);
+    let topology = &client.context.topology;
+    let receipts = &client.context.receipts;
     let mut each = Vec::new();
     if topology.routes().await?.is_cluster() {
         let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;

@@ -1,0 +1,294 @@
+//! A run of a job from start to end: it connects, chooses how to send, and reports.
+
+use verdis::internal::Stop;
+
+use super::apply::Guard;
+use super::compare_receipts::Ids;
+use super::correction::FixedPart;
+use super::open::{JobChunk, RunJob};
+use super::sender::Pass;
+use crate::file::{Reached, Unknown};
+use crate::report::{Event, Halt, Notice, OnEvent, Outcome, Row};
+use crate::server::{EarlierRun, Masters, StoredRecord};
+use crate::{Error, ErrorKind};
+
+impl RunJob<'_> {
+    /// As [`Run::connect`](crate::Run::connect). A finished job can do without the server.
+    pub async fn connect(&mut self) -> Result<Reached, Error> {
+        let options = &self.run.options;
+        let reached = match (self.is_finished()? && !options.retries_failed, options.once) {
+            (true, false) => return Ok(Ok(false)),
+            (true, true) => {
+                let checked = async {
+                    self.is_cluster = self.run.client.is_cluster().await?;
+                    self.consult_record().await.map(|()| self.is_cluster)
+                };
+                return Ok(checked.await);
+            }
+            (false, _) => self.run.connect().await?,
+        };
+        let prepared = async {
+            self.is_cluster = reached?;
+            self.prepare().await.map(|()| self.is_cluster)
+        };
+        match prepared.await {
+            // A retry that cannot begin has no rows to report, as the journal may be of another file.
+            Err(error) if error.kind == ErrorKind::Refused || options.retries_failed => Err(error),
+            reached => Ok(reached),
+        }
+    }
+
+    /// Refuses what the server shows to be unsafe, and takes over a corrected file.
+    async fn prepare(&mut self) -> Result<(), Error> {
+        let options = &self.run.options;
+        self.refuse_without_scripts().await?;
+        self.consult_record().await?;
+        if options.uses_cursors() && !matches!(self.earlier_run, Some(EarlierRun::Applied(..))) {
+            self.refuse_if_moved().await?;
+        }
+        if options.retries_failed
+            && self.job.id().is_none()
+            && !options.uses_receipts()
+            && !(options.once && self.applied_under(&self.cursor_name()).await? > 0)
+        {
+            return Err(Error::refused(format_args!(
+                "nothing shows that the job {} has run with this file, so no line is known to have failed; name its state file with --state, or send a file of only the failed lines as a new job, without --retry-failed",
+                self.options.name
+            )));
+        }
+        match self.uncorrected.take() {
+            Some(earlier) => self.adopt_correction(earlier).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn consult_record(&mut self) -> Result<(), Error> {
+        let found = self.consult_name().await?;
+        self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
+        self.earlier_run = self.earlier_run(found.as_ref()).await?;
+        Ok(())
+    }
+
+    /// Sends what earlier runs have left, and then reports the whole job.
+    pub async fn send(
+        &mut self,
+        reached: Reached,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Outcome, Error> {
+        // Without the journal, nothing says that no line is in doubt.
+        let in_doubt = |error| Error { kind: ErrorKind::InDoubt, ..error };
+        if let Some(earlier_run @ (EarlierRun::Applied(..) | EarlierRun::Flushed(_))) =
+            &self.earlier_run
+        {
+            return self.run.report_earlier_run(earlier_run, on_event);
+        }
+        let is_new = self.job.id().is_none();
+        self.repair_journal(on_event).await.map_err(in_doubt)?;
+        let was_finished = self.is_finished()?;
+        let halt = match async { self.advance(reached?, stop, on_event).await }.await {
+            // Only a flush of the data has this kind.
+            Err(error) if error.kind == ErrorKind::InDoubt => {
+                return self.run.report_earlier_run(&EarlierRun::Flushed(error.message), on_event);
+            }
+            // Another process has taken the name first.
+            Err(error) if is_new && error.is_own_refusal() && self.journal().read(0)?.is_none() => {
+                self.job.remove()?;
+                return Err(error);
+            }
+            Err(error)
+                if self.run.options.once
+                    && !self.run.options.retries_failed
+                    && self.is_finished().map_err(in_doubt)? =>
+            {
+                if was_finished {
+                    on_event(Event::Notice(Notice::AlreadyFinished));
+                }
+                on_event(Event::Notice(Notice::Unchecked(Some(error))));
+                None
+            }
+            halt => halt.unwrap_or_else(|error| Some(Halt::Error(error))),
+        };
+        self.report(halt, on_event).map_err(in_doubt)
+    }
+
+    /// Notes in the state file how the job ended, for listings.
+    pub fn close(&self, outcome: &Outcome) -> Result<(), Error> {
+        self.job.set_status(match (outcome.totals.in_doubt, outcome.totals.open) {
+            (1.., _) => "in_doubt",
+            (_, 1..) => "stopped",
+            _ => "finished",
+        })
+    }
+
+    fn report(&self, halt: Option<Halt>, on_event: OnEvent<'_>) -> Result<Outcome, Error> {
+        let totals = self.totals()?;
+        if self.run.options.reports_every_line
+            || totals.confirmed < totals.lines()
+            || totals.not_durable > 0
+        {
+            let mut fixed_part = (totals.failed > 0).then(FixedPart::default);
+            for next in self.chunks(None)? {
+                let JobChunk { chunk, rows, .. } = next?;
+                if let Some(part) = &mut fixed_part {
+                    part.add(&chunk, &rows.rows);
+                }
+                on_event(Event::Lines(&chunk, &rows));
+            }
+            let mut progress = self.progress()?;
+            // Saving would drop the ticket of a job that is not yet taken over.
+            if let Some(part) = fixed_part.filter(|_| progress.old_ticket.is_none()) {
+                progress.fixed_part = Some(part.finish());
+                progress.save(&self.job)?;
+            }
+        }
+        let options = &self.run.options;
+        let is_repeat = totals.settled() == totals.lines() && !options.retries_failed;
+        Ok(Outcome {
+            totals,
+            halt,
+            needs_choice: totals.in_doubt > 0 && self.awaits_choice()?,
+            remembered_until: self.run.remembered_until.get().filter(|_| options.uses_receipts()),
+            applied_at: self.applied_at.filter(|_| is_repeat),
+            ..Outcome::default()
+        })
+    }
+
+    fn create(&mut self) -> Result<(), Error> {
+        if self.job.id().is_some() {
+            // A corrected file becomes the job's own only once the server has been asked.
+            return if self.uncorrected.is_none() { self.job.set_spec(&self.spec) } else { Ok(()) };
+        }
+        // Any node of the Cluster may be named when the job is resumed.
+        if self.is_cluster {
+            self.spec.target.addresses.extend(self.run.client.addresses());
+            self.spec.target.addresses.sort();
+            self.spec.target.addresses.dedup();
+        }
+        self.job.create(&self.run.source.name, &self.spec)
+    }
+
+    /// If the state file has lost the journal's last commits, their lines are unknown and not unsent.
+    async fn repair_journal(&mut self, on_event: OnEvent<'_>) -> Result<(), Error> {
+        let mut progress = self.progress()?;
+        let commits = progress.commits;
+        if !progress.restore_from_witness(&self.job, &self.spec.witness_digests()) {
+            return Ok(());
+        }
+        on_event(Event::Notice(Notice::JournalDamaged));
+        self.create()?;
+        self.doubt_through(progress.reached, progress.last_retry > commits).await?;
+        progress.save(&self.job)
+    }
+
+    /// Sends what is left. Returns why it stopped early, if it did.
+    async fn advance(
+        &mut self,
+        is_cluster: bool,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Option<Halt>, Error> {
+        let options = &self.run.options;
+        if !options.once && !options.retries_failed && self.is_finished()? {
+            on_event(Event::Notice(Notice::AlreadyFinished));
+            return Ok(None);
+        }
+        self.is_cluster = is_cluster;
+        self.create()?;
+        if let Some(EarlierRun::Unclear(why)) = &self.earlier_run {
+            self.doubt_the_rest(why).await?;
+        }
+        let progress = self.progress()?;
+        if !self.run.options.once {
+            return self.send_at_most_once(&progress.servers, stop, on_event).await;
+        }
+        if let Some(ticket) = &progress.old_ticket
+            && let Some(halt) = self.migrate(ticket, on_event).await?
+        {
+            return Ok(Some(halt));
+        }
+        self.send_exactly_once(stop, on_event).await
+    }
+
+    /// The cursors or receipts show at the end whether the server has lost lines.
+    async fn send_exactly_once(
+        &self,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Option<Halt>, Error> {
+        let options = &self.run.options;
+        let servers = Masters::ask(self.run).await;
+        let mut has_expired = false;
+        let pass_on = &mut |event: Event<'_>| {
+            has_expired |=
+                matches!(event, Event::Notice(Notice::CursorExpired | Notice::Unchecked(_)));
+            on_event(event);
+        };
+        if options.uses_receipts() && options.retries_failed {
+            self.reopen_failed(Some(Ids::OfRows), pass_on).await?;
+        }
+        let halt = match options.uses_cursors() {
+            true => self.send_under_cursors(stop, pass_on).await,
+            false => self.apply(Guard::Receipts(Ids::OfRows), stop, pass_on).await,
+        };
+
+        let has_checked = matches!(halt, Ok(None))
+            && !has_expired
+            && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
+        servers.warn(&Masters::ask(self.run).await, self.run, has_checked, on_event);
+        if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
+            self.record_end(has_checked, on_event).await?;
+        }
+        halt
+    }
+
+    async fn send_under_cursors(
+        &self,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Option<Halt>, Error> {
+        if self.run.options.retries_failed || self.has_row(Row::is_open_retry)? {
+            return self.apply_with_retries(stop, on_event).await;
+        }
+        match self.apply(Guard::Cursors, stop, on_event).await? {
+            // Another process may have retried them.
+            None if self.has_failed_lines()? => self.apply_retries(stop, on_event).await,
+            halt => Ok(halt),
+        }
+    }
+
+    /// Without scripts the server does not count the lines, so only its own counts hint at a loss.
+    async fn send_at_most_once(
+        &self,
+        before: &Masters,
+        stop: &Stop,
+        on_event: OnEvent<'_>,
+    ) -> Result<Option<Halt>, Error> {
+        let remember = |(servers, has_warned): &(Masters, bool)| {
+            let mut progress = self.progress()?;
+            progress.servers.clone_from(servers);
+            progress.may_have_lost |= has_warned;
+            progress.save(&self.job)
+        };
+        let servers = before.warn_of_losses(self.run, on_event).await;
+        remember(&servers)?;
+        match self.options.unknown {
+            None if self.awaits_choice()? => return Ok(Some(Halt::AwaitsChoice)),
+            Some(Unknown::Skip) => self
+                .job
+                .atomically(|| self.journal().rewrite(|row| row.skipped |= row.is_in_doubt()))?,
+            _ => {}
+        }
+        let only_retries = self.run.options.retries_failed;
+        if only_retries {
+            self.reopen_failed(None, on_event).await?;
+        }
+        let pass = Pass { cursors: None, ids: None, only_retries };
+        let halt = self.send_pass(pass, stop, on_event).await?.halt;
+        let remembered = remember(&servers.0.warn_of_losses(self.run, on_event).await);
+        if remembered.is_ok() && self.is_finished()? {
+            self.record_end(true, on_event).await?;
+        }
+        Ok(halt.or(remembered.err().map(Halt::Error)))
+    }
+}

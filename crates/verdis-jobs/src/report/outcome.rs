@@ -1,0 +1,105 @@
+//! What a run tells its caller, on the way and at the end.
+
+use std::time::SystemTime;
+
+use super::row::Rows;
+use super::totals::Totals;
+use crate::Error;
+use crate::file::Chunk;
+use crate::input::LineSet;
+
+pub enum Event<'a> {
+    /// The verdicts of the next lines, in the file's order. A job gives them at its end, for all its runs.
+    Lines(&'a Chunk, &'a Rows),
+    /// This many lines are done.
+    Progress(u64),
+    Notice(Notice),
+}
+
+pub(crate) type OnEvent<'a> = &'a mut dyn FnMut(Event<'_>);
+
+/// Something that the user should hear, and that changes no verdict.
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// An earlier run had settled every line, so nothing is sent.
+    AlreadyFinished,
+    /// The job's cursor expired or was evicted, so the job goes by its journal.
+    CursorExpired,
+    /// The job is finished, but it could not be checked that the server still holds it: for this
+    /// error, or because its cursors have expired or were evicted.
+    Unchecked(Option<Error>),
+    /// The journal was new, and the server had this many of the job's commands as applied.
+    KnownToServer {
+        applied: u64,
+        is_all: bool,
+    },
+    /// The server may evict the job's cursors and its record, and then only the journal knows the job.
+    CursorCanBeEvicted,
+    /// The state file has lost the journal's last commits.
+    JournalDamaged,
+    /// This many lines had failed without effect, and are sent again.
+    Retrying(u64),
+    /// These lines have failed, but no script can run them, so no receipt could guard a retry.
+    CannotRetry(LineSet),
+    /// The receipts of duplicates could not be read, or be given a longer life.
+    ReceiptsUnread(Error),
+    Loss(Loss),
+    /// The server may have lost lines, and their receipts could not show whether it has.
+    NotRechecked(Error),
+    /// Only the server's record has the file as applied, so nothing is sent. This command removes it.
+    Recorded(String),
+    /// The file has finished, and the server's record could not be told.
+    NotRecorded(Error),
+    /// The server denies a job without scripts its record too.
+    OnlyInJournal(Error),
+    /// The file changed, and this many lines at its end could not be read.
+    FileChanged(u64),
+}
+
+/// A sign that the server may no longer hold what it confirmed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Another process answers than before, after a restart or a failover.
+    Replaced,
+    Evicted(u64),
+    /// Someone has run FLUSHDB or FLUSHALL.
+    Flushed,
+}
+
+/// Lines of a run without a job that were reported as having run, and whose receipts are gone since.
+#[derive(Clone, Debug)]
+pub struct Lost {
+    pub lines: LineSet,
+    /// No receipt can have expired or been evicted, so the same run again applies exactly these.
+    pub is_proven: bool,
+}
+
+/// Why a run stopped sending before the end of the file.
+#[derive(Clone, Debug)]
+pub enum Halt {
+    /// Its `Stop` was requested.
+    Requested,
+    MaxErrors,
+    SelectFailed,
+    /// Unknown lines wait for the user to choose between skipping and resending.
+    AwaitsChoice,
+    /// A line could not be settled, for the reason in its row.
+    Line(String),
+    Error(Error),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    pub totals: Totals,
+    pub halt: Option<Halt>,
+    /// The job goes on only with an [`Unknown`](crate::Unknown) choice.
+    pub needs_choice: bool,
+    /// The totals count these as unknown.
+    pub lost: Option<Lost>,
+    /// The server remembers the ids at least until then.
+    pub remembered_until: Option<SystemTime>,
+    /// Nothing has applied now, and the server's record has the file as applied at this time.
+    pub applied_at: Option<SystemTime>,
+    /// What to do about unknown lines that no rerun can settle.
+    pub advice: Option<String>,
+}

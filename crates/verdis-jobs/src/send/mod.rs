@@ -1,0 +1,7 @@
+//! Sends chunks under the window and the rate. Without a job, that is the whole run.
+
+mod direct;
+mod recheck;
+mod sender;
+
+pub(crate) use sender::{Answered, Sender};

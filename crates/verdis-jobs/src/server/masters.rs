@@ -1,0 +1,99 @@
+//! Notices that a server has restarted or lost keys while a file was sent.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use verdis::internal::ask_masters;
+
+use crate::file::Run;
+use crate::report::{Event, Loss, Notice, OnEvent};
+
+/// A warning is not worth a long wait for a silent server.
+const INFO_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What each master has counted, by its run id. Those that do not answer INFO are left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Masters(BTreeMap<String, Option<MasterCounts>>);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct MasterCounts {
+    evicted: u64,
+    flushes: u64,
+    /// A digest of its replication id, which changes if it has been a replica in between.
+    #[serde(skip)]
+    history: Option<blake3::Hash>,
+}
+
+impl Masters {
+    pub(crate) async fn ask(run: &Run) -> Self {
+        let asked = ask_masters(&run.client, &[&["INFO"], &["INFO", "commandstats"]]);
+        let masters = tokio::time::timeout(INFO_TIMEOUT, asked).await.unwrap_or_default();
+        Self(masters.iter().filter_map(|texts| parse(&texts.concat())).collect())
+    }
+
+    pub(crate) fn of_run_id(run_id: String) -> Self {
+        Self([(run_id, None)].into())
+    }
+
+    /// Asks again, and tells what has been lost since. Returns the new answers, and whether it has warned.
+    pub(crate) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> (Self, bool) {
+        let now = Self::ask(run).await;
+        self.warn(&now, run, false, on_event);
+        let has_warned = self.losses(&now, run.contents.has_flush).next().is_some();
+        (if now.0.is_empty() { self.clone() } else { now }, has_warned)
+    }
+
+    /// A restart or a failover is no news if the run `has_checked` that its lines are there.
+    pub(crate) fn warn(&self, now: &Self, run: &Run, has_checked: bool, on_event: OnEvent<'_>) {
+        self.losses(now, run.contents.has_flush)
+            .filter(|loss| !(has_checked && *loss == Loss::Replaced))
+            .for_each(|loss| on_event(Event::Notice(Notice::Loss(loss))));
+    }
+
+    /// Whether it is certain that the same processes have been the masters all along.
+    pub(crate) fn is_undisturbed(&self, now: &Self) -> bool {
+        let history = |counts: &Option<MasterCounts>| counts.map(|counts| counts.history);
+        !self.0.is_empty()
+            && self.0.keys().eq(now.0.keys())
+            && self.0.values().map(history).eq(now.0.values().map(history))
+    }
+
+    pub(crate) fn was_replaced(&self, now: &Self) -> bool {
+        self.losses(now, false).any(|loss| loss == Loss::Replaced)
+    }
+
+    pub(crate) fn was_flushed(&self, now: &Self) -> bool {
+        self.losses(now, false).any(|loss| loss == Loss::Flushed)
+    }
+
+    fn losses(&self, now: &Self, expects_flush: bool) -> impl Iterator<Item = Loss> + use<> {
+        let lacks = |one: &Self, other: &Self| other.0.keys().any(|id| !one.0.contains_key(id));
+        let growth = |count: fn(MasterCounts) -> u64| -> u64 {
+            let pairs = self.0.iter().filter_map(|(id, before)| before.zip(*now.0.get(id)?));
+            pairs.map(|(before, now)| count(now).saturating_sub(count(before))).sum()
+        };
+        let evicted = growth(|counts| counts.evicted);
+        let flushes = growth(|counts| counts.flushes);
+        let losses = [
+            (lacks(now, self) && lacks(self, now)).then_some(Loss::Replaced),
+            (evicted > 0).then_some(Loss::Evicted(evicted)),
+            (flushes > 0 && !expects_flush).then_some(Loss::Flushed),
+        ];
+        losses.into_iter().flatten()
+    }
+}
+
+fn parse(info: &str) -> Option<(String, Option<MasterCounts>)> {
+    let fields: BTreeMap<_, _> = info.lines().filter_map(|line| line.split_once(':')).collect();
+    // A command's line reads `calls=3,usec=...`.
+    let count = |name| {
+        fields
+            .get(name)
+            .and_then(|text| text.split([',', '=']).find_map(|part| part.parse::<u64>().ok()))
+    };
+    let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(count).sum();
+    let history = fields.get("master_replid").map(|id| blake3::hash(id.as_bytes()));
+    let counts = count("evicted_keys").map(|evicted| MasterCounts { evicted, flushes, history });
+    Some(((*fields.get("run_id")?).to_owned(), counts))
+}

@@ -1,0 +1,18 @@
+//! What the server knows of a file besides its cursors: its record, its receipts, and signs of lost data.
+
+mod earlier_run;
+mod feasibility;
+mod masters;
+mod receipt_check;
+mod receipts;
+mod record;
+mod recording;
+
+pub(crate) use earlier_run::EarlierRun;
+pub(crate) use masters::Masters;
+pub(crate) use receipt_check::{CheckedUnit, Evidence, ReceiptCheck};
+pub(crate) use receipts::shows_a_run;
+pub(crate) use record::{
+    Damage, RecordStore, StoredRecord, can_evict_any_key, missing_reasons, now_millis,
+};
+pub(crate) use recording::RecordUpdate;

@@ -1,0 +1,321 @@
+//! The server's lasting record of a file, which outlives its cursors and receipts. See `docs/formats.md`.
+//!
+//! The main copy is in database 0. Each other database that the file writes to has one too, and so has each
+//! master of a Cluster. A copy is written after the data beside it, so whatever takes that data takes
+//! the copy too.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
+use verdis::{Cause, Client};
+
+use crate::Error;
+use crate::report::{Totals, Troubles};
+
+pub(crate) const RECORD_VERSION: u32 = 1;
+
+/// A database, and on a Cluster a slot.
+pub(crate) type Place = (i64, Option<u16>);
+const MAIN: Place = (0, None);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FileRecord {
+    pub(crate) v: u32,
+    /// The digest of the file's commands, and their number.
+    pub(crate) commands: String,
+    pub(crate) lines: u64,
+    /// The name of the job's cursors, if it has any.
+    pub(crate) cursors: Option<String>,
+    /// When the file finished, or else when it was last started, in milliseconds since 1970.
+    pub(crate) time: u64,
+    pub(crate) finished: Option<FinalCounts>,
+    /// The journal that knows of every line that was sent, if there is one.
+    pub(crate) journal: Option<String>,
+    /// Tells whether cursors or receipts may be gone. Without one, they may.
+    pub(crate) ticket: Option<String>,
+    /// The ticket's deadline by the writer's clock, for servers that do not tell their own.
+    pub(crate) until: u64,
+    pub(crate) copies: Vec<Place>,
+    pub(crate) uses_database_0: bool,
+    /// All names under which the file is recorded.
+    pub(crate) names: Vec<String>,
+}
+
+/// How a file has ended.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct FinalCounts {
+    pub(crate) confirmed: u64,
+    pub(crate) unmet: u64,
+    pub(crate) failed: u64,
+    pub(crate) unknown: u64,
+    pub(crate) not_run: u64,
+    pub(crate) troubles: Troubles,
+}
+
+/// What the copies of a record say of the data beside them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Damage {
+    None,
+    /// A master of a Cluster lacks writes that the others have.
+    Behind,
+    /// This database was emptied. The cursors and receipts in database 0 do not show that.
+    DataFlushed(i64),
+    /// Database 0 was emptied, and the data is elsewhere.
+    CursorsFlushed,
+    /// Database 0 was emptied, and only a part of the data is elsewhere.
+    PartlyFlushed,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredRecord {
+    pub(crate) record: FileRecord,
+    pub(crate) damage: Damage,
+    /// The main copy as it was read.
+    text: Option<String>,
+}
+
+/// The record of one name, for a file that starts in one database.
+pub(crate) struct RecordStore<'a> {
+    client: &'a Client,
+    key: String,
+    /// Scripts are denied.
+    pub(crate) is_plain: bool,
+}
+
+impl<'a> RecordStore<'a> {
+    pub(crate) fn new(client: &'a Client, name: &str, database: i64) -> Self {
+        let key = format!("{}-{database}", &blake3::hash(name.as_bytes()).to_hex()[..32]);
+        Self { client, key, is_plain: false }
+    }
+
+    /// Where a file that writes to these databases has copies.
+    pub(crate) async fn places(
+        client: &Client,
+        databases: &BTreeSet<i64>,
+    ) -> Result<Vec<Place>, Error> {
+        let slots = RecordKey::slot_per_master(client).await?;
+        let mut places = Vec::new();
+        for &database in databases {
+            if database != 0 {
+                match client.check_database(database).await {
+                    // The file's own SELECT is refused too.
+                    Err(error) if error.cause() == Cause::Denied => continue,
+                    checked => checked?,
+                }
+            }
+            if slots.is_empty() && database != 0 {
+                places.push((database, None));
+            }
+            places.extend(slots.iter().map(|&slot| (database, Some(slot))));
+        }
+        Ok(places)
+    }
+
+    /// If the main copy is missing, it looks for another in `databases`.
+    pub(crate) async fn read(
+        &self,
+        databases: &BTreeSet<i64>,
+    ) -> Result<Option<StoredRecord>, Error> {
+        let mut text = self.at(MAIN).read().await?;
+        if text.is_none() {
+            let Some((place, record)) = self.any_copy(databases).await? else { return Ok(None) };
+            // Another process may have written both since.
+            text = self.at(MAIN).read().await?;
+            if text.is_none() {
+                let damage = match place {
+                    (_, Some(_)) => Damage::Behind,
+                    _ if record.uses_database_0 => Damage::PartlyFlushed,
+                    _ => Damage::CursorsFlushed,
+                };
+                return Ok(Some(StoredRecord { record, damage, text }));
+            }
+        }
+        let record = FileRecord::parse(text.as_deref().unwrap_or_default())?;
+        let mut damage = Damage::None;
+        for &place in &record.copies {
+            let copy =
+                self.at(place).read().await?.as_deref().map(FileRecord::parse).transpose()?;
+            match (copy, place) {
+                (None, _) if can_evict_any_key(self.client).await => {}
+                (None, (database, None)) => {
+                    return Ok(Some(StoredRecord {
+                        record,
+                        damage: Damage::DataFlushed(database),
+                        text,
+                    }));
+                }
+                (Some(copy), _) if copy.finished.is_some() || record.finished.is_none() => {}
+                _ => damage = Damage::Behind,
+            }
+        }
+        Ok(Some(StoredRecord { record, damage, text }))
+    }
+
+    /// False if another process has changed the record since it was `found`.
+    ///
+    /// The writer can be killed between two copies, and the main one must never claim more than the others.
+    /// So it is written first when a file starts, without the list of copies, and last when it has finished.
+    pub(crate) async fn write(
+        &self,
+        found: Option<&StoredRecord>,
+        record: &FileRecord,
+    ) -> Result<bool, Error> {
+        let text = serde_json::to_string(record)?;
+        let mut main = found.and_then(|found| found.text.clone());
+        if !record.copies.is_empty() && (main.is_none() || record.finished.is_none()) {
+            let alone = FileRecord { copies: Vec::new(), finished: None, ..record.clone() };
+            let alone = serde_json::to_string(&alone)?;
+            if !self.replace(MAIN, main.as_deref(), &alone).await? {
+                return Ok(false);
+            }
+            main = Some(alone);
+        }
+        for &place in &record.copies {
+            if !self.replace(place, self.at(place).read().await?.as_deref(), &text).await? {
+                return Ok(false);
+            }
+        }
+        self.replace(MAIN, main.as_deref(), &text).await
+    }
+
+    /// The main copy goes last, since it lists the others.
+    pub(crate) async fn remove(&self, copies: &[Place]) -> Result<(), Error> {
+        for &place in copies.iter().chain([&MAIN]) {
+            self.at(place).remove().await?;
+        }
+        Ok(())
+    }
+
+    async fn any_copy(
+        &self,
+        databases: &BTreeSet<i64>,
+    ) -> Result<Option<(Place, FileRecord)>, Error> {
+        for place in Self::places(self.client, databases).await? {
+            if let Some(text) = self.at(place).read().await? {
+                return Ok(Some((place, FileRecord::parse(&text)?)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn replace(&self, place: Place, read: Option<&str>, text: &str) -> Result<bool, Error> {
+        let key = self.at(place);
+        if self.is_plain {
+            return Ok(key.replace_plainly(read, text).await?);
+        }
+        Ok(key.replace(read, text).await?)
+    }
+
+    fn at(&self, (database, slot): Place) -> RecordKey<'a> {
+        RecordKey::new(self.client, &self.key, database, slot)
+    }
+}
+
+impl FileRecord {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        if value["v"].as_u64() > Some(RECORD_VERSION.into()) {
+            return Err(Error::refused(
+                "a newer Verdis wrote the server's record of this file; upgrade Verdis",
+            ));
+        }
+        serde_json::from_value(value)
+            .map_err(|_| Error::refused("the server's record of this file is damaged"))
+    }
+
+    pub(crate) fn time(&self) -> SystemTime {
+        UNIX_EPOCH.checked_add(Duration::from_millis(self.time)).unwrap_or(UNIX_EPOCH)
+    }
+
+    /// Its time, for messages.
+    pub(crate) fn date(&self) -> String {
+        let time = jiff::Timestamp::try_from(self.time()).unwrap_or_default();
+        format!("{time:.3}")
+    }
+}
+
+impl StoredRecord {
+    /// The totals of a file that has finished, unless the server has lost some of it.
+    pub(crate) fn intact_totals(&self) -> Option<FinalCounts> {
+        self.record
+            .finished
+            .filter(|_| matches!(self.damage, Damage::None | Damage::CursorsFlushed))
+    }
+
+    /// Why the lines of its file are unknown to a run that has no journal of them.
+    pub(crate) fn why_unknown(&self) -> String {
+        let date = self.record.date();
+        if self.record.finished.is_some() {
+            return format!(
+                "the file was applied at {date}, but the server has lost some of it since"
+            );
+        }
+        format!(
+            "the file was started at {date} and did not finish, and the server no longer knows how far it came"
+        )
+    }
+
+    /// When the file finished, unless the server has lost some of it.
+    pub(crate) fn applied_at(&self) -> Option<SystemTime> {
+        self.intact_totals().map(|_| self.record.time())
+    }
+
+    /// Whether the file's cursors or receipts may be gone, though its data is not.
+    pub(crate) async fn may_have_expired(&self, client: &Client) -> Result<bool, Error> {
+        let is_flushed = matches!(self.damage, Damage::CursorsFlushed | Damage::PartlyFlushed);
+        let Some(ticket) = self.record.ticket.as_ref().filter(|_| !is_flushed) else {
+            return Ok(true);
+        };
+        let is_overdue =
+            |reason| reason == MissingReason::Unverifiable && now_millis() >= self.record.until;
+        let reasons = missing_reasons(client, Some(ticket)).await?;
+        Ok(reasons.into_iter().any(|reason| reason.spares_data() || is_overdue(reason)))
+    }
+}
+
+impl FinalCounts {
+    pub(crate) fn of(totals: &Totals) -> Self {
+        let Totals { confirmed, unmet, failed, unknown, not_run, troubles, .. } = *totals;
+        // A later run may find the writes as durable as it asks.
+        let troubles = Troubles { not_durable: false, ..troubles };
+        Self { confirmed, unmet, failed, unknown, not_run, troubles }
+    }
+
+    /// For a run that finds all of it done.
+    pub(crate) fn totals(self) -> Totals {
+        let Self { confirmed, unmet, failed, unknown, not_run, troubles } = self;
+
+        let totals = Totals { confirmed, unmet, failed, unknown, not_run, ..Totals::default() };
+        Totals { duplicates: confirmed + unmet, troubles, ..totals }
+    }
+
+    /// The lines that need not have left a receipt.
+    pub(crate) fn unapplied(self) -> u64 {
+        self.failed + self.unknown + self.not_run
+    }
+}
+
+/// For each slot, what it would mean if a cursor or receipt of this `ticket` were missing. Empty without one.
+pub(crate) async fn missing_reasons(
+    client: &Client,
+    ticket: Option<&str>,
+) -> Result<Vec<MissingReason>, Error> {
+    let Some(ticket) = ticket else { return Ok(Vec::new()) };
+    Ok(CursorStore::resume(client, ticket)?.missing_reasons().await?)
+}
+
+/// If so, a record that is missing proves nothing.
+pub(crate) async fn can_evict_any_key(client: &Client) -> bool {
+    let masters = ask_masters(client, &[&["INFO", "memory"]]).await;
+    let evicts = |info: &String| {
+        info.contains("\nmaxmemory_policy:allkeys") && !info.contains("\nmaxmemory:0\r")
+    };
+    masters.iter().flatten().any(evicts)
+}
+
+/// In milliseconds since 1970.
+pub(crate) fn now_millis() -> u64 {
+    jiff::Timestamp::now().as_millisecond().cast_unsigned()
+}

@@ -1,0 +1,209 @@
+//! Keeps the server's [record](super::record) of a file up to date while the file is sent.
+
+use std::time::Duration;
+
+use verdis::internal::check_receipts_are_kept;
+
+use super::record::{
+    Damage, FileRecord, FinalCounts, RECORD_VERSION, RecordStore, StoredRecord, now_millis,
+};
+use crate::file::Run;
+use crate::report::{Event, Notice, OnEvent, Totals};
+use crate::{Error, ErrorKind};
+
+/// Each failed attempt means that another process has got on.
+const ATTEMPTS: u32 = 20;
+
+/// A run that ends in doubt waits this long for the record to say so.
+const DOUBT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What a run puts into the record.
+#[derive(Default)]
+pub(crate) struct RecordUpdate {
+    pub(crate) cursors: Option<String>,
+    pub(crate) journal: Option<String>,
+    /// All cursors and receipts of the file last as long as this says. `None` if some are gone.
+    pub(crate) ticket: Option<String>,
+    /// The commands that the job had before its failed lines were corrected.
+    pub(crate) corrects: Vec<String>,
+    /// The job is under way, so it goes on even if another has taken its name.
+    pub(crate) has_sent: bool,
+    /// The run has seen, and allowed for, a record of another process.
+    pub(crate) knows_others: bool,
+}
+
+impl Run {
+    /// The name of the record that says how far the file has come. A file with ids is the same under any job.
+    pub(crate) fn record_name(&self) -> String {
+        match &self.options.job {
+            Some(job) if !self.options.uses_receipts() => job.name.clone(),
+            _ => format!("file-{}", self.identity.commands),
+        }
+    }
+
+    /// The name of the record of the longest file that began with the same id and commands.
+    pub(crate) fn first_row_name(&self) -> String {
+        format!("file-from-{}", self.identity.first)
+    }
+
+    fn record_names(&self) -> Vec<String> {
+        let mut names = Vec::from_iter(self.options.job.iter().map(|job| job.name.clone()));
+        if self.options.uses_receipts() && self.lines > 0 {
+            names.extend([self.record_name(), self.first_row_name()]);
+        }
+        names
+    }
+
+    fn record_store(&self, name: &str) -> RecordStore<'_> {
+        let mut store = RecordStore::new(&self.client, name, self.options.database);
+        store.is_plain = !self.options.once;
+        store
+    }
+
+    pub(crate) async fn read_record(&self, name: &str) -> Result<Option<StoredRecord>, Error> {
+        let found = self.record_store(name).read(&self.identity.databases).await;
+        let mut found = found.map_err(|error| Error {
+            message: format!("cannot tell whether {} has been applied: {error}", self.source.name),
+            ..error
+        })?;
+        // The file's own flush takes copies, until they are written again.
+        if let Some(found) = &mut found
+            && self.contents.removes_records
+            && found.record.finished.is_none()
+        {
+            found.damage = Damage::None;
+        }
+        Ok(found)
+    }
+
+    /// The record of this very file.
+    pub(crate) async fn own_record(&self) -> Result<Option<StoredRecord>, Error> {
+        let found = self.read_record(&self.record_name()).await?;
+        Ok(found.filter(|found| found.record.commands == self.identity.commands))
+    }
+
+    /// Call it before any line is sent. False if the name belongs to other commands.
+    pub(crate) async fn record_start(&self, entry: &RecordUpdate) -> Result<bool, Error> {
+        if self.options.uses_receipts() {
+            // No row could be sent, so the file must not count as started.
+            check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
+        }
+        self.change_records(entry, None, self.options.retries_failed).await
+    }
+
+    /// Call it once it is known that the server holds the lines. A record of an earlier finish stays,
+    /// unless this run `has_changed` the result. False if there is no such record now.
+    ///
+    /// The only error is that the data has been flushed.
+    pub(crate) async fn record_finish(
+        &self,
+        entry: &RecordUpdate,
+        totals: &Totals,
+        has_changed: bool,
+        on_event: OnEvent<'_>,
+    ) -> Result<bool, Error> {
+        let change = self.change_records(entry, Some(FinalCounts::of(totals)), has_changed);
+        match change.await {
+            Err(error) if error.kind != ErrorKind::InDoubt => {
+                on_event(Event::Notice(Notice::NotRecorded(error)));
+                Ok(false)
+            }
+            changed => changed,
+        }
+    }
+
+    /// Records that the file was sent, and takes back any finish. The run reports its doubt in any case.
+    pub(crate) async fn record_doubt(&self, entry: &RecordUpdate) {
+        _ = tokio::time::timeout(DOUBT_TIMEOUT, self.change_records(entry, None, true)).await;
+    }
+
+    async fn change_records(
+        &self,
+        entry: &RecordUpdate,
+        finished: Option<FinalCounts>,
+        replaces_finish: bool,
+    ) -> Result<bool, Error> {
+        let mut is_recorded = true;
+        for name in self.record_names() {
+            is_recorded &= self.change_record(&name, entry, finished, replaces_finish).await?;
+        }
+        Ok(is_recorded)
+    }
+
+    async fn change_record(
+        &self,
+        name: &str,
+        entry: &RecordUpdate,
+        finished: Option<FinalCounts>,
+        replaces_finish: bool,
+    ) -> Result<bool, Error> {
+        let is_of_first_row = name == self.first_row_name();
+        for _ in 0..ATTEMPTS {
+            let found = self.read_record(name).await?;
+            let own = found.as_ref().filter(|it| it.record.commands == self.identity.commands);
+            let is_shared = own.is_some_and(|own| own.record.journal != entry.journal);
+            match (own, &found) {
+                (Some(StoredRecord { damage: Damage::DataFlushed(database), .. }), _)
+                    if name == self.record_name() =>
+                {
+                    return Err(Error::new(ErrorKind::InDoubt, self.flushed(*database)));
+                }
+                (Some(own), _) if own.intact_totals().is_some() && !replaces_finish => {
+                    return Ok(true);
+                }
+                // Without scripts, nothing keeps two processes apart.
+                (Some(_), _) if is_shared && !self.options.once && !entry.knows_others => {
+                    return Err(Error::refused(format_args!(
+                        "another process has started the job {name}"
+                    )));
+                }
+                // A later file must hear of the longest one that it overlaps.
+                (None, Some(other)) if is_of_first_row && other.record.lines > self.lines => {
+                    return Ok(true);
+                }
+                (None, Some(_)) if is_of_first_row => {}
+                (None, Some(other)) if !entry.corrects.contains(&other.record.commands) => {
+                    return match entry.has_sent {
+                        true => Ok(false),
+                        false => Err(self.refuse_other_record(name, &other.record)),
+                    };
+                }
+                _ => {}
+            }
+            let mut record = self.new_record(entry, finished).await?;
+            if is_shared && self.options.once {
+                record.journal = None;
+            }
+            if own.is_some_and(|own| own.damage == Damage::CursorsFlushed) {
+                record.ticket = None;
+            }
+            if self.record_store(name).write(found.as_ref(), &record).await? {
+                return Ok(true);
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
+        }
+        Err(Error::new(ErrorKind::Stopped, "other processes keep changing the record of this file"))
+    }
+
+    async fn new_record(
+        &self,
+        entry: &RecordUpdate,
+        finished: Option<FinalCounts>,
+    ) -> Result<FileRecord, Error> {
+        let lifetime = u64::try_from(self.options.receipt_ttl.as_millis()).unwrap_or(u64::MAX);
+        Ok(FileRecord {
+            v: RECORD_VERSION,
+            commands: self.identity.commands.clone(),
+            lines: self.lines,
+            cursors: entry.cursors.clone(),
+            time: now_millis(),
+            finished,
+            journal: entry.journal.clone(),
+            ticket: entry.ticket.clone(),
+            until: self.started.saturating_add(lifetime),
+            copies: RecordStore::places(&self.client, &self.identity.databases).await?,
+            uses_database_0: self.identity.databases.contains(&0),
+            names: self.record_names(),
+        })
+    }
+}
