@@ -2,7 +2,7 @@
 #![no_main]
 
 use verdis::Reply;
-use verdis::internal::Splitter;
+use verdis::internal::{Splitter, elements, error_line, pushes_in, raw, replies_in};
 
 /// The whole frames, and whether malformed bytes follow them.
 fn scan(wire: &[u8], limit: usize, slice: usize) -> (Vec<Vec<u8>>, bool) {
@@ -24,20 +24,21 @@ fn scan(wire: &[u8], limit: usize, slice: usize) -> (Vec<Vec<u8>>, bool) {
 }
 
 fn read(reply: Reply<'_>) {
+    let is_array = raw(reply).starts_with(b"*") && !reply.is_nil();
     let kinds = [
         reply.is_nil(),
-        reply.is_array(),
+        is_array,
         reply.as_int().is_some(),
         reply.as_bytes().is_some(),
-        reply.as_error().is_some(),
+        error_line(reply).is_some(),
     ];
     assert!(kinds.into_iter().filter(|&is| is).count() <= 1);
-    if reply.is_array() {
-        let digits = reply.raw()[1..].iter().take_while(|byte| byte.is_ascii_digit());
+    if is_array {
+        let digits = raw(reply)[1..].iter().take_while(|byte| byte.is_ascii_digit());
         let announced = digits.fold(0, |count, digit| count * 10 + usize::from(digit - b'0'));
-        assert_eq!(reply.elements().count(), announced);
+        assert_eq!(elements(raw(reply)).count(), announced);
     }
-    reply.elements().for_each(read);
+    elements(raw(reply)).for_each(read);
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -50,12 +51,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut replies = Vec::new();
     for frame in &whole.0 {
         // One reply too many or too few would hand every later one to the wrong caller.
-        assert_eq!(Reply::each_in(frame).count(), usize::from(frame[0] != b'>'));
-        replies.extend(Reply::each_in(frame));
-        Reply::pushes_in(frame).into_iter().for_each(read);
+        assert_eq!(replies_in(frame).count(), usize::from(frame[0] != b'>'));
+        replies.extend(replies_in(frame));
+        pushes_in(frame).into_iter().for_each(read);
         scanned += frame.len();
     }
-    assert!(Reply::each_in(&wire[..scanned]).eq(replies.iter().copied()));
+    assert!(replies_in(&wire[..scanned]).eq(replies.iter().copied()));
     for reply in replies {
         read(reply);
         _ = reply.to_value();

@@ -1,7 +1,8 @@
 //! No MONITOR line or keyspace event panics, and what the server quotes reads back as the same bytes.
 #![no_main]
 
-use verdis::monitor::{KeyEvent, SeenCommand};
+use verdis::internal::{key_event, monitor_line};
+use verdis::monitor::KeyEvent;
 
 /// The line that the server would show for this command.
 fn show(arguments: &[&[u8]]) -> Vec<u8> {
@@ -22,17 +23,17 @@ fn show(arguments: &[&[u8]]) -> Vec<u8> {
 }
 
 fn event(channel: &[u8], payload: &[u8]) -> Option<KeyEvent> {
-    KeyEvent::parse(&redis::cmd("pmessage").arg("*").arg(channel).arg(payload).get_packed_command())
+    key_event(&redis::cmd("pmessage").arg("*").arg(channel).arg(payload).get_packed_command())
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    if let Some(seen) = SeenCommand::parse(data) {
+    if let Some(seen) = monitor_line(data) {
         assert_eq!(seen.arguments().count(), seen.arguments().len());
     }
     _ = event(data, b"set");
 
     let arguments: Vec<_> = data.split(|&byte| byte == 0xfe).collect();
-    let seen = SeenCommand::parse(&show(&arguments)).unwrap();
+    let seen = monitor_line(&show(&arguments)).unwrap();
     assert!(seen.arguments().eq(arguments));
     assert_eq!((seen.database(), seen.client()), (3, "[::1]:60866"));
 

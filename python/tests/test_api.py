@@ -93,5 +93,5 @@ def test_all_that_is_public_is_meant_to_stay():
 
 
 if __name__ == "__main__":
-    lines = public_api().union(SNAPSHOT.read_text().splitlines())
+    lines = public_api()
     SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(lines)))

@@ -7,8 +7,8 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde_json::json;
-use verdis::drill::{Certainty, Drill, Fault, Finding, FindingKind, Writes};
-use verdis::internal::Stop;
+use verdis::drill::{Certainty, Drill, Fault, Finding, FindingKind};
+use verdis::internal::{self, Stop, Writes};
 use verdis::redis::{self, RedisConnectionInfo};
 
 use crate::exit::{Exit, Failure};
@@ -88,7 +88,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     } else {
         None
     };
-    let census = if args.baseline { Some(drill.census().await?) } else { None };
+    let census = if args.baseline { Some(internal::count_writes(&drill).await?) } else { None };
     for fault in &args.fault {
         let fault = args.times.into_iter().fold(fault.clone(), Fault::times);
         drill.inject(if args.reset { fault.reset() } else { fault });
@@ -167,7 +167,7 @@ fn weigh_losses(mut findings: Vec<Finding>, status: Option<ExitStatus>) -> Vec<F
             say(
                 "the client may have reported its losses; to tell, have the drill run it, after `--`",
             );
-            findings = findings.into_iter().map(Finding::with_loss_in_doubt).collect();
+            findings = findings.into_iter().map(internal::with_loss_in_doubt).collect();
         }
         _ => {}
     }
@@ -188,7 +188,7 @@ async fn run_without_faults(
     run: &str,
     stop: &Stop,
 ) -> Result<Writes, Failure> {
-    let census = drill.census().await?;
+    let census = internal::count_writes(drill).await?;
     say("running the program without faults");
     match run_program(args, drill, run, stop).await? {
         None => Err(Failure::new(
@@ -277,7 +277,7 @@ fn conclude(
     if !curable.any(|finding| finding.certainty() == Certainty::Likely) {
         return Ok(Exit::Failed);
     }
-    for library in drill.libraries() {
+    for library in internal::client_libraries(drill) {
         say(match library {
             "redis-py" => {
                 "the cure for redis-py: use verdis.Redis in place of redis.Redis, or call verdis.install() where a library such as Celery builds the client"

@@ -85,7 +85,6 @@ enum Command {
 /// Runs the command, and returns its exit code. The first argument is the program's name.
 ///
 /// It takes over the process's signals and logging, so the process should do nothing else.
-#[doc(hidden)]
 #[must_use]
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let cli = Cli::parse_from(with_bare_help(arguments));

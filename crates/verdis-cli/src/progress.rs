@@ -40,7 +40,8 @@ pub(crate) fn log(line: impl Fn() -> String + Send + 'static) -> Log {
             if skipped == 0 {
                 say(format_args!("progress: {text}"));
             }
-            (pause, last) = (LINE_EVERY, text);
+            pause = LINE_EVERY;
+            last = text;
         }
     };
     if !stderr().is_terminal() {

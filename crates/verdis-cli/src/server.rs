@@ -133,8 +133,8 @@ impl ServerArgs {
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
             &mut address
         {
-            (*host, *port) =
-                (self.host.clone().unwrap_or_else(|| host.clone()), self.port.unwrap_or(*port));
+            *host = self.host.clone().unwrap_or_else(|| host.clone());
+            *port = self.port.unwrap_or(*port);
         }
         let mut login = info.redis_settings().clone();
         let stored = variable("REDISCLI_AUTH").or_else(|| variable("VALKEYCLI_AUTH"));

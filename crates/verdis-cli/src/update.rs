@@ -96,9 +96,9 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
 
     let conflicts: Vec<_> = outcome.attempts().iter().filter_map(Attempt::conflict).collect();
     for (number, attempt) in (1..).zip(outcome.attempts()) {
-        attempt.conflict().inspect(|conflict| {
-            say(format_args!("attempt {number}: {}; {conflict}", touched(conflict)))
-        });
+        if let Some(conflict) = attempt.conflict() {
+            say(format_args!("attempt {number}: {}; {conflict}", touched(conflict)));
+        }
     }
     let exit = conclude(&outcome, args.once.is_some());
     let is_duplicate = matches!(outcome, Outcome::AlreadyCommitted { .. });

@@ -43,7 +43,8 @@ impl ResendRisk {
     /// With 0 `bytes`, the client is not being read, so its silence means nothing.
     pub(crate) fn heard(&mut self, bytes: usize, now: Instant) {
         self.turn_bytes = self.turn_bytes.saturating_add(bytes);
-        (self.heard_at, self.silence) = (now, Duration::ZERO);
+        self.heard_at = now;
+        self.silence = Duration::ZERO;
     }
 
     /// When to call [`listened_until`](Self::listened_until), to learn of a silence of this length.

@@ -33,8 +33,9 @@ impl Rules {
         let mut rules = internal::rules();
         rules.prefix = setting!(settings, "receipt_prefix" as String);
         rules.allows_at_most_once = setting!(settings, "allow_at_most_once" as bool);
-        (rules.retry, rules.is_cluster, rules.fails_over) =
-            (retry(settings)?, is_cluster, fails_over);
+        rules.retry = retry(settings)?;
+        rules.is_cluster = is_cluster;
+        rules.fails_over = fails_over;
         Ok(Self { rules: Arc::new(rules), salt: setting!(settings, "key_salt" as Vec<u8>) })
     }
 }
@@ -97,8 +98,11 @@ impl Conversation {
     fn push(&mut self, packed: &[u8]) -> PyResult<bool> {
         let commands = internal::commands(Bytes::copy_from_slice(packed)).map_err(invalid)?;
         if self.unanswered == 0 {
-            (self.failure, self.may_have_written, self.has_success) = (None, false, false);
-            (self.has_taken, self.is_retry_safe) = (false, false);
+            self.failure = None;
+            self.may_have_written = false;
+            self.has_success = false;
+            self.has_taken = false;
+            self.is_retry_safe = false;
             self.conversation.begin_pipeline(false, Instant::now());
         }
         if self.rules.get().rules.is_cluster {
@@ -174,7 +178,8 @@ impl Conversation {
             self.conversation.abandon_pipeline(false, now);
         }
         self.collect();
-        (self.replies, self.splitter) = (Splitter::new(usize::MAX), Splitter::new(usize::MAX));
+        self.replies = Splitter::new(usize::MAX);
+        self.splitter = Splitter::new(usize::MAX);
         self.unanswered = 0;
         failure.is_some_and(|failure| failure.is_pop_in_doubt)
     }

@@ -76,7 +76,7 @@ impl Engine {
         let (client, limit) = (self.client.clone(), self.limit);
         task::start(|link| async move {
             let report = match limit {
-                Some(limit) => client.run(batch).give_up_after(limit).await,
+                Some(limit) => internal::run_within(client.run(batch), limit).await,
                 None => client.run(batch).await,
             };
             link.tell("end", report::of_report(&report, &client.redactor()));

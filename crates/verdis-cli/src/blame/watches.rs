@@ -213,7 +213,8 @@ impl Watches {
         watch.opened = self.clock;
         for key in command.arguments.clone().skip(1).map(|key| (command.database, Rc::from(key))) {
             if !watch.keys.contains_key(&key) {
-                (self.watched_keys, self.bytes) = (self.watched_keys + 1, self.bytes + key.1.len());
+                self.watched_keys += 1;
+                self.bytes += key.1.len();
                 watch.keys.insert(
                     key.clone(),
                     Suspect { reason: AbortReason::Unattributed, writer: None, order: self.clock },
@@ -235,7 +236,8 @@ impl Watches {
     fn close(&mut self, client: &str) -> Option<ClientWatch> {
         let watch = self.clients.remove(client)?;
         for key in watch.keys.keys() {
-            (self.watched_keys, self.bytes) = (self.watched_keys - 1, self.bytes - key.1.len());
+            self.watched_keys -= 1;
+            self.bytes -= key.1.len();
             if self
                 .watchers
                 .get_mut(key)

@@ -1,4 +1,4 @@
-use verdis::monitor::SeenCommand;
+use verdis::internal::monitor_line;
 
 use super::watches::{MonitorLine, Watches};
 
@@ -14,8 +14,7 @@ fn play(watches: &mut Watches, script: &str) -> Vec<String> {
         }
         let (client, database) = words[0].split_once('/').unwrap_or((words[0], "0"));
         let quoted: String = words[1..].iter().map(|word| format!(" {word:?}")).collect();
-        let seen =
-            SeenCommand::parse(format!("1.0 [{database} {client}]{quoted}").as_bytes()).unwrap();
+        let seen = monitor_line(format!("1.0 [{database} {client}]{quoted}").as_bytes()).unwrap();
         let writes =
             ["set", "sadd", "ltrim"].contains(&words[1]) && watches.wants_written_keys(words[1]);
         let written = Vec::from_iter(writes.then(|| words[2].as_bytes().to_vec()));

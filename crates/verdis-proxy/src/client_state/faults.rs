@@ -20,7 +20,8 @@ const NO_SERVER: &str = "-NOTRUN it did not run: the connection to the server wa
 impl ClientState {
     pub(crate) fn linked(&mut self, server: String, now: Instant) {
         self.server = server;
-        (self.is_linked, self.exchanged_at) = (true, now);
+        self.is_linked = true;
+        self.exchanged_at = now;
     }
 
     /// When false, the connection to the server must be dropped.

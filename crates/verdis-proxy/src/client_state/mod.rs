@@ -239,7 +239,8 @@ impl ClientState {
             let may_continue = self.pipeline.begin_turn(bytes);
             self.conversation.begin_pipeline(may_continue, now);
             self.head = self.requests.buffer().get(..PIECE_BYTES).map(Head::from);
-            (self.is_jam, self.is_behind_jam) = (false, self.head.is_some());
+            self.is_jam = false;
+            self.is_behind_jam = self.head.is_some();
         }
         self.pipeline.heard(bytes, now);
         self.late_reply_at = None;

@@ -189,7 +189,8 @@ impl Batch {
     /// Leaves the batch out of the audit trail, though the client has an actor. It can then hold commands
     /// that cannot be audited, such as FCALL or a blocking pop.
     pub fn without_actor(&mut self) -> &mut Self {
-        (self.actor, self.is_unaudited) = (None, true);
+        self.actor = None;
+        self.is_unaudited = true;
         self
     }
 

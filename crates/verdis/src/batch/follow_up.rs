@@ -95,9 +95,11 @@ impl Report {
 
     fn batch_of(&self, picked: &[Operation<'_>], mode: Mode) -> Batch {
         let (old, mut next) = (&self.batch, Batch::new());
-        (next.database, next.durability, next.actor) =
-            (old.database, old.durability, old.actor.clone());
-        (next.origin, next.is_unaudited) = (old.origin.clone(), old.is_unaudited);
+        next.database = old.database;
+        next.durability = old.durability;
+        next.actor = old.actor.clone();
+        next.origin = old.origin.clone();
+        next.is_unaudited = old.is_unaudited;
         let is_transaction = matches!(old.origin, Origin::Transaction { .. });
         let has_id = picked.first().is_some_and(|op| self.keeps_id(op.index));
         let mode = if is_transaction && has_id && mode == Mode::Once { Mode::Fence } else { mode };

@@ -71,8 +71,7 @@ impl Running {
 
     /// Runs the batch until it has made no progress for `limit`, whatever its retries would allow.
     /// A blocking command has its own time. It must come before the first poll.
-    #[doc(hidden)]
-    pub async fn give_up_after(mut self, limit: Duration) -> Report {
+    pub(crate) async fn give_up_after(mut self, limit: Duration) -> Report {
         if self.batch.has_blocking || !matches!(self.stage, RunState::New) {
             return self.await;
         }

@@ -426,7 +426,8 @@ impl ClientBuilder {
             if let (Some(tls), Address::Tcp(host, _)) = (&mut settings.tls, &address) {
                 tls.server_name.take_if(|_| host.parse::<std::net::IpAddr>().is_err());
             }
-            (settings.resp3, settings.max_reply_bytes) = (false, 1 << 20);
+            settings.resp3 = false;
+            settings.max_reply_bytes = 1 << 20;
             sentinels.push((address, settings));
         }
         Ok(Entrance::Sentinels(sentinel.name.clone(), sentinels))

@@ -127,7 +127,8 @@ impl Driver {
                 Poll::Ready(Ok(0)) => return Err(Cause::Closed.into()),
                 Poll::Ready(Err(error)) => return Err(closed(&error)),
                 Poll::Ready(Ok(_)) => {
-                    (self.quiet_since, self.last_read) = (now, now);
+                    self.quiet_since = now;
+                    self.last_read = now;
                     self.flight.received(&mut self.buffer, now.into_std())?;
                 }
             }

@@ -244,7 +244,8 @@ impl InFlight {
             {
                 entry.reply_bytes = self.scanned - start;
                 entry.pushes = std::mem::take(&mut self.pushes);
-                (finished, start) = (finished + 1, self.scanned);
+                finished += 1;
+                start = self.scanned;
             }
             let rest = &buffer[self.scanned..];
             let due = self.entries.get_mut(finished).filter(|entry| entry.answered < entry.sent);
@@ -298,7 +299,9 @@ impl InFlight {
             let error = entry.explain(error);
             entry.deliver(replies, Some(error));
         }
-        (self.written, self.admitted, self.used) = (0, 0, Window::EMPTY);
+        self.written = 0;
+        self.admitted = 0;
+        self.used = Window::EMPTY;
     }
 
     /// Whether no byte is on its way.

@@ -164,7 +164,9 @@ impl<'a> ServerView<'a> {
                         ..run(write, entry.is_relayed)
                     });
                 }
-                (self.queued, self.watched, self.loose) = (None, Vec::new(), Vec::new());
+                self.queued = None;
+                self.watched = Vec::new();
+                self.loose = Vec::new();
             }
             (Role::MaybeWrite, _, None) | (Role::Write, ReplyKind::Fine | ReplyKind::Nil, None) => {
                 self.loose.push(runs.len());

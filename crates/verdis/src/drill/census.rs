@@ -29,8 +29,7 @@ impl Drill {
     ///
     /// # Errors
     /// If the server refuses MONITOR or COMMAND.
-    #[doc(hidden)]
-    pub async fn census(&self) -> Result<Census, Error> {
+    pub(crate) async fn census(&self) -> Result<Census, Error> {
         let table = self.shared.upstream.context.topology.table().await?;
         let mut monitor = self.shared.upstream.monitors().await?.remove(0);
         monitor.start().await?;

@@ -23,7 +23,8 @@ struct Runs {
 impl Writes {
     pub(super) fn add(&mut self, command: String, effect: Effect, key: u64, arguments: u64) {
         let runs = self.commands.entry(command).or_default();
-        (runs.count, self.total) = (runs.count + 1, self.total + 1);
+        runs.count += 1;
+        self.total += 1;
         *runs.by_key.entry(key).or_default() += 1;
         runs.distinct.insert(arguments);
         runs.effect = effect;

@@ -14,14 +14,12 @@ pub enum FindingKind {
     /// Commands that belonged in a MULTI ran outside one.
     SplitTransaction,
     /// The server ran a write more often than without faults. Only `verdis drill --baseline` finds it.
-    #[doc(hidden)]
     ExtraWrites,
     /// A write was cut before it reached the server, and was not sent again.
     LostWrite,
     /// The reply to a pop, or to another command that takes data away, was cut, so nobody got that data.
     LostPop,
     /// The server ran a write less often than without faults. Only `verdis drill --baseline` finds it.
-    #[doc(hidden)]
     MissingWrites,
 }
 
@@ -113,9 +111,8 @@ impl Finding {
     }
 
     /// The same finding, if it is an unsafe retry, and otherwise an inconclusive one.
-    #[doc(hidden)]
     #[must_use]
-    pub fn with_loss_in_doubt(self) -> Self {
+    pub(crate) fn with_loss_in_doubt(self) -> Self {
         let certainty = if self.kind.is_loss() { Certainty::Inconclusive } else { self.certainty };
         Self { certainty, ..self }
     }

@@ -17,8 +17,8 @@
 //! ```
 
 mod analysis;
-mod census;
-mod comparison;
+pub(crate) mod census;
+pub(crate) mod comparison;
 mod effect;
 mod fault;
 mod finding;
@@ -34,10 +34,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-#[doc(hidden)]
-pub use census::Census;
-#[doc(hidden)]
-pub use comparison::Writes;
 pub use fault::Fault;
 pub use finding::{Certainty, Event, Finding, FindingKind};
 use tokio::net::TcpListener;
@@ -191,9 +187,8 @@ impl Drill {
     }
 
     /// Which of `redis-py` and `redis-rs` clients have named as their library.
-    #[doc(hidden)]
     #[must_use]
-    pub fn libraries(&self) -> Vec<&'static str> {
+    pub(crate) fn libraries(&self) -> Vec<&'static str> {
         lock(&self.shared.state).libraries.iter().copied().collect()
     }
 

@@ -118,7 +118,8 @@ impl Tap {
                     state
                         .log
                         .fault(self.number, format!("fault {action} fired on {}", request.name));
-                    (self.hit, self.resets) = (Some(Hit::Action(action)), resets);
+                    self.hit = Some(Hit::Action(action));
+                    self.resets = resets;
                     is_withheld = matches!(action, FaultAction::LoseReply | FaultAction::Stall);
                 }
                 let unpairs = pairing == Pairing::Ends
@@ -168,7 +169,8 @@ impl Tap {
         };
         // Malformed input is passed on, so that the client gets the server's own error.
         len.unwrap_or_else(|()| {
-            (self.is_opaque, self.is_unpaired) = (true, true);
+            self.is_opaque = true;
+            self.is_unpaired = true;
             Some(input.len())
         })
     }
@@ -221,7 +223,9 @@ impl Tap {
                 .find_map(|fault| Some((fault.on_bytes(direction, whole)?, fault.resets())))
         {
             state.log.fault(self.number, "cut at a byte offset".to_owned());
-            (self.hit, self.resets, self.withholds) = (Some(Hit::Severed), resets, true);
+            self.hit = Some(Hit::Severed);
+            self.resets = resets;
+            self.withholds = true;
             frame.truncate(keep);
         }
         frame.len() == whole

@@ -101,7 +101,8 @@ impl Link {
             && let Poll::Ready(result) = Pin::new(&mut self.socket).poll_write(context, rest)
         {
             self.written += result.ok().filter(|&bytes| bytes > 0).unwrap_or(rest.len());
-            (self.needs_flush, has_written) = (true, true);
+            self.needs_flush = true;
+            has_written = true;
             if self.written == self.outgoing.len() {
                 self.outgoing.clear();
                 self.written = 0;

@@ -1,17 +1,25 @@
 //! All that Verdis's other crates share with this one. It can change in any release.
 
+#[cfg(feature = "drill")]
+mod drill;
 mod link;
 mod metrics;
 mod packed;
+mod parsers;
 mod process;
 mod stop;
+mod time_limits;
 mod upstream;
 
+#[cfg(feature = "drill")]
+pub use drill::*;
 pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
 pub use packed::*;
+pub use parsers::*;
 pub use process::*;
 pub use stop::Stop;
+pub use time_limits::*;
 pub use upstream::{Setup, Upstream};
 
 pub use crate::batch::RecordKey;

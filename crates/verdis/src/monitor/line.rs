@@ -17,8 +17,7 @@ pub struct SeenCommand {
 
 impl SeenCommand {
     /// `1339518083.107412 [0 127.0.0.1:60866] "get" "k"`
-    #[doc(hidden)]
-    pub fn parse(line: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(line: &[u8]) -> Option<Self> {
         let end = memchr::memmem::find(line, b"] \"")?;
         let (time, origin) = str::from_utf8(&line[..end]).ok()?.split_once(" [")?;
         let ((seconds, micros), (database, client)) =
@@ -86,8 +85,7 @@ pub struct KeyEvent {
 
 impl KeyEvent {
     /// `pmessage`, the pattern, `__keyspace@0__:key` and the event; or `__keyevent@0__:event` and the key.
-    #[doc(hidden)]
-    pub fn parse(message: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(message: &[u8]) -> Option<Self> {
         let mut parts = Reply::new(message).elements().skip(2).map(Reply::as_bytes);
         let (channel, payload) = (parts.next()??, parts.next()??);
         let end = memchr::memmem::find(channel, b"__:")?;

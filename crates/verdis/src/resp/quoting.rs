@@ -10,7 +10,8 @@ pub fn unquote(line: &mut [u8], open: usize) -> Option<(usize, usize)> {
     loop {
         let plain = memchr::memchr2(quote, b'\\', &line[at..])?;
         line.copy_within(at..at + plain, end);
-        (end, at) = (end + plain, at + plain);
+        end += plain;
+        at += plain;
         let (byte, width) = match (&line[at..], quote) {
             ([b'\\', b'x', high, low, ..], b'"') if let Some(byte) = hex(*high, *low) => (byte, 4),
             ([b'\\', letter, ..], b'"') => (unescape(*letter), 2),
@@ -19,7 +20,8 @@ pub fn unquote(line: &mut [u8], open: usize) -> Option<(usize, usize)> {
             _ => return Some((end, at + 1)),
         };
         line[end] = byte;
-        (end, at) = (end + 1, at + width);
+        end += 1;
+        at += width;
     }
 }
 

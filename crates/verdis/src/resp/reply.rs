@@ -18,12 +18,6 @@ impl<'a> Reply<'a> {
         Self { bytes }
     }
 
-    /// The replies in `frames`, which a [`Splitter`](super::Splitter) must have handed out.
-    #[doc(hidden)]
-    pub fn each_in(frames: &'a [u8]) -> Frames<'a> {
-        Frames::new(frames)
-    }
-
     /// Converts the reply as redis-rs would.
     ///
     /// # Errors
@@ -77,8 +71,7 @@ impl<'a> Reply<'a> {
     }
 
     /// The whole error line, if this is an error.
-    #[doc(hidden)]
-    pub fn as_error(self) -> Option<&'a [u8]> {
+    pub(crate) fn as_error(self) -> Option<&'a [u8]> {
         matches!(self.kind(), b'-' | b'!').then(|| self.text())
     }
 
@@ -90,8 +83,7 @@ impl<'a> Reply<'a> {
         matches!(self.kind(), b'*' | b'~' | b'%' | b'>')
     }
 
-    #[doc(hidden)]
-    pub fn is_array(self) -> bool {
+    pub(crate) fn is_array(self) -> bool {
         self.kind() == b'*' && !self.is_nil()
     }
 
@@ -100,14 +92,12 @@ impl<'a> Reply<'a> {
         self.bytes.as_ptr().addr().saturating_sub(buffer.as_ptr().addr())
     }
 
-    #[doc(hidden)]
-    pub fn raw(self) -> &'a [u8] {
+    pub(crate) fn raw(self) -> &'a [u8] {
         self.bytes
     }
 
     /// The elements of an array, set or push; for a map, its keys and values in turn.
-    #[doc(hidden)]
-    pub fn elements(self) -> Frames<'a> {
+    pub(crate) fn elements(self) -> Frames<'a> {
         Frames::new(if self.is_aggregate() { split_header(self.bytes).1 } else { &[] })
     }
 
@@ -122,8 +112,7 @@ impl<'a> Reply<'a> {
     }
 
     /// Every push in or before this reply; Redis 6.2 puts some inside arrays.
-    #[doc(hidden)]
-    pub fn pushes_in(mut bytes: &'a [u8]) -> Vec<Reply<'a>> {
+    pub(crate) fn pushes_in(mut bytes: &'a [u8]) -> Vec<Reply<'a>> {
         let mut pushes = Vec::new();
         while let Some(&kind) = bytes.first() {
             if kind == b'>' {
@@ -158,7 +147,7 @@ fn parse(frame: &[u8], text: &[u8]) -> Value {
 
 /// The frames that lie side by side in a buffer, without pushes and attributes.
 #[derive(Clone, Debug)]
-pub struct Frames<'a> {
+pub(crate) struct Frames<'a> {
     rest: &'a [u8],
 }
 

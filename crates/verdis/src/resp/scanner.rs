@@ -77,7 +77,8 @@ impl Scanner {
                 while parent.remaining > 1
                     && let Some(len) = allowed.get(at..).and_then(short_string)
                 {
-                    (at, parent.remaining) = (at + len, parent.remaining - 1);
+                    at += len;
+                    parent.remaining -= 1;
                 }
             }
             let Some((next, token)) = self.token(bytes, at)? else {

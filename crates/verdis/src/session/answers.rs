@@ -161,7 +161,8 @@ impl<T> Session<T> {
                 queued.is_in_doubt |= left > 0;
                 let items = self.items.range_mut(item..item + queued.items);
                 items.for_each(|item| item.attempts -= u32::from(left == 0));
-                (place, item) = (place + 1, item + queued.items);
+                place += 1;
+                item += queued.items;
             }
             left = left.saturating_sub(frames);
         }
@@ -464,7 +465,8 @@ impl<T> Session<T> {
     }
 
     fn made_progress(&mut self) {
-        (self.budget, self.detour) = (None, None);
+        self.budget = None;
+        self.detour = None;
     }
 }
 

@@ -361,7 +361,8 @@ impl SessionKey {
         header.gated = self.is_gated;
         header.steps.scripts |= !header.in_resp3.is_empty();
         if header.steps.scripts {
-            (header.db, header.resp3) = (Some(dialect.database), dialect.is_resp3);
+            header.db = Some(dialect.database);
+            header.resp3 = dialect.is_resp3;
         }
         header.steps.encode(SCRIPT.invocation(dialect.is_script_loaded), &keys, &header, request);
     }

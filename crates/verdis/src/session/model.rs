@@ -356,7 +356,8 @@ impl Client {
         let (bench, conversation) = (&mut self.bench, &mut self.conversation);
         conversation.resume_at().into_iter().for_each(|moment| bench.world.wait_until(moment));
         if let (Some(address), Some(_)) = (conversation.wanted_elsewhere(), bench.connection) {
-            (self.next_node, bench.connection) = (address.map(node_at), None);
+            self.next_node = address.map(node_at);
+            bench.connection = None;
             conversation.leave(bench.world.now);
         }
         if bench.connection.is_none() {

@@ -118,7 +118,9 @@ impl<T> Session<T> {
 
     pub(crate) fn push(&mut self, item: Item<T>) {
         if self.items.is_empty() {
-            (self.budget, self.resume_at, self.detour) = (None, None, None);
+            self.budget = None;
+            self.resume_at = None;
+            self.detour = None;
             self.redirected_slots.clear();
             self.setbacks.refused_since = None;
         }
@@ -369,7 +371,8 @@ impl<T> Session<T> {
             let is_bulk = self.is_foreign && self.items.len() > FIELDS * MAX_CALL_COMMANDS;
             let max_commands = if is_bulk { MAX_BULK_CALL_COMMANDS } else { MAX_CALL_COMMANDS };
             let joins = |item: &&Item<T>| {
-                (commands, bytes) = (commands + item.block.unwrap_or(1), bytes + item.wire.len());
+                commands += item.block.unwrap_or(1);
+                bytes += item.wire.len();
                 let is_special = item.is_watched || item.is_asking || item.caching.is_some();
                 let fits = !is_closed
                     && !is_special
@@ -380,10 +383,8 @@ impl<T> Session<T> {
                     && item.slot == first.slot
                     && (item.caller == first.caller || !self.has_read_on_wire(item.caller))
             };
-            (items, form) = (
-                self.items.range(self.packed..).take_while(joins).count().max(1),
-                RequestForm::Call(None),
-            );
+            items = self.items.range(self.packed..).take_while(joins).count().max(1);
+            form = RequestForm::Call(None);
         }
         self.requests.push_back(QueuedRequest { items, form, is_in_doubt: false });
         self.packed += items;
@@ -480,7 +481,10 @@ impl<T> Session<T> {
         }
         self.queued_bytes = 0;
         self.setbacks.has_given_up = true;
-        (self.packed, self.sent, self.budget, self.resume_at, self.detour) =
-            (0, Sent::default(), None, None, None);
+        self.packed = 0;
+        self.sent = Sent::default();
+        self.budget = None;
+        self.resume_at = None;
+        self.detour = None;
     }
 }

@@ -138,7 +138,8 @@ impl Servers {
     /// Lagging replicas take over. A single server restarts from an old snapshot.
     pub(super) fn fail_over(&mut self) -> &'static str {
         self.history[self.replicated.0..].iter_mut().for_each(|run| run.is_undone = true);
-        (self.stored, self.migration) = (self.replicated.1.clone(), None);
+        self.stored = self.replicated.1.clone();
+        self.migration = None;
         self.has_script = [false; NODES];
         if self.layout != Layout::Single {
             self.owners = self.owners.map(|node| (node + 1) % NODES);

@@ -58,7 +58,8 @@ impl<T> Attempts<T> {
         let needs_receipt = transaction.actor.is_some() || transaction.durability.is_some();
         if transaction.context.exactly_once && needs_receipt && transaction.once.is_none() {
             let id = format!("session-{:016x}", transaction.context.ids.next());
-            (transaction.once, transaction.is_id_private) = (Some(id.into()), true);
+            transaction.once = Some(id.into());
+            transaction.is_id_private = true;
         }
         Self {
             call: format!("{:016x}", transaction.context.ids.next()).into(),

@@ -158,8 +158,8 @@ impl Tx {
             let mode = if transaction.once.is_some() { Mode::Once } else { Mode::Audit };
             let mut call = self.plan.call(mode, pinned.slot);
             call.baseline = layout.baseline.as_deref();
-            (call.has_all_keys, call.steps.min_replicas) =
-                (snapshot.has_all_keys, snapshot.min_replicas);
+            call.has_all_keys = snapshot.has_all_keys;
+            call.steps.min_replicas = snapshot.min_replicas;
             let (ops, mut unit) =
                 (Ops::Run(0..writes.len()), Unit::sent_by(&self.plan.call, self.plan.number));
             unit.conditions = writes.conditions(&ops, &transaction.request).encode();

@@ -90,8 +90,7 @@ impl Transaction {
 
     /// Rides out a fault for `limit`, within the client's retry budget. The deadline of
     /// [`retry`](Self::retry) then counts only for conflicts, unless it `keeps_deadline`.
-    #[doc(hidden)]
-    pub fn give_up_after(mut self, limit: Duration, keeps_deadline: bool) -> Self {
+    pub(crate) fn give_up_after(mut self, limit: Duration, keeps_deadline: bool) -> Self {
         self.fault_limit = Some(limit);
         self.is_deadline_for_faults = keeps_deadline;
         self

@@ -194,7 +194,8 @@ impl AttemptSettings {
         let receipts = &transaction.context.receipts_for(transaction.is_id_private);
         let mut call =
             ReceiptCall::new(receipts, mode, transaction.database, self.routes.tag(slot));
-        (call.again, call.baseline) = (self.earlier.is_some(), self.earlier.as_deref());
+        call.again = self.earlier.is_some();
+        call.baseline = self.earlier.as_deref();
         if !mode.runs_commands() {
             call.units.push(Unit::sent_by(&self.call, self.number));
         }

@@ -88,7 +88,8 @@ impl World {
 
     fn send(&mut self, client: &mut Client) {
         client.connection.unread.extend(client.call.iter().flat_map(|(command, _)| command));
-        (client.replies, client.heard_at) = (Vec::new(), self.network.now);
+        client.replies = Vec::new();
+        client.heard_at = self.network.now;
     }
 
     /// The client hangs up, and the proxy sees that before whatever the client sends next.

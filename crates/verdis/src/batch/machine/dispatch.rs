@@ -117,7 +117,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             }
             Ok(Survey { map, keys }) => {
                 let open = &mut self.queue[number];
-                (self.map, open.keys, open.stage) = (Some(map), keys, SurveyState::Surveyed);
+                self.map = Some(map);
+                open.keys = keys;
+                open.stage = SurveyState::Surveyed;
                 open.give_private_ids();
             }
         }
@@ -128,7 +130,8 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let retry = self.setbacks.retries.front().map(|retry| &retry.task);
         let task = if self.phase == Phase::Retrying { retry } else { self.waiting.as_ref() };
         let channel = &mut self.channels[channel];
-        (channel.connection, channel.asked_for) = (Some(connection), task.map(|task| task.batch));
+        channel.connection = Some(connection);
+        channel.asked_for = task.map(|task| task.batch);
     }
 
     fn refuse(&mut self, number: u64, error: &Error) {

@@ -148,9 +148,11 @@ impl OpenBatch {
             let id: Arc<str> = format!("session-{}", self.call_name(unit.start)).into();
             for op in &mut self.batch.ops[unit] {
                 let note = op.note.get_or_insert_default();
-                (note.once, note.is_id_private) = (Some(id.clone()), true);
+                note.once = Some(id.clone());
+                note.is_id_private = true;
             }
-            (self.batch.needs_check, self.has_scripted) = (true, true);
+            self.batch.needs_check = true;
+            self.has_scripted = true;
         }
     }
 

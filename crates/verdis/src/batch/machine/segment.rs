@@ -188,7 +188,8 @@ fn call_for<'a, N>(
     call.touch = batch.durability.is_some();
     if let Some(terms) = &target.connection.script_terms {
         call.ttl = millis(terms.receipts_last);
-        (call.has_all_keys, call.steps.min_replicas) = (terms.has_all_keys, terms.min_replicas);
+        call.has_all_keys = terms.has_all_keys;
+        call.steps.min_replicas = terms.min_replicas;
     }
     if let (Some(link), TaskForm::SequencePart { part }) = (&batch.link, first.form) {
         call.place = Some(&link.parts[part].place);

@@ -131,7 +131,8 @@ impl Conversation {
             }
             (Replay::CheckLock(command), None) => {
                 let check = Item::new((), 0, command, None, &self.session.rules);
-                (item.wire, item.with_sources) = (check.wire, check.with_sources);
+                item.wire = check.wire;
+                item.with_sources = check.with_sources;
             }
             (Replay::Run | Replay::NotLogged, None) => {
                 self.note_write(&item, now);

@@ -131,7 +131,9 @@ impl Conversation {
     /// Call it only while idle and without a connection.
     pub fn start_anew(&mut self, database: i64, is_resp3: bool) {
         self.reset(database, is_resp3);
-        (self.block, self.is_watching, self.session.watch) = (None, false, WatchState::None);
+        self.block = None;
+        self.is_watching = false;
+        self.session.watch = WatchState::None;
     }
 
     /// Takes the client's next command, which must be a whole, non-empty RESP array of strings.
@@ -221,7 +223,8 @@ impl Conversation {
     fn end_session_items(&mut self, error: &Error) {
         self.session
             .give_up(error, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome));
-        (self.outbox.stop, self.session.setbacks.has_given_up) = (None, false);
+        self.outbox.stop = None;
+        self.session.setbacks.has_given_up = false;
         self.awaits_change = false;
         self.is_table_asked_for = false;
     }
@@ -372,6 +375,7 @@ impl Conversation {
 
     /// The driver itself has set a WATCH on the connection, for the next block.
     pub(crate) fn assume_watch(&mut self) {
-        (self.is_watching, self.session.watch) = (true, WatchState::Held);
+        self.is_watching = true;
+        self.session.watch = WatchState::Held;
     }
 }

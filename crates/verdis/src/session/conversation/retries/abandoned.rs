@@ -131,7 +131,8 @@ impl State {
             !was_whole && (start == range.start || digest(start) != digest(range.start))
         };
         pipeline.starts = own_start.filter(can_come).into_iter().collect();
-        (pipeline.delivered, pipeline.is_cut_short) = (range.end, false);
+        pipeline.delivered = range.end;
+        pipeline.is_cut_short = false;
         let first = pipeline.starts.first().copied().unwrap_or(range.end);
         if range.end < record.care_ends
             || (first..range.start).any(|index| pipeline.needs_care(index))

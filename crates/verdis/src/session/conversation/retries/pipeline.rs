@@ -115,8 +115,10 @@ impl Pipeline {
             replies.clear();
             starts.clear();
             units.clear();
-            (self.entries, self.replies, self.starts, self.units) =
-                (entries, replies, starts, units);
+            self.entries = entries;
+            self.replies = replies;
+            self.starts = starts;
+            self.units = units;
         }
     }
 

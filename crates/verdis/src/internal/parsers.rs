@@ -1,0 +1,29 @@
+//! The library's parsers, for tests and fuzz targets.
+
+use crate::monitor::{KeyEvent, SeenCommand};
+use crate::resp::{Frames, Reply};
+
+/// A line of MONITOR's output.
+pub fn monitor_line(line: &[u8]) -> Option<SeenCommand> {
+    SeenCommand::parse(line)
+}
+
+/// A keyspace notification.
+pub fn key_event(message: &[u8]) -> Option<KeyEvent> {
+    KeyEvent::parse(message)
+}
+
+/// The replies in `frames`, which must be whole.
+pub fn replies_in(frames: &[u8]) -> impl Iterator<Item = Reply<'_>> {
+    Frames::new(frames)
+}
+
+/// The pushes in `frames`, also those inside arrays.
+pub fn pushes_in(frames: &[u8]) -> Vec<Reply<'_>> {
+    Reply::pushes_in(frames)
+}
+
+/// The whole line of an error reply.
+pub fn error_line(reply: Reply<'_>) -> Option<&[u8]> {
+    reply.as_error()
+}
