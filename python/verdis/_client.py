@@ -1,4 +1,4 @@
-# scripts/unasync writes this file from _async_client.py. Do not edit it.
+# python/unasync.py writes this file from _async_client.py. Do not edit it.
 """redis-py's client, pools and Sentinel, with sessions."""
 
 from __future__ import annotations

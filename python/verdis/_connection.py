@@ -1,4 +1,4 @@
-# scripts/unasync writes this file from _async_connection.py. Do not edit it.
+# python/unasync.py writes this file from _async_connection.py. Do not edit it.
 """Connections with a session."""
 
 from __future__ import annotations

@@ -21,8 +21,7 @@ use crate::connection::{Request, Retry};
 use crate::topology::{SLOTS, Topology, slot_of};
 use crate::verdict::Error;
 
-static SCRIPT: LazyLock<Script> =
-    LazyLock::new(|| record_script(concat!(include_str!("store.lua"), include_str!("claim.lua"))));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| record_script(include_str!("claim.lua")));
 
 pub(crate) const IDS_AT_ONCE: usize = 1024;
 /// Each pointer is one more slot that an id was tried in.

@@ -13,38 +13,24 @@ local function sequence()
     end
   end
 
-  local has_written = false
-
-  -- Cursors live in database 0, which can be flushed while the data stays. So the first call leaves a
-  -- mark in the data's database too.
-  local function why_missing()
-    local has_mark = header.again and in_own_database(try, 'HGET', key, 'position')
-    return has_mark and 'flushed' or doubt()
-  end
+  local has_written, is_new = false, false
 
   local function apply_and_advance(version)
-    local function store(text)
-      local stored = prepare_lifetime(key, ttl)
-        or try('HSET', key, 'format', version, 'position', header.number, header.number, text)
-      has_written = has_written or not is_error(stored)
-      return stored
-    end
-    local function store_mark()
-      if header.previous > 0 or prepare_lifetime(key, ttl) then return end
+    -- Cursors live in database 0, which can be flushed while the data stays. So the first call leaves a
+    -- mark in the data's database too.
+    local why = is_new and (header.again and in_own_database(try, 'HGET', key, 'position') and 'flushed' or doubt())
+    if why then return { 'unproven', why } end
+    local store_mark = is_new and header.db ~= 0 and function()
+      if records().prepare_lifetime(key, ttl) then return end
       try('HSET', key, 'position', header.number)
-      renew_hash(key, ttl)
+      records().renew_hash(key, ttl)
     end
-    return apply(store, store_mark, '-')
-  end
-
-  local function repeat_and_renew(receipt)
-    -- A resend must not outlive the cursor, and WAIT covers only what this connection wrote.
-    if header.again or header.touch then
-      try('HDEL', key, '') -- After any write, even a full server takes the next.
-      has_written = not prepare_lifetime(key, ttl)
-      if way ~= 'key' and way ~= 'fields' then try('HSET', key, 'position', try('HGET', key, 'position')) end
-    end
-    return repeat_answer(receipt)
+    local answer = apply(function(text)
+      return header.lasts and records().prepare_lifetime(key, ttl)
+        or try('HSET', key, 'format', version, 'position', header.number, header.number, text)
+    end, store_mark, '-')
+    has_written = answer[1] == 'ran'
+    return answer
   end
 
   local function next_batch()
@@ -55,11 +41,10 @@ local function sequence()
     if position >= header.number then
       local receipt = cursor[3] and parse(cursor[3])
       if not receipt then return { 'released' } end
-      return receipt.fingerprint == fingerprint and repeat_and_renew(receipt) or { 'mismatch' }
+      return receipt.fingerprint == fingerprint and repeat_answer(receipt) or { 'mismatch' }
     end
     if position ~= header.previous then return { 'gap' } end
-    local why = position == 0 and why_missing()
-    if why then return { 'unproven', why } end
+    is_new = position == 0
     local answer = apply_and_advance('1')
     if answer[1] == 'ran' then drop_receipts(header.release) end
     return answer
@@ -99,7 +84,7 @@ local function sequence()
       end
       if count == header.number then
         receipt.replies = table.concat(replies)
-        return repeat_and_renew(receipt)
+        return repeat_answer(receipt)
       end
     end
     -- Another process has released them, so the caller must read the cursor's notes.
@@ -109,7 +94,7 @@ local function sequence()
   -- The notes are stored before the receipts go, so that a verdict always follows from one of them.
   local function release(counted)
     try('HDEL', key, '') -- After any write, even a full server takes the next.
-    if prepare_lifetime(key, ttl) then return end
+    if header.lasts and records().prepare_lifetime(key, ttl) then return end
     has_written = true
     local stored
     if counted.notes then
@@ -132,8 +117,8 @@ local function sequence()
     elseif position ~= header.previous or not (cursor[1] or counted.opens) then
       return { 'gap' }
     else
-      local why = not cursor[1] and why_missing()
-      answer = why and { 'unproven', why } or apply_and_advance('2')
+      is_new = not cursor[1]
+      answer = apply_and_advance('2')
     end
     if counted.release and answer[1] ~= 'refused' and counted.after <= released and released < counted.release then
       release(counted)
@@ -142,7 +127,17 @@ local function sequence()
   end
 
   local answer = header.counted and next_operations(header.counted) or next_batch()
-  if has_written and not use_database(0) then renew_hash(key, ttl) end
+  if answer[1] == 'found' and (header.again or header.touch) then
+    -- A cursor must outlive every copy of the request, and WAIT covers only what this connection wrote.
+    try('HDEL', key, '') -- After any write, even a full server takes the next.
+    try('HSET', key, 'position', try('HGET', key, 'position'))
+    has_written = true
+    records().prepare_lifetime(key, ttl)
+  end
+  if has_written and not use_database(0) then
+    local is_plain = not header.lasts and (is_new or try('PTTL', key) ~= -1)
+    if is_plain then try('PEXPIRE', key, ttl) else records().renew_hash(key, ttl) end
+  end
   return answer
 end
 

@@ -124,7 +124,7 @@ impl Receipts {
     }
 }
 
-/// Reads a name in each form that `store.lua` writes.
+/// Reads a name in each form that `records.lua` writes.
 async fn read(
     topology: &Topology,
     database: i64,

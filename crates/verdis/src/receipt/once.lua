@@ -3,18 +3,14 @@
 -- Ids are global, so a receipt lives in database 0. That can be flushed while the data stays, so the
 -- data's database has a copy.
 local function store_receipt(text)
-  return write_receipt(key, text, ttl)
-end
-
-local function outlive_request(text)
-  extend_receipt(key, text, ttl)
-  in_own_database(extend_receipt, key, text, ttl)
+  if header.lasts then return records().write(key, text, ttl) end
+  return try('SET', key, text, 'PX', ttl)
 end
 
 local function once()
-  local text, call = read_receipt(key), caller:match('^[^.]*')
+  local text, call = try('GET', key) and records().read(key), caller:match('^[^.]*')
   if not text and header.db ~= 0 then
-    text = in_own_database(read_receipt, key)
+    text = in_own_database(function() return try('GET', key) and records().read(key) end)
     if type(text) == 'string' and mode ~= 'look' then store_receipt(text) end
   end
   if is_error(text) then return refusal(text) end
@@ -28,6 +24,11 @@ local function once()
   local is_retired = receipt and (',' .. receipt.retired .. ','):find(',' .. call .. ',', 1, true)
   local supersedes = may_supersede and state == 'failed' and receipt.caller ~= caller
     and not is_retired and #receipt.retired < 4096
+  -- A receipt must outlive every copy of the request.
+  if header.again and receipt and not supersedes and (state ~= 'open' or is_retired) then
+    records().extend(key, text, ttl)
+    in_own_database(records().extend, key, text, ttl)
+  end
   local has_run = state ~= 'open' and state ~= 'void' and not supersedes
   -- A transaction has no fingerprint, so any committed transaction with its id is a match. The receipt
   -- of a batch, or of commands that all failed, is not.
@@ -37,10 +38,10 @@ local function once()
     -- This transaction may have committed too, if its receipt was lost before another call wrote this one.
     local why = header.again and not fingerprint and receipt.caller:match('^[^.]*') ~= call and doubt()
     if why then return { 'unproven', why } end
-    if header.again then outlive_request(text) end
     -- WAIT covers only what this connection wrote.
-    local left = header.touch and time_left(key)
-    local refused = left and refusal(set_time_left(key, text, left >= 0 and format('%d', left + 1) or ttl))
+    local left = header.touch and records().time_left(key)
+    local longer = left and left >= 0 and format('%d', left + 1) or ttl
+    local refused = left and refusal(records().set_time_left(key, text, longer))
     -- A replica refuses the write too, and then WAIT itself falls short.
     if refused and refused[2]:find('^TRYAGAIN') then return refused end
     return repeat_answer(receipt)
@@ -48,7 +49,6 @@ local function once()
 
   local why = doubt()
   if has_run or state == 'void' or is_retired then
-    if header.again then outlive_request(text) end
     return why and header.again and { 'unproven', why } or { has_run and 'mismatch' or 'void' }
   end
   if mode == 'look' then return { 'absent' } end

@@ -12,6 +12,13 @@ local mode = header.mode
 local key, first, last, at
 local caller, fingerprint, is_clean, may_supersede, conditions
 
+-- A new record with a plain TTL is written without these.
+local loaded_records
+local function records()
+  loaded_records = loaded_records or load_records()
+  return loaded_records
+end
+
 local function refusal(reply)
   return is_error(reply) and { 'refused', error_text(reply) }
 end
@@ -20,7 +27,8 @@ local function use_database(number)
   return header.db ~= 0 and refusal(try('SELECT', number))
 end
 
-local now = mode ~= 'audit' and server_millis()
+local time = mode ~= 'audit' and try('TIME')
+local now = time and not is_error(time) and time[1] * 1000 + math.floor(time[2] / 1000)
 local stamp = format(' %d ', now or 0)
 -- A receipt outlives every copy of the request, whatever the two clocks think.
 local ttl = format('%d', math.max(header.ttl, now and header.deadline and header.deadline - now + 1 or 0))
@@ -86,7 +94,7 @@ local function run_and_store(store, store_copy, retired)
   local whole = replies[2] and table.concat(replies) or replies[1] or ''
   local state = succeeded == 0 and is_clean and 'failed' or 'done'
   local text = compose(state, retired, conditions .. bounded(replies, whole))
-  if header.db ~= 0 then store_copy(text) end
+  if store_copy and header.db ~= 0 then store_copy(text) end
   use_database(0)
   store(text)
   return { 'ran', whole }

@@ -13,7 +13,6 @@ pub(crate) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
         include_str!("lifetime.lua"),
         include_str!("records.lua"),
-        include_str!("store.lua"),
         include_str!("user_script.lua"),
         include_str!("steps.lua"),
         include_str!("audit/trail.lua"),
@@ -39,7 +38,7 @@ pub(crate) fn record_script(main: &str) -> Script {
 fn compact(line: &str) -> String {
     let mut pieces: Vec<_> = line.split('\'').map(str::to_owned).collect();
     for code in pieces.iter_mut().step_by(2) {
-        for sign in ["=", ",", "{", "}", "<", ">", "+", "~"] {
+        for sign in ["=", ",", "{", "}", "(", ")", "<", ">", "+", "~"] {
             *code = code.split(sign).map(str::trim).collect::<Vec<_>>().join(sign);
         }
     }

@@ -52,7 +52,7 @@ end
 -- Last, since a full server takes any write that follows a removal. More go than have come.
 if header.lasts and mode ~= 'look' and mode ~= 'audit' and not use_database(0) then
   local limit = format('%d', #units / 3 + 32)
-  remove_overdue(limit)
-  in_own_database(remove_overdue, limit)
+  records().remove_overdue(limit)
+  in_own_database(records().remove_overdue, limit)
 end
 return #units == 6 and answers[2] or answers

@@ -14,7 +14,7 @@ end
 -- header.way is set if the key has no TTL of its own. HSET takes a field's TTL away, so with 'fields'
 -- every call renews.
 local function renew()
-  if header.way == 'index' then return set_deadline(key, header.ttl) end
+  if header.way == 'index' then return load_lifetimes().set_deadline(key, header.ttl) end
   if not header.way then return try('PEXPIRE', key, header.ttl) end
   return try('HPEXPIRE', key, header.ttl, 'FIELDS', '3', 'format', 'position', header.field or '')
 end
@@ -25,7 +25,7 @@ local function close(old)
   if type(position) ~= 'string' then return position end
   local written = write_first(function() return try('HSET', old, 'closed', position) end, 1, 0, 2)
   if is_error(written) then return written end
-  if has_field_ttls(old) then try('HPEXPIRE', old, header.ttl, 'FIELDS', '1', 'closed') end
+  if load_lifetimes().has_field_ttls(old) then try('HPEXPIRE', old, header.ttl, 'FIELDS', '1', 'closed') end
   return try('HDEL', old, 'position')
 end
 
@@ -62,14 +62,14 @@ if header.mode == 'open' then
   local refused = refusal(try('HGET', key, 'position')) or refusal(try('PEXPIRE', key, header.ttl))
     or refusal(write_first(create, 1, 0, 2))
   if refused then return refused end
-  local policy = info('memory'):match('maxmemory_policy:(%l+)')
-  if (policy or 'volatile') == 'volatile' and has_field_ttls(key) then
+  local lifetimes, policy = load_lifetimes(), info('memory'):match('maxmemory_policy:(%l+)')
+  if (policy or 'volatile') == 'volatile' and lifetimes.has_field_ttls(key) then
     header.way = 'fields'
-  elseif policy == 'volatile' and not is_error(set_deadline(key, header.ttl)) then
+  elseif policy == 'volatile' and not is_error(lifetimes.set_deadline(key, header.ttl)) then
     header.way = 'index'
   end
   renew()
-  if header.way then remove_overdue('32') end
+  if header.way then lifetimes.remove_overdue('32') end
   if not redis.acl_check_cmd then try('HSET', key, 'gate', '') end
   if KEYS[2] then close(KEYS[2]) end
   return { 'opened', redis.acl_check_cmd and 0 or 1, info('server'):match('run_id:(%x+)') or false, header.way }
@@ -194,6 +194,6 @@ if try('HSET', key, header.field, kept) == 1 and not try('HGET', key, 'position'
   try('HDEL', key, header.field)
 end
 if header.ttl then renew() end
-if header.ttl and header.way == 'index' then remove_overdue('32') end
+if header.ttl and header.way == 'index' then load_lifetimes().remove_overdue('32') end
 if header.clear then try('HDEL', key, unpack(header.clear)) end
 return replies

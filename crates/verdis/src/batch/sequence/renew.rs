@@ -12,12 +12,8 @@ use crate::batch::Batch;
 use crate::receipt::{IDS_AT_ONCE, Lasts, Lifetime, Receipt, Script, Stored, record_script};
 use crate::verdict::Error;
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    record_script(concat!(
-        include_str!("../../receipt/store.lua"),
-        include_str!("renew_receipts.lua")
-    ))
-});
+static SCRIPT: LazyLock<Script> =
+    LazyLock::new(|| record_script(include_str!("renew_receipts.lua")));
 
 /// One script call holds up every other client, so it is kept short.
 const RECEIPTS_PER_CALL: usize = 128;

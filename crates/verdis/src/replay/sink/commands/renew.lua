@@ -2,8 +2,9 @@
 --
 -- The hashes can have millions of fields, so they go by the index even where fields can have TTLs.
 local function renew(key)
-  local has_deadline = header.lasts and not is_error(set_deadline(key, header.ttl))
-  if has_deadline then remove_overdue('32') end
+  local lifetimes = header.lasts and load_lifetimes()
+  local has_deadline = lifetimes and not is_error(lifetimes.set_deadline(key, header.ttl))
+  if has_deadline then lifetimes.remove_overdue('32') end
   if not has_deadline or is_error(try('PERSIST', key)) then try('PEXPIRE', key, header.ttl) end
 end
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Usage: scripts/unasync [--check]
+"""Usage: python/unasync.py [--check]
 
 Writes the Python package's synchronous connection and client from their asyncio twins.
 With --check it changes nothing, and fails if they are out of date. It needs ruff.
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent.parent / "python" / "verdis"
+PACKAGE = Path(__file__).resolve().parent / "verdis"
 TWINS = {"_async_connection.py": "_connection.py", "_async_client.py": "_client.py"}
 REPLACEMENTS = [
     (r"^import asyncio\n", ""),
@@ -35,7 +35,7 @@ def synchronous(source: str, target: str) -> str:
     text = (PACKAGE / source).read_text()
     for pattern, replacement in REPLACEMENTS:
         text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
-    text = f"# scripts/unasync writes this file from {source}. Do not edit it.\n{text}"
+    text = f"# python/unasync.py writes this file from {source}. Do not edit it.\n{text}"
     for step in (["check", "--select", "I", "--fix"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *step, "--quiet", "--no-cache"]
         text = subprocess.check_output(
@@ -49,4 +49,4 @@ for source, target in TWINS.items():
     if "--check" not in sys.argv:
         (PACKAGE / target).write_text(text)
     elif text != (PACKAGE / target).read_text():
-        sys.exit(f"{target} differs from {source}; edit that one, and run scripts/unasync")
+        sys.exit(f"{target} differs from {source}; edit that one, and run python/unasync.py")
