@@ -72,7 +72,7 @@ pub(crate) fn reopen_turned_away(chunks: &mut [KeyedChunk<'_>]) {
             let own = keys.get(chunk.operations(&lines)).unwrap_or_default();
             let is_unbounded = own.is_empty() || own.iter().any(Vec::is_empty);
             let rows = &mut rows[lines.clone()];
-            let has_run = lines
+            let has_run = chunk.lines[lines]
                 .iter()
                 .zip(&*rows)
                 .any(|(line, row)| line.role == Role::Command && row.may_have_run());
