@@ -148,8 +148,8 @@ fn table(jobs: &[Standing]) -> Result<(), Failure> {
     ))?;
     jobs.iter().try_for_each(|job| {
         let Listing { name, kind, subject, state, done, progress, updated } = &job.listing;
-let percent = (progress * 100.0).floor();
-let updated = updated.as_deref().unwrap_or_default();
+        let percent = (progress * 100.0).floor();
+        let updated = updated.as_deref().unwrap_or_default();
         let lag = match (job.lag, job.lag_ms.map(Duration::from_millis).map(span)) {
             (Some(0), _) => "0".to_owned(),
             (Some(entries), Some(time)) => format!("{entries} ({time})"),

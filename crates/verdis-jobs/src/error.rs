@@ -4,6 +4,8 @@ use std::fmt;
 
 use verdis::Cause;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The options, the input or the credentials are wrong. Trying again would not help.

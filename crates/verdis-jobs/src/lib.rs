@@ -25,13 +25,14 @@ mod status;
 pub mod table;
 mod target;
 
+use error::Result;
 pub use error::{Error, ErrorKind};
 pub use file::{Chunk, DEFAULT_WINDOW, JobOptions, Line, Options, Role, Run, Unknown};
 pub use input::{BadLines, LineMask, LineSet};
 pub use job::{RunJob, Trace};
 pub use report::{
-    Detail, Event, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, StoredCause, Totals,
-    Troubles,
+    Caller, Detail, Event, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, StoredCause,
+    Totals, Troubles,
 };
 pub use status::{FileStatus, LineState, find_lost};
 pub use target::Target;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use verdis::Client;
 
-use crate::Error;
+use crate::Result;
 use crate::file::{Contents, Identity, Options, Run};
 use crate::input::{BadLines, LineMask, Source};
 use crate::job::denial_of_scripts;
@@ -20,7 +20,7 @@ impl Run {
         client: Client,
         mut options: Options,
         will_send: bool,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let stored = options.job.as_ref().and_then(stored_spec);
         if let Some(spec) = &stored {
             // A job that began without scripts finishes without them.

@@ -12,7 +12,7 @@ use crate::state::StateArgs;
 use crate::values::{positive, size};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum FormatFlag {
     Text,
     Resp,
     #[value(alias = "json", alias = "ndjson")]
@@ -22,7 +22,7 @@ enum Format {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Unknown {
+enum UnknownFlag {
     Skip,
     Resend,
 }
@@ -41,7 +41,7 @@ pub(crate) struct Args {
         hide_possible_values = true,
         value_name = "text|resp|jsonl|csv|tsv"
     )]
-    format: Option<Format>,
+    format: Option<FormatFlag>,
     /// List the file's bad lines, and with --job or ids what has applied, is new or is lost; write nothing
     #[arg(long, visible_alias = "dry-run")]
     pub(super) check: bool,
@@ -126,7 +126,7 @@ pub(crate) struct Args {
         requires = "job",
         help_heading = "Jobs"
     )]
-    unknown: Option<Unknown>,
+    unknown: Option<UnknownFlag>,
     #[command(flatten, next_help_heading = "Jobs")]
     pub(super) state: StateArgs,
     #[command(flatten)]
@@ -138,11 +138,11 @@ pub(crate) struct Args {
 impl Args {
     pub(super) fn format(&self) -> Option<input::Format> {
         self.format.map(|format| match format {
-            Format::Text => input::Format::Text,
-            Format::Resp => input::Format::Resp,
-            Format::Jsonl => input::Format::Jsonl,
-            Format::Csv => input::Format::Csv,
-            Format::Tsv => input::Format::Tsv,
+            FormatFlag::Text => input::Format::Text,
+            FormatFlag::Resp => input::Format::Resp,
+            FormatFlag::Jsonl => input::Format::Jsonl,
+            FormatFlag::Csv => input::Format::Csv,
+            FormatFlag::Tsv => input::Format::Tsv,
         })
     }
 
@@ -155,7 +155,7 @@ impl Args {
         let is_table = !self.command.is_empty();
         let has_job = self.job.is_some();
         let complaint = match self.format {
-            Some(Format::Csv | Format::Tsv) if !is_table => {
+            Some(FormatFlag::Csv | FormatFlag::Tsv) if !is_table => {
                 "a table needs --command, which says what to send for each row"
             }
             _ if is_table && self.once && !has_job && self.id.is_none() => {
@@ -190,8 +190,8 @@ impl Args {
                 target: self.server.target(client)?,
                 receipt_prefix: self.write.receipts.prefix.receipt_prefix.clone(),
                 unknown: self.unknown.map(|unknown| match unknown {
-                    Unknown::Skip => run::Unknown::Skip,
-                    Unknown::Resend => run::Unknown::Resend,
+                    UnknownFlag::Skip => run::Unknown::Skip,
+                    UnknownFlag::Resend => run::Unknown::Resend,
                 }),
             })
         };

@@ -38,16 +38,16 @@ impl Complaints {
         let place = self
             .0
             .iter()
-            .position(|kind| kind.what == what && kind.why == why)
+            .position(|group| group.what == what && group.why == why)
             .unwrap_or(self.0.len().min(MAX_KINDS));
         if place == self.0.len() {
             let (what, why) =
                 if place < MAX_KINDS { (what, why) } else { ("not confirmed", "various reasons") };
             self.0.push(Group { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
         }
-        let kind = &mut self.0[place];
-        kind.count += 1;
-        if kind.count > NAMED_IN_ALL {
+        let group = &mut self.0[place];
+        group.count += 1;
+        if group.count > NAMED_IN_ALL {
             return None;
         }
         let failure = row.detail.as_deref().filter(|_| row.verdict == Verdict::Failed);
@@ -61,10 +61,10 @@ impl Complaints {
             ""
         };
         let text = format!("{file}:{line}: {what}: {why}{caution}");
-        if kind.count <= NAMED_AT_ONCE {
+        if group.count <= NAMED_AT_ONCE {
             return Some(text);
         }
-        kind.held_back.push(text);
+        group.held_back.push(text);
         None
     }
 

@@ -76,10 +76,7 @@ impl<'a> FailedOut<'a> {
             if self.run.options.table.is_some() {
                 if is_id_used {
                     self.used_ids += 1;
-                } else if rows[unit.clone()]
-                    .iter()
-                    .any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect())
-                {
+                } else if rows[unit.clone()].iter().any(Row::may_have_run) {
                     self.unsafe_rows += 1;
                 } else {
                     self.rows.insert(chunk.lines[unit.start].number);
@@ -93,8 +90,7 @@ impl<'a> FailedOut<'a> {
             let is_in_doubt =
                 is_id_used || rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
             for (line, row) in chunk.lines[unit.clone()].iter().zip(&rows[unit]) {
-                let may_have_run =
-                    is_in_doubt || row.verdict == Verdict::Unmet || row.may_have_had_effect();
+                let may_have_run = is_in_doubt || row.may_have_run();
                 match (line.role, chunk.batch.arguments(line.index)) {
                     (Role::Command, Some(arguments)) => {
                         let note = printable(&format!(

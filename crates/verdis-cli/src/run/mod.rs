@@ -11,10 +11,11 @@ mod status;
 mod summary;
 mod wording;
 
+use std::cell::RefCell;
+
 pub(crate) use args::Args;
-use verdis::ClientBuilder;
 use verdis_jobs::input::Source;
-use verdis_jobs::{Event, Run, RunJob};
+use verdis_jobs::{Caller, Event, Run, RunJob};
 
 use self::reporter::Reporter;
 use self::summary::SummaryFile;
@@ -43,11 +44,10 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         builder =
             builder.username(login.user.as_deref().unwrap_or("default")).password(login.password);
     }
-    let client = args
-        .key_salt
-        .iter()
-        .fold(builder, |builder: ClientBuilder, salt| builder.key_salt(salt.as_str()))
-        .build()?;
+    if let Some(salt) = &args.key_salt {
+        builder = builder.key_salt(salt.as_str());
+    }
+    let client = builder.build()?;
     let options = args.options(&client, table)?;
     let run = Run::check(source, client, options, !args.check).await?;
     if args.check {
@@ -68,18 +68,21 @@ async fn send(args: &Args, run: &Run, record: SummaryFile) -> Result<Exit, Failu
         // A server that was silent once is not waited for again.
         _ => run.client.redactor(),
     };
-    let mut reporter = Reporter::new(args, run, redactor, record)?;
+    let reporter = RefCell::new(Reporter::new(args, run, redactor, record)?);
     let stop = crate::stop::on_signals()?;
-    let on_event = &mut |event: Event<'_>| {
+    let on_event = &|event: Event<'_>| {
+        let mut reporter = reporter.borrow_mut();
         reporter.tell(event);
         if reporter.has_failed() {
             stop.request();
         }
     };
+    let caller = Caller { stop: &stop, on_event };
     let outcome = match &mut job {
-        Some(job) => job.send(reached, &stop, on_event).await?,
-        None => run.send(reached, &stop, on_event).await?,
+        Some(job) => job.send(reached, caller).await?,
+        None => run.send(reached, caller).await?,
     };
+    let mut reporter = reporter.into_inner();
     let exit = reporter.finish(&outcome);
     advice::advise(args, run, &outcome, &reporter);
     Ok(exit.and(job.map_or(Ok(()), |job| job.close(&outcome)).map_err(Failure::from)))

@@ -144,12 +144,8 @@ impl<'a> Reporter<'a> {
         for (reason, applies) in self.reasons.iter_mut().zip([row.is_in_doubt(), row.open]) {
             if applies && reason.is_empty() {
                 let is_interrupted = row.is_in_doubt() && row.detail.is_none();
-                (if is_interrupted {
-                    "the process ended while they were in flight"
-                } else {
-                    row.text()
-                })
-                .clone_into(reason);
+                let interrupted = "the process ended while they were in flight";
+                *reason = if is_interrupted { interrupted } else { row.text() }.to_owned();
             }
         }
         let what = match row.verdict {

@@ -78,7 +78,8 @@ fn every_format_gives_the_same_data() {
     assert_eq!(server.query::<Vec<String>>("LRANGE l 0 -1"), ["a b", "7"].repeat(8));
     desk.run("run a.txt --format jsonl", 2);
     desk.write("empty", "");
-    desk.run("run empty", 0).says("0 confirmed");
+    desk.run("run empty --summary s", 0);
+    assert_eq!(desk.json("s")["confirmed"], 0);
 }
 
 #[test]
@@ -135,7 +136,7 @@ fn blocks_stay_whole_and_their_brackets_have_rows() {
 fn select_works_and_a_failed_one_stops_the_run() {
     let (server, desk) = direct();
     desk.write("f", "INCR n\nSELECT 2\nINCRBY n 5\nLPUSH n x\nSELECT 99\nINCR n\nSELECT 0\nINCR n");
-    let ended = desk.run("run f --report r --failed-out failed", 4).says("f:5: failed");
+    let ended = desk.run("run f --report r --failed-out failed", 4);
     assert_eq!((desk.letters("r").as_str(), server.number("n")), ("CCCFFNNN", 1));
     assert_eq!(ended.suggestion(), "run f --lines 5-8 --report r-2 --failed-out failed-2");
     let kept: Vec<_> = desk

@@ -8,7 +8,7 @@ use verdis::{Batch, Cause};
 
 use super::cursor::{Cursor, Unit};
 use super::pass::CursorPass;
-use crate::Error;
+use crate::Result;
 use crate::file::Chunk;
 use crate::report::Row;
 
@@ -31,7 +31,7 @@ impl Claim {
         cursors: &mut CursorPass,
         unit: &Unit,
         is_resend: bool,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Option<Self>> {
         let CursorPass { store, parts, .. } = cursors;
         let slot = unit.slot;
         let cursor = Cursor::parse(store.read(slot).await?)?;
@@ -92,7 +92,7 @@ impl Claim {
     }
 
     /// Tells the cursor what became of the unit, once the journal and `cursors` have its `rows`.
-    pub(crate) async fn settle(self, cursors: &mut CursorPass, rows: &[Row]) -> Result<(), Error> {
+    pub(crate) async fn settle(self, cursors: &mut CursorPass, rows: &[Row]) -> Result<()> {
         let Self { unit, mut notes, .. } = self;
         let position = if rows.iter().all(|row| row.open) {
             unit.counts.start

@@ -1,15 +1,16 @@
-//! A job's cursors on the server, and where the file's lines stand under them. No I/O.
+//! A job's cursors on the server, and where the file's lines stand under them.
 //!
 //! A cursor counts the operations of its slot that have applied; a single server has only slot 0.
 //! The count follows from the file alone, so it means the same to every process, whatever its flags.
 
 use std::ops::Range;
 
-use verdis::internal::{CursorFields, Expected};
+use verdis::Client;
+use verdis::internal::{CursorFields, Expected, operation_slots};
 
 use super::notes::{NoteWriter, Notes};
-use crate::Error;
 use crate::file::Chunk;
+use crate::{Error, Result};
 
 /// The bytes of notes that a single server's cursor may hold, and each of a Cluster's.
 const NOTE_BYTES: usize = 64 << 10;
@@ -27,7 +28,7 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    pub(crate) fn parse(fields: CursorFields) -> Result<Self, Error> {
+    pub(crate) fn parse(fields: CursorFields) -> Result<Self> {
         if fields.format.is_some_and(|format| format != CursorFields::JOB_FORMAT) {
             return Err(Error::refused("a newer Verdis wrote the job's cursor; upgrade Verdis"));
         }
@@ -74,10 +75,11 @@ impl Counter {
         Self { counts: vec![0; slots] }
     }
 
-    /// Takes the next chunk. `slots` has the slot of each operation, or is empty outside a Cluster.
-    pub(crate) fn units(&mut self, chunk: &Chunk, slots: &[u16]) -> Vec<Unit> {
+    /// Takes the file's next chunk.
+    pub(crate) async fn units(&mut self, client: &Client, chunk: &Chunk) -> Result<Vec<Unit>> {
+        let slots = operation_slots(client, &chunk.batch).await?;
         if chunk.is_select() {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let unit = |lines: Range<usize>| {
             let ops = chunk.operations(&lines);
@@ -86,6 +88,6 @@ impl Counter {
             let before = std::mem::replace(count, *count + ops.len() as u64);
             Unit { slot, counts: before..*count, first_index: chunk.index_of(lines.start), lines }
         };
-        chunk.units().map(unit).collect()
+        Ok(chunk.units().map(unit).collect())
     }
 }

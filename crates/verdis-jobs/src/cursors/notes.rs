@@ -8,8 +8,8 @@
 
 use verdis::{Cause, Verdict};
 
-use crate::Error;
 use crate::report::{Detail, Row, Troubles};
+use crate::{Error, Result};
 
 /// The `last` of a note that stands for every later line, because there is no room for more.
 const ONWARDS: u64 = u64::MAX;
@@ -26,7 +26,7 @@ struct Note {
 pub(crate) struct Notes(Vec<Note>);
 
 impl Notes {
-    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let damaged = || Error::refused("the job's cursor on the server is damaged");
         let mut all = Vec::<Note>::new();
         for line in text.lines() {

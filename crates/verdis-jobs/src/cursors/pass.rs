@@ -6,7 +6,7 @@ use verdis::internal::CursorStore;
 
 use super::cursor::{Counter, Cursor};
 use super::parts::Parts;
-use crate::Error;
+use crate::Result;
 
 pub(crate) struct CursorPass {
     pub(crate) store: CursorStore,
@@ -23,7 +23,7 @@ impl CursorPass {
     }
 
     /// Whether every cursor is at least where the lines of this pass have put it.
-    pub(crate) async fn verify(&self) -> Result<bool, Error> {
+    pub(crate) async fn verify(&self) -> Result<bool> {
         let expected: HashMap<_, _> = self.parts.expected().collect();
         let positions = self.store.positions(&Vec::from_iter(expected.keys().copied())).await?;
         Ok(positions.iter().all(|(slot, position)| position.as_ref() >= expected.get(slot)))

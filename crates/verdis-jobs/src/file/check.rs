@@ -10,9 +10,9 @@ use super::expiry::expires_at;
 use super::find_bad;
 use super::identity::Digester;
 use super::run::{Contents, Run};
-use crate::Error;
 use crate::input::{BadLines, Format, InputError, LineMask, Reach, has_room, out_of_memory};
 use crate::table::Findings;
+use crate::{Error, Result};
 
 const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or use --job NAME"#;
 
@@ -33,7 +33,7 @@ struct Reading {
 }
 
 impl Run {
-    pub(crate) fn find_bad_lines(&mut self) -> Result<(), Error> {
+    pub(crate) fn find_bad_lines(&mut self) -> Result<()> {
         self.bad_lines = BadLines::new(self.options.lines.clone());
         // A clean file is read once. Any other is read until nothing more is left out.
         let mut has_searched = false;
@@ -69,7 +69,7 @@ impl Run {
     }
 
     /// The inner error is the first bad line that is not yet left out.
-    fn read(&self) -> Result<Result<Reading, InputError>, Error> {
+    fn read(&self) -> Result<Result<Reading, InputError>> {
         let mut chunker = self.chunker()?;
         let mut reading = Reading::default();
         if let Input::Table(reader) = &mut chunker.input {
@@ -185,7 +185,7 @@ impl Run {
     }
 
     /// Leaves out what a reading has found. True if that changes what the next one would find.
-    fn leave_out(&mut self, reading: &mut Reading) -> Result<bool, Error> {
+    fn leave_out(&mut self, reading: &mut Reading) -> Result<bool> {
         let before = self.bad_lines.count;
         if reading.refused.count > 0 {
             self.bad_lines.take_over(std::mem::take(&mut reading.refused));
@@ -202,7 +202,7 @@ impl Run {
         Ok(has_changed)
     }
 
-    fn leave_out_rows(&mut self, reading: &mut Reading) -> Result<(), Error> {
+    fn leave_out_rows(&mut self, reading: &mut Reading) -> Result<()> {
         let Findings { ids, refused, first_refused, .. } = std::mem::take(&mut reading.table);
         self.has_refused_rows |= refused.count > 0;
         self.first_refused = self.first_refused.take().or(first_refused);
@@ -218,7 +218,7 @@ impl Run {
         Ok(())
     }
 
-    fn find_unreadable_lines(&mut self) -> Result<(), Error> {
+    fn find_unreadable_lines(&mut self) -> Result<()> {
         let mut bad = std::mem::take(&mut self.bad_lines);
         let found = match self.input()? {
             Input::Commands(reader) => find_bad::malformed_lines(reader, &mut bad),
@@ -229,7 +229,7 @@ impl Run {
         self.find_bad_blocks()
     }
 
-    fn find_bad_blocks(&mut self) -> Result<(), Error> {
+    fn find_bad_blocks(&mut self) -> Result<()> {
         if self.options.table.is_some() {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use verdis::{Batch, Queued};
 
 use super::chunk::{Chunk, Line, Role, make_room};
 use super::run::Run;
-use crate::Error;
+use crate::Result;
 use crate::input::{Format, InputError, Reach, Reader, Record};
 use crate::table::{FilledRow, TableReader};
 
@@ -32,13 +32,13 @@ pub(crate) struct Chunker<'a, R> {
 
 impl Run {
     /// Reads the file from the top. Only the newest chunker may be used.
-    pub(crate) fn chunker(&self) -> Result<Chunker<'_, impl BufRead>, Error> {
+    pub(crate) fn chunker(&self) -> Result<Chunker<'_, impl BufRead>> {
         let open = Builder::new(self, None);
         let cutter = Cutter { run: self, open, ready: None, database: None, skips_block: false };
         Ok(Chunker { input: self.input()?, cutter, skipped: 0, next_index: 0, is_at_end: false })
     }
 
-    pub(crate) fn input(&self) -> Result<Input<'_, impl BufRead>, Error> {
+    pub(crate) fn input(&self) -> Result<Input<'_, impl BufRead>> {
         let bytes = self.source.rewound()?;
         let format = self.source.format;
         let Some(table) = &self.options.table else {
@@ -49,23 +49,19 @@ impl Run {
     }
 
     /// The first `count` commands, each with its line and as it would be sent.
-    pub fn first_commands(&self, count: usize) -> Result<Chunk, Error> {
+    pub fn first_commands(&self, count: usize) -> Result<Chunk> {
         Ok(self.chunker()?.read_within(count, MAX_CHUNK_BYTES)?.unwrap_or_default())
     }
 }
 
 impl<R: BufRead> Chunker<'_, R> {
     /// The next chunk of a file that has been checked, and is only read.
-    pub(crate) fn read(&mut self) -> Result<Option<Chunk>, Error> {
+    pub(crate) fn read(&mut self) -> Result<Option<Chunk>> {
         self.read_within(READ_LINES, MAX_CHUNK_BYTES)
     }
 
     /// As [`next`](Self::next), with an error that names the file.
-    pub(crate) fn read_within(
-        &mut self,
-        lines: usize,
-        bytes: usize,
-    ) -> Result<Option<Chunk>, Error> {
+    pub(crate) fn read_within(&mut self, lines: usize, bytes: usize) -> Result<Option<Chunk>> {
         self.next(lines, bytes).map_err(|error| self.cutter.run.source.explain(&error))
     }
 

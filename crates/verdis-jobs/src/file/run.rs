@@ -8,7 +8,7 @@ use verdis::Client;
 
 use super::identity::Identity;
 use super::options::Options;
-use crate::Error;
+use crate::Result;
 use crate::input::{BadLines, InputError, LineMask, Source};
 
 /// A file that has been checked, with the client and options for sending it.
@@ -65,4 +65,4 @@ pub struct Contents {
 }
 
 /// What [`Run::connect`] found: whether the server is a Cluster, or why it cannot be reached.
-pub(crate) type Reached = Result<bool, Error>;
+pub(crate) type Reached = Result<bool>;

@@ -1,13 +1,11 @@
 //! The loop of a job: compare the journal with the server, send what is left, and verify it.
 
-use verdis::internal::Stop;
-
 use super::compare_receipts::Ids;
 use super::open::RunJob;
 use super::sender::{Pass, Sent};
-use crate::Error;
+use crate::Result;
 use crate::file::Unknown;
-use crate::report::{Event, Halt, Notice, OnEvent, Row};
+use crate::report::{Caller, Halt, Notice, Row};
 
 /// After this many passes in a row that change nothing, the job stops.
 const IDLE_PASSES: u32 = 3;
@@ -21,18 +19,13 @@ pub(crate) enum Guard<'a> {
 
 impl RunJob<'_> {
     /// Sends what is left. Returns why it stopped early, if it did.
-    pub(crate) async fn apply(
-        &self,
-        guard: Guard<'_>,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    pub(crate) async fn apply(&self, guard: Guard<'_>, caller: Caller<'_>) -> Result<Option<Halt>> {
         let mut choice = self.options.unknown;
         let mut last_halt = None;
         let mut last_progress = None;
         let mut idle_passes = 0;
         loop {
-            let pass = self.compare(guard, choice, on_event).await?;
+            let pass = self.compare(guard, choice, caller).await?;
             let totals = self.totals()?;
             // The user's choice is about the lines that were in doubt when they made it.
             if choice.take().is_none() && totals.in_doubt > 0 && self.awaits_choice()? {
@@ -41,7 +34,7 @@ impl RunJob<'_> {
                 return Ok(None);
             } else if totals.settled() == self.run.lines {
                 if last_progress.is_none() {
-                    on_event(Event::Notice(Notice::AlreadyFinished));
+                    caller.notify(Notice::AlreadyFinished);
                 }
                 return Ok(None);
             }
@@ -53,7 +46,7 @@ impl RunJob<'_> {
                 return Ok(last_halt);
             }
 
-            let sent = self.send_pass(pass, stop, on_event).await?;
+            let sent = self.send_pass(pass, caller).await?;
             if self.verify(guard, &sent).await? {
                 return Ok(sent.halt);
             }
@@ -67,10 +60,10 @@ impl RunJob<'_> {
         &self,
         guard: Guard<'a>,
         choice: Option<Unknown>,
-        on_event: OnEvent<'_>,
-    ) -> Result<Pass<'a>, Error> {
+        caller: Caller<'_>,
+    ) -> Result<Pass<'a>> {
         let Guard::Receipts(ids) = guard else {
-            let cursors = Some(self.compare_cursors(choice, on_event).await?);
+            let cursors = Some(self.compare_cursors(choice, caller).await?);
             return Ok(Pass { cursors, ids: None, only_retries: false });
         };
         self.compare_receipts(ids, choice).await?;
@@ -79,7 +72,7 @@ impl RunJob<'_> {
     }
 
     /// Checks that the server still holds what was sent. False if the job must compare again.
-    async fn verify(&self, guard: Guard<'_>, sent: &Sent) -> Result<bool, Error> {
+    async fn verify(&self, guard: Guard<'_>, sent: &Sent) -> Result<bool> {
         // After any other halt, the server would most likely not answer.
         let may_ask = matches!(sent.halt, None | Some(Halt::MaxErrors));
         match (guard, &sent.cursors) {

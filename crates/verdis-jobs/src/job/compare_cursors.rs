@@ -3,15 +3,15 @@
 //! Slot 0's cursor also holds the job's `ticket`, and on a Cluster how far it may have
 //! `reached`. With those, a run that has no journal can judge the cursors that are missing.
 
-use verdis::internal::{CursorFields, CursorStore, Expected, MissingReason, operation_slots};
+use verdis::internal::{CursorFields, CursorStore, Expected, MissingReason};
 
 use super::open::RunJob;
-use crate::Error;
 use crate::cursors::{Comparison, Counter, Cursor, CursorPass};
 use crate::file::{Chunk, Unknown};
 use crate::journal::Progress;
-use crate::report::{Event, Notice, OnEvent, Row, mark_unverifiable};
+use crate::report::{Caller, Notice, Row, mark_unverifiable};
 use crate::server::can_evict_any_key;
+use crate::{Error, Result};
 
 /// Another process, or a very short lifetime, can keep undoing the repairs.
 const ROUNDS: u32 = 3;
@@ -36,20 +36,18 @@ impl RunJob<'_> {
     pub(crate) async fn compare_cursors(
         &self,
         choice: Option<Unknown>,
-        on_event: OnEvent<'_>,
-    ) -> Result<CursorPass, Error> {
-        let mut round = 1;
-        loop {
-            let (pass, is_repaired) = self.compare_round(choice, on_event).await?;
-            if !is_repaired || round == ROUNDS {
+        caller: Caller<'_>,
+    ) -> Result<CursorPass> {
+        for _ in 1..ROUNDS {
+            if let (pass, false) = self.compare_round(choice, caller).await? {
                 return Ok(pass);
             }
-            round += 1;
         }
+        Ok(self.compare_round(choice, caller).await?.0)
     }
 
     /// Reads the cursors, and writes nothing.
-    pub(crate) async fn survey(&self, progress: &Progress) -> Result<Survey, Error> {
+    pub(crate) async fn survey(&self, progress: &Progress) -> Result<Survey> {
         let client = &self.run.client;
         // Counted before the cursors are read, so that no eviction of one goes unseen.
         let store = CursorStore::begin(client, &self.cursor_name()).await?;
@@ -85,8 +83,8 @@ impl RunJob<'_> {
     async fn compare_round(
         &self,
         choice: Option<Unknown>,
-        on_event: OnEvent<'_>,
-    ) -> Result<(CursorPass, bool), Error> {
+        caller: Caller<'_>,
+    ) -> Result<(CursorPass, bool)> {
         let mut progress = self.progress()?;
         let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded } =
             self.survey(&progress).await?;
@@ -104,9 +102,7 @@ impl RunJob<'_> {
             if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
                 return Ok(false);
             }
-            for unit in
-                counter.units(chunk, &operation_slots(&self.run.client, &chunk.batch).await?)
-            {
+            for unit in counter.units(&self.run.client, chunk).await? {
                 let rows = &mut rows[unit.lines.clone()];
                 if let Some(why) = unclear.filter(|_| !cursors[usize::from(unit.slot)].exists) {
                     mark_unverifiable(rows, why);
@@ -119,18 +115,24 @@ impl RunJob<'_> {
         if comparison.ahead > 0 {
             return Err(Error::refused("the job's cursors count more commands than its file has"));
         }
-        let mut notify = |notice| on_event(Event::Notice(notice));
+
         let is_finished = self.is_finished()?;
         if is_new_here && comparison.learnt > 0 {
             let applied = cursors.iter().map(|cursor| cursor.position).sum();
-            notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
+            caller
+                .notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
         } else if is_new_here && can_evict_any_key(&self.run.client).await {
-            notify(Notice::CursorCanBeEvicted);
+            caller.notify(Notice::CursorCanBeEvicted);
         } else if comparison.has_expired_cursor
             && !progress.is_migrating
             && !(is_finished && is_recorded)
         {
-            notify(if is_finished { Notice::Unchecked(None) } else { Notice::CursorExpired });
+            self.has_expired_cursors.set(true);
+            caller.notify(if is_finished {
+                Notice::Unchecked(None)
+            } else {
+                Notice::CursorExpired
+            });
         }
         // A finished job whose cursors have expired leaves the server as it is.
         let is_over = is_finished && comparison.has_expired_cursor && !progress.is_migrating;
@@ -158,7 +160,7 @@ async fn renew(
     earlier: Option<&CursorStore>,
     cursors: &[Cursor],
     reached: u64,
-) -> Result<(), Error> {
+) -> Result<()> {
     let mut fields =
         CursorFields { format: Some(CursorFields::JOB_FORMAT), ..CursorFields::default() };
     let existing = (0..).zip(cursors).filter(|(_, cursor)| cursor.exists);

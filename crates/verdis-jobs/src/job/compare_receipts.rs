@@ -6,7 +6,7 @@ use verdis::internal::{CursorStore, MissingReason};
 use verdis::{Receipt, Verdict};
 
 use super::open::RunJob;
-use crate::Error;
+use crate::Result;
 use crate::file::{Chunk, Role, Unknown};
 use crate::journal::Progress;
 use crate::report::{Row, StoredCause};
@@ -40,7 +40,7 @@ impl RunJob<'_> {
         &self,
         progress: &Progress,
         renews: bool,
-    ) -> Result<ReceiptCheck<'_>, Error> {
+    ) -> Result<ReceiptCheck<'_>> {
         let resume = |ticket| CursorStore::resume(&self.run.client, ticket);
         let baseline = progress.receipts_ticket.as_deref().map(resume).transpose()?;
         Ok(ReceiptCheck { run: self.run, baseline, evidence: self.evidence().await?.0, renews })
@@ -51,7 +51,7 @@ impl RunJob<'_> {
         &self,
         ids: Ids<'_>,
         choice: Option<Unknown>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut progress = self.progress()?;
         // Every receipt that is renewed after this outlasts the new ticket.
         let fresh = CursorStore::begin(&self.run.client, &self.cursor_name()).await?;

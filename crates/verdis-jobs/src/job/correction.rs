@@ -3,11 +3,11 @@
 use verdis::internal::CursorStore;
 
 use super::open::{JobChunk, RunJob};
-use crate::Error;
 use crate::file::Chunk;
 use crate::journal::Spec;
 use crate::report::{Row, failed_without_effect};
 use crate::server::missing_reasons;
+use crate::{Error, Result};
 
 /// A digest of a job's commands that leaves out those which may be corrected.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl FixedPart {
 
 impl RunJob<'_> {
     /// Refuses a correction of any other line than those that failed without effect.
-    pub(crate) fn check_correction(&self) -> Result<(), Error> {
+    pub(crate) fn check_correction(&self) -> Result<()> {
         let name = &self.options.name;
         let file = &self.run.source.name;
         let as_new = "as a new job, without --retry-failed";
@@ -72,7 +72,7 @@ impl RunJob<'_> {
     }
 
     /// Makes the corrected file the job's own. Its cursors have another name, and are set from the journal.
-    pub(crate) async fn adopt_correction(&mut self, earlier: Spec) -> Result<(), Error> {
+    pub(crate) async fn adopt_correction(&mut self, earlier: Spec) -> Result<()> {
         let old_name = earlier.cursor_name(&self.options.name);
         if self.run.options.uses_cursors() {
             self.refuse_if_behind(&old_name).await?;
@@ -87,16 +87,13 @@ impl RunJob<'_> {
     }
 
     /// New cursors would hide that the server has lost lines.
-    async fn refuse_if_behind(&self, cursor_name: &str) -> Result<(), Error> {
+    async fn refuse_if_behind(&self, cursor_name: &str) -> Result<()> {
         let progress = self.progress()?;
         if progress.is_migrating || self.applied_under(cursor_name).await? == self.run.operations {
             return Ok(());
         }
-        if missing_reasons(&self.run.client, progress.ticket.as_deref())
-            .await?
-            .iter()
-            .any(|it| it.spares_data())
-        {
+        let reasons = missing_reasons(&self.run.client, progress.ticket.as_deref()).await?;
+        if reasons.iter().any(|reason| reason.spares_data()) {
             return Ok(());
         }
         Err(Error::refused(format_args!(
@@ -106,7 +103,7 @@ impl RunJob<'_> {
     }
 
     /// How many operations the cursors of this name count.
-    pub(crate) async fn applied_under(&self, cursor_name: &str) -> Result<u64, Error> {
+    pub(crate) async fn applied_under(&self, cursor_name: &str) -> Result<u64> {
         let store = CursorStore::begin(&self.run.client, cursor_name).await?;
         Ok(store.total_position().await?.unwrap_or(0))
     }

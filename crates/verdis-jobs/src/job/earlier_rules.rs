@@ -10,11 +10,10 @@ use std::time::Duration;
 use verdis::ReceiptId;
 use verdis::internal::CursorStore;
 
-use super::name::previous_job;
-use crate::Error;
+use crate::Result;
 use crate::file::{Contents, Identity, JobOptions, Run};
 use crate::input::{BadLines, LineMask};
-use crate::journal::Spec;
+use crate::journal::{Spec, old_record_name};
 
 /// A check must not wait long for a server that it can do without.
 const RECEIPT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -36,9 +35,9 @@ impl Run {
     pub(crate) async fn follow_earlier_rules(
         &mut self,
         stored: Option<Spec>,
-        checked: Result<(), Error>,
+        checked: Result<()>,
         will_send: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let job = self.options.job.clone();
         let skips = self.options.skips_bad_lines;
         let may_differ = checked.is_err()
@@ -121,12 +120,13 @@ impl Run {
         receipt.to_result().is_err_and(|error| error.code() == Some("ERR"))
     }
 
-    async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool, Error> {
+    async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool> {
         if let Some(found) = self.read_record(&job.name).await? {
             return Ok(found.record.commands == self.identity.commands);
         }
         let name = spec.old_cursor_name(&job.name);
-        let previous = previous_job(&self.client, &job.name, job.target.database).await?;
+        let record = old_record_name(&job.name, job.target.database);
+        let previous = CursorStore::named(&self.client, &record).previous_job().await?;
         Ok(previous.is_some_and(|previous| previous.cursor_name == name)
             || CursorStore::named(&self.client, &name).total_position().await?.is_some())
     }

@@ -11,7 +11,7 @@ use crate::journal::{
 };
 use crate::server::{RecordStore, StoredRecord};
 use crate::state::Job;
-use crate::{Error, Target};
+use crate::{Result, Target};
 
 /// Where a job has its record and cursors.
 pub struct Trace {
@@ -26,7 +26,7 @@ pub struct Trace {
 
 impl Trace {
     /// `None` for a job that an earlier release ran at most once, of which the server knows nothing.
-    pub fn of(job: &Job) -> Result<Option<Self>, Error> {
+    pub fn of(job: &Job) -> Result<Option<Self>> {
         Ok(job.spec::<Spec>()?.and_then(|spec| {
             let mut names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
             names.retain(|_| spec.once.is_some());
@@ -41,7 +41,7 @@ impl Trace {
     }
 
     /// `client` must have the job's target and prefix.
-    pub async fn remove(&self, client: &Client) -> Result<(), Error> {
+    pub async fn remove(&self, client: &Client) -> Result<()> {
         for name in &self.names {
             CursorStore::named(client, name).remove().await?;
             CursorStore::named(client, &retries_name(name)).remove().await?;
@@ -58,7 +58,7 @@ impl Trace {
 
     /// Removes the record of this name, and the cursors of every job that has had it, but for those of
     /// other databases. Returns whether there were any.
-    pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
+    pub async fn remove_all(client: &Client, job: &str) -> Result<bool> {
         let mut names = match CursorStore::named(client, &cursor_prefix(job)).scan_names().await {
             // The record names the cursors that count.
             Err(error) if error.cause() == Cause::Denied => BTreeSet::new(),
@@ -90,7 +90,7 @@ async fn remove_records(
     client: &Client,
     name: &str,
     is_wanted: impl Fn(&str) -> bool,
-) -> Result<bool, Error> {
+) -> Result<bool> {
     let database = client.get_db();
     let databases = BTreeSet::from([client.get_db()]);
     let store = RecordStore::new(client, name, database);

@@ -7,18 +7,14 @@ use verdis::Cause;
 use verdis::internal::JobBatch;
 
 use super::open::{JobChunk, RunJob};
-use crate::Error;
+use crate::Result;
 use crate::file::Pick;
 use crate::journal::{Progress, merge};
-use crate::report::{Event, Halt, Notice, OnEvent, Row, Rows};
+use crate::report::{Caller, Halt, Notice, Row, Rows};
 
 impl RunJob<'_> {
     /// Returns why the job cannot be taken over yet, if so.
-    pub(crate) async fn migrate(
-        &self,
-        ticket: &str,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    pub(crate) async fn migrate(&self, ticket: &str, caller: Caller<'_>) -> Result<Option<Halt>> {
         let client = &self.run.client;
         let options = &self.run.options;
         let mut sequence = client.resume_sequence(ticket)?;
@@ -75,7 +71,7 @@ impl RunJob<'_> {
         if sequence.has_lapsed() {
             let notice =
                 if self.is_finished()? { Notice::Unchecked(None) } else { Notice::CursorExpired };
-            on_event(Event::Notice(notice));
+            caller.notify(notice);
         }
         let mut progress = Progress::default();
         self.journal().for_each(|_| progress.reached += 1)?;

@@ -4,19 +4,10 @@ use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
 use verdis::{Cause, Client};
 
 use super::open::RunJob;
-use crate::Error;
-use crate::cursors::Counter;
 use crate::file::Run;
 use crate::journal::{needs_same_bytes, old_record_name};
 use crate::server::{Damage, EarlierRun, StoredRecord};
-
-pub(crate) async fn previous_job(
-    client: &Client,
-    job: &str,
-    database: i64,
-) -> Result<Option<PreviousJob>, Error> {
-    Ok(CursorStore::named(client, &old_record_name(job, database)).previous_job().await?)
-}
+use crate::{Error, Result};
 
 /// Runs a script that writes nothing. Any other error is left for the run itself to meet.
 pub(crate) async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> {
@@ -31,7 +22,7 @@ pub(crate) async fn denial_of_scripts(client: &Client) -> Option<verdis::Error> 
 }
 
 impl RunJob<'_> {
-    pub(crate) async fn refuse_without_scripts(&self) -> Result<(), Error> {
+    pub(crate) async fn refuse_without_scripts(&self) -> Result<()> {
         let Run { client, options, .. } = self.run;
         if self.job.id().is_some() || !options.once {
             return Ok(());
@@ -44,7 +35,7 @@ impl RunJob<'_> {
 
     /// Refuses other commands than the server has under the job's name, and finds out whether other
     /// processes have sent these. It writes nothing, and returns the file's record.
-    pub(crate) async fn consult_name(&mut self) -> Result<Option<StoredRecord>, Error> {
+    pub(crate) async fn consult_name(&mut self) -> Result<Option<StoredRecord>> {
         let run = self.run;
         let name = &self.options.name;
         let mut progress = self.progress()?;
@@ -99,7 +90,7 @@ impl RunJob<'_> {
     pub(crate) async fn earlier_run(
         &self,
         found: Option<&StoredRecord>,
-    ) -> Result<Option<EarlierRun>, Error> {
+    ) -> Result<Option<EarlierRun>> {
         let run = self.run;
         let options = &self.run.options;
         let Some(found) = found else {
@@ -144,7 +135,7 @@ impl RunJob<'_> {
 
     /// Refuses a job whose cursors have moved here between a single server and a Cluster, where they
     /// count other things.
-    pub(crate) async fn refuse_if_moved(&self) -> Result<(), Error> {
+    pub(crate) async fn refuse_if_moved(&self) -> Result<()> {
         let name = &self.options.name;
         let file = &self.run.source.name;
         let mut moved = None;
@@ -169,26 +160,27 @@ impl RunJob<'_> {
     }
 
     /// The number of the line that follows the file's first `operations`.
-    fn line_after(&self, operations: u64) -> Result<Option<u64>, Error> {
-        let mut counter = Counter::new(1);
+    fn line_after(&self, operations: u64) -> Result<Option<u64>> {
+        let mut passed = 0;
         for next in self.chunks(None)? {
             let chunk = next?.chunk;
-            if let Some(unit) =
-                counter.units(&chunk, &[]).iter().find(|unit| unit.counts.end > operations)
-            {
-                return Ok(Some(chunk.lines[unit.lines.start].number));
+            for lines in chunk.units().filter(|_| !chunk.is_select()) {
+                passed += chunk.operations(&lines).len() as u64;
+                if passed > operations {
+                    return Ok(Some(chunk.lines[lines.start].number));
+                }
             }
         }
         Ok(None)
     }
 
     /// Earlier releases knew a job by its file's bytes. Such a job goes on under its own cursors.
-    async fn consult_old_record(&mut self) -> Result<(), Error> {
+    async fn consult_old_record(&mut self) -> Result<()> {
         let run = self.run;
         let name = &self.options.name;
         let old_name = self.spec.old_cursor_name(name);
-        let previous = previous_job(&run.client, name, run.options.database).await?;
-        let previous = previous.filter(|previous| previous.has_run);
+        let record = CursorStore::named(&run.client, &old_record_name(name, run.options.database));
+        let previous = record.previous_job().await?.filter(|previous| previous.has_run);
         let position = CursorStore::named(&run.client, &old_name).read(0).await?.position;
         if position.is_some() || previous.as_ref().is_some_and(|it| it.cursor_name == old_name) {
             if !run.options.once {

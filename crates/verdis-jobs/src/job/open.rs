@@ -1,16 +1,17 @@
 //! A job that this process holds: its file, its row in the state file and its journal.
 
+use std::cell::Cell;
 use std::time::SystemTime;
 
 use verdis::Verdict;
 use verdis::internal::CursorStore;
 
-use crate::Error;
 use crate::file::{Chunk, DEFAULT_WINDOW, JobOptions, MAX_CHUNK_BYTES, Run};
 use crate::journal::{Journal, Progress, Spec};
 use crate::report::{Row, Rows, Totals, failed_without_effect};
 use crate::server::EarlierRun;
 use crate::state::{Job, JobKind, State};
+use crate::{Error, Result};
 
 const LINES_PER_COMMIT: usize = 128 << 10;
 const CLUSTER_CHUNK: (usize, usize) = (64 << 10, 3 << 20);
@@ -34,6 +35,8 @@ pub struct RunJob<'a> {
     pub(crate) applied_at: Option<SystemTime>,
     /// Why a job without scripts does without a record.
     pub(crate) unrecorded: Option<Error>,
+    /// The caller was told that only the journal knows some lines, since their cursors are gone.
+    pub(crate) has_expired_cursors: Cell<bool>,
 }
 
 /// One chunk of the file, and its rows.
@@ -47,11 +50,11 @@ pub(crate) struct JobChunk {
 
 impl<'a> RunJob<'a> {
     /// Takes the job, and refuses it if it was started with other commands or another server.
-    pub fn open(run: &'a Run, options: &'a JobOptions) -> Result<Self, Error> {
+    pub fn open(run: &'a Run, options: &'a JobOptions) -> Result<Self> {
         Self::of(run, options, State::open(&options.state)?.take(&options.name, JobKind::Run)?)
     }
 
-    pub(crate) fn of(run: &'a Run, options: &'a JobOptions, job: Job) -> Result<Self, Error> {
+    pub(crate) fn of(run: &'a Run, options: &'a JobOptions, job: Job) -> Result<Self> {
         let mut spec = Spec::new(run, options)?;
         let mut uncorrected = None;
         if let Some(old) = job.spec::<Spec>()? {
@@ -78,6 +81,7 @@ impl<'a> RunJob<'a> {
             earlier_run: None,
             applied_at: None,
             unrecorded: None,
+            has_expired_cursors: Cell::default(),
         };
         if let Some(old) = &opened.uncorrected {
             let checked = opened.check_correction();
@@ -112,7 +116,7 @@ impl<'a> RunJob<'a> {
     pub(crate) fn chunks(
         &self,
         store: Option<&CursorStore>,
-    ) -> Result<impl Iterator<Item = Result<JobChunk, Error>> + use<'_, 'a>, Error> {
+    ) -> Result<impl Iterator<Item = Result<JobChunk>> + use<'_, 'a>> {
         let mut chunker = self.run.chunker()?;
         let size = self.chunk_size(store);
         let mut is_journaled = true;
@@ -131,7 +135,7 @@ impl<'a> RunJob<'a> {
         Ok((0..).map_while(move |number| next(number).transpose()))
     }
 
-    pub(crate) fn progress(&self) -> Result<Progress, Error> {
+    pub(crate) fn progress(&self) -> Result<Progress> {
         Progress::load(&self.job, self.run.options.once)
     }
 
@@ -139,8 +143,8 @@ impl<'a> RunJob<'a> {
     /// the journal has the chunk. Chunks that the journal lacks are added.
     pub(crate) async fn revise(
         &self,
-        mut change: impl AsyncFnMut(&Chunk, &mut [Row], bool) -> Result<bool, Error>,
-    ) -> Result<(), Error> {
+        mut change: impl AsyncFnMut(&Chunk, &mut [Row], bool) -> Result<bool>,
+    ) -> Result<()> {
         let mut changed = Vec::new();
         let mut unsaved_lines = 0;
         let save = |changed: &mut Vec<(u64, Rows)>| {
@@ -169,11 +173,7 @@ impl<'a> RunJob<'a> {
 
     /// Marks as unknown the lines before the index `reached` that the journal has as unsent, and if
     /// it `lacks_retries`, those that it has as failed.
-    pub(crate) async fn doubt_through(
-        &self,
-        reached: u64,
-        lacks_retries: bool,
-    ) -> Result<(), Error> {
+    pub(crate) async fn doubt_through(&self, reached: u64, lacks_retries: bool) -> Result<()> {
         let doubt = async |chunk: &Chunk, rows: &mut [Row], _| {
             for lines in chunk.units().filter(|_| lacks_retries) {
                 if failed_without_effect(chunk, &lines, rows) {
@@ -190,7 +190,7 @@ impl<'a> RunJob<'a> {
         self.revise(doubt).await
     }
 
-    pub(crate) fn totals(&self) -> Result<Totals, Error> {
+    pub(crate) fn totals(&self) -> Result<Totals> {
         let mut totals = Totals::default();
         self.journal().for_each(|row| totals.add(row))?;
         totals.fill_up(self.run.lines);
@@ -198,21 +198,21 @@ impl<'a> RunJob<'a> {
     }
 
     /// Whether the journal has every line as settled.
-    pub(crate) fn is_finished(&self) -> Result<bool, Error> {
+    pub(crate) fn is_finished(&self) -> Result<bool> {
         Ok(self.job.id().is_some() && self.totals()?.settled() == self.run.lines)
     }
 
     /// Whether there are lines of which only the user can say if they are to be sent again.
-    pub(crate) fn awaits_choice(&self) -> Result<bool, Error> {
+    pub(crate) fn awaits_choice(&self) -> Result<bool> {
         self.has_row(if self.run.options.once { Row::is_beyond_proof } else { Row::is_in_doubt })
     }
 
     /// Lines that were retried count too.
-    pub(crate) fn has_failed_lines(&self) -> Result<bool, Error> {
+    pub(crate) fn has_failed_lines(&self) -> Result<bool> {
         self.has_row(|row| row.retried || row.verdict == Verdict::Failed)
     }
 
-    pub(crate) fn has_row(&self, test: impl Fn(&Row) -> bool) -> Result<bool, Error> {
+    pub(crate) fn has_row(&self, test: impl Fn(&Row) -> bool) -> Result<bool> {
         let mut has_one = false;
         self.journal().for_each(|row| has_one |= test(row))?;
         Ok(has_one)

@@ -1,14 +1,14 @@
 //! A job's part in the server's record: what it writes there, and what it learns of missing cursors.
 
 use super::open::RunJob;
-use crate::Error;
+use crate::Result;
 use crate::file::Chunk;
 use crate::journal::{Progress, Recorded};
-use crate::report::{Event, Notice, OnEvent, Row, mark_unverifiable};
+use crate::report::{Caller, Notice, Row, mark_unverifiable};
 use crate::server::{Damage, Evidence, RecordUpdate, StoredRecord, can_evict_any_key};
 
 impl RunJob<'_> {
-    pub(crate) async fn evidence(&self) -> Result<(Evidence, Option<StoredRecord>), Error> {
+    pub(crate) async fn evidence(&self) -> Result<(Evidence, Option<StoredRecord>)> {
         let found = self.run.own_record().await?;
         let recorded = self.progress()?.recorded;
         let evidence = match &found {
@@ -35,9 +35,9 @@ impl RunJob<'_> {
     }
 
     /// Call it before any line is sent.
-    pub(crate) async fn record_start(&self, on_event: OnEvent<'_>) -> Result<(), Error> {
+    pub(crate) async fn record_start(&self, caller: Caller<'_>) -> Result<()> {
         if let Some(error) = &self.unrecorded {
-            on_event(Event::Notice(Notice::OnlyInJournal(error.clone())));
+            caller.notify(Notice::OnlyInJournal(error.clone()));
             return Ok(());
         }
         let mut progress = self.progress()?;
@@ -45,7 +45,7 @@ impl RunJob<'_> {
         progress.recorded = match self.run.record_start(&entry).await {
             Ok(true) => Recorded::Start,
             Err(error) if !self.run.options.once && error.is_denial => {
-                on_event(Event::Notice(Notice::OnlyInJournal(error)));
+                caller.notify(Notice::OnlyInJournal(error));
                 Recorded::Nothing
             }
             started => started.map(|_| Recorded::Nothing)?,
@@ -54,18 +54,14 @@ impl RunJob<'_> {
     }
 
     /// Writes the record again, after a line of the file that may have removed it.
-    pub(crate) async fn record_again(&self, progress: &mut Progress) -> Result<(), Error> {
+    pub(crate) async fn record_again(&self, progress: &mut Progress) -> Result<()> {
         let entry = RecordUpdate { has_sent: true, ..self.entry(progress)? };
         self.run.record_start(&entry).await.map(drop)
     }
 
     /// Call it when the journal and the server have just been compared. `has_checked` is false if some
     /// cursors or receipts had expired, so that only the journal knows their lines.
-    pub(crate) async fn record_end(
-        &self,
-        has_checked: bool,
-        on_event: OnEvent<'_>,
-    ) -> Result<(), Error> {
+    pub(crate) async fn record_end(&self, has_checked: bool, caller: Caller<'_>) -> Result<()> {
         let totals = self.totals()?;
         let mut progress = self.progress()?;
         if self.unrecorded.is_some() || progress.may_have_lost || progress.old_ticket.is_some() {
@@ -80,11 +76,11 @@ impl RunJob<'_> {
         {
             // An earlier release has finished the job, and nothing on the server confirms that any more.
             if self.run.options.uses_receipts() {
-                on_event(Event::Notice(Notice::Unchecked(None)));
+                caller.notify(Notice::Unchecked(None));
             }
             self.run.record_doubt(&entry).await;
         } else if is_finished {
-            if self.run.record_finish(&entry, &totals, false, on_event).await? {
+            if self.run.record_finish(&entry, &totals, false, caller).await? {
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
             }
@@ -97,7 +93,7 @@ impl RunJob<'_> {
         Ok(())
     }
 
-    fn entry(&self, progress: &mut Progress) -> Result<RecordUpdate, Error> {
+    fn entry(&self, progress: &mut Progress) -> Result<RecordUpdate> {
         let options = &self.run.options;
         if progress.journal.is_none() {
             progress.journal = Some(format!("{:032x}", fastrand::u128(..)));
@@ -119,7 +115,7 @@ impl RunJob<'_> {
     }
 
     /// Marks as unknown, for the user to decide, every line that another process may have sent.
-    pub(crate) async fn doubt_the_rest(&self, why: &str) -> Result<(), Error> {
+    pub(crate) async fn doubt_the_rest(&self, why: &str) -> Result<()> {
         self.revise(async |chunk: &Chunk, rows: &mut [Row], _| {
             if !chunk.is_select() {
                 mark_unverifiable(rows, why);

@@ -4,24 +4,24 @@
 //! receipt alike, and each run looks for it, so the line applies once between them.
 
 use verdis::ReceiptState;
-use verdis::internal::{CursorFields, CursorStore, Expected, Stop};
+use verdis::internal::{CursorFields, CursorStore, Expected};
 
 use super::apply::Guard;
 use super::compare_receipts::Ids;
 use super::open::RunJob;
-use crate::Error;
+use crate::Result;
 use crate::file::Chunk;
 use crate::input::LineSet;
 use crate::journal::retries_name;
-use crate::report::{Event, Halt, Notice, OnEvent, Row, failed_without_effect};
+use crate::report::{Caller, Halt, Notice, Row, failed_without_effect};
 
 impl RunJob<'_> {
     /// Opens the lines that are to be retried, and those that turn out to have been retried elsewhere.
     pub(crate) async fn reopen_failed(
         &self,
         ids: Option<Ids<'_>>,
-        on_event: OnEvent<'_>,
-    ) -> Result<(), Error> {
+        caller: Caller<'_>,
+    ) -> Result<()> {
         let is_asked = self.run.options.retries_failed;
         let is_of_rows = matches!(ids, Some(Ids::OfRows));
         let mut reopened = 0;
@@ -63,56 +63,47 @@ impl RunJob<'_> {
         };
         self.revise(reopen).await?;
         if is_asked && (reopened > 0 || unscriptable.is_empty()) {
-            on_event(Event::Notice(Notice::Retrying(reopened)));
+            caller.notify(Notice::Retrying(reopened));
         }
         if is_asked && !unscriptable.is_empty() {
-            on_event(Event::Notice(Notice::CannotRetry(unscriptable)));
+            caller.notify(Notice::CannotRetry(unscriptable));
         }
         Ok(())
     }
 
     /// A job under cursors that is asked to retry, or in which an earlier run has left a retry open.
-    pub(crate) async fn apply_with_retries(
-        &self,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
-        let is_all_sent =
-            self.compare_cursors(None, on_event).await?.applied == self.run.operations;
+    pub(crate) async fn apply_with_retries(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
+        let is_all_sent = self.compare_cursors(None, caller).await?.applied == self.run.operations;
         // The cursors cannot settle an open retry, so that goes first.
         if self.has_row(Row::is_open_retry)?
             && let Some(name) = self.agree_on_retry_name(&self.cursor_name(), true).await?
         {
-            let halt = self.apply(Guard::Receipts(Ids::OfRetries(&name)), stop, on_event).await?;
+            let halt = self.apply(Guard::Receipts(Ids::OfRetries(&name)), caller).await?;
             if halt.is_some() || self.has_row(Row::is_open_retry)? {
                 return Ok(halt);
             }
         }
         // Once all is sent, this only fetches the verdicts that the journal lacks.
         if (!self.run.options.retries_failed || (is_all_sent && !self.is_finished()?))
-            && let Some(halt) = self.apply(Guard::Cursors, stop, on_event).await?
+            && let Some(halt) = self.apply(Guard::Cursors, caller).await?
         {
             return Ok(Some(halt));
         }
         if !self.run.options.retries_failed && !self.has_failed_lines()? {
             return Ok(None);
         }
-        self.apply_retries(stop, on_event).await
+        self.apply_retries(caller).await
     }
 
     /// Sends the retries that were asked for, and fetches the verdicts of those that ran elsewhere.
-    pub(crate) async fn apply_retries(
-        &self,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    pub(crate) async fn apply_retries(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let is_asked = self.run.options.retries_failed;
         let Some(name) = self.agree_on_retry_name(&self.cursor_name(), is_asked).await? else {
             return Ok(None);
         };
         let ids = Ids::OfRetries(&name);
-        self.reopen_failed(Some(ids), on_event).await?;
-        self.apply(Guard::Receipts(ids), stop, on_event).await
+        self.reopen_failed(Some(ids), caller).await?;
+        self.apply(Guard::Receipts(ids), caller).await
     }
 
     /// What the ids of the job's retries start with. The first to retry chooses it at random, so that a
@@ -121,7 +112,7 @@ impl RunJob<'_> {
         &self,
         cursor_name: &str,
         creates: bool,
-    ) -> Result<Option<String>, Error> {
+    ) -> Result<Option<String>> {
         let mut progress = self.progress()?;
         let record = CursorStore::begin(&self.run.client, &retries_name(cursor_name)).await?;
         let position = || CursorFields { position: Some(0), ..CursorFields::default() };

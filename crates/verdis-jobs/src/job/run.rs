@@ -1,20 +1,18 @@
 //! A run of a job from start to end: it connects, chooses how to send, and reports.
 
-use verdis::internal::Stop;
-
 use super::apply::Guard;
 use super::compare_receipts::Ids;
 use super::correction::FixedPart;
 use super::open::{JobChunk, RunJob};
 use super::sender::Pass;
 use crate::file::{Reached, Unknown};
-use crate::report::{Event, Halt, Notice, OnEvent, Outcome, Row};
+use crate::report::{Caller, Event, Halt, Notice, Outcome, Row};
 use crate::server::{EarlierRun, Masters, StoredRecord};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 impl RunJob<'_> {
     /// As [`Run::connect`](crate::Run::connect). A finished job can do without the server.
-    pub async fn connect(&mut self) -> Result<Reached, Error> {
+    pub async fn connect(&mut self) -> Result<Reached> {
         let options = &self.run.options;
         let reached = match (self.is_finished()? && !options.retries_failed, options.once) {
             (true, false) => return Ok(Ok(false)),
@@ -39,7 +37,7 @@ impl RunJob<'_> {
     }
 
     /// Refuses what the server shows to be unsafe, and takes over a corrected file.
-    async fn prepare(&mut self) -> Result<(), Error> {
+    async fn prepare(&mut self) -> Result<()> {
         let options = &self.run.options;
         self.refuse_without_scripts().await?;
         self.consult_record().await?;
@@ -62,7 +60,7 @@ impl RunJob<'_> {
         }
     }
 
-    async fn consult_record(&mut self) -> Result<(), Error> {
+    async fn consult_record(&mut self) -> Result<()> {
         let found = self.consult_name().await?;
         self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
         self.earlier_run = self.earlier_run(found.as_ref()).await?;
@@ -70,26 +68,21 @@ impl RunJob<'_> {
     }
 
     /// Sends what earlier runs have left, and then reports the whole job.
-    pub async fn send(
-        &mut self,
-        reached: Reached,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Outcome, Error> {
+    pub async fn send(&mut self, reached: Reached, caller: Caller<'_>) -> Result<Outcome> {
         // Without the journal, nothing says that no line is in doubt.
         let in_doubt = |error| Error { kind: ErrorKind::InDoubt, ..error };
         if let Some(earlier_run @ (EarlierRun::Applied(..) | EarlierRun::Flushed(_))) =
             &self.earlier_run
         {
-            return self.run.report_earlier_run(earlier_run, on_event);
+            return self.run.report_earlier_run(earlier_run, caller);
         }
         let is_new = self.job.id().is_none();
-        self.repair_journal(on_event).await.map_err(in_doubt)?;
+        self.repair_journal(caller).await.map_err(in_doubt)?;
         let was_finished = self.is_finished()?;
-        let halt = match async { self.advance(reached?, stop, on_event).await }.await {
+        let halt = match async { self.advance(reached?, caller).await }.await {
             // Only a flush of the data has this kind.
             Err(error) if error.kind == ErrorKind::InDoubt => {
-                return self.run.report_earlier_run(&EarlierRun::Flushed(error.message), on_event);
+                return self.run.report_earlier_run(&EarlierRun::Flushed(error.message), caller);
             }
             // Another process has taken the name first.
             Err(error) if is_new && error.is_own_refusal() && self.journal().read(0)?.is_none() => {
@@ -102,18 +95,18 @@ impl RunJob<'_> {
                     && self.is_finished().map_err(in_doubt)? =>
             {
                 if was_finished {
-                    on_event(Event::Notice(Notice::AlreadyFinished));
+                    caller.notify(Notice::AlreadyFinished);
                 }
-                on_event(Event::Notice(Notice::Unchecked(Some(error))));
+                caller.notify(Notice::Unchecked(Some(error)));
                 None
             }
             halt => halt.unwrap_or_else(|error| Some(Halt::Error(error))),
         };
-        self.report(halt, on_event).map_err(in_doubt)
+        self.report(halt, caller).map_err(in_doubt)
     }
 
     /// Notes in the state file how the job ended, for listings.
-    pub fn close(&self, outcome: &Outcome) -> Result<(), Error> {
+    pub fn close(&self, outcome: &Outcome) -> Result<()> {
         self.job.set_status(match (outcome.totals.in_doubt, outcome.totals.open) {
             (1.., _) => "in_doubt",
             (_, 1..) => "stopped",
@@ -121,7 +114,7 @@ impl RunJob<'_> {
         })
     }
 
-    fn report(&self, halt: Option<Halt>, on_event: OnEvent<'_>) -> Result<Outcome, Error> {
+    fn report(&self, halt: Option<Halt>, caller: Caller<'_>) -> Result<Outcome> {
         let totals = self.totals()?;
         if self.run.options.reports_every_line
             || totals.confirmed < totals.lines()
@@ -133,7 +126,7 @@ impl RunJob<'_> {
                 if let Some(part) = &mut fixed_part {
                     part.add(&chunk, &rows.rows);
                 }
-                on_event(Event::Lines(&chunk, &rows));
+                (caller.on_event)(Event::Lines(&chunk, &rows));
             }
             let mut progress = self.progress()?;
             // Saving would drop the ticket of a job that is not yet taken over.
@@ -154,7 +147,7 @@ impl RunJob<'_> {
         })
     }
 
-    fn create(&mut self) -> Result<(), Error> {
+    fn create(&mut self) -> Result<()> {
         if self.job.id().is_some() {
             // A corrected file becomes the job's own only once the server has been asked.
             return if self.uncorrected.is_none() { self.job.set_spec(&self.spec) } else { Ok(()) };
@@ -169,28 +162,23 @@ impl RunJob<'_> {
     }
 
     /// If the state file has lost the journal's last commits, their lines are unknown and not unsent.
-    async fn repair_journal(&mut self, on_event: OnEvent<'_>) -> Result<(), Error> {
+    async fn repair_journal(&mut self, caller: Caller<'_>) -> Result<()> {
         let mut progress = self.progress()?;
         let commits = progress.commits;
         if !progress.restore_from_witness(&self.job, &self.spec.witness_digests()) {
             return Ok(());
         }
-        on_event(Event::Notice(Notice::JournalDamaged));
+        caller.notify(Notice::JournalDamaged);
         self.create()?;
         self.doubt_through(progress.reached, progress.last_retry > commits).await?;
         progress.save(&self.job)
     }
 
     /// Sends what is left. Returns why it stopped early, if it did.
-    async fn advance(
-        &mut self,
-        is_cluster: bool,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    async fn advance(&mut self, is_cluster: bool, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         if !options.once && !options.retries_failed && self.is_finished()? {
-            on_event(Event::Notice(Notice::AlreadyFinished));
+            caller.notify(Notice::AlreadyFinished);
             return Ok(None);
         }
         self.is_cluster = is_cluster;
@@ -200,59 +188,45 @@ impl RunJob<'_> {
         }
         let progress = self.progress()?;
         if !self.run.options.once {
-            return self.send_at_most_once(&progress.servers, stop, on_event).await;
+            return self.send_at_most_once(&progress.servers, caller).await;
         }
         if let Some(ticket) = &progress.old_ticket
-            && let Some(halt) = self.migrate(ticket, on_event).await?
+            && let Some(halt) = self.migrate(ticket, caller).await?
         {
             return Ok(Some(halt));
         }
-        self.send_exactly_once(stop, on_event).await
+        self.send_exactly_once(caller).await
     }
 
     /// The cursors or receipts show at the end whether the server has lost lines.
-    async fn send_exactly_once(
-        &self,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    async fn send_exactly_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         let servers = Masters::ask(self.run).await;
-        let mut has_expired = false;
-        let pass_on = &mut |event: Event<'_>| {
-            has_expired |=
-                matches!(event, Event::Notice(Notice::CursorExpired | Notice::Unchecked(_)));
-            on_event(event);
-        };
         if options.uses_receipts() && options.retries_failed {
-            self.reopen_failed(Some(Ids::OfRows), pass_on).await?;
+            self.reopen_failed(Some(Ids::OfRows), caller).await?;
         }
         let halt = match options.uses_cursors() {
-            true => self.send_under_cursors(stop, pass_on).await,
-            false => self.apply(Guard::Receipts(Ids::OfRows), stop, pass_on).await,
+            true => self.send_under_cursors(caller).await,
+            false => self.apply(Guard::Receipts(Ids::OfRows), caller).await,
         };
 
         let has_checked = matches!(halt, Ok(None))
-            && !has_expired
+            && !self.has_expired_cursors.get()
             && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
-        servers.warn(&Masters::ask(self.run).await, self.run, has_checked, on_event);
+        servers.warn(&Masters::ask(self.run).await, self.run, has_checked, caller);
         if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
-            self.record_end(has_checked, on_event).await?;
+            self.record_end(has_checked, caller).await?;
         }
         halt
     }
 
-    async fn send_under_cursors(
-        &self,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+    async fn send_under_cursors(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         if self.run.options.retries_failed || self.has_row(Row::is_open_retry)? {
-            return self.apply_with_retries(stop, on_event).await;
+            return self.apply_with_retries(caller).await;
         }
-        match self.apply(Guard::Cursors, stop, on_event).await? {
+        match self.apply(Guard::Cursors, caller).await? {
             // Another process may have retried them.
-            None if self.has_failed_lines()? => self.apply_retries(stop, on_event).await,
+            None if self.has_failed_lines()? => self.apply_retries(caller).await,
             halt => Ok(halt),
         }
     }
@@ -261,16 +235,15 @@ impl RunJob<'_> {
     async fn send_at_most_once(
         &self,
         before: &Masters,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Option<Halt>, Error> {
+        caller: Caller<'_>,
+    ) -> Result<Option<Halt>> {
         let remember = |(servers, has_warned): &(Masters, bool)| {
             let mut progress = self.progress()?;
             progress.servers.clone_from(servers);
             progress.may_have_lost |= has_warned;
             progress.save(&self.job)
         };
-        let servers = before.warn_of_losses(self.run, on_event).await;
+        let servers = before.warn_of_losses(self.run, caller).await;
         remember(&servers)?;
         match self.options.unknown {
             None if self.awaits_choice()? => return Ok(Some(Halt::AwaitsChoice)),
@@ -281,13 +254,13 @@ impl RunJob<'_> {
         }
         let only_retries = self.run.options.retries_failed;
         if only_retries {
-            self.reopen_failed(None, on_event).await?;
+            self.reopen_failed(None, caller).await?;
         }
         let pass = Pass { cursors: None, ids: None, only_retries };
-        let halt = self.send_pass(pass, stop, on_event).await?.halt;
-        let remembered = remember(&servers.0.warn_of_losses(self.run, on_event).await);
+        let halt = self.send_pass(pass, caller).await?.halt;
+        let remembered = remember(&servers.0.warn_of_losses(self.run, caller).await);
         if remembered.is_ok() && self.is_finished()? {
-            self.record_end(true, on_event).await?;
+            self.record_end(true, caller).await?;
         }
         Ok(halt.or(remembered.err().map(Halt::Error)))
     }

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use verdis::internal::{CursorFields, Expected, JobBatch, Stop, operation_keys, operation_slots};
+use verdis::internal::{CursorFields, Expected, JobBatch, operation_keys};
 use verdis::{Cause, Verdict};
 
 use super::compare_receipts::Ids;
 use super::open::{JobChunk, RunJob};
-use crate::Error;
+use crate::Result;
 use crate::cursors::{Claim, CursorPass, UNSETTLED, Unit, removes_keys};
 use crate::file::{Chunk, Pick};
 use crate::journal::{Progress, in_flight, merge, reopen_turned_away};
-use crate::report::{Event, Halt, OnEvent, Row, Rows, StoredCause};
+use crate::report::{Caller, Event, Halt, Row, Rows, StoredCause};
 use crate::send::{Answered, Sender};
 
 /// How many lines ahead a Cluster is told that the job may have reached.
@@ -44,67 +44,52 @@ struct SentChunk {
 struct JobSender<'a> {
     job: &'a RunJob<'a>,
     sender: Sender<'a, SentChunk>,
-    cursors: Option<CursorPass>,
-    ids: Option<Ids<'a>>,
-    only_retries: bool,
+    pass: Pass<'a>,
     progress: Progress,
     settled: u64,
     has_cursor_mismatch: bool,
-    on_event: OnEvent<'a>,
 }
 
 impl RunJob<'_> {
     /// Records the job as started, and goes over the file once.
-    pub(crate) async fn send_pass(
-        &self,
-        pass: Pass<'_>,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Sent, Error> {
-        self.record_start(on_event).await?;
-        let Pass { cursors, ids, only_retries } = pass;
+    pub(crate) async fn send_pass(&self, pass: Pass<'_>, caller: Caller<'_>) -> Result<Sent> {
+        self.record_start(caller).await?;
+        let has_cursors = pass.cursors.is_some();
         // Under cursors, the slots of a dead node would stay behind for the whole file.
-        let mut sender = Sender::new(self.run, stop, self.is_cluster && cursors.is_none());
-        sender.halts_when_turned_away = cursors.is_none();
-        sender.uses_receipts = ids.is_some();
-        let mut pass = JobSender {
-            job: self,
-            sender,
-            cursors,
-            ids,
-            only_retries,
-            progress: self.progress()?,
-            settled: self.totals()?.settled(),
-            has_cursor_mismatch: false,
-            on_event,
-        };
-        let result = pass.send_all().await;
-        pass.drain().await?;
-        pass.sender.tell_of_receipts(pass.on_event);
-        let halt = result.err().map(Halt::Error).or(pass.sender.halt);
-        Ok(Sent { halt, has_cursor_mismatch: pass.has_cursor_mismatch, cursors: pass.cursors })
+        let mut sender = Sender::new(self.run, caller, self.is_cluster && !has_cursors);
+        sender.halts_when_turned_away = !has_cursors;
+        sender.uses_receipts = pass.ids.is_some();
+        let progress = self.progress()?;
+        let settled = self.totals()?.settled();
+        let mut sending =
+            JobSender { job: self, sender, pass, progress, settled, has_cursor_mismatch: false };
+        let result = sending.send_all().await;
+        sending.drain().await?;
+        let JobSender { mut sender, pass, has_cursor_mismatch, .. } = sending;
+        sender.tell_of_receipts();
+        let halt = result.err().map(Halt::Error).or(sender.halt);
+        Ok(Sent { halt, has_cursor_mismatch, cursors: pass.cursors })
     }
 }
 
 impl JobSender<'_> {
-    async fn send_all(&mut self) -> Result<(), Error> {
-        for next in self.job.chunks(self.cursors.as_ref().map(|cursors| &cursors.store))? {
+    async fn send_all(&mut self) -> Result<()> {
+        for next in self.job.chunks(self.pass.cursors.as_ref().map(|cursors| &cursors.store))? {
             let JobChunk { number, chunk, rows: before, is_journaled } = next?;
-            if self.only_retries && !is_journaled {
+            if self.pass.only_retries && !is_journaled {
                 break;
             }
             let reached = chunk.index_of(chunk.lines.len());
-            let units = match &mut self.cursors {
-                Some(CursorPass { counter, .. }) => counter
-                    .units(&chunk, &operation_slots(&self.job.run.client, &chunk.batch).await?),
+            let units = match &mut self.pass.cursors {
+                Some(cursors) => cursors.counter.units(&self.job.run.client, &chunk).await?,
                 None => Vec::new(),
             };
             if !self.is_due(&before.rows) {
                 // The cursors take the verdicts in the file's order.
-                if self.cursors.is_some() && !self.sender.is_idle() {
+                if self.pass.cursors.is_some() && !self.sender.is_idle() {
                     self.drain().await?;
                 }
-                if let Some(cursors) = &mut self.cursors {
+                if let Some(cursors) = &mut self.pass.cursors {
                     cursors.parts.settle(&units, &before.rows);
                 }
                 continue;
@@ -133,16 +118,16 @@ impl JobSender<'_> {
 
     /// Whether this pass sends any of these lines.
     fn is_due(&self, rows: &[Row]) -> bool {
-        rows.iter().any(|row| !row.is_settled() && (row.retried || !self.only_retries))
+        rows.iter().any(|row| !row.is_settled() && (row.retried || !self.pass.only_retries))
     }
 
     /// The units to send of the chunk, and the places of their lines.
-    fn due_part(&self, chunk: Chunk, rows: &[Row]) -> Result<(Chunk, Vec<usize>), Error> {
+    fn due_part(&self, chunk: Chunk, rows: &[Row]) -> Result<(Chunk, Vec<usize>)> {
         if !rows.iter().any(|row| row.is_settled() || row.retried) {
             return Ok((chunk, (0..rows.len()).collect()));
         }
         let pick = |lines: Range<usize>| {
-            let ids = self.ids.filter(|_| rows[lines.start].retried);
+            let ids = self.pass.ids.filter(|_| rows[lines.start].retried);
             let id = ids.and_then(|ids| ids.of(&chunk, &lines));
             (lines, id.map_or(Pick::AsItIs, Pick::Retry))
         };
@@ -151,15 +136,10 @@ impl JobSender<'_> {
     }
 
     /// Makes sure that a later run knows of these lines, which end before the index `reached`.
-    async fn journal_ahead(
-        &mut self,
-        number: u64,
-        pending: &Rows,
-        reached: u64,
-    ) -> Result<(), Error> {
+    async fn journal_ahead(&mut self, number: u64, pending: &Rows, reached: u64) -> Result<()> {
         let progress = &mut self.progress;
         let must_announce =
-            reached > progress.announced && self.cursors.is_some() && self.job.is_cluster;
+            reached > progress.announced && self.pass.cursors.is_some() && self.job.is_cluster;
         progress.reached = progress.reached.max(reached);
         if must_announce {
             progress.announced = reached + ANNOUNCED_AHEAD;
@@ -168,7 +148,8 @@ impl JobSender<'_> {
             progress.last_retry = progress.commits + 1;
         }
         self.commit(Some((number, pending)))?;
-        if let Some(CursorPass { store, .. }) = self.cursors.as_ref().filter(|_| must_announce) {
+        if let Some(CursorPass { store, .. }) = self.pass.cursors.as_ref().filter(|_| must_announce)
+        {
             let reached = Some(self.progress.announced);
             let fields = CursorFields { reached, ..CursorFields::default() };
             store.update([(0, Expected::Present, fields)]).await?;
@@ -176,10 +157,10 @@ impl JobSender<'_> {
         Ok(())
     }
 
-    async fn send(&mut self, mut chunk: Chunk, tag: SentChunk) -> Result<(), Error> {
+    async fn send(&mut self, mut chunk: Chunk, tag: SentChunk) -> Result<()> {
         let mut batch = chunk.batch.share();
         let is_large = chunk.is_large();
-        if let Some(CursorPass { store, parts, .. }) = &mut self.cursors {
+        if let Some(CursorPass { store, parts, .. }) = &mut self.pass.cursors {
             let is_due =
                 |unit: &&Unit| !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled);
             batch.join_cursors(store, parts.divide(tag.units.iter().filter(is_due)));
@@ -189,8 +170,8 @@ impl JobSender<'_> {
     }
 
     /// Sends a chunk of one unit that no script can hold. False if the pass cannot go on after it.
-    async fn send_alone(&mut self, mut chunk: Chunk, mut tag: SentChunk) -> Result<bool, Error> {
-        let (Some(cursors), Some(unit)) = (&mut self.cursors, tag.units.pop()) else {
+    async fn send_alone(&mut self, mut chunk: Chunk, mut tag: SentChunk) -> Result<bool> {
+        let (Some(cursors), Some(unit)) = (&mut self.pass.cursors, tag.units.pop()) else {
             return Ok(false);
         };
         let is_resend = tag.before.rows.iter().any(Row::is_beyond_proof);
@@ -222,7 +203,7 @@ impl JobSender<'_> {
         }
         self.commit(None)?;
         let rows = self.job.journal().read(number)?.unwrap_or_default().rows;
-        if let Some(cursors) = &mut self.cursors {
+        if let Some(cursors) = &mut self.pass.cursors {
             claim.settle(cursors, &rows).await?;
         }
         if removes_records {
@@ -233,10 +214,10 @@ impl JobSender<'_> {
 
     /// Waits for all that is in flight, and journals it. Lines that a busy or full server turned away
     /// halt the sender, so they are all found here, together with everything that was sent after them.
-    async fn drain(&mut self) -> Result<(), Error> {
+    async fn drain(&mut self) -> Result<()> {
         self.sender.finish().await;
         let answered = self.sender.answered_mut();
-        if self.cursors.is_none()
+        if self.pass.cursors.is_none()
             && answered.iter().any(|one| one.rows.rows.iter().any(|row| row.is_turned_away))
         {
             let mut chunks = Vec::new();
@@ -251,7 +232,7 @@ impl JobSender<'_> {
     }
 
     /// Makes durable the verdicts that have come in, and the rows of the chunk that is about to be sent.
-    fn commit(&mut self, next: Option<(u64, &Rows)>) -> Result<(), Error> {
+    fn commit(&mut self, next: Option<(u64, &Rows)>) -> Result<()> {
         let job = &self.job.job;
         let journal = self.job.journal();
         let count_settled =
@@ -261,10 +242,15 @@ impl JobSender<'_> {
             for Answered { chunk, rows, tag } in self.sender.take_answered() {
                 self.has_cursor_mismatch |= rows.rows.iter().any(shows_cursor_mismatch);
                 self.settled -= count_settled(&tag.before);
-                let merged =
-                    merge(tag.before, &tag.places, rows, chunk.units(), self.cursors.is_some());
+                let merged = merge(
+                    tag.before,
+                    &tag.places,
+                    rows,
+                    chunk.units(),
+                    self.pass.cursors.is_some(),
+                );
                 self.settled += count_settled(&merged);
-                if let Some(cursors) = &mut self.cursors {
+                if let Some(cursors) = &mut self.pass.cursors {
                     cursors.parts.settle(&tag.units, &merged.rows);
                 }
                 journal.write(tag.number, &merged)?;
@@ -275,7 +261,7 @@ impl JobSender<'_> {
             let share = if lines == 0 { 1.0 } else { self.settled as f64 / lines as f64 };
             job.set_progress(self.settled, share)
         })?;
-        (self.on_event)(Event::Progress(self.settled));
+        (self.sender.caller.on_event)(Event::Progress(self.settled));
         self.progress.witness(job, self.job.spec.first_digest())
     }
 }

@@ -5,7 +5,7 @@
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::Result;
 use crate::report::{Row, Rows};
 use crate::state::Job;
 
@@ -19,7 +19,7 @@ struct Stored {
 pub(crate) struct Journal<'a>(pub(crate) &'a Job);
 
 impl Journal<'_> {
-    pub(crate) fn read(&self, number: u64) -> Result<Option<Rows>, Error> {
+    pub(crate) fn read(&self, number: u64) -> Result<Option<Rows>> {
         let sql = "SELECT rows FROM chunks WHERE job = ? AND number = ?";
         let mut query = self.0.database().prepare_cached(sql)?;
         let text = query.query_row(params![self.0.id(), number.cast_signed()], |row| row.get(0));
@@ -30,7 +30,7 @@ impl Journal<'_> {
     }
 
     /// Call it inside [`Job::atomically`].
-    pub(crate) fn write(&self, number: u64, rows: &Rows) -> Result<(), Error> {
+    pub(crate) fn write(&self, number: u64, rows: &Rows) -> Result<()> {
         let count = |run: &[Row]| (u32::try_from(run.len()).unwrap_or(u32::MAX), run[0].clone());
         let runs = rows.rows.chunk_by(Row::eq).map(count).collect();
         let text = serde_json::to_string(&Stored { batch: rows.batch.clone(), runs })?;
@@ -40,7 +40,7 @@ impl Journal<'_> {
         Ok(())
     }
 
-    pub(crate) fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<(), Error> {
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<()> {
         for number in 0.. {
             let Some(rows) = self.read(number)? else { break };
             rows.rows.iter().for_each(&mut visit);
@@ -49,7 +49,7 @@ impl Journal<'_> {
     }
 
     /// Applies `change` to every row. Call it inside [`Job::atomically`].
-    pub(crate) fn rewrite(&self, change: impl Fn(&mut Row)) -> Result<(), Error> {
+    pub(crate) fn rewrite(&self, change: impl Fn(&mut Row)) -> Result<()> {
         for number in 0.. {
             let Some(mut rows) = self.read(number)? else { break };
             rows.rows.iter_mut().for_each(&change);

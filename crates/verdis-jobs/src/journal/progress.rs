@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::server::Masters;
 use crate::state::Job;
+use crate::{Error, Result};
 
 const VERSION: u32 = 3;
 
@@ -54,7 +54,7 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(crate) fn load(job: &Job, is_once: bool) -> Result<Self, Error> {
+    pub(crate) fn load(job: &Job, is_once: bool) -> Result<Self> {
         let Some(text) = job.position()? else { return Ok(Self::default()) };
         match serde_json::from_str::<Self>(&text) {
             Ok(progress) if matches!(progress.v, 2 | VERSION) => Ok(progress),
@@ -67,13 +67,13 @@ impl Progress {
         }
     }
 
-    pub(crate) fn save(&self, job: &Job) -> Result<(), Error> {
+    pub(crate) fn save(&self, job: &Job) -> Result<()> {
         job.set_position(&serde_json::to_string(&Self { v: VERSION, ..self.clone() })?)
     }
 
     /// Writes the witness, a file beside the state file that says how far the job is.
     /// Call it between saving and sending.
-    pub(crate) fn witness(&self, job: &Job, digest: &str) -> Result<(), Error> {
+    pub(crate) fn witness(&self, job: &Job, digest: &str) -> Result<()> {
         let Self { commits, reached, last_retry, .. } = self;
         let journal = self.journal.as_deref().unwrap_or_default();
         job.set_witness(&format!(

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::file::{JobOptions, Run};
 use crate::input::Format;
 use crate::state::{Job, JobKind, State};
-use crate::{Error, Target};
+use crate::{Error, Result, Target};
 
 /// What must not change while a job lives.
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
-    pub(crate) fn new(run: &Run, options: &JobOptions) -> Result<Self, Error> {
+    pub(crate) fn new(run: &Run, options: &JobOptions) -> Result<Self> {
         let commands = &run.identity.commands;
         let start = cursor_prefix(&options.name);
         let database = options.target.database;

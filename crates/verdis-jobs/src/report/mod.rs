@@ -5,8 +5,7 @@ mod remedy;
 mod row;
 mod totals;
 
-pub(crate) use outcome::OnEvent;
-pub use outcome::{Event, Halt, Loss, Lost, Notice, Outcome};
+pub use outcome::{Caller, Event, Halt, Loss, Lost, Notice, Outcome};
 pub use remedy::Remedy;
 pub(crate) use remedy::failed_without_effect;
 pub(crate) use row::mark_unverifiable;

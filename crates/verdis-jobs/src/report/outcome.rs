@@ -4,6 +4,8 @@ use std::time::SystemTime;
 
 use super::row::Rows;
 use super::totals::Totals;
+use verdis::internal::Stop;
+
 use crate::Error;
 use crate::file::Chunk;
 use crate::input::LineSet;
@@ -16,7 +18,18 @@ pub enum Event<'a> {
     Notice(Notice),
 }
 
-pub(crate) type OnEvent<'a> = &'a mut dyn FnMut(Event<'_>);
+/// Whoever has started the run. It hears the run's events, and can ask it to stop.
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub stop: &'a Stop,
+    pub on_event: &'a dyn Fn(Event<'_>),
+}
+
+impl Caller<'_> {
+    pub(crate) fn notify(self, notice: Notice) {
+        (self.on_event)(Event::Notice(notice));
+    }
+}
 
 /// Something that the user should hear, and that changes no verdict.
 #[derive(Clone, Debug)]
@@ -77,7 +90,7 @@ pub struct Lost {
 /// Why a run stopped sending before the end of the file.
 #[derive(Clone, Debug)]
 pub enum Halt {
-    /// Its `Stop` was requested.
+    /// The caller has asked it to stop.
     Requested,
     MaxErrors,
     SelectFailed,

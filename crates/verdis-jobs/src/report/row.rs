@@ -277,7 +277,7 @@ impl Row {
     }
 
     /// Whether it has had its turn, even if it changed nothing because its condition was unmet.
-    pub(crate) fn may_have_run(&self) -> bool {
+    pub fn may_have_run(&self) -> bool {
         self.verdict == Verdict::Unmet || self.may_have_had_effect()
     }
 

@@ -2,26 +2,21 @@
 
 use std::time::SystemTime;
 
-use verdis::internal::{JobBatch, Stop};
+use verdis::internal::JobBatch;
 
 use super::recheck::Recheck;
 use super::sender::{Answered, Sender};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
-use crate::report::{Event, Halt, Lost, Notice, OnEvent, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Event, Halt, Lost, Notice, Outcome, Row, Rows, Totals};
 use crate::server::{EarlierRun, Masters, RecordUpdate};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 /// If only a part of a chunk was sent: the whole, and the places of that part's lines in it.
 type Whole = Option<(Chunk, Vec<usize>)>;
 
 impl Run {
     /// Sends the file, and gives each chunk's verdicts as they come in.
-    pub async fn send(
-        &self,
-        mut reached: Reached,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
-    ) -> Result<Outcome, Error> {
+    pub async fn send(&self, mut reached: Reached, caller: Caller<'_>) -> Result<Outcome> {
         let servers = if reached.is_ok() { Some(Masters::ask(self).await) } else { None };
         let has_receipts = reached.is_ok() && self.options.uses_receipts();
         let mut recheck = if has_receipts { Some(Recheck::begin(self).await) } else { None };
@@ -31,18 +26,14 @@ impl Run {
         };
         let mut applied_at = None;
         if has_receipts {
-            let started = tokio::select! {
-                started = self.start_with_ids(&entry) => started,
-                () = stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
-            };
-            match started {
+            match unless_stopped(caller, self.start_with_ids(&entry)).await {
                 Ok(Ok(time)) => applied_at = time,
-                Ok(Err(earlier_run)) => return self.report_earlier_run(&earlier_run, on_event),
+                Ok(Err(earlier_run)) => return self.report_earlier_run(&earlier_run, caller),
                 Err(error) if error.is_own_refusal() => return Err(error),
                 Err(error) => reached = Err(error),
             }
         }
-        let mut sender = Sender::new(self, stop, matches!(reached, Ok(true)));
+        let mut sender = Sender::new(self, caller, matches!(reached, Ok(true)));
         sender.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
         let mut report = |answered: Answered<Whole>| {
@@ -51,8 +42,8 @@ impl Run {
             if let Some(recheck) = &mut recheck {
                 rows.rows.iter().for_each(|row| recheck.add(row));
             }
-            on_event(Event::Lines(&chunk, &rows));
-            on_event(Event::Progress(totals.lines()));
+            (caller.on_event)(Event::Lines(&chunk, &rows));
+            (caller.on_event)(Event::Progress(totals.lines()));
         };
         let mut chunker = self.chunker()?;
         while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size(), MAX_CHUNK_BYTES) {
@@ -69,15 +60,15 @@ impl Run {
         sender.finish().await;
         sender.take_answered().for_each(report);
         if let unread @ 1.. = totals.fill_up(self.lines) {
-            on_event(Event::Notice(Notice::FileChanged(unread)));
+            caller.notify(Notice::FileChanged(unread));
         }
-        sender.tell_of_receipts(on_event);
+        sender.tell_of_receipts();
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
         let recheck = recheck.filter(|_| matches!(sender.halt, None | Some(Halt::MaxErrors)));
         let mut outcome = Outcome { totals, halt: sender.halt, ..Outcome::default() };
         let is_rechecked = recheck.is_some();
         let has_checked = match servers {
-            Some(before) => self.find_losses(&before, recheck, &mut outcome, stop, on_event).await,
+            Some(before) => self.find_losses(&before, recheck, &mut outcome, caller).await,
             None => false,
         };
         let totals = outcome.totals;
@@ -89,7 +80,7 @@ impl Run {
         } else if is_rechecked
             && has_checked
             && is_finished
-            && let Err(flush) = self.record_finish(&entry, &totals, totals.new > 0, on_event).await
+            && let Err(flush) = self.record_finish(&entry, &totals, totals.new > 0, caller).await
         {
             outcome.totals.lose_all();
             outcome.advice = Some(format!("{flush}; {}", self.advice_after_flush()));
@@ -104,7 +95,7 @@ impl Run {
     async fn start_with_ids(
         &self,
         entry: &RecordUpdate,
-    ) -> Result<Result<Option<SystemTime>, EarlierRun>, Error> {
+    ) -> Result<Result<Option<SystemTime>, EarlierRun>> {
         // A retry sends only the ids whose receipts say that they have failed.
         if self.options.retries_failed {
             return Ok(Ok(None));
@@ -124,20 +115,15 @@ impl Run {
         before: &Masters,
         recheck: Option<Recheck>,
         outcome: &mut Outcome,
-        stop: &Stop,
-        on_event: OnEvent<'_>,
+        caller: Caller<'_>,
     ) -> bool {
         let now = Masters::ask(self).await;
         let was_flushed = before.was_flushed(&now);
         let has_lost_data = was_flushed && self.identity.databases.contains(&0);
         let recheck = recheck.filter(|_| has_lost_data || !before.is_undisturbed(&now));
-        before.warn(&now, self, recheck.is_some(), on_event);
+        before.warn(&now, self, recheck.is_some(), caller);
         let Some(recheck) = recheck else { return true };
-        let found = tokio::select! {
-            found = recheck.find(self, &mut outcome.totals) => found,
-            () = stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
-        };
-        match found {
+        match unless_stopped(caller, recheck.find(self, &mut outcome.totals)).await {
             // A flush of database 0 takes the receipts of data in the others.
             Ok(lost) => {
                 outcome.lost =
@@ -150,7 +136,7 @@ impl Run {
                     "the server has restarted, failed over or been flushed, and it could not be checked that it still holds the lines: {error}; --check lists those that have receipts"
                 ));
             }
-            Err(error) => on_event(Event::Notice(Notice::NotRechecked(error))),
+            Err(error) => caller.notify(Notice::NotRechecked(error)),
         }
         false
     }
@@ -177,6 +163,13 @@ impl Run {
         };
         sender.send(chunk, batch, whole).await;
         None
+    }
+}
+
+async fn unless_stopped<T>(caller: Caller<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        result = work => result,
+        () = caller.stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::file::{Role, Run};
 use crate::input::{LineMask, LineSet};
 use crate::report::{Lost, Row, Totals};
 use crate::server::{CheckedUnit, Evidence, ReceiptCheck, shows_a_run};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 /// Without a baseline the run still goes on, and can only prove less.
 const BASELINE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -56,7 +56,7 @@ impl Recheck {
     }
 
     /// Counts the lost lines as unknown in `totals`. An error means that nothing shows whether any are.
-    pub(crate) async fn find(self, run: &Run, totals: &mut Totals) -> Result<Option<Lost>, Error> {
+    pub(crate) async fn find(self, run: &Run, totals: &mut Totals) -> Result<Option<Lost>> {
         let check =
             ReceiptCheck { run, baseline: self.baseline, evidence: Evidence::None, renews: true };
         let mut lost = Lost { lines: LineSet::default(), is_proven: true };

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
-use verdis::internal::{Pace, Stop};
+use verdis::internal::Pace;
 use verdis::{Batch, BatchStream, Report, Verdict};
 
 use crate::Error;
 use crate::file::{Chunk, Run};
-use crate::report::{Event, Halt, Notice, OnEvent, Row, Rows, StoredCause};
+use crate::report::{Caller, Halt, Notice, Row, Rows, StoredCause};
 
 /// A chunk that has its verdicts, and what its sender attached to it.
 pub(crate) struct Answered<T> {
@@ -20,7 +20,7 @@ pub(crate) struct Answered<T> {
 pub(crate) struct Sender<'a, T> {
     run: &'a Run,
     stream: BatchStream,
-    stop: Stop,
+    pub(crate) caller: Caller<'a>,
     in_flight: VecDeque<(Chunk, T, SystemTime)>,
     lines_in_flight: usize,
     answered: VecDeque<Answered<T>>,
@@ -39,12 +39,12 @@ pub(crate) struct Sender<'a, T> {
 }
 
 impl<'a, T> Sender<'a, T> {
-    pub(crate) fn new(run: &'a Run, stop: &Stop, outlives_a_node: bool) -> Self {
+    pub(crate) fn new(run: &'a Run, caller: Caller<'a>, outlives_a_node: bool) -> Self {
         let Run { client, options, .. } = run;
         Self {
             run,
             stream: client.stream(),
-            stop: stop.clone(),
+            caller,
             in_flight: VecDeque::new(),
             lines_in_flight: 0,
             answered: VecDeque::new(),
@@ -116,7 +116,7 @@ impl<'a, T> Sender<'a, T> {
         let report = tokio::select! {
             biased;
             report = self.stream.send(batch) => report,
-            () = self.stop.requested() => None,
+            () = self.caller.stop.requested() => None,
         };
         self.receive(report).await;
     }
@@ -129,9 +129,9 @@ impl<'a, T> Sender<'a, T> {
         }
     }
 
-    pub(crate) fn tell_of_receipts(&mut self, on_event: OnEvent<'_>) {
+    pub(crate) fn tell_of_receipts(&mut self) {
         if let Some(error) = self.receipts_error.take() {
-            on_event(Event::Notice(Notice::ReceiptsUnread(error)));
+            self.caller.notify(Notice::ReceiptsUnread(error));
         }
     }
 
@@ -139,14 +139,14 @@ impl<'a, T> Sender<'a, T> {
         let report = tokio::select! {
             biased;
             report = self.stream.next(), if !self.in_flight.is_empty() => report,
-            () = self.stop.requested(), if !self.has_seen_stop => None,
+            () = self.caller.stop.requested(), if !self.has_seen_stop => None,
             () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now).into()), if until.is_some() => None,
         };
         self.receive(report).await;
     }
 
     fn notice_stop(&mut self) {
-        if !self.has_seen_stop && self.stop.is_requested() {
+        if !self.has_seen_stop && self.caller.stop.is_requested() {
             self.has_seen_stop = true;
             self.halt.get_or_insert(Halt::Requested);
             self.stream.stop();

@@ -1,9 +1,9 @@
 //! What the server's [record](super::record) means for a run that has no journal to go by.
 
 use super::record::{Damage, FileRecord, FinalCounts, StoredRecord};
-use crate::Error;
 use crate::file::{Digester, MAX_CHUNK_BYTES, Run};
-use crate::report::{Event, Notice, OnEvent, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Event, Notice, Outcome, Row, Rows, Totals};
+use crate::{Error, Result};
 
 /// Why a run sends nothing.
 pub(crate) enum EarlierRun {
@@ -21,7 +21,7 @@ impl Run {
     pub(crate) async fn earlier_run_of_ids(
         &self,
         found: Option<&StoredRecord>,
-    ) -> Result<Option<EarlierRun>, Error> {
+    ) -> Result<Option<EarlierRun>> {
         let Some(found) = found else { return self.refuse_if_first_row_ran().await.map(|()| None) };
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(self.flushed(database))));
@@ -54,7 +54,7 @@ impl Run {
 
     /// A file that has grown or been corrected has a record of its own. But its first row, with the same id
     /// and commands, shows that it overlaps an earlier one.
-    pub(crate) async fn refuse_if_first_row_ran(&self) -> Result<(), Error> {
+    pub(crate) async fn refuse_if_first_row_ran(&self) -> Result<()> {
         let name = self.first_row_name();
         let Some(found) = self.read_record(&name).await? else { return Ok(()) };
         let mut chunker = self.chunker()?;
@@ -88,12 +88,12 @@ impl Run {
     pub(crate) fn report_earlier_run(
         &self,
         earlier_run: &EarlierRun,
-        on_event: OnEvent<'_>,
-    ) -> Result<Outcome, Error> {
+        caller: Caller<'_>,
+    ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let row = match earlier_run {
             EarlierRun::Applied(record, counts) => {
-                on_event(Event::Notice(Notice::Recorded(self.forget_command())));
+                caller.notify(Notice::Recorded(self.forget_command()));
                 outcome.totals = counts.totals();
                 outcome.applied_at = Some(record.time());
                 if !self.options.reports_every_line {
@@ -116,7 +116,7 @@ impl Run {
         };
         let mut chunker = self.chunker()?;
         while let Some(chunk) = chunker.read()? {
-            on_event(Event::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
+            (caller.on_event)(Event::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
         }
         Ok(outcome)
     }

@@ -9,7 +9,7 @@ use verdis::{Batch, Cause};
 
 use crate::file::{Chunk, Pick, Reached, Run};
 use crate::input::{BadLines, InputError};
-use crate::{Error, ErrorKind};
+use crate::{ErrorKind, Result};
 
 /// The doctor's findings only add advice, so they are not worth a long wait.
 const DOCTOR_TIMEOUT: Duration = Duration::from_secs(3);
@@ -17,7 +17,7 @@ const DOCTOR_TIMEOUT: Duration = Duration::from_secs(3);
 impl Run {
     /// Connects, and makes the checks that need the server. A server that cannot be reached is no
     /// refusal: the run then reports its lines as not run.
-    pub async fn connect(&self) -> Result<Reached, Error> {
+    pub async fn connect(&self) -> Result<Reached> {
         match self.check_with_server().await {
             Err(error) if error.kind != ErrorKind::Stopped => Err(error),
             reached => Ok(reached),
@@ -26,7 +26,7 @@ impl Run {
 
     /// Finds the lines that this server would refuse however often they were sent. The inner error says
     /// why it could not be asked.
-    pub async fn check_feasible(&self) -> Result<Result<BadLines, Error>, Error> {
+    pub async fn check_feasible(&self) -> Result<Result<BadLines>> {
         let is_cluster = match self.client.is_cluster().await {
             Ok(is_cluster) => is_cluster,
             Err(error) => return Ok(Err(error.into())),
@@ -79,7 +79,7 @@ impl Run {
         is_cluster: bool,
         limit: Option<usize>,
         bad: &mut BadLines,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let keys =
             if is_cluster { operation_keys(&self.client, &chunk.batch).await? } else { Vec::new() };
         let is_refused = (is_cluster || self.options.is_audited)

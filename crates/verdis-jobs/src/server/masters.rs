@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use verdis::internal::ask_masters;
 
 use crate::file::Run;
-use crate::report::{Event, Loss, Notice, OnEvent};
+use crate::report::{Caller, Loss, Notice};
 
 /// A warning is not worth a long wait for a silent server.
 const INFO_TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,18 +37,18 @@ impl Masters {
     }
 
     /// Asks again, and tells what has been lost since. Returns the new answers, and whether it has warned.
-    pub(crate) async fn warn_of_losses(&self, run: &Run, on_event: OnEvent<'_>) -> (Self, bool) {
+    pub(crate) async fn warn_of_losses(&self, run: &Run, caller: Caller<'_>) -> (Self, bool) {
         let now = Self::ask(run).await;
-        self.warn(&now, run, false, on_event);
+        self.warn(&now, run, false, caller);
         let has_warned = self.losses(&now, run.contents.has_flush).next().is_some();
         (if now.0.is_empty() { self.clone() } else { now }, has_warned)
     }
 
     /// A restart or a failover is no news if the run `has_checked` that its lines are there.
-    pub(crate) fn warn(&self, now: &Self, run: &Run, has_checked: bool, on_event: OnEvent<'_>) {
+    pub(crate) fn warn(&self, now: &Self, run: &Run, has_checked: bool, caller: Caller<'_>) {
         self.losses(now, run.contents.has_flush)
             .filter(|loss| !(has_checked && *loss == Loss::Replaced))
-            .for_each(|loss| on_event(Event::Notice(Notice::Loss(loss))));
+            .for_each(|loss| caller.notify(Notice::Loss(loss)));
     }
 
     /// Whether it is certain that the same processes have been the masters all along.

@@ -9,7 +9,7 @@ use verdis::Receipt;
 use verdis::internal::{CursorStore, MissingReason, operation_slots};
 
 use super::receipts::shows_a_run;
-use crate::Error;
+use crate::Result;
 use crate::file::{Chunk, Identified, Run};
 use crate::report::Row;
 
@@ -36,7 +36,7 @@ impl ReceiptCheck<'_> {
         chunk: &Chunk,
         units: Vec<Identified>,
         rows: &[Row],
-    ) -> Result<Vec<CheckedUnit>, Error> {
+    ) -> Result<Vec<CheckedUnit>> {
         let receipts = match self.renews {
             true => self.run.renew_receipts(chunk, &units).await?,
             false => self.run.look_up_receipts(chunk, &units).await?,

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use verdis::internal::{operation_keys, renew_receipts};
 use verdis::{Receipt, ReceiptId, ReceiptState, Report, Verdict};
 
-use crate::Error;
+use crate::Result;
 use crate::file::{Chunk, Identified, Pick, Run};
 use crate::report::{Detail, Row};
 
@@ -16,7 +16,7 @@ impl Run {
         &self,
         chunk: &Chunk,
         units: &[Identified],
-    ) -> Result<Vec<Option<Receipt>>, Error> {
+    ) -> Result<Vec<Option<Receipt>>> {
         if units.is_empty() {
             return Ok(Vec::new());
         }
@@ -34,7 +34,7 @@ impl Run {
         &self,
         chunk: &Chunk,
         units: &[Identified],
-    ) -> Result<Vec<Option<Receipt>>, Error> {
+    ) -> Result<Vec<Option<Receipt>>> {
         let keys = match self.client.is_cluster().await? {
             true => operation_keys(&self.client, &chunk.batch).await?,
             false => Vec::new(),
@@ -57,7 +57,7 @@ impl Run {
         chunk: &Chunk,
         report: &Report,
         rows: &mut [Row],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let renews = self.options.job.is_some() || !self.has_renewed.get();
         let is_news = |row: &Row| match row.verdict {
             Verdict::Failed => !row.is_turned_away,
@@ -116,7 +116,7 @@ impl Run {
 
     /// For `--retry-failed`: the units of a chunk whose ids the server knows, and the places of their
     /// lines. An id without a receipt may have applied so long ago that its receipt has expired.
-    pub(crate) async fn known_part(&self, chunk: &Chunk) -> Result<(Chunk, Vec<usize>), Error> {
+    pub(crate) async fn known_part(&self, chunk: &Chunk) -> Result<(Chunk, Vec<usize>)> {
         let units = chunk.identified_units();
         let receipts = self.renew_receipts(chunk, &units).await?;
         let known = units.into_iter().zip(receipts).filter(|(_, receipt)| receipt.is_some());

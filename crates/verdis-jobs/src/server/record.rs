@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
 use verdis::{Cause, Client};
 
-use crate::Error;
 use crate::report::{Totals, Troubles};
+use crate::{Error, Result};
 
 pub(crate) const RECORD_VERSION: u32 = 1;
 
@@ -91,10 +91,7 @@ impl<'a> RecordStore<'a> {
     }
 
     /// Where a file that writes to these databases has copies.
-    pub(crate) async fn places(
-        client: &Client,
-        databases: &BTreeSet<i64>,
-    ) -> Result<Vec<Place>, Error> {
+    pub(crate) async fn places(client: &Client, databases: &BTreeSet<i64>) -> Result<Vec<Place>> {
         let slots = RecordKey::slot_per_master(client).await?;
         let mut places = Vec::new();
         for &database in databases {
@@ -114,10 +111,7 @@ impl<'a> RecordStore<'a> {
     }
 
     /// If the main copy is missing, it looks for another in `databases`.
-    pub(crate) async fn read(
-        &self,
-        databases: &BTreeSet<i64>,
-    ) -> Result<Option<StoredRecord>, Error> {
+    pub(crate) async fn read(&self, databases: &BTreeSet<i64>) -> Result<Option<StoredRecord>> {
         let mut text = self.at(MAIN).read().await?;
         if text.is_none() {
             let Some((place, record)) = self.any_copy(databases).await? else { return Ok(None) };
@@ -161,7 +155,7 @@ impl<'a> RecordStore<'a> {
         &self,
         found: Option<&StoredRecord>,
         record: &FileRecord,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let text = serde_json::to_string(record)?;
         let mut main = found.and_then(|found| found.text.clone());
         if !record.copies.is_empty() && (main.is_none() || record.finished.is_none()) {
@@ -181,17 +175,14 @@ impl<'a> RecordStore<'a> {
     }
 
     /// The main copy goes last, since it lists the others.
-    pub(crate) async fn remove(&self, copies: &[Place]) -> Result<(), Error> {
+    pub(crate) async fn remove(&self, copies: &[Place]) -> Result<()> {
         for &place in copies.iter().chain([&MAIN]) {
             self.at(place).remove().await?;
         }
         Ok(())
     }
 
-    async fn any_copy(
-        &self,
-        databases: &BTreeSet<i64>,
-    ) -> Result<Option<(Place, FileRecord)>, Error> {
+    async fn any_copy(&self, databases: &BTreeSet<i64>) -> Result<Option<(Place, FileRecord)>> {
         for place in Self::places(self.client, databases).await? {
             if let Some(text) = self.at(place).read().await? {
                 return Ok(Some((place, FileRecord::parse(&text)?)));
@@ -200,7 +191,7 @@ impl<'a> RecordStore<'a> {
         Ok(None)
     }
 
-    async fn replace(&self, place: Place, read: Option<&str>, text: &str) -> Result<bool, Error> {
+    async fn replace(&self, place: Place, read: Option<&str>, text: &str) -> Result<bool> {
         let key = self.at(place);
         if self.is_plain {
             return Ok(key.replace_plainly(read, text).await?);
@@ -214,7 +205,7 @@ impl<'a> RecordStore<'a> {
 }
 
 impl FileRecord {
-    fn parse(text: &str) -> Result<Self, Error> {
+    fn parse(text: &str) -> Result<Self> {
         let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
         if value["v"].as_u64() > Some(RECORD_VERSION.into()) {
             return Err(Error::refused(
@@ -263,7 +254,7 @@ impl StoredRecord {
     }
 
     /// Whether the file's cursors or receipts may be gone, though its data is not.
-    pub(crate) async fn may_have_expired(&self, client: &Client) -> Result<bool, Error> {
+    pub(crate) async fn may_have_expired(&self, client: &Client) -> Result<bool> {
         let is_flushed = matches!(self.damage, Damage::CursorsFlushed | Damage::PartlyFlushed);
         let Some(ticket) = self.record.ticket.as_ref().filter(|_| !is_flushed) else {
             return Ok(true);
@@ -301,7 +292,7 @@ impl FinalCounts {
 pub(crate) async fn missing_reasons(
     client: &Client,
     ticket: Option<&str>,
-) -> Result<Vec<MissingReason>, Error> {
+) -> Result<Vec<MissingReason>> {
     let Some(ticket) = ticket else { return Ok(Vec::new()) };
     Ok(CursorStore::resume(client, ticket)?.missing_reasons().await?)
 }

@@ -8,8 +8,8 @@ use super::record::{
     Damage, FileRecord, FinalCounts, RECORD_VERSION, RecordStore, StoredRecord, now_millis,
 };
 use crate::file::Run;
-use crate::report::{Event, Notice, OnEvent, Totals};
-use crate::{Error, ErrorKind};
+use crate::report::{Caller, Notice, Totals};
+use crate::{Error, ErrorKind, Result};
 
 /// Each failed attempt means that another process has got on.
 const ATTEMPTS: u32 = 20;
@@ -60,7 +60,7 @@ impl Run {
         store
     }
 
-    pub(crate) async fn read_record(&self, name: &str) -> Result<Option<StoredRecord>, Error> {
+    pub(crate) async fn read_record(&self, name: &str) -> Result<Option<StoredRecord>> {
         let found = self.record_store(name).read(&self.identity.databases).await;
         let mut found = found.map_err(|error| Error {
             message: format!("cannot tell whether {} has been applied: {error}", self.source.name),
@@ -77,13 +77,13 @@ impl Run {
     }
 
     /// The record of this very file.
-    pub(crate) async fn own_record(&self) -> Result<Option<StoredRecord>, Error> {
+    pub(crate) async fn own_record(&self) -> Result<Option<StoredRecord>> {
         let found = self.read_record(&self.record_name()).await?;
         Ok(found.filter(|found| found.record.commands == self.identity.commands))
     }
 
     /// Call it before any line is sent. False if the name belongs to other commands.
-    pub(crate) async fn record_start(&self, entry: &RecordUpdate) -> Result<bool, Error> {
+    pub(crate) async fn record_start(&self, entry: &RecordUpdate) -> Result<bool> {
         if self.options.uses_receipts() {
             // No row could be sent, so the file must not count as started.
             check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
@@ -100,12 +100,12 @@ impl Run {
         entry: &RecordUpdate,
         totals: &Totals,
         has_changed: bool,
-        on_event: OnEvent<'_>,
-    ) -> Result<bool, Error> {
+        caller: Caller<'_>,
+    ) -> Result<bool> {
         let change = self.change_records(entry, Some(FinalCounts::of(totals)), has_changed);
         match change.await {
             Err(error) if error.kind != ErrorKind::InDoubt => {
-                on_event(Event::Notice(Notice::NotRecorded(error)));
+                caller.notify(Notice::NotRecorded(error));
                 Ok(false)
             }
             changed => changed,
@@ -122,7 +122,7 @@ impl Run {
         entry: &RecordUpdate,
         finished: Option<FinalCounts>,
         replaces_finish: bool,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let mut is_recorded = true;
         for name in self.record_names() {
             is_recorded &= self.change_record(&name, entry, finished, replaces_finish).await?;
@@ -136,7 +136,7 @@ impl Run {
         entry: &RecordUpdate,
         finished: Option<FinalCounts>,
         replaces_finish: bool,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let is_of_first_row = name == self.first_row_name();
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
@@ -189,7 +189,7 @@ impl Run {
         &self,
         entry: &RecordUpdate,
         finished: Option<FinalCounts>,
-    ) -> Result<FileRecord, Error> {
+    ) -> Result<FileRecord> {
         let lifetime = u64::try_from(self.options.receipt_ttl.as_millis()).unwrap_or(u64::MAX);
         Ok(FileRecord {
             v: RECORD_VERSION,

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{State, WITNESS};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum JobKind {
@@ -65,17 +65,17 @@ impl From<serde_json::Error> for Error {
 
 impl State {
     /// Takes the job of this name, which need not exist yet.
-    pub fn take(self, name: &str, kind: JobKind) -> Result<Job, Error> {
+    pub fn take(self, name: &str, kind: JobKind) -> Result<Job> {
         let lock = self.lock_patiently(name)?;
         self.find(name, kind, Some(lock))
     }
 
     /// The job as the state file has it now, to be read only. It leaves a missing file missing.
-    pub fn peek(path: &Path, name: &str, kind: JobKind) -> Result<Job, Error> {
+    pub fn peek(path: &Path, name: &str, kind: JobKind) -> Result<Job> {
         Self::open_to_read(path)?.find(name, kind, None)
     }
 
-    fn find(self, name: &str, kind: JobKind, lock: Option<File>) -> Result<Job, Error> {
+    fn find(self, name: &str, kind: JobKind, lock: Option<File>) -> Result<Job> {
         let found =
             self.database.query_row("SELECT id, kind FROM jobs WHERE name = ?", [name], |row| {
                 Ok((row.get(0)?, row.get::<_, String>(1)?))
@@ -95,7 +95,7 @@ impl State {
     }
 
     /// `verdis jobs` holds a lock for a moment, to see whether its job is running.
-    fn lock_patiently(&self, name: &str) -> Result<File, Error> {
+    fn lock_patiently(&self, name: &str) -> Result<File> {
         for _ in 0..5 {
             if let Some(lock) = self.lock(name)? {
                 return Ok(lock);
@@ -106,7 +106,7 @@ impl State {
     }
 
     /// The names of this kind's jobs, with what each was started with.
-    pub fn specs<T: DeserializeOwned>(&self, kind: JobKind) -> Result<Vec<(String, T)>, Error> {
+    pub fn specs<T: DeserializeOwned>(&self, kind: JobKind) -> Result<Vec<(String, T)>> {
         let mut query = self.database.prepare("SELECT name, spec FROM jobs WHERE kind = ?")?;
         let rows = query.query_map([kind.as_str()], |row| Ok((row.get(0)?, row.get(1)?)))?;
         rows.map(|row| {
@@ -116,7 +116,7 @@ impl State {
         .collect()
     }
 
-    pub fn list(&self) -> Result<Vec<Listing>, Error> {
+    pub fn list(&self) -> Result<Vec<Listing>> {
         let mut query = self.database.prepare(
             "SELECT name, kind, subject, status, done, progress, updated FROM jobs ORDER BY name",
         )?;
@@ -154,11 +154,11 @@ impl Job {
     }
 
     /// What the job was started with, if it exists.
-    pub fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>, Error> {
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         Ok(self.column::<String>("spec")?.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
-    pub fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<(), Error> {
+    pub fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<()> {
         let values =
             params![self.name, self.kind.as_str(), subject, serde_json::to_string(spec)?, now()];
         self.database().execute(
@@ -169,13 +169,13 @@ impl Job {
         Ok(())
     }
 
-    pub fn set_spec(&self, spec: &impl Serialize) -> Result<(), Error> {
+    pub fn set_spec(&self, spec: &impl Serialize) -> Result<()> {
         let values = params![serde_json::to_string(spec)?, self.id];
         self.database().execute("UPDATE jobs SET spec = ? WHERE id = ?", values)?;
         Ok(())
     }
 
-    pub fn remove(&self) -> Result<(), Error> {
+    pub fn remove(&self) -> Result<()> {
         _ = fs::remove_file(self.witness_path());
         self.database().execute("DELETE FROM jobs WHERE id = ?", [self.id])?;
         Ok(())
@@ -204,7 +204,7 @@ impl Job {
 
     /// Stores a text of constant length outside the state file. SQLite drops the damaged end of its log
     /// without a word, and only such a second record can show that.
-    pub fn set_witness(&self, text: &str) -> Result<(), Error> {
+    pub fn set_witness(&self, text: &str) -> Result<()> {
         let path = self.witness_path();
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
@@ -217,18 +217,18 @@ impl Job {
     }
 
     /// What a run keeps beside its journal.
-    pub fn position(&self) -> Result<Option<String>, Error> {
+    pub fn position(&self) -> Result<Option<String>> {
         Ok(self.column::<Option<String>>("position")?.flatten())
     }
 
-    pub fn set_position(&self, position: &str) -> Result<(), Error> {
+    pub fn set_position(&self, position: &str) -> Result<()> {
         self.database()
             .prepare_cached("UPDATE jobs SET position = ? WHERE id = ?")?
             .execute(params![position, self.id])?;
         Ok(())
     }
 
-    pub fn set_progress(&self, done: u64, progress: f64) -> Result<(), Error> {
+    pub fn set_progress(&self, done: u64, progress: f64) -> Result<()> {
         let mut update = self.database().prepare_cached(
             "UPDATE jobs SET status = 'running', done = ?, progress = ?, updated = ? WHERE id = ?",
         )?;
@@ -241,14 +241,14 @@ impl Job {
         self.column::<String>("status").is_ok_and(|status| status.as_deref() == Some("finished"))
     }
 
-    pub fn set_status(&self, status: &str) -> Result<(), Error> {
+    pub fn set_status(&self, status: &str) -> Result<()> {
         self.database()
             .execute("UPDATE jobs SET status = ? WHERE id = ?", params![status, self.id])?;
         Ok(())
     }
 
     /// Makes `changes` durable together.
-    pub fn atomically(&self, changes: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+    pub fn atomically(&self, changes: impl FnOnce() -> Result<()>) -> Result<()> {
         let transaction = rusqlite::Transaction::new_unchecked(
             self.database(),
             rusqlite::TransactionBehavior::Immediate,
@@ -257,7 +257,7 @@ impl Job {
         Ok(transaction.commit()?)
     }
 
-    fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<Option<T>, Error> {
+    fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<Option<T>> {
         Ok(self
             .database()
             .query_row(&format!("SELECT {name} FROM jobs WHERE id = ?"), [self.id], |row| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use verdis::internal::{CursorStore, MissingReason, operation_slots};
+use verdis::internal::{CursorStore, MissingReason};
 
 use super::line_states::{
     FileStatus, IdStates, LineState, state_of, state_without_receipt, states_by_receipt,
@@ -16,11 +16,11 @@ use crate::server::{
     EarlierRun, Evidence, ReceiptCheck, StoredRecord, missing_reasons, shows_a_run,
 };
 use crate::state::{JobKind, State};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 impl Run {
     /// `None` for a file without a job or ids, of which the server keeps nothing.
-    pub async fn status(&self) -> Result<Option<FileStatus>, Error> {
+    pub async fn status(&self) -> Result<Option<FileStatus>> {
         if let Some(job) = &self.options.job {
             return RunJob::status(self, job).await.map(Some);
         } else if !self.options.uses_receipts() {
@@ -45,7 +45,7 @@ impl Run {
 
 impl<'a> RunJob<'a> {
     /// It refuses the commands that a run would refuse. It needs no scripts.
-    async fn status(run: &'a Run, options: &'a JobOptions) -> Result<FileStatus, Error> {
+    async fn status(run: &'a Run, options: &'a JobOptions) -> Result<FileStatus> {
         let stored = State::peek(&options.state, &options.name, JobKind::Run)?;
         let mut job = Self::of(run, options, stored)?;
         job.is_cluster = run.client.is_cluster().await?;
@@ -75,7 +75,7 @@ impl<'a> RunJob<'a> {
         &self,
         found: Option<&StoredRecord>,
         progress: &Progress,
-    ) -> Result<FileStatus, Error> {
+    ) -> Result<FileStatus> {
         if found.is_none() {
             self.earlier_run(None).await?;
         }
@@ -95,7 +95,7 @@ impl<'a> RunJob<'a> {
         &self,
         found: Option<&StoredRecord>,
         progress: &Progress,
-    ) -> Result<FileStatus, Error> {
+    ) -> Result<FileStatus> {
         let Survey { store, cursors, reasons, reached, .. } = self.survey(progress).await?;
         let (evidence, _) = self.evidence().await?;
         let reached = progress.reached.max(if reached > progress.announced { reached } else { 0 });
@@ -120,8 +120,7 @@ impl<'a> RunJob<'a> {
         for next in self.chunks(None)? {
             let JobChunk { chunk, rows, .. } = next?;
             let mut rows = rows.rows;
-            let units =
-                counter.units(&chunk, &operation_slots(&self.run.client, &chunk.batch).await?);
+            let units = counter.units(&self.run.client, &chunk).await?;
             let mut states = vec![LineState::New; rows.len()];
             for unit in &units {
                 let cursor = &cursors[usize::from(unit.slot)];
@@ -169,7 +168,7 @@ impl<'a> RunJob<'a> {
         units: &[Unit],
         rows: &[Row],
         states: &mut [LineState],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let identify = |Unit { lines, .. }: &Unit| {
             let has_failed = states[lines.clone()].contains(&LineState::Failed);
             let id = Ids::OfRetries(name).of(chunk, lines)?;
@@ -192,12 +191,8 @@ impl<'a> RunJob<'a> {
             } else if rows[lines.start].retried {
                 for place in lines {
                     let row = &rows[place];
-                    let reason = evidence.weigh(if row.receipt_expired {
-                        MissingReason::Expired
-                    } else {
-                        reason
-                    });
-                    states[place] = state_without_receipt(row, reason, evidence);
+                    let reason = if row.receipt_expired { MissingReason::Expired } else { reason };
+                    states[place] = state_without_receipt(row, evidence.weigh(reason), evidence);
                 }
             }
         }
@@ -209,7 +204,7 @@ impl<'a> RunJob<'a> {
         &self,
         found: Option<&StoredRecord>,
         progress: &Progress,
-    ) -> Result<FileStatus, Error> {
+    ) -> Result<FileStatus> {
         let may_have_lost = progress.may_have_lost
             || (self.unrecorded.is_none() && self.evidence().await?.0.shows_loss());
         let mut status = FileStatus::new(found);

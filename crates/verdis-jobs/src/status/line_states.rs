@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use verdis::internal::{JobBatch, MissingReason};
 use verdis::{Receipt, ReceiptState, Verdict};
 
-use crate::Error;
+use crate::Result;
 use crate::file::{Chunk, Line, Role, Run};
 use crate::input::LineSet;
 use crate::report::Row;
@@ -37,7 +37,7 @@ pub struct FileStatus {
 
 impl Run {
     /// For a file of which only the record is left.
-    pub(crate) fn status_by_record(&self, found: &StoredRecord) -> Result<FileStatus, Error> {
+    pub(crate) fn status_by_record(&self, found: &StoredRecord) -> Result<FileStatus> {
         let mut status = FileStatus::new(Some(found));
         let state = match (found.intact_totals(), found.damage) {
             (Some(counts), _) if counts.unapplied() > 0 => {
@@ -128,7 +128,7 @@ impl<'a> IdStates<'a> {
     }
 
     /// `rows` are those of the journal, if there is one.
-    pub(crate) async fn add(&mut self, chunk: &Chunk, rows: &[Row]) -> Result<(), Error> {
+    pub(crate) async fn add(&mut self, chunk: &Chunk, rows: &[Row]) -> Result<()> {
         let ReceiptCheck { run, evidence, .. } = self.check;
         let units = self.check.find(chunk, chunk.identified_units(), rows).await?;
         if let Some(found) = self.found
@@ -178,7 +178,7 @@ impl<'a> IdStates<'a> {
         }
     }
 
-    pub(crate) fn finish(mut self) -> Result<FileStatus, Error> {
+    pub(crate) fn finish(mut self) -> Result<FileStatus> {
         let Some(found) = self.found else { return Ok(self.status) };
         if self.is_all_in_record {
             return self.check.run.status_by_record(found);

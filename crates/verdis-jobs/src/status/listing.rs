@@ -10,7 +10,7 @@ use verdis::{Client, ClientBuilder, Receipts};
 use crate::journal::{Progress, Recorded, Spec};
 use crate::server::{Damage, RecordStore, can_evict_any_key, missing_reasons};
 use crate::state::{JobKind, State};
-use crate::{Error, ErrorKind, Target};
+use crate::{Error, ErrorKind, Result, Target};
 
 /// How long the list waits for each answer of a server.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -20,8 +20,8 @@ const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
 pub async fn find_lost(
     state_file: &Path,
     jobs: &[&str],
-    reach: impl Fn(&Target) -> Result<ClientBuilder, Error>,
-) -> Result<HashMap<String, Result<bool, Error>>, Error> {
+    reach: impl Fn(&Target) -> Result<ClientBuilder>,
+) -> Result<HashMap<String, Result<bool>>> {
     let mut servers = HashMap::<_, Vec<_>>::new();
     for &name in jobs {
         let job = State::peek(state_file, name, JobKind::Run)?;
@@ -57,12 +57,7 @@ pub async fn find_lost(
     Ok(answers.into_iter().flatten().collect())
 }
 
-async fn is_lost(
-    client: &Client,
-    name: &str,
-    spec: &Spec,
-    progress: &Progress,
-) -> Result<bool, Error> {
+async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) -> Result<bool> {
     let database = spec.target.database;
     let named = RecordStore::new(client, name, database).read(&[database].into()).await?;
     let found = named.as_ref().filter(|it| spec.commands.as_ref() == Some(&it.record.commands));
@@ -105,7 +100,7 @@ async fn is_lost(
     }
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
     tokio::time::timeout(SERVER_TIMEOUT, work).await.unwrap_or_else(late)
 }

@@ -50,7 +50,8 @@ fn without_its_state_file_it_does_not_start_from_the_top() {
     desk.run(&format!("{JOB} --window 1 --max-errors 1"), 4);
     desk.run(&format!("{JOB} --state a.db"), 3).says("f:1-3: unknown");
     desk.run("run f --job j --state b.db", 3).says("f:1-3: unknown");
-    desk.run(&format!("{JOB} --check"), 0).says("1 applied, 1 failed, 1 new");
+    desk.run(&format!("{JOB} --check --summary s"), 0);
+    assert_eq!(desk.counts("s", ["applied", "failed", "new"]), [1, 1, 1]);
     desk.run(JOB, 1);
     assert_eq!(server.number("n"), 2);
 }
@@ -132,7 +133,8 @@ fn a_job_stops_at_a_server_that_turns_it_away_and_resumes() {
     let (server, desk) = desk();
     desk.write("f", format!("MULTI\nINCR n\nEXEC\n{}", pushes(10_000)));
     let stops_at = |code: &str| {
-        desk.run(&format!("{JOB} --retry-for 0"), 4).says(code).says("0 failed, 0 unknown");
+        desk.run(&format!("{JOB} --retry-for 0 --summary s"), 4).says(code);
+        assert_eq!(desk.counts("s", ["failed", "unknown"]), [0, 0]);
     };
     server.run("CONFIG SET maxmemory 1");
     stops_at("OOM");

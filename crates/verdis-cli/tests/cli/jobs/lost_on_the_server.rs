@@ -19,7 +19,9 @@ fn a_finished_job_finds_what_an_older_snapshot_lacks() {
     server.kill();
     desk.run("run f --job j --once", 1).says("already finished").says("could not check");
     server.restart();
-    desk.run("run f --job j --once", 3).says("f:5-6: unknown: the server is behind");
+    desk.run("run f --job j --once --report r", 3);
+    assert_eq!(desk.letters("r"), "CCCFUU");
+    assert_eq!(desk.rows("r")[4]["cause"], "rolled_back");
     desk.run("run f --job j --once --unknown resend --report r", 1);
     assert_eq!((desk.letters("r").as_str(), list(&server)), ("CCCFCC", vec![0, 1, 2, 3, 4]));
 

@@ -138,7 +138,8 @@ fn jobs_that_were_known_by_their_bytes_finish_and_are_then_known_by_their_comman
             run(&own, 2).says("by its file's bytes");
             desk.write(file, &original);
         }
-        run(&format!("{own} --check"), 0).says("1 applied");
+        run(&format!("{own} --check --summary s"), 0);
+        assert_eq!(desk.counts("s", ["applied"]), [1]);
         run(&own, code);
         assert_eq!(server.number(key), 111, "{line}");
         desk.write(file, &copy);

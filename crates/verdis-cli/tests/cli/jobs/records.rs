@@ -67,7 +67,8 @@ fn a_file_with_ids_is_the_same_under_any_job_and_keeps_its_exit_code() {
     desk.run(&format!("{line} --job j {BRIEF}"), 1);
     expire(&server);
     for job in ["", "--job k"] {
-        desk.run(&format!("{line} {job}"), 1).says("1 confirmed, 0 unmet, 1 failed");
+        desk.run(&format!("{line} {job} --summary s"), 1);
+        assert_eq!(desk.counts("s", ["confirmed", "unmet", "failed"]), [1, 0, 1]);
     }
     assert_eq!(server.number("a"), 1);
 }
@@ -263,7 +264,8 @@ fn a_record_that_cannot_be_read_or_written_stops_the_run() {
         rig.settle(1);
 
         server.run("ACL SETUSER app ~* -hset");
-        desk.run(&format!("{line} --user app -a pw"), 4).says("1 not run");
+        desk.run(&format!("{line} --user app -a pw --summary s"), 4);
+        assert_eq!(desk.counts("s", ["not_run"]), [1]);
         assert_eq!(server.number("a"), 0);
         desk.run(&line, 0);
 

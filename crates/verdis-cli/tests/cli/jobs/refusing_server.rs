@@ -9,7 +9,8 @@ fn a_job_stops_at_a_server_that_turns_it_away_and_resumes() {
     desk.write("f", pushes(10));
     for (setting, code) in [("maxmemory", "OOM"), ("min-replicas-to-write", "NOREPLICAS")] {
         server.run(&format!("CONFIG SET {setting} 1"));
-        desk.run("run f --job j --retry-for 0", 4).says(code).says("0 failed, 0 unknown");
+        desk.run("run f --job j --retry-for 0 --summary s", 4).says(code);
+        assert_eq!(desk.counts("s", ["failed", "unknown"]), [0, 0]);
         server.run(&format!("CONFIG SET {setting} 0"));
     }
     desk.run("run f --job j", 0);

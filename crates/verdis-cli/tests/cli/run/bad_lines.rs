@@ -32,7 +32,8 @@ fn all_bad_lines_are_listed_and_the_rest_can_be_sent() {
             assert_eq!(desk.counts("s", ["confirmed", "skipped"]), [920, 3]);
         }
         assert_eq!(server.calls("incr"), 920);
-        desk.run("run f --lines 1-99,101-110", 0).says("109 confirmed");
+        desk.run("run f --lines 1-99,101-110 --summary s", 0);
+        assert_eq!(desk.counts("s", ["confirmed"]), [109]);
     }
 }
 
@@ -85,7 +86,8 @@ fn a_script_for_redis_cli_may_log_in_and_quit() {
     server.run("CONFIG SET requirepass hunter2");
     desk.write("f", "auth hunter2\nINCR n\nEXIT");
     for flags in ["", "--job a", "--job a", "--job b --once", "--job b --once --state lost.db"] {
-        desk.run(&format!("run f {flags}"), 0).says("1 confirmed");
+        desk.run(&format!("run f {flags} --summary s"), 0);
+        assert_eq!(desk.counts("s", ["confirmed"]), [1]);
     }
     desk.write("f", "AUTH hunter2\nGET n");
     assert_eq!(desk.run("run f --show-values", 0).stdout, "f:2: \"3\"\n");
