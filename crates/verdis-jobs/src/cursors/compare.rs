@@ -158,6 +158,7 @@ mod tests {
     use MissingReason::{Evicted, Expired, Lost, Unverifiable};
 
     use super::*;
+    use crate::journal::letters::{letters, rows};
 
     /// The journal afterwards, with `?` for lines that need a choice, and where the cursor is set to.
     fn compare(

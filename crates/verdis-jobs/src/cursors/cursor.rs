@@ -85,7 +85,8 @@ impl Counter {
             let ops = chunk.operations(&lines);
             let slot = slots.get(ops.start).copied().unwrap_or(0);
             let count = &mut self.counts[usize::from(slot)];
-            let before = std::mem::replace(count, *count + ops.len() as u64);
+            let before = *count;
+            *count += ops.len() as u64;
             Unit { slot, counts: before..*count, first_index: chunk.index_of(lines.start), lines }
         };
         Ok(chunk.units().map(unit).collect())

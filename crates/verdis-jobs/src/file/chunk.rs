@@ -141,10 +141,10 @@ impl Chunk {
             let bytes = arguments.clone().map(<[u8]>::len).sum();
             if own.len() == 1 {
                 make_room(batch, bytes, arguments.len(), own[0].number)?;
-                return Ok(label.into_iter().fold(batch.push_arguments(arguments), Queued::label));
+                return Ok(with_label(batch.push_arguments(arguments), label));
             }
             make_room(&mut group, bytes, arguments.len(), own[0].number)?;
-            label.into_iter().fold(group.push_arguments(arguments), Queued::label);
+            with_label(group.push_arguments(arguments), label);
         }
         make_room(batch, group.encoded_len(), 0, own[0].number)?;
         Ok(batch.push_group(group))
@@ -169,6 +169,10 @@ impl Chunk {
         };
         self.lines.iter().find(is_it).map(|line| line.number)
     }
+}
+
+fn with_label<'a>(queued: Queued<'a>, label: Option<&str>) -> Queued<'a> {
+    if let Some(label) = label { queued.label(label) } else { queued }
 }
 
 /// Makes room for a command of `count` arguments and `bytes`, once the batch is large. Growing by doubling

@@ -27,7 +27,7 @@ pub struct RunJob<'a> {
     pub(crate) uncorrected: Option<Spec>,
     /// Whether the journal had lines as sent when this run began.
     pub(crate) has_sent: bool,
-    /// If processes with other journals may have sent lines: what to say of those that nothing settles.
+    /// Set if a process with another journal may have sent lines. It is the message for those that stay unknown.
     pub(crate) others: Option<String>,
     /// What the server's record says against sending.
     pub(crate) earlier_run: Option<EarlierRun>,

@@ -96,6 +96,11 @@ impl Spec {
         }
     }
 
+    /// `None` for a job that an earlier release ran at most once.
+    pub(crate) fn receipt_prefix(&self) -> Option<&String> {
+        self.prefix.as_ref().or(self.once.as_ref())
+    }
+
     pub(crate) fn cursor_name(&self, job: &str) -> String {
         self.cursors.clone().unwrap_or_else(|| self.old_cursor_name(job))
     }
@@ -157,7 +162,7 @@ impl Spec {
         if !self.target.is_same(&new.target) {
             return Some(format!("another target, {}", self.target));
         }
-        let prefix = self.prefix.as_ref().or(self.once.as_ref())?;
+        let prefix = self.receipt_prefix()?;
         (Some(prefix) != new.prefix.as_ref()).then(|| format!("--receipt-prefix {prefix}"))
     }
 }

@@ -193,7 +193,7 @@ impl Run {
 }
 
 impl Row {
-    /// A line of a file that only the record knows. That has no verdicts, unless all were confirmed.
+    /// The record keeps only totals, so a line's verdict is known only if all were confirmed.
     fn recorded(is_confirmed: bool) -> Self {
         if is_confirmed {
             return Self { duplicate: true, ..Self::new(verdis::Verdict::Confirmed, 0, None) };

@@ -41,7 +41,7 @@ impl Run {
         };
         let name = |(lines, id): &Identified| {
             let key = keys.get(chunk.operations(lines)).into_iter().flatten().flatten().next();
-            key.into_iter().fold(ReceiptId::new(id), ReceiptId::for_key)
+            key.map_or_else(|| ReceiptId::new(id), |key| ReceiptId::new(id).for_key(key))
         };
         Ok(self.client.receipts(units.iter().map(name)).await?)
     }

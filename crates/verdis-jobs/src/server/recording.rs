@@ -92,7 +92,7 @@ impl Run {
     }
 
     /// Call it once it is known that the server holds the lines. A record of an earlier finish stays,
-    /// unless this run `has_changed` the result. False if there is no such record now.
+    /// unless this run `has_changed` the result. False if the finish could not be recorded.
     ///
     /// The only error is that the data has been flushed.
     pub(crate) async fn record_finish(

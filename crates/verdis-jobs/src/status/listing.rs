@@ -27,33 +27,32 @@ pub async fn find_lost(
         let job = State::peek(state_file, name, JobKind::Run)?;
         if let Some(spec) = job.spec::<Spec>()? {
             let progress = Progress::load(&job, spec.once.is_some())?;
-            let server = (spec.target.to_string(), spec.prefix.clone().or(spec.once.clone()));
+            let server = (spec.target.to_string(), spec.receipt_prefix().cloned());
             servers.entry(server).or_default().push((name, spec, progress));
         }
     }
-    let ask =
-        async |((_, prefix), jobs): ((String, Option<String>), Vec<(&str, Spec, Progress)>)| {
-            let mut answers = Vec::new();
-            let receipts = prefix.into_iter().fold(Receipts::new(), Receipts::prefix);
-            let connect =
-                async { Ok(reach(&jobs[0].1.target)?.receipts(receipts).connect().await?) };
-            let mut client = in_time(connect).await;
-            for (name, spec, progress) in &jobs {
-                let answer = match &client {
-                    Ok(client) => {
-                        in_time(async { Ok(is_lost(client, name, spec, progress).await) }).await
-                    }
-                    Err(error) => Err(error.clone()),
-                };
-                // A server that is silent must not hold the list up for each of its jobs.
-                if let Err(error) = &answer {
-                    client = Err(error.clone());
+    let ask = async |jobs: Vec<(&str, Spec, Progress)>| {
+        let prefix = jobs[0].1.receipt_prefix();
+        let mut answers = Vec::new();
+        let receipts = prefix.map_or_else(Receipts::new, |prefix| Receipts::new().prefix(prefix));
+        let connect = async { Ok(reach(&jobs[0].1.target)?.receipts(receipts).connect().await?) };
+        let mut client = in_time(connect).await;
+        for (name, spec, progress) in &jobs {
+            let answer = match &client {
+                Ok(client) => {
+                    in_time(async { Ok(is_lost(client, name, spec, progress).await) }).await
                 }
-                answers.push(((*name).to_owned(), answer.flatten()));
+                Err(error) => Err(error.clone()),
+            };
+            // A server that is silent must not hold the list up for each of its jobs.
+            if let Err(error) = &answer {
+                client = Err(error.clone());
             }
-            answers
-        };
-    let answers = futures_util::future::join_all(servers.into_iter().map(ask)).await;
+            answers.push(((*name).to_owned(), answer.flatten()));
+        }
+        answers
+    };
+    let answers = futures_util::future::join_all(servers.into_values().map(ask)).await;
     Ok(answers.into_iter().flatten().collect())
 }
 
