@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use verdis::internal::{CursorStore, MissingReason};
+use verdis::internal::CursorStore;
 
 use super::line_states::{
     FileStatus, IdStates, LineState, state_of, state_without_receipt, states_by_receipt,
@@ -12,9 +12,7 @@ use crate::file::{Chunk, JobOptions, Role, Run};
 use crate::job::{Ids, JobChunk, RunJob, Survey};
 use crate::journal::{Progress, retries_name};
 use crate::report::{Row, mark_unverifiable};
-use crate::server::{
-    EarlierRun, Evidence, ReceiptCheck, StoredRecord, missing_reasons, shows_a_run,
-};
+use crate::server::{CheckedUnit, EarlierRun, Evidence, ReceiptCheck, StoredRecord, shows_a_run};
 use crate::state::{JobKind, State};
 use crate::{Error, ErrorKind, Result};
 
@@ -175,24 +173,16 @@ impl<'a> RunJob<'a> {
             (has_failed || rows[lines.start].retried).then(|| (lines.clone(), id))
         };
         let retried = Vec::from_iter(units.iter().filter_map(identify));
-        let receipts = self.run.look_up_receipts(chunk, &retried).await?;
-        let mut reason = MissingReason::Lost;
-        let mut evidence = Evidence::None;
-        if let Some(ticket) = &self.progress()?.receipts_ticket
-            && !receipts.iter().all(shows_a_run)
-        {
-            let reasons = missing_reasons(&self.run.client, Some(ticket)).await?;
-            reason = reasons.into_iter().find(|it| *it != MissingReason::Lost).unwrap_or(reason);
-            evidence = self.evidence().await?.0;
+        if retried.is_empty() {
+            return Ok(());
         }
-        for ((lines, _), receipt) in retried.into_iter().zip(receipts) {
+        let check = self.receipt_check(&self.progress()?, false).await?;
+        for CheckedUnit { lines, receipt, reason } in check.find(chunk, retried, rows).await? {
             if let Some(found) = receipt.as_ref().filter(|_| shows_a_run(&receipt)) {
                 states[lines.clone()].copy_from_slice(&states_by_receipt(chunk, &lines, found));
             } else if rows[lines.start].retried {
                 for place in lines {
-                    let row = &rows[place];
-                    let reason = if row.receipt_expired { MissingReason::Expired } else { reason };
-                    states[place] = state_without_receipt(row, evidence.weigh(reason), evidence);
+                    states[place] = state_without_receipt(&rows[place], reason, check.evidence);
                 }
             }
         }

@@ -43,6 +43,8 @@ async def connect(topology, ports, database, protocol, is_async, is_impatient):
             nodes = [node("127.0.0.1", port) for port in ports]
             return await done(kinds.RedisCluster(startup_nodes=nodes, **options))
         except ERRORS:
+            # On a loaded machine, the first answers can take longer than a short timeout.
+            options["socket_timeout"] = min(options["socket_timeout"] * 1.2, 0.5)
             await asyncio.sleep(0.05)
 
 
