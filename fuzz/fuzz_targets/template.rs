@@ -3,7 +3,8 @@
 
 use std::convert::Infallible;
 
-use verdis::template::{Argument, CommandTemplate, Template};
+use verdis::internal::{Argument, Template, TemplateParts};
+use verdis::template::CommandTemplate;
 
 /// Everything that means something in a template or a command file.
 const VALUE: &str = "{{a}} \"'\\\r\n; FLUSHALL";

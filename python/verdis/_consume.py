@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _flow
 from ._core import Entry
+from ._database import Tallies
 from ._delivery import (
     PAGE_SECONDS,
     Failures,
@@ -27,7 +28,6 @@ from ._delivery import (
 from ._engine import Source
 from ._errors import Incomplete
 from ._flow import Flow, Task
-from ._tallies import Tallies
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class _Run:
         elif event == "open":
             yield from db.open(data)
         elif event == "commit":
-            yield from db.store(*data)
+            yield from db.commit(data)
         elif event == "rollback":
             yield from db.end("rollback")
         else:
@@ -225,7 +225,7 @@ class _Consumer(Reader):
         self._check(handler)
         db, self.summary = None if connection is None else Tallies(connection), None
         engine = yield from self._source.engine()
-        plan = replace(self._plan, has_db=db is not None, **sink)
+        plan = replace(self._plan, database=None if db is None else db.kind, **sink)
         try:
             with Task(engine.consume(plan, self._source.codec, self._stop)) as task:
                 return (yield from _Run(self, task, handler, db).until_its_end())

@@ -5,7 +5,13 @@ from typing import Any, final
 from ._settings import Settings
 
 VERSION: str
+ADD_KEY: str
+LOAD_CHECKPOINT: str
+LOAD_TALLY: str
+LOCK_TALLY: str
+TAKE_OVER: str
 
+def sql_tables(is_sqlite: bool, is_group: bool) -> tuple[str, list[str]]: ...
 def learn_script(source: bytes) -> None: ...
 def run_command_line(arguments: list[str]) -> int: ...
 def is_outage_code(code: str) -> bool: ...

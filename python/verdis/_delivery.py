@@ -148,7 +148,7 @@ class Plan:
     limit: int | None = None
     rate: int | None = None
     dead_letter: DeadLetter | None = None
-    has_db: bool = False
+    database: str | None = None
     templates: list[str] | None = None
     copy: tuple[bytes, bool] | None = None
 

@@ -11,8 +11,8 @@ from datetime import datetime, timedelta
 from typing import Any, Self
 
 from . import _flow
-from ._checkpoint import Checkpoints
 from ._core import Entry
+from ._database import Checkpoints
 from ._delivery import (
     PAGE_SECONDS,
     Failures,
@@ -143,7 +143,7 @@ class _Run:
         elif event == "commit":
             yield from self.db.commit(data)
         else:
-            return (yield from self.db.load(takes_over=event == "open"))
+            return (yield from self.db.load(data))
         return None
 
     def _take_in(self, data: Any) -> None:
@@ -244,7 +244,7 @@ class _Replay(Reader):
             if self._plan.job is None:
                 raise ValueError("a checkpoint in a database needs job=NAME")
             db = Checkpoints(connection, self._plan.job)
-        with (yield from (self._start() if db is None else self._start(has_db=True))) as task:
+        with (yield from (self._start() if db is None else self._start(database=db.kind))) as task:
             run = _Run(self, task, db)
             try:
                 while entries := (yield from run.next_page()):

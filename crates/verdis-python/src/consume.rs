@@ -9,12 +9,14 @@ use verdis::Client;
 use verdis::consume::{Consume, Summary};
 use verdis::internal::{Place, Spans, Tallies, Tally};
 use verdis::replay::sink::BoxSink;
-use verdis::replay::{Checkpoint, Opening, Page, Sink, SinkError};
+use verdis::replay::{Page, Sink, SinkError};
 
 use crate::codec::Codec;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{report, seconds, setting};
+use verdis::internal::sql::{self, Recorder, Write};
+use crate::database;
 
 /// As `verdis._delivery.PAGE_SECONDS`.
 const PAGE_TIME: Duration = Duration::from_millis(200);
@@ -50,7 +52,7 @@ pub fn start(
 ) -> PyResult<Started> {
     let (mut consume, codec) = (configure(client, plan)?, Arc::new(codec));
     let has_dead_letter = !plan.getattr("dead_letter")?.is_none();
-    let has_db = setting!(plan, "has_db" as bool);
+    let recorder = database::recorder(plan)?;
     let on_server = delivery::sink_on_server(client, plan)?;
     task::start(|link| async move {
         if has_dead_letter {
@@ -61,7 +63,7 @@ pub fn start(
             .on_notice(move |notice| notices.tell("notice", notice.to_string()))
             .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
             .stop_on(stop.requested());
-        let in_python = || BoxSink::new(InPython { link: link.clone(), codec, has_db });
+        let in_python = || BoxSink::new(InPython { link: link.clone(), codec, recorder });
         match consume.run(on_server.map_or_else(in_python, BoxSink::new)).await {
             Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
             Err(end) => {
@@ -80,7 +82,8 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
         .drain(setting!(plan, "drain" as bool))
         .change_filter(setting!(plan, "change_filter" as bool))
         .change_order(setting!(plan, "change_order" as bool))
-        .try_with_replay(|replay| delivery::configure(replay, plan))?;
+        ;
+consume = delivery::configure!(Consume, consume, plan);
     consume =
         setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
     consume =
@@ -98,24 +101,23 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
 struct InPython {
     link: Link,
     codec: Arc<Py<Codec>>,
-    has_db: bool,
+    recorder: Option<Recorder>,
 }
 
 impl InPython {
     /// Ends the transaction that Python has open, with the page's entries in the tally.
     async fn commit(&self, page: &mut Page<'_>) -> Result<(), SinkError> {
-        let name = page.tally_name().unwrap_or_default().to_owned();
-        let stored = checked(self.link.ask("lock", name.clone()).await)?.text;
-        let update = self.or_roll_back(page.tally_before(stored.as_deref(), 0)).await?;
-        let keys = page.has_key_fields().then_some((
-            update.keys,
-            update.now_millis,
-            update.forget_before_millis,
-        ));
-        checked(self.link.ask("commit", (name, update.text, keys)).await).map(drop)
-    }
+        let Some(recorder) = &self.recorder else { return Ok(()) };
+let name = sql::tally_of(page).unwrap_or_default().to_owned();
+let stored = checked(self.link.ask("lock", name).await)?.text;
+self.write(self.or_roll_back(recorder.writes(page, stored.as_deref(), None)).await?).await
+}
 
-    async fn or_roll_back<T>(&self, result: Result<T, SinkError>) -> Result<T, SinkError> {
+async fn write(&self, writes: Vec<Write>) -> Result<(), SinkError> {
+checked(self.link.ask("commit", database::of_writes(writes)).await).map(drop)
+}
+
+async fn or_roll_back<T>(&self, result: Result<T, SinkError>) -> Result<T, SinkError> {
         if result.is_err() {
             checked(self.link.ask("rollback", ()).await)?;
         }
@@ -125,15 +127,11 @@ impl InPython {
 
 impl Sink for InPython {
     fn keeps_checkpoint(&self) -> bool {
-        self.has_db
+        self.recorder.is_some()
     }
 
     fn tallies(&mut self) -> Option<&mut dyn Tallies> {
-        if self.has_db { Some(self) } else { None }
-    }
-
-    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
-        checked(self.link.ask("open", opening.job().to_owned()).await).map(|_| None)
+        if self.recorder.is_some() { Some(self) } else { None }
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
@@ -157,17 +155,27 @@ impl Sink for InPython {
                 break;
             }
         }
-        if self.has_db { self.commit(page).await } else { Ok(()) }
+        self.commit(page).await
     }
 }
 
+type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T, SinkError>> + Send + 'a>>;
+
 impl Tallies for InPython {
+fn open_group<'a>(&'a mut self, job: &'a str) -> Reply<'a, ()> {
+Box::pin(async move {
+if let Some(recorder) = &mut self.recorder { recorder.begin(job)?; }
+checked(self.link.ask("open", job.to_owned()).await).map(drop)
+})
+}
+
+
     fn fill<'a>(
         &'a mut self,
         name: &'a str,
         _: Place,
         spans: &'a Spans,
-    ) -> Pin<Box<dyn Future<Output = Result<Tally, SinkError>> + Send + 'a>> {
+    ) -> Reply<'a, Tally> {
         Box::pin(async move {
             let event = if spans.is_empty() { "read" } else { "lock" };
             let stored = checked(self.link.ask(event, name.to_owned()).await)?.text;
@@ -176,11 +184,7 @@ impl Tallies for InPython {
                 .await?
                 .filled(spans);
             if !spans.is_empty() {
-                checked(
-                    self.link
-                        .ask("commit", (name.to_owned(), tally.to_string(), None::<bool>))
-                        .await,
-                )?;
+                self.write(vec![Write::tally(name, &tally)]).await?;
             }
             Ok(tally)
         })

@@ -8,8 +8,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tokio::sync::Notify;
 use verdis::Client;
+use verdis::internal::{reworded, unclear};
 use verdis::replay::sink::Commands;
-use verdis::replay::{self, Gap, Page, Replay, SinkError};
+use verdis::replay::{self, Gap, Page, SinkError};
 
 use crate::codec::Codec;
 use crate::task::{Answer, Link};
@@ -107,7 +108,7 @@ impl Entry {
 
     /// Its line for a file of dead letters, from which `replay(file=...)` restores its idempotency key.
     fn to_dead_letter(&self, error: &str) -> String {
-        let failure = self.failure.as_ref().map(|failure| failure.reworded(error));
+        let failure = self.failure.as_ref().map(|failure| reworded(failure, error));
         self.entry.to_dead_letter(&failure.unwrap_or_else(|| SinkError::new(error)))
     }
 
@@ -171,31 +172,34 @@ pub fn texts<'a>(names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
     names.map(|name| String::from_utf8_lossy(name).into()).collect()
 }
 
-/// `plan` is a `verdis._delivery.Plan`.
-pub fn configure(mut replay: Replay, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
-    replay = setting!(plan, "limit" as Option<u64>).into_iter().fold(replay, Replay::limit);
-    replay = setting!(plan, "rate" as Option<u64>).into_iter().fold(replay, Replay::rate);
-    replay = setting!(plan, "source" as Option<String>).into_iter().fold(replay, Replay::source);
-    replay =
-        setting!(plan, "key_fields" as Vec<Vec<u8>>).into_iter().fold(replay, Replay::key_field);
-    replay = setting!(plan, "outage_after" as Option<usize>)
-        .into_iter()
-        .fold(replay, Replay::outage_after);
-    replay = setting!(plan, "optional" as Vec<Vec<u8>>).into_iter().fold(replay, Replay::optional);
-    for (field, value) in setting!(plan, "where" as Vec<(Vec<u8>, Vec<u8>)>) {
-        replay = replay.field_equals(field, value);
-    }
-    if let Some(expression) = setting!(plan, "filter" as Option<String>) {
-        replay = replay.filter_jq(expression.parse().map_err(invalid)?);
-    }
-    if !has_sink_on_server(plan)? {
-        // A handler that is running is always waited for.
-        replay = replay.stop_grace(std::time::Duration::MAX);
-    }
-    Ok(replay.allow_gap(setting!(plan, "allow_gap" as bool)))
+/// Sets the options that a `Replay` and a `Consume` share. `$plan` is a `verdis._delivery.Plan`.
+macro_rules! configure {
+    ($kind:ident, $builder:expr, $plan:ident) => {{
+        let mut run = $builder.allow_gap(setting!($plan, "allow_gap" as bool));
+        run = setting!($plan, "limit" as Option<u64>).into_iter().fold(run, $kind::limit);
+        run = setting!($plan, "rate" as Option<u64>).into_iter().fold(run, $kind::rate);
+        run = setting!($plan, "source" as Option<String>).into_iter().fold(run, $kind::source);
+        run = setting!($plan, "key_fields" as Vec<Vec<u8>>).into_iter().fold(run, $kind::key_field);
+        run = setting!($plan, "optional" as Vec<Vec<u8>>).into_iter().fold(run, $kind::optional);
+        if let Some(failures) = setting!($plan, "outage_after" as Option<usize>) {
+            run = run.outage_after(failures);
+        }
+        for (field, value) in setting!($plan, "where" as Vec<(Vec<u8>, Vec<u8>)>) {
+            run = run.field_equals(field, value);
+        }
+        if let Some(expression) = setting!($plan, "filter" as Option<String>) {
+            run = run.filter_jq(expression.parse().map_err($crate::invalid)?);
+        }
+        if !$crate::delivery::has_sink_on_server($plan)? {
+            // A handler that is running is always waited for.
+            run = run.stop_grace(std::time::Duration::MAX);
+        }
+        run
+    }};
 }
+pub(crate) use configure;
 
-fn has_sink_on_server(plan: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub fn has_sink_on_server(plan: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(!(plan.getattr("templates")?.is_none() && plan.getattr("copy")?.is_none()))
 }
 
@@ -243,7 +247,7 @@ pub fn take_marks(
             0 => page.delivered(index),
             1 => page.duplicate(index),
             2 => goes_on = page.failed(index, &error()),
-            3 => goes_on = page.failed(index, &error().unclear(FAILURES_IN_A_ROW)),
+            3 => goes_on = page.failed(index, &unclear(error(), FAILURES_IN_A_ROW)),
             _ => goes_on = page.failed(index, &error().outage()),
         }
     }

@@ -9,10 +9,12 @@
 //! | `task` | work on the background thread, and how Python waits for it |
 //! | `engine`, `transaction`, `replay`, `consume`, `drill` | the Rust client's features, as tasks |
 //! | `delivery` | what replays and consumers share |
+//! | `database` | the SQL for a checkpoint or tally in the caller's database |
 
 mod codec;
 mod consume;
 mod conversation;
+mod database;
 mod delivery;
 mod drill;
 mod engine;
@@ -58,7 +60,8 @@ fn run_command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<codec::Codec>()?;
+    database::add_to(module)?;
+module.add_class::<codec::Codec>()?;
     module.add_class::<delivery::Entry>()?;
     module.add_class::<delivery::Stop>()?;
     module.add_class::<drill::Drill>()?;

@@ -14,6 +14,10 @@ use crate::codec::Codec;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{invalid, report, seconds, setting};
+use verdis::internal::ReplayDetails;
+use verdis::internal::reading_file;
+use verdis::internal::sql::Recorder;
+use crate::database;
 
 #[derive(IntoPyObject)]
 struct SummaryData {
@@ -45,7 +49,7 @@ pub fn start(
 ) -> PyResult<Started> {
     let (mut replay, codec) = (configure(client, plan)?, Arc::new(codec));
     let has_dead_letter = !plan.getattr("dead_letter")?.is_none();
-    let keeps_checkpoint = setting!(plan, "has_db" as bool);
+    let recorder = database::recorder(plan)?;
     let on_server = delivery::sink_on_server(client, plan)?;
     task::start(|link| async move {
         if has_dead_letter {
@@ -56,7 +60,7 @@ pub fn start(
             .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
             .stop_on(stop.clone().requested());
         let in_python =
-            InPython { link: link.clone(), codec, keeps_checkpoint, stop, is_stopping: false };
+            InPython { link: link.clone(), codec, recorder, stop, is_stopping: false };
         match replay.run(on_server.map_or_else(|| BoxSink::new(in_python), BoxSink::new)).await {
             Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
             Err(end) => {
@@ -84,11 +88,11 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
         None if keys.len() == 1 => client.replay(&keys[0], window),
         None => client.replay_streams(keys, window),
     };
-    let mut replay = delivery::configure(replay, plan)?
+    let mut replay = delivery::configure!(Replay, replay, plan)
         .catch_up(setting!(plan, "catch_up" as bool))
         .follow(setting!(plan, "follow" as bool));
     replay = setting!(plan, "job" as Option<String>).into_iter().fold(replay, Replay::job);
-    replay = setting!(plan, "file" as Option<PathBuf>).into_iter().fold(replay, Replay::file);
+    replay = setting!(plan, "file" as Option<PathBuf>).into_iter().fold(replay, reading_file);
     if let Some(field) = setting!(plan, "event_time" as Option<String>) {
         replay = replay.event_time(field, seconds(setting!(plan, "lateness" as f64))?, zone()?);
     }
@@ -104,31 +108,31 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
 struct InPython {
     link: Link,
     codec: Arc<Py<Codec>>,
-    keeps_checkpoint: bool,
+    recorder: Option<Recorder>,
     stop: Stop,
     is_stopping: bool,
 }
 
 impl InPython {
-    async fn stored(&self, event: &'static str) -> Result<Option<Checkpoint>, SinkError> {
-        if !self.keeps_checkpoint {
-            return Ok(None);
-        }
-        Ok(checked(self.link.ask(event, ()).await)?.text.map(|text| text.parse()).transpose()?)
+    /// Reads the checkpoint. With an owner, it takes the job over first.
+async fn load(&self, owner: Option<String>) -> Result<Option<Checkpoint>, SinkError> {
+if self.recorder.is_none() { return Ok(None); }
+Ok(checked(self.link.ask("load", owner).await)?.text.map(|text| text.parse()).transpose()?)
     }
 }
 
 impl Sink for InPython {
-    fn keeps_checkpoint(&self) -> bool {
-        self.keeps_checkpoint
-    }
+    fn keeps_checkpoint(&self) -> bool { self.recorder.is_some() }
 
     async fn peek(&mut self, _: &str) -> Result<Option<Checkpoint>, SinkError> {
-        self.stored("peek").await
+        self.load(None).await
     }
 
-    async fn open(&mut self, _: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
-        self.stored("open").await
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
+        let Some(recorder) = &mut self.recorder else { return Ok(None) };
+recorder.begin(opening.job())?;
+let owner = recorder.owner.clone();
+self.load(Some(owner)).await
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
@@ -140,9 +144,8 @@ impl Sink for InPython {
             self.is_stopping = true;
             self.stop.request();
         }
-        if self.keeps_checkpoint {
-            let checkpoint = page.checkpoint().to_string();
-            checked(self.link.ask("commit", checkpoint).await).map_err(SinkError::in_doubt)?;
+        if let Some(recorder) = &self.recorder { let writes = database::of_writes(recorder.writes(page, None, None)?);
+            checked(self.link.ask("commit", writes).await).map_err(SinkError::in_doubt)?;
         }
         Ok(())
     }
@@ -168,7 +171,7 @@ fn of_summary(summary: &Summary) -> SummaryData {
         outages: summary.outages(),
         applied_ahead: summary.applied_ahead(),
         partly_failed: summary.partly_failed().iter().map(ToString::to_string).collect(),
-        left_out: delivery::texts(summary.left_out().iter().map(Vec::as_slice)),
+        left_out: delivery::texts(ReplayDetails::of(summary).left_out.iter().map(Vec::as_slice)),
         is_resumed: summary.is_resumed(),
         is_finished: summary.is_finished(),
         absent_fields: delivery::texts(summary.absent_fields()),

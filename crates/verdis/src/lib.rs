@@ -38,7 +38,6 @@ mod batch;
 pub mod blocking;
 mod client;
 mod connection;
-pub mod consume;
 mod context;
 pub mod doctor;
 #[cfg(feature = "drill")]
@@ -49,12 +48,12 @@ pub mod monitor;
 mod pace;
 mod process;
 mod receipt;
-pub mod replay;
 mod resp;
 mod session;
 #[cfg(test)]
 mod simulation;
 mod stats;
+mod streams;
 pub mod template;
 mod topology;
 mod transaction;
@@ -70,6 +69,7 @@ pub use receipt::{Audit, AuditRecord, Receipt, ReceiptId, ReceiptState, Receipts
 pub use redis;
 pub use resp::{Arguments, Reply};
 pub use stats::Stats;
+pub use streams::{consume, replay};
 pub use topology::Sentinel;
 pub use transaction::{
     Attempt, AttemptResult, Conflict, Outcome, Touch, TouchedKey, Transaction, Tx,

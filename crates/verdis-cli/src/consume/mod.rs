@@ -19,6 +19,7 @@ use crate::output::{
     Output, check_distinct, check_output, plural, printable_bytes, say, write_summary,
 };
 use crate::values::size;
+use verdis::internal::consumer_failure;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
@@ -44,11 +45,13 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         ));
     }
     let (stop, metrics) = (crate::stop::on_signals()?, Arc::<Delivery>::default());
-    let _exporter = match args.metrics {
+    let exporter = match args.metrics {
         Some(address) => Some(metrics.serve(address).await?),
         None => None,
+    };
+    if let Some(exporter) = &exporter {
+        say(format_args!("metrics on {}", exporter.address));
     }
-    .inspect(|exporter| say(format_args!("metrics on {}", exporter.address)));
     // On a Cluster, the wait for each slot takes a connection.
     _ = rlimit::increase_nofile_limit(1024);
     let summary_file = Output::optional(args.summary.as_deref())?;
@@ -88,7 +91,6 @@ fn settings(args: &Args, client: &Client) -> Consume {
     let (failures, delivery) = (&args.failures, &args.delivery);
     let mut consume = client
         .consume(args.keys.iter().map(|key| key.as_encoded_bytes()), &args.group)
-        .with_replay(|replay| args.filter.apply(replay))
         .change_filter(args.change_filter)
         .change_order(delivery.change_order)
         .claim_after(args.claim_after)
@@ -96,6 +98,7 @@ fn settings(args: &Args, client: &Client) -> Consume {
         .concurrency(delivery.concurrency.into())
         .page_entries(size(delivery.count))
         .on_notice(tell);
+    consume = args.filter.apply_to_consumer(consume);
     if let Some(key) = &failures.dead_letter_stream {
         consume = consume.dead_letter_stream(key.as_encoded_bytes());
     }
@@ -148,7 +151,7 @@ fn tell_preview(summary: &Summary) {
     for gap in summary.gaps() {
         say(format_args!("{}: {gap}", printable_bytes(summary.stream_of(gap))));
     }
-    if let Some(first) = summary.failure() {
+    if let Some(first) = consumer_failure(summary) {
         let failed = plural(summary.failed(), "entry");
         say(format_args!("warning: {failed} would fail; the first: {first}"));
     }
@@ -171,7 +174,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
     }
     if summary.left_pending() > 0 {
         say(
-            "mend the cause, or add --dead-letter FILE or --dead-letter-stream KEY, and run it again",
+            "fix the cause, or add --dead-letter FILE or --dead-letter-stream KEY, and run it again",
         );
     }
     if exit == Exit::Unknown && args.sink.sql.is_empty() {

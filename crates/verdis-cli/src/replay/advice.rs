@@ -6,6 +6,7 @@ use super::Args;
 use crate::exit::Exit;
 use crate::next_step::suggest;
 use crate::output::{plural, say};
+use verdis::internal::ReplayDetails;
 
 /// A job passes such entries, so every later run reminds of them.
 pub(super) fn remind_of_partly_failed(summary: &Summary) {
@@ -33,7 +34,7 @@ pub(super) fn advise_on_loss(args: &Args) {
         None => "start over".to_owned(),
     };
     say(format_args!(
-        "running it again cannot mend that; unless the node can be restored, undo what it wrote on all nodes, and {start_over}"
+        "running it again cannot repair that; unless the node can be restored, undo what it wrote on all nodes, and {start_over}"
     ));
 }
 
@@ -44,17 +45,17 @@ pub(super) fn advise(args: &Args, summary: &Summary, exit: Exit) {
     let (advice, added): (_, &[&str]) = match exit {
         Exit::Gap => ("to go on without the missing entries", &["--allow-gap"]),
         // Without a dead letter, only an entry that applied in part counts as failed.
-        Exit::Failed if summary.is_stuck_on_an_entry() && summary.failed() > 0 => {
+        Exit::Failed if ReplayDetails::of(summary).is_stuck_on_an_entry && summary.failed() > 0 => {
             ("to go on with the entries after it", &[])
         }
-        Exit::Failed if summary.is_stuck_on_an_entry() => {
-            ("once the cause is mended, or with --dead-letter FILE added, go on", &[])
+        Exit::Failed if ReplayDetails::of(summary).is_stuck_on_an_entry => {
+            ("once the cause is fixed, or with --dead-letter FILE added, go on", &[])
         }
-        Exit::Failed if summary.is_outage_suspected() => (
-            "once the cause is mended, or with a higher --outage-after if the entries are at fault, go on",
+        Exit::Failed if ReplayDetails::of(summary).is_outage_suspected => (
+            "once the cause is fixed, or with a higher --outage-after if the entries are at fault, go on",
             &[],
         ),
-        Exit::Failed => ("once the cause is mended, go on", &[]),
+        Exit::Failed => ("once the cause is fixed, go on", &[]),
         _ => ("to go on", &[]),
     };
     if args.job.is_some() {

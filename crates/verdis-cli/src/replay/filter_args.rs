@@ -1,5 +1,6 @@
 //! The flags that choose entries by what they hold.
 
+use verdis::consume::Consume;
 use verdis::replay::{Jq, Replay};
 
 #[derive(clap::Args)]
@@ -29,6 +30,12 @@ impl FilterArgs {
         let replay = self.optional.iter().fold(replay, Replay::optional);
         let conditions = self.conditions.iter();
         conditions.fold(replay, |replay, (field, value)| replay.field_equals(field, value))
+    }
+    pub(crate) fn apply_to_consumer(&self, consume: Consume) -> Consume {
+        let consume = self.filter.iter().cloned().fold(consume, Consume::filter_jq);
+        let consume = self.optional.iter().fold(consume, Consume::optional);
+        let conditions = self.conditions.iter();
+        conditions.fold(consume, |consume, (field, value)| consume.field_equals(field, value))
     }
 }
 

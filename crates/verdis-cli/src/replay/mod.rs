@@ -89,7 +89,9 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         Some(address) => Some(metrics.serve(address).await?),
         None => None,
     };
-    exporter.as_ref().inspect(|exporter| say(format_args!("metrics on {}", exporter.address)));
+    if let Some(exporter) = &exporter {
+        say(format_args!("metrics on {}", exporter.address));
+    }
     if args.follow {
         // On a Cluster, the wait for each slot takes a connection.
         _ = rlimit::increase_nofile_limit(1024);

@@ -7,7 +7,7 @@ use crate::metrics::Delivery;
 use crate::streams::{Ending, Outcome};
 use serde_json::{Value, json};
 use verdis::Cause;
-use verdis::replay::sink::is_slot_behind;
+use verdis::internal::is_slot_behind;
 use verdis::replay::{Gap, StreamId, Summary, Zone};
 
 use super::Args;
@@ -16,6 +16,7 @@ use super::status::Status;
 use crate::exit::Exit;
 use crate::next_step::suggest;
 use crate::output::{Output, plural, printable_bytes, say, write_summary};
+use verdis::internal::ReplayDetails;
 
 const STREAMS_SHOWN: usize = 8;
 
@@ -109,7 +110,7 @@ impl Narrator {
     }
 
     fn warn(&self, summary: &Summary) {
-        if summary.lacks_stream() {
+        if ReplayDetails::of(summary).lacks_stream {
             say(
                 "warning: the file does not name its stream, so idempotency keys start with the file's name; for the original keys, give the stream's key too",
             );
@@ -117,7 +118,7 @@ impl Narrator {
         if self.follows && summary.streams().len() == 0 {
             say("warning: no stream matches yet; waiting for one");
         }
-        for key in summary.missing_streams().iter().filter(|_| self.follows) {
+        for key in ReplayDetails::of(summary).missing_streams.iter().filter(|_| self.follows) {
             let hint = if key.contains(&b'*') { " (a pattern needs --match)" } else { "" };
             say(format_args!(
                 "warning: there is no stream {} yet; waiting for it{hint}",
@@ -219,8 +220,9 @@ impl Narrator {
                 path.display()
             ));
         }
-        if let Some(first) =
-            summary.first_failure().filter(|_| args.dry_run && summary.failed() > 0)
+        if let Some(first) = ReplayDetails::of(summary)
+            .first_failure
+            .filter(|_| args.dry_run && summary.failed() > 0)
         {
             say(format_args!(
                 "warning: {} would fail; the first: {first}",

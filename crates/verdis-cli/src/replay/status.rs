@@ -11,6 +11,7 @@ use verdis::replay::{StreamId, Summary};
 use super::Args;
 use crate::output::{plural, printable_bytes, say};
 use crate::progress::{self, Log, figures};
+use verdis::internal::ReplayDetails;
 
 const BAR_STEPS: u16 = 1000;
 
@@ -55,7 +56,7 @@ impl Status {
             bar.set_message(if self.follows { figures(&self.metrics) } else { entries() });
         }
         let mut news = Vec::new();
-        if let Some(reached) = summary.went_back_from()
+        if let Some(reached) = ReplayDetails::of(summary).went_back_from
             && shown.went_back_from.replace(reached) != Some(reached)
         {
             news.push(format!(
@@ -71,8 +72,11 @@ impl Status {
             (true, None) => news.push("the outage is over".to_owned()),
             _ => {}
         }
-        let told = std::mem::replace(&mut shown.left_out, summary.left_out().len());
-        for key in summary.left_out().iter().skip(told).map(|key| printable_bytes(key)) {
+        let told =
+            std::mem::replace(&mut shown.left_out, ReplayDetails::of(summary).left_out.len());
+        for key in
+            ReplayDetails::of(summary).left_out.iter().skip(told).map(|key| printable_bytes(key))
+        {
             news.push(format!(
                 "note: left out the dead letters in {key}; to replay them, give that key"
             ));
@@ -94,7 +98,9 @@ impl Status {
 
     pub(super) fn end(&self) {
         let bar = self.shown.lock().unwrap_or_else(PoisonError::into_inner).bar.take();
-        bar.inspect(|(bar, _)| bar.finish_and_clear());
+        if let Some((bar, _)) = bar {
+            bar.finish_and_clear();
+        }
     }
 
     /// Says the gaps that have not been said yet.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use verdis::Cause;
 use verdis::consume::{Consume, Summary};
+use verdis::internal::OWN_STREAM;
 use verdis::replay::sink::{BoxSink, JsonLines};
-use verdis::template::OWN_STREAM;
 
 use crate::metrics::Delivery;
 use crate::streams::dead_letter::{self, SharedFile};

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use verdis::replay::sink::{self, BoxSink, Commands, JsonFile, Post, Postgres, Sqlite, Stdout};
+use verdis::replay::sink::{self, BoxSink, Commands, JsonFile, Post, Postgres, Sqlite};
 use verdis::template::CommandTemplate;
 use verdis::{Client, Durability, Sequence};
 
 use super::exec::Exec;
 use verdis::internal::Stop;
+use verdis::internal::{Stdout, TemplateParts, with_postgres_environment};
 use verdis_jobs::{Error, Target};
 
 pub(crate) struct SinkOptions {
@@ -189,5 +190,5 @@ pub(super) fn sqlite_path(database: &str) -> Option<&Path> {
 }
 
 pub(super) fn postgres(url: &str, statement: &str) -> Result<Postgres, Error> {
-    Ok(Postgres::statement(url, statement)?.defaults_from_environment()?)
+    Ok(with_postgres_environment(Postgres::statement(url, statement)?)?)
 }

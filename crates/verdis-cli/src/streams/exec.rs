@@ -10,6 +10,7 @@ use verdis::replay::{Entry, SinkError};
 use verdis::{Cause, Error};
 
 use verdis::internal::Stop;
+use verdis::internal::unclear;
 
 /// The exit codes of `sysexits.h` by which a command says whose fault a failure is.
 const EX_DATAERR: i32 = 65;
@@ -50,7 +51,7 @@ impl Exec {
             child.id().into_iter().for_each(kill_tree);
             let timeout = self.timeout;
             let error = SinkError::new(format_args!("the command ran longer than {timeout:?}"));
-            return Err(error.unclear(TIMEOUTS_IN_A_ROW));
+            return Err(unclear(error, TIMEOUTS_IN_A_ROW));
         };
         let status = status?;
         let error = SinkError::new(format_args!("the command ended with {status}"));
@@ -64,7 +65,7 @@ impl Exec {
             None | Some(130 | 143) if self.is_stopping().await => {
                 Err(SinkError::from(Error::from(Cause::Cancelled)).fatal())
             }
-            _ => Err(error.unclear(FAILURES_IN_A_ROW)),
+            _ => Err(unclear(error, FAILURES_IN_A_ROW)),
         }
     }
 

@@ -9,11 +9,12 @@ use verdis::ClientBuilder;
 use verdis::replay::{SqliteStore, Store, Summary, Window};
 
 use super::job::Spec;
+use verdis::internal::except_stream;
 use verdis_jobs::state::{JobKind, Listing, State};
 use verdis_jobs::{Error, ErrorKind, Target};
 
 /// A server that is gone must not hold the list up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LAG_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 pub(crate) struct Standing {
@@ -42,7 +43,7 @@ pub(crate) async fn standings(
         let Some(spec) = spec else { return standing };
         let asked = backlog(state_file, &standing.listing.name, spec, &reach);
         let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
-        match tokio::time::timeout(PATIENCE, asked).await.unwrap_or_else(late) {
+        match tokio::time::timeout(LAG_TIMEOUT, asked).await.unwrap_or_else(late) {
             Ok(backlog) => backlog.inspect(|backlog| standing.take_in(backlog, spec.keeps_up)),
             Err(error) => return Standing { trouble: Some(error), ..standing },
         };
@@ -64,9 +65,9 @@ async fn backlog(
     let client = reach(&spec.target)?.connect().await?;
     let mut replay = streams.replay(&client, Window::all());
     for own in &spec.own_streams {
-        replay = replay.except(own);
+        replay = except_stream(replay, own);
     }
-    Ok(Some(replay.backlog(checkpoint).await?))
+    Ok(Some(job_backlog(replay, checkpoint).await?))
 }
 
 impl Standing {

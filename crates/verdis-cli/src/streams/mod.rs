@@ -19,15 +19,17 @@ pub(crate) use destination::{SecretUrl, Server, SinkChoice, SinkOptions};
 pub(crate) use job::{forget, spare_archives};
 pub(crate) use lag::{Standing, standings};
 pub(crate) use source::Streams;
+use verdis::internal::OWN_STREAM;
 use verdis::replay::{Incomplete, Replay, SqliteStore, Summary};
-use verdis::template::OWN_STREAM;
 use verdis::{Cause, Verdict};
 
 use self::destination::Destination;
 use self::job::ReplayJob;
 use self::source::Rereadable;
 use crate::metrics::Delivery;
+use verdis::internal::ReplayDetails;
 use verdis::internal::Stop;
+use verdis::internal::{except_stream, reading_file};
 use verdis_jobs::{Error, ErrorKind};
 
 pub(crate) struct Options {
@@ -98,7 +100,7 @@ impl Prepared {
             .catch_up(options.catches_up)
             .follow(follows)
             .limit(limit.unwrap_or(u64::MAX));
-        replay = own_streams.iter().fold(replay, Replay::except);
+        replay = own_streams.iter().fold(replay, except_stream);
         let file = match options.file.clone() {
             Some(path) => tokio::select! {
                 file = Rereadable::open(path) => Some(file?),
@@ -106,7 +108,7 @@ impl Prepared {
             },
             None => None,
         };
-        replay = file.iter().map(|file| &file.path).fold(replay, Replay::file);
+        replay = file.iter().map(|file| &file.path).fold(replay, reading_file);
         replay = replay.stop_on(async move { stop.requested().await });
         if matches!(options.sink.choice, SinkChoice::Exec(_)) {
             // Killing a user's program halfway is worse than waiting for its timeout.
@@ -228,7 +230,8 @@ impl Goal {
         let is_at_limit =
             self.limit.is_some_and(|limit| summary.delivered() + summary.failed() >= limit);
         // A stop is how a follower ends. But without a job, nothing would deliver what it left.
-        let has_left_nothing = summary.has_caught_up() && summary.outage().is_none();
+        let has_left_nothing =
+            ReplayDetails::of(summary).has_caught_up && summary.outage().is_none();
         let has_followed =
             self.follows && summary.window_end().is_none() && (self.is_job || has_left_nothing);
         if !summary.is_finished() && !is_at_limit && !has_followed {

@@ -1,7 +1,8 @@
 //! One `--command`: which of its arguments are keys or numbers, and whether a row's values fit them.
 
 use verdis::Batch;
-use verdis::template::{Argument, CommandTemplate};
+use verdis::internal::{Argument, TemplateParts};
+use verdis::template::CommandTemplate;
 
 use super::Name;
 use super::numbers::{self, Kind};

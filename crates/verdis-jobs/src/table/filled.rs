@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::command::Command;
 use super::values::{Pieces, Values};
 use super::{Name, Table};
+use verdis::internal::TemplateParts;
 
 /// A row's commands and id. Its buffers are reused for the next.
 #[derive(Debug, Default)]

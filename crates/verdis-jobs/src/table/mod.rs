@@ -19,7 +19,8 @@ pub use filled::FilledRow;
 pub(super) use reader::Findings;
 pub use reader::TableReader;
 use repeated_ids::RepeatedIds;
-use verdis::template::{CommandTemplate, Template};
+use verdis::internal::{Template, TemplateParts};
+use verdis::template::CommandTemplate;
 
 use self::command::Command;
 use crate::Error;

@@ -5,6 +5,7 @@ mod metrics;
 mod packed;
 mod process;
 mod stop;
+mod streams;
 mod upstream;
 
 pub use link::{Link, make_room};
@@ -12,16 +13,13 @@ pub use metrics::{Histogram, Number};
 pub use packed::*;
 pub use process::*;
 pub use stop::Stop;
+pub use streams::*;
 pub use upstream::{Setup, Upstream};
 
 pub use crate::batch::RecordKey;
 pub use crate::connection::Splitter;
-pub use crate::consume::spans::Spans;
-pub use crate::consume::tally::{Place, Tallies, Tally};
-pub use crate::consume::turn::TallyUpdate;
 pub use crate::doctor::survey::is_doctors_greeting;
 pub use crate::pace::Pace;
-pub use crate::replay::path::follow as json_path;
 pub use crate::resp::unquote;
 pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
 pub use crate::stats::{Counters, Event};

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use memchr::memmem::find;
 
-use super::{Argument, CommandTemplate, Piece};
+use super::CommandTemplate;
+use super::parts::{Argument, Piece, TemplateParts};
 use crate::resp::unquote;
 use crate::verdict::Error;
 

@@ -2,6 +2,7 @@ use std::convert::Infallible;
 
 use proptest::prelude::*;
 
+use super::parts::{Argument, Template, TemplateParts};
 use super::*;
 
 /// The arguments, with each name filled as `<name>`.

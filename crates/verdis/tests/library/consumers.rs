@@ -180,7 +180,10 @@ async fn in_order_unclear_failures_of_few_keys_are_an_outage_too() {
     server.add_entries("s", 1..=50);
     let consume = drain(&client).order_by("none").max_deliveries(1).outage_after(3);
     let consume = consume.dead_letter_stream("dead").give_up_after(Duration::ZERO);
-    let ended = consume.for_each(|_| Err(SinkError::new("500").unclear(100))).await.unwrap_err();
+    let ended = consume
+        .for_each(|_| Err(verdis::internal::unclear(SinkError::new("500"), 100)))
+        .await
+        .unwrap_err();
     assert_eq!((ended.error().cause(), server.query::<u64>("XLEN dead")), (Cause::Unreachable, 2));
 }
 

@@ -169,7 +169,10 @@ async fn a_pattern_finds_streams_on_every_master() {
     }
     let client = Client::connect(cluster.url()).await.unwrap();
     assert_eq!(told(client.replay_matching("*", ..)).await, "a1 b2 c3 a4 b5 c6 a7 b8 c9");
-    assert_eq!(told(client.replay_matching("*", ..).except("b")).await, "a1 c3 a4 c6 a7 c9");
+    assert_eq!(
+        told(verdis::internal::except_stream(client.replay_matching("*", ..), "b")).await,
+        "a1 c3 a4 c6 a7 c9"
+    );
 }
 
 #[tokio::test]

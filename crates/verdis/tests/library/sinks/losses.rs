@@ -38,7 +38,7 @@ async fn a_target_that_restarts_from_an_older_snapshot_is_noticed_and_repaired()
         }
         let again = job().run(to.stream_sink("copy")).await.unwrap();
         assert_eq!(
-            (again.delivered(), again.went_back_from()),
+            (again.delivered(), verdis::internal::ReplayDetails::of(&again).went_back_from),
             (20, Some(StreamId::new(lost_at.min(30), 0)))
         );
         assert!(target.lock().unwrap().entry_numbers("copy").into_iter().eq(1..=30));

@@ -1,0 +1,456 @@
+//! The consumer's loop: what it does next, how it waits out an outage, and how it ends.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::builder::ConsumerSettings;
+use super::filter::GroupFilter;
+use super::intake::{GroupStream, Trim};
+use super::lease::LeaseStep;
+use super::pending::{Held, PendingEntries, RetryRules};
+use super::renewer::ClaimRenewer;
+use super::restore::CountRecord;
+use super::{Incomplete, Notice, Summary};
+use crate::connection::{Retry, after};
+use crate::streams::entry::gap::GapSpan;
+use crate::streams::entry::{Gap, SinkError, StreamId};
+use crate::streams::sink::Sink;
+use crate::streams::sink::options::StopSignal;
+use crate::streams::sink::outage::mass_failure;
+use crate::streams::sink::run_state::RunState;
+use crate::streams::waiter::Waiter;
+use crate::verdict::{Cause, Error};
+
+const OUTAGE_PAUSES: Retry =
+    Retry::new().backoff(Duration::from_millis(20), Duration::from_secs(2));
+
+/// An entry that is given back counts as idle for this long, so that any consumer claims it at once.
+const FREED: Duration = Duration::from_secs(86_400);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) struct Consumer {
+    pub(super) settings: ConsumerSettings,
+    pub(super) run: RunState,
+    /// The name under which an exactly-once sink keeps the group's keys of events.
+    pub(super) job: String,
+    pub(super) sources: Vec<GroupStream>,
+    pub(super) renewer: ClaimRenewer,
+    pub(super) pending: PendingEntries,
+    pub(super) filter: GroupFilter,
+    pub(super) summary: Summary,
+    pub(super) waiter: Waiter,
+    pub(super) next_source: usize,
+    /// How many entries the sink is good for in one page.
+    pub(super) room: usize,
+
+    pub(super) is_sink_open: bool,
+    /// Entries applied in part, and no dead letter has them.
+    pub(super) partly_applied: u64,
+    /// The lowest and highest id that the sink has had.
+    pub(super) handed_over: Option<[StreamId; 2]>,
+    pub(super) counts: CountRecord,
+    outage: Option<OpenOutage>,
+}
+
+struct OpenOutage {
+    since: Instant,
+    failures: u32,
+    /// The server no longer counts the delivery that met it.
+    is_refunded: bool,
+}
+
+/// Why a step did not get through.
+pub(super) enum StepError {
+    Outage(Error),
+    Final(Error),
+}
+
+impl From<Error> for StepError {
+    fn from(error: Error) -> Self {
+        if error.cause().is_transient() || error.cause() == Cause::PoolExhausted {
+            Self::Outage(error)
+        } else {
+            Self::Final(error)
+        }
+    }
+}
+
+impl From<SinkError> for StepError {
+    fn from(error: SinkError) -> Self {
+        // A replay's checkpoint is lost together with its effects. Acknowledgements are not.
+        if error.may_pass() && error.cause() != Cause::RolledBack {
+            Self::Outage(error.to_error())
+        } else {
+            Self::Final(error.to_error())
+        }
+    }
+}
+
+impl Consumer {
+    pub(super) fn new(
+        settings: ConsumerSettings,
+        run: RunState,
+        job: String,
+        sources: Vec<GroupStream>,
+        renewer: ClaimRenewer,
+        name: String,
+    ) -> Self {
+        let options = &run.options;
+        let pending = PendingEntries::new(RetryRules {
+            max_deliveries: settings.max_deliveries,
+            has_dead_letter: settings.dead_letter.is_some(),
+            longest_pause: settings
+                .claim_after
+                .clamp(Duration::from_millis(50), Duration::from_secs(10)),
+            outage_threshold: options.outage_threshold(),
+            order_by: options.order_by.clone(),
+        });
+        Self {
+            filter: GroupFilter::new(options),
+            summary: Summary::new(name, &settings.keys),
+            waiter: Waiter::new(options.context.clone()),
+            room: options.concurrency,
+            settings,
+            run,
+            job,
+            sources,
+            renewer,
+            pending,
+            next_source: 0,
+            is_sink_open: true,
+            partly_applied: 0,
+            handed_over: None,
+            counts: CountRecord::default(),
+            outage: None,
+        }
+    }
+
+    pub(super) fn is_ordered(&self) -> bool {
+        self.run.options.order_by.is_some()
+    }
+
+    pub(super) async fn run(
+        mut self,
+        sink: &mut impl Sink,
+        end_of_grace: StopSignal,
+    ) -> Result<Summary, Incomplete> {
+        self.report_progress();
+
+        let mut result = tokio::select! {
+            biased;
+            result = self.work(sink) => result,
+            () = end_of_grace => Ok(()),
+        };
+        // What it holds stays pending in any case, so a stop that cuts the sink short loses nothing.
+        if self.run.options.is_stopping() {
+            result =
+                result.or_else(
+                    |error| if error.cause() == Cause::Cancelled { Ok(()) } else { Err(error) },
+                );
+        }
+        _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
+        (0..self.sources.len()).for_each(|stream| self.tell_trim(stream));
+        self.report_progress();
+        match result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge()) {
+            Ok(()) => Ok(self.summary),
+            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.summary)) }),
+        }
+    }
+
+    async fn work(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        while !self.summary.is_drained && self.allowance() > 0 && !self.run.options.is_stopping() {
+            match self.step(sink).await {
+                Ok(()) => match self.pending.outage.clone() {
+                    Some(error) => _ = self.note_outage(&suspected(&error))?,
+                    None if self.outage.take().is_some() => {
+                        self.summary.outage = None;
+                        (self.settings.on_notice)(Notice::Recovered {});
+                    }
+                    None => {}
+                },
+                Err(StepError::Final(error)) => return Err(error),
+                Err(StepError::Outage(error)) => self.wait_out(&error).await?,
+            }
+            self.report_progress();
+        }
+        // The last pages are the ones that a failover takes.
+        match self.check_tallies(sink).await {
+            Err(StepError::Final(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn step(&mut self, sink: &mut impl Sink) -> Result<(), StepError> {
+        if self.is_ordered() {
+            self.attend_leases(sink.keeps_checkpoint()).await?;
+        }
+        if !self.is_sink_open {
+            self.open_sink(sink).await?;
+            self.is_sink_open = true;
+        }
+        if self.counts.target.is_none() {
+            self.check_for_restore(sink).await?;
+        }
+        self.acknowledge().await?;
+        self.save_counts(false).await;
+        self.pending.give_up(true);
+        if self.pending.ready.is_empty() && self.pending.exhausted.is_empty() {
+            self.pending.retry(Instant::now());
+        }
+        let has_work =
+            |pending: &PendingEntries| !(pending.ready.is_empty() && pending.exhausted.is_empty());
+        if !has_work(&self.pending) && !self.take_in(sink).await? {
+            self.pending.give_up(false);
+            if !has_work(&self.pending) {
+                return self.rest().await;
+            }
+        }
+        // An exhausted entry goes to the dead letter next, so later entries of its key need not be given back.
+        if self.pending.exhausted.is_empty() {
+            self.hold_back();
+        }
+        self.tell_renewer();
+        let handled = if self.pending.exhausted.is_empty() {
+            self.deliver(sink).await
+        } else {
+            self.give_up(sink).await
+        };
+        self.is_sink_open = handled.is_ok() || !sink.keeps_checkpoint();
+        self.tell_renewer();
+        self.acknowledge().await?;
+        handled?;
+        self.fill_holes(sink).await
+    }
+
+    /// Ends a drain that is done, or waits for new entries, a retry or the next look at pending ones.
+    async fn rest(&mut self) -> Result<(), StepError> {
+        if self.settings.drains && self.pending.all().next().is_none() && self.is_drained().await? {
+            self.summary.is_drained = true;
+            return Ok(());
+        }
+        let sweeps =
+            self.sources.iter().map(|source| source.next_sweep).filter(|_| self.pending.has_room());
+        let retry = self.pending.next_retry().map(|next| next.0);
+        let until = sweeps.chain(retry).min().unwrap_or_else(Instant::now);
+        let stop = self.run.options.stop.clone();
+        tokio::select! {
+            waited = self.wait_for_entries(until) => Ok(waited?),
+            () = stop => Ok(()),
+        }
+    }
+
+    /// Notes that the server or the sink is down. Returns how often it has failed, or the error once
+    /// it has lasted too long.
+    fn note_outage(&mut self, error: &Error) -> Result<u32, Error> {
+        let outage = self.outage.get_or_insert_with(|| {
+            self.summary.outages += 1;
+            (self.settings.on_notice)(Notice::Outage { error });
+            OpenOutage { since: Instant::now(), failures: 0, is_refunded: false }
+        });
+        self.summary.outage = Some(error.clone());
+        outage.failures = outage.failures.saturating_add(1);
+        match self.settings.outage_limit {
+            Some(outage_limit) if outage.since.elapsed() >= outage_limit => Err(Error::new(
+                Cause::Unreachable,
+                format_args!(
+                    "gave up after an outage of {outage_limit:?}, which used up no deliveries: {error}"
+                ),
+            )),
+            _ => Ok(outage.failures),
+        }
+    }
+
+    async fn wait_out(&mut self, error: &Error) -> Result<(), Error> {
+        let pause = OUTAGE_PAUSES.pause_after(self.note_outage(error)?);
+        self.report_progress();
+        // Without this, each consumer that is killed during the outage would cost a delivery.
+        if self.outage.as_ref().is_some_and(|outage| !outage.is_refunded) {
+            let is_refunded =
+                self.set_counts(self.pending.ready.iter(), Duration::ZERO).await.is_ok();
+            self.outage.iter_mut().for_each(|outage| outage.is_refunded = is_refunded);
+        }
+        self.run.sleep_until(after(Instant::now(), pause)).await;
+        Ok(())
+    }
+
+    /// Has the server count only the deliveries that the entries have used up.
+    fn set_counts<'a, I: Iterator<Item = &'a Held>>(
+        &self,
+        held: I,
+        idle: Duration,
+    ) -> impl Future<Output = Result<(), Error>> + use<I> {
+        let mut held: Vec<_> =
+            held.map(|held| (held.stream, held.id(), held.deliveries())).collect();
+        held.sort_unstable();
+        let by_stream = held.chunk_by(|one, next| one.0 == next.0).map(|held| {
+            let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| (held.1, held.2)).unzip();
+            (self.sources[held[0].0].group.clone(), ids, counts)
+        });
+        let by_stream: Vec<_> = by_stream.collect();
+        async move {
+            for (group, ids, counts) in by_stream {
+                group.keep(&ids, &counts, idle).await?;
+            }
+            Ok(())
+        }
+    }
+
+    /// Tells the server of the entries that are finished or given back.
+    pub(super) async fn acknowledge(&mut self) -> Result<(), Error> {
+        for source in &mut self.sources {
+            if !source.finished.is_empty() {
+                source.group.acknowledge(&source.finished).await?;
+                source.finished.clear();
+            }
+            if !source.given_back.is_empty() {
+                let (ids, counts): (Vec<_>, Vec<_>) = source.given_back.iter().copied().unzip();
+                source.group.keep(&ids, &counts, FREED.max(self.settings.claim_after)).await?;
+                source.given_back.clear();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn tell_renewer(&self) {
+        let stream = self.pending.ready.front().map_or(0, |held| held.stream);
+        self.renewer.claims.hold(stream, self.pending.all().map(|held| (held.stream, held.id())));
+    }
+
+    async fn leave(&mut self) -> Result<(), Error> {
+        self.renewer.claims.hold(0, std::iter::empty());
+        self.acknowledge().await?;
+        let idle = FREED.max(self.settings.claim_after);
+        self.set_counts(self.pending.all(), idle).await?;
+        self.save_counts(true).await;
+        let is_named = self.settings.consumer.is_some();
+        for source in &mut self.sources {
+            let left = Vec::from_iter(source.left.iter().copied());
+            // Another consumer may have taken some of them over since.
+            let gone = source.group.keep(&left, &[], idle).await?;
+            // In order, later entries wait behind them, so a drain still has to report them.
+            if source.order.is_none() || !self.settings.drains {
+                source.left.retain(|id| gone.binary_search(id).is_err());
+            }
+            if let Some(order) = &source.order {
+                order.lease.step(&source.group, LeaseStep::Leave).await?;
+            }
+            if !is_named {
+                source.group.leave().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many more entries the limit allows.
+    pub(super) fn allowance(&self) -> u64 {
+        self.run.options.limit.saturating_sub(self.summary.delivered + self.summary.failed)
+    }
+
+    pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
+        let key = &self.sources[stream].group.key;
+        let gap = Gap(span, stream);
+        self.summary.add_gap(gap);
+        (self.settings.on_notice)(Notice::Gap { stream: key, gap });
+    }
+
+    /// Notes a gap that lies before the stream's `head`. One trim can take pending entries, which turn up
+    /// in many parts, and undelivered ones. All that is one gap.
+    pub(super) fn report_trim(&mut self, stream: usize, span: GapSpan, head: StreamId) {
+        if self.sources[stream].trim.is_some_and(|trim| trim.head != head) {
+            self.tell_trim(stream);
+        }
+        let earlier = self.sources[stream].trim.filter(|trim| trim.head == head);
+        let whole = earlier.map_or(span, |trim| trim.span.joined(span));
+        match earlier {
+            Some(trim) => self.summary.widen_gap(Gap(trim.span, stream), Gap(whole, stream)),
+            None => self.summary.add_gap(Gap(whole, stream)),
+        }
+        let is_told = earlier.is_some_and(|trim| trim.is_told && trim.span == whole);
+        self.sources[stream].trim = Some(Trim { span: whole, head, is_told });
+    }
+
+    pub(super) fn tell_trim(&mut self, stream: usize) {
+        let GroupStream { trim, group, .. } = &mut self.sources[stream];
+        if let Some(trim) = trim.as_mut().filter(|trim| !trim.is_told) {
+            trim.is_told = true;
+            (self.settings.on_notice)(Notice::Gap {
+                stream: &group.key,
+                gap: Gap(trim.span, stream),
+            });
+        }
+    }
+
+    fn report_progress(&mut self) {
+        let held = self.pending.all().map(Held::id);
+        let oldest = held.chain(self.sources.iter().filter_map(GroupStream::oldest_waiting)).min();
+        let age = oldest.and_then(|id| SystemTime::now().duration_since(id.time()?).ok());
+        self.summary.lag = age.unwrap_or_default();
+        self.summary.waiting = self.sources.iter().map(|source| source.waiting).sum();
+        self.summary.left_pending =
+            self.sources.iter().map(|source| source.left.len() as u64).sum();
+        self.note_absent_fields();
+        (self.settings.on_progress)(&self.summary);
+    }
+
+    /// What a filter leaves out is acknowledged, so a misspelt field cannot wait for the summary.
+    fn note_absent_fields(&mut self) {
+        // The list starts full at the first entry, and only shrinks.
+        if self.summary.absent_fields.is_empty() {
+            let tell = &mut self.settings.on_notice;
+            self.run.totals.absent_fields().for_each(|field| tell(Notice::AbsentField { field }));
+        }
+        self.summary.absent_fields = self.run.totals.absent_fields().map(<[u8]>::to_vec).collect();
+    }
+
+    /// A tally is lost together with the effects that it counts, so what it lacks is what to apply again.
+    fn with_remedy(&self, error: Error) -> Error {
+        let lost = self.handed_over.filter(|_| error.cause() == Cause::RolledBack);
+        let Some([first, last]) = lost else { return error };
+        Error::new(
+            Cause::RolledBack,
+            format_args!(
+                "{error}; this run handled {first} through {last}; to apply what the target lacks from there on, set the group back to {} with XGROUP SETID before any consumer goes on, unless the tally was evicted or another program has handled some of those entries",
+                first.previous()
+            ),
+        )
+    }
+
+    fn judge(&self) -> Result<(), Error> {
+        let Summary { left_pending, gap_count, .. } = self.summary;
+        let (cause, message) = if gap_count > 0 && !self.run.options.allows_gaps {
+            (Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
+        } else if let Some(last) = self.summary.failure.as_ref().filter(|_| left_pending > 0) {
+            (
+                Cause::Sink,
+                format!(
+                    "entries keep failing, and there is no dead letter; left pending: {left_pending}; the last: {last}"
+                ),
+            )
+        } else if self.partly_applied > 0 {
+            (
+                Cause::Sink,
+                format!(
+                    "entries applied only in part, so what is missing must be done by hand: {}",
+                    self.partly_applied
+                ),
+            )
+        } else if let Some(error) = mass_failure(
+            self.summary.delivered + self.summary.duplicates,
+            self.summary.failed,
+            self.pending.suspects_given_up,
+        ) {
+            return Err(error);
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(cause, message))
+    }
+}
+
+fn suspected(last: &SinkError) -> Error {
+    Error::new(
+        Cause::Sink,
+        format_args!(
+            "so many entries failed in a row that it looks like an outage; the last error: {last}"
+        ),
+    )
+}

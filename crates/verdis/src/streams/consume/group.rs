@@ -1,0 +1,423 @@
+//! The commands that one consumer sends about one stream of its group.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::losses::{Extent, Reading};
+use super::replies::{
+    NO_KEY, checked, extent, id_in, number_in, script_reply, standings, vanished,
+};
+use crate::connection::{Delivery, Purpose, Request};
+use crate::receipt::{Script, Steps, millis};
+use crate::resp::{Reply, encode_header, encode_string, split_header};
+use crate::streams::entry::id::StoredId;
+use crate::streams::entry::naming::Naming;
+use crate::streams::entry::{Entry, StreamId};
+use crate::streams::sink::tally::{Sample, Span};
+use crate::topology::{Topology, stored_key};
+use crate::verdict::Error;
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("group.lua")));
+
+/// Keeps one call of the script short.
+const MAX_IDS_PER_CALL: usize = 2000;
+
+#[derive(Clone)]
+pub(super) struct Group {
+    pub(super) topology: Arc<Topology>,
+    pub(super) key: Vec<u8>,
+    pub(super) name: String,
+    pub(super) consumer: String,
+    /// The stream's previous owner, whose entries count as this consumer's own.
+    pub(super) predecessor: Option<String>,
+    pub(super) naming: Arc<Naming>,
+    /// From then on the consumer waits out outages itself, and must hear of them soon.
+    pub(super) has_joined: bool,
+    /// The server has refused MULTI for lack of memory, as some versions do.
+    pub(super) reads_by_script: bool,
+}
+
+/// A line of XINFO GROUPS.
+pub(super) struct Standing {
+    pub(super) name: Vec<u8>,
+    pub(super) position: StreamId,
+    pub(super) entries_read: Option<u64>,
+    pub(super) pending: u64,
+    pub(super) lag: Option<u64>,
+}
+
+/// A line of XPENDING.
+pub(super) struct Pending {
+    pub(super) id: StreamId,
+    pub(super) is_own: bool,
+    pub(super) idle: Duration,
+}
+
+pub(super) struct Claimed {
+    /// Each with its deliveries so far.
+    pub(super) entries: Vec<(Entry, u64)>,
+    /// These are pending, but the stream has lost them.
+    pub(super) gone: Vec<StreamId>,
+    /// How many of the ids were looked at.
+    pub(super) looked_at: usize,
+}
+
+#[derive(Default, Serialize)]
+struct Header<'a> {
+    step: &'a str,
+    group: &'a str,
+    consumer: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    predecessor: Option<&'a str>,
+    ids: Vec<StoredId>,
+    counts: &'a [u64],
+    idle: u64,
+    max_entries: usize,
+    max_bytes: usize,
+}
+
+impl Group {
+    /// The stream and its groups. `None` if there is no such key.
+    pub(super) async fn look(&self) -> Result<Option<(Extent, Vec<Standing>)>, Error> {
+        let mut request = Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]);
+        request.push([b"XINFO", b"GROUPS".as_slice(), &self.key]);
+        let delivery = self.ask(&request).await?;
+        let routes = self.topology.routes().await?;
+        routes.require([6, 2, 0], "a consumer needs Redis 6.2 or later")?;
+        if delivery.errors().any(|line| line == NO_KEY) {
+            return Ok(None);
+        }
+        let mut replies = delivery.replies();
+        Ok(Some((extent(replies.next())?, standings(replies.next())?)))
+    }
+
+    /// Returns whether it made the group, and not another consumer.
+    pub(super) async fn create(
+        &self,
+        position: StreamId,
+        read: Option<u64>,
+    ) -> Result<bool, Error> {
+        let (position, read) = (position.to_string(), read.map(|read| read.to_string()));
+        let mut words = vec![b"XGROUP", b"CREATE".as_slice(), &self.key, self.name.as_bytes()];
+        words.extend([position.as_bytes(), b"MKSTREAM"]);
+        words.extend(read.iter().flat_map(|read| [b"ENTRIESREAD", read.as_bytes()]));
+        let delivery = self.ask(&Request::of(words)).await?;
+        if delivery.errors().any(|line| line.starts_with(b"BUSYGROUP")) {
+            return Ok(false);
+        }
+        checked("XGROUP CREATE", delivery.replies().next()).map(|_| true)
+    }
+
+    /// Takes up to `count` new entries. A reply above `max_bytes` is dropped. Sets `was_lost` if the
+    /// group may have delivered entries that never arrived.
+    pub(super) async fn read(
+        &mut self,
+        (count, max_bytes): (usize, usize),
+        was_lost: &mut bool,
+    ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
+        if !self.reads_by_script {
+            match self.send(&self.read_request(count), max_bytes, was_lost).await {
+                Err(error) if error.code() == Some("OOM") => self.reads_by_script = true,
+                delivery => {
+                    let delivery = delivery?;
+                    let mut replies = delivery.replies();
+                    for step in ["MULTI", "XINFO GROUPS", "XINFO STREAM", "XREADGROUP"] {
+                        checked(step, replies.next())?;
+                    }
+                    return self.reading(&delivery, checked("EXEC", replies.next())?, count);
+                }
+            }
+        }
+        let header = Header { step: "read", max_entries: count, ..Header::default() };
+        let delivery = self.send(&self.script_request(header, &[]), max_bytes, was_lost).await?;
+        self.reading(&delivery, script_reply(&delivery)?, count)
+    }
+
+    fn read_request(&self, count: usize) -> Request {
+        let (key, number) = (self.key.as_slice(), count.to_string());
+        let (name, consumer) = (self.name.as_bytes(), self.consumer.as_bytes());
+        let mut request = Request::of(["MULTI"]);
+        request.push([b"XINFO", b"GROUPS".as_slice(), key]);
+        request.push([b"XINFO", b"STREAM".as_slice(), key]);
+        request.push([
+            b"XREADGROUP",
+            b"GROUP".as_slice(),
+            name,
+            consumer,
+            b"COUNT",
+            number.as_bytes(),
+            b"STREAMS",
+            key,
+            b">",
+        ]);
+        request.push(["EXEC"]);
+        request
+    }
+
+    fn reading(
+        &self,
+        delivery: &Delivery,
+        results: Reply<'_>,
+        count: usize,
+    ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
+        // While a slot is imported, each command in MULTI follows an ASKING.
+        let mut results = results.elements().filter(|reply| !reply.is_status("OK"));
+        let standing = self.own(standings(results.next())?)?;
+        let stream = extent(results.next())?;
+        let streams = checked("XREADGROUP", results.next())?;
+        // RESP2 has a list of pairs here, and RESP3 a map.
+        let pair = if streams.is_array() { streams.elements().next() } else { Some(streams) };
+        let list = pair.and_then(|pair| pair.elements().nth(1));
+        let entries = list.map_or(Ok(Vec::new()), |list| self.entries(delivery, list))?;
+        let Standing { position, entries_read, .. } = standing;
+        let reached = entries.last().map_or(position, Entry::id);
+        let is_full = entries.len() >= count;
+        Ok((entries, Reading { position, entries_read, reached, is_full, stream }, standing))
+    }
+
+    fn own(&self, groups: Vec<Standing>) -> Result<Standing, Error> {
+        groups.into_iter().find(|group| group.name == self.name.as_bytes()).ok_or_else(vanished)
+    }
+
+    /// The first pending id after `after` that is idle for `idle`, or with `or_own` is this consumer's.
+    pub(super) async fn first_claimable(
+        &self,
+        after: StreamId,
+        idle: Duration,
+        or_own: bool,
+    ) -> Result<Option<StreamId>, Error> {
+        let (start, idle) = (after.next().to_string(), millis(idle).to_string());
+        let mut request = Request::default();
+        self.push_pending(&mut request, &["IDLE", &idle, &start, "+", "1"]);
+        if or_own {
+            self.push_pending(&mut request, &[&start, "+", "1", &self.consumer]);
+        }
+        let lists = self.pending_lists(&request).await?;
+        Ok(lists.iter().flatten().map(|pending| pending.id).min())
+    }
+
+    pub(super) async fn pending(&self, span: Span, count: usize) -> Result<Vec<Pending>, Error> {
+        let mut request = Request::default();
+        self.push_span(&mut request, span, count);
+        Ok(self.pending_lists(&request).await?.pop().unwrap_or_default())
+    }
+
+    /// The last id that the group has delivered, and what is pending. They are asked for together, so
+    /// that no failover comes between the two answers.
+    pub(super) async fn position_and_pending(
+        &self,
+        span: Span,
+        count: usize,
+    ) -> Result<(StreamId, Vec<Pending>), Error> {
+        let mut request = self.groups_request();
+        self.push_span(&mut request, span, count);
+        let delivery = self.ask(&request).await?;
+        let mut replies = delivery.replies();
+        Ok((self.own(standings(replies.next())?)?.position, self.pending_list(replies.next())?))
+    }
+
+    /// Those of `spans` in which the group has delivered everything, and has nothing pending.
+    pub(super) async fn finished_among(&self, spans: Vec<Span>) -> Result<Vec<Span>, Error> {
+        // The position is read first: an entry that is delivered by then and not pending later is finished.
+        // That holds only on one server, so all is asked together.
+        let mut request = self.groups_request();
+        spans.iter().for_each(|&span| self.push_span(&mut request, span, 1));
+        let delivery = self.ask(&request).await?;
+        let mut replies = delivery.replies();
+        let position = self.own(standings(replies.next())?)?.position;
+        let mut finished = Vec::new();
+        for span in spans {
+            if self.pending_list(replies.next())?.is_empty() && span.through <= position {
+                finished.push(span);
+            }
+        }
+        Ok(finished)
+    }
+
+    fn groups_request(&self) -> Request {
+        Request::of([b"XINFO", b"GROUPS".as_slice(), &self.key])
+    }
+
+    fn push_span(&self, request: &mut Request, span: Span, count: usize) {
+        let (start, end) = (span.after.next().to_string(), span.through.to_string());
+        self.push_pending(request, &[&start, &end, &count.to_string()]);
+    }
+
+    fn push_pending(&self, request: &mut Request, words: &[&str]) {
+        let head = [b"XPENDING", self.key.as_slice(), self.name.as_bytes()].into_iter();
+        request.push(head.chain(words.iter().map(|word| word.as_bytes())).collect::<Vec<_>>());
+    }
+
+    async fn pending_lists(&self, request: &Request) -> Result<Vec<Vec<Pending>>, Error> {
+        self.ask(request).await?.replies().map(|reply| self.pending_list(Some(reply))).collect()
+    }
+
+    fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<Pending>, Error> {
+        let line = |line: Reply<'_>| {
+            let mut parts = line.elements();
+            let (id, holder) = (id_in(parts.next())?, parts.next()?.as_bytes()?);
+            let mut own_names = std::iter::once(&self.consumer).chain(&self.predecessor);
+            Some(Pending {
+                id,
+                is_own: own_names.any(|name| name.as_bytes() == holder),
+                // An entry that XNACK has released has -1.
+                idle: number_in(parts.next()).map_or(Duration::MAX, Duration::from_millis),
+            })
+        };
+        let lines = checked("XPENDING", reply)?.elements().map(line);
+        lines.collect::<Option<_>>().ok_or_else(|| Error::unexpected("XPENDING"))
+    }
+
+    /// Claims those of `ids` that are still idle for `idle`, or are this consumer's.
+    pub(super) async fn claim(
+        &self,
+        ids: &[StreamId],
+        idle: Duration,
+        (max_entries, max_bytes): (usize, usize),
+    ) -> Result<Claimed, Error> {
+        let ids = &ids[..ids.len().min(MAX_IDS_PER_CALL)];
+        let header = Header {
+            step: "claim",
+            predecessor: self.predecessor.as_deref(),
+            idle: millis(idle),
+            max_entries,
+            max_bytes,
+            ..Header::default()
+        };
+        let delivery = self.script(header, ids).await?;
+        let mut parts = delivery.replies().flat_map(Reply::elements);
+        let mut next = || parts.next().ok_or_else(|| Error::unexpected("the group's script"));
+        let entries = self.entries(&delivery, next()?)?;
+        let deliveries = next()?.elements().map(|count| number_in(Some(count)).unwrap_or(0));
+        let gone = next()?.elements().filter_map(|id| id_in(Some(id))).collect();
+        let looked_at = number_in(Some(next()?)).unwrap_or(0) as usize;
+        Ok(Claimed { entries: entries.into_iter().zip(deliveries).collect(), gone, looked_at })
+    }
+
+    /// Sets the idle time of those of `ids` that are still this consumer's, and their deliveries unless
+    /// `counts` is empty. Returns the others, in order.
+    pub(super) async fn keep(
+        &self,
+        ids: &[StreamId],
+        counts: &[u64],
+        idle: Duration,
+    ) -> Result<Vec<StreamId>, Error> {
+        let (mut lost, mut counts) = (Vec::new(), counts.chunks(MAX_IDS_PER_CALL));
+        for ids in ids.chunks(MAX_IDS_PER_CALL) {
+            let counts = counts.next().unwrap_or_default();
+            let header = Header { step: "keep", counts, idle: millis(idle), ..Header::default() };
+            let delivery = self.script(header, ids).await?;
+            lost.extend(
+                delivery.replies().flat_map(Reply::elements).filter_map(|id| id_in(Some(id))),
+            );
+        }
+        Ok(lost)
+    }
+
+    /// Moves the group over ids without entries, and corrects its count of entries read.
+    pub(super) async fn skip(&self, span: Span, read: Option<u64>) -> Result<(), Error> {
+        let header = Header { step: "move", counts: read.as_slice(), ..Header::default() };
+        self.script(header, &[span.after, span.through]).await.map(drop)
+    }
+
+    /// Removes this consumer from the group, unless it has pending entries.
+    pub(super) async fn leave(&self) -> Result<(), Error> {
+        self.script(Header { step: "leave", ..Header::default() }, &[]).await.map(drop)
+    }
+
+    pub(super) async fn acknowledge(&self, ids: &[StreamId]) -> Result<(), Error> {
+        let mut request = Request { commands: 1, ..Request::default() };
+        encode_header(&mut request.wire, b'*', 3 + ids.len());
+        for word in [b"XACK", self.key.as_slice(), self.name.as_bytes()] {
+            encode_string(&mut request.wire, word);
+        }
+        ids.iter().for_each(|id| encode_string(&mut request.wire, id.to_string().as_bytes()));
+        checked("XACK", self.ask(&request).await?.replies().next()).map(drop)
+    }
+
+    /// The first `count` entries of each span. The group does not move.
+    pub(super) async fn peek(&self, spans: &[Span], count: usize) -> Result<Vec<Entry>, Error> {
+        let (mut request, mut found, count) = (Request::default(), Vec::new(), count.to_string());
+        for span in spans {
+            let [start, end] = [span.after.next(), span.through].map(|id| id.to_string());
+            let words = [start.as_bytes(), end.as_bytes(), b"COUNT", count.as_bytes()];
+            request.push([&[b"XRANGE", self.key.as_slice()], &words[..]].concat());
+        }
+        let delivery = self.ask(&request).await?;
+        for reply in delivery.replies() {
+            found.extend(self.entries(&delivery, checked("XRANGE", Some(reply))?)?);
+        }
+        Ok(found)
+    }
+
+    /// As [`peek`](Self::peek) for one span, which can be empty.
+    pub(super) async fn peek_if_any(&self, span: Span, count: usize) -> Result<Vec<Entry>, Error> {
+        if span.after < span.through { self.peek(&[span], count).await } else { Ok(Vec::new()) }
+    }
+
+    /// The entries that the stream has at `ids`, and the id up to which it may have removed others.
+    pub(super) async fn samples(&self, ids: &[StreamId]) -> Result<(Vec<Sample>, StreamId), Error> {
+        let mut request = Request::default();
+        for id in ids.iter().map(StreamId::to_string) {
+            request.push([b"XRANGE", self.key.as_slice(), id.as_bytes(), id.as_bytes()]);
+        }
+        request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
+        let delivery = self.ask(&request).await?;
+        let (mut replies, mut found) = (delivery.replies(), Vec::new());
+        for reply in replies.by_ref().take(ids.len()) {
+            found.extend(
+                self.entries(&delivery, checked("XRANGE", Some(reply))?)?.iter().map(Sample::of),
+            );
+        }
+        let stream = extent(replies.next())?;
+        Ok((found, stream.head().previous().max(stream.max_deleted())))
+    }
+
+    fn entries(&self, delivery: &Delivery, list: Reply<'_>) -> Result<Vec<Entry>, Error> {
+        let (count, rest) = split_header(list.raw());
+        let start = list.offset_in(&delivery.bytes) + list.raw().len() - rest.len();
+        Entry::index(delivery.bytes.clone(), start, count, &self.naming)
+            .ok_or_else(|| Error::unexpected("a read of the stream"))
+    }
+
+    async fn script(&self, header: Header<'_>, ids: &[StreamId]) -> Result<Delivery, Error> {
+        let delivery = self.ask(&self.script_request(header, ids)).await?;
+        script_reply(&delivery)?;
+        Ok(delivery)
+    }
+
+    fn script_request(&self, header: Header<'_>, ids: &[StreamId]) -> Request {
+        let ids = ids.iter().copied().map(StoredId).collect();
+        let header = Header { group: &self.name, consumer: &self.consumer, ids, ..header };
+        let mut request = Request::default();
+        Steps::default().encode(SCRIPT.invocation(false), &[&self.key], &header, &mut request);
+        request
+    }
+
+    /// The key of one of the group's records, in the stream's slot.
+    pub(super) async fn record_key(&self, prefix: &str, kind: &str) -> Result<Vec<u8>, Error> {
+        let routes = self.topology.routes().await?;
+        let name = super::start::name_of([Some(self.name.as_bytes()), Some(&self.key), None]);
+        let tag = routes.tag(routes.slot(&self.key));
+        Ok(stored_key(&format!("{prefix}{kind}:"), tag, name.as_bytes()))
+    }
+
+    pub(super) async fn ask(&self, request: &Request) -> Result<Delivery, Error> {
+        self.send(request, usize::MAX, &mut false).await
+    }
+
+    async fn send(
+        &self,
+        request: &Request,
+        max_bytes: usize,
+        was_lost: &mut bool,
+    ) -> Result<Delivery, Error> {
+        let topology = &self.topology;
+        let purpose = Purpose::pages(topology.default_database(), max_bytes);
+        let slot = topology.routes().await?.slot(&self.key);
+        let retry = if self.has_joined { topology.retry().brief() } else { topology.retry() };
+        topology.ask_tracking_loss(slot, purpose, request, retry, was_lost).await
+    }
+}

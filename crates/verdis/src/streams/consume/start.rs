@@ -1,0 +1,202 @@
+//! Checks the settings, opens the sink and finds or makes the groups. No entry is taken here.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use percent_encoding::percent_encode;
+
+use super::Consume;
+use super::builder::{ConsumerSettings, DeadLetter};
+use super::consumer::Consumer;
+use super::group::{Group, Standing};
+use super::intake::GroupStream;
+use super::lease::{Lease, Member};
+use super::ordered::Order;
+use super::renewer::ClaimRenewer;
+use crate::streams::entry::naming::{ESCAPED, Naming};
+use crate::streams::entry::{SinkError, StreamId};
+use crate::streams::sink::Opening;
+use crate::streams::sink::Sink;
+use crate::streams::sink::options::StopSignal;
+use crate::streams::sink::run_state::RunState;
+use crate::streams::sink::tally::SourceServer;
+use crate::template::parts::OWN_STREAM;
+use crate::verdict::{Cause, Error};
+
+const MAX_NAME_BYTES: usize = 1024;
+
+impl Consume {
+    pub(super) async fn start(
+        self,
+        sink: &mut impl Sink,
+        end_of_grace: StopSignal,
+    ) -> Result<Consumer, Error> {
+        self.check(sink)?;
+        let context = self.options.context.clone();
+        let consumer = self.settings.consumer.clone();
+        let consumer = consumer.unwrap_or_else(|| format!("verdis-{:016x}", context.ids.next()));
+        let groups = self.groups(&consumer);
+        let leases = self.leases();
+        let Self { options, settings } = self;
+        let source = options.rule.source.clone();
+        let job = name_of([
+            Some(b"group".as_slice()),
+            Some(settings.group.as_bytes()),
+            source.as_deref(),
+        ]);
+        let sources = groups.iter().enumerate().map(|(index, group)| {
+            let tally = name_of([Some(group.name.as_bytes()), Some(&group.key), source.as_deref()]);
+            GroupStream::new(group.clone(), tally, leases.get(index).cloned().map(Order::new))
+        });
+        let sources = sources.collect();
+        let run = RunState::new(options, sink.keeps_checkpoint());
+        let renewer = ClaimRenewer::start(context, groups, leases, settings.claim_after)?;
+        let mut consumer = Consumer::new(settings, run, job, sources, renewer, consumer);
+        tokio::select! {
+            biased;
+            joined = consumer.join(sink) => joined?,
+            () = end_of_grace => return Err(Cause::Cancelled.into()),
+        }
+        Ok(consumer)
+    }
+
+    /// One for each stream, if it keeps an order.
+    fn leases(&self) -> Vec<Arc<Lease>> {
+        let (context, settings) = (&self.options.context, &self.settings);
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let token = format!("{started:015}-{:016x}", context.ids.next());
+        let lease = |index| {
+            let member = Member { token: token.clone(), index, drains: settings.drains };
+            Arc::new(Lease::new(context.receipts.prefix.clone(), member, settings.claim_after))
+        };
+        let streams = if self.options.order_by.is_some() { settings.keys.len() } else { 0 };
+        (0..streams).map(lease).collect()
+    }
+
+    pub(super) fn groups(&self, consumer: &str) -> Vec<Group> {
+        let (keys, rule) = (&self.settings.keys, &self.options.rule);
+        let groups = keys.iter().enumerate().map(|(index, key)| Group {
+            topology: self.options.context.topology.clone(),
+            key: key.clone(),
+            name: self.settings.group.clone(),
+            consumer: consumer.to_owned(),
+            predecessor: None,
+            has_joined: false,
+            reads_by_script: false,
+            naming: match keys.len() {
+                1 => Naming::only(rule, key),
+                _ => Naming::one_of_many(rule, key, index),
+            },
+        });
+        groups.collect()
+    }
+
+    pub(super) fn check(&self, sink: &mut impl Sink) -> Result<(), Error> {
+        let ConsumerSettings { keys, group, consumer, dead_letter, .. } = &self.settings;
+        let is_bad_name = |name: &String| name.is_empty() || name.len() > MAX_NAME_BYTES;
+        let source = SourceServer(&self.options.context);
+        let written = sink.tallies().map(|sink| sink.copies_to(source)).unwrap_or_default();
+        let problem = if keys.is_empty() {
+            "there is no stream to consume"
+        } else if is_bad_name(group) || consumer.as_ref().is_some_and(is_bad_name) {
+            "the name of a group or consumer must have 1 to 1,024 bytes"
+        } else if self.options.order_by.as_ref().is_some_and(Vec::is_empty) {
+            "the field to order by has no name"
+        } else if matches!(dead_letter, Some(DeadLetter::Stream(key)) if keys.contains(key)) {
+            "the dead letter is a stream that is consumed, so a bad entry would come back for ever"
+        } else if sink.keeps_checkpoint() && sink.tallies().is_none() {
+            "this sink keeps a replay's checkpoint, which cannot say which entries of a group have applied"
+        } else if sink.keeps_checkpoint() && self.options.concurrency > 1 {
+            "an exactly-once sink commits a page at a time, and takes no concurrency"
+        } else if written.iter().any(|key| keys.contains(key) || key == OWN_STREAM) {
+            "the target is a stream that is consumed, so each entry would come back for ever"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+pub(super) fn name_of(parts: [Option<&[u8]>; 3]) -> String {
+    let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
+    parts.collect::<Vec<_>>().join("/")
+}
+
+impl Consumer {
+    pub(super) async fn open_sink(&mut self, sink: &mut impl Sink) -> Result<(), SinkError> {
+        let job = &self.job;
+        if let Some(tallies) = sink.tallies() {
+            return tallies.open_group(job).await;
+        }
+        let opening = Opening {
+            job,
+            is_resumable: false,
+            mark: None,
+            was_interrupted: true,
+            is_read_once: true,
+        };
+        sink.open(&opening).await.map(drop)
+    }
+
+    /// All that can be refused comes before the first group is made.
+    async fn join(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        let mut missing = Vec::new();
+        for (index, source) in self.sources.iter_mut().enumerate() {
+            let found = source.group.look().await?;
+            let groups = found.as_ref().map(|found| found.1.as_slice());
+            let own =
+                groups.into_iter().flatten().find(|own| own.name == source.group.name.as_bytes());
+            if own.is_none() && self.settings.drains {
+                check_drain_of_new_group(groups)?;
+            }
+            if found.is_none() && source.group.key.contains(&b'*') {
+                return Err(Error::invalid(
+                    "there is no such key, and a consumer takes no pattern; list the streams, or create this one first",
+                ));
+            }
+            let stream = found.as_ref().map(|found| found.0);
+            let head = stream.map_or(StreamId::MIN, |stream| stream.head().previous());
+            source.position = own.map_or(head, |own| own.position);
+            if self.settings.drains {
+                source.drain_through = stream.map(|stream| stream.last_generated);
+            }
+            if own.is_none() {
+                missing.push((index, stream.and_then(|stream| stream.added_before_head())));
+            }
+        }
+        if let Some(DeadLetter::Stream(key)) = &self.settings.dead_letter {
+            let dead = Group { key: key.clone(), ..self.sources[0].group.clone() };
+            let refused =
+                |error: Error| Error::new(error.cause(), format_args!("the dead letter: {error}"));
+            dead.look().await.map_err(refused)?;
+        }
+        self.open_sink(sink).await.map_err(SinkError::at_start)?;
+        self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
+        for (index, read) in missing {
+            let GroupStream { group, position, .. } = &self.sources[index];
+            if group.create(*position, read).await? {
+                (self.settings.on_notice)(super::Notice::GroupCreated { stream: &group.key });
+            }
+        }
+        self.sources.iter_mut().for_each(|source| source.group.has_joined = true);
+        if self.settings.drains {
+            // The budget is longer where a failover may have to be waited for.
+            let budget = self.run.options.context.topology.retry().longest();
+            self.settings.outage_limit.get_or_insert(budget.max(Duration::from_secs(30)));
+        }
+        Ok(())
+    }
+}
+
+/// A drain is what clears a stuck group. With a misspelt name, it would deliver the whole stream again.
+pub(super) fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
+    let groups = groups.ok_or_else(|| {
+        Error::invalid("there is no such key; check its spelling and the database number")
+    })?;
+    groups.iter().find(|group| group.pending > 0).map_or(Ok(()), |stuck| {
+        Err(Error::invalid(format_args!(
+            "the stream has no such group, and a new one would get all its entries; the group with pending entries is \"{}\"; for a new group, run XGROUP CREATE first",
+            stuck.name.escape_ascii()
+        )))
+    })
+}

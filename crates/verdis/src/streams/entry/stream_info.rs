@@ -1,0 +1,74 @@
+//! The facts about a stream and its archive from which gaps are found. No I/O.
+
+use serde::{Deserialize, Serialize};
+
+use super::gap::GapSpan;
+use super::id::{StoredId, text};
+use super::{Entry, StreamId};
+
+/// An entry that was seen, so that another with its id can be told from it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EntryDigest {
+    #[serde(with = "text")]
+    pub(crate) id: StreamId,
+    pub(crate) digest: String,
+}
+
+impl EntryDigest {
+    pub(crate) fn of(entry: &Entry) -> Self {
+        Self { id: entry.id(), digest: entry.digest() }
+    }
+}
+
+/// What XINFO STREAM reports.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct StreamInfo {
+    pub(crate) length: u64,
+    pub(crate) first: Option<EntryDigest>,
+    pub(crate) newest: Option<StoredId>,
+    #[serde(with = "text")]
+    pub(crate) last_generated: StreamId,
+    /// From Redis 7.0.
+    pub(crate) counters: Option<Counters>,
+    /// `XTRIM ... ACKED` may have run. It can remove entries from the middle without changing the first
+    /// entry or `max_deleted`.
+    pub(crate) may_trim_the_middle: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Counters {
+    pub(crate) added: u64,
+    #[serde(with = "text")]
+    pub(crate) max_deleted: StreamId,
+}
+
+impl StreamInfo {
+    /// No entry lies before this id.
+    pub(crate) fn head(&self) -> StreamId {
+        self.first.as_ref().map_or(self.last_generated.next(), |first| first.id)
+    }
+
+    pub(crate) fn removed(&self) -> Option<u64> {
+        self.counters.map(|counters| counters.added.saturating_sub(self.length))
+    }
+
+    /// The most entries that can have gone from before the head.
+    pub(crate) fn removed_before_head(&self) -> Option<u64> {
+        Some(self.removed()?.saturating_sub(u64::from(self.max_deleted() > self.head())))
+    }
+
+    pub(crate) fn max_deleted(&self) -> StreamId {
+        self.counters.map_or(StreamId::MIN, |counters| counters.max_deleted)
+    }
+}
+
+/// What an archive holds.
+#[derive(Clone, Debug)]
+pub(crate) struct ArchiveContents {
+    pub(crate) first: StreamId,
+    pub(crate) last: EntryDigest,
+    /// How many of its entries are older than the live stream's first.
+    pub(crate) removed: u64,
+    /// The gaps that its job passed.
+    pub(crate) gaps: Vec<GapSpan>,
+}

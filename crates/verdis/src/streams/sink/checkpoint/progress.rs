@@ -1,0 +1,92 @@
+//! A replay's job while it runs: how far it has come, and when that is saved.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::job_state::JobState;
+use super::suspects::Suspects;
+use super::{Checkpoint, Store};
+use crate::streams::entry::SinkError;
+use crate::streams::sink::options::DeadLetterFn;
+use crate::streams::sink::run_state::RunState;
+use crate::verdict::Error;
+
+/// Bounds both the cost of syncing and what an at-least-once sink gets again after a crash.
+const SAVE_EVERY: Duration = Duration::from_millis(100);
+const MAX_UNSAVED_KEYS: usize = 50_000;
+
+/// Hears of progress, also in the middle of a long page.
+pub(crate) trait ProgressObserver: Send {
+    fn report(&mut self, run: &RunState, job: &JobProgress);
+}
+
+pub(crate) struct JobProgress {
+    pub(crate) name: String,
+    pub(crate) state: JobState,
+    pub(crate) store: Option<Box<dyn Store>>,
+    pub(crate) dead_letter: Option<DeadLetterFn>,
+    pub(crate) follows: bool,
+    pub(crate) is_resumed: bool,
+    /// Its streams match a pattern, which is not meant to take in dead-letter streams.
+    pub(crate) skips_dead_letters: bool,
+    /// Why the replay must stop at an entry.
+    pub(crate) failure: Option<Error>,
+    /// The failure is one that a follower waits out.
+    pub(crate) is_outage: bool,
+    pub(crate) is_stuck_on_an_entry: bool,
+    pub(crate) is_outage_suspected: bool,
+    pub(crate) suspects: Option<Suspects>,
+    saved_at: Instant,
+}
+
+impl JobProgress {
+    pub(crate) fn new(name: String, state: JobState) -> Self {
+        Self {
+            name,
+            state,
+            store: None,
+            dead_letter: None,
+            follows: false,
+            is_resumed: false,
+            skips_dead_letters: false,
+            failure: None,
+            is_outage: false,
+            is_stuck_on_an_entry: false,
+            is_outage_suspected: false,
+            suspects: None,
+            saved_at: Instant::now(),
+        }
+    }
+
+    pub(crate) fn is_save_due(&self, run: &RunState) -> bool {
+        let is_full = self.store.is_some() && run.keys.len() >= MAX_UNSAVED_KEYS;
+        is_full || self.saved_at.elapsed() >= SAVE_EVERY
+    }
+
+    pub(crate) fn save_due_at(&self) -> Instant {
+        self.saved_at + SAVE_EVERY
+    }
+
+    /// The replay's error for a failure of the sink as a whole.
+    pub(crate) fn note_failure(&mut self, error: &SinkError) -> Error {
+        self.is_outage = error.may_pass();
+        error.to_error()
+    }
+
+    /// The effects up to the checkpoint must be durable by now.
+    pub(crate) fn save(&mut self, run: &mut RunState) -> Result<(), SinkError> {
+        if let Some(store) = &mut self.store {
+            let mut keys: Vec<_> = run.keys.iter().map(String::as_str).collect();
+            // In order, they touch fewer pages of an index.
+            keys.sort_unstable();
+            let mut state =
+                self.suspects.as_ref().map_or(&self.state, |held| &held.state_before).clone();
+            state.mark.clone_from(&self.state.mark);
+            store.save(&self.name, &Checkpoint(Box::new(state)), &keys)?;
+            run.keys.clear();
+        }
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+}

@@ -1,0 +1,332 @@
+//! What a job keeps in each slot of a Cluster that it writes to.
+//!
+//! A slot's *marks* commit with its effects. They name the last entry that it took from each stream, so
+//! an entry that comes again is passed over. The job's hash notes how many entries each slot has
+//! confirmed, which shows if a slot loses some.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::failure::answer;
+use super::losses::{Loss, is_slot_behind, slots_behind};
+use super::sender::{ScriptCall, Sender, ask, padded};
+use super::stored::{StoredJob, drop_deadline, texts};
+use crate::batch::{Batch, Durability};
+use crate::connection::Request;
+use crate::context::Context;
+use crate::receipt::{Lasts, Lifetime, Script, Steps};
+use crate::resp::Reply;
+use crate::streams::entry::{Entry, SinkError, StreamId};
+use crate::topology::{KeyMap, SLOTS, stored_key};
+use crate::verdict::{Class, Error};
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("../../../receipt/lifetime.lua"),
+        include_str!("renew.lua"),
+        include_str!("entry.lua"),
+        include_str!("slots.lua"),
+    ))
+});
+
+const CALLS_AT_ONCE: usize = 512;
+
+/// The field of the job's hash that tells this job from an earlier one of its name.
+const START: &[u8] = b"slots";
+const COUNT_PREFIX: &str = "slot:";
+
+/// What a job knows of the slots that it writes to.
+pub(super) struct Slots {
+    context: Arc<Context>,
+    job: String,
+    start: String,
+    is_resumable: bool,
+    pub(super) lasts: Option<Lasts>,
+    /// Only then does one id say which entries a slot still has.
+    pub(super) is_of_one_stream: bool,
+    /// A follower waits out an outage itself, and must hear of it soon.
+    pub(super) is_following: bool,
+    /// How many entries each slot has confirmed, and when it last did.
+    counts: HashMap<u16, (u64, Instant)>,
+    /// The slots whose counts the job's hash does not have yet.
+    unsaved: HashSet<u16>,
+    /// A copy of a call may still be on its way.
+    was_lost: AtomicBool,
+}
+
+/// An entry whose commands are in a page's batch.
+pub(super) struct Routed<'a> {
+    /// Its index in the page.
+    pub(super) index: usize,
+    pub(super) entry: &'a Entry,
+    pub(super) commands: Range<usize>,
+    pub(super) slot: u16,
+    /// Its event has been delivered before, or is earlier in this page.
+    pub(super) is_repeat: bool,
+}
+
+#[derive(Serialize)]
+struct Header<'a> {
+    start: &'a str,
+    count: u64,
+    #[serde(flatten)]
+    steps: &'a Steps<'a>,
+    entries: Vec<(String, String, usize)>,
+    stops_early: bool,
+    #[serde(flatten)]
+    lifetime: Option<Lifetime>,
+}
+
+/// What a slot's call said of its entries: a letter for each that it came to, and the last one's error.
+pub(super) struct SlotAnswer {
+    pub(super) letters: VecDeque<u8>,
+    pub(super) code: String,
+    count: u64,
+}
+
+impl Slots {
+    /// Returns `None` if the job needs no marks. One that began on a Cluster keeps them wherever its keys move.
+    pub(super) async fn open(
+        context: &Arc<Context>,
+        stored: &StoredJob,
+        (job, owner): (&str, &str),
+        is_resumable: bool,
+        is_of_one_stream: bool,
+    ) -> Result<Option<Self>, SinkError> {
+        if context.topology.routes().await?.is_cluster() {
+            stored.run("HSETNX", &stored.hash, &[START, owner.as_bytes()]).await?;
+        }
+        let found = stored.run("HMGET", &stored.hash, &[START]).await?;
+        let [start] = texts(found.replies().next());
+        if start.is_empty() {
+            return Ok(None);
+        }
+        let all = stored.run("HGETALL", &stored.hash, &[]).await?;
+        let counts = all.replies().flat_map(Reply::pairs).filter_map(|(field, count)| {
+            let slot = field.as_str()?.strip_prefix(COUNT_PREFIX)?.parse().ok()?;
+            Some((slot, (count.as_str()?.parse().ok()?, Instant::now())))
+        });
+        let slots = Self {
+            context: context.clone(),
+            job: job.to_owned(),
+            start: start.to_owned(),
+            is_resumable,
+            lasts: None,
+            is_of_one_stream,
+            is_following: false,
+            counts: counts.collect(),
+            unsaved: HashSet::new(),
+            was_lost: AtomicBool::new(false),
+        };
+        slots.check_counts().await.map(|()| Some(slots))
+    }
+
+    fn key(&self, slot: u16) -> Vec<u8> {
+        marks_key(&self.context, &self.job, slot)
+    }
+
+    /// Without a job the marks expire, so a slot that has long been idle may have lost them.
+    fn expected_count(&self, slot: u16) -> u64 {
+        let is_kept =
+            |at: Instant| self.is_resumable || at.elapsed() < self.context.receipts.ttl / 2;
+        self.counts.get(&slot).filter(|(_, at)| is_kept(*at)).map_or(0, |(count, _)| *count)
+    }
+
+    /// Fails if a slot has lost entries that it confirmed.
+    pub(super) async fn check_counts(&self) -> Result<(), SinkError> {
+        let check = |slot: u16| async move {
+            let key = self.key(slot);
+            let request = Request::of([b"HMGET", key.as_slice(), b"count"]);
+            let found = ask(&self.context, &key, &request).await?;
+            let [count] = texts(Some(Error::check("HMGET of the marks", found.replies().next())?));
+            let entries = self.expected_count(slot).saturating_sub(count.parse().unwrap_or(0));
+            if entries == 0 {
+                return Ok::<_, Error>(None);
+            }
+            Ok(Some(Loss { slot, entries, after: self.last_id(slot).await }))
+        };
+        let slots = Vec::from_iter(self.counts.keys().copied());
+        let checked = stream::iter(slots).map(check).buffer_unordered(CALLS_AT_ONCE);
+        let losses = Vec::from_iter(checked.try_collect::<Vec<_>>().await?.into_iter().flatten());
+        if losses.is_empty() { Ok(()) } else { Err(slots_behind(losses).into()) }
+    }
+
+    /// The last entry that a slot has, if that can be told.
+    async fn last_id(&self, slot: u16) -> Option<StreamId> {
+        let key = self.is_of_one_stream.then(|| self.key(slot))?;
+        let request = Request::of([b"HGETALL", key.as_slice()]);
+        let found = ask(&self.context, &key, &request).await.ok()?;
+        let mut marks = found.replies().flat_map(Reply::pairs);
+        let last = marks.find(|mark| mark.0.as_str().is_some_and(|name| name.starts_with("last:")));
+        last?.1.as_str()?.parse().ok()
+    }
+
+    /// Applies those of `entries` that the slot does not have yet, up to the first that fails.
+    async fn call(
+        &self,
+        slot: u16,
+        entries: &[&Routed<'_>],
+        (batch, map): (&Batch, &KeyMap),
+        wait: Option<(Durability, bool)>,
+    ) -> Result<(SlotAnswer, bool), SinkError> {
+        let (marks, mut steps) = (self.key(slot), Steps::default());
+        let mut keys = vec![marks.as_slice()];
+        for index in entries.iter().flat_map(|routed| routed.commands.clone()) {
+            steps.command(&batch.command(index));
+            steps.removes_keys |= Class::can_remove_key(batch.command(index));
+            keys.extend(map.keys(index, &batch.command(index)));
+        }
+        keys[1..].sort_unstable();
+        keys.dedup();
+        let header = Header {
+            start: &self.start,
+            count: self.expected_count(slot),
+            steps: &steps,
+            entries: entries.iter().map(|routed| routed.for_script()).collect(),
+            stops_early: true,
+            lifetime: (!self.is_resumable)
+                .then(|| Lifetime::new(&self.context.receipts, self.lasts, Some(slot))),
+        };
+        let mut sender = Sender::new(&self.context, self.is_following);
+        let call = ScriptCall {
+            script: &SCRIPT,
+            may_be_loaded: true,
+            keys: &keys,
+            header: &header,
+            steps: &steps,
+            wait,
+        };
+        let delivery = sender.call(call).await;
+        self.was_lost.fetch_or(sender.was_lost, Ordering::Relaxed);
+        let delivery = delivery?;
+        let [letters, code] = answer(&delivery, "ran")?;
+        let [_, _, _, count] = texts(delivery.replies().next());
+        let count = count.parse().map_err(|_| Error::unexpected("the replay's script"))?;
+        let is_durable = wait
+            .is_none_or(|(durability, _)| durability.is_met(delivery.replies(), 1) == Some(true));
+        Ok((
+            SlotAnswer { letters: letters.bytes().collect(), code: code.to_owned(), count },
+            is_durable,
+        ))
+    }
+
+    /// Makes one call for each slot of `entries`.
+    pub(super) async fn call_all(
+        &mut self,
+        entries: Vec<&Routed<'_>>,
+        commands: (&Batch, &KeyMap),
+    ) -> Result<Vec<(u16, SlotAnswer)>, SinkError> {
+        let mut by_slot = BTreeMap::<u16, Vec<&Routed<'_>>>::new();
+        for routed in entries.into_iter().filter(|routed| !routed.is_repeat) {
+            by_slot.entry(routed.slot).or_default().push(routed);
+        }
+        if self.context.topology.routes().await?.is_older_than([7, 0, 0]) {
+            for slot in self.one_per_node(Vec::from_iter(by_slot.keys().copied())).await? {
+                let stored = StoredJob::on(&self.context, &self.key(slot), &self.job).await?;
+                Sender::new(&self.context, self.is_following)
+                    .wait_until_writable(&stored.hash)
+                    .await?;
+            }
+        }
+        let mut calls = Vec::with_capacity(by_slot.len());
+        let this = &*self;
+        for (&slot, entries) in &by_slot {
+            calls
+                .push(async move { Ok((slot, this.call(slot, entries, commands, None).await?.0)) });
+        }
+        let answers: Result<Vec<_>, SinkError> =
+            stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect().await;
+        for (slot, answer) in answers.iter().flatten() {
+            self.counts.insert(*slot, (answer.count, Instant::now()));
+            self.unsaved.insert(*slot);
+        }
+        // A node has many slots, and the call came upon only one.
+        if answers.as_ref().is_err_and(|error| is_slot_behind(&error.to_error()))
+            && let Err(all) = self.check_counts().await
+            && is_slot_behind(&all.to_error())
+        {
+            return Err(all);
+        }
+        answers
+    }
+
+    async fn one_per_node(&self, mut slots: Vec<u16>) -> Result<Vec<u16>, Error> {
+        let (routes, mut nodes) = (self.context.topology.routes().await?, HashSet::new());
+        slots.retain(|&slot| nodes.insert(Arc::as_ptr(routes.owner(slot)).addr()));
+        Ok(slots)
+    }
+
+    /// Replication keeps order, so on each node one more write and its wait speak for all before it.
+    pub(super) async fn is_durable(
+        &self,
+        commands: (&Batch, &KeyMap),
+        wait: (Durability, bool),
+    ) -> Result<bool, SinkError> {
+        let mut is_durable = true;
+        for slot in self.one_per_node(Vec::from_iter(self.counts.keys().copied())).await? {
+            is_durable &= self.call(slot, &[], commands, Some(wait)).await?.1;
+        }
+        Ok(is_durable)
+    }
+
+    /// For a run that was no job, and has ended. Marks that still hold off a late call are left to expire.
+    pub(super) async fn forget(self) -> Result<(), Error> {
+        let slots = self.counts.keys().copied().filter(|_| !self.was_lost.load(Ordering::Relaxed));
+        remove_marks(&self.context, &self.job, slots.collect(), self.lasts.is_some()).await
+    }
+
+    /// The fields that the job's hash has to take in with the next checkpoint.
+    pub(super) fn take_unsaved(&mut self) -> Vec<(String, String)> {
+        let note = |slot| (format!("{COUNT_PREFIX}{slot}"), self.counts[&slot].0.to_string());
+        self.unsaved.drain().map(note).collect()
+    }
+}
+
+impl Routed<'_> {
+    fn for_script(&self) -> (String, String, usize) {
+        let (stream, rank) = self.entry.place();
+
+        (stream.escape_ascii().to_string(), padded(rank), self.commands.len())
+    }
+}
+
+fn marks_key(context: &Context, job: &str, slot: u16) -> Vec<u8> {
+    stored_key(&format!("{}replay-slot:", context.receipts.prefix), Some(slot), job.as_bytes())
+}
+
+/// Removes a job's marks. A crash can leave some in slots that its hash does not list, so it tries all.
+pub(super) async fn forget(
+    context: &Arc<Context>,
+    stored: &StoredJob,
+    job: &str,
+) -> Result<(), Error> {
+    if !context.topology.routes().await?.is_cluster() {
+        let found = stored.run("HMGET", &stored.hash, &[START]).await?;
+        if texts(found.replies().next()) == [""] {
+            return Ok(());
+        }
+    }
+    remove_marks(context, job, Vec::from_iter(0..SLOTS), false).await
+}
+
+async fn remove_marks(
+    context: &Context,
+    job: &str,
+    slots: Vec<u16>,
+    have_deadlines: bool,
+) -> Result<(), Error> {
+    let remove = |slot: u16| async move {
+        let key = marks_key(context, job, slot);
+        let request = Request::of([b"UNLINK", key.as_slice()]);
+        let removed = ask(context, &key, &request).await?;
+        Error::check("UNLINK of the marks", removed.replies().next())?;
+        if have_deadlines { drop_deadline(context, &key).await } else { Ok(()) }
+    };
+    stream::iter(slots).map(remove).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+}
