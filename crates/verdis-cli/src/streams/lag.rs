@@ -9,7 +9,7 @@ use verdis::ClientBuilder;
 use verdis::replay::{SqliteStore, Store, Summary, Window};
 
 use super::job::Spec;
-use verdis::internal::except_stream;
+use verdis::internal::{except_stream, job_backlog};
 use verdis_jobs::state::{JobKind, Listing, State};
 use verdis_jobs::{Error, ErrorKind, Target};
 

@@ -91,7 +91,7 @@ fn what_applied_in_part_is_not_run_again_from_a_file() {
 fn a_job_reminds_of_what_applied_in_part() {
     let (server, desk) = with_a_blocked_list();
     let stopped = desk.run(&format!("replay s --job j {BOTH}"), 1).says("command 2 is missing");
-    assert!(!stopped.stderr.contains("once the cause is mended"));
+    assert!(!stopped.stderr.contains("once the cause is fixed"));
     desk.run(stopped.suggestion(), 0).says("entry 1-0 applied only in part");
     assert_eq!(server.number("n"), 2);
 }
