@@ -12,11 +12,11 @@ use verdis::replay::sink::BoxSink;
 use verdis::replay::{Page, Sink, SinkError};
 
 use crate::codec::Codec;
+use crate::database;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{report, seconds, setting};
 use verdis::internal::sql::{self, Recorder, Write};
-use crate::database;
 
 /// As `verdis._delivery.PAGE_SECONDS`.
 const PAGE_TIME: Duration = Duration::from_millis(200);
@@ -81,9 +81,8 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
         .consume(setting!(plan, "streams" as Vec<Vec<u8>>), setting!(plan, "group" as String))
         .drain(setting!(plan, "drain" as bool))
         .change_filter(setting!(plan, "change_filter" as bool))
-        .change_order(setting!(plan, "change_order" as bool))
-        ;
-consume = delivery::configure!(Consume, consume, plan);
+        .change_order(setting!(plan, "change_order" as bool));
+    consume = delivery::configure!(Consume, consume, plan);
     consume =
         setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
     consume =
@@ -108,16 +107,16 @@ impl InPython {
     /// Ends the transaction that Python has open, with the page's entries in the tally.
     async fn commit(&self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let Some(recorder) = &self.recorder else { return Ok(()) };
-let name = sql::tally_of(page).unwrap_or_default().to_owned();
-let stored = checked(self.link.ask("lock", name).await)?.text;
-self.write(self.or_roll_back(recorder.writes(page, stored.as_deref(), None)).await?).await
-}
+        let name = sql::tally_of(page).unwrap_or_default().to_owned();
+        let stored = checked(self.link.ask("lock", name).await)?.text;
+        self.write(self.or_roll_back(recorder.writes(page, stored.as_deref(), None)).await?).await
+    }
 
-async fn write(&self, writes: Vec<Write>) -> Result<(), SinkError> {
-checked(self.link.ask("commit", database::of_writes(writes)).await).map(drop)
-}
+    async fn write(&self, writes: Vec<Write>) -> Result<(), SinkError> {
+        checked(self.link.ask("commit", database::of_writes(writes)).await).map(drop)
+    }
 
-async fn or_roll_back<T>(&self, result: Result<T, SinkError>) -> Result<T, SinkError> {
+    async fn or_roll_back<T>(&self, result: Result<T, SinkError>) -> Result<T, SinkError> {
         if result.is_err() {
             checked(self.link.ask("rollback", ()).await)?;
         }
@@ -162,20 +161,16 @@ impl Sink for InPython {
 type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T, SinkError>> + Send + 'a>>;
 
 impl Tallies for InPython {
-fn open_group<'a>(&'a mut self, job: &'a str) -> Reply<'a, ()> {
-Box::pin(async move {
-if let Some(recorder) = &mut self.recorder { recorder.begin(job)?; }
-checked(self.link.ask("open", job.to_owned()).await).map(drop)
-})
-}
+    fn open_group<'a>(&'a mut self, job: &'a str) -> Reply<'a, ()> {
+        Box::pin(async move {
+            if let Some(recorder) = &mut self.recorder {
+                recorder.begin(job)?;
+            }
+            checked(self.link.ask("open", job.to_owned()).await).map(drop)
+        })
+    }
 
-
-    fn fill<'a>(
-        &'a mut self,
-        name: &'a str,
-        _: Place,
-        spans: &'a Spans,
-    ) -> Reply<'a, Tally> {
+    fn fill<'a>(&'a mut self, name: &'a str, _: Place, spans: &'a Spans) -> Reply<'a, Tally> {
         Box::pin(async move {
             let event = if spans.is_empty() { "read" } else { "lock" };
             let stored = checked(self.link.ask(event, name.to_owned()).await)?.text;

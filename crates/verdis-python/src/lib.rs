@@ -61,7 +61,7 @@ fn run_command_line(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     database::add_to(module)?;
-module.add_class::<codec::Codec>()?;
+    module.add_class::<codec::Codec>()?;
     module.add_class::<delivery::Entry>()?;
     module.add_class::<delivery::Stop>()?;
     module.add_class::<drill::Drill>()?;

@@ -11,13 +11,13 @@ use verdis::replay::{
 };
 
 use crate::codec::Codec;
+use crate::database;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{invalid, report, seconds, setting};
 use verdis::internal::ReplayDetails;
 use verdis::internal::reading_file;
 use verdis::internal::sql::Recorder;
-use crate::database;
 
 #[derive(IntoPyObject)]
 struct SummaryData {
@@ -59,8 +59,7 @@ pub fn start(
         let replay = replay
             .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
             .stop_on(stop.clone().requested());
-        let in_python =
-            InPython { link: link.clone(), codec, recorder, stop, is_stopping: false };
+        let in_python = InPython { link: link.clone(), codec, recorder, stop, is_stopping: false };
         match replay.run(on_server.map_or_else(|| BoxSink::new(in_python), BoxSink::new)).await {
             Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
             Err(end) => {
@@ -115,14 +114,21 @@ struct InPython {
 
 impl InPython {
     /// Reads the checkpoint. With an owner, it takes the job over first.
-async fn load(&self, owner: Option<String>) -> Result<Option<Checkpoint>, SinkError> {
-if self.recorder.is_none() { return Ok(None); }
-Ok(checked(self.link.ask("load", owner).await)?.text.map(|text| text.parse()).transpose()?)
+    async fn load(&self, owner: Option<String>) -> Result<Option<Checkpoint>, SinkError> {
+        if self.recorder.is_none() {
+            return Ok(None);
+        }
+        Ok(checked(self.link.ask("load", owner).await)?
+            .text
+            .map(|text| text.parse())
+            .transpose()?)
     }
 }
 
 impl Sink for InPython {
-    fn keeps_checkpoint(&self) -> bool { self.recorder.is_some() }
+    fn keeps_checkpoint(&self) -> bool {
+        self.recorder.is_some()
+    }
 
     async fn peek(&mut self, _: &str) -> Result<Option<Checkpoint>, SinkError> {
         self.load(None).await
@@ -130,9 +136,9 @@ impl Sink for InPython {
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         let Some(recorder) = &mut self.recorder else { return Ok(None) };
-recorder.begin(opening.job())?;
-let owner = recorder.owner.clone();
-self.load(Some(owner)).await
+        recorder.begin(opening.job())?;
+        let owner = recorder.owner.clone();
+        self.load(Some(owner)).await
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
@@ -144,7 +150,8 @@ self.load(Some(owner)).await
             self.is_stopping = true;
             self.stop.request();
         }
-        if let Some(recorder) = &self.recorder { let writes = database::of_writes(recorder.writes(page, None, None)?);
+        if let Some(recorder) = &self.recorder {
+            let writes = database::of_writes(recorder.writes(page, None, None)?);
             checked(self.link.ask("commit", writes).await).map_err(SinkError::in_doubt)?;
         }
         Ok(())

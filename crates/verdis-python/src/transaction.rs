@@ -47,7 +47,8 @@ pub fn start(
     let mut transaction =
         client.transaction(keys).retry(retry).explain(setting!(plan, "explain" as bool));
     if let Some(limit) = limit {
-        transaction = internal::limit_faults(transaction, limit, setting!(plan, "is_deadline_given" as bool));
+        transaction =
+            internal::limit_faults(transaction, limit, setting!(plan, "is_deadline_given" as bool));
     }
     if let Some(id) = setting!(plan, "once" as Option<String>) {
         transaction = transaction.once(id);

@@ -44,9 +44,10 @@ pub(crate) async fn standings(
         let asked = backlog(state_file, &standing.listing.name, spec, &reach);
         let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
         match tokio::time::timeout(LAG_TIMEOUT, asked).await.unwrap_or_else(late) {
-            Ok(backlog) => backlog.inspect(|backlog| standing.take_in(backlog, spec.keeps_up)),
-            Err(error) => return Standing { trouble: Some(error), ..standing },
-        };
+            Ok(Some(backlog)) => standing.take_in(&backlog, spec.keeps_up),
+            Ok(None) => {}
+            Err(error) => standing.trouble = Some(error),
+        }
         standing
     };
     Ok(futures_util::future::join_all(jobs.into_iter().map(standing)).await)

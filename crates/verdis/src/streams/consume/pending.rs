@@ -218,7 +218,7 @@ impl PendingEntries {
     }
 
     pub(super) fn delivered(&mut self) {
-        self.deliveries = self.deliveries + 1;
+        self.deliveries += 1;
         self.suspects = 0;
         self.outage = None;
         self.suspects_given_up = 0;

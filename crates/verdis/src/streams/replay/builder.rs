@@ -5,8 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-
 use super::selection::Selection;
 use super::{Incomplete, Summary};
 use crate::context::Context;

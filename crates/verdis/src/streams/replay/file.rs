@@ -141,7 +141,7 @@ impl EntryFile {
         let (mut lines, mut digest, mut passed) = (EntryLines::open(&self.path)?, 0, 0);
         while passed < count && lines.advance()? {
             digest = chain(digest, lines.text());
-            passed = passed + 1;
+            passed += 1;
         }
         Ok(((digest, passed) == (expected, count)).then_some(lines))
     }
@@ -227,7 +227,7 @@ impl OpenFile {
         {
             advance(lines)?;
             let (line, digest) = (lines.parse()?, chain(reached.digest, lines.text()));
-            reached.passed = reached.passed + 1;
+            reached.passed += 1;
             reached.digest = digest;
             reached.id = line.id;
             bytes += lines.text().len();

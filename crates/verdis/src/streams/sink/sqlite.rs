@@ -8,7 +8,7 @@ use std::fmt;
 use std::path::Path;
 
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 
 pub use self::store::SqliteStore;
 use self::store::{add_key, has_seen, load, write};

@@ -183,7 +183,7 @@ impl JobState {
             let remainder = remainders.get_mut(entry.stream_index());
             if let Some(remainder) = remainder.filter(|remainder| place >= remainder.from) {
                 open += usize::from(remainder.count == 0);
-                remainder.count = remainder.count + 1;
+                remainder.count += 1;
                 remainder.last = Some(entry);
             }
         }
