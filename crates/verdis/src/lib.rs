@@ -39,6 +39,7 @@ pub mod blocking;
 mod client;
 mod connection;
 mod context;
+mod cursor;
 pub mod doctor;
 #[cfg(feature = "drill")]
 pub mod drill;

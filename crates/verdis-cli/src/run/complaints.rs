@@ -13,10 +13,10 @@ const NAMED_IN_ALL: u64 = 25;
 const MAX_KINDS: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Complaints(Vec<Kind>);
+pub(super) struct Complaints(Vec<Group>);
 
 /// The lines that have one verdict for one reason.
-struct Kind {
+struct Group {
     what: &'static str,
     why: String,
     count: u64,
@@ -38,16 +38,16 @@ impl Complaints {
         let place = self
             .0
             .iter()
-            .position(|kind| kind.what == what && kind.why == why)
+            .position(|group| group.what == what && group.why == why)
             .unwrap_or(self.0.len().min(MAX_KINDS));
         if place == self.0.len() {
             let (what, why) =
                 if place < MAX_KINDS { (what, why) } else { ("not confirmed", "various reasons") };
-            self.0.push(Kind { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
+            self.0.push(Group { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
         }
-        let kind = &mut self.0[place];
-        kind.count += 1;
-        if kind.count > NAMED_IN_ALL {
+        let group = &mut self.0[place];
+        group.count += 1;
+        if group.count > NAMED_IN_ALL {
             return None;
         }
         let failure = row.detail.as_deref().filter(|_| row.verdict == Verdict::Failed);
@@ -61,15 +61,15 @@ impl Complaints {
             ""
         };
         let text = format!("{file}:{line}: {what}: {why}{caution}");
-        if kind.count <= NAMED_AT_ONCE {
+        if group.count <= NAMED_AT_ONCE {
             return Some(text);
         }
-        kind.held_back.push(text);
+        group.held_back.push(text);
         None
     }
 
     pub(super) fn finish(&self, file: &str) {
-        for Kind { what, why, count, held_back } in &self.0 {
+        for Group { what, why, count, held_back } in &self.0 {
             if *count <= NAMED_IN_ALL {
                 held_back.iter().for_each(say);
             } else {

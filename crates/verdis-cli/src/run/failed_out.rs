@@ -40,9 +40,9 @@ impl<'a> FailedOut<'a> {
 
     pub(super) fn finish(mut self) -> Result<(), Failure> {
         let Self { output, run, name, rows, unsafe_rows, used_ids, .. } = &mut self;
-        if run.options.table.is_some() {
+        if let Some(table) = &run.options.table {
             let write = &mut |row: &[u8]| output.line(|writer| writer.write_all(row));
-            if run.write_excerpt(rows, write)? {
+            if table.write_excerpt(&run.source, &run.bad_lines, rows, write)? {
                 say(format_args!(
                     "{name}: an apostrophe marks the cells that a spreadsheet would change; it is not sent, as long as the file keeps its last column"
                 ));
@@ -76,10 +76,7 @@ impl<'a> FailedOut<'a> {
             if self.run.options.table.is_some() {
                 if is_id_used {
                     self.used_ids += 1;
-                } else if rows[unit.clone()]
-                    .iter()
-                    .any(|row| row.verdict == Verdict::Unmet || row.may_have_had_effect())
-                {
+                } else if rows[unit.clone()].iter().any(Row::may_have_run) {
                     self.unsafe_rows += 1;
                 } else {
                     self.rows.insert(chunk.lines[unit.start].number);
@@ -93,8 +90,7 @@ impl<'a> FailedOut<'a> {
             let is_in_doubt =
                 is_id_used || rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
             for (line, row) in chunk.lines[unit.clone()].iter().zip(&rows[unit]) {
-                let may_have_run =
-                    is_in_doubt || row.verdict == Verdict::Unmet || row.may_have_had_effect();
+                let may_have_run = is_in_doubt || row.may_have_run();
                 match (line.role, chunk.batch.arguments(line.index)) {
                     (Role::Command, Some(arguments)) => {
                         let note = printable(&format!(

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use verdis::internal::CursorStore;
 use verdis::redis::aio::ConnectionLike;
-use verdis::{Cause, Client, Sequence};
+use verdis::{Cause, Client};
 
-use super::name::{old_record_name, old_record_prefix};
-use super::retry::RETRIES_SUFFIX;
-use super::spec::{Spec, cursor_prefix, database_of_cursors};
-use crate::record::{Found, RecordStore};
+use crate::journal::{
+    Spec, cursor_prefix, database_of_cursors, old_record_name, old_record_prefix, retries_name,
+};
+use crate::server::{RecordStore, StoredRecord};
 use crate::state::Job;
-use crate::{Error, Target};
+use crate::{Result, Target};
 
 /// Where a job has its record and cursors.
 pub struct Trace {
@@ -25,7 +26,7 @@ pub struct Trace {
 
 impl Trace {
     /// `None` for a job that an earlier release ran at most once, of which the server knows nothing.
-    pub fn of(job: &Job) -> Result<Option<Self>, Error> {
+    pub fn of(job: &Job) -> Result<Option<Self>> {
         Ok(job.spec::<Spec>()?.and_then(|spec| {
             let mut names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
             names.retain(|_| spec.once.is_some());
@@ -40,29 +41,25 @@ impl Trace {
     }
 
     /// `client` must have the job's target and prefix.
-    pub async fn remove(&self, client: &Client) -> Result<(), Error> {
+    pub async fn remove(&self, client: &Client) -> Result<()> {
         for name in &self.names {
-            Sequence::remove_cursors(client, name).await?;
-            Sequence::remove_cursors(client, &format!("{name}{RETRIES_SUFFIX}")).await?;
+            CursorStore::named(client, name).remove().await?;
+            CursorStore::named(client, &retries_name(name)).remove().await?;
         }
         // Another job of this name may have the records.
         let record = old_record_name(&self.job, self.target.database);
-        let latest = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
-        if latest.iter().any(|(_, [job])| job.as_ref().is_some_and(|job| self.names.contains(job)))
-        {
-            Sequence::remove_cursors(client, &record).await?;
+        let previous = CursorStore::named(client, &record).previous_job().await?;
+        if previous.is_some_and(|previous| self.names.contains(&previous.cursor_name)) {
+            CursorStore::named(client, &record).remove().await?;
         }
-        remove_records(client, &self.job, |commands| {
-            self.commands.iter().any(|own| own == commands)
-        })
-        .await
-        .map(drop)
+        let is_own = |commands: &str| self.commands.iter().any(|own| own == commands);
+        remove_records(client, &self.job, is_own).await.map(drop)
     }
 
     /// Removes the record of this name, and the cursors of every job that has had it, but for those of
     /// other databases. Returns whether there were any.
-    pub async fn remove_all(client: &Client, job: &str) -> Result<bool, Error> {
-        let mut names = match Sequence::find_cursors(client, &cursor_prefix(job)).await {
+    pub async fn remove_all(client: &Client, job: &str) -> Result<bool> {
+        let mut names = match CursorStore::named(client, &cursor_prefix(job)).scan_names().await {
             // The record names the cursors that count.
             Err(error) if error.cause() == Cause::Denied => BTreeSet::new(),
             names => names?,
@@ -71,19 +68,18 @@ impl Trace {
         let is_other_record =
             |name: &String| name.starts_with(&old_record_prefix(job)) && *name != own_record;
         for record in Vec::from_iter(names.extract_if(.., is_other_record)) {
-            let found = Sequence::unsurveyed(client, &record).read_cursors(&[0], ["job"]).await?;
-            for other in found.iter().filter_map(|(_, [job])| job.as_ref()) {
-                names.retain(|name| !name.starts_with(other));
+            if let Some(other) = CursorStore::named(client, &record).previous_job().await? {
+                names.retain(|name| !name.starts_with(&other.cursor_name));
             }
         }
         let database = client.get_db();
         names.retain(|name| database_of_cursors(name).is_none_or(|other| other == database));
         let found = RecordStore::new(client, job, database).read(&[database].into()).await;
         if let Some(cursors) = found.ok().flatten().and_then(|found| found.record.cursors) {
-            names.extend([format!("{cursors}{RETRIES_SUFFIX}"), cursors]);
+            names.extend([retries_name(&cursors), cursors]);
         }
         for name in &names {
-            Sequence::remove_cursors(client, name).await?;
+            CursorStore::named(client, name).remove().await?;
         }
         Ok(remove_records(client, job, |_| true).await? || !names.is_empty())
     }
@@ -94,18 +90,17 @@ async fn remove_records(
     client: &Client,
     name: &str,
     is_wanted: impl Fn(&str) -> bool,
-) -> Result<bool, Error> {
-    let (database, databases) = (client.get_db(), BTreeSet::from([client.get_db()]));
+) -> Result<bool> {
+    let database = client.get_db();
+    let databases = BTreeSet::from([client.get_db()]);
     let store = RecordStore::new(client, name, database);
     let record = match store.read(&databases).await {
-        Ok(Some(Found { record, .. })) => record,
+        Ok(Some(StoredRecord { record, .. })) => record,
         Ok(None) => return Ok(false),
         // It is damaged or newer, so it does not say where its copies are.
         Err(error) if error.is_own_refusal() => {
-            return store
-                .remove(&RecordStore::places(client, &databases).await?)
-                .await
-                .map(|()| true);
+            let places = RecordStore::places(client, &databases).await?;
+            return store.remove(&places).await.map(|()| true);
         }
         Err(error) => return Err(error),
     };

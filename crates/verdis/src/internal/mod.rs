@@ -2,6 +2,7 @@
 
 #[cfg(feature = "drill")]
 mod drill;
+mod jobs;
 mod link;
 mod metrics;
 mod packed;
@@ -14,6 +15,7 @@ mod upstream;
 
 #[cfg(feature = "drill")]
 pub use drill::*;
+pub use jobs::*;
 pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
 pub use packed::*;
@@ -24,7 +26,6 @@ pub use streams::*;
 pub use time_limits::*;
 pub use upstream::{Setup, Upstream};
 
-pub use crate::batch::RecordKey;
 pub use crate::connection::Splitter;
 pub use crate::doctor::survey::is_doctors_greeting;
 pub use crate::pace::Pace;
