@@ -9,6 +9,7 @@ mod packed;
 mod parsers;
 mod process;
 mod stop;
+mod streams;
 mod time_limits;
 mod upstream;
 
@@ -21,16 +22,13 @@ pub use packed::*;
 pub use parsers::*;
 pub use process::*;
 pub use stop::Stop;
+pub use streams::*;
 pub use time_limits::*;
 pub use upstream::{Setup, Upstream};
 
 pub use crate::connection::Splitter;
-pub use crate::consume::spans::Spans;
-pub use crate::consume::tally::{Place, Tallies, Tally};
-pub use crate::consume::turn::TallyUpdate;
 pub use crate::doctor::survey::is_doctors_greeting;
 pub use crate::pace::Pace;
-pub use crate::replay::path::follow as json_path;
 pub use crate::resp::unquote;
 pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
 pub use crate::stats::{Counters, Event};

@@ -295,7 +295,7 @@ fn entries_that_another_program_holds_come_before_later_ones() {
     testkit::pipe(&read).atomic().exec(&mut server.connect().unwrap()).unwrap();
     wait_until("it has all", || applied(&server, "s", 0).len() == 4);
     assert_eq!(applied(&server, "s", 0), [1, 2, 3, 4]);
-    assert!(desk.read("stderr").contains("out of turn"));
+    assert!(desk.read("stderr").contains("out of order"));
     drop(running);
 }
 
