@@ -310,7 +310,10 @@ async fn apply(
             len *= 2;
             continue;
         };
-        run("ROLLBACK TO entries; RELEASE entries").await.map_err(|_| failure.clone())?;
+        if let Err(lost) = run("ROLLBACK TO entries; RELEASE entries").await {
+            // The connection has ended. That must count as an outage, also right after a bad row.
+            return Err(if failure.may_pass() { failure } else { lost });
+        }
         len = place.max(1);
         if place == 0 {
             if !page.failed(rows[0].index, &failure) {
