@@ -178,7 +178,8 @@ fn it_runs_a_program_and_clears_verdis() {
         );
         assert_eq!(desk.json("s"), json!({"fired": 1, "findings": [], "program_exit": exit}));
     }
-    assert_eq!((server.calls("incr"), server.info("db2").starts_with("keys=")), (4, true));
+    server.run("SELECT 2");
+    assert_eq!((server.calls("incr"), server.number("a"), server.number("b")), (4, 2, 2));
     desk.run("drill --fault stall:GET -- true", 2).says("never fired");
     desk.run("drill --fault explode:GET -- true", 2);
     let cluster = testkit::Cluster::start();
