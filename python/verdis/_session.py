@@ -15,10 +15,13 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import redis.asyncio
 from redis import exceptions
 from redis._parsers import Encoder
+from redis.commands.core import AsyncScript, Script
 
 from . import _core
 from ._clock import Clock
@@ -95,6 +98,24 @@ def joined(packed: Any) -> bytes:
     if isinstance(packed, str):
         return packed.encode()
     return packed if isinstance(packed, bytes) else b"".join(packed)
+
+
+def _learn_callers_scripts() -> None:
+    """A `Script` of redis-py sends only its digest, but it is among this call's callers."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("__call__", "execute"):
+            owner = frame.f_locals.get("self")
+            is_pipeline = isinstance(owner, redis.client.Pipeline | redis.asyncio.client.Pipeline)
+            for script in getattr(owner, "scripts", ()) if is_pipeline else [owner]:
+                if isinstance(script, Script | AsyncScript):
+                    learn(script)
+        frame = frame.f_back
+
+
+def learn(script: Any) -> None:
+    source = script.script
+    _core.learn_script(source.encode() if isinstance(source, str) else bytes(source))
 
 
 def _text(value: Any) -> str:
@@ -325,6 +346,8 @@ class Session:
         self._is_foreign = False
         if not self._is_reconnecting:
             self._is_abandoned = True
+            if self._conversation is not None and not self._conversation.unanswered:
+                self._conversation.release_keys()
             self._is_moving = getattr(self, "_should_reconnect", False)
             self._return_to_own_node()
 
@@ -363,6 +386,8 @@ class Session:
         was_idle = not conversation.unanswered
         try:
             if conversation.push(packed):
+                if conversation.lacks_source:
+                    _learn_callers_scripts()
                 return True
         except ValueError as error:
             raise exceptions.DataError(str(error)) from None

@@ -9,6 +9,7 @@
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `doctor` | warns of what keeps sessions from working on the server |
 //! | `task` | moves one client's bytes |
+//! | `shared_calls` | moves the bytes of the calls that hold many clients' writes |
 //!
 //! **This crate promises no stable API.** Programs should depend on `verdis`.
 #![expect(missing_docs, reason = "the API is not stable, so only what needs explaining has docs")]
@@ -20,6 +21,7 @@ mod jams;
 mod listener;
 mod requests;
 mod resend_risk;
+mod shared_calls;
 mod subscriptions;
 mod task;
 
@@ -87,6 +89,7 @@ struct Shared {
     counters: Arc<Counters>,
     abandoned: Arc<Abandoned>,
     jams: Jams,
+    shared_calls: shared_calls::Registry,
     /// The server is known to be no Cluster node.
     is_checked: AtomicBool,
     /// Carries the error if a later check finds that the server is a Cluster node or a Sentinel.
@@ -109,6 +112,7 @@ impl Shared {
             counters,
             abandoned: Arc::default(),
             jams: Jams::default(),
+            shared_calls: shared_calls::Registry::default(),
             is_checked: AtomicBool::new(false),
             unfit,
             draining: Stop::default(),

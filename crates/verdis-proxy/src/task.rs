@@ -1,6 +1,6 @@
 //! Moves one client's bytes, and keeps it connected to the server.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,9 +14,9 @@ use verdis::internal::error;
 use verdis::internal::{Link, Setup, command, is_transient, make_room};
 use verdis::{Cause, Error};
 
-use crate::Shared;
 use crate::client_state::{ClientState, End};
 use crate::listener::Socket;
+use crate::{Shared, shared_calls};
 
 /// How often a link is asked again while a failover holds its writes back.
 const HOLD_POLL: Duration = Duration::from_millis(10);
@@ -55,6 +55,7 @@ pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
     let end = task.carry(&mut client).await;
     let (link, replies) = (task.link.take(), std::mem::take(&mut task.state.replies));
     task.dialing = None;
+    task.state.conversation.release_keys();
     if task.state.may_have_missed_reply()
         && timeout(RESET_WITHIN, client.reset()).await.is_ok_and(|reset| reset.is_ok())
     {
@@ -98,6 +99,9 @@ impl ClientTask {
                 return end;
             }
             self.tend_link(now);
+            if self.state.may_share_calls() {
+                shared_calls::offer(&self.shared, &mut self.state.conversation);
+            }
             let stall = self.state.stalls_at().filter(|_| self.dialing.is_none());
             let poll = (is_held && self.state.is_busy()).then(|| now + HOLD_POLL);
             let wake = [self.state.wakes_at(now), stall, poll].into_iter().flatten().min();
@@ -122,6 +126,7 @@ impl ClientTask {
             let event = tokio::select! {
                 biased;
                 written = to_client.write_buf(&mut state.replies), if gives => Wakeup::Written(written.is_ok()),
+                () = poll_fn(|context| state.conversation.poll_shared_call(context)) => Wakeup::SharedCall,
                 result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Wakeup::Exchanged(result),
                 read = from_client.read_buf(state.requests.buffer()), if takes => Wakeup::Read(read.ok()),
                 link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link.map(Box::new)),
@@ -149,6 +154,7 @@ impl ClientTask {
                 }
             }
             Wakeup::Dialed(link) => self.dialed(link.map(|link| *link), now),
+            Wakeup::SharedCall => self.state.conversation.prepare(now),
             Wakeup::Draining => self.state.leave(now),
             Wakeup::Time => {
                 self.state.wake(now);
@@ -295,6 +301,7 @@ enum Wakeup {
     Read(Option<usize>),
     Exchanged(Result<(), Error>),
     Dialed(Result<Box<Link>, Error>),
+    SharedCall,
     Draining,
     Time,
 }

@@ -36,6 +36,8 @@ impl Rules {
         rules.retry = retry(settings)?;
         rules.is_cluster = is_cluster;
         rules.fails_over = fails_over;
+        // The package looks for a source by itself, so a caller without one never sees a NOSCRIPT.
+        rules.asks_for_sources = false;
         Ok(Self { rules: Arc::new(rules), salt: setting!(settings, "key_salt" as Vec<u8>) })
     }
 }
@@ -53,6 +55,9 @@ pub struct Conversation {
     failure: Option<Failure>,
     #[pyo3(get)]
     may_have_written: bool,
+    /// The last commands that were pushed call a script whose source is not known.
+    #[pyo3(get)]
+    lacks_source: bool,
     has_success: bool,
     /// The caller has taken some of their replies.
     has_taken: bool,
@@ -76,6 +81,7 @@ impl Conversation {
                 .map_err(invalid)?;
         conversation.recognise_retries(internal::abandoned().clone(), caller.as_bytes());
         conversation.show_lost_watch_as_cut();
+        conversation.keep_connection();
         Ok(Self {
             conversation,
             rules,
@@ -84,6 +90,7 @@ impl Conversation {
             unanswered: 0,
             failure: None,
             may_have_written: false,
+            lacks_source: false,
             has_success: false,
             has_taken: false,
             is_retry_safe: false,
@@ -108,6 +115,7 @@ impl Conversation {
         if self.rules.get().rules.is_cluster {
             self.commands.extend_from_slice(&commands);
         }
+        self.lacks_source = commands.iter().any(|one| self.rules.get().rules.lacks_source(one));
         for command in commands {
             if self.conversation.push(command) == Acceptance::Foreign {
                 return Ok(false);
@@ -120,6 +128,10 @@ impl Conversation {
 
     fn start_anew(&mut self, database: i64, is_resp3: bool) {
         self.conversation.start_anew(database, is_resp3);
+    }
+
+    fn release_keys(&mut self) {
+        self.conversation.release_keys();
     }
 
     fn output<'py>(&mut self, py: Python<'py>) -> Bound<'py, PyBytes> {

@@ -135,6 +135,7 @@ impl ClientState {
     /// Deals with the command that the session did not take, now that all before it are answered.
     pub(super) fn send_foreign(&mut self, wire: Option<&mut Vec<u8>>) {
         let Some(command) = self.foreign.take() else { return };
+        self.conversation.share_calls(None);
         let words: Vec<_> = arguments(&command).take(3).map(<[u8]>::to_ascii_uppercase).collect();
         let is_paired = words[0].ends_with(b"SUBSCRIBE")
             || words == [&b"CLIENT"[..], b"REPLY", b"ON"]

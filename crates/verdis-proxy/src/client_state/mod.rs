@@ -86,6 +86,7 @@ impl ClientState {
     pub(super) fn new(shared: Arc<Shared>, host: &str, now: Instant) -> Result<Self, Error> {
         let mut conversation = Conversation::new(shared.rules.clone(), 0, false)?;
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
+        conversation.keep_connection();
         Ok(Self {
             conversation,
             server: shared.upstream.to_string(),
@@ -163,6 +164,10 @@ impl ClientState {
         let before = wire.len();
         self.conversation.output(now, wire);
         self.block_time = self.block_time.max(self.conversation.block_time());
+        if self.foreign.is_some() && can_send {
+            self.conversation.end_own_watch();
+            self.conversation.output(now, wire);
+        }
         if self.conversation.is_idle() && !self.subscriptions.is_waiting() {
             self.send_foreign(Some(&mut *wire).filter(|_| can_send));
         }
@@ -192,7 +197,12 @@ impl ClientState {
             if let Some(since) = self.waiting_since.take().filter(|_| !was_blocked) {
                 self.shared.counters.latency.record(now - since);
             }
-            self.replies.extend_from_slice(&replies);
+            if self.replies.is_empty() && replies.len() > UNREAD_BYTES {
+                // This takes no copy.
+                self.replies = Bytes::from(replies).into();
+            } else {
+                self.replies.extend_from_slice(&replies);
+            }
             self.was_cut_while_blocked = false;
             self.is_last_frame_a_reply = true;
         }
@@ -226,8 +236,10 @@ impl ClientState {
             Addressee::Client => {
                 // The replies that came before it stay before it.
                 self.collect(now);
+                let shown = self.shared.rules.hide_in_push(frame);
+                let frame = shown.as_deref().unwrap_or(frame);
                 self.replies.extend_from_slice(frame);
-                self.is_last_frame_a_reply = false;
+                self.is_last_frame_a_reply &= frame.is_empty();
             }
             Addressee::Nobody => self.waiting_since = None,
         }
@@ -270,6 +282,11 @@ impl ClientState {
 
     fn is_settled(&self) -> bool {
         !self.is_busy() && !self.has_backlog && self.replies.is_empty()
+    }
+
+    /// A subscriber must get the keyspace events of its own writes in their place among its replies.
+    pub(super) fn may_share_calls(&self) -> bool {
+        !self.subscriptions.any()
     }
 
     pub(super) fn is_blocked(&self) -> bool {

@@ -45,6 +45,8 @@ pub struct Batch {
     pub(crate) has_blocking: bool,
     /// It runs or loads a script.
     pub(crate) has_scripts: bool,
+    /// The script that its calls of the receipt script have pasted in.
+    pub(crate) pasted: Option<Arc<crate::receipt::UserScript>>,
     /// False if no operation has a note or is refused, which spares the checks a pass.
     pub(crate) needs_check: bool,
 }

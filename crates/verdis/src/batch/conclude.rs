@@ -14,6 +14,9 @@ pub(crate) fn conclude(context: &Context, report: &mut Report) {
     if report.batch.has_blocking || node.awaits_new_write() {
         correct_waits(context, node, report);
     }
+    if report.batch.has_scripts {
+        report.note_scripts(&context.scripts);
+    }
     record(context, report);
 }
 

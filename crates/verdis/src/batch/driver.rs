@@ -53,8 +53,13 @@ impl BatchDriver {
         }
     }
 
-    pub(crate) fn push(&mut self, mut batch: Batch) {
+    /// `is_only` unless other batches go through this driver too.
+    pub(crate) fn push(&mut self, mut batch: Batch, is_only: bool) {
         batch.resolve_scripts(&self.context.scripts);
+        // The server may lack one batch's script and have the next one's. Only a cursor keeps the order then.
+        if !is_only && batch.link.is_none() {
+            batch.pasted = None;
+        }
         self.machine.push(batch, self.context.ids.next());
     }
 

@@ -19,7 +19,8 @@ impl Batch {
         for (place, unit) in self.units_in(range).enumerate() {
             let wire = self.wire.slice(self.offset(unit.start)..self.offset(unit.end));
             let block = self.group(unit.start).map(|group| group.len());
-            items.push(Item::new((order, place), caller, wire, block, rules));
+            let item = items.push_mut(Item::new((order, place), caller, wire, block, rules));
+            item.is_lone = self.len() == 1 && block.is_none();
         }
         items
     }

@@ -80,7 +80,7 @@ impl Running {
 
     fn driver(&mut self) -> BatchDriver {
         let mut driver = BatchDriver::new(self.context.clone());
-        driver.push(std::mem::take(&mut self.batch));
+        driver.push(std::mem::take(&mut self.batch), true);
         self.stage = RunState::Ended;
         driver
     }

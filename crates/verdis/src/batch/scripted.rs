@@ -23,6 +23,7 @@ impl<'a> Scripted<'a> {
     /// must be among its keys by now.
     pub(crate) fn pack(&self, ops: &Ops, mut unit: Unit, call: &mut ReceiptCall<'a>) {
         let (batch, steps_before) = (self.batch, call.steps.sizes.len());
+        call.steps.pasted = batch.pasted.as_deref();
         let mut indexes = ops.iter();
         while let Some(first) = indexes.next() {
             let members = batch.unit(first);

@@ -2,10 +2,11 @@
 
 use std::sync::Mutex;
 
-use super::Batch;
+use super::{Batch, Report};
 use crate::connection::lock;
+use crate::receipt::Scripts;
 use crate::resp::Arguments;
-use crate::verdict::{Nature, Scripts};
+use crate::verdict::{Nature, Verdict};
 
 impl Batch {
     /// Lets the client learn the sources in this batch, and looks up those that it names by their SHA-1.
@@ -14,8 +15,13 @@ impl Batch {
             return;
         }
         let mut scripts = lock(scripts);
+        self.pasted = None;
         for index in 0..self.len() {
             if let Some(command) = scripts.resolve(self.command(index)) {
+                if self.pasted.is_none() {
+                    let script = scripts.of(&Arguments::new(&command));
+                    self.pasted = script.filter(|script| scripts.can_paste(script)).cloned();
+                }
                 self.ops[index].note.get_or_insert_default().with_source = Some(command.into());
             }
         }
@@ -31,5 +37,17 @@ impl Batch {
     pub(crate) fn lacks_source(&self, index: usize) -> bool {
         self.ops[index].class.nature == Nature::Script
             && self.note(index).is_none_or(|note| note.with_source.is_none())
+    }
+}
+
+impl Report {
+    /// Lets later batches paste the scripts that have run.
+    pub(super) fn note_scripts(&self, scripts: &Mutex<Scripts>) {
+        let mut scripts = lock(scripts);
+        for (index, op) in self.iter().enumerate() {
+            if op.verdict() == Verdict::Confirmed {
+                scripts.note_success(&self.batch.command_in_script(index));
+            }
+        }
     }
 }

@@ -41,7 +41,7 @@ impl BatchStream {
         &mut self,
         batch: B,
     ) -> impl Future<Output = Option<Report>> + Send + use<'_, B> {
-        self.0.push(batch.into());
+        self.0.push(batch.into(), false);
         async {
             self.0.start().await;
             if self.0.is_full() {

@@ -16,7 +16,7 @@ impl Splitter {
     /// A larger frame is an error.
     #[must_use]
     pub fn new(max_frame_bytes: usize) -> Self {
-        Self { scanner: Scanner::new(max_frame_bytes), buffer: BytesMut::new() }
+        Self { scanner: Scanner::relaying(max_frame_bytes), buffer: BytesMut::new() }
     }
 
     /// The bytes that are not yet handed out. Append to it, and change nothing else.

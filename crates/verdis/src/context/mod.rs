@@ -9,12 +9,12 @@ use lost_state::LostState;
 
 use crate::connection::{Budget, lock};
 use crate::process::{Ids, PerProcess};
-use crate::receipt::{Audit, Receipts};
+use crate::receipt::{Audit, Receipts, Scripts};
 use crate::session::Rules;
 use crate::session::driver::Sessions;
 use crate::stats::Counters;
 use crate::topology::Topology;
-use crate::verdict::{Cause, Error, Redactor, Scripts};
+use crate::verdict::{Cause, Error, Redactor};
 
 /// Leads to the client's [`State`] for the current process. A forked child gets a new one, since it
 /// must share neither sockets nor ids with its parent.
@@ -126,8 +126,8 @@ impl State {
             allows_at_most_once: self.allows_at_most_once,
             guards_writes: self.exactly_once,
             table: table.map_or_else(OnceLock::new, OnceLock::from),
-            was_master: false.into(),
             scripts: self.scripts.clone(),
+            ..Rules::default()
         };
         Ok(self.session_rules.get_or_init(|| Arc::new(rules)))
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::effect::{Effect, words};
 use crate::resp::{Arguments, encode, integer};
+use crate::session::names_in_short_cut;
 use crate::verdict::{Class, CommandTable, Keys, Nature, command_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,8 +157,12 @@ pub(super) fn is_own_key(key: &[u8]) -> bool {
 
 /// On Redis 6.2, a session sends this HDEL before each call.
 fn is_session_gate(arguments: &Arguments<'_>) -> bool {
-    let is_session = |key| memchr::memmem::find(key, b"session:").is_some();
-    arguments.get(2) == Some(b"gate") && arguments.get(1).is_some_and(is_session)
+    arguments.get(2) == Some(b"gate") && arguments.get(1).is_some_and(is_session_key)
+}
+
+fn is_session_key(key: &[u8]) -> bool {
+    memchr::memmem::find(key, b"session:").is_some()
+        && key.last_chunk::<32>().is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// The library that a CLIENT SETINFO names, if Verdis can stand in for it.
@@ -180,7 +185,13 @@ pub(super) fn inside_own_script(arguments: &Arguments<'_>) -> Option<(bool, Vec<
         steps: Vec<i64>,
     }
     let keys = usize::try_from(integer(arguments.get(2)?)?).ok()?;
-    let mut rest = arguments.clone().skip(keys.checked_add(3)?);
+    let mut rest = arguments.clone();
+    rest.nth(keys.checked_add(2)?)?;
+    if let Some(names) =
+        names_in_short_cut(rest.clone()).filter(|_| arguments.get(3).is_some_and(is_session_key))
+    {
+        return Some((true, names.into_iter().map(command_name).collect()));
+    }
     let header: Header = serde_json::from_slice(rest.next()?).ok()?;
     let mut names = Vec::new();
     for size in header.steps.into_iter().filter_map(|size| usize::try_from(size).ok()) {

@@ -30,7 +30,9 @@ pub use crate::connection::Splitter;
 pub use crate::doctor::survey::is_doctors_greeting;
 pub use crate::pace::Pace;
 pub use crate::resp::unquote;
-pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
+pub use crate::session::{
+    Abandoned, Acceptance, Conversation, Counts, Failure, Rules, SharedCalls,
+};
 pub use crate::stats::{Counters, Event};
 use crate::verdict::{Cause, Error, ErrorClass, State};
 pub use crate::verdict::{SessionError, ends_doubt};

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use super::commands;
 use crate::connection::lock;
 use crate::process::PerProcess;
+use crate::receipt::Scripts;
 use crate::resp::Arguments;
 use crate::session::{Abandoned, Rules};
 use crate::stats::Counters;
-use crate::verdict::{Error, Scripts};
+use crate::verdict::Error;
 
 /// A SHA-1 names the same script everywhere, so all clients of a process can share what they have seen.
 static SCRIPTS: LazyLock<Arc<Mutex<Scripts>>> = LazyLock::new(Arc::default);

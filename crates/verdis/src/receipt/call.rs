@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::ser::SerializeSeq;
 use serde::{Serialize, Serializer};
 
-use super::{Baseline, CursorMove, Receipts, SCRIPT, Steps, index_key, millis};
+use super::{Baseline, CursorMove, Host, Receipts, SCRIPT, Steps, index_key, millis};
 use crate::connection::Request;
 use crate::receipt::Records;
 use crate::resp::{Arguments, encode_header, encode_string};
@@ -124,7 +124,11 @@ impl ReceiptCall<'_> {
     }
 
     pub(crate) fn encode(&self, is_loaded: bool, request: &mut Request) {
-        self.steps.encode(SCRIPT.invocation(is_loaded), &self.keys, self, request);
+        let is_loaded =
+            is_loaded && self.steps.pasted.is_none_or(|user| user.has_wrapper(Host::Receipts));
+        let script =
+            self.steps.pasted.map_or(&*SCRIPT, |user| user.wrapper(Host::Receipts, &SCRIPT));
+        self.steps.encode(script.invocation(is_loaded), &self.keys, self, request);
     }
 }
 

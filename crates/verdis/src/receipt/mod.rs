@@ -13,6 +13,7 @@ mod script;
 mod snapshot;
 mod steps;
 mod stored;
+mod user_scripts;
 
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub(crate) use script::{SCRIPT, Script, record_script};
 pub(crate) use snapshot::ServerSnapshot;
 pub(crate) use steps::Steps;
 pub use stored::{Receipt, ReceiptState};
+pub(crate) use user_scripts::{Host, Scripts, UserScript};
 
 use crate::topology::stored_key;
 use crate::verdict::{Cause, Error};

@@ -4,10 +4,12 @@ use std::sync::LazyLock;
 
 use serde::Serialize;
 
-use super::Steps;
+use super::{Steps, UserScript};
 use crate::connection::{Delivery, Request};
 use crate::topology::{Topology, slot_of};
 use crate::verdict::Error;
+
+const HEADER: &str = include_str!("header.lua");
 
 pub(crate) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
@@ -24,9 +26,10 @@ pub(crate) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
 });
 
 /// A Lua source without its comments and spare spaces, which would only fill packets.
+#[derive(Debug)]
 pub(crate) struct Script {
     pub(crate) body: String,
-    sha1: String,
+    pub(crate) sha1: String,
 }
 
 /// A script that writes a cursor or a receipt, and runs no commands of the user's.
@@ -51,12 +54,42 @@ impl Script {
         Self::of(&[include_str!("commands.lua"), main])
     }
 
+    /// As [`new`](Self::new), with code that can answer before the header is read.
+    pub(crate) fn with_short_cut(short_cut: &str, main: &str) -> Self {
+        Self::join([short_cut, HEADER, include_str!("commands.lua"), main])
+    }
+
     fn of(parts: &[&str]) -> Self {
-        let parts = [include_str!("header.lua")].into_iter().chain(parts.iter().copied());
+        Self::join([HEADER].into_iter().chain(parts.iter().copied()))
+    }
+
+    fn join<'a>(parts: impl IntoIterator<Item = &'a str>) -> Self {
+        let parts = parts.into_iter();
         let lines = parts.flat_map(str::lines).map(str::trim);
         let code: Vec<_> =
             lines.filter(|line| !line.is_empty() && !line.starts_with("--")).map(compact).collect();
-        let body = code.join("\n");
+        Self::with_body(code.join("\n"))
+    }
+
+    /// This script, with a user's as the function `pasted`. That starts on the first line, so that its
+    /// errors name the lines that they would name outside.
+    pub(super) fn around(&self, user: &UserScript) -> Self {
+        let has_shebang = user.source.starts_with("#!");
+        let start = user.source.find('\n').filter(|_| has_shebang).unwrap_or(0);
+        let (shebang, code) = user.source.split_at(start);
+        let shebang = match has_shebang {
+            true if shebang.contains("allow-oom") => "'allow-oom'",
+            true => "''",
+            false => "nil",
+        };
+        Self::with_body(format!(
+            "local function pasted(...) local KEYS,ARGV,redis,server=...;{code}\nend \
+            local pasted_digest,pasted_shebang='{}',{shebang}\n{}",
+            user.digest, self.body
+        ))
+    }
+
+    fn with_body(body: String) -> Self {
         Self { sha1: redis::Script::new(&body).get_hash().to_owned(), body }
     }
 

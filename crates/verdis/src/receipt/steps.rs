@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde::Serialize;
 
+use super::UserScript;
 use crate::connection::Request;
 use crate::resp::{Arguments, encode_header, encode_string};
 
@@ -21,6 +22,9 @@ pub(crate) struct Steps<'a> {
     /// `min-replicas-to-write`, on a server whose scripts would ignore it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) min_replicas: Option<u32>,
+    /// The user's script that is pasted into the called one, so that steps need not carry its source.
+    #[serde(skip)]
+    pub(crate) pasted: Option<&'a UserScript>,
     #[serde(skip)]
     arguments: usize,
     /// Encoded arguments. They are borrowed, so that a large value is copied only into the request.
@@ -30,9 +34,31 @@ pub(crate) struct Steps<'a> {
 
 impl<'a> Steps<'a> {
     pub(crate) fn command(&mut self, arguments: &Arguments<'a>) {
-        self.sizes.push(i64::try_from(arguments.len()).unwrap_or(i64::MAX));
-        self.arguments += arguments.len();
-        self.scripts |= arguments.encoded().starts_with(b"$4\r\nEVAL\r\n");
+        let is_script = arguments.encoded().starts_with(b"$4\r\nEVAL\r\n");
+        let is_own = |script: &UserScript| arguments.get(1) == Some(script.source.as_bytes());
+        let mut rest = arguments.clone();
+        if is_script && self.pasted.is_some_and(is_own) {
+            let keys = rest.nth(2).unwrap_or_default();
+            self.pasted_script(&[b"#", keys].concat(), &rest);
+        } else {
+            self.scripts |= is_script;
+            self.add(arguments.len(), arguments);
+        }
+    }
+
+    /// A run of the pasted script. `keys` is `#` and the number of keys that `rest` starts with, or `#`
+    /// alone if they are the call's own from the second on.
+    pub(crate) fn pasted_script(&mut self, keys: &[u8], rest: &Arguments<'a>) {
+        let mut start = b"$4\r\nEVAL\r\n$0\r\n\r\n".to_vec();
+        encode_string(&mut start, keys);
+        self.pieces.push(start.into());
+        self.scripts = true;
+        self.add(3 + rest.len(), rest);
+    }
+
+    fn add(&mut self, size: usize, arguments: &Arguments<'a>) {
+        self.sizes.push(i64::try_from(size).unwrap_or(i64::MAX));
+        self.arguments += size;
         self.pieces.push(arguments.encoded().into());
     }
 

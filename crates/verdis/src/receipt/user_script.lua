@@ -1,8 +1,12 @@
 -- Runs a user's script inside one of Verdis's, since a script cannot call EVAL. Follows commands.lua.
+-- One script can be pasted in front of all this, as the function `pasted`. Others are compiled at each call.
 -- These functions are made only for calls that need them.
+-- luacheck: read globals pasted pasted_digest pasted_shebang
 local run_script, encode_value
 if header.scripts then
   local is_resp3, is_recent = header.resp3, redis.acl_check_cmd ~= nil
+  -- A receipt's replies are read back by a parser that takes 100 levels.
+  local TOO_DEEP, max_depth = '-ERR reached lua stack limit\r\n', header.units and 90 or 5000
 
   local function bulk(text)
     return '$' .. #text .. '\r\n' .. text .. '\r\n'
@@ -25,11 +29,14 @@ if header.scripts then
   function encode_value(value, has_booleans, depth)
     local kind = type(value)
     if kind == 'string' then return bulk(value) end
-    if kind == 'number' then return format(':%d\r\n', value) end
+    if kind == 'number' then
+      if has_booleans and math.abs(value) >= EXACT then error('Lua has rounded it') end
+      return format(':%d\r\n', value)
+    end
     if kind == 'boolean' and has_booleans then return value and '#t\r\n' or '#f\r\n' end
     if value == true then return ':1\r\n' end
     if kind ~= 'table' then return is_resp3 and '_\r\n' or '$-1\r\n' end
-    if depth > 50 then return '-ERR reached lua stack limit\r\n' end
+    if depth > max_depth then return TOO_DEEP end
     local function field(name, wanted)
       local found = rawget(value, name)
       return type(found) == wanted and found
@@ -80,44 +87,58 @@ if header.scripts then
   end
 
   -- Words a failure as the server does, with the line of the script on which it happened.
-  local function describe(failure, source)
+  local function describe(failure, digest)
     local line = '?'
     for level = 4, 5 do
       local _, place = pcall(error, '', level)
       line = line == '?' and place:match(':(%d+):') or line
     end
-    local sha, text = redis.sha1hex(source), type(failure) == 'table' and failure.err
+    local text = type(failure) == 'table' and failure.err
     if not is_recent then
-      return format('ERR Error running script (call to f_%s): @user_script:%s: ', sha, line) .. tostring(failure)
+      return format('ERR Error running script (call to f_%s): @user_script:%s: ', digest, line) .. tostring(failure)
     end
     if type(text) ~= 'string' then
       text = 'ERR ' .. (type(failure) == 'table' and 'unknown error' or tostring(failure))
     end
-    local name = (rawget(redis, 'VALKEY_VERSION_NUM') or 0) >= 0x090100 and '' or sha .. ', '
+    local name = (rawget(redis, 'VALKEY_VERSION_NUM') or 0) >= 0x090100 and '' or digest .. ', '
     return text .. format(' script: %son @user_script:%s.', name, line)
   end
 
-  -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply.
   local compiled = {}
+  local function compile(source, shebang)
+    -- On the same line as the source, so that its lines keep their numbers. It has as many locals as `pasted`.
+    local head = 'local KEYS, ARGV, redis, server, _ = ...;'
+    local code, problem = loadstring(head .. source:sub(shebang and #shebang + 1 or 1), '@user_script')
+    compiled[source] = code
+    return code, problem
+  end
+
+  -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply. A '#' before its
+  -- number of keys stands for the pasted script. Without a number, its keys are the call's own.
   function run_script(at, size)
-    local source, last_key = ARGV[at + 1], at + 2 + tonumber(ARGV[at + 2])
-    local shebang = is_recent and source:match('^#![^\n]*')
-    if full and shebang and not shebang:find('allow-oom', 1, true) then return '-' .. full.err .. '\r\n' end
-    if not compiled[source] then
-      -- On the same line as the source, so that its lines keep their numbers.
-      local head = 'local KEYS, ARGV, redis = ... ' .. (rawget(_G, 'server') and 'local server = redis ' or '')
-      local code, problem = loadstring(head .. source:sub(shebang and #shebang + 1 or 1), '@user_script')
+    local source, count, code, shebang, problem = ARGV[at + 1], ARGV[at + 2]
+    local is_pasted = count:byte() == 35
+    if is_pasted then
+      code, shebang, count = pasted, pasted_shebang, count:sub(2)
+    else
+      shebang = is_recent and source:match('^#![^\n]*')
+      code = compiled[source]
+      if not code then code, problem = compile(source, shebang) end
       if not code then return '-ERR Error compiling script (new function): ' .. one_line(problem) .. '\r\n' end
-      compiled[source] = code
     end
-    local keys, arguments = { unpack(ARGV, at + 3, last_key) }, { unpack(ARGV, last_key + 1, at + size - 1) }
+    if full and shebang and not shebang:find('allow-oom', 1, true) then return '-' .. full.err .. '\r\n' end
+    local last_key = at + 2 + (tonumber(count) or 0)
+    local keys = count == '' and { unpack(KEYS, 2) } or { unpack(ARGV, at + 3, last_key) }
+    local arguments = { unpack(ARGV, last_key + 1, at + size - 1) }
     local api = full and not shebang and on_full_server() or redis
     local succeeded, result = xpcall(
-      function() return (compiled[source](keys, arguments, api)) end,
-      function(failure) return (describe(failure, source)) end
+      function() return (code(keys, arguments, api, rawget(_G, 'server') and api)) end,
+      function(failure) return (describe(failure, is_pasted and pasted_digest or redis.sha1hex(source))) end
     )
     -- The script's SELECT must end with it.
-    if source:find('[Ss][Ee][Ll][Ee][Cc][Tt]') then try('SELECT', header.db) end
-    return encode_value(succeeded and result or not succeeded and { err = result }, false, 0)
+    if not is_denied('SELECT', '0') then try('SELECT', header.db) end
+    -- Nothing may raise from here on, or its writes would have no record.
+    local is_encoded, text = pcall(encode_value, succeeded and result or not succeeded and { err = result }, false, 0)
+    return is_encoded and text or TOO_DEEP
   end
 end

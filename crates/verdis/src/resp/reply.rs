@@ -4,6 +4,8 @@ use std::fmt;
 
 use redis::{FromRedisValue, RedisResult, Value};
 
+use super::scanner::MAX_DEPTH;
+
 /// One whole reply, as a slice of the buffer it was read into.
 ///
 /// `Debug` shows its size only, so that values stay out of logs.
@@ -29,14 +31,21 @@ impl<'a> Reply<'a> {
     /// The reply as a redis-rs value, with errors inside it kept in place.
     #[must_use]
     pub fn to_value(self) -> Value {
-        let items = || self.elements().map(Self::to_value);
+        self.value_at(0)
+    }
+
+    fn value_at(self, depth: usize) -> Value {
+        let inner = |reply: Self| reply.value_at(depth + 1);
+        let items = || self.elements().map(inner);
         match self.kind() {
+            // A script's reply comes through a session as one string, so the scanner has not seen its depth.
+            _ if depth > MAX_DEPTH => parse(b"-ERR the reply is nested too deeply\r\n", b""),
             _ if self.is_nil() => Value::Nil,
             b':' => self.as_int().map_or(Value::Nil, Value::Int),
             b'$' => Value::BulkString(self.text().to_vec()),
             b'*' => Value::Array(items().collect()),
             b'~' => Value::Set(items().collect()),
-            b'%' => Value::Map(self.pairs().map(|(k, v)| (k.to_value(), v.to_value())).collect()),
+            b'%' => Value::Map(self.pairs().map(|(k, v)| (inner(k), inner(v))).collect()),
             b'+' if self.text() == b"OK" => Value::Okay,
             // redis-rs takes only UTF-8 in lines, but an error may echo a binary argument.
             b'+' | b'-' => parse(String::from_utf8_lossy(self.bytes).as_bytes(), self.text()),

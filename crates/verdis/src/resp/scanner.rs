@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-/// Deepest nesting of aggregates. `COMMAND`, the deepest stock reply, needs about ten.
-const MAX_DEPTH: usize = 64;
+/// Deepest nesting of aggregates, as in redis-rs. `COMMAND`, the deepest stock reply, needs about ten.
+pub(super) const MAX_DEPTH: usize = 100;
+/// More than a script can return.
+const MAX_RELAYED_DEPTH: usize = 10_000;
 /// Longest status, error or number line.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
@@ -27,7 +29,7 @@ impl fmt::Display for Malformed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Syntax => "a frame is not valid RESP",
-            Self::TooDeep => "a frame is nested more than 64 levels deep",
+            Self::TooDeep => "a frame is nested too deeply",
             Self::TooLarge => "a frame is over the size limit",
         })
     }
@@ -45,6 +47,7 @@ struct OpenAggregate {
 pub(crate) struct Scanner {
     max_frame_bytes: usize,
     max_line_bytes: usize,
+    max_depth: usize,
     position: usize,
     /// How far the unfinished line at `position` is known to hold no line end.
     searched: usize,
@@ -56,10 +59,16 @@ impl Scanner {
         Self {
             max_frame_bytes,
             max_line_bytes: MAX_LINE_BYTES,
+            max_depth: MAX_DEPTH,
             position: 0,
             searched: 0,
             open: Vec::new(),
         }
+    }
+
+    /// For frames that are passed on to another client, which has limits of its own.
+    pub(crate) fn relaying(max_frame_bytes: usize) -> Self {
+        Self { max_depth: MAX_RELAYED_DEPTH, ..Self::new(max_frame_bytes) }
     }
 
     /// MONITOR puts a whole command into one line.
@@ -89,7 +98,7 @@ impl Scanner {
             let mut counts = match token {
                 None => true,
                 Some(open) if open.remaining == 0 => open.counts,
-                Some(_) if self.open.len() >= MAX_DEPTH => return Err(Malformed::TooDeep),
+                Some(_) if self.open.len() >= self.max_depth => return Err(Malformed::TooDeep),
                 Some(open) => {
                     self.open.push(open);
                     continue;

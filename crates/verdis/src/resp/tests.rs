@@ -107,7 +107,7 @@ fn an_attribute_belongs_to_the_reply_behind_it() {
 fn limits_are_refused_from_the_header_alone() {
     assert_eq!(scan(b"$5000000\r\n"), Err(Malformed::TooLarge));
     assert_eq!(scan(b"*99999999999999999999"), Err(Malformed::TooLarge));
-    assert_eq!(scan(&b"*1\r\n".repeat(65)), Err(Malformed::TooDeep));
+    assert_eq!(scan(&b"*1\r\n".repeat(101)), Err(Malformed::TooDeep));
     assert_eq!(scan(&vec![b'+'; 2 << 20]), Err(Malformed::TooLarge));
     for bad in ["HTTP/1.1", ":x\r\n", "$1\r\nab\r\n", "+a\n", "$-2\r\n", "*\r\n"] {
         assert_eq!(scan(bad.as_bytes()), Err(Malformed::Syntax), "{bad:?}");

@@ -1,13 +1,13 @@
 //! What each reply, and each cut, means for a session's items.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::item::{ComparableError, Item, SendMode, is_flush};
-use super::key::{Mark, SessionKey};
+use super::key::SessionKey;
+use super::multi::KeyWatch;
 use super::queue::Session;
 use super::queued::{
-    ExpectedReply, ItemEnd, QueuedRequest, RequestForm, RewindReason, Sent, WatchState,
+    ExpectedReply, ItemEnd, QueuedRequest, RequestForm, RewindReason, Sent, WatchState, Wrapping,
 };
 use super::script_answer::SessionAnswer;
 use super::shape;
@@ -19,7 +19,6 @@ use crate::verdict::{Cause, Class, Error, Nature};
 
 pub(super) const KEY_GONE: &str =
     "the session's key is gone, as after an eviction, a flush or a restart";
-const WENT_BACK: &str = "the server has gone back to an earlier state, as after a failover";
 
 impl<T> Session<T> {
     /// Takes the server's next reply. Pushes are no replies.
@@ -38,7 +37,7 @@ impl<T> Session<T> {
                 self.partial_frames += 1;
                 return;
             }
-            Some(&ExpectedReply::Request { is_commit, .. }) => {
+            Some(&ExpectedReply::Request { wrapping, .. }) => {
                 self.due.pop_front();
                 let mut earlier = std::mem::take(&mut self.partial_bytes);
                 self.partial_frames = 0;
@@ -47,13 +46,22 @@ impl<T> Session<T> {
                 }
                 self.request_replied(
                     if earlier.is_empty() { reply.raw() } else { &earlier },
-                    is_commit,
+                    wrapping,
                     now,
                     done,
                 )
             }
             Some(_) => match self.due.pop_front() {
                 Some(ExpectedReply::Open(slot, key)) => self.open_replied(slot, *key, reply, now),
+                Some(ExpectedReply::Look(slot)) => self.look_replied(slot, reply, now),
+                Some(ExpectedReply::KeyWatch) if reply.as_error().is_some() => {
+                    self.key_watch = KeyWatch::Stale;
+                    None
+                }
+                Some(ExpectedReply::Source) => {
+                    self.source_replied(reply);
+                    None
+                }
                 Some(ExpectedReply::Check(mark)) => {
                     self.check_replied(&mark, reply);
                     None
@@ -62,7 +70,8 @@ impl<T> Session<T> {
             },
         };
         if let Some(setback) = setback {
-            self.passing_over = Some((self.sent.requests.min(1), setback));
+            let has_first = !matches!(setback, RewindReason::Ended);
+            self.passing_over = Some((self.sent.requests.min(has_first.into()), setback));
         }
         if self.due.is_empty()
             && let Some((_, setback)) = self.passing_over.take()
@@ -71,68 +80,16 @@ impl<T> Session<T> {
         }
     }
 
-    fn open_replied(
-        &mut self,
-        slot: u16,
-        mut key: SessionKey,
-        reply: Reply<'_>,
-        now: Instant,
-    ) -> Option<RewindReason> {
-        let line = match SessionAnswer::parse(reply) {
-            SessionAnswer::Opened { is_gated, run_id, expiry } => {
-                key.opened(is_gated, run_id, expiry);
-                self.given_up.remove(&(self.dialect.database, slot));
-                self.keys.insert((self.dialect.database, slot), key);
-                self.dialect.is_script_loaded = true;
-                self.rules.was_master.store(true, Relaxed);
-                return None;
-            }
-            // Another slot's key is opened again when its turn comes.
-            _ if self.passing_over.is_some()
-                || self.items.front().is_none_or(|item| item.slot != slot) =>
-            {
-                return None;
-            }
-            SessionAnswer::Refused(line) => line,
-            _ => reply.as_error().unwrap_or(b"ERR the session could not be opened"),
-        };
-        self.refused(line, false, now)
-    }
-
-    fn check_replied(&mut self, mark: &Mark, reply: Reply<'_>) {
-        match SessionAnswer::parse(reply) {
-            SessionAnswer::Kept => return self.wait.found(&mark.key),
-            SessionAnswer::Gone(_) => {
-                // Nothing is on its way with it, since a WAIT goes alone.
-                if self.requests.len() <= 1 {
-                    self.keys.retain(|_, key| *key.name() != *mark.key);
-                }
-                self.wait.writes_lost();
-            }
-            SessionAnswer::Gap(position) => {
-                let keys = [&mut self.keys, &mut self.given_up];
-                let own = keys.into_iter().filter_map(|keys| keys.get_mut(&mark.place));
-                let lost = match own.into_iter().find(|key| *key.name() == *mark.key) {
-                    Some(key) => key.go_back_to(position),
-                    None => mark.number.saturating_sub(position),
-                };
-                self.report(EventKind::Lost, lost, WENT_BACK);
-                self.wait.writes_lost();
-            }
-            // Its slot is on another node now, which this WAIT is not about.
-            SessionAnswer::Refused(line) if line.starts_with(b"MOVED") => {}
-            _ => return self.wait.check_refused(),
-        }
-        self.wait.forget(&mark.key);
-    }
-
     /// The next commands go on another connection.
     pub(super) fn change_connection(&mut self, now: Instant) {
         self.counts.cuts += 1;
+        self.key_watch = KeyWatch::None;
+        self.sharing.reset();
         if self.watch == WatchState::Held {
             self.watch = WatchState::Lost;
         }
-        self.wait.connection_lost(self.keys.values().map(SessionKey::last_applied), now);
+        let used = self.keys.values().filter(|key| key.is_checked);
+        self.wait.connection_lost(used.map(SessionKey::last_applied), now);
     }
 
     /// The connection has ended, or none could be made. Of the commands whose replies are due, the first
@@ -156,7 +113,8 @@ impl<T> Session<T> {
                 // A call that is cut twice may be too large to get through. So its next copy has no
                 // commands, and only asks whether it has applied.
                 if let RequestForm::Call(Some(call)) = &mut queued.form {
-                    call.looks |= queued.is_in_doubt && left > 0 && !self.items[item].is_watched;
+                    let Item { is_watched, in_multi, .. } = self.items[item];
+                    call.looks |= queued.is_in_doubt && left > 0 && !is_watched && !in_multi;
                 }
                 queued.is_in_doubt |= left > 0;
                 let items = self.items.range_mut(item..item + queued.items);
@@ -167,7 +125,7 @@ impl<T> Session<T> {
             left = left.saturating_sub(frames);
         }
         (self.partial_bytes, self.partial_frames, self.sent, self.detour) = Default::default();
-        self.dialect.is_script_loaded = false;
+        self.dialect.sends_script = self.lacks_script;
         self.change_connection(now);
         if self.budget.is_none() {
             self.setbacks.last_cut = Some(error.clone());
@@ -209,11 +167,12 @@ impl<T> Session<T> {
         self.keys.values_mut().for_each(SessionKey::rewind);
         let error = match setback {
             _ if self.items.is_empty() => return,
-            RewindReason::Recovered => return,
+            RewindReason::Recovered | RewindReason::Ended => return,
+            RewindReason::NoMulti => return self.leave_multi(),
             RewindReason::Refused(line) => {
                 self.made_progress();
                 self.note_redirect(&line);
-                return self.refuse_first(&line);
+                return self.refuse_first(&line, now);
             }
             RewindReason::Unguarded => {
                 self.is_unguarded = true;
@@ -245,6 +204,7 @@ impl<T> Session<T> {
     fn replace_key(&mut self, is_wiped: bool, now: Instant) {
         let slot = self.items[0].slot;
         self.setbacks.key_gone(now);
+        self.rules.spare_keys.clear();
         if let Some(key) = self.keys.get_mut(&(self.dialect.database, slot)) {
             self.wait.key_gone(key.name());
             let lost = if is_wiped { key.go_back_to(0) } else { 0 };
@@ -270,6 +230,7 @@ impl<T> Session<T> {
                 continue;
             }
             self.keys.remove(&(self.dialect.database, item.slot));
+            self.sharing.in_doubt = None;
             if !queued.is_in_doubt && !self.is_unguarded {
                 self.requests.push_back(QueuedRequest { form: RequestForm::Call(None), ..queued });
                 continue;
@@ -280,6 +241,7 @@ impl<T> Session<T> {
                 self.counts.unknown += range.len() as u64;
             }
             for item in self.items.range_mut(range) {
+                item.in_multi = false;
                 if queued.is_in_doubt {
                     item.way = SendMode::Lost(ComparableError(why.clone()));
                 }
@@ -295,27 +257,27 @@ impl<T> Session<T> {
     fn request_replied(
         &mut self,
         frames: &[u8],
-        is_commit: bool,
+        wrapping: Wrapping,
         now: Instant,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
         if let Some((place, _)) = &mut self.passing_over {
             let queued = &mut self.requests[*place];
-            let did_nothing = matches!(
-                SessionAnswer::parse(last()),
-                SessionAnswer::Gap(_)
-                    | SessionAnswer::Gone(_)
-                    | SessionAnswer::Absent
-                    | SessionAnswer::Refused(_)
-            );
+            let did_nothing = SessionAnswer::parse(last()).did_nothing();
             queued.is_in_doubt |= matches!(queued.form, RequestForm::Call(_)) && !did_nothing;
             *place += 1;
             return None;
         }
         match self.requests.front()?.form {
             RequestForm::Bare => self.bare_replied(frames, now, done),
-            RequestForm::Call(_) if !is_commit => self.call_replied(Reply::new(frames), now, done),
+            RequestForm::Shared => self.settle_replied(Reply::new(frames), now, done),
+            RequestForm::Call(_) if wrapping == Wrapping::Multi => {
+                self.multi_replied(frames, now, done)
+            }
+            RequestForm::Call(_) if wrapping == Wrapping::None => {
+                self.call_replied(Reply::new(frames), now, done)
+            }
             RequestForm::Call(_) => {
                 // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
                 self.watch = WatchState::Lost;
@@ -376,6 +338,7 @@ impl<T> Session<T> {
         } else if item.way == SendMode::Unguarded && item.commands().any(|one| is_flush(&one)) {
             // With a refused flush, the keys only expire unused.
             self.keys.clear();
+            self.rules.spare_keys.clear();
             self.wait.forget_keys();
         } else if item.writes_data(&self.rules) && !is_turned_away && has_run(frames, item) {
             self.wait.caller_wrote(false);
@@ -383,88 +346,21 @@ impl<T> Session<T> {
                 self.report_unguarded();
             }
         }
-        let frames =
-            if self.items[0].is_wait { self.wait.judge(Reply::new(frames)) } else { frames };
+        let item = &self.items[0];
+        let is_listing = item.way == SendMode::Read { fits_script: false } && item.block.is_none();
+        let listing = (is_listing && self.rules.guards_writes)
+            .then(|| self.rules.hide_in_listing(Arguments::new(&item.wire), frames));
+        let frames = match &listing {
+            Some(Some(listing)) => listing,
+            _ if item.is_wait => self.wait.judge(Reply::new(frames)),
+            _ => frames,
+        };
         self.made_progress();
         self.end_request(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(frames)));
         None
     }
 
-    fn call_replied(
-        &mut self,
-        reply: Reply<'_>,
-        now: Instant,
-        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
-    ) -> Option<RewindReason> {
-        let is_in_doubt = self.requests.front()?.is_in_doubt;
-        let (place, is_resp3) =
-            ((self.dialect.database, self.items[0].slot), self.dialect.is_resp3);
-        match SessionAnswer::parse(reply) {
-            SessionAnswer::Applied { mut replies, is_earlier } => {
-                let (mut out, mut items) = (std::mem::take(&mut self.scratch), 0);
-                self.end_request(Some(reply.raw().len()), |item| {
-                    out.clear();
-                    shape::restore_item(&item, &mut replies, is_resp3, &mut out);
-                    items += u64::from(!item.is_read_in_call);
-                    done(item.tag, item.attempts, ItemEnd::Replied(&out));
-                });
-                self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
-                if is_earlier {
-                    let cut = self.setbacks.last_cut.clone();
-                    self.report(EventKind::Saved, items, cut.unwrap_or(Cause::Closed.into()));
-                }
-                if let Some(key) = self.keys.get(&place) {
-                    self.wait.call_applied(key, is_earlier);
-                }
-                if items > 0 {
-                    self.wait.caller_wrote(true);
-                }
-                self.setbacks.call_applied();
-                self.made_progress();
-                None
-            }
-            SessionAnswer::Void => {
-                self.end_request(Some(0), |item| {
-                    let replies = shape::conflict(item.block.unwrap_or(0), is_resp3);
-                    done(item.tag, item.attempts, ItemEnd::Replied(&replies));
-                });
-                self.made_progress();
-                None
-            }
-            // The server has lost calls that it confirmed, as after a failover. Resend this call as the
-            // next after the last one that the server still has.
-            SessionAnswer::Gap(position) => {
-                let lost = self.keys.get_mut(&place)?.go_back_to(position);
-                if lost > 0 {
-                    self.report(EventKind::Lost, lost, WENT_BACK);
-                    self.wait.writes_lost();
-                }
-                Some(RewindReason::Passing(Error::new(
-                    Cause::Closed,
-                    "the server lost earlier writes",
-                )))
-            }
-            SessionAnswer::Absent => {
-                if let RequestForm::Call(Some(call)) = &mut self.requests[0].form {
-                    call.looks = false;
-                }
-                Some(RewindReason::Recovered)
-            }
-            SessionAnswer::Gone(server) => {
-                let mark = self.keys.get(&place).map(SessionKey::last_applied);
-                let is_wiped = mark.is_some_and(|mark| mark.is_wiped(server, now));
-                Some(RewindReason::KeyGone { is_wiped })
-            }
-            SessionAnswer::Refused(line) => self.refused(line, is_in_doubt, now),
-            SessionAnswer::Obscure | SessionAnswer::Opened { .. } | SessionAnswer::Kept => {
-                self.requests[0].is_in_doubt = true;
-                // A proxy may have answered in the server's place, and then a resend finds the replies.
-                Some(RewindReason::Passing(Error::unexpected("the session's script")))
-            }
-        }
-    }
-
-    fn made_progress(&mut self) {
+    pub(super) fn made_progress(&mut self) {
         self.budget = None;
         self.detour = None;
     }

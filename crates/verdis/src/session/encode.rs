@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use super::item::SendMode;
+use super::item::{Item, SendMode};
 use super::key::SessionKey;
+use super::multi::KeyWatch;
 use super::queue::Session;
-use super::queued::{ExpectedReply, RequestForm, Sent, WatchState};
+use super::queued::{ExpectedReply, RequestForm, Sent, WatchState, Wrapping};
 use crate::connection::Request;
 use crate::verdict::Refusal;
 
@@ -16,18 +17,30 @@ impl<T> Session<T> {
     /// Gives the next request its number, if it is a call. False if that must wait, as for its key.
     pub(super) fn identify(&mut self, now: Instant, request: &mut Request) -> bool {
         let queued = &mut self.requests[self.sent.requests];
-        let RequestForm::Call(call @ None) = &mut queued.form else { return true };
-        let place = (self.dialect.database, self.items[self.sent.items].slot);
-        if let Some(key) = self.keys.get_mut(&place).filter(|key| !key.is_old(now)) {
+        let RequestForm::Call(call) = &mut queued.form else { return true };
+        let item = &self.items[self.sent.items];
+        let needs_watch = item.in_multi && !queued.is_in_doubt;
+        if needs_watch && !self.has_own_connection {
+            return false;
+        }
+        let key = self.keys.get_mut(&(self.dialect.database, item.slot));
+        let Some(key) = key.filter(|key| call.is_some() || (key.is_checked && !key.is_old(now)))
+        else {
+            self.open_keys(now, request);
+            return false;
+        };
+        if needs_watch && !matches!(&self.key_watch, KeyWatch::On(name) if name == key.name()) {
+            self.watch_key(request);
+            return false;
+        }
+        if call.is_none() {
             let items = self.items.range(self.sent.items..).take(queued.items);
             *call = key.new_call(items.filter(|item| !item.is_read_in_call).count() as u64);
-            return call.is_some();
         }
-        self.open_keys(now, request);
-        false
+        call.is_some()
     }
 
-    /// Opens the keys that the next items lack. A call waits for that: were it to make its own key, a
+    /// Borrows or opens the keys that the next items lack. A call waits for that: were it to make its own key, a
     /// resend could not tell a key that was lost from one that was never made.
     fn open_keys(&mut self, now: Instant, request: &mut Request) {
         if !self.due.is_empty() {
@@ -47,22 +60,45 @@ impl<T> Session<T> {
         self.keys.retain(|_, key| !key.is_old(now));
         for slot in slots {
             let place = (self.dialect.database, slot);
-            if !self.keys.contains_key(&place) {
-                self.ask_if(is_asking, request);
-                self.next_id = self.next_id.wrapping_add(1);
-                let given_up = self.given_up.get(&place);
-                let key =
-                    SessionKey::open(&self.rules, self.next_id, place, given_up, now, request);
-                self.due.push_back(ExpectedReply::Open(slot, Box::new(key)));
+            if !self.keys.contains_key(&place) && !self.given_up.contains_key(&place) {
+                let spare = self.rules.spare_keys.take(&self.user, place, now);
+                self.keys.extend(spare.map(|key| (place, key)));
+            }
+            match self.keys.get(&place) {
+                Some(key) if key.is_checked => {}
+                Some(_) => self.look(slot, is_asking, request),
+                None => {
+                    self.ask_if(is_asking, request);
+                    self.next_id = self.next_id.wrapping_add(1);
+                    let key = SessionKey::new(&self.rules, self.next_id, place, now);
+                    let sends_script = std::mem::take(&mut self.dialect.sends_script);
+                    key.open(self.given_up.get(&place), sends_script, request);
+                    self.due.push_back(ExpectedReply::Open(slot, Box::new(key)));
+                }
             }
         }
     }
 
-    fn is_asking(&self, item: usize) -> bool {
+    /// Asks whether the key of `slot` stands where it should.
+    pub(super) fn look(&mut self, slot: u16, is_asking: bool, request: &mut Request) {
+        self.ask_if(is_asking, request);
+        if let Some(key) = self.keys.get(&(self.dialect.database, slot)) {
+            key.look(std::mem::take(&mut self.dialect.sends_script), request);
+            self.due.push_back(ExpectedReply::Look(slot));
+        }
+    }
+
+    pub(super) fn unwatch(&mut self, request: &mut Request) {
+        self.key_watch = KeyWatch::None;
+        request.push(["UNWATCH"]);
+        self.due.push_back(ExpectedReply::Aside);
+    }
+
+    pub(super) fn is_asking(&self, item: usize) -> bool {
         self.items[item].is_asking || matches!(self.detour, Some(Refusal::Ask(_)))
     }
 
-    fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
+    pub(super) fn ask_if(&mut self, is_asking: bool, request: &mut Request) {
         // The driver has already acted on the redirect, so forget it. Keep an ASK until its request has
         // ended, since each request for that request needs ASKING.
         self.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
@@ -73,7 +109,13 @@ impl<T> Session<T> {
     }
 
     /// Writes the commands that prepare the server for the next request.
-    fn prepare(&mut self, now: Instant, request: &mut Request) {
+    fn prepare(&mut self, wrapping: Wrapping, now: Instant, request: &mut Request) {
+        let item = &self.items[self.sent.items];
+        let is_plain_read =
+            item.way == SendMode::Read { fits_script: true } && item.block.is_none();
+        if self.key_watch != KeyWatch::None && wrapping != Wrapping::Multi && !is_plain_read {
+            self.unwatch(request);
+        }
         let (item, is_asking) = (&self.items[self.sent.items], self.is_asking(self.sent.items));
         if item.is_wait {
             for mark in self.wait.to_check(now) {
@@ -82,9 +124,13 @@ impl<T> Session<T> {
             }
         }
         let before = request.commands;
+        self.cache_scripts(request);
         let is_call = matches!(self.requests[self.sent.requests].form, RequestForm::Call(_));
-        let key = self.keys.get(&(self.dialect.database, item.slot)).filter(|_| is_call);
-        if let Some(gate) = key.and_then(SessionKey::gate) {
+        let key = self.keys.get(&(self.dialect.database, item.slot));
+        if let Some(gate) = key.and_then(SessionKey::gate)
+            && is_call
+            && wrapping != Wrapping::Multi
+        {
             if is_asking {
                 request.push(["ASKING"]);
             }
@@ -98,48 +144,72 @@ impl<T> Session<T> {
     }
 
     pub(super) fn encode(&mut self, now: Instant, request: &mut Request) {
-        self.prepare(now, request);
         let Sent { requests: place, items: first } = self.sent;
+        let (queued, item) = (&self.requests[place], &self.items[first]);
+        // What has lost its WATCH may only be looked up or blocked, and must not run.
+        let is_fence = (item.is_watched && self.watch != WatchState::Held)
+            || (item.in_multi && queued.is_in_doubt);
+        let wrapping = match queued.form {
+            RequestForm::Call(_) if item.in_multi && !is_fence => Wrapping::Multi,
+            RequestForm::Call(_) if item.is_watched && !is_fence => Wrapping::Commit,
+            _ => Wrapping::None,
+        };
+        self.prepare(wrapping, now, request);
         let (queued, commands) = (&mut self.requests[place], request.commands);
         let range = first..first + queued.items;
         self.items.range_mut(range.clone()).for_each(|item| item.attempts += 1);
-        let item = &self.items[first];
+        let (item, items) = (&self.items[first], self.items.range(range.clone()));
         self.counts.resent +=
             u64::from(item.attempts > 1 && queued.is_in_doubt) * queued.items as u64;
-        // A commit whose WATCH is lost may only be looked up or blocked, and must not run.
-        let is_fence = item.is_watched && self.watch != WatchState::Held;
-        let is_wrapped = match queued.form {
-            RequestForm::Bare => item.block.is_some(),
-            RequestForm::Call(_) => item.is_watched && !is_fence,
-        };
+        let is_wrapped = wrapping != Wrapping::None
+            || (matches!(queued.form, RequestForm::Bare) && item.block.is_some());
         if is_wrapped {
             request.push(["MULTI"]);
         }
-        match (&mut queued.form, self.keys.get_mut(&(self.dialect.database, item.slot))) {
-            (RequestForm::Call(Some(call)), Some(key)) => {
-                // A commit cannot be sent again after NOSCRIPT.
-                self.dialect.is_script_loaded &= !(is_wrapped && self.shows_lost_watch);
-                let is_empty = is_fence || call.looks;
-                let items = self.items.range(range.clone()).filter(|_| !is_empty);
-                key.encode(call, items, (&self.rules, self.dialect), now, request);
-                self.dialect.is_script_loaded = true;
+        let key = self.keys.get_mut(&(self.dialect.database, item.slot));
+        match (&mut queued.form, key, &self.sharing.in_doubt) {
+            (RequestForm::Call(Some(call)), Some(key), _) if wrapping == Wrapping::Multi => {
+                items.for_each(|item| item.push_bare(true, request));
+                key.encode_record(call, now, request);
             }
-            _ => {
-                debug_assert!(matches!(queued.form, RequestForm::Bare), "a call's key outlives it");
-                // A script that has run only inside calls is not in the server's cache.
-                let uses_calls = self.rules.guards_writes && !self.is_unguarded;
-                let needs_sources = uses_calls && (item.may_write() || item.block.is_some());
-                let wire = item.with_sources.as_ref().filter(|_| needs_sources);
-                request.push_encoded(wire.unwrap_or(&item.wire), item.block.unwrap_or(1));
+            (RequestForm::Call(Some(call)), Some(key), _) => {
+                // A commit cannot be sent again after NOSCRIPT.
+                self.dialect.sends_script |= is_wrapped && self.shows_lost_watch;
+                let is_empty = is_fence || call.looks;
+                let items = items.filter(|_| !is_empty);
+                key.encode(call, items, (&self.rules, self.dialect), now, request);
+                self.dialect.sends_script = false;
+            }
+            (RequestForm::Shared, _, Some(shared)) => shared.call.settle(self.dialect, request),
+            (form, ..) => {
+                debug_assert!(matches!(form, RequestForm::Bare), "a call's key outlives it");
+                item.push_bare(self.rules.guards_writes && !self.is_unguarded, request);
                 request.block_time = request.block_time.saturating_add(item.block_time);
             }
         }
         if is_wrapped {
             request.push(["EXEC"]);
         }
-        let is_commit = is_wrapped && matches!(queued.form, RequestForm::Call(_));
         self.due
-            .push_back(ExpectedReply::Request { frames: request.commands - commands, is_commit });
+            .push_back(ExpectedReply::Request { frames: request.commands - commands, wrapping });
         self.sent = Sent { requests: place + 1, items: range.end };
+        // EXEC ends the WATCH. Setting it again at once saves the next such write a round trip.
+        if wrapping == Wrapping::Multi
+            && let KeyWatch::On(key) = std::mem::take(&mut self.key_watch)
+            && self.keeps_connection
+        {
+            self.send_watch(key, request);
+        }
+    }
+}
+
+impl<T> Item<T> {
+    /// A script that has run only inside calls may not be in the server's cache.
+    fn push_bare(&self, uses_calls: bool, request: &mut Request) {
+        let needs_sources = uses_calls && (self.may_write() || self.block.is_some());
+        let wire = self.with_sources.as_ref().filter(|_| needs_sources).unwrap_or(&self.wire);
+        // The spare room is for the commands that follow, which would otherwise double the buffer.
+        request.wire.reserve(wire.len() + 512);
+        request.push_encoded(wire, self.block.unwrap_or(1));
     }
 }

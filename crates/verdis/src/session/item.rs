@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Rules;
+use super::{Rules, own_keys, short_cut};
 use crate::connection::lock;
 use crate::resp::{Arguments, Frames, integer, uppercase};
 use crate::topology::slot_of;
@@ -58,6 +58,16 @@ pub(crate) struct Item<T> {
     pub(super) has_slot: bool,
     /// How long it may block on the server.
     pub(super) block_time: Duration,
+    /// Its commands are all [simple](short_cut::is_simple).
+    pub(super) is_simple: bool,
+    /// Its caller has sent nothing else that lacks a reply, and can deal with a NOSCRIPT.
+    pub(crate) is_lone: bool,
+    pub(super) has_asked_for_source: bool,
+    /// It is guarded [by a MULTI](super::multi), and not by the script. If that fails, it goes in the script
+    /// if it `fits_script`, and it no longer `may_use_multi`.
+    pub(super) in_multi: bool,
+    pub(super) fits_script: bool,
+    pub(super) may_use_multi: bool,
     /// A call ends after it, because it can take much time or memory.
     pub(super) ends_call: bool,
     /// It is a read that has joined the call of a write.
@@ -92,6 +102,7 @@ impl<T> Item<T> {
     ) -> Self {
         let mut item = Self::with_way(tag, caller, wire, SendMode::Read { fits_script: true });
         item.block = block;
+        item.is_simple = block != Some(0);
         let (wire, mut with_sources, mut slots) = (item.wire.clone(), None::<Vec<u8>>, Slots::None);
         let mut offset = 0;
         for command in split(&wire, block) {
@@ -107,6 +118,7 @@ impl<T> Item<T> {
             };
             let sent = resolved.as_deref().map_or(arguments.clone(), Arguments::new);
             item.way = together(item.way, way_of(&sent, nature, traits, rules));
+            item.is_simple = item.is_simple && short_cut::is_simple(&arguments);
             item.ends_call |= nature == Nature::Script || Class::can_balloon(arguments.clone());
             item.runs_in_background |= traits.is_none_or(|traits| traits.is_from_module)
                 || (item.way == SendMode::Unguarded && is_flush(&arguments));
@@ -127,12 +139,19 @@ impl<T> Item<T> {
             }
             offset += command.len();
         }
+        // Only outside a call can the session's keys be taken out of the reply.
+        if block.is_none() && !item.may_write() && own_keys::lists_keys(&Arguments::new(&wire)) {
+            item.way = SendMode::Read { fits_script: false };
+        }
         item.with_sources = with_sources.map(Bytes::from);
         item.has_slot = !matches!(slots, Slots::None);
         match slots {
             Slots::One(slot) => item.slot = slot,
             // Only the server can refuse it in its own words.
-            Slots::Several(slot) => (item.slot, item.way) = (slot, SendMode::Unguarded),
+            Slots::Several(slot) => {
+                item.slot = slot;
+                item.send_unguarded();
+            }
             Slots::None => {}
         }
         item
@@ -149,6 +168,12 @@ impl<T> Item<T> {
             slot: 0,
             has_slot: false,
             block_time: Duration::ZERO,
+            is_simple: false,
+            is_lone: false,
+            has_asked_for_source: false,
+            in_multi: false,
+            fits_script: false,
+            may_use_multi: true,
             ends_call: false,
             is_read_in_call: false,
             is_watched: false,
@@ -164,8 +189,33 @@ impl<T> Item<T> {
     }
 
     /// Its commands as a script runs them.
-    pub(super) fn commands(&self) -> impl Iterator<Item = Arguments<'_>> {
+    pub(super) fn commands(&self) -> impl Iterator<Item = Arguments<'_>> + Clone {
         split(self.with_sources.as_ref().unwrap_or(&self.wire), self.block).map(Arguments::new)
+    }
+
+    pub(super) fn is_lone_script(&self) -> bool {
+        self.block.is_none() && self.with_sources.is_some()
+    }
+
+    /// It goes as it is, and never again. A read that had joined a call is a plain read again.
+    pub(super) fn send_unguarded(&mut self) {
+        self.way = match std::mem::take(&mut self.is_read_in_call) {
+            true => SendMode::Read { fits_script: false },
+            false => SendMode::Unguarded,
+        };
+        self.in_multi = false;
+        self.may_use_multi = false;
+    }
+
+    /// Whether a server that takes no writes may still run it, as with PUBLISH and many scripts.
+    pub(super) fn may_run_without_writing(&self, rules: &Rules) -> bool {
+        let can_run = |command: Arguments<'_>| {
+            let name = command.get(0).unwrap_or_default();
+            Class::of(command.clone()).nature == Nature::Script
+                || name.to_ascii_uppercase().ends_with(b"PUBLISH")
+                || !writes_data(&command, rules)
+        };
+        !self.is_watched && !self.prepares_watch && self.commands().all(can_run)
     }
 
     pub(super) fn may_write(&self) -> bool {
@@ -252,7 +302,7 @@ fn can_wait_again(command: &Arguments<'_>) -> bool {
 }
 
 /// One command is not searched for its end.
-fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> {
+pub(super) fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> + Clone {
     let (one, many) = if block.is_some() { (None, wire) } else { (Some(wire), &[][..]) };
     one.into_iter().chain(Frames::new(many).map(crate::resp::Reply::raw))
 }
@@ -311,7 +361,10 @@ fn way_of(
         Nature::Blocking | Nature::Refused => SendMode::Unguarded,
         _ if traits.is_from_module && moves_cursor(arguments) => SendMode::Unguarded,
         _ if traits.only_reads && !traits.writes => SendMode::Read {
-            fits_script: traits.runs_in_scripts && fits_script() && !has_wide_fields(arguments),
+            fits_script: traits.runs_in_scripts
+                && fits_script()
+                && !has_wide_fields(arguments)
+                && !is_ranking(arguments),
         },
         _ => match uppercase(arguments.get(0).unwrap_or_default(), &mut buffer) {
             b"PUBLISH" | b"SPUBLISH" => write(fits_script()),
@@ -337,6 +390,11 @@ fn is_question(name: &[u8], arguments: &Arguments<'_>) -> bool {
             | (b"CLIENT", b"ID" | b"GETNAME" | b"INFO" | b"LIST")
             | (b"CLUSTER", b"SLOTS" | b"SHARDS" | b"NODES" | b"INFO" | b"KEYSLOT")
     )
+}
+
+/// In RESP3 its reply is a map in the order of rank, which Lua would shuffle.
+fn is_ranking(arguments: &Arguments<'_>) -> bool {
+    arguments.get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"VSIM"))
 }
 
 /// Whether BITFIELD can answer with a number that Lua would round.

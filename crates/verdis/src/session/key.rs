@@ -1,26 +1,17 @@
 //! A session's key on the server: its numbers, its lifetime, and the calls that use it.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, LazyLock};
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
-
-use super::item::{Item, each_key};
+use super::Rules;
+use super::call::{CallEncoding, Expiry, Header};
+use super::item::Item;
 use super::script_answer::ServerRun;
-use super::{Rules, shape};
-use crate::connection::Request;
-use crate::receipt::{Script, Steps, index_key, millis};
+use crate::connection::{Request, lock};
+use crate::receipt::{index_key, millis};
 use crate::topology::stored_key;
-use crate::verdict::Class;
-
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("../receipt/lifetime.lua"),
-        include_str!("../receipt/user_script.lua"),
-        include_str!("session.lua"),
-    ))
-});
 
 /// The most calls without an answer. Each has a field for its replies, which bounds the key's size.
 pub(super) const FIELDS: usize = 16;
@@ -32,23 +23,27 @@ const LONG_REPLIES: usize = 4096;
 /// How many refused calls are remembered, to leave their writes out of a count of lost ones.
 const MAX_SKIPPED: usize = 64;
 
-/// How a key without a TTL of its own expires. See `lifetime.lua`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Expiry {
-    Fields,
-    Index,
-}
-
+/// What stays the same about a key, and what all who have used it must know.
 #[derive(Debug)]
-pub(super) struct SessionKey {
+struct Identity {
     name: Arc<[u8]>,
     expiry: Option<Expiry>,
-    index: Arc<str>,
+    index: String,
     /// Its database and slot.
     place: (i64, u16),
     lifetime: Duration,
     opened: Instant,
+    /// The run of the server that made it, if INFO is allowed.
+    run_id: Option<Vec<u8>>,
+    process: u32,
+    /// The numbers of calls that the server has lost. Its position alone does not show them, once later
+    /// calls have applied.
+    lost: Mutex<Vec<RangeInclusive<u64>>>,
+}
+
+#[derive(Debug)]
+pub(super) struct SessionKey {
+    identity: Arc<Identity>,
     /// When the last call that is known to have renewed its lifetime left.
     renewed: Instant,
     /// The number of the last call that is known to have applied. `last_sent` is the number that the
@@ -64,27 +59,45 @@ pub(super) struct SessionKey {
     long_fields: u16,
     /// The server's scripts ignore `min-replicas-to-write`. See `gate` in the script.
     is_gated: bool,
-    /// The run of the server that made it, if INFO is allowed.
-    run_id: Option<Arc<[u8]>>,
+    /// False for a borrowed key, until the server has shown that it still has it. Were it gone, a write
+    /// in doubt could never be settled.
+    pub(super) is_checked: bool,
 }
 
 /// One call of a key. Any connection can ask the server about it, also after its session has ended.
 #[derive(Clone, Debug)]
 pub(crate) struct Mark {
-    pub(super) key: Arc<[u8]>,
-    expiry: Option<Expiry>,
-    index: Arc<str>,
-    pub(super) place: (i64, u16),
+    identity: Arc<Identity>,
     pub(super) number: u64,
     field: usize,
-    lifetime: Duration,
-    opened: Instant,
     /// From then on, the key may have expired.
     pub(super) expires: Instant,
-    run_id: Option<Arc<[u8]>>,
 }
 
 impl Mark {
+    pub(super) fn key(&self) -> &Arc<[u8]> {
+        &self.identity.name
+    }
+
+    pub(super) fn place(&self) -> (i64, u16) {
+        self.identity.place
+    }
+
+    pub(super) fn opened(&self) -> Instant {
+        self.identity.opened
+    }
+
+    /// Whether a session has seen the server without this call, after it had applied.
+    pub(super) fn is_lost(&self) -> bool {
+        lock(&self.identity.lost).iter().any(|lost| lost.contains(&self.number))
+    }
+
+    /// The server is at `position`, short of this call. Returns how many writes that loses, at most.
+    pub(super) fn lose_back_to(&self, position: u64) -> u64 {
+        lock(&self.identity.lost).push(position + 1..=self.number);
+        self.number.saturating_sub(position)
+    }
+
     /// Writes a call that asks whether the server has this call, and makes a WAIT after it cover it.
     pub(super) fn check(&self, dialect: CallEncoding, request: &mut Request) {
         self.ask("check", dialect, request);
@@ -96,27 +109,28 @@ impl Mark {
     }
 
     fn ask(&self, mode: &'static str, dialect: CallEncoding, request: &mut Request) {
+        let Identity { name, expiry, index, place, lifetime, .. } = &*self.identity;
         let header = Header {
             mode,
-            number: &self.number.to_string(),
+            number: Some(self.number),
             field: FIELD_NAMES[self.field],
-            ttl: Some(millis(self.lifetime).to_string()),
-            way: self.expiry,
-            index: &self.index,
-            db: Some(self.place.0).filter(|&database| database != dialect.database),
+            ttl: Some(millis(*lifetime).to_string()),
+            way: *expiry,
+            index,
+            db: Some(place.0).filter(|&database| database != dialect.database),
             ..Header::default()
         };
-        header.steps.encode(SCRIPT.invocation(false), &[&self.key], &header, request);
+        header.encode_empty(&[name], true, request);
     }
 
     /// Whether the server has restarted without the key, so that nothing which a call with this key
     /// did is left.
     pub(super) fn is_wiped(&self, server: Option<ServerRun<'_>>, now: Instant) -> bool {
-        let age = now.saturating_duration_since(self.opened).as_secs();
-        let (Some(server), Some(run_id)) = (server, &self.run_id) else { return false };
+        let age = now.saturating_duration_since(self.identity.opened).as_secs();
+        let (Some(server), Some(run_id)) = (server, &self.identity.run_id) else { return false };
         // Data that was loaded can hold the call's writes without its key, if that has expired.
         let is_proof = server.started_empty || now < self.expires;
-        is_proof && server.run_id != &run_id[..] && server.uptime_seconds <= age + 1
+        is_proof && server.run_id != run_id && server.uptime_seconds <= age + 1
     }
 }
 
@@ -130,75 +144,30 @@ pub(super) struct CallId {
     /// copy without commands is a fence: it uses up the number, so that a late copy cannot apply.
     pub(super) looks: bool,
     was_sent: bool,
+    /// Its last copy took the short cut.
+    pub(super) is_short: bool,
     /// When its first copy left, if it renews the key's lifetime.
     renews: Option<Instant>,
 }
 
-/// How calls are written for the present connection.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct CallEncoding {
-    pub(super) database: i64,
-    pub(super) is_resp3: bool,
-    pub(super) declares_keys: bool,
-    pub(super) is_script_loaded: bool,
-}
-
-#[derive(Default, Serialize)]
-struct Header<'a> {
-    mode: &'static str,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    previous: &'a str,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    number: &'a str,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    field: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ttl: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    way: Option<Expiry>,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    index: &'a str,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    clear: Vec<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    db: Option<i64>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    resp3: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    gated: bool,
-    /// The steps, counted from 1, whose commands must answer in RESP3.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    in_resp3: BTreeMap<usize, bool>,
-    #[serde(flatten)]
-    steps: Steps<'a>,
-}
-
 impl SessionKey {
-    /// Names a new key, and writes the call that makes it. `given_up` is a key that it replaces.
-    pub(super) fn open(
-        rules: &Rules,
-        id: u128,
-        place: (i64, u16),
-        given_up: Option<&Self>,
-        now: Instant,
-        request: &mut Request,
-    ) -> Self {
+    /// Names a new key.
+    pub(super) fn new(rules: &Rules, id: u128, place: (i64, u16), now: Instant) -> Self {
         let prefix = [&rules.prefix, "session:"].concat();
         let slot = rules.is_cluster.then_some(place.1);
-        let name: Arc<[u8]> = stored_key(&prefix, slot, format!("{id:032x}").as_bytes()).into();
-        let lifetime = rules.key_lifetime();
-        let index: Arc<str> = index_key(&rules.prefix, slot).into();
-        let ttl = Some(millis(lifetime).to_string());
-        let header = Header { mode: "open", ttl, index: &index, ..Header::default() };
-        let keys: Vec<_> = [&name].into_iter().chain(given_up.map(|old| &old.name)).collect();
-        header.steps.encode(SCRIPT.invocation(false), &keys, &header, request);
-        Self {
-            name,
+        let identity = Identity {
+            name: stored_key(&prefix, slot, format!("{id:032x}").as_bytes()).into(),
             expiry: None,
-            index,
+            index: index_key(&rules.prefix, slot),
             place,
-            lifetime,
+            lifetime: rules.key_lifetime(),
             opened: now,
+            run_id: None,
+            process: std::process::id(),
+            lost: Mutex::default(),
+        };
+        Self {
+            identity: Arc::new(identity),
             renewed: now,
             position: 0,
             last_sent: 0,
@@ -207,23 +176,59 @@ impl SessionKey {
             fields_in_use: 0,
             long_fields: 0,
             is_gated: false,
-            run_id: None,
+            is_checked: true,
         }
     }
 
-    pub(super) fn opened(&mut self, is_gated: bool, run_id: Option<&[u8]>, expiry: Option<Expiry>) {
-        self.expiry = expiry;
-        self.is_gated = is_gated;
-        self.run_id = run_id.map(Arc::from);
+    /// Writes the call that makes the key, and closes the one that it replaces.
+    pub(super) fn open(&self, given_up: Option<&Mark>, sends_script: bool, request: &mut Request) {
+        let Identity { name, index, lifetime, .. } = &*self.identity;
+        let ttl = Some(millis(*lifetime).to_string());
+        let keys: Vec<_> =
+            [name].into_iter().chain(given_up.map(Mark::key)).map(|key| &key[..]).collect();
+        Header { mode: "open", ttl, index, ..Header::default() }.encode_empty(
+            &keys,
+            sends_script,
+            request,
+        );
     }
 
-    pub(super) fn name(&self) -> &[u8] {
-        &self.name
+    pub(super) fn opened(&mut self, is_gated: bool, run_id: Option<&[u8]>, expiry: Option<Expiry>) {
+        self.is_gated = is_gated;
+        // No mark of it has been made yet.
+        if let Some(identity) = Arc::get_mut(&mut self.identity) {
+            identity.expiry = expiry;
+            identity.run_id = run_id.map(Vec::from);
+        }
+    }
+
+    /// Writes a call that asks whether the key stands at the last call that applied.
+    pub(super) fn look(&self, sends_script: bool, request: &mut Request) {
+        let (previous, number) = (Some(self.position), Some(self.last_number + 1));
+        let header = Header { mode: "look", previous, number, field: "0", ..Header::default() };
+        header.encode_empty(&[self.name()], sends_script, request);
+    }
+
+    pub(super) fn name(&self) -> &Arc<[u8]> {
+        &self.identity.name
+    }
+
+    pub(super) fn place(&self) -> (i64, u16) {
+        self.identity.place
+    }
+
+    /// False in a forked child.
+    pub(super) fn is_of_this_process(&self) -> bool {
+        self.identity.process == std::process::id()
+    }
+
+    pub(super) fn has_calls_on_their_way(&self) -> bool {
+        self.fields_in_use != 0
     }
 
     /// The command that must come before each call, if any.
     pub(super) fn gate(&self) -> Option<[&[u8]; 3]> {
-        self.is_gated.then_some([b"HDEL", &self.name, b"gate"])
+        self.is_gated.then_some([b"HDEL", self.name(), b"gate"])
     }
 
     pub(super) fn mark_of(&self, call: CallId) -> Mark {
@@ -232,23 +237,14 @@ impl SessionKey {
 
     /// Its number is 0 if no call has applied.
     pub(super) fn last_applied(&self) -> Mark {
-        Mark {
-            key: self.name.clone(),
-            expiry: self.expiry,
-            index: self.index.clone(),
-            place: self.place,
-            number: self.position,
-            field: 0,
-            lifetime: self.lifetime,
-            opened: self.opened,
-            expires: self.renewed + self.lifetime,
-            run_id: self.run_id.clone(),
-        }
+        let expires = self.renewed + self.identity.lifetime;
+        Mark { identity: self.identity.clone(), number: self.position, field: 0, expires }
     }
 
     /// Whether it could expire while a new call is still being retried.
     pub(super) fn is_old(&self, now: Instant) -> bool {
-        self.fields_in_use == 0 && now.saturating_duration_since(self.renewed) > self.lifetime / 2
+        let age = now.saturating_duration_since(self.renewed);
+        self.fields_in_use == 0 && age > self.identity.lifetime / 2
     }
 
     /// `None` while every field is in use.
@@ -262,6 +258,7 @@ impl SessionKey {
             field,
             looks: false,
             was_sent: false,
+            is_short: false,
             renews: None,
         })
     }
@@ -296,6 +293,7 @@ impl SessionKey {
             // A second loss must not count these numbers again.
             self.skipped.retain(|(number, _)| !lost.contains(number));
             self.skipped.push_back((self.position, span));
+            lock(&self.identity.lost).push(lost);
         }
         self.position = position;
         self.rewind();
@@ -306,73 +304,64 @@ impl SessionKey {
     pub(super) fn encode<'a, T: 'a>(
         &mut self,
         call: &mut CallId,
-        items: impl Iterator<Item = &'a Item<T>>,
+        items: impl Iterator<Item = &'a Item<T>> + Clone,
         (rules, dialect): (&Rules, CallEncoding),
         now: Instant,
         request: &mut Request,
     ) {
-        let (mut previous, mut number) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let Identity { name, expiry, index, lifetime, .. } = &*self.identity;
         let mut header = Header {
             mode: if call.looks { "look" } else { "fence" },
-            previous: previous.format(std::mem::replace(&mut self.last_sent, call.number)),
-            number: number.format(call.number),
+            previous: Some(std::mem::replace(&mut self.last_sent, call.number)),
+            number: Some(call.number),
             field: FIELD_NAMES[call.field],
+            gated: self.is_gated,
+            is_first_copy: !std::mem::replace(&mut call.was_sent, true),
             ..Header::default()
         };
         // Either every copy of a call renews the key or none does, since any of them may be the one to apply.
-        if !std::mem::replace(&mut call.was_sent, true)
-            && now.saturating_duration_since(self.renewed) > self.lifetime / 16
-        {
+        if header.is_first_copy && now.saturating_duration_since(self.renewed) > *lifetime / 16 {
             call.renews = Some(now);
         }
-        if call.renews.is_some() || self.expiry == Some(Expiry::Fields) {
-            header.ttl = Some(millis(self.lifetime).to_string());
-            header.way = self.expiry;
+        if call.renews.is_some() || *expiry == Some(Expiry::Fields) {
+            header.ttl = Some(millis(*lifetime).to_string());
+            header.way = *expiry;
         }
         if header.way == Some(Expiry::Index) {
-            header.index = &self.index;
+            header.index = index;
         }
         let stale = std::mem::take(&mut self.long_fields) & !self.fields_in_use;
         header.clear.extend(
             (0..FIELDS).filter(|field| stale >> field & 1 == 1).map(|field| FIELD_NAMES[field]),
         );
-        let (mut keys, mut last_removes_key) = (vec![&self.name[..]], false);
-        for item in items {
-            header.mode = "session";
-            if let Some(len @ 1..) = item.block {
-                header.steps.group(len);
+        call.is_short = match items.clone().next() {
+            Some(_) => header.encode(name, items.map(|item| item), (rules, dialect), request),
+            None => {
+                header.encode_empty(&[name], dialect.sends_script, request);
+                false
             }
-            for command in item.commands() {
-                header.steps.command(&command);
-                if dialect.is_resp3 && shape::needs_resp3(&command, rules) {
-                    header.in_resp3.insert(header.steps.sizes.len(), true);
-                }
-                if rules.is_cluster {
-                    header.steps.removes_keys |= last_removes_key || !dialect.declares_keys;
-                    last_removes_key = Class::can_remove_key(command.clone());
-                }
-                if dialect.declares_keys {
-                    each_key(&command, rules, |key| {
-                        keys.extend(Some(key).filter(|key| keys.last() != Some(key)))
-                    });
-                }
-            }
-        }
-        header.gated = self.is_gated;
-        header.steps.scripts |= !header.in_resp3.is_empty();
-        if header.steps.scripts {
-            header.db = Some(dialect.database);
-            header.resp3 = dialect.is_resp3;
-        }
-        header.steps.encode(SCRIPT.invocation(dialect.is_script_loaded), &keys, &header, request);
+        };
     }
-}
 
-#[cfg(test)]
-mod tests {
-    /// A client that has not logged in must get NOAUTH. For a longer argument the server hangs up instead.
-    #[test]
-    fn the_script_is_short_enough_for_a_connection_that_has_not_logged_in() {
-        assert!(super::SCRIPT.body.len() <= 16_384, "{}", super::SCRIPT.body.len());
+    /// Writes plain commands that do to the key what the script does, for a call without kept replies.
+    pub(super) fn encode_record(&mut self, call: &mut CallId, now: Instant, request: &mut Request) {
+        let Identity { name, expiry, lifetime, .. } = &*self.identity;
+        let (number, ttl) = (call.number.to_string(), millis(*lifetime).to_string());
+        let (number, ttl, field) =
+            (number.as_bytes(), ttl.as_bytes(), FIELD_NAMES[call.field].as_bytes());
+        // MessagePack of the number as text, and of ["ran"].
+        let kept = [&[0xa0 + number.len() as u8][..], number, b"\x91\xa3ran"].concat();
+        request.push([b"HSET", &name[..], b"position", number, field, &kept]);
+        match expiry {
+            None => request.push([b"PEXPIRE", &name[..], ttl]),
+            Some(Expiry::Fields) => {
+                let fields = [&b"FIELDS"[..], b"3", b"format", b"position", field];
+                request.push([&[b"HPEXPIRE", &name[..], ttl][..], &fields].concat());
+            }
+            Some(Expiry::Index) => {}
+        }
+        call.renews = call.renews.or(Some(now).filter(|_| *expiry != Some(Expiry::Index)));
+        call.was_sent = true;
+        self.last_sent = call.number;
     }
 }

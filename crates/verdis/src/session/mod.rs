@@ -7,14 +7,20 @@
 //! |---|---|
 //! | `item` | how a command may travel |
 //! | `queue`, `encode` | what is sent next, and in which form |
-//! | `answers`, `refusals` | what each reply, error and cut means |
-//! | `key`, `script_answer` | a session's key, its numbers, and what its script is told and says |
+//! | `answers`, `call_answers`, `refusals` | what each reply, error and cut means |
+//! | `key`, `spare_keys` | a session's key and its numbers, and who uses it next |
+//! | `call`, `short_cut`, `script_answer` | what its script is told, and what that says |
+//! | `sources` | how a user's script becomes known |
+//! | `multi` | how to guard what a script cannot hold |
+//! | `shared` | when the writes of many connections share a call |
 //! | `wait` | when WAIT must not vouch for earlier writes |
-//! | `shape` | how replies look outside a script |
+//! | `shape`, `own_keys` | how replies look outside a script, and without a session |
 //! | `conversation` | all this for another client's connection, with its SELECT, WATCH and MULTI |
 //! | `driver` | nothing: it moves the bytes of a Rust client's sessions |
 
 mod answers;
+mod call;
+mod call_answers;
 mod conversation;
 pub(crate) mod driver;
 mod encode;
@@ -22,13 +28,20 @@ mod item;
 mod key;
 #[cfg(test)]
 mod model;
+mod multi;
+mod own_keys;
 mod queue;
 mod queued;
 mod refusals;
 mod script_answer;
 mod shape;
+mod shared;
+mod short_cut;
+mod sources;
+mod spare_keys;
 mod wait;
 
+use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -38,10 +51,16 @@ pub(crate) use item::Item;
 pub(crate) use queue::Session;
 pub(crate) use queued::ItemEnd;
 pub(crate) use shape::NOT_KEPT;
+pub use shared::SharedCalls;
+#[cfg(feature = "drill")]
+pub(crate) use short_cut::names_in_short_cut;
 
 use crate::connection::{Retry, lock};
+use crate::receipt::Scripts;
 use crate::resp::Arguments;
-use crate::verdict::{CommandTable, Scripts, Traits};
+use crate::verdict::{CommandTable, Error, Traits};
+
+const MAX_SCRIPTS_SENT: usize = 2000;
 
 /// What all the sessions of one client share: its settings, and what it has learnt.
 #[derive(Debug)]
@@ -59,17 +78,39 @@ pub struct Rules {
     pub allows_at_most_once: bool,
     /// With `false`, no write is guarded. Only the connection's state is followed.
     pub guards_writes: bool,
+    /// A lone EVALSHA of an unknown script may get one NOSCRIPT, so that its client sends the source.
+    pub asks_for_sources: bool,
     /// Empty until a login that may run COMMAND has asked for it.
     pub(crate) table: OnceLock<Arc<CommandTable>>,
     /// The address has taken writes, so a READONLY from it can mean that the address is about to move.
     pub(crate) was_master: AtomicBool,
     pub(crate) scripts: Arc<Mutex<Scripts>>,
+    /// The digests of the scripts whose text has been sent since the last NOSCRIPT.
+    pub(crate) scripts_sent: Mutex<HashSet<String>>,
+    pub(crate) spare_keys: spare_keys::SpareKeys,
 }
 
 impl Rules {
     /// Makes a script's source known, so that EVALSHA of it runs once.
     pub fn learn_script(&self, source: &[u8]) {
         lock(&self.scripts).learn(source);
+    }
+
+    /// Whether `command` is an EVALSHA of a script whose source is not known.
+    #[must_use]
+    pub fn lacks_source(&self, command: &[u8]) -> bool {
+        let mut words = Arguments::new(command);
+        words.next().is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
+            && words.next().is_some_and(|digest| lock(&self.scripts).named(digest).is_none())
+    }
+
+    /// Returns whether the server may still lack this script, and takes it that its text is sent now.
+    fn note_script_sent(&self, digest: &str) -> bool {
+        let mut sent = lock(&self.scripts_sent);
+        if sent.len() == MAX_SCRIPTS_SENT {
+            sent.clear();
+        }
+        !sent.contains(digest) && sent.insert(digest.to_owned())
     }
 
     fn table(&self) -> Option<&CommandTable> {
@@ -102,9 +143,18 @@ impl Default for Rules {
             fails_over: false,
             allows_at_most_once: false,
             guards_writes: true,
+            asks_for_sources: true,
             table: OnceLock::new(),
             was_master: AtomicBool::new(false),
             scripts: Arc::default(),
+            scripts_sent: Mutex::default(),
+            spare_keys: spare_keys::SpareKeys::default(),
         }
     }
+}
+
+/// The first of a run of key names that no other session anywhere has.
+fn random_id() -> Result<u128, Error> {
+    let half = || crate::process::Ids::new().map(|ids| u128::from(ids.next()));
+    Ok(half()? << 64 | half()?)
 }

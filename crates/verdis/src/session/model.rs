@@ -29,6 +29,9 @@ const FAULTS: &[&str] = &[
     "absent",
     "gap",
     "gone",
+    "unusual",
+    "MULTI",
+    "blocked MULTI",
 ];
 
 #[test]
@@ -176,7 +179,9 @@ struct Callers {
 impl Callers {
     fn new(world: World) -> Self {
         let bench = Bench::new(world);
-        Self { session: Session::new(bench.rules.clone(), 0, 0, false), bench, master: 0 }
+        let mut session = Session::new(bench.rules.clone(), 0, 0, false);
+        session.use_connection(true);
+        Self { session, bench, master: 0 }
     }
 
     fn run(mut self) -> Seen {
@@ -241,6 +246,9 @@ impl Callers {
                 Some(Refusal::Moved(address) | Refusal::Ask(address)) => node_at(address),
                 _ => self.master,
             };
+            if bench.connection.is_some_and(|(old, _)| old != node) {
+                self.session.use_connection(true);
+            }
             if let Err(error) = bench.connect(node, 0) {
                 return self.session.lost(0, &error, bench.world.now, done);
             }
@@ -281,7 +289,8 @@ struct Client {
 impl Client {
     fn new(world: World) -> Self {
         let bench = Bench::new(world);
-        let conversation = Conversation::new(bench.rules.clone(), 0, false).unwrap();
+        let mut conversation = Conversation::new(bench.rules.clone(), 0, false).unwrap();
+        conversation.keep_connection();
         let (unread, expected, replies, next_node) = Default::default();
         Self { bench, conversation, unread, expected, replies, next_node }
     }

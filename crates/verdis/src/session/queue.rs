@@ -8,12 +8,16 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::call::CallEncoding;
 use super::item::{ComparableError, Item, SendMode};
-use super::key::{CallEncoding, FIELDS, SessionKey};
+use super::key::{FIELDS, Mark, SessionKey};
+use super::multi::KeyWatch;
 use super::queued::{
     ExpectedReply, ItemEnd, PlaceInCall, QueuedRequest, RequestForm, RewindReason, Sent, WatchState,
 };
 use super::refusals::Setbacks;
+use super::shared::Sharing;
+use super::spare_keys::User;
 use super::wait::WaitGuard;
 use super::{Rules, shape};
 use crate::connection::{Budget, Request};
@@ -21,7 +25,7 @@ use crate::stats::{Event, EventKind};
 use crate::verdict::{Error, Refusal};
 
 /// One call holds up every other client, so it is kept short. A larger block or command goes alone.
-const MAX_CALL_COMMANDS: usize = 250;
+pub(super) const MAX_CALL_COMMANDS: usize = 250;
 /// While more is waiting than such calls carry in one round trip, they are longer.
 const MAX_BULK_CALL_COMMANDS: usize = 1000;
 const MAX_CALL_BYTES: usize = 256 << 10;
@@ -47,7 +51,16 @@ pub(crate) struct Session<T> {
     pub(super) passing_over: Option<(usize, RewindReason)>,
     /// By database and slot.
     pub(super) keys: HashMap<(i64, u16), SessionKey>,
-    pub(super) given_up: HashMap<(i64, u16), SessionKey>,
+    /// Keys with a call that may still arrive. The next key of their place closes them.
+    pub(super) given_up: HashMap<(i64, u16), Mark>,
+    pub(super) user: User,
+    pub(super) sharing: Sharing,
+    pub(super) key_watch: KeyWatch,
+    /// No one else sends on the connection. If it `keeps_connection`, no one else will later.
+    pub(super) has_own_connection: bool,
+    pub(super) keeps_connection: bool,
+    /// The server has answered NOSCRIPT, and no call has been answered since.
+    pub(super) lacks_script: bool,
     pub(super) next_id: u128,
     pub(super) watch: WatchState,
     /// Its client reports a cut under a WATCH, and that client's callers may take a conflict to mean
@@ -67,6 +80,8 @@ pub(crate) struct Session<T> {
     pub(super) is_unguarded: bool,
     /// The connection has client tracking, so its reads must reach the server as they are.
     pub(super) is_tracking: bool,
+    /// That tracking has NOLOOP.
+    pub(super) hides_own_writes: bool,
     pub(super) setbacks: Setbacks,
     pub(super) wait: WaitGuard,
     /// The bytes of all items.
@@ -81,12 +96,7 @@ impl<T> Session<T> {
     pub(crate) fn new(rules: Arc<Rules>, id: u128, database: i64, is_resp3: bool) -> Self {
         Self {
             rules,
-            dialect: CallEncoding {
-                database,
-                is_resp3,
-                declares_keys: true,
-                is_script_loaded: false,
-            },
+            dialect: CallEncoding { database, is_resp3, declares_keys: true, sends_script: false },
             items: VecDeque::new(),
             requests: VecDeque::new(),
             packed: 0,
@@ -97,6 +107,12 @@ impl<T> Session<T> {
             passing_over: None,
             keys: HashMap::new(),
             given_up: HashMap::new(),
+            user: None,
+            sharing: Sharing::default(),
+            key_watch: KeyWatch::None,
+            has_own_connection: false,
+            keeps_connection: false,
+            lacks_script: false,
             next_id: id,
             watch: WatchState::None,
             shows_lost_watch: false,
@@ -107,6 +123,7 @@ impl<T> Session<T> {
             redirected_slots: Vec::new(),
             is_unguarded: false,
             is_tracking: false,
+            hides_own_writes: false,
             setbacks: Setbacks::default(),
             wait: WaitGuard::default(),
             queued_bytes: 0,
@@ -136,6 +153,7 @@ impl<T> Session<T> {
             });
             reads.for_each(|read| (read.way, read.is_read_in_call) = (SendMode::Guarded, true));
         }
+        self.wait.is_used |= item.is_wait;
         self.queued_bytes += item.wire.len();
         self.items.push_back(item);
     }
@@ -260,14 +278,18 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> bool {
         let Sent { requests: place, items: first } = self.sent;
-        self.skip_call_if_keys_vanish(now);
+        self.skip_call_if_it_would_fail(now);
+        if self.sharing.is_away() || (self.is_before_first_item() && !self.choose_way(now, request))
+        {
+            return false;
+        }
         let Some(item) = self.items.get(first) else { return false };
         if !self.due.is_empty() && !self.may_follow(item) {
             return false;
         }
         let is_in_doubt = self.requests.get(place).is_some_and(|queued| queued.is_in_doubt);
         if self.follows_redirect(item) && !is_in_doubt {
-            self.refuse_first(FOLLOWS_REDIRECT);
+            self.refuse_first(FOLLOWS_REDIRECT, now);
             return true;
         }
         let has_lost_watch =
@@ -300,10 +322,30 @@ impl<T> Session<T> {
         self.detour = None;
         if unwatches {
             self.watch = WatchState::None;
-            request.push(["UNWATCH"]);
-            self.due.push_back(ExpectedReply::Aside);
+            self.unwatch(request);
         }
         true
+    }
+
+    fn is_before_first_item(&self) -> bool {
+        self.requests.is_empty() && self.due.is_empty() && !self.items.is_empty()
+    }
+
+    /// Looks for a better way for the first items than their commands alone would give. False if they
+    /// cannot be sent here now.
+    fn choose_way(&mut self, now: Instant, request: &mut Request) -> bool {
+        let first = &self.items[0];
+        let has_key = first.has_slot || !self.rules.is_cluster;
+        if !self.rules.guards_writes || self.is_unguarded || !has_key || !first.may_use_multi {
+            return true;
+        }
+        if !first.in_multi && first.may_write() && !self.follows_redirect(first) {
+            if !self.find_source(request) {
+                return false;
+            }
+            self.choose_multi(MAX_CALL_COMMANDS);
+        }
+        !self.share(now)
     }
 
     pub(super) fn follows_redirect(&self, item: &Item<T>) -> bool {
@@ -316,6 +358,9 @@ impl<T> Session<T> {
     fn may_follow(&self, item: &Item<T>) -> bool {
         // After a fault one request goes alone, so that a server that drops long bursts lets something through.
         if self.budget.is_some() && self.sent.requests > 0 {
+            return false;
+        }
+        if self.requests.front().is_some_and(|queued| matches!(queued.form, RequestForm::Shared)) {
             return false;
         }
         let is_bare = |item: &Item<T>| {
@@ -331,6 +376,8 @@ impl<T> Session<T> {
         };
         let goes_alone = |item: &Item<T>| {
             is_bare(item)
+                || item.in_multi
+                || (self.hides_own_writes && item.may_write())
                 || item.is_watched
                 || item.is_asking
                 || item.caching.is_some()
@@ -366,14 +413,21 @@ impl<T> Session<T> {
     fn pack(&mut self) {
         let first = &self.items[self.packed];
         let (mut items, mut form) = (1, RequestForm::Bare);
-        if first.way == SendMode::Guarded && !self.is_unguarded {
+        if first.in_multi {
+            items = self.items.iter().take_while(|item| item.in_multi).count();
+            form = RequestForm::Call(None);
+        } else if first.way == SendMode::Guarded && !self.is_unguarded {
             let (mut commands, mut bytes, mut is_closed) = (0, 0, false);
             let is_bulk = self.is_foreign && self.items.len() > FIELDS * MAX_CALL_COMMANDS;
             let max_commands = if is_bulk { MAX_BULK_CALL_COMMANDS } else { MAX_CALL_COMMANDS };
             let joins = |item: &&Item<T>| {
                 commands += item.block.unwrap_or(1);
                 bytes += item.wire.len();
-                let is_special = item.is_watched || item.is_asking || item.caching.is_some();
+                // A script has a call to itself, so that SCRIPT KILL finds nothing written before it.
+                let is_special = item.is_watched
+                    || item.is_asking
+                    || item.caching.is_some()
+                    || item.is_lone_script();
                 let fits = !is_closed
                     && !is_special
                     && commands <= max_commands
@@ -424,6 +478,7 @@ impl<T> Session<T> {
         if first.is_watched {
             self.watch = WatchState::None;
         }
+        self.sharing.in_doubt = None;
         self.packed -= queued.items;
         if self.sent.requests > 0 {
             self.sent.requests -= 1;
@@ -437,18 +492,28 @@ impl<T> Session<T> {
 
     /// Ends every item. Nothing may be due.
     pub(crate) fn give_up(&mut self, why: &Error, done: &mut impl FnMut(T, u32, ItemEnd<'_>)) {
+        self.take_share_back(true, done);
         // Per packed item: nothing if it has not run, or else where its replies would be.
         let mut doubts = Vec::new();
         let mut used_keys = Vec::new();
         for queued in std::mem::take(&mut self.requests) {
-            let items = self.items.range(doubts.len()..).take(queued.items);
             let place = (self.dialect.database, self.items[doubts.len()].slot);
-            let mut call = None;
-            if let RequestForm::Call(Some(id)) = queued.form {
-                call = self.keys.get(&place).map(|key| key.mark_of(id));
-                used_keys.push(place);
+            let (mut call, mut offset) = (None, 0);
+            match (queued.form, self.sharing.in_doubt.take()) {
+                (RequestForm::Call(Some(id)), _) => {
+                    call = self.keys.get(&place).map(|key| key.mark_of(id));
+                    used_keys.push(place);
+                }
+                (RequestForm::Shared, Some(shared)) => {
+                    // Only the opening of a new key closes the shared one.
+                    self.release_keys();
+                    self.given_up.insert(place, shared.call.clone());
+                    call = Some(shared.call);
+                    offset = shared.offset;
+                }
+                _ => {}
             }
-            let mut offset = 0;
+            let items = self.items.range(doubts.len()..).take(queued.items);
             for item in items {
                 let place = call.clone().map(|call| PlaceInCall { call, offset });
                 doubts.push(queued.is_in_doubt.then_some(place));
@@ -459,7 +524,7 @@ impl<T> Session<T> {
         for place in used_keys {
             if let Some(key) = self.keys.remove(&place) {
                 self.wait.add(key.last_applied());
-                self.given_up.insert(place, key);
+                self.given_up.insert(place, key.last_applied());
             }
         }
         let mut doubts = doubts.into_iter();
@@ -486,5 +551,16 @@ impl<T> Session<T> {
         self.budget = None;
         self.resume_at = None;
         self.detour = None;
+    }
+
+    /// Lets other sessions have the keys that no call is using.
+    pub(super) fn release_keys(&mut self) {
+        for (_, key) in self.keys.extract_if(|_, key| !key.has_calls_on_their_way()) {
+            // A borrowed key that was never checked has none of this caller's writes.
+            if key.is_checked {
+                self.wait.add(key.last_applied());
+            }
+            self.rules.spare_keys.give(&self.user, key);
+        }
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct PlaceInCall {
 pub(super) enum RequestForm {
     /// Items in one script call. `None` until the call has its number, which needs an open session key.
     Call(Option<CallId>),
+    /// Items in a call that other sessions share. If it is in doubt, only a question about it is sent.
+    Shared,
     /// One item as it is.
     Bare,
 }
@@ -44,11 +46,26 @@ pub(super) enum ExpectedReply {
     Open(u16, Box<SessionKey>),
     /// Whether the server still has this call, before a WAIT.
     Check(Box<Mark>),
-    /// The next request, with this many frames. `is_commit` if it is a call between MULTI and EXEC.
+    /// Whether this slot's key stands where it should.
+    Look(u16),
+    /// To a step in setting a WATCH on the session's key.
+    KeyWatch,
+    /// The source of a script in the first item.
+    Source,
+    /// The next request, with this many frames.
     Request {
         frames: usize,
-        is_commit: bool,
+        wrapping: Wrapping,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wrapping {
+    None,
+    /// A call between MULTI and EXEC, under the caller's WATCH.
+    Commit,
+    /// Plain commands between MULTI and EXEC, under a WATCH of the session's key.
+    Multi,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,10 +88,14 @@ pub(super) struct Sent {
 pub(super) enum RewindReason {
     /// Something was put right, and it can go again at once.
     Recovered,
+    /// It has ended without moving the position, so the calls behind it must go again.
+    Ended,
     /// It can go again after a pause, while the budget lasts.
     Passing(Error),
     /// The server will not take its writes, and said so in this line.
     Refused(Vec<u8>),
+    /// It cannot go in a MULTI.
+    NoMulti,
     /// Scripts are denied, and from now on writes go without.
     Unguarded,
     /// The key of the first item's slot is gone. If it `is_wiped`, so is all that was done with it.

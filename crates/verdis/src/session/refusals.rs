@@ -3,10 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::item::SendMode;
+use super::item::{Item, SendMode};
 use super::queue::Session;
 use super::queued::{QueuedRequest, RequestForm, RewindReason, Sent};
+use super::script_answer::is_killed;
 use super::shape;
+use crate::connection::lock;
 use crate::stats::EventKind;
 use crate::verdict::{Cause, Error, Failure, Refusal, State};
 
@@ -17,7 +19,8 @@ const ADDRESS_MOVES_WITHIN: Duration = Duration::from_secs(3);
 /// Without a deadline, how long the server may refuse the resend of a call in doubt. A server that stays
 /// full must not hold up a connection for ever.
 const RESEND_REFUSED_FOR: Duration = Duration::from_secs(4);
-/// For how long writes go without a call, once the server has evicted three keys in a row.
+const NO_WRITES: &str = "the server takes no writes, so a session cannot record them";
+/// For how long a way of guarding writes is not tried again, once it has failed for a reason that lasts.
 const WITHOUT_CALLS_FOR: Duration = Duration::from_secs(1);
 
 /// What a session remembers of recent trouble.
@@ -30,6 +33,9 @@ pub(super) struct Setbacks {
     /// Keys that were gone, since a call last applied.
     keys_gone: u32,
     without_calls_until: Option<Instant>,
+    without_multi_until: Option<Instant>,
+    /// The server takes no writes. What may run all the same goes without a call.
+    unwritable_until: Option<Instant>,
     /// A write was in doubt when the server restarted without it. Others may have seen it before, so it
     /// is unknown. But the caller is told of an outage, since its workers survive that.
     pub(super) is_wiped: bool,
@@ -46,6 +52,15 @@ pub(super) struct Setbacks {
 impl Setbacks {
     pub(super) fn call_applied(&mut self) {
         self.keys_gone = 0;
+        self.unwritable_until = None;
+    }
+
+    pub(super) fn multi_refused(&mut self, now: Instant) {
+        self.without_multi_until = Some(now + WITHOUT_CALLS_FOR);
+    }
+
+    pub(super) fn allows_multi(&self) -> bool {
+        self.without_multi_until.or(self.without_calls_until).or(self.unwritable_until).is_none()
     }
 
     /// The error for a write that was cut outside a call.
@@ -76,8 +91,16 @@ impl<T> Session<T> {
         }
     }
 
-    /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare.
-    pub(super) fn refuse_first(&mut self, line: &[u8]) {
+    /// Gives the writes of the first call this error, as the server would have. Its reads go again, bare,
+    /// and so does what a server that takes no writes may still run.
+    pub(super) fn refuse_first(&mut self, line: &[u8], now: Instant) {
+        let is_unwritable = matches!(
+            State::of(line),
+            Some(State::NotMaster | State::NoReplicas | State::DiskFailed)
+        );
+        if is_unwritable {
+            self.setbacks.unwritable_until = Some(now + WITHOUT_CALLS_FOR);
+        }
         let queued = self.requests.pop_front().unwrap_or_else(|| {
             self.packed += 1;
             QueuedRequest { items: 1, form: RequestForm::Bare, is_in_doubt: false }
@@ -87,10 +110,12 @@ impl<T> Session<T> {
             key.end_call(call, None);
         }
         for item in self.items.range_mut(..queued.items) {
-            item.way = match std::mem::take(&mut item.is_read_in_call) {
-                true => SendMode::Read { fits_script: false },
-                false => SendMode::Answered(shape::refused(item.block, line).into()),
-            };
+            let may_run = is_unwritable && item.may_run_without_writing(&self.rules);
+            let is_answered = !item.is_read_in_call && !may_run;
+            item.send_unguarded();
+            if is_answered {
+                item.way = SendMode::Answered(shape::refused(item.block, line).into());
+            }
             // If EXEC has not been sent, the connection still has its WATCH.
             item.unwatches = std::mem::take(&mut item.is_watched);
             self.requests.push_front(QueuedRequest {
@@ -109,9 +134,12 @@ impl<T> Session<T> {
         now: Instant,
     ) -> Option<RewindReason> {
         let is_denied = line.starts_with(b"NOPERM") || line.starts_with(b"ERR unknown command");
-        if line.starts_with(b"NOSCRIPT") && std::mem::take(&mut self.dialect.is_script_loaded) {
+        if line.starts_with(b"NOSCRIPT") && !std::mem::replace(&mut self.lacks_script, true) {
+            lock(&self.rules.scripts_sent).clear();
+            self.dialect.sends_script = true;
             return Some(RewindReason::Recovered);
         }
+        self.lacks_script = false;
         // The ACL refuses a whole call for one declared key. Undeclared, that key's command fails alone.
         if is_denied && !self.requests.is_empty() && std::mem::take(&mut self.dialect.declares_keys)
         {
@@ -123,9 +151,14 @@ impl<T> Session<T> {
         if is_in_doubt {
             let error = Error::refused("the resend", line);
             let since = *self.setbacks.refused_since.get_or_insert(now);
-            let is_hopeless = !self.rules.has_deadline() && now - since >= RESEND_REFUSED_FOR;
+            let is_hopeless = is_killed(line)
+                || (!self.rules.has_deadline() && now - since >= RESEND_REFUSED_FOR);
             let cause = if is_hopeless { Cause::Denied } else { error.cause() };
             return Some(RewindReason::Passing(error.with_cause(cause)));
+        }
+        if self.items.front().is_some_and(|item| item.in_multi) {
+            self.setbacks.multi_refused(now);
+            return Some(RewindReason::NoMulti);
         }
         Some(match is_denied {
             true if self.rules.allows_at_most_once => RewindReason::Unguarded,
@@ -196,11 +229,20 @@ impl<T> Session<T> {
 
     /// A full server can evict each new key before its first call. Writes then go as they are, so that
     /// DEL and LPOP can free memory, and others get the server's own answer.
-    pub(super) fn skip_call_if_keys_vanish(&mut self, now: Instant) {
-        self.setbacks.without_calls_until.take_if(|until| *until <= now);
+    pub(super) fn skip_call_if_it_would_fail(&mut self, now: Instant) {
+        let Setbacks { without_calls_until, without_multi_until, unwritable_until, .. } =
+            &mut self.setbacks;
+        for until in [&mut *without_calls_until, without_multi_until, &mut *unwritable_until] {
+            until.take_if(|until| *until <= now);
+        }
         let Sent { requests: place, items: first } = self.sent;
-        let is_guarded = self.items.get(first).is_some_and(|item| item.way == SendMode::Guarded);
-        if self.setbacks.without_calls_until.is_none() || !is_guarded {
+        let Some(item) = self.items.get(first).filter(|item| item.way == SendMode::Guarded) else {
+            return;
+        };
+        let needs_no_writes = unwritable_until.is_some()
+            && place == self.requests.len()
+            && item.may_run_without_writing(&self.rules);
+        if without_calls_until.is_none() && !needs_no_writes {
             return;
         }
         let mut count = 1;
@@ -215,12 +257,7 @@ impl<T> Session<T> {
                 self.requests.insert(place, bare);
             }
         }
-        for item in self.items.range_mut(first..first + count) {
-            item.way = match std::mem::take(&mut item.is_read_in_call) {
-                true => SendMode::Read { fits_script: false },
-                false => SendMode::Unguarded,
-            };
-        }
+        self.items.range_mut(first..first + count).for_each(Item::send_unguarded);
     }
 
     /// Counts the first item, a write that has run outside a call.
@@ -229,6 +266,7 @@ impl<T> Session<T> {
         let reason = match item.way {
             SendMode::Guarded => "scripts are denied",
             _ if self.setbacks.without_calls_until.is_some() => KEYS_EVICTED,
+            _ if self.setbacks.unwritable_until.is_some() => NO_WRITES,
             _ => item.why_unguarded(&self.rules),
         };
         let is_pop = !item.block_time.is_zero();

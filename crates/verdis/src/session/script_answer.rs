@@ -1,9 +1,11 @@
 //! What `session.lua` answers.
 
-use super::key::Expiry;
+use super::call::Expiry;
+use super::key::CallId;
 use crate::resp::{Frames, Reply};
 use crate::verdict::Failure;
 
+#[derive(Clone)]
 pub(super) enum SessionAnswer<'a> {
     Opened {
         is_gated: bool,
@@ -15,6 +17,15 @@ pub(super) enum SessionAnswer<'a> {
         replies: Frames<'a>,
         is_earlier: bool,
     },
+    /// A lone script has run and written nothing. The server refused its record with `line`.
+    Unrecorded {
+        line: &'a [u8],
+        replies: Frames<'a>,
+    },
+    /// What the short cut gives for a lone command. From any other call it means nothing.
+    Bare(Reply<'a>),
+    /// The short cut ran nothing, and leaves the call to the full script.
+    Unusual,
     /// A fence has taken the call's number.
     Void,
     /// The server is at this position, which is short of the call, so it changed nothing.
@@ -41,8 +52,11 @@ pub(super) struct ServerRun<'a> {
 impl<'a> SessionAnswer<'a> {
     pub(super) fn parse(reply: Reply<'a>) -> Self {
         if let Some(line) = reply.as_error() {
-            let is_early = Failure::of_own_step(line).precedes_execution();
+            let is_early = Failure::of_own_step(line).precedes_execution() || is_killed(line);
             return if is_early { Self::Refused(line) } else { Self::Obscure };
+        }
+        if !reply.is_aggregate() || reply.is_nil() {
+            return Self::Bare(reply);
         }
         let mut parts = reply.elements();
         match parts.next().and_then(Reply::as_bytes).unwrap_or_default() {
@@ -58,6 +72,11 @@ impl<'a> SessionAnswer<'a> {
                     _ => None,
                 },
             },
+            b"unrecorded" => match parts.next().and_then(Reply::as_bytes) {
+                Some(line) => Self::Unrecorded { line, replies: parts },
+                None => Self::Obscure,
+            },
+            b"unusual" => Self::Unusual,
             b"void" => Self::Void,
             b"absent" => Self::Absent,
             b"kept" => Self::Kept,
@@ -73,6 +92,29 @@ impl<'a> SessionAnswer<'a> {
             _ => Self::Obscure,
         }
     }
+
+    /// What it means as the answer to `call`.
+    pub(super) fn for_call(self, call: CallId) -> Self {
+        match self {
+            Self::Bare(reply) if call.is_short => {
+                Self::Applied { replies: Frames::new(reply.raw()), is_earlier: false }
+            }
+            answer => answer,
+        }
+    }
+
+    /// Whether this copy of a call has changed nothing.
+    pub(super) fn did_nothing(&self) -> bool {
+        matches!(
+            self,
+            Self::Gap(_) | Self::Gone(_) | Self::Absent | Self::Unusual | Self::Refused(_)
+        )
+    }
+}
+
+/// SCRIPT KILL stops only a script that has not written.
+pub(super) fn is_killed(line: &[u8]) -> bool {
+    memchr::memmem::find(line, b"Script killed by user").is_some()
 }
 
 impl<'a> ServerRun<'a> {

@@ -52,6 +52,7 @@ local function kept_replies()
   if type(kept) ~= 'string' then return { 'interrupted' } end
   local number, replies = cmsgpack.unpack(kept)
   if number ~= header.number then return { 'interrupted' } end
+  if type(replies) ~= 'table' then replies = { 'ran', replies } end
   if replies[1] == 'ran' then replies[1] = 'found' end
   return replies
 end
@@ -105,13 +106,20 @@ if header.mode == 'look' then return { 'absent' } end
 -- If the field is still there and that guard is on, the guard has refused the HDEL.
 if header.gated and try('HGET', key, 'gate') then header.min_replicas = math.huge end
 
--- The position moves first: if it cannot be written, nothing may happen.
-local function advance()
-  if header.gated then return try('HSET', key, 'position', header.number, 'gate', '') end
-  return try('HSET', key, 'position', header.number)
+local function advance(...)
+  if header.gated then return try('HSET', key, 'position', header.number, 'gate', '', ...) end
+  return try('HSET', key, 'position', header.number, ...)
 end
-local refused = refusal(early_refusal('HLEN', key) or write_first(advance, 1, 0, 2))
-if refused then return refused end
+
+-- The position moves first: if it cannot be written, nothing may happen. But after a write, SCRIPT KILL
+-- no longer works. So for a lone script it moves last. Once that script has written, only the ACL can refuse.
+local refused = early_refusal('HLEN', key)
+if header.lone then
+  refused = refused or is_denied('HSET', key, '', '') and { err = DENIED }
+else
+  refused = refused or write_first(advance, 1, 0, 2)
+end
+if is_error(refused) then return refusal(refused) end
 
 -- Replies go back as Lua values, which the server encodes. One that would suffer from that is
 -- encoded here, and marked.
@@ -142,7 +150,9 @@ local function run_with_care(step, at, size)
   redis.setresp(3)
   local reply = try(unpack(ARGV, at, at + size - 1))
   redis.setresp(2)
-  return is_error(reply) and reply or marked('verdis', encode_value(reply, true, 0))
+  if is_error(reply) then return reply end
+  local is_exact, text = pcall(encode_value, reply, true, 0)
+  return marked('verdis', is_exact and text)
 end
 
 -- A fence takes the number of a commit whose WATCH is lost, and runs nothing.
@@ -190,7 +200,11 @@ if #kept > MAX_KEPT_BYTES then
   kept = cmsgpack.pack(header.number, short)
 end
 -- The call itself may have removed the key, and a new one without a lifetime must not stay.
-if try('HSET', key, header.field, kept) == 1 and not try('HGET', key, 'position') then
+if header.lone then
+  local added = write_first(function() return advance(header.field, kept) end, 1, 0, 2)
+  if is_error(added) then return { 'unrecorded', error_text(added), replies[2] } end
+  if added > 1 and not try('HGET', key, 'format') then try('HDEL', key, 'position', 'gate', header.field) end
+elseif try('HSET', key, header.field, kept) == 1 and not try('HGET', key, 'position') then
   try('HDEL', key, header.field)
 end
 if header.ttl then renew() end

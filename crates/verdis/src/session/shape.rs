@@ -3,7 +3,7 @@
 //! Lua cannot hold all of RESP3: a nil ends an array, and maps lose their order. So commands answer the
 //! script in RESP2, and the few whose replies differ in RESP3 are converted here.
 
-use super::{Item, Rules};
+use super::{Item, Rules, multi, short_cut};
 use crate::resp::{Arguments, Reply, encode_header, uppercase};
 
 /// Stands for the reply of a command that ran.
@@ -129,6 +129,7 @@ pub(super) fn restore_item<'a, T>(
     for command in item.commands() {
         match replies.next() {
             Some(reply) => restore(reply, &command, is_resp3, out),
+            None if multi::is_large_set(&command) => out.extend_from_slice(b"+OK\r\n"),
             None => out.extend_from_slice(NOT_KEPT),
         }
     }
@@ -138,6 +139,7 @@ pub(super) fn restore_item<'a, T>(
 #[inline]
 fn restore(reply: Reply<'_>, command: &Arguments<'_>, is_resp3: bool, out: &mut Vec<u8>) {
     match reply.raw().first() {
+        _ if short_cut::restore(reply, command, out) => {}
         Some(b':' | b'+' | b'-') => out.extend_from_slice(reply.raw()),
         _ => restore_value(reply, command, is_resp3, out),
     }

@@ -31,6 +31,8 @@ pub(super) struct WaitGuard {
     /// A check for the WAIT that is on its way was refused.
     has_refused_check: bool,
     loss: Loss,
+    /// The caller has sent a WAIT. Writes on another connection would each need a check before it.
+    pub(super) is_used: bool,
 }
 
 impl WaitGuard {
@@ -50,8 +52,30 @@ impl WaitGuard {
     /// The next WAIT must cover this call too.
     pub(super) fn add(&mut self, mark: Mark) {
         if mark.number > 0 {
-            self.earlier_calls.insert(mark.key.clone(), (mark, false));
+            let replaced = self.earlier_calls.insert(mark.key().clone(), (mark, false));
+            self.note_if_lost(replaced);
         }
+    }
+
+    /// A call has applied on the connection of the shared calls.
+    pub(super) fn add_shared(&mut self, mark: Mark) {
+        let opened = mark.opened();
+        self.add(mark);
+        if self.earlier_calls.len() > 16 {
+            self.forget_expired(opened);
+        }
+    }
+
+    /// Another user of the key may have seen the loss, and written on.
+    fn note_if_lost(&mut self, earlier: Option<(Mark, bool)>) {
+        if earlier.is_some_and(|(mark, _)| mark.is_lost()) {
+            self.writes_lost();
+        }
+    }
+
+    /// The last calls that other connections have applied for this caller.
+    pub(super) fn earlier_calls(&self) -> impl Iterator<Item = &Mark> {
+        self.earlier_calls.values().map(|(mark, _)| mark)
     }
 
     pub(super) fn forget_expired(&mut self, now: Instant) {
@@ -64,7 +88,8 @@ impl WaitGuard {
         if is_earlier {
             self.add(key.last_applied());
         } else if !self.earlier_calls.is_empty() {
-            self.earlier_calls.remove(key.name());
+            let earlier = self.earlier_calls.remove(key.name());
+            self.note_if_lost(earlier);
         }
     }
 

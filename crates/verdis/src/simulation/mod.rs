@@ -216,7 +216,7 @@ impl World {
         let connection = &mut self.connections[number];
         let Some(command) = connection.commands.pop_front() else { return };
         let words: Vec<_> =
-            Arguments::new(&command).map(|word| str::from_utf8(word).unwrap()).collect();
+            Arguments::new(&command).map(|word| str::from_utf8(word).unwrap_or("")).collect();
         let (reply, refused) = self.servers.answer(&mut connection.peer, &words);
         if self.is_traced {
             let words: Vec<_> = words.iter().filter(|word| word.len() < 1000).copied().collect();

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Seen;
 use crate::resp::Reply;
@@ -56,6 +56,8 @@ pub(super) struct Peer {
     is_asking: bool,
     /// After WATCH, whether it is still unbroken.
     watch: Option<bool>,
+    /// A session key that it watches, and how often that had been written then.
+    watched_key: Option<(String, Option<usize>)>,
     /// After MULTI, the commands so far.
     queued: Option<Vec<Vec<String>>>,
     has_queue_error: bool,
@@ -88,6 +90,8 @@ pub(crate) struct Servers {
     pub(crate) seen: Seen,
     pub(super) history: Vec<Run>,
     stored: Stored,
+    /// How often each session key has been written.
+    versions: HashMap<String, usize>,
     /// What the replicas have: the history's length, and the stored keys then.
     replicated: (usize, Stored),
     migration: Option<Migration>,
@@ -149,6 +153,7 @@ impl Servers {
 
     pub(super) fn evict(&mut self) -> &'static str {
         self.stored.clear();
+        self.versions.values_mut().for_each(|version| *version += 1);
         "eviction"
     }
 
@@ -172,8 +177,13 @@ impl Servers {
             "MULTI" => assert!(peer.queued.replace(Vec::new()).is_none(), "MULTI inside MULTI"),
             "EXEC" => return self.exec(peer),
             "SELECT" => peer.database = words[1].parse().unwrap(),
+            "WATCH" if words[1].contains("session") => {
+                self.admit(peer, &[words.to_vec()])?;
+                peer.watched_key =
+                    Some((words[1].to_owned(), self.versions.get(words[1]).copied()));
+            }
             "WATCH" => peer.watch = peer.watch.or(Some(true)),
-            "UNWATCH" => peer.watch = None,
+            "UNWATCH" => (peer.watch, peer.watched_key) = (None, None),
             _ => {
                 let admitted = self.admit(peer, &[words.to_vec()]);
                 let Some(queued) = &mut peer.queued else {
@@ -189,6 +199,7 @@ impl Servers {
 
     fn exec(&mut self, peer: &mut Peer) -> Result<String, String> {
         let (queued, watch) = (peer.queued.take().expect("EXEC without MULTI"), peer.watch.take());
+        let watched_key = peer.watched_key.take();
         if std::mem::take(&mut peer.has_queue_error) {
             return Err("EXECABORT Transaction discarded because of previous errors.".to_owned());
         }
@@ -198,6 +209,11 @@ impl Servers {
             true => line,
             false => format!("EXECABORT Transaction discarded because of: {line}"),
         })?;
+        if watched_key.is_some_and(|(key, version)| self.versions.get(&key).copied() != version) {
+            assert!(watch.is_none(), "the session's WATCH breaks the caller's block");
+            self.seen.insert("blocked MULTI");
+            return Ok("*-1\r\n".to_owned());
+        }
         if watch == Some(false) {
             return Ok("*-1\r\n".to_owned());
         }
@@ -250,6 +266,15 @@ impl Servers {
     }
 
     fn run(&mut self, peer: &Peer, words: &[&str], is_watched: bool) -> String {
+        if let ["HSET", key, "position", number, field, _] = words {
+            self.seen.insert("MULTI");
+            let kept = ((*field).to_owned(), format!("{number} {}", array(&[bulk("ran")])));
+            let position = ("position".to_owned(), (*number).to_owned());
+            self.write(key).extend([kept, position]);
+        }
+        if matches!(words[0], "HSET" | "PEXPIRE") {
+            return ":1\r\n".to_owned();
+        }
         if !words[0].starts_with("EVAL") {
             if self.refusal == Some("OOM") && WRITES.contains(&words[0]) {
                 return "-OOM no\r\n".to_owned();
@@ -270,10 +295,32 @@ impl Servers {
             return "-NOSCRIPT no\r\n".to_owned();
         }
         let keys = keys_of(words);
+        if words[3 + keys.len()].len() <= 2 {
+            return self.short_cut(peer, keys, &words[3 + keys.len()..]);
+        }
         let header: Value = serde_json::from_str(words[3 + keys.len()]).unwrap();
         let commands = words[4 + keys.len()..].chunks(3).collect();
         let call = Call { peer, keys, header, commands, is_watched };
         if call.header["units"].is_array() { self.receipts(&call) } else { self.session(&call) }
+    }
+
+    /// As `session/short_cut.lua`. Its commands are all the same write, so they are one run.
+    fn short_cut(&mut self, peer: &Peer, keys: &[&str], words: &[&str]) -> String {
+        let [field, previous, number, _, runs, name, tokens @ ..] = words else { unreachable!() };
+        let position = self.stored.get(keys[0]).and_then(|fields| fields.get("position"));
+        if position.is_none_or(|position| position != previous) || self.refusal.is_some() {
+            self.seen.insert("unusual");
+            return array(&[bulk("unusual")]);
+        }
+        let commands: Vec<_> =
+            keys[1..].iter().zip(tokens).map(|(key, token)| [*name, key, token]).collect();
+        let header =
+            json!({"mode": "session", "field": field, "previous": previous, "number": number});
+        let commands = commands.iter().map(|words| &words[..]).collect();
+        let answer = self.session(&Call { peer, keys, header, commands, is_watched: false });
+        let lone =
+            answer.strip_prefix(&format!("*2\r\n{}", bulk("ran"))).filter(|_| runs.is_empty());
+        lone.unwrap_or(&answer).to_owned()
     }
 
     /// As `session/session.lua`.
@@ -282,8 +329,10 @@ impl Servers {
         let refused = (self.refusal == Some("NOREPLICAS")).then(|| status("refused", "NOREPLICAS"));
         if text("mode") == "open" {
             return refused.unwrap_or_else(|| {
-                let old = call.keys.get(1).and_then(|old| self.stored.get_mut(*old));
-                old.map(|fields| fields.remove("position"));
+                if let Some(old) = call.keys.get(1).filter(|old| self.stored.contains_key(**old)) {
+                    self.write(old).remove("position");
+                }
+                self.write(key);
                 self.stored.insert(key.to_owned(), [("position".into(), "0".into())].into());
                 array(&[bulk("opened"), ":0\r\n".to_owned()])
             });
@@ -316,8 +365,14 @@ impl Servers {
         replies
             .extend(call.commands.iter().map(|words| self.run(call.peer, words, call.is_watched)));
         let kept = (text("field"), format!("{number} {}", array(&replies)));
-        self.stored.get_mut(key).unwrap().extend([kept, ("position".to_owned(), number)]);
+        self.write(key).extend([kept, ("position".to_owned(), number)]);
         array(&replies)
+    }
+
+    /// The fields of a session key, whose WATCHes are now broken.
+    fn write(&mut self, key: &str) -> &mut HashMap<String, String> {
+        *self.versions.entry(key.to_owned()).or_default() += 1;
+        self.stored.entry(key.to_owned()).or_default()
     }
 
     /// As `receipt/once.lua`, in the modes `once` and `look`.

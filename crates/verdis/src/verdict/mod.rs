@@ -25,7 +25,7 @@ pub(crate) use error_codes::{ErrorClass, State};
 pub use failure::Failure;
 pub(crate) use failure::{Author, Refusal, command_name};
 pub use redactor::Redactor;
-pub(crate) use scripts::{Scripts, is_read_only};
+pub(crate) use scripts::is_read_only;
 pub(crate) use table::{CommandTable, Keys, Traits, Written};
 
 /// What became of one operation.

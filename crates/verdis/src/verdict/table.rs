@@ -172,6 +172,14 @@ impl CommandTable {
         arguments.clone().skip(first).step_by(step).take(count).for_each(visit);
     }
 
+    /// Always false before Redis 7, whose table lists no subcommands.
+    pub(crate) fn has_subcommand(&self, arguments: &Arguments<'_>) -> bool {
+        let parent =
+            self.entries.get(uppercase(arguments.get(0).unwrap_or_default(), &mut [0; 48]));
+        parent.is_some_and(|parent| !parent.subcommands.is_empty())
+            && self.entry(arguments).is_some()
+    }
+
     pub(crate) fn has_movable_keys(&self, arguments: &Arguments<'_>) -> bool {
         self.entry(arguments).is_some_and(|entry| entry.movable_keys)
             && script_keys(arguments).is_none()

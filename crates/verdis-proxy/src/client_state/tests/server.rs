@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const TABLE: &str = "*4\r\n\
     *6\r\n+ping\r\n:1\r\n*0\r\n:0\r\n:0\r\n:0\r\n\
@@ -39,12 +39,30 @@ impl Server {
             }
             _ => {
                 let (keys, rest) = words[3..].split_at(words[2].parse().unwrap());
+                if rest[0].len() <= 2 {
+                    return self.short_cut(keys, rest);
+                }
                 let header: Value = serde_json::from_str(rest[0]).unwrap();
                 let (status, parts) = self.script(keys, &header, &rest[1..]);
                 self.seen.insert(format!("{} {status}", header["mode"].as_str().unwrap()));
                 format!("*{}\r\n+{status}\r\n{}", parts.len() + 1, parts.concat())
             }
         }
+    }
+
+    /// As `short_cut.lua`.
+    fn short_cut(&mut self, keys: &[&str], words: &[&str]) -> String {
+        let [field, previous, number, _, _, name, values @ ..] = words else { unreachable!() };
+        let key = &self.keys[keys[0]];
+        if key.is_closed || key.position.to_string() != *previous {
+            return "*1\r\n+unusual\r\n".to_owned();
+        }
+        let steps = vec![3; values.len()];
+        let header =
+            json!({"field": field, "previous": previous, "number": number, "steps": steps});
+        let commands: Vec<_> = values.iter().flat_map(|value| [*name, "list", value]).collect();
+        let (_, replies) = self.script(keys, &header, &commands);
+        format!("*{}\r\n+ran\r\n{}", replies.len() + 1, replies.concat())
     }
 
     /// As `session.lua`.

@@ -10,7 +10,7 @@ use crate::batch::{Batch, FirstSend, Ledger, Ops, Report};
 use crate::connection::Window;
 use crate::receipt::Mode;
 use crate::topology::KeyMap;
-use crate::verdict::{Nature, Rule, is_read_only};
+use crate::verdict::{Nature, Rule};
 
 /// Every part of a sequence is the same caller's, whichever process sends it.
 const SEQUENCE_CALL: &str = "sequence";
@@ -290,12 +290,7 @@ impl OpenBatch {
         };
         let blocks = self.batch.ops[index].class.nature == Nature::Blocking
             && self.batch.group(index).is_none();
-        // A script that cannot be guarded gains nothing there, and here it can follow redirects.
-        let is_bare_script = self.batch.ops[index].class.nature == Nature::Script
-            && self.batch.group(index).is_none()
-            && !is_read_only(&self.batch.command_in_script(index))
-            && (self.batch.lacks_source(index) || self.batch.check_scripted(index, "").is_err());
-        self.is_exactly_once && !blocks && !is_bare_script && !waits()
+        self.is_exactly_once && !blocks && !waits()
     }
 
     fn form(&self, index: usize, is_cluster: bool) -> TaskForm {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Conversation;
 use super::outbox::{Effect, Recipient};
 use super::retries::Replay;
-use super::setup::{change_kind, holds_up_later_commands, is_script_flush};
+use super::setup::{change_kind, holds_up_later_commands, is_script_flush, is_subcommand};
 use super::units::{Block, Unit, is_foreign};
 use crate::resp::Arguments;
 use crate::session::item::{ComparableError, Item, SendMode};
@@ -22,6 +22,9 @@ const BAD_BLOCK: &[u8] = b"ERR a command of this block would break the order of 
 impl Conversation {
     /// Takes in what the server has said, and goes on with the units that waited for it.
     pub(super) fn advance(&mut self, now: Instant) {
+        self.session.take_share_back(false, &mut |recipient, _, outcome| {
+            self.outbox.add(recipient, outcome)
+        });
         for command in std::mem::take(&mut self.outbox.changes) {
             self.change(command);
         }
@@ -118,6 +121,10 @@ impl Conversation {
             false => (None, Replay::Run),
         };
         let mut item = self.item_of(unit);
+        item.is_lone = item.block.is_none()
+            && self.is_idle()
+            && !self.is_in_transaction()
+            && !self.checks_for_scripts;
         self.log(&mut item, digest, &replay);
         match (replay, withdrawn_for) {
             (Replay::Unknown(error) | Replay::Unsettled(error), _) => {
@@ -133,6 +140,7 @@ impl Conversation {
                 let check = Item::new((), 0, command, None, &self.session.rules);
                 item.wire = check.wire;
                 item.with_sources = check.with_sources;
+                item.is_simple = false;
             }
             (Replay::Run | Replay::NotLogged, None) => {
                 self.note_write(&item, now);
@@ -160,6 +168,7 @@ impl Conversation {
         if has_two_replies(&arguments) {
             return answered(shape::refused(None, BAD_DIGEST));
         }
+        self.checks_for_scripts |= is_subcommand(&arguments, b"SCRIPT", b"EXISTS");
         let way = match change_kind(&arguments) {
             Some(_) => SendMode::State,
             // The sources are shared with other logins, so only a flush that succeeds may drop them.
@@ -202,7 +211,7 @@ impl Conversation {
         if self.session.rules.is_cluster && !item.has_slot && item.way == SendMode::Guarded {
             match self.session.keys.keys().next() {
                 Some(&(_, slot)) => item.slot = slot,
-                None => item.way = SendMode::Unguarded,
+                None => item.send_unguarded(),
             }
         }
         let effect = match (item.may_write(), item.block_time.is_zero()) {

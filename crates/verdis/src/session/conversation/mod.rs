@@ -12,6 +12,7 @@ mod units;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -20,9 +21,10 @@ use self::outbox::{Outbox, Recipient};
 pub use self::retries::Abandoned;
 use self::retries::Retries;
 use self::units::{Block, Unit, is_foreign};
-use super::item::SendMode;
+use super::item::{Item, SendMode};
+use super::multi::KeyWatch;
 use super::queued::WatchState;
-use super::{ItemEnd, Rules, Session};
+use super::{ItemEnd, Rules, Session, SharedCalls};
 use crate::connection::{Delivery, Request};
 use crate::resp::{Arguments, Reply};
 use crate::stats::Event;
@@ -87,8 +89,8 @@ pub struct Conversation {
     /// These two hold for the next command.
     is_asking: bool,
     caching: Option<bool>,
-    /// `None` until the client logs in.
-    user: Option<Vec<u8>>,
+    /// The client has asked whether scripts exist, so it does not expect a NOSCRIPT.
+    checks_for_scripts: bool,
     retries: Option<Retries>,
     /// The last successful command of each kind that sets up a connection, oldest first.
     setup: Vec<(Vec<u8>, Bytes)>,
@@ -100,9 +102,9 @@ impl Conversation {
     /// # Errors
     /// If the system gives no randomness for the session's id.
     pub fn new(rules: Arc<Rules>, database: i64, is_resp3: bool) -> Result<Self, Error> {
-        let half = || crate::process::Ids::new().map(|ids| u128::from(ids.next()));
-        let mut session = Session::new(rules, half()? << 64 | half()?, database, is_resp3);
+        let mut session = Session::new(rules, super::random_id()?, database, is_resp3);
         session.is_foreign = true;
+        session.has_own_connection = true;
         Ok(Self {
             session,
             outbox: Outbox::default(),
@@ -116,7 +118,7 @@ impl Conversation {
             resends_only_unanswered: false,
             is_asking: false,
             caching: None,
-            user: None,
+            checks_for_scripts: false,
             retries: None,
             setup: Vec::new(),
         })
@@ -125,6 +127,11 @@ impl Conversation {
     /// Says that the client reports a cut under a WATCH to its caller, and never commits without it.
     pub fn show_lost_watch_as_cut(&mut self) {
         self.session.shows_lost_watch = true;
+    }
+
+    /// Says that its connection never goes back to a pool, so that the session may leave a WATCH on it.
+    pub fn keep_connection(&mut self) {
+        self.session.keeps_connection = true;
     }
 
     /// The client starts anew in this database and protocol, without its settings, WATCH or MULTI.
@@ -259,7 +266,7 @@ impl Conversation {
     /// Whether a command that has no reply yet may write.
     #[must_use]
     pub fn has_writes(&self) -> bool {
-        !self.unread.is_empty() || self.session.items.iter().any(super::Item::may_write)
+        !self.unread.is_empty() || self.session.items.iter().any(Item::may_write)
     }
 
     /// Whether a write without a reply may have reached the server.
@@ -373,9 +380,50 @@ impl Conversation {
         self.session.counts
     }
 
+    /// Lets other conversations have its session keys. Call it when the client's connection has ended.
+    pub fn release_keys(&mut self) {
+        self.session.release_keys();
+    }
+
+    /// Ends the session's own WATCH, before the driver takes the connection over.
+    pub fn end_own_watch(&mut self) {
+        if self.session.key_watch != KeyWatch::None && self.is_idle() {
+            let unwatch = Request::of(["UNWATCH"]).wire.into();
+            self.session.push(Item::with_way(Recipient::Nobody, 0, unwatch, SendMode::State));
+        }
+    }
+
+    /// If it could share calls and has none yet, the commands that set up a connection for them.
+    #[must_use]
+    pub fn setup_for_shared_calls(&self) -> Option<Vec<Bytes>> {
+        let sharing = &self.session.sharing;
+        let matters = |(kind, _): &&(Vec<u8>, Bytes)| {
+            matches!(&kind[..], b"AUTH" | b"HELLO" | b"CLIENT NO-TOUCH" | b"CLIENT IMPORT-SOURCE")
+        };
+        let commands = self.setup.iter().filter(matters).map(|(_, command)| command.clone());
+        (sharing.is_allowed && sharing.calls.is_none()).then(|| commands.collect())
+    }
+
+    /// From now on its simple writes may join these calls, until its connection or its settings change.
+    pub fn share_calls(&mut self, calls: Option<Arc<SharedCalls>>) {
+        self.session.sharing.is_allowed = calls.is_some();
+        self.session.sharing.calls = calls;
+    }
+
+    /// Ready when writes have come back from a shared call. Then ask for [`output`](Self::output).
+    pub fn poll_shared_call(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.session.sharing.poll(context)
+    }
+
     /// The driver itself has set a WATCH on the connection, for the next block.
     pub(crate) fn assume_watch(&mut self) {
         self.is_watching = true;
         self.session.watch = WatchState::Held;
+    }
+}
+
+impl Drop for Conversation {
+    fn drop(&mut self) {
+        self.release_keys();
     }
 }

@@ -29,7 +29,11 @@ impl Conversation {
             b"HELLO" => return self.hello(&arguments),
             b"SELECT" => self.session.dialect.database = integer(word(1)).unwrap_or(0),
             b"AUTH" => self.log_in(Some(if arguments.len() > 2 { word(1) } else { b"default" })),
-            b"CLIENT TRACKING" => self.session.is_tracking = word(2).eq_ignore_ascii_case(b"ON"),
+            b"CLIENT TRACKING" => {
+                self.session.is_tracking = word(2).eq_ignore_ascii_case(b"ON");
+                self.session.hides_own_writes = self.session.is_tracking
+                    && arguments.clone().any(|word| word.eq_ignore_ascii_case(b"NOLOOP"));
+            }
             b"CLIENT SETINFOLIB-NAME" => {
                 let is_among = |names: &[&[u8]]| names.iter().any(|name| word(3).starts_with(name));
                 self.session.shows_lost_watch |= is_among(&REPORT_A_LOST_WATCH);
@@ -57,6 +61,7 @@ impl Conversation {
     }
 
     fn keep(&mut self, kind: Vec<u8>, command: Bytes) {
+        self.session.sharing.reset();
         self.setup.retain(|(old, _)| *old != kind);
         // The login comes first, since other commands need it.
         let place = if kind == b"AUTH" { 0 } else { self.setup.len() };
@@ -64,8 +69,9 @@ impl Conversation {
     }
 
     fn log_in(&mut self, user: Option<&[u8]>) {
-        if self.user.as_deref() != user {
-            self.user = user.map(Vec::from);
+        if self.session.user.as_deref() != user {
+            self.session.release_keys();
+            self.session.user = user.map(Into::into);
             self.caller_changed();
         }
         // Another user has other rights, and perhaps none to the old keys.
@@ -83,6 +89,8 @@ impl Conversation {
     pub(super) fn reset(&mut self, database: i64, is_resp3: bool) {
         self.session.dialect.database = database;
         self.session.is_tracking = false;
+        self.session.hides_own_writes = false;
+        self.session.sharing.reset();
         self.set_protocol(is_resp3);
         self.log_in(None);
         self.setup.clear();
@@ -90,9 +98,13 @@ impl Conversation {
 }
 
 pub(super) fn is_script_flush(arguments: &Arguments<'_>) -> bool {
+    is_subcommand(arguments, b"SCRIPT", b"FLUSH")
+}
+
+pub(super) fn is_subcommand(arguments: &Arguments<'_>, name: &[u8], subcommand: &[u8]) -> bool {
     let is =
         |index, word: &[u8]| arguments.get(index).is_some_and(|own| own.eq_ignore_ascii_case(word));
-    is(0, b"SCRIPT") && is(1, b"FLUSH")
+    is(0, name) && is(1, subcommand)
 }
 
 /// Whether its reply decides how later commands must be read.

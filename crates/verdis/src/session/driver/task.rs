@@ -15,10 +15,10 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{ItemResult, Message, Order, Results, Tag};
-use crate::connection::{Connection, Delivery, Pending, Request};
+use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
 use crate::session::{ItemEnd, Rules, Session};
 use crate::stats::Counters;
-use crate::topology::{Node, Routes, Topology};
+use crate::topology::{Lease, Node, Routes, Topology};
 use crate::verdict::{Cause, Error, Verdict};
 
 /// A segment leaves once it is this large, so that the server works on it while the next is written.
@@ -52,6 +52,8 @@ struct SlotSession {
     /// After a cut: how many unanswered commands had left, and the error.
     cut: Option<(usize, Error)>,
     redirect: Option<Arc<Node>>,
+    /// A connection that no one else uses, while its session needs one.
+    lease: Option<Lease>,
     is_ready: bool,
     is_parked: bool,
 }
@@ -60,6 +62,7 @@ struct SlotSession {
 struct DriverConnection {
     node: Arc<Node>,
     connection: Arc<Connection>,
+    is_leased: bool,
     request: Request,
     /// Whose commands `request` holds, and how many.
     parts: Vec<(u16, usize)>,
@@ -70,12 +73,15 @@ struct DriverConnection {
 enum SlotWait {
     Routes,
     Connection(Arc<Node>),
+    /// For this slot alone.
+    Lease(Arc<Node>, u16),
     Time(Instant),
 }
 
 struct FinishedWait {
     wait: SlotWait,
     routes: Option<Arc<Routes>>,
+    lease: Option<Lease>,
     error: Option<Error>,
 }
 
@@ -175,6 +181,7 @@ impl SessionDriver {
                     routes: None,
                     cut: None,
                     redirect: None,
+                    lease: None,
                     is_ready: false,
                     is_parked: false,
                 }
@@ -245,6 +252,9 @@ impl SessionDriver {
     fn send_from(&mut self, number: u16, now: Instant) -> Result<(), SlotWait> {
         let Some(slot) = self.slots.get_mut(&number) else { return Ok(()) };
         slot.is_ready = false;
+        if slot.segments == 0 && !slot.session.wants_own_connection() {
+            slot.end_lease();
+        }
         if !slot.session.has_more() || slot.cut.is_some() {
             return Ok(());
         }
@@ -258,34 +268,16 @@ impl SessionDriver {
                 .or(self.stale_routes.clone())
                 .ok_or(SlotWait::Routes)?;
             let redirect = slot.redirect.as_ref().filter(|_| slot.session.detour().is_some());
-            let node = redirect.unwrap_or_else(|| routes.owner(number));
-            let is_open =
-                |outlet: &DriverConnection| outlet.node == *node && outlet.connection.is_usable();
-            slot.outlet = match self.outlets.iter().position(is_open) {
-                Some(place) => place,
-                None => {
-                    let connection = node
-                        .open_shared(self.database)
-                        .ok_or_else(|| SlotWait::Connection(node.clone()))?;
-                    let (request, parts, flights) = Default::default();
-                    let outlet = DriverConnection {
-                        node: node.clone(),
-                        connection,
-                        request,
-                        parts,
-                        flights,
-                    };
-                    let is_spent = |old: &DriverConnection| {
-                        old.flights.is_empty()
-                            && old.parts.is_empty()
-                            && !old.connection.is_usable()
-                    };
-                    let place =
-                        self.outlets.iter().position(is_spent).unwrap_or(self.outlets.len());
-                    self.outlets.splice(place..self.outlets.len().min(place + 1), [outlet]);
-                    place
-                }
-            };
+            let node = redirect.unwrap_or_else(|| routes.owner(number)).clone();
+            let is_useless =
+                |lease: &Lease| *lease.node() != *node || !lease.connection.is_usable();
+            if slot.lease.as_ref().is_some_and(is_useless) {
+                slot.end_lease();
+            }
+            if slot.lease.is_none() && slot.session.wants_own_connection() {
+                return Err(SlotWait::Lease(node, number));
+            }
+            slot.outlet = outlet_for(&mut self.outlets, node, slot.lease.as_ref(), self.database)?;
             slot.routes = Some(routes);
         }
         let outlet = &mut self.outlets[slot.outlet];
@@ -294,7 +286,13 @@ impl SessionDriver {
         loop {
             let before = outlet.request.commands;
             if !slot.session.send(now, &mut outlet.request, done) {
-                return Ok(());
+                let needs_lease = slot.segments == 0
+                    && slot.lease.is_none()
+                    && slot.session.wants_own_connection();
+                return match needs_lease {
+                    true => Err(SlotWait::Lease(outlet.node.clone(), number)),
+                    false => Ok(()),
+                };
             }
             outlet.parts.push((number, outlet.request.commands - before));
             slot.segments += 1;
@@ -312,21 +310,26 @@ impl SessionDriver {
         self.waiting.push((wait.clone(), vec![number]));
         let (topology, database) = (self.topology.clone(), self.database);
         let waited = async move {
-            let (mut routes, mut error) = (None, None);
+            let (mut routes, mut lease, mut error) = (None, None, None);
             match &wait {
                 SlotWait::Routes => match topology.routes().await {
                     Ok(found) => routes = Some(found),
                     Err(why) => error = Some(why),
                 },
                 SlotWait::Connection(node) => error = node.shared(database).await.err(),
+                SlotWait::Lease(node, _) => match node.lease(Purpose::database(database)).await {
+                    Ok(found) => lease = Some(found),
+                    Err(why) => error = Some(why),
+                },
                 SlotWait::Time(moment) => tokio::time::sleep_until((*moment).into()).await,
             }
-            FinishedWait { wait, routes, error }
+            FinishedWait { wait, routes, lease, error }
         };
         self.waits.push(waited.boxed());
     }
 
-    fn unpark(&mut self, FinishedWait { wait, routes, error }: FinishedWait, now: Instant) {
+    fn unpark(&mut self, finished: FinishedWait, now: Instant) {
+        let FinishedWait { wait, routes, mut lease, error } = finished;
         self.stale_routes = routes.or(self.stale_routes.take());
         if error.is_some() {
             self.topology.distrust_routes();
@@ -337,9 +340,19 @@ impl SessionDriver {
             self.waiting.extract_if(.., |(known, _)| *known == wait).flat_map(|(_, slots)| slots)
         {
             let Some(slot) = self.slots.get_mut(&number) else { continue };
-            if let Some(error) = &error {
-                slot.session.lost(0, error, now, done);
-                self.counters.record(self.topology.first_seed(), slot.session.take_events());
+            match (&error, lease.take()) {
+                (Some(error), _) if error.cause() == Cause::PoolExhausted => {
+                    slot.session.leave_multi()
+                }
+                (Some(error), _) => {
+                    slot.session.lost(0, error, now, done);
+                    self.counters.record(self.topology.first_seed(), slot.session.take_events());
+                }
+                (None, Some(lease)) => {
+                    slot.session.use_connection(true);
+                    slot.lease = Some(lease);
+                }
+                (None, None) => {}
             }
             slot.is_parked = false;
             slot.wake(number, &mut self.ready);
@@ -347,7 +360,46 @@ impl SessionDriver {
     }
 }
 
+/// The place of the leased connection, or else of the node's shared one. It is added if need be.
+fn outlet_for(
+    outlets: &mut Vec<DriverConnection>,
+    node: Arc<Node>,
+    lease: Option<&Lease>,
+    database: i64,
+) -> Result<usize, SlotWait> {
+    let fits = |outlet: &DriverConnection| match lease {
+        Some(lease) => Arc::ptr_eq(&lease.connection, &outlet.connection),
+        None => !outlet.is_leased && outlet.node == node && outlet.connection.is_usable(),
+    };
+    if let Some(place) = outlets.iter().position(fits) {
+        return Ok(place);
+    }
+    let connection = lease.map(|lease| lease.connection.clone());
+    let connection = connection.or_else(|| node.open_shared(database));
+    let connection = connection.ok_or_else(|| SlotWait::Connection(node.clone()))?;
+    let (request, parts, flights) = Default::default();
+    let is_leased = lease.is_some();
+    let outlet = DriverConnection { node, connection, is_leased, request, parts, flights };
+    let is_spent = |old: &DriverConnection| {
+        old.flights.is_empty()
+            && old.parts.is_empty()
+            && (old.is_leased || !old.connection.is_usable())
+    };
+    let place = outlets.iter().position(is_spent).unwrap_or(outlets.len());
+    outlets.splice(place..outlets.len().min(place + 1), [outlet]);
+    Ok(place)
+}
+
 impl SlotSession {
+    /// No reply may be due. A connection that still has a WATCH does not go back to the pool.
+    fn end_lease(&mut self) {
+        let Some(lease) = self.lease.take() else { return };
+        match self.session.use_connection(false) {
+            true => lease.release(),
+            false => lease.connection.retire(),
+        }
+    }
+
     fn wake(&mut self, number: u16, ready: &mut Vec<u16>) {
         if !self.is_parked && !std::mem::replace(&mut self.is_ready, true) {
             ready.push(number);

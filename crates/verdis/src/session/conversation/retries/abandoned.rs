@@ -180,7 +180,7 @@ impl State {
             let Pipeline { calls_applied, calls_in_doubt, .. } = &record.pipeline;
             let mut calls = calls_applied.iter().chain(calls_in_doubt);
             record.caller == *caller
-                && calls.all(|call| database.is_none_or(|one| one == call.place.0))
+                && calls.all(|call| database.is_none_or(|one| one == call.place().0))
         };
         let numbers: Vec<_> = self
             .records

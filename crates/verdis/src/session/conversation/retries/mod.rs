@@ -42,6 +42,7 @@ use super::units::Unit;
 use crate::connection::Request;
 use crate::resp::{Arguments, integer};
 use crate::session::item::{Item, SendMode};
+use crate::session::key::SessionKey;
 use crate::stats::EventKind;
 use crate::verdict::Error;
 
@@ -122,9 +123,11 @@ impl Conversation {
             return true;
         };
         let is_used = |slot| !self.session.rules.is_cluster || pipeline.slots.contains(&slot);
-        let keys = self.session.keys.values().chain(self.session.given_up.values());
-        let calls = keys.map(|key| key.last_applied());
-        let calls: Vec<_> = calls.filter(|call| call.number > 0 && is_used(call.place.1)).collect();
+        let own =
+            self.session.keys.values().filter(|key| key.is_checked).map(SessionKey::last_applied);
+        let calls = own.chain(self.session.wait.earlier_calls().cloned());
+        let calls: Vec<_> =
+            calls.filter(|call| call.number > 0 && is_used(call.place().1)).collect();
         pipeline.calls_applied.extend(calls.into_iter().filter(|call| now < call.expires));
         pipeline.is_cut_short = is_cut_short;
         pipeline.close(&self.session.rules);
@@ -144,7 +147,7 @@ impl Conversation {
     /// The login or the protocol has changed, so earlier commands were another caller's.
     pub(super) fn caller_changed(&mut self) {
         if let Some(retries) = &mut self.retries {
-            retries.caller.user = self.user.as_deref().map(Arc::from);
+            retries.caller.user = self.session.user.clone();
             retries.caller.is_resp3 = self.session.dialect.is_resp3;
             let started = self.outbox.pipeline.started;
             self.outbox.pipeline.clear();
@@ -230,7 +233,7 @@ impl Conversation {
             }
             let way = SendMode::Read { fits_script: false };
             let item = Item::with_way(Recipient::Retry, 0, request.wire.into(), way);
-            self.session.push(Item { slot: call.place.1, settles: true, ..item });
+            self.session.push(Item { slot: call.place().1, settles: true, ..item });
         }
     }
 

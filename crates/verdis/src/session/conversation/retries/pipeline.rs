@@ -137,8 +137,9 @@ impl Pipeline {
         let outcome = match end {
             ItemEnd::Replied(frames) => self.keep_replies(unit.repeat, frames),
             ItemEnd::Unknown(_, Some(place)) => {
-                let is_same =
-                    |last: &Mark| last.number == place.call.number && last.key == place.call.key;
+                let is_same = |last: &Mark| {
+                    last.number == place.call.number && last.key() == place.call.key()
+                };
                 if !self.calls_in_doubt.last().is_some_and(is_same) {
                     self.calls_in_doubt.push(place.call.clone());
                 }

@@ -103,7 +103,9 @@ impl Retry {
                 (SessionAnswer::parse(Reply::new(answer)), self.call_of(question).clone());
             let Question::Settle(place) = question else {
                 // Replies that the first attempt got are no longer true if the server has lost its writes.
-                if matches!(answer, SessionAnswer::Gone(_) | SessionAnswer::Gap(_)) {
+                if matches!(answer, SessionAnswer::Gone(_) | SessionAnswer::Gap(_))
+                    || call.is_lost()
+                {
                     let entries = self.pipeline.entries.iter_mut();
                     let applied =
                         entries.filter(|one| matches!(one.outcome, Outcome::Applied { .. }));
@@ -133,7 +135,7 @@ impl Retry {
                 };
             }
             if matches!(answer, SessionAnswer::Applied { .. }) {
-                self.pipeline.calls_applied.retain(|old| old.key != call.key);
+                self.pipeline.calls_applied.retain(|old| old.key() != call.key());
                 self.pipeline.calls_applied.push(call);
             }
         }
