@@ -59,9 +59,7 @@ impl<T> Session<T> {
                 return Some(RewindReason::KeyGone { is_wiped });
             }
             SessionAnswer::Refused(_) => {
-                if self.key_watch != KeyWatch::None {
-                    self.key_watch = KeyWatch::Stale;
-                }
+                self.key_watch.spoil();
                 return self.key_refused(slot, reply, now);
             }
             answer => {

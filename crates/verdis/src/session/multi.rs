@@ -29,6 +29,14 @@ pub(super) enum KeyWatch {
     Stale,
 }
 
+impl KeyWatch {
+    pub(super) fn spoil(&mut self) {
+        if *self != Self::None {
+            *self = Self::Stale;
+        }
+    }
+}
+
 impl<T> Session<T> {
     /// Whether the first item waits for a connection that no one else uses.
     pub(crate) fn wants_own_connection(&self) -> bool {

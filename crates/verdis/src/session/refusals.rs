@@ -200,6 +200,7 @@ impl<T> Session<T> {
         };
         if can_pass || (is_in_doubt && refusal == Refusal::NotMaster) {
             self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
+            self.key_watch.spoil();
         }
         let error = || Error::refused("the command", line).with_cause(Cause::Unreachable);
         can_pass.then(|| RewindReason::Passing(error()))

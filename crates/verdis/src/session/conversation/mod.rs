@@ -333,6 +333,8 @@ impl Conversation {
     #[must_use]
     pub fn wanted_elsewhere(&self) -> Option<Option<&str>> {
         match self.session.detour()? {
+            // It has followed the ASK, and its next step needs the same connection.
+            Refusal::Ask(_) if matches!(self.session.key_watch, KeyWatch::On(_)) => None,
             Refusal::Moved(address) | Refusal::Ask(address) => Some(Some(address)),
             Refusal::NotMaster => Some(None),
             _ => None,
