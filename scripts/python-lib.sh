@@ -21,6 +21,21 @@ install_python() {
   cp python/requirements.txt "$python_home"
 }
 
+# Installs the oldest redis-py that the package claims into a folder of its own, and prints the folder.
+oldest_redis_py() {
+  local version=5.0.1
+  local folder=$tools/redis-py-$version
+  grep -qF "\"redis>=$version\"" pyproject.toml || {
+    echo "pyproject.toml claims another oldest redis-py than $version." >&2
+    return 1
+  }
+  if [ ! -e "$folder/.complete" ]; then
+    "$python" -m pip install --quiet --no-deps --upgrade --target "$folder" "redis==$version" >&2 || return 1
+    touch "$folder/.complete"
+  fi
+  echo "$folder"
+}
+
 # install_package FOLDER [MATURIN_FLAG]...: builds the wheel, and unpacks it into FOLDER.
 install_package() {
   local folder=$1

@@ -14,6 +14,23 @@ def pytest_itemcollected(item):
         item.extra_keyword_matches.add("postgres")
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs_redis_py"):
+        version, lack = mark.args
+        if redis.VERSION < version:
+            pytest.skip(f"{item.originalname}: redis-py {redis.__version__} {lack}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that is skipped for any other reason fails, so that none drops out unnoticed."""
+    report = yield
+    is_too_old = any(redis.VERSION < mark.args[0] for mark in item.iter_markers("needs_redis_py"))
+    if report.skipped and not is_too_old:
+        report.outcome, report.longrepr = "failed", f"it may not be skipped: {report.longrepr}"
+    return report
+
+
 @pytest.fixture
 def server():
     with Server("--save", "") as server:

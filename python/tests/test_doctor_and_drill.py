@@ -46,7 +46,8 @@ def found(proxy):
 )
 def test_swallowed_errors_are_losses(proxy, kind, retries, pushed, findings):
     proxy.cut_before("RPUSH", after=4, times=3)
-    with kind(proxy.host, proxy.port, retry=Retry(NoBackoff(), retries)) as r:
+    retry = Retry(NoBackoff(), retries)
+    with kind(proxy.host, proxy.port, retry=retry, retry_on_error=[redis.ConnectionError]) as r:
         for job in range(20):
             with contextlib.suppress(redis.ConnectionError):
                 r.rpush("jobs", json.dumps({"job": job, "kind": "mail"}))
@@ -65,7 +66,8 @@ def test_a_transaction_that_starts_again_has_lost_nothing(proxy):
 WORKER = """
 import os, sys, urllib.parse, redis, verdis
 url = urllib.parse.urlparse(os.environ["REDIS_URL"])
-r = {kind}.Redis(url.hostname, url.port)
+retry = redis.retry.Retry(redis.backoff.NoBackoff(), 3)
+r = {kind}.Redis(url.hostname, url.port, retry=retry, retry_on_error=[redis.ConnectionError])
 r.rpush("jobs", *range(5))
 while job := r.{pop}:
     r.incr("done")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jobs
 import pytest
-import redis
 import rq
 from django.core.cache.backends.redis import RedisCache
 from servers import Server, wait_for
@@ -83,7 +82,7 @@ def test_rq(server, proxy, tmp_path):
         drill(server, proxy, path, enqueue, "RPUSH")
 
 
-@pytest.mark.skipif(redis.VERSION < (6, 4), reason="Celery needs a later redis-py")
+@pytest.mark.needs_redis_py((6, 4), "is too old for Celery")
 def test_celery(server, proxy, tmp_path, monkeypatch):
     path = tmp_path / "notes"
     monkeypatch.setenv("BROKER", proxy.url)

@@ -63,7 +63,7 @@ def test_a_lock_whose_reply_came_late_is_held_by_its_caller(server, proxy, door)
     "wait",
     [("WAIT", 1, 500), ("BLPOP", "none", 0.5), ("XREAD", "BLOCK", 500, "STREAMS", "none", "$")],
 )
-@pytest.mark.skipif(redis.VERSION < (5, 0, 2), reason="its pipelines ignore retry_on_error")
+@pytest.mark.needs_redis_py((5, 0, 2), "ignores retry_on_error in a pipeline")
 def test_a_write_before_a_wait_that_is_cut_applies_once(server, door, wait):
     with Relay(server.port) as relay, ThreadPoolExecutor(1) as thread:
         r = door(relay.port)(socket_timeout=30, **ONE_RETRY)

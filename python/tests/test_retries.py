@@ -62,11 +62,13 @@ def test_a_refused_login_does_not_repeat_its_pipeline(server):
     assert server.plain.get("n") == b"1"
 
 
-@pytest.mark.parametrize("is_atomic", [None, False, True])
-def test_what_the_server_refused_whole_is_still_retried(server, is_atomic):
-    if is_atomic is not None and redis.VERSION < (5, 0, 2):
-        pytest.skip("this redis-py's pipelines ignore retry_on_error")
+RETRIES_PIPELINES = pytest.mark.needs_redis_py((5, 0, 2), "ignores retry_on_error in a pipeline")
 
+
+@pytest.mark.parametrize(
+    "is_atomic", [None, *(pytest.param(each, marks=RETRIES_PIPELINES) for each in (False, True))]
+)
+def test_what_the_server_refused_whole_is_still_retried(server, is_atomic):
     class MakeRoom(NoBackoff):
         def compute(self, failures):
             server.plain.config_set("maxmemory", 0)
@@ -82,7 +84,7 @@ def test_what_the_server_refused_whole_is_still_retried(server, is_atomic):
         assert r.pipeline(is_atomic).incr("n").incr("m").execute() == [2, 1]
 
 
-@pytest.mark.skipif(redis.VERSION < (7,), reason="this redis-py does not move connections")
+@pytest.mark.needs_redis_py((7,), "does not move connections")
 def test_a_failed_move_after_a_write_does_not_hide_its_reply(server):
     def move(reply, **_):
         r.connection.mark_for_reconnect()

@@ -39,7 +39,7 @@ def test_a_fingerprint_refuses_its_id_for_another_request(server):
     assert server.plain.get("n") == b"1"
 
 
-@pytest.mark.skipif(redis.VERSION < (5, 1), reason="this redis-py has no client-side cache")
+@pytest.mark.needs_redis_py((5, 1), "has no client-side cache")
 def test_client_side_caching_is_refused(server):
     from redis.cache import CacheConfig
 
