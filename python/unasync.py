@@ -22,7 +22,7 @@ REPLACEMENTS = [
     (r"\basyncio\.sleep\b", "time.sleep"),
     (r"\._async_", "._"),
     (r"\brun_async\b", "run"),
-    (r"\bAsyncFeatures\b", "Features"),
+    (r"\bAsync(Features|RedisArguments)\b", r"\1"),
     (r"_IS_ASYNC = True", "_IS_ASYNC = False"),
     # redis-py's own names differ here.
     (r"\._writer\b", "._sock"),

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -22,6 +23,11 @@ def wait_for(condition, seconds=60):
             pass
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
 
 
 def free_port():

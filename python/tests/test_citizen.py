@@ -3,21 +3,14 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
-from servers import wait_for
+from servers import run_python, wait_for
 
 import verdis
-
-
-def run_python(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -142,9 +135,49 @@ print(redis.from_url(sys.argv[1]).incr("n"), asyncio.run(main()))
     assert "UnprotectedWarning" in result.stderr
 
 
-def test_another_redis_py_fails_at_import():
-    result = run_python("import redis; redis.__version__ = '4.6.0'; import verdis")
-    assert "ImportError: Verdis needs redis-py" in result.stderr
+@pytest.mark.parametrize("first", ["import valkey", ""], ids=["imported before", "imported after"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "valkey.from_url(sys.argv[1]).incr('n')",
+        "asyncio.run(valkey.asyncio.from_url(sys.argv[1]).incr('n'))",
+    ],
+)
+def test_install_warns_of_valkey_py_when_it_connects(server, first, call):
+    code = f"""
+import asyncio, sys, verdis
+{first}
+verdis.install()
+import valkey, valkey.asyncio
+print("so far no warning", file=sys.stderr)
+print({call})
+"""
+    result = run_python(code, server.url)
+    assert result.stdout == "1\n" and result.stderr.startswith("so far"), result.stderr
+    assert "UnprotectedWarning: verdis.install() does not protect valkey-py" in result.stderr
+
+
+def test_install_counts_the_connections_that_valkey_py_has_made(server):
+    code = (
+        "import sys, valkey, verdis; r = valkey.from_url(sys.argv[1]); r.ping(); verdis.install()"
+    )
+    assert "UnprotectedWarning: 1 connections" in run_python(code, server.url).stderr
+
+
+def test_install_does_not_need_valkey_py():
+    result = run_python("import sys, verdis; sys.modules['valkey'] = None; verdis.install()")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_install_has_no_warning_for_fakes():
+    code = """
+import fakeredis, verdis
+old = fakeredis.FakeRedis(); old.ping()
+verdis.install()
+print(fakeredis.FakeRedis().incr("n"), fakeredis.FakeValkey().incr("n"))
+"""
+    result = run_python(code)
+    assert (result.stdout, result.stderr) == ("1 1\n", "")
 
 
 @pytest.mark.parametrize(

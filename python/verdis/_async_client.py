@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import redis.asyncio
 import redis.asyncio.client
 import redis.asyncio.sentinel
 
-from . import _flow, _pipeline
+from . import _fake, _flow, _pipeline
+from ._arguments import AsyncRedisArguments
 from ._engine import Source
 from ._features import AsyncFeatures
 from ._protect import AdoptsPool, adopt, learn
@@ -26,6 +27,8 @@ class Pipeline(redis.asyncio.client.Pipeline):
 
         It raises nothing for an error reply, a broken WATCH or a cut. Those are in the report.
         """
+        if _fake.is_fake(self.connection_pool.connection_class):
+            _fake.refuse("run() needs")
         stock: Any = self
         is_atomic = bool(stock.is_transaction or stock.explicit_transaction)
         return await _flow.run_async(_pipeline.run(self, is_atomic, _IS_ASYNC))
@@ -45,7 +48,11 @@ class Pipeline(redis.asyncio.client.Pipeline):
 
     async def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
         callbacks = _pipeline.callbacks_for(self, connection, commands, _IS_ASYNC)
-        if not callbacks or await connection._ready(True) is None:
+        if (
+            not callbacks
+            or _fake.is_fake(type(connection))
+            or await connection._ready(True) is None
+        ):
             stock: Any = super()
             return await stock._execute_pipeline(connection, commands, raise_on_error)
         conversation = await connection._exchange(
@@ -61,9 +68,12 @@ class Redis(AsyncFeatures, redis.asyncio.Redis):  # type: ignore[misc, unused-ig
     if not TYPE_CHECKING:
         connection_pool = AdoptsPool()
 
-    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, settings: Settings | None = None, **kwargs: Unpack[AsyncRedisArguments]
+    ) -> None:
         self._settings = settings
-        super().__init__(*args, **kwargs)
+        stock: Any = super()
+        stock.__init__(*args, **kwargs)
 
     if TYPE_CHECKING:
 
@@ -91,7 +101,8 @@ class Redis(AsyncFeatures, redis.asyncio.Redis):  # type: ignore[misc, unused-ig
         return await client.parse_response(conn, command_name, **options)
 
     def _source(self) -> Source:
-        return Source.of_pool(self, _IS_ASYNC)
+        is_fake = _fake.is_fake(self.connection_pool.connection_class)
+        return (_fake.FakeSource if is_fake else Source).of_pool(self, _IS_ASYNC)
 
 
 class ConnectionPool(redis.asyncio.ConnectionPool):

@@ -3,13 +3,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import redis
 import redis.client
 import redis.sentinel
 
-from . import _flow, _pipeline
+from . import _fake, _flow, _pipeline
+from ._arguments import RedisArguments
 from ._engine import Source
 from ._features import Features
 from ._protect import AdoptsPool, adopt, learn
@@ -27,6 +28,8 @@ class Pipeline(redis.client.Pipeline):
 
         It raises nothing for an error reply, a broken WATCH or a cut. Those are in the report.
         """
+        if _fake.is_fake(self.connection_pool.connection_class):
+            _fake.refuse("run() needs")
         stock: Any = self
         is_atomic = bool(stock.transaction or stock.explicit_transaction)
         return _flow.run(_pipeline.run(self, is_atomic, _IS_ASYNC))
@@ -46,7 +49,7 @@ class Pipeline(redis.client.Pipeline):
 
     def _execute_pipeline(self, connection: Any, commands: Any, raise_on_error: bool) -> Any:
         callbacks = _pipeline.callbacks_for(self, connection, commands, _IS_ASYNC)
-        if not callbacks or connection._ready(True) is None:
+        if not callbacks or _fake.is_fake(type(connection)) or connection._ready(True) is None:
             stock: Any = super()
             return stock._execute_pipeline(connection, commands, raise_on_error)
         conversation = connection._exchange(connection._codec.pack([args for args, _ in commands]))
@@ -60,9 +63,12 @@ class Redis(Features, redis.Redis):  # type: ignore[misc, unused-ignore]
     if not TYPE_CHECKING:
         connection_pool = AdoptsPool()
 
-    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, settings: Settings | None = None, **kwargs: Unpack[RedisArguments]
+    ) -> None:
         self._settings = settings
-        super().__init__(*args, **kwargs)
+        stock: Any = super()
+        stock.__init__(*args, **kwargs)
 
     if TYPE_CHECKING:
 
@@ -90,7 +96,8 @@ class Redis(Features, redis.Redis):  # type: ignore[misc, unused-ignore]
         return client.parse_response(conn, command_name, **options)
 
     def _source(self) -> Source:
-        return Source.of_pool(self, _IS_ASYNC)
+        is_fake = _fake.is_fake(self.connection_pool.connection_class)
+        return (_fake.FakeSource if is_fake else Source).of_pool(self, _IS_ASYNC)
 
 
 class ConnectionPool(redis.ConnectionPool):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import redis.asyncio.cluster
 import redis.cluster
 
 from . import _flow
+from ._arguments import AsyncClusterArguments, ClusterArguments
 from ._cluster_guard import guard, queue_of
 from ._engine import Source
 from ._errors import Error
@@ -56,10 +57,13 @@ class AsyncClusterPipeline(redis.asyncio.cluster.ClusterPipeline):
 class RedisCluster(Features, redis.cluster.RedisCluster):
     """A `redis.RedisCluster` whose writes apply once. It takes the same arguments, and `settings`."""
 
-    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, settings: Settings | None = None, **kwargs: Unpack[ClusterArguments]
+    ) -> None:
         if kwargs.get("cache") or kwargs.get("cache_config"):
             raise ValueError("client-side caching cannot be used with Verdis")
-        super().__init__(*args, **kwargs)
+        stock: Any = super()
+        stock.__init__(*args, **kwargs)
         manager: Any = self.nodes_manager
         create, manager._has_sessions = manager.create_redis_node, True
         guard()
@@ -100,8 +104,11 @@ class RedisCluster(Features, redis.cluster.RedisCluster):
 class AsyncRedisCluster(AsyncFeatures, redis.asyncio.cluster.RedisCluster):  # type: ignore[misc]
     """A `redis.asyncio.RedisCluster` whose writes apply once."""
 
-    def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self, *args: Any, settings: Settings | None = None, **kwargs: Unpack[AsyncClusterArguments]
+    ) -> None:
+        stock: Any = super()
+        stock.__init__(*args, **kwargs)
         manager: Any = self.nodes_manager
         guard()
         own = protected(self.connection_kwargs["connection_class"], settings, manager.address_remap)
