@@ -16,7 +16,7 @@ from redis.lock import Lock
 
 from . import _async_connection, _cluster_guard, _connection, _core, _fake
 from ._errors import UnprotectedWarning
-from ._session import Session
+from ._session import Session, learn_source
 from ._settings import Settings, checked
 
 _SYNC, _ASYNC = redis.connection.AbstractConnection, redis.asyncio.connection.AbstractConnection
@@ -33,8 +33,7 @@ for _lock in (Lock, AsyncLock):
 
 
 def learn(script: Any) -> None:
-    source = script.script
-    _core.learn_script(source.encode() if isinstance(source, str) else bytes(source))
+    learn_source(script)
     _fake.learn_script(script)
 
 

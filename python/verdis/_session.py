@@ -109,11 +109,11 @@ def _learn_callers_scripts() -> None:
             is_pipeline = isinstance(owner, redis.client.Pipeline | redis.asyncio.client.Pipeline)
             for script in getattr(owner, "scripts", ()) if is_pipeline else [owner]:
                 if isinstance(script, Script | AsyncScript):
-                    learn(script)
+                    learn_source(script)
         frame = frame.f_back
 
 
-def learn(script: Any) -> None:
+def learn_source(script: Any) -> None:
     source = script.script
     _core.learn_script(source.encode() if isinstance(source, str) else bytes(source))
 

@@ -1,14 +1,14 @@
 //! Cuts a client's bytes into commands, as the server does. No I/O.
 
 use bytes::{Buf, Bytes, BytesMut};
-use verdis::internal::unquote;
-use verdis::internal::{arguments, command};
+use verdis::internal::{arguments, command, reserve_for_string, take_front, unquote};
 
 /// The server's own limit for an inline command.
 const MAX_INLINE_BYTES: usize = 64 << 10;
 /// A sign, 18 digits and a carriage return.
 const MAX_LENGTH_BYTES: usize = 20;
 pub(crate) const TOO_LARGE: &str = "the request is over the proxy's size limit";
+const NO_MEMORY: &str = "the proxy has not enough memory for the request";
 
 /// Collects what a client sends, and hands out each command as an array of strings.
 #[derive(Debug)]
@@ -80,12 +80,19 @@ impl Requests {
                 return Err(TOO_LARGE);
             }
             match self.buffer.get(end - 2..end) {
-                None => return Ok(None),
+                None => {
+                    // It is copied for the server, and a script once more with its source.
+                    let head = &self.buffer[..start.min(24)];
+                    let is_script = head.windows(4).any(|word| word.eq_ignore_ascii_case(b"EVAL"));
+                    let has_room =
+                        reserve_for_string(&mut self.buffer, end, 2 + usize::from(is_script));
+                    return if has_room { Ok(None) } else { Err(NO_MEMORY) };
+                }
                 Some(b"\r\n") => (self.position, self.missing) = (end, self.missing - 1),
                 Some(_) => return Err(INVALID),
             }
         }
-        Ok(Some(self.buffer.split_to(std::mem::take(&mut self.position)).freeze()))
+        Ok(Some(take_front(&mut self.buffer, std::mem::take(&mut self.position))))
     }
 
     fn inline(&mut self) -> Result<Option<Bytes>, &'static str> {

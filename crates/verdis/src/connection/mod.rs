@@ -38,7 +38,7 @@ pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
 pub(crate) use socket::Socket;
-pub use splitter::Splitter;
+pub use splitter::{Splitter, reserve_for_string, take_front};
 #[cfg(feature = "tls")]
 pub(crate) use tls::Tls;
 #[cfg(any(feature = "http", feature = "postgres"))]

@@ -105,6 +105,7 @@ impl Link {
             has_written = true;
             if self.written == self.outgoing.len() {
                 self.outgoing.clear();
+                self.outgoing.shrink_to(16 << 20);
                 self.written = 0;
             }
         }

@@ -26,7 +26,7 @@ pub use streams::*;
 pub use time_limits::*;
 pub use upstream::{Setup, Upstream};
 
-pub use crate::connection::Splitter;
+pub use crate::connection::{Splitter, reserve_for_string, take_front};
 pub use crate::doctor::survey::is_doctors_greeting;
 pub use crate::pace::Pace;
 pub use crate::resp::unquote;

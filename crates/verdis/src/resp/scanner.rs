@@ -51,6 +51,8 @@ pub(crate) struct Scanner {
     position: usize,
     /// How far the unfinished line at `position` is known to hold no line end.
     searched: usize,
+    /// Where the last string that was not whole will end.
+    pub(crate) string_end: usize,
     open: Vec<OpenAggregate>,
 }
 
@@ -62,6 +64,7 @@ impl Scanner {
             max_depth: MAX_DEPTH,
             position: 0,
             searched: 0,
+            string_end: 0,
             open: Vec::new(),
         }
     }
@@ -143,7 +146,10 @@ impl Scanner {
                     return Err(Malformed::TooLarge);
                 }
                 match bytes.get(end..end.saturating_add(2)) {
-                    None => return Ok(None),
+                    None => {
+                        self.string_end = end + 2;
+                        return Ok(None);
+                    }
                     Some(b"\r\n") => (end + 2, None),
                     Some(_) => return Err(Malformed::Syntax),
                 }

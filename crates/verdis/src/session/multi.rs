@@ -157,7 +157,7 @@ impl<T> Session<T> {
                 encode_header(&mut out, b'*', commands);
             }
             for _ in 0..item.block.unwrap_or(1) {
-                out.extend_from_slice(replies.next().map_or(shape::NOT_KEPT, Reply::raw));
+                out.extend_from_slice(replies.next().map_or(shape::REPLY_LOST, Reply::raw));
             }
             done(item.tag, item.attempts, ItemEnd::Replied(&out));
         });

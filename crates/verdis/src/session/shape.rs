@@ -9,6 +9,9 @@ use crate::resp::{Arguments, Reply, encode_header, uppercase};
 /// Stands for the reply of a command that ran.
 pub(crate) const NOT_KEPT: &[u8] =
     b"-UNKNOWN it ran, but its reply was too large or too long a number to keep\r\n";
+/// Stands for the reply of a command that ran in a MULTI, where nothing can keep it.
+pub(crate) const REPLY_LOST: &[u8] =
+    b"-UNKNOWN it ran once, but its reply was lost, so it may have failed\r\n";
 /// Lua holds numbers as doubles.
 const EXACT: i64 = 1 << 53;
 
@@ -130,7 +133,7 @@ pub(super) fn restore_item<'a, T>(
         match replies.next() {
             Some(reply) => restore(reply, &command, is_resp3, out),
             None if multi::is_large_set(&command) => out.extend_from_slice(b"+OK\r\n"),
-            None => out.extend_from_slice(NOT_KEPT),
+            None => out.extend_from_slice(REPLY_LOST),
         }
     }
 }

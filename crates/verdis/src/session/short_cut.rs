@@ -16,11 +16,15 @@ use super::item::each_key;
 use crate::connection::Request;
 use crate::resp::{Arguments, Reply, encode_header, encode_string, uppercase};
 
-/// Whether it is a write that starts with a key, changes nothing if it fails, and has a short reply.
+/// A longer command gains nothing here, and would be copied once more.
+const MAX_BYTES: usize = 64 << 10;
+
+/// Whether it is a short write that starts with a key, changes nothing if it fails, and has a short reply.
 #[inline]
 pub(super) fn is_simple(command: &Arguments<'_>) -> bool {
     let mut rest = command.clone();
     match uppercase(rest.next().unwrap_or_default(), &mut [0; 48]) {
+        _ if command.encoded().len() > MAX_BYTES => false,
         b"SET" => rest.len() == 2 || !rest.skip(2).any(|word| word.eq_ignore_ascii_case(b"GET")),
         b"INCR" | b"INCRBY" | b"DECR" | b"DECRBY" | b"SETEX" | b"PSETEX" | b"SETNX" | b"MSET"
         | b"APPEND" | b"DEL" | b"UNLINK" | b"EXPIRE" | b"PEXPIRE" | b"EXPIREAT" | b"PEXPIREAT"

@@ -63,8 +63,8 @@ causes! {
         "there is no receipt, and without INFO and TIME that proves nothing",
     /// It was in doubt when its session's key was lost, as to an eviction, a flush or a restart.
     SessionLost "session_lost" "the session's key is gone, so the server cannot tell",
-    /// It ran, but its reply was too large for the receipt, was released, or is a number that Lua
-    /// would round.
+    /// It ran, but its reply was too large for the receipt, was released, is a number that Lua
+    /// would round, or could not pass through a script.
     ReplyNotKept "reply_not_kept" "it ran, but its reply was not kept",
     /// The server no longer holds writes that it confirmed, as after a failover.
     RolledBack "rolled_back" "the server no longer holds earlier writes of this job",

@@ -157,7 +157,7 @@ async fn a_write_that_is_given_up_cannot_apply_after_the_next() {
 }
 
 #[tokio::test]
-async fn what_a_script_cannot_hold_goes_bare_in_order_and_is_not_resent() {
+async fn what_a_script_cannot_hold_applies_once_and_in_order() {
     let rig = Rig::with(in_session).await;
     let wide = format!("RPUSH list {}", "x ".repeat(8000));
     assert_eq!(
@@ -168,11 +168,19 @@ async fn what_a_script_cannot_hold_goes_bare_in_order_and_is_not_resent() {
             .unwrap(),
         [1, 8001, 8002]
     );
+    let lines = ["INCR n", &wide.replace("RPUSH", "LPUSH"), "INCR n"];
+    // It has run, but only its lost reply could show that it did not fail.
     rig.drill.inject(Fault::lose_reply("LPUSH"));
-    let report = rig.client.run(pipe(&["INCR n", &wide.replace("RPUSH", "LPUSH"), "INCR n"])).await;
-    rig.settle(1).await;
-    assert_eq!((letters(&report).as_str(), rig.server.number("n")), ("CUN", 1));
-    assert_eq!(rig.server.query::<i64>("LLEN list"), 16_002);
+    let report = rig.client.run(pipe(&lines)).await;
+    assert_eq!(letters(&report), "CUC");
+    assert_eq!(report.get(1).unwrap().to_error().unwrap().cause(), Cause::ReplyNotKept);
+    for fault in [Fault::cut_before, Fault::hold] {
+        rig.drill.inject(fault("LPUSH"));
+        assert_eq!(letters(&rig.client.run(pipe(&lines)).await), "CCC");
+    }
+    rig.drill.release();
+    rig.settle(3).await;
+    assert_eq!([rig.server.query("LLEN list"), rig.server.number("n")], [32_002, 6]);
 }
 
 #[tokio::test]

@@ -310,13 +310,19 @@ fn a_retry_that_nothing_can_settle_is_unknown() {
     let (rig, proxy) = start();
     let load = testkit::cmd("SCRIPT LOAD return(redis.call('INCR','n'))");
     let unseen = format!("EVALSHA {} 0", rig.server.try_query::<String>(&load).unwrap());
-    give_up(&rig, &proxy, proxy.connect(), &unseen, "EVALSHA");
-    assert_eq!(proxy.connect().codes(&unseen), "-UNKNOWN");
+    // Its client has no source to send.
+    let mut client = proxy.connect();
+    client.ask("SCRIPT EXISTS x; SET other 1");
+    rig.server.run("ACL SETUSER default -script");
+    assert!(client.ask(&unseen).starts_with(':'));
+    give_up(&rig, &proxy, client, &unseen, "EVALSHA");
+    let mut client = proxy.connect();
+    assert_eq!(client.codes(&unseen), "-UNKNOWN");
 
     give_up(&rig, &proxy, proxy.connect(), "INCR m", "INCR");
     for key in rig.server.query::<Vec<String>>("KEYS verdis:session:*") {
         rig.server.run(&format!("DEL {key}"));
     }
     assert_eq!(proxy.connect().codes("INCR m"), "-UNKNOWN");
-    assert_eq!(["n", "m"].map(|key| rig.server.number(key)), [1, 1]);
+    assert_eq!(["n", "m"].map(|key| rig.server.number(key)), [2, 1]);
 }

@@ -205,7 +205,7 @@ fn a_block_that_no_script_can_hold_has_its_scripts_sources() {
     let sha = verdis::redis::Script::new(source).get_hash().to_owned();
     let block = format!("MULTI; EVALSHA {sha} 0; RPUSH list {}; EXEC", "x ".repeat(8000));
     assert_eq!(client.ask(&block), "+OK; +QUEUED; +QUEUED; *2 :2 :8000");
-    assert_eq!((server.number("n"), proxy.metric("unguarded_writes_total")), (2, 1));
+    assert_eq!((server.number("n"), proxy.metric("unguarded_writes_total")), (2, 0));
 }
 
 #[test]

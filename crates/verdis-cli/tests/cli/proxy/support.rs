@@ -83,9 +83,11 @@ impl Wire {
                 return String::from_utf8_lossy(&frame).trim_end().replace("\r\n", " ");
             }
             let mut bytes = [0; 16 << 10];
-            match self.socket.read(&mut bytes).unwrap() {
-                0 => return "closed".to_owned(),
-                len => self.frames.buffer().extend_from_slice(&bytes[..len]),
+            match self.socket.read(&mut bytes) {
+                Ok(0) => return "closed".to_owned(),
+                // A child of another test has ended, and a read with a timeout does not restart.
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+                read => self.frames.buffer().extend_from_slice(&bytes[..read.unwrap()]),
             }
         }
     }

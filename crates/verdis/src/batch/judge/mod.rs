@@ -13,7 +13,7 @@ pub(crate) use self::group::ExecReply;
 use super::ledger::Ruling;
 use super::{Batch, Ledger, Ops};
 use crate::resp::Reply;
-use crate::session::NOT_KEPT;
+use crate::session::{NOT_KEPT, REPLY_LOST};
 use crate::topology::is_unblocked_by_demotion;
 use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, SessionError, Verdict};
 
@@ -163,6 +163,9 @@ impl<'a> Judge<'a> {
         if let Some(line) = reply.as_error() {
             if reply.raw() == NOT_KEPT {
                 return self.not_kept(index);
+            }
+            if reply.raw() == REPLY_LOST {
+                return self.without_reply(Verdict::Unknown, Cause::ReplyNotKept.into());
             }
             // From a session elsewhere, as in Verdis's proxy. A script could make it up.
             let from_session = SessionError::of(line).map(SessionError::verdict);
