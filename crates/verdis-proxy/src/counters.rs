@@ -10,6 +10,7 @@ pub struct Counters {
     pub reconnects: Number,
     pub resends: Number,
     pub unknown: Number,
+    pub shared: Number,
     pub writes: internal::Counters,
     pub latency: Histogram,
 }
@@ -20,6 +21,9 @@ impl Counters {
         if now.resent > before.resent || now.unknown > before.unknown {
             self.resends.add(now.resent - before.resent);
             self.unknown.add(now.unknown - before.unknown);
+        }
+        if now.shared > before.shared {
+            self.shared.add(now.shared - before.shared);
         }
     }
 }

@@ -21,6 +21,11 @@ pub(crate) fn fill(counters: &Counters, page: &mut Page) {
             &counters.resends,
         ),
         ("proxy_unknown_total", "Commands and blocks that stayed in doubt.", &counters.unknown),
+        (
+            "proxy_shared_writes_total",
+            "Writes that shared a call with other clients' writes.",
+            &counters.shared,
+        ),
     ] {
         page.counter(name, help, number);
     }

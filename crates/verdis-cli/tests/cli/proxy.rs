@@ -1,10 +1,14 @@
 //! `verdis proxy`, under a client that shows every byte.
 
+mod costs;
+mod faithful;
 mod faults;
 mod look_alikes;
 mod retries;
 mod running;
+mod scripts;
 mod server_state;
+mod shared_calls;
 mod support;
 
 use std::io::Write;

@@ -47,7 +47,7 @@ struct OpenAggregate {
 pub(crate) struct Scanner {
     max_frame_bytes: usize,
     max_line_bytes: usize,
-    max_depth: usize,
+    is_relaying: bool,
     position: usize,
     /// How far the unfinished line at `position` is known to hold no line end.
     searched: usize,
@@ -61,7 +61,7 @@ impl Scanner {
         Self {
             max_frame_bytes,
             max_line_bytes: MAX_LINE_BYTES,
-            max_depth: MAX_DEPTH,
+            is_relaying: false,
             position: 0,
             searched: 0,
             string_end: 0,
@@ -71,7 +71,7 @@ impl Scanner {
 
     /// For frames that are passed on to another client, which has limits of its own.
     pub(crate) fn relaying(max_frame_bytes: usize) -> Self {
-        Self { max_depth: MAX_RELAYED_DEPTH, ..Self::new(max_frame_bytes) }
+        Self { is_relaying: true, ..Self::new(max_frame_bytes) }
     }
 
     /// MONITOR puts a whole command into one line.
@@ -82,6 +82,7 @@ impl Scanner {
     /// Returns the frame that starts at `bytes[0]`, or `None` if more bytes are needed.
     pub(crate) fn scan(&mut self, bytes: &[u8]) -> Result<Option<Frame>, Malformed> {
         let mut at = self.position;
+        let max_depth = if self.is_relaying { MAX_RELAYED_DEPTH } else { MAX_DEPTH };
         loop {
             // Most of a large reply is runs of short strings, which need none of the steps below.
             if let Some(parent) = self.open.last_mut() {
@@ -101,7 +102,7 @@ impl Scanner {
             let mut counts = match token {
                 None => true,
                 Some(open) if open.remaining == 0 => open.counts,
-                Some(_) if self.open.len() >= self.max_depth => return Err(Malformed::TooDeep),
+                Some(_) if self.open.len() >= max_depth => return Err(Malformed::TooDeep),
                 Some(open) => {
                     self.open.push(open);
                     continue;
@@ -161,7 +162,13 @@ impl Scanner {
                 if remaining > self.max_frame_bytes as u64 {
                     return Err(Malformed::TooLarge);
                 }
-                (body, Some(OpenAggregate { remaining, counts: !matches!(kind, b'>' | b'|') }))
+                let mut counts = !matches!(kind, b'>' | b'|');
+                if self.is_relaying && kind == b'>' && remaining == 3 && !self.open.is_empty() {
+                    // An UNSUBSCRIBE in a MULTI is answered with a push, which is an element of EXEC's reply.
+                    let Some(start) = bytes.get(body..body + 17) else { return Ok(None) };
+                    counts = memchr::memmem::find(start, b"unsubscribe").is_some();
+                }
+                (body, Some(OpenAggregate { remaining, counts }))
             }
             b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(' => {
                 let Some(end) = self.line_end(bytes, at)? else { return Ok(None) };

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::{Context, Waker};
 use std::time::Instant;
 
 use bytes::Bytes;
 use fastrand::Rng;
 use verdis::Cause;
-use verdis::internal::Splitter;
-use verdis::internal::arguments;
+use verdis::internal::{SharedCalls, Splitter, arguments};
 
 use super::super::ClientState;
 use super::server::Server;
@@ -24,6 +24,12 @@ pub(super) struct Link {
 }
 
 impl Link {
+    fn take(&mut self, bytes: &[u8]) {
+        let mut wire = Requests::new(usize::MAX);
+        wire.buffer().extend_from_slice(bytes);
+        self.commands.extend(std::iter::from_fn(|| wire.next_command().unwrap()));
+    }
+
     /// Has the server run its next command. False if there is none.
     pub(super) fn run_next(&mut self, server: &mut Server) -> bool {
         let Some(command) = self.commands.pop_front() else { return false };
@@ -42,6 +48,31 @@ pub(super) struct Network {
     pub(super) frozen_until: Instant,
     /// Links that the proxy has dropped. Their commands can still run.
     pub(super) dropped: Vec<Link>,
+    pub(super) shared_calls: Arc<SharedCalls>,
+    pub(super) shared_link: Link,
+}
+
+impl Network {
+    /// As `shared_calls.rs`.
+    pub(super) fn carry_shared_calls(&mut self) {
+        let mut wire = Vec::new();
+        self.shared_calls.output(self.now, &mut wire);
+        self.shared_link.take(&wire);
+        if self.frozen_until <= self.now && self.random.bool() {
+            self.shared_link.run_next(&mut self.server);
+        }
+        if let Some(frame) = self.shared_link.replies.pop_front_if(|_| self.random.bool()) {
+            self.shared_calls.reply(&frame.into());
+        }
+        if self.shared_calls.is_finished() {
+            self.cut_shared_link();
+        }
+    }
+
+    pub(super) fn cut_shared_link(&mut self) {
+        self.dropped.push(std::mem::take(&mut self.shared_link));
+        self.shared_calls.lost();
+    }
 }
 
 pub(super) struct Connection {
@@ -106,7 +137,6 @@ impl Connection {
         if !self.state.is_linked() {
             self.drop_link(network);
         }
-        let mut wire = Requests::new(usize::MAX);
         let mut bytes = Vec::new();
         self.is_closed =
             self.state.advance(network.now, self.link.as_ref().map(|_| &mut bytes)).is_some();
@@ -114,8 +144,13 @@ impl Connection {
             self.replies.buffer().extend_from_slice(&self.state.replies.split());
             self.drop_link(network);
         } else if let Some(link) = &mut self.link {
-            wire.buffer().extend_from_slice(&bytes);
-            link.commands.extend(std::iter::from_fn(|| wire.next_command().unwrap()));
+            link.take(&bytes);
+        }
+        if self.state.conversation.setup_for_shared_calls().is_some() {
+            self.state.conversation.share_calls(Some(network.shared_calls.clone()));
+        }
+        if self.state.conversation.counts().shared > 0 {
+            network.server.seen.insert("shared".to_owned());
         }
         !self.is_closed
     }
@@ -137,6 +172,12 @@ impl Connection {
         } else if state.has_replies_to_give(now) {
             self.replies.buffer().extend_from_slice(&state.replies.split());
             state.delivered(now);
+        } else if state
+            .conversation
+            .poll_shared_call(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+        {
+            state.conversation.prepare(now);
         } else if let Some(frame) = link.and_then(|link| link.replies.pop_front()) {
             state.exchanged(now);
             state.frame(frame.as_bytes(), now);

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use verdis::internal::{Upstream, command};
+use verdis::internal::{SharedCalls, Upstream, command};
 
-use self::connection::{Connection, Network};
+use self::connection::{Connection, Link, Network};
 use self::server::Server;
 use crate::{Limits, Shared};
 
@@ -59,9 +59,20 @@ impl World {
         let rules = upstream.rules("verdis:".to_owned(), limits.retry(), false);
         let unfit = tokio::sync::mpsc::channel(1).0;
         let (now, random, server) = (Instant::now(), Rng::with_seed(seed), Server::default());
+        let shared = Arc::new(Shared::new(upstream, rules, limits, Arc::default(), unfit));
+        let shared_calls = Arc::new(SharedCalls::new(shared.rules.clone(), 0, false).unwrap());
+        let (dropped, shared_link) = (Vec::new(), Link::default());
         Self {
-            shared: Arc::new(Shared::new(upstream, rules, limits, Arc::default(), unfit)),
-            network: Network { random, now, server, frozen_until: now, dropped: Vec::new() },
+            shared,
+            network: Network {
+                random,
+                now,
+                server,
+                frozen_until: now,
+                dropped,
+                shared_calls,
+                shared_link,
+            },
             left: Vec::new(),
             history: History::default(),
         }
@@ -69,7 +80,7 @@ impl World {
 
     fn new_call(&mut self) -> Vec<(Vec<u8>, Option<String>)> {
         let (random, sent) = (&mut self.network.random, &mut self.history.sent);
-        let count = [1, 1, 1, 3, 3, 400][random.usize(..6)];
+        let count = [1, 1, 1, 1, 1, 3, 3, 3, 400][random.usize(..9)];
         let is_same = count == 1 && random.bool();
         let mut call = Vec::new();
         for _ in 0..count {
@@ -134,7 +145,8 @@ impl World {
     }
 
     fn strike(&mut self, client: &mut Client) {
-        match self.network.random.u8(..3) {
+        match self.network.random.u8(..4) {
+            3 => self.network.cut_shared_link(),
             0 => client.connection.cut(&mut self.network),
             1 => client.connection.silence(),
             _ => {
@@ -146,6 +158,7 @@ impl World {
 
     fn pass_time(&mut self) {
         self.network.now += TICK;
+        self.network.carry_shared_calls();
         self.left.retain_mut(|connection| {
             connection.step(&mut self.network);
             !connection.is_closed
@@ -158,10 +171,10 @@ impl World {
 
     fn run(mut self) -> BTreeSet<String> {
         let (now, mut faults) = (self.network.now, self.network.random.usize(..10));
-        let mut clients = [50, 300, 3000].map(|millis| Client {
+        let mut clients = [50, 50, 300, 3000].map(|millis| Client {
             connection: Connection::open(&self.shared, now),
             timeout: Duration::from_millis(millis),
-            calls_left: 6,
+            calls_left: 9,
             call: Vec::new(),
             replies: Vec::new(),
             heard_at: now,
@@ -182,6 +195,7 @@ impl World {
             }
             self.pass_time();
         }
+        self.network.cut_shared_link();
         let Network { mut server, dropped, .. } = self.network;
         for mut link in dropped {
             while link.run_next(&mut server) {}
@@ -223,6 +237,8 @@ fn a_clients_retries_apply_once_and_no_new_write_is_taken_for_one() {
         "settle found",
         "settle gap",
         "check kept",
+        "shared",
+        "look absent",
     ] {
         assert!(seen.contains(expected), "no seed brought about {expected}: {seen:?}");
     }

@@ -193,7 +193,12 @@ impl Conversation {
         let change = select.map(|place| commands[place].clone());
         let mut item = self.item(commands.concat().into(), Some(commands.len()), answered, change);
         item.is_watched = is_watched;
-        if arguments().any(|command| has_two_replies(&command) || is_foreign(&command)) {
+        let breaks_order = |(place, command): (usize, Arguments<'_>)| {
+            let is_last = place + 1 == commands.len();
+            has_two_replies(&command)
+                || (is_foreign(&command) && !fits_in_block(&command, self.is_resp3(), is_last))
+        };
+        if arguments().enumerate().any(breaks_order) {
             item.answer_with(shape::refused(item.block, BAD_BLOCK).into());
         }
         item
@@ -287,6 +292,14 @@ impl Unit {
             Self::Queued(_) | Self::Discard { .. } => false,
         }
     }
+}
+
+/// Whether it is an UNSUBSCRIBE that leaves the rest of EXEC's reply in place. It gets a frame per channel.
+/// In RESP2 a connection that sends MULTI has no subscriptions, and in RESP3 further frames are pushes.
+fn fits_in_block(command: &Arguments<'_>, is_resp3: bool, is_last: bool) -> bool {
+    let has_one_frame = command.len() == 2 || (command.len() == 1 && !is_resp3);
+    command.get(0).is_some_and(|name| name.to_ascii_uppercase().ends_with(b"UNSUBSCRIBE"))
+        && (has_one_frame || (is_resp3 && is_last))
 }
 
 fn is_asking(arguments: &Arguments<'_>) -> bool {

@@ -67,6 +67,8 @@ pub struct Counts {
     pub resent: u64,
     /// Commands and blocks that stayed in doubt.
     pub unknown: u64,
+    /// Commands and blocks that applied in a call which other conversations shared.
+    pub shared: u64,
 }
 
 /// One client connection's commands, each applied once.

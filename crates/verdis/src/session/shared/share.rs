@@ -164,6 +164,7 @@ impl<T> Session<T> {
         self.sharing.share = None;
         match stage {
             Stage::Applied(place, replies) => {
+                self.counts.shared += self.packed as u64;
                 self.applied(Frames::new(&replies), 0, false, done);
                 self.wait.add_shared(place.call);
             }
