@@ -163,8 +163,6 @@ async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
     let key_on = |node| (0..).map(|n| format!("k{n}")).find(|key| cluster.first_owner(key) == node);
     let [cut_off, frozen] = [0, 1].map(|node| key_on(node).unwrap());
     let client = Client::builder(cluster.nodes[2].url()).timeout(NEVER).connect().await.unwrap();
-    let ids: Vec<String> =
-        cluster.nodes[1..].iter().map(|node| node.query("CLUSTER MYID")).collect();
     for key in [&cut_off, &frozen] {
         assert_eq!(letters(&client.run(cmd("GET").arg(key).clone()).await), "C");
     }
@@ -180,11 +178,16 @@ async fn a_cluster_master_that_is_cut_off_or_frozen_is_left() {
     assert_eq!(cluster.nodes[4].number(&frozen), 1);
     cluster.nodes[1].signal("CONT");
 
-    // It ignores nodes that it has forgotten, and so never hears that it was replaced.
-    ids.iter().for_each(|id| cluster.nodes[0].run(&format!("CLUSTER FORGET {id}")));
+    // It ignores nodes that it does not know, and so never hears that it was replaced. CLUSTER FORGET
+    // would not do: from Redis 7.2 it spreads, and the other nodes would forget each other too.
+    let old = &cluster.nodes[0];
+    old.run("FLUSHALL");
+    old.run("CLUSTER RESET SOFT");
+    old.try_query::<()>(cmd("CLUSTER ADDSLOTS").arg(Vec::from_iter(0..=5460))).unwrap();
+    wait_until("it serves again", || old.query::<String>("CLUSTER INFO").contains("state:ok"));
     wait_until("the replica has the epoch", || epoch(3) == epoch(4));
     cluster.nodes[3].run("CLUSTER FAILOVER TAKEOVER");
     wait_until("the replica stops following", || cluster.nodes[3].info("role") == "master");
     write_until_it_reaches(&client, &cut_off, &cluster.nodes[3]).await;
-    assert_eq!(cluster.nodes[0].info("role"), "master");
+    assert_eq!(old.info("role"), "master");
 }
