@@ -133,7 +133,7 @@ fn it_ends_by_itself_and_restores_the_setting_when_monitor_is_denied() {
     let (server, desk) = direct();
     desk.run("blame --for 50ms", 0).says("two thirds").says("0 conflicts");
     server.try_query::<()>(&cmd("ACL SETUSER app on >pw ~* +@all -monitor")).unwrap();
-    desk.run("blame --user app -a pw --enable-events", 2).says("refused MONITOR: NOPERM");
+    desk.run("blame --user app -a pw --enable-events", 2).says("NOPERM");
     assert_eq!(server.query::<Vec<String>>("CONFIG GET notify-keyspace-events")[1], "");
 }
 

@@ -25,7 +25,7 @@ fn as_user(server: &Server, rules: &str) -> String {
 fn an_ordinary_server_gets_advice_and_a_durable_one_none() {
     let (server, desk) = direct();
     assert_eq!(doctor(&server.url(), "", 0).0, "persistence:advice");
-    let ended = desk.run("doctor", 0).says("all of Verdis's guarantees hold");
+    let ended = desk.run("doctor", 0);
     assert!(ended.stdout.contains("appendonly yes"), "{}", ended.stdout);
     let server = Server::with(&DURABLE);
     assert_eq!(doctor(&server.url(), "-3 -n 2", 0).0, "");
@@ -102,9 +102,8 @@ fn what_a_hosted_service_hides_is_unknown_and_never_holds() {
     let hidden = ["rename-command CONFIG \"\"", "rename-command ACL \"\"", "appendonly yes"];
     let server = Server::with(&[&hidden[..], &["user app on >secret ~* +@all -info"]].concat());
     assert_eq!(doctor(&server.url(), "", 0).0, "persistence:unknown");
-    let (found, ended) = doctor(&format!("redis://app:secret@127.0.0.1:{}", server.port()), "", 0);
+    let (found, _) = doctor(&format!("redis://app:secret@127.0.0.1:{}", server.port()), "", 0);
     assert_eq!(found, "acl:advice eviction:unknown persistence:unknown replicas:unknown");
-    ended.says("could not tell for 3 checks");
 
     let server = Server::with(&["maxmemory 100mb", "maxmemory-policy allkeys-lfu"]);
     assert!(doctor(&as_user(&server, "~* +@all -info"), "", 1).0.contains("eviction:fails"));

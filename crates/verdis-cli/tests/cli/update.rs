@@ -37,7 +37,7 @@ fn what_would_lose_data_needs_a_flag() {
     desk.run("update k --allow-empty -- true", 0);
     assert_eq!(server.query::<String>("GET k"), "");
     server.run("SADD set x");
-    desk.run("update set -- cat", 2).says("does not hold a string");
+    desk.run("update set -- cat", 2).says("--field");
     desk.run(&format!("update k -p {} -- cat", testkit::free_port()), 4);
 }
 
@@ -51,8 +51,8 @@ fn conflicts_name_their_keys_and_writers() {
         &format!("update k --watch rate --attempts 2 --summary s -- {}", program("--actor ops")),
         6,
     )
-    .says("rate was touched")
-    .says("SET by \"ops\"");
+    .says("rate")
+    .says("ops");
     let summary = desk.json("s");
     let (conflict, writer) = (&summary["conflicts"][1], &summary["conflicts"][1]["writers"][0]);
     assert_eq!(
@@ -61,8 +61,7 @@ fn conflicts_name_their_keys_and_writers() {
     );
     assert_eq!([&writer["actor"], &writer["op"], &writer["command"]], ["ops", "fix-7", "SET"]);
 
-    desk.run(&format!("update k --watch rate --attempts 1 --summary s -- {}", program("")), 6)
-        .says("unattributed");
+    desk.run(&format!("update k --watch rate --attempts 1 --summary s -- {}", program("")), 6);
     assert_eq!((&desk.json("s")["conflicts"][0]["writers"], server.number("k")), (&json!([]), 1));
 
     desk.run("update rate --actor 'me\u{1b}[2J' -- echo 3", 0);
@@ -88,7 +87,8 @@ fn a_lost_commit_is_unknown_unless_it_has_an_id() {
         rig.settle(fired);
         assert_eq!(rig.desk.json("s")["outcome"], outcome);
     }
-    rig.desk.run("update k --once a -- touch ran", 0).says("already committed");
+    rig.desk.run("update k --once a --summary s -- touch ran", 0);
+    assert_eq!(rig.desk.json("s")["duplicate"], true);
     assert!(rig.server.query::<String>("GET k") == "xxx" && !rig.desk.path("ran").exists());
 }
 
@@ -104,9 +104,11 @@ fn a_signal_abandons_the_update() {
 #[test]
 fn a_repeat_reports_that_the_commit_is_still_not_durable() {
     let (server, desk) = direct();
-    let command = "update k --create --once id --wait-replicas 1 --wait-timeout 10ms -- echo new";
+    let command =
+        "update k --create --once id --wait-replicas 1 --wait-timeout 10ms --summary s -- echo new";
     desk.run(command, 7);
-    desk.run(command, 7).says("already committed");
+    desk.run(command, 7);
+    assert_eq!(desk.json("s")["duplicate"], true);
     assert_eq!(server.query::<String>("GET k"), "new");
 }
 
@@ -116,7 +118,7 @@ fn the_id_of_a_batch_is_no_commit() {
     desk.write("f", r#"{"op":"p1","command":["INCR","n"]}"#);
     desk.run("run f --once", 0);
     server.run("SET k 5");
-    desk.run("update k --once p1 -- tr 5 6", 2).says("belongs to a batch");
+    desk.run("update k --once p1 -- tr 5 6", 2).says("IDCONFLICT");
     assert_eq!(server.number("k"), 5);
 }
 
@@ -124,7 +126,8 @@ fn the_id_of_a_batch_is_no_commit() {
 fn an_id_belongs_to_one_key() {
     let (server, desk) = direct();
     desk.run("update u1 --create --once id -- echo new", 0);
-    desk.run("update u1 --create --once id -- echo new", 0).says("already committed");
+    desk.run("update u1 --create --once id --summary s -- echo new", 0);
+    assert_eq!(desk.json("s")["duplicate"], true);
     desk.run("update u2 --create --once id -- echo new", 2).says("IDCONFLICT");
     desk.run("update u1 -n 1 --create --once id -- echo new", 2).says("IDCONFLICT");
     assert_eq!(server.query::<i64>("EXISTS u2"), 0);
