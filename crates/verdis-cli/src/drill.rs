@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use verdis::drill::{Certainty, Drill, Fault, Finding, FindingKind};
-use verdis::internal::{self, Stop, Writes};
+use verdis::internal::{self, Census, Stop, Writes};
 use verdis::redis::{self, RedisConnectionInfo};
 
 use crate::exit::{Exit, Failure};
@@ -26,6 +26,8 @@ Faults (COMMAND may be * for any; INCR also matches INCRBY):
 
 Example:
   verdis drill -u redis://127.0.0.1:6390 --fault lose-reply:INCR -- python app.py";
+
+const INTERRUPTED: &str = "the program was interrupted, so the drill is incomplete";
 
 #[derive(clap::Args)]
 #[command(after_help = FAULTS)]
@@ -83,12 +85,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let drill = Drill::start_on(&upstream, args.listen).await?;
     let summary_file = Output::optional(args.summary.as_deref())?;
     let stop = crate::stop::on_signals()?;
-    let baseline = if args.baseline {
-        Some(run_without_faults(&args, &drill, "baseline", &stop).await?)
-    } else {
-        None
-    };
-    let census = if args.baseline { Some(internal::count_writes(&drill).await?) } else { None };
+    let mut baseline = None;
+    if args.baseline {
+        let writes = run_without_faults(&args, &drill, "baseline", &stop).await?;
+        baseline = Some((writes, Census::start(&drill).await?));
+    }
     for fault in &args.fault {
         let fault = args.times.into_iter().fold(fault.clone(), Fault::times);
         drill.inject(if args.reset { fault.reset() } else { fault });
@@ -100,10 +101,11 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     _ = tokio::time::timeout(Duration::from_secs(3), drill.settle()).await;
 
     let (mut findings, mut summary) = (drill.findings(), json!({}));
+    // A control run resets both.
     let (fired, unfired) = (drill.fired(), drill.unfired());
     drill.timeline().iter().for_each(say);
     let has_succeeded = status.is_some_and(|status| status.success());
-    if let Some((baseline, census)) = baseline.zip(census) {
+    if let Some((baseline, census)) = baseline {
         let writes = census.finish().await?;
         summary["baseline"] = compare(&writes, &baseline);
         let mut missing = if has_succeeded { writes.missing(&[&baseline]) } else { Vec::new() };
@@ -118,7 +120,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let findings = weigh_losses(findings, status);
     let mut exit = conclude(&drill, &findings, fired, &unfired, args.baseline)?;
     if !args.program.is_empty() && stop.is_requested() {
-        say("the program was interrupted, so the drill is incomplete");
+        say(INTERRUPTED);
         exit = Exit::Stopped;
     }
     let to_json = |finding: &Finding| json!({ "kind": finding.kind().as_str(), "command": finding.command(), "count": finding.count(), "certainty": finding.certainty().as_str() });
@@ -141,11 +143,8 @@ async fn run_program(
     };
     let url = url_for(drill, args.server.info()?.redis_settings());
     let mut command = tokio::process::Command::new(program);
-    command.args(arguments).envs([
-        ("REDIS_URL", &*url),
-        ("VERDIS_URL", &url),
-        ("VERDIS_DRILL_RUN", run),
-    ]);
+    command.args(arguments).env("VERDIS_DRILL_RUN", run);
+    command.env("REDIS_URL", &url).env("VERDIS_URL", &url);
     let cannot_run =
         |error| Failure::usage(format_args!("cannot run {}: {error}", program.display()));
     tokio::select! {
@@ -188,13 +187,10 @@ async fn run_without_faults(
     run: &str,
     stop: &Stop,
 ) -> Result<Writes, Failure> {
-    let census = internal::count_writes(drill).await?;
+    let census = Census::start(drill).await?;
     say("running the program without faults");
     match run_program(args, drill, run, stop).await? {
-        None => Err(Failure::new(
-            Exit::Stopped,
-            "the program was interrupted, so the drill is incomplete",
-        )),
+        None => Err(Failure::new(Exit::Stopped, INTERRUPTED)),
         Some(status) if status.success() => Ok(census.finish().await?),
         Some(status) => Err(Failure::usage(format_args!(
             "the program ended with {status} without any fault, so there is nothing to compare with"
@@ -265,9 +261,9 @@ fn conclude(
     }
     likely.sort_by_key(|kind| kind.cure());
     likely.dedup_by_key(|kind| kind.cure());
-    likely
-        .iter()
-        .for_each(|kind| say(format_args!("the usual fix for {}: {}", kind.as_str(), kind.cure())));
+    for kind in likely {
+        say(format_args!("the usual fix for {}: {}", kind.as_str(), kind.cure()));
+    }
     // Sessions do not guard blocking pops.
     let is_blocking_pop = |finding: &Finding| {
         finding.kind() == FindingKind::LostPop

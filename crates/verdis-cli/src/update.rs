@@ -1,12 +1,14 @@
 //! `verdis update`.
 
 use std::ffi::OsString;
+use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use verdis::internal::Stop;
 use verdis::redis::{self, AsyncCommands};
 use verdis::{Attempt, Client, Conflict, Outcome, ReceiptId, Report, Retry, Touch, Tx};
 
@@ -16,7 +18,6 @@ use crate::output::{Output, plural, print, printable_bytes, say, write_summary};
 use crate::server::{ServerArgs, WriteArgs};
 use crate::values::positive_duration;
 use crate::{audit, json};
-use verdis::internal::Stop;
 
 /// The server's own limit for a string.
 const MAX_VALUE_BYTES: u64 = 512 << 20;
@@ -73,7 +74,7 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let summary_file = Output::optional(args.summary.as_deref())?;
     let stop = crate::stop::on_signals()?;
     if args.dry_run {
-        let exit = rehearse(&client, &args, &stop).await?;
+        let exit = dry_run(&client, &args, &stop).await?;
         let summary =
             json!({ "outcome": "dry_run", "duplicate": false, "attempts": 0, "conflicts": [] });
         return Ok(exit.and(write_summary(summary_file, &summary)));
@@ -85,13 +86,12 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         .backoff(Duration::from_millis(10), Duration::from_secs(1));
     let mut transaction = client.transaction(keys).explain(true).retry(retry);
     transaction = transaction.fingerprint(args.fingerprint()?);
-    transaction = args.once.iter().fold(transaction, verdis::Transaction::once);
-    transaction = args
-        .write
-        .durability
-        .durability()
-        .into_iter()
-        .fold(transaction, verdis::Transaction::durability);
+    if let Some(id) = &args.once {
+        transaction = transaction.once(id);
+    }
+    if let Some(durability) = args.write.durability.durability() {
+        transaction = transaction.durability(durability);
+    }
     let outcome = transaction.try_run(async |tx| change(tx, &args, &stop).await).await;
 
     let conflicts: Vec<_> = outcome.attempts().iter().filter_map(Attempt::conflict).collect();
@@ -133,8 +133,7 @@ impl Args {
     }
 }
 
-/// `--dry-run`.
-async fn rehearse(client: &Client, args: &Args, stop: &Stop) -> Result<Exit, Failure> {
+async fn dry_run(client: &Client, args: &Args, stop: &Stop) -> Result<Exit, Failure> {
     client.is_cluster().await?;
     let old = read(&mut client.clone(), args).await?;
     let new = compute(old.as_deref(), args, stop).await?;
@@ -170,9 +169,7 @@ async fn change(tx: &mut Tx, args: &Args, stop: &Stop) -> Result<(), Failure> {
         Some(field) => tx.queue(redis::cmd("HSET").arg(key).arg(field).arg(new)),
     }
     if let Some(time) = expiry {
-        tx.queue(
-            redis::cmd("HPEXPIREAT").arg(key).arg(time).arg("FIELDS").arg(1).arg(args.field()),
-        );
+        tx.queue(redis::cmd("HPEXPIREAT").arg((key, time, "FIELDS", 1, args.field())));
     }
     Ok(())
 }
@@ -185,10 +182,8 @@ async fn read(server: &mut impl AsyncCommands, args: &Args) -> Result<Option<Vec
     };
     let old = old.map_err(|error| unreadable(&error, args))?;
     if old.is_none() && !args.create {
-        return Err(Failure::usage(format_args!(
-            "{} does not exist; add --create to make it",
-            args.name()
-        )));
+        let name = args.name();
+        return Err(Failure::usage(format_args!("{name} does not exist; add --create to make it")));
     }
     Ok(old)
 }
@@ -251,37 +246,31 @@ async fn compute(old: Option<&[u8]>, args: &Args, stop: &Stop) -> Result<Vec<u8>
     if (args.trim || has_gained_newline) && new.pop_if(|byte| *byte == b'\n').is_some() {
         new.pop_if(|byte| *byte == b'\r');
     }
-    if new.is_empty() && !args.allow_empty {
-        return Err(Failure::new(
-            Exit::Failed,
-            "the program printed nothing; add --allow-empty to store that",
-        ));
-    } else if replaces_json_with_null(old, &new) && !args.allow_empty {
-        return Err(Failure::new(
-            Exit::Failed,
-            "the program printed null in place of JSON, as jq does for a path that does not exist; add --allow-empty to store that",
-        ));
-    }
-    Ok(new)
+    let printed = match () {
+        () if args.allow_empty => return Ok(new),
+        () if new.is_empty() => "nothing",
+        () if replaces_json_with_null(old, &new) => {
+            "null in place of JSON, as jq does for a path that does not exist"
+        }
+        () => return Ok(new),
+    };
+    let message = format!("the program printed {printed}; add --allow-empty to store that");
+    Err(Failure::new(Exit::Failed, message))
 }
 
-async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec<u8>> {
+async fn pipe_through(program: &[OsString], input: &[u8]) -> io::Result<Vec<u8>> {
     let mut command = tokio::process::Command::new(&program[0]);
-    let mut child = command
-        .args(&program[1..])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()?;
+    command.args(&program[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.kill_on_drop(true).spawn()?;
     let (mut stdin, stdout) =
-        child.stdin.take().zip(child.stdout.take()).ok_or(std::io::ErrorKind::BrokenPipe)?;
+        child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
     let mut output = Vec::new();
     // A program need not read its input.
     let write = async move { Ok(drop(stdin.write_all(input).await)) };
     let read = async {
         let bytes = stdout.take(MAX_VALUE_BYTES + 1).read_to_end(&mut output).await?;
         if bytes as u64 > MAX_VALUE_BYTES {
-            Err(std::io::Error::other("it printed more than 512 MiB"))
+            Err(io::Error::other("it printed more than 512 MiB"))
         } else {
             Ok(())
         }
@@ -291,7 +280,7 @@ async fn pipe_through(program: &[OsString], input: &[u8]) -> std::io::Result<Vec
     if status.success() {
         Ok(output)
     } else {
-        Err(std::io::Error::other(format!("it failed with {status}")))
+        Err(io::Error::other(format!("it failed with {status}")))
     }
 }
 
@@ -382,12 +371,8 @@ fn touched(conflict: &Conflict) -> String {
 
 fn conflict_json(conflict: &Conflict) -> Value {
     let keys = |wanted: fn(Touch) -> bool| {
-        conflict
-            .keys()
-            .iter()
-            .filter(|key| wanted(key.touch()))
-            .map(|key| json::bytes(key.key()))
-            .collect::<Value>()
+        let keys = conflict.keys().iter().filter(|key| wanted(key.touch()));
+        keys.map(|key| json::bytes(key.key())).collect::<Value>()
     };
     json!({
         "keys": keys(|_| true),

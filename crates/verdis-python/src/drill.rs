@@ -72,12 +72,8 @@ impl Drill {
         let (drill, runtime) = (self.open()?, task::runtime()?);
         py.detach(|| runtime.block_on(drill.settle()));
         let describe = |found: &drill::Finding| {
-            (
-                found.kind().as_str(),
-                found.command().to_owned(),
-                found.certainty().as_str(),
-                found.count(),
-            )
+            let (kind, certainty) = (found.kind().as_str(), found.certainty().as_str());
+            (kind, found.command().to_owned(), certainty, found.count())
         };
         Ok(drill.findings().iter().map(describe).collect())
     }

@@ -97,10 +97,8 @@ where
     };
     let _entered = runtime.enter();
     let work = runtime.spawn(work(link)).abort_handle();
-    Ok((
-        Task { parts: Some(Parts { events, answers, work }), process: std::process::id() },
-        ear.into_raw_fd(),
-    ))
+    let task = Task { parts: Some(Parts { events, answers, work }), process: std::process::id() };
+    Ok((task, ear.into_raw_fd()))
 }
 
 #[pymethods]

@@ -114,9 +114,8 @@ fn of_outcome(outcome: Outcome<u32, ()>, redactor: &Redactor) -> OutcomeData {
         Outcome::AlreadyCommitted { receipt, .. } => {
             let frames =
                 receipt.replies().map(|reply| reply.map(|reply| internal::raw(reply).to_vec()));
-            data.receipt = frames
-                .zip(receipt.verdicts().map(|verdict| verdict.map(Verdict::as_str)))
-                .collect();
+            let verdicts = receipt.verdicts().map(|verdict| verdict.map(Verdict::as_str));
+            data.receipt = frames.zip(verdicts).collect();
         }
         _ => {}
     }
@@ -125,7 +124,7 @@ fn of_outcome(outcome: Outcome<u32, ()>, redactor: &Redactor) -> OutcomeData {
 }
 
 fn of_attempt(attempt: &Attempt) -> AttemptData {
-    let conflict = attempt.conflict().into_iter();
+    let conflict = attempt.conflict().cloned().unwrap_or_default();
     AttemptData {
         result: attempt.result().as_str(),
         cause: match attempt.result() {
@@ -133,12 +132,8 @@ fn of_attempt(attempt: &Attempt) -> AttemptData {
             _ => None,
         },
         watched: attempt.watched_keys().map(<[u8]>::to_vec).collect(),
-        touched: conflict
-            .clone()
-            .flat_map(|conflict| conflict.keys())
-            .map(|key| key.key().to_vec())
-            .collect(),
-        writers: conflict.flat_map(|conflict| conflict.writers()).map(report::of_writer).collect(),
+        touched: conflict.keys().iter().map(|key| key.key().to_vec()).collect(),
+        writers: conflict.writers().iter().map(report::of_writer).collect(),
         read_digest: attempt.read_digest().to_owned(),
         elapsed: attempt.elapsed().as_secs_f64(),
     }

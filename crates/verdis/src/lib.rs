@@ -34,6 +34,9 @@
 //! The wording of errors and of `Debug` output can change between releases. Match on [`Cause`] and
 //! [`Failure::code`].
 
+#[macro_use]
+mod macros;
+
 mod batch;
 pub mod blocking;
 mod client;
@@ -45,7 +48,7 @@ pub mod doctor;
 pub mod drill;
 #[doc(hidden)]
 pub mod internal;
-pub mod monitor;
+mod monitor;
 mod pace;
 mod process;
 mod receipt;

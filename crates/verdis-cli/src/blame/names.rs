@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use verdis::Arguments;
-use verdis::monitor::Monitor;
+use verdis::internal::Monitor;
 
 const MAX_NAMES: usize = 100_000;
 const MAX_NAME_CHARS: usize = 200;
@@ -49,10 +49,7 @@ impl Names {
         if self.known.len() >= MAX_NAMES {
             self.known.clear();
         }
-        self.known.insert(
-            address,
-            name.filter(|name| !name.is_empty())
-                .map(|name| name.chars().take(MAX_NAME_CHARS).collect()),
-        );
+        let name = name.filter(|name| !name.is_empty());
+        self.known.insert(address, name.map(|name| name.chars().take(MAX_NAME_CHARS).collect()));
     }
 }

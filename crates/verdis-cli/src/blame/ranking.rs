@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use super::observe::{AbortReason, Conflict, Key};
+use super::node::Conflict;
+use super::watches::{AbortReason, Key};
 
 const MAX_ROWS: usize = 50_000;
 const MAX_KEY_BYTES: usize = 200;
@@ -17,22 +18,22 @@ pub(crate) struct Count {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Culprit {
+pub(crate) enum Blamed {
     /// A client's name, or its address if it has none.
     Client(String),
     /// No client is known, as for an expiry.
     Nobody(AbortReason),
 }
 
-struct Tally<K>(HashMap<K, Count>);
+struct Counts<K>(HashMap<K, Count>);
 
-impl<K> Default for Tally<K> {
+impl<K> Default for Counts<K> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<K: Hash + Ord> Tally<K> {
+impl<K: Hash + Ord> Counts<K> {
     fn add(&mut self, label: K, is_conflict: bool) {
         if self.0.len() >= MAX_ROWS {
             // Dropping the half with the fewest conflicts keeps the rows that will be shown.
@@ -55,9 +56,9 @@ impl<K: Hash + Ord> Tally<K> {
 #[derive(Default)]
 pub(crate) struct Ranking {
     pub(crate) total: Count,
-    keys: Tally<Key>,
-    victims: Tally<String>,
-    pairs: Tally<(Culprit, String)>,
+    keys: Counts<Key>,
+    victims: Counts<String>,
+    pairs: Counts<(Blamed, String)>,
 }
 
 impl Ranking {
@@ -71,8 +72,8 @@ impl Ranking {
         let Some(Conflict { writer, writer_name, reason, .. }) = conflict else { return };
         self.total.conflicts += 1;
         let writer = writer_name.clone().or_else(|| Some(writer.as_ref()?.address.clone()));
-        let culprit = writer.map_or(Culprit::Nobody(*reason), Culprit::Client);
-        self.pairs.add((culprit, client.to_owned()), true);
+        let blamed = writer.map_or(Blamed::Nobody(*reason), Blamed::Client);
+        self.pairs.add((blamed, client.to_owned()), true);
     }
 
     /// The keys that caused conflicts, worst first, each out of the transactions that watched it.
@@ -80,8 +81,8 @@ impl Ranking {
         self.keys.most_conflicts_first()
     }
 
-    /// Culprits and their victims, worst first, each out of all the victim's transactions.
-    pub(crate) fn pairs(&self) -> impl Iterator<Item = (&(Culprit, String), Count)> {
+    /// Writers and their victims, worst first, each out of all the victim's transactions.
+    pub(crate) fn pairs(&self) -> impl Iterator<Item = (&(Blamed, String), Count)> {
         self.pairs.most_conflicts_first().map(|(pair, count)| {
             let of_victim = self.victims.0.get(&pair.1).map_or(0, |row| row.transactions);
             (pair, Count { transactions: of_victim.max(count.conflicts), ..count })

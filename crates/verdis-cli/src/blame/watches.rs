@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use verdis::Arguments;
+use verdis::internal::SeenCommand;
 
 /// Past this many watched keys or bytes of them, the older half of the watches is dropped.
 const MAX_WATCHED_KEYS: usize = 100_000;
@@ -29,8 +29,9 @@ pub(crate) struct Writer {
 /// Why a transaction was aborted, from the weakest explanation to the strongest.
 ///
 /// A write ranks above expiry, because a key that expired before WATCH also gets an expiry event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum AbortReason {
+    #[default]
     Unattributed,
     LikelyWrite,
     Flush,
@@ -39,15 +40,8 @@ pub(crate) enum AbortReason {
     Write,
 }
 
-impl AbortReason {
-    /// Whether a keyspace event proves it. A flush has none, and aborts only if the key existed.
-    pub(crate) fn is_confirmed(self) -> bool {
-        matches!(self, Self::Write | Self::Evicted | Self::Expired)
-    }
-}
-
 /// The best explanation so far for a change to one watched key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Default)]
 pub(super) struct Suspect {
     pub(super) reason: AbortReason,
     pub(super) writer: Option<Writer>,
@@ -56,7 +50,6 @@ pub(super) struct Suspect {
 
 /// An EXEC under WATCH.
 pub(super) struct WatchedExec {
-    pub(super) client: String,
     /// The watched keys that match the patterns.
     pub(super) keys: Vec<Key>,
     /// If it was aborted: by what, on which key.
@@ -70,16 +63,6 @@ struct ClientWatch {
     opened: u64,
     /// Inside MULTI, whether a queued command has run.
     has_run: Option<bool>,
-}
-
-/// One line of MONITOR.
-pub(super) struct MonitorLine<'a> {
-    pub(super) client: &'a str,
-    pub(super) database: i64,
-    /// In lower case.
-    pub(super) name: &'a str,
-    pub(super) arguments: Arguments<'a>,
-    pub(super) written: &'a [Vec<u8>],
 }
 
 #[derive(Default)]
@@ -100,7 +83,7 @@ pub(super) struct Watches {
 }
 
 impl Watches {
-    /// Whether [`MonitorLine::written`] is needed for a command of this name.
+    /// Whether [`command`](Self::command) needs the written keys of a command of this name.
     pub(super) fn wants_written_keys(&self, name: &str) -> bool {
         (!self.has_events || !self.changed.is_empty())
             && !self.watchers.is_empty()
@@ -120,21 +103,20 @@ impl Watches {
         }
     }
 
+    /// Takes one line of MONITOR. `name` is the command's, in lower case.
     pub(super) fn command(
         &mut self,
-        command: &MonitorLine<'_>,
+        command: &SeenCommand,
+        name: &str,
+        written: &[Vec<u8>],
         is_wanted: impl Fn(&[u8]) -> bool,
     ) -> Option<WatchedExec> {
         self.clock += 1;
-        self.charge(command);
-        let MonitorLine { client, name, .. } = *command;
+        self.suspect(command, name, written);
+        let client = command.client.as_str();
         let watch = self.clients.get_mut(client);
         match (name, watch.as_ref().and_then(|watch| watch.has_run)) {
-            ("exec", Some(has_run)) => {
-                return self
-                    .close(client)
-                    .and_then(|watch| judge(client, watch, has_run, is_wanted));
-            }
+            ("exec", Some(has_run)) => return judge(self.close(client)?, has_run, is_wanted),
             ("discard", Some(_)) | ("unwatch" | "hello", None) | ("reset" | "quit", _) => {
                 _ = self.close(client)
             }
@@ -149,8 +131,8 @@ impl Watches {
     }
 
     /// Records the command as a suspect for each watched key that it changed.
-    fn charge(&mut self, command: &MonitorLine<'_>) {
-        let MonitorLine { client, database, name, .. } = *command;
+    fn suspect(&mut self, command: &SeenCommand, name: &str, written: &[Vec<u8>]) {
+        let (client, database) = (command.client.as_str(), command.database);
         if name.starts_with("eval") || name.starts_with("fcall") {
             client.clone_into(&mut self.script_caller);
         }
@@ -162,7 +144,7 @@ impl Watches {
         let writer = Some(Writer { address, command: name.to_ascii_uppercase(), is_in_script });
         if !self.changed.is_empty() {
             // A blocked client that is served changes a key with no line of its own.
-            let written: HashSet<_> = command.written.iter().map(Vec::as_slice).collect();
+            let written: HashSet<_> = written.iter().map(Vec::as_slice).collect();
             for (key, reason) in std::mem::take(&mut self.changed) {
                 self.touch(&key, reason, writer.clone().filter(|_| written.contains(&*key.1)));
             }
@@ -170,7 +152,7 @@ impl Watches {
         let is_flushed = |number: i64| match name {
             "flushdb" => number == database,
             "swapdb" => {
-                command.arguments.clone().any(|argument| argument == number.to_string().as_bytes())
+                command.arguments().any(|argument| argument == number.to_string().as_bytes())
             }
             _ => true,
         };
@@ -182,12 +164,12 @@ impl Watches {
             // It refreshes a cache inside its key, which aborts a watch and gives no event.
             "pfcount" => (
                 AbortReason::LikelyWrite,
-                command.arguments.clone().skip(1).map(|key| (database, key.into())).collect(),
+                command.arguments().skip(1).map(|key| (database, key.into())).collect(),
             ),
             _ if self.has_events => return,
             _ => (
                 AbortReason::LikelyWrite,
-                command.written.iter().map(|key| (database, key.as_slice().into())).collect(),
+                written.iter().map(|key| (database, key.as_slice().into())).collect(),
             ),
         };
         keys.iter().for_each(|key| self.touch(key, reason, writer.clone()));
@@ -207,18 +189,15 @@ impl Watches {
         }
     }
 
-    fn watch(&mut self, command: &MonitorLine<'_>) {
-        let client: Rc<str> = command.client.into();
+    fn watch(&mut self, command: &SeenCommand) {
+        let client: Rc<str> = command.client.as_str().into();
         let watch = self.clients.entry(client.clone()).or_default();
         watch.opened = self.clock;
-        for key in command.arguments.clone().skip(1).map(|key| (command.database, Rc::from(key))) {
+        for key in command.arguments().skip(1).map(|key| (command.database, Rc::from(key))) {
             if !watch.keys.contains_key(&key) {
                 self.watched_keys += 1;
                 self.bytes += key.1.len();
-                watch.keys.insert(
-                    key.clone(),
-                    Suspect { reason: AbortReason::Unattributed, writer: None, order: self.clock },
-                );
+                watch.keys.insert(key.clone(), Suspect { order: self.clock, ..Suspect::default() });
                 self.watchers.entry(key).or_default().insert(client.clone());
             }
         }
@@ -238,11 +217,8 @@ impl Watches {
         for key in watch.keys.keys() {
             self.watched_keys -= 1;
             self.bytes -= key.1.len();
-            if self
-                .watchers
-                .get_mut(key)
-                .is_some_and(|watchers| watchers.remove(client) && watchers.is_empty())
-            {
+            let watchers = self.watchers.get_mut(key);
+            if watchers.is_some_and(|watchers| watchers.remove(client) && watchers.is_empty()) {
                 self.watchers.remove(key);
             }
         }
@@ -251,7 +227,6 @@ impl Watches {
 }
 
 fn judge(
-    client: &str,
     watch: ClientWatch,
     has_run: bool,
     is_wanted: impl Fn(&[u8]) -> bool,
@@ -263,9 +238,5 @@ fn judge(
     let is_explained_elsewhere = best.1.reason == AbortReason::Unattributed
         && others.iter().any(|(_, suspect)| suspect.reason != AbortReason::Unattributed);
     let conflict = (!has_run && !is_explained_elsewhere).then_some(best);
-    Some(WatchedExec {
-        client: client.to_owned(),
-        keys: wanted.into_iter().map(|(key, _)| key).collect(),
-        conflict,
-    })
+    Some(WatchedExec { keys: wanted.into_iter().map(|(key, _)| key).collect(), conflict })
 }

@@ -1,6 +1,6 @@
-use verdis::internal::monitor_line;
+use verdis::internal::SeenCommand;
 
-use super::watches::{MonitorLine, Watches};
+use super::watches::Watches;
 
 /// Plays steps of the form `CLIENT COMMAND ARGUMENT...` or `event NAME KEY`, and describes each EXEC.
 /// A client `a/1` is in database 1. Keys that start with `_` do not match the patterns.
@@ -14,23 +14,20 @@ fn play(watches: &mut Watches, script: &str) -> Vec<String> {
         }
         let (client, database) = words[0].split_once('/').unwrap_or((words[0], "0"));
         let quoted: String = words[1..].iter().map(|word| format!(" {word:?}")).collect();
-        let seen = monitor_line(format!("1.0 [{database} {client}]{quoted}").as_bytes()).unwrap();
+        let seen =
+            SeenCommand::parse(format!("1.0 [{database} {client}]{quoted}").as_bytes()).unwrap();
         let writes =
             ["set", "sadd", "ltrim"].contains(&words[1]) && watches.wants_written_keys(words[1]);
         let written = Vec::from_iter(writes.then(|| words[2].as_bytes().to_vec()));
-        let line = MonitorLine {
-            client,
-            database: seen.database(),
-            name: words[1],
-            arguments: seen.arguments(),
-            written: &written,
-        };
-        execs.extend(watches.command(&line, |key| !key.starts_with(b"_")).map(|exec| {
-            exec.conflict.map_or("no conflict".to_owned(), |((_, key), suspect)| {
-                let writer = suspect.writer.map_or("nobody".to_owned(), |writer| writer.address);
-                format!("{} {:?} {writer}", key.escape_ascii(), suspect.reason)
-            })
-        }));
+        execs.extend(watches.command(&seen, words[1], &written, |key| !key.starts_with(b"_")).map(
+            |exec| {
+                exec.conflict.map_or("no conflict".to_owned(), |((_, key), suspect)| {
+                    let writer =
+                        suspect.writer.map_or("nobody".to_owned(), |writer| writer.address);
+                    format!("{} {:?} {writer}", key.escape_ascii(), suspect.reason)
+                })
+            },
+        ));
     }
     execs
 }

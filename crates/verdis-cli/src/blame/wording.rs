@@ -1,8 +1,10 @@
 //! How conflicts and their ranking are shown.
 
-use crate::blame::observe::{AbortReason, Conflict, Count, Culprit, Key, Outcome};
 use serde_json::json;
 
+use super::node::Conflict;
+use super::ranking::{Blamed, Count, Ranking};
+use super::watches::{AbortReason, Key};
 use crate::json;
 use crate::output::{plural, printable, printable_bytes, say};
 
@@ -24,47 +26,42 @@ pub(super) fn text_line(conflict: &Conflict) -> String {
     };
     let why = writer.as_ref().map_or(word(*reason).to_owned(), |writer| {
         let is_own = writer.address == *victim_address;
-        let culprit = if is_own { "itself".to_owned() } else { who(writer_name, &writer.address) };
+        let blamed = if is_own { "itself".to_owned() } else { who(writer_name, &writer.address) };
         let place = if writer.is_in_script { ", in a script" } else { "" };
-        format!("{} by {culprit}{place}", writer.command)
+        format!("{} by {blamed}{place}", writer.command)
     });
     let (time, victim) = (json::time(*time).unwrap_or_default(), who(victim_name, victim_address));
     let (key, certainty) = (key_label(key), certainty(*reason));
     printable(&format!("{time}  {victim} lost its watch on {key}: {why} ({certainty})"))
 }
 
-pub(super) fn summarise(outcome: &Outcome) {
-    let Some(ranking) = &outcome.ranking else { return };
+pub(super) fn summarise(ranking: &Ranking, socket_watches: u64, dropped: u64) {
     let Count { conflicts, transactions } = ranking.total;
     let (found, seen) = (plural(conflicts, "conflict"), plural(transactions, "transaction"));
     say(format_args!("{found} in {seen} under WATCH{}", rate(ranking.total)));
     let row = |count: Count, label: String| {
-        say(format_args!(
-            "  {:>7} of {}{}  {label}",
-            count.conflicts,
-            count.transactions,
-            rate(count)
-        ));
+        let Count { conflicts, transactions } = count;
+        say(format_args!("  {conflicts:>7} of {transactions}{}  {label}", rate(count)));
     };
     if conflicts > 0 {
         say("hot keys:");
         ranking.keys().take(SHOWN_ROWS).for_each(|(key, count)| row(count, key_label(key)));
         say("writer -> victim, against the victim's transactions:");
-        for ((culprit, victim), count) in ranking.pairs().take(SHOWN_ROWS) {
-            match culprit {
-                Culprit::Client(writer) => row(count, format!("{writer} -> {victim}")),
-                Culprit::Nobody(reason) => row(count, format!("({}) -> {victim}", word(*reason))),
+        for ((blamed, victim), count) in ranking.pairs().take(SHOWN_ROWS) {
+            match blamed {
+                Blamed::Client(writer) => row(count, format!("{writer} -> {victim}")),
+                Blamed::Nobody(reason) => row(count, format!("({}) -> {victim}", word(*reason))),
             }
         }
     }
-    if outcome.socket_watches > 0 {
-        let count = plural(outcome.socket_watches, "WATCH command");
+    if socket_watches > 0 {
+        let count = plural(socket_watches, "WATCH command");
         say(format_args!(
             "not followed: {count} from a Unix socket, whose clients share one address"
         ));
     }
-    if outcome.dropped > 0 {
-        let count = plural(outcome.dropped, "client");
+    if dropped > 0 {
+        let count = plural(dropped, "client");
         say(format_args!(
             "not followed: {count}, because too many keys were being watched at once"
         ));
@@ -81,8 +78,12 @@ fn word(reason: AbortReason) -> &'static str {
     }
 }
 
+/// Only a keyspace event confirms a reason. A flush has none, and aborts only if the key existed.
 fn certainty(reason: AbortReason) -> &'static str {
-    if reason.is_confirmed() { "confirmed" } else { "likely" }
+    match reason {
+        AbortReason::Write | AbortReason::Evicted | AbortReason::Expired => "confirmed",
+        AbortReason::LikelyWrite | AbortReason::Flush | AbortReason::Unattributed => "likely",
+    }
 }
 
 fn key_label((database, key): &Key) -> String {

@@ -45,7 +45,7 @@ pub struct Batch {
     pub(crate) has_blocking: bool,
     /// It runs or loads a script.
     pub(crate) has_scripts: bool,
-    /// False if no operation has a note or is refused, which spares the checks a pass.
+    /// False if no operation has options, blocks or is refused, so that the checks can be skipped.
     pub(crate) needs_check: bool,
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct OperationOptions {
     pub(crate) condition: Option<Condition>,
     pub(crate) safe_to_resend: bool,
     pub(crate) once: Option<Arc<str>>,
-    /// Its id was made up by a session, and is nobody else's business.
+    /// Verdis made up its id, so reports and logs do not show it.
     pub(crate) is_id_private: bool,
     pub(crate) supersede: bool,
     /// A script as `EVAL` with its source, once that is known.
@@ -97,7 +97,7 @@ pub(crate) struct EarlierAttempts {
     pub(crate) mode: Mode,
 }
 
-/// How a once-operation in doubt was first sent. Every later copy says the same.
+/// The call name and baseline of a once-operation's first send. Every resend repeats them.
 #[derive(Clone, Debug)]
 pub(crate) struct FirstSend {
     pub(crate) call: Arc<str>,
@@ -144,13 +144,7 @@ impl Batch {
         let start = self.len();
         let has_settings =
             group.database.is_some() || group.durability.is_some() || group.actor.is_some();
-        if has_settings
-            || group
-                .ops
-                .iter()
-                .filter_map(|op| op.note.as_ref())
-                .any(|note| note.once.is_some() || note.safe_to_resend)
-        {
+        if has_settings || group.notes().any(|note| note.once.is_some() || note.safe_to_resend) {
             let message = "inside a group, only labels and conditions can be set; set the rest on the group or its batch";
             self.misuse.get_or_insert_with(|| Error::invalid(message).at(start));
         }
@@ -290,6 +284,10 @@ impl Batch {
     #[inline]
     pub(crate) fn command(&self, index: usize) -> Arguments<'_> {
         Arguments::new(self.encoded(index..index + 1))
+    }
+
+    pub(crate) fn commands(&self) -> impl Iterator<Item = Arguments<'_>> {
+        (0..self.len()).map(|index| self.command(index))
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Batch;
 use crate::receipt::check_id;
 use crate::resp::uppercase;
-use crate::topology::{KeyMap, slot_of};
+use crate::topology::{KeyMap, Routes, Topology, slot_of};
 use crate::verdict::{
     CommandTable, Error, Nature, Rule, command_name, is_read_only, refusal, script_refusal,
 };
@@ -40,13 +40,10 @@ impl Batch {
     pub fn check_scriptable(&self) -> Result<(), Error> {
         self.check()?;
         (0..self.len()).try_for_each(|index| {
-            if self.command(index).next().is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
+            if self.command(index).get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"EVALSHA"))
             {
-                return Err(self.refuse(
-                    index,
-                    "run in a sequence",
-                    "another process may not know its source; use EVAL",
-                ));
+                let reason = "another process may not know its source; use EVAL";
+                return Err(self.refuse(index, "run in a sequence", reason));
             }
             self.check_scripted(index, "run under a receipt")
         })
@@ -67,11 +64,8 @@ impl Batch {
             ));
         }
         if self.ops[index].class.nature == Nature::Script {
-            return Err(self.refuse(
-                index,
-                "run in a replay",
-                "a script cannot run another script",
-            ));
+            let reason = "a script cannot run another script";
+            return Err(self.refuse(index, "run in a replay", reason));
         }
         self.check_one(index)?;
         self.check_scripted(index, "run in a replay")?;
@@ -80,19 +74,13 @@ impl Batch {
 
     fn check_one(&self, index: usize) -> Result<(), Error> {
         if self.ops[index].class.nature == Nature::Refused {
-            return Err(self.refuse(
-                index,
-                "be sent",
-                refusal(self.command(index)).unwrap_or_default(),
-            ));
+            let reason = refusal(self.command(index)).unwrap_or_default();
+            return Err(self.refuse(index, "be sent", reason));
         }
         let Some(note) = self.note(index) else { return Ok(()) };
         if note.group.is_some() && self.ops[index].class.rule == Rule::Acknowledged {
-            return Err(self.refuse(
-                index,
-                "be part of a group",
-                "it does not wait there; put it after the group",
-            ));
+            let reason = "it does not wait there; put it after the group";
+            return Err(self.refuse(index, "be part of a group", reason));
         }
         match &note.once {
             Some(id) => {
@@ -158,24 +146,21 @@ pub(crate) fn check_on(
     is_audited: bool,
 ) -> Result<(), Error> {
     for unit in batch.units() {
-        if is_audited && batch.unit_writes(unit.start, keys) {
-            for index in unit.clone() {
+        let is_audited = is_audited && batch.unit_writes(unit.start, keys);
+        let has_receipt = batch.link.is_some() || batch.once(unit.start).is_some();
+        for index in unit.clone() {
+            if is_audited {
                 batch.check_scripted(index, "be audited")?;
                 batch.check_does_not_block(index, &keys.table, "be audited")?;
-            }
-        } else if batch.link.is_some() || batch.once(unit.start).is_some() {
-            for index in unit.clone() {
+            } else if has_receipt {
                 batch.check_does_not_block(index, &keys.table, "run under a receipt")?;
             }
         }
         if is_cluster
             && let Some(index) = unit.clone().find(|&index| covers_one_node(batch, index, keys))
         {
-            return Err(batch.refuse(
-                index,
-                "run on a Cluster",
-                "it has no key, so it would cover one node only; run it on each",
-            ));
+            let reason = "it has no key, so it would cover one node only; run it on each";
+            return Err(batch.refuse(index, "run on a Cluster", reason));
         }
     }
     Ok(())
@@ -198,13 +183,17 @@ fn covers_one_node(batch: &Batch, index: usize, keys: &KeyMap) -> bool {
 }
 
 impl Batch {
+    /// Finds the keys of its commands, with the server's help where the command table cannot tell.
+    pub(crate) async fn key_map(&self, topology: &Topology) -> Result<KeyMap, Error> {
+        topology.key_map(self.len(), |index| self.command(index)).await
+    }
+
+    pub(crate) fn keys<'a>(&'a self, map: &'a KeyMap) -> Vec<&'a [u8]> {
+        (0..self.len()).flat_map(|index| map.keys(index, &self.command(index))).collect()
+    }
+
     /// The slot of the first key in `unit`. Commands without a key go where slot 0 is.
-    pub(crate) fn slot(
-        &self,
-        unit: Range<usize>,
-        keys: &KeyMap,
-        routes: &crate::topology::Routes,
-    ) -> u16 {
+    pub(crate) fn slot(&self, unit: Range<usize>, keys: &KeyMap, routes: &Routes) -> u16 {
         if routes.is_cluster() { self.cluster_slot(unit, keys) } else { 0 }
     }
 

@@ -17,7 +17,7 @@ pub(crate) fn conclude(context: &Context, report: &mut Report) {
     record(context, report);
 }
 
-/// Has the next write try a new connection, also where this one could not be sent again.
+/// After a READONLY, the next write gets a new connection, even if this write could not be resent.
 fn leave_replica(context: &Context, report: &Report) {
     if report.is_from_replica()
         && let Some(routes) =
@@ -27,14 +27,14 @@ fn leave_replica(context: &Context, report: &Report) {
     }
 }
 
-/// A new master counts its replicas whether or not it has what the old one confirmed. So no wait is
-/// believed from a change of master until the caller has heard of it and has written again.
+/// WAIT succeeds on a new master even if that lacks writes which the old one confirmed. So after a
+/// change of master, every WAIT is `Unknown` until the caller has written again.
 fn correct_waits(context: &Context, node: &Node, report: &mut Report) {
     let keys = context.topology.loaded_table().map(KeyMap::new);
     for index in 0..report.len() {
         let op = Operation { report, index };
         if report.batch.ops[index].class.rule == Rule::Acknowledged {
-            if op.reply().is_some() && !node.may_vouch() {
+            if op.reply().is_some() && !node.may_trust_wait() {
                 let message = "the master has changed, and may lack writes that the old one confirmed; write them again, and then wait";
                 let error = Error::new(Cause::RolledBack, message);
                 report.ledger.settle_all(index..index + 1, Verdict::Unknown, error);

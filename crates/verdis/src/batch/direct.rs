@@ -41,18 +41,19 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
             (context.known_rules().filter(|rules| !rules.is_cluster)?, context.ids.next());
         batch.wire.seal();
         let items = batch.items(0..commands, (number, number), rules);
-        return Some(Sent::InSession(context.sessions.submit(
-            rules,
-            database,
-            Order { number, caller: number, items, halt: None },
-        )));
+        let order = Order { number, caller: number, items, halt: None };
+        return Some(Sent::InSession(context.sessions.submit(rules, database, order)));
     }
     let routes =
         topology.current_routes().filter(|routes| !routes.fails_over() && !routes.is_cluster())?;
     let connection = routes.owner(0).open_shared(database)?;
-    let wire = batch.wire.seal().clone();
-    let segment = Segment { wire, commands, weight: commands, ..Segment::default() };
-    Some(Sent::Bare(connection.send(segment), connection))
+    Some(Sent::Bare(connection.send(segment(batch)), connection))
+}
+
+/// The whole batch, with its commands as they are.
+pub(super) fn segment(batch: &mut Batch) -> Segment {
+    let (wire, commands) = (batch.wire.seal().clone(), batch.len());
+    Segment { wire, commands, weight: commands, ..Segment::default() }
 }
 
 pub(super) fn report(context: &Context, batch: Batch, delivery: &Delivery) -> Report {

@@ -13,9 +13,9 @@ use super::machine::{Action, Connected, Machine, Need, Policy, ScriptTerms, Want
 use super::record::{is_recording, record};
 use super::survey::{Map, survey};
 use super::{Batch, Report, conclude};
-use crate::connection::{Connection, Delivery, Pending, Purpose, Retry, Window, after};
+use crate::connection::{Connection, Delivery, Pending, Purpose, after};
 use crate::context::Context;
-use crate::receipt::{Baseline, Receipts};
+use crate::receipt::Baseline;
 use crate::session::driver::{Order, Submitted};
 use crate::topology::{Lease, Node, Routes};
 use crate::verdict::{Cause, Error};
@@ -25,7 +25,7 @@ const TERMS_LAST: Duration = Duration::from_millis(100);
 
 pub(crate) struct BatchDriver {
     context: Arc<Context>,
-    machine: Machine<Arc<Context>, Map>,
+    machine: Machine<Map>,
     /// By the machine's channel numbers.
     channels: Vec<Option<ChannelConnection>>,
     flights: VecDeque<Pending>,
@@ -42,12 +42,20 @@ struct ChannelConnection {
 
 impl BatchDriver {
     pub(crate) fn new(context: Arc<Context>) -> Self {
-        let (machine, flights) = (Machine::new(context.clone()), VecDeque::new());
+        let machine = Machine::new(Policy {
+            window: context.topology.settings.window,
+            retry: context.topology.configured_retry,
+            default_database: context.topology.default_database(),
+            receipts: context.receipts.clone(),
+            audit: context.audit.clone(),
+            is_exactly_once: context.exactly_once,
+            actor: context.actor.clone(),
+        });
         Self {
             context,
             machine,
             channels: Vec::new(),
-            flights,
+            flights: VecDeque::new(),
             submitted: VecDeque::new(),
             caller: None,
         }
@@ -151,9 +159,9 @@ impl BatchDriver {
         for pending in self.flights.drain(..) {
             self.machine.delivered(&pending.abandon());
         }
-        self.submitted
-            .drain(..)
-            .for_each(|submitted| self.machine.results_came(&submitted.abandon()));
+        for submitted in self.submitted.drain(..) {
+            self.machine.results_came(&submitted.abandon());
+        }
         // Replies may still be due on them.
         self.channels.iter_mut().flatten().for_each(|held| held.lease = None);
     }
@@ -211,11 +219,8 @@ impl BatchDriver {
         let number = self.context.ids.next();
         let (caller, halt) = self.caller.get_or_insert_with(|| (number, Arc::default())).clone();
         let items = self.machine.batch(batch).items(ops, (number, caller), rules);
-        self.submitted.push_back(self.context.sessions.submit(
-            rules,
-            database,
-            Order { number, caller, items, halt: Some(halt) },
-        ));
+        let order = Order { number, caller, items, halt: Some(halt) };
+        self.submitted.push_back(self.context.sessions.submit(rules, database, order));
     }
 
     fn release_leases(&mut self) {
@@ -232,9 +237,7 @@ impl BatchDriver {
                 return true;
             }
             Need::Keys(number) => {
-                let batch = self.machine.batch(number);
-                let keys = context.topology.key_map(batch.len(), |index| batch.command(index));
-                let keys = keys.boxed().await.ok();
+                let keys = self.machine.batch(number).key_map(&context.topology).boxed().await.ok();
                 self.machine.keys_found(number, keys);
             }
             Need::Connection(wanted) => {
@@ -283,18 +286,18 @@ impl BatchDriver {
     }
 
     async fn connect(&mut self, wanted: &Wanted<Arc<Node>>) -> Result<Connected, Error> {
-        let Wanted { channel, node, style, .. } = wanted;
+        let Wanted { channel, node, kind, .. } = wanted;
         self.channels.resize_with(self.channels.len().max(channel + 1), || None);
         let held = self.channels[*channel].as_ref().map(|held| held.connection.clone());
         let connection = match held.filter(|open| !wanted.may_replace || open.is_usable()) {
             Some(connection) => connection,
             None => {
-                let (connection, lease) = if style.is_leased {
+                let (connection, lease) = if kind.is_leased {
                     let lease =
-                        self.wait(node.lease(Purpose::database(style.database)).boxed()).await?;
+                        self.wait(node.lease(Purpose::database(kind.database)).boxed()).await?;
                     (lease.connection.clone(), Some(lease))
                 } else {
-                    (self.wait(node.shared(style.database)).await?, None)
+                    (self.wait(node.shared(kind.database)).await?, None)
                 };
                 self.channels[*channel] = Some(ChannelConnection {
                     node: node.clone(),
@@ -307,8 +310,7 @@ impl BatchDriver {
         let mut connected =
             Connected { is_script_loaded: connection.has_script(), ..Connected::default() };
         if wanted.multi {
-            connected.multi =
-                Some(self.wait(connection.probe_multi().boxed()).await?.clone().map(drop));
+            connected.multi = Some(self.wait(connection.probe_multi().boxed()).await?.map(drop));
         }
         if wanted.script_terms {
             let snapshot = self.wait(connection.snapshot().boxed()).await?;
@@ -341,35 +343,5 @@ impl Drop for BatchDriver {
                 record(&self.context, &report);
             }
         }
-    }
-}
-
-impl Policy for Arc<Context> {
-    fn window(&self) -> Window {
-        self.topology.settings.window
-    }
-
-    fn retry(&self) -> Retry {
-        self.topology.retry()
-    }
-
-    fn default_database(&self) -> i64 {
-        self.topology.default_database()
-    }
-
-    fn receipts(&self) -> &Receipts {
-        &self.receipts
-    }
-
-    fn audit(&self) -> &crate::Audit {
-        &self.audit
-    }
-
-    fn is_exactly_once(&self) -> bool {
-        self.exactly_once
-    }
-
-    fn actor(&self) -> Option<&Arc<str>> {
-        self.actor.as_ref()
     }
 }

@@ -6,10 +6,10 @@ use crate::connection::Request;
 use crate::receipt::millis;
 use crate::resp::{Frames, Reply};
 use crate::topology::Routes;
-use crate::verdict::{Cause, Error};
+use crate::verdict::Error;
 
-/// While the last wait fell short, the next ones only look, so that a job is not slowed to a crawl.
-const GLANCE: Duration = Duration::from_millis(50);
+/// The timeout of a wait that follows one which fell short, so that a missing replica does not stall a job.
+const SHORT_WAIT: Duration = Duration::from_millis(50);
 
 /// How safe writes should be before they are reported.
 ///
@@ -51,19 +51,14 @@ impl Durability {
     }
 
     pub(crate) fn check(self, routes: &Routes) -> Result<(), Error> {
-        if self.fsync && routes.is_older_than([7, 2, 0]) {
-            return Err(Error::new(
-                Cause::Unsupported,
-                "waiting for fsync needs WAITAOF, which came with Redis 7.2",
-            ));
-        }
-        Ok(())
+        let message = "waiting for fsync needs WAITAOF, which came with Redis 7.2";
+        if self.fsync { routes.require([7, 2, 0], message) } else { Ok(()) }
     }
 
     /// Appends the one command that waits.
     pub(crate) fn push(self, request: &mut Request, fell_short: bool) {
         let timeout =
-            if fell_short && !self.fsync { self.timeout.min(GLANCE) } else { self.timeout };
+            if fell_short && !self.fsync { self.timeout.min(SHORT_WAIT) } else { self.timeout };
         // To the server, 0 means for ever.
         let (replicas, wait) =
             (self.replicas.to_string(), millis(timeout).clamp(1, u64::from(u32::MAX)).to_string());

@@ -84,7 +84,7 @@ impl Report {
         picked(&is_picked)
     }
 
-    /// The batch's place in its sequence, unless the operations have had their turn and changed nothing.
+    /// The batch's place in its sequence, unless the sequence has already run these operations, to no effect.
     fn link_for(&self, picked: &[Operation<'_>]) -> Option<&SequencePlace> {
         let is_spent = |op: &Operation<'_>| {
             !op.effects_possible()

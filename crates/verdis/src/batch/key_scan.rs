@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::connection::Request;
 use crate::context::Context;
 use crate::resp::Reply;
-use crate::topology::{Node, briefly};
+use crate::topology::Node;
 use crate::verdict::Error;
 
 /// The keys of every master that match a pattern. Get it from
@@ -69,25 +69,15 @@ impl KeyScan {
         let mut words =
             vec![&b"SCAN"[..], &self.cursor, b"MATCH", &self.pattern, b"COUNT", b"1000"];
         words.extend([&b"TYPE"[..], b"stream"].into_iter().filter(|_| self.is_for_streams));
-        let (request, database) = (Request::of(words), self.context.topology.default_database());
-        let delivery =
-            briefly(|| async { node.shared(database).await?.ask(request.clone()).await }).await?;
-        let mut parts = Error::check("SCAN", delivery.replies().next())?.elements();
-        self.cursor = parts
-            .next()
-            .and_then(Reply::as_bytes)
-            .ok_or_else(|| Error::unexpected("SCAN"))?
-            .to_vec();
-        self.page.extend(
-            parts.flat_map(Reply::elements).filter_map(Reply::as_bytes).map(<[u8]>::to_vec),
-        );
+        let delivery = node.ask(&Request::of(words)).await?;
+        let mut parts = delivery.first("SCAN")?.elements();
+        let cursor = parts.next().and_then(Reply::as_bytes);
+        self.cursor = cursor.ok_or_else(|| Error::unexpected("SCAN"))?.to_vec();
+        let keys = parts.flat_map(Reply::elements).filter_map(Reply::as_bytes);
+        self.page.extend(keys.map(<[u8]>::to_vec));
         masters.pop_if(|_| self.cursor == b"0");
         Ok(())
     }
 }
 
-impl std::fmt::Debug for KeyScan {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("KeyScan").finish_non_exhaustive()
-    }
-}
+redacted_debug!(KeyScan);

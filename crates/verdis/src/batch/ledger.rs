@@ -30,7 +30,7 @@ pub(crate) struct Ruling {
     pub(crate) effects_possible: bool,
     pub(crate) is_duplicate: bool,
     pub(crate) is_durable: Option<bool>,
-    /// A receipt speaks for every attempt; a reply only for its own.
+    /// A receipt settles all attempts, while a plain reply settles only the latest.
     pub(crate) covers_all_attempts: bool,
 }
 
@@ -123,15 +123,15 @@ impl Ledger {
 
     /// Marks every operation as not run because of `error`, which may name the one at fault.
     pub(crate) fn refuse(&mut self, error: &Error) {
-        let Some(culprit) = error.index().filter(|&index| index < self.lines.len()) else {
+        let Some(at_fault) = error.index().filter(|&index| index < self.lines.len()) else {
             return self.settle_all(0..self.lines.len(), Verdict::NotRun, error.clone());
         };
         let others = Error::new(
             Cause::Aborted,
-            format_args!("the batch was refused for operation {culprit}: {error}"),
+            format_args!("the batch was refused for operation {at_fault}: {error}"),
         );
         self.settle_all(0..self.lines.len(), Verdict::NotRun, others);
-        self.settle_all(culprit..culprit + 1, Verdict::NotRun, error.clone());
+        self.settle_all(at_fault..at_fault + 1, Verdict::NotRun, error.clone());
     }
 
     #[inline]

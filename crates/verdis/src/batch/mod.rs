@@ -41,7 +41,7 @@ pub use operation::Operation;
 pub(crate) use ops::Ops;
 pub use queued::Queued;
 pub use report::{Operations, Report};
-pub use running::Running;
+pub use running::{Running, run_within};
 pub(crate) use scripted::{CROSS_SLOT, Scripted};
 pub use sequence::Sequence;
 pub(crate) use sequence::{Part, SequencePlace};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Batch, Ledger, Report, conclude, direct};
-use crate::connection::{Budget, Purpose, Segment};
+use super::{Batch, Ledger, Operation, Report, conclude, direct};
+use crate::connection::{Budget, Purpose};
 use crate::context::Context;
 use crate::topology::{Node, Routes, briefly};
 use crate::verdict::{Error, Refusal, Verdict};
@@ -16,12 +16,8 @@ pub(crate) async fn run_on_masters(
 ) -> Result<Vec<(String, Report)>, Error> {
     batch.check()?;
     let has_options = batch.notes().any(|note| note.group.is_some() || note.once.is_some());
-    if has_options
-        || batch.has_blocking
-        || batch.link.is_some()
-        || batch.durability.is_some()
-        || batch.actor.is_some()
-    {
+    let has_settings = batch.link.is_some() || batch.durability.is_some() || batch.actor.is_some();
+    if has_options || has_settings || batch.has_blocking {
         return Err(Error::invalid(
             "only plain commands that do not block can run on every master",
         ));
@@ -32,10 +28,8 @@ pub(crate) async fn run_on_masters(
     context.topology.first_seed().expect_writes();
     let mut reports =
         join_all(routes.masters().iter().map(|node| run_on(context, &routes, node, &batch))).await;
-    if reports
-        .iter()
-        .any(|(_, report)| report.count(Verdict::NotRun) + report.count(Verdict::Unknown) > 0)
-    {
+    let mut verdicts = reports.iter().flat_map(|(_, report)| report).map(Operation::verdict);
+    if verdicts.any(|verdict| matches!(verdict, Verdict::NotRun | Verdict::Unknown)) {
         routes.mark_stale();
     }
     reports.sort_by(|one, other| one.0.cmp(&other.0));
@@ -63,14 +57,11 @@ async fn run_on(
     }
 }
 
-async fn attempt(context: &Context, node: &Node, batch: Batch) -> Report {
+async fn attempt(context: &Context, node: &Node, mut batch: Batch) -> Report {
     let purpose = Purpose::database(batch.database.unwrap_or(context.topology.default_database()));
     match briefly(|| node.shared_for(purpose)).await {
         Ok(connection) => {
-            let (wire, commands) = (batch.wire.slice(0..batch.offset(batch.len())), batch.len());
-            let delivery = connection
-                .send(Segment { wire, commands, weight: commands, ..Segment::default() })
-                .await;
+            let delivery = connection.send(direct::segment(&mut batch)).await;
             direct::report(context, batch, &delivery)
         }
         Err(error) => {

@@ -108,10 +108,10 @@ impl Report {
     pub(crate) fn first_error(&self, is_fine: impl Fn(Verdict) -> bool) -> Option<Error> {
         let first = self.ledger.lines.iter().position(|line| !is_fine(line.ruling.verdict))?;
         let rest = || self.iter().skip(first).filter(|op| !is_fine(op.verdict()));
-        // An operation that only shares its neighbour's fate explains nothing.
+        // An operation that was aborted because of another does not say what went wrong.
         let unknown = rest().find(|op| op.verdict() == Verdict::Unknown);
-        let culprit = unknown.or_else(|| rest().find(|op| op.cause() != Some(Cause::Aborted)));
-        let error = culprit.or_else(|| rest().next())?.to_error()?;
+        let at_fault = unknown.or_else(|| rest().find(|op| op.cause() != Some(Cause::Aborted)));
+        let error = at_fault.or_else(|| rest().next())?.to_error()?;
         Some(error.beside_effects(self.iter().any(Operation::effects_possible)))
     }
 }

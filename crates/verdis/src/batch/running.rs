@@ -1,6 +1,5 @@
 //! The future of one batch.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
@@ -19,7 +18,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Running {
     context: Arc<Context>,
     batch: Batch,
-    stage: RunState,
+    state: RunState,
 }
 
 enum RunState {
@@ -31,7 +30,7 @@ enum RunState {
 
 impl Running {
     pub(crate) fn new(context: Arc<Context>, batch: Batch) -> Self {
-        Self { context, batch, stage: RunState::New }
+        Self { context, batch, state: RunState::New }
     }
 
     /// Runs the batch until `signal` completes, and gives its report in any case.
@@ -49,7 +48,7 @@ impl Running {
     /// # Panics
     /// If the future has been polled before.
     pub async fn stop_on(mut self, signal: impl Future<Output = ()>) -> Report {
-        assert!(matches!(self.stage, RunState::New), "stop_on must come before the first poll");
+        assert!(matches!(self.state, RunState::New), "stop_on must come before the first poll");
         let mut driver = self.driver();
         let mut report = tokio::select! {
             biased;
@@ -60,30 +59,28 @@ impl Running {
             driver.stop();
             report = tokio::time::timeout(STOP_TIMEOUT, driver.next()).await.ok().flatten();
         }
-        match report {
-            Some(report) => report,
-            None => {
-                driver.abandon();
-                only_report(driver).await
-            }
+        if let Some(report) = report {
+            return report;
         }
-    }
-
-    /// Runs the batch until it has made no progress for `limit`, whatever its retries would allow.
-    /// A blocking command has its own time. It must come before the first poll.
-    pub(crate) async fn give_up_after(mut self, limit: Duration) -> Report {
-        if self.batch.has_blocking || !matches!(self.stage, RunState::New) {
-            return self.await;
-        }
-        self.driver().next_within(limit).await.unwrap_or_else(empty_report)
+        driver.abandon();
+        only_report(driver).await
     }
 
     fn driver(&mut self) -> BatchDriver {
         let mut driver = BatchDriver::new(self.context.clone());
         driver.push(std::mem::take(&mut self.batch));
-        self.stage = RunState::Ended;
+        self.state = RunState::Ended;
         driver
     }
+}
+
+/// Runs a batch until it has made no progress for `limit`, whatever its retries would allow.
+/// A blocking command has its own time. It must come before the first poll.
+pub async fn run_within(mut running: Running, limit: Duration) -> Report {
+    if running.batch.has_blocking || !matches!(running.state, RunState::New) {
+        return running.await;
+    }
+    running.driver().next_within(limit).await.unwrap_or_else(empty_report)
 }
 
 /// The driver must hold one batch.
@@ -101,21 +98,18 @@ impl Future for Running {
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Report> {
         let this = &mut *self;
         loop {
-            match &mut this.stage {
+            match &mut this.state {
                 RunState::New => {
                     if let Some(sent) = direct::send(&this.context, &mut this.batch) {
-                        this.stage = RunState::Direct(sent);
+                        this.state = RunState::Direct(sent);
                         continue;
                     }
                 }
                 RunState::Direct(Sent::InSession(submitted)) => {
                     let results = ready!(Pin::new(submitted).poll(context));
-                    this.stage = RunState::Ended;
-                    let mut report = direct::session_report(
-                        &this.context,
-                        std::mem::take(&mut this.batch),
-                        &results,
-                    );
+                    this.state = RunState::Ended;
+                    let batch = std::mem::take(&mut this.batch);
+                    let mut report = direct::session_report(&this.context, batch, &results);
                     conclude(&this.context, &mut report);
                     return Poll::Ready(report);
                 }
@@ -130,10 +124,10 @@ impl Future for Running {
                         {
                             let mut driver = BatchDriver::new(this.context.clone());
                             driver.take_over(report.batch, (routes, connection.clone()), &delivery);
-                            this.stage = RunState::Driven(Box::pin(only_report(driver)));
+                            this.state = RunState::Driven(Box::pin(only_report(driver)));
                             continue;
                         }
-                        this.stage = RunState::Ended;
+                        this.state = RunState::Ended;
                         conclude(&this.context, &mut report);
                         return Poll::Ready(report);
                     }
@@ -141,7 +135,7 @@ impl Future for Running {
                 RunState::Driven(driven) => return driven.as_mut().poll(context),
                 RunState::Ended => return Poll::Pending,
             }
-            this.stage = RunState::Driven(Box::pin(only_report(this.driver())));
+            this.state = RunState::Driven(Box::pin(only_report(this.driver())));
         }
     }
 }
@@ -149,7 +143,7 @@ impl Future for Running {
 impl Drop for Running {
     /// A batch that is dropped still leaves its log records.
     fn drop(&mut self) {
-        match std::mem::replace(&mut self.stage, RunState::Ended) {
+        match std::mem::replace(&mut self.state, RunState::Ended) {
             RunState::New if is_recording() => drop(self.driver()),
             RunState::Direct(sent) if is_recording() => {
                 let (context, batch) = (&self.context, std::mem::take(&mut self.batch));
@@ -166,8 +160,4 @@ impl Drop for Running {
     }
 }
 
-impl fmt::Debug for Running {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Running").finish_non_exhaustive()
-    }
-}
+redacted_debug!(Running);

@@ -1,7 +1,6 @@
 //! Batches that apply exactly once and in order, with one cursor on the server and not a receipt each.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::sync::Arc;
 
 use super::{Batch, Ops};
@@ -184,9 +183,8 @@ impl Sequence {
         };
         let slots = batch.slots(&self.store.context.topology).await?;
         if slots.is_empty() {
-            return Ok(Vec::from_iter(
-                (!batch.is_empty()).then(|| part(0, Ops::Run(0..batch.len()))),
-            ));
+            let whole = (!batch.is_empty()).then(|| part(0, Ops::Run(0..batch.len())));
+            return Ok(Vec::from_iter(whole));
         }
         let mut by_slot = BTreeMap::<u16, Vec<usize>>::new();
         for (index, slot) in slots.into_iter().enumerate() {
@@ -202,7 +200,7 @@ impl Batch {
         let routes = topology.routes().await?;
         let mut slots = Vec::new();
         if routes.is_cluster() {
-            let keys = topology.key_map(self.len(), |index| self.command(index)).await?;
+            let keys = self.key_map(topology).await?;
             for unit in self.units() {
                 slots.resize(unit.end, self.slot(unit, &keys, &routes));
             }
@@ -211,11 +209,4 @@ impl Batch {
     }
 }
 
-impl fmt::Debug for Sequence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sequence")
-            .field("name", &self.store.name)
-            .field("len", &self.len)
-            .finish_non_exhaustive()
-    }
-}
+redacted_debug!(Sequence, len);

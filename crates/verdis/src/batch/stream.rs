@@ -1,7 +1,5 @@
 //! Any number of batches, in order and in bounded memory.
 
-use std::fmt;
-
 use super::{Batch, BatchDriver, Report};
 
 /// Sends batches one after another without waiting for each, and yields their reports in order.
@@ -67,8 +65,4 @@ impl BatchStream {
     }
 }
 
-impl fmt::Debug for BatchStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BatchStream").finish_non_exhaustive()
-    }
-}
+redacted_debug!(BatchStream);

@@ -10,7 +10,7 @@ use super::{Batch, check_on};
 use crate::context::Context;
 use crate::receipt::Claim;
 use crate::topology::{KeyMap, Node, Routes};
-use crate::verdict::{Cause, Error, Refusal, Rule};
+use crate::verdict::{Cause, Error, Rule};
 
 /// The client's routes, as the machine sees them.
 #[derive(Clone)]
@@ -25,12 +25,6 @@ impl PartialEq for Map {
     }
 }
 
-impl PartialEq for Node {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
 impl SlotMap for Map {
     type Node = Arc<Node>;
 
@@ -39,13 +33,7 @@ impl SlotMap for Map {
     }
 
     fn named(&self, by: &Arc<Node>, address: &str) -> Option<Arc<Node>> {
-        // ASK, unlike MOVED, only looks the node up.
-        let redirect = self.context.topology.apply_refusal(
-            &self.routes,
-            by,
-            &Refusal::Ask(address.to_owned()),
-        );
-        redirect.map(|redirect| redirect.node)
+        self.context.topology.named(&self.routes, by, address)
     }
 
     fn is_cluster(&self) -> bool {
@@ -106,7 +94,7 @@ async fn find_keys(
         Err(error) if !is_needed && !is_scripted && error.cause() != Cause::Timeout => {
             return Ok(None);
         }
-        // So can scripts, whose keys then stay undeclared.
+        // If COMMAND is denied, scripts still run, with their keys undeclared.
         Err(error) if !is_needed && error.cause() == Cause::Denied => return Ok(None),
         keys => keys?,
     };

@@ -8,17 +8,11 @@ use super::{Client, Tx};
 use crate::resp::{Frames, Reply};
 
 /// The blocking form of [`verdis::Once`](crate::Once).
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use = "it sends nothing until a command is called on it"]
 pub struct Once {
     pub(super) inner: crate::Once,
     pub(super) runtime: Runtime,
-}
-
-impl std::fmt::Debug for Once {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.inner.fmt(f)
-    }
 }
 
 /// redis-rs hands a blocking connection its commands already encoded.

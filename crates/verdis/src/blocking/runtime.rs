@@ -22,7 +22,7 @@ fn start() -> io::Result<tokio::runtime::Runtime> {
 }
 
 /// Shows that the background thread could be started.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Runtime(());
 
 impl Runtime {

@@ -1,7 +1,5 @@
 //! Transactions whose closure runs on the calling thread.
 
-use std::fmt;
-
 use redis::{RedisError, RedisResult};
 
 use super::forward_setters;
@@ -10,7 +8,7 @@ use crate::transaction::Attempts;
 use crate::{Batch, Durability, Outcome, Retry};
 
 /// The blocking form of [`verdis::Transaction`](crate::Transaction).
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use = "nothing happens until it is run"]
 pub struct Transaction {
     pub(super) inner: crate::Transaction,
@@ -57,14 +55,9 @@ impl Transaction {
     }
 }
 
-impl fmt::Debug for Transaction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
-    }
-}
-
 /// The blocking form of [`verdis::Tx`](crate::Tx). redis-rs's `Commands`, `TypedCommands` and `query`
 /// work on it.
+#[derive(Debug)]
 pub struct Tx {
     pub(super) inner: crate::Tx,
     pub(super) runtime: Runtime,
@@ -94,11 +87,5 @@ impl Tx {
     #[must_use]
     pub fn attempt(&self) -> u32 {
         self.inner.attempt()
-    }
-}
-
-impl fmt::Debug for Tx {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
     }
 }

@@ -12,8 +12,7 @@ use super::Client;
 use crate::connection::{Address, Login, Pem, Provider, Retry, Settings, Window, parse_url};
 use crate::context::{Context, State};
 use crate::process::Ids;
-use crate::receipt::Audit;
-use crate::receipt::Receipts;
+use crate::receipt::{Audit, Receipts};
 use crate::session::driver::Sessions;
 use crate::topology::{Entrance, Sentinel, Topology};
 use crate::verdict::{Error, Redactor};
@@ -356,12 +355,8 @@ impl ClientBuilder {
         };
         let ids = Ids::new()?;
         let context = Context::new(settings.database, move |database| {
-            let topology = Topology::new(
-                Settings { database, ..settings.clone() },
-                entrance.clone(),
-                self.retry,
-                self.is_sharded,
-            );
+            let settings = Settings { database, ..settings.clone() };
+            let topology = Topology::new(settings, entrance.clone(), self.retry, self.is_sharded);
             let counters = Arc::default();
             State {
                 receipts: self.receipts.clone(),
@@ -376,7 +371,6 @@ impl ClientBuilder {
                     ids.for_this_process(),
                 ),
                 session_rules: Default::default(),
-
                 exactly_once: self.exactly_once,
                 allows_at_most_once: self.allows_at_most_once,
                 lost_state: Default::default(),
@@ -434,8 +428,4 @@ impl ClientBuilder {
     }
 }
 
-impl fmt::Debug for ClientBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientBuilder").field("timeout", &self.timeout).finish_non_exhaustive()
-    }
-}
+redacted_debug!(ClientBuilder, timeout);

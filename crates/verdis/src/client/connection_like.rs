@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use redis::aio::ConnectionLike;
-use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Value};
+use redis::{RedisResult, Value};
 
 use super::Client;
-use super::watching::SharedLine;
+use super::watching::{SharedConnection, is_named};
 use crate::batch::{Batch, Operation, Report};
 use crate::context::Context;
 use crate::resp::integer;
@@ -17,7 +16,7 @@ use crate::verdict::{Cause, Error, Nature, Verdict};
 pub(crate) struct HandleState {
     /// The client's first context, once SELECT has given the handle another.
     home: Option<Arc<Context>>,
-    pub(super) line: SharedLine,
+    pub(super) own: SharedConnection,
 }
 
 /// Sends one command or pipeline under an id. Get it from [`Client::once`].
@@ -32,18 +31,18 @@ pub struct Once {
 }
 
 impl Client {
+    pub(super) fn database(&self) -> i64 {
+        self.context.topology.default_database()
+    }
+
     /// Runs the commands, and gives a value for each: with MULTI and EXEC, one value for the whole block.
     async fn query(&mut self, batch: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
         self.refuse_lost_state(&batch, is_atomic)?;
-        let is_in_transaction = self.handle.line.is_open();
-        let name = |index| batch.command(index).next().unwrap_or_default().to_ascii_uppercase();
-        let is_stateful = |index: usize| batch.ops[index].class.nature == Nature::Refused;
-        if batch.needs_check
-            && (0..batch.len()).any(is_stateful)
-            && name(0) == b"SELECT"
-            && batch.len() == 1
-            && !is_in_transaction
-        {
+        let is_in_transaction = self.handle.own.is_open();
+        let is_only = |name| batch.len() == 1 && is_named(&batch.command(0), name);
+        let is_stateful =
+            batch.needs_check && batch.ops.iter().any(|op| op.class.nature == Nature::Refused);
+        if is_stateful && is_only("SELECT") && !is_in_transaction {
             let database = batch.command(0).get(1).and_then(integer);
             let database =
                 database.ok_or_else(|| Error::invalid("SELECT takes a database number"))?;
@@ -51,14 +50,10 @@ impl Client {
             self.context = Box::pin(home.in_database(database)).await?;
             return Ok(vec![Value::Okay]);
         }
-        if is_in_transaction || (batch.needs_check && (0..batch.len()).any(is_stateful)) {
+        if is_in_transaction || is_stateful {
             return Box::pin(self.query_on_own_connection(&batch, is_atomic)).await;
         }
-        if batch.has_scripts
-            && batch.len() == 1
-            && name(0) == b"SCRIPT"
-            && self.is_cluster().await?
-        {
+        if batch.has_scripts && is_only("SCRIPT") && self.is_cluster().await? {
             let reports = Box::pin(self.run_on_masters(batch)).await?;
             let mut values = reports
                 .iter()
@@ -74,69 +69,47 @@ impl Client {
 fn values_of(report: &Report, is_atomic: bool) -> RedisResult<Vec<Value>> {
     let is_refused =
         is_atomic && report.get(0).and_then(Operation::group_verdict) == Some(Verdict::Failed);
-    if let Some(error) =
-        report.first_error(|verdict| !matches!(verdict, Verdict::Unknown | Verdict::NotRun))
-        && !is_refused
-    {
-        // A pipeline with an id is a group, and the command that it was refused for says why.
-        let culprit = report.iter().find(|op| op.failure().is_some()).and_then(Operation::to_error);
-        let is_for_culprit = error.cause() == Cause::Aborted && !error.is_beside_effects();
-        return Err(culprit.filter(|_| is_for_culprit).unwrap_or(error).into());
-    }
+    let failed = || report.iter().find(|op| op.failure().is_some());
     if is_refused {
-        let culprit = report
-            .iter()
-            .find_map(Operation::failure)
-            .map(|failure| failure.message().into_owned());
-        let reason =
-            culprit.or_else(|| Some(report.get(0)?.to_error()?.to_string())).unwrap_or_default();
-        return Err(Error::server_error(&format!(
-            "EXECABORT Transaction discarded because of: {reason}"
-        )));
+        let reason = match failed().and_then(Operation::failure) {
+            Some(failure) => Some(failure.message().into_owned()),
+            None => report.get(0).and_then(Operation::to_error).map(|error| error.to_string()),
+        };
+        let reason = reason.unwrap_or_default();
+        let line = format!("EXECABORT Transaction discarded because of: {reason}");
+        return Err(Error::server_error(&line));
+    }
+    let is_answered = |verdict| !matches!(verdict, Verdict::Unknown | Verdict::NotRun);
+    if let Some(error) = report.first_error(is_answered) {
+        // A pipeline with an id is a group. If that was refused, the command that failed says why.
+        let is_aborted = error.cause() == Cause::Aborted && !error.is_beside_effects();
+        let reason = failed().and_then(Operation::to_error).filter(|_| is_aborted);
+        return Err(reason.unwrap_or(error).into());
     }
     let mut values = Vec::with_capacity(report.len());
     for op in report {
         values.push(match (op.reply(), op.failure()) {
             (Some(reply), _) => reply.to_value(),
             (None, Some(failure)) => Error::server_value(&failure.message()),
-            (None, None) => {
-                return Err(op
-                    .to_error()
-                    .map_or_else(|| (ErrorKind::Client, "no reply").into(), RedisError::from));
-            }
+            (None, None) => return Err(op.to_error().unwrap_or(Cause::ReplyNotKept.into()).into()),
         });
     }
     Ok(if is_atomic { vec![Value::Array(values)] } else { values })
 }
 
-impl ConnectionLike for Client {
-    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
-        Box::pin(
-            async move { Ok(self.query(command.into(), false).await?.pop().unwrap_or(Value::Nil)) },
-        )
-    }
-
-    fn req_packed_commands<'a>(
-        &'a mut self,
-        pipeline: &'a Pipeline,
-        _offset: usize,
-        _count: usize,
-    ) -> RedisFuture<'a, Vec<Value>> {
-        Box::pin(self.query(pipeline.into(), pipeline.is_transaction()))
-    }
-
-    fn get_db(&self) -> i64 {
-        self.context.topology.default_database()
-    }
-}
+async_connection_like!(Client);
 
 impl Once {
+    fn database(&self) -> i64 {
+        self.client.database()
+    }
+
     async fn query(&mut self, mut batch: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
         // redis-rs's `Script` loads its source through the same connection, and then calls it again.
         if batch.len() == 1 && batch.ops[0].class.nature == Nature::Scripting {
             return self.client.query(batch, false).await;
         }
-        if self.client.handle.line.is_open() {
+        if self.client.handle.own.is_open() {
             let message =
                 "an id cannot be used between WATCH and EXEC; use Client::transaction with once";
             return Err(Error::invalid(message).into());
@@ -147,23 +120,4 @@ impl Once {
     }
 }
 
-impl ConnectionLike for Once {
-    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
-        Box::pin(
-            async move { Ok(self.query(command.into(), false).await?.pop().unwrap_or(Value::Nil)) },
-        )
-    }
-
-    fn req_packed_commands<'a>(
-        &'a mut self,
-        pipeline: &'a Pipeline,
-        _offset: usize,
-        _count: usize,
-    ) -> RedisFuture<'a, Vec<Value>> {
-        Box::pin(self.query(pipeline.into(), pipeline.is_transaction()))
-    }
-
-    fn get_db(&self) -> i64 {
-        self.client.get_db()
-    }
-}
+async_connection_like!(Once);

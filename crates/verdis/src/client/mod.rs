@@ -1,10 +1,9 @@
-//! The async front door.
+//! The async client.
 
 mod builder;
 mod connection_like;
 mod watching;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,9 +19,7 @@ use crate::consume::Consume;
 use crate::context::Context;
 use crate::cursor::CursorStore;
 use crate::doctor::Finding;
-use crate::monitor::Monitor;
-use crate::receipt::AuditRecord;
-use crate::receipt::{IDS_AT_ONCE, Receipt, ReceiptId};
+use crate::receipt::{AuditRecord, IDS_AT_ONCE, Receipt, ReceiptId};
 use crate::replay::sink::Commands;
 use crate::replay::{Entry, Replay, Selection, SinkError, Window};
 use crate::stats::Stats;
@@ -155,7 +152,7 @@ impl Client {
         if !is_cluster && !is_audited {
             return Ok(());
         }
-        let keys = topology.key_map(batch.len(), |index| batch.command(index)).await?;
+        let keys = batch.key_map(topology).await?;
         check_on(batch, &keys, is_cluster, is_audited)?;
         if is_cluster { batch.check_slots(&keys) } else { Ok(()) }
     }
@@ -399,19 +396,6 @@ impl Client {
         self.context.audit.read(&self.context.topology, key.as_ref()).await
     }
 
-    /// A [`Monitor`] for each master, none of them started.
-    ///
-    /// # Errors
-    /// If the client is not yet connected, and cannot connect.
-    pub async fn monitors(&self) -> Result<Vec<Monitor>, Error> {
-        let routes = self.context.topology.routes().await?;
-        Ok(routes
-            .masters()
-            .iter()
-            .map(|node| Monitor::new(self.context.clone(), node.clone()))
-            .collect())
-    }
-
     /// What the sessions of this client and its clones have done about faults.
     ///
     /// ```no_run
@@ -440,8 +424,4 @@ impl Client {
     }
 }
 
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").finish_non_exhaustive()
-    }
-}
+redacted_debug!(Client);

@@ -10,38 +10,37 @@ use super::Client;
 use crate::batch::Batch;
 use crate::connection::Purpose;
 use crate::context::lost_state::{Caller, Loss, LossGuard, Step};
-use crate::resp::{Arguments, Frames, Reply, uppercase};
-use crate::topology::Lease;
+use crate::resp::{Arguments, Frames, Reply};
 use crate::transaction::LeasedConversation;
 use crate::verdict::{Error, Verdict, refusal};
 
 /// A handle's own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile
 /// share it, since redis-rs's `transaction_async` gives its closure a clone.
 #[derive(Clone, Default)]
-pub(super) struct SharedLine(Option<Arc<Mutex<Option<Line>>>>);
+pub(super) struct SharedConnection(Option<Arc<Mutex<Option<OwnConnection>>>>);
 
-struct Line {
-    talk: LeasedConversation,
+struct OwnConnection {
+    leased: LeasedConversation,
     /// Set after the first call, until a second one shows that the caller has kept its handle.
     if_dropped: LossGuard,
 }
 
-impl SharedLine {
+impl SharedConnection {
     pub(super) fn is_open(&mut self) -> bool {
-        self.0.take_if(|line| line.try_lock().is_ok_and(|line| line.is_none()));
+        self.0.take_if(|own| own.try_lock().is_ok_and(|own| own.is_none()));
         self.0.is_some()
     }
 
     /// Whether it has a WATCH or MULTI that no commit has used up.
     fn is_in_transaction(&self) -> bool {
-        let held = self.0.as_ref().and_then(|line| line.try_lock().ok());
-        held.is_some_and(|line| line.iter().any(|line| line.talk.conversation.is_in_transaction()))
+        let held = self.0.as_ref().and_then(|own| own.try_lock().ok());
+        held.is_some_and(|own| own.iter().any(|own| own.leased.conversation.is_in_transaction()))
     }
 }
 
 impl Client {
     pub(super) fn refuse_lost_state(&self, batch: &Batch, is_atomic: bool) -> Result<(), Error> {
-        if self.context.lost_state.is_empty() || self.handle.line.is_in_transaction() {
+        if self.context.lost_state.is_empty() || self.handle.own.is_in_transaction() {
             return Ok(());
         }
         let step = match () {
@@ -59,33 +58,32 @@ impl Client {
         is_atomic: bool,
     ) -> RedisResult<Vec<Value>> {
         self.check_for_own_connection(batch)?;
-        let is_unwatch = |index| is_named(&batch.command(index), "UNWATCH");
-        if self.handle.line.0.is_none() && (0..batch.len()).all(is_unwatch) {
+        let is_unwatch = |command| is_named(&command, "UNWATCH");
+        if self.handle.own.0.is_none() && batch.commands().all(is_unwatch) {
             return Ok(vec![Value::Okay; batch.len()]);
         }
-        let mut held = self.handle.line.0.get_or_insert_default().clone().lock_owned().await;
+        let mut held = self.handle.own.0.get_or_insert_default().clone().lock_owned().await;
         let is_first = held.is_none();
-        let line = match &mut *held {
-            Some(line) => line,
-            None => held.insert(self.open_line(batch).await?),
+        let own = match &mut *held {
+            Some(own) => own,
+            None => held.insert(self.open_own_connection(batch).await?),
         };
         // If this commit fails or is dropped, the same commands would go without a WATCH next time.
         let commits = !is_first && (is_atomic || has_any(batch, &["EXEC"]));
         let digest = commits.then(|| blake3::hash(batch.encoded(0..batch.len())));
         let mut if_broken_off = LossGuard::new(self.context.clone(), digest.map(Loss::Call));
-        line.if_dropped.loss = None;
+        own.if_dropped.loss = None;
 
-        let (replies, failure) = line.talk.exchange(commands_of(batch, is_atomic)).await;
-        let may_have_written = line.talk.conversation.take_may_have_written();
-        if !line.talk.conversation.is_in_transaction() {
-            held.take()
-                .and_then(|line| line.talk.into_lease())
-                .into_iter()
-                .for_each(Lease::release);
-            self.handle.line.0 = None;
+        let (replies, failure) = own.leased.exchange(commands_of(batch, is_atomic)).await;
+        let may_have_written = own.leased.conversation.take_may_have_written();
+        if !own.leased.conversation.is_in_transaction() {
+            if let Some(lease) = held.take().and_then(|own| own.leased.into_lease()) {
+                lease.release();
+            }
+            self.handle.own.0 = None;
         } else if is_first && failure.is_none() {
             let is_in_block = has_any(batch, &["MULTI"]);
-            line.if_dropped.loss = Some(if is_in_block { Loss::Multi } else { Loss::Watch });
+            own.if_dropped.loss = Some(if is_in_block { Loss::Multi } else { Loss::Watch });
         }
         if let Some(failure) = failure {
             let is_in_doubt = failure.is_write_in_doubt || failure.is_pop_in_doubt;
@@ -104,10 +102,12 @@ impl Client {
     }
 
     fn check_for_own_connection(&self, batch: &Batch) -> Result<(), Error> {
-        let commands = (0..batch.len()).map(|index| batch.command(index));
-        for command in commands.filter(|command| !is_transaction_step(command)) {
-            let name = command.get(0).unwrap_or_default().to_ascii_uppercase();
-            if let Some(reason) = refusal(command) {
+        for command in batch.commands() {
+            let steps = ["WATCH", "UNWATCH", "MULTI", "EXEC", "DISCARD"];
+            if !steps.iter().any(|step| is_named(&command, step))
+                && let Some(reason) = refusal(command.clone())
+            {
+                let name = command.get(0).unwrap_or_default().to_ascii_uppercase();
                 let name = name.escape_ascii();
                 return Err(Error::invalid(format_args!("{name} cannot be sent: {reason}")));
             }
@@ -121,10 +121,10 @@ impl Client {
     }
 
     /// On a Cluster, the first key chooses the node.
-    async fn open_line(&self, batch: &Batch) -> Result<Line, Error> {
+    async fn open_own_connection(&self, batch: &Batch) -> Result<OwnConnection, Error> {
         let (context, topology) = (&self.context, &self.context.topology);
         let routes = topology.routes().await?;
-        let key = (0..batch.len()).find_map(|index| batch.command(index).get(1));
+        let key = batch.commands().find_map(|command| command.get(1));
         if key.is_none() && routes.is_cluster() {
             return Err(Error::invalid(
                 "on a Cluster, start with WATCH or send the block as an atomic pipeline",
@@ -135,30 +135,23 @@ impl Client {
         topology.first_seed().expect_writes();
         let lease = || async { topology.routes().await?.owner(slot).lease(purpose).await };
         let lease = context.persist(lease).await?;
-        let talk = LeasedConversation::over(context.clone(), lease, slot).await?;
-        Ok(Line { talk, if_dropped: LossGuard::new(context.clone(), None) })
+        let leased = LeasedConversation::over(context.clone(), lease, slot).await?;
+        Ok(OwnConnection { leased, if_dropped: LossGuard::new(context.clone(), None) })
     }
 }
 
 fn commands_of(batch: &Batch, is_atomic: bool) -> impl Iterator<Item = Bytes> {
     let bracket = |text: &'static [u8]| is_atomic.then_some(Bytes::from_static(text));
-    let own = (0..batch.len()).map(|index| Bytes::copy_from_slice(batch.encoded(index..index + 1)));
+    let commands =
+        (0..batch.len()).map(|index| Bytes::copy_from_slice(batch.encoded(index..index + 1)));
     let multi = bracket(b"*1\r\n$5\r\nMULTI\r\n");
-    multi.into_iter().chain(own).chain(bracket(b"*1\r\n$4\r\nEXEC\r\n"))
+    multi.into_iter().chain(commands).chain(bracket(b"*1\r\n$4\r\nEXEC\r\n"))
 }
 
-fn is_named(command: &Arguments<'_>, name: &str) -> bool {
+pub(super) fn is_named(command: &Arguments<'_>, name: &str) -> bool {
     command.get(0).is_some_and(|own| own.eq_ignore_ascii_case(name.as_bytes()))
 }
 
 fn has_any(batch: &Batch, names: &[&str]) -> bool {
-    (0..batch.len()).any(|index| names.iter().any(|name| is_named(&batch.command(index), name)))
-}
-
-fn is_transaction_step(command: &Arguments<'_>) -> bool {
-    let mut buffer = [0; 48];
-    matches!(
-        uppercase(command.get(0).unwrap_or_default(), &mut buffer),
-        b"WATCH" | b"UNWATCH" | b"MULTI" | b"EXEC" | b"DISCARD"
-    )
+    batch.commands().any(|command| names.iter().any(|name| is_named(&command, name)))
 }

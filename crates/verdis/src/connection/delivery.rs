@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::resp::{Frames, Reply};
-use crate::verdict::Error;
+use crate::verdict::{Cause, Error};
 
 /// What became of a segment.
 #[derive(Clone, Debug)]
@@ -22,8 +22,18 @@ impl Delivery {
     /// For `sent`, where it is not known how many commands left, so that all of them may have.
     pub(crate) const ALL_SENT: usize = usize::MAX;
 
+    /// No reply came, and `sent` commands had left.
+    pub(crate) fn unanswered(sent: usize, cause: Cause) -> Self {
+        Self { bytes: Bytes::new(), sent, pushes: Vec::new(), error: Some(cause.into()) }
+    }
+
     pub(crate) fn replies(&self) -> Frames<'_> {
         Frames::new(&self.bytes)
+    }
+
+    /// The first reply, unless it is missing or an error. `step` names the command in the message.
+    pub(crate) fn first(&self, step: &str) -> Result<Reply<'_>, Error> {
+        Error::check(step, self.replies().next())
     }
 
     /// The lines of the replies that are errors.

@@ -7,7 +7,7 @@ use super::{Address, Login, Purpose, RawConnection, Request, Settings, Traffic};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
-/// A bad network can cut a few handshakes in a row. A server that hangs up this often means it.
+/// After this many hang-ups at HELLO, the server counts as a strict proxy. Fewer could be a bad network.
 const STRICT_AFTER_HANG_UPS: usize = 6;
 
 /// What the server said about itself.

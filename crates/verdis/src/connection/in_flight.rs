@@ -49,7 +49,7 @@ pub(super) struct SegmentProgress {
 impl SegmentProgress {
     /// Why it has no replies, given why the connection ended.
     fn explain(&self, error: &Error) -> Error {
-        // No server's limit is lower.
+        // `proto-max-bulk-len` cannot be set below 1 MiB.
         let is_large = self.segment.wire.len() / self.segment.commands.max(1) > 1 << 20;
         if self.is_too_large {
             too_large()

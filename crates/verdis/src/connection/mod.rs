@@ -118,7 +118,7 @@ pub(crate) struct Connection {
     process: forkguard::Guard,
     pub(crate) address: Address,
     retired: AtomicBool,
-    multi: OnceCell<Result<Multi, Error>>,
+    multi: OnceCell<Result<&'static str, Error>>,
     attachments: attachments::Attachments,
     pub(crate) greeting: Greeting,
     pub(crate) purpose: Purpose,
@@ -132,12 +132,6 @@ impl Fate {
     pub(crate) fn ending(&self) -> Option<Cause> {
         self.0.ended.get().map(Error::cause)
     }
-}
-
-/// Proof that the user may run MULTI, with the command that it may use to end an empty one.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Multi {
-    pub(crate) closer: &'static str,
 }
 
 impl Connection {
@@ -225,10 +219,8 @@ impl Connection {
     pub(crate) fn send(&self, segment: impl Into<Segment>) -> Pending {
         let (entry, pending) = SegmentProgress::new(segment.into());
         if let Err(mpsc::error::SendError(mut entry)) = self.queue.send(entry) {
-            entry.deliver(
-                Bytes::new(),
-                Some(self.status.ended.get().cloned().unwrap_or_else(|| Cause::Closed.into())),
-            );
+            let error = self.status.ended.get().cloned().unwrap_or_else(|| Cause::Closed.into());
+            entry.deliver(Bytes::new(), Some(error));
         }
         pending
     }
@@ -250,11 +242,13 @@ impl Connection {
 
     /// Finds out whether the user may run MULTI. If the server refused it, the commands after it
     /// would run one by one, outside any transaction.
-    pub(crate) async fn probe_multi(&self) -> Result<&Result<Multi, Error>, Error> {
-        self.multi.get_or_try_init(|| self.try_multi()).await
+    ///
+    /// The inner result is the server's answer: the command that may end an empty MULTI, or the refusal.
+    pub(crate) async fn probe_multi(&self) -> Result<Result<&'static str, Error>, Error> {
+        self.multi.get_or_try_init(|| self.try_multi()).await.cloned()
     }
 
-    async fn try_multi(&self) -> Result<Result<Multi, Error>, Error> {
+    async fn try_multi(&self) -> Result<Result<&'static str, Error>, Error> {
         // An open MULTI would swallow other tasks' commands, so first learn what can close it.
         // EXEC always does, even when it is denied.
         let stray = self.ask(Request::of(["DISCARD"])).await?;
@@ -262,9 +256,8 @@ impl Connection {
         let closer = if answer.ends_with(b"without MULTI") { "DISCARD" } else { "EXEC" };
         let mut request = Request::of(["MULTI"]);
         request.push([closer]);
-        let delivery = self.ask(request).await?;
-        match Error::check("MULTI", delivery.replies().next()) {
-            Ok(_) => Ok(Ok(Multi { closer })),
+        match self.ask(request).await?.first("MULTI") {
+            Ok(_) => Ok(Ok(closer)),
             Err(error) if error.cause().is_transient() => Err(error),
             Err(error) => {
                 // The answer is cached per connection, so a new one is needed to see a fixed ACL.

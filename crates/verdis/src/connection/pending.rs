@@ -42,11 +42,8 @@ impl Pending {
     pub(crate) fn abandon(self) -> Delivery {
         let mut mailbox = lock(&self.mailbox);
         mailbox.withdrawn = true;
-        mailbox.delivery.take().unwrap_or_else(|| Delivery {
-            bytes: Bytes::new(),
-            pushes: Vec::new(),
-            sent: stopping_point(&self.wire, mailbox.claimed).1,
-            error: Some(Cause::Cancelled.into()),
+        mailbox.delivery.take().unwrap_or_else(|| {
+            Delivery::unanswered(stopping_point(&self.wire, mailbox.claimed).1, Cause::Cancelled)
         })
     }
 }

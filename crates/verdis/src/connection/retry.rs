@@ -50,6 +50,12 @@ impl Retry {
         self
     }
 
+    /// The default for riding out a fault. A failover takes longer than a reconnect.
+    pub(crate) fn for_topology(fails_over: bool) -> Self {
+        let patient = Self::new().attempts(1000).deadline(Duration::from_secs(60));
+        if fails_over { patient } else { Self::new() }
+    }
+
     /// For a caller that reports an outage and then waits it out. It still covers a cut or a redirect.
     pub(crate) fn brief(self) -> Self {
         Self { deadline: self.deadline.min(Duration::from_secs(1)), ends_at_timeout: true, ..self }

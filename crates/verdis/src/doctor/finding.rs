@@ -25,6 +25,11 @@ pub enum Check {
 }
 
 impl Check {
+    pub(super) fn is(self, status: Status, message: impl Into<String>) -> Finding {
+        let (server, message) = (String::new(), message.into());
+        Finding { server, check: self, status, affects: Feature::ALL, message, fix: None }
+    }
+
     /// The name used in JSON, in lower case.
     #[must_use]
     pub fn as_str(self) -> &'static str {
@@ -112,11 +117,6 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(super) fn new(check: Check, status: Status, message: impl Into<String>) -> Self {
-        let (server, message) = (String::new(), message.into());
-        Self { server, check, status, affects: Feature::ALL, message, fix: None }
-    }
-
     pub(super) fn with_fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }
     }

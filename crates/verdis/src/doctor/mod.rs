@@ -44,7 +44,7 @@ pub(crate) async fn examine_node(
 ) -> Result<Vec<Finding>, Error> {
     let address = node.locate().await?;
     let facts = survey::ask(&topology.settings, &address, slot, &receipts.prefix).await?;
-    let setup = rules::Setup {
+    let setup = rules::ClientSetup {
         prefix: &receipts.prefix,
         assumes_no_eviction: receipts.never_evicts,
         fails_over: node.address().is_none() || facts.greeting.is_cluster,

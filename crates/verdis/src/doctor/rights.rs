@@ -1,71 +1,57 @@
 //! The commands that each feature needs, and which of them a user lacks. No I/O.
 
+use super::Status::{Advice, Fails, Holds, Unknown};
 use super::facts::{Answer, Facts, Probe};
 use super::{Check, Feature, Finding, Status};
 
-/// Commands that are needed together.
-pub(super) struct Need {
-    /// Each is the commands for one kind of Verdis's keys. Without a kind, they take the user's own keys.
-    commands: &'static [(&'static str, &'static str)],
-}
+/// Commands that are needed together. Each pair is the commands for one kind of Verdis's keys.
+pub(super) struct Rights(&'static [(&'static str, &'static str)]);
 
 /// Their keys are the user's own, so only the commands are judged.
 const ANY_KEY: &str = "";
 
-pub(super) const SCRIPTS: Need = Need { commands: &[("EVAL EVALSHA", ANY_KEY)] };
-pub(super) const FIELD_EXPIRY: Need =
-    Need { commands: &[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST EXISTS", "receipt")] };
-pub(super) const SWEEP: Need = Need {
-    commands: &[
-        ("TIME", ANY_KEY),
-        ("HGET HSET DEL PTTL PERSIST EXISTS", "receipt"),
-        ("ZADD ZSCORE ZRANGEBYSCORE ZREM", "expiry"),
-    ],
-};
+pub(super) const SCRIPTS: Rights = Rights(&[("EVAL EVALSHA", ANY_KEY)]);
+pub(super) const FIELD_EXPIRY: Rights =
+    Rights(&[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST EXISTS", "receipt")]);
+pub(super) const SWEEP: Rights = Rights(&[
+    ("TIME", ANY_KEY),
+    ("HGET HSET DEL PTTL PERSIST EXISTS", "receipt"),
+    ("ZADD ZSCORE ZRANGEBYSCORE ZREM", "expiry"),
+]);
 
 /// What is needed, by whom, what its lack means, and how bad that is.
-const FEATURES: [(Need, &[Feature], &str, Status); 6] = [
+const FEATURES: [(Rights, &[Feature], &str, Status); 6] = [
     (
-        Need { commands: &[("MULTI EXEC WATCH UNWATCH", ANY_KEY)] },
+        Rights(&[("MULTI EXEC WATCH UNWATCH", ANY_KEY)]),
         &[Feature::Transactions],
         "groups and transactions cannot run",
-        Status::Fails,
+        Fails,
     ),
     (
-        Need { commands: &[("HGET HSET HDEL PEXPIRE", "session")] },
+        Rights(&[("HGET HSET HDEL PEXPIRE", "session")]),
         &[Feature::Sessions],
         "sessions, Python and the proxy cannot write",
-        Status::Fails,
+        Fails,
     ),
     (
-        Need {
-            commands: &[
-                ("GET SET PTTL PEXPIRE", "receipt"),
-                ("HGET HMGET HSET HKEYS HDEL", "sequence"),
-            ],
-        },
+        Rights(&[("GET SET PTTL PEXPIRE", "receipt"), ("HGET HMGET HSET HKEYS HDEL", "sequence")]),
         &[Feature::Ids],
         "ids and jobs cannot be relied on",
-        Status::Fails,
+        Fails,
     ),
     (
-        Need { commands: &[("INFO TIME", ANY_KEY)] },
+        Rights(&[("INFO TIME", ANY_KEY)]),
         &[Feature::Ids, Feature::Sessions],
         "after a cut or restart, more writes stay unknown",
-        Status::Advice,
+        Advice,
     ),
     (
-        Need { commands: &[("XRANGE XREAD XREADGROUP XACK XCLAIM XPENDING", ANY_KEY)] },
+        Rights(&[("XRANGE XREAD XREADGROUP XACK XCLAIM XPENDING", ANY_KEY)]),
         &[Feature::Streams],
         "replays or consumers cannot read",
-        Status::Advice,
+        Advice,
     ),
-    (
-        Need { commands: &[("WAIT", ANY_KEY)] },
-        Feature::ALL,
-        "writes cannot wait for replicas",
-        Status::Advice,
-    ),
+    (Rights(&[("WAIT", ANY_KEY)]), Feature::ALL, "writes cannot wait for replicas", Advice),
 ];
 
 /// Every command to try. One can come more than once.
@@ -74,17 +60,15 @@ pub(super) fn probes() -> impl Iterator<Item = Probe> {
     needs.chain([SCRIPTS, FIELD_EXPIRY, SWEEP]).flat_map(|need| need.probes())
 }
 
-/// What stands between a user and a [`Need`].
+/// What stands between a user and some [`Rights`].
 pub(super) struct Lack {
     pub(super) reason: String,
     pub(super) fix: String,
 }
 
-impl Need {
+impl Rights {
     fn probes(&self) -> impl Iterator<Item = Probe> + use<> {
-        self.commands
-            .iter()
-            .flat_map(|&(names, kind)| names.split(' ').map(move |name| (name, kind)))
+        self.0.iter().flat_map(|&(names, kind)| names.split(' ').map(move |name| (name, kind)))
     }
 
     pub(super) fn is_untold(&self, facts: &Facts) -> bool {
@@ -123,15 +107,15 @@ pub(super) fn judge(facts: &Facts, prefix: &str) -> Vec<Finding> {
             is_untold |= need.is_untold(facts);
             continue;
         };
-        let finding = Finding::new(Check::Acl, status, format!("{reason}, so {consequence}"));
+        let finding = Check::Acl.is(status, format!("{reason}, so {consequence}"));
         findings.push(finding.with_fix(fix).affecting(affects));
     }
     if is_untold {
         let message = "not all rights could be tried without writing; that takes MULTI";
-        findings.push(Finding::new(Check::Acl, Status::Unknown, message));
-    } else if findings.iter().all(|finding| finding.status() == Status::Advice) {
+        findings.push(Check::Acl.is(Unknown, message));
+    } else if findings.iter().all(|finding| finding.status() == Advice) {
         let message = "this user has the rights for transactions, sessions, ids and jobs";
-        findings.insert(0, Finding::new(Check::Acl, Status::Holds, message));
+        findings.insert(0, Check::Acl.is(Holds, message));
     }
     findings
 }

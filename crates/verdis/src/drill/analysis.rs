@@ -45,10 +45,17 @@ struct ServerView<'a> {
     client: ClientView,
 }
 
+/// A connection that a fault hit, and its state at that moment.
+struct Cut {
+    at: Duration,
+    connection: u64,
+    client: ClientView,
+}
+
 struct History<'a> {
     runs: Vec<Applied<'a>>,
-    /// The connections that a fault hit, oldest first.
-    cuts: Vec<(Duration, u64, ClientView)>,
+    /// Oldest first.
+    cuts: Vec<Cut>,
     entries: &'a [LoggedRequest],
 }
 
@@ -57,30 +64,24 @@ pub(super) fn analyse(
     faults: &HashMap<u64, Duration>,
     tally: &mut FindingCounts,
 ) {
-    let traffic = reconstruct(entries, faults);
-    let mut count = |kind, is_likely: bool, run: &Applied<'_>, text: &str| {
-        count(tally, kind, is_likely && run.entry.request.role == Role::Write, run.entry, text);
-    };
-    for (run, is_likely) in
-        resends(&traffic).into_iter().filter(|(run, _)| run.entry.request.effect.can_double())
-    {
-        count(FindingKind::Resent, is_likely, run, "ran a second time");
-    }
-    for (run, is_likely) in lost_watches(&traffic) {
-        count(
+    let history = reconstruct(entries, faults);
+    let kinds = [
+        (FindingKind::Resent, resends(&history), "ran a second time"),
+        (
             FindingKind::LostWatch,
-            is_likely,
-            run,
+            lost_watches(&history),
             "was committed without the WATCH from before the cut",
-        );
-    }
-    for (run, is_likely) in split_transactions(&traffic) {
-        count(
+        ),
+        (
             FindingKind::SplitTransaction,
-            is_likely,
-            run,
+            split_transactions(&history),
             "ran outside the MULTI that it belonged to",
-        );
+        ),
+    ];
+    for (kind, found, text) in kinds {
+        for (Applied { entry, .. }, is_likely) in found {
+            count(tally, kind, is_likely && entry.request.role == Role::Write, entry, text);
+        }
     }
 }
 
@@ -92,7 +93,7 @@ pub(super) fn count(
     text: &str,
 ) {
     let LoggedRequest { connection, at, request, .. } = entry;
-    let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
+    let certainty = Certainty::of(is_likely);
     let first =
         || Event { at: *at, connection: *connection, text: format!("{} {text}", request.name) };
     tally.entry((kind, certainty, request.name.to_string())).or_insert_with(|| (0, first())).0 += 1;
@@ -107,10 +108,10 @@ fn reconstruct<'a>(entries: &'a [LoggedRequest], faults: &HashMap<u64, Duration>
         view.follow(entry, &mut runs);
     }
     let cut = |(connection, at): (&u64, &Duration)| {
-        Some((*at, *connection, views.remove(connection)?.client))
+        Some(Cut { at: *at, connection: *connection, client: views.remove(connection)?.client })
     };
     let mut cuts: Vec<_> = faults.iter().filter_map(cut).collect();
-    cuts.sort_by_key(|cut| cut.0);
+    cuts.sort_by_key(|cut| cut.at);
     History { runs, cuts, entries }
 }
 
@@ -184,22 +185,19 @@ impl<'a> ServerView<'a> {
     }
 }
 
-fn resends<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
-    let cut_at: HashMap<_, _> =
-        traffic.cuts.iter().map(|(at, connection, _)| (*connection, *at)).collect();
-    let mut last_seen = HashMap::new();
-    traffic.entries.iter().for_each(|entry| _ = last_seen.insert(entry.request.digest, entry));
+fn resends<'a, 'b>(history: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+    let cut_at: HashMap<_, _> = history.cuts.iter().map(|cut| (cut.connection, cut.at)).collect();
+    let last_seen: HashMap<_, _> =
+        history.entries.iter().map(|entry| (entry.request.digest, entry)).collect();
     // A client resends a write that it saw succeed only if it resends the whole pipeline. So look
     // for the pipeline's unanswered commands on another connection.
-    let came_again = |connection, digest| {
-        last_seen.get(digest).is_some_and(|entry| entry.connection != connection)
+    let is_retried = |cut: &&Cut| {
+        let mut unanswered =
+            cut.client.unanswered.iter().filter_map(|digest| last_seen.get(digest));
+        unanswered.any(|last| last.connection != cut.connection)
     };
-    let retried: HashSet<_> = traffic
-        .cuts
-        .iter()
-        .filter(|cut| cut.2.unanswered.iter().any(|digest| came_again(cut.1, digest)))
-        .map(|cut| cut.1)
-        .collect();
+    let retried: HashSet<_> =
+        history.cuts.iter().filter(is_retried).map(|cut| cut.connection).collect();
 
     let mut found = BTreeMap::new();
     let identities: [fn(&Applied<'_>) -> Option<u64>; 2] =
@@ -208,7 +206,7 @@ fn resends<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
         let mut suspects = HashMap::<u64, Vec<&Applied<'_>>>::new();
         let mut first_runs = HashMap::<u64, u32>::new();
         let mut repeats = Vec::new();
-        for (index, run) in traffic.runs.iter().enumerate() {
+        for (index, run) in history.runs.iter().enumerate() {
             let Some(identity) = identity(run) else { continue };
             let earlier = suspects.entry(identity).or_default();
             let is_original = |original: &mut &Applied<'_>| {
@@ -216,12 +214,11 @@ fn resends<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
                     && cut_at[&original.entry.connection] <= run.entry.at
             };
             match earlier.pop_if(is_original) {
-                Some(original) => repeats.push((
-                    index,
-                    identity,
-                    !run.follows_check
-                        && (!original.is_known || retried.contains(&original.entry.connection)),
-                )),
+                Some(original) => {
+                    let is_explained =
+                        !original.is_known || retried.contains(&original.entry.connection);
+                    repeats.push((index, identity, is_explained && !run.follows_check));
+                }
                 None => *first_runs.entry(identity).or_default() += 1,
             }
             if cut_at.contains_key(&run.entry.connection) && !(is_shape && run.is_known) {
@@ -232,18 +229,21 @@ fn resends<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
             found.entry(index).or_insert(fits_a_retry && first_runs[&identity] == 1);
         }
     }
-    found.into_iter().map(|(index, is_likely)| (&traffic.runs[index], is_likely)).collect()
+    let found = found.into_iter().map(|(index, is_likely)| (&history.runs[index], is_likely));
+    found.filter(|(run, _)| run.entry.request.effect.can_double()).collect()
 }
 
-fn lost_watches<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+fn lost_watches<'a, 'b>(history: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
     let unwatched: Vec<_> =
-        traffic.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
+        history.runs.iter().filter(|run| run.in_transaction && !run.is_watched).collect();
     let watches: Vec<_> =
-        traffic.entries.iter().filter(|entry| entry.request.role == Role::Watch).collect();
+        history.entries.iter().filter(|entry| entry.request.role == Role::Watch).collect();
     let mut opened = HashMap::new();
-    traffic.entries.iter().for_each(|entry| _ = opened.entry(entry.connection).or_insert(entry.at));
+    history.entries.iter().for_each(|entry| _ = opened.entry(entry.connection).or_insert(entry.at));
     let mut found = Vec::new();
-    for (at, connection, client) in traffic.cuts.iter().filter(|cut| !cut.2.watched.is_empty()) {
+    for Cut { at, connection, client } in
+        history.cuts.iter().filter(|cut| !cut.client.watched.is_empty())
+    {
         let touches = |entry: &LoggedRequest| {
             entry.request.keys.iter().any(|key| client.watched.contains(key))
         };
@@ -267,26 +267,24 @@ fn lost_watches<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)
             (*at..watched_again).contains(&run.entry.at) && run.entry.connection != *connection
         });
         let related = after.clone().find(|run| is_related(run)).map(|run| (*run, !is_habit));
-        found.extend(
-            related
-                .or_else(|| after.next().filter(|run| is_new(run.entry)).map(|run| (*run, false))),
-        );
+        let unrelated = || after.next().filter(|run| is_new(run.entry)).map(|run| (*run, false));
+        found.extend(related.or_else(unrelated));
     }
     found
 }
 
-fn split_transactions<'a, 'b>(traffic: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
-    let open: Vec<_> = traffic.cuts.iter().filter(|cut| cut.2.in_multi).collect();
-    let loose = traffic.runs.iter().filter(|run| !run.in_transaction);
+fn split_transactions<'a, 'b>(history: &'b History<'a>) -> Vec<(&'b Applied<'a>, bool)> {
+    let open: Vec<_> = history.cuts.iter().filter(|cut| cut.client.in_multi).collect();
+    let loose = history.runs.iter().filter(|run| !run.in_transaction);
     let mut times = HashMap::<u64, u32>::new();
     loose.clone().for_each(|run| *times.entry(run.entry.request.digest).or_default() += 1);
     let mut counted = HashSet::new();
     let judge = |run: &'b Applied<'a>| {
         let digest = run.entry.request.digest;
-        let mut earlier = open.iter().filter(|(at, connection, _)| {
-            *at <= run.entry.at && *connection != run.entry.connection
-        });
-        let belongs = earlier.any(|(_, connection, client)| {
+        let mut earlier = open
+            .iter()
+            .filter(|cut| cut.at <= run.entry.at && cut.connection != run.entry.connection);
+        let belongs = earlier.any(|Cut { connection, client, .. }| {
             run.precedes_stray_exec
                 || (client.queued.contains(&digest) && counted.insert((*connection, digest)))
         });

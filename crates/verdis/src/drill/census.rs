@@ -12,7 +12,7 @@ use super::effect::Effect;
 use super::request::{digest, inside_own_script, is_own_key};
 use super::{Drill, DrillShared};
 use crate::connection::lock;
-use crate::monitor::{SeenCommand, Sighting};
+use crate::monitor::{Monitor, SeenCommand, Sighting};
 use crate::verdict::{Cause, Class, CommandTable, Error, Nature, command_name};
 
 const MAX_WRITES: u64 = 2_000_000;
@@ -24,22 +24,21 @@ pub struct Census {
     task: JoinSet<Result<Writes, Error>>,
 }
 
-impl Drill {
-    /// Forgets the traffic so far, and starts to count the writes that the server runs.
-    ///
-    /// # Errors
-    /// If the server refuses MONITOR or COMMAND.
-    pub(crate) async fn census(&self) -> Result<Census, Error> {
-        let table = self.shared.upstream.context.topology.table().await?;
-        let mut monitor = self.shared.upstream.monitors().await?.remove(0);
+/// Which of `redis-py` and `redis-rs` clients have named as their library.
+pub fn client_libraries(drill: &Drill) -> Vec<&'static str> {
+    lock(&drill.shared.state).libraries.iter().copied().collect()
+}
+
+impl Census {
+    /// Forgets the drill's traffic so far, and starts to count the writes that the server runs.
+    pub async fn start(drill: &Drill) -> Result<Self, Error> {
+        let (shared, context) = (drill.shared.clone(), &drill.shared.upstream.context);
+        let table = context.topology.table().await?;
+        let mut monitor = Monitor::of_masters(context).await?.remove(0);
         monitor.start().await?;
-        lock(&self.shared.state).log.restart();
-        let mut counter = Counter {
-            shared: self.shared.clone(),
-            table,
-            caller: Caller::default(),
-            counts: Default::default(),
-        };
+        lock(&shared.state).log.restart();
+        let (caller, counts) = Default::default();
+        let mut counter = Counter { shared: shared.clone(), table, caller, counts };
         let ((end, mut ended), mut task) = (oneshot::channel(), JoinSet::new());
         task.spawn(async move {
             loop {
@@ -53,19 +52,13 @@ impl Drill {
                 }
             }
         });
-        Ok(Census { shared: self.shared.clone(), end, task })
+        Ok(Self { shared, end, task })
     }
-}
 
-impl Census {
     /// The writes that have run until now.
-    ///
-    /// # Errors
-    /// If the connection to the server was lost, or there were too many writes.
     pub async fn finish(mut self) -> Result<Writes, Error> {
         // A program need not have waited for the replies to its last writes.
-        let mut clients = self.shared.clients.subscribe();
-        _ = timeout(Duration::from_secs(1), clients.wait_for(|&count| count == 0)).await;
+        _ = timeout(Duration::from_secs(1), self.shared.clients.closed()).await;
         _ = self.end.send(());
         let limit = self.shared.upstream.context.topology.settings.timeout;
         let ended = timeout(limit, self.task.join_next()).await.map_err(|_| Cause::Timeout)?;
@@ -75,7 +68,7 @@ impl Census {
 
 /// The client of the last command, to which the commands of a script belong.
 #[derive(Default)]
-struct Caller {
+struct ScriptCaller {
     is_drilled: bool,
     /// The receipt or session of a call of Verdis's own.
     bookkeeping: Option<Vec<u8>>,
@@ -84,7 +77,7 @@ struct Caller {
 struct Counter {
     shared: Arc<DrillShared>,
     table: Arc<CommandTable>,
-    caller: Caller,
+    caller: ScriptCaller,
     /// Those of other clients, and those that came through the drill.
     counts: (Writes, Option<Writes>),
 }
@@ -93,11 +86,11 @@ impl Counter {
     fn add(&mut self, command: &SeenCommand) -> Result<(), Error> {
         let arguments = command.arguments();
         let nature = Class::of(arguments.clone()).nature;
-        if command.client() != "lua" {
+        if command.client != "lua" {
             let is_guarded =
                 nature == Nature::Script && inside_own_script(&arguments).is_some_and(|own| own.0);
-            self.caller = Caller {
-                is_drilled: lock(&self.shared.state).sources.contains(command.client()),
+            self.caller = ScriptCaller {
+                is_drilled: lock(&self.shared.state).sources.contains(&command.client),
                 bookkeeping: arguments.get(3).filter(|_| is_guarded).map(<[u8]>::to_vec),
             };
         }
@@ -108,12 +101,12 @@ impl Counter {
         };
         let name = command_name(arguments.get(0).unwrap_or_default());
         let key = self.table.first_key(&arguments).ok().flatten().unwrap_or_default();
-        // How often a worker asks for work depends on time, and not on faults.
+        // Blocking pops are not counted, since how often a worker polls depends on timing.
         let is_write = (self.table.writes(&arguments) && nature != Nature::Blocking)
             || name.ends_with("PUBLISH");
         let is_own = is_own_key(key) || self.caller.bookkeeping.as_deref() == Some(key);
         if is_write && !is_own {
-            let place = command.database();
+            let place = command.database;
             let effect = Effect::of(&name, &arguments);
             writes.add(name, effect, digest((place, key)), digest((place, arguments.encoded())));
         }

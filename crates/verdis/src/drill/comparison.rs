@@ -31,13 +31,11 @@ impl Writes {
     }
 
     /// How many there are.
-    #[must_use]
     pub fn total(&self) -> u64 {
         self.total
     }
 
     /// Each command of either run, with how often it ran in `baseline` and here.
-    #[must_use]
     pub fn beside<'a>(&'a self, baseline: &'a Self) -> BTreeMap<&'a str, (u64, u64)> {
         let names = self.commands.keys().chain(baseline.commands.keys());
         names.map(|name| (name.as_str(), (baseline.count(name), self.count(name)))).collect()
@@ -49,7 +47,6 @@ impl Writes {
 
     /// Adds what ran more often than in `baseline` to `findings`, and takes out the resends and lost
     /// writes that were only guessed from the traffic and that the counts explain or clear.
-    #[must_use]
     pub fn judge(&self, baseline: &Self, findings: &[Finding]) -> Vec<Finding> {
         let none = Runs::default();
         let extra: Vec<_> = (self.commands.iter())
@@ -58,10 +55,8 @@ impl Writes {
             })
             .collect();
         let is_likely = |kind, name: &str| {
-            let has_kind = |finding: &Finding| finding.kind == kind && finding.command() == name;
-            findings
-                .iter()
-                .any(|finding| has_kind(finding) && finding.certainty == Certainty::Likely)
+            let mut likely = findings.iter().filter(|found| found.certainty == Certainty::Likely);
+            likely.any(|found| found.kind == kind && found.command == name)
         };
         let stays = |finding: &&Finding| {
             let name = finding.command();
@@ -85,7 +80,6 @@ impl Writes {
     }
 
     /// What ran less often than in each of these runs without faults.
-    #[must_use]
     pub fn missing(&self, baselines: &[&Self]) -> Vec<Finding> {
         let none = Runs::default();
         let names = baselines.first().into_iter().flat_map(|first| first.commands.keys());
@@ -96,13 +90,8 @@ impl Writes {
             let runs = self.commands.get(name).unwrap_or(&none);
             let count = expected.count.checked_sub(runs.count).filter(|count| *count > 0)?;
             let is_likely = !is_repeatable(name) || runs.distinct.len() < expected.distinct.len();
-            let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
-            Some(Finding {
-                kind: FindingKind::MissingWrites,
-                certainty,
-                command: name.clone(),
-                count,
-            })
+            let (kind, certainty) = (FindingKind::MissingWrites, Certainty::of(is_likely));
+            Some(Finding { kind, certainty, command: name.clone(), count })
         };
         names.filter_map(missing).collect()
     }
@@ -111,21 +100,22 @@ impl Writes {
 impl Runs {
     fn extra(&self, command: &str, baseline: &Self) -> Option<Finding> {
         let (count, is_likely) = if self.count > baseline.count {
-            (
-                self.count - baseline.count,
-                !is_repeatable(command) || self.distinct.len() > baseline.distinct.len(),
-            )
+            let has_new = self.distinct.len() > baseline.distinct.len();
+            (self.count - baseline.count, has_new || !is_repeatable(command))
         } else {
             // One write may have doubled and another been lost, or the program picks keys at random.
             let more = |(key, count): (&u64, &u64)| count.checked_sub(*baseline.by_key.get(key)?);
             (self.by_key.iter().filter_map(more).sum(), false)
         };
-        let certainty = if is_likely { Certainty::Likely } else { Certainty::Inconclusive };
-        (count > 0 && self.effect.can_double()).then(|| Finding {
-            kind: FindingKind::ExtraWrites,
-            certainty,
-            command: command.to_owned(),
-            count,
-        })
+        let (kind, certainty) = (FindingKind::ExtraWrites, Certainty::of(is_likely));
+        let finding = || Finding { kind, certainty, command: command.to_owned(), count };
+        (count > 0 && self.effect.can_double()).then(finding)
     }
+}
+
+/// The same finding if it is an unsafe retry, and otherwise an inconclusive one.
+pub fn with_loss_in_doubt(finding: Finding) -> Finding {
+    let certainty =
+        if finding.kind.is_loss() { Certainty::Inconclusive } else { finding.certainty };
+    Finding { certainty, ..finding }
 }

@@ -16,6 +16,8 @@ pub(super) enum FaultAction {
     Stall,
     /// `None` waits for a release.
     Delay(Option<Duration>),
+    /// Nothing more passes, in either direction.
+    Sever,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,6 +142,7 @@ impl fmt::Display for FaultAction {
             Self::LoseReply => "lose-reply",
             Self::CutBefore => "cut-before",
             Self::Stall => "stall",
+            Self::Sever => "sever",
             Self::Delay(Some(_)) => "delay",
             Self::Delay(None) => "hold",
         })

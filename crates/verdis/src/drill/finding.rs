@@ -78,6 +78,10 @@ pub enum Certainty {
 }
 
 impl Certainty {
+    pub(super) fn of(is_likely: bool) -> Self {
+        if is_likely { Self::Likely } else { Self::Inconclusive }
+    }
+
     /// The name used in JSON: `likely` or `inconclusive`.
     #[must_use]
     pub fn as_str(self) -> &'static str {
@@ -108,13 +112,6 @@ impl Finding {
     #[must_use]
     pub fn certainty(&self) -> Certainty {
         self.certainty
-    }
-
-    /// The same finding, if it is an unsafe retry, and otherwise an inconclusive one.
-    #[must_use]
-    pub(crate) fn with_loss_in_doubt(self) -> Self {
-        let certainty = if self.kind.is_loss() { Certainty::Inconclusive } else { self.certainty };
-        Self { certainty, ..self }
     }
 
     /// The name of the write, in upper case.

@@ -152,12 +152,9 @@ impl Log {
     }
 
     pub(super) fn timeline(&self) -> Vec<Event> {
-        let mut events: Vec<_> = self
-            .tally(Duration::MAX)
-            .into_values()
-            .map(|(_, first)| first)
-            .chain(self.events.iter().cloned())
-            .collect();
+        let mut events =
+            Vec::from_iter(self.tally(Duration::MAX).into_values().map(|(_, first)| first));
+        events.extend(self.events.iter().cloned());
         events.sort_by_key(|event| event.at);
         events
     }

@@ -19,7 +19,7 @@ struct Dropped<'a> {
 
 /// Requests, by what became of them.
 #[derive(Default)]
-struct Traffic<'a> {
+struct Outcomes<'a> {
     /// Those that reached the server, in a MULTI together with their EXEC.
     arrived: Vec<&'a LoggedRequest>,
     dropped: Vec<Dropped<'a>>,
@@ -28,7 +28,7 @@ struct Traffic<'a> {
 }
 
 #[derive(Default)]
-struct Connection<'a> {
+struct OpenTransaction<'a> {
     watched: Vec<u64>,
     queued: Option<Vec<&'a LoggedRequest>>,
 }
@@ -41,47 +41,49 @@ pub(super) fn find<'a>(
     if faults.is_empty() {
         return Vec::new();
     }
-    let traffic = Traffic::of(entries, faults);
-    let arrivals = Arrivals::of(&traffic.arrived);
-    let writes = traffic.dropped.iter().filter_map(|dropped| {
+    let outcomes = Outcomes::of(entries, faults);
+    let arrivals = Arrivals::of(&outcomes.arrived);
+    let writes = outcomes.dropped.iter().filter_map(|dropped| {
         Some((FindingKind::LostWrite, arrivals.judge_write(dropped)?, dropped.entry))
     });
-    let pops = traffic
+    let pops = outcomes
         .unheard
         .iter()
         .filter_map(|pop| Some((FindingKind::LostPop, arrivals.judge_pop(pop)?, *pop)));
     writes.chain(pops).collect()
 }
 
-impl<'a> Traffic<'a> {
+impl<'a> Outcomes<'a> {
     fn of(entries: &'a [LoggedRequest], faults: &HashMap<u64, Duration>) -> Self {
-        let mut traffic = Self::default();
-        let mut connections = HashMap::<u64, Connection<'a>>::new();
+        let mut outcomes = Self::default();
+        let mut connections = HashMap::<u64, OpenTransaction<'a>>::new();
         for entry in entries {
             let connection = connections.entry(entry.connection).or_default();
             match (entry.request.role, &mut connection.queued) {
                 (Role::Multi, None) => connection.queued = Some(Vec::new()),
                 (Role::Exec, Some(queued)) => {
                     let queued = std::mem::take(queued);
-                    traffic.add(&queued, entry, &std::mem::take(connection).watched);
+                    outcomes.add(&queued, entry, &std::mem::take(connection).watched);
                 }
-                (Role::Discard, _) | (Role::Unwatch, None) => *connection = Connection::default(),
+                (Role::Discard, _) | (Role::Unwatch, None) => {
+                    *connection = OpenTransaction::default()
+                }
                 (_, Some(queued)) => queued.push(entry),
                 (role, None) => {
                     if role == Role::Watch {
                         connection.watched.extend(&entry.request.keys);
                     }
-                    traffic.add(&[entry], entry, &[]);
+                    outcomes.add(&[entry], entry, &[]);
                 }
             }
         }
         // The client of a connection that was cut had no chance to send its EXEC.
         for connection in connections.into_values() {
-            traffic.add_dropped(&connection.queued.unwrap_or_default(), &connection.watched);
+            outcomes.add_dropped(&connection.queued.unwrap_or_default(), &connection.watched);
         }
-        traffic.dropped.retain(|dropped| faults.contains_key(&dropped.entry.connection));
-        traffic.unheard.retain(|pop| faults.contains_key(&pop.connection));
-        traffic
+        outcomes.dropped.retain(|dropped| faults.contains_key(&dropped.entry.connection));
+        outcomes.unheard.retain(|pop| faults.contains_key(&pop.connection));
+        outcomes
     }
 
     /// `last` is the EXEC of `commands`, or the one command itself.

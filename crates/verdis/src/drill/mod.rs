@@ -29,13 +29,13 @@ mod request;
 mod tap;
 
 use std::collections::{BTreeSet, HashSet};
-use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use fault::Fault;
 pub use finding::{Certainty, Event, Finding, FindingKind};
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
@@ -51,10 +51,11 @@ struct DrillShared {
     upstream: Client,
     table: Option<Arc<CommandTable>>,
     state: Mutex<DrillState>,
-    /// Connections that a fault has hit and that are not over yet.
-    disturbed: watch::Sender<usize>,
-    clients: watch::Sender<usize>,
-    releases: watch::Sender<u64>,
+    /// Each connection that a fault has hit holds a receiver of this until it is over.
+    disturbed: watch::Sender<()>,
+    /// Each connection holds a receiver of this.
+    clients: watch::Sender<()>,
+    releases: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -108,9 +109,9 @@ impl Drill {
             table: upstream.context.topology.table().await.ok(),
             upstream: upstream.clone(),
             state: Mutex::default(),
-            disturbed: watch::Sender::new(0),
-            clients: watch::Sender::new(0),
-            releases: watch::Sender::new(0),
+            disturbed: watch::Sender::default(),
+            clients: watch::Sender::default(),
+            releases: watch::Sender::default(),
         });
         Ok(Self {
             address: listener.local_addr().map_err(cannot_listen)?,
@@ -164,13 +165,13 @@ impl Drill {
 
     /// Delivers the requests that [`Fault::hold`] or [`Fault::delay`] is holding back.
     pub fn release(&self) {
-        self.shared.releases.send_modify(|count| *count += 1);
+        self.shared.releases.send_replace(());
     }
 
     /// Waits until every connection that a fault hit is over, and the server has answered what was
     /// sent on it. A held request must be [released](Self::release), and a stalled client must leave.
     pub async fn settle(&self) {
-        _ = self.shared.disturbed.subscribe().wait_for(|&count| count == 0).await;
+        self.shared.disturbed.closed().await;
     }
 
     /// Says that the code under test has reported the faults so far to its caller. What they cost is then
@@ -186,12 +187,6 @@ impl Drill {
         lock(&self.shared.state).log.findings()
     }
 
-    /// Which of `redis-py` and `redis-rs` clients have named as their library.
-    #[must_use]
-    pub(crate) fn libraries(&self) -> Vec<&'static str> {
-        lock(&self.shared.state).libraries.iter().copied().collect()
-    }
-
     /// The first 50 faults, and what each client did next, in order of time.
     #[must_use]
     pub fn timeline(&self) -> Vec<Event> {
@@ -204,12 +199,8 @@ async fn accept(listener: TcpListener, shared: Arc<DrillShared>) {
     for number in 1.. {
         match listener.accept().await {
             Ok((client, _)) => {
-                let shared = shared.clone();
-                shared.clients.send_modify(|count| *count += 1);
-                relays.spawn(async move {
-                    relay::run(shared.clone(), client, number).await;
-                    shared.clients.send_modify(|count| *count -= 1);
-                });
+                let connected = shared.clients.subscribe();
+                relays.spawn(relay::run(shared.clone(), client, number).map(|()| drop(connected)));
             }
             // Out of file descriptors, most likely; relays that end will free some.
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -224,8 +215,4 @@ impl Drop for Drill {
     }
 }
 
-impl fmt::Debug for Drill {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Drill").field("address", &self.address).finish_non_exhaustive()
-    }
-}
+redacted_debug!(Drill, address);

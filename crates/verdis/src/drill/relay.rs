@@ -7,11 +7,12 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::DrillShared;
 use super::fault::{Armed, FaultAction};
-use super::tap::{Hit, Tap};
+use super::tap::Tap;
 use crate::connection::{RawConnection, lock};
 
 /// A client that has sent nothing for this long has sent its whole pipeline.
@@ -22,27 +23,19 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_BUFFER_BYTES: usize = 4 << 20;
 
-/// While this exists, its connection counts as hit by a fault, and `Drill::settle` waits.
-struct Disturbance(Arc<DrillShared>);
-
-impl Drop for Disturbance {
-    fn drop(&mut self) {
-        self.0.disturbed.send_modify(|count| *count -= 1);
-    }
-}
-
 struct Relay {
     shared: Arc<DrillShared>,
     server: RawConnection,
     tap: Tap,
-    disturbance: Option<Disturbance>,
+    /// Set once a fault has hit. `Drill::settle` waits until it is dropped.
+    disturbance: Option<watch::Receiver<()>>,
 }
 
 pub(super) async fn run(shared: Arc<DrillShared>, mut client: TcpStream, number: u64) {
     let topology = &shared.upstream.context.topology;
     let dial = async {
-        RawConnection::dial(&topology.settings, &topology.routes().await?.owner(0).locate().await?)
-            .await
+        let address = topology.routes().await?.owner(0).locate().await?;
+        RawConnection::dial(&topology.settings, &address).await
     };
     let Ok(server) = dial.await else { return };
     let source = server.socket.kernel_socket().local_addr().ok().and_then(|own| own.as_socket());
@@ -57,11 +50,10 @@ pub(super) async fn run(shared: Arc<DrillShared>, mut client: TcpStream, number:
     lock(&relay.shared.state).log.event(number, "closed".to_owned());
     let resets = relay.tap.resets;
     let aftermath = async move {
-        if let Some(delay) = relay.tap.delay() {
+        if let Some(FaultAction::Delay(delay)) = relay.tap.hit {
             _ = timeout(delay.unwrap_or(Duration::MAX), releases.changed()).await;
-            lock(&relay.shared.state)
-                .log
-                .event(number, "its held requests went to the server".to_owned());
+            let text = "its held requests went to the server".to_owned();
+            lock(&relay.shared.state).log.event(number, text);
         }
         _ = timeout(CLOSE_TIMEOUT, relay.drain()).await;
     };
@@ -83,7 +75,7 @@ impl Relay {
     async fn until_cut(
         &mut self,
         client: &mut TcpStream,
-        releases: &mut tokio::sync::watch::Receiver<u64>,
+        releases: &mut watch::Receiver<()>,
     ) -> io::Result<()> {
         let (mut from_client, mut to_client) = client.split();
         let (mut from_server, mut to_server) = tokio::io::split(&mut self.server.socket);
@@ -97,12 +89,12 @@ impl Relay {
             let is_relayed = tap.replies.output.is_empty();
             let wait = match tap.hit {
                 _ if !server_is_open && is_relayed => return Ok(()),
-                Some(Hit::Severed) if is_relayed => return Ok(()),
-                Some(Hit::Action(FaultAction::CutBefore)) if is_relayed && tap.is_answered() => {
+                Some(FaultAction::Sever) if is_relayed => return Ok(()),
+                Some(FaultAction::CutBefore) if is_relayed && tap.is_answered() => {
                     return Ok(());
                 }
                 Some(_) if !client_is_open => return Ok(()),
-                None | Some(Hit::Action(FaultAction::Stall)) => None,
+                None | Some(FaultAction::Stall) => None,
                 Some(_) if is_overdue && is_relayed && (tap.withholds || tap.is_answered()) => {
                     return Ok(());
                 }
@@ -132,7 +124,10 @@ impl Relay {
                 written = write(&mut to_client, &mut tap.replies.output, slice, false), if !is_relayed => written.map(drop)?,
                 written = write(&mut to_server, &mut tap.requests.output, slice, !client_is_open), if needs_flush || !tap.requests.output.is_empty() => {
                     // The server may have said why it closed, so reading goes on.
-                    needs_flush = written.inspect_err(|_| tap.requests.output.clear()).unwrap_or(false);
+                    if written.is_err() {
+                        tap.requests.output.clear();
+                    }
+                    needs_flush = written.unwrap_or(false);
                 }
                 () = sleep(wait.unwrap_or_default()), if wait.is_some() => return Ok(()),
             }
@@ -156,10 +151,9 @@ impl Relay {
     }
 }
 
-fn note_hit(shared: &Arc<DrillShared>, tap: &Tap, disturbance: &mut Option<Disturbance>) {
-    if tap.hit.is_some() && disturbance.is_none() {
-        shared.disturbed.send_modify(|count| *count += 1);
-        *disturbance = Some(Disturbance(shared.clone()));
+fn note_hit(shared: &DrillShared, tap: &Tap, disturbance: &mut Option<watch::Receiver<()>>) {
+    if tap.hit.is_some() {
+        disturbance.get_or_insert_with(|| shared.disturbed.subscribe());
     }
 }
 

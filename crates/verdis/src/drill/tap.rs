@@ -1,12 +1,11 @@
 //! Follows one connection's protocol, and decides which bytes pass. No I/O.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use bytes::BytesMut;
 
 use super::DrillState;
-use super::fault::{Direction, FaultAction};
+use super::fault::{Armed, Direction, FaultAction};
 use super::request::{Pairing, describe, library};
 use crate::doctor::survey::is_doctors_greeting;
 use crate::resp::{Frames, Scanner};
@@ -16,14 +15,6 @@ const MAX_FRAME_BYTES: usize = 1 << 30;
 /// The server's own limit for an inline command.
 const MAX_INLINE_BYTES: usize = 64 << 10;
 
-/// What a fault has done to the connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Hit {
-    Action(FaultAction),
-    /// Nothing more passes, in either direction.
-    Severed,
-}
-
 /// A reply that the server still owes.
 struct OwedReply {
     entry: u64,
@@ -31,23 +22,34 @@ struct OwedReply {
     is_withheld: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Pipe {
     pub(super) input: BytesMut,
     pub(super) output: BytesMut,
+    scanner: Scanner,
+}
+
+impl Default for Pipe {
+    fn default() -> Self {
+        Self {
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            scanner: Scanner::new(MAX_FRAME_BYTES),
+        }
+    }
 }
 
 /// The state of one proxied connection. Bytes go into the `input` of a pipe, and what may pass
 /// comes out of its `output`.
+#[derive(Default)]
 pub(super) struct Tap {
     number: u64,
     pub(super) requests: Pipe,
     pub(super) replies: Pipe,
-    scanners: [Scanner; 2],
     due: VecDeque<OwedReply>,
     /// Requests, and what is due for them, that a delay keeps from the server.
     held: (BytesMut, Vec<OwedReply>),
-    pub(super) hit: Option<Hit>,
+    /// What a fault has done to the connection.
+    pub(super) hit: Option<FaultAction>,
     pub(super) resets: bool,
     pub(super) withholds: bool,
     database: i64,
@@ -62,32 +64,12 @@ pub(super) struct Tap {
 
 impl Tap {
     pub(super) fn new(number: u64) -> Self {
-        Self {
-            number,
-            requests: Pipe::default(),
-            replies: Pipe::default(),
-            scanners: [(); 2].map(|()| Scanner::new(MAX_FRAME_BYTES)),
-            due: VecDeque::new(),
-            held: Default::default(),
-            hit: None,
-            resets: false,
-            withholds: false,
-            database: 0,
-            is_unpaired: false,
-            is_opaque: false,
-            speaks_resp3: false,
-            is_spared: false,
-        }
+        Self { number, ..Self::default() }
     }
 
     /// Whether the server has answered all that it was given.
     pub(super) fn is_answered(&self) -> bool {
         self.requests.output.is_empty() && (self.due.is_empty() || self.is_unpaired)
-    }
-
-    /// How long the held requests wait: `Some(None)` until a release.
-    pub(super) fn delay(&self) -> Option<Option<Duration>> {
-        if let Some(Hit::Action(FaultAction::Delay(delay))) = self.hit { Some(delay) } else { None }
     }
 
     /// The client is gone, and the server gets what was held.
@@ -108,27 +90,20 @@ impl Tap {
                 state.libraries.extend(library(&request, &frame));
                 self.is_spared |= is_doctors_greeting(&frame);
                 let mut is_withheld = false;
-                if self.hit.is_none()
-                    && !self.is_spared
-                    && let Some((action, resets)) = state
-                        .faults
-                        .iter_mut()
-                        .find_map(|fault| Some((fault.on_command(&names)?, fault.resets())))
+                if !self.is_spared
+                    && let Some(action) = self.fire(state, |fault| fault.on_command(&names))
                 {
                     state
                         .log
                         .fault(self.number, format!("fault {action} fired on {}", request.name));
-                    self.hit = Some(Hit::Action(action));
-                    self.resets = resets;
+                    self.hit = Some(action);
                     is_withheld = matches!(action, FaultAction::LoseReply | FaultAction::Stall);
                 }
                 let unpairs = pairing == Pairing::Ends
                     || (pairing == Pairing::Subscription && !self.speaks_resp3);
                 if unpairs && !std::mem::replace(&mut self.is_unpaired, true) {
-                    state.log.event(
-                        self.number,
-                        format!("after {}, its writes are not followed", request.name),
-                    );
+                    let text = format!("after {}, its writes are not followed", request.name);
+                    state.log.event(self.number, text);
                 }
                 self.withholds |= is_withheld && (self.is_unpaired || pairing != Pairing::OneReply);
                 let entry = *logged.insert(state.log.add(self.number, request));
@@ -136,8 +111,8 @@ impl Tap {
                     .then_some(OwedReply { entry, is_withheld });
             }
             let is_dropped = match self.hit {
-                Some(Hit::Severed | Hit::Action(FaultAction::CutBefore)) => true,
-                Some(Hit::Action(FaultAction::Delay(_))) => {
+                Some(FaultAction::Sever | FaultAction::CutBefore) => true,
+                Some(FaultAction::Delay(_)) => {
                     self.held.0.extend_from_slice(&frame);
                     self.held.1.extend(due);
                     false
@@ -156,12 +131,10 @@ impl Tap {
     }
 
     fn request_len(&mut self) -> Option<usize> {
-        let input = &self.requests.input;
+        let Pipe { input, scanner, .. } = &mut self.requests;
         let len = match input.first()? {
             _ if self.is_opaque => Err(()),
-            b'*' => {
-                self.scanners[0].scan(input).map(|frame| frame.map(|frame| frame.len)).map_err(drop)
-            }
+            b'*' => scanner.scan(input).map(|frame| frame.map(|frame| frame.len)).map_err(drop),
             _ => match memchr::memchr(b'\n', input) {
                 None if input.len() > MAX_INLINE_BYTES => Err(()),
                 end => Ok(end.map(|end| end + 1)),
@@ -179,7 +152,7 @@ impl Tap {
         while !self.replies.input.is_empty() {
             let is_paired = !self.is_unpaired || !self.due.is_empty();
             let (len, is_reply) =
-                match is_paired.then(|| self.scanners[1].scan(&self.replies.input)) {
+                match is_paired.then(|| self.replies.scanner.scan(&self.replies.input)) {
                     Some(Ok(None)) => return,
                     Some(Ok(Some(frame))) => (frame.len, !frame.is_push),
                     Some(Err(_)) | None => {
@@ -207,6 +180,18 @@ impl Tap {
         }
     }
 
+    /// What the first fault that fires gives. A connection is hit only once.
+    fn fire<T>(
+        &mut self,
+        state: &mut DrillState,
+        ask: impl Fn(&mut Armed) -> Option<T>,
+    ) -> Option<T> {
+        let mut faults = state.faults.iter_mut().filter(|_| self.hit.is_none());
+        let (given, resets) = faults.find_map(|fault| Some((ask(fault)?, fault.resets())))?;
+        self.resets = resets;
+        Some(given)
+    }
+
     /// Counts bytes towards the faults that cut by offset, and shortens `frame` if one fires.
     /// Returns whether it is still whole.
     fn meter(
@@ -216,15 +201,9 @@ impl Tap {
         frame: &mut BytesMut,
     ) -> bool {
         let whole = frame.len();
-        if self.hit.is_none()
-            && let Some((keep, resets)) = state
-                .faults
-                .iter_mut()
-                .find_map(|fault| Some((fault.on_bytes(direction, whole)?, fault.resets())))
-        {
+        if let Some(keep) = self.fire(state, |fault| fault.on_bytes(direction, whole)) {
             state.log.fault(self.number, "cut at a byte offset".to_owned());
-            self.hit = Some(Hit::Severed);
-            self.resets = resets;
+            self.hit = Some(FaultAction::Sever);
             self.withholds = true;
             frame.truncate(keep);
         }

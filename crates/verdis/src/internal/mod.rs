@@ -1,7 +1,5 @@
 //! All that Verdis's other crates share with this one. It can change in any release.
 
-#[cfg(feature = "drill")]
-mod drill;
 mod jobs;
 mod link;
 mod metrics;
@@ -10,11 +8,8 @@ mod parsers;
 mod process;
 mod stop;
 mod streams;
-mod time_limits;
 mod upstream;
 
-#[cfg(feature = "drill")]
-pub use drill::*;
 pub use jobs::*;
 pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
@@ -23,15 +18,19 @@ pub use parsers::*;
 pub use process::*;
 pub use stop::Stop;
 pub use streams::*;
-pub use time_limits::*;
 pub use upstream::{Setup, Upstream};
 
+pub use crate::batch::run_within;
 pub use crate::connection::Splitter;
 pub use crate::doctor::survey::is_doctors_greeting;
+#[cfg(feature = "drill")]
+pub use crate::drill::{census::*, comparison::*};
+pub use crate::monitor::{KeyEvent, Monitor, SeenCommand, Sighting};
 pub use crate::pace::Pace;
 pub use crate::resp::unquote;
 pub use crate::session::{Abandoned, Acceptance, Conversation, Counts, Failure, Rules};
 pub use crate::stats::{Counters, Event};
+pub use crate::transaction::limit_faults;
 use crate::verdict::{Cause, Error, ErrorClass, State};
 pub use crate::verdict::{SessionError, ends_doubt};
 
@@ -56,4 +55,9 @@ pub fn is_transient(error: &Error) -> bool {
 /// An error with this cause and message.
 pub fn error(cause: Cause, message: impl std::fmt::Display) -> Error {
     Error::new(cause, message)
+}
+
+/// A monitor for each master, none of them started.
+pub async fn monitors(client: &crate::Client) -> Result<Vec<Monitor>, Error> {
+    Monitor::of_masters(&client.context).await
 }

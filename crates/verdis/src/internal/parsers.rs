@@ -1,17 +1,6 @@
 //! The library's parsers, for tests and fuzz targets.
 
-use crate::monitor::{KeyEvent, SeenCommand};
 use crate::resp::{Frames, Reply};
-
-/// A line of MONITOR's output.
-pub fn monitor_line(line: &[u8]) -> Option<SeenCommand> {
-    SeenCommand::parse(line)
-}
-
-/// A keyspace notification.
-pub fn key_event(message: &[u8]) -> Option<KeyEvent> {
-    KeyEvent::parse(message)
-}
 
 /// The replies in `frames`, which must be whole.
 pub fn replies_in(frames: &[u8]) -> impl Iterator<Item = Reply<'_>> {

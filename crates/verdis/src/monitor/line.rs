@@ -1,23 +1,23 @@
 //! Reads MONITOR's lines and keyspace events. No I/O.
 
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::resp::unquote;
-use crate::resp::{Arguments, Reply, encode_header, encode_string, integer};
+use crate::resp::{Arguments, Reply, encode_header, encode_string, integer, unquote};
 
-/// A command that the server ran, as MONITOR shows it. `Debug` shows no keys or values.
-#[derive(Clone)]
+/// A command that the server ran, as MONITOR shows it.
 pub struct SeenCommand {
-    time: SystemTime,
-    database: i64,
-    client: String,
+    /// By the server's clock.
+    pub time: SystemTime,
+    /// The database that it ran in.
+    pub database: i64,
+    /// The client's `host:port`; `lua` inside a script, and `unix:<path>` for all clients of a socket.
+    pub client: String,
     wire: Vec<u8>,
 }
 
 impl SeenCommand {
     /// `1339518083.107412 [0 127.0.0.1:60866] "get" "k"`
-    pub(crate) fn parse(line: &[u8]) -> Option<Self> {
+    pub fn parse(line: &[u8]) -> Option<Self> {
         let end = memchr::memmem::find(line, b"] \"")?;
         let (time, origin) = str::from_utf8(&line[..end]).ok()?.split_once(" [")?;
         let ((seconds, micros), (database, client)) =
@@ -44,48 +44,25 @@ impl SeenCommand {
         })
     }
 
-    /// When it ran, by the server's clock.
-    #[must_use]
-    pub fn time(&self) -> SystemTime {
-        self.time
-    }
-
-    /// The database that it ran in.
-    #[must_use]
-    pub fn database(&self) -> i64 {
-        self.database
-    }
-
-    /// The client's `host:port`; `lua` inside a script, and `unix:<path>` for all clients of a socket.
-    #[must_use]
-    pub fn client(&self) -> &str {
-        &self.client
-    }
-
     /// Its name and arguments.
-    #[must_use]
     pub fn arguments(&self) -> Arguments<'_> {
         Arguments::new(&self.wire)
     }
 }
 
-impl fmt::Debug for SeenCommand {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SeenCommand").field("client", &self.client).finish_non_exhaustive()
-    }
-}
-
-/// A keyspace event. It comes just before the command that caused it. `Debug` shows no key.
-#[derive(Clone)]
+/// A keyspace event. It comes just before the command that caused it.
 pub struct KeyEvent {
-    database: i64,
-    key: Vec<u8>,
-    name: String,
+    /// The key's database.
+    pub database: i64,
+    /// The key that changed.
+    pub key: Vec<u8>,
+    /// Such as `set`, `expired` or `evicted`.
+    pub name: String,
 }
 
 impl KeyEvent {
     /// `pmessage`, the pattern, `__keyspace@0__:key` and the event; or `__keyevent@0__:event` and the key.
-    pub(crate) fn parse(message: &[u8]) -> Option<Self> {
+    pub fn parse(message: &[u8]) -> Option<Self> {
         let mut parts = Reply::new(message).elements().skip(2).map(Reply::as_bytes);
         let (channel, payload) = (parts.next()??, parts.next()??);
         let end = memchr::memmem::find(channel, b"__:")?;
@@ -99,30 +76,6 @@ impl KeyEvent {
             name: String::from_utf8_lossy(name).into_owned(),
         })
     }
-
-    /// The key's database.
-    #[must_use]
-    pub fn database(&self) -> i64 {
-        self.database
-    }
-
-    /// The key.
-    #[must_use]
-    pub fn key(&self) -> &[u8] {
-        &self.key
-    }
-
-    /// The server's name for what happened, such as `set`, `expired` or `evicted`.
-    #[must_use]
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-}
-
-impl fmt::Debug for KeyEvent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KeyEvent").field("name", &self.name).finish_non_exhaustive()
-    }
 }
 
 #[cfg(test)]
@@ -135,7 +88,7 @@ mod tests {
             SeenCommand::parse(br#"1.000002 [3 [::1]:5] "set" "a] \"b\\" "" "\xff\n\a""#).unwrap();
         let expected: [&[u8]; 4] = [b"set", b"a] \"b\\", b"", b"\xff\n\x07"];
         assert!(seen.arguments().eq(expected));
-        assert_eq!((seen.database(), seen.client()), (3, "[::1]:5"));
+        assert_eq!((seen.database, &*seen.client), (3, "[::1]:5"));
         assert!(
             [&b"OK"[..], br#"1.0 [0 lua] "open"#, br#"1.0 [0 lua] "a\"#]
                 .iter()

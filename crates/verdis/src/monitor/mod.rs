@@ -9,17 +9,15 @@ use std::sync::Arc;
 
 pub use line::{KeyEvent, SeenCommand};
 
-use crate::connection::{Delivery, Purpose, RawConnection, Request};
+use crate::connection::{Delivery, Purpose, RawConnection, Request, in_time};
 use crate::context::Context;
 use crate::resp::Reply;
-use crate::topology::{Node, briefly};
-use crate::verdict::{Cause, Error};
+use crate::topology::Node;
+use crate::verdict::Error;
 
 const SETTING: &str = "notify-keyspace-events";
 
 /// One item of a [`Monitor`]'s feed: a command that ran, or a keyspace event.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum Sighting {
     /// A command ran. Those that were refused before they ran, and administrative ones, do not show.
     Command(SeenCommand),
@@ -27,53 +25,33 @@ pub enum Sighting {
     Event(KeyEvent),
 }
 
-/// A live feed of the commands that one master runs, from any client. Get one for each master from
-/// [`Client::monitors`](crate::Client::monitors).
+/// A live feed of the commands that one master runs, from any client.
 ///
 /// Dropping it ends the feed, but only [`close`](Self::close) restores a setting that it changed.
-///
-/// ```no_run
-/// # async fn example(client: &verdis::Client) -> Result<(), verdis::Error> {
-/// use verdis::monitor::Sighting;
-///
-/// let mut monitor = client.monitors().await?.remove(0);
-/// monitor.start().await?;
-/// while let Some(sighting) = monitor.next().await? {
-///     if let Sighting::Command(command) = sighting {
-///         println!("{} sent {} arguments", command.client(), command.arguments().len());
-///     }
-/// }
-/// monitor.close().await
-/// # }
-/// ```
 pub struct Monitor {
     context: Arc<Context>,
     node: Arc<Node>,
     connection: Option<RawConnection>,
-    /// The server's `notify-keyspace-events`, or `None` if CONFIG GET is denied.
-    setting: Option<String>,
-    /// What that setting was, if [`enable_events`](Self::enable_events) changed it.
+    /// What `notify-keyspace-events` was, if [`enable_events`](Self::enable_events) changed it.
     original: Option<String>,
-    is_subscribed: bool,
+    /// Whether every change to a key comes with an event, so that a write without one changed nothing.
+    pub has_events: bool,
 }
 
 impl Monitor {
-    pub(crate) fn new(context: Arc<Context>, node: Arc<Node>) -> Self {
-        Self {
-            context,
-            node,
+    pub(crate) async fn of_masters(context: &Arc<Context>) -> Result<Vec<Self>, Error> {
+        let new = |node: &Arc<Node>| Self {
+            context: context.clone(),
+            node: node.clone(),
             connection: None,
-            setting: None,
             original: None,
-            is_subscribed: false,
-        }
+            has_events: false,
+        };
+        Ok(context.topology.routes().await?.masters().iter().map(new).collect())
     }
 
     /// Turns keyspace events on for all kinds of change, until [`close`](Self::close). Call it before
     /// [`start`](Self::start).
-    ///
-    /// # Errors
-    /// If the server refuses CONFIG.
     pub async fn enable_events(&mut self) -> Result<(), Error> {
         let original = self.read_setting().await?;
         if !covers_every_change(&original) {
@@ -85,28 +63,20 @@ impl Monitor {
     }
 
     /// Starts watching. Every command that runs after this returns will be seen.
-    ///
-    /// # Errors
-    /// If the server cannot be reached, or refuses MONITOR.
     pub async fn start(&mut self) -> Result<(), Error> {
         let topology = &self.context.topology;
-        self.setting = self.read_setting().await.ok();
+        let flags = self.read_setting().await.unwrap_or_default();
         let address = self.node.locate().await?;
         let (mut connection, _) =
             RawConnection::open(&topology.settings, &address, Purpose::database(0)).await?;
         connection.allow_long_lines();
-        let by_event =
-            self.setting.as_ref().is_some_and(|flags| flags.contains('E') && !flags.contains('K'));
+        let by_event = flags.contains('E') && !flags.contains('K');
+        let channels = if by_event { "__keyevent@*" } else { "__keyspace@*" };
         let start = async {
             connection.send(&Request::of(["MONITOR"])).await?;
             Error::check("MONITOR", Some(Reply::new(&connection.frame().await?)))?;
             // Subscribing also puts a limit on what the server buffers for this connection.
-            connection
-                .send(&Request::of([
-                    "PSUBSCRIBE",
-                    if by_event { "__keyevent@*" } else { "__keyspace@*" },
-                ]))
-                .await?;
+            connection.send(&Request::of(["PSUBSCRIBE", channels])).await?;
             loop {
                 // Lines before the subscription lack their events.
                 let frame = connection.frame().await?;
@@ -115,24 +85,15 @@ impl Monitor {
                 }
             }
         };
-        self.is_subscribed = tokio::time::timeout(topology.settings.timeout, start)
-            .await
-            .map_err(|_| Cause::Timeout)??;
+        let is_subscribed = in_time(&topology.settings, &address, start).await?;
+        self.has_events = is_subscribed && covers_every_change(&flags);
         self.connection = Some(connection);
         Ok(())
     }
 
-    /// Whether every change to a key comes with an event, so that a write without one changed nothing.
-    #[must_use]
-    pub fn has_events(&self) -> bool {
-        self.is_subscribed && self.setting.as_deref().is_some_and(covers_every_change)
-    }
-
     /// Waits for the next command or event. After [`finish`](Self::finish), it returns what was
     /// still on its way and then `None`. Dropping the future loses nothing.
-    ///
-    /// # Errors
-    /// If the connection ends, as it does when the reader falls far behind.
+    /// The server hangs up on a reader that falls far behind.
     pub async fn next(&mut self) -> Result<Option<Sighting>, Error> {
         while let Some(connection) = &mut self.connection {
             let frame = connection.frame().await?;
@@ -154,9 +115,6 @@ impl Monitor {
     }
 
     /// Marks the end: [`next`](Self::next) gives what ran before this, and then `None`.
-    ///
-    /// # Errors
-    /// If the connection has ended.
     pub async fn finish(&mut self) -> Result<(), Error> {
         match &mut self.connection {
             Some(connection) => connection.send(&Request::of(["PING"])).await,
@@ -165,25 +123,17 @@ impl Monitor {
     }
 
     /// Ends the watch, and restores the event setting if [`enable_events`](Self::enable_events) changed it.
-    ///
-    /// # Errors
-    /// If the setting cannot be restored. The message says what it was.
     pub async fn close(mut self) -> Result<(), Error> {
         self.connection = None;
         let Some(original) = self.original.take() else { return Ok(()) };
         self.write_setting(&original).await.map_err(|error| {
-            Error::new(
-                error.cause(),
-                format_args!("{error}; restore {self} with CONFIG SET {SETTING} \"{original}\""),
-            )
+            let advice = format!("restore {self} with CONFIG SET {SETTING} \"{original}\"");
+            Error::new(error.cause(), format_args!("{error}; {advice}"))
         })
     }
 
     /// The keys that a command can change, by the server's command table. Before Redis 7 this includes
     /// the keys that a write only reads. A script has none: its commands are seen one by one.
-    ///
-    /// # Errors
-    /// If the server cannot be asked.
     pub async fn written_keys(&self, command: &SeenCommand) -> Result<Vec<Vec<u8>>, Error> {
         let arguments = command.arguments();
         if !self.context.topology.table().await?.writes(&arguments) {
@@ -194,44 +144,30 @@ impl Monitor {
     }
 
     /// The address and name of every connected client that has a name.
-    ///
-    /// # Errors
-    /// If the server cannot be asked, or refuses CLIENT LIST.
     pub async fn client_names(&self) -> Result<Vec<(String, String)>, Error> {
         let delivery = self.ask(&["CLIENT", "LIST"]).await?;
-        let list = String::from_utf8_lossy(
-            Error::check("CLIENT LIST", delivery.replies().next())?.as_bytes().unwrap_or_default(),
-        );
+        let list =
+            String::from_utf8_lossy(delivery.first("CLIENT LIST")?.as_bytes().unwrap_or_default());
         let named = list.lines().filter_map(|line| {
-            let field = |name| {
-                line.split(' ')
-                    .find_map(|field| field.strip_prefix(name))
-                    .filter(|value| !value.is_empty())
-            };
-            Some((field("addr=")?.to_owned(), field("name=")?.to_owned()))
+            let field = |name| line.split(' ').find_map(|field| field.strip_prefix(name));
+            let name = field("name=").filter(|name| !name.is_empty())?;
+            Some((field("addr=")?.to_owned(), name.to_owned()))
         });
         Ok(named.collect())
     }
 
     async fn read_setting(&self) -> Result<String, Error> {
         let delivery = self.ask(&["CONFIG", "GET", SETTING]).await?;
-        let flags = Error::check("CONFIG GET", delivery.replies().next())?
-            .field(SETTING)
-            .and_then(Reply::as_str);
+        let flags = delivery.first("CONFIG GET")?.field(SETTING).and_then(Reply::as_str);
         flags.map(str::to_owned).ok_or_else(|| Error::unexpected("CONFIG GET"))
     }
 
     async fn write_setting(&self, flags: &str) -> Result<(), Error> {
-        Error::check(
-            "CONFIG SET",
-            self.ask(&["CONFIG", "SET", SETTING, flags]).await?.replies().next(),
-        )
-        .map(drop)
+        self.ask(&["CONFIG", "SET", SETTING, flags]).await?.first("CONFIG SET").map(drop)
     }
 
     async fn ask(&self, words: &[&str]) -> Result<Delivery, Error> {
-        let database = self.context.topology.default_database();
-        briefly(|| async { self.node.shared(database).await?.ask(Request::of(words)).await }).await
+        self.node.ask(&Request::of(words)).await
     }
 }
 
@@ -244,11 +180,5 @@ fn covers_every_change(flags: &str) -> bool {
 impl fmt::Display for Monitor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.node.fmt(f)
-    }
-}
-
-impl fmt::Debug for Monitor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Monitor({self})")
     }
 }

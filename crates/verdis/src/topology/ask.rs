@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FEW_ATTEMPTS, Node, Routes, Topology, briefly, first_answer, is_from_replica};
+use super::{FEW_ATTEMPTS, Node, Routes, Topology, first_answer, is_from_replica};
 use crate::connection::{Budget, Delivery, Purpose, Request, Retry, Traffic};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
@@ -11,6 +11,13 @@ use crate::verdict::{Cause, Error, Failure, Refusal};
 pub(crate) struct Redirect {
     pub(crate) node: Arc<Node>,
     pub(crate) asking: bool,
+}
+
+impl Routes {
+    /// Where a node said to go, or else the slot's owner.
+    pub(crate) fn destination(&self, slot: u16, redirect: Option<Redirect>) -> Redirect {
+        redirect.unwrap_or_else(|| Redirect { node: self.owner(slot).clone(), asking: false })
+    }
 }
 
 impl Topology {
@@ -38,9 +45,14 @@ impl Topology {
             }
             Refusal::NoScript | Refusal::Overloaded => return None,
         };
+        Some(Redirect { node: self.named(routes, from, address)?, asking })
+    }
+
+    /// The node that `by` means by `address` in a redirect.
+    pub(crate) fn named(&self, routes: &Routes, by: &Node, address: &str) -> Option<Arc<Node>> {
         let (host, port) = address.rsplit_once(':')?;
-        let address = from.address()?.peer(host, port.parse().ok()?);
-        (!routes.has_one_address()).then(|| Redirect { node: self.node(address), asking })
+        let address = by.address()?.peer(host, port.parse().ok()?);
+        (!routes.has_one_address()).then(|| self.node(address))
     }
 
     /// Sends `request` to the owner of `slot`, as often as it takes. It must be safe to repeat, and
@@ -79,15 +91,14 @@ impl Topology {
         let mut redirect: Option<Redirect> = None;
         loop {
             let routes = self.routes().await?;
-            let Redirect { node, asking } = redirect
-                .take()
-                .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
+            let Redirect { node, asking } = routes.destination(slot, redirect.take());
             let answer = match node.shared_for(purpose).await {
-                Ok(connection) => connection
-                    .ask(if asking { request.asking() } else { request.clone() })
-                    .await
-                    .map(|delivery| if asking { delivery.without_asking() } else { delivery })
-                    .inspect_err(|error| *was_lost |= error.cause().is_transient()),
+                Ok(connection) => {
+                    let request = if asking { request.asking() } else { request.clone() };
+                    let answer = connection.ask(request).await;
+                    *was_lost |= answer.as_ref().is_err_and(|error| error.cause().is_transient());
+                    answer.map(|delivery| if asking { delivery.without_asking() } else { delivery })
+                }
                 Err(error) => Err(error),
             };
             let error = match answer {
@@ -132,13 +143,7 @@ impl Topology {
     /// Asks whichever master answers first something that all of them know.
     pub(super) async fn ask_any(&self, request: &Request) -> Result<Delivery, Error> {
         let routes = self.routes().await?;
-        let mut attempts = Vec::new();
-        for node in routes.masters() {
-            attempts.push(briefly(move || async move {
-                node.shared(self.default_database()).await?.ask(request.clone()).await
-            }));
-        }
-        first_answer(attempts).await
+        first_answer(routes.masters().iter().map(|node| node.ask(request)).collect()).await
     }
 }
 

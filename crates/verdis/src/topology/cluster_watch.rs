@@ -11,9 +11,9 @@ use futures_util::future::{BoxFuture, join};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::routes::parse_epoch;
-use super::watching::{POLL, Probe};
+use super::watching::{POLL, Poller};
 use super::{Node, Routes, Topology};
-use crate::connection::{Request, lock};
+use crate::connection::Request;
 
 /// An election raises the epoch before the slots move, so the map is fetched again for this long.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -28,19 +28,22 @@ pub(super) fn watch(topology: Weak<Topology>) -> BoxFuture<'static, ()> {
 
 /// Polls the member at `place`, counted round the list. Ends when the client is gone.
 async fn follow(topology: Weak<Topology>, mut place: usize) -> Option<()> {
-    let current = || lock(&topology.upgrade()?.routes).clone();
+    let current = || topology.upgrade()?.known_routes();
     let (mut before, mut witness, mut settled_at) = (current()?, None, Instant::now());
     loop {
         sleep(POLL).await;
         let members = before.members();
-        let probe = match &witness {
-            Some(probe) => probe,
-            None => witness.insert(members[place % members.len()].probe()?),
+        let poller = match &witness {
+            Some(poller) => poller,
+            None => witness.insert(members[place % members.len()].poller()?),
         };
-        let epoch = epoch_of(probe, WITNESS_TIMEOUT).await;
+        let epoch = epoch_of(poller, WITNESS_TIMEOUT).await;
         let (topology, mut routes) = (topology.upgrade()?, current()?);
         match epoch {
-            None => (witness, place) = (None, place + 2),
+            None => {
+                witness = None;
+                place += 2;
+            }
             Some(epoch) if epoch > before.epoch? => {
                 topology.newest_epoch.fetch_max(epoch, Ordering::Relaxed);
                 settled_at = Instant::now() + SETTLING;
@@ -59,15 +62,15 @@ async fn follow(topology: Weak<Topology>, mut place: usize) -> Option<()> {
 }
 
 async fn end_if_replaced(node: &Arc<Node>, routes: &Routes) {
-    if !routes.masters().iter().any(|master| Arc::ptr_eq(master, node))
-        && let Some(probe) = node.probe()
-        && epoch_of(&probe, POLL).await < routes.epoch
+    if !routes.masters().contains(node)
+        && let Some(poller) = node.poller()
+        && epoch_of(&poller, POLL).await < routes.epoch
     {
-        node.end_as_replaced();
+        node.connections.end_all_but(None);
     }
 }
 
-async fn epoch_of(probe: &Probe, limit: Duration) -> Option<u64> {
-    let delivery = timeout(limit, probe.ask(Request::of(["CLUSTER", "INFO"]))).await.ok()?.ok()?;
+async fn epoch_of(poller: &Poller, limit: Duration) -> Option<u64> {
+    let delivery = timeout(limit, poller.ask(Request::of(["CLUSTER", "INFO"]))).await.ok()?.ok()?;
     parse_epoch(delivery.replies().next()?)
 }

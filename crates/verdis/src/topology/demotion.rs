@@ -1,12 +1,12 @@
-//! Leaves a demoted master for a reader, whom no READONLY would tell.
+//! Moves a stream's reader off a demoted master. A reader never gets READONLY, so it has to ask.
 
 use super::{Node, Topology};
-use crate::connection::{Connection, Purpose, Request, info_field};
+use crate::connection::{Connection, Purpose, Request, Traffic, info_field, lock};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
 impl Topology {
-    /// Has pages come from a new connection, if a fixed address was a master and theirs is none now.
+    /// Reconnects the readers of a fixed address, if it was a master and their server is now a replica.
     ///
     /// # Errors
     /// If the address leads to a former master that does not replicate, and so has no new entries.
@@ -15,7 +15,8 @@ impl Topology {
             return Ok(());
         };
         let node = routes.owner(0);
-        if !node.was_master() || !(node.is_replica() || self.reads_from_replica(node).await?) {
+        let is_replica = lock(&node.role).is_replica;
+        if !node.was_master() || !(is_replica || self.reads_from_replica(node).await?) {
             return Ok(());
         }
         node.retire_connections();
@@ -33,7 +34,11 @@ impl Topology {
     async fn reads_from_replica(&self, node: &Node) -> Result<bool, Error> {
         // Unlike ROLE and INFO, HELLO needs no right.
         let hello = Request::of(["HELLO", if self.settings.resp3 { "3" } else { "2" }]);
-        for connection in node.open_for_pages() {
+        let mut readers = node.connections.all();
+        readers.retain(|open| {
+            matches!(open.purpose.traffic, Traffic::Pages { .. }) && open.is_usable()
+        });
+        for connection in readers {
             let delivery = match connection.ask(hello.clone()).await {
                 Ok(delivery) => delivery,
                 Err(error) if error.cause() == Cause::Timeout => return Err(error),

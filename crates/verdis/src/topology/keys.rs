@@ -90,10 +90,8 @@ impl Topology {
                 if let Some(line) = reply.as_error().filter(|line| !line.starts_with(b"ERR")) {
                     return Err(Error::refused("COMMAND GETKEYS", line));
                 }
-                movable.insert(
-                    index,
-                    reply.elements().filter_map(|key| Some(key.as_bytes()?.to_vec())).collect(),
-                );
+                let keys = reply.elements().filter_map(|key| Some(key.as_bytes()?.to_vec()));
+                movable.insert(index, keys.collect());
             }
         }
         Ok(KeyMap { table, movable })

@@ -3,29 +3,29 @@
 //! A new master may lack writes that the old one confirmed, and its WAIT would count replicas all
 //! the same. So each connection asks who its server is, without waiting for the answer.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use crate::connection::{Address, Connection, Fate, Pending, Request, info_field};
+use crate::connection::{Address, Connection, Fate, Greeting, Pending, Request, info_field};
 use crate::verdict::State;
 
-/// Who a connection's server was.
+/// The server that a connection led to.
 #[derive(Clone, Debug)]
 struct Master {
     address: Address,
     /// `None` if it would not tell.
-    history: Option<History>,
+    identity: Option<ServerIdentity>,
 }
 
 #[derive(Clone, Debug)]
-struct History {
+struct ServerIdentity {
     run_id: String,
     replication_id: String,
     was_promoted: bool,
 }
 
-impl History {
+impl ServerIdentity {
     fn parse(info: &str) -> Option<Self> {
         let field = |name| info_field(info, name);
         Some(Self {
@@ -47,7 +47,6 @@ impl History {
 pub(super) struct MasterChange {
     /// A client that only replays or consumes has no WAIT to judge, and may lack the right to INFO.
     is_started: bool,
-    not_asked: Vec<Weak<Connection>>,
     /// In the order in which the connections were opened.
     asked: Vec<(Address, Pending, Fate)>,
     latest: Option<Master>,
@@ -58,31 +57,25 @@ pub(super) struct MasterChange {
 }
 
 impl MasterChange {
-    pub(super) fn start(&mut self) {
+    pub(super) fn start(&mut self, open: &[Arc<Connection>]) {
         self.is_started = true;
-        for connection in std::mem::take(&mut self.not_asked).iter().filter_map(Weak::upgrade) {
-            // One that has ended by now has confirmed nothing.
-            if connection.fate().ending().is_none() {
-                self.ask(&connection);
-            }
-        }
-    }
-
-    pub(super) fn add(&mut self, connection: &Arc<Connection>) {
-        if self.is_started {
+        // One that has ended by now has confirmed nothing.
+        for connection in open.iter().filter(|open| open.fate().ending().is_none()) {
             self.ask(connection);
-        } else {
-            self.not_asked.retain(|open| open.strong_count() > 0);
-            self.not_asked.push(Arc::downgrade(connection));
         }
     }
 
-    fn ask(&mut self, connection: &Connection) {
-        self.take_in();
+    pub(super) fn ask(&mut self, connection: &Connection) {
+        // A Cluster takes no WAIT, and a replica confirms no write.
+        let Greeting { is_cluster, is_replica, is_sentinel, .. } = connection.greeting;
+        if !self.is_started || is_cluster || is_replica || is_sentinel {
+            return;
+        }
+        self.read_answers();
         let (address, fate) = (connection.address.clone(), connection.fate());
         // A proxy that does not tell its version may hang up at INFO.
         if self.is_info_denied || connection.greeting.version == [0; 3] {
-            self.note(Master { address, history: None }, fate);
+            self.note(Master { address, identity: None }, fate);
         } else {
             self.asked.push((address, connection.send(Request::of(["INFO"])), fate));
         }
@@ -90,17 +83,17 @@ impl MasterChange {
 
     /// The server has answered as a replica.
     pub(super) fn demoted(&mut self) {
-        self.take_in();
+        self.read_answers();
         self.has_changed |= !self.anonymous.is_empty();
     }
 
     /// Whether the master has changed since this was last asked.
     pub(super) fn take(&mut self) -> bool {
-        self.take_in();
+        self.read_answers();
         std::mem::take(&mut self.has_changed)
     }
 
-    fn take_in(&mut self) {
+    fn read_answers(&mut self) {
         for (address, mut pending, fate) in std::mem::take(&mut self.asked) {
             let Some(delivery) = (&mut pending).now_or_never() else {
                 self.asked.push((address, pending, fate));
@@ -111,7 +104,7 @@ impl MasterChange {
             self.is_info_denied =
                 reply.as_error().is_some_and(|line| State::of(line) != Some(State::Busy));
             let info = String::from_utf8_lossy(reply.as_bytes().unwrap_or_default());
-            self.note(Master { address, history: History::parse(&info) }, fate);
+            self.note(Master { address, identity: ServerIdentity::parse(&info) }, fate);
         }
         self.anonymous.retain(|fate| {
             let ending = fate.ending();
@@ -121,15 +114,15 @@ impl MasterChange {
     }
 
     fn note(&mut self, mut master: Master, fate: Fate) {
-        if master.history.is_none() {
+        if master.identity.is_none() {
             self.anonymous.push(fate);
         }
         if let Some(latest) = self.latest.take() {
-            self.has_changed |= match (&master.history, &latest.history) {
-                (Some(history), Some(earlier)) => !history.continues(earlier),
+            self.has_changed |= match (&master.identity, &latest.identity) {
+                (Some(identity), Some(earlier)) => !identity.continues(earlier),
                 _ => master.address != latest.address,
             };
-            master.history = master.history.or(latest.history);
+            master.identity = master.identity.or(latest.identity);
         }
         self.latest = Some(master);
     }

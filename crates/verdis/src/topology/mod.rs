@@ -32,7 +32,6 @@ pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
 use crate::connection::{Address, Budget, Request, Retry, Settings, lock};
-use crate::resp::Reply;
 use crate::verdict::{Cause, CommandTable, Error};
 
 /// The next node is asked if the last has not answered by then.
@@ -62,7 +61,7 @@ pub(crate) struct Topology {
     refreshing: tokio::sync::Mutex<Option<(Instant, Error)>>,
     table: OnceCell<Arc<CommandTable>>,
     table_is_denied: AtomicBool,
-    retry: Option<Retry>,
+    pub(crate) configured_retry: Option<Retry>,
     is_sharded: bool,
     /// The highest epoch that a Cluster node has reported since the slot map was last fetched.
     newest_epoch: AtomicU64,
@@ -96,7 +95,7 @@ impl Topology {
             refreshing: tokio::sync::Mutex::default(),
             table: OnceCell::new(),
             table_is_denied: AtomicBool::new(false),
-            retry,
+            configured_retry: retry,
             is_sharded,
             newest_epoch: AtomicU64::new(0),
             cluster_watcher: watching::Background::default(),
@@ -116,11 +115,10 @@ impl Topology {
         &self.seeds[0]
     }
 
-    /// The budget for riding out a fault. A failover takes longer than a reconnect.
+    /// The budget for riding out a fault.
     pub(crate) fn retry(&self) -> Retry {
         let fails_over = lock(&self.routes).as_ref().is_some_and(|routes| routes.fails_over());
-        let patient = Retry::new().attempts(1000).deadline(Duration::from_secs(60));
-        self.retry.unwrap_or(if fails_over { patient } else { Retry::new() })
+        self.configured_retry.unwrap_or(Retry::for_topology(fails_over))
     }
 
     pub(crate) fn node(&self, address: Address) -> Arc<Node> {
@@ -141,7 +139,7 @@ impl Topology {
     }
 
     pub(crate) fn current_routes(&self) -> Option<Arc<Routes>> {
-        lock(&self.routes).clone().filter(|routes| !routes.is_stale())
+        self.known_routes().filter(|routes| !routes.is_stale())
     }
 
     /// Has the routes fetched again before their next use.
@@ -165,7 +163,7 @@ impl Topology {
         if let Some(routes) = self.current_routes() {
             return Ok(routes);
         }
-        let known = lock(&self.routes).clone();
+        let known = self.known_routes();
         if let Some((_, error)) = last_failure.as_ref().filter(|(failed, _)| *failed > asked) {
             return known.ok_or_else(|| error.clone());
         }
@@ -233,19 +231,15 @@ impl Topology {
     pub(crate) async fn table(&self) -> Result<Arc<CommandTable>, Error> {
         let load = || async {
             let delivery = self.ask_any(&Request::of(["COMMAND"])).boxed().await?;
-            parse_table(Error::check("COMMAND", delivery.replies().next())?).map(Arc::new)
+            let message = "the server's answer to COMMAND does not list its commands";
+            let table = CommandTable::parse_if_any(delivery.first("COMMAND")?);
+            table.map(Arc::new).ok_or_else(|| Error::new(Cause::Denied, message))
         };
         self.table.get_or_try_init(load).await.cloned().inspect_err(|error: &Error| {
             let is_denied = matches!(error.cause(), Cause::Denied | Cause::Unsupported);
             self.table_is_denied.store(is_denied, Ordering::Relaxed);
         })
     }
-}
-
-/// An answer that is no table counts as a denial.
-fn parse_table(reply: Reply<'_>) -> Result<CommandTable, Error> {
-    let message = "the server's answer to COMMAND does not list its commands";
-    CommandTable::parse_if_any(reply).ok_or_else(|| Error::new(Cause::Denied, message))
 }
 
 /// Tries a step a few times, but not again after a timeout, so a silent server costs only one.

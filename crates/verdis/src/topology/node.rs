@@ -9,17 +9,18 @@ use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use super::briefly;
 use super::master_change::MasterChange;
-use super::role::Role;
+use super::role::RoleHistory;
 use super::sentinel::{Discovery, Mastership};
-use super::watching::{Background, OpenConnections, Probe};
-use crate::connection::{Address, Connection, Purpose, Retry, Settings, Traffic, lock};
+use super::watching::{Background, OpenConnections, Poller};
+use crate::connection::{Address, Connection, Delivery, Purpose, Request, Retry, Settings, lock};
 use crate::verdict::{Cause, Error};
 
 const RECONNECT: Retry = Retry::new().backoff(Duration::from_millis(5), Duration::from_millis(500));
 
 enum Endpoint {
-    Fixed(Address, OpenConnections),
+    Fixed(Address),
     Sentinel(Arc<Discovery>, Background),
 }
 
@@ -33,12 +34,14 @@ struct Outage {
 pub(crate) struct Node {
     settings: Arc<Settings>,
     endpoint: Endpoint,
+    /// All of them: shared, idle and leased.
+    pub(super) connections: Arc<OpenConnections>,
     shared: Mutex<Vec<Arc<Connection>>>,
     sharing: tokio::sync::Mutex<()>,
     idle: Mutex<Vec<Arc<Connection>>>,
     permits: Arc<Semaphore>,
     outage: Mutex<Option<Outage>>,
-    role: Mutex<Role>,
+    pub(super) role: Mutex<RoleHistory>,
     master_change: Mutex<MasterChange>,
     expects_writes: Once,
     /// A wait has told of a change of master, and nothing has been written since.
@@ -69,18 +72,28 @@ impl Lease {
 
 impl Node {
     pub(super) fn at(settings: Arc<Settings>, address: Address) -> Arc<Self> {
-        Self::new(settings, Endpoint::Fixed(address, OpenConnections::default()))
+        Self::new(settings, Endpoint::Fixed(address), Arc::default())
     }
 
     pub(super) fn behind_sentinel(settings: Arc<Settings>, discovery: Discovery) -> Arc<Self> {
-        Self::new(settings, Endpoint::Sentinel(Arc::new(discovery), Background::default()))
+        let connections = discovery.connections.clone();
+        Self::new(
+            settings,
+            Endpoint::Sentinel(Arc::new(discovery), Background::default()),
+            connections,
+        )
     }
 
-    fn new(settings: Arc<Settings>, endpoint: Endpoint) -> Arc<Self> {
+    fn new(
+        settings: Arc<Settings>,
+        endpoint: Endpoint,
+        connections: Arc<OpenConnections>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             permits: Arc::new(Semaphore::new(settings.pool_size)),
             settings,
             endpoint,
+            connections,
             shared: Mutex::default(),
             sharing: tokio::sync::Mutex::default(),
             idle: Mutex::default(),
@@ -95,14 +108,14 @@ impl Node {
     /// `None` behind Sentinel, where each connection asks anew.
     pub(crate) fn address(&self) -> Option<&Address> {
         match &self.endpoint {
-            Endpoint::Fixed(address, _) => Some(address),
+            Endpoint::Fixed(address) => Some(address),
             Endpoint::Sentinel(..) => None,
         }
     }
 
     pub(crate) async fn locate(&self) -> Result<Address, Error> {
         match &self.endpoint {
-            Endpoint::Fixed(address, _) => Ok(address.clone()),
+            Endpoint::Fixed(address) => Ok(address.clone()),
             Endpoint::Sentinel(discovery, _) => discovery.master().await,
         }
     }
@@ -110,7 +123,7 @@ impl Node {
     /// As [`locate`](Self::locate), for a socket that is no [`Connection`] and must follow a failover itself.
     pub(crate) async fn follow(&self) -> Result<(Address, Option<Mastership>), Error> {
         match &self.endpoint {
-            Endpoint::Fixed(address, _) => Ok((address.clone(), None)),
+            Endpoint::Fixed(address) => Ok((address.clone(), None)),
             Endpoint::Sentinel(discovery, watcher) => {
                 watcher.keep_running(discovery.clone().watch());
                 let (address, mastership) = discovery.follow().await?;
@@ -122,20 +135,13 @@ impl Node {
     /// The master that the Sentinels name now, and whether writes may go. It never waits.
     pub(crate) fn glance(&self) -> (Option<Address>, bool) {
         match &self.endpoint {
-            Endpoint::Fixed(..) => (None, true),
+            Endpoint::Fixed(_) => (None, true),
             Endpoint::Sentinel(discovery, _) => discovery.glance(),
         }
     }
 
-    pub(super) fn probe(&self) -> Option<Probe> {
-        Some(Probe::new(self.settings.clone(), self.address()?.clone()))
-    }
-
-    /// Ends all connections to a Cluster master that has been replaced, leased ones included.
-    pub(super) fn end_as_replaced(&self) {
-        if let Endpoint::Fixed(_, connections) = &self.endpoint {
-            connections.end_all_but(None);
-        }
+    pub(super) fn poller(&self) -> Option<Poller> {
+        Some(Poller::new(self.settings.clone(), self.address()?.clone()))
     }
 
     /// The shared connection for `database`, if it is open already.
@@ -173,6 +179,12 @@ impl Node {
         Ok(connection)
     }
 
+    /// Sends a request that is safe to repeat to this node alone, with a few attempts.
+    pub(crate) async fn ask(&self, request: &Request) -> Result<Delivery, Error> {
+        let database = self.settings.database;
+        briefly(|| async { self.shared(database).await?.ask(request.clone()).await }).await
+    }
+
     pub(crate) async fn lease(self: &Arc<Self>, purpose: Purpose) -> Result<Lease, Error> {
         let Settings { pool_size, pool_timeout, .. } = *self.settings;
         let permit = match self.permits.clone().try_acquire_owned() {
@@ -201,13 +213,9 @@ impl Node {
 
     /// Keeps new users off the open connections, after the server turned out to be a replica.
     pub(crate) fn retire_connections(&self) {
-        for connections in [&self.shared, &self.idle] {
-            lock(connections).drain(..).for_each(|connection| connection.retire());
-        }
-        // A leased one would otherwise come back into the pool.
-        if let Endpoint::Fixed(_, connections) = &self.endpoint {
-            connections.all().iter().for_each(|connection| connection.retire());
-        }
+        lock(&self.shared).clear();
+        lock(&self.idle).clear();
+        self.connections.all().iter().for_each(|connection| connection.retire());
     }
 
     /// The server has answered as a replica, so the next user connects again.
@@ -221,35 +229,19 @@ impl Node {
         self.retire_connections();
     }
 
-    pub(super) fn may_lead_to_master(&self) -> bool {
-        lock(&self.role).may_lead_to_master(std::time::Instant::now())
-    }
-
     pub(crate) fn was_master(&self) -> bool {
         lock(&self.role).was_master
-    }
-
-    /// Whether the newest connection found a replica.
-    pub(super) fn is_replica(&self) -> bool {
-        lock(&self.role).is_replica
-    }
-
-    pub(super) fn open_for_pages(&self) -> Vec<Arc<Connection>> {
-        let is_for_pages = |open: &&Arc<Connection>| {
-            matches!(open.purpose.traffic, Traffic::Pages { .. }) && open.is_usable()
-        };
-        lock(&self.shared).iter().filter(is_for_pages).cloned().collect()
     }
 
     /// Must come before any write that a WAIT may later be asked about.
     #[inline]
     pub(crate) fn expect_writes(&self) {
-        self.expects_writes.call_once(|| lock(&self.master_change).start());
+        self.expects_writes.call_once(|| lock(&self.master_change).start(&self.connections.all()));
     }
 
-    /// Whether a WAIT that has just been answered speaks for all that this client has written.
-    /// If not, the caller must be told.
-    pub(crate) fn may_vouch(&self) -> bool {
+    /// Whether a WAIT that has just been answered covers all that this client has written. After a change
+    /// of master it does not, until the caller has written again.
+    pub(crate) fn may_trust_wait(&self) -> bool {
         if lock(&self.master_change).take() {
             // A master that is cut off would confirm the new writes too.
             self.retire_connections();
@@ -291,26 +283,29 @@ impl Node {
         let address = self.locate().await?;
         let connection = Arc::new(Connection::open(&self.settings, &address, purpose).await?);
         match &self.endpoint {
-            Endpoint::Fixed(_, connections) => connections.add(&connection),
+            Endpoint::Fixed(_) => self.connections.add(&connection),
             Endpoint::Sentinel(discovery, watcher) => {
                 watcher.keep_running(discovery.clone().watch());
                 discovery.admit(&connection).await?;
             }
         }
-        let greeting = &connection.greeting;
-        lock(&self.role).connected(greeting.is_replica);
-        // A Cluster takes no WAIT, and a replica confirms no write.
-        if !(greeting.is_cluster || greeting.is_replica || greeting.is_sentinel) {
-            lock(&self.master_change).add(&connection);
-        }
+        lock(&self.role).connected(connection.greeting.is_replica);
+        lock(&self.master_change).ask(&connection);
         Ok(connection)
+    }
+}
+
+/// A topology has one node per address.
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.endpoint {
-            Endpoint::Fixed(address, _) => address.fmt(f),
+            Endpoint::Fixed(address) => address.fmt(f),
             Endpoint::Sentinel(discovery, _) => write!(f, "master {}", discovery.name),
         }
     }

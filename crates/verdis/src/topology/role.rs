@@ -15,7 +15,7 @@ const QUIET: Duration = Duration::from_secs(1);
 
 /// What one client has learned about the server behind one address.
 #[derive(Debug, Default)]
-pub(super) struct Role {
+pub(super) struct RoleHistory {
     pub(super) was_master: bool,
     /// What the newest connection was told.
     pub(super) is_replica: bool,
@@ -23,9 +23,9 @@ pub(super) struct Role {
     last_refusal: Option<Instant>,
 }
 
-impl Role {
+impl RoleHistory {
     pub(super) fn connected(&mut self, is_replica: bool) {
-        // A proxy can call itself a master and still pass READONLY on, so that alone is no news.
+        // A proxy can call itself a master and still pass READONLY on, so only a change of role counts.
         if self.is_replica && !is_replica {
             self.first_refusal = None;
         }
@@ -73,7 +73,7 @@ mod tests {
     use super::*;
 
     /// For how many tenths of a second, from `start`, writes that are all refused go again.
-    fn tries(role: &mut Role, start: Instant, greets_as_replica: bool) -> u32 {
+    fn tries(role: &mut RoleHistory, start: Instant, greets_as_replica: bool) -> u32 {
         let mut tenths = 0;
         loop {
             let now = start + Duration::from_millis(100) * tenths;
@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn only_a_former_master_is_waited_for_and_only_once_per_demotion() {
-        let (mut role, start) = (Role::default(), Instant::now());
+        let (mut role, start) = (RoleHistory::default(), Instant::now());
         let at = |seconds: f64| start + Duration::from_secs_f64(seconds);
         role.connected(true);
         assert_eq!(tries(&mut role, at(0.0), true), 0);
@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn a_master_that_refuses_writes_is_not_tried_without_end() {
-        let (mut role, start) = (Role::default(), Instant::now());
+        let (mut role, start) = (RoleHistory::default(), Instant::now());
         role.connected(false);
         assert_eq!(tries(&mut role, start, false), 30);
         assert_eq!(tries(&mut role, start + Duration::from_millis(3100), false), 0);

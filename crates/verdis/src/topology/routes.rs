@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use super::{Node, SLOTS, slot_of};
-use crate::connection::info_field;
+use crate::connection::{info_field, lock};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
@@ -67,14 +68,8 @@ impl Routes {
         if masters.is_empty() {
             return Err(Error::new(Cause::Unreachable, "the cluster has no slots assigned"));
         }
-        Ok(Self {
-            masters,
-            replicas,
-            layout: SlotLayout::Cluster(owners),
-            epoch,
-            stale: AtomicBool::new(false),
-            version,
-        })
+        let layout = SlotLayout::Cluster(owners);
+        Ok(Self { masters, replicas, layout, epoch, stale: AtomicBool::new(false), version })
     }
 
     /// Whether keys have slots: on a Cluster, and on an endpoint that shards behind one address.
@@ -107,7 +102,7 @@ impl Routes {
 
     /// Whether a write that a replica has just refused could reach a master on another try.
     pub(crate) fn may_find_master(&self) -> bool {
-        self.fails_over() || self.masters[0].may_lead_to_master()
+        self.fails_over() || lock(&self.masters[0].role).may_lead_to_master(Instant::now())
     }
 
     pub(crate) fn slot(&self, key: &[u8]) -> u16 {
@@ -125,8 +120,7 @@ impl Routes {
     }
 
     pub(crate) fn slots_of<'a>(&'a self, node: &'a Arc<Node>) -> impl Iterator<Item = u16> + 'a {
-        (0..if self.is_cluster() { SLOTS } else { 1 })
-            .filter(|&slot| Arc::ptr_eq(self.owner(slot), node))
+        (0..if self.is_cluster() { SLOTS } else { 1 }).filter(move |&slot| self.owner(slot) == node)
     }
 
     pub(crate) fn masters(&self) -> &[Arc<Node>] {
@@ -154,7 +148,7 @@ pub(super) fn parse_epoch(info: Reply<'_>) -> Option<u64> {
 
 /// The index of `node` in `nodes`, to which it is added if it is new.
 fn place(nodes: &mut Vec<Arc<Node>>, node: Arc<Node>) -> usize {
-    nodes.iter().position(|known| Arc::ptr_eq(known, &node)).unwrap_or_else(|| {
+    nodes.iter().position(|known| *known == node).unwrap_or_else(|| {
         nodes.push(node);
         nodes.len() - 1
     })

@@ -1,6 +1,5 @@
 //! Finds the master through Sentinel, and notices when it is replaced.
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::first_success;
-use super::watching::{OpenConnections, POLL, Probe};
+use super::watching::{OpenConnections, POLL, Poller};
 use crate::connection::{Address, Connection, Request, Settings, lock};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
@@ -64,11 +63,7 @@ impl Sentinel {
     }
 }
 
-impl fmt::Debug for Sentinel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sentinel").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+redacted_debug!(Sentinel, name);
 
 /// What one Sentinel last said.
 #[derive(Clone)]
@@ -144,18 +139,18 @@ impl Mastership {
 
     /// Returns once `address` is not the master.
     pub(crate) async fn replaced(mut self, address: Address) {
-        _ = self.0.wait_for(|standing| standing.master.as_ref() != Some(&address)).await;
+        _ = self.0.wait_for(|status| status.master.as_ref() != Some(&address)).await;
     }
 }
 
 /// Knows which server is the master, and ends the connections to any other.
 pub(super) struct Discovery {
     pub(super) name: String,
-    sentinels: Vec<Probe>,
+    sentinels: Vec<Poller>,
     timeout: Duration,
     answers: Mutex<Answers>,
-    connections: OpenConnections,
-    standing: watch::Sender<MasterStatus>,
+    pub(super) connections: Arc<OpenConnections>,
+    status: watch::Sender<MasterStatus>,
     last_glance: Mutex<Option<Instant>>,
 }
 
@@ -167,10 +162,10 @@ impl Discovery {
     ) -> Self {
         let answers =
             Mutex::new(Answers { by_sentinel: vec![None; sentinels.len()], master: None });
-        let probe = |(address, settings)| Probe::new(Arc::new(settings), address);
-        let sentinels = sentinels.into_iter().map(probe).collect();
-        let (connections, standing, last_glance) = Default::default();
-        Self { name, sentinels, timeout, answers, connections, standing, last_glance }
+        let poller = |(address, settings)| Poller::new(Arc::new(settings), address);
+        let sentinels = sentinels.into_iter().map(poller).collect();
+        let (connections, status, last_glance) = Default::default();
+        Self { name, sentinels, timeout, answers, connections, status, last_glance }
     }
 
     /// Asks all the Sentinels at once for the master's address.
@@ -187,31 +182,31 @@ impl Discovery {
 
     /// The master as the running [`watch`](Self::watch) knows it, so that many sockets cost no more questions.
     pub(super) async fn follow(&self) -> Result<(Address, Mastership), Error> {
-        let known = self.standing.borrow().master.clone();
+        let known = self.status.borrow().master.clone();
         let address = match known {
             Some(address) => address,
             None => self.master().await?,
         };
-        Ok((address, Mastership(self.standing.subscribe())))
+        Ok((address, Mastership(self.status.subscribe())))
     }
 
     /// What the running [`watch`](Self::watch) knows now: the master, and whether writes may go.
     pub(super) fn glance(&self) -> (Option<Address>, bool) {
         let now = Instant::now();
         *lock(&self.last_glance) = Some(now);
-        let allows_writes = self.standing.borrow().writes_until.is_none_or(|until| now < until);
+        let allows_writes = self.status.borrow().writes_until.is_none_or(|until| now < until);
         (lock(&self.answers).fresh_master(now).cloned(), allows_writes)
     }
 
     async fn ask(&self, sentinel: usize) -> Result<(), Error> {
-        let (name, probe) = (self.name.as_str(), &self.sentinels[sentinel]);
+        let (name, poller) = (self.name.as_str(), &self.sentinels[sentinel]);
         // Only the first names the new master while a failover is still going on.
         let mut request = Request::of(["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name]);
         request.push(["SENTINEL", "MASTER", name]);
         let failed = |error: Error| {
-            Error::new(error.cause(), format_args!("Sentinel {}: {error}", probe.address))
+            Error::new(error.cause(), format_args!("Sentinel {}: {error}", poller.address))
         };
-        let delivery = probe.ask(request).await.map_err(failed)?;
+        let delivery = poller.ask(request).await.map_err(failed)?;
         let mut replies = delivery.replies();
         let named = Error::check("the command SENTINEL", replies.next()).map_err(failed)?;
         let state = replies.next();
@@ -232,7 +227,13 @@ impl Discovery {
         let is_promoting = field("flags")
             .is_some_and(|flags| flags.contains("failover_in_progress"))
             && (field("ip"), field("port")) == (Some(host), Some(&port.to_string()));
-        answers.note(sentinel, probe.address.peer(host, port), epoch, is_promoting, Instant::now());
+        answers.note(
+            sentinel,
+            poller.address.peer(host, port),
+            epoch,
+            is_promoting,
+            Instant::now(),
+        );
         drop(answers);
         self.review_connections(false);
         Ok(())
@@ -258,8 +259,8 @@ impl Discovery {
     fn review_connections(&self, renews: bool) {
         let (answers, now) = (lock(&self.answers), Instant::now());
         self.connections.end_all_but(answers.master.as_ref());
-        self.standing.send_if_modified(|standing| {
-            std::mem::replace(&mut standing.master, answers.master.clone()) != standing.master
+        self.status.send_if_modified(|status| {
+            std::mem::replace(&mut status.master, answers.master.clone()) != status.master
         });
         let until = match answers.is_failing_over(now) {
             true => now,
@@ -267,8 +268,8 @@ impl Discovery {
             false => return,
         };
         // Sockets look at this before they write, so none needs waking.
-        self.standing.send_if_modified(|standing| {
-            standing.writes_until = Some(until);
+        self.status.send_if_modified(|status| {
+            status.writes_until = Some(until);
             false
         });
         for open in self.connections.all() {
@@ -282,7 +283,7 @@ impl Discovery {
         let this = &*self;
         let poll = |sentinel| async move {
             loop {
-                let is_busy = !this.standing.is_closed()
+                let is_busy = !this.status.is_closed()
                     || lock(&this.last_glance).is_some_and(|last| last.elapsed() < MAX_PAUSE)
                     || this.connections.all().iter().any(|open| open.is_busy());
                 sleep(if is_busy { BUSY_POLL } else { POLL }).await;

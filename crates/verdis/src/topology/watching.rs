@@ -13,13 +13,13 @@ use crate::verdict::Error;
 pub(super) const POLL: Duration = Duration::from_millis(250);
 
 /// Asks one server about the topology, on a connection that carries nothing else.
-pub(super) struct Probe {
+pub(super) struct Poller {
     settings: Arc<Settings>,
     pub(super) address: Address,
     connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
 }
 
-impl Probe {
+impl Poller {
     pub(super) fn new(settings: Arc<Settings>, address: Address) -> Self {
         Self { settings, address, connection: Default::default() }
     }

@@ -14,7 +14,7 @@ use super::{Attempt, AttemptResult, Outcome, Transaction};
 use crate::batch::{Judge, Ledger, Ops, Report, conclude};
 use crate::connection::{Budget, Request};
 use crate::receipt::{Baseline, Mode, Receipt, ReceiptAnswer, check_id};
-use crate::resp::Reply;
+use crate::resp::{Frames, Reply};
 use crate::topology::{Redirect, Routes};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
@@ -30,7 +30,6 @@ enum StopReason<E> {
 
 /// An attempt whose EXEC got no answer.
 struct Unsettled<T> {
-    number: u32,
     value: T,
     report: Report,
     plan: AttemptSettings,
@@ -102,49 +101,38 @@ impl<T> Attempts<T> {
     ) -> Option<Outcome<T, E>> {
         tx.settle().await;
         let value = match (tx.interruption.take(), result) {
-            (Some(interruption), _) => return self.interrupted(tx, interruption).await,
             (None, Some(Ok(value))) => value,
             (None, Some(Err(error))) => {
                 self.close(tx, AttemptResult::Abandoned).await;
                 return Some(self.give_up(StopReason::Abandoned(error)).await);
             }
-            (None, None) => {
-                return self.interrupted(tx, Interruption::Fatal(Cause::Cancelled.into())).await;
+            (interruption, _) => {
+                let cancelled = || Interruption::Fatal(Cause::Cancelled.into());
+                return self.interrupted(tx, interruption.unwrap_or_else(cancelled)).await;
             }
         };
         self.if_dropped = Some("unknown");
         let commit = tx.commit().await;
         self.if_dropped = Some(if self.unsettled.is_empty() { "not_run" } else { "unknown" });
         match commit {
-            Commit::Interrupted(interruption) => self.interrupted(tx, interruption).await,
-            Commit::Done(report) => {
+            Err(interruption) => self.interrupted(tx, interruption).await,
+            Ok(Commit::Done(report)) => {
                 self.close(tx, AttemptResult::Committed).await;
                 Some(self.finish(|attempts| Outcome::Committed { value, report, attempts }))
             }
-            Commit::Conflict => {
-                self.close(tx, AttemptResult::Conflict).await;
-                self.retry_or(StopReason::Conflict).await
-            }
-            Commit::Rejected(error) => {
-                self.close(tx, AttemptResult::Rejected).await;
-                Some(self.give_up(StopReason::Rejected(error)).await)
-            }
-            Commit::InDoubt(report, error, baseline) => {
+            Ok(Commit::InDoubt(report, error, baseline)) => {
                 self.if_dropped = Some("unknown");
-                let (number, plan, slot) = (tx.attempt(), tx.plan.clone(), tx.slot.unwrap_or(0));
+                let (plan, slot) = (tx.plan.clone(), tx.slot.unwrap_or(0));
                 tx.pinned = None;
                 self.close(tx, AttemptResult::Unknown(error.cause())).await;
                 let Some(baseline) = baseline else {
-                    return Some(self.finish(|attempts| Outcome::Unknown {
-                        error,
-                        report,
-                        attempts,
-                    }));
+                    let unknown = |attempts| Outcome::Unknown { error, report, attempts };
+                    return Some(self.finish(unknown));
                 };
                 if let Some(moment) = self.earlier.get_or_insert(baseline).resend_from() {
                     tokio::time::sleep_until(moment.into()).await;
                 }
-                self.unsettled.push(Unsettled { number, value, report, plan, slot });
+                self.unsettled.push(Unsettled { value, report, plan, slot });
                 self.retry_or(StopReason::NotRun(error)).await
             }
         }
@@ -165,17 +153,22 @@ impl<T> Attempts<T> {
                 self.close(tx, AttemptResult::NotRun(error.cause())).await;
                 Some(self.give_up(StopReason::NotRun(error)).await)
             }
+            Interruption::Conflict => {
+                self.close(tx, AttemptResult::Conflict).await;
+                self.retry_or(StopReason::Conflict).await
+            }
+            Interruption::Rejected(error) => {
+                self.close(tx, AttemptResult::Rejected).await;
+                Some(self.give_up(StopReason::Rejected(error)).await)
+            }
             Interruption::Receipt(answer) => {
                 // The lookup touched the receipt on this connection, which is what WAIT counts.
                 let mut is_durable = self.transaction.durability.map(|_| false);
-                if let (Some(durability), Some(connection)) =
-                    (self.transaction.durability, tx.connection())
-                {
+                if let Some((durability, open)) = self.transaction.durability.zip(tx.connection()) {
                     let mut wait = Request::default();
                     durability.push(&mut wait, false);
-                    is_durable = Some(
-                        durability.is_met(connection.send(wait).await.replies(), 0) == Some(true),
-                    );
+                    let waited = open.send(wait).await;
+                    is_durable = Some(durability.is_met(waited.replies(), 0) == Some(true));
                 }
                 self.close(tx, AttemptResult::FoundReceipt).await;
                 Some(self.conclude(&answer, is_durable, StopReason::NotRun(Cause::Voided.into())))
@@ -197,11 +190,8 @@ impl<T> Attempts<T> {
             return budget.spend();
         };
         let (topology, now) = (&transaction.context.topology, Instant::now());
-        let waited = if error.cause() == Cause::Timeout {
-            topology.settings.timeout
-        } else {
-            Duration::ZERO
-        };
+        let is_timeout = error.cause() == Cause::Timeout;
+        let waited = if is_timeout { topology.settings.timeout } else { Duration::ZERO };
         let start = || FaultTime::start(limit, topology.retry(), waited, now);
         let pause = self.fault_time.get_or_insert_with(start).spend(waited, now)?;
         let has_attempt = if transaction.is_deadline_for_faults {
@@ -267,20 +257,14 @@ impl<T> Attempts<T> {
                     .with_code("IDCONFLICT")
             }
             ReceiptAnswer::Found { replies, conditions, call, attempt } => {
-                let own = self
-                    .unsettled
-                    .iter()
-                    .position(|unsettled| *call == *self.call && unsettled.number == attempt);
-                let Some(Unsettled { value, report, .. }) =
-                    own.map(|index| self.unsettled.swap_remove(index))
-                else {
+                let is_own = |own: &Unsettled<T>| *call == *self.call && own.plan.number == attempt;
+                let Some(own) = self.unsettled.iter().position(is_own) else {
                     let receipt = Receipt::of_replies(replies, conditions);
-                    return self.finish(|attempts| Outcome::AlreadyCommitted {
-                        receipt,
-                        is_durable,
-                        attempts,
-                    });
+                    let found =
+                        |attempts| Outcome::AlreadyCommitted { receipt, is_durable, attempts };
+                    return self.finish(found);
                 };
+                let Unsettled { value, report, .. } = self.unsettled.swap_remove(own);
                 let report = report.settle_again(|batch, ledger: &mut Ledger| {
                     let mut judge = Judge::new(batch, ledger, answer);
                     judge.is_durable = is_durable;
@@ -302,10 +286,8 @@ impl<T> Attempts<T> {
 
     fn unsettled_or<E>(&mut self, why: &Error, last: StopReason<E>) -> Outcome<T, E> {
         let Some(Unsettled { report, .. }) = self.unsettled.pop() else { return self.stop(last) };
-        let error = Error::new(
-            why.cause(),
-            format_args!("the reply to EXEC was lost, and its receipt does not settle it: {why}"),
-        );
+        let what = "the reply to EXEC was lost, and its receipt does not settle it";
+        let error = Error::new(why.cause(), format_args!("{what}: {why}"));
         self.finish(|attempts| Outcome::Unknown { error, report, attempts })
     }
 
@@ -332,12 +314,9 @@ impl<T> Attempts<T> {
     async fn close(&mut self, mut tx: Tx, result: AttemptResult) {
         tx.unwatch().await;
         let redactor = &self.transaction.context.redactor;
+        let reads = tx.reads.iter().flat_map(|replies| Frames::new(replies).map(Reply::raw));
         let attempt = Attempt {
-            read_digest: redactor.digest(
-                tx.reads
-                    .iter()
-                    .flat_map(|replies| crate::resp::Frames::new(replies).map(Reply::raw)),
-            ),
+            read_digest: redactor.digest(reads),
             conflict: (result == AttemptResult::Conflict)
                 .then(|| tx.evidence.conclude(&tx.watched)),
             watched: tx.watched,
@@ -363,11 +342,7 @@ impl<T> Attempts<T> {
     }
 
     fn op_id(&self) -> Option<&str> {
-        self.transaction
-            .once
-            .as_deref()
-            .filter(|_| !self.transaction.is_id_private)
-            .or(self.transaction.label.as_deref())
+        self.transaction.user_id().or(self.transaction.label.as_deref())
     }
 
     fn log_end(&self, outcome: &str, attempts: usize) {

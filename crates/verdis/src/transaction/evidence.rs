@@ -44,11 +44,7 @@ impl TouchedKey {
     }
 }
 
-impl fmt::Debug for TouchedKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TouchedKey").field("touch", &self.touch).finish_non_exhaustive()
-    }
-}
+redacted_debug!(TouchedKey, touch);
 
 /// What is known of one conflict. Most of it needs [`Transaction::explain`].
 ///
@@ -94,20 +90,20 @@ impl fmt::Display for Conflict {
 
 /// What was seen of one watched key.
 #[derive(Debug, Default)]
-pub(super) struct WatchedKey {
+struct WatchedKey {
     existed: bool,
     /// It cannot have expired before this.
     expires: Option<Instant>,
     invalidated: Option<Instant>,
     is_gone: bool,
     /// The last audit record before the window. `None` if the trail cannot be read.
-    pub(super) trail_end: Option<Vec<u8>>,
+    trail_end: Option<Vec<u8>>,
     records: Vec<AuditRecord>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Evidence {
-    pub(super) keys: HashMap<Vec<u8>, WatchedKey>,
+    keys: HashMap<Vec<u8>, WatchedKey>,
     saw_flush: bool,
 }
 
@@ -121,24 +117,23 @@ impl Evidence {
         trail: Option<Reply<'_>>,
     ) {
         let ttl = ttl.and_then(Reply::as_int);
-        let last_id = |trail: Reply<'_>| {
-            trail
-                .elements()
-                .next()
-                .and_then(|entry| entry.elements().next()?.as_bytes())
-                .unwrap_or(b"0-0")
-                .to_vec()
+        let last = |trail: Reply<'_>| {
+            trail.elements().next().and_then(entry_id).unwrap_or(b"0-0").to_vec()
         };
-        let seen_key = WatchedKey {
+        let seen = WatchedKey {
             existed: ttl.is_some_and(|ttl| ttl != -2),
             // The server counts in whole milliseconds.
             expires: ttl.and_then(|ttl| {
                 sent.checked_add(Duration::from_millis(u64::try_from(ttl).ok()?.saturating_sub(1)))
             }),
-            trail_end: trail.filter(|trail| trail.is_array()).map(last_id),
+            trail_end: trail.filter(|trail| trail.is_array()).map(last),
             ..WatchedKey::default()
         };
-        self.keys.insert(key.to_vec(), seen_key);
+        self.keys.insert(key.to_vec(), seen);
+    }
+
+    pub(super) fn trail_end(&self, key: &[u8]) -> Option<&[u8]> {
+        self.keys.get(key)?.trail_end.as_deref()
     }
 
     /// Takes the pushes in `range` of the delivery's bytes, for the keys that are watched by then.
@@ -157,52 +152,48 @@ impl Evidence {
             };
             self.saw_flush |= keys.is_nil();
             for key in keys.elements().filter_map(Reply::as_bytes) {
-                self.keys.get_mut(key).map(|seen_key| seen_key.invalidated.get_or_insert(arrival));
+                if let Some(seen) = self.keys.get_mut(key) {
+                    seen.invalidated.get_or_insert(arrival);
+                }
             }
         }
     }
 
     /// Takes the reply to `PTTL key` from just before EXEC.
     pub(super) fn check(&mut self, key: &[u8], ttl: Option<Reply<'_>>) {
-        if let Some(seen_key) = self.keys.get_mut(key) {
-            seen_key.is_gone = ttl.and_then(Reply::as_int) == Some(-2);
+        if let Some(seen) = self.keys.get_mut(key) {
+            seen.is_gone = ttl.and_then(Reply::as_int) == Some(-2);
         }
     }
 
     /// Takes the key's audit trail from its `trail_end` on, as read just behind EXEC.
     pub(super) fn read_trail(&mut self, key: &[u8], entries: Option<Reply<'_>>) {
-        let (Some(seen_key), Some(entries)) = (self.keys.get_mut(key), entries) else { return };
-        let is_new = |entry: &Reply<'_>| {
-            entry.elements().next().and_then(Reply::as_bytes) != seen_key.trail_end.as_deref()
-        };
-        seen_key.records = entries
-            .elements()
-            .filter(is_new)
-            .filter_map(|entry| AuditRecord::parse(key, entry).ok())
-            .take(100)
-            .collect();
+        let (Some(seen), Some(entries)) = (self.keys.get_mut(key), entries) else { return };
+        let new = entries.elements().filter(|entry| entry_id(*entry) != seen.trail_end.as_deref());
+        let records = new.filter_map(|entry| AuditRecord::parse(key, entry).ok());
+        seen.records = records.take(100).collect();
     }
 
     pub(super) fn conclude(mut self, watched: &[Vec<u8>]) -> Conflict {
         let mut conflict = Conflict::default();
         for key in watched {
-            let seen_key = self.keys.remove(key).unwrap_or_default();
-            let ran_out = seen_key
-                .expires
-                .is_some_and(|expires| seen_key.invalidated.is_some_and(|seen| seen >= expires));
-            let touch = match seen_key.invalidated {
-                Some(_) if ran_out && seen_key.is_gone && seen_key.records.is_empty() => {
+            let seen = self.keys.remove(key).unwrap_or_default();
+            let ran_out = seen.expires.is_some_and(|expires| seen.invalidated >= Some(expires));
+            let touch = match seen.invalidated {
+                Some(_) if ran_out && seen.is_gone && seen.records.is_empty() => {
                     Some(Touch::Expired)
                 }
                 Some(_) => Some(Touch::Invalidated),
-                None if self.saw_flush && seen_key.existed && seen_key.is_gone => {
-                    Some(Touch::Flushed)
-                }
+                None if self.saw_flush && seen.existed && seen.is_gone => Some(Touch::Flushed),
                 None => (watched.len() == 1).then_some(Touch::OnlyKey),
             };
             conflict.keys.extend(touch.map(|touch| TouchedKey { key: key.clone(), touch }));
-            conflict.writers.extend(seen_key.records);
+            conflict.writers.extend(seen.records);
         }
         conflict
     }
+}
+
+fn entry_id(entry: Reply<'_>) -> Option<&[u8]> {
+    entry.elements().next()?.as_bytes()
 }

@@ -2,7 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use super::Transaction;
 use crate::connection::{Budget, Retry, after};
+
+/// Has the transaction ride out a fault for `limit`, within the client's retry budget. Its own retry
+/// deadline then counts only for conflicts, unless it `keeps_deadline`.
+pub fn limit_faults(
+    transaction: Transaction,
+    limit: Duration,
+    keeps_deadline: bool,
+) -> Transaction {
+    Transaction { fault_limit: Some(limit), is_deadline_for_faults: keeps_deadline, ..transaction }
+}
 
 /// The time for one run of faults. No I/O, no clock.
 #[derive(Debug)]

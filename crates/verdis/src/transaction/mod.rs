@@ -10,12 +10,12 @@ mod outcome;
 mod pinned;
 mod tx;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use attempts::Attempts;
 pub use evidence::{Conflict, Touch, TouchedKey};
+pub use fault_limit::limit_faults;
 pub(crate) use leased::LeasedConversation;
 pub use outcome::{Attempt, AttemptResult, Outcome};
 use redis::RedisError;
@@ -88,12 +88,9 @@ impl Transaction {
         self
     }
 
-    /// Rides out a fault for `limit`, within the client's retry budget. The deadline of
-    /// [`retry`](Self::retry) then counts only for conflicts, unless it `keeps_deadline`.
-    pub(crate) fn give_up_after(mut self, limit: Duration, keeps_deadline: bool) -> Self {
-        self.fault_limit = Some(limit);
-        self.is_deadline_for_faults = keeps_deadline;
-        self
+    /// Its `once` id, unless a session made that up.
+    fn user_id(&self) -> Option<&str> {
+        self.once.as_deref().filter(|_| !self.is_id_private)
     }
 
     /// Commits at most once under `id`, for as long as its receipt lasts, and settles a lost reply to
@@ -163,8 +160,8 @@ impl Transaction {
     /// After a conflict, or a connection lost before EXEC left, a fresh clone of `body` runs again, so
     /// it must have no side effects. If it returns an error, nothing is written.
     ///
-    /// The WATCH travels with the first read through the [`Tx`]. To read anywhere else before that, await
-    /// [`Tx::watch`] first.
+    /// The transaction's keys are watched before `body` starts, and any other key when it is read through
+    /// the [`Tx`]. To read one of those anywhere else, await [`Tx::watch`] first.
     ///
     /// Dropping the future closes the connection. Nothing is written unless the commit had started to
     /// leave; then it may or may not apply, and only [`once`](Self::once) can tell.
@@ -194,8 +191,4 @@ impl Transaction {
     }
 }
 
-impl fmt::Debug for Transaction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transaction").field("once", &self.once).finish_non_exhaustive()
-    }
-}
+redacted_debug!(Transaction, once);

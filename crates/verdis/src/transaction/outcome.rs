@@ -1,6 +1,5 @@
 //! How a transaction ended, and the history of its attempts.
 
-use std::fmt;
 use std::time::Duration;
 
 use super::Conflict;
@@ -206,13 +205,4 @@ impl Attempt {
     }
 }
 
-impl fmt::Debug for Attempt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut attempt = f.debug_struct("Attempt");
-        attempt
-            .field("result", &self.result)
-            .field("elapsed", &self.elapsed)
-            .field("conflict", &self.conflict);
-        attempt.finish_non_exhaustive()
-    }
-}
+redacted_debug!(Attempt, result, elapsed, conflict);

@@ -11,7 +11,7 @@ use crate::batch::Batch;
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
 use crate::receipt::{Claim, Mode, ReceiptAnswer};
 use crate::resp::Reply;
-use crate::topology::{Lease, Node, Redirect};
+use crate::topology::{Lease, Redirect};
 use crate::verdict::{Cause, Error, Failure, Refusal};
 
 /// Whether client tracking has been turned on for a connection.
@@ -21,7 +21,6 @@ struct Tracking(AtomicBool);
 /// The one connection that carries an attempt from WATCH to EXEC.
 pub(super) struct Pinned {
     pub(super) lease: Lease,
-    pub(super) node: Arc<Node>,
     pub(super) slot: u16,
     pub(super) is_asking: bool,
 }
@@ -30,14 +29,10 @@ pub(super) struct Pinned {
 pub(super) struct Outstanding {
     pending: Pending,
     sent: Instant,
-    opening: Option<Opening>,
-    watched: Vec<Vec<u8>>,
-}
-
-#[derive(Clone, Copy)]
-struct Opening {
-    probes: bool,
+    /// It is the attempt's first, so it probes MULTI and looks for the receipt.
+    is_first: bool,
     starts_tracking: bool,
+    watched: Vec<Vec<u8>>,
 }
 
 impl Tx {
@@ -51,25 +46,16 @@ impl Tx {
         let is_first = self.pinned.is_none();
         self.check_slots(keys)?;
         let mut request = Request::default();
-        let opening = if is_first {
-            Some(self.open(keys.first().copied(), &mut request).await?)
-        } else {
-            None
-        };
+        let starts_tracking = is_first && self.open(keys.first().copied(), &mut request).await?;
         let Some(pinned) = &self.pinned else { return Ok(()) };
-        if pinned.is_asking && !is_first && keys.iter().any(|key| !self.watched_set.contains(*key))
-        {
-            let error = Error::new(
-                Cause::Unreachable,
-                "the slot is migrating, and only some of the keys are known to have moved",
-            );
-            return Err(Interruption::Retry(error, None));
+        let has_new_key = || keys.iter().any(|key| !self.watched_set.contains(*key));
+        if pinned.is_asking && !is_first && has_new_key() {
+            let message =
+                "the slot is migrating, and only some of the keys are known to have moved";
+            return Err(Interruption::Retry(Error::new(Cause::Unreachable, message), None));
         }
-        let watched: Vec<_> = keys
-            .iter()
-            .filter(|key| watches && self.watched_set.insert(key.to_vec()))
-            .map(|key| key.to_vec())
-            .collect();
+        let new = keys.iter().filter(|key| watches && self.watched_set.insert(key.to_vec()));
+        let watched: Vec<_> = new.map(|key| key.to_vec()).collect();
         let transaction = &self.plan.transaction;
         let tag = self.plan.routes.tag(pinned.slot);
         if !watched.is_empty() {
@@ -78,14 +64,8 @@ impl Tx {
         for key in watched.iter().filter(|_| self.explains()) {
             // Any read registers the key for tracking.
             request.push([b"PTTL", key.as_slice()]);
-            request.push([
-                b"XREVRANGE",
-                transaction.context.audit.key(tag, key).as_slice(),
-                b"+",
-                b"-",
-                b"COUNT",
-                b"1",
-            ]);
+            let trail = transaction.context.audit.key(tag, key);
+            request.push([b"XREVRANGE", trail.as_slice(), b"+", b"-", b"COUNT", b"1"]);
         }
         if is_first && transaction.once.is_some() {
             let is_loaded = pinned.lease.connection.has_script();
@@ -93,18 +73,11 @@ impl Tx {
         }
         request.push_encoded(reads.encoded(0..reads.len()), reads.len());
         if request.commands > 0 {
-            let pending = pinned.lease.connection.send(if pinned.is_asking {
-                request.asking()
-            } else {
-                request
-            });
+            let request = if pinned.is_asking { request.asking() } else { request };
+            let (pending, sent) = (pinned.lease.connection.send(request), Instant::now());
             self.watched.extend(watched.iter().cloned());
-            self.outstanding.push_back(Outstanding {
-                pending,
-                sent: Instant::now(),
-                opening,
-                watched,
-            });
+            let outstanding = Outstanding { pending, sent, is_first, starts_tracking, watched };
+            self.outstanding.push_back(outstanding);
         }
         Ok(())
     }
@@ -128,43 +101,35 @@ impl Tx {
         Err(Interruption::Fatal(Error::invalid(message).with_code("CROSSSLOT")))
     }
 
+    /// Leases the connection. Returns whether it has added CLIENT TRACKING to `request`.
     async fn open(
         &mut self,
         key: Option<&[u8]>,
         request: &mut Request,
-    ) -> Result<Opening, Interruption> {
+    ) -> Result<bool, Interruption> {
         let AttemptSettings { transaction, routes, redirect, .. } = &self.plan;
         let slot = key.map_or(0, |key| routes.slot(key));
-        let Redirect { node, asking } = redirect
-            .clone()
-            .unwrap_or_else(|| Redirect { node: routes.owner(slot).clone(), asking: false });
+        let Redirect { node, asking } = routes.destination(slot, redirect.clone());
+        let failed = |error| self.failed(error);
         let receipts = &transaction.context.receipts;
-        let user_id = transaction.once.as_deref().filter(|_| !transaction.is_id_private);
+        let user_id = transaction.user_id();
         if let Some(id) = user_id.filter(|_| routes.is_cluster()) {
             let claim = Claim { id, slot, takes_failed: false, needs_no_memory: false };
-            let claimed = receipts.claim(&transaction.context.topology, vec![claim]).await;
-            claimed.map_err(|error| self.failed(error))?;
+            receipts.claim(&transaction.context.topology, vec![claim]).await.map_err(failed)?;
         }
         let tracking = transaction.explains && !routes.is_older_than([6, 0, 0]);
-        let lease = node
-            .lease(Purpose::transaction(transaction.database, tracking))
-            .await
-            .map_err(|error| self.failed(error))?;
+        let purpose = Purpose::transaction(transaction.database, tracking);
+        let lease = node.lease(purpose).await.map_err(failed)?;
         if user_id.is_some() {
-            let server = lease.connection.snapshot().await.map_err(|error| self.failed(error))?;
+            let server = lease.connection.snapshot().await.map_err(failed)?;
             receipts.check_kept("its receipt", server.policy).map_err(Interruption::Fatal)?;
         }
-        let multi = lease
-            .connection
-            .probe_multi()
-            .await
-            .map_err(|error| self.failed(error))?
-            .clone()
-            .map_err(Interruption::Fatal)?;
+        let multi = lease.connection.probe_multi().await.map_err(failed)?;
+        let end_of_multi = multi.map_err(Interruption::Fatal)?;
         // The ACL may have changed since the probe, and writes behind a refused MULTI would run unguarded.
         if !asking {
             request.push(["MULTI"]);
-            request.push([multi.closer]);
+            request.push([end_of_multi]);
         }
         let starts_tracking = tracking
             && !asking
@@ -173,8 +138,8 @@ impl Tx {
             request.push(["CLIENT", "TRACKING", "ON"]);
         }
         self.slot = Some(slot);
-        self.pinned = Some(Pinned { lease, node, slot, is_asking: asking });
-        Ok(Opening { probes: !asking, starts_tracking })
+        self.pinned = Some(Pinned { lease, slot, is_asking: asking });
+        Ok(starts_tracking)
     }
 
     /// Takes in every outstanding request, and returns the replies to the last one's reads.
@@ -185,25 +150,24 @@ impl Tx {
             let delivery = (&mut next.pending).await;
             let Some(request) = self.outstanding.pop_front() else { break };
             let delivery = delivery.complete().map_err(|error| self.failed(error))?;
-            let is_asking = self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking);
-            reads = self
-                .take_in(&request, &if is_asking { delivery.without_asking() } else { delivery })?;
+            let delivery = if self.is_asking() { delivery.without_asking() } else { delivery };
+            reads = self.read_replies(&request, &delivery)?;
         }
         Ok(reads)
     }
 
-    fn take_in(
+    fn read_replies(
         &mut self,
         request: &Outstanding,
         delivery: &Delivery,
     ) -> Result<Bytes, Interruption> {
         let mut replies = delivery.replies();
-        if request.opening.is_some_and(|opening| opening.probes) {
+        if request.is_first && !self.is_asking() {
             self.require("MULTI", replies.next())?;
             self.require("the end of an empty MULTI", replies.next())?;
         }
         // Where tracking is denied, conflicts just name fewer keys.
-        if request.opening.is_some_and(|opening| opening.starts_tracking) {
+        if request.starts_tracking {
             replies.next();
         }
         let mut watch_start = 0;
@@ -221,16 +185,11 @@ impl Tx {
             });
             self.evidence.listen(delivery, watch_start..delivery.bytes.len());
         }
-        if request.opening.is_some() && self.plan.transaction.once.is_some() {
-            let reply = replies
-                .next()
-                .ok_or_else(|| Interruption::Fatal(Error::unexpected("the receipt script")))?;
+        if request.is_first && self.plan.transaction.once.is_some() {
+            let missing = || Interruption::Fatal(Error::unexpected("the receipt script"));
+            let reply = replies.next().ok_or_else(missing)?;
             match ReceiptAnswer::parse(reply) {
-                ReceiptAnswer::Absent => {
-                    if let Some(open) = self.connection() {
-                        open.note_script(true);
-                    }
-                }
+                ReceiptAnswer::Absent => self.note_script(true),
                 ReceiptAnswer::Refused(line) => {
                     return Err(self.refused("the receipt script", line));
                 }
@@ -243,10 +202,18 @@ impl Tx {
         if let Some(line) = replies.clone().filter_map(Reply::as_error).find(is_redirect) {
             return Err(self.refused("a read", line));
         }
-        Ok(replies
-            .next()
-            .map(|first| delivery.bytes.slice(first.offset_in(&delivery.bytes)..))
-            .unwrap_or_default())
+        let reads = |first: Reply<'_>| delivery.bytes.slice(first.offset_in(&delivery.bytes)..);
+        Ok(replies.next().map(reads).unwrap_or_default())
+    }
+
+    pub(super) fn is_asking(&self) -> bool {
+        self.pinned.as_ref().is_some_and(|pinned| pinned.is_asking)
+    }
+
+    pub(super) fn note_script(&self, is_loaded: bool) {
+        if let Some(connection) = self.connection() {
+            connection.note_script(is_loaded);
+        }
     }
 
     pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
@@ -258,21 +225,16 @@ impl Tx {
         reply.as_error().map_or(Ok(reply), |line| Err(self.refused(step, line)))
     }
 
-    /// Only an ASK for the declared keys shows that the importing node speaks for them. After any
-    /// other, it would call a key missing that has not moved yet.
+    /// Follows an ASK only if it answers the WATCH of the declared keys, which proves that they have all
+    /// moved. Otherwise the importing node could report a key as missing that has not moved yet.
     fn moved_keys(&self, request: &Outstanding, reply: Reply<'_>) -> Option<Interruption> {
         let AttemptSettings { transaction, routes, .. } = &self.plan;
-        let line = reply
-            .as_error()
-            .filter(|_| request.opening.is_some() && !transaction.keys.is_empty())?;
-        let refusal = Failure::of_own_step(line)
-            .refusal()
-            .filter(|refusal| matches!(refusal, Refusal::Ask(_)) && routes.is_cluster())?;
-        let redirect = transaction.context.topology.apply_refusal(
-            routes,
-            &self.pinned.as_ref()?.node,
-            &refusal,
-        );
+        let (line, node) = (reply.as_error()?, self.pinned.as_ref()?.lease.node());
+        let refusal @ Refusal::Ask(_) = Failure::of_own_step(line).refusal()? else { return None };
+        if !request.is_first || transaction.keys.is_empty() || !routes.is_cluster() {
+            return None;
+        }
+        let redirect = transaction.context.topology.apply_refusal(routes, node, &refusal);
         Some(Interruption::Retry(Error::refused("WATCH", line), redirect))
     }
 
@@ -295,18 +257,19 @@ impl Tx {
     }
 
     pub(super) fn redirected(&self, refusal: &Refusal, error: Error) -> Interruption {
-        let topology = &self.plan.transaction.context.topology;
-        match &self.pinned {
-            Some(pinned) if self.follows(refusal) => {
-                let redirect = topology.apply_refusal(&self.plan.routes, &pinned.node, refusal);
-                Interruption::Retry(error, redirect.filter(|redirect| !redirect.asking))
+        let Some(Pinned { lease, .. }) = &self.pinned else { return Interruption::Fatal(error) };
+        let learn =
+            || self.context().topology.apply_refusal(&self.plan.routes, lease.node(), refusal);
+        match refusal {
+            _ if self.follows(refusal) => {
+                Interruption::Retry(error, learn().filter(|redirect| !redirect.asking))
             }
-            Some(pinned) if *refusal == Refusal::NoScript => {
-                pinned.lease.connection.note_script(false);
+            Refusal::NoScript => {
+                self.note_script(false);
                 Interruption::Retry(error, None)
             }
-            Some(pinned) if *refusal == Refusal::NotMaster => {
-                topology.apply_refusal(&self.plan.routes, &pinned.node, refusal);
+            Refusal::NotMaster => {
+                learn();
                 Interruption::Fatal(error)
             }
             _ => Interruption::Fatal(error),
@@ -327,16 +290,14 @@ impl Tx {
             return;
         };
         let answer = pinned.lease.connection.ask(Request::of(["UNWATCH"])).await;
-        if answer
-            .is_ok_and(|answer| answer.replies().next().is_some_and(|reply| reply.is_status("OK")))
-        {
+        let is_ok = |reply: Reply<'_>| reply.is_status("OK");
+        if answer.is_ok_and(|answer| answer.replies().next().is_some_and(is_ok)) {
             pinned.lease.release();
         }
     }
 }
 
 pub(super) fn push_with_keys(request: &mut Request, name: &str, keys: &[Vec<u8>]) {
-    request.push(
-        [name.as_bytes()].into_iter().chain(keys.iter().map(Vec::as_slice)).collect::<Vec<_>>(),
-    );
+    let keys = keys.iter().map(Vec::as_slice);
+    request.push(Vec::from_iter([name.as_bytes()].into_iter().chain(keys)));
 }

@@ -1,17 +1,16 @@
 //! The read phase of one attempt, as its closure sees it.
 
 use std::collections::{HashSet, VecDeque};
-use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use redis::aio::ConnectionLike;
-use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisFuture, RedisResult, Value};
+use redis::{ErrorKind, RedisError, RedisResult, Value};
 
 use super::Transaction;
 use super::evidence::Evidence;
 use super::pinned::{Outstanding, Pinned};
 use crate::batch::{Batch, check_on};
+use crate::context::Context;
 use crate::receipt::{Baseline, Mode, ReceiptCall, Unit};
 use crate::resp::{Frames, Reply, uppercase};
 use crate::topology::{KeyMap, Redirect, Routes};
@@ -36,6 +35,10 @@ pub(super) enum Interruption {
     Fatal(Error),
     /// The receipt exists; this is the script's answer.
     Receipt(Bytes),
+    /// EXEC answered nil.
+    Conflict,
+    /// The writes were refused as a whole.
+    Rejected(Error),
 }
 
 /// The closure's handle: reads go to the server at once, and writes are queued for the commit.
@@ -129,24 +132,27 @@ impl Tx {
         }
     }
 
-    async fn read(&mut self, reads: &Batch) -> RedisResult<Vec<Value>> {
-        let result = self.try_read(reads).await;
+    fn database(&self) -> i64 {
+        self.plan.transaction.database
+    }
+
+    /// An atomic pipeline is sent without MULTI, whose EXEC would end the watch. The watch itself
+    /// makes its reads consistent, or the attempt conflicts.
+    async fn query(&mut self, reads: Batch, is_atomic: bool) -> RedisResult<Vec<Value>> {
+        let result = self.try_read(&reads).await;
         let replies = self.report(result)?;
         let values = Frames::new(&replies).map(Reply::to_value).collect();
         self.reads.push(replies);
-        Ok(values)
+        Ok(if is_atomic { vec![Value::Array(values)] } else { values })
     }
 
     async fn try_read(&mut self, reads: &Batch) -> Result<Bytes, Option<Interruption>> {
         reads.check().map_err(Interruption::Fatal)?;
         let map = self.key_map(reads).await?;
-        (0..reads.len())
-            .try_for_each(|index| check_read(reads, index, &map))
-            .map_err(Interruption::Fatal)?;
+        let check = |index| check_read(reads, index, &map);
+        (0..reads.len()).try_for_each(check).map_err(Interruption::Fatal)?;
         check_on(reads, &map, self.plan.routes.is_cluster(), false).map_err(Interruption::Fatal)?;
-        let keys: Vec<_> =
-            (0..reads.len()).flat_map(|index| map.keys(index, &reads.command(index))).collect();
-        self.exchange(&keys, self.watches_reads, reads).await
+        self.exchange(&reads.keys(&map), self.watches_reads, reads).await
     }
 
     /// `Err(None)` if the attempt was interrupted before.
@@ -177,12 +183,12 @@ impl Tx {
         })
     }
 
+    pub(super) fn context(&self) -> &Context {
+        &self.plan.transaction.context
+    }
+
     pub(super) async fn key_map(&self, batch: &Batch) -> Result<KeyMap, Interruption> {
-        let topology = &self.plan.transaction.context.topology;
-        topology
-            .key_map(batch.len(), |index| batch.command(index))
-            .await
-            .map_err(|error| self.failed(error))
+        batch.key_map(&self.context().topology).await.map_err(|error| self.failed(error))
     }
 }
 
@@ -192,17 +198,15 @@ impl AttemptSettings {
     pub(super) fn call(&self, mode: Mode, slot: u16) -> ReceiptCall<'_> {
         let transaction = &self.transaction;
         let receipts = &transaction.context.receipts_for(transaction.is_id_private);
-        let mut call =
-            ReceiptCall::new(receipts, mode, transaction.database, self.routes.tag(slot));
+        let tag = self.routes.tag(slot);
+        let mut call = ReceiptCall::new(receipts, mode, transaction.database, tag);
         call.again = self.earlier.is_some();
         call.baseline = self.earlier.as_deref();
         if !mode.runs_commands() {
             call.units.push(Unit::sent_by(&self.call, self.number));
         }
         call.touch = transaction.durability.is_some();
-        call.keys.extend(
-            transaction.once.as_ref().map(|id| receipts.key(self.routes.tag(slot), id).into()),
-        );
+        call.keys.extend(transaction.once.as_ref().map(|id| receipts.key(tag, id).into()));
         call
     }
 }
@@ -224,32 +228,6 @@ fn check_read(reads: &Batch, index: usize, keys: &KeyMap) -> Result<(), Error> {
     )))
 }
 
-impl ConnectionLike for Tx {
-    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
-        Box::pin(async move { Ok(self.read(&command.into()).await?.pop().unwrap_or(Value::Nil)) })
-    }
+async_connection_like!(Tx);
 
-    /// An atomic pipeline is sent without MULTI, whose EXEC would end the watch. The watch itself
-    /// makes its reads consistent, or the attempt conflicts.
-    fn req_packed_commands<'a>(
-        &'a mut self,
-        pipeline: &'a Pipeline,
-        _offset: usize,
-        _count: usize,
-    ) -> RedisFuture<'a, Vec<Value>> {
-        Box::pin(async move {
-            let values = self.read(&pipeline.into()).await?;
-            Ok(if pipeline.is_transaction() { vec![Value::Array(values)] } else { values })
-        })
-    }
-
-    fn get_db(&self) -> i64 {
-        self.plan.transaction.database
-    }
-}
-
-impl fmt::Debug for Tx {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tx").field("attempt", &self.plan.number).finish_non_exhaustive()
-    }
-}
+redacted_debug!(Tx);

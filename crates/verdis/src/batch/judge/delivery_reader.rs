@@ -13,7 +13,7 @@ pub(crate) enum CommandResult<'a> {
     Unsent,
 }
 
-/// Tells what was heard of a segment's commands, one after another.
+/// Tells what became of a segment's commands, one after another.
 pub(crate) struct DeliveryReader<'a> {
     replies: Frames<'a>,
     position: usize,

@@ -47,19 +47,16 @@ impl Judge<'_> {
         }
         let is_open = matches!(multi, CommandResult::Reply(reply) if reply.as_error().is_none());
         let is_guarded =
-            is_open || queued.iter().all(|heard| matches!(heard, CommandResult::Unsent));
-        let queue_error = queued.iter().find_map(|heard| error_of(*heard));
+            is_open || queued.iter().all(|result| matches!(result, CommandResult::Unsent));
+        let queue_error = queued.iter().find_map(|result| error_of(*result));
 
+        let mut errors =
+            queued.iter().chain([&multi, &exec]).filter_map(|result| error_of(*result));
+        if let Some(line) = errors.find(|line| Failure::author(line) == Author::Proxy) {
+            self.ledger.settle_all(ops.iter(), Verdict::Unknown, from_proxy(line));
+            return ExecReply::Other(Ending::Irregular(from_proxy(line)));
+        }
         let (verdict, group, error, ending) = match exec {
-            _ if let Some(line) = queued
-                .iter()
-                .chain([&multi, &exec])
-                .filter_map(|heard| error_of(*heard))
-                .find(|line| Failure::author(line) == Author::Proxy) =>
-            {
-                self.ledger.settle_all(ops.iter(), Verdict::Unknown, from_proxy(line));
-                return ExecReply::Other(Ending::Irregular(from_proxy(line)));
-            }
             _ if !is_open && matches!(multi, CommandResult::Reply(_)) => {
                 return ExecReply::Other(self.unwrapped(ops, is_scripted, own, reader));
             }
@@ -78,18 +75,14 @@ impl Judge<'_> {
                 Some(line) => {
                     let reason = queue_error.unwrap_or_else(|| abort_reason(line));
                     let code = Failure::known_code(reason);
-                    let error = Error::new(
-                        Cause::Aborted,
-                        format_args!("its group was refused as a whole ({code})"),
-                    );
-                    (Verdict::NotRun, Verdict::Failed, error.with_code(code), refused(reason))
+                    let message = format!("its group was refused as a whole ({code})");
+                    let error = Error::new(Cause::Aborted, message).with_code(code);
+                    (Verdict::NotRun, Verdict::Failed, error, refused(reason))
                 }
-                None => (
-                    Verdict::Unknown,
-                    Verdict::Unknown,
-                    Error::unexpected("EXEC"),
-                    Ending::Irregular(Error::unexpected("EXEC")),
-                ),
+                None => {
+                    let error = Error::unexpected("EXEC");
+                    (Verdict::Unknown, Verdict::Unknown, error.clone(), Ending::Irregular(error))
+                }
             },
             CommandResult::Unsent if is_guarded => {
                 (Verdict::NotRun, Verdict::NotRun, reader.error(), Ending::Unsent(reader.error()))
@@ -103,7 +96,7 @@ impl Judge<'_> {
         for (position, index) in ops.iter().enumerate() {
             let ruling = match own(position) {
                 CommandResult::Unsent => Ruling::new(Verdict::NotRun, grounds),
-                heard => error_of(heard)
+                result => error_of(result)
                     .map_or(Ruling::new(verdict, grounds), |line| self.failure(line, false)),
             };
             self.ledger.settle(index, Ruling { group: Some(group), ..ruling });
@@ -124,10 +117,8 @@ impl Judge<'_> {
         for (position, index) in ops.iter().enumerate() {
             let ruling = match own(position) {
                 CommandResult::Reply(reply) if !is_scripted => self.reply(index, reply),
-                CommandResult::Unsent => {
-                    Ruling::new(Verdict::NotRun, self.ledger.keep_error(reader.error()))
-                }
-                _ => Ruling::new(Verdict::Unknown, self.ledger.keep_error(error.clone())),
+                CommandResult::Unsent => self.not_run(reader.error()),
+                _ => self.unknown(error.clone()),
             };
             self.ledger.settle(index, Ruling { group: Some(Verdict::Unmet), ..ruling });
         }

@@ -69,7 +69,7 @@ impl<'a> Judge<'a> {
                     _ => Ending::Settled,
                 }
             }
-            heard => self.silence(&Ops::Run(index..index + 1), heard, reader),
+            result => self.silence(&Ops::Run(index..index + 1), result, reader),
         }
     }
 
@@ -82,7 +82,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Judges WAIT or WAITAOF, and the two commands with which Verdis wrote just before it.
-    /// `carried_all` says that its connection has carried earlier segments, and no other has.
+    /// `carried_all` says that all earlier writes went over this connection, so WAIT covers them anyway.
     pub(crate) fn wait(
         &mut self,
         index: usize,
@@ -109,16 +109,15 @@ impl<'a> Judge<'a> {
 
     /// Settles a group that is not sent, since it could not run as one.
     pub(crate) fn refuse_group(&mut self, ops: &Ops, error: Error) {
-        let ruling =
-            Ruling { group: Some(Verdict::Failed), ..self.without_reply(Verdict::NotRun, error) };
+        let ruling = Ruling { group: Some(Verdict::Failed), ..self.not_run(error) };
         ops.iter().for_each(|index| self.ledger.settle(index, ruling));
     }
 
-    /// Settles a unit that is not sent, since the script at `culprit` is known only by its SHA-1.
-    pub(crate) fn refuse_unseen_script(&mut self, ops: &Ops, culprit: usize) {
+    /// Settles a unit that is not sent, since the script at `index` is known only by its SHA-1.
+    pub(crate) fn refuse_unseen_script(&mut self, ops: &Ops, index: usize) {
         self.refuse_group(ops, Cause::Aborted.into());
         let ruling = self.own_failure(UNSEEN_SCRIPT);
-        self.ledger.settle(culprit, ruling);
+        self.ledger.settle(index, ruling);
     }
 
     /// A unit's failure in Verdis's own words.
@@ -134,25 +133,20 @@ impl<'a> Judge<'a> {
             Some(false) => Verdict::Unmet,
             None => Verdict::Unknown,
         };
-        Ruling {
-            is_durable: self.is_durable,
-            ..self.without_reply(verdict, Cause::ReplyNotKept.into())
-        }
+        let grounds = self.ledger.keep_error(Cause::ReplyNotKept.into());
+        Ruling { is_durable: self.is_durable, ..Ruling::new(verdict, grounds) }
     }
 
     pub(crate) fn silence(
         &mut self,
         ops: &Ops,
-        heard: CommandResult<'_>,
+        result: CommandResult<'_>,
         reader: &DeliveryReader<'_>,
     ) -> Ending {
-        let is_lost = !matches!(heard, CommandResult::Unsent);
+        let is_lost = !matches!(result, CommandResult::Unsent);
         ops.iter().for_each(|index| self.ledger.lines[index].attempts += u32::from(is_lost));
-        self.ledger.settle_all(
-            ops.iter(),
-            if is_lost { Verdict::Unknown } else { Verdict::NotRun },
-            reader.error(),
-        );
+        let verdict = if is_lost { Verdict::Unknown } else { Verdict::NotRun };
+        self.ledger.settle_all(ops.iter(), verdict, reader.error());
         if is_lost { Ending::Lost(reader.error()) } else { Ending::Unsent(reader.error()) }
     }
 
@@ -167,52 +161,47 @@ impl<'a> Judge<'a> {
             // From a session elsewhere, as in Verdis's proxy. A script could make it up.
             let from_session = SessionError::of(line).map(SessionError::verdict);
             if from_session == Some(Verdict::NotRun) && op.class.nature != Nature::Script {
-                return self.without_reply(
-                    Verdict::NotRun,
-                    Error::from(Cause::Unreachable).with_server_message(line),
-                );
+                let error = Error::from(Cause::Unreachable).with_server_message(line);
+                return self.not_run(error);
             }
             let effects_possible = match (op.class.nature, Failure::author(line)) {
                 (Nature::Script, _) if from_session != Some(Verdict::Unknown) => true,
                 (Nature::Partial, _) if from_session != Some(Verdict::Unknown) => {
                     !Failure::of_own_step(line).precedes_execution()
                 }
-                (_, Author::Proxy) => {
-                    return self.without_reply(Verdict::Unknown, from_proxy(line));
-                }
+                (_, Author::Proxy) => return self.unknown(from_proxy(line)),
                 (_, author) => author == Author::Unclear,
             };
             return self.failure(line, effects_possible);
         }
         if reply.raw() == b"+QUEUED\r\n" && op.class.nature != Nature::Script {
-            return self
-                .without_reply(Verdict::Unknown, Error::unexpected("a command outside MULTI"));
+            return self.unknown(Error::unexpected("a command outside MULTI"));
         }
         let is_met = match op.note.as_ref().and_then(|note| note.condition.as_ref()) {
             Some(condition) => condition.is_met(reply),
             None => op.class.rule == Rule::Always || op.class.rule.is_met(reply, command()),
         };
         let verdict = if is_met { Verdict::Confirmed } else { Verdict::Unmet };
-        Ruling {
-            is_durable: self.is_durable,
-            ..Ruling::new(verdict, self.ledger.point_at(self.buffer, reply.raw()))
-        }
+        let grounds = self.ledger.point_at(self.buffer, reply.raw());
+        Ruling { is_durable: self.is_durable, ..Ruling::new(verdict, grounds) }
     }
 
     fn failure(&self, line: &[u8], effects_possible: bool) -> Ruling {
-        Ruling {
-            effects_possible,
-            ..Ruling::new(Verdict::Failed, self.ledger.point_at(self.buffer, line))
-        }
+        let grounds = self.ledger.point_at(self.buffer, line);
+        Ruling { effects_possible, ..Ruling::new(Verdict::Failed, grounds) }
     }
 
-    fn without_reply(&mut self, verdict: Verdict, error: Error) -> Ruling {
-        Ruling::new(verdict, self.ledger.keep_error(error))
+    fn not_run(&mut self, why: impl Into<Error>) -> Ruling {
+        Ruling::new(Verdict::NotRun, self.ledger.keep_error(why.into()))
+    }
+
+    fn unknown(&mut self, why: impl Into<Error>) -> Ruling {
+        Ruling::new(Verdict::Unknown, self.ledger.keep_error(why.into()))
     }
 }
 
-fn error_of(heard: CommandResult<'_>) -> Option<&[u8]> {
-    if let CommandResult::Reply(reply) = heard { reply.as_error() } else { None }
+fn error_of(result: CommandResult<'_>) -> Option<&[u8]> {
+    if let CommandResult::Reply(reply) = result { reply.as_error() } else { None }
 }
 
 fn from_proxy(line: &[u8]) -> Error {

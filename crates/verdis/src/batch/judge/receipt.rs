@@ -21,77 +21,55 @@ impl Judge<'_> {
     ) -> Ending {
         ops.iter().for_each(|index| self.ledger.lines[index].attempts += 1);
         let was_in_doubt = ops.iter().next().is_some_and(|first| self.ledger.is_in_doubt(first));
-        let (ruling, ending) = match answer {
+        let is_sequence = self.batch.link.is_some();
+        let is_other_attempt = |call, attempt| matches!(&self.batch.origin, Origin::Transaction { caller, .. } if (&*caller.0, caller.1) != (call, attempt));
+        let for_all_attempts = |ruling| Ruling { covers_all_attempts: true, ..ruling };
+        let mut ending = Ending::Settled;
+        let ruling = match answer {
             ReceiptAnswer::Ran(replies) => return self.stored_replies(ops, replies, false),
             // Another attempt of the transaction committed, and it may have queued other commands.
-            ReceiptAnswer::Found { call, attempt, .. } if matches!(&self.batch.origin, Origin::Transaction { caller, .. } if (&*caller.0, caller.1) != (call, attempt)) =>
-            {
-                let ruling = self.without_reply(Verdict::NotRun, Cause::AlreadyCommitted.into());
-                (Ruling { covers_all_attempts: true, ..ruling }, Ending::Settled)
+            ReceiptAnswer::Found { call, attempt, .. } if is_other_attempt(call, attempt) => {
+                for_all_attempts(self.not_run(Cause::AlreadyCommitted))
             }
             ReceiptAnswer::Found { replies, call, .. } => {
                 return self.stored_replies(ops, replies, call != own_call);
             }
-            ReceiptAnswer::Mismatch => (
-                Ruling { covers_all_attempts: true, ..self.own_failure(ID_CONFLICT) },
-                Ending::Settled,
-            ),
-            ReceiptAnswer::Void => (
-                Ruling {
-                    covers_all_attempts: true,
-                    ..self.without_reply(Verdict::NotRun, Cause::Voided.into())
-                },
-                Ending::Settled,
-            ),
+            ReceiptAnswer::Mismatch => for_all_attempts(self.own_failure(ID_CONFLICT)),
+            ReceiptAnswer::Void => for_all_attempts(self.not_run(Cause::Voided)),
             // A sequence stands still and can go on later, so its operations have not failed.
-            ReceiptAnswer::Refused(line)
-                if self.batch.link.is_some() && line.ends_with(b"access database") =>
-            {
-                let error = Error::refused("the cursor, which is kept in database 0", line);
-                (self.without_reply(Verdict::NotRun, error), Ending::Settled)
+            ReceiptAnswer::Refused(line) if is_sequence && line.ends_with(b"access database") => {
+                self.not_run(Error::refused("the cursor, which is kept in database 0", line))
             }
-            ReceiptAnswer::Refused(line) if self.batch.link.is_some() => (
-                self.without_reply(Verdict::NotRun, Error::refused("the receipt script", line)),
-                refused(line),
-            ),
+            ReceiptAnswer::Refused(line) if is_sequence => {
+                ending = refused(line);
+                self.not_run(Error::refused("the receipt script", line))
+            }
             // The server's words would read as if the command itself were denied.
             ReceiptAnswer::Refused(line) if line.starts_with(b"NOPERM") => {
-                (self.own_failure(SCRIPT_DENIED), Ending::Settled)
+                self.own_failure(SCRIPT_DENIED)
             }
-            ReceiptAnswer::Refused(line) => (
-                Ruling { group: Some(Verdict::Failed), ..self.failure(line, false) },
-                refused(line),
-            ),
-            ReceiptAnswer::Unproven(cause) if was_in_doubt => {
-                (self.without_reply(Verdict::Unknown, cause.into()), Ending::Settled)
+            ReceiptAnswer::Refused(line) => {
+                ending = refused(line);
+                Ruling { group: Some(Verdict::Failed), ..self.failure(line, false) }
             }
+            ReceiptAnswer::Unproven(cause) if was_in_doubt => self.unknown(cause),
             ReceiptAnswer::Unproven(cause) => {
-                (self.without_reply(Verdict::NotRun, cause.into()), Ending::Stale)
+                ending = Ending::Stale;
+                self.not_run(cause)
             }
-            ReceiptAnswer::Absent => {
-                (self.without_reply(Verdict::NotRun, Cause::EarlierAttempt.into()), Ending::Settled)
-            }
+            ReceiptAnswer::Absent => self.not_run(Cause::EarlierAttempt),
             ReceiptAnswer::Gap => return Ending::Gap,
-            ReceiptAnswer::Unreadable(error) if !was_in_doubt => {
-                (self.without_reply(Verdict::NotRun, error), Ending::Settled)
-            }
-            ReceiptAnswer::Unreadable(error) | ReceiptAnswer::Obscure(error) => {
-                (self.without_reply(Verdict::Unknown, error), Ending::Settled)
-            }
+            ReceiptAnswer::Unreadable(error) if !was_in_doubt => self.not_run(error),
+            ReceiptAnswer::Unreadable(error) | ReceiptAnswer::Obscure(error) => self.unknown(error),
         };
         ops.iter().for_each(|index| self.ledger.settle(index, ruling));
-        let error = self.ledger.error(ruling.grounds).cloned();
-        match (ending, error) {
-            (Ending::Settled, error)
-                if self.batch.link.is_some()
-                    && error.as_ref().is_none_or(|error| error.cause() != Cause::ReplyNotKept) =>
-            {
-                Ending::Broken(error.unwrap_or_else(|| {
-                    Error::invalid("the sequence holds other commands at this place")
-                }))
-            }
-            (ending, _) => ending,
+        let error = self.ledger.error(ruling.grounds);
+        let has_run = error.is_some_and(|error| error.cause() == Cause::ReplyNotKept);
+        if is_sequence && matches!(ending, Ending::Settled) && !has_run {
+            let mismatch = || Error::invalid("the sequence holds other commands at this place");
+            return Ending::Broken(error.cloned().unwrap_or_else(mismatch));
         }
+        ending
     }
 
     pub(crate) fn stored_replies(
@@ -104,25 +82,18 @@ impl Judge<'_> {
         for index in ops.iter() {
             let reply = replies.next();
             let ruling = match reply {
-                None => {
-                    self.without_reply(Verdict::Unknown, Error::unexpected("the receipt script"))
-                }
+                None => self.unknown(Error::unexpected("the receipt script")),
                 Some(reply) if is_not_kept(reply) => self.not_kept(index),
                 Some(reply) if is_not_run(reply) => match reply.as_error() {
                     Some(line) => self.failure(line, false),
-                    None => self.without_reply(Verdict::NotRun, Cause::Aborted.into()),
+                    None => self.not_run(Cause::Aborted),
                 },
                 Some(reply) => self.reply(index, reply),
             };
-            let group = Some(if reply.is_some_and(is_not_run) {
-                Verdict::Failed
-            } else {
-                Verdict::Confirmed
-            });
-            self.ledger.settle(
-                index,
-                Ruling { group, is_duplicate, covers_all_attempts: has_receipt, ..ruling },
-            );
+            let has_run = !reply.is_some_and(is_not_run);
+            let group = Some(if has_run { Verdict::Confirmed } else { Verdict::Failed });
+            let ruling = Ruling { group, is_duplicate, covers_all_attempts: has_receipt, ..ruling };
+            self.ledger.settle(index, ruling);
         }
         Ending::Settled
     }

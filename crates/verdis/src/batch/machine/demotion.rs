@@ -4,13 +4,13 @@ use super::channel::{Channel, Flight};
 use super::open_batch::{OpenBatch, SurveyState, Task, TaskForm};
 use super::recovery::SetbackKind;
 use super::setbacks::Setback;
-use super::{Machine, Policy, SlotMap};
+use super::{Machine, SlotMap};
 use crate::batch::{Batch, Ops};
 use crate::connection::Delivery;
 use crate::resp::uppercase;
 use crate::verdict::{Nature, Verdict};
 
-impl<P: Policy, M: SlotMap> Machine<P, M> {
+impl<M: SlotMap> Machine<M> {
     /// Takes over a batch of plain commands that went whole to the one server of `map`, as if the
     /// machine had sent it on channel 0. It must be the machine's first batch.
     pub(crate) fn take_over(&mut self, batch: Batch, id: u64, map: M, delivery: &Delivery) {
@@ -21,7 +21,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         open.take_rest();
         self.queue.current = 1;
         let load = self.queue[0].load(&ops);
-        self.style.database = self.queue[0].batch.database.unwrap_or(self.style.database);
+        self.kind.database = self.queue[0].batch.database.unwrap_or(self.kind.database);
         let mut channel = Channel::new(map.owner(0).clone());
         channel.used.add(load);
         self.channels.push(channel);
@@ -31,12 +31,12 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         self.delivered(delivery);
     }
 
-    /// A replica answers the reads that follow a write which it has refused. They would keep that
-    /// write from going again, so they go again with it.
+    /// A replica refuses a write, but answers the reads behind it. Resending the write alone would
+    /// change their order, so those reads are resent too.
     pub(super) fn reopen_later_reads(&mut self) {
         let undecided = &self.setbacks.undecided;
         let Some(first) = undecided.first().cloned() else { return };
-        if undecided.iter().any(|setback| setback.trouble != SetbackKind::Refused) {
+        if undecided.iter().any(|setback| setback.kind != SetbackKind::Refused) {
             return;
         }
         let is_undecided = |number, index| {

@@ -7,9 +7,7 @@ use super::open_batch::{OpenBatch, SurveyState, Task, TaskForm};
 use super::recovery::SetbackKind;
 use super::segment::{SegmentBuilder, SegmentContext};
 use super::setbacks::Setback;
-use super::{
-    Action, Connected, ConnectionKind, Machine, Need, Phase, Policy, SlotMap, Survey, Wanted,
-};
+use super::{Action, Connected, ConnectionKind, Machine, Need, Phase, SlotMap, Survey, Wanted};
 use crate::batch::{CROSS_SLOT, Judge};
 use crate::connection::Window;
 use crate::verdict::{Cause, Error, Nature, Verdict};
@@ -30,7 +28,7 @@ enum DispatchChoice<N> {
     Settled,
 }
 
-impl<P: Policy, M: SlotMap> Machine<P, M> {
+impl<M: SlotMap> Machine<M> {
     pub(super) fn dispatch_fresh(&mut self, now: Instant) -> Result<(), Wait<M::Node>> {
         while self.phase == Phase::Fresh {
             let task = self.waiting.take().map_or_else(|| self.next_task(), |task| Ok(Some(task)));
@@ -63,7 +61,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
 
     fn next_task(&mut self) -> Result<Option<Task<M::Node>>, Wait<M::Node>> {
         loop {
-            let (number, limit) = (self.queue.current, segment_limit(self.policy.window()));
+            let (number, limit) = (self.queue.current, segment_limit(self.policy.window));
             let place = self.queue.place(number);
             let Some(open) = self.queue.batches.get_mut(place) else { return Ok(None) };
             if let Some(error) = &self.setbacks.barrier {
@@ -90,18 +88,18 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             self.refuse(number, &error);
             return Ok(());
         }
-        let style = ConnectionKind {
-            database: batch.database.unwrap_or(self.policy.default_database()),
-            is_leased: self.style.is_leased || batch.has_blocking || batch.durability.is_some(),
+        let kind = ConnectionKind {
+            database: batch.database.unwrap_or(self.policy.default_database),
+            is_leased: self.kind.is_leased || batch.has_blocking || batch.durability.is_some(),
         };
         // Another connection or node could overtake what is in flight on this one.
         let is_in_flight = !self.flights.is_empty() || !self.submitted.is_empty();
-        if (style != self.style || *stage == SurveyState::WaitsForLanding) && is_in_flight {
+        if (kind != self.kind || *stage == SurveyState::WaitsForReplies) && is_in_flight {
             return Err(None);
         }
-        if style != self.style {
+        if kind != self.kind {
             self.close_channels();
-            self.style = style;
+            self.kind = kind;
         }
         Err(Some(Need::Survey(number)))
     }
@@ -113,7 +111,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             Ok(Survey { map, .. })
                 if self.map.as_ref() != Some(&map) && !self.flights.is_empty() =>
             {
-                self.queue[number].stage = SurveyState::WaitsForLanding;
+                self.queue[number].stage = SurveyState::WaitsForReplies;
             }
             Ok(Survey { map, keys }) => {
                 let open = &mut self.queue[number];
@@ -158,21 +156,21 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             let need = Need::Survey(task.batch);
             return Some((task, Some(need)));
         };
-        match self.prospect(&mut task, number, now) {
+        match self.choose(&mut task, number, now) {
             DispatchChoice::Wait(wait) => return Some((task, wait)),
             DispatchChoice::Settled => {}
             DispatchChoice::Fail(error) => self.fail_to_send(task, number, error),
             DispatchChoice::Send(load) => {
                 let batch = &self.queue[task.batch].batch;
                 let blocks = batch.ops[task.first()].class.nature == Nature::Blocking;
-                let limit = segment_limit(self.policy.window());
+                let limit = segment_limit(self.policy.window);
                 if blocks || !limit.admits(self.channels[number].segment.load, load) {
                     self.flush_channel(number);
                 }
                 let channel = &mut self.channels[number];
                 channel.used.add(load);
                 channel.last_batch = Some(task.batch);
-                self.with_target(number, task.batch, |segment, target| {
+                self.with_segment(number, task.batch, |segment, target| {
                     segment.add(task, load, target)
                 });
                 if blocks {
@@ -187,19 +185,19 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         self.flush();
         let (load, mut used) = (self.queue[task.batch].load(&task.ops), Window::EMPTY);
         self.submitted.iter().for_each(|(_, load)| used.add(*load));
-        if !self.flights.is_empty() || !self.policy.window().admits(used, load) {
+        if !self.flights.is_empty() || !self.policy.window.admits(used, load) {
             return Some((task, None));
         }
         self.actions.push_back(Action::Submit {
             batch: task.batch,
             ops: task.ops.span(),
-            database: self.style.database,
+            database: self.kind.database,
         });
         self.submitted.push_back((task, load));
         None
     }
 
-    fn prospect(
+    fn choose(
         &mut self,
         task: &mut Task<M::Node>,
         number: usize,
@@ -225,7 +223,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 return DispatchChoice::Wait(Some(Need::Connection(Wanted {
                     channel: number,
                     node: channel.node.clone(),
-                    style: self.style,
+                    kind: self.kind,
                     may_replace: is_new_batch && channel.used.commands == 0,
                     multi: needs_multi || open.has_plain_groups,
                     script_terms: open.has_scripted,
@@ -235,7 +233,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             }
         };
         let load = open.load(&task.ops);
-        if !self.policy.window().admits(channel.used, load) {
+        if !self.policy.window.admits(channel.used, load) {
             return DispatchChoice::Wait(None);
         }
         let spans_slots = |keys| open.batch.spans_slots(task.ops.span(), keys);
@@ -264,9 +262,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         if !task.form.is_scripted() {
             return DispatchChoice::Send(load);
         }
-        if let Some(culprit) = task.ops.iter().find(|&index| open.batch.lacks_source(index)) {
+        if let Some(at_fault) = task.ops.iter().find(|&index| open.batch.lacks_source(index)) {
             Judge::new(&open.batch, &mut open.ledger, &bytes::Bytes::new())
-                .refuse_unseen_script(&task.ops, culprit);
+                .refuse_unseen_script(&task.ops, at_fault);
             return DispatchChoice::Settled;
         }
         let earliest =
@@ -286,11 +284,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         }))
     }
 
-    fn with_target<T>(
+    fn with_segment<T>(
         &mut self,
         channel: usize,
         batch: u64,
-        work: impl FnOnce(&mut SegmentBuilder<M::Node>, &SegmentContext<'_, P>) -> T,
+        work: impl FnOnce(&mut SegmentBuilder<M::Node>, &SegmentContext<'_>) -> T,
     ) -> T {
         let Channel { segment, connection, .. } = &mut self.channels[channel];
         let unknown = Connected::default();
@@ -298,7 +296,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             policy: &self.policy,
             open: &self.queue[batch],
             connection: connection.iter().flatten().next().unwrap_or(&unknown),
-            database: self.style.database,
+            database: self.kind.database,
             is_cluster: self.map.as_ref().is_some_and(M::is_cluster),
         };
         work(segment, &target)
@@ -307,13 +305,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     fn fail_to_send(&mut self, task: Task<M::Node>, channel: usize, error: Error) {
         let channel = &self.channels[channel];
         self.queue[task.batch].ledger.settle_all(task.ops.iter(), Verdict::NotRun, error.clone());
-        let trouble = SetbackKind::Unsent { is_clean: channel.last_batch != Some(task.batch) };
-        self.setbacks.add(Setback {
-            task,
-            trouble,
-            error: Some(error),
-            node: channel.node.clone(),
-        });
+        let kind = SetbackKind::Unsent { is_clean: channel.last_batch != Some(task.batch) };
+        let node = channel.node.clone();
+        self.setbacks.add(Setback { task, kind, error: Some(error), node });
         // A round of retries goes on for the other nodes.
         if self.phase == Phase::Fresh {
             self.phase = Phase::Draining;
@@ -330,7 +324,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let (Some(batch), load, fell_short) = (segment.batch(), segment.load, *fell_short) else {
             return;
         };
-        let (segment, commands, tasks) = self.with_target(channel, batch, |segment, target| {
+        let (segment, commands, tasks) = self.with_segment(channel, batch, |segment, target| {
             std::mem::replace(segment, SegmentBuilder::new()).finish(target, fell_short)
         });
         self.actions.push_back(Action::Send(channel, segment));

@@ -3,7 +3,7 @@
 use super::open_batch::{OpenBatch, Task, TaskForm};
 use super::recovery::SetbackKind;
 use super::setbacks::Setback;
-use super::{Action, Machine, Phase, Policy, SlotMap};
+use super::{Action, Machine, Phase, SlotMap};
 use crate::batch::{CommandResult, DeliveryReader, Ending, Judge, Ops};
 use crate::connection::Delivery;
 use crate::receipt::ReceiptAnswer;
@@ -17,13 +17,13 @@ enum DurabilityWait {
     Answered {
         is_met: bool,
     },
-    /// It may have gone down with the master, and the writes with it. Receipts can find out.
+    /// It got no reply, so a failover may have lost the writes. A resend under their receipts tells.
     Lost {
         can_resend: bool,
     },
 }
 
-impl<P: Policy, M: SlotMap> Machine<P, M> {
+impl<M: SlotMap> Machine<M> {
     /// Meets [`Need::Delivery`](super::Need::Delivery).
     pub(crate) fn delivered(&mut self, delivery: &Delivery) {
         let Some(flight) = self.flights.pop_front() else { return };
@@ -43,24 +43,22 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         channel.fell_short = waited == DurabilityWait::Answered { is_met: false };
 
         let (endings, settled) = judge_tasks(open, &flight.tasks, delivery, waited, carried_all);
-        let is_not_master =
-            |(_, ending): &(_, _)| matches!(ending, Ending::Refused(Refusal::NotMaster));
-        if endings.iter().any(is_not_master)
-            && self.map.as_ref().is_some_and(|map| !map.is_cluster() && map.may_find_master())
-        {
+        let was_refused = |refusal: Refusal| {
+            endings.iter().any(|(_, end)| matches!(end, Ending::Refused(own) if *own == refusal))
+        };
+        let may_find_master = |map: &M| !map.is_cluster() && map.may_find_master();
+        if was_refused(Refusal::NotMaster) && self.map.as_ref().is_some_and(may_find_master) {
             self.setbacks.has_met_replica = true;
         }
         // The reads that a replica answers will go again, so they are no progress.
         if settled > 0 && !self.setbacks.has_met_replica {
-            self.setbacks.renew_budget();
+            self.setbacks.budget = None;
         }
         if flight.tasks.iter().any(|task| task.form.is_scripted())
             && let Some(Ok(connection)) = &mut channel.connection
         {
-            let is_missing =
-                |(_, ending): &(_, _)| matches!(ending, Ending::Refused(Refusal::NoScript));
             let is_loaded =
-                !endings.iter().any(is_missing) && (settled > 0 || connection.is_script_loaded);
+                !was_refused(Refusal::NoScript) && (settled > 0 || connection.is_script_loaded);
             connection.is_script_loaded = is_loaded;
             self.actions.push_back(Action::NoteScript { channel: flight.channel, is_loaded });
         }
@@ -84,7 +82,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     fn note(&mut self, mut task: Task<M::Node>, ending: Ending, number: usize) {
         let (channel, Some(map)) = (&self.channels[number], &self.map) else { return };
         task.redirect = None;
-        let (trouble, error) = match ending {
+        let (kind, error) = match ending {
             Ending::Settled | Ending::Conflict => return,
             Ending::Irregular(_) => return self.actions.push_back(Action::Retire(number)),
             Ending::Broken(error) => return self.setbacks.halt(task.slot, error),
@@ -123,7 +121,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
                 (SetbackKind::Refused, (!can_pass).then(lasting))
             }
         };
-        self.setbacks.add(Setback { task, trouble, error, node: channel.node.clone() });
+        self.setbacks.add(Setback { task, kind, error, node: channel.node.clone() });
         self.phase = Phase::Draining;
     }
 }
@@ -172,8 +170,8 @@ fn judge_tasks<N: Clone>(
                             end(task, None, judge.answer(&task.ops, caller, answer));
                         }
                     }
-                    heard => call.iter().for_each(|task| {
-                        end(task, None, judge.silence(&task.ops, heard, &reader));
+                    result => call.iter().for_each(|task| {
+                        end(task, None, judge.silence(&task.ops, result, &reader));
                     }),
                 }
             }

@@ -29,21 +29,21 @@ pub(super) use self::port::{
 };
 use self::setbacks::Setbacks;
 use super::{Batch, Report};
-use crate::Audit;
 use crate::connection::{Retry, Window};
-use crate::receipt::Receipts;
+use crate::receipt::{Audit, Receipts};
 use crate::verdict::{Cause, Error};
 
 /// The client's settings, as far as they decide what is sent.
-pub(crate) trait Policy {
-    fn window(&self) -> Window;
-    fn retry(&self) -> Retry;
-    fn default_database(&self) -> i64;
-    fn receipts(&self) -> &Receipts;
-    fn audit(&self) -> &Audit;
+pub(crate) struct Policy {
+    pub(crate) window: Window,
+    /// `None` leaves it to the topology.
+    pub(crate) retry: Option<Retry>,
+    pub(crate) default_database: i64,
+    pub(crate) receipts: Receipts,
+    pub(crate) audit: Audit,
     /// Whether writes go through a session.
-    fn is_exactly_once(&self) -> bool;
-    fn actor(&self) -> Option<&std::sync::Arc<str>>;
+    pub(crate) is_exactly_once: bool,
+    pub(crate) actor: Option<std::sync::Arc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,14 +86,14 @@ impl std::ops::IndexMut<u64> for Queue {
     }
 }
 
-pub(crate) struct Machine<P, M: SlotMap> {
-    policy: P,
+pub(crate) struct Machine<M: SlotMap> {
+    policy: Policy,
     queue: Queue,
     /// A fresh task that had to wait.
     waiting: Option<Task<M::Node>>,
     phase: Phase,
     map: Option<M>,
-    style: ConnectionKind,
+    kind: ConnectionKind,
     channels: Vec<Channel<M::Node>>,
     flights: VecDeque<Flight<M::Node>>,
     /// Tasks that are with the session. Nothing else is in flight meanwhile, so that order holds.
@@ -102,10 +102,10 @@ pub(crate) struct Machine<P, M: SlotMap> {
     actions: VecDeque<Action>,
 }
 
-impl<P: Policy, M: SlotMap> Machine<P, M> {
-    pub(crate) fn new(policy: P) -> Self {
+impl<M: SlotMap> Machine<M> {
+    pub(crate) fn new(policy: Policy) -> Self {
         Self {
-            style: ConnectionKind { database: policy.default_database(), is_leased: false },
+            kind: ConnectionKind { database: policy.default_database, is_leased: false },
             policy,
             queue: Queue { batches: VecDeque::new(), first: 0, current: 0, load: Window::EMPTY },
             waiting: None,
@@ -133,11 +133,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
 
     /// Whether more than a window of operations has no report yet.
     pub(crate) fn is_full(&self) -> bool {
-        let (window, load) = (self.policy.window(), self.queue.load);
+        let (window, load) = (self.policy.window, self.queue.load);
         load.commands > window.commands || load.bytes > window.bytes
     }
 
-    /// Whether nothing is being put right.
+    /// Whether no retry is pending or under way.
     pub(crate) fn is_fresh(&self) -> bool {
         self.phase == Phase::Fresh
     }
@@ -216,7 +216,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let Queue { batches, first, current, .. } = &self.queue;
         let open = *first..first + batches.len() as u64;
         debug_assert!((open.start..=open.end).contains(current));
-        // Either could overtake the other.
+        // Commands on a connection and commands in a session could overtake each other.
         debug_assert!(self.flights.is_empty() || self.submitted.is_empty());
         debug_assert!(self.flights.iter().all(|flight| open.contains(&flight.batch)));
         debug_assert!(self.flights.iter().all(|flight| flight.channel < self.channels.len()));

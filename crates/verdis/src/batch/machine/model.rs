@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Action, Connected, Machine, Need, Policy, ScriptTerms, SlotMap, Survey, Wanted};
 use crate::batch::{Batch, Report};
-use crate::connection::{Delivery, Retry, Window};
+use crate::connection::{Delivery, Window};
 use crate::receipt::{Baseline, Receipts};
 use crate::simulation::{
     Claim, Fate, KEYS, Layout, Seen, WRITES, World, command_table, for_each_seed,
@@ -22,43 +22,6 @@ fn every_verdict_is_true_whatever_the_faults() {
         &["confirmed", "failed", "unknown", "not_run"],
     ];
     for_each_seed(1500, &expected.concat(), |world| Stream::new(world).run());
-}
-
-struct Settings {
-    window: Window,
-    retry: Retry,
-    receipts: Receipts,
-    audit: Audit,
-}
-
-impl Policy for Settings {
-    fn window(&self) -> Window {
-        self.window
-    }
-
-    fn retry(&self) -> Retry {
-        self.retry
-    }
-
-    fn default_database(&self) -> i64 {
-        0
-    }
-
-    fn receipts(&self) -> &Receipts {
-        &self.receipts
-    }
-
-    fn audit(&self) -> &Audit {
-        &self.audit
-    }
-
-    fn is_exactly_once(&self) -> bool {
-        false
-    }
-
-    fn actor(&self) -> Option<&Arc<str>> {
-        None
-    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -115,7 +78,7 @@ struct Flight {
 /// Stands where the Tokio driver does.
 struct Stream {
     world: World,
-    machine: Machine<Settings, Map>,
+    machine: Machine<Map>,
     keys: KeyMap,
     /// The client's map, which is renewed only after the machine has cast doubt on it.
     map: Option<Map>,
@@ -133,9 +96,17 @@ impl Stream {
     fn new(mut world: World) -> Self {
         let (retry, can_persist) = world.choose_retry();
         let window = Window { commands: world.random.usize(3..30), bytes: 1 << 20 };
-        let settings = Settings { window, retry, receipts: Receipts::new(), audit: Audit::new() };
+        let policy = Policy {
+            window,
+            retry: Some(retry),
+            default_database: 0,
+            receipts: Receipts::new(),
+            audit: Audit::new(),
+            is_exactly_once: false,
+            actor: None,
+        };
         Self {
-            machine: Machine::new(settings),
+            machine: Machine::new(policy),
             keys: KeyMap::new(command_table()),
             map: None,
             channels: Vec::new(),
@@ -320,7 +291,7 @@ impl Stream {
         self.channels.resize(self.channels.len().max(wanted.channel + 1), None);
         let held = &mut self.channels[wanted.channel];
         if held.is_none_or(|connection| wanted.may_replace && self.world.is_cut(connection)) {
-            *held = Some(self.world.connect(wanted.node, wanted.style.database)?);
+            *held = Some(self.world.connect(wanted.node, wanted.kind.database)?);
         }
         let terms = || ScriptTerms {
             baseline: Arc::new(Baseline::new(&Receipts::new(), std::iter::empty())),

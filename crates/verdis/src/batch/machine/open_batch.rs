@@ -12,7 +12,7 @@ use crate::receipt::Mode;
 use crate::topology::KeyMap;
 use crate::verdict::{Nature, Rule, is_read_only};
 
-/// Every part of a sequence is the same caller's, whichever process sends it.
+/// All parts of a sequence have this call name, so that another process can resend them.
 const SEQUENCE_CALL: &str = "sequence";
 
 pub(super) struct OpenBatch {
@@ -36,7 +36,7 @@ pub(super) struct OpenBatch {
 pub(super) enum SurveyState {
     New,
     /// The slot map has changed, and on the new one it could overtake what is in flight.
-    WaitsForLanding,
+    WaitsForReplies,
     Surveyed,
 }
 
@@ -106,11 +106,11 @@ impl<N> Task<N> {
 }
 
 impl OpenBatch {
-    pub(super) fn new(mut batch: Batch, id: u64, policy: &impl Policy) -> Self {
-        let actor = batch.actor_or(policy.actor()).cloned();
+    pub(super) fn new(mut batch: Batch, id: u64, policy: &Policy) -> Self {
+        let actor = batch.actor_or(policy.actor.as_ref()).cloned();
         let is_plain = actor.is_none() && batch.link.is_none();
         Self {
-            is_exactly_once: policy.is_exactly_once(),
+            is_exactly_once: policy.is_exactly_once,
             has_scripted: !is_plain || batch.has_ids(),
             has_plain_groups: batch.link.is_none()
                 && batch.notes().any(|note| note.group.is_some() && note.once.is_none()),
@@ -165,7 +165,7 @@ impl OpenBatch {
         Report::new(self.id, self.batch, self.ledger)
     }
 
-    pub(super) fn kind<N>(&self, task: &Task<N>) -> ResendSafety {
+    pub(super) fn safety<N>(&self, task: &Task<N>) -> ResendSafety {
         match self.batch.note(task.first()) {
             _ if self.batch.link.is_some() => ResendSafety::SequencePart,
             Some(note) if note.once.is_some() => ResendSafety::Once,
@@ -177,7 +177,7 @@ impl OpenBatch {
     /// What the receipt script is to do with a scripted task.
     pub(super) fn mode<N>(&self, task: &Task<N>) -> Mode {
         let past = self.batch.note(task.first()).and_then(|note| note.past.as_ref());
-        match self.kind(task) {
+        match self.safety(task) {
             ResendSafety::SequencePart => Mode::Sequence,
             ResendSafety::Once if task.looks_only => Mode::Look,
             ResendSafety::Once => past.map_or(Mode::Once, |past| past.mode),
@@ -253,12 +253,8 @@ impl OpenBatch {
                     && self.batch.offset(next.end) <= byte_limit
                     && self.form(next.start, is_cluster) == form
             };
-            unit.end = self
-                .batch
-                .units_in(unit.end..self.batch.len())
-                .take_while(joins)
-                .last()
-                .map_or(unit.end, |last| last.end);
+            let joined = self.batch.units_in(unit.end..self.batch.len()).take_while(joins);
+            unit.end = joined.last().map_or(unit.end, |last| last.end);
         } else if !is_cluster && !self.is_exactly_once && self.is_ordinary(start) {
             let last = self.batch.len().min(start + limit.commands);
             let byte_limit = self.batch.offset(start) + limit.bytes;
@@ -290,7 +286,7 @@ impl OpenBatch {
         };
         let blocks = self.batch.ops[index].class.nature == Nature::Blocking
             && self.batch.group(index).is_none();
-        // A script that cannot be guarded gains nothing there, and here it can follow redirects.
+        // A session cannot guard this script, and outside one it can at least follow redirects.
         let is_bare_script = self.batch.ops[index].class.nature == Nature::Script
             && self.batch.group(index).is_none()
             && !is_read_only(&self.batch.command_in_script(index))

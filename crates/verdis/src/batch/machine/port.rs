@@ -81,7 +81,7 @@ pub(crate) struct ConnectionKind {
 pub(crate) struct Wanted<N> {
     pub(crate) channel: usize,
     pub(crate) node: N,
-    pub(crate) style: ConnectionKind,
+    pub(crate) kind: ConnectionKind,
     /// A closed connection is replaced between batches, and never inside one.
     pub(crate) may_replace: bool,
     pub(crate) multi: bool,

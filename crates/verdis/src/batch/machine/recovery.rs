@@ -34,8 +34,8 @@ pub(super) enum SetbackKind {
 #[derive(Clone, Debug)]
 pub(super) struct RetryCandidate<'a> {
     pub(super) position: Position,
-    pub(super) kind: ResendSafety,
-    pub(super) trouble: SetbackKind,
+    pub(super) safety: ResendSafety,
+    pub(super) kind: SetbackKind,
     pub(super) is_in_doubt: bool,
     /// The budget allows another attempt, and the error is one that can pass.
     pub(super) may_retry: bool,
@@ -90,7 +90,7 @@ pub(super) fn plan<'a>(
     mut ran: LastKeyUse<'a>,
     is_cluster: bool,
 ) -> Vec<Decision> {
-    for case in cases.iter().filter(|case| case.trouble == SetbackKind::Lost) {
+    for case in cases.iter().filter(|case| case.kind == SetbackKind::Lost) {
         ran.add(&case.keys, case.position);
     }
     let mut plan = RecoveryPlanner { ran, is_cluster, ..RecoveryPlanner::default() };
@@ -102,7 +102,7 @@ struct RecoveryPlanner<'a> {
     ran: LastKeyUse<'a>,
     is_cluster: bool,
     /// Units that were left in doubt and may still arrive.
-    adrift: LastKeyUse<'a>,
+    in_doubt: LastKeyUse<'a>,
     cut_slots: HashSet<u16>,
     broken_slots: HashSet<u16>,
     retried_slots: HashSet<u16>,
@@ -115,7 +115,7 @@ impl<'a> RecoveryPlanner<'a> {
         let mut decision = self.decide(case);
         if decision == Decision::Resend
             && self.is_cluster
-            && case.kind != ResendSafety::SequencePart
+            && case.safety != ResendSafety::SequencePart
         {
             let keys = || case.keys.iter().flatten();
             if keys().any(|key| {
@@ -126,16 +126,16 @@ impl<'a> RecoveryPlanner<'a> {
             let destination = (decision == Decision::Resend).then_some(case.destination);
             self.destinations.extend(keys().map(|key| (*key, destination)));
         }
-        if case.trouble == SetbackKind::Lost {
+        if case.kind == SetbackKind::Lost {
             self.cut_slots.insert(case.slot);
         }
         match decision {
             Decision::Resend | Decision::Hold => _ = self.retried_slots.insert(case.slot),
             Decision::Look | Decision::GiveUp => {
                 if case.is_in_doubt {
-                    self.adrift.add(&case.keys, case.position);
+                    self.in_doubt.add(&case.keys, case.position);
                 }
-                if case.trouble != SetbackKind::Refused {
+                if case.kind != SetbackKind::Refused {
                     self.broken_slots.insert(case.slot);
                 }
             }
@@ -147,10 +147,10 @@ impl<'a> RecoveryPlanner<'a> {
         if !case.may_retry {
             return Decision::GiveUp;
         }
-        let keeps_order = match (case.kind, case.trouble) {
+        let keeps_order = match (case.safety, case.kind) {
             (_, SetbackKind::Gap) => self.retried_slots.contains(&case.slot),
             (ResendSafety::SequencePart, _) => true,
-            _ if self.adrift.last(&case.keys).is_some() => false,
+            _ if self.in_doubt.last(&case.keys).is_some() => false,
             (_, SetbackKind::Refused) => {
                 let scope = if self.is_cluster { &case.keys } else { &None };
                 self.ran.last(scope).is_none_or(|last| last < case.position)
@@ -163,7 +163,7 @@ impl<'a> RecoveryPlanner<'a> {
             }
             _ => case.is_in_doubt || !self.broken_slots.contains(&case.slot),
         };
-        match (keeps_order, case.kind) {
+        match (keeps_order, case.safety) {
             (true, _) => Decision::Resend,
             (false, ResendSafety::Once) if case.is_in_doubt => Decision::Look,
             (false, _) => Decision::GiveUp,
@@ -179,14 +179,14 @@ mod tests {
     const UNSENT: SetbackKind = SetbackKind::Unsent { is_clean: false };
 
     fn cases(rows: &[(ResendSafety, SetbackKind, &'static str)]) -> Vec<RetryCandidate<'static>> {
-        let case = |(index, &(kind, trouble, keys)): (
+        let case = |(index, &(safety, kind, keys)): (
             usize,
             &(ResendSafety, SetbackKind, &'static str),
         )| RetryCandidate {
             position: (0, index),
+            safety,
             kind,
-            trouble,
-            is_in_doubt: trouble == SetbackKind::Lost,
+            is_in_doubt: kind == SetbackKind::Lost,
             may_retry: true,
             slot: 0,
             keys: Some(keys.as_bytes().chunks(1).collect()),

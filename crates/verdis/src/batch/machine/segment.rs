@@ -25,8 +25,8 @@ pub(super) struct SegmentBuilder<N> {
 }
 
 /// Where a segment is going, and what it is made from.
-pub(super) struct SegmentContext<'a, P> {
-    pub(super) policy: &'a P,
+pub(super) struct SegmentContext<'a> {
+    pub(super) policy: &'a Policy,
     pub(super) open: &'a OpenBatch,
     pub(super) connection: &'a Connected,
     pub(super) database: i64,
@@ -50,12 +50,7 @@ impl<N> SegmentBuilder<N> {
         self.tasks.first().map(|task| task.batch)
     }
 
-    pub(super) fn add(
-        &mut self,
-        mut task: Task<N>,
-        load: Window,
-        target: &SegmentContext<'_, impl Policy>,
-    ) {
+    pub(super) fn add(&mut self, mut task: Task<N>, load: Window, target: &SegmentContext<'_>) {
         let (open, span) = (target.open, task.ops.span());
         if task.form.is_scripted() && open.mode(&task) != Mode::Audit {
             let baseline =
@@ -75,7 +70,7 @@ impl<N> SegmentBuilder<N> {
             TaskForm::Plain => self.add_bare(span, open),
             TaskForm::Wait => {
                 // WAIT counts only what its own connection wrote. This write follows all earlier ones.
-                let key = target.policy.receipts().wait_key();
+                let key = target.policy.receipts.wait_key();
                 self.own(open).push(["SET", &key, "", "PX", "1000"]);
                 self.request.push(["DEL", &key]);
                 self.add_bare(span, open);
@@ -111,7 +106,7 @@ impl<N> SegmentBuilder<N> {
         self.request.commands += span.len();
     }
 
-    fn can_share_call(&self, task: &Task<N>, target: &SegmentContext<'_, impl Policy>) -> bool {
+    fn can_share_call(&self, task: &Task<N>, target: &SegmentContext<'_>) -> bool {
         let (open, waiting) = (target.open, &self.tasks[self.encoded..]);
         let (Some(first), Some(last)) = (waiting.first(), waiting.last()) else { return false };
         let baseline = |task: &Task<N>| {
@@ -136,7 +131,7 @@ impl<N> SegmentBuilder<N> {
     }
 
     /// Encodes the tasks that wait for their script call.
-    fn encode_call(&mut self, target: &SegmentContext<'_, impl Policy>) {
+    fn encode_call(&mut self, target: &SegmentContext<'_>) {
         let start = std::mem::replace(&mut self.encoded, self.tasks.len());
         if start == self.tasks.len() {
             return;
@@ -159,7 +154,7 @@ impl<N> SegmentBuilder<N> {
     /// The segment, the number of commands in it before any wait, and its tasks.
     pub(super) fn finish(
         mut self,
-        target: &SegmentContext<'_, impl Policy>,
+        target: &SegmentContext<'_>,
         fell_short: bool,
     ) -> (Segment, usize, Vec<Task<N>>) {
         self.encode_call(target);
@@ -176,12 +171,9 @@ impl<N> SegmentBuilder<N> {
 }
 
 /// One call of the receipt script for `tasks`, of which there is at least one.
-fn call_for<'a, N>(
-    tasks: &'a [Task<N>],
-    target: &SegmentContext<'a, impl Policy>,
-) -> ReceiptCall<'a> {
+fn call_for<'a, N>(tasks: &'a [Task<N>], target: &SegmentContext<'a>) -> ReceiptCall<'a> {
     let (open, batch, first) = (target.open, &target.open.batch, &tasks[0]);
-    let (receipts, slot) = (target.policy.receipts(), target.is_cluster.then_some(first.slot));
+    let (receipts, slot) = (&target.policy.receipts, target.is_cluster.then_some(first.slot));
     let mut call = ReceiptCall::new(receipts, open.mode(first), target.database, slot);
     call.baseline = first.sent_as.as_ref().map(|sent| &*sent.baseline);
     call.again = call.baseline.is_some() && open.ledger.is_in_doubt(first.first());
@@ -198,7 +190,7 @@ fn call_for<'a, N>(
         let ids = tasks.iter().filter_map(|task| batch.once(task.first()));
         call.keys.extend(ids.map(|id| receipts.key(slot, id).into()));
     }
-    let audit = open.actor.as_deref().map(|actor| (target.policy.audit(), actor));
+    let audit = open.actor.as_deref().map(|actor| (&target.policy.audit, actor));
     let scripted = Scripted { batch, keys: open.keys.as_ref(), slot, audit };
     for task in tasks {
         let unit = unit_for(task, target);
@@ -211,7 +203,7 @@ fn call_for<'a, N>(
     call
 }
 
-fn unit_for<N, P>(task: &Task<N>, target: &SegmentContext<'_, P>) -> Unit {
+fn unit_for<N>(task: &Task<N>, target: &SegmentContext<'_>) -> Unit {
     let (batch, ops) = (&target.open.batch, || task.ops.iter());
     let Some(sent_as) = &task.sent_as else { return Unit::default() };
     let mut unit = Unit::sent_by(&sent_as.call, 0);

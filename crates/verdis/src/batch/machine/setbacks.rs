@@ -7,9 +7,9 @@ use super::open_batch::{OpenBatch, Task, TaskForm};
 use super::recovery::{
     Decision, Footprint, LastKeyUse, ResendSafety, RetryCandidate, SetbackKind, plan,
 };
-use super::{Action, Machine, Need, Phase, Policy, SlotMap};
+use super::{Action, Machine, Need, Phase, SlotMap};
 use crate::batch::Ops;
-use crate::connection::{Budget, after};
+use crate::connection::{Budget, Retry, after};
 use crate::topology::{FEW_ATTEMPTS, KeyMap, SLOTS};
 use crate::verdict::{Cause, Error, Failure, Nature, Verdict};
 
@@ -17,7 +17,7 @@ use crate::verdict::{Cause, Error, Failure, Nature, Verdict};
 #[derive(Clone)]
 pub(super) struct Setback<N> {
     pub(super) task: Task<N>,
-    pub(super) trouble: SetbackKind,
+    pub(super) kind: SetbackKind,
     pub(super) error: Option<Error>,
     pub(super) node: N,
 }
@@ -25,7 +25,8 @@ pub(super) struct Setback<N> {
 pub(super) struct Setbacks<N> {
     pub(super) undecided: Vec<Setback<N>>,
     pub(super) retries: VecDeque<Setback<N>>,
-    budget: Option<Budget>,
+    /// Progress starts it afresh.
+    pub(super) budget: Option<Budget>,
     /// Slots where only operations that are safe to resend may go on, and slots where nothing may.
     cut: HashMap<u16, Error>,
     halted: HashMap<u16, Error>,
@@ -73,11 +74,6 @@ impl<N: Clone> Setbacks<N> {
         self.retries.iter().chain(&self.undecided).any(|setback| setback.task.batch == batch)
     }
 
-    /// Progress starts the retry budget afresh.
-    pub(super) fn renew_budget(&mut self) {
-        self.budget = None;
-    }
-
     pub(super) fn halt(&mut self, slot: u16, error: Error) {
         self.halted.entry(slot).or_insert(error);
     }
@@ -90,7 +86,7 @@ impl<N: Clone> Setbacks<N> {
         }
         if let Some(error) = self.cut.get(&task.slot) {
             let is_safe = |index| open.batch.note(index).is_some_and(|note| note.safe_to_resend);
-            if !matches!(open.kind(task), ResendSafety::Once | ResendSafety::SequencePart)
+            if !matches!(open.safety(task), ResendSafety::Once | ResendSafety::SequencePart)
                 && !task.ops.iter().all(is_safe)
             {
                 self.halt(task.slot, error.clone());
@@ -100,7 +96,7 @@ impl<N: Clone> Setbacks<N> {
     }
 }
 
-impl<P: Policy, M: SlotMap> Machine<P, M> {
+impl<M: SlotMap> Machine<M> {
     /// Decides on every setback. Nothing is in flight.
     pub(super) fn recover(&mut self, now: Instant) -> Option<Need<M::Node>> {
         let Self { setbacks, .. } = self;
@@ -118,15 +114,14 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             return None;
         };
 
-        let budget =
-            self.setbacks.budget.get_or_insert_with(|| Budget::start_at(self.policy.retry(), now));
+        let retry = self.policy.retry.unwrap_or(Retry::for_topology(map.fails_over()));
+        let budget = self.setbacks.budget.get_or_insert_with(|| Budget::start_at(retry, now));
         let pause = budget.spend_at(now).filter(|_| !self.setbacks.is_stopped);
         let failures = budget.failures();
         let decisions = self.decide(&map, pause.map(|_| failures));
         let mut closed_off = Vec::new();
-        for (mut setback, decision) in
-            std::mem::take(&mut self.setbacks.undecided).into_iter().zip(decisions)
-        {
+        let undecided = std::mem::take(&mut self.setbacks.undecided);
+        for (mut setback, decision) in undecided.into_iter().zip(decisions) {
             self.close_off(&map, &setback, decision, &mut closed_off);
             match decision {
                 Decision::Resend | Decision::Look => {
@@ -157,9 +152,9 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
     fn batch_without_keys(&self) -> Option<u64> {
         let Setbacks { undecided, is_stopped, lacks_keys, has_met_replica, .. } = &self.setbacks;
         let is_plain = |setback: &Setback<_>| {
-            self.queue[setback.task.batch].kind(&setback.task) == ResendSafety::Plain
+            self.queue[setback.task.batch].safety(&setback.task) == ResendSafety::Plain
         };
-        let mut lost = undecided.iter().filter(|setback| setback.trouble == SetbackKind::Lost);
+        let mut lost = undecided.iter().filter(|setback| setback.kind == SetbackKind::Lost);
         let is_mixed = lost.any(is_plain) && lost.any(|setback| !is_plain(setback));
         if *is_stopped || *lacks_keys || !(is_mixed || *has_met_replica) {
             return None;
@@ -181,15 +176,12 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         let cases: Vec<_> = undecided.iter().map(&mut case).collect();
         let mut ran = LastKeyUse::default();
         let refused = cases.iter().find(|case| {
-            case.trouble == SetbackKind::Refused && case.kind != ResendSafety::SequencePart
+            case.kind == SetbackKind::Refused && case.safety != ResendSafety::SequencePart
         });
         if let Some(&RetryCandidate { position: (first_batch, first_index), .. }) = refused {
-            let unsettled: HashSet<_> = undecided
-                .iter()
-                .flat_map(|setback| {
-                    setback.task.ops.iter().map(|index| (setback.task.batch, index))
-                })
-                .collect();
+            let tasks = undecided.iter().map(|setback| &setback.task);
+            let unsettled: HashSet<_> =
+                tasks.flat_map(|task| task.ops.iter().map(|index| (task.batch, index))).collect();
             let batches = (self.queue.first..).zip(&self.queue.batches);
             for (number, open) in batches.filter(|(number, _)| *number >= first_batch) {
                 let start = if number == first_batch { first_index } else { 0 };
@@ -212,13 +204,13 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         destinations: &mut Vec<&'a Option<(M::Node, bool)>>,
     ) -> RetryCandidate<'a> {
         let (task, open) = (&setback.task, &self.queue[setback.task.batch]);
-        let (kind, cause) = (open.kind(task), setback.error.as_ref().map(Error::cause));
+        let (safety, cause) = (open.safety(task), setback.error.as_ref().map(Error::cause));
         // Behind Sentinel, unsent plain commands get the whole retry budget, to outlast a failover.
         // Elsewhere they get a few attempts and none after a timeout, so that a dead node fails them
         // quickly.
         let is_behind_sentinel = map.fails_over() && !map.is_cluster();
-        let is_unsent = matches!(setback.trouble, SetbackKind::Unsent { .. });
-        let is_brief = kind == ResendSafety::Plain && is_unsent && !is_behind_sentinel;
+        let is_unsent = matches!(setback.kind, SetbackKind::Unsent { .. });
+        let is_brief = safety == ResendSafety::Plain && is_unsent && !is_behind_sentinel;
         let may_retry = failures.is_some_and(|failures| match cause {
             Some(cause) if !cause.is_transient() => false,
             Some(Cause::Timeout) if is_brief => false,
@@ -233,12 +225,12 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         });
         RetryCandidate {
             position: (task.batch, task.first()),
-            kind,
-            trouble: setback.trouble,
+            safety,
+            kind: setback.kind,
             is_in_doubt: task.ops.iter().any(|index| open.ledger.is_in_doubt(index)),
             may_retry,
             slot: task.slot,
-            keys: if kind == ResendSafety::SequencePart {
+            keys: if safety == ResendSafety::SequencePart {
                 Some(Vec::new())
             } else {
                 footprint(open, &task.ops, map.is_cluster())
@@ -256,7 +248,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         done: &mut Vec<(M::Node, bool)>,
     ) {
         let (Some(error), SetbackKind::Lost | SetbackKind::Unsent { .. }) =
-            (&setback.error, setback.trouble)
+            (&setback.error, setback.kind)
         else {
             return;
         };
@@ -264,7 +256,7 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
             self.actions.push_back(Action::DistrustMap);
         }
         let is_halt = decision != Decision::Resend;
-        if !is_halt && setback.trouble == (SetbackKind::Unsent { is_clean: true }) {
+        if !is_halt && setback.kind == (SetbackKind::Unsent { is_clean: true }) {
             return;
         }
         let slots = if is_halt { &mut self.setbacks.halted } else { &mut self.setbacks.cut };
@@ -284,11 +276,11 @@ impl<P: Policy, M: SlotMap> Machine<P, M> {
         }
         let ledger = &mut self.queue[task.batch].ledger;
         let own = ledger.error(ledger.lines[task.first()].ruling.grounds);
-        let own = own.filter(|_| setback.trouble != SetbackKind::Gap);
+        let own = own.filter(|_| setback.kind != SetbackKind::Gap);
         let otherwise = if self.setbacks.is_stopped { Cause::Cancelled } else { Cause::RolledBack };
         let halted = self.setbacks.halted.entry(task.slot);
         let error = halted.or_insert_with(|| own.cloned().unwrap_or_else(|| otherwise.into()));
-        if setback.trouble == SetbackKind::Gap {
+        if setback.kind == SetbackKind::Gap {
             ledger.settle_all(task.ops.iter(), Verdict::NotRun, error.clone());
         }
     }
