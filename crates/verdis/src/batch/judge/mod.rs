@@ -159,7 +159,7 @@ impl<'a> Judge<'a> {
                 return self.not_kept(index);
             }
             if reply.raw() == REPLY_LOST {
-                return self.without_reply(Verdict::Unknown, Cause::ReplyNotKept.into());
+                return self.unknown(Cause::ReplyNotKept);
             }
             // From a session elsewhere, as in Verdis's proxy. A script could make it up.
             let from_session = SessionError::of(line).map(SessionError::verdict);
