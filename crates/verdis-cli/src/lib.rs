@@ -7,7 +7,6 @@ mod doctor;
 mod drill;
 mod exit;
 mod jobs;
-mod json;
 mod metrics;
 mod next_step;
 mod output;
@@ -29,6 +28,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
+use verdis_jobs::json;
 
 use crate::exit::{Exit, Failure};
 

@@ -41,6 +41,10 @@ impl Error {
     pub fn refused(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Refused, message)
     }
+
+    pub(crate) fn stopped(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Stopped, message)
+    }
 }
 
 impl From<&verdis::Error> for ErrorKind {

@@ -1,4 +1,6 @@
-//! Redis values as JSON.
+//! Redis values and times as JSON.
+
+use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -8,6 +10,11 @@ use verdis::redis;
 pub fn bytes(bytes: &[u8]) -> Value {
     str::from_utf8(bytes)
         .map_or_else(|_| json!({ "base64": BASE64_STANDARD.encode(bytes) }), Value::from)
+}
+
+/// RFC 3339 in UTC, with three decimals.
+pub fn time(time: SystemTime) -> Option<String> {
+    jiff::Timestamp::try_from(time).ok().map(|time| format!("{time:.3}"))
 }
 
 pub fn reply(reply: verdis::Reply<'_>) -> Value {

@@ -3,7 +3,7 @@
 //! [`Run::check`] reads the whole file, and [`Run::connect`] makes the checks that need the server.
 //! Then [`Run::send`] sends it once, or a [`RunJob`] sends what earlier runs have left.
 //!
-//! Each module uses only those before it: `error`, `json`, `target`, `state`, `input`, `table`, `file`,
+//! Each module uses only those before it: `error`, `time`, `json`, `target`, `state`, `input`, `table`, `file`,
 //! `report`, `server`, `send`, `journal`, `cursors`, `job`, `status` and `start`.
 //!
 //! **This crate promises no stable API.** Programs should depend on `verdis`.
@@ -24,6 +24,7 @@ pub mod state;
 mod status;
 pub mod table;
 mod target;
+mod time;
 
 use error::Result;
 pub use error::{Error, ErrorKind};

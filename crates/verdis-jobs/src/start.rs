@@ -9,7 +9,7 @@ use crate::file::{Contents, Identity, Options, Run};
 use crate::input::{BadLines, LineMask, Source};
 use crate::job::denial_of_scripts;
 use crate::journal::{Spec, stored_spec};
-use crate::server::now_millis;
+use crate::time::now_millis;
 
 impl Run {
     /// Reads the whole file, and finds its bad lines. It asks the server only whether it denies scripts

@@ -32,12 +32,11 @@ impl Claim {
         unit: &Unit,
         is_resend: bool,
     ) -> Result<Option<Self>> {
-        let CursorPass { store, parts, .. } = cursors;
         let slot = unit.slot;
-        let cursor = Cursor::parse(store.read(slot).await?)?;
+        let cursor = Cursor::parse(cursors.store.read(slot).await?)?;
         let is_in_place = cursor.position == unit.counts.start
             || (is_resend && cursor.position == unit.counts.end);
-        let Some(new_notes) = parts.notes_up_to(slot, &cursor).filter(|_| is_in_place) else {
+        let Some(new_notes) = cursors.notes_up_to(slot, &cursor).filter(|_| is_in_place) else {
             return Ok(None);
         };
         let own_note = format!("[{},", unit.first_index);
@@ -50,9 +49,9 @@ impl Claim {
 
         let mut fields = CursorFields::released_at(unit.counts.end, format!("{notes}{note}\n"));
         fields.claim = Some(format!("{:016x}", fastrand::u64(..)));
-        store.update([(slot, cursor.unmoved(), fields.clone())]).await?;
+        cursors.store.update([(slot, cursor.unmoved(), fields.clone())]).await?;
         // The token tells whose claim it is, also if the update was sent twice.
-        let CursorFields { claim, ticket, reached, .. } = store.read(slot).await?;
+        let CursorFields { claim, ticket, reached, .. } = cursors.store.read(slot).await?;
         if claim != fields.claim {
             return Ok(None);
         }
@@ -97,7 +96,7 @@ impl Claim {
         let position = if rows.iter().all(|row| row.open) {
             unit.counts.start
         } else if rows.iter().all(Row::is_settled) {
-            notes += &cursors.parts.pass_alone(&unit, rows);
+            notes += &cursors.pass_alone(&unit, rows);
             unit.counts.end
         } else {
             return Ok(());

@@ -92,11 +92,8 @@ impl<'a> Comparison<'a> {
             // Once a cursor exists, its absence shows that it was lost, so a line in doubt can be resent.
             if slot.settled > cursor.position || (slot.has_line_in_doubt && !cursor.exists) {
                 let notes = cursor.notes_text.clone() + &slot.notes.take();
-                repairs.push((
-                    number,
-                    cursor.unmoved(),
-                    CursorFields::released_at(slot.settled, notes),
-                ));
+                let fields = CursorFields::released_at(slot.settled, notes);
+                repairs.push((number, cursor.unmoved(), fields));
             }
         }
         repairs

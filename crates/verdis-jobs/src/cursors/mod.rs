@@ -4,7 +4,6 @@ mod claim;
 mod compare;
 mod cursor;
 mod notes;
-mod parts;
 mod pass;
 
 pub(crate) use claim::{Claim, UNSETTLED, removes_keys};

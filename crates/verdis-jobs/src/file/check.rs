@@ -85,7 +85,7 @@ impl Run {
             if self.options.table.is_none() {
                 self.note_commands(&chunk, &mut reading);
             }
-            self.check_chunk(&chunk, &mut reading).map_err(|error| self.source.explain(&error))?;
+            self.check_chunk(&chunk, &mut reading)?;
             if self.options.once || self.options.job.is_some() {
                 // A last `quit` is not sent.
                 let len = chunk.lines.len() - usize::from(reading.quit.is_some());
@@ -141,11 +141,11 @@ impl Run {
         }
     }
 
-    fn check_chunk(&self, chunk: &Chunk, reading: &mut Reading) -> Result<(), InputError> {
+    fn check_chunk(&self, chunk: &Chunk, reading: &mut Reading) -> Result<()> {
         // A script call holds a copy of its commands.
         if self.options.uses_scripts() && chunk.is_large() && !has_room(chunk.batch.encoded_len()) {
             let line = chunk.lines.last().map_or(0, |line| line.number);
-            return Err(InputError::new(line, out_of_memory(chunk.batch.encoded_len())));
+            return Err(self.source.refuse(line, out_of_memory(chunk.batch.encoded_len())));
         }
         let uses_cursors = self.options.uses_cursors();
         let checked =
@@ -167,9 +167,9 @@ impl Run {
                 && !reading.contents.has_ids
                 && chunk.lines.iter().all(|line| line.op.is_none())
             {
-                return Err(InputError::new(first, NEEDS_OP));
+                return Err(self.source.refuse(first, NEEDS_OP));
             } else if fault.is_none() && checked.is_err() {
-                let (unit, _) = chunk.pick([(lines.clone(), Pick::AsItIs)])?;
+                let (unit, _) = chunk.pick(&self.source, [(lines.clone(), Pick::AsItIs)])?;
                 if let Err(error) = unit.batch.check() {
                     let line = unit.line_at_fault(&error).unwrap_or(first);
                     fault = Some((line, format!("{error}; remove or change the line")));

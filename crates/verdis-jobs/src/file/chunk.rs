@@ -5,7 +5,7 @@ use std::ops::Range;
 use verdis::internal::JobBatch;
 use verdis::{Batch, Queued};
 
-use crate::input::{InputError, LARGE_BYTES, out_of_memory};
+use crate::input::{InputError, LARGE_BYTES, Source, out_of_memory};
 
 /// What RESP adds to an argument, or to a command.
 const MAX_FRAMING_BYTES: usize = 16;
@@ -100,11 +100,12 @@ impl Chunk {
         self.batch.encoded_len() >= LARGE_BYTES
     }
 
-    /// The same chunk with only these units, and the places of their lines in this one.
+    /// A copy with only these units, and the places of their lines in this chunk. `source` is for errors.
     pub(crate) fn pick(
         &self,
+        source: &Source,
         units: impl IntoIterator<Item = (Range<usize>, Pick)>,
-    ) -> Result<(Self, Vec<usize>), InputError> {
+    ) -> crate::Result<(Self, Vec<usize>)> {
         let mut part =
             Self { database: self.database, uses_receipts: self.uses_receipts, ..Self::default() };
         let mut places = Vec::new();
@@ -112,7 +113,8 @@ impl Chunk {
             let from = self.lines[lines.start].index;
             let to = part.batch.len();
             if !self.is_select() {
-                let queued = self.copy_unit(&lines, &mut part.batch)?;
+                let queued = self.copy_unit(&lines, &mut part.batch);
+                let queued = queued.map_err(|error| source.explain(&error))?;
                 match (pick, self.id(&lines).filter(|_| self.uses_receipts)) {
                     (Pick::Retry(id), _) => _ = queued.once(id).supersede(),
                     (Pick::AsItIs, Some(id)) => _ = queued.once(id),

@@ -1,6 +1,7 @@
 //! A file that can be read more than once.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -97,8 +98,7 @@ impl Source {
             };
         };
         let sha256 = self.sha256()?;
-        let file = workbook::to_csv(&part.file, sheet)
-            .map_err(|error| Error::refused(format_args!("cannot read {}: {error}", self.name)))?;
+        let file = workbook::to_csv(&part.file, sheet).map_err(|error| self.unreadable(&error))?;
         // Another reading fails if the workbook has changed meanwhile.
         self.digest()?;
         let len = file.metadata().map_err(|error| self.unreadable(&error))?.len();
@@ -132,7 +132,7 @@ impl Source {
         let other_text =
             || kind::other_text(&head, is_named_table).filter(|_| !self.is_format_given);
         let complaint = kind::binary(&head).or_else(other_text);
-        complaint.map_or(Ok(()), |message| Err(self.explain(&InputError::new(1, message))))
+        complaint.map_or(Ok(()), |message| Err(self.refuse(1, message)))
     }
 
     /// Refuses a line that is past the limit, without first holding that much of it in memory.
@@ -145,7 +145,7 @@ impl Source {
         loop {
             match input.skip_until(b'\n').map_err(|error| self.unreadable(&error))? {
                 0 => return Ok(()),
-                MAX_COMMAND_BYTES.. => return Err(self.explain(&InputError::new(line, LONG_LINE))),
+                MAX_COMMAND_BYTES.. => return Err(self.refuse(line, LONG_LINE)),
                 _ => line += 1,
             }
         }
@@ -174,7 +174,11 @@ impl Source {
     }
 
     pub fn explain(&self, error: &InputError) -> Error {
-        Error::refused(format_args!("{}:{}: {}", self.name, error.line, error.message))
+        self.refuse(error.line, &error.message)
+    }
+
+    pub(crate) fn refuse(&self, line: u64, message: impl Display) -> Error {
+        Error::refused(format_args!("{}:{line}: {message}", self.name))
     }
 
     pub(crate) fn rewound(&self) -> Result<impl BufRead, Error> {
@@ -197,7 +201,7 @@ impl Source {
         self.parts.iter().map(|part| part.len).sum()
     }
 
-    fn unreadable(&self, error: &io::Error) -> Error {
+    fn unreadable(&self, error: &dyn Display) -> Error {
         Error::refused(format_args!("cannot read {}: {error}", self.name))
     }
 }

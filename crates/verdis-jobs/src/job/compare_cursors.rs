@@ -10,7 +10,7 @@ use crate::cursors::{Comparison, Counter, Cursor, CursorPass};
 use crate::file::{Chunk, Unknown};
 use crate::journal::Progress;
 use crate::report::{Caller, Notice, Row, mark_unverifiable};
-use crate::server::can_evict_any_key;
+use crate::server::{Damage, can_evict_any_key};
 use crate::{Error, Result};
 
 /// Another process, or a very short lifetime, can keep undoing the repairs.
@@ -26,6 +26,7 @@ pub(crate) struct Survey {
     pub(crate) reasons: Vec<MissingReason>,
     /// No process has sent a line from this index on, as far as the cursors tell.
     pub(crate) reached: u64,
+    pub(crate) damage: Damage,
     /// The server's record has the whole file as applied.
     is_recorded: bool,
 }
@@ -52,7 +53,7 @@ impl RunJob<'_> {
         // Counted before the cursors are read, so that no eviction of one goes unseen.
         let store = CursorStore::begin(client, &self.cursor_name()).await?;
         let cursors = store.read_all().await?.into_iter().map(Cursor::parse);
-        let cursors = cursors.collect::<Result<Vec<_>, _>>()?;
+        let cursors = cursors.collect::<Result<Vec<_>>>()?;
         let CursorFields { ticket, reached, .. } = store.read(0).await?;
         let mut reached = reached.unwrap_or(0);
         let is_known = cursors.iter().any(|cursor| cursor.exists);
@@ -71,22 +72,23 @@ impl RunJob<'_> {
         if is_known && earlier.is_none() && !progress.is_migrating {
             reached = self.run.lines;
         }
-        let (evidence, found) = self.evidence().await?;
+        let found = self.run.own_record().await?;
+        let damage = self.damage(found.as_ref()).await?;
         for reason in &mut reasons {
-            *reason = evidence.weigh(*reason);
+            *reason = damage.correct(*reason);
         }
         let is_recorded = found.is_some_and(|found| found.intact_totals().is_some());
-        Ok(Survey { store, cursors, earlier, reasons, reached, is_recorded })
+        Ok(Survey { store, cursors, earlier, reasons, reached, damage, is_recorded })
     }
 
-    /// The flag is set if it has changed a cursor.
+    /// Also returns whether it has changed a cursor, which must then be read again.
     async fn compare_round(
         &self,
         choice: Option<Unknown>,
         caller: Caller<'_>,
     ) -> Result<(CursorPass, bool)> {
         let mut progress = self.progress()?;
-        let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded } =
+        let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded, .. } =
             self.survey(&progress).await?;
         let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
         // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.

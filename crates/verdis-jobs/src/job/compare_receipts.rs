@@ -1,38 +1,15 @@
 //! Corrects the journal from the receipts of a table's rows with ids, or of retried lines.
 
-use std::ops::Range;
-
 use verdis::internal::{CursorStore, MissingReason};
 use verdis::{Receipt, Verdict};
 
+use super::guard::Guard;
 use super::open::RunJob;
 use crate::Result;
 use crate::file::{Chunk, Role, Unknown};
 use crate::journal::Progress;
 use crate::report::{Row, StoredCause};
-use crate::server::{CheckedUnit, Evidence, ReceiptCheck, shows_a_run};
-
-/// Where the ids of a job's lines come from.
-#[derive(Clone, Copy)]
-pub(crate) enum Ids<'a> {
-    /// Each row of the table has its own.
-    OfRows,
-    /// A line that is retried gets this name and its index in the file.
-    OfRetries(&'a str),
-}
-
-impl Ids<'_> {
-    pub(crate) fn of(self, chunk: &Chunk, lines: &Range<usize>) -> Option<String> {
-        match self {
-            Self::OfRows => chunk.id(lines).map(str::to_owned),
-            Self::OfRetries(name) => Some(format!("{name}-{}", chunk.index_of(lines.start))),
-        }
-    }
-
-    fn cover(self, row: &Row) -> bool {
-        matches!(self, Self::OfRows) || row.retried
-    }
-}
+use crate::server::{CheckedUnit, Damage, ReceiptCheck, shows_a_run};
 
 impl RunJob<'_> {
     /// `renews` is false where nothing may be written.
@@ -43,27 +20,28 @@ impl RunJob<'_> {
     ) -> Result<ReceiptCheck<'_>> {
         let resume = |ticket| CursorStore::resume(&self.run.client, ticket);
         let baseline = progress.receipts_ticket.as_deref().map(resume).transpose()?;
-        Ok(ReceiptCheck { run: self.run, baseline, evidence: self.evidence().await?.0, renews })
+        let damage = self.damage(self.run.own_record().await?.as_ref()).await?;
+        Ok(ReceiptCheck { run: self.run, baseline, damage, renews })
     }
 
     /// Renews the receipts of the lines that were sent, and corrects the rows of those that have none.
     pub(crate) async fn compare_receipts(
         &self,
-        ids: Ids<'_>,
+        guard: Guard<'_>,
         choice: Option<Unknown>,
     ) -> Result<()> {
         let mut progress = self.progress()?;
         // Every receipt that is renewed after this outlasts the new ticket.
         let fresh = CursorStore::begin(&self.run.client, &self.cursor_name()).await?;
         let check = self.receipt_check(&progress, true).await?;
-        let doubts_expiry =
-            check.evidence.shows_loss() || check.evidence == Evidence::PartlyFlushed;
+        let doubts_expiry = check.damage.shows_loss() || check.damage == Damage::PartlyFlushed;
         let needs_check = |row: &Row| {
-            ids.cover(row) && !row.open && !row.skipped && (!row.receipt_expired || doubts_expiry)
+            let has_id = guard == Guard::RowIds || row.retried;
+            has_id && !row.open && !row.skipped && (!row.receipt_expired || doubts_expiry)
         };
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             let units = chunk.units().filter(|lines| rows[lines.clone()].iter().any(needs_check));
-            let units = units.filter_map(|lines| Some((lines.clone(), ids.of(chunk, &lines)?)));
+            let units = units.filter_map(|lines| Some((lines.clone(), guard.id(chunk, &lines)?)));
             for CheckedUnit { lines, receipt, reason } in
                 check.find(chunk, units.collect(), rows).await?
             {

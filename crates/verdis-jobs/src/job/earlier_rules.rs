@@ -5,7 +5,6 @@
 //! the rules, but a job is known by the rows that it leaves out, and those tell.
 
 use std::mem::swap;
-use std::time::Duration;
 
 use verdis::ReceiptId;
 use verdis::internal::CursorStore;
@@ -14,9 +13,7 @@ use crate::Result;
 use crate::file::{Contents, Identity, JobOptions, Run};
 use crate::input::{BadLines, LineMask};
 use crate::journal::{Spec, old_record_name};
-
-/// A check must not wait long for a server that it can do without.
-const RECEIPT_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::time::briefly;
 
 /// The result of the check under one set of rules, while the other is tried.
 #[derive(Default)]
@@ -114,7 +111,7 @@ impl Run {
             return false;
         };
         let receipt = self.client.receipt(ReceiptId::new(id).for_key(key.as_slice()));
-        let Ok(Ok(Some(receipt))) = tokio::time::timeout(RECEIPT_TIMEOUT, receipt).await else {
+        let Ok(Ok(Some(receipt))) = briefly(receipt).await else {
             return false;
         };
         receipt.to_result().is_err_and(|error| error.code() == Some("ERR"))

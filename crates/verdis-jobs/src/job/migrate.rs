@@ -22,9 +22,8 @@ impl RunJob<'_> {
         for next in self.chunks(None)? {
             let JobChunk { number, chunk, mut rows, is_journaled: true } = next? else { break };
             let units = chunk.units().filter(|lines| !rows.rows[lines.start].retired);
-            let (mut members, places) = chunk
-                .pick(units.map(|lines| (lines, Pick::AsItIs)))
-                .map_err(|error| self.run.source.explain(&error))?;
+            let units = units.map(|lines| (lines, Pick::AsItIs));
+            let (mut members, places) = chunk.pick(&self.run.source, units)?;
             if places.is_empty() || chunk.is_select() {
                 continue;
             }

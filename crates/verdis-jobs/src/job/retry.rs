@@ -6,8 +6,7 @@
 use verdis::ReceiptState;
 use verdis::internal::{CursorFields, CursorStore, Expected};
 
-use super::apply::Guard;
-use super::compare_receipts::Ids;
+use super::guard::Guard;
 use super::open::RunJob;
 use crate::Result;
 use crate::file::Chunk;
@@ -17,13 +16,9 @@ use crate::report::{Caller, Halt, Notice, Row, failed_without_effect};
 
 impl RunJob<'_> {
     /// Opens the lines that are to be retried, and those that turn out to have been retried elsewhere.
-    pub(crate) async fn reopen_failed(
-        &self,
-        ids: Option<Ids<'_>>,
-        caller: Caller<'_>,
-    ) -> Result<()> {
+    pub(crate) async fn reopen_failed(&self, guard: Guard<'_>, caller: Caller<'_>) -> Result<()> {
         let is_asked = self.run.options.retries_failed;
-        let is_of_rows = matches!(ids, Some(Ids::OfRows));
+        let is_of_rows = guard == Guard::RowIds;
         let mut reopened = 0;
         let mut unscriptable = LineSet::default();
         let reopen = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
@@ -37,11 +32,11 @@ impl RunJob<'_> {
                     }
                 } else if has_failed && is_asked {
                     reopened += lines.len() as u64;
-                    rows[lines].iter_mut().for_each(|row| {
-                        *row = Row { retried: true, attempts: row.attempts, ..Row::unsent() }
-                    });
+                    for row in &mut rows[lines] {
+                        *row = Row { retried: true, attempts: row.attempts, ..Row::unsent() };
+                    }
                 } else if has_failed || (is_of_rows && rows[lines.start].open) {
-                    unsure.extend(ids.and_then(|ids| ids.of(chunk, &lines)).map(|id| (lines, id)));
+                    unsure.extend(guard.id(chunk, &lines).map(|id| (lines, id)));
                 }
             }
             for ((lines, _), receipt) in
@@ -71,39 +66,43 @@ impl RunJob<'_> {
         Ok(())
     }
 
-    /// A job under cursors that is asked to retry, or in which an earlier run has left a retry open.
+    /// Sends what is left of a job under cursors, and then its retries.
     pub(crate) async fn apply_with_retries(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
-        let is_all_sent = self.compare_cursors(None, caller).await?.applied == self.run.operations;
-        // The cursors cannot settle an open retry, so that goes first.
-        if self.has_row(Row::is_open_retry)?
-            && let Some(name) = self.agree_on_retry_name(&self.cursor_name(), true).await?
-        {
-            let halt = self.apply(Guard::Receipts(Ids::OfRetries(&name)), caller).await?;
-            if halt.is_some() || self.has_row(Row::is_open_retry)? {
-                return Ok(halt);
+        let is_asked = self.run.options.retries_failed;
+        let mut sends_lines = !is_asked;
+        if is_asked || self.has_row(Row::is_open_retry)? {
+            let applied = self.compare_cursors(None, caller).await?.applied;
+            // The cursors cannot settle a retry that an earlier run has left open, so that goes first.
+            if self.has_row(Row::is_open_retry)?
+                && let Some(name) = self.agree_on_retry_name(&self.cursor_name(), true).await?
+            {
+                let halt = self.apply(Guard::RetryIds(&name), caller).await?;
+                if halt.is_some() || self.has_row(Row::is_open_retry)? {
+                    return Ok(halt);
+                }
             }
+            // Once all lines have applied, sending only fetches the verdicts that the journal lacks.
+            sends_lines |= applied == self.run.operations && !self.is_finished()?;
         }
-        // Once all is sent, this only fetches the verdicts that the journal lacks.
-        if (!self.run.options.retries_failed || (is_all_sent && !self.is_finished()?))
-            && let Some(halt) = self.apply(Guard::Cursors, caller).await?
-        {
+        if sends_lines && let Some(halt) = self.apply(Guard::Cursors, caller).await? {
             return Ok(Some(halt));
         }
-        if !self.run.options.retries_failed && !self.has_failed_lines()? {
-            return Ok(None);
+        // Even if this run is not asked to retry, another process may have retried the failed lines.
+        if (is_asked || self.has_failed_lines()?)
+            && let Some(name) = self.agree_on_retry_name(&self.cursor_name(), is_asked).await?
+        {
+            self.reopen_failed(Guard::RetryIds(&name), caller).await?;
+            return self.apply(Guard::RetryIds(&name), caller).await;
         }
-        self.apply_retries(caller).await
+        Ok(None)
     }
 
-    /// Sends the retries that were asked for, and fetches the verdicts of those that ran elsewhere.
-    pub(crate) async fn apply_retries(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
-        let is_asked = self.run.options.retries_failed;
-        let Some(name) = self.agree_on_retry_name(&self.cursor_name(), is_asked).await? else {
-            return Ok(None);
-        };
-        let ids = Ids::OfRetries(&name);
-        self.reopen_failed(Some(ids), caller).await?;
-        self.apply(Guard::Receipts(ids), caller).await
+    pub(crate) fn sends_only_retries(&self, guard: Guard<'_>) -> bool {
+        match guard {
+            Guard::Cursors => false,
+            Guard::RetryIds(_) => true,
+            Guard::RowIds | Guard::Journal => self.run.options.retries_failed,
+        }
     }
 
     /// What the ids of the job's retries start with. The first to retry chooses it at random, so that a

@@ -1,12 +1,10 @@
 //! A run of a job from start to end: it connects, chooses how to send, and reports.
 
-use super::apply::Guard;
-use super::compare_receipts::Ids;
 use super::correction::FixedPart;
+use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
-use super::sender::Pass;
-use crate::file::{Reached, Unknown};
-use crate::report::{Caller, Event, Halt, Notice, Outcome, Row};
+use crate::file::{Chunk, Reached};
+use crate::report::{Caller, Event, Halt, Notice, Outcome, Row, mark_unverifiable};
 use crate::server::{EarlierRun, Masters, StoredRecord};
 use crate::{Error, ErrorKind, Result};
 
@@ -184,7 +182,14 @@ impl RunJob<'_> {
         self.is_cluster = is_cluster;
         self.create()?;
         if let Some(EarlierRun::Unclear(why)) = &self.earlier_run {
-            self.doubt_the_rest(why).await?;
+            // Another process may have sent any line, so the user must decide about all that are open.
+            let doubt = async |chunk: &Chunk, rows: &mut [Row], _| {
+                if !chunk.is_select() {
+                    mark_unverifiable(rows, why);
+                }
+                Ok(true)
+            };
+            self.revise(doubt).await?;
         }
         let progress = self.progress()?;
         if !self.run.options.once {
@@ -203,11 +208,11 @@ impl RunJob<'_> {
         let options = &self.run.options;
         let servers = Masters::ask(self.run).await;
         if options.uses_receipts() && options.retries_failed {
-            self.reopen_failed(Some(Ids::OfRows), caller).await?;
+            self.reopen_failed(Guard::RowIds, caller).await?;
         }
         let halt = match options.uses_cursors() {
-            true => self.send_under_cursors(caller).await,
-            false => self.apply(Guard::Receipts(Ids::OfRows), caller).await,
+            true => self.apply_with_retries(caller).await,
+            false => self.apply(Guard::RowIds, caller).await,
         };
 
         let has_checked = matches!(halt, Ok(None))
@@ -220,18 +225,7 @@ impl RunJob<'_> {
         halt
     }
 
-    async fn send_under_cursors(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
-        if self.run.options.retries_failed || self.has_row(Row::is_open_retry)? {
-            return self.apply_with_retries(caller).await;
-        }
-        match self.apply(Guard::Cursors, caller).await? {
-            // Another process may have retried them.
-            None if self.has_failed_lines()? => self.apply_retries(caller).await,
-            halt => Ok(halt),
-        }
-    }
-
-    /// Without scripts the server does not count the lines, so only its own counts hint at a loss.
+    /// Without scripts the server keeps no count of the lines, so only INFO can hint at a loss.
     async fn send_at_most_once(
         &self,
         before: &Masters,
@@ -245,19 +239,11 @@ impl RunJob<'_> {
         };
         let servers = before.warn_of_losses(self.run, caller).await;
         remember(&servers)?;
-        match self.options.unknown {
-            None if self.awaits_choice()? => return Ok(Some(Halt::AwaitsChoice)),
-            Some(Unknown::Skip) => self
-                .job
-                .atomically(|| self.journal().rewrite(|row| row.skipped |= row.is_in_doubt()))?,
-            _ => {}
+        let must_choose = self.options.unknown.is_none() && self.awaits_choice()?;
+        if self.run.options.retries_failed && !must_choose {
+            self.reopen_failed(Guard::Journal, caller).await?;
         }
-        let only_retries = self.run.options.retries_failed;
-        if only_retries {
-            self.reopen_failed(None, caller).await?;
-        }
-        let pass = Pass { cursors: None, ids: None, only_retries };
-        let halt = self.send_pass(pass, caller).await?.halt;
+        let halt = self.apply(Guard::Journal, caller).await?;
         let remembered = remember(&servers.0.warn_of_losses(self.run, caller).await);
         if remembered.is_ok() && self.is_finished()? {
             self.record_end(true, caller).await?;

@@ -47,14 +47,4 @@ impl Journal<'_> {
         }
         Ok(())
     }
-
-    /// Applies `change` to every row. Call it inside [`Job::atomically`].
-    pub(crate) fn rewrite(&self, change: impl Fn(&mut Row)) -> Result<()> {
-        for number in 0.. {
-            let Some(mut rows) = self.read(number)? else { break };
-            rows.rows.iter_mut().for_each(&change);
-            self.write(number, &rows)?;
-        }
-        Ok(())
-    }
 }

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 use verdis::internal::JobBatch;
 
 use super::recheck::Recheck;
-use super::sender::{Answered, Sender};
+use super::window::{Answered, Window};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
 use crate::report::{Caller, Event, Halt, Lost, Notice, Outcome, Row, Rows, Totals};
 use crate::server::{EarlierRun, Masters, RecordUpdate};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// If only a part of a chunk was sent: the whole, and the places of that part's lines in it.
 type Whole = Option<(Chunk, Vec<usize>)>;
@@ -33,8 +33,8 @@ impl Run {
                 Err(error) => reached = Err(error),
             }
         }
-        let mut sender = Sender::new(self, caller, matches!(reached, Ok(true)));
-        sender.halt = reached.err().map(Halt::Error);
+        let mut window = Window::new(self, caller, matches!(reached, Ok(true)));
+        window.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
         let mut report = |answered: Answered<Whole>| {
             let (chunk, rows) = make_whole(answered);
@@ -48,24 +48,24 @@ impl Run {
         let mut chunker = self.chunker()?;
         while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size(), MAX_CHUNK_BYTES) {
             let is_large = chunk.is_large();
-            let unsent = self.send_chunk(&mut sender, chunk).await;
+            let unsent = self.send_chunk(&mut window, chunk).await;
             if is_large || unsent.is_some() {
-                sender.finish().await;
+                window.finish().await;
             }
-            sender.take_answered().for_each(&mut report);
+            window.take_answered().for_each(&mut report);
             if let Some(chunk) = unsent {
                 report(Answered { rows: Rows::unsent(&chunk), chunk, tag: None });
             }
         }
-        sender.finish().await;
-        sender.take_answered().for_each(report);
+        window.finish().await;
+        window.take_answered().for_each(report);
         if let unread @ 1.. = totals.fill_up(self.lines) {
             caller.notify(Notice::FileChanged(unread));
         }
-        sender.tell_of_receipts();
+        window.tell_of_receipts();
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
-        let recheck = recheck.filter(|_| matches!(sender.halt, None | Some(Halt::MaxErrors)));
-        let mut outcome = Outcome { totals, halt: sender.halt, ..Outcome::default() };
+        let recheck = recheck.filter(|_| matches!(window.halt, None | Some(Halt::MaxErrors)));
+        let mut outcome = Outcome { totals, halt: window.halt, ..Outcome::default() };
         let is_rechecked = recheck.is_some();
         let has_checked = match servers {
             Some(before) => self.find_losses(&before, recheck, &mut outcome, caller).await,
@@ -142,8 +142,8 @@ impl Run {
     }
 
     /// Gives the chunk back if it must not go.
-    async fn send_chunk(&self, sender: &mut Sender<'_, Whole>, mut chunk: Chunk) -> Option<Chunk> {
-        if !sender.admit(&chunk).await {
+    async fn send_chunk(&self, window: &mut Window<'_, Whole>, mut chunk: Chunk) -> Option<Chunk> {
+        if !window.admit(&chunk).await {
             return Some(chunk);
         }
         let mut whole = None;
@@ -151,7 +151,7 @@ impl Run {
             match self.known_part(&chunk).await {
                 Ok((part, places)) => whole = Some((std::mem::replace(&mut chunk, part), places)),
                 Err(error) => {
-                    sender.halt = Some(Halt::Error(error));
+                    window.halt = Some(Halt::Error(error));
                     return Some(chunk);
                 }
             }
@@ -161,7 +161,7 @@ impl Run {
         } else {
             std::mem::take(&mut chunk.batch)
         };
-        sender.send(chunk, batch, whole).await;
+        window.send(chunk, batch, whole).await;
         None
     }
 }
@@ -169,7 +169,7 @@ impl Run {
 async fn unless_stopped<T>(caller: Caller<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         result = work => result,
-        () = caller.stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
+        () = caller.stop.requested() => Err(Error::stopped("stopped by a signal")),
     }
 }
 

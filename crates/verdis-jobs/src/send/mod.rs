@@ -2,6 +2,6 @@
 
 mod direct;
 mod recheck;
-mod sender;
+mod window;
 
-pub(crate) use sender::{Answered, Sender};
+pub(crate) use window::{Answered, Window};

@@ -3,19 +3,15 @@
 //! There is no journal, so the file is read again, and the receipt of every line that ran is looked up.
 //! Only the lines that were not plainly confirmed take memory, a few bits each.
 
-use std::time::Duration;
-
 use verdis::Verdict;
 use verdis::internal::{CursorStore, MissingReason};
 
 use crate::file::{Role, Run};
 use crate::input::{LineMask, LineSet};
 use crate::report::{Lost, Row, Totals};
-use crate::server::{CheckedUnit, Evidence, ReceiptCheck, shows_a_run};
-use crate::{Error, ErrorKind, Result};
-
-/// Without a baseline the run still goes on, and can only prove less.
-const BASELINE_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::server::{CheckedUnit, ReceiptCheck, shows_a_run};
+use crate::time::briefly;
+use crate::{Error, Result};
 
 /// The masks hold indexes in the file.
 #[derive(Default)]
@@ -31,8 +27,7 @@ pub(crate) struct Recheck {
 
 impl Recheck {
     pub(crate) async fn begin(run: &Run) -> Self {
-        let baseline =
-            tokio::time::timeout(BASELINE_TIMEOUT, CursorStore::begin(&run.client, "")).await;
+        let baseline = briefly(CursorStore::begin(&run.client, "")).await;
         Self { baseline: baseline.ok().and_then(Result::ok), ..Self::default() }
     }
 
@@ -57,8 +52,7 @@ impl Recheck {
 
     /// Counts the lost lines as unknown in `totals`. An error means that nothing shows whether any are.
     pub(crate) async fn find(self, run: &Run, totals: &mut Totals) -> Result<Option<Lost>> {
-        let check =
-            ReceiptCheck { run, baseline: self.baseline, evidence: Evidence::None, renews: true };
+        let check = ReceiptCheck { baseline: self.baseline, ..ReceiptCheck::new(run, true) };
         let mut lost = Lost { lines: LineSet::default(), is_proven: true };
         let mut after = *totals;
         let mut has_expired = false;
@@ -85,7 +79,7 @@ impl Recheck {
         *totals = after;
         if has_expired && lost.lines.is_empty() {
             let message = "some of their receipts have expired or been evicted";
-            return Err(Error::new(ErrorKind::Stopped, message));
+            return Err(Error::stopped(message));
         }
         Ok((!lost.lines.is_empty()).then_some(lost))
     }

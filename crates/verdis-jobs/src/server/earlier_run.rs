@@ -1,5 +1,6 @@
 //! What the server's [record](super::record) means for a run that has no journal to go by.
 
+use super::receipt_check::ReceiptCheck;
 use super::record::{Damage, FileRecord, FinalCounts, StoredRecord};
 use crate::file::{Digester, MAX_CHUNK_BYTES, Run};
 use crate::report::{Caller, Event, Notice, Outcome, Row, Rows, Totals};
@@ -26,13 +27,12 @@ impl Run {
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(self.flushed(database))));
         }
+        let check = ReceiptCheck::new(self, true);
         let mut chunker = self.chunker()?;
         let mut missing = 0;
         while let Some(chunk) = chunker.read()? {
-            let units = chunk.identified_units();
             let was_whole = missing == 0;
-            let receipts = self.renew_receipts(&chunk, &units).await?;
-            missing += receipts.iter().filter(|receipt| receipt.is_none()).count() as u64;
+            missing += check.count_missing(&chunk).await?;
             if was_whole && missing > 0 && found.may_have_expired(&self.client).await? {
                 break;
             }
@@ -62,9 +62,8 @@ impl Run {
             if chunk.is_select() {
                 continue;
             }
-            let receipts = self.look_up_receipts(&chunk, &chunk.identified_units()).await?;
-            if receipts.iter().all(Option::is_some) || !found.may_have_expired(&self.client).await?
-            {
+            let missing = ReceiptCheck::new(self, false).count_missing(&chunk).await?;
+            if missing == 0 || !found.may_have_expired(&self.client).await? {
                 return Ok(());
             }
             break;

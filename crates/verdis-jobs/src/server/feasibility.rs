@@ -1,18 +1,14 @@
 //! The checks of a file that need the server.
 
-use std::time::Duration;
-
 use verdis::doctor::{Check, Feature, Finding, Status};
 use verdis::internal::{ask_masters, operation_keys};
 use verdis::redis::cluster_routing::Slot;
 use verdis::{Batch, Cause};
 
 use crate::file::{Chunk, Pick, Reached, Run};
-use crate::input::{BadLines, InputError};
+use crate::input::BadLines;
+use crate::time::briefly;
 use crate::{ErrorKind, Result};
-
-/// The doctor's findings only add advice, so they are not worth a long wait.
-const DOCTOR_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Run {
     /// Connects, and makes the checks that need the server. A server that cannot be reached is no
@@ -60,7 +56,7 @@ impl Run {
             _ if self.options.once => finding.affects().contains(&Feature::Ids),
             _ => finding.affects().contains(&Feature::Batches),
         };
-        let asked = tokio::time::timeout(DOCTOR_TIMEOUT, self.client.doctor()).await;
+        let asked = briefly(self.client.doctor()).await;
         let mut findings = asked.ok().and_then(Result::ok).unwrap_or_default();
         findings.retain(|finding| finding.status() == Status::Fails && concerns_run(finding));
         findings
@@ -96,9 +92,7 @@ impl Run {
             } else if slots.next().is_some_and(|first| slots.any(|slot| slot != first)) {
                 bad.add(line, "its keys are in different slots, so no node of the Cluster can take it; split it, or give the keys one hash tag");
             } else if is_refused {
-                let (unit, _) = chunk
-                    .pick([(lines, Pick::AsItIs)])
-                    .map_err(|error| self.source.explain(&error))?;
+                let (unit, _) = chunk.pick(&self.source, [(lines, Pick::AsItIs)])?;
                 if let Err(error) = self.client.check(&unit.batch).await
                     && let Some(line) = unit.line_at_fault(&error)
                 {
@@ -110,10 +104,8 @@ impl Run {
     }
 
     async fn check_with_server(&self) -> Reached {
-        let refuse = |line, error| {
-            self.source
-                .explain(&InputError::new(line, format_args!("{error}; remove or change the line")))
-        };
+        let refuse =
+            |line, error| self.source.refuse(line, format!("{error}; remove or change the line"));
         let is_cluster = self.client.is_cluster().await?;
         if let Some(durability) = self.options.durability {
             self.client.check(Batch::new().durability(durability)).await?;

@@ -1,16 +1,13 @@
 //! Notices that a server has restarted or lost keys while a file was sent.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use verdis::internal::ask_masters;
 
 use crate::file::Run;
 use crate::report::{Caller, Loss, Notice};
-
-/// A warning is not worth a long wait for a silent server.
-const INFO_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::time::briefly;
 
 /// What each master has counted, by its run id. Those that do not answer INFO are left out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,7 +25,7 @@ struct MasterCounts {
 impl Masters {
     pub(crate) async fn ask(run: &Run) -> Self {
         let asked = ask_masters(&run.client, &[&["INFO"], &["INFO", "commandstats"]]);
-        let masters = tokio::time::timeout(INFO_TIMEOUT, asked).await.unwrap_or_default();
+        let masters = briefly(asked).await.unwrap_or_default();
         Self(masters.iter().filter_map(|texts| parse(&texts.concat())).collect())
     }
 

@@ -10,9 +10,6 @@ mod recording;
 
 pub(crate) use earlier_run::EarlierRun;
 pub(crate) use masters::Masters;
-pub(crate) use receipt_check::{CheckedUnit, Evidence, ReceiptCheck};
-pub(crate) use receipts::shows_a_run;
-pub(crate) use record::{
-    Damage, RecordStore, StoredRecord, can_evict_any_key, missing_reasons, now_millis,
-};
+pub(crate) use receipt_check::{CheckedUnit, ReceiptCheck, shows_a_run};
+pub(crate) use record::{Damage, RecordStore, StoredRecord, can_evict_any_key, missing_reasons};
 pub(crate) use recording::RecordUpdate;

@@ -1,14 +1,14 @@
-//! The check for lost receipts, which runs with and without a job and `--check` share.
+//! The check for lost receipts, for runs with and without a job and for `--check`.
 //!
 //! A server loses a line together with its receipt. So a missing receipt means lost data, unless it may
 //! have expired or been evicted.
 
 use std::ops::Range;
 
-use verdis::Receipt;
-use verdis::internal::{CursorStore, MissingReason, operation_slots};
+use verdis::internal::{CursorStore, MissingReason, operation_keys, operation_slots};
+use verdis::{Receipt, ReceiptId, ReceiptState};
 
-use super::receipts::shows_a_run;
+use super::record::Damage;
 use crate::Result;
 use crate::file::{Chunk, Identified, Run};
 use crate::report::Row;
@@ -17,7 +17,7 @@ pub(crate) struct ReceiptCheck<'a> {
     pub(crate) run: &'a Run,
     /// From before the receipts were written. Without it, nothing tells why one is missing.
     pub(crate) baseline: Option<CursorStore>,
-    pub(crate) evidence: Evidence,
+    pub(crate) damage: Damage,
     /// Whether it may write, and gives the receipts that it finds a full lifetime.
     pub(crate) renews: bool,
 }
@@ -29,7 +29,18 @@ pub(crate) struct CheckedUnit {
     pub(crate) reason: MissingReason,
 }
 
-impl ReceiptCheck<'_> {
+impl<'a> ReceiptCheck<'a> {
+    /// A check that tells which receipts are missing, but not why.
+    pub(crate) fn new(run: &'a Run, renews: bool) -> Self {
+        Self { run, baseline: None, damage: Damage::None, renews }
+    }
+
+    /// How many of the chunk's ids have no receipt.
+    pub(crate) async fn count_missing(&self, chunk: &Chunk) -> Result<u64> {
+        let units = self.find(chunk, chunk.identified_units(), &[]).await?;
+        Ok(units.iter().filter(|unit| unit.receipt.is_none()).count() as u64)
+    }
+
     /// Looks for the receipts of `units`. `rows` are the chunk's rows in the journal, if there is one.
     pub(crate) async fn find(
         &self,
@@ -39,7 +50,7 @@ impl ReceiptCheck<'_> {
     ) -> Result<Vec<CheckedUnit>> {
         let receipts = match self.renews {
             true => self.run.renew_receipts(chunk, &units).await?,
-            false => self.run.look_up_receipts(chunk, &units).await?,
+            false => self.look_up(chunk, &units).await?,
         };
         let mut reasons = Vec::new();
         let mut slots = Vec::new();
@@ -56,39 +67,25 @@ impl ReceiptCheck<'_> {
                 Some(row) if row.receipt_expired => MissingReason::Expired,
                 _ => reasons.get(usize::from(slot)).copied().unwrap_or(MissingReason::Unverifiable),
             };
-            CheckedUnit { lines, receipt, reason: self.evidence.weigh(reason) }
+            CheckedUnit { lines, receipt, reason: self.damage.correct(reason) }
         };
         Ok(units.into_iter().zip(receipts).map(checked).collect())
     }
+
+    async fn look_up(&self, chunk: &Chunk, units: &[Identified]) -> Result<Vec<Option<Receipt>>> {
+        let keys = match self.run.client.is_cluster().await? {
+            true => operation_keys(&self.run.client, &chunk.batch).await?,
+            false => Vec::new(),
+        };
+        let name = |(lines, id): &Identified| {
+            let key = keys.get(chunk.operations(lines)).into_iter().flatten().flatten().next();
+            key.map_or_else(|| ReceiptId::new(id), |key| ReceiptId::new(id).for_key(key))
+        };
+        Ok(self.run.client.receipts(units.iter().map(name)).await?)
+    }
 }
 
-/// What the file's record adds to the reasons why a cursor or receipt may be missing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Evidence {
-    None,
-    /// Database 0 was emptied, and the data is elsewhere.
-    CursorsFlushed,
-    /// The same, but a part of the data was in database 0.
-    PartlyFlushed,
-    /// The server has gone back, or a part of it has. So expiry is not all that can have happened.
-    Behind,
-    /// The whole record is gone, and eviction cannot have taken it.
-    Gone,
-}
-
-impl Evidence {
-    /// Corrects a reason that rests only on clocks and eviction counts.
-    pub(crate) fn weigh(self, reason: MissingReason) -> MissingReason {
-        match self {
-            Self::CursorsFlushed => MissingReason::Evicted,
-            Self::PartlyFlushed => MissingReason::Unverifiable,
-            Self::Behind if reason == MissingReason::Expired => MissingReason::Unverifiable,
-            Self::Gone if reason.spares_data() => MissingReason::Unverifiable,
-            _ => reason,
-        }
-    }
-
-    pub(crate) fn shows_loss(self) -> bool {
-        matches!(self, Self::Behind | Self::Gone)
-    }
+pub(crate) fn shows_a_run(receipt: &Option<Receipt>) -> bool {
+    let state = receipt.as_ref().map(Receipt::state);
+    matches!(state, Some(ReceiptState::Applied | ReceiptState::Interrupted))
 }

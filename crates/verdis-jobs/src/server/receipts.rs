@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use verdis::internal::{operation_keys, renew_receipts};
-use verdis::{Receipt, ReceiptId, ReceiptState, Report, Verdict};
+use verdis::internal::renew_receipts;
+use verdis::{Receipt, ReceiptState, Report, Verdict};
 
 use crate::Result;
 use crate::file::{Chunk, Identified, Pick, Run};
@@ -27,23 +27,6 @@ impl Run {
         let shortest = receipts.iter().flatten().filter_map(Receipt::expires_in).min();
         self.note_expiry(shortest.and_then(|left| asked.checked_add(left)));
         Ok(receipts)
-    }
-
-    /// As [`renew_receipts`](Self::renew_receipts), but it writes nothing.
-    pub(crate) async fn look_up_receipts(
-        &self,
-        chunk: &Chunk,
-        units: &[Identified],
-    ) -> Result<Vec<Option<Receipt>>> {
-        let keys = match self.client.is_cluster().await? {
-            true => operation_keys(&self.client, &chunk.batch).await?,
-            false => Vec::new(),
-        };
-        let name = |(lines, id): &Identified| {
-            let key = keys.get(chunk.operations(lines)).into_iter().flatten().flatten().next();
-            key.map_or_else(|| ReceiptId::new(id), |key| ReceiptId::new(id).for_key(key))
-        };
-        Ok(self.client.receipts(units.iter().map(name)).await?)
     }
 
     /// Takes a time at which a receipt of this run may expire.
@@ -120,14 +103,8 @@ impl Run {
         let units = chunk.identified_units();
         let receipts = self.renew_receipts(chunk, &units).await?;
         let known = units.into_iter().zip(receipts).filter(|(_, receipt)| receipt.is_some());
-        let part = chunk.pick(known.map(|((lines, id), _)| (lines, Pick::Retry(id))));
-        part.map_err(|error| self.source.explain(&error))
+        chunk.pick(&self.source, known.map(|((lines, id), _)| (lines, Pick::Retry(id))))
     }
-}
-
-pub(crate) fn shows_a_run(receipt: &Option<Receipt>) -> bool {
-    let state = receipt.as_ref().map(Receipt::state);
-    matches!(state, Some(ReceiptState::Applied | ReceiptState::Interrupted))
 }
 
 impl Row {

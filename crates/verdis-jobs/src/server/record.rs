@@ -5,14 +5,15 @@
 //! the copy too.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
 use verdis::{Cause, Client};
 
 use crate::report::{Totals, Troubles};
-use crate::{Error, Result};
+use crate::time::{from_millis, now_millis};
+use crate::{Error, Result, json};
 
 pub(crate) const RECORD_VERSION: u32 = 1;
 
@@ -58,7 +59,7 @@ pub(crate) struct FinalCounts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Damage {
     None,
-    /// A master of a Cluster lacks writes that the others have.
+    /// The server, or one master of a Cluster, has gone back to an earlier state.
     Behind,
     /// This database was emptied. The cursors and receipts in database 0 do not show that.
     DataFlushed(i64),
@@ -66,6 +67,28 @@ pub(crate) enum Damage {
     CursorsFlushed,
     /// Database 0 was emptied, and only a part of the data is elsewhere.
     PartlyFlushed,
+    /// The whole record is gone, and eviction cannot have taken it. Only a journal can show this.
+    Gone,
+}
+
+impl Damage {
+    /// Corrects the reason for a missing cursor or receipt, which rests only on clocks and eviction counts.
+    pub(crate) fn correct(self, reason: MissingReason) -> MissingReason {
+        match self {
+            Self::CursorsFlushed => MissingReason::Evicted,
+            Self::PartlyFlushed => MissingReason::Unverifiable,
+            Self::Gone if reason.spares_data() => MissingReason::Unverifiable,
+            // The server has gone back, so the key may have been lost before it could expire.
+            _ if self.shows_loss() && reason == MissingReason::Expired => {
+                MissingReason::Unverifiable
+            }
+            _ => reason,
+        }
+    }
+
+    pub(crate) fn shows_loss(self) -> bool {
+        matches!(self, Self::Behind | Self::DataFlushed(_) | Self::Gone)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -217,13 +240,12 @@ impl FileRecord {
     }
 
     pub(crate) fn time(&self) -> SystemTime {
-        UNIX_EPOCH.checked_add(Duration::from_millis(self.time)).unwrap_or(UNIX_EPOCH)
+        from_millis(self.time)
     }
 
     /// Its time, for messages.
     pub(crate) fn date(&self) -> String {
-        let time = jiff::Timestamp::try_from(self.time()).unwrap_or_default();
-        format!("{time:.3}")
+        json::time(self.time()).unwrap_or_default()
     }
 }
 
@@ -304,9 +326,4 @@ pub(crate) async fn can_evict_any_key(client: &Client) -> bool {
         info.contains("\nmaxmemory_policy:allkeys") && !info.contains("\nmaxmemory:0\r")
     };
     masters.iter().flatten().any(evicts)
-}
-
-/// In milliseconds since 1970.
-pub(crate) fn now_millis() -> u64 {
-    jiff::Timestamp::now().as_millisecond().cast_unsigned()
 }

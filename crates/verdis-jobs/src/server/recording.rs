@@ -4,18 +4,14 @@ use std::time::Duration;
 
 use verdis::internal::check_receipts_are_kept;
 
-use super::record::{
-    Damage, FileRecord, FinalCounts, RECORD_VERSION, RecordStore, StoredRecord, now_millis,
-};
+use super::record::{Damage, FileRecord, FinalCounts, RECORD_VERSION, RecordStore, StoredRecord};
 use crate::file::Run;
 use crate::report::{Caller, Notice, Totals};
+use crate::time::{briefly, now_millis};
 use crate::{Error, ErrorKind, Result};
 
 /// Each failed attempt means that another process has got on.
 const ATTEMPTS: u32 = 20;
-
-/// A run that ends in doubt waits this long for the record to say so.
-const DOUBT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What a run puts into the record.
 #[derive(Default)]
@@ -114,7 +110,7 @@ impl Run {
 
     /// Records that the file was sent, and takes back any finish. The run reports its doubt in any case.
     pub(crate) async fn record_doubt(&self, entry: &RecordUpdate) {
-        _ = tokio::time::timeout(DOUBT_TIMEOUT, self.change_records(entry, None, true)).await;
+        _ = briefly(self.change_records(entry, None, true)).await;
     }
 
     async fn change_records(
@@ -182,7 +178,7 @@ impl Run {
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
         }
-        Err(Error::new(ErrorKind::Stopped, "other processes keep changing the record of this file"))
+        Err(Error::stopped("other processes keep changing the record of this file"))
     }
 
     async fn new_record(

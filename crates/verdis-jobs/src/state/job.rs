@@ -10,7 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{State, WITNESS};
-use crate::{Error, ErrorKind, Result};
+use crate::time::{from_millis, now_millis};
+use crate::{Error, Result, json};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum JobKind {
@@ -53,7 +54,7 @@ impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         let is_io = error.sqlite_error_code() == Some(rusqlite::ErrorCode::SystemIoFailure);
         let hint = if is_io { "; the disk may be full, or the file at its size limit" } else { "" };
-        Self::new(ErrorKind::Stopped, format_args!("cannot use the state file: {error}{hint}"))
+        Self::stopped(format_args!("cannot use the state file: {error}{hint}"))
     }
 }
 
@@ -121,7 +122,7 @@ impl State {
             "SELECT name, kind, subject, status, done, progress, updated FROM jobs ORDER BY name",
         )?;
         let rows = query.query_map([], |row| {
-            let updated = time(row.get(6)?);
+            let updated = json::time(from_millis(row.get::<_, i64>(6)?.cast_unsigned()));
             Ok(Listing {
                 name: row.get(0)?,
                 kind: row.get(1)?,
@@ -159,8 +160,13 @@ impl Job {
     }
 
     pub fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<()> {
-        let values =
-            params![self.name, self.kind.as_str(), subject, serde_json::to_string(spec)?, now()];
+        let values = params![
+            self.name,
+            self.kind.as_str(),
+            subject,
+            serde_json::to_string(spec)?,
+            now_millis().cast_signed()
+        ];
         self.database().execute(
             "INSERT INTO jobs (name, kind, subject, spec, updated) VALUES (?, ?, ?, ?, ?)",
             values,
@@ -208,7 +214,7 @@ impl Job {
         let path = self.witness_path();
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
-            Error::new(ErrorKind::Stopped, format_args!("cannot write {}: {error}", path.display()))
+            Error::stopped(format_args!("cannot write {}: {error}", path.display()))
         })
     }
 
@@ -232,7 +238,12 @@ impl Job {
         let mut update = self.database().prepare_cached(
             "UPDATE jobs SET status = 'running', done = ?, progress = ?, updated = ? WHERE id = ?",
         )?;
-        update.execute(params![done.cast_signed(), progress, now(), self.id])?;
+        update.execute(params![
+            done.cast_signed(),
+            progress,
+            now_millis().cast_signed(),
+            self.id
+        ])?;
         Ok(())
     }
 
@@ -265,12 +276,4 @@ impl Job {
             })
             .optional()?)
     }
-}
-
-fn now() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
-}
-
-fn time(millis: i64) -> Option<String> {
-    jiff::Timestamp::from_millisecond(millis).ok().map(|time| format!("{time:.3}"))
 }

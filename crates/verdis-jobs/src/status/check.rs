@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use verdis::internal::CursorStore;
 
 use super::line_states::{
-    FileStatus, IdStates, LineState, state_of, state_without_receipt, states_by_receipt,
+    FileStatus, LineState, state_of, state_without_receipt, states_by_receipt, status_of_ids,
 };
 use crate::cursors::{Comparison, Counter, Unit};
 use crate::file::{Chunk, JobOptions, Role, Run};
-use crate::job::{Ids, JobChunk, RunJob, Survey};
+use crate::job::{Guard, JobChunk, RunJob, Survey};
 use crate::journal::{Progress, retries_name};
 use crate::report::{Row, mark_unverifiable};
-use crate::server::{CheckedUnit, EarlierRun, Evidence, ReceiptCheck, StoredRecord, shows_a_run};
+use crate::server::{CheckedUnit, Damage, EarlierRun, ReceiptCheck, StoredRecord, shows_a_run};
 use crate::state::{JobKind, State};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 impl Run {
     /// `None` for a file without a job or ids, of which the server keeps nothing.
@@ -28,16 +28,10 @@ impl Run {
         if found.is_none() && !self.options.retries_failed {
             self.refuse_if_first_row_ran().await?;
         }
-        let check =
-            ReceiptCheck { run: self, baseline: None, evidence: Evidence::None, renews: false };
-        let mut ids = IdStates::new(check, found.as_ref());
         let mut chunker = self.chunker()?;
-        while !ids.is_all_in_record
-            && let Some(chunk) = chunker.read()?
-        {
-            ids.add(&chunk, &[]).await?;
-        }
-        ids.finish().map(Some)
+        let chunks = std::iter::from_fn(|| chunker.read().transpose());
+        let chunks = chunks.map(|chunk| Ok((chunk?, Vec::new())));
+        status_of_ids(ReceiptCheck::new(self, false), found.as_ref(), chunks, false).await.map(Some)
     }
 }
 
@@ -52,9 +46,14 @@ impl<'a> RunJob<'a> {
         progress.restore_from_witness(&job.job, &job.spec.witness_digests());
         if progress.old_ticket.is_some() {
             let message = "release 0.1 began the job, so only its next run can tell";
-            return Err(Error::new(ErrorKind::Stopped, message));
+            return Err(Error::stopped(message));
         } else if run.options.uses_receipts() {
-            return job.status_of_ids(found.as_ref(), &progress).await;
+            if found.is_none() {
+                job.earlier_run(None).await?;
+            }
+            let check = job.receipt_check(&progress, false).await?;
+            let chunks = job.chunks(None)?.map(|next| next.map(|it| (it.chunk, it.rows.rows)));
+            return status_of_ids(check, found.as_ref(), chunks, job.others.is_none()).await;
         }
         job.earlier_run = job.earlier_run(found.as_ref()).await?;
         match (&job.earlier_run, &found) {
@@ -69,33 +68,12 @@ impl<'a> RunJob<'a> {
         }
     }
 
-    async fn status_of_ids(
-        &self,
-        found: Option<&StoredRecord>,
-        progress: &Progress,
-    ) -> Result<FileStatus> {
-        if found.is_none() {
-            self.earlier_run(None).await?;
-        }
-        let mut ids = IdStates::new(self.receipt_check(progress, false).await?, found);
-        ids.journal_knows_all = self.others.is_none();
-        for next in self.chunks(None)? {
-            let JobChunk { chunk, rows, .. } = next?;
-            ids.add(&chunk, &rows.rows).await?;
-            if ids.is_all_in_record {
-                break;
-            }
-        }
-        ids.finish()
-    }
-
     async fn status_of_cursors(
         &self,
         found: Option<&StoredRecord>,
         progress: &Progress,
     ) -> Result<FileStatus> {
-        let Survey { store, cursors, reasons, reached, .. } = self.survey(progress).await?;
-        let (evidence, _) = self.evidence().await?;
+        let Survey { store, cursors, reasons, reached, damage, .. } = self.survey(progress).await?;
         let reached = progress.reached.max(if reached > progress.announced { reached } else { 0 });
         let is_unclear = self.others.is_some() && !cursors[0].exists;
         // A finish is on record, and the cursors cannot have expired, so what they lack was lost.
@@ -126,9 +104,9 @@ impl<'a> RunJob<'a> {
                 if self.earlier_run.is_some() || (is_unclear && !cursor.exists) {
                     mark_unverifiable(own, "");
                 } else if unit.first_index < reached {
-                    own.iter_mut()
-                        .filter(|row| row.open)
-                        .for_each(|row| row.replace(Row::in_flight(1)));
+                    for row in own.iter_mut().filter(|row| row.open) {
+                        row.replace(Row::in_flight(1));
+                    }
                 }
                 comparison.unit(unit, own);
                 let has_run = unit.counts.end <= cursor.position;
@@ -138,7 +116,7 @@ impl<'a> RunJob<'a> {
                     let line = &chunk.lines[place];
                     let operation = (unit.slot, unit.counts.start + (line.index - first) as u64);
                     let has_failed = line.role == Role::Command && failures.contains(&operation);
-                    states[place] = match (state_of(row, evidence), has_run) {
+                    states[place] = match (state_of(row, damage), has_run) {
                         (LineState::New, true) if has_failed => LineState::Failed,
                         (LineState::New, true) if !row.retried => LineState::Applied,
                         (LineState::New | LineState::Unknown, false) if was_applied => {
@@ -169,7 +147,7 @@ impl<'a> RunJob<'a> {
     ) -> Result<()> {
         let identify = |Unit { lines, .. }: &Unit| {
             let has_failed = states[lines.clone()].contains(&LineState::Failed);
-            let id = Ids::OfRetries(name).of(chunk, lines)?;
+            let id = Guard::RetryIds(name).id(chunk, lines)?;
             (has_failed || rows[lines.start].retried).then(|| (lines.clone(), id))
         };
         let retried = Vec::from_iter(units.iter().filter_map(identify));
@@ -182,7 +160,7 @@ impl<'a> RunJob<'a> {
                 states[lines.clone()].copy_from_slice(&states_by_receipt(chunk, &lines, found));
             } else if rows[lines.start].retried {
                 for place in lines {
-                    states[place] = state_without_receipt(&rows[place], reason, check.evidence);
+                    states[place] = state_without_receipt(&rows[place], reason, check.damage);
                 }
             }
         }
@@ -196,12 +174,12 @@ impl<'a> RunJob<'a> {
         progress: &Progress,
     ) -> Result<FileStatus> {
         let may_have_lost = progress.may_have_lost
-            || (self.unrecorded.is_none() && self.evidence().await?.0.shows_loss());
+            || (self.unrecorded.is_none() && self.damage(found).await?.shows_loss());
         let mut status = FileStatus::new(found);
         for next in self.chunks(None)? {
             let JobChunk { chunk, rows, .. } = next?;
             let rows = rows.rows;
-            let state = |place: usize| match state_of(&rows[place], Evidence::None) {
+            let state = |place: usize| match state_of(&rows[place], Damage::None) {
                 LineState::New if !rows[place].open || self.earlier_run.is_some() => {
                     LineState::Unknown
                 }

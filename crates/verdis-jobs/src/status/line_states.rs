@@ -11,7 +11,7 @@ use crate::Result;
 use crate::file::{Chunk, Line, Role, Run};
 use crate::input::LineSet;
 use crate::report::Row;
-use crate::server::{CheckedUnit, Damage, Evidence, ReceiptCheck, StoredRecord};
+use crate::server::{CheckedUnit, Damage, ReceiptCheck, StoredRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LineState {
@@ -72,12 +72,10 @@ impl FileStatus {
         Self { applied_at: finished.map(|found| found.record.time()), ..Self::default() }
     }
 
-    #[must_use]
     pub fn count(&self, state: LineState) -> u64 {
         self.states.get(&state).map_or(0, |(count, _)| *count)
     }
 
-    #[must_use]
     pub fn is_all_new(&self) -> bool {
         self.states.keys().all(|state| *state == LineState::New)
     }
@@ -98,100 +96,72 @@ impl FileStatus {
     }
 }
 
-/// Goes through the receipts of a file's ids.
-pub(crate) struct IdStates<'a> {
-    check: ReceiptCheck<'a>,
-    found: Option<&'a StoredRecord>,
-    /// No other process has sent lines, so one that the journal has as unsent is new.
-    pub(crate) journal_knows_all: bool,
-    status: FileStatus,
-    may_have_expired: bool,
-    /// The receipts have nothing to add to the record.
-    pub(crate) is_all_in_record: bool,
-    /// The ids without a receipt of which no journal knows.
-    missing: u64,
-}
-
-impl<'a> IdStates<'a> {
-    pub(crate) fn new(check: ReceiptCheck<'a>, found: Option<&'a StoredRecord>) -> Self {
-        let is_all_in_record = found.is_some_and(|it| matches!(it.damage, Damage::DataFlushed(_)));
-        let status = FileStatus::new(found);
-        Self {
-            check,
-            found,
-            journal_knows_all: false,
-            status,
-            may_have_expired: false,
-            is_all_in_record,
-            missing: 0,
-        }
+/// The status of a file with ids. Each chunk comes with its rows in the journal, if there is one.
+///
+/// If the `journal_knows_all`, no other process has sent lines, so one that it has as unsent is new.
+pub(crate) async fn status_of_ids(
+    check: ReceiptCheck<'_>,
+    found: Option<&StoredRecord>,
+    chunks: impl Iterator<Item = Result<(Chunk, Vec<Row>)>>,
+    journal_knows_all: bool,
+) -> Result<FileStatus> {
+    let ReceiptCheck { run, damage, .. } = check;
+    if let Some(found) = found.filter(|found| matches!(found.damage, Damage::DataFlushed(_))) {
+        return run.status_by_record(found);
     }
-
-    /// `rows` are those of the journal, if there is one.
-    pub(crate) async fn add(&mut self, chunk: &Chunk, rows: &[Row]) -> Result<()> {
-        let ReceiptCheck { run, evidence, .. } = self.check;
-        let units = self.check.find(chunk, chunk.identified_units(), rows).await?;
-        if let Some(found) = self.found
-            && !self.may_have_expired
+    let finished = found.and_then(|found| found.record.finished);
+    let mut status = FileStatus::new(found);
+    let mut may_have_expired = false;
+    // The ids without a receipt of which no journal knows.
+    let mut missing = 0;
+    for next in chunks {
+        let (chunk, rows) = next?;
+        let units = check.find(&chunk, chunk.identified_units(), &rows).await?;
+        if let Some(found) = found
+            && !may_have_expired
             && units.iter().any(|unit| unit.receipt.is_none())
         {
-            self.may_have_expired = found.may_have_expired(&run.client).await?;
+            may_have_expired = found.may_have_expired(&run.client).await?;
         }
-        let journal_knows_all = self.journal_knows_all;
         for CheckedUnit { lines, receipt, reason } in units {
             let by_journal = |place: usize| match rows.get(place).filter(|row| !row.open) {
-                Some(row) => Some(state_without_receipt(row, reason, evidence)),
+                Some(row) => Some(state_without_receipt(row, reason, damage)),
                 None => journal_knows_all.then_some(LineState::New),
             };
-            let own = rows.get(lines.clone()).unwrap_or_default();
-            let index = chunk.lines[lines.start].index;
-            let database = run.options.database;
-            let is_in_conflict = receipt.as_ref().is_some_and(|receipt| {
-                own.iter().any(Row::is_under_a_used_id)
-                    || chunk.batch.conflicts_with(index, database, receipt)
-            });
-            if is_in_conflict {
-                self.status.add(chunk, lines, |_| LineState::Failed);
-            } else if let Some(receipt) = receipt {
-                let states = states_by_receipt(chunk, &lines, &receipt);
-                self.status.add(chunk, lines.clone(), |place| states[place - lines.start]);
+            if let Some(receipt) = receipt {
+                let own = rows.get(lines.clone()).unwrap_or_default();
+                let index = chunk.lines[lines.start].index;
+                let mut states = states_by_receipt(&chunk, &lines, &receipt);
+                if own.iter().any(Row::is_under_a_used_id)
+                    || chunk.batch.conflicts_with(index, run.options.database, &receipt)
+                {
+                    states.fill(LineState::Failed);
+                }
+                status.add(&chunk, lines.clone(), |place| states[place - lines.start]);
             } else if let Some(state) = by_journal(lines.start) {
-                self.status.add(chunk, lines, |place| by_journal(place).unwrap_or(state));
+                status.add(&chunk, lines, |place| by_journal(place).unwrap_or(state));
             } else {
-                let state = self.state_by_record();
-                self.status.add(chunk, lines, |_| state);
+                missing += 1;
+                let state = match found {
+                    Some(found) if may_have_expired && found.intact_totals().is_some() => {
+                        return run.status_by_record(found);
+                    }
+                    _ if may_have_expired => LineState::Unknown,
+                    _ if finished.is_some_and(|counts| counts.unapplied() == 0) => LineState::Lost,
+                    _ => LineState::New,
+                };
+                status.add(&chunk, lines, |_| state);
             }
         }
-        Ok(())
     }
-
-    fn state_by_record(&mut self) -> LineState {
-        let Some(found) = self.found else { return LineState::New };
-        self.missing += 1;
-        match (found.record.finished, self.may_have_expired) {
-            (_, true) => {
-                self.is_all_in_record = found.intact_totals().is_some();
-                LineState::Unknown
-            }
-            (Some(counts), false) if counts.unapplied() == 0 => LineState::Lost,
-            _ => LineState::New,
-        }
+    // A line that was refused has no receipt either. But if more are missing than that, some were lost.
+    if finished.is_some_and(|counts| missing > counts.unapplied())
+        && !status.states.contains_key(&LineState::Lost)
+        && let Some(new) = status.states.remove(&LineState::New)
+    {
+        status.states.insert(LineState::Lost, new);
     }
-
-    pub(crate) fn finish(mut self) -> Result<FileStatus> {
-        let Some(found) = self.found else { return Ok(self.status) };
-        if self.is_all_in_record {
-            return self.check.run.status_by_record(found);
-        }
-        // Some lines were refused without a receipt, and more than those have none now.
-        if found.record.finished.is_some_and(|counts| self.missing > counts.unapplied())
-            && !self.status.states.contains_key(&LineState::Lost)
-            && let Some(missing) = self.status.states.remove(&LineState::New)
-        {
-            self.status.states.insert(LineState::Lost, missing);
-        }
-        Ok(self.status)
-    }
+    Ok(status)
 }
 
 /// The state of each of a unit's `lines`.
@@ -215,15 +185,13 @@ pub(crate) fn states_by_receipt(
     chunk.lines[lines.clone()].iter().map(state).collect()
 }
 
-/// A line whose doubt the cursor or receipt settles counts as new, until that says otherwise.
-pub(crate) fn state_of(row: &Row, evidence: Evidence) -> LineState {
+/// The journal's view of a line. One in flight counts as new, unless its cursor or receipt shows that it ran.
+pub(crate) fn state_of(row: &Row, damage: Damage) -> LineState {
     match row.verdict {
         _ if row.open => LineState::New,
         Verdict::Confirmed | Verdict::Unmet => LineState::Applied,
         Verdict::Failed | Verdict::NotRun => LineState::Failed,
-        Verdict::Unknown
-            if row.is_lost() && (evidence.shows_loss() || !row.is_risky_to_resend()) =>
-        {
+        Verdict::Unknown if row.is_lost() && (damage.shows_loss() || !row.is_risky_to_resend()) => {
             LineState::Lost
         }
         Verdict::Unknown if row.skipped || row.is_beyond_proof() => LineState::Unknown,
@@ -232,15 +200,11 @@ pub(crate) fn state_of(row: &Row, evidence: Evidence) -> LineState {
 }
 
 /// The state of a line that was sent, and whose receipt is missing for this `reason`.
-pub(crate) fn state_without_receipt(
-    row: &Row,
-    reason: MissingReason,
-    evidence: Evidence,
-) -> LineState {
+pub(crate) fn state_without_receipt(row: &Row, reason: MissingReason, damage: Damage) -> LineState {
     let is_lost = reason == MissingReason::Lost;
-    match state_of(row, evidence) {
+    match state_of(row, damage) {
         LineState::Applied if reason.spares_data() => LineState::Applied,
-        LineState::Applied if is_lost || evidence.shows_loss() => LineState::Lost,
+        LineState::Applied if is_lost || damage.shows_loss() => LineState::Lost,
         LineState::Applied | LineState::New if !is_lost => LineState::Unknown,
         state => state,
     }

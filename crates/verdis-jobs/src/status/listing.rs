@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::time::Duration;
 
 use verdis::internal::{CursorStore, MissingReason};
 use verdis::{Client, ClientBuilder, Receipts};
@@ -10,10 +9,8 @@ use verdis::{Client, ClientBuilder, Receipts};
 use crate::journal::{Progress, Recorded, Spec};
 use crate::server::{Damage, RecordStore, can_evict_any_key, missing_reasons};
 use crate::state::{JobKind, State};
-use crate::{Error, ErrorKind, Result, Target};
-
-/// How long the list waits for each answer of a server.
-const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::time::briefly;
+use crate::{Error, Result, Target};
 
 /// For each of the finished `jobs`: whether its server has lost any of it, or why that cannot be told.
 /// `reach` gives the settings for a job's server.
@@ -36,12 +33,10 @@ pub async fn find_lost(
         let mut answers = Vec::new();
         let receipts = prefix.map_or_else(Receipts::new, |prefix| Receipts::new().prefix(prefix));
         let connect = async { Ok(reach(&jobs[0].1.target)?.receipts(receipts).connect().await?) };
-        let mut client = in_time(connect).await;
+        let mut client = briefly(connect).await.flatten();
         for (name, spec, progress) in &jobs {
             let answer = match &client {
-                Ok(client) => {
-                    in_time(async { Ok(is_lost(client, name, spec, progress).await) }).await
-                }
+                Ok(client) => briefly(is_lost(client, name, spec, progress)).await,
                 Err(error) => Err(error.clone()),
             };
             // A server that is silent must not hold the list up for each of its jobs.
@@ -87,7 +82,7 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
             return Ok(true);
         }
     }
-    let cannot_tell = |why| Err(Error::new(ErrorKind::Stopped, why));
+    let cannot_tell = |why| Err(Error::stopped(why));
     match (found, &named) {
         _ if is_intact => Ok(false),
         _ if progress.recorded != Recorded::Finish => cannot_tell("it has no record on the server"),
@@ -97,9 +92,4 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
         }
         _ => Ok(true),
     }
-}
-
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
-    tokio::time::timeout(SERVER_TIMEOUT, work).await.unwrap_or_else(late)
 }

@@ -1,36 +1,22 @@
-//! Sends a job's unsettled lines, and writes each to the journal before it leaves.
+//! One pass over a job's file. It sends the unsettled lines, and writes each to the journal before it leaves.
 
 use std::ops::Range;
 
 use verdis::internal::{CursorFields, Expected, JobBatch, operation_keys};
 use verdis::{Cause, Verdict};
 
-use super::compare_receipts::Ids;
+use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::Result;
 use crate::cursors::{Claim, CursorPass, UNSETTLED, Unit, removes_keys};
 use crate::file::{Chunk, Pick};
 use crate::journal::{Progress, in_flight, merge, reopen_turned_away};
 use crate::report::{Caller, Event, Halt, Row, Rows, StoredCause};
-use crate::send::{Answered, Sender};
+use crate::send::{Answered, Window};
+use crate::server::RecordUpdate;
 
 /// How many lines ahead a Cluster is told that the job may have reached.
 const ANNOUNCED_AHEAD: u64 = 8192;
-
-/// Which lines a pass over the file sends, and what keeps them from applying twice.
-pub(crate) struct Pass<'a> {
-    pub(crate) cursors: Option<CursorPass>,
-    pub(crate) ids: Option<Ids<'a>>,
-    pub(crate) only_retries: bool,
-}
-
-pub(crate) struct Sent {
-    /// Why it stopped early, if it did.
-    pub(crate) halt: Option<Halt>,
-    /// A cursor was not where it was expected.
-    pub(crate) has_cursor_mismatch: bool,
-    pub(crate) cursors: Option<CursorPass>,
-}
 
 /// What is needed to put a sent chunk's verdicts into the journal.
 struct SentChunk {
@@ -41,56 +27,61 @@ struct SentChunk {
     units: Vec<Unit>,
 }
 
-struct JobSender<'a> {
+pub(crate) struct Pass<'a> {
     job: &'a RunJob<'a>,
-    sender: Sender<'a, SentChunk>,
-    pass: Pass<'a>,
+    window: Window<'a, SentChunk>,
+    pub(crate) guard: Guard<'a>,
+    pub(crate) cursors: Option<CursorPass>,
+    /// A cursor was not where it was expected.
+    pub(crate) has_cursor_mismatch: bool,
     progress: Progress,
     settled: u64,
-    has_cursor_mismatch: bool,
 }
 
-impl RunJob<'_> {
-    /// Records the job as started, and goes over the file once.
-    pub(crate) async fn send_pass(&self, pass: Pass<'_>, caller: Caller<'_>) -> Result<Sent> {
-        self.record_start(caller).await?;
-        let has_cursors = pass.cursors.is_some();
+impl<'a> Pass<'a> {
+    /// Records on the server that the job has started.
+    pub(crate) async fn start(
+        job: &'a RunJob<'a>,
+        guard: Guard<'a>,
+        cursors: Option<CursorPass>,
+        caller: Caller<'a>,
+    ) -> Result<Self> {
+        job.record_start(caller).await?;
         // Under cursors, the slots of a dead node would stay behind for the whole file.
-        let mut sender = Sender::new(self.run, caller, self.is_cluster && !has_cursors);
-        sender.halts_when_turned_away = !has_cursors;
-        sender.uses_receipts = pass.ids.is_some();
-        let progress = self.progress()?;
-        let settled = self.totals()?.settled();
-        let mut sending =
-            JobSender { job: self, sender, pass, progress, settled, has_cursor_mismatch: false };
-        let result = sending.send_all().await;
-        sending.drain().await?;
-        let JobSender { mut sender, pass, has_cursor_mismatch, .. } = sending;
-        sender.tell_of_receipts();
-        let halt = result.err().map(Halt::Error).or(sender.halt);
-        Ok(Sent { halt, has_cursor_mismatch, cursors: pass.cursors })
+        let mut window = Window::new(job.run, caller, job.is_cluster && cursors.is_none());
+        window.halts_when_turned_away = cursors.is_none();
+        window.uses_receipts = guard.uses_receipts();
+        let progress = job.progress()?;
+        let settled = job.totals()?.settled();
+        Ok(Self { job, window, guard, cursors, has_cursor_mismatch: false, progress, settled })
     }
-}
 
-impl JobSender<'_> {
+    /// Returns why it stopped early, if it did.
+    pub(crate) async fn send(&mut self) -> Result<Option<Halt>> {
+        let result = self.send_all().await;
+        self.drain().await?;
+        self.window.tell_of_receipts();
+        Ok(result.err().map(Halt::Error).or(self.window.halt.take()))
+    }
+
     async fn send_all(&mut self) -> Result<()> {
-        for next in self.job.chunks(self.pass.cursors.as_ref().map(|cursors| &cursors.store))? {
+        for next in self.job.chunks(self.cursors.as_ref().map(|cursors| &cursors.store))? {
             let JobChunk { number, chunk, rows: before, is_journaled } = next?;
-            if self.pass.only_retries && !is_journaled {
+            if self.job.sends_only_retries(self.guard) && !is_journaled {
                 break;
             }
             let reached = chunk.index_of(chunk.lines.len());
-            let units = match &mut self.pass.cursors {
+            let units = match &mut self.cursors {
                 Some(cursors) => cursors.counter.units(&self.job.run.client, &chunk).await?,
                 None => Vec::new(),
             };
             if !self.is_due(&before.rows) {
                 // The cursors take the verdicts in the file's order.
-                if self.pass.cursors.is_some() && !self.sender.is_idle() {
+                if self.cursors.is_some() && !self.window.is_idle() {
                     self.drain().await?;
                 }
-                if let Some(cursors) = &mut self.pass.cursors {
-                    cursors.parts.settle(&units, &before.rows);
+                if let Some(cursors) = &mut self.cursors {
+                    cursors.settle(&units, &before.rows);
                 }
                 continue;
             }
@@ -99,7 +90,7 @@ impl JobSender<'_> {
             if goes_alone {
                 self.drain().await?;
             }
-            if !self.sender.admit(&chunk).await {
+            if !self.window.admit(&chunk).await {
                 break;
             }
             let pending =
@@ -107,9 +98,9 @@ impl JobSender<'_> {
             self.journal_ahead(number, &pending, reached).await?;
             let tag = SentChunk { number, before, places, units };
             if !goes_alone {
-                self.send(chunk, tag).await?;
+                self.send_chunk(chunk, tag).await?;
             } else if !self.send_alone(chunk, tag).await? {
-                self.has_cursor_mismatch |= self.sender.halt.is_none();
+                self.has_cursor_mismatch |= self.window.halt.is_none();
                 break;
             }
         }
@@ -118,7 +109,8 @@ impl JobSender<'_> {
 
     /// Whether this pass sends any of these lines.
     fn is_due(&self, rows: &[Row]) -> bool {
-        rows.iter().any(|row| !row.is_settled() && (row.retried || !self.pass.only_retries))
+        let only_retries = self.job.sends_only_retries(self.guard);
+        rows.iter().any(|row| !row.is_settled() && (row.retried || !only_retries))
     }
 
     /// The units to send of the chunk, and the places of their lines.
@@ -127,19 +119,18 @@ impl JobSender<'_> {
             return Ok((chunk, (0..rows.len()).collect()));
         }
         let pick = |lines: Range<usize>| {
-            let ids = self.pass.ids.filter(|_| rows[lines.start].retried);
-            let id = ids.and_then(|ids| ids.of(&chunk, &lines));
+            let id = self.guard.id(&chunk, &lines).filter(|_| rows[lines.start].retried);
             (lines, id.map_or(Pick::AsItIs, Pick::Retry))
         };
         let due = chunk.units().filter(|lines| self.is_due(&rows[lines.clone()]));
-        chunk.pick(due.map(pick)).map_err(|error| self.job.run.source.explain(&error))
+        chunk.pick(&self.job.run.source, due.map(pick))
     }
 
     /// Makes sure that a later run knows of these lines, which end before the index `reached`.
     async fn journal_ahead(&mut self, number: u64, pending: &Rows, reached: u64) -> Result<()> {
         let progress = &mut self.progress;
         let must_announce =
-            reached > progress.announced && self.pass.cursors.is_some() && self.job.is_cluster;
+            reached > progress.announced && self.cursors.is_some() && self.job.is_cluster;
         progress.reached = progress.reached.max(reached);
         if must_announce {
             progress.announced = reached + ANNOUNCED_AHEAD;
@@ -148,8 +139,7 @@ impl JobSender<'_> {
             progress.last_retry = progress.commits + 1;
         }
         self.commit(Some((number, pending)))?;
-        if let Some(CursorPass { store, .. }) = self.pass.cursors.as_ref().filter(|_| must_announce)
-        {
+        if let Some(CursorPass { store, .. }) = self.cursors.as_ref().filter(|_| must_announce) {
             let reached = Some(self.progress.announced);
             let fields = CursorFields { reached, ..CursorFields::default() };
             store.update([(0, Expected::Present, fields)]).await?;
@@ -157,21 +147,22 @@ impl JobSender<'_> {
         Ok(())
     }
 
-    async fn send(&mut self, mut chunk: Chunk, tag: SentChunk) -> Result<()> {
+    async fn send_chunk(&mut self, mut chunk: Chunk, tag: SentChunk) -> Result<()> {
         let mut batch = chunk.batch.share();
         let is_large = chunk.is_large();
-        if let Some(CursorPass { store, parts, .. }) = &mut self.pass.cursors {
+        if let Some(cursors) = &mut self.cursors {
             let is_due =
                 |unit: &&Unit| !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled);
-            batch.join_cursors(store, parts.divide(tag.units.iter().filter(is_due)));
+            let parts = cursors.divide(tag.units.iter().filter(is_due));
+            batch.join_cursors(&cursors.store, parts);
         }
-        self.sender.send(chunk, batch, tag).await;
+        self.window.send(chunk, batch, tag).await;
         if is_large { self.drain().await } else { Ok(()) }
     }
 
     /// Sends a chunk of one unit that no script can hold. False if the pass cannot go on after it.
     async fn send_alone(&mut self, mut chunk: Chunk, mut tag: SentChunk) -> Result<bool> {
-        let (Some(cursors), Some(unit)) = (&mut self.pass.cursors, tag.units.pop()) else {
+        let (Some(cursors), Some(unit)) = (&mut self.cursors, tag.units.pop()) else {
             return Ok(false);
         };
         let is_resend = tag.before.rows.iter().any(Row::is_beyond_proof);
@@ -185,11 +176,11 @@ impl JobSender<'_> {
             }
         }
         let number = tag.number;
-        self.sender.halts_when_turned_away = true;
-        self.sender.send(chunk, batch, tag).await;
-        self.sender.finish().await;
-        self.sender.halts_when_turned_away = false;
-        for Answered { rows, .. } in self.sender.answered_mut() {
+        self.window.halts_when_turned_away = true;
+        self.window.send(chunk, batch, tag).await;
+        self.window.finish().await;
+        self.window.halts_when_turned_away = false;
+        for Answered { rows, .. } in self.window.answered_mut() {
             let is_turned_away = rows.rows.iter().any(|row| row.is_turned_away)
                 && !rows.rows.iter().any(Row::may_have_run);
             for row in &mut rows.rows {
@@ -203,21 +194,22 @@ impl JobSender<'_> {
         }
         self.commit(None)?;
         let rows = self.job.journal().read(number)?.unwrap_or_default().rows;
-        if let Some(cursors) = &mut self.pass.cursors {
+        if let Some(cursors) = &mut self.cursors {
             claim.settle(cursors, &rows).await?;
         }
         if removes_records {
-            self.job.record_again(&mut self.progress).await?;
+            let update = self.job.record_update(&mut self.progress)?;
+            self.job.run.record_start(&RecordUpdate { has_sent: true, ..update }).await?;
         }
         Ok(rows.iter().all(Row::is_settled))
     }
 
     /// Waits for all that is in flight, and journals it. Lines that a busy or full server turned away
-    /// halt the sender, so they are all found here, together with everything that was sent after them.
+    /// stop the sending, so they are all found here, together with everything that was sent after them.
     async fn drain(&mut self) -> Result<()> {
-        self.sender.finish().await;
-        let answered = self.sender.answered_mut();
-        if self.pass.cursors.is_none()
+        self.window.finish().await;
+        let answered = self.window.answered_mut();
+        if self.cursors.is_none()
             && answered.iter().any(|one| one.rows.rows.iter().any(|row| row.is_turned_away))
         {
             let mut chunks = Vec::new();
@@ -239,19 +231,14 @@ impl JobSender<'_> {
             |rows: &Rows| rows.rows.iter().filter(|row| row.is_settled()).count() as u64;
         self.progress.commits += 1;
         job.atomically(|| {
-            for Answered { chunk, rows, tag } in self.sender.take_answered() {
+            for Answered { chunk, rows, tag } in self.window.take_answered() {
                 self.has_cursor_mismatch |= rows.rows.iter().any(shows_cursor_mismatch);
                 self.settled -= count_settled(&tag.before);
-                let merged = merge(
-                    tag.before,
-                    &tag.places,
-                    rows,
-                    chunk.units(),
-                    self.pass.cursors.is_some(),
-                );
+                let has_cursors = self.cursors.is_some();
+                let merged = merge(tag.before, &tag.places, rows, chunk.units(), has_cursors);
                 self.settled += count_settled(&merged);
-                if let Some(cursors) = &mut self.pass.cursors {
-                    cursors.parts.settle(&tag.units, &merged.rows);
+                if let Some(cursors) = &mut self.cursors {
+                    cursors.settle(&tag.units, &merged.rows);
                 }
                 journal.write(tag.number, &merged)?;
             }
@@ -261,7 +248,7 @@ impl JobSender<'_> {
             let share = if lines == 0 { 1.0 } else { self.settled as f64 / lines as f64 };
             job.set_progress(self.settled, share)
         })?;
-        (self.sender.caller.on_event)(Event::Progress(self.settled));
+        (self.window.caller.on_event)(Event::Progress(self.settled));
         self.progress.witness(job, self.job.spec.first_digest())
     }
 }

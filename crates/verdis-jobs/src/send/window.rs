@@ -10,14 +10,14 @@ use crate::Error;
 use crate::file::{Chunk, Run};
 use crate::report::{Caller, Halt, Notice, Row, Rows, StoredCause};
 
-/// A chunk that has its verdicts, and what its sender attached to it.
+/// A chunk that has its verdicts, and what the caller attached to it.
 pub(crate) struct Answered<T> {
     pub(crate) chunk: Chunk,
     pub(crate) rows: Rows,
     pub(crate) tag: T,
 }
 
-pub(crate) struct Sender<'a, T> {
+pub(crate) struct Window<'a, T> {
     run: &'a Run,
     stream: BatchStream,
     pub(crate) caller: Caller<'a>,
@@ -38,7 +38,7 @@ pub(crate) struct Sender<'a, T> {
     has_seen_stop: bool,
 }
 
-impl<'a, T> Sender<'a, T> {
+impl<'a, T> Window<'a, T> {
     pub(crate) fn new(run: &'a Run, caller: Caller<'a>, outlives_a_node: bool) -> Self {
         let Run { client, options, .. } = run;
         Self {

@@ -1,12 +1,13 @@
-//! Before a job sends anything, checks what the server knows of its name.
+//! A job and the server's record: what it learns there before it sends, and what it writes there.
 
 use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
 use verdis::{Cause, Client};
 
 use super::open::RunJob;
 use crate::file::Run;
-use crate::journal::{needs_same_bytes, old_record_name};
-use crate::server::{Damage, EarlierRun, StoredRecord};
+use crate::journal::{Progress, Recorded, needs_same_bytes, old_record_name};
+use crate::report::{Caller, Notice, Row};
+use crate::server::{Damage, EarlierRun, RecordUpdate, StoredRecord, can_evict_any_key};
 use crate::{Error, Result};
 
 /// Runs a script that writes nothing. Any other error is left for the run itself to meet.
@@ -199,5 +200,101 @@ impl RunJob<'_> {
             return Err(needs_same_bytes(&run.refuse_other_commands(name, is_finished, None)));
         }
         Ok(())
+    }
+
+    /// What the server has lost, judged by its record and by what this journal has seen the record say.
+    pub(crate) async fn damage(&self, found: Option<&StoredRecord>) -> Result<Damage> {
+        Ok(match (found, self.progress()?.recorded) {
+            (Some(found), Recorded::Finish)
+                if found.damage == Damage::None && found.record.finished.is_none() =>
+            {
+                Damage::Behind
+            }
+            (Some(found), _) => found.damage,
+            (None, Recorded::Nothing) => Damage::None,
+            (None, Recorded::Start) if self.run.contents.removes_records => Damage::None,
+            // A correction has replaced the record, or eviction has taken it.
+            (None, _)
+                if self.run.read_record(&self.run.record_name()).await?.is_some()
+                    || can_evict_any_key(&self.run.client).await =>
+            {
+                Damage::None
+            }
+            (None, _) => Damage::Gone,
+        })
+    }
+
+    /// Call it before any line is sent.
+    pub(crate) async fn record_start(&self, caller: Caller<'_>) -> Result<()> {
+        if let Some(error) = &self.unrecorded {
+            caller.notify(Notice::OnlyInJournal(error.clone()));
+            return Ok(());
+        }
+        let mut progress = self.progress()?;
+        let entry = self.record_update(&mut progress)?;
+        progress.recorded = match self.run.record_start(&entry).await {
+            Ok(true) => Recorded::Start,
+            Err(error) if !self.run.options.once && error.is_denial => {
+                caller.notify(Notice::OnlyInJournal(error));
+                Recorded::Nothing
+            }
+            started => started.map(|_| Recorded::Nothing)?,
+        };
+        progress.save(&self.job)
+    }
+
+    /// Call it when the journal and the server have just been compared. `has_checked` is false if some
+    /// cursors or receipts had expired, so that only the journal knows their lines.
+    pub(crate) async fn record_end(&self, has_checked: bool, caller: Caller<'_>) -> Result<()> {
+        let totals = self.totals()?;
+        let mut progress = self.progress()?;
+        if self.unrecorded.is_some() || progress.may_have_lost || progress.old_ticket.is_some() {
+            return Ok(());
+        }
+        let entry = RecordUpdate { has_sent: true, ..self.record_update(&mut progress)? };
+        let is_finished = totals.settled() == totals.lines();
+        if is_finished
+            && !has_checked
+            && progress.recorded == Recorded::Nothing
+            && self.applied_at.is_none()
+        {
+            // An earlier release has finished the job, and nothing on the server confirms that any more.
+            if self.run.options.uses_receipts() {
+                caller.notify(Notice::Unchecked(None));
+            }
+            self.run.record_doubt(&entry).await;
+        } else if is_finished {
+            if self.run.record_finish(&entry, &totals, false, caller).await? {
+                progress.recorded = Recorded::Finish;
+                progress.save(&self.job)?;
+            }
+        } else if self.has_row(Row::is_lost)?
+            && let Ok(Some(found)) = self.run.own_record().await
+            && found.intact_totals().is_some()
+        {
+            self.run.record_doubt(&entry).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn record_update(&self, progress: &mut Progress) -> Result<RecordUpdate> {
+        let options = &self.run.options;
+        if progress.journal.is_none() {
+            progress.journal = Some(format!("{:032x}", fastrand::u128(..)));
+            progress.save(&self.job)?;
+        }
+        let ticket = match options.uses_receipts() {
+            true if self.has_row(|row| row.receipt_expired || row.skipped)? => None,
+            true => progress.receipts_ticket.clone(),
+            false => progress.ticket.clone(),
+        };
+        Ok(RecordUpdate {
+            cursors: options.uses_cursors().then(|| self.cursor_name()),
+            journal: progress.journal.clone(),
+            ticket,
+            corrects: self.spec.corrects.clone(),
+            has_sent: self.has_sent,
+            knows_others: self.others.is_some(),
+        })
     }
 }
