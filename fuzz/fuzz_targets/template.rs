@@ -14,8 +14,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let mut written = Vec::new();
         let name =
             |index: usize| Ok::<_, Infallible>(format!("{{{{{}}}}}", template.names()[index]));
-        let Ok(()) = template.fill(&mut written, name);
-        assert_eq!(Template::parse(str::from_utf8(&written).unwrap()).unwrap(), template);
+        let Ok(()) = template.text().fill(&mut written, name);
+        assert!(Template::parse(str::from_utf8(&written).unwrap()).unwrap() == template);
     }
 
     let Ok(template) = CommandTemplate::parse(text) else { return };

@@ -5,8 +5,8 @@ use std::cell::Cell;
 use verdis::Client;
 
 use crate::Result;
-use crate::file::{Contents, Identity, Options, Run};
-use crate::input::{BadLines, LineMask, Source};
+use crate::file::{CheckedFile, Options, Run};
+use crate::input::Source;
 use crate::job::denial_of_scripts;
 use crate::journal::{Spec, stored_spec};
 use crate::time::now_millis;
@@ -30,20 +30,13 @@ impl Run {
                 !options.allows_at_most_once || denial_of_scripts(&client).await.is_none();
         }
         let mut run = Self {
-            bad_lines: BadLines::default(),
             source,
             client,
             options,
-            contents: Contents::default(),
-            lines: 0,
-            operations: 0,
-            identity: Identity::default(),
+            file: CheckedFile::default(),
             started: now_millis(),
             ignored: Vec::new(),
             sends_exit: stored.as_ref().is_some_and(Spec::sends_exit),
-            unscriptable: LineMask::default(),
-            has_refused_rows: false,
-            first_refused: None,
             remembered_until: Cell::default(),
             has_renewed: Cell::default(),
         };
@@ -52,7 +45,7 @@ impl Run {
             run.source.check_line_lengths()?;
             run.ignored.extend(run.source.login().map(|login| login.line));
         }
-        let checked = run.find_bad_lines();
+        let checked = run.check_file();
         run.follow_earlier_rules(stored, checked, will_send).await?;
         Ok(run)
     }

@@ -87,7 +87,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
 
 /// Only ids keep the other lines of a corrected file from applying again.
 fn advise_on_skipped(args: &Args, run: &Run, has_failed: bool) {
-    if run.bad_lines.count == 0 {
+    if run.file.bad_lines.count == 0 {
         return;
     }
     if let Some(path) = args.failed_out.as_ref().filter(|_| run.options.table.is_some()) {

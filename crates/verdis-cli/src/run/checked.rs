@@ -18,7 +18,7 @@ const SHOWN_CHARACTERS: usize = 500;
 /// Gives the warnings, and refuses a file with bad lines unless they are to be skipped.
 pub(super) fn tell(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
     warn(run);
-    list(run, &run.bad_lines);
+    list(run, &run.file.bad_lines);
     if !run.options.skips_bad_lines {
         write_bad_rows(run, failed_out)?;
     }
@@ -42,8 +42,8 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         }
     }
     warn(run);
-    list(run, &run.bad_lines);
-    if let count @ 1.. = run.contents.empty_values {
+    list(run, &run.file.bad_lines);
+    if let count @ 1.. = run.file.table.empty_values {
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
@@ -79,11 +79,11 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         fitness?;
     }
     let in_doubt = found.as_ref().and_then(status::exit);
-    let commands = plural(run.lines, "command");
-    if run.bad_lines.count > 0 {
+    let commands = plural(run.file.lines, "command");
+    if run.file.bad_lines.count > 0 {
         say(format_args!(
             "{file}: {commands} would be sent, and {} skipped; nothing was sent",
-            run.contents.skipped
+            run.file.skipped
         ));
         return Ok(in_doubt.unwrap_or(Exit::Failed));
     }
@@ -93,7 +93,7 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
 
 async fn ask_status(run: &Run) -> Result<Option<FileStatus>, Failure> {
     // Without its bad lines the file has other commands, which nobody has asked about.
-    if run.bad_lines.count > 0 && !run.options.skips_bad_lines {
+    if run.file.bad_lines.count > 0 && !run.options.skips_bad_lines {
         return Ok(None);
     }
     match run.status().await {
@@ -107,7 +107,7 @@ async fn ask_status(run: &Run) -> Result<Option<FileStatus>, Failure> {
 
 /// For a run that sends nothing. One that goes on writes them at its end, with the rows that fail.
 fn write_bad_rows(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
-    let has_bad_rows = run.options.table.is_some() && run.bad_lines.count > 0;
+    let has_bad_rows = run.options.table.is_some() && run.file.bad_lines.count > 0;
     let Some(path) = failed_out.filter(|_| has_bad_rows) else { return Ok(()) };
     FailedOut::create(path, run)?.finish()?;
     say(format_args!("{} has the bad rows; the others have not been sent either", path.display()));
@@ -116,8 +116,8 @@ fn write_bad_rows(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
 
 /// For the end of a run that has left lines out.
 pub(super) fn tell_of_skipped(run: &Run) {
-    let lines = run.bad_lines.skipped_lines();
-    if run.bad_lines.count > 0 {
+    let lines = run.file.bad_lines.skipped_lines();
+    if run.file.bad_lines.count > 0 {
         say(format_args!(
             "{}:{lines}: skipped as bad, or as part of a bad block or value",
             run.source.name
@@ -126,12 +126,12 @@ pub(super) fn tell_of_skipped(run: &Run) {
 }
 
 fn refuse_bad_lines(run: &Run) -> Result<(), Failure> {
-    if run.bad_lines.count == 0 || run.options.skips_bad_lines {
+    if run.file.bad_lines.count == 0 || run.options.skips_bad_lines {
         return Ok(());
     }
     let file = &run.source.name;
-    let lines = plural(run.bad_lines.count, "bad line");
-    let advice = if run.lines > 0 { ", or add --skip-bad-lines to send the rest" } else { "" };
+    let lines = plural(run.file.bad_lines.count, "bad line");
+    let advice = if run.file.lines > 0 { ", or add --skip-bad-lines to send the rest" } else { "" };
     Err(Failure::usage(format_args!(
         "{file} has {lines}, so nothing was sent; correct the file{advice}"
     )))
@@ -148,11 +148,10 @@ fn list(run: &Run, bad: &BadLines) {
 fn warn(run: &Run) {
     let file = &run.source.name;
     let options = &run.options;
-    let contents = &run.contents;
-    contents
-        .warnings
-        .iter()
-        .for_each(|warning| say(format_args!("warning: {}", run.source.explain(warning))));
+    let contents = &run.file;
+    for warning in &contents.table.warnings {
+        say(format_args!("warning: {}", run.source.explain(warning)));
+    }
     if contents.has_ids && options.uses_cursors() {
         say(
             "warning: with --job, this file applies once as a whole and its op ids are only labels, so the same id in another file or job applies again; to apply each id once, use --once without --job",
@@ -160,7 +159,7 @@ fn warn(run: &Run) {
     } else if contents.has_ids && !options.once && options.table.is_some() {
         say("warning: this job runs at most once, so its ids are only labels");
     }
-    if let count @ 1.. = contents.idle_commands {
+    if let count @ 1.. = contents.table.idle_commands {
         let commands = plural(count, "command");
         say(format_args!(
             "note: {file}: {commands} left out, as an empty array gives nothing to send"
@@ -172,8 +171,8 @@ fn warn(run: &Run) {
             "warning: {file}:{line}: an expiry time has passed ({commands} in all), so the key is removed at once, and later lines find it missing"
         ));
     }
-    if let Some(line) = run.unscriptable.lines().next() {
-        let count = run.unscriptable.lines().count();
+    if let Some(line) = run.file.unscriptable.lines().next() {
+        let count = run.file.unscriptable.lines().count();
         say(format_args!(
             "note: {file}:{line}: no script can run this line ({count} such in all), so it is sent alone, at most once"
         ));

@@ -42,7 +42,7 @@ impl<'a> FailedOut<'a> {
         let Self { output, run, name, rows, unsafe_rows, used_ids, .. } = &mut self;
         if let Some(table) = &run.options.table {
             let write = &mut |row: &[u8]| output.line(|writer| writer.write_all(row));
-            if table.write_excerpt(&run.source, &run.bad_lines, rows, write)? {
+            if table.write_excerpt(&run.source, &run.file.bad_lines, rows, write)? {
                 say(format_args!(
                     "{name}: an apostrophe marks the cells that a spreadsheet would change; it is not sent, as long as the file keeps its last column"
                 ));

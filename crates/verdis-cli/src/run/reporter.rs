@@ -49,9 +49,9 @@ impl<'a> Reporter<'a> {
         redactor: Redactor,
         record: SummaryFile,
     ) -> Result<Self, Failure> {
-        let bar = progress::bar(run.lines);
+        let bar = progress::bar(run.file.lines);
         let counter = bar.clone();
-        let lines = run.lines;
+        let lines = run.file.lines;
         Ok(Self {
             run,
             is_strict: args.strict,
@@ -175,7 +175,7 @@ impl<'a> Reporter<'a> {
         self.bar.finish_and_clear();
         self.log = None;
         self.complaints.finish(file);
-        let exit = wording::exit(totals, self.is_strict, self.run.bad_lines.count > 0)
+        let exit = wording::exit(totals, self.is_strict, self.run.file.bad_lines.count > 0)
             .and(self.report.take().map_or(Ok(()), |report| report.output.finish()))
             .and(self.failed_out.take().map_or(Ok(()), FailedOut::finish));
         let ranges = [

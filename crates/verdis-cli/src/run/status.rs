@@ -39,8 +39,8 @@ pub(super) fn exit(status: &FileStatus) -> Option<Exit> {
 pub(super) fn json(run: &Run, status: Option<&FileStatus>) -> Value {
     let mut all = json!({
         "file": run.source.name,
-        "commands": run.lines,
-        "bad": run.bad_lines.count,
+        "commands": run.file.lines,
+        "bad": run.file.bad_lines.count,
         "applied_at": status.and_then(|status| time(status.applied_at?)),
         "lines": {},
     });

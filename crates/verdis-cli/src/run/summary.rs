@@ -51,7 +51,7 @@ impl SummaryFile {
         for (name, count) in [
             ("duplicates", duplicates),
             ("not_durable", not_durable),
-            ("skipped", run.contents.skipped),
+            ("skipped", run.file.skipped),
         ] {
             if count > 0 {
                 summary[name] = count.into();

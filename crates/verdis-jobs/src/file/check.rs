@@ -1,5 +1,6 @@
 //! Checks a whole file before any of it is sent.
 
+use std::mem::take;
 use std::ops::Range;
 
 use verdis::internal::JobBatch;
@@ -9,9 +10,8 @@ use super::chunker::{Input, MAX_CHUNK_BYTES, READ_LINES};
 use super::expiry::expires_at;
 use super::find_bad;
 use super::identity::Digester;
-use super::run::{Contents, Run};
-use crate::input::{BadLines, Format, InputError, LineMask, Reach, has_room, out_of_memory};
-use crate::table::Findings;
+use super::run::{CheckedFile, Run};
+use crate::input::{BadLines, Format, InputError, Reach, has_room, out_of_memory};
 use crate::{Error, Result};
 
 const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on every line, as {"op": "id", "command": [...]}; or use --job NAME"#;
@@ -19,28 +19,28 @@ const NEEDS_OP: &str = r#"--once without --job needs JSON Lines with an id on ev
 /// What one reading of the file has found.
 #[derive(Default)]
 struct Reading {
-    contents: Contents,
-    lines: u64,
-    operations: u64,
+    file: CheckedFile,
     format: Option<Format>,
     digester: Digester,
     /// Units that the library refuses.
     refused: BadLines,
-    unscriptable: LineMask,
     /// A `quit` or `exit` that no command has followed yet.
     quit: Option<u64>,
-    table: Findings,
 }
 
 impl Run {
-    pub(crate) fn find_bad_lines(&mut self) -> Result<()> {
-        self.bad_lines = BadLines::new(self.options.lines.clone());
+    /// Reads the whole file, and sets [`file`](Self::file).
+    pub(crate) fn check_file(&mut self) -> Result<()> {
+        let bad_lines = BadLines::new(self.options.lines.clone());
+        self.file = CheckedFile { bad_lines, ..CheckedFile::default() };
         // A clean file is read once. Any other is read until nothing more is left out.
         let mut has_searched = false;
-        let reading = loop {
+        let Reading { mut file, format, digester, quit, .. } = loop {
             match self.read()? {
                 Ok(mut reading) => {
-                    if !self.leave_out(&mut reading)? {
+                    let before = self.file.bad_lines.count;
+                    self.leave_out(&mut reading)?;
+                    if self.file.bad_lines.count == before {
                         break reading;
                     }
                 }
@@ -53,18 +53,24 @@ impl Run {
                 }
             }
         };
-        if reading.lines == 0 && self.options.lines.is_some() && self.bad_lines.count == 0 {
+        if let Some(quit) = quit {
+            self.ignored.push(quit);
+            file.lines -= 1;
+            file.operations -= 1;
+        }
+        if file.lines == 0 && self.options.lines.is_some() && self.file.bad_lines.count == 0 {
             return Err(Error::refused(
                 "--lines names no command; for a MULTI block, name the line of its MULTI",
             ));
         }
-        self.lines = reading.lines;
-        self.operations = reading.operations;
-        self.contents = reading.contents;
-        self.unscriptable = reading.unscriptable;
-        self.source.format = reading.format;
-        self.identity = reading.digester.finish();
-        self.identity.databases.extend(self.contents.inner_databases.keys());
+        self.source.format = format;
+        file.identity = digester.finish();
+        file.identity.databases.extend(file.inner_databases.keys());
+        // The last reading has passed over the bad lines, so these come from the ones before.
+        file.has_refused_rows = self.file.has_refused_rows;
+        file.bad_lines = take(&mut self.file.bad_lines);
+        file.table.first_refused = self.file.table.first_refused.take();
+        self.file = file;
         Ok(())
     }
 
@@ -91,52 +97,48 @@ impl Run {
                 let len = chunk.lines.len() - usize::from(reading.quit.is_some());
                 reading.digester.add(&chunk, len, self.options.database);
             }
-            reading.lines += chunk.lines.len() as u64;
-            reading.operations += chunk.batch.len() as u64;
-            reading.contents.has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
+            reading.file.lines += chunk.lines.len() as u64;
+            reading.file.operations += chunk.batch.len() as u64;
+            reading.file.has_ids |= chunk.lines.iter().any(|line| line.op.is_some());
         }
-        reading.contents.skipped = chunker.skipped;
+        reading.file.skipped = chunker.skipped;
         match chunker.input {
             Input::Commands(reader) => reading.format = reader.format,
             Input::Table(reader) => {
                 reading.format = Some(reader.format());
-                reading.table = reader.end_check();
-                reading.contents.warnings = std::mem::take(&mut reading.table.warnings);
-                reading.contents.empty_values = reading.table.empty_values;
-                reading.contents.idle_commands = reading.table.idle_commands;
+                reading.file.table = reader.end_check();
             }
         }
         Ok(Ok(reading))
     }
 
     fn note_commands(&self, chunk: &Chunk, reading: &mut Reading) {
-        let contents = &mut reading.contents;
+        let file = &mut reading.file;
         for line in &chunk.lines {
             if let Some(quit) = reading.quit.take() {
-                reading
-                    .refused
-                    .add(quit, "redis-cli would stop here; remove this line, or those after it");
+                let message = "redis-cli would stop here; remove this line, or those after it";
+                reading.refused.add(quit, message);
             }
             let Some(mut arguments) = chunk.batch.arguments(line.index) else { continue };
             if line.role == Role::InnerSelect {
                 let database =
                     arguments.nth(1).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
-                contents.inner_databases.extend(database.map(|database| (database, line.number)));
+                file.inner_databases.extend(database.map(|database| (database, line.number)));
             } else if line.role != Role::Command {
             } else if arguments.len() <= 2 {
                 let is_bare = arguments.len() == 1;
                 let name = arguments.next().unwrap_or_default();
                 let is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
-                contents.has_flush |= is("FLUSHDB") || is("FLUSHALL");
-                contents.removes_records |= contents.has_flush;
+                file.has_flush |= is("FLUSHDB") || is("FLUSHALL");
+                file.removes_records |= file.has_flush;
                 let quits = is_bare && (is("QUIT") || (is("EXIT") && !self.sends_exit));
                 reading.quit = quits.then_some(line.number);
             } else if arguments.len() == 3
                 && arguments.clone().next().is_some_and(|name| name.eq_ignore_ascii_case(b"SWAPDB"))
             {
-                contents.removes_records = true;
+                file.removes_records = true;
             } else if expires_at(arguments).is_some_and(|time| time < self.started) {
-                contents.expired.get_or_insert((0, line.number)).0 += 1;
+                file.expired.get_or_insert((0, line.number)).0 += 1;
             }
         }
     }
@@ -164,7 +166,7 @@ impl Run {
                 (command.map_or(first, |line| line.number), message.to_owned())
             });
             if fault.is_some()
-                && !reading.contents.has_ids
+                && !reading.file.has_ids
                 && chunk.lines.iter().all(|line| line.op.is_none())
             {
                 return Err(self.source.refuse(first, NEEDS_OP));
@@ -174,7 +176,7 @@ impl Run {
                     let line = unit.line_at_fault(&error).unwrap_or(first);
                     fault = Some((line, format!("{error}; remove or change the line")));
                 } else if uses_cursors && unit.batch.check_scriptable().is_err() {
-                    reading.unscriptable.insert(first);
+                    reading.file.unscriptable.insert(first);
                 }
             }
             if let Some((line, message)) = fault {
@@ -184,47 +186,32 @@ impl Run {
         Ok(())
     }
 
-    /// Leaves out what a reading has found. True if that changes what the next one would find.
-    fn leave_out(&mut self, reading: &mut Reading) -> Result<bool> {
-        let before = self.bad_lines.count;
+    /// Adds the bad lines of a reading to those that the next one leaves out.
+    fn leave_out(&mut self, reading: &mut Reading) -> Result<()> {
+        let CheckedFile { bad_lines, table, has_refused_rows, .. } = &mut self.file;
         if reading.refused.count > 0 {
-            self.bad_lines.take_over(std::mem::take(&mut reading.refused));
-            self.find_bad_blocks()?;
-        } else {
-            self.leave_out_rows(reading)?;
+            bad_lines.take_over(take(&mut reading.refused));
+            return self.find_bad_blocks();
         }
-        let has_changed = self.bad_lines.count > before;
-        if let Some(quit) = reading.quit.filter(|_| !has_changed) {
-            self.ignored.push(quit);
-            reading.lines -= 1;
-            reading.operations -= 1;
-        }
-        Ok(has_changed)
-    }
-
-    fn leave_out_rows(&mut self, reading: &mut Reading) -> Result<()> {
-        let Findings { ids, refused, first_refused, .. } = std::mem::take(&mut reading.table);
-        self.has_refused_rows |= refused.count > 0;
-        self.first_refused = self.first_refused.take().or(first_refused);
-        self.bad_lines.take_over(refused);
-        let Some(ids) = ids else { return Ok(()) };
-        let repeats =
-            ids.find(self.options.uses_receipts(), &mut self.bad_lines).map_err(|error| {
-                Error::refused(format_args!(
-                    "cannot use a temporary file to compare the ids: {error}"
-                ))
-            })?;
-        reading.contents.warnings.extend(repeats);
+        let found = &mut reading.file.table;
+        *has_refused_rows |= found.refused.count > 0;
+        table.first_refused = table.first_refused.take().or(found.first_refused.take());
+        bad_lines.take_over(take(&mut found.refused));
+        let Some(ids) = found.ids.take() else { return Ok(()) };
+        let repeats = ids.find(self.options.uses_receipts(), bad_lines).map_err(|error| {
+            Error::refused(format_args!("cannot use a temporary file to compare the ids: {error}"))
+        })?;
+        found.warnings.extend(repeats);
         Ok(())
     }
 
     fn find_unreadable_lines(&mut self) -> Result<()> {
-        let mut bad = std::mem::take(&mut self.bad_lines);
+        let mut bad = take(&mut self.file.bad_lines);
         let found = match self.input()? {
             Input::Commands(reader) => find_bad::malformed_lines(reader, &mut bad),
             Input::Table(reader) => find_bad::rows(*reader, &mut bad),
         };
-        self.bad_lines = bad;
+        self.file.bad_lines = bad;
         found.map_err(|error| self.source.explain(&error))?;
         self.find_bad_blocks()
     }
@@ -233,7 +220,7 @@ impl Run {
         if self.options.table.is_some() {
             return Ok(());
         }
-        let found = find_bad::blocks(self.source.reader()?, &mut self.bad_lines);
+        let found = find_bad::blocks(self.source.reader()?, &mut self.file.bad_lines);
         found.map_err(|error| self.source.explain(&error))
     }
 }

@@ -188,7 +188,7 @@ pub(crate) fn make_room(
 ) -> Result<(), InputError> {
     let total = batch.encoded_len() + bytes;
     if total >= LARGE_BYTES && !batch.try_reserve(bytes + (count + 1) * MAX_FRAMING_BYTES) {
-        return Err(InputError::new(line, out_of_memory(total)));
+        return Err(InputError::of_file(line, out_of_memory(total)));
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ pub(crate) enum Input<'a, R> {
 
 pub(crate) struct Chunker<'a, R> {
     pub(crate) input: Input<'a, R>,
-    cutter: Cutter<'a>,
+    builder: ChunkBuilder<'a>,
     /// The lines that were to be sent, and that were passed over as bad.
     pub(crate) skipped: u64,
     next_index: u64,
@@ -33,9 +33,8 @@ pub(crate) struct Chunker<'a, R> {
 impl Run {
     /// Reads the file from the top. Only the newest chunker may be used.
     pub(crate) fn chunker(&self) -> Result<Chunker<'_, impl BufRead>> {
-        let open = Builder::new(self, None);
-        let cutter = Cutter { run: self, open, ready: None, database: None, skips_block: false };
-        Ok(Chunker { input: self.input()?, cutter, skipped: 0, next_index: 0, is_at_end: false })
+        let builder = ChunkBuilder::new(self, None);
+        Ok(Chunker { input: self.input()?, builder, skipped: 0, next_index: 0, is_at_end: false })
     }
 
     pub(crate) fn input(&self) -> Result<Input<'_, impl BufRead>> {
@@ -62,24 +61,24 @@ impl<R: BufRead> Chunker<'_, R> {
 
     /// As [`next`](Self::next), with an error that names the file.
     pub(crate) fn read_within(&mut self, lines: usize, bytes: usize) -> Result<Option<Chunk>> {
-        self.next(lines, bytes).map_err(|error| self.cutter.run.source.explain(&error))
+        self.next(lines, bytes).map_err(|error| self.builder.run.source.explain(&error))
     }
 
     /// The next chunk. It ends at the first boundary with this many `lines`, or `bytes` of arguments, and
     /// before a SELECT or a unit that must go alone.
     pub(crate) fn next(&mut self, lines: usize, bytes: usize) -> Result<Option<Chunk>, InputError> {
-        let run = self.cutter.run;
-        let cutter = &mut self.cutter;
-        let bad = &run.bad_lines;
-        cutter.open.chunk.lines.reserve(lines.min(1024));
-        while !self.is_at_end && cutter.ready.is_none() && !cutter.open.is_full(lines, bytes) {
+        let run = self.builder.run;
+        let builder = &mut self.builder;
+        let bad = &run.file.bad_lines;
+        builder.chunk.lines.reserve(lines.min(1024));
+        while !self.is_at_end && builder.ready.is_none() && !builder.is_full(lines, bytes) {
             let passed = match &mut self.input {
                 Input::Commands(reader) => {
                     let may_switch = reader.format == Some(Format::Resp);
                     match reader.next() {
                         Ok(Some(record)) if run.ignored.contains(&record.line) => continue,
                         Ok(Some(record)) if !bad.skipped.contains(record.line) => {
-                            cutter.add(record, may_switch)?;
+                            builder.add(record, may_switch)?;
                             continue;
                         }
                         other => other.map(|record| record.map(|record| record.line)),
@@ -87,7 +86,7 @@ impl<R: BufRead> Chunker<'_, R> {
                 }
                 Input::Table(reader) => match reader.next_except(&bad.skipped) {
                     Ok(Some(row)) if !bad.skipped.contains(row.line) => {
-                        cutter.add_row(row)?;
+                        builder.add_row(row)?;
                         continue;
                     }
                     other => other.map(|row| row.map(|row| row.line)),
@@ -106,7 +105,7 @@ impl<R: BufRead> Chunker<'_, R> {
         if let Input::Commands(reader) = &mut self.input {
             reader.free_large_buffer();
         }
-        let Some(chunk) = cutter.take()? else { return Ok(None) };
+        let Some(chunk) = builder.take()? else { return Ok(None) };
         let first_index = self.next_index;
         self.next_index += chunk.lines.len() as u64;
         Ok(Some(Chunk { first_index, ..chunk }))
@@ -114,119 +113,35 @@ impl<R: BufRead> Chunker<'_, R> {
 }
 
 /// Decides where one chunk ends and the next begins.
-struct Cutter<'a> {
+struct ChunkBuilder<'a> {
     run: &'a Run,
-    open: Builder,
-    /// A chunk that has ended because the last line belongs in the next.
-    ready: Option<Chunk>,
-    database: Option<i64>,
-    skips_block: bool,
-}
-
-impl Cutter<'_> {
-    #[inline]
-    fn add(&mut self, record: &Record, may_switch: bool) -> Result<(), InputError> {
-        let role = role_of(record)?;
-        let is_in_block = self.open.block.is_some();
-        let is_wanted =
-            is_in_block || (!self.skips_block && self.run.bad_lines.is_selected(record.line));
-        self.skips_block =
-            !is_wanted && (role == Role::Multi || (self.skips_block && role != Role::Exec));
-        if role == Role::Select {
-            return self.select(record, is_wanted, may_switch);
-        } else if !is_wanted {
-            return Ok(());
-        } else if !is_in_block {
-            self.begin_unit(record.line);
-        }
-        self.open.add(record, role)
-    }
-
-    fn select(
-        &mut self,
-        record: &Record,
-        is_wanted: bool,
-        may_switch: bool,
-    ) -> Result<(), InputError> {
-        self.database = Some(database_of(record)?);
-        let multi = self.open.chunk.lines.pop_if(|line| line.role == Role::Multi);
-        if self.open.block.is_some() && multi.is_none() {
-            self.open.is_closed = true;
-            return if may_switch {
-                self.open.add(record, Role::InnerSelect)
-            } else {
-                Err(misplaced(record))
-            };
-        }
-        let is_alone = multi.is_none() || self.open.is_closed;
-        self.cut();
-        // A block can open with a SELECT, as Redis writes them in its append-only files.
-        if let Some(multi) = multi {
-            self.open.block = Some((Batch::new(), 0));
-            self.open.chunk.lines.push(Line { index: 0, ..multi });
-        }
-        if is_wanted {
-            self.open.is_closed = is_alone;
-            self.open.add(record, Role::Select)?;
-        }
-        Ok(())
-    }
-
-    fn add_row(&mut self, row: &FilledRow) -> Result<(), InputError> {
-        if !self.run.bad_lines.is_selected(row.line) {
-            return Ok(());
-        }
-        self.begin_unit(row.line);
-        self.open.add_row(row)
-    }
-
-    #[inline]
-    fn begin_unit(&mut self, line: u64) {
-        if self.run.unscriptable.contains(line) {
-            self.cut();
-            self.open.is_closed = true;
-        }
-    }
-
-    /// Ends the open chunk, and begins another in the present database.
-    fn cut(&mut self) {
-        let ended = std::mem::replace(&mut self.open, Builder::new(self.run, self.database));
-        self.ready = (!ended.chunk.lines.is_empty()).then(|| ended.chunk.finish());
-    }
-
-    fn take(&mut self) -> Result<Option<Chunk>, InputError> {
-        match (&self.ready, &self.open.block) {
-            (Some(_), _) => {}
-            (None, None) => self.cut(),
-            (None, Some((_, first))) => {
-                let line = self.open.chunk.lines[*first].number;
-                return Err(InputError::reaching(Reach::Rest, line, "this MULTI is never closed"));
-            }
-        }
-        Ok(self.ready.take())
-    }
-}
-
-struct Builder {
     chunk: Chunk,
     /// The open block, and the place of its MULTI among the lines.
     block: Option<(Batch, usize)>,
-    /// The database that the chunk starts in, and that each of its blocks must end in.
-    database: i64,
     bytes: usize,
-    /// No further unit may join it.
+    /// No further unit may join the chunk.
     is_closed: bool,
+    /// The chunk before, if it has ended because the last line belongs in this one.
+    ready: Option<Chunk>,
+    /// As the last SELECT set it.
+    database: Option<i64>,
+    /// `--lines` leaves out the block that is being read.
+    skips_block: bool,
 }
 
-impl Builder {
-    fn new(run: &Run, database: Option<i64>) -> Self {
+impl<'a> ChunkBuilder<'a> {
+    fn new(run: &'a Run, database: Option<i64>) -> Self {
         let uses_receipts = run.options.uses_receipts();
+        let chunk = Chunk { database, uses_receipts, ..Chunk::default() };
         Self {
-            chunk: Chunk { database, uses_receipts, ..Chunk::default() },
+            run,
+            chunk,
             block: None,
-            database: database.unwrap_or(run.options.database),
             bytes: 0,
             is_closed: false,
+            ready: None,
+            database,
+            skips_block: false,
         }
     }
 
@@ -236,7 +151,82 @@ impl Builder {
             && (self.is_closed || self.chunk.lines.len() >= lines || self.bytes >= bytes)
     }
 
-    fn add(&mut self, record: &Record, role: Role) -> Result<(), InputError> {
+    #[inline]
+    fn add(&mut self, record: &Record, may_switch: bool) -> Result<(), InputError> {
+        let role = role_of(record)?;
+        let is_in_block = self.block.is_some();
+        let is_wanted =
+            is_in_block || (!self.skips_block && self.run.file.bad_lines.is_selected(record.line));
+        self.skips_block =
+            !is_wanted && (role == Role::Multi || (self.skips_block && role != Role::Exec));
+        if role == Role::Select {
+            return self.select(record, is_wanted, may_switch);
+        } else if !is_wanted {
+            return Ok(());
+        } else if !is_in_block {
+            self.begin_unit(record.line);
+        }
+        self.push(record, role)
+    }
+
+    fn select(
+        &mut self,
+        record: &Record,
+        is_wanted: bool,
+        may_switch: bool,
+    ) -> Result<(), InputError> {
+        self.database = Some(database_of(record)?);
+        let multi = self.chunk.lines.pop_if(|line| line.role == Role::Multi);
+        if self.block.is_some() && multi.is_none() {
+            self.is_closed = true;
+            return if may_switch {
+                self.push(record, Role::InnerSelect)
+            } else {
+                Err(misplaced(record))
+            };
+        }
+        let is_alone = multi.is_none() || self.is_closed;
+        self.cut();
+        // A block can open with a SELECT, as Redis writes them in its append-only files.
+        if let Some(multi) = multi {
+            self.block = Some((Batch::new(), 0));
+            self.chunk.lines.push(Line { index: 0, ..multi });
+        }
+        if is_wanted {
+            self.is_closed = is_alone;
+            self.push(record, Role::Select)?;
+        }
+        Ok(())
+    }
+
+    /// A unit that no script can run gets a chunk of its own.
+    #[inline]
+    fn begin_unit(&mut self, line: u64) {
+        if self.run.file.unscriptable.contains(line) {
+            self.cut();
+            self.is_closed = true;
+        }
+    }
+
+    /// Ends the open chunk, and begins another in the present database.
+    fn cut(&mut self) {
+        let ended = std::mem::replace(self, Self::new(self.run, self.database));
+        self.skips_block = ended.skips_block;
+        self.ready = (!ended.chunk.lines.is_empty()).then(|| ended.chunk.finish());
+    }
+
+    fn take(&mut self) -> Result<Option<Chunk>, InputError> {
+        if self.ready.is_none() {
+            if let Some((_, first)) = &self.block {
+                let line = self.chunk.lines[*first].number;
+                return Err(InputError::of_rest(line, "this MULTI is never closed"));
+            }
+            self.cut();
+        }
+        Ok(self.ready.take())
+    }
+
+    fn push(&mut self, record: &Record, role: Role) -> Result<(), InputError> {
         let number = record.line;
         let op = record.op.as_deref();
         let arguments = record.arguments();
@@ -270,7 +260,8 @@ impl Builder {
         let chunk = &mut self.chunk;
         if chunk.lines[first..].iter().any(|line| line.role == Role::InnerSelect) {
             // The connection is shared, so it must end up in the database that it was in.
-            commands.push_arguments(["SELECT", &self.database.to_string()]);
+            let database = chunk.database.unwrap_or(self.run.options.database);
+            commands.push_arguments(["SELECT", &database.to_string()]);
         } else if commands.is_empty() {
             // An empty block still needs an answer from the server.
             commands.push_arguments(["PING"]);
@@ -282,6 +273,10 @@ impl Builder {
     }
 
     fn add_row(&mut self, row: &FilledRow) -> Result<(), InputError> {
+        if !self.run.file.bad_lines.is_selected(row.line) {
+            return Ok(());
+        }
+        self.begin_unit(row.line);
         let Chunk { lines, batch, uses_receipts, .. } = &mut self.chunk;
         let id = row.id();
         let start = batch.len();
@@ -311,14 +306,14 @@ fn identify(queued: Queued<'_>, id: Option<&str>, applies_once: bool) {
     }
 }
 
-/// The check then goes through the file's blocks, and says what is wrong with each.
+/// Users do not see this message. It makes the check search the blocks, and say what is wrong with each.
 fn misplaced(record: &Record) -> InputError {
-    InputError::reaching(Reach::Line, record.line, "the line does not fit its MULTI block")
+    InputError::of_line(record.line, "the line does not fit its MULTI block")
 }
 
 #[inline]
 pub(crate) fn role_of(record: &Record) -> Result<Role, InputError> {
-    let refuse = |message| Err(InputError::reaching(Reach::Line, record.line, message));
+    let refuse = |message| Err(InputError::of_line(record.line, message));
     let role = match () {
         () if record.is("MULTI") => Role::Multi,
         () if record.is("EXEC") => Role::Exec,
@@ -337,7 +332,7 @@ pub(crate) fn role_of(record: &Record) -> Result<Role, InputError> {
 
 pub(crate) fn database_of(record: &Record) -> Result<i64, InputError> {
     let number = record.arguments().nth(1).filter(|_| record.arguments().len() == 2);
-    number.and_then(|text| str::from_utf8(text).ok()?.parse().ok()).ok_or_else(|| {
-        InputError::reaching(Reach::Rest, record.line, "SELECT takes one database number")
-    })
+    number
+        .and_then(|text| str::from_utf8(text).ok()?.parse().ok())
+        .ok_or_else(|| InputError::of_rest(record.line, "SELECT takes one database number"))
 }

@@ -12,7 +12,6 @@ use crate::table::Table;
 /// The most lines in flight, unless the user says otherwise.
 pub const DEFAULT_WINDOW: usize = 4096;
 
-#[derive(Clone, Debug)]
 pub struct Options {
     /// The file is a table, and this says what to send for each row.
     pub table: Option<Table>,

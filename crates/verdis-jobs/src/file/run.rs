@@ -9,53 +9,49 @@ use verdis::Client;
 use super::identity::Identity;
 use super::options::Options;
 use crate::Result;
-use crate::input::{BadLines, InputError, LineMask, Source};
+use crate::input::{BadLines, LineMask, Source};
+use crate::table::Findings;
 
 /// A file that has been checked, with the client and options for sending it.
 pub struct Run {
     pub source: Source,
     pub client: Client,
     pub options: Options,
-    /// Unless they are to be skipped, a file that has any must not be sent.
-    pub bad_lines: BadLines,
-    pub contents: Contents,
-    /// The number of commands that are to be sent.
-    pub lines: u64,
-    /// The commands that the server is sent for them, which leaves out MULTI, EXEC and SELECT.
-    pub(crate) operations: u64,
-    /// Empty unless the file has a job or ids.
-    pub(crate) identity: Identity,
+    pub file: CheckedFile,
     /// In milliseconds since 1970.
     pub(crate) started: u64,
     /// A first AUTH and a last `quit`, which are meant for redis-cli.
     pub(crate) ignored: Vec<u64>,
     /// Release 0.1 began the job, and sent `exit` like any other line.
     pub(crate) sends_exit: bool,
-    /// Under cursors: the first lines of the units that no script can run.
-    pub unscriptable: LineMask,
-    /// Whether a table has rows that the server would refuse, and the id and key of the first.
-    pub(crate) has_refused_rows: bool,
-    pub(crate) first_refused: Option<(String, Vec<u8>)>,
     /// The earliest time at which a receipt that the run has written or seen may expire.
     pub(crate) remembered_until: Cell<Option<SystemTime>>,
     /// Every id of the file has a receipt, which this run has given a full lifetime.
     pub(crate) has_renewed: Cell<bool>,
 }
 
-/// What the check has seen in the file.
+/// What the check has found in the file.
 #[derive(Default)]
-pub struct Contents {
+pub struct CheckedFile {
+    /// Unless they are to be skipped, a file that has any must not be sent.
+    pub bad_lines: BadLines,
+    /// The number of commands that are to be sent.
+    pub lines: u64,
+    /// The commands that the server is sent for them, which leaves out MULTI, EXEC and SELECT.
+    pub(crate) operations: u64,
+    /// Empty unless the file has a job or ids.
+    pub(crate) identity: Identity,
+    /// Under cursors: the first lines of the units that no script can run.
+    pub unscriptable: LineMask,
     /// Whether any line has an id.
     pub has_ids: bool,
     /// The lines that are left out because they, or their block or value, are bad.
     pub skipped: u64,
     /// The commands that set an expiry time which has passed, and the line of the first.
     pub expired: Option<(u64, u64)>,
-    /// A table's values that are sent as empty, and its commands that an empty array leaves out.
-    pub empty_values: u64,
-    pub idle_commands: u64,
-    /// What is odd about a table, and does not keep it from being sent.
-    pub warnings: Vec<InputError>,
+    pub table: Findings,
+    /// Whether a table has rows that the server would refuse.
+    pub(crate) has_refused_rows: bool,
     /// Whether the file itself empties a database.
     pub(crate) has_flush: bool,
     /// Whether it does that, or swaps databases.

@@ -59,7 +59,7 @@ impl BadLines {
         self.count += 1;
         let place = self.listed.partition_point(|listed| listed.line <= line);
         if place < MAX_LISTED {
-            self.listed.insert(place, InputError::reaching(Reach::Line, line, message));
+            self.listed.insert(place, InputError::of_line(line, message));
             self.listed.truncate(MAX_LISTED);
         }
     }

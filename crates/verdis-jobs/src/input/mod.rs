@@ -81,12 +81,16 @@ pub enum Reach {
 }
 
 impl InputError {
-    pub fn new(line: u64, message: impl Display) -> Self {
-        Self::reaching(Reach::File, line, message)
+    pub(crate) fn of_line(line: u64, message: impl Display) -> Self {
+        Self { line, message: message.to_string(), reach: Reach::Line }
     }
 
-    pub fn reaching(reach: Reach, line: u64, message: impl Display) -> Self {
-        Self { line, message: message.to_string(), reach }
+    pub(crate) fn of_rest(line: u64, message: impl Display) -> Self {
+        Self { line, message: message.to_string(), reach: Reach::Rest }
+    }
+
+    pub(crate) fn of_file(line: u64, message: impl Display) -> Self {
+        Self { line, message: message.to_string(), reach: Reach::File }
     }
 }
 
@@ -177,7 +181,7 @@ impl<R: BufRead> Reader<R> {
         self.commands += 1;
         self.record.line = line;
         let reach = if self.record.is_out_of_memory { Reach::File } else { self.reach };
-        let has_command = result.map_err(|message| InputError::reaching(reach, line, message))?;
+        let has_command = result.map_err(|message| InputError { line, message, reach })?;
         Ok(has_command.then_some(&self.record))
     }
 

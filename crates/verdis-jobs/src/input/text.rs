@@ -5,27 +5,12 @@ use super::Record;
 pub(crate) const LONE_CR: &str =
     "a carriage return stands inside the line; save the file with LF or CRLF line ends";
 
-/// Bytes at which an unquoted argument needs a closer look.
-const SPECIAL: [bool; 256] = {
-    let mut table = [false; 256];
-    let mut index = 0;
-    let bytes = b" \t\r\n\0\"'";
-    while index < bytes.len() {
-        table[bytes[index] as usize] = true;
-        index += 1;
-    }
-    table
-};
-
 /// Splits the line in the record's data, from `at` on. Unquoting only shortens, so it works in place.
 pub(super) fn split(record: &mut Record, mut at: usize) -> Result<(), String> {
     let len = record.data.trim_ascii_end().len();
     while at < len {
         let start = at;
-        at += record.data[at..len]
-            .iter()
-            .position(|&byte| SPECIAL[usize::from(byte)])
-            .unwrap_or(len - at);
+        at += record.data[at..len].iter().position(ends_plain_text).unwrap_or(len - at);
         let mut end = at;
         match record.data[..len].get(at) {
             Some(&quote @ (b'"' | b'\'')) => {
@@ -46,6 +31,10 @@ pub(super) fn split(record: &mut Record, mut at: usize) -> Result<(), String> {
         at += 1;
     }
     Ok(())
+}
+
+fn ends_plain_text(byte: &u8) -> bool {
+    matches!(byte, b' ' | b'\t' | b'\r' | b'\n' | 0 | b'"' | b'\'')
 }
 
 /// Decodes in place the quoted text at `open`. Returns its new end, and the start of the rest of the line.

@@ -26,7 +26,7 @@ impl RunJob<'_> {
                 return Ok(Some(Halt::AwaitsChoice));
             } else if self.sends_only_retries(guard) && !self.has_row(Row::is_open_retry)? {
                 return Ok(None);
-            } else if totals.settled() == self.run.lines {
+            } else if totals.settled() == self.run.file.lines {
                 if last_progress.is_none() {
                     caller.notify(Notice::AlreadyFinished);
                 }

@@ -70,7 +70,7 @@ impl RunJob<'_> {
         };
         // Without slot 0's cursor, nothing says how far the job came.
         if is_known && earlier.is_none() && !progress.is_migrating {
-            reached = self.run.lines;
+            reached = self.run.file.lines;
         }
         let found = self.run.own_record().await?;
         let damage = self.damage(found.as_ref()).await?;
@@ -121,8 +121,10 @@ impl RunJob<'_> {
         let is_finished = self.is_finished()?;
         if is_new_here && comparison.learnt > 0 {
             let applied = cursors.iter().map(|cursor| cursor.position).sum();
-            caller
-                .notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
+            caller.notify(Notice::KnownToServer {
+                applied,
+                is_all: applied == self.run.file.operations,
+            });
         } else if is_new_here && can_evict_any_key(&self.run.client).await {
             caller.notify(Notice::CursorCanBeEvicted);
         } else if comparison.has_expired_cursor

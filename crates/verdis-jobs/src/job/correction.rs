@@ -89,7 +89,9 @@ impl RunJob<'_> {
     /// New cursors would hide that the server has lost lines.
     async fn refuse_if_behind(&self, cursor_name: &str) -> Result<()> {
         let progress = self.progress()?;
-        if progress.is_migrating || self.applied_under(cursor_name).await? == self.run.operations {
+        if progress.is_migrating
+            || self.applied_under(cursor_name).await? == self.run.file.operations
+        {
             return Ok(());
         }
         let reasons = missing_reasons(&self.run.client, progress.ticket.as_deref()).await?;

@@ -4,27 +4,13 @@
 //! header. A job counts the rows that are sent, so it cannot change rules half-way. Nothing stored names
 //! the rules, but a job is known by the rows that it leaves out, and those tell.
 
-use std::mem::swap;
-
 use verdis::ReceiptId;
 use verdis::internal::CursorStore;
 
 use crate::Result;
-use crate::file::{Contents, Identity, JobOptions, Run};
-use crate::input::{BadLines, LineMask};
+use crate::file::{JobOptions, Run};
 use crate::journal::{Spec, old_record_name};
 use crate::time::briefly;
-
-/// The result of the check under one set of rules, while the other is tried.
-#[derive(Default)]
-struct SavedCheck {
-    bad_lines: BadLines,
-    contents: Contents,
-    lines: u64,
-    operations: u64,
-    identity: Identity,
-    unscriptable: LineMask,
-}
 
 impl Run {
     /// Checks the table again under the earlier rules, and keeps that result if it was begun under them.
@@ -38,28 +24,26 @@ impl Run {
         let job = self.options.job.clone();
         let skips = self.options.skips_bad_lines;
         let may_differ = checked.is_err()
-            || self.bad_lines.count > 0
-            || (skips && self.contents.empty_values > 0);
+            || self.file.bad_lines.count > 0
+            || (skips && self.file.table.empty_values > 0);
         if self.options.table.is_none() || !may_differ {
             return checked;
         }
 
         if stored.is_none() && self.has_sent_a_refused_row().await {
             self.set_earlier_rules(true);
-            return self.find_bad_lines();
+            return self.check_file();
         }
         let Some(job) = job else { return checked };
         let commands = stored.as_ref().and_then(|stored| stored.commands.as_ref());
-        if checked.is_ok() && commands == Some(&self.identity.commands) {
+        if checked.is_ok() && commands == Some(&self.file.identity.commands) {
             return checked;
         }
-        let has_refused_rows = self.has_refused_rows;
-        let could_send = checked.is_ok() && (skips || self.bad_lines.count == 0);
-        let mut present = SavedCheck::default();
-        self.swap_check(&mut present);
+        let could_send = checked.is_ok() && (skips || self.file.bad_lines.count == 0);
+        let present = std::mem::take(&mut self.file);
         self.set_earlier_rules(true);
-        if self.find_bad_lines().is_ok()
-            && (checked.is_err() || self.bad_lines.skipped != present.bad_lines.skipped)
+        if self.check_file().is_ok()
+            && (checked.is_err() || self.file.bad_lines.skipped != present.bad_lines.skipped)
         {
             let spec = Spec::new(self, &job)?;
             let is_begun = match stored {
@@ -67,7 +51,7 @@ impl Run {
                 // A corrected file has another digest. It must not bring in new wrong numbers.
                 Some(stored) => {
                     stored.reading == spec.reading
-                        && (stored.digest == spec.digest || !has_refused_rows)
+                        && (stored.digest == spec.digest || !present.has_refused_rows)
                 }
                 None if !self.options.once => false,
                 None => match self.is_known_to_server(&spec, &job).await {
@@ -83,17 +67,8 @@ impl Run {
             }
         }
         self.set_earlier_rules(false);
-        self.swap_check(&mut present);
+        self.file = present;
         checked
-    }
-
-    fn swap_check(&mut self, saved: &mut SavedCheck) {
-        swap(&mut self.bad_lines, &mut saved.bad_lines);
-        swap(&mut self.contents, &mut saved.contents);
-        swap(&mut self.lines, &mut saved.lines);
-        swap(&mut self.operations, &mut saved.operations);
-        swap(&mut self.identity, &mut saved.identity);
-        swap(&mut self.unscriptable, &mut saved.unscriptable);
     }
 
     fn set_earlier_rules(&mut self, has_them: bool) {
@@ -107,7 +82,7 @@ impl Run {
         let options = &self.options;
         let is_stuck =
             options.uses_receipts() && !options.skips_bad_lines && !options.retries_failed;
-        let Some((id, key)) = self.first_refused.as_ref().filter(|_| is_stuck) else {
+        let Some((id, key)) = self.file.table.first_refused.as_ref().filter(|_| is_stuck) else {
             return false;
         };
         let receipt = self.client.receipt(ReceiptId::new(id).for_key(key.as_slice()));
@@ -119,7 +94,7 @@ impl Run {
 
     async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool> {
         if let Some(found) = self.read_record(&job.name).await? {
-            return Ok(found.record.commands == self.identity.commands);
+            return Ok(found.record.commands == self.file.identity.commands);
         }
         let name = spec.old_cursor_name(&job.name);
         let record = old_record_name(&job.name, job.target.database);

@@ -18,42 +18,35 @@ pub struct Trace {
     pub target: Target,
     pub receipt_prefix: String,
     job: String,
-    /// Its commands, and any that they have corrected.
-    commands: Vec<String>,
-    /// The names of their cursors.
-    names: Vec<String>,
+    spec: Spec,
 }
 
 impl Trace {
     /// `None` for a job that an earlier release ran at most once, of which the server knows nothing.
     pub fn of(job: &Job) -> Result<Option<Self>> {
-        Ok(job.spec::<Spec>()?.and_then(|spec| {
-            let mut names = [&spec.earlier_cursors[..], &[spec.cursor_name(&job.name)]].concat();
-            names.retain(|_| spec.once.is_some());
-            Some(Self {
-                job: job.name.clone(),
-                commands: spec.corrects.into_iter().chain(spec.commands).collect(),
-                names,
-                target: spec.target,
-                receipt_prefix: spec.prefix.or(spec.once)?,
-            })
-        }))
+        let Some(spec) = job.spec::<Spec>()? else { return Ok(None) };
+        let Some(receipt_prefix) = spec.receipt_prefix().cloned() else { return Ok(None) };
+        Ok(Some(Self { target: spec.target.clone(), receipt_prefix, job: job.name.clone(), spec }))
     }
 
     /// `client` must have the job's target and prefix.
     pub async fn remove(&self, client: &Client) -> Result<()> {
-        for name in &self.names {
+        let Self { job, spec, .. } = self;
+        let mut names = [&spec.earlier_cursors[..], &[spec.cursor_name(job)]].concat();
+        names.retain(|_| spec.once.is_some());
+        for name in &names {
             CursorStore::named(client, name).remove().await?;
             CursorStore::named(client, &retries_name(name)).remove().await?;
         }
         // Another job of this name may have the records.
-        let record = old_record_name(&self.job, self.target.database);
+        let record = old_record_name(job, self.target.database);
         let previous = CursorStore::named(client, &record).previous_job().await?;
-        if previous.is_some_and(|previous| self.names.contains(&previous.cursor_name)) {
+        if previous.is_some_and(|previous| names.contains(&previous.cursor_name)) {
             CursorStore::named(client, &record).remove().await?;
         }
-        let is_own = |commands: &str| self.commands.iter().any(|own| own == commands);
-        remove_records(client, &self.job, is_own).await.map(drop)
+        let is_own =
+            |commands: &str| spec.corrects.iter().chain(&spec.commands).any(|own| own == commands);
+        remove_records(client, job, is_own).await.map(drop)
     }
 
     /// Removes the record of this name, and the cursors of every job that has had it, but for those of

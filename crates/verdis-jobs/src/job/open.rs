@@ -193,13 +193,13 @@ impl<'a> RunJob<'a> {
     pub(crate) fn totals(&self) -> Result<Totals> {
         let mut totals = Totals::default();
         self.journal().for_each(|row| totals.add(row))?;
-        totals.fill_up(self.run.lines);
+        totals.fill_up(self.run.file.lines);
         Ok(totals)
     }
 
     /// Whether the journal has every line as settled.
     pub(crate) fn is_finished(&self) -> Result<bool> {
-        Ok(self.job.id().is_some() && self.totals()?.settled() == self.run.lines)
+        Ok(self.job.id().is_some() && self.totals()?.settled() == self.run.file.lines)
     }
 
     /// Whether there are lines of which only the user can say if they are to be sent again.

@@ -86,7 +86,7 @@ impl<'a> Pass<'a> {
                 continue;
             }
             let (chunk, places) = self.due_part(chunk, &before.rows)?;
-            let goes_alone = self.job.run.unscriptable.contains(chunk.lines[0].number);
+            let goes_alone = self.job.run.file.unscriptable.contains(chunk.lines[0].number);
             if goes_alone {
                 self.drain().await?;
             }
@@ -244,7 +244,7 @@ impl<'a> Pass<'a> {
             }
             next.map_or(Ok(()), |(number, rows)| journal.write(number, rows))?;
             self.progress.save(job)?;
-            let lines = self.job.run.lines;
+            let lines = self.job.run.file.lines;
             let share = if lines == 0 { 1.0 } else { self.settled as f64 / lines as f64 };
             job.set_progress(self.settled, share)
         })?;

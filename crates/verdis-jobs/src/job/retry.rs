@@ -26,7 +26,7 @@ impl RunJob<'_> {
             for lines in chunk.units() {
                 let has_failed = failed_without_effect(chunk, &lines, rows);
                 let number = chunk.lines[lines.start].number;
-                if self.run.unscriptable.contains(number) {
+                if self.run.file.unscriptable.contains(number) {
                     if has_failed {
                         unscriptable.push(chunk.index_of(lines.start), number);
                     }
@@ -82,7 +82,7 @@ impl RunJob<'_> {
                 }
             }
             // Once all lines have applied, sending only fetches the verdicts that the journal lacks.
-            sends_lines |= applied == self.run.operations && !self.is_finished()?;
+            sends_lines |= applied == self.run.file.operations && !self.is_finished()?;
         }
         if sends_lines && let Some(halt) = self.apply(Guard::Cursors, caller).await? {
             return Ok(Some(halt));

@@ -3,26 +3,26 @@
 use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
-use crate::file::{Chunk, Reached};
+use crate::file::{Chunk, Reached, Run};
 use crate::report::{Caller, Event, Halt, Notice, Outcome, Row, mark_unverifiable};
-use crate::server::{EarlierRun, Masters, StoredRecord};
+use crate::server::{EarlierRun, Masters};
 use crate::{Error, ErrorKind, Result};
 
 impl RunJob<'_> {
-    /// As [`Run::connect`](crate::Run::connect). A finished job can do without the server.
+    /// As [`Run::connect`]. A finished job can do without the server.
     pub async fn connect(&mut self) -> Result<Reached> {
-        let options = &self.run.options;
-        let reached = match (self.is_finished()? && !options.retries_failed, options.once) {
-            (true, false) => return Ok(Ok(false)),
-            (true, true) => {
-                let checked = async {
-                    self.is_cluster = self.run.client.is_cluster().await?;
-                    self.consult_record().await.map(|()| self.is_cluster)
-                };
-                return Ok(checked.await);
-            }
-            (false, _) => self.run.connect().await?,
-        };
+        let Run { client, options, .. } = self.run;
+        if self.is_finished()? && !options.retries_failed {
+            let checked = async {
+                if options.once {
+                    self.is_cluster = client.is_cluster().await?;
+                    self.consult_record().await?;
+                }
+                Ok(self.is_cluster)
+            };
+            return Ok(checked.await);
+        }
+        let reached = self.run.connect().await?;
         let prepared = async {
             self.is_cluster = reached?;
             self.prepare().await.map(|()| self.is_cluster)
@@ -58,13 +58,6 @@ impl RunJob<'_> {
         }
     }
 
-    async fn consult_record(&mut self) -> Result<()> {
-        let found = self.consult_name().await?;
-        self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
-        self.earlier_run = self.earlier_run(found.as_ref()).await?;
-        Ok(())
-    }
-
     /// Sends what earlier runs have left, and then reports the whole job.
     pub async fn send(&mut self, reached: Reached, caller: Caller<'_>) -> Result<Outcome> {
         // Without the journal, nothing says that no line is in doubt.
@@ -77,7 +70,11 @@ impl RunJob<'_> {
         let is_new = self.job.id().is_none();
         self.repair_journal(caller).await.map_err(in_doubt)?;
         let was_finished = self.is_finished()?;
-        let halt = match async { self.advance(reached?, caller).await }.await {
+        let halt = match reached {
+            Ok(_) => self.advance(caller).await,
+            Err(error) => Err(error),
+        };
+        let halt = match halt {
             // Only a flush of the data has this kind.
             Err(error) if error.kind == ErrorKind::InDoubt => {
                 return self.run.report_earlier_run(&EarlierRun::Flushed(error.message), caller);
@@ -173,13 +170,12 @@ impl RunJob<'_> {
     }
 
     /// Sends what is left. Returns why it stopped early, if it did.
-    async fn advance(&mut self, is_cluster: bool, caller: Caller<'_>) -> Result<Option<Halt>> {
+    async fn advance(&mut self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         if !options.once && !options.retries_failed && self.is_finished()? {
             caller.notify(Notice::AlreadyFinished);
             return Ok(None);
         }
-        self.is_cluster = is_cluster;
         self.create()?;
         if let Some(EarlierRun::Unclear(why)) = &self.earlier_run {
             // Another process may have sent any line, so the user must decide about all that are open.
@@ -191,12 +187,11 @@ impl RunJob<'_> {
             };
             self.revise(doubt).await?;
         }
-        let progress = self.progress()?;
-        if !self.run.options.once {
-            return self.send_at_most_once(&progress.servers, caller).await;
+        if !options.once {
+            return self.send_at_most_once(caller).await;
         }
-        if let Some(ticket) = &progress.old_ticket
-            && let Some(halt) = self.migrate(ticket, caller).await?
+        if let Some(ticket) = self.progress()?.old_ticket
+            && let Some(halt) = self.migrate(&ticket, caller).await?
         {
             return Ok(Some(halt));
         }
@@ -218,36 +213,35 @@ impl RunJob<'_> {
         let has_checked = matches!(halt, Ok(None))
             && !self.has_expired_cursors.get()
             && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
-        servers.warn(&Masters::ask(self.run).await, self.run, has_checked, caller);
+        self.run.warn_of(&servers.losses(&Masters::ask(self.run).await), has_checked, caller);
         if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
             self.record_end(has_checked, caller).await?;
         }
         halt
     }
 
-    /// Without scripts the server keeps no count of the lines, so only INFO can hint at a loss.
-    async fn send_at_most_once(
-        &self,
-        before: &Masters,
-        caller: Caller<'_>,
-    ) -> Result<Option<Halt>> {
-        let remember = |(servers, has_warned): &(Masters, bool)| {
-            let mut progress = self.progress()?;
-            progress.servers.clone_from(servers);
-            progress.may_have_lost |= has_warned;
-            progress.save(&self.job)
-        };
-        let servers = before.warn_of_losses(self.run, caller).await;
-        remember(&servers)?;
+    async fn send_at_most_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
+        self.note_losses(caller).await?;
         let must_choose = self.options.unknown.is_none() && self.awaits_choice()?;
         if self.run.options.retries_failed && !must_choose {
             self.reopen_failed(Guard::Journal, caller).await?;
         }
         let halt = self.apply(Guard::Journal, caller).await?;
-        let remembered = remember(&servers.0.warn_of_losses(self.run, caller).await);
-        if remembered.is_ok() && self.is_finished()? {
+        let noted = self.note_losses(caller).await;
+        if noted.is_ok() && self.is_finished()? {
             self.record_end(true, caller).await?;
         }
-        Ok(halt.or(remembered.err().map(Halt::Error)))
+        Ok(halt.or(noted.err().map(Halt::Error)))
+    }
+
+    /// Without scripts the server keeps no count of the lines, so only INFO can hint at a loss.
+    async fn note_losses(&self, caller: Caller<'_>) -> Result<()> {
+        let mut progress = self.progress()?;
+        let now = Masters::ask(self.run).await;
+        progress.may_have_lost |= self.run.warn_of(&progress.servers.losses(&now), false, caller);
+        if !now.is_empty() {
+            progress.servers = now;
+        }
+        progress.save(&self.job)
     }
 }

@@ -34,6 +34,13 @@ impl RunJob<'_> {
         )))
     }
 
+    pub(crate) async fn consult_record(&mut self) -> Result<()> {
+        let found = self.consult_name().await?;
+        self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
+        self.earlier_run = self.earlier_run(found.as_ref()).await?;
+        Ok(())
+    }
+
     /// Refuses other commands than the server has under the job's name, and finds out whether other
     /// processes have sent these. It writes nothing, and returns the file's record.
     pub(crate) async fn consult_name(&mut self) -> Result<Option<StoredRecord>> {
@@ -54,7 +61,7 @@ impl RunJob<'_> {
         };
         match &named {
             _ if self.has_sent => {}
-            Some(own) if own.record.commands == run.identity.commands => {
+            Some(own) if own.record.commands == run.file.identity.commands => {
                 if own.record.cursors.is_some() {
                     self.spec.cursors.clone_from(&own.record.cursors);
                 }
@@ -76,7 +83,7 @@ impl RunJob<'_> {
         }
         let found = match run.options.uses_receipts() {
             true => run.own_record().await?,
-            false => named.filter(|found| found.record.commands == run.identity.commands),
+            false => named.filter(|found| found.record.commands == run.file.identity.commands),
         };
         let is_foreign = |found: &&StoredRecord| {
             progress.journal.is_none() || found.record.journal != progress.journal
@@ -121,7 +128,7 @@ impl RunJob<'_> {
         Ok(match found.intact_totals() {
             Some(_)
                 if has_cursors
-                    && self.applied_under(&self.cursor_name()).await? == run.operations =>
+                    && self.applied_under(&self.cursor_name()).await? == run.file.operations =>
             {
                 None
             }
@@ -212,7 +219,7 @@ impl RunJob<'_> {
             }
             (Some(found), _) => found.damage,
             (None, Recorded::Nothing) => Damage::None,
-            (None, Recorded::Start) if self.run.contents.removes_records => Damage::None,
+            (None, Recorded::Start) if self.run.file.removes_records => Damage::None,
             // A correction has replaced the record, or eviction has taken it.
             (None, _)
                 if self.run.read_record(&self.run.record_name()).await?.is_some()

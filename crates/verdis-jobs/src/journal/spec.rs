@@ -12,14 +12,12 @@ use crate::{Error, Result, Target};
 pub(crate) struct Spec {
     /// The digest of its commands, their number, and how many of them its cursors count. A job of an
     /// earlier release gets these at its next run.
-    #[serde(default)]
     pub(crate) commands: Option<String>,
     #[serde(default)]
     pub(crate) lines: u64,
     #[serde(default)]
     pub(crate) operations: u64,
     /// The name of its cursors, which its lines with ids do without.
-    #[serde(default)]
     pub(crate) cursors: Option<String>,
     #[serde(default)]
     pub(crate) has_ids: bool,
@@ -27,19 +25,18 @@ pub(crate) struct Spec {
     /// The receipt prefix, unless the job runs at most once.
     pub(crate) once: Option<String>,
     /// The same for every job, since one without scripts has a record too.
-    #[serde(default)]
     pub(crate) prefix: Option<String>,
     /// Earlier releases knew a job by these three: the digest of the file's bytes, its format, and a digest
     /// of the templates and of the lines that are left out, if there are any.
     pub(crate) digest: String,
     format: Option<Format>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) reading: Option<String>,
     /// The lines that are left out as bad, for messages.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     skipped: Option<String>,
     /// What the job's witness calls it. It stays the same when failed lines are corrected.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     first_digest: Option<String>,
     /// If failed lines were corrected: the earlier commands, and the names of their cursors.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -50,13 +47,13 @@ pub(crate) struct Spec {
 
 impl Spec {
     pub(crate) fn new(run: &Run, options: &JobOptions) -> Result<Self> {
-        let commands = &run.identity.commands;
+        let commands = &run.file.identity.commands;
         let start = cursor_prefix(&options.name);
         let database = options.target.database;
         Ok(Self {
             commands: Some(commands.clone()),
-            lines: run.lines,
-            operations: run.operations,
+            lines: run.file.lines,
+            operations: run.file.operations,
             cursors: Some(format!("{start}{commands}-in-{database}")),
             has_ids: run.options.uses_receipts(),
             target: options.target.clone(),
@@ -65,7 +62,8 @@ impl Spec {
             digest: run.source.digest()?,
             format: run.source.format,
             reading: reading(run),
-            skipped: (run.bad_lines.count > 0).then(|| run.bad_lines.skipped_lines().to_string()),
+            skipped: (run.file.bad_lines.count > 0)
+                .then(|| run.file.bad_lines.skipped_lines().to_string()),
             first_digest: Some(commands.clone()),
             corrects: Vec::new(),
             earlier_cursors: Vec::new(),
@@ -177,7 +175,8 @@ pub(crate) fn needs_same_bytes(refusal: &Error) -> Error {
 fn reading(run: &Run) -> Option<String> {
     let templates =
         run.options.table.as_ref().map(|table| table.canonical(run.options.uses_receipts()));
-    let mut left_out = run.ignored.iter().copied().chain(run.bad_lines.skipped.lines()).peekable();
+    let mut left_out =
+        run.ignored.iter().copied().chain(run.file.bad_lines.skipped.lines()).peekable();
     if templates.is_none() && left_out.peek().is_none() && run.options.lines.is_none() {
         return None;
     }

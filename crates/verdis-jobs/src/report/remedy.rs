@@ -27,7 +27,7 @@ impl Run {
             None
         } else if !failed_without_effect(chunk, lines, rows) {
             Some(Remedy::ByHand)
-        } else if self.unscriptable.contains(chunk.lines[lines.start].number) {
+        } else if self.file.unscriptable.contains(chunk.lines[lines.start].number) {
             Some(Remedy::Alone)
         } else if self.options.job.is_some() || own.iter().any(Row::id_has_failed) {
             Some(Remedy::Retry)

@@ -1,5 +1,7 @@
 //! What became of each line, in the form that is reported and journaled.
 
+use std::ops::Not;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use verdis::{Cause, Error, Operation, Report, Verdict};
@@ -50,25 +52,25 @@ pub struct Row {
     pub verdict: Verdict,
     pub attempts: u32,
     /// It has not run yet, and a resumed job sends it.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub open: bool,
     /// It is unknown, and the user has said to leave it so.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub skipped: bool,
     /// Under cursors of format 1: it was settled before the job's present sequence began.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub retired: bool,
     /// It had failed without effect, and `--retry-failed` has opened it again.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub retried: bool,
     /// It has applied, and its receipt has since expired or been evicted.
-    #[serde(rename = "lapsed", default, skip_serializing_if = "is_false")]
+    #[serde(rename = "lapsed", default, skip_serializing_if = "Not::not")]
     pub receipt_expired: bool,
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub duplicate: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub durable: Option<bool>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<Box<Detail>>,
     /// The server refused it for its own state, such as LOADING or OOM, and not for a fault of the line.
     #[serde(skip)]
@@ -93,10 +95,10 @@ pub struct Detail {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<u64>,
     /// The server has gone back to a time before the line ran.
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "Not::not")]
     pub is_lost: bool,
     /// Its id's receipt says that it failed without effect, now or with earlier commands.
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "Not::not")]
     pub id_has_failed: bool,
     /// If the line's own verdict was not kept: what is known to have happened to it or its neighbours.
     #[serde(skip_serializing_if = "Troubles::is_empty")]
@@ -127,11 +129,6 @@ impl Troubles {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
-}
-
-#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
-fn is_false(flag: &bool) -> bool {
-    !flag
 }
 
 impl Row {

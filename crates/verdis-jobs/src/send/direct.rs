@@ -7,7 +7,7 @@ use verdis::internal::JobBatch;
 use super::recheck::Recheck;
 use super::window::{Answered, Window};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
-use crate::report::{Caller, Event, Halt, Lost, Notice, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Event, Halt, Loss, Lost, Notice, Outcome, Row, Rows, Totals};
 use crate::server::{EarlierRun, Masters, RecordUpdate};
 use crate::{Error, Result};
 
@@ -59,7 +59,7 @@ impl Run {
         }
         window.finish().await;
         window.take_answered().for_each(report);
-        if let unread @ 1.. = totals.fill_up(self.lines) {
+        if let unread @ 1.. = totals.fill_up(self.file.lines) {
             caller.notify(Notice::FileChanged(unread));
         }
         window.tell_of_receipts();
@@ -73,8 +73,8 @@ impl Run {
         };
         let totals = outcome.totals;
         // A retry leaves out the ids that it does not know, and they may be new.
-        let is_finished =
-            totals.settled() == self.lines && !(self.options.retries_failed && totals.not_run > 0);
+        let is_finished = totals.settled() == self.file.lines
+            && !(self.options.retries_failed && totals.not_run > 0);
         if outcome.lost.is_some() {
             self.record_doubt(&entry).await;
         } else if is_rechecked
@@ -118,10 +118,11 @@ impl Run {
         caller: Caller<'_>,
     ) -> bool {
         let now = Masters::ask(self).await;
-        let was_flushed = before.was_flushed(&now);
-        let has_lost_data = was_flushed && self.identity.databases.contains(&0);
+        let losses = before.losses(&now);
+        let was_flushed = losses.contains(&Loss::Flushed);
+        let has_lost_data = was_flushed && self.file.identity.databases.contains(&0);
         let recheck = recheck.filter(|_| has_lost_data || !before.is_undisturbed(&now));
-        before.warn(&now, self, recheck.is_some(), caller);
+        self.warn_of(&losses, recheck.is_some(), caller);
         let Some(recheck) = recheck else { return true };
         match unless_stopped(caller, recheck.find(self, &mut outcome.totals)).await {
             // A flush of database 0 takes the receipts of data in the others.
@@ -130,7 +131,7 @@ impl Run {
                     lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost });
                 return true;
             }
-            Err(error) if has_lost_data || before.was_replaced(&now) => {
+            Err(error) if has_lost_data || losses.contains(&Loss::Replaced) => {
                 outcome.totals.lose_all();
                 outcome.advice = Some(format!(
                     "the server has restarted, failed over or been flushed, and it could not be checked that it still holds the lines: {error}; --check lists those that have receipts"

@@ -98,11 +98,14 @@ impl Run {
                 if !self.options.reports_every_line {
                     return Ok(outcome);
                 }
-                Row::recorded(counts.confirmed == self.lines)
+                Row::recorded(counts.confirmed == self.file.lines)
             }
             EarlierRun::Unclear(text) | EarlierRun::Flushed(text) => {
-                outcome.totals =
-                    Totals { unknown: self.lines, in_doubt: self.lines, ..Totals::default() };
+                outcome.totals = Totals {
+                    unknown: self.file.lines,
+                    in_doubt: self.file.lines,
+                    ..Totals::default()
+                };
                 outcome.advice = Some(match earlier_run {
                     EarlierRun::Flushed(_) => self.advice_after_flush(),
                     _ => format!(
@@ -177,7 +180,7 @@ impl Run {
     pub(crate) fn line_after_commands(&self, commands: &str, lines: u64) -> Option<u64> {
         let mut chunker = self.chunker().ok()?;
         let mut digester = Digester::default();
-        let mut left = usize::try_from(lines).ok().filter(|_| lines < self.lines)?;
+        let mut left = usize::try_from(lines).ok().filter(|_| lines < self.file.lines)?;
         loop {
             let chunk = chunker.read().ok()??;
             digester.add(&chunk, left.min(chunk.lines.len()), self.options.database);

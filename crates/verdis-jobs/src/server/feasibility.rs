@@ -111,7 +111,7 @@ impl Run {
             self.client.check(Batch::new().durability(durability)).await?;
         }
         // If such a SELECT failed, the rest of its block would run in the wrong database.
-        for (&database, &line) in &self.contents.inner_databases {
+        for (&database, &line) in &self.file.inner_databases {
             match self.client.check_database(database).await {
                 Err(error) if error.cause() == Cause::Denied => return Err(refuse(line, error)),
                 checked => checked?,

@@ -33,21 +33,6 @@ impl Masters {
         Self([(run_id, None)].into())
     }
 
-    /// Asks again, and tells what has been lost since. Returns the new answers, and whether it has warned.
-    pub(crate) async fn warn_of_losses(&self, run: &Run, caller: Caller<'_>) -> (Self, bool) {
-        let now = Self::ask(run).await;
-        self.warn(&now, run, false, caller);
-        let has_warned = self.losses(&now, run.contents.has_flush).next().is_some();
-        (if now.0.is_empty() { self.clone() } else { now }, has_warned)
-    }
-
-    /// A restart or a failover is no news if the run `has_checked` that its lines are there.
-    pub(crate) fn warn(&self, now: &Self, run: &Run, has_checked: bool, caller: Caller<'_>) {
-        self.losses(now, run.contents.has_flush)
-            .filter(|loss| !(has_checked && *loss == Loss::Replaced))
-            .for_each(|loss| caller.notify(Notice::Loss(loss)));
-    }
-
     /// Whether it is certain that the same processes have been the masters all along.
     pub(crate) fn is_undisturbed(&self, now: &Self) -> bool {
         let history = |counts: &Option<MasterCounts>| counts.map(|counts| counts.history);
@@ -56,15 +41,11 @@ impl Masters {
             && self.0.values().map(history).eq(now.0.values().map(history))
     }
 
-    pub(crate) fn was_replaced(&self, now: &Self) -> bool {
-        self.losses(now, false).any(|loss| loss == Loss::Replaced)
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    pub(crate) fn was_flushed(&self, now: &Self) -> bool {
-        self.losses(now, false).any(|loss| loss == Loss::Flushed)
-    }
-
-    fn losses(&self, now: &Self, expects_flush: bool) -> impl Iterator<Item = Loss> + use<> {
+    pub(crate) fn losses(&self, now: &Self) -> Vec<Loss> {
         let lacks = |one: &Self, other: &Self| other.0.keys().any(|id| !one.0.contains_key(id));
         let growth = |count: fn(MasterCounts) -> u64| -> u64 {
             let pairs = self.0.iter().filter_map(|(id, before)| before.zip(*now.0.get(id)?));
@@ -75,9 +56,22 @@ impl Masters {
         let losses = [
             (lacks(now, self) && lacks(self, now)).then_some(Loss::Replaced),
             (evicted > 0).then_some(Loss::Evicted(evicted)),
-            (flushes > 0 && !expects_flush).then_some(Loss::Flushed),
+            (flushes > 0).then_some(Loss::Flushed),
         ];
-        losses.into_iter().flatten()
+        losses.into_iter().flatten().collect()
+    }
+}
+
+impl Run {
+    /// Returns whether it has warned. A restart is no news if the run `has_checked` that its lines are there.
+    pub(crate) fn warn_of(&self, losses: &[Loss], has_checked: bool, caller: Caller<'_>) -> bool {
+        let is_news = |loss: &&Loss| match loss {
+            Loss::Replaced => !has_checked,
+            Loss::Evicted(_) => true,
+            Loss::Flushed => !self.file.has_flush,
+        };
+        losses.iter().filter(is_news).for_each(|loss| caller.notify(Notice::Loss(*loss)));
+        losses.iter().any(|loss| is_news(&loss))
     }
 }
 

@@ -157,11 +157,8 @@ impl<'a> RecordStore<'a> {
             match (copy, place) {
                 (None, _) if can_evict_any_key(self.client).await => {}
                 (None, (database, None)) => {
-                    return Ok(Some(StoredRecord {
-                        record,
-                        damage: Damage::DataFlushed(database),
-                        text,
-                    }));
+                    damage = Damage::DataFlushed(database);
+                    break;
                 }
                 (Some(copy), _) if copy.finished.is_some() || record.finished.is_none() => {}
                 _ => damage = Damage::Behind,

@@ -33,18 +33,18 @@ impl Run {
     pub(crate) fn record_name(&self) -> String {
         match &self.options.job {
             Some(job) if !self.options.uses_receipts() => job.name.clone(),
-            _ => format!("file-{}", self.identity.commands),
+            _ => format!("file-{}", self.file.identity.commands),
         }
     }
 
     /// The name of the record of the longest file that began with the same id and commands.
     pub(crate) fn first_row_name(&self) -> String {
-        format!("file-from-{}", self.identity.first)
+        format!("file-from-{}", self.file.identity.first)
     }
 
     fn record_names(&self) -> Vec<String> {
         let mut names = Vec::from_iter(self.options.job.iter().map(|job| job.name.clone()));
-        if self.options.uses_receipts() && self.lines > 0 {
+        if self.options.uses_receipts() && self.file.lines > 0 {
             names.extend([self.record_name(), self.first_row_name()]);
         }
         names
@@ -57,14 +57,14 @@ impl Run {
     }
 
     pub(crate) async fn read_record(&self, name: &str) -> Result<Option<StoredRecord>> {
-        let found = self.record_store(name).read(&self.identity.databases).await;
+        let found = self.record_store(name).read(&self.file.identity.databases).await;
         let mut found = found.map_err(|error| Error {
             message: format!("cannot tell whether {} has been applied: {error}", self.source.name),
             ..error
         })?;
         // The file's own flush takes copies, until they are written again.
         if let Some(found) = &mut found
-            && self.contents.removes_records
+            && self.file.removes_records
             && found.record.finished.is_none()
         {
             found.damage = Damage::None;
@@ -75,7 +75,7 @@ impl Run {
     /// The record of this very file.
     pub(crate) async fn own_record(&self) -> Result<Option<StoredRecord>> {
         let found = self.read_record(&self.record_name()).await?;
-        Ok(found.filter(|found| found.record.commands == self.identity.commands))
+        Ok(found.filter(|found| found.record.commands == self.file.identity.commands))
     }
 
     /// Call it before any line is sent. False if the name belongs to other commands.
@@ -136,7 +136,7 @@ impl Run {
         let is_of_first_row = name == self.first_row_name();
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
-            let own = found.as_ref().filter(|it| it.record.commands == self.identity.commands);
+            let own = found.as_ref().filter(|it| it.record.commands == self.file.identity.commands);
             let is_shared = own.is_some_and(|own| own.record.journal != entry.journal);
             match (own, &found) {
                 (Some(StoredRecord { damage: Damage::DataFlushed(database), .. }), _)
@@ -154,7 +154,7 @@ impl Run {
                     )));
                 }
                 // A later file must hear of the longest one that it overlaps.
-                (None, Some(other)) if is_of_first_row && other.record.lines > self.lines => {
+                (None, Some(other)) if is_of_first_row && other.record.lines > self.file.lines => {
                     return Ok(true);
                 }
                 (None, Some(_)) if is_of_first_row => {}
@@ -189,16 +189,16 @@ impl Run {
         let lifetime = u64::try_from(self.options.receipt_ttl.as_millis()).unwrap_or(u64::MAX);
         Ok(FileRecord {
             v: RECORD_VERSION,
-            commands: self.identity.commands.clone(),
-            lines: self.lines,
+            commands: self.file.identity.commands.clone(),
+            lines: self.file.lines,
             cursors: entry.cursors.clone(),
             time: now_millis(),
             finished,
             journal: entry.journal.clone(),
             ticket: entry.ticket.clone(),
             until: self.started.saturating_add(lifetime),
-            copies: RecordStore::places(&self.client, &self.identity.databases).await?,
-            uses_database_0: self.identity.databases.contains(&0),
+            copies: RecordStore::places(&self.client, &self.file.identity.databases).await?,
+            uses_database_0: self.file.identity.databases.contains(&0),
             names: self.record_names(),
         })
     }

@@ -5,11 +5,11 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{State, WITNESS};
+use super::{State, WITNESS, cannot_use};
 use crate::time::{from_millis, now_millis};
 use crate::{Error, Result, json};
 
@@ -67,43 +67,31 @@ impl From<serde_json::Error> for Error {
 impl State {
     /// Takes the job of this name, which need not exist yet.
     pub fn take(self, name: &str, kind: JobKind) -> Result<Job> {
-        let lock = self.lock_patiently(name)?;
-        self.find(name, kind, Some(lock))
-    }
-
-    /// The job as the state file has it now, to be read only. It leaves a missing file missing.
-    pub fn peek(path: &Path, name: &str, kind: JobKind) -> Result<Job> {
-        Self::open_to_read(path)?.find(name, kind, None)
-    }
-
-    fn find(self, name: &str, kind: JobKind, lock: Option<File>) -> Result<Job> {
-        let found =
-            self.database.query_row("SELECT id, kind FROM jobs WHERE name = ?", [name], |row| {
-                Ok((row.get(0)?, row.get::<_, String>(1)?))
-            });
-        match found.optional()? {
-            Some((_, other)) if other != kind.as_str() => Err(Error::refused(format_args!(
-                "the job {name} belongs to `verdis {other}`; choose another name"
-            ))),
-            found => Ok(Job {
-                state: self,
-                name: name.to_owned(),
-                kind,
-                id: found.map(|found| found.0),
-                _lock: lock,
-            }),
-        }
-    }
-
-    /// `verdis jobs` holds a lock for a moment, to see whether its job is running.
-    fn lock_patiently(&self, name: &str) -> Result<File> {
+        // `verdis jobs` holds a lock for a moment, to see whether its job is running.
         for _ in 0..5 {
             if let Some(lock) = self.lock(name)? {
-                return Ok(lock);
+                return self.find(name, kind, Some(lock));
             }
             std::thread::sleep(Duration::from_millis(10));
         }
         Err(Error::refused(format_args!("the job {name} is running in another process")))
+    }
+
+    /// The job as the state file has it now, to be read only. It leaves a missing file missing.
+    pub fn peek(path: &Path, name: &str, kind: JobKind) -> Result<Job> {
+        Self::open_to_read(path).map_err(|error| cannot_use(path, error))?.find(name, kind, None)
+    }
+
+    fn find(self, name: &str, kind: JobKind, lock: Option<File>) -> Result<Job> {
+        let sql = "SELECT id, kind FROM jobs WHERE name = ?";
+        let found = self.database.query_row(sql, [name], |row| <(i64, String)>::try_from(row));
+        let (id, found_kind) = found.optional()?.unzip();
+        if let Some(other) = found_kind.filter(|other| other != kind.as_str()) {
+            return Err(Error::refused(format_args!(
+                "the job {name} belongs to `verdis {other}`; choose another name"
+            )));
+        }
+        Ok(Job { state: self, name: name.to_owned(), kind, id, _lock: lock })
     }
 
     /// The names of this kind's jobs, with what each was started with.
@@ -156,7 +144,7 @@ impl Job {
 
     /// What the job was started with, if it exists.
     pub fn spec<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        Ok(self.column::<String>("spec")?.map(|text| serde_json::from_str(&text)).transpose()?)
+        Ok(self.column("spec")?.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
     pub fn create(&mut self, subject: &str, spec: &impl Serialize) -> Result<()> {
@@ -176,9 +164,7 @@ impl Job {
     }
 
     pub fn set_spec(&self, spec: &impl Serialize) -> Result<()> {
-        let values = params![serde_json::to_string(spec)?, self.id];
-        self.database().execute("UPDATE jobs SET spec = ? WHERE id = ?", values)?;
-        Ok(())
+        self.set_column("spec", &serde_json::to_string(spec)?)
     }
 
     pub fn remove(&self) -> Result<()> {
@@ -224,14 +210,11 @@ impl Job {
 
     /// What a run keeps beside its journal.
     pub fn position(&self) -> Result<Option<String>> {
-        Ok(self.column::<Option<String>>("position")?.flatten())
+        self.column("position")
     }
 
     pub fn set_position(&self, position: &str) -> Result<()> {
-        self.database()
-            .prepare_cached("UPDATE jobs SET position = ? WHERE id = ?")?
-            .execute(params![position, self.id])?;
-        Ok(())
+        self.set_column("position", position)
     }
 
     pub fn set_progress(&self, done: u64, progress: f64) -> Result<()> {
@@ -249,31 +232,30 @@ impl Job {
 
     /// Whether its last run left nothing to send or decide.
     pub fn is_finished(&self) -> bool {
-        self.column::<String>("status").is_ok_and(|status| status.as_deref() == Some("finished"))
+        self.column("status").is_ok_and(|status| status.as_deref() == Some("finished"))
     }
 
     pub fn set_status(&self, status: &str) -> Result<()> {
-        self.database()
-            .execute("UPDATE jobs SET status = ? WHERE id = ?", params![status, self.id])?;
-        Ok(())
+        self.set_column("status", status)
     }
 
     /// Makes `changes` durable together.
     pub fn atomically(&self, changes: impl FnOnce() -> Result<()>) -> Result<()> {
-        let transaction = rusqlite::Transaction::new_unchecked(
-            self.database(),
-            rusqlite::TransactionBehavior::Immediate,
-        )?;
+        let transaction =
+            Transaction::new_unchecked(self.database(), TransactionBehavior::Immediate)?;
         changes()?;
         Ok(transaction.commit()?)
     }
 
-    fn column<T: rusqlite::types::FromSql>(&self, name: &'static str) -> Result<Option<T>> {
-        Ok(self
-            .database()
-            .query_row(&format!("SELECT {name} FROM jobs WHERE id = ?"), [self.id], |row| {
-                row.get(0)
-            })
-            .optional()?)
+    /// `None` if it is null, or if the job does not exist.
+    fn column(&self, name: &'static str) -> Result<Option<String>> {
+        let sql = format!("SELECT {name} FROM jobs WHERE id = ?");
+        Ok(self.database().query_row(&sql, [self.id], |row| row.get(0)).optional()?.flatten())
+    }
+
+    fn set_column(&self, name: &'static str, text: &str) -> Result<()> {
+        let sql = format!("UPDATE jobs SET {name} = ? WHERE id = ?");
+        self.database().prepare_cached(&sql)?.execute(params![text, self.id])?;
+        Ok(())
     }
 }

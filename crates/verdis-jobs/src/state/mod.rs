@@ -50,6 +50,8 @@ pub fn default_path() -> Result<PathBuf, Error> {
     Ok(folders.state_dir().unwrap_or_else(|| folders.data_dir()).join("verdis").join("state.db"))
 }
 
+type OpenError = Box<dyn std::error::Error>;
+
 pub struct State {
     path: PathBuf,
     pub database: Connection,
@@ -57,38 +59,33 @@ pub struct State {
 
 impl State {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot(&error))?;
+        Self::open_to_write(path).map_err(|error| cannot_use(path, error))
+    }
+
+    fn open_to_write(path: &Path) -> Result<Self, OpenError> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // An absolute path is never taken for one of SQLite's special names.
-        let mut database = std::path::absolute(path)
-            .map_err(|error| cannot(&error))
-            .and_then(|path| Connection::open(path).map_err(|error| cannot(&error)))?;
+        let mut database = Connection::open(std::path::absolute(path)?)?;
         // Witnesses of a state file that someone has deleted would make the new one look damaged.
         if fs::metadata(path).is_ok_and(|file| file.len() == 0) {
-            let folder = fs::canonicalize(path)
-                .map_err(|error| cannot(&error))?
-                .with_added_extension("locks");
-            let files =
-                fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path());
-            files
-                .filter(|file| file.extension() == Some(WITNESS.as_ref()))
-                .for_each(|file| _ = fs::remove_file(file));
+            let folder = fs::canonicalize(path)?.with_added_extension("locks");
+            for file in fs::read_dir(folder).into_iter().flatten().flatten() {
+                if file.path().extension() == Some(WITNESS.as_ref()) {
+                    _ = fs::remove_file(file.path());
+                }
+            }
         }
-        let identity = prepare(&mut database).map_err(|error| cannot(&error))?;
+        let identity = prepare(&mut database)?;
         Self::accept(path, database, identity)
     }
 
-    fn open_to_read(path: &Path) -> Result<Self, Error> {
-        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
+    fn open_to_read(path: &Path) -> Result<Self, OpenError> {
         if let Ok(absolute) = fs::canonicalize(path) {
-            let database = Connection::open_with_flags(absolute, OpenFlags::SQLITE_OPEN_READ_ONLY)
-                .map_err(|error| cannot(&error))?;
-            let read = |name| database.pragma_query_value(None, name, |row| row.get(0));
-            let identity = read("application_id").and_then(|id| Ok((id, read("user_version")?)));
+            let database = Connection::open_with_flags(absolute, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            let identity = identity(&database)?;
             // A kill can leave the file without its tables.
-            match identity.map_err(|error| cannot(&error))? {
-                (0, 0) => {}
-                identity => return Self::accept(path, database, identity),
+            if identity != (0, 0) {
+                return Self::accept(path, database, identity);
             }
         }
         let database = Connection::open_in_memory()?;
@@ -96,16 +93,13 @@ impl State {
         Ok(Self { path: PathBuf::new(), database })
     }
 
-    fn accept(path: &Path, database: Connection, identity: (i32, i32)) -> Result<Self, Error> {
-        let cannot = |error: &dyn std::fmt::Display| cannot_use(path, error);
+    fn accept(path: &Path, database: Connection, identity: (i32, i32)) -> Result<Self, OpenError> {
         match identity {
-            (APPLICATION_ID, VERSION) => {
-                Ok(Self { path: fs::canonicalize(path).map_err(|error| cannot(&error))?, database })
-            }
-            (APPLICATION_ID, newer) => Err(cannot(&format_args!(
+            (APPLICATION_ID, VERSION) => Ok(Self { path: fs::canonicalize(path)?, database }),
+            (APPLICATION_ID, newer) => Err(format!(
                 "it has format version {newer}, and this Verdis reads version {VERSION}; upgrade Verdis"
-            ))),
-            _ => Err(cannot(&"it is another program's database")),
+            ).into()),
+            _ => Err("it is another program's database".into()),
         }
     }
 
@@ -129,23 +123,27 @@ impl State {
     }
 }
 
-fn cannot_use(path: &Path, error: &dyn std::fmt::Display) -> Error {
+fn cannot_use(path: &Path, error: OpenError) -> Error {
     Error::refused(format_args!("cannot use the state file {}: {error}", path.display()))
 }
 
-/// Creates the tables in an empty file, and returns the file's application id and version.
+/// The file's application id and version.
+fn identity(database: &Connection) -> rusqlite::Result<(i32, i32)> {
+    let read = |name| database.pragma_query_value(None, name, |row| row.get(0));
+    Ok((read("application_id")?, read("user_version")?))
+}
+
+/// Creates the tables in an empty file, and returns its [`identity`].
 fn prepare(database: &mut Connection) -> rusqlite::Result<(i32, i32)> {
     database.busy_timeout(Duration::from_secs(30))?;
     let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    if !transaction.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?
-        && transaction.pragma_query_value(None, "user_version", |row| row.get::<_, i32>(0))? == 0
-    {
+    let has_tables = transaction.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?;
+    if !has_tables && identity(&transaction)?.1 == 0 {
         transaction.execute_batch(SCHEMA)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
         transaction.pragma_update(None, "user_version", VERSION)?;
     }
-    let read = |name| transaction.pragma_query_value(None, name, |row| row.get(0));
-    let identity = (read("application_id")?, read("user_version")?);
+    let identity = identity(&transaction)?;
     transaction.commit()?;
     if identity == (APPLICATION_ID, VERSION) {
         // Switching to WAL ignores the busy timeout. If another process is in the way, the next open does it.

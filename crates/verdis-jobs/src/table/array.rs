@@ -3,7 +3,7 @@
 use std::io::BufRead;
 
 use super::MAX_ROW_BYTES;
-use crate::input::{BOM, unreadable};
+use crate::input::{BOM, InputError, unreadable};
 
 /// Whether a text that starts with `first` is an array of rows, and not a row of JSON Lines.
 pub(super) fn starts(first: &[u8], rows_are_arrays: bool) -> bool {
@@ -12,12 +12,6 @@ pub(super) fn starts(first: &[u8], rows_are_arrays: bool) -> bool {
         Some([b'[', ..]) => rows_are_arrays,
         _ => false,
     }
-}
-
-pub(super) enum ArrayError {
-    Unreadable(String),
-    /// Nothing tells where the next element starts.
-    Broken(&'static str),
 }
 
 #[derive(Default)]
@@ -33,48 +27,47 @@ impl Elements {
     /// One array may follow another, as when the pages of an export are joined.
     pub(super) fn next(
         &mut self,
+        number: u64,
         input: &mut impl BufRead,
         element: &mut Vec<u8>,
         offset: &mut u64,
-    ) -> Result<bool, ArrayError> {
+    ) -> Result<bool, InputError> {
+        let broken = |message| Err(InputError::of_rest(number, message));
         loop {
             let bytes =
-                input.fill_buf().map_err(|error| ArrayError::Unreadable(unreadable(error)))?;
+                input.fill_buf().map_err(|error| InputError::of_file(number, unreadable(error)))?;
             if bytes.is_empty() && self.depth == 0 {
                 return Ok(false);
             } else if bytes.is_empty() {
-                return Err(ArrayError::Broken(
-                    "the array is never closed; the file may be cut short",
-                ));
+                return broken("the array is never closed; the file may be cut short");
             }
-            let (used, has_ended) = if self.depth == 0 {
-                (self.open(bytes[0]).map(|()| 1)?, false)
-            } else {
-                let end = self.find_end(bytes);
-                element.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
-                (end.map_or(bytes.len(), |end| end + 1), end.is_some())
+            let (used, has_ended) = match bytes[0] {
+                _ if self.depth > 0 => {
+                    let end = self.find_end(bytes);
+                    element.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
+                    (end.map_or(bytes.len(), |end| end + 1), end.is_some())
+                }
+                b'[' => {
+                    self.depth = 1;
+                    (1, false)
+                }
+                byte if byte.is_ascii_whitespace() || BOM.contains(&byte) || byte == 0x1a => {
+                    (1, false)
+                }
+                _ => return broken("there is more text after the end of the array"),
             };
             input.consume(used);
             *offset += used as u64;
             if element.len() > MAX_ROW_BYTES {
                 // The caller counts back from here to where the element starts.
                 *offset -= u64::from(has_ended);
-                return Err(ArrayError::Broken(
+                return broken(
                     "the element is longer than 16 MiB; a quote or bracket in it may never be closed",
-                ));
+                );
             } else if has_ended && !element.trim_ascii().is_empty() {
                 return Ok(true);
             }
         }
-    }
-
-    fn open(&mut self, byte: u8) -> Result<(), ArrayError> {
-        if byte == b'[' {
-            self.depth = 1;
-        } else if !byte.is_ascii_whitespace() && !BOM.contains(&byte) && byte != 0x1a {
-            return Err(ArrayError::Broken("there is more text after the end of the array"));
-        }
-        Ok(())
     }
 
     /// The place of the comma or bracket that ends the element.

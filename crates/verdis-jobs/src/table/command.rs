@@ -7,7 +7,6 @@ use verdis::template::CommandTemplate;
 use super::Name;
 use super::numbers::{self, Kind};
 
-#[derive(Clone, Debug)]
 pub(super) struct Command {
     pub(super) template: CommandTemplate,
     /// The places of its own names among the table's.

@@ -115,11 +115,11 @@ impl<R: Read> Delimited<R> {
             Ok(true) => {}
             Ok(false) => return Ok(None),
             Err(csv::ErrorKind::Io(error)) if error.kind() != io::ErrorKind::FileTooLarge => {
-                return Err(InputError::new(line, unreadable(error)));
+                return Err(InputError::of_file(line, unreadable(error)));
             }
             Err(_) => {
                 let message = "the row is longer than 16 MiB; a quote in it may never be closed";
-                return Err(InputError::reaching(Reach::Rest, line, message));
+                return Err(InputError::of_rest(line, message));
             }
         }
         if !written.contains(&b'"') {
@@ -137,7 +137,7 @@ impl<R: Read> Delimited<R> {
         self.has_broken_quotes = true;
         // If it has swallowed later lines, the next row may start in the middle of a value.
         let reach = if last > line { Reach::Rest } else { Reach::Line };
-        Err(InputError::reaching(reach, line, QUOTES))
+        Err(InputError { line, message: QUOTES.to_owned(), reach })
     }
 
     /// Files that were joined end to end have their header more than once.
@@ -172,14 +172,14 @@ impl<R: Read> Delimited<R> {
         );
         match (is_same, has_one_name) {
             (true, false) => Ok(true),
-            (true, true) => Err(InputError::reaching(Reach::Line, line, message)),
+            (true, true) => Err(InputError::of_line(line, message)),
             // One name alone can well be a value.
             (false, false)
                 if self.header.used().count() <= 1 && is_name(first, &names[first_column]) =>
             {
                 Ok(false)
             }
-            (false, _) => Err(InputError::reaching(Reach::Rest, line, message)),
+            (false, _) => Err(InputError::of_rest(line, message)),
         }
     }
 
@@ -207,7 +207,7 @@ impl<R: Read> Delimited<R> {
             "the row has more cells than {usual}; put quotes around a value that holds {:?}",
             char::from(self.header.separator)
         );
-        Err(InputError::reaching(Reach::Line, line, message))
+        Err(InputError::of_line(line, message))
     }
 }
 

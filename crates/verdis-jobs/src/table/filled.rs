@@ -63,7 +63,7 @@ impl FilledRow {
             }
         }
         if let Some((template, places)) = &table.id {
-            let Ok(()) = template.fill(&mut self.id, |name| value(places, name));
+            let Ok(()) = template.text().fill(&mut self.id, |name| value(places, name));
         }
     }
 

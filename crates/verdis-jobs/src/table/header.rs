@@ -69,7 +69,7 @@ impl Header {
             offset += (end + if rest[end..].starts_with(b"\r\n") { 2 } else { 1 }).min(rest.len());
         }
         Err(nearest.map_or_else(
-            || InputError::new(1, "the file is empty, and a table needs a header"),
+            || InputError::of_file(1, "the file is empty, and a table needs a header"),
             |header| header.incomplete(table, head),
         ))
     }
@@ -122,7 +122,7 @@ impl Header {
         };
         if let Some(name) = header.missing(table).next() {
             let message = format_args!("there is no column `{}`; the rows have {width}", name.text);
-            return Err(InputError::new(1, message));
+            return Err(InputError::of_file(1, message));
         }
         Ok(header)
     }
@@ -197,7 +197,7 @@ impl Header {
         } else {
             return Ok(self);
         };
-        Err(InputError::new(self.line, message))
+        Err(InputError::of_file(self.line, message))
     }
 
     /// Whether the templates may as well mean the columns' places. A year such as `{{2026}}` cannot.
@@ -252,7 +252,7 @@ impl Header {
         } else {
             format!("no header has the column {missing}")
         };
-        InputError::new(self.line, format_args!("{what}; {found}{hint}"))
+        InputError::of_file(self.line, format_args!("{what}; {found}{hint}"))
     }
 }
 
@@ -293,7 +293,7 @@ fn usual_shape(text: &[u8], separators: &[u8]) -> Result<(u8, usize), InputError
             let message = format_args!(
                 "both {one:?} and {other:?} could separate the cells; choose one, as in --separator '{other}'"
             );
-            Err(InputError::new(1, message))
+            Err(InputError::of_file(1, message))
         }
         [.., (_, separator, width)] => Ok((separator, width)),
         [] => Ok((b',', 0)),

@@ -16,8 +16,7 @@ mod tests;
 mod values;
 
 pub use filled::FilledRow;
-pub(super) use reader::Findings;
-pub use reader::TableReader;
+pub use reader::{Findings, TableReader};
 use repeated_ids::RepeatedIds;
 use verdis::internal::{Template, TemplateParts};
 use verdis::template::CommandTemplate;
@@ -29,7 +28,7 @@ use crate::Error;
 const MAX_ROW_BYTES: usize = 16 << 20;
 
 /// What to send for each row.
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub struct Table {
     commands: Vec<Command>,
     /// It comes with the places of its own names among `names`.
@@ -49,7 +48,7 @@ pub struct Layout {
 }
 
 /// A column, a path into the JSON that a column holds, or a list such as `*` or `tags.*`.
-#[derive(Clone, Debug)]
+#[derive(Default)]
 struct Name {
     text: String,
     /// It is part of a key or of the id, so a wrong spelling would go unnoticed.
@@ -111,10 +110,8 @@ impl Table {
     /// The templates in one spelling, so that other quotes or spaces do not make another job.
     pub(super) fn canonical(&self, with_id: bool) -> Vec<Vec<Vec<u8>>> {
         let placeholder = |places: &[usize], name: usize| {
-            Ok::<_, std::convert::Infallible>(format!(
-                "{{{{{}}}}}",
-                self.names[places[name]].text.to_lowercase()
-            ))
+            let name = self.names[places[name]].text.to_lowercase();
+            Ok::<_, std::convert::Infallible>(format!("{{{{{name}}}}}"))
         };
         let mut all = Vec::new();
         for Command { template, places, .. } in &self.commands {
@@ -127,7 +124,7 @@ impl Table {
         }
         if let Some((template, places)) = self.id.as_ref().filter(|_| with_id) {
             let mut id = Vec::new();
-            let Ok(()) = template.fill(&mut id, |name| placeholder(places, name));
+            let Ok(()) = template.text().fill(&mut id, |name| placeholder(places, name));
             all.push(vec![id]);
         }
         // The same file and templates give other commands under these.
@@ -143,12 +140,7 @@ impl Table {
     fn add_names(&mut self, names: &[String]) -> Vec<usize> {
         let place = |text: &String| {
             self.names.iter().position(|name| name.text == *text).unwrap_or_else(|| {
-                self.names.push(Name {
-                    text: text.clone(),
-                    identifies: false,
-                    key_step: 1,
-                    is_required: false,
-                });
+                self.names.push(Name { text: text.clone(), key_step: 1, ..Name::default() });
                 self.names.len() - 1
             })
         };

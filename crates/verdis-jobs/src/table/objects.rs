@@ -9,9 +9,9 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
-use super::array::{ArrayError, Elements};
+use super::array::Elements;
 use super::{MAX_ROW_BYTES, is_same_name};
-use crate::input::{BOM, InputError, Reach, unreadable};
+use crate::input::{BOM, InputError, unreadable};
 
 const SHAPE: &str = "write an array of objects, or one object per line; `jq -c .` makes that of indented JSON, and `jq .NAME` takes an array out of an object";
 
@@ -43,27 +43,22 @@ impl<R: BufRead> Objects<R> {
             self.line += 1;
             self.row_offset = self.offset;
             if let Some(elements) = &mut self.elements {
-                let read = elements.next(&mut self.input, &mut self.buffer, &mut self.offset);
+                let read =
+                    elements.next(self.line, &mut self.input, &mut self.buffer, &mut self.offset);
                 // The element starts after any bracket that opens its array.
                 if !self.buffer.is_empty() {
                     self.row_offset = self.offset.saturating_sub(self.buffer.len() as u64);
                 }
-                return match read {
-                    Ok(has_one) => Ok(has_one.then(|| (self.line, self.text()))),
-                    Err(ArrayError::Unreadable(text)) => Err(InputError::new(self.line, text)),
-                    Err(ArrayError::Broken(text)) => {
-                        Err(InputError::reaching(Reach::Rest, self.line, text))
-                    }
-                };
+                return Ok(read?.then(|| (self.line, self.text())));
             }
             let read =
                 self.input.by_ref().take(MAX_ROW_BYTES as u64).read_until(b'\n', &mut self.buffer);
             self.offset += self.buffer.len() as u64;
-            match read.map_err(|error| InputError::new(self.line, unreadable(error)))? {
+            match read.map_err(|error| InputError::of_file(self.line, unreadable(error)))? {
                 0 => return Ok(None),
                 MAX_ROW_BYTES.. => {
                     let message = format_args!("the line is longer than 16 MiB; {SHAPE}");
-                    return Err(InputError::reaching(Reach::Rest, self.line, message));
+                    return Err(InputError::of_rest(self.line, message));
                 }
                 _ if matches!(self.text(), [] | [0x1a] | [b'#', ..]) => {}
                 _ => return Ok(Some((self.line, self.text()))),
@@ -84,35 +79,32 @@ pub(super) struct Members<'a>(Vec<(Key<'a>, &'a RawValue)>);
 
 impl<'a> Members<'a> {
     pub(super) fn parse(line: u64, text: &'a [u8]) -> Result<Self, InputError> {
-        let refuse = |reach, what: &str| InputError::reaching(reach, line, what);
-        let text = str::from_utf8(text)
-            .map_err(|_| refuse(Reach::Line, "the line is not UTF-8; save the file as UTF-8"))?;
+        let refuse = |what: &str| InputError::of_line(line, format_args!("{what}; {SHAPE}"));
+        let text = str::from_utf8(text).map_err(|_| {
+            InputError::of_line(line, "the line is not UTF-8; save the file as UTF-8")
+        })?;
         // serde's own message can quote a value.
         serde_json::from_str(text).map_err(|error| match error.classify() {
             // The next lines may be objects inside this one.
-            _ if text.ends_with(['[', '{', ':']) => {
-                refuse(Reach::Rest, &format!("the JSON goes on in the next line; {SHAPE}"))
-            }
-            _ if text.contains('\r') => refuse(Reach::Line, crate::input::LONE_CR),
-            Category::Data => refuse(Reach::Line, &format!("the line is no JSON object; {SHAPE}")),
-            Category::Eof => {
-                refuse(Reach::Line, &format!("the JSON is not complete on this line; {SHAPE}"))
-            }
-            _ => refuse(
-                Reach::Line,
-                &format!("the JSON is malformed at column {}; {SHAPE}", error.column()),
+            _ if text.ends_with(['[', '{', ':']) => InputError::of_rest(
+                line,
+                format_args!("the JSON goes on in the next line; {SHAPE}"),
             ),
+            _ if text.contains('\r') => InputError::of_line(line, crate::input::LONE_CR),
+            Category::Data => refuse("the line is no JSON object"),
+            Category::Eof => refuse("the JSON is not complete on this line"),
+            _ => refuse(&format!("the JSON is malformed at column {}", error.column())),
         })
     }
 
     pub(super) fn parse_element(number: u64, text: &'a [u8]) -> Result<Self, InputError> {
-        let refuse = |what| InputError::reaching(Reach::Line, number, what);
-        let text = str::from_utf8(text).map_err(|_| {
-            refuse("this element of the array is not UTF-8; save the file as UTF-8")
-        })?;
+        let refuse =
+            |what| InputError::of_line(number, format_args!("this element of the array {what}"));
+        let text =
+            str::from_utf8(text).map_err(|_| refuse("is not UTF-8; save the file as UTF-8"))?;
         serde_json::from_str(text).map_err(|error| match error.classify() {
-            Category::Data => refuse("this element of the array is no JSON object"),
-            _ => refuse("this element of the array is malformed JSON, or lacks its comma"),
+            Category::Data => refuse("is no JSON object"),
+            _ => refuse("is malformed JSON, or lacks its comma"),
         })
     }
 

@@ -33,16 +33,18 @@ pub struct TableReader<'a, R> {
 
 /// What a check gathers from the rows that can be read.
 #[derive(Default)]
-pub(crate) struct Findings {
+pub struct Findings {
     pub(crate) ids: Option<RepeatedIds>,
     /// The rows of which the server would refuse a command.
     pub(crate) refused: BadLines,
     /// The id and the first key of the first of them.
     pub(crate) first_refused: Option<(String, Vec<u8>)>,
-    pub(crate) empty_values: u64,
+    /// The values that are sent as empty.
+    pub empty_values: u64,
     /// The commands that an empty array leaves with nothing to do.
-    pub(crate) idle_commands: u64,
-    pub(crate) warnings: Vec<InputError>,
+    pub idle_commands: u64,
+    /// What is odd about the table, and does not keep it from being sent.
+    pub warnings: Vec<InputError>,
     long_numbers: Vec<LongNumbers>,
 }
 
@@ -58,22 +60,17 @@ impl<'a, R: BufRead> TableReader<'a, R> {
     /// Reads as far as the header. Without a `format`, a first `{` or `[` means JSON.
     pub fn new(table: &'a Table, mut input: R, format: Option<Format>) -> Result<Self, InputError> {
         let mut head = Vec::new();
-        input
-            .by_ref()
-            .take(HEAD_BYTES)
-            .read_to_end(&mut head)
-            .map_err(|error| InputError::new(1, unreadable(error)))?;
+        let read = input.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
+        read.map_err(|error| InputError::of_file(1, unreadable(error)))?;
         if let Some(kind) = kind::binary(&head).filter(|_| format != Some(Format::Xlsx)) {
-            return Err(InputError::new(1, kind));
+            return Err(InputError::of_file(1, kind));
         }
         let first = head.strip_prefix(BOM).unwrap_or(&head).trim_ascii_start();
         let is_array = array::starts(first, table.layout.has_no_header);
         let header = match (format, first) {
             (Some(Format::Text | Format::Resp), _) => {
-                return Err(InputError::new(
-                    1,
-                    "--command needs a table: CSV, TSV, XLSX, or JSON objects",
-                ));
+                let message = "--command needs a table: CSV, TSV, XLSX, or JSON objects";
+                return Err(InputError::of_file(1, message));
             }
             (Some(Format::Jsonl), _) => None,
             (None, _) if is_array => None,
@@ -170,13 +167,14 @@ impl<'a, R: BufRead> TableReader<'a, R> {
 
     pub(crate) fn end_check(self) -> Findings {
         let mut findings = self.findings.unwrap_or_default();
-        if let RowSource::Delimited(rows) = &self.rows {
-            let repetition = (0..rows.header.names.len().min(1000))
-                .find_map(|column| rows.header.repetition(column));
-            findings.warnings.extend(
-                repetition
-                    .map(|text| InputError::new(rows.header.line, text + "; no template uses it")),
-            );
+        if let RowSource::Delimited(rows) = &self.rows
+            && let header = &rows.header
+            && let Some(text) =
+                (0..header.names.len().min(1000)).find_map(|at| header.repetition(at))
+        {
+            findings
+                .warnings
+                .push(InputError::of_line(header.line, text + "; no template uses it"));
         }
         for (name, numbers) in self.table.names.iter().zip(&findings.long_numbers) {
             if numbers.with_zeros >= TELLING_NUMBERS && numbers.others == 0 {

@@ -134,7 +134,7 @@ impl RepeatedIds {
         let message = format_args!(
             "this row repeats line {first} exactly, and applies only once ({repeats} such in all)"
         );
-        Ok((repeats > 0).then(|| InputError::new(line, message)))
+        Ok((repeats > 0).then(|| InputError::of_file(line, message)))
     }
 
     /// Gives a pile's entries in the order of their lines.

@@ -10,7 +10,7 @@ use verdis::internal::json_path;
 use super::delimited::Delimited;
 use super::objects::{Members, text_of};
 use super::{Name, Table, spreadsheet};
-use crate::input::{InputError, Reach};
+use crate::input::InputError;
 
 type Complaint = Cow<'static, str>;
 
@@ -284,7 +284,7 @@ fn is_invisible(letter: char) -> bool {
 }
 
 fn refuse(line: u64, column: &str, complaint: &str) -> InputError {
-    InputError::reaching(Reach::Line, line, format_args!("`{column}` {complaint}"))
+    InputError::of_line(line, format_args!("`{column}` {complaint}"))
 }
 
 impl Name {

@@ -25,16 +25,11 @@ impl CursorStore {
         Ok(CursorFields::parse(found.pop().unwrap_or_default().1))
     }
 
-    /// The `format`, `position`, `released` and `notes` of every slot's cursor, by slot.
+    /// Every slot's cursor, by slot.
     pub async fn read_all(&self) -> Result<Vec<CursorFields>, Error> {
-        let [format, position, released, notes, ..] = CursorFields::NAMES;
-        let names = [format, position, released, notes];
-        let mut found = self.read_fields(&self.all_slots().await?, names).await?;
+        let mut found = self.read_fields(&self.all_slots().await?, CursorFields::NAMES).await?;
         found.sort_unstable_by_key(|(slot, _)| *slot);
-        let parse = |(_, [format, position, released, notes]): (u16, [_; 4])| {
-            CursorFields::parse([format, position, released, notes, None, None, None, None])
-        };
-        Ok(found.into_iter().map(parse).collect())
+        Ok(found.into_iter().map(|(_, values)| CursorFields::parse(values)).collect())
     }
 
     /// The positions of these slots' cursors, in any order. A missing cursor has none.

@@ -37,11 +37,10 @@ impl CommandTemplate {
     /// If it is empty or looks like several commands, if a quote or `{{` is not closed, or if a value
     /// would be run as code: as the command's name, or as part of a script.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let mut names = parse::Names::default();
+        let mut names = Vec::new();
         let words = parse::words(text)?;
         let arguments = words.iter().map(|word| parse::pieces(word, &mut names));
-        let template =
-            Self { arguments: arguments.collect::<Result<_, _>>()?, names: names.into_list() };
+        let template = Self { arguments: arguments.collect::<Result<_, _>>()?, names };
         parse::check_code(&template).map(|()| template)
     }
 }

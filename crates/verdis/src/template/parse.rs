@@ -1,7 +1,5 @@
 //! Splits a template into arguments, and an argument into text and names.
 
-use std::collections::HashMap;
-
 use memchr::memmem::find;
 
 use super::CommandTemplate;
@@ -9,28 +7,12 @@ use super::parts::{Argument, Piece, TemplateParts};
 use crate::resp::unquote;
 use crate::verdict::Error;
 
-/// Numbers the names in the order of their first use.
-#[derive(Default)]
-pub(super) struct Names(HashMap<String, usize>);
-
-impl Names {
-    fn index_of(&mut self, name: &str) -> usize {
-        let next = self.0.len();
-        *self.0.entry(name.to_owned()).or_insert(next)
-    }
-
-    pub(super) fn into_list(self) -> Vec<String> {
-        let mut names = Vec::from_iter(self.0);
-        names.sort_unstable_by_key(|(_, index)| *index);
-        names.into_iter().map(|(name, _)| name).collect()
-    }
-}
-
 fn unclosed_name() -> Error {
     Error::invalid("a {{ is never closed; write each name as {{name}}")
 }
 
-pub(super) fn pieces(mut text: &[u8], names: &mut Names) -> Result<Vec<Piece>, Error> {
+/// Adds to `names` those that it lacks.
+pub(super) fn pieces(mut text: &[u8], names: &mut Vec<String>) -> Result<Vec<Piece>, Error> {
     let mut pieces = Vec::new();
     let plain = |text: &[u8]| (!text.is_empty()).then(|| Piece::Text(text.to_vec()));
     while let Some(first) = find(text, b"{{") {
@@ -45,7 +27,11 @@ pub(super) fn pieces(mut text: &[u8], names: &mut Names) -> Result<Vec<Piece>, E
             return Err(Error::invalid("there is no name between {{ and }}"));
         }
         pieces.extend(plain(&text[..start - 2]));
-        pieces.push(Piece::Name(names.index_of(name)));
+        let index = names.iter().position(|known| known == name).unwrap_or(names.len());
+        if index == names.len() {
+            names.push(name.to_owned());
+        }
+        pieces.push(Piece::Name(index));
         text = &text[end + 2..];
     }
     pieces.extend(plain(text));

@@ -1,7 +1,5 @@
 //! The parts of templates, for the sinks and jobs that fill them.
 
-use std::fmt;
-
 use super::{CommandTemplate, parse};
 use crate::verdict::Error;
 
@@ -28,9 +26,9 @@ impl Template {
     /// # Errors
     /// If a `{{` is not closed, or holds no name.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let mut names = parse::Names::default();
+        let mut names = Vec::new();
         let pieces = parse::pieces(text.as_bytes(), &mut names)?;
-        Ok(Self { pieces, names: names.into_list() })
+        Ok(Self { pieces, names })
     }
 
     /// Its names, each once, in the order of their first use.
@@ -39,16 +37,10 @@ impl Template {
         &self.names
     }
 
-    /// Appends the text to `out`. `value` gets an index into [`names`](Self::names).
-    ///
-    /// # Errors
-    /// The first that `value` returns. Part of the text may have been appended by then.
-    pub fn fill<V: AsRef<[u8]>, E>(
-        &self,
-        out: &mut Vec<u8>,
-        value: impl FnMut(usize) -> Result<V, E>,
-    ) -> Result<(), E> {
-        Argument(&self.pieces).fill(out, value)
+    /// The whole text, to be filled.
+    #[must_use]
+    pub fn text(&self) -> Argument<'_> {
+        Argument(&self.pieces)
     }
 }
 
@@ -81,7 +73,7 @@ impl TemplateParts for CommandTemplate {
     }
 }
 
-/// One argument of a [`CommandTemplate`].
+/// One argument of a [`CommandTemplate`], or all of a [`Template`].
 #[derive(Clone, Copy)]
 pub struct Argument<'a>(pub(super) &'a [Piece]);
 
@@ -121,19 +113,5 @@ impl<'a> Argument<'a> {
             [Piece::Text(text)] => Some(text),
             _ => None,
         }
-    }
-}
-
-// The text around the names can hold a secret, so `Debug` leaves it out.
-
-impl fmt::Debug for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Template").field("names", &self.names).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Argument<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Argument").finish_non_exhaustive()
     }
 }

@@ -49,10 +49,10 @@ fn a_bad_template_is_refused_with_its_cause() {
 #[test]
 fn one_string_keeps_its_spaces_and_quotes() {
     let (template, mut out) = (Template::parse("fix '{{ref}}'; {{ref}}").unwrap(), Vec::new());
-    template.fill(&mut out, |_| Ok::<_, Infallible>("{{ref}}")).unwrap();
+    template.text().fill(&mut out, |_| Ok::<_, Infallible>("{{ref}}")).unwrap();
     assert_eq!(template.names(), ["ref"]);
     assert_eq!(out, b"fix '{{ref}}'; {{ref}}");
-    assert_eq!(template.fill(&mut out, |_| Err::<&str, _>("missing")), Err("missing"));
+    assert_eq!(template.text().fill(&mut out, |_| Err::<&str, _>("missing")), Err("missing"));
 }
 
 proptest! {
