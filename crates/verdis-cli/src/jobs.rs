@@ -112,11 +112,8 @@ async fn forget_run(job: &Job, flags: &ServerArgs) -> Result<(), Failure> {
         let remove = async {
             let is_named = flags.target(&flags.builder()?.build()?)?.is_same(&trace.target);
             let flags = if is_named { flags.clone() } else { flags.for_url(&trace.target.url()) };
-            let client = flags
-                .builder()?
-                .receipts(Receipts::new().prefix(&trace.receipt_prefix))
-                .connect()
-                .await?;
+            let receipts = Receipts::new().prefix(&trace.receipt_prefix);
+            let client = flags.builder()?.receipts(receipts).connect().await?;
             Ok::<_, Failure>(trace.remove(&client).await?)
         };
         if let Err(Failure { message, .. }) = remove.await {

@@ -29,10 +29,10 @@ pub(crate) struct Args {
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let client = args.server.builder()?.receipts(args.receipts.receipts()).connect().await?;
-    let id = args
-        .for_key
-        .iter()
-        .fold(ReceiptId::new(&args.id), |id, key| id.for_key(key.as_encoded_bytes()));
+    let mut id = ReceiptId::new(&args.id);
+    if let Some(key) = &args.for_key {
+        id = id.for_key(key.as_encoded_bytes());
+    }
     let receipt =
         if args.void { Some(client.void_id(id).await?) } else { client.receipt(id).await? };
     let state = receipt.as_ref().map(Receipt::state);

@@ -4,7 +4,9 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use verdis::redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion};
+use verdis::redis::{
+    ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo,
+};
 use verdis::{Audit, Client, ClientBuilder, Durability, Receipts, Retry, Sentinel};
 
 use verdis_jobs::Target;
@@ -136,26 +138,29 @@ impl ServerArgs {
             *host = self.host.clone().unwrap_or_else(|| host.clone());
             *port = self.port.unwrap_or(*port);
         }
-        let mut login = info.redis_settings().clone();
+        let login = info.redis_settings().clone();
         let stored = variable("REDISCLI_AUTH").or_else(|| variable("VALKEYCLI_AUTH"));
         // With --user, the word of `redis://word@host` can only be the password.
         let word =
             login.username().filter(|word| self.user.as_ref().is_some_and(|user| user != word));
         let fallback = stored.or(word.map(str::to_owned)).filter(|_| login.password().is_none());
         let password = self.pass.clone().or(fallback);
-        login = password
-            .iter()
-            .filter(|password| !password.is_empty())
-            .fold(login, |login, password| login.set_password(password));
-        login = self.user.iter().fold(login, |login, user| login.set_username(user));
-        login = self.database.into_iter().fold(login, |login, database| login.set_db(database));
+        let password = password.filter(|password| !password.is_empty());
+        let mut login = with_login(login, self.user.as_ref(), password.as_ref());
+        if let Some(database) = self.database {
+            login = login.set_db(database);
+        }
         Ok(info.set_addr(address).set_redis_settings(login))
     }
 
     pub(crate) fn builder(&self) -> Result<ClientBuilder, Failure> {
-        let mut builder = Client::builder(self.info()?).timeout(self.timeout);
-        builder = self.user.iter().fold(builder.sharded(self.sharded), ClientBuilder::username);
-        builder = self.sni.iter().fold(builder, ClientBuilder::server_name);
+        let mut builder = Client::builder(self.info()?).timeout(self.timeout).sharded(self.sharded);
+        if let Some(user) = &self.user {
+            builder = builder.username(user);
+        }
+        if let Some(name) = &self.sni {
+            builder = builder.server_name(name);
+        }
         if self.resp3 {
             builder = builder.protocol(ProtocolVersion::RESP3);
         }
@@ -176,9 +181,10 @@ impl ServerArgs {
                 self.sentinels()?.into_iter().fold(Sentinel::new(name), Sentinel::address),
             );
         }
-        Ok(self.retry_for.into_iter().fold(builder, |builder, deadline| {
-            builder.retry(Retry::new().attempts(u32::MAX).deadline(deadline))
-        }))
+        if let Some(deadline) = self.retry_for {
+            builder = builder.retry(Retry::new().attempts(u32::MAX).deadline(deadline));
+        }
+        Ok(builder)
     }
 
     /// Whether connections prove who they are, by a login or a client certificate.
@@ -210,14 +216,8 @@ impl ServerArgs {
             } else {
                 format!("{scheme}://{address}{port}")
             })?;
-            let login = self
-                .sentinel_user
-                .iter()
-                .fold(info.redis_settings().clone(), |login, user| login.set_username(user));
-            let login = self
-                .sentinel_pass
-                .iter()
-                .fold(login, |login, password| login.set_password(password));
+            let login = info.redis_settings().clone();
+            let login = with_login(login, self.sentinel_user.as_ref(), self.sentinel_pass.as_ref());
             Ok(info.set_redis_settings(login))
         };
         self.sentinel.iter().map(sentinel).collect()
@@ -236,6 +236,20 @@ impl ServerArgs {
             addresses.iter().map(|address| address.replace("localhost:", "127.0.0.1:")).collect();
         Ok(Target { addresses, database: self.info()?.redis_settings().db() })
     }
+}
+
+fn with_login(
+    mut login: RedisConnectionInfo,
+    user: Option<&String>,
+    password: Option<&String>,
+) -> RedisConnectionInfo {
+    if let Some(user) = user {
+        login = login.set_username(user);
+    }
+    if let Some(password) = password {
+        login = login.set_password(password);
+    }
+    login
 }
 
 /// An address to listen on: HOST:PORT, or a port of the loopback address.
@@ -356,9 +370,7 @@ pub(crate) struct WriteArgs {
 
 impl WriteArgs {
     pub(crate) fn apply(&self, builder: ClientBuilder) -> ClientBuilder {
-        self.actor.iter().fold(
-            builder.receipts(self.receipts.receipts()).audit(self.trail.audit()),
-            ClientBuilder::actor,
-        )
+        let builder = builder.receipts(self.receipts.receipts()).audit(self.trail.audit());
+        if let Some(actor) = &self.actor { builder.actor(actor) } else { builder }
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use verdis_jobs::{Outcome, Run};
 
 use super::args::Args;
-use super::reporter::Reporter;
+use super::reporter::{Listed, Reporter};
 use crate::output::say;
 
 pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Reporter<'_>) {
@@ -57,12 +57,13 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     }
     let steps = [
         (
-            &reporter.in_doubt,
+            Listed::InDoubt,
             "the unknown lines may have applied (--job NAME avoids this); if you find that they did not, send them",
         ),
-        (&reporter.open, "to send the lines that did not run"),
+        (Listed::Open, "to send the lines that did not run"),
     ];
-    let steps = steps.into_iter().filter(|(lines, _)| !lines.is_empty());
+    let steps =
+        steps.into_iter().filter_map(|(kind, advice)| Some((reporter.lines(kind)?, advice)));
     for (step, (lines, advice)) in steps.enumerate() {
         if lines.is_truncated {
             say(
@@ -71,7 +72,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
             continue;
         }
         let mut flags = vec![("--lines", lines.within(args.lines.as_ref()).to_string())];
-        // This run's files are the only record of its lines.
+        // The next run must not overwrite this one's files, which are the only record of its lines.
         for (flag, path) in [
             ("--report", &args.report),
             ("--failed-out", &args.failed_out),
@@ -85,7 +86,7 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     }
 }
 
-/// Only ids keep the other lines of a corrected file from applying again.
+/// The advice depends on ids, since without them a corrected file would apply its other lines again.
 fn advise_on_skipped(args: &Args, run: &Run, has_failed: bool) {
     if run.file.bad_lines.count == 0 {
         return;

@@ -170,9 +170,8 @@ impl Args {
             _ if !is_table => return Ok(None),
             _ => {
                 let layout = Layout { has_no_header: self.no_header, separator: self.separator };
-                return Ok(Some(
-                    Table::new(&self.command, self.id.as_deref())?.with_layout(layout)?,
-                ));
+                let table = Table::new(&self.command, self.id.as_deref())?;
+                return Ok(Some(table.with_layout(layout)?));
             }
         };
         Err(Failure::usage(complaint))
@@ -195,6 +194,7 @@ impl Args {
                 }),
             })
         };
+        let reports_every_line = self.report.is_some() || self.show_values;
         Ok(Options {
             table,
             skips_bad_lines: self.skip_bad_lines,
@@ -211,10 +211,8 @@ impl Args {
             durability: self.write.durability.durability(),
             is_audited: self.write.actor.is_some(),
             keeps_values: self.show_values,
-            reports_every_line: self.report.is_some() || self.show_values,
-            reports_commands: self.report.is_some()
-                || self.show_values
-                || self.failed_out.is_some(),
+            reports_every_line,
+            reports_commands: reports_every_line || self.failed_out.is_some(),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Names the lines that failed, and only counts them once the same error has come often.
 
 use verdis::Verdict;
-use verdis_jobs::Row;
+use verdis_jobs::{Row, Run};
 
 use crate::output::{plural, say};
 
@@ -13,10 +13,10 @@ const NAMED_IN_ALL: u64 = 25;
 const MAX_KINDS: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Complaints(Vec<Group>);
+pub(super) struct Complaints(Vec<SameFailures>);
 
 /// The lines that have one verdict for one reason.
-struct Group {
+struct SameFailures {
     what: &'static str,
     why: String,
     count: u64,
@@ -27,11 +27,10 @@ impl Complaints {
     /// Returns what to say of the line now.
     pub(super) fn add(
         &mut self,
-        file: &str,
+        run: &Run,
         line: u64,
         what: &'static str,
         row: &Row,
-        shows_values: bool,
     ) -> Option<String> {
         let why =
             if row.verdict == Verdict::Unmet { "the condition was not met" } else { row.text() };
@@ -43,7 +42,12 @@ impl Complaints {
         if place == self.0.len() {
             let (what, why) =
                 if place < MAX_KINDS { (what, why) } else { ("not confirmed", "various reasons") };
-            self.0.push(Group { what, why: why.to_owned(), count: 0, held_back: Vec::new() });
+            self.0.push(SameFailures {
+                what,
+                why: why.to_owned(),
+                count: 0,
+                held_back: Vec::new(),
+            });
         }
         let group = &mut self.0[place];
         group.count += 1;
@@ -53,14 +57,14 @@ impl Complaints {
         let failure = row.detail.as_deref().filter(|_| row.verdict == Verdict::Failed);
         let why = failure
             .and_then(|detail| detail.message.as_deref())
-            .filter(|_| shows_values)
+            .filter(|_| run.options.keeps_values)
             .unwrap_or(why);
         let caution = if failure.is_some_and(|detail| detail.effects_possible) {
             " (it may have changed data first)"
         } else {
             ""
         };
-        let text = format!("{file}:{line}: {what}: {why}{caution}");
+        let text = format!("{}:{line}: {what}: {why}{caution}", run.source.name);
         if group.count <= NAMED_AT_ONCE {
             return Some(text);
         }
@@ -69,7 +73,7 @@ impl Complaints {
     }
 
     pub(super) fn finish(&self, file: &str) {
-        for Group { what, why, count, held_back } in &self.0 {
+        for SameFailures { what, why, count, held_back } in &self.0 {
             if *count <= NAMED_IN_ALL {
                 held_back.iter().for_each(say);
             } else {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use verdis::Verdict;
 use verdis_jobs::input::{Format, quote};
-use verdis_jobs::{Chunk, LineMask, Role, Row, Run};
+use verdis_jobs::{Chunk, Line, LineMask, Role, Row, Run};
 
 use crate::exit::Failure;
 use crate::json;
@@ -72,48 +72,42 @@ impl<'a> FailedOut<'a> {
                 || (row.verdict == Verdict::Unmet && row.may_have_had_effect())
         };
         for unit in chunk.units().filter(|unit| rows[unit.clone()].iter().any(is_trouble)) {
-            let is_id_used = rows[unit.clone()].iter().any(Row::is_under_a_used_id);
-            if self.run.options.table.is_some() {
-                if is_id_used {
-                    self.used_ids += 1;
-                } else if rows[unit.clone()].iter().any(Row::may_have_run) {
-                    self.unsafe_rows += 1;
-                } else {
-                    self.rows.insert(chunk.lines[unit.start].number);
-                }
-                continue;
+            let lines = &chunk.lines[unit.clone()];
+            let rows = &rows[unit];
+            if self.run.options.table.is_none() {
+                self.add_commands(chunk, lines, rows);
+            } else if rows.iter().any(Row::is_under_a_used_id) {
+                self.used_ids += 1;
+            } else if rows.iter().any(Row::may_have_run) {
+                self.unsafe_rows += 1;
+            } else {
+                self.rows.insert(lines[0].number);
             }
-            if let Some(database) = chunk.database.filter(|_| self.database != chunk.database) {
-                self.database = chunk.database;
-                self.command(false, None, [b"SELECT", database.to_string().as_bytes()].into_iter());
-            }
-            let is_in_doubt =
-                is_id_used || rows[unit.clone()].iter().any(|row| row.verdict == Verdict::Unknown);
-            for (line, row) in chunk.lines[unit.clone()].iter().zip(&rows[unit]) {
-                let may_have_run = is_in_doubt || row.may_have_run();
-                match (line.role, chunk.batch.arguments(line.index)) {
-                    (Role::Command, Some(arguments)) => {
-                        let note = printable(&format!(
-                            "# line {}: {} {}",
-                            line.number,
-                            row.verdict,
-                            row.text()
-                        ));
-                        self.output.line(|writer| writer.write_all(note.trim_end().as_bytes()));
-                        self.command(may_have_run, line.op.as_deref(), arguments);
-                    }
-                    (Role::Select, _) => {}
-                    (Role::InnerSelect, Some(arguments)) => {
-                        self.command(is_in_doubt, None, arguments);
-                        // The next line needs a SELECT of its own, whichever database it is in.
-                        self.database = None;
-                    }
-                    (role, _) => self.command(
-                        is_in_doubt,
-                        line.op.as_deref(),
-                        [role.name().as_bytes()].into_iter(),
-                    ),
+        }
+    }
+
+    fn add_commands(&mut self, chunk: &Chunk, lines: &[Line], rows: &[Row]) {
+        if let Some(database) = chunk.database.filter(|_| self.database != chunk.database) {
+            self.database = chunk.database;
+            self.command(false, None, [b"SELECT", database.to_string().as_bytes()].into_iter());
+        }
+        let is_in_doubt =
+            rows.iter().any(|row| row.verdict == Verdict::Unknown || row.is_under_a_used_id());
+        for (line, row) in lines.iter().zip(rows) {
+            let op = line.op.as_deref();
+            match (line.role, chunk.batch.arguments(line.index)) {
+                (Role::Command, Some(arguments)) => {
+                    let note = format!("# line {}: {} {}", line.number, row.verdict, row.text());
+                    self.output.line(|writer| write!(writer, "{}", printable(&note).trim_end()));
+                    self.command(is_in_doubt || row.may_have_run(), op, arguments);
                 }
+                (Role::Select, _) => {}
+                (Role::InnerSelect, Some(arguments)) => {
+                    self.command(is_in_doubt, None, arguments);
+                    // The next line needs a SELECT of its own, whichever database it is in.
+                    self.database = None;
+                }
+                (role, _) => self.command(is_in_doubt, op, [role.name().as_bytes()].into_iter()),
             }
         }
     }

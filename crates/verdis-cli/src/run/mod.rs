@@ -2,29 +2,28 @@
 
 mod advice;
 mod args;
-mod checked;
+mod check;
 mod complaints;
 mod failed_out;
-mod report;
+mod report_file;
 mod reporter;
-mod status;
 mod summary;
 mod wording;
 
 use std::cell::RefCell;
+use std::time::SystemTime;
 
 pub(crate) use args::Args;
 use verdis_jobs::input::Source;
 use verdis_jobs::{Caller, Event, Run, RunJob};
 
 use self::reporter::Reporter;
-use self::summary::SummaryFile;
 use crate::exit::{Exit, Failure};
 use crate::output::check_distinct;
 use crate::values::size;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
-    let started = std::time::SystemTime::now();
+    let started = SystemTime::now();
     let table = args.table()?;
     let state = args.state.path().ok();
     check_distinct(&[
@@ -51,13 +50,13 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let options = args.options(&client, table)?;
     let run = Run::check(source, client, options, !args.check).await?;
     if args.check {
-        return checked::conclude(&run, &args).await;
+        return check::check_only(&run, &args).await;
     }
-    checked::tell(&run, args.failed_out.as_deref())?;
-    send(&args, &run, SummaryFile::new(&args, &run, started)?).await
+    check::before_sending(&run, args.failed_out.as_deref())?;
+    send(&args, &run, started).await
 }
 
-async fn send(args: &Args, run: &Run, record: SummaryFile) -> Result<Exit, Failure> {
+async fn send(args: &Args, run: &Run, started: SystemTime) -> Result<Exit, Failure> {
     let mut job = run.options.job.as_ref().map(|job| RunJob::open(run, job)).transpose()?;
     let reached = match &mut job {
         Some(job) => job.connect().await?,
@@ -68,7 +67,7 @@ async fn send(args: &Args, run: &Run, record: SummaryFile) -> Result<Exit, Failu
         // A server that was silent once is not waited for again.
         _ => run.client.redactor(),
     };
-    let reporter = RefCell::new(Reporter::new(args, run, redactor, record)?);
+    let reporter = RefCell::new(Reporter::new(args, run, redactor, started)?);
     let stop = crate::stop::on_signals()?;
     let on_event = &|event: Event<'_>| {
         let mut reporter = reporter.borrow_mut();

@@ -1,6 +1,7 @@
 //! Tells what became of the lines: on the terminal, and in the report files.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use indicatif::ProgressBar;
 use verdis::{Redactor, Verdict};
@@ -9,37 +10,40 @@ use verdis_jobs::{Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, 
 use super::args::Args;
 use super::complaints::Complaints;
 use super::failed_out::FailedOut;
-use super::report::Report;
-use super::summary::SummaryFile;
+use super::report_file::ReportFile;
+use super::summary::RunSummary;
 use super::wording;
 use crate::exit::{Exit, Failure};
-use crate::output::{Output, plural, say, write_summary};
+use crate::output::{plural, say};
 use crate::{json, progress};
+
+/// Why a line is listed at the end of a run. They are listed in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Listed {
+    InDoubt,
+    Skipped,
+    VerdictNotKept,
+    Open,
+    NotDurable,
+}
 
 pub(super) struct Reporter<'a> {
     run: &'a Run,
     is_strict: bool,
-    report: Option<Report<'a>>,
+    report: Option<ReportFile<'a>>,
     failed_out: Option<FailedOut<'a>>,
-    summary: Option<Output>,
-    record: SummaryFile,
+    summary: RunSummary,
     complaints: Complaints,
     bar: ProgressBar,
     log: Option<progress::Log>,
     /// The number of lines told so far.
     index: u64,
-    pub(super) in_doubt: LineSet,
-    pub(super) open: LineSet,
+    /// The lines that are listed at the end, each kind with the first reason that any of them gave.
+    listed: BTreeMap<Listed, (LineSet, String)>,
     /// Whether the server could not keep one of the lines in doubt from applying twice.
     pub(super) is_risky_to_resend: bool,
     /// The failed lines, by what can be done about them.
     remedies: BTreeMap<Remedy, LineSet>,
-    skipped: LineSet,
-    not_durable: LineSet,
-    /// Lines that ran, and whose verdicts were not kept.
-    forgotten: LineSet,
-    /// Why the first line in doubt is so, and why the first open one was not sent.
-    reasons: [String; 2],
 }
 
 impl<'a> Reporter<'a> {
@@ -47,43 +51,35 @@ impl<'a> Reporter<'a> {
         args: &Args,
         run: &'a Run,
         redactor: Redactor,
-        record: SummaryFile,
+        started: SystemTime,
     ) -> Result<Self, Failure> {
         let bar = progress::bar(run.file.lines);
         let counter = bar.clone();
         let lines = run.file.lines;
+        let failed_out = args.failed_out.as_deref();
         Ok(Self {
             run,
             is_strict: args.strict,
-            report: Report::create(args.report.as_deref(), run, redactor)?,
-            failed_out: args
-                .failed_out
-                .as_deref()
-                .map(|path| FailedOut::create(path, run))
-                .transpose()?,
-            summary: Output::optional(args.summary.as_deref())?,
-            record,
+            report: ReportFile::create(args.report.as_deref(), run, redactor)?,
+            failed_out: failed_out.map(|path| FailedOut::create(path, run)).transpose()?,
+            summary: RunSummary::new(args, run, started)?,
             complaints: Complaints::default(),
             bar,
             log: Some(progress::log(move || format!("{} of {lines} lines", counter.position()))),
             index: 0,
-            in_doubt: LineSet::default(),
-            open: LineSet::default(),
+            listed: BTreeMap::new(),
             is_risky_to_resend: !run.options.once,
             remedies: BTreeMap::new(),
-            skipped: LineSet::default(),
-            forgotten: LineSet::default(),
-            not_durable: LineSet::default(),
-            reasons: Default::default(),
         })
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        let failed_out = self.failed_out.as_ref().map(|file| &file.output);
-        [self.report.as_ref().map(|report| &report.output), failed_out]
-            .into_iter()
-            .flatten()
-            .any(Output::has_failed)
+        self.report.as_ref().is_some_and(|file| file.output.has_failed())
+            || self.failed_out.as_ref().is_some_and(|file| file.output.has_failed())
+    }
+
+    pub(super) fn lines(&self, kind: Listed) -> Option<&LineSet> {
+        Some(&self.listed.get(&kind)?.0)
     }
 
     pub(super) fn tell(&mut self, event: Event<'_>) {
@@ -128,25 +124,27 @@ impl<'a> Reporter<'a> {
 
     /// Adds the line to the ranges that are listed at the end, and returns what to say of it now.
     fn note(&mut self, line: &Line, row: &Row) -> Option<String> {
-        let index = self.index;
         self.is_risky_to_resend |= row.is_risky_to_resend();
-        let is_forgotten = row.cause() == Some(&StoredCause::ReplyNotKept);
-        let sets = [
-            (&mut self.in_doubt, row.is_in_doubt()),
-            (&mut self.open, row.open),
-            (&mut self.skipped, row.skipped && !is_forgotten),
-            (&mut self.forgotten, row.skipped && is_forgotten),
-            (&mut self.not_durable, row.durable == Some(false)),
-        ];
-        sets.into_iter()
-            .filter(|(_, applies)| *applies)
-            .for_each(|(set, _)| set.push(index, line.number));
-        for (reason, applies) in self.reasons.iter_mut().zip([row.is_in_doubt(), row.open]) {
-            if applies && reason.is_empty() {
-                let is_interrupted = row.is_in_doubt() && row.detail.is_none();
-                let interrupted = "the process ended while they were in flight";
-                *reason = if is_interrupted { interrupted } else { row.text() }.to_owned();
+        let mut list = |kind, why: &str| {
+            let (lines, reason) = self.listed.entry(kind).or_default();
+            lines.push(self.index, line.number);
+            if reason.is_empty() {
+                reason.push_str(why);
             }
+        };
+        if row.is_in_doubt() && row.detail.is_none() {
+            list(Listed::InDoubt, "the process ended while they were in flight");
+        } else if row.is_in_doubt() {
+            list(Listed::InDoubt, row.text());
+        } else if row.skipped && row.cause() == Some(&StoredCause::ReplyNotKept) {
+            list(Listed::VerdictNotKept, "they ran, but their verdicts were not kept");
+        } else if row.skipped {
+            list(Listed::Skipped, "skipped on request");
+        } else if row.open {
+            list(Listed::Open, row.text());
+        }
+        if row.durable == Some(false) {
+            list(Listed::NotDurable, "");
         }
         let what = match row.verdict {
             Verdict::Failed if row.duplicate => "failed before, and was not run again",
@@ -155,19 +153,14 @@ impl<'a> Reporter<'a> {
             Verdict::Unmet if self.is_strict => "unmet",
             _ => return None,
         };
-        self.complaints.add(
-            &self.run.source.name,
-            line.number,
-            what,
-            row,
-            self.run.options.keeps_values,
-        )
+        self.complaints.add(self.run, line.number, what, row)
     }
 
     /// Prints the ranges and the totals, and closes the files.
     pub(super) fn finish(&mut self, outcome: &Outcome) -> Exit {
         let Outcome { totals, halt, .. } = outcome;
         let file = &self.run.source.name;
+        let bad_lines = &self.run.file.bad_lines;
         let halt = match halt {
             Some(_) if self.has_failed() => Some("an output file cannot be written"),
             halt => halt.as_ref().map(wording::halt),
@@ -175,21 +168,17 @@ impl<'a> Reporter<'a> {
         self.bar.finish_and_clear();
         self.log = None;
         self.complaints.finish(file);
-        let exit = wording::exit(totals, self.is_strict, self.run.file.bad_lines.count > 0)
+        let exit = wording::exit(totals, self.is_strict, bad_lines.count > 0)
             .and(self.report.take().map_or(Ok(()), |report| report.output.finish()))
             .and(self.failed_out.take().map_or(Ok(()), FailedOut::finish));
-        let ranges = [
-            (&self.in_doubt, "unknown", self.reasons[0].as_str()),
-            (&self.skipped, "unknown", "skipped on request"),
-            (&self.forgotten, "unknown", "they ran, but their verdicts were not kept"),
-            (&self.open, "not run", halt.unwrap_or(&self.reasons[1])),
-            (&self.not_durable, "written, but not as durably as asked", ""),
-        ];
-        for (lines, what, why) in ranges.into_iter().filter(|(lines, ..)| !lines.is_empty()) {
-            say(format_args!(
-                "{file}:{lines}: {what}{}{why}",
-                if why.is_empty() { "" } else { ": " }
-            ));
+        for (kind, (lines, why)) in &self.listed {
+            let (what, why) = match kind {
+                Listed::Open => ("not run", halt.unwrap_or(why)),
+                Listed::NotDurable => ("written, but not as durably as asked", ""),
+                _ => ("unknown", why.as_str()),
+            };
+            let colon = if why.is_empty() { "" } else { ": " };
+            say(format_args!("{file}:{lines}: {what}{colon}{why}"));
         }
         if let Some(lost) = &outcome.lost {
             say(format_args!("{file}:{}: unknown: {}", lost.lines, wording::lost(lost, self.run)));
@@ -198,14 +187,17 @@ impl<'a> Reporter<'a> {
         if totals.troubles.failed && totals.failed + totals.not_run == 0 {
             say("at least one of the unknown lines failed");
         }
-        super::checked::tell_of_skipped(self.run);
+        if bad_lines.count > 0 {
+            let lines = bad_lines.skipped_lines();
+            say(format_args!("{file}:{lines}: skipped as bad, or as part of a bad block or value"));
+        }
         if let Some(time) = outcome.applied_at.and_then(json::time) {
             let what = if totals.confirmed + totals.unmet > 0 { "applied" } else { "sent" };
             say(format_args!("{file} was {what} at {time}"));
         }
-        self.record.tell(file);
+        self.summary.tell(file);
         say(wording::totals(totals));
-        exit.and(write_summary(self.summary.take(), &self.record.summary(self.run, outcome)))
+        exit.and(self.summary.write(self.run, outcome))
     }
 
     fn tell_of_ids(&self, Outcome { totals, remembered_until, lost, .. }: &Outcome) {
@@ -215,11 +207,8 @@ impl<'a> Reporter<'a> {
         let noun = if options.table.is_some() { "command" } else { "line" };
         if applied_before > 0 {
             let lines = plural(applied_before, noun);
-            let new = options.uses_receipts().then(|| format!("; {} new", totals.new));
-            say(format_args!(
-                "{lines} had been applied before, and changed nothing now{}",
-                new.unwrap_or_default()
-            ));
+            let new = if options.uses_receipts() { &format!("; {} new", totals.new) } else { "" };
+            say(format_args!("{lines} had been applied before, and changed nothing now{new}"));
         }
         if totals.failed_before > 0 && !options.retries_failed {
             let lines = plural(totals.failed_before, noun);

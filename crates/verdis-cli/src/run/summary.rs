@@ -2,27 +2,28 @@
 
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
-use verdis_jobs::Target;
-use verdis_jobs::{Outcome, Run, Totals};
+use serde_json::json;
+use verdis_jobs::{Outcome, Run, Target, Totals};
 
 use super::args::Args;
 use crate::exit::Failure;
 use crate::json::time;
-use crate::output::say;
+use crate::output::{Output, say, write_summary};
 
-pub(super) struct SummaryFile {
-    /// It takes another reading of the file, so it is left out unless someone wants a record.
+pub(super) struct RunSummary {
+    /// It takes another reading of the file, so it is left out unless the run has ids or `--summary`.
     sha256: Option<String>,
+    output: Option<Output>,
     target: Target,
     started: SystemTime,
 }
 
-impl SummaryFile {
+impl RunSummary {
     pub(super) fn new(args: &Args, run: &Run, started: SystemTime) -> Result<Self, Failure> {
         let is_wanted = args.summary.is_some() || run.options.uses_receipts();
         let sha256 = is_wanted.then(|| run.source.sha256()).transpose()?;
-        Ok(Self { sha256, target: args.server.target(&run.client)?, started })
+        let output = Output::optional(args.summary.as_deref())?;
+        Ok(Self { sha256, output, target: args.server.target(&run.client)?, started })
     }
 
     pub(super) fn tell(&self, file: &str) {
@@ -36,7 +37,7 @@ impl SummaryFile {
         }
     }
 
-    pub(super) fn summary(&self, run: &Run, outcome: &Outcome) -> Value {
+    pub(super) fn write(&mut self, run: &Run, outcome: &Outcome) -> Result<(), Failure> {
         let Totals {
             confirmed, unmet, failed, unknown, not_run, new, duplicates, not_durable, ..
         } = outcome.totals;
@@ -64,6 +65,6 @@ impl SummaryFile {
             summary["new"] = new.into();
             summary["remembered_until"] = outcome.remembered_until.and_then(time).into();
         }
-        summary
+        write_summary(self.output.take(), &summary)
     }
 }

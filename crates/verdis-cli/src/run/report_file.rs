@@ -46,14 +46,14 @@ struct ShownValues<'a> {
     applied: Option<String>,
 }
 
-pub(super) struct Report<'a> {
+pub(super) struct ReportFile<'a> {
     pub(super) output: Output,
     run: &'a Run,
     is_json: bool,
     redactor: Redactor,
 }
 
-impl<'a> Report<'a> {
+impl<'a> ReportFile<'a> {
     pub(super) fn create(
         path: Option<&Path>,
         run: &'a Run,

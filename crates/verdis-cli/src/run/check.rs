@@ -2,31 +2,40 @@
 
 use std::path::Path;
 
+use serde_json::{Value, json};
 use verdis_jobs::input::quote;
-use verdis_jobs::{BadLines, FileStatus, Run};
+use verdis_jobs::{BadLines, FileStatus, LineState, Run};
 
 use super::args::Args;
 use super::failed_out::FailedOut;
-use super::status;
 use crate::exit::{Exit, Failure};
+use crate::json::time;
 use crate::output::{Output, plural, print, printable, say, write_summary};
 
 /// How many of a table's commands `--check` shows, and how much of each.
 const SHOWN_COMMANDS: usize = 5;
 const SHOWN_CHARACTERS: usize = 500;
 
-/// Gives the warnings, and refuses a file with bad lines unless they are to be skipped.
-pub(super) fn tell(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
+/// Each state's name, and what to say of its lines.
+const STATES: [(LineState, &str, &str); 5] = [
+    (LineState::Applied, "applied", "applied"),
+    (LineState::Failed, "failed", "failed before"),
+    (LineState::New, "new", "new"),
+    (LineState::Lost, "lost", "lost: the server confirmed these lines, and no longer holds them"),
+    (LineState::Unknown, "unknown", "unknown: the server cannot tell whether it holds these lines"),
+];
+
+/// Refuses a file with bad lines unless they are to be skipped.
+pub(super) fn before_sending(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
     warn(run);
-    list(run, &run.file.bad_lines);
     if !run.options.skips_bad_lines {
         write_bad_rows(run, failed_out)?;
     }
     refuse_bad_lines(run)
 }
 
-/// `--check`.
-pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
+/// `--check`, which sends nothing.
+pub(super) async fn check_only(run: &Run, args: &Args) -> Result<Exit, Failure> {
     let file = &run.source.name;
     let failed_out = args.failed_out.as_deref();
     if run.options.table.is_some() && !args.json {
@@ -42,13 +51,12 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
         }
     }
     warn(run);
-    list(run, &run.file.bad_lines);
     if let count @ 1.. = run.file.table.empty_values {
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
     let mut found = None;
-    let mut fitness = Ok(());
+    let mut can_run = Ok(());
     match run.check_feasible().await? {
         Ok(refused) if refused.count > 0 => {
             list(run, &refused);
@@ -58,37 +66,43 @@ pub(super) async fn conclude(run: &Run, args: &Args) -> Result<Exit, Failure> {
             )));
         }
         Ok(_) => {
-            fitness = crate::doctor::check_run(run).await;
+            can_run = crate::doctor::check_run(run).await;
             found = ask_status(run).await?;
         }
         Err(error) => {
             say(format_args!("note: the file was not checked against the server: {error}"))
         }
     }
-    let json = status::json(run, found.as_ref());
+    let json = status_json(run, found.as_ref());
     write_summary(Output::optional(args.summary.as_deref())?, &json)?;
     if args.json {
         print(json)?;
     }
     refuse_bad_lines(run)?;
     if let Some(found) = &found {
-        status::tell(run, found);
+        tell_status(run, found);
     }
-    // Of a file that has run, the question is what became of it, and a login that only reads may ask that.
+    // A read-only login may ask what became of a file, so missing rights count only for a file that is all new.
     if found.as_ref().is_none_or(FileStatus::is_all_new) {
-        fitness?;
+        can_run?;
     }
-    let in_doubt = found.as_ref().and_then(status::exit);
     let commands = plural(run.file.lines, "command");
-    if run.file.bad_lines.count > 0 {
+    let has_bad_lines = run.file.bad_lines.count > 0;
+    if has_bad_lines {
+        let skipped = run.file.skipped;
         say(format_args!(
-            "{file}: {commands} would be sent, and {} skipped; nothing was sent",
-            run.file.skipped
+            "{file}: {commands} would be sent, and {skipped} skipped; nothing was sent"
         ));
-        return Ok(in_doubt.unwrap_or(Exit::Failed));
+    } else {
+        say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
     }
-    say(format_args!("{file}: {commands}, all well formed; nothing was sent"));
-    Ok(in_doubt.unwrap_or(Exit::Done))
+    Ok(match found {
+        Some(found) if found.count(LineState::Lost) + found.count(LineState::Unknown) > 0 => {
+            Exit::Unknown
+        }
+        _ if has_bad_lines => Exit::Failed,
+        _ => Exit::Done,
+    })
 }
 
 async fn ask_status(run: &Run) -> Result<Option<FileStatus>, Failure> {
@@ -114,17 +128,6 @@ fn write_bad_rows(run: &Run, failed_out: Option<&Path>) -> Result<(), Failure> {
     Ok(())
 }
 
-/// For the end of a run that has left lines out.
-pub(super) fn tell_of_skipped(run: &Run) {
-    let lines = run.file.bad_lines.skipped_lines();
-    if run.file.bad_lines.count > 0 {
-        say(format_args!(
-            "{}:{lines}: skipped as bad, or as part of a bad block or value",
-            run.source.name
-        ));
-    }
-}
-
 fn refuse_bad_lines(run: &Run) -> Result<(), Failure> {
     if run.file.bad_lines.count == 0 || run.options.skips_bad_lines {
         return Ok(());
@@ -145,6 +148,7 @@ fn list(run: &Run, bad: &BadLines) {
     }
 }
 
+/// Gives the warnings, and lists the bad lines.
 fn warn(run: &Run) {
     let file = &run.source.name;
     let options = &run.options;
@@ -177,4 +181,38 @@ fn warn(run: &Run) {
             "note: {file}:{line}: no script can run this line ({count} such in all), so it is sent alone, at most once"
         ));
     }
+    list(run, &contents.bad_lines);
+}
+
+fn tell_status(run: &Run, status: &FileStatus) {
+    let file = &run.source.name;
+    for (state, _, words) in STATES.into_iter().filter(|_| !status.is_all_new()) {
+        if let Some((_, lines)) = status.states.get(&state).filter(|(_, it)| !it.is_empty()) {
+            say(format_args!("{file}:{lines}: {words}"));
+        }
+    }
+    if let Some(time) = status.applied_at.and_then(time) {
+        say(format_args!("{file} had finished at {time}"));
+    }
+    let counts = STATES.map(|(state, name, _)| format!("{} {name}", status.count(state)));
+    say(format_args!("on the server: {}", counts.join(", ")));
+}
+
+/// The counts are null if the server was not asked, or keeps nothing of the file.
+fn status_json(run: &Run, status: Option<&FileStatus>) -> Value {
+    let mut all = json!({
+        "file": run.source.name,
+        "commands": run.file.lines,
+        "bad": run.file.bad_lines.count,
+        "applied_at": status.and_then(|status| time(status.applied_at?)),
+        "lines": {},
+    });
+    for (state, name, _) in STATES {
+        all[name] = status.map(|status| status.count(state)).into();
+        let lines = status.and_then(|status| status.states.get(&state));
+        if let Some((_, lines)) = lines.filter(|(_, lines)| !lines.is_empty()) {
+            all["lines"][name] = lines.to_string().into();
+        }
+    }
+    all
 }
