@@ -32,7 +32,7 @@ pub use file::{Chunk, DEFAULT_WINDOW, JobOptions, Line, Options, Role, Run, Unkn
 pub use input::{BadLines, LineMask, LineSet};
 pub use job::{RunJob, Trace};
 pub use report::{
-    Caller, Detail, Event, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, StoredCause,
+    Caller, Detail, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, RunEvent, StoredCause,
     Totals, Troubles,
 };
 pub use status::{FileStatus, LineState, find_lost};

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::file::{CheckedFile, Options, Run};
 use crate::input::Source;
 use crate::job::denial_of_scripts;
-use crate::journal::{Spec, stored_spec};
+use crate::journal::{RunSpec, stored_spec};
 use crate::time::now_millis;
 
 impl Run {
@@ -36,7 +36,7 @@ impl Run {
             file: CheckedFile::default(),
             started: now_millis(),
             ignored: Vec::new(),
-            sends_exit: stored.as_ref().is_some_and(Spec::sends_exit),
+            sends_exit: stored.as_ref().is_some_and(RunSpec::sends_exit),
             remembered_until: Cell::default(),
             has_renewed: Cell::default(),
         };

@@ -15,7 +15,7 @@ use std::time::SystemTime;
 
 pub(crate) use args::Args;
 use verdis_jobs::input::Source;
-use verdis_jobs::{Caller, Event, Run, RunJob};
+use verdis_jobs::{Caller, Run, RunEvent, RunJob};
 
 use self::reporter::Reporter;
 use crate::exit::{Exit, Failure};
@@ -69,7 +69,7 @@ async fn send(args: &Args, run: &Run, started: SystemTime) -> Result<Exit, Failu
     };
     let reporter = RefCell::new(Reporter::new(args, run, redactor, started)?);
     let stop = crate::stop::on_signals()?;
-    let on_event = &|event: Event<'_>| {
+    let on_event = &|event: RunEvent<'_>| {
         let mut reporter = reporter.borrow_mut();
         reporter.tell(event);
         if reporter.has_failed() {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use indicatif::ProgressBar;
 use verdis::{Redactor, Verdict};
-use verdis_jobs::{Chunk, Event, Line, LineSet, Outcome, Remedy, Row, Rows, Run, StoredCause};
+use verdis_jobs::{Chunk, Line, LineSet, Outcome, Remedy, Row, Rows, Run, RunEvent, StoredCause};
 
 use super::args::Args;
 use super::complaints::Complaints;
@@ -82,11 +82,13 @@ impl<'a> Reporter<'a> {
         Some(&self.listed.get(&kind)?.0)
     }
 
-    pub(super) fn tell(&mut self, event: Event<'_>) {
+    pub(super) fn tell(&mut self, event: RunEvent<'_>) {
         match event {
-            Event::Lines(chunk, rows) => self.add(chunk, rows),
-            Event::Progress(lines) => self.bar.set_position(lines),
-            Event::Notice(notice) => self.bar.suspend(|| say(wording::notice(&notice, self.run))),
+            RunEvent::Lines(chunk, rows) => self.add(chunk, rows),
+            RunEvent::Progress(lines) => self.bar.set_position(lines),
+            RunEvent::Notice(notice) => {
+                self.bar.suspend(|| say(wording::notice(&notice, self.run)))
+            }
         }
     }
 

@@ -6,7 +6,7 @@
 use verdis::internal::{CursorFields, CursorStore, Expected, JobBatch};
 use verdis::{Batch, Cause};
 
-use super::cursor::{Cursor, Unit};
+use super::cursor::{Cursor, CursorUnit};
 use super::pass::CursorPass;
 use crate::Result;
 use crate::file::Chunk;
@@ -17,7 +17,7 @@ pub(crate) const UNSETTLED: &str =
 
 /// The right to send one unit.
 pub(crate) struct Claim {
-    unit: Unit,
+    unit: CursorUnit,
     /// The cursor's notes on the lines before the unit.
     notes: String,
     /// All that the cursor holds now, without old receipts.
@@ -29,7 +29,7 @@ impl Claim {
     /// unit, it can also stand right after it.
     pub(crate) async fn take(
         cursors: &mut CursorPass,
-        unit: &Unit,
+        unit: &CursorUnit,
         is_resend: bool,
     ) -> Result<Option<Self>> {
         let slot = unit.slot;

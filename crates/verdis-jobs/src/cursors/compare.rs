@@ -6,7 +6,7 @@
 
 use verdis::internal::{CursorFields, CursorUpdate, MissingReason};
 
-use super::cursor::{Cursor, Unit};
+use super::cursor::{Cursor, CursorUnit};
 use super::notes::NoteWriter;
 use crate::file::Unknown;
 use crate::report::{Row, StoredCause};
@@ -60,7 +60,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// Corrects the rows of the file's next unit.
-    pub(crate) fn unit(&mut self, unit: &Unit, rows: &mut [Row]) {
+    pub(crate) fn unit(&mut self, unit: &CursorUnit, rows: &mut [Row]) {
         let slot = &mut self.slots[usize::from(unit.slot)];
         // A line is retried only after the cursor has passed it, and the cursor knows nothing of that.
         let was_settled = rows.iter().all(|row| row.is_settled() || row.retried);
@@ -89,7 +89,7 @@ impl<'a> Comparison<'a> {
         let mut repairs = Vec::new();
         for (number, mut slot) in (0..).zip(self.slots) {
             let cursor = slot.cursor;
-            // Once a cursor exists, its absence shows that it was lost, so a line in doubt can be resent.
+            // A line in doubt needs a cursor before it is resent, so that a later loss of that cursor shows.
             if slot.settled > cursor.position || (slot.has_line_in_doubt && !cursor.exists) {
                 let notes = cursor.notes_text.clone() + &slot.notes.take();
                 let fields = CursorFields::released_at(slot.settled, notes);
@@ -101,8 +101,9 @@ impl<'a> Comparison<'a> {
 }
 
 impl SlotComparison<'_> {
-    /// The verdict follows from the notes, or else from the receipt when the line is sent again.
-    fn applied(&self, unit: &Unit, rows: &mut [Row], choice: Option<Unknown>) {
+    /// For a unit that the cursor has passed. Its verdict comes from the cursor's notes, or else from
+    /// the receipt when the unit is sent again.
+    fn applied(&self, unit: &CursorUnit, rows: &mut [Row], choice: Option<Unknown>) {
         let rows = (unit.first_index..).zip(rows);
         for (index, row) in rows.filter(|(_, row)| !row.is_settled() && !row.retried) {
             if unit.counts.end <= self.cursor.released {
@@ -132,7 +133,7 @@ impl SlotComparison<'_> {
     }
 
     /// Keeps what the cursor would have to hold if it were moved past this unit.
-    fn remember(&mut self, unit: &Unit, rows: &[Row]) {
+    fn remember(&mut self, unit: &CursorUnit, rows: &[Row]) {
         let is_settled = rows.iter().all(Row::is_settled);
         if !is_settled && !rows.iter().any(|row| row.retried) {
             self.first_unsettled.get_or_insert(unit.first_index);
@@ -173,7 +174,7 @@ mod tests {
         let mut comparison = Comparison::new(&cursors, &[reason], choice);
         for (index, row) in (0..).zip(rows.rows.chunks_mut(1)) {
             comparison.unit(
-                &Unit { slot: 0, counts: index..index + 1, lines: 0..1, first_index: index },
+                &CursorUnit { slot: 0, counts: index..index + 1, lines: 0..1, first_index: index },
                 row,
             );
         }

@@ -56,7 +56,7 @@ impl Cursor {
 
 /// A command, or a MULTI block, under its cursor.
 #[derive(Clone, Debug)]
-pub(crate) struct Unit {
+pub(crate) struct CursorUnit {
     pub(crate) slot: u16,
     /// The cursor's position before and after it applies.
     pub(crate) counts: Range<u64>,
@@ -66,17 +66,21 @@ pub(crate) struct Unit {
 }
 
 /// Counts the operations of each slot while the file is read.
-pub(crate) struct Counter {
+pub(crate) struct UnitCounter {
     counts: Vec<u64>,
 }
 
-impl Counter {
+impl UnitCounter {
     pub(crate) fn new(slots: usize) -> Self {
         Self { counts: vec![0; slots] }
     }
 
     /// Takes the file's next chunk.
-    pub(crate) async fn units(&mut self, client: &Client, chunk: &Chunk) -> Result<Vec<Unit>> {
+    pub(crate) async fn units(
+        &mut self,
+        client: &Client,
+        chunk: &Chunk,
+    ) -> Result<Vec<CursorUnit>> {
         let slots = operation_slots(client, &chunk.batch).await?;
         if chunk.is_select() {
             return Ok(Vec::new());
@@ -87,7 +91,12 @@ impl Counter {
             let count = &mut self.counts[usize::from(slot)];
             let before = *count;
             *count += ops.len() as u64;
-            Unit { slot, counts: before..*count, first_index: chunk.index_of(lines.start), lines }
+            CursorUnit {
+                slot,
+                counts: before..*count,
+                first_index: chunk.index_of(lines.start),
+                lines,
+            }
         };
         Ok(chunk.units().map(unit).collect())
     }

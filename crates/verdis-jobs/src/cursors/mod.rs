@@ -8,5 +8,5 @@ mod pass;
 
 pub(crate) use claim::{Claim, UNSETTLED, removes_keys};
 pub(crate) use compare::Comparison;
-pub(crate) use cursor::{Counter, Cursor, Unit};
+pub(crate) use cursor::{Cursor, CursorUnit, UnitCounter};
 pub(crate) use pass::CursorPass;

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use verdis::internal::{CursorStore, JobHeader, JobPart, Release};
 
-use super::cursor::{Counter, Cursor, Unit};
+use super::cursor::{Cursor, CursorUnit, UnitCounter};
 use super::notes::NoteWriter;
 use crate::Result;
 use crate::report::Row;
 
 pub(crate) struct CursorPass {
     pub(crate) store: CursorStore,
-    pub(crate) counter: Counter,
+    pub(crate) counter: UnitCounter,
     /// The operations that had applied before the pass.
     pub(crate) applied: u64,
     slots: Vec<SlotProgress>,
@@ -42,14 +42,17 @@ impl CursorPass {
         };
         let slots = cursors.iter().map(slot).collect();
         let applied = cursors.iter().map(|cursor| cursor.position).sum();
-        Self { store, counter: Counter::new(cursors.len()), applied, slots }
+        Self { store, counter: UnitCounter::new(cursors.len()), applied, slots }
     }
 
     /// Divides a batch that consists of `units` among the slots' cursors.
-    pub(crate) fn divide<'a>(&mut self, units: impl Iterator<Item = &'a Unit>) -> Vec<JobPart> {
+    pub(crate) fn divide<'a>(
+        &mut self,
+        units: impl Iterator<Item = &'a CursorUnit>,
+    ) -> Vec<JobPart> {
         let mut parts = Vec::<JobPart>::new();
         let mut indexes = 0..;
-        for Unit { slot: number, counts, .. } in units {
+        for CursorUnit { slot: number, counts, .. } in units {
             let slot = &mut self.slots[usize::from(*number)];
             let follows = parts.get(slot.latest).is_some_and(|part| {
                 part.slot == *number && part.previous + part.operations.len() as u64 == counts.start
@@ -68,7 +71,7 @@ impl CursorPass {
     }
 
     /// Takes the rows that the journal has for the file's next chunk.
-    pub(crate) fn settle(&mut self, units: &[Unit], rows: &[Row]) {
+    pub(crate) fn settle(&mut self, units: &[CursorUnit], rows: &[Row]) {
         for unit in units {
             let slot = &mut self.slots[usize::from(unit.slot)];
             let rows = &rows[unit.lines.clone()];
@@ -93,7 +96,7 @@ impl CursorPass {
     }
 
     /// Takes the rows of a unit that has run without a script, and returns the notes on them.
-    pub(crate) fn pass_alone(&mut self, unit: &Unit, rows: &[Row]) -> String {
+    pub(crate) fn pass_alone(&mut self, unit: &CursorUnit, rows: &[Row]) -> String {
         let slot = &mut self.slots[usize::from(unit.slot)];
         (unit.first_index..).zip(rows).for_each(|(index, row)| slot.notes.add(index, row));
         slot.settled = unit.counts.end;

@@ -8,7 +8,7 @@ use verdis::{Batch, Queued};
 use super::chunk::{Chunk, Line, Role, make_room};
 use super::run::Run;
 use crate::Result;
-use crate::input::{Format, InputError, Reach, Reader, Record};
+use crate::input::{Format, InputError, ParsedCommand, Reach, Reader};
 use crate::table::{FilledRow, TableReader};
 
 /// Lines per chunk, where the file is only read.
@@ -152,7 +152,7 @@ impl<'a> ChunkBuilder<'a> {
     }
 
     #[inline]
-    fn add(&mut self, record: &Record, may_switch: bool) -> Result<(), InputError> {
+    fn add(&mut self, record: &ParsedCommand, may_switch: bool) -> Result<(), InputError> {
         let role = role_of(record)?;
         let is_in_block = self.block.is_some();
         let is_wanted =
@@ -171,7 +171,7 @@ impl<'a> ChunkBuilder<'a> {
 
     fn select(
         &mut self,
-        record: &Record,
+        record: &ParsedCommand,
         is_wanted: bool,
         may_switch: bool,
     ) -> Result<(), InputError> {
@@ -226,7 +226,7 @@ impl<'a> ChunkBuilder<'a> {
         Ok(self.ready.take())
     }
 
-    fn push(&mut self, record: &Record, role: Role) -> Result<(), InputError> {
+    fn push(&mut self, record: &ParsedCommand, role: Role) -> Result<(), InputError> {
         let number = record.line;
         let op = record.op.as_deref();
         let arguments = record.arguments();
@@ -307,12 +307,12 @@ fn identify(queued: Queued<'_>, id: Option<&str>, applies_once: bool) {
 }
 
 /// Users do not see this message. It makes the check search the blocks, and say what is wrong with each.
-fn misplaced(record: &Record) -> InputError {
+fn misplaced(record: &ParsedCommand) -> InputError {
     InputError::of_line(record.line, "the line does not fit its MULTI block")
 }
 
 #[inline]
-pub(crate) fn role_of(record: &Record) -> Result<Role, InputError> {
+pub(crate) fn role_of(record: &ParsedCommand) -> Result<Role, InputError> {
     let refuse = |message| Err(InputError::of_line(record.line, message));
     let role = match () {
         () if record.is("MULTI") => Role::Multi,
@@ -330,7 +330,7 @@ pub(crate) fn role_of(record: &Record) -> Result<Role, InputError> {
     }
 }
 
-pub(crate) fn database_of(record: &Record) -> Result<i64, InputError> {
+pub(crate) fn database_of(record: &ParsedCommand) -> Result<i64, InputError> {
     let number = record.arguments().nth(1).filter(|_| record.arguments().len() == 2);
     number
         .and_then(|text| str::from_utf8(text).ok()?.parse().ok())

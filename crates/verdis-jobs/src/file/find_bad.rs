@@ -5,7 +5,7 @@ use std::io::BufRead;
 use super::chunk::Role;
 use super::chunker::{MAX_BLOCK_COMMANDS, database_of, role_of};
 use crate::input::kind::{first_word, starts_with_command};
-use crate::input::{BadLines, Format, InputError, Reach, Reader, Record};
+use crate::input::{BadLines, Format, InputError, ParsedCommand, Reach, Reader};
 use crate::table::TableReader;
 
 pub(crate) fn rows(
@@ -54,13 +54,13 @@ pub(crate) fn malformed_lines(
         }
         match error {
             None => previous = line,
-            // An argument without a command means that the count of the one before is too low.
+            // A stray RESP argument means that the command before it announced too few, so that is bad too.
             Some(error) if error.reach == Reach::Rest => {
                 let first = if written.starts_with(b"$") && previous > 0 { previous } else { line };
                 let first = open.map_or(first, |(opened, _)| opened);
                 return Ok(bad.add_rest(first, line, error.message));
             }
-            // Without it, the later lines would go to another database.
+            // Without this SELECT, the later lines would go to the wrong database.
             Some(error) if first_word(written).eq_ignore_ascii_case(b"SELECT") => {
                 let first = open.map_or(line, |(opened, _)| opened);
                 return Ok(bad.add_rest(first, line, error.message));
@@ -107,7 +107,7 @@ fn closes(line: &[u8], quote: u8, is_command: bool) -> bool {
 struct Block {
     first: u64,
     commands: usize,
-    /// They are still sent if the block is not, since the lines after it count on them.
+    /// Its SELECT lines. They are sent even if the block is not, since later lines need their database.
     selects: Vec<u64>,
     /// Its first bad line.
     spoiled_by: Option<u64>,
@@ -193,7 +193,7 @@ enum LineKind {
     BadEnd,
 }
 
-fn kind_of(record: &Record, bad: &mut BadLines) -> LineKind {
+fn kind_of(record: &ParsedCommand, bad: &mut BadLines) -> LineKind {
     match role_of(record) {
         Ok(Role::Select) if let Err(error) = database_of(record) => {
             bad.add_rest(error.line, error.line, error.message);

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
-use super::{LARGE_BYTES, Record, has_room};
+use super::{LARGE_BYTES, ParsedCommand, has_room};
 
 const SHAPE: &str = r#"write one command per line, as ["SET", "k", "v"] or {"op": "id", "command": ["SET", "k", "v"]}"#;
 
@@ -26,7 +26,7 @@ struct Binary {
 }
 
 /// Replaces the line in the record's data, from `from` on, with its arguments.
-pub(super) fn parse(record: &mut Record, from: usize) -> Result<(), String> {
+pub(super) fn parse(record: &mut ParsedCommand, from: usize) -> Result<(), String> {
     let data = std::mem::take(&mut record.data);
     let text = str::from_utf8(&data[from..]).map_err(|_| r#"the line is not UTF-8; save the file as UTF-8, and write other bytes as {"base64": "..."}"#)?;
     let line = match text.starts_with('[') {

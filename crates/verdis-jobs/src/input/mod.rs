@@ -96,17 +96,17 @@ impl InputError {
 
 /// One command. Its buffers are reused for the next.
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct ParsedCommand {
     /// In a RESP file, the command's number.
     pub line: u64,
     pub op: Option<String>,
     data: Vec<u8>,
     spans: Vec<Range<usize>>,
-    /// That is no fault of the line, so the line must not be skipped as bad.
+    /// A lack of memory is no fault of the line, so the line must not be skipped as bad.
     is_out_of_memory: bool,
 }
 
-impl Record {
+impl ParsedCommand {
     pub fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         self.spans.iter().map(|span| &self.data[span.clone()])
     }
@@ -144,16 +144,17 @@ pub struct Reader<R> {
     /// Until the first command, `None` if nothing has named it.
     pub format: Option<Format>,
     lines: u64,
-    /// Those that the last command took after its first.
+    /// The lines that the last command took after its first.
     further_lines: u64,
     commands: u64,
     offset: u64,
-    record: Record,
-    /// That of an error in the step that is under way.
+    record: ParsedCommand,
+    /// How much of the file an error would make unusable, if it happened now.
     reach: Reach,
     /// If set, the last command's first line as it was written.
     pub(super) written: Option<Vec<u8>>,
-    /// A value that is still open can end in a line that looks like a comment. Such a line is an error.
+    /// The quote of a value that an earlier line left open. A comment that ends with it is an error, since
+    /// it may be the end of that value.
     pub(super) awaited_quote: Option<u8>,
 }
 
@@ -166,7 +167,7 @@ impl<R: BufRead> Reader<R> {
             further_lines: 0,
             commands: 0,
             offset: 0,
-            record: Record::default(),
+            record: ParsedCommand::default(),
             reach: Reach::File,
             written: None,
             awaited_quote: None,
@@ -174,7 +175,7 @@ impl<R: BufRead> Reader<R> {
     }
 
     #[expect(clippy::should_implement_trait, reason = "the record borrows from the reader")]
-    pub fn next(&mut self) -> Result<Option<&Record>, InputError> {
+    pub fn next(&mut self) -> Result<Option<&ParsedCommand>, InputError> {
         let result = self.read();
         let line = if self.format == Some(Format::Resp) { self.commands + 1 } else { self.lines };
         self.lines += std::mem::take(&mut self.further_lines);
@@ -187,7 +188,7 @@ impl<R: BufRead> Reader<R> {
 
     pub(super) fn free_large_buffer(&mut self) {
         if self.record.data.capacity() >= LARGE_BYTES {
-            self.record = Record::default();
+            self.record = ParsedCommand::default();
         }
     }
 

@@ -23,13 +23,13 @@ pub struct Source {
     /// The user has named the format, so the contents are not asked.
     is_format_given: bool,
     /// One file, or those of an append-only folder.
-    parts: Vec<Part>,
+    parts: Vec<SourceFile>,
     digests: RefCell<Vec<blake3::Hash>>,
     /// If `parts` has a sheet as CSV, the SHA-256 of its workbook.
     workbook_sha256: Option<String>,
 }
 
-struct Part {
+struct SourceFile {
     file: File,
     start: u64,
     /// Lines that are appended later were not checked, so they are not read.
@@ -43,7 +43,7 @@ pub struct Login {
     pub password: String,
 }
 
-impl Part {
+impl SourceFile {
     fn open(path: &Path) -> io::Result<Self> {
         let spool = |input: &mut dyn Read| {
             let mut file = tempfile::tempfile()?;
@@ -73,7 +73,8 @@ impl Source {
         let listed = aof::files(path).map_err(|error| cannot(path, error))?;
         let by_name = listed.as_ref().map(|_| Format::Resp).or_else(|| Format::of_extension(path));
         let paths = listed.unwrap_or_else(|| vec![path.to_owned()]);
-        let parts = paths.iter().map(|path| Part::open(path).map_err(|error| cannot(path, error)));
+        let parts =
+            paths.iter().map(|path| SourceFile::open(path).map_err(|error| cannot(path, error)));
         Ok(Self {
             name: name(path),
             is_spooled: path == "-" || !(path.is_file() || path.is_dir()),
@@ -102,7 +103,7 @@ impl Source {
         // Another reading fails if the workbook has changed meanwhile.
         self.digest()?;
         let len = file.metadata().map_err(|error| self.unreadable(&error))?.len();
-        self.parts = vec![Part { file, start: 0, len }];
+        self.parts = vec![SourceFile { file, start: 0, len }];
         self.digests = RefCell::default();
         self.format = Some(Format::Xlsx);
         self.workbook_sha256 = Some(sha256);
@@ -183,7 +184,7 @@ impl Source {
 
     pub(crate) fn rewound(&self) -> Result<impl BufRead, Error> {
         let mut all: Box<dyn Read> = Box::new(io::empty());
-        for Part { file, start, len } in &self.parts {
+        for SourceFile { file, start, len } in &self.parts {
             let mut file = file;
             file.seek(SeekFrom::Start(*start)).map_err(|error| self.unreadable(&error))?;
             all = Box::new(all.chain(file.take(*len)));

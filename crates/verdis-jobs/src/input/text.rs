@@ -1,12 +1,12 @@
 //! redis-cli's text syntax.
 
-use super::Record;
+use super::ParsedCommand;
 
 pub(crate) const LONE_CR: &str =
     "a carriage return stands inside the line; save the file with LF or CRLF line ends";
 
 /// Splits the line in the record's data, from `at` on. Unquoting only shortens, so it works in place.
-pub(super) fn split(record: &mut Record, mut at: usize) -> Result<(), String> {
+pub(super) fn split(record: &mut ParsedCommand, mut at: usize) -> Result<(), String> {
     let len = record.data.trim_ascii_end().len();
     while at < len {
         let start = at;

@@ -6,9 +6,9 @@
 use verdis::internal::{CursorFields, CursorStore, Expected, MissingReason};
 
 use super::open::RunJob;
-use crate::cursors::{Comparison, Counter, Cursor, CursorPass};
+use crate::cursors::{Comparison, Cursor, CursorPass, UnitCounter};
 use crate::file::{Chunk, Unknown};
-use crate::journal::Progress;
+use crate::journal::JobProgress;
 use crate::report::{Caller, Notice, Row, mark_unverifiable};
 use crate::server::{Damage, can_evict_any_key};
 use crate::{Error, Result};
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 const ROUNDS: u32 = 3;
 
 /// What the server holds of a job.
-pub(crate) struct Survey {
+pub(crate) struct CursorSurvey {
     pub(crate) store: CursorStore,
     pub(crate) cursors: Vec<Cursor>,
     /// The baseline under which the cursors were last seen.
@@ -48,7 +48,7 @@ impl RunJob<'_> {
     }
 
     /// Reads the cursors, and writes nothing.
-    pub(crate) async fn survey(&self, progress: &Progress) -> Result<Survey> {
+    pub(crate) async fn survey(&self, progress: &JobProgress) -> Result<CursorSurvey> {
         let client = &self.run.client;
         // Counted before the cursors are read, so that no eviction of one goes unseen.
         let store = CursorStore::begin(client, &self.cursor_name()).await?;
@@ -78,7 +78,7 @@ impl RunJob<'_> {
             *reason = damage.correct(*reason);
         }
         let is_recorded = found.is_some_and(|found| found.intact_totals().is_some());
-        Ok(Survey { store, cursors, earlier, reasons, reached, damage, is_recorded })
+        Ok(CursorSurvey { store, cursors, earlier, reasons, reached, damage, is_recorded })
     }
 
     /// Also returns whether it has changed a cursor, which must then be read again.
@@ -88,10 +88,11 @@ impl RunJob<'_> {
         caller: Caller<'_>,
     ) -> Result<(CursorPass, bool)> {
         let mut progress = self.progress()?;
-        let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded, .. } =
+        let CursorSurvey { mut store, mut cursors, earlier, reasons, reached, is_recorded, .. } =
             self.survey(&progress).await?;
         let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
-        // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.
+        // Slot 0's cursor says how far other processes came. If it is gone, the lines of every slot
+        // without a cursor are unknown.
         let unclear = self.others.as_ref().filter(|_| !cursors[0].exists);
         if reached > progress.announced {
             self.doubt_through(reached, false).await?;
@@ -99,7 +100,7 @@ impl RunJob<'_> {
         }
 
         let mut comparison = Comparison::new(&cursors, &reasons, choice);
-        let mut counter = Counter::new(cursors.len());
+        let mut counter = UnitCounter::new(cursors.len());
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
                 return Ok(false);
@@ -138,7 +139,7 @@ impl RunJob<'_> {
                 Notice::CursorExpired
             });
         }
-        // A finished job whose cursors have expired leaves the server as it is.
+        // Expired cursors are not written again for a finished job, which has nothing left to guard.
         let is_over = is_finished && comparison.has_expired_cursor && !progress.is_migrating;
         let mut is_repaired = false;
         if is_over || (choice.is_none() && self.awaits_choice()?) {

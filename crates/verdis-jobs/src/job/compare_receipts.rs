@@ -7,7 +7,7 @@ use super::guard::Guard;
 use super::open::RunJob;
 use crate::Result;
 use crate::file::{Chunk, Role, Unknown};
-use crate::journal::Progress;
+use crate::journal::JobProgress;
 use crate::report::{Row, StoredCause};
 use crate::server::{CheckedUnit, Damage, ReceiptCheck, shows_a_run};
 
@@ -15,7 +15,7 @@ impl RunJob<'_> {
     /// `renews` is false where nothing may be written.
     pub(crate) async fn receipt_check(
         &self,
-        progress: &Progress,
+        progress: &JobProgress,
         renews: bool,
     ) -> Result<ReceiptCheck<'_>> {
         let resume = |ticket| CursorStore::resume(&self.run.client, ticket);

@@ -4,7 +4,7 @@ use verdis::internal::CursorStore;
 
 use super::open::{JobChunk, RunJob};
 use crate::file::Chunk;
-use crate::journal::Spec;
+use crate::journal::RunSpec;
 use crate::report::{Row, failed_without_effect};
 use crate::server::missing_reasons;
 use crate::{Error, Result};
@@ -72,7 +72,7 @@ impl RunJob<'_> {
     }
 
     /// Makes the corrected file the job's own. Its cursors have another name, and are set from the journal.
-    pub(crate) async fn adopt_correction(&mut self, earlier: Spec) -> Result<()> {
+    pub(crate) async fn adopt_correction(&mut self, earlier: RunSpec) -> Result<()> {
         let old_name = earlier.cursor_name(&self.options.name);
         if self.run.options.uses_cursors() {
             self.refuse_if_behind(&old_name).await?;
@@ -86,7 +86,8 @@ impl RunJob<'_> {
             .atomically(|| self.job.set_spec(&self.spec).and_then(|()| progress.save(&self.job)))
     }
 
-    /// New cursors would hide that the server has lost lines.
+    /// The corrected file gets new cursors, which are set from the journal. That would hide any lines that
+    /// the server has lost, so the old cursors are checked first.
     async fn refuse_if_behind(&self, cursor_name: &str) -> Result<()> {
         let progress = self.progress()?;
         if progress.is_migrating

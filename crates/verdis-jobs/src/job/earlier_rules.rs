@@ -1,15 +1,15 @@
 //! Lets a table that an earlier release began finish with the rows that it had.
 //!
 //! That release left out rows with an empty cell, sent those with a wrong number, and took `1,2` for a
-//! header. A job counts the rows that are sent, so it cannot change rules half-way. Nothing stored names
-//! the rules, but a job is known by the rows that it leaves out, and those tell.
+//! header. A job counts the rows that are sent, so it cannot change rules half-way. The rules are not
+//! stored. But they decide which rows are left out, so the job's digest shows which ones it began with.
 
 use verdis::ReceiptId;
 use verdis::internal::CursorStore;
 
 use crate::Result;
 use crate::file::{JobOptions, Run};
-use crate::journal::{Spec, old_record_name};
+use crate::journal::{RunSpec, old_record_name};
 use crate::time::briefly;
 
 impl Run {
@@ -17,7 +17,7 @@ impl Run {
     /// `checked` is the result under the present ones. Unless the run `will_send`, it needs no server.
     pub(crate) async fn follow_earlier_rules(
         &mut self,
-        stored: Option<Spec>,
+        stored: Option<RunSpec>,
         checked: Result<()>,
         will_send: bool,
     ) -> Result<()> {
@@ -45,7 +45,7 @@ impl Run {
         if self.check_file().is_ok()
             && (checked.is_err() || self.file.bad_lines.skipped != present.bad_lines.skipped)
         {
-            let spec = Spec::new(self, &job)?;
+            let spec = RunSpec::new(self, &job)?;
             let is_begun = match stored {
                 Some(stored) if stored.commands == spec.commands => true,
                 // A corrected file has another digest. It must not bring in new wrong numbers.
@@ -77,7 +77,7 @@ impl Run {
         }
     }
 
-    /// Only an earlier release can have given a row with a wrong number a receipt.
+    /// Whether a row with a wrong number has a receipt. Only an earlier release can have sent it.
     async fn has_sent_a_refused_row(&self) -> bool {
         let options = &self.options;
         let is_stuck =
@@ -92,7 +92,7 @@ impl Run {
         receipt.to_result().is_err_and(|error| error.code() == Some("ERR"))
     }
 
-    async fn is_known_to_server(&self, spec: &Spec, job: &JobOptions) -> Result<bool> {
+    async fn is_known_to_server(&self, spec: &RunSpec, job: &JobOptions) -> Result<bool> {
         if let Some(found) = self.read_record(&job.name).await? {
             return Ok(found.record.commands == self.file.identity.commands);
         }

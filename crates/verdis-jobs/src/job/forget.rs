@@ -7,7 +7,7 @@ use verdis::redis::aio::ConnectionLike;
 use verdis::{Cause, Client};
 
 use crate::journal::{
-    Spec, cursor_prefix, database_of_cursors, old_record_name, old_record_prefix, retries_name,
+    RunSpec, cursor_prefix, database_of_cursors, old_record_name, old_record_prefix, retries_name,
 };
 use crate::server::{RecordStore, StoredRecord};
 use crate::state::Job;
@@ -18,13 +18,13 @@ pub struct Trace {
     pub target: Target,
     pub receipt_prefix: String,
     job: String,
-    spec: Spec,
+    spec: RunSpec,
 }
 
 impl Trace {
     /// `None` for a job that an earlier release ran at most once, of which the server knows nothing.
     pub fn of(job: &Job) -> Result<Option<Self>> {
-        let Some(spec) = job.spec::<Spec>()? else { return Ok(None) };
+        let Some(spec) = job.spec::<RunSpec>()? else { return Ok(None) };
         let Some(receipt_prefix) = spec.receipt_prefix().cloned() else { return Ok(None) };
         Ok(Some(Self { target: spec.target.clone(), receipt_prefix, job: job.name.clone(), spec }))
     }

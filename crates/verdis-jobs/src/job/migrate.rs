@@ -9,7 +9,7 @@ use verdis::internal::JobBatch;
 use super::open::{JobChunk, RunJob};
 use crate::Result;
 use crate::file::Pick;
-use crate::journal::{Progress, merge};
+use crate::journal::{JobProgress, merge};
 use crate::report::{Caller, Halt, Notice, Row, Rows};
 
 impl RunJob<'_> {
@@ -72,7 +72,7 @@ impl RunJob<'_> {
                 if self.is_finished()? { Notice::Unchecked(None) } else { Notice::CursorExpired };
             caller.notify(notice);
         }
-        let mut progress = Progress::default();
+        let mut progress = JobProgress::default();
         self.journal().for_each(|_| progress.reached += 1)?;
         progress.announced = progress.reached;
         progress.is_migrating = true;

@@ -14,7 +14,7 @@ mod retry;
 mod run;
 mod server_record;
 
-pub(crate) use compare_cursors::Survey;
+pub(crate) use compare_cursors::CursorSurvey;
 pub use forget::Trace;
 pub(crate) use guard::Guard;
 pub(crate) use open::JobChunk;

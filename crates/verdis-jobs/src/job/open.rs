@@ -7,7 +7,7 @@ use verdis::Verdict;
 use verdis::internal::CursorStore;
 
 use crate::file::{Chunk, DEFAULT_WINDOW, JobOptions, MAX_CHUNK_BYTES, Run};
-use crate::journal::{Journal, Progress, Spec};
+use crate::journal::{JobProgress, Journal, RunSpec};
 use crate::report::{Row, Rows, Totals, failed_without_effect};
 use crate::server::EarlierRun;
 use crate::state::{Job, JobKind, State};
@@ -21,10 +21,10 @@ pub struct RunJob<'a> {
     pub(crate) run: &'a Run,
     pub(crate) options: &'a JobOptions,
     pub(crate) job: Job,
-    pub(crate) spec: Spec,
+    pub(crate) spec: RunSpec,
     pub(crate) is_cluster: bool,
     /// What the state file has, while the corrected file is not yet the job's own.
-    pub(crate) uncorrected: Option<Spec>,
+    pub(crate) uncorrected: Option<RunSpec>,
     /// Whether the journal had lines as sent when this run began.
     pub(crate) has_sent: bool,
     /// Set if a process with another journal may have sent lines. It is the message for those that stay unknown.
@@ -55,9 +55,9 @@ impl<'a> RunJob<'a> {
     }
 
     pub(crate) fn of(run: &'a Run, options: &'a JobOptions, job: Job) -> Result<Self> {
-        let mut spec = Spec::new(run, options)?;
+        let mut spec = RunSpec::new(run, options)?;
         let mut uncorrected = None;
-        if let Some(old) = job.spec::<Spec>()? {
+        if let Some(old) = job.spec::<RunSpec>()? {
             if let Some(difference) = old.difference(&spec) {
                 return Err(job.changed(difference));
             } else if old.has_commands_of(&spec) {
@@ -135,8 +135,8 @@ impl<'a> RunJob<'a> {
         Ok((0..).map_while(move |number| next(number).transpose()))
     }
 
-    pub(crate) fn progress(&self) -> Result<Progress> {
-        Progress::load(&self.job, self.run.options.once)
+    pub(crate) fn progress(&self) -> Result<JobProgress> {
+        JobProgress::load(&self.job, self.run.options.once)
     }
 
     /// Lets `change` correct the rows of each chunk, until it returns false. Its last argument says whether

@@ -8,10 +8,10 @@ use verdis::{Cause, Verdict};
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::Result;
-use crate::cursors::{Claim, CursorPass, UNSETTLED, Unit, removes_keys};
+use crate::cursors::{Claim, CursorPass, CursorUnit, UNSETTLED, removes_keys};
 use crate::file::{Chunk, Pick};
-use crate::journal::{Progress, in_flight, merge, reopen_turned_away};
-use crate::report::{Caller, Event, Halt, Row, Rows, StoredCause};
+use crate::journal::{JobProgress, in_flight, merge, reopen_turned_away};
+use crate::report::{Caller, Halt, Row, Rows, RunEvent, StoredCause};
 use crate::send::{Answered, Window};
 use crate::server::RecordUpdate;
 
@@ -24,7 +24,7 @@ struct SentChunk {
     /// The chunk's rows before this attempt, and the places of those that were sent.
     before: Rows,
     places: Vec<usize>,
-    units: Vec<Unit>,
+    units: Vec<CursorUnit>,
 }
 
 pub(crate) struct Pass<'a> {
@@ -34,7 +34,7 @@ pub(crate) struct Pass<'a> {
     pub(crate) cursors: Option<CursorPass>,
     /// A cursor was not where it was expected.
     pub(crate) has_cursor_mismatch: bool,
-    progress: Progress,
+    progress: JobProgress,
     settled: u64,
 }
 
@@ -47,7 +47,7 @@ impl<'a> Pass<'a> {
         caller: Caller<'a>,
     ) -> Result<Self> {
         job.record_start(caller).await?;
-        // Under cursors, the slots of a dead node would stay behind for the whole file.
+        // A job under cursors stops when a node is down, since no later line of that node's slots could apply.
         let mut window = Window::new(job.run, caller, job.is_cluster && cursors.is_none());
         window.halts_when_turned_away = cursors.is_none();
         window.uses_receipts = guard.uses_receipts();
@@ -126,7 +126,7 @@ impl<'a> Pass<'a> {
         chunk.pick(&self.job.run.source, due.map(pick))
     }
 
-    /// Makes sure that a later run knows of these lines, which end before the index `reached`.
+    /// Journals these lines before they are sent. `reached` is the index in the file after the last.
     async fn journal_ahead(&mut self, number: u64, pending: &Rows, reached: u64) -> Result<()> {
         let progress = &mut self.progress;
         let must_announce =
@@ -151,8 +151,9 @@ impl<'a> Pass<'a> {
         let mut batch = chunk.batch.share();
         let is_large = chunk.is_large();
         if let Some(cursors) = &mut self.cursors {
-            let is_due =
-                |unit: &&Unit| !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled);
+            let is_due = |unit: &&CursorUnit| {
+                !tag.before.rows[unit.lines.clone()].iter().all(Row::is_settled)
+            };
             let parts = cursors.divide(tag.units.iter().filter(is_due));
             batch.join_cursors(&cursors.store, parts);
         }
@@ -248,7 +249,7 @@ impl<'a> Pass<'a> {
             let share = if lines == 0 { 1.0 } else { self.settled as f64 / lines as f64 };
             job.set_progress(self.settled, share)
         })?;
-        (self.window.caller.on_event)(Event::Progress(self.settled));
+        (self.window.caller.on_event)(RunEvent::Progress(self.settled));
         self.progress.witness(job, self.job.spec.first_digest())
     }
 }

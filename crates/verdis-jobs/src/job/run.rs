@@ -4,7 +4,7 @@ use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::file::{Chunk, Reached, Run};
-use crate::report::{Caller, Event, Halt, Notice, Outcome, Row, mark_unverifiable};
+use crate::report::{Caller, Halt, Notice, Outcome, Row, RunEvent, mark_unverifiable};
 use crate::server::{EarlierRun, Masters};
 use crate::{Error, ErrorKind, Result};
 
@@ -28,7 +28,7 @@ impl RunJob<'_> {
             self.prepare().await.map(|()| self.is_cluster)
         };
         match prepared.await {
-            // A retry that cannot begin has no rows to report, as the journal may be of another file.
+            // A retry that cannot begin reports no rows, since the journal may still be that of the uncorrected file.
             Err(error) if error.kind == ErrorKind::Refused || options.retries_failed => Err(error),
             reached => Ok(reached),
         }
@@ -60,7 +60,7 @@ impl RunJob<'_> {
 
     /// Sends what earlier runs have left, and then reports the whole job.
     pub async fn send(&mut self, reached: Reached, caller: Caller<'_>) -> Result<Outcome> {
-        // Without the journal, nothing says that no line is in doubt.
+        // If the journal cannot be read, any line may have been sent.
         let in_doubt = |error| Error { kind: ErrorKind::InDoubt, ..error };
         if let Some(earlier_run @ (EarlierRun::Applied(..) | EarlierRun::Flushed(_))) =
             &self.earlier_run
@@ -75,7 +75,7 @@ impl RunJob<'_> {
             Err(error) => Err(error),
         };
         let halt = match halt {
-            // Only a flush of the data has this kind.
+            // `advance` gives this kind only if the data's database has been flushed.
             Err(error) if error.kind == ErrorKind::InDoubt => {
                 return self.run.report_earlier_run(&EarlierRun::Flushed(error.message), caller);
             }
@@ -121,7 +121,7 @@ impl RunJob<'_> {
                 if let Some(part) = &mut fixed_part {
                     part.add(&chunk, &rows.rows);
                 }
-                (caller.on_event)(Event::Lines(&chunk, &rows));
+                (caller.on_event)(RunEvent::Lines(&chunk, &rows));
             }
             let mut progress = self.progress()?;
             // Saving would drop the ticket of a job that is not yet taken over.

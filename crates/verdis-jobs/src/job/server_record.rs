@@ -5,7 +5,7 @@ use verdis::{Cause, Client};
 
 use super::open::RunJob;
 use crate::file::Run;
-use crate::journal::{Progress, Recorded, needs_same_bytes, old_record_name};
+use crate::journal::{JobProgress, Recorded, needs_same_bytes, old_record_name};
 use crate::report::{Caller, Notice, Row};
 use crate::server::{Damage, EarlierRun, RecordUpdate, StoredRecord, can_evict_any_key};
 use crate::{Error, Result};
@@ -66,7 +66,7 @@ impl RunJob<'_> {
                     self.spec.cursors.clone_from(&own.record.cursors);
                 }
             }
-            // Such a retry sends only the ids whose receipts say that they have failed.
+            // Other commands are safe here, since a retry sends only the ids whose receipts show a failure.
             Some(other)
                 if run.options.retries_failed
                     && run.options.uses_receipts()
@@ -238,8 +238,8 @@ impl RunJob<'_> {
             return Ok(());
         }
         let mut progress = self.progress()?;
-        let entry = self.record_update(&mut progress)?;
-        progress.recorded = match self.run.record_start(&entry).await {
+        let update = self.record_update(&mut progress)?;
+        progress.recorded = match self.run.record_start(&update).await {
             Ok(true) => Recorded::Start,
             Err(error) if !self.run.options.once && error.is_denial => {
                 caller.notify(Notice::OnlyInJournal(error));
@@ -258,7 +258,7 @@ impl RunJob<'_> {
         if self.unrecorded.is_some() || progress.may_have_lost || progress.old_ticket.is_some() {
             return Ok(());
         }
-        let entry = RecordUpdate { has_sent: true, ..self.record_update(&mut progress)? };
+        let update = RecordUpdate { has_sent: true, ..self.record_update(&mut progress)? };
         let is_finished = totals.settled() == totals.lines();
         if is_finished
             && !has_checked
@@ -269,9 +269,9 @@ impl RunJob<'_> {
             if self.run.options.uses_receipts() {
                 caller.notify(Notice::Unchecked(None));
             }
-            self.run.record_doubt(&entry).await;
+            self.run.record_doubt(&update).await;
         } else if is_finished {
-            if self.run.record_finish(&entry, &totals, false, caller).await? {
+            if self.run.record_finish(&update, &totals, false, caller).await? {
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
             }
@@ -279,12 +279,12 @@ impl RunJob<'_> {
             && let Ok(Some(found)) = self.run.own_record().await
             && found.intact_totals().is_some()
         {
-            self.run.record_doubt(&entry).await;
+            self.run.record_doubt(&update).await;
         }
         Ok(())
     }
 
-    pub(crate) fn record_update(&self, progress: &mut Progress) -> Result<RecordUpdate> {
+    pub(crate) fn record_update(&self, progress: &mut JobProgress) -> Result<RecordUpdate> {
         let options = &self.run.options;
         if progress.journal.is_none() {
             progress.journal = Some(format!("{:032x}", fastrand::u128(..)));

@@ -11,7 +11,7 @@ use crate::state::Job;
 
 /// Equal neighbours are stored once, with their count.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredRows {
     batch: String,
     runs: Vec<(u32, Row)>,
 }
@@ -24,7 +24,7 @@ impl Journal<'_> {
         let mut query = self.0.database().prepare_cached(sql)?;
         let text = query.query_row(params![self.0.id(), number.cast_signed()], |row| row.get(0));
         let Some(text): Option<String> = text.optional()? else { return Ok(None) };
-        let Stored { batch, runs } = serde_json::from_str(&text)?;
+        let StoredRows { batch, runs } = serde_json::from_str(&text)?;
         let expand = |(count, row)| std::iter::repeat_n(row, count as usize);
         Ok(Some(Rows { batch, rows: runs.into_iter().flat_map(expand).collect() }))
     }
@@ -33,7 +33,7 @@ impl Journal<'_> {
     pub(crate) fn write(&self, number: u64, rows: &Rows) -> Result<()> {
         let count = |run: &[Row]| (u32::try_from(run.len()).unwrap_or(u32::MAX), run[0].clone());
         let runs = rows.rows.chunk_by(Row::eq).map(count).collect();
-        let text = serde_json::to_string(&Stored { batch: rows.batch.clone(), runs })?;
+        let text = serde_json::to_string(&StoredRows { batch: rows.batch.clone(), runs })?;
         let sql = "INSERT OR REPLACE INTO chunks (job, number, rows) VALUES (?, ?, ?)";
         let mut insert = self.0.database().prepare_cached(sql)?;
         insert.execute(params![self.0.id(), number.cast_signed(), text])?;

@@ -21,7 +21,7 @@ pub(crate) fn in_flight(before: &Rows, places: &[usize]) -> Rows {
     rows
 }
 
-/// Puts an attempt's rows at their `places` among the rows from `before` it. `units` are the
+/// Merges an attempt's rows into those from `before` it, at these `places`. `units` are the
 /// attempt's commands and blocks.
 ///
 /// A line in doubt stays so if the new attempt fails, since the first may still have run. Under a

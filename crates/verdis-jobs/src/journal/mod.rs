@@ -9,8 +9,8 @@ pub(crate) use chunks::Journal;
 #[cfg(test)]
 pub(crate) use merge::letters;
 pub(crate) use merge::{in_flight, merge, reopen_turned_away};
-pub(crate) use progress::{Progress, Recorded};
+pub(crate) use progress::{JobProgress, Recorded};
 pub(crate) use spec::{
-    Spec, cursor_prefix, database_of_cursors, needs_same_bytes, old_record_name, old_record_prefix,
-    retries_name, stored_spec,
+    RunSpec, cursor_prefix, database_of_cursors, needs_same_bytes, old_record_name,
+    old_record_prefix, retries_name, stored_spec,
 };

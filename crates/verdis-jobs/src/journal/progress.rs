@@ -21,7 +21,7 @@ pub(crate) enum Recorded {
 /// The `position` column of a run's job, as JSON.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Progress {
+pub(crate) struct JobProgress {
     v: u32,
     /// How often the journal was written before lines were sent.
     pub(crate) commits: u64,
@@ -53,7 +53,7 @@ pub(crate) struct Progress {
     pub(crate) old_ticket: Option<String>,
 }
 
-impl Progress {
+impl JobProgress {
     pub(crate) fn load(job: &Job, is_once: bool) -> Result<Self> {
         let Some(text) = job.position()? else { return Ok(Self::default()) };
         match serde_json::from_str::<Self>(&text) {

@@ -9,7 +9,7 @@ use crate::{Error, Result, Target};
 
 /// What must not change while a job lives.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Spec {
+pub(crate) struct RunSpec {
     /// The digest of its commands, their number, and how many of them its cursors count. A job of an
     /// earlier release gets these at its next run.
     pub(crate) commands: Option<String>,
@@ -45,7 +45,7 @@ pub(crate) struct Spec {
     pub(crate) earlier_cursors: Vec<String>,
 }
 
-impl Spec {
+impl RunSpec {
     pub(crate) fn new(run: &Run, options: &JobOptions) -> Result<Self> {
         let commands = &run.file.identity.commands;
         let start = cursor_prefix(&options.name);
@@ -123,7 +123,7 @@ impl Spec {
 
     /// Whether release 0.1 began this job. It sent `exit` like any other line, so the journal has a row for it.
     pub(crate) fn sends_exit(&self) -> bool {
-        // A job that is known by its commands has a first digest that is shorter than that of a file's bytes.
+        // A digest of commands is shorter than one of a file's bytes, so its length shows which the job began with.
         self.reading.is_none() && self.first_digest().len() >= self.digest.len()
     }
 
@@ -190,7 +190,7 @@ fn reading(run: &Run) -> Option<String> {
 }
 
 /// What the state file has of this job. It takes no lock and writes nothing.
-pub(crate) fn stored_spec(job: &JobOptions) -> Option<Spec> {
+pub(crate) fn stored_spec(job: &JobOptions) -> Option<RunSpec> {
     State::peek(&job.state, &job.name, JobKind::Run).ok()?.spec().ok()?
 }
 

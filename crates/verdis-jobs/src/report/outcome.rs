@@ -10,7 +10,7 @@ use crate::Error;
 use crate::file::Chunk;
 use crate::input::LineSet;
 
-pub enum Event<'a> {
+pub enum RunEvent<'a> {
     /// The verdicts of the next lines, in the file's order. A job gives them at its end, for all its runs.
     Lines(&'a Chunk, &'a Rows),
     /// This many lines are done.
@@ -22,12 +22,12 @@ pub enum Event<'a> {
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
     pub stop: &'a Stop,
-    pub on_event: &'a dyn Fn(Event<'_>),
+    pub on_event: &'a dyn Fn(RunEvent<'_>),
 }
 
 impl Caller<'_> {
     pub(crate) fn notify(self, notice: Notice) {
-        (self.on_event)(Event::Notice(notice));
+        (self.on_event)(RunEvent::Notice(notice));
     }
 }
 

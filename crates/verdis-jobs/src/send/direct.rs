@@ -7,7 +7,7 @@ use verdis::internal::JobBatch;
 use super::recheck::Recheck;
 use super::window::{Answered, Window};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
-use crate::report::{Caller, Event, Halt, Loss, Lost, Notice, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Halt, Loss, Lost, Notice, Outcome, Row, Rows, RunEvent, Totals};
 use crate::server::{EarlierRun, Masters, RecordUpdate};
 use crate::{Error, Result};
 
@@ -20,13 +20,13 @@ impl Run {
         let servers = if reached.is_ok() { Some(Masters::ask(self).await) } else { None };
         let has_receipts = reached.is_ok() && self.options.uses_receipts();
         let mut recheck = if has_receipts { Some(Recheck::begin(self).await) } else { None };
-        let entry = RecordUpdate {
+        let update = RecordUpdate {
             ticket: recheck.as_ref().and_then(Recheck::ticket),
             ..RecordUpdate::default()
         };
         let mut applied_at = None;
         if has_receipts {
-            match unless_stopped(caller, self.start_with_ids(&entry)).await {
+            match unless_stopped(caller, self.start_with_ids(&update)).await {
                 Ok(Ok(time)) => applied_at = time,
                 Ok(Err(earlier_run)) => return self.report_earlier_run(&earlier_run, caller),
                 Err(error) if error.is_own_refusal() => return Err(error),
@@ -42,8 +42,8 @@ impl Run {
             if let Some(recheck) = &mut recheck {
                 rows.rows.iter().for_each(|row| recheck.add(row));
             }
-            (caller.on_event)(Event::Lines(&chunk, &rows));
-            (caller.on_event)(Event::Progress(totals.lines()));
+            (caller.on_event)(RunEvent::Lines(&chunk, &rows));
+            (caller.on_event)(RunEvent::Progress(totals.lines()));
         };
         let mut chunker = self.chunker()?;
         while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size(), MAX_CHUNK_BYTES) {
@@ -76,11 +76,11 @@ impl Run {
         let is_finished = totals.settled() == self.file.lines
             && !(self.options.retries_failed && totals.not_run > 0);
         if outcome.lost.is_some() {
-            self.record_doubt(&entry).await;
+            self.record_doubt(&update).await;
         } else if is_rechecked
             && has_checked
             && is_finished
-            && let Err(flush) = self.record_finish(&entry, &totals, totals.new > 0, caller).await
+            && let Err(flush) = self.record_finish(&update, &totals, totals.new > 0, caller).await
         {
             outcome.totals.lose_all();
             outcome.advice = Some(format!("{flush}; {}", self.advice_after_flush()));
@@ -94,7 +94,7 @@ impl Run {
     /// error is why the record keeps it from being sent.
     async fn start_with_ids(
         &self,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
     ) -> Result<Result<Option<SystemTime>, EarlierRun>> {
         // A retry sends only the ids whose receipts say that they have failed.
         if self.options.retries_failed {
@@ -104,7 +104,7 @@ impl Run {
         if let Some(earlier_run) = self.earlier_run_of_ids(found.as_ref()).await? {
             return Ok(Err(earlier_run));
         }
-        self.record_start(entry).await?;
+        self.record_start(update).await?;
         Ok(Ok(found.and_then(|found| found.applied_at())))
     }
 
@@ -125,7 +125,7 @@ impl Run {
         self.warn_of(&losses, recheck.is_some(), caller);
         let Some(recheck) = recheck else { return true };
         match unless_stopped(caller, recheck.find(self, &mut outcome.totals)).await {
-            // A flush of database 0 takes the receipts of data in the others.
+            // A flush of database 0 removes receipts whose data may be intact elsewhere, so it proves no loss.
             Ok(lost) => {
                 outcome.lost =
                     lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost });

@@ -3,7 +3,7 @@
 use super::receipt_check::ReceiptCheck;
 use super::record::{Damage, FileRecord, FinalCounts, StoredRecord};
 use crate::file::{Digester, MAX_CHUNK_BYTES, Run};
-use crate::report::{Caller, Event, Notice, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Notice, Outcome, Row, Rows, RunEvent, Totals};
 use crate::{Error, Result};
 
 /// Why a run sends nothing.
@@ -52,8 +52,8 @@ impl Run {
         })
     }
 
-    /// A file that has grown or been corrected has a record of its own. But its first row, with the same id
-    /// and commands, shows that it overlaps an earlier one.
+    /// A file that has grown or been corrected has no record yet. If an earlier file began with the same
+    /// row, and its receipts have expired, the rows that they share would apply twice.
     pub(crate) async fn refuse_if_first_row_ran(&self) -> Result<()> {
         let name = self.first_row_name();
         let Some(found) = self.read_record(&name).await? else { return Ok(()) };
@@ -118,7 +118,7 @@ impl Run {
         };
         let mut chunker = self.chunker()?;
         while let Some(chunk) = chunker.read()? {
-            (caller.on_event)(Event::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
+            (caller.on_event)(RunEvent::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
         }
         Ok(outcome)
     }

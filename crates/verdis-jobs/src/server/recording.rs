@@ -10,7 +10,7 @@ use crate::report::{Caller, Notice, Totals};
 use crate::time::{briefly, now_millis};
 use crate::{Error, ErrorKind, Result};
 
-/// Each failed attempt means that another process has got on.
+/// A write of the record fails only if another process has changed it, so some process always gets on.
 const ATTEMPTS: u32 = 20;
 
 /// What a run puts into the record.
@@ -62,7 +62,7 @@ impl Run {
             message: format!("cannot tell whether {} has been applied: {error}", self.source.name),
             ..error
         })?;
-        // The file's own flush takes copies, until they are written again.
+        // A FLUSHDB in the file itself removes copies of the record. That is no loss while the file is unfinished.
         if let Some(found) = &mut found
             && self.file.removes_records
             && found.record.finished.is_none()
@@ -79,12 +79,12 @@ impl Run {
     }
 
     /// Call it before any line is sent. False if the name belongs to other commands.
-    pub(crate) async fn record_start(&self, entry: &RecordUpdate) -> Result<bool> {
+    pub(crate) async fn record_start(&self, update: &RecordUpdate) -> Result<bool> {
         if self.options.uses_receipts() {
             // No row could be sent, so the file must not count as started.
             check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
         }
-        self.change_records(entry, None, self.options.retries_failed).await
+        self.change_records(update, None, self.options.retries_failed).await
     }
 
     /// Call it once it is known that the server holds the lines. A record of an earlier finish stays,
@@ -93,12 +93,12 @@ impl Run {
     /// The only error is that the data has been flushed.
     pub(crate) async fn record_finish(
         &self,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
         totals: &Totals,
         has_changed: bool,
         caller: Caller<'_>,
     ) -> Result<bool> {
-        let change = self.change_records(entry, Some(FinalCounts::of(totals)), has_changed);
+        let change = self.change_records(update, Some(FinalCounts::of(totals)), has_changed);
         match change.await {
             Err(error) if error.kind != ErrorKind::InDoubt => {
                 caller.notify(Notice::NotRecorded(error));
@@ -109,19 +109,19 @@ impl Run {
     }
 
     /// Records that the file was sent, and takes back any finish. The run reports its doubt in any case.
-    pub(crate) async fn record_doubt(&self, entry: &RecordUpdate) {
-        _ = briefly(self.change_records(entry, None, true)).await;
+    pub(crate) async fn record_doubt(&self, update: &RecordUpdate) {
+        _ = briefly(self.change_records(update, None, true)).await;
     }
 
     async fn change_records(
         &self,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
         finished: Option<FinalCounts>,
         replaces_finish: bool,
     ) -> Result<bool> {
         let mut is_recorded = true;
         for name in self.record_names() {
-            is_recorded &= self.change_record(&name, entry, finished, replaces_finish).await?;
+            is_recorded &= self.change_record(&name, update, finished, replaces_finish).await?;
         }
         Ok(is_recorded)
     }
@@ -129,7 +129,7 @@ impl Run {
     async fn change_record(
         &self,
         name: &str,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
         finished: Option<FinalCounts>,
         replaces_finish: bool,
     ) -> Result<bool> {
@@ -137,7 +137,7 @@ impl Run {
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
             let own = found.as_ref().filter(|it| it.record.commands == self.file.identity.commands);
-            let is_shared = own.is_some_and(|own| own.record.journal != entry.journal);
+            let is_shared = own.is_some_and(|own| own.record.journal != update.journal);
             match (own, &found) {
                 (Some(StoredRecord { damage: Damage::DataFlushed(database), .. }), _)
                     if name == self.record_name() =>
@@ -147,26 +147,26 @@ impl Run {
                 (Some(own), _) if own.intact_totals().is_some() && !replaces_finish => {
                     return Ok(true);
                 }
-                // Without scripts, nothing keeps two processes apart.
-                (Some(_), _) if is_shared && !self.options.once && !entry.knows_others => {
+                // Without scripts, two processes would both send every line.
+                (Some(_), _) if is_shared && !self.options.once && !update.knows_others => {
                     return Err(Error::refused(format_args!(
                         "another process has started the job {name}"
                     )));
                 }
-                // A later file must hear of the longest one that it overlaps.
+                // The record of a first row stays with the longest file that began with it.
                 (None, Some(other)) if is_of_first_row && other.record.lines > self.file.lines => {
                     return Ok(true);
                 }
                 (None, Some(_)) if is_of_first_row => {}
-                (None, Some(other)) if !entry.corrects.contains(&other.record.commands) => {
-                    return match entry.has_sent {
+                (None, Some(other)) if !update.corrects.contains(&other.record.commands) => {
+                    return match update.has_sent {
                         true => Ok(false),
                         false => Err(self.refuse_other_record(name, &other.record)),
                     };
                 }
                 _ => {}
             }
-            let mut record = self.new_record(entry, finished).await?;
+            let mut record = self.new_record(update, finished).await?;
             if is_shared && self.options.once {
                 record.journal = None;
             }
@@ -183,7 +183,7 @@ impl Run {
 
     async fn new_record(
         &self,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
         finished: Option<FinalCounts>,
     ) -> Result<FileRecord> {
         let lifetime = u64::try_from(self.options.receipt_ttl.as_millis()).unwrap_or(u64::MAX);
@@ -191,11 +191,11 @@ impl Run {
             v: RECORD_VERSION,
             commands: self.file.identity.commands.clone(),
             lines: self.file.lines,
-            cursors: entry.cursors.clone(),
+            cursors: update.cursors.clone(),
             time: now_millis(),
             finished,
-            journal: entry.journal.clone(),
-            ticket: entry.ticket.clone(),
+            journal: update.journal.clone(),
+            ticket: update.ticket.clone(),
             until: self.started.saturating_add(lifetime),
             copies: RecordStore::places(&self.client, &self.file.identity.databases).await?,
             uses_database_0: self.file.identity.databases.contains(&0),

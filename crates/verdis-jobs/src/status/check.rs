@@ -7,10 +7,10 @@ use verdis::internal::CursorStore;
 use super::line_states::{
     FileStatus, LineState, state_of, state_without_receipt, states_by_receipt, status_of_ids,
 };
-use crate::cursors::{Comparison, Counter, Unit};
+use crate::cursors::{Comparison, CursorUnit, UnitCounter};
 use crate::file::{Chunk, JobOptions, Role, Run};
-use crate::job::{Guard, JobChunk, RunJob, Survey};
-use crate::journal::{Progress, retries_name};
+use crate::job::{CursorSurvey, Guard, JobChunk, RunJob};
+use crate::journal::{JobProgress, retries_name};
 use crate::report::{Row, mark_unverifiable};
 use crate::server::{CheckedUnit, Damage, EarlierRun, ReceiptCheck, StoredRecord, shows_a_run};
 use crate::state::{JobKind, State};
@@ -71,9 +71,10 @@ impl<'a> RunJob<'a> {
     async fn status_of_cursors(
         &self,
         found: Option<&StoredRecord>,
-        progress: &Progress,
+        progress: &JobProgress,
     ) -> Result<FileStatus> {
-        let Survey { store, cursors, reasons, reached, damage, .. } = self.survey(progress).await?;
+        let CursorSurvey { store, cursors, reasons, reached, damage, .. } =
+            self.survey(progress).await?;
         let reached = progress.reached.max(if reached > progress.announced { reached } else { 0 });
         let is_unclear = self.others.is_some() && !cursors[0].exists;
         // A finish is on record, and the cursors cannot have expired, so what they lack was lost.
@@ -91,7 +92,7 @@ impl<'a> RunJob<'a> {
         let retries = retries.read(0).await?.retry_name.or_else(|| progress.retry_name.clone());
 
         let mut comparison = Comparison::new(&cursors, &reasons, None);
-        let mut counter = Counter::new(cursors.len());
+        let mut counter = UnitCounter::new(cursors.len());
         let mut status = FileStatus::new(found);
         for next in self.chunks(None)? {
             let JobChunk { chunk, rows, .. } = next?;
@@ -141,11 +142,11 @@ impl<'a> RunJob<'a> {
         &self,
         name: &str,
         chunk: &Chunk,
-        units: &[Unit],
+        units: &[CursorUnit],
         rows: &[Row],
         states: &mut [LineState],
     ) -> Result<()> {
-        let identify = |Unit { lines, .. }: &Unit| {
+        let identify = |CursorUnit { lines, .. }: &CursorUnit| {
             let has_failed = states[lines.clone()].contains(&LineState::Failed);
             let id = Guard::RetryIds(name).id(chunk, lines)?;
             (has_failed || rows[lines.start].retried).then(|| (lines.clone(), id))
@@ -171,7 +172,7 @@ impl<'a> RunJob<'a> {
     async fn status_of_journal(
         &self,
         found: Option<&StoredRecord>,
-        progress: &Progress,
+        progress: &JobProgress,
     ) -> Result<FileStatus> {
         let may_have_lost = progress.may_have_lost
             || (self.unrecorded.is_none() && self.damage(found).await?.shows_loss());

@@ -6,7 +6,7 @@ use std::path::Path;
 use verdis::internal::{CursorStore, MissingReason};
 use verdis::{Client, ClientBuilder, Receipts};
 
-use crate::journal::{Progress, Recorded, Spec};
+use crate::journal::{JobProgress, Recorded, RunSpec};
 use crate::server::{Damage, RecordStore, can_evict_any_key, missing_reasons};
 use crate::state::{JobKind, State};
 use crate::time::briefly;
@@ -22,13 +22,13 @@ pub async fn find_lost(
     let mut servers = HashMap::<_, Vec<_>>::new();
     for &name in jobs {
         let job = State::peek(state_file, name, JobKind::Run)?;
-        if let Some(spec) = job.spec::<Spec>()? {
-            let progress = Progress::load(&job, spec.once.is_some())?;
+        if let Some(spec) = job.spec::<RunSpec>()? {
+            let progress = JobProgress::load(&job, spec.once.is_some())?;
             let server = (spec.target.to_string(), spec.receipt_prefix().cloned());
             servers.entry(server).or_default().push((name, spec, progress));
         }
     }
-    let ask = async |jobs: Vec<(&str, Spec, Progress)>| {
+    let ask = async |jobs: Vec<(&str, RunSpec, JobProgress)>| {
         let prefix = jobs[0].1.receipt_prefix();
         let mut answers = Vec::new();
         let receipts = prefix.map_or_else(Receipts::new, |prefix| Receipts::new().prefix(prefix));
@@ -51,7 +51,12 @@ pub async fn find_lost(
     Ok(answers.into_iter().flatten().collect())
 }
 
-async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) -> Result<bool> {
+async fn is_lost(
+    client: &Client,
+    name: &str,
+    spec: &RunSpec,
+    progress: &JobProgress,
+) -> Result<bool> {
     let database = spec.target.database;
     let named = RecordStore::new(client, name, database).read(&[database].into()).await?;
     let found = named.as_ref().filter(|it| spec.commands.as_ref() == Some(&it.record.commands));
@@ -67,7 +72,7 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
     if let Some(ticket) = progress.ticket.as_ref().filter(|_| !spec.has_ids) {
         let store = CursorStore::named(client, &spec.cursor_name(name));
         let applied = store.total_position().await?.unwrap_or(0);
-        // Of a job of an earlier release, only a total loss shows.
+        // An earlier release did not store the number of commands, so only a total loss shows.
         let is_behind = match spec.commands {
             Some(_) if applied == spec.operations => return Ok(false),
             Some(_) => true,

@@ -7,7 +7,7 @@ use verdis::template::CommandTemplate;
 use super::Name;
 use super::numbers::{self, Kind};
 
-pub(super) struct Command {
+pub(super) struct RowCommand {
     pub(super) template: CommandTemplate,
     /// The places of its own names among the table's.
     pub(super) places: Vec<usize>,
@@ -19,7 +19,7 @@ pub(super) struct Command {
     pub(super) numbers: Option<Vec<(usize, Kind)>>,
 }
 
-impl Command {
+impl RowCommand {
     /// Notes in `names` which of them are keys.
     pub(super) fn new(
         template: CommandTemplate,

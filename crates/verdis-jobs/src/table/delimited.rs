@@ -22,7 +22,7 @@ pub(super) struct Delimited<R> {
     pub(super) header: Header,
     parser: csv::Reader<Recorder<R>>,
     pub(super) cells: ByteRecord,
-    lines: Lines,
+    lines: LineCounter,
     /// Where the present row starts, counted from the header.
     row_start: u64,
     has_broken_quotes: bool,
@@ -35,7 +35,7 @@ impl<R: Read> Delimited<R> {
         let mut rows = Self {
             parser: parser(header.separator).buffer_capacity(64 << 10).from_reader(recorder),
             cells: ByteRecord::new(),
-            lines: Lines { next: header.line, is_after_cr: false },
+            lines: LineCounter { next: header.line, is_after_cr: false },
             header,
             row_start: 0,
             has_broken_quotes: false,
@@ -233,12 +233,12 @@ fn has_sound_quotes(mut row: &[u8], separator: u8) -> bool {
 }
 
 /// Counts lines as an editor does. The parser's own count leaves out empty lines before a row, and CR.
-struct Lines {
+struct LineCounter {
     next: u64,
     is_after_cr: bool,
 }
 
-impl Lines {
+impl LineCounter {
     /// Returns the line that follows `text`.
     #[inline]
     fn pass(&mut self, text: &[u8]) -> u64 {

@@ -57,7 +57,7 @@ impl Table {
     }
 }
 
-/// Nothing after some errors can be cut into rows or was sent, so all of it is kept as it is.
+/// After some errors the rest of the file cannot be cut into rows. None of it was sent, so it is copied whole.
 fn copy_rest(
     mut input: impl BufRead,
     offset: u64,

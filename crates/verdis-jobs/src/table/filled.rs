@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use super::command::Command;
+use super::command::RowCommand;
 use super::values::{Pieces, Values};
 use super::{Name, Table};
 use verdis::internal::TemplateParts;
@@ -90,7 +90,7 @@ impl FilledRow {
     }
 }
 
-fn empty_part<'a>(command: &Command, table: &'a Table, values: &Values) -> Option<&'a Name> {
+fn empty_part<'a>(command: &RowCommand, table: &'a Table, values: &Values) -> Option<&'a Name> {
     let numbers = command.numbers.iter().flatten().filter(|(_, kind)| kind.is_number());
     let arguments = numbers.filter_map(|(place, _)| command.template.arguments().nth(*place));
     let mut places = arguments.flat_map(|word| word.names()).map(|own| command.places[own]);
@@ -98,7 +98,7 @@ fn empty_part<'a>(command: &Command, table: &'a Table, values: &Values) -> Optio
 }
 
 /// The place of the first name in the argument that has become the command's `word`.
-fn origin(command: &Command, values: &Values, word: usize) -> Option<usize> {
+fn origin(command: &RowCommand, values: &Values, word: usize) -> Option<usize> {
     let mut end = 0;
     let (argument, _) = command.template.arguments().zip(&command.lists).find(|(_, list)| {
         end += list.map_or(1, |list| values.all(list).len());

@@ -167,7 +167,7 @@ impl Header {
             .map(|(name, _)| name)
     }
 
-    /// Where the templates name no column, only its shape tells a title from the header.
+    /// Whether this row is a title above the header. If the templates name no column, only its shape shows that.
     fn is_title(&self, text: &[u8], separators: &[u8]) -> bool {
         let named = self.names.iter().filter(|name| !name.trim().is_empty()).count();
         self.used().next().is_none()
@@ -200,7 +200,8 @@ impl Header {
         Err(InputError::of_file(self.line, message))
     }
 
-    /// Whether the templates may as well mean the columns' places. A year such as `{{2026}}` cannot.
+    /// Whether this row may be data, because the templates could mean columns by number. `{{2026}}` is
+    /// too large for that, and so is a name.
     fn is_data(&self, table: &Table) -> bool {
         let mut named = table.names.iter().filter(|name| !name.is_whole_row()).peekable();
         if named.peek().is_none() {
@@ -256,7 +257,7 @@ impl Header {
     }
 }
 
-/// The last is taken where nothing speaks for another.
+/// The separators to try. The last one wins a tie.
 fn separators(table: &Table, format: Option<Format>) -> Vec<u8> {
     match (format, table.layout.separator) {
         (Some(Format::Xlsx), _) => vec![b','],
@@ -279,7 +280,7 @@ fn usual_shape(text: &[u8], separators: &[u8]) -> Result<(u8, usize), InputError
         for cells in filled_rows(text, separator).take(MAX_TITLE_LINES) {
             *counts.entry(cells.len()).or_default() += 1;
         }
-        // Of two that are as common, the smaller makes the other's rows bad, and so is safe.
+        // Of two widths that are as common, the smaller is safer: wider rows are then refused, and not misread.
         let usual = counts.into_iter().max_by_key(|&(width, rows)| (rows, Reverse(width)));
         let (width, rows) = usual.unwrap_or_default();
         // Values seldom hold tabs, so a tab needs no further proof.

@@ -21,7 +21,7 @@ use repeated_ids::RepeatedIds;
 use verdis::internal::{Template, TemplateParts};
 use verdis::template::CommandTemplate;
 
-use self::command::Command;
+use self::command::RowCommand;
 use crate::Error;
 
 /// A quote that is never closed would otherwise take the rest of the file into memory.
@@ -30,7 +30,7 @@ const MAX_ROW_BYTES: usize = 16 << 20;
 /// What to send for each row.
 #[derive(Default)]
 pub struct Table {
-    commands: Vec<Command>,
+    commands: Vec<RowCommand>,
     /// It comes with the places of its own names among `names`.
     id: Option<(Template, Vec<usize>)>,
     names: Vec<Name>,
@@ -67,7 +67,7 @@ impl Table {
             let template = CommandTemplate::parse(text)
                 .map_err(|error| refuse("--command", error.to_string()))?;
             let places = table.add_names(template.names());
-            let command = Command::new(template, places, &mut table.names);
+            let command = RowCommand::new(template, places, &mut table.names);
             table.commands.push(command.map_err(|error| refuse("--command", error))?);
         }
         if table.names.is_empty() {
@@ -114,7 +114,7 @@ impl Table {
             Ok::<_, std::convert::Infallible>(format!("{{{{{name}}}}}"))
         };
         let mut all = Vec::new();
-        for Command { template, places, .. } in &self.commands {
+        for RowCommand { template, places, .. } in &self.commands {
             let mut words = vec![Vec::new(); template.arguments().len()];
             for (word, argument) in words.iter_mut().zip(template.arguments()) {
                 let Ok(()) = argument.fill(word, |name| placeholder(places, name));

@@ -113,8 +113,8 @@ impl<'a, R: BufRead> TableReader<'a, R> {
         self.read(&LineMask::default(), false)
     }
 
-    /// As [`next`](Self::next). A check takes no note of the `skipped` rows. Outside a check they must
-    /// include all bad rows, which may come back without an error.
+    /// As [`next`](Self::next), for a caller that leaves out the `skipped` rows. After the check the cells
+    /// are not validated again, so `skipped` must then hold every bad row.
     pub(crate) fn next_except(
         &mut self,
         skipped: &LineMask,

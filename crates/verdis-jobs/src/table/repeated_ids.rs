@@ -89,8 +89,8 @@ impl RepeatedIds {
         Ok(())
     }
 
-    /// Adds to `bad` all rows of each id that is on different rows, since nothing says which is right.
-    /// Where the id `applies_once`, a row can be repeated as it is, which gives the warning.
+    /// Adds to `bad` all rows that share an id, since nothing says which is right. If each id
+    /// `applies_once`, an exact copy of a row is harmless, and only gives a warning.
     pub(crate) fn find(
         mut self,
         applies_once: bool,
