@@ -135,7 +135,8 @@ fn a_once_job_notices_that_the_server_is_behind_and_never_restarts_by_itself() {
     server.run("FLUSHALL");
     desk.run(&partly.replace("job j", "job k"), 4);
     server.run(&format!("DEL {}", cursors(&server)[0]));
-    desk.run("run f --job k --once", 3).says("f:1-4: unknown");
+    desk.run("run f --job k --once --report r", 3);
+    assert_eq!(desk.unknown_lines("r"), [1, 2, 3, 4]);
     desk.run("run f --job k --once --unknown skip", 1);
     assert_eq!(list(&server), [0, 1, 2, 4, 5, 6, 8, 9, 10]);
 }
@@ -153,7 +154,8 @@ fn a_once_job_whose_cursor_expired_goes_on_from_its_journal() {
     desk.run(command, 3).says("going on from the journal");
     rig.settle(1);
     expire();
-    desk.run(command, 3).says("f:3: unknown").says("expired");
+    desk.run(&format!("{command} --report r"), 3).says("expired");
+    assert_eq!(desk.unknown_lines("r"), [3]);
     desk.run(&format!("{command} --unknown skip"), 1);
     assert_eq!(list(server), [0, 1, 2]);
 }

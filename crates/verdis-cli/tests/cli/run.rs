@@ -108,7 +108,7 @@ fn bad_input_anywhere_means_that_nothing_is_sent() {
         desk.run("run f", 2).says(message);
     }
     desk.write("f", "INCR n");
-    desk.run("run f --check", 0).says("1 command");
+    assert_eq!(desk.run("run f --check --json", 0).rows()[0]["commands"], 1);
     desk.run("run missing", 2).says("cannot read missing");
     desk.run("run f --report ./f", 2).says("the same file");
     desk.run("run f --report no/such/folder", 2);

@@ -65,6 +65,12 @@ impl Desk {
         json_lines(&self.read(name))
     }
 
+    /// The numbers of the lines that a report has as unknown.
+    pub(crate) fn unknown_lines(&self, report: &str) -> Vec<u64> {
+        let unknown = self.rows(report).into_iter().filter(|row| row["verdict"] == "unknown");
+        unknown.map(|row| row["line"].as_u64().unwrap()).collect()
+    }
+
     /// A letter per row of a report: Confirmed, unMet, Failed, Unknown, Not run.
     pub(crate) fn letters(&self, report: &str) -> String {
         let letter = |row: &Value| match row["verdict"].as_str().unwrap() {

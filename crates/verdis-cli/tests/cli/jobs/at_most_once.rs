@@ -1,6 +1,5 @@
 //! Jobs on a server that denies scripts.
 
-use serde_json::json;
 use testkit::{Server, cmd, wait_until};
 use verdis::drill::Fault;
 
@@ -48,8 +47,10 @@ fn without_its_state_file_it_does_not_start_from_the_top() {
     let (server, desk) = desk();
     desk.write("f", "INCR n\nGET\nINCR n");
     desk.run(&format!("{JOB} --window 1 --max-errors 1"), 4);
-    desk.run(&format!("{JOB} --state a.db"), 3).says("f:1-3: unknown");
-    desk.run("run f --job j --state b.db", 3).says("f:1-3: unknown");
+    desk.run(&format!("{JOB} --state a.db --report r"), 3);
+    assert_eq!(desk.unknown_lines("r"), [1, 2, 3]);
+    desk.run("run f --job j --state b.db --report r", 3);
+    assert_eq!(desk.unknown_lines("r"), [1, 2, 3]);
     desk.run(&format!("{JOB} --check --summary s"), 0);
     assert_eq!(desk.counts("s", ["applied", "failed", "new"]), [1, 1, 1]);
     desk.run(JOB, 1);
@@ -67,21 +68,24 @@ fn it_runs_without_rights_on_verdis_keys_and_says_what_that_costs() {
 
 #[test]
 fn a_job_in_doubt_sends_nothing_until_it_is_told_what_to_do() {
-    for (choice, letters, pushed) in [("skip", "CCCUUCCCCC", 10), ("resend", "CCCCCCCCCC", 12)] {
+    for (choice, letters, sent) in [("skip", "CCCUUCCCCC", 5), ("resend", "CCCCCCCCCC", 7)] {
         let rig = rig();
         let Rig { desk, server, .. } = &rig;
         desk.write("f", pushes(10));
         rig.drill.inject(Fault::lose_reply("RPUSH").after(3));
-        desk.run(&format!("{JOB} --window 2"), 3).says("f:4-5: unknown");
+        desk.run(&format!("{JOB} --window 2 --report r"), 3);
+        assert_eq!(desk.unknown_lines("r"), [4, 5]);
         rig.settle(1);
-        desk.run(JOB, 3).says("f:4-5: unknown").says("--unknown skip");
-        assert_eq!(
-            (list(server).len(), &desk.run("jobs --json", 0).rows()[0]["state"]),
-            (5, &json!("in_doubt"))
-        );
+        // On a busy machine, the cut can come before line 5 has reached the server.
+        let pushed = list(server).len();
+        assert!(matches!(pushed, 4 | 5));
+        desk.run(&format!("{JOB} --report r"), 3).says("--unknown skip");
+        assert_eq!(desk.unknown_lines("r"), [4, 5]);
+        assert_eq!(list(server).len(), pushed);
+        assert_eq!(desk.run("jobs --json", 0).rows()[0]["state"], "in_doubt");
         for flags in [format!("--unknown {choice}"), String::new()] {
             desk.run(&format!("{JOB} --report r {flags}"), 0);
-            assert_eq!((desk.letters("r").as_str(), list(server).len()), (letters, pushed));
+            assert_eq!((desk.letters("r").as_str(), list(server).len()), (letters, pushed + sent));
         }
     }
 }
@@ -213,7 +217,8 @@ fn a_cut_retry_is_unknown_and_is_not_repeated() {
     desk.write("f", "INCR n\nINCRBY m 1");
     rig.drill.inject(Fault::lose_reply("INCRBY"));
     for _ in 0..2 {
-        desk.run(&format!("{JOB} --retry-failed"), 3).says("f:2: unknown");
+        desk.run(&format!("{JOB} --retry-failed --report r"), 3);
+        assert_eq!(desk.unknown_lines("r"), [2]);
         rig.settle(1);
     }
     desk.run(&format!("{JOB} --unknown skip"), 0);

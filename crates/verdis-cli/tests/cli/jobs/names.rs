@@ -24,7 +24,8 @@ fn a_job_or_ids_apply_once_without_another_flag() {
         for state in ["a.db", "a.db", "b.db"] {
             desk.run(&format!("{RUN} {flags} --state {state}"), 0);
         }
-        desk.run(&format!("{RUN} {flags} --once"), 0).says("f.csv was applied at 2");
+        desk.run(&format!("{RUN} {flags} --once --summary s"), 0);
+        assert!(desk.json("s")["applied_at"].is_string());
         assert_eq!(["ann", "bob", "cy"].map(|key| server.number(key)), [1; 3]);
     }
 }

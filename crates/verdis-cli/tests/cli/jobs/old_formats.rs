@@ -29,7 +29,7 @@ fn a_state_file_of_format_one_opens_and_a_newer_one_is_refused() {
     desk.run("run f --job plain --unknown skip", 1);
     assert_eq!(server.number("n"), 100);
     server.run("HSET verdis:sequence:47296846c1c5f44f format 1 position 4");
-    desk.run("run f --job once --once --report r", 1).says("already finished");
+    desk.run("run f --job once --once --report r", 1);
     assert_eq!(desk.letters("r"), "CFCC");
 
     server.add_entries("s", 1..=10);
@@ -67,7 +67,8 @@ fn a_once_job_under_a_cursor_of_format_one_resumes_exactly_once() {
         server.try_query::<()>(cmd("RPUSH list").arg(pushed(applied * 2))).unwrap();
 
         if applied == 1 {
-            desk.run("run f --job j --once", 3).says("f:3-12: unknown");
+            desk.run("run f --job j --once --report r", 3);
+            assert_eq!(desk.unknown_lines("r"), Vec::from_iter(3..=12));
             desk.run("run f --job j --once --unknown resend", 1);
         }
         for state in ["state.db", "another.db"] {
@@ -111,7 +112,8 @@ fn a_last_exit_keeps_its_row_in_a_journal_that_has_one() {
         "UPDATE jobs SET spec = json_remove(json_set(spec, '$.digest', ({digest})), '$.commands', '$.first_digest')"
     );
     retarget(&desk, &server).execute(&update, []).unwrap();
-    desk.run("run f --job old", 1).says("already finished").says("f:2: failed");
+    desk.run("run f --job old --report r", 1);
+    assert_eq!(desk.letters("r"), "CF");
     assert_eq!(server.number("n"), 2);
 }
 

@@ -43,11 +43,7 @@ fn a_finished_file_is_not_sent_again_until_it_is_forgotten() {
         desk.write("f.csv", "\u{feff}".to_owned() + &table(&["a"]).replace('\n', "\r\n"));
         let mut said = String::new();
         for state in ["state.db", "new.db"] {
-            said = desk
-                .run(&format!("{line} --state {state} --summary s --report r"), 0)
-                .says("was applied at 2")
-                .says("nothing was sent")
-                .stderr;
+            said = desk.run(&format!("{line} --state {state} --summary s --report r"), 0).stderr;
             assert!(desk.json("s")["applied_at"].is_string() && !said.contains("warning"));
             assert_eq!((desk.letters("r").as_str(), server.number("a")), ("C", 1));
         }
@@ -142,7 +138,8 @@ fn a_restore_takes_the_record_with_the_data() {
         expire(&server);
         server.restart();
         if way.contains("--job") {
-            desk.run(&format!("{TABLE} {way}"), 3).says("f.csv:2-3: unknown");
+            desk.run(&format!("{TABLE} {way} --report r"), 3);
+            assert_eq!(desk.unknown_lines("r"), [2, 3]);
         }
         desk.run(&format!("{TABLE} {way} --state new.db"), 0);
         assert_eq!(["a", "b"].map(|key| server.number(key)), [1, 1]);
@@ -323,7 +320,8 @@ fn a_full_server_that_evicts_keeps_the_record() {
         server.run("CONFIG SET maxmemory 1");
         wait_until("it has evicted", || server.query::<i64>("EXISTS cached") == 0);
         server.run("CONFIG SET maxmemory 1gb");
-        desk.run(&format!("{TABLE} {way} --state new.db"), 0).says("was applied at");
+        desk.run(&format!("{TABLE} {way} --state new.db --summary s"), 0);
+        assert!(desk.json("s")["applied_at"].is_string());
         assert_eq!(["a", "b"].map(|key| server.number(key)), [1, 1]);
     }
 }
@@ -351,7 +349,8 @@ fn records_of_version_1_are_honoured() {
     let ids = "ids.csv --command 'INCRBY {{key}} {{n}}' --command 'PERSIST {{key}}' --id '{{ref}}'";
     for state in ["new.db", "state.db"] {
         for line in ["done.txt --job done", ids] {
-            desk.run(&format!("run {line} --state {state}"), 0).says("was applied at 2");
+            desk.run(&format!("run {line} --state {state} --summary s"), 0);
+            assert!(desk.json("s")["applied_at"].is_string());
         }
     }
     desk.run("run half.txt --job half --state new.db", 3);

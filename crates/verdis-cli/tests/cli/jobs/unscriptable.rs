@@ -43,7 +43,8 @@ fn one_whose_reply_is_lost_is_unknown_on_every_machine_and_is_not_sent_again() {
         desk.write("f", format!("INCR before\n{line}\nINCR after"));
         rig.drill.inject(Fault::lose_reply(&name.to_uppercase()));
         for state in ["state.db", "state.db", "lost.db"] {
-            desk.run(&format!("run f --job j --once --state {state}"), 3).says("f:2: unknown");
+            desk.run(&format!("run f --job j --once --state {state} --report r"), 3);
+            assert_eq!(desk.unknown_lines("r"), [2]);
             rig.settle(1);
         }
         assert_eq!(server.number("after"), 0);

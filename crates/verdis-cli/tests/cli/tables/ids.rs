@@ -101,7 +101,8 @@ fn a_job_finds_the_rows_that_the_server_has_lost() {
     let line = format!("run f.csv {CREDIT} --once --job j");
     desk.run(&line, 0);
     server.restart();
-    desk.run(&line, 3).says("f.csv:6-11: unknown");
+    desk.run(&format!("{line} --report r"), 3);
+    assert_eq!(desk.unknown_lines("r"), Vec::from_iter(6..=11));
     assert_eq!(server.number("u4"), 0);
     desk.run(&format!("{line} --unknown resend"), 0);
     assert_once(&server, 10);
@@ -122,7 +123,8 @@ fn a_row_in_doubt_is_not_resent_once_its_receipt_may_have_expired() {
     });
     desk.run("receipt r0 --void", 0);
     for _ in 0..2 {
-        desk.run(&line, 3).says("f.csv:2: unknown").says("may have expired");
+        desk.run(&format!("{line} --report r"), 3).says("may have expired");
+        assert_eq!(desk.unknown_lines("r"), [2]);
     }
     desk.run(&format!("{line} --unknown skip"), 0);
     assert_once(server, 2);
@@ -153,7 +155,8 @@ fn a_row_in_doubt_that_fails_without_a_receipt_is_settled() {
     let state = rusqlite::Connection::open(desk.path("state.db")).unwrap();
     let in_flight = r#"{"batch": "", "runs": [[1, {"verdict": "unknown", "attempts": 1}]]}"#;
     assert_eq!(state.execute("UPDATE chunks SET rows = ?", [in_flight]), Ok(1));
-    desk.run(line, 1).says("f.csv:2: failed");
+    desk.run(&format!("{line} --report r"), 1);
+    assert_eq!(desk.rows("r")[0]["verdict"], "failed");
     assert_eq!(cluster.query::<i64>("GET a"), 1);
 }
 

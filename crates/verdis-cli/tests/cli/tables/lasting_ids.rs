@@ -52,7 +52,8 @@ fn on_a_cluster_an_id_holds_when_its_key_is_corrected() {
     desk.write("f.csv", "ref,user,amount\nr1,ann,1\nr2,typo,1\n");
     desk.run(&line, 1);
     desk.write("f.csv", "ref,user,amount\nr1,anne,1\nr2,bob,1\n");
-    desk.run(&format!("{line} --check"), 0).says("0 applied, 2 failed");
+    desk.run(&format!("{line} --check --summary s"), 0);
+    assert_eq!(desk.counts("s", ["applied", "failed"]), [0, 2]);
     desk.run(&line, 1).says("IDCONFLICT");
     desk.run(&format!("{line} --retry-failed"), 1).says("IDCONFLICT");
     let held =
