@@ -125,6 +125,7 @@ impl Run {
                     arguments.nth(1).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
                 file.inner_databases.extend(database.map(|database| (database, line.number)));
             } else if line.role != Role::Command {
+                continue;
             } else if arguments.len() <= 2 {
                 let is_bare = arguments.len() == 1;
                 let name = arguments.next().unwrap_or_default();

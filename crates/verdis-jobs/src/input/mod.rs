@@ -111,7 +111,7 @@ impl ParsedCommand {
         self.spans.iter().map(|span| &self.data[span.clone()])
     }
 
-    pub fn is(&self, name: &str) -> bool {
+    pub(crate) fn is(&self, name: &str) -> bool {
         self.arguments().next().is_some_and(|first| first.eq_ignore_ascii_case(name.as_bytes()))
     }
 

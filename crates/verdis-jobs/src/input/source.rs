@@ -111,7 +111,7 @@ impl Source {
     }
 
     /// Starts again from the top. Only the newest reader may be used.
-    pub fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
+    pub(crate) fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
         Ok(Reader::new(self.rewound()?, self.format))
     }
 
@@ -137,7 +137,7 @@ impl Source {
     }
 
     /// Refuses a line that is past the limit, without first holding that much of it in memory.
-    pub fn check_line_lengths(&self) -> Result<(), Error> {
+    pub(crate) fn check_line_lengths(&self) -> Result<(), Error> {
         if self.len() < MAX_COMMAND_BYTES as u64 {
             return Ok(());
         }

@@ -85,7 +85,7 @@ async fn remove_records(
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<bool> {
     let database = client.get_db();
-    let databases = BTreeSet::from([client.get_db()]);
+    let databases = BTreeSet::from([database]);
     let store = RecordStore::new(client, name, database);
     let record = match store.read(&databases).await {
         Ok(Some(StoredRecord { record, .. })) => record,

@@ -151,7 +151,7 @@ impl Row {
     }
 
     /// A line that nothing has tried to send.
-    pub fn unsent() -> Self {
+    pub(crate) fn unsent() -> Self {
         Self::new(Verdict::NotRun, 0, None)
     }
 
@@ -183,7 +183,7 @@ impl Row {
     }
 
     /// A failed SELECT stays open: the lines after it wait for it.
-    pub fn of_select(result: &Result<(), Error>, keeps_values: bool) -> Self {
+    pub(crate) fn of_select(result: &Result<(), Error>, keeps_values: bool) -> Self {
         match result {
             Ok(()) => Self::new(Verdict::Confirmed, 1, keeps_values.then(ok)),
             Err(error) if error.cause() == Cause::Denied => Self {
@@ -287,7 +287,7 @@ impl Row {
     }
 
     /// Whether it is in doubt, and no cursor or receipt can show if it has applied.
-    pub fn is_beyond_proof(&self) -> bool {
+    pub(crate) fn is_beyond_proof(&self) -> bool {
         self.is_in_doubt() && !matches!(self.cause(), None | Some(StoredCause::Other(_)))
     }
 
@@ -311,7 +311,7 @@ impl Row {
     }
 
     /// Nothing more will be sent for it, and the user has nothing to decide about it.
-    pub fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         !self.open && !self.is_in_doubt()
     }
 }

@@ -103,14 +103,12 @@ pub(crate) struct StoredRecord {
 pub(crate) struct RecordStore<'a> {
     client: &'a Client,
     key: String,
-    /// Scripts are denied.
-    pub(crate) is_plain: bool,
 }
 
 impl<'a> RecordStore<'a> {
     pub(crate) fn new(client: &'a Client, name: &str, database: i64) -> Self {
         let key = format!("{}-{database}", &blake3::hash(name.as_bytes()).to_hex()[..32]);
-        Self { client, key, is_plain: false }
+        Self { client, key }
     }
 
     /// Where a file that writes to these databases has copies.
@@ -175,23 +173,25 @@ impl<'a> RecordStore<'a> {
         &self,
         found: Option<&StoredRecord>,
         record: &FileRecord,
+        uses_script: bool,
     ) -> Result<bool> {
         let text = serde_json::to_string(record)?;
         let mut main = found.and_then(|found| found.text.clone());
         if !record.copies.is_empty() && (main.is_none() || record.finished.is_none()) {
             let alone = FileRecord { copies: Vec::new(), finished: None, ..record.clone() };
             let alone = serde_json::to_string(&alone)?;
-            if !self.replace(MAIN, main.as_deref(), &alone).await? {
+            if !self.at(MAIN).replace(main.as_deref(), &alone, uses_script).await? {
                 return Ok(false);
             }
             main = Some(alone);
         }
         for &place in &record.copies {
-            if !self.replace(place, self.at(place).read().await?.as_deref(), &text).await? {
+            let copy = self.at(place);
+            if !copy.replace(copy.read().await?.as_deref(), &text, uses_script).await? {
                 return Ok(false);
             }
         }
-        self.replace(MAIN, main.as_deref(), &text).await
+        Ok(self.at(MAIN).replace(main.as_deref(), &text, uses_script).await?)
     }
 
     /// The main copy goes last, since it lists the others.
@@ -209,14 +209,6 @@ impl<'a> RecordStore<'a> {
             }
         }
         Ok(None)
-    }
-
-    async fn replace(&self, place: Place, read: Option<&str>, text: &str) -> Result<bool> {
-        let key = self.at(place);
-        if self.is_plain {
-            return Ok(key.replace_plainly(read, text).await?);
-        }
-        Ok(key.replace(read, text).await?)
     }
 
     fn at(&self, (database, slot): Place) -> RecordKey<'a> {
@@ -296,7 +288,6 @@ impl FinalCounts {
     /// For a run that finds all of it done.
     pub(crate) fn totals(self) -> Totals {
         let Self { confirmed, unmet, failed, unknown, not_run, troubles } = self;
-
         let totals = Totals { confirmed, unmet, failed, unknown, not_run, ..Totals::default() };
         Totals { duplicates: confirmed + unmet, troubles, ..totals }
     }

@@ -51,9 +51,7 @@ impl Run {
     }
 
     fn record_store(&self, name: &str) -> RecordStore<'_> {
-        let mut store = RecordStore::new(&self.client, name, self.options.database);
-        store.is_plain = !self.options.once;
-        store
+        RecordStore::new(&self.client, name, self.options.database)
     }
 
     pub(crate) async fn read_record(&self, name: &str) -> Result<Option<StoredRecord>> {
@@ -173,7 +171,7 @@ impl Run {
             if own.is_some_and(|own| own.damage == Damage::CursorsFlushed) {
                 record.ticket = None;
             }
-            if self.record_store(name).write(found.as_ref(), &record).await? {
+            if self.record_store(name).write(found.as_ref(), &record, self.options.once).await? {
                 return Ok(true);
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;

@@ -163,7 +163,7 @@ impl Job {
         Ok(())
     }
 
-    pub fn set_spec(&self, spec: &impl Serialize) -> Result<()> {
+    pub(crate) fn set_spec(&self, spec: &impl Serialize) -> Result<()> {
         self.set_column("spec", &serde_json::to_string(spec)?)
     }
 
@@ -190,13 +190,13 @@ impl Job {
     }
 
     /// The text that [`set_witness`](Self::set_witness) last stored.
-    pub fn witness(&self) -> Option<String> {
+    pub(crate) fn witness(&self) -> Option<String> {
         fs::read_to_string(self.witness_path()).ok()
     }
 
     /// Stores a text of constant length outside the state file. SQLite drops the damaged end of its log
     /// without a word, and only such a second record can show that.
-    pub fn set_witness(&self, text: &str) -> Result<()> {
+    pub(crate) fn set_witness(&self, text: &str) -> Result<()> {
         let path = self.witness_path();
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| {
@@ -240,7 +240,7 @@ impl Job {
     }
 
     /// Makes `changes` durable together.
-    pub fn atomically(&self, changes: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(crate) fn atomically(&self, changes: impl FnOnce() -> Result<()>) -> Result<()> {
         let transaction =
             Transaction::new_unchecked(self.database(), TransactionBehavior::Immediate)?;
         changes()?;

@@ -48,20 +48,25 @@ impl<'a> RecordKey<'a> {
         .await
     }
 
-    /// False if it no longer holds what was `read`.
-    pub async fn replace(&self, read: Option<&str>, text: &str) -> Result<bool, Error> {
-        let read = read.unwrap_or_default().as_bytes();
-        let words = [b"EVAL", REPLACE.as_bytes(), b"1", &self.key, read, text.as_bytes()];
-        self.ask("the write of the record", Request::of(words), is_one).await
-    }
-
-    /// As [`replace`](Self::replace), where scripts are denied. It notices another writer only if the
-    /// key was missing.
-    pub async fn replace_plainly(&self, read: Option<&str>, text: &str) -> Result<bool, Error> {
-        let command = if read.is_some() { "HSET" } else { "HSETNX" };
-        let words = [command.as_bytes(), &self.key, b"record", text.as_bytes()];
-        let is_new = self.ask("the write of the record", Request::of(words), is_one).await?;
-        Ok(is_new || read.is_some())
+    /// False if it no longer holds what was `read`. Unless it `uses_script`, it notices another writer
+    /// only if the key was missing.
+    pub async fn replace(
+        &self,
+        read: Option<&str>,
+        text: &str,
+        uses_script: bool,
+    ) -> Result<bool, Error> {
+        let held = read.unwrap_or_default().as_bytes();
+        let text = text.as_bytes();
+        let words: &[&[u8]] = match (uses_script, read) {
+            (true, _) => &[b"EVAL", REPLACE.as_bytes(), b"1", &self.key, held, text],
+            (false, Some(_)) => &[b"HSET", &self.key, b"record", text],
+            (false, None) => &[b"HSETNX", &self.key, b"record", text],
+        };
+        let is_set =
+            self.ask("the write of the record", Request::of(words.to_vec()), is_one).await?;
+        // HSET counts only the fields that are new.
+        Ok(is_set || (!uses_script && read.is_some()))
     }
 
     /// The rights that a job needs include PEXPIRE, but not DEL.
