@@ -1,4 +1,5 @@
-//! Follows a job's cursors through one pass over the file: what each takes next, and which receipts it may drop.
+//! Follows a job's cursors through one pass over the file: what each takes next, and which receipts it
+//! may drop.
 
 use std::collections::HashMap;
 

@@ -26,7 +26,8 @@ impl RunJob<'_> {
                 return Ok(Some(Halt::AwaitsChoice));
             } else if self.sends_only_retries(guard) && !self.has_row(Row::is_open_retry)? {
                 return Ok(None);
-            } else if totals.settled() == self.run.file.lines {
+            } else if totals.settled() == self.run.file.lines && guard != Guard::Journal {
+                // A job without scripts goes on, so that an empty pass counts the lines it has just skipped.
                 if last_progress.is_none() {
                     caller.notify(Notice::AlreadyFinished);
                 }

@@ -27,7 +27,8 @@ pub struct RunJob<'a> {
     pub(crate) uncorrected: Option<RunSpec>,
     /// Whether the journal had lines as sent when this run began.
     pub(crate) has_sent: bool,
-    /// Set if a process with another journal may have sent lines. It is the message for those that stay unknown.
+    /// Set if a process with another journal may have sent lines. It is the message for those that stay
+    /// unknown.
     pub(crate) others: Option<String>,
     /// What the server's record says against sending.
     pub(crate) earlier_run: Option<EarlierRun>,

@@ -28,7 +28,8 @@ impl RunJob<'_> {
             self.prepare().await.map(|()| self.is_cluster)
         };
         match prepared.await {
-            // A retry that cannot begin reports no rows, since the journal may still be that of the uncorrected file.
+            // A retry that cannot begin reports no rows, since the journal may still be that of the
+            // uncorrected file.
             Err(error) if error.kind == ErrorKind::Refused || options.retries_failed => Err(error),
             reached => Ok(reached),
         }

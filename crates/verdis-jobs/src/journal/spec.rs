@@ -123,7 +123,8 @@ impl RunSpec {
 
     /// Whether release 0.1 began this job. It sent `exit` like any other line, so the journal has a row for it.
     pub(crate) fn sends_exit(&self) -> bool {
-        // A digest of commands is shorter than one of a file's bytes, so its length shows which the job began with.
+        // A digest of commands is shorter than one of a file's bytes, so its length shows which the job
+        // began with.
         self.reading.is_none() && self.first_digest().len() >= self.digest.len()
     }
 

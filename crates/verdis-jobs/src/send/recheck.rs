@@ -66,7 +66,8 @@ impl Recheck {
                 if shows_a_run(&receipt) {
                     continue;
                 }
-                // A rerun is safe only if every missing receipt was lost. It would repeat a line whose receipt has expired.
+                // A rerun is safe only if every missing receipt was lost. It would repeat a line whose
+                // receipt has expired.
                 lost.is_proven &= reason == MissingReason::Lost;
                 has_expired |= reason.spares_data();
                 for place in lines.filter(has_run).filter(|_| !reason.spares_data()) {

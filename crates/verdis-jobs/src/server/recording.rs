@@ -60,7 +60,8 @@ impl Run {
             message: format!("cannot tell whether {} has been applied: {error}", self.source.name),
             ..error
         })?;
-        // A FLUSHDB in the file itself removes copies of the record. That is no loss while the file is unfinished.
+        // A FLUSHDB in the file itself removes copies of the record. That is no loss while the file is
+        // unfinished.
         if let Some(found) = &mut found
             && self.file.removes_records
             && found.record.finished.is_none()

@@ -167,7 +167,8 @@ impl Header {
             .map(|(name, _)| name)
     }
 
-    /// Whether this row is a title above the header. If the templates name no column, only its shape shows that.
+    /// Whether this row is a title above the header. If the templates name no column, only its shape
+    /// shows that.
     fn is_title(&self, text: &[u8], separators: &[u8]) -> bool {
         let named = self.names.iter().filter(|name| !name.trim().is_empty()).count();
         self.used().next().is_none()
