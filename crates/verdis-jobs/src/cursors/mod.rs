@@ -4,10 +4,9 @@ mod claim;
 mod compare;
 mod cursor;
 mod notes;
-mod parts;
 mod pass;
 
 pub(crate) use claim::{Claim, UNSETTLED, removes_keys};
 pub(crate) use compare::Comparison;
-pub(crate) use cursor::{Counter, Cursor, Unit};
+pub(crate) use cursor::{Cursor, CursorUnit, UnitCounter};
 pub(crate) use pass::CursorPass;

@@ -1,6 +1,7 @@
 //! A file that can be read more than once.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -22,13 +23,13 @@ pub struct Source {
     /// The user has named the format, so the contents are not asked.
     is_format_given: bool,
     /// One file, or those of an append-only folder.
-    parts: Vec<Part>,
+    parts: Vec<SourceFile>,
     digests: RefCell<Vec<blake3::Hash>>,
     /// If `parts` has a sheet as CSV, the SHA-256 of its workbook.
     workbook_sha256: Option<String>,
 }
 
-struct Part {
+struct SourceFile {
     file: File,
     start: u64,
     /// Lines that are appended later were not checked, so they are not read.
@@ -42,7 +43,7 @@ pub struct Login {
     pub password: String,
 }
 
-impl Part {
+impl SourceFile {
     fn open(path: &Path) -> io::Result<Self> {
         let spool = |input: &mut dyn Read| {
             let mut file = tempfile::tempfile()?;
@@ -72,7 +73,8 @@ impl Source {
         let listed = aof::files(path).map_err(|error| cannot(path, error))?;
         let by_name = listed.as_ref().map(|_| Format::Resp).or_else(|| Format::of_extension(path));
         let paths = listed.unwrap_or_else(|| vec![path.to_owned()]);
-        let parts = paths.iter().map(|path| Part::open(path).map_err(|error| cannot(path, error)));
+        let parts =
+            paths.iter().map(|path| SourceFile::open(path).map_err(|error| cannot(path, error)));
         Ok(Self {
             name: name(path),
             is_spooled: path == "-" || !(path.is_file() || path.is_dir()),
@@ -97,12 +99,11 @@ impl Source {
             };
         };
         let sha256 = self.sha256()?;
-        let file = workbook::to_csv(&part.file, sheet)
-            .map_err(|error| Error::refused(format_args!("cannot read {}: {error}", self.name)))?;
+        let file = workbook::to_csv(&part.file, sheet).map_err(|error| self.unreadable(&error))?;
         // Another reading fails if the workbook has changed meanwhile.
         self.digest()?;
         let len = file.metadata().map_err(|error| self.unreadable(&error))?.len();
-        self.parts = vec![Part { file, start: 0, len }];
+        self.parts = vec![SourceFile { file, start: 0, len }];
         self.digests = RefCell::default();
         self.format = Some(Format::Xlsx);
         self.workbook_sha256 = Some(sha256);
@@ -110,7 +111,7 @@ impl Source {
     }
 
     /// Starts again from the top. Only the newest reader may be used.
-    pub fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
+    pub(crate) fn reader(&self) -> Result<Reader<impl BufRead>, Error> {
         Ok(Reader::new(self.rewound()?, self.format))
     }
 
@@ -132,11 +133,11 @@ impl Source {
         let other_text =
             || kind::other_text(&head, is_named_table).filter(|_| !self.is_format_given);
         let complaint = kind::binary(&head).or_else(other_text);
-        complaint.map_or(Ok(()), |message| Err(self.explain(&InputError::new(1, message))))
+        complaint.map_or(Ok(()), |message| Err(self.refuse(1, message)))
     }
 
     /// Refuses a line that is past the limit, without first holding that much of it in memory.
-    pub fn check_line_lengths(&self) -> Result<(), Error> {
+    pub(crate) fn check_line_lengths(&self) -> Result<(), Error> {
         if self.len() < MAX_COMMAND_BYTES as u64 {
             return Ok(());
         }
@@ -145,7 +146,7 @@ impl Source {
         loop {
             match input.skip_until(b'\n').map_err(|error| self.unreadable(&error))? {
                 0 => return Ok(()),
-                MAX_COMMAND_BYTES.. => return Err(self.explain(&InputError::new(line, LONG_LINE))),
+                MAX_COMMAND_BYTES.. => return Err(self.refuse(line, LONG_LINE)),
                 _ => line += 1,
             }
         }
@@ -174,12 +175,16 @@ impl Source {
     }
 
     pub fn explain(&self, error: &InputError) -> Error {
-        Error::refused(format_args!("{}:{}: {}", self.name, error.line, error.message))
+        self.refuse(error.line, &error.message)
+    }
+
+    pub(crate) fn refuse(&self, line: u64, message: impl Display) -> Error {
+        Error::refused(format_args!("{}:{line}: {message}", self.name))
     }
 
     pub(crate) fn rewound(&self) -> Result<impl BufRead, Error> {
         let mut all: Box<dyn Read> = Box::new(io::empty());
-        for Part { file, start, len } in &self.parts {
+        for SourceFile { file, start, len } in &self.parts {
             let mut file = file;
             file.seek(SeekFrom::Start(*start)).map_err(|error| self.unreadable(&error))?;
             all = Box::new(all.chain(file.take(*len)));
@@ -197,7 +202,7 @@ impl Source {
         self.parts.iter().map(|part| part.len).sum()
     }
 
-    fn unreadable(&self, error: &io::Error) -> Error {
+    fn unreadable(&self, error: &dyn Display) -> Error {
         Error::refused(format_args!("cannot read {}: {error}", self.name))
     }
 }

@@ -6,18 +6,18 @@
 use verdis::internal::{CursorFields, CursorStore, Expected, MissingReason};
 
 use super::open::RunJob;
-use crate::cursors::{Comparison, Counter, Cursor, CursorPass};
+use crate::cursors::{Comparison, Cursor, CursorPass, UnitCounter};
 use crate::file::{Chunk, Unknown};
-use crate::journal::Progress;
+use crate::journal::JobProgress;
 use crate::report::{Caller, Notice, Row, mark_unverifiable};
-use crate::server::can_evict_any_key;
+use crate::server::{Damage, can_evict_any_key};
 use crate::{Error, Result};
 
 /// Another process, or a very short lifetime, can keep undoing the repairs.
 const ROUNDS: u32 = 3;
 
 /// What the server holds of a job.
-pub(crate) struct Survey {
+pub(crate) struct CursorSurvey {
     pub(crate) store: CursorStore,
     pub(crate) cursors: Vec<Cursor>,
     /// The baseline under which the cursors were last seen.
@@ -26,6 +26,7 @@ pub(crate) struct Survey {
     pub(crate) reasons: Vec<MissingReason>,
     /// No process has sent a line from this index on, as far as the cursors tell.
     pub(crate) reached: u64,
+    pub(crate) damage: Damage,
     /// The server's record has the whole file as applied.
     is_recorded: bool,
 }
@@ -47,12 +48,12 @@ impl RunJob<'_> {
     }
 
     /// Reads the cursors, and writes nothing.
-    pub(crate) async fn survey(&self, progress: &Progress) -> Result<Survey> {
+    pub(crate) async fn survey(&self, progress: &JobProgress) -> Result<CursorSurvey> {
         let client = &self.run.client;
         // Counted before the cursors are read, so that no eviction of one goes unseen.
         let store = CursorStore::begin(client, &self.cursor_name()).await?;
         let cursors = store.read_all().await?.into_iter().map(Cursor::parse);
-        let cursors = cursors.collect::<Result<Vec<_>, _>>()?;
+        let cursors = cursors.collect::<Result<Vec<_>>>()?;
         let CursorFields { ticket, reached, .. } = store.read(0).await?;
         let mut reached = reached.unwrap_or(0);
         let is_known = cursors.iter().any(|cursor| cursor.exists);
@@ -69,27 +70,29 @@ impl RunJob<'_> {
         };
         // Without slot 0's cursor, nothing says how far the job came.
         if is_known && earlier.is_none() && !progress.is_migrating {
-            reached = self.run.lines;
+            reached = self.run.file.lines;
         }
-        let (evidence, found) = self.evidence().await?;
+        let found = self.run.own_record().await?;
+        let damage = self.damage(found.as_ref()).await?;
         for reason in &mut reasons {
-            *reason = evidence.weigh(*reason);
+            *reason = damage.correct(*reason);
         }
         let is_recorded = found.is_some_and(|found| found.intact_totals().is_some());
-        Ok(Survey { store, cursors, earlier, reasons, reached, is_recorded })
+        Ok(CursorSurvey { store, cursors, earlier, reasons, reached, damage, is_recorded })
     }
 
-    /// The flag is set if it has changed a cursor.
+    /// Also returns whether it has changed a cursor, which must then be read again.
     async fn compare_round(
         &self,
         choice: Option<Unknown>,
         caller: Caller<'_>,
     ) -> Result<(CursorPass, bool)> {
         let mut progress = self.progress()?;
-        let Survey { mut store, mut cursors, earlier, reasons, reached, is_recorded } =
+        let CursorSurvey { mut store, mut cursors, earlier, reasons, reached, is_recorded, .. } =
             self.survey(&progress).await?;
         let is_new_here = progress.ticket.is_none() && !progress.is_migrating;
-        // Slot 0's cursor says how far other processes came. Without it, only a slot's own cursor can.
+        // Slot 0's cursor says how far other processes came. If it is gone, the lines of every slot
+        // without a cursor are unknown.
         let unclear = self.others.as_ref().filter(|_| !cursors[0].exists);
         if reached > progress.announced {
             self.doubt_through(reached, false).await?;
@@ -97,7 +100,7 @@ impl RunJob<'_> {
         }
 
         let mut comparison = Comparison::new(&cursors, &reasons, choice);
-        let mut counter = Counter::new(cursors.len());
+        let mut counter = UnitCounter::new(cursors.len());
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             if !is_journaled && comparison.ahead == 0 && unclear.is_none() {
                 return Ok(false);
@@ -119,8 +122,10 @@ impl RunJob<'_> {
         let is_finished = self.is_finished()?;
         if is_new_here && comparison.learnt > 0 {
             let applied = cursors.iter().map(|cursor| cursor.position).sum();
-            caller
-                .notify(Notice::KnownToServer { applied, is_all: applied == self.run.operations });
+            caller.notify(Notice::KnownToServer {
+                applied,
+                is_all: applied == self.run.file.operations,
+            });
         } else if is_new_here && can_evict_any_key(&self.run.client).await {
             caller.notify(Notice::CursorCanBeEvicted);
         } else if comparison.has_expired_cursor
@@ -134,7 +139,7 @@ impl RunJob<'_> {
                 Notice::CursorExpired
             });
         }
-        // A finished job whose cursors have expired leaves the server as it is.
+        // Expired cursors are not written again for a finished job, which has nothing left to guard.
         let is_over = is_finished && comparison.has_expired_cursor && !progress.is_migrating;
         let mut is_repaired = false;
         if is_over || (choice.is_none() && self.awaits_choice()?) {

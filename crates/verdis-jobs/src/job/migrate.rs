@@ -9,7 +9,7 @@ use verdis::internal::JobBatch;
 use super::open::{JobChunk, RunJob};
 use crate::Result;
 use crate::file::Pick;
-use crate::journal::{Progress, merge};
+use crate::journal::{JobProgress, merge};
 use crate::report::{Caller, Halt, Notice, Row, Rows};
 
 impl RunJob<'_> {
@@ -22,9 +22,8 @@ impl RunJob<'_> {
         for next in self.chunks(None)? {
             let JobChunk { number, chunk, mut rows, is_journaled: true } = next? else { break };
             let units = chunk.units().filter(|lines| !rows.rows[lines.start].retired);
-            let (mut members, places) = chunk
-                .pick(units.map(|lines| (lines, Pick::AsItIs)))
-                .map_err(|error| self.run.source.explain(&error))?;
+            let units = units.map(|lines| (lines, Pick::AsItIs));
+            let (mut members, places) = chunk.pick(&self.run.source, units)?;
             if places.is_empty() || chunk.is_select() {
                 continue;
             }
@@ -73,7 +72,7 @@ impl RunJob<'_> {
                 if self.is_finished()? { Notice::Unchecked(None) } else { Notice::CursorExpired };
             caller.notify(notice);
         }
-        let mut progress = Progress::default();
+        let mut progress = JobProgress::default();
         self.journal().for_each(|_| progress.reached += 1)?;
         progress.announced = progress.reached;
         progress.is_migrating = true;

@@ -9,17 +9,15 @@ use crate::{Error, Result, Target};
 
 /// What must not change while a job lives.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Spec {
+pub(crate) struct RunSpec {
     /// The digest of its commands, their number, and how many of them its cursors count. A job of an
     /// earlier release gets these at its next run.
-    #[serde(default)]
     pub(crate) commands: Option<String>,
     #[serde(default)]
     pub(crate) lines: u64,
     #[serde(default)]
     pub(crate) operations: u64,
     /// The name of its cursors, which its lines with ids do without.
-    #[serde(default)]
     pub(crate) cursors: Option<String>,
     #[serde(default)]
     pub(crate) has_ids: bool,
@@ -27,19 +25,18 @@ pub(crate) struct Spec {
     /// The receipt prefix, unless the job runs at most once.
     pub(crate) once: Option<String>,
     /// The same for every job, since one without scripts has a record too.
-    #[serde(default)]
     pub(crate) prefix: Option<String>,
     /// Earlier releases knew a job by these three: the digest of the file's bytes, its format, and a digest
     /// of the templates and of the lines that are left out, if there are any.
     pub(crate) digest: String,
     format: Option<Format>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) reading: Option<String>,
     /// The lines that are left out as bad, for messages.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     skipped: Option<String>,
     /// What the job's witness calls it. It stays the same when failed lines are corrected.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     first_digest: Option<String>,
     /// If failed lines were corrected: the earlier commands, and the names of their cursors.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -48,15 +45,15 @@ pub(crate) struct Spec {
     pub(crate) earlier_cursors: Vec<String>,
 }
 
-impl Spec {
+impl RunSpec {
     pub(crate) fn new(run: &Run, options: &JobOptions) -> Result<Self> {
-        let commands = &run.identity.commands;
+        let commands = &run.file.identity.commands;
         let start = cursor_prefix(&options.name);
         let database = options.target.database;
         Ok(Self {
             commands: Some(commands.clone()),
-            lines: run.lines,
-            operations: run.operations,
+            lines: run.file.lines,
+            operations: run.file.operations,
             cursors: Some(format!("{start}{commands}-in-{database}")),
             has_ids: run.options.uses_receipts(),
             target: options.target.clone(),
@@ -65,7 +62,8 @@ impl Spec {
             digest: run.source.digest()?,
             format: run.source.format,
             reading: reading(run),
-            skipped: (run.bad_lines.count > 0).then(|| run.bad_lines.skipped_lines().to_string()),
+            skipped: (run.file.bad_lines.count > 0)
+                .then(|| run.file.bad_lines.skipped_lines().to_string()),
             first_digest: Some(commands.clone()),
             corrects: Vec::new(),
             earlier_cursors: Vec::new(),
@@ -125,7 +123,8 @@ impl Spec {
 
     /// Whether release 0.1 began this job. It sent `exit` like any other line, so the journal has a row for it.
     pub(crate) fn sends_exit(&self) -> bool {
-        // A job that is known by its commands has a first digest that is shorter than that of a file's bytes.
+        // A digest of commands is shorter than one of a file's bytes, so its length shows which the job
+        // began with.
         self.reading.is_none() && self.first_digest().len() >= self.digest.len()
     }
 
@@ -177,7 +176,8 @@ pub(crate) fn needs_same_bytes(refusal: &Error) -> Error {
 fn reading(run: &Run) -> Option<String> {
     let templates =
         run.options.table.as_ref().map(|table| table.canonical(run.options.uses_receipts()));
-    let mut left_out = run.ignored.iter().copied().chain(run.bad_lines.skipped.lines()).peekable();
+    let mut left_out =
+        run.ignored.iter().copied().chain(run.file.bad_lines.skipped.lines()).peekable();
     if templates.is_none() && left_out.peek().is_none() && run.options.lines.is_none() {
         return None;
     }
@@ -191,7 +191,7 @@ fn reading(run: &Run) -> Option<String> {
 }
 
 /// What the state file has of this job. It takes no lock and writes nothing.
-pub(crate) fn stored_spec(job: &JobOptions) -> Option<Spec> {
+pub(crate) fn stored_spec(job: &JobOptions) -> Option<RunSpec> {
     State::peek(&job.state, &job.name, JobKind::Run).ok()?.spec().ok()?
 }
 

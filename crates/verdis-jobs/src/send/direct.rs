@@ -5,11 +5,11 @@ use std::time::SystemTime;
 use verdis::internal::JobBatch;
 
 use super::recheck::Recheck;
-use super::sender::{Answered, Sender};
+use super::window::{Answered, Window};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
-use crate::report::{Caller, Event, Halt, Lost, Notice, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Halt, Loss, Lost, Notice, Outcome, Row, Rows, RunEvent, Totals};
 use crate::server::{EarlierRun, Masters, RecordUpdate};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// If only a part of a chunk was sent: the whole, and the places of that part's lines in it.
 type Whole = Option<(Chunk, Vec<usize>)>;
@@ -20,21 +20,21 @@ impl Run {
         let servers = if reached.is_ok() { Some(Masters::ask(self).await) } else { None };
         let has_receipts = reached.is_ok() && self.options.uses_receipts();
         let mut recheck = if has_receipts { Some(Recheck::begin(self).await) } else { None };
-        let entry = RecordUpdate {
+        let update = RecordUpdate {
             ticket: recheck.as_ref().and_then(Recheck::ticket),
             ..RecordUpdate::default()
         };
         let mut applied_at = None;
         if has_receipts {
-            match unless_stopped(caller, self.start_with_ids(&entry)).await {
+            match unless_stopped(caller, self.start_with_ids(&update)).await {
                 Ok(Ok(time)) => applied_at = time,
                 Ok(Err(earlier_run)) => return self.report_earlier_run(&earlier_run, caller),
                 Err(error) if error.is_own_refusal() => return Err(error),
                 Err(error) => reached = Err(error),
             }
         }
-        let mut sender = Sender::new(self, caller, matches!(reached, Ok(true)));
-        sender.halt = reached.err().map(Halt::Error);
+        let mut window = Window::new(self, caller, matches!(reached, Ok(true)));
+        window.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
         let mut report = |answered: Answered<Whole>| {
             let (chunk, rows) = make_whole(answered);
@@ -42,30 +42,30 @@ impl Run {
             if let Some(recheck) = &mut recheck {
                 rows.rows.iter().for_each(|row| recheck.add(row));
             }
-            (caller.on_event)(Event::Lines(&chunk, &rows));
-            (caller.on_event)(Event::Progress(totals.lines()));
+            (caller.on_event)(RunEvent::Lines(&chunk, &rows));
+            (caller.on_event)(RunEvent::Progress(totals.lines()));
         };
         let mut chunker = self.chunker()?;
         while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size(), MAX_CHUNK_BYTES) {
             let is_large = chunk.is_large();
-            let unsent = self.send_chunk(&mut sender, chunk).await;
+            let unsent = self.send_chunk(&mut window, chunk).await;
             if is_large || unsent.is_some() {
-                sender.finish().await;
+                window.finish().await;
             }
-            sender.take_answered().for_each(&mut report);
+            window.take_answered().for_each(&mut report);
             if let Some(chunk) = unsent {
                 report(Answered { rows: Rows::unsent(&chunk), chunk, tag: None });
             }
         }
-        sender.finish().await;
-        sender.take_answered().for_each(report);
-        if let unread @ 1.. = totals.fill_up(self.lines) {
+        window.finish().await;
+        window.take_answered().for_each(report);
+        if let unread @ 1.. = totals.fill_up(self.file.lines) {
             caller.notify(Notice::FileChanged(unread));
         }
-        sender.tell_of_receipts();
+        window.tell_of_receipts();
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
-        let recheck = recheck.filter(|_| matches!(sender.halt, None | Some(Halt::MaxErrors)));
-        let mut outcome = Outcome { totals, halt: sender.halt, ..Outcome::default() };
+        let recheck = recheck.filter(|_| matches!(window.halt, None | Some(Halt::MaxErrors)));
+        let mut outcome = Outcome { totals, halt: window.halt, ..Outcome::default() };
         let is_rechecked = recheck.is_some();
         let has_checked = match servers {
             Some(before) => self.find_losses(&before, recheck, &mut outcome, caller).await,
@@ -73,14 +73,14 @@ impl Run {
         };
         let totals = outcome.totals;
         // A retry leaves out the ids that it does not know, and they may be new.
-        let is_finished =
-            totals.settled() == self.lines && !(self.options.retries_failed && totals.not_run > 0);
+        let is_finished = totals.settled() == self.file.lines
+            && !(self.options.retries_failed && totals.not_run > 0);
         if outcome.lost.is_some() {
-            self.record_doubt(&entry).await;
+            self.record_doubt(&update).await;
         } else if is_rechecked
             && has_checked
             && is_finished
-            && let Err(flush) = self.record_finish(&entry, &totals, totals.new > 0, caller).await
+            && let Err(flush) = self.record_finish(&update, &totals, totals.new > 0, caller).await
         {
             outcome.totals.lose_all();
             outcome.advice = Some(format!("{flush}; {}", self.advice_after_flush()));
@@ -94,7 +94,7 @@ impl Run {
     /// error is why the record keeps it from being sent.
     async fn start_with_ids(
         &self,
-        entry: &RecordUpdate,
+        update: &RecordUpdate,
     ) -> Result<Result<Option<SystemTime>, EarlierRun>> {
         // A retry sends only the ids whose receipts say that they have failed.
         if self.options.retries_failed {
@@ -104,7 +104,7 @@ impl Run {
         if let Some(earlier_run) = self.earlier_run_of_ids(found.as_ref()).await? {
             return Ok(Err(earlier_run));
         }
-        self.record_start(entry).await?;
+        self.record_start(update).await?;
         Ok(Ok(found.and_then(|found| found.applied_at())))
     }
 
@@ -118,19 +118,20 @@ impl Run {
         caller: Caller<'_>,
     ) -> bool {
         let now = Masters::ask(self).await;
-        let was_flushed = before.was_flushed(&now);
-        let has_lost_data = was_flushed && self.identity.databases.contains(&0);
+        let losses = before.losses(&now);
+        let was_flushed = losses.contains(&Loss::Flushed);
+        let has_lost_data = was_flushed && self.file.identity.databases.contains(&0);
         let recheck = recheck.filter(|_| has_lost_data || !before.is_undisturbed(&now));
-        before.warn(&now, self, recheck.is_some(), caller);
+        self.warn_of(&losses, recheck.is_some(), caller);
         let Some(recheck) = recheck else { return true };
         match unless_stopped(caller, recheck.find(self, &mut outcome.totals)).await {
-            // A flush of database 0 takes the receipts of data in the others.
+            // A flush of database 0 removes receipts whose data may be intact elsewhere, so it proves no loss.
             Ok(lost) => {
                 outcome.lost =
                     lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost });
                 return true;
             }
-            Err(error) if has_lost_data || before.was_replaced(&now) => {
+            Err(error) if has_lost_data || losses.contains(&Loss::Replaced) => {
                 outcome.totals.lose_all();
                 outcome.advice = Some(format!(
                     "the server has restarted, failed over or been flushed, and it could not be checked that it still holds the lines: {error}; --check lists those that have receipts"
@@ -142,8 +143,8 @@ impl Run {
     }
 
     /// Gives the chunk back if it must not go.
-    async fn send_chunk(&self, sender: &mut Sender<'_, Whole>, mut chunk: Chunk) -> Option<Chunk> {
-        if !sender.admit(&chunk).await {
+    async fn send_chunk(&self, window: &mut Window<'_, Whole>, mut chunk: Chunk) -> Option<Chunk> {
+        if !window.admit(&chunk).await {
             return Some(chunk);
         }
         let mut whole = None;
@@ -151,7 +152,7 @@ impl Run {
             match self.known_part(&chunk).await {
                 Ok((part, places)) => whole = Some((std::mem::replace(&mut chunk, part), places)),
                 Err(error) => {
-                    sender.halt = Some(Halt::Error(error));
+                    window.halt = Some(Halt::Error(error));
                     return Some(chunk);
                 }
             }
@@ -161,7 +162,7 @@ impl Run {
         } else {
             std::mem::take(&mut chunk.batch)
         };
-        sender.send(chunk, batch, whole).await;
+        window.send(chunk, batch, whole).await;
         None
     }
 }
@@ -169,7 +170,7 @@ impl Run {
 async fn unless_stopped<T>(caller: Caller<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         result = work => result,
-        () = caller.stop.requested() => Err(Error::new(ErrorKind::Stopped, "stopped by a signal")),
+        () = caller.stop.requested() => Err(Error::stopped("stopped by a signal")),
     }
 }
 

@@ -1,8 +1,9 @@
 //! What the server's [record](super::record) means for a run that has no journal to go by.
 
+use super::receipt_check::ReceiptCheck;
 use super::record::{Damage, FileRecord, FinalCounts, StoredRecord};
 use crate::file::{Digester, MAX_CHUNK_BYTES, Run};
-use crate::report::{Caller, Event, Notice, Outcome, Row, Rows, Totals};
+use crate::report::{Caller, Notice, Outcome, Row, Rows, RunEvent, Totals};
 use crate::{Error, Result};
 
 /// Why a run sends nothing.
@@ -26,13 +27,12 @@ impl Run {
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(self.flushed(database))));
         }
+        let check = ReceiptCheck::new(self, true);
         let mut chunker = self.chunker()?;
         let mut missing = 0;
         while let Some(chunk) = chunker.read()? {
-            let units = chunk.identified_units();
             let was_whole = missing == 0;
-            let receipts = self.renew_receipts(&chunk, &units).await?;
-            missing += receipts.iter().filter(|receipt| receipt.is_none()).count() as u64;
+            missing += check.count_missing(&chunk).await?;
             if was_whole && missing > 0 && found.may_have_expired(&self.client).await? {
                 break;
             }
@@ -52,8 +52,8 @@ impl Run {
         })
     }
 
-    /// A file that has grown or been corrected has a record of its own. But its first row, with the same id
-    /// and commands, shows that it overlaps an earlier one.
+    /// A file that has grown or been corrected has no record yet. If an earlier file began with the same
+    /// row, and its receipts have expired, the rows that they share would apply twice.
     pub(crate) async fn refuse_if_first_row_ran(&self) -> Result<()> {
         let name = self.first_row_name();
         let Some(found) = self.read_record(&name).await? else { return Ok(()) };
@@ -62,9 +62,8 @@ impl Run {
             if chunk.is_select() {
                 continue;
             }
-            let receipts = self.look_up_receipts(&chunk, &chunk.identified_units()).await?;
-            if receipts.iter().all(Option::is_some) || !found.may_have_expired(&self.client).await?
-            {
+            let missing = ReceiptCheck::new(self, false).count_missing(&chunk).await?;
+            if missing == 0 || !found.may_have_expired(&self.client).await? {
                 return Ok(());
             }
             break;
@@ -99,11 +98,14 @@ impl Run {
                 if !self.options.reports_every_line {
                     return Ok(outcome);
                 }
-                Row::recorded(counts.confirmed == self.lines)
+                Row::recorded(counts.confirmed == self.file.lines)
             }
             EarlierRun::Unclear(text) | EarlierRun::Flushed(text) => {
-                outcome.totals =
-                    Totals { unknown: self.lines, in_doubt: self.lines, ..Totals::default() };
+                outcome.totals = Totals {
+                    unknown: self.file.lines,
+                    in_doubt: self.file.lines,
+                    ..Totals::default()
+                };
                 outcome.advice = Some(match earlier_run {
                     EarlierRun::Flushed(_) => self.advice_after_flush(),
                     _ => format!(
@@ -116,7 +118,7 @@ impl Run {
         };
         let mut chunker = self.chunker()?;
         while let Some(chunk) = chunker.read()? {
-            (caller.on_event)(Event::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
+            (caller.on_event)(RunEvent::Lines(&chunk, &Rows::all(chunk.lines.len(), row.clone())));
         }
         Ok(outcome)
     }
@@ -178,7 +180,7 @@ impl Run {
     pub(crate) fn line_after_commands(&self, commands: &str, lines: u64) -> Option<u64> {
         let mut chunker = self.chunker().ok()?;
         let mut digester = Digester::default();
-        let mut left = usize::try_from(lines).ok().filter(|_| lines < self.lines)?;
+        let mut left = usize::try_from(lines).ok().filter(|_| lines < self.file.lines)?;
         loop {
             let chunk = chunker.read().ok()??;
             digester.add(&chunk, left.min(chunk.lines.len()), self.options.database);

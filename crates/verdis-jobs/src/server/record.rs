@@ -5,14 +5,15 @@
 //! the copy too.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
 use verdis::{Cause, Client};
 
 use crate::report::{Totals, Troubles};
-use crate::{Error, Result};
+use crate::time::{from_millis, now_millis};
+use crate::{Error, Result, json};
 
 pub(crate) const RECORD_VERSION: u32 = 1;
 
@@ -58,7 +59,7 @@ pub(crate) struct FinalCounts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Damage {
     None,
-    /// A master of a Cluster lacks writes that the others have.
+    /// The server, or one master of a Cluster, has gone back to an earlier state.
     Behind,
     /// This database was emptied. The cursors and receipts in database 0 do not show that.
     DataFlushed(i64),
@@ -66,6 +67,28 @@ pub(crate) enum Damage {
     CursorsFlushed,
     /// Database 0 was emptied, and only a part of the data is elsewhere.
     PartlyFlushed,
+    /// The whole record is gone, and eviction cannot have taken it. Only a journal can show this.
+    Gone,
+}
+
+impl Damage {
+    /// Corrects the reason for a missing cursor or receipt, which rests only on clocks and eviction counts.
+    pub(crate) fn correct(self, reason: MissingReason) -> MissingReason {
+        match self {
+            Self::CursorsFlushed => MissingReason::Evicted,
+            Self::PartlyFlushed => MissingReason::Unverifiable,
+            Self::Gone if reason.spares_data() => MissingReason::Unverifiable,
+            // The server has gone back, so the key may have been lost before it could expire.
+            _ if self.shows_loss() && reason == MissingReason::Expired => {
+                MissingReason::Unverifiable
+            }
+            _ => reason,
+        }
+    }
+
+    pub(crate) fn shows_loss(self) -> bool {
+        matches!(self, Self::Behind | Self::DataFlushed(_) | Self::Gone)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -80,14 +103,12 @@ pub(crate) struct StoredRecord {
 pub(crate) struct RecordStore<'a> {
     client: &'a Client,
     key: String,
-    /// Scripts are denied.
-    pub(crate) is_plain: bool,
 }
 
 impl<'a> RecordStore<'a> {
     pub(crate) fn new(client: &'a Client, name: &str, database: i64) -> Self {
         let key = format!("{}-{database}", &blake3::hash(name.as_bytes()).to_hex()[..32]);
-        Self { client, key, is_plain: false }
+        Self { client, key }
     }
 
     /// Where a file that writes to these databases has copies.
@@ -134,11 +155,8 @@ impl<'a> RecordStore<'a> {
             match (copy, place) {
                 (None, _) if can_evict_any_key(self.client).await => {}
                 (None, (database, None)) => {
-                    return Ok(Some(StoredRecord {
-                        record,
-                        damage: Damage::DataFlushed(database),
-                        text,
-                    }));
+                    damage = Damage::DataFlushed(database);
+                    break;
                 }
                 (Some(copy), _) if copy.finished.is_some() || record.finished.is_none() => {}
                 _ => damage = Damage::Behind,
@@ -155,23 +173,25 @@ impl<'a> RecordStore<'a> {
         &self,
         found: Option<&StoredRecord>,
         record: &FileRecord,
+        uses_script: bool,
     ) -> Result<bool> {
         let text = serde_json::to_string(record)?;
         let mut main = found.and_then(|found| found.text.clone());
         if !record.copies.is_empty() && (main.is_none() || record.finished.is_none()) {
             let alone = FileRecord { copies: Vec::new(), finished: None, ..record.clone() };
             let alone = serde_json::to_string(&alone)?;
-            if !self.replace(MAIN, main.as_deref(), &alone).await? {
+            if !self.at(MAIN).replace(main.as_deref(), &alone, uses_script).await? {
                 return Ok(false);
             }
             main = Some(alone);
         }
         for &place in &record.copies {
-            if !self.replace(place, self.at(place).read().await?.as_deref(), &text).await? {
+            let copy = self.at(place);
+            if !copy.replace(copy.read().await?.as_deref(), &text, uses_script).await? {
                 return Ok(false);
             }
         }
-        self.replace(MAIN, main.as_deref(), &text).await
+        Ok(self.at(MAIN).replace(main.as_deref(), &text, uses_script).await?)
     }
 
     /// The main copy goes last, since it lists the others.
@@ -189,14 +209,6 @@ impl<'a> RecordStore<'a> {
             }
         }
         Ok(None)
-    }
-
-    async fn replace(&self, place: Place, read: Option<&str>, text: &str) -> Result<bool> {
-        let key = self.at(place);
-        if self.is_plain {
-            return Ok(key.replace_plainly(read, text).await?);
-        }
-        Ok(key.replace(read, text).await?)
     }
 
     fn at(&self, (database, slot): Place) -> RecordKey<'a> {
@@ -217,13 +229,12 @@ impl FileRecord {
     }
 
     pub(crate) fn time(&self) -> SystemTime {
-        UNIX_EPOCH.checked_add(Duration::from_millis(self.time)).unwrap_or(UNIX_EPOCH)
+        from_millis(self.time)
     }
 
     /// Its time, for messages.
     pub(crate) fn date(&self) -> String {
-        let time = jiff::Timestamp::try_from(self.time()).unwrap_or_default();
-        format!("{time:.3}")
+        json::time(self.time()).unwrap_or_default()
     }
 }
 
@@ -277,7 +288,6 @@ impl FinalCounts {
     /// For a run that finds all of it done.
     pub(crate) fn totals(self) -> Totals {
         let Self { confirmed, unmet, failed, unknown, not_run, troubles } = self;
-
         let totals = Totals { confirmed, unmet, failed, unknown, not_run, ..Totals::default() };
         Totals { duplicates: confirmed + unmet, troubles, ..totals }
     }
@@ -304,9 +314,4 @@ pub(crate) async fn can_evict_any_key(client: &Client) -> bool {
         info.contains("\nmaxmemory_policy:allkeys") && !info.contains("\nmaxmemory:0\r")
     };
     masters.iter().flatten().any(evicts)
-}
-
-/// In milliseconds since 1970.
-pub(crate) fn now_millis() -> u64 {
-    jiff::Timestamp::now().as_millisecond().cast_unsigned()
 }

@@ -2,18 +2,15 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::time::Duration;
 
 use verdis::internal::{CursorStore, MissingReason};
 use verdis::{Client, ClientBuilder, Receipts};
 
-use crate::journal::{Progress, Recorded, Spec};
+use crate::journal::{JobProgress, Recorded, RunSpec};
 use crate::server::{Damage, RecordStore, can_evict_any_key, missing_reasons};
 use crate::state::{JobKind, State};
-use crate::{Error, ErrorKind, Result, Target};
-
-/// How long the list waits for each answer of a server.
-const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::time::briefly;
+use crate::{Error, Result, Target};
 
 /// For each of the finished `jobs`: whether its server has lost any of it, or why that cannot be told.
 /// `reach` gives the settings for a job's server.
@@ -25,23 +22,21 @@ pub async fn find_lost(
     let mut servers = HashMap::<_, Vec<_>>::new();
     for &name in jobs {
         let job = State::peek(state_file, name, JobKind::Run)?;
-        if let Some(spec) = job.spec::<Spec>()? {
-            let progress = Progress::load(&job, spec.once.is_some())?;
+        if let Some(spec) = job.spec::<RunSpec>()? {
+            let progress = JobProgress::load(&job, spec.once.is_some())?;
             let server = (spec.target.to_string(), spec.receipt_prefix().cloned());
             servers.entry(server).or_default().push((name, spec, progress));
         }
     }
-    let ask = async |jobs: Vec<(&str, Spec, Progress)>| {
+    let ask = async |jobs: Vec<(&str, RunSpec, JobProgress)>| {
         let prefix = jobs[0].1.receipt_prefix();
         let mut answers = Vec::new();
         let receipts = prefix.map_or_else(Receipts::new, |prefix| Receipts::new().prefix(prefix));
         let connect = async { Ok(reach(&jobs[0].1.target)?.receipts(receipts).connect().await?) };
-        let mut client = in_time(connect).await;
+        let mut client = briefly(connect).await.flatten();
         for (name, spec, progress) in &jobs {
             let answer = match &client {
-                Ok(client) => {
-                    in_time(async { Ok(is_lost(client, name, spec, progress).await) }).await
-                }
+                Ok(client) => briefly(is_lost(client, name, spec, progress)).await,
                 Err(error) => Err(error.clone()),
             };
             // A server that is silent must not hold the list up for each of its jobs.
@@ -56,7 +51,12 @@ pub async fn find_lost(
     Ok(answers.into_iter().flatten().collect())
 }
 
-async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) -> Result<bool> {
+async fn is_lost(
+    client: &Client,
+    name: &str,
+    spec: &RunSpec,
+    progress: &JobProgress,
+) -> Result<bool> {
     let database = spec.target.database;
     let named = RecordStore::new(client, name, database).read(&[database].into()).await?;
     let found = named.as_ref().filter(|it| spec.commands.as_ref() == Some(&it.record.commands));
@@ -72,7 +72,7 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
     if let Some(ticket) = progress.ticket.as_ref().filter(|_| !spec.has_ids) {
         let store = CursorStore::named(client, &spec.cursor_name(name));
         let applied = store.total_position().await?.unwrap_or(0);
-        // Of a job of an earlier release, only a total loss shows.
+        // An earlier release did not store the number of commands, so only a total loss shows.
         let is_behind = match spec.commands {
             Some(_) if applied == spec.operations => return Ok(false),
             Some(_) => true,
@@ -87,7 +87,7 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
             return Ok(true);
         }
     }
-    let cannot_tell = |why| Err(Error::new(ErrorKind::Stopped, why));
+    let cannot_tell = |why| Err(Error::stopped(why));
     match (found, &named) {
         _ if is_intact => Ok(false),
         _ if progress.recorded != Recorded::Finish => cannot_tell("it has no record on the server"),
@@ -97,9 +97,4 @@ async fn is_lost(client: &Client, name: &str, spec: &Spec, progress: &Progress) 
         }
         _ => Ok(true),
     }
-}
-
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
-    tokio::time::timeout(SERVER_TIMEOUT, work).await.unwrap_or_else(late)
 }

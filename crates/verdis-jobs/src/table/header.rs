@@ -69,7 +69,7 @@ impl Header {
             offset += (end + if rest[end..].starts_with(b"\r\n") { 2 } else { 1 }).min(rest.len());
         }
         Err(nearest.map_or_else(
-            || InputError::new(1, "the file is empty, and a table needs a header"),
+            || InputError::of_file(1, "the file is empty, and a table needs a header"),
             |header| header.incomplete(table, head),
         ))
     }
@@ -122,7 +122,7 @@ impl Header {
         };
         if let Some(name) = header.missing(table).next() {
             let message = format_args!("there is no column `{}`; the rows have {width}", name.text);
-            return Err(InputError::new(1, message));
+            return Err(InputError::of_file(1, message));
         }
         Ok(header)
     }
@@ -167,7 +167,8 @@ impl Header {
             .map(|(name, _)| name)
     }
 
-    /// Where the templates name no column, only its shape tells a title from the header.
+    /// Whether this row is a title above the header. If the templates name no column, only its shape
+    /// shows that.
     fn is_title(&self, text: &[u8], separators: &[u8]) -> bool {
         let named = self.names.iter().filter(|name| !name.trim().is_empty()).count();
         self.used().next().is_none()
@@ -197,10 +198,11 @@ impl Header {
         } else {
             return Ok(self);
         };
-        Err(InputError::new(self.line, message))
+        Err(InputError::of_file(self.line, message))
     }
 
-    /// Whether the templates may as well mean the columns' places. A year such as `{{2026}}` cannot.
+    /// Whether this row may be data, because the templates could mean columns by number. `{{2026}}` is
+    /// too large for that, and so is a name.
     fn is_data(&self, table: &Table) -> bool {
         let mut named = table.names.iter().filter(|name| !name.is_whole_row()).peekable();
         if named.peek().is_none() {
@@ -252,11 +254,11 @@ impl Header {
         } else {
             format!("no header has the column {missing}")
         };
-        InputError::new(self.line, format_args!("{what}; {found}{hint}"))
+        InputError::of_file(self.line, format_args!("{what}; {found}{hint}"))
     }
 }
 
-/// The last is taken where nothing speaks for another.
+/// The separators to try. The last one wins a tie.
 fn separators(table: &Table, format: Option<Format>) -> Vec<u8> {
     match (format, table.layout.separator) {
         (Some(Format::Xlsx), _) => vec![b','],
@@ -279,7 +281,7 @@ fn usual_shape(text: &[u8], separators: &[u8]) -> Result<(u8, usize), InputError
         for cells in filled_rows(text, separator).take(MAX_TITLE_LINES) {
             *counts.entry(cells.len()).or_default() += 1;
         }
-        // Of two that are as common, the smaller makes the other's rows bad, and so is safe.
+        // Of two widths that are as common, the smaller is safer: wider rows are then refused, and not misread.
         let usual = counts.into_iter().max_by_key(|&(width, rows)| (rows, Reverse(width)));
         let (width, rows) = usual.unwrap_or_default();
         // Values seldom hold tabs, so a tab needs no further proof.
@@ -293,7 +295,7 @@ fn usual_shape(text: &[u8], separators: &[u8]) -> Result<(u8, usize), InputError
             let message = format_args!(
                 "both {one:?} and {other:?} could separate the cells; choose one, as in --separator '{other}'"
             );
-            Err(InputError::new(1, message))
+            Err(InputError::of_file(1, message))
         }
         [.., (_, separator, width)] => Ok((separator, width)),
         [] => Ok((b',', 0)),

@@ -16,22 +16,21 @@ mod tests;
 mod values;
 
 pub use filled::FilledRow;
-pub(super) use reader::Findings;
-pub use reader::TableReader;
+pub use reader::{Findings, TableReader};
 use repeated_ids::RepeatedIds;
 use verdis::internal::{Template, TemplateParts};
 use verdis::template::CommandTemplate;
 
-use self::command::Command;
+use self::command::RowCommand;
 use crate::Error;
 
 /// A quote that is never closed would otherwise take the rest of the file into memory.
 const MAX_ROW_BYTES: usize = 16 << 20;
 
 /// What to send for each row.
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub struct Table {
-    commands: Vec<Command>,
+    commands: Vec<RowCommand>,
     /// It comes with the places of its own names among `names`.
     id: Option<(Template, Vec<usize>)>,
     names: Vec<Name>,
@@ -49,7 +48,7 @@ pub struct Layout {
 }
 
 /// A column, a path into the JSON that a column holds, or a list such as `*` or `tags.*`.
-#[derive(Clone, Debug)]
+#[derive(Default)]
 struct Name {
     text: String,
     /// It is part of a key or of the id, so a wrong spelling would go unnoticed.
@@ -68,7 +67,7 @@ impl Table {
             let template = CommandTemplate::parse(text)
                 .map_err(|error| refuse("--command", error.to_string()))?;
             let places = table.add_names(template.names());
-            let command = Command::new(template, places, &mut table.names);
+            let command = RowCommand::new(template, places, &mut table.names);
             table.commands.push(command.map_err(|error| refuse("--command", error))?);
         }
         if table.names.is_empty() {
@@ -111,13 +110,11 @@ impl Table {
     /// The templates in one spelling, so that other quotes or spaces do not make another job.
     pub(super) fn canonical(&self, with_id: bool) -> Vec<Vec<Vec<u8>>> {
         let placeholder = |places: &[usize], name: usize| {
-            Ok::<_, std::convert::Infallible>(format!(
-                "{{{{{}}}}}",
-                self.names[places[name]].text.to_lowercase()
-            ))
+            let name = self.names[places[name]].text.to_lowercase();
+            Ok::<_, std::convert::Infallible>(format!("{{{{{name}}}}}"))
         };
         let mut all = Vec::new();
-        for Command { template, places, .. } in &self.commands {
+        for RowCommand { template, places, .. } in &self.commands {
             let mut words = vec![Vec::new(); template.arguments().len()];
             for (word, argument) in words.iter_mut().zip(template.arguments()) {
                 let Ok(()) = argument.fill(word, |name| placeholder(places, name));
@@ -127,7 +124,7 @@ impl Table {
         }
         if let Some((template, places)) = self.id.as_ref().filter(|_| with_id) {
             let mut id = Vec::new();
-            let Ok(()) = template.fill(&mut id, |name| placeholder(places, name));
+            let Ok(()) = template.text().fill(&mut id, |name| placeholder(places, name));
             all.push(vec![id]);
         }
         // The same file and templates give other commands under these.
@@ -143,12 +140,7 @@ impl Table {
     fn add_names(&mut self, names: &[String]) -> Vec<usize> {
         let place = |text: &String| {
             self.names.iter().position(|name| name.text == *text).unwrap_or_else(|| {
-                self.names.push(Name {
-                    text: text.clone(),
-                    identifies: false,
-                    key_step: 1,
-                    is_required: false,
-                });
+                self.names.push(Name { text: text.clone(), key_step: 1, ..Name::default() });
                 self.names.len() - 1
             })
         };
