@@ -6,9 +6,9 @@ use std::time::Duration;
 use crate::exit::{Exit, Failure};
 use crate::output::{print, printable, say};
 use crate::progress::span;
+use crate::replay::{Standing, standings};
 use crate::server::{PrefixArgs, ServerArgs};
 use crate::state::StateArgs;
-use crate::streams::{Standing, standings};
 use verdis::Receipts;
 use verdis_jobs::state::{Job, JobKind, Listing, State};
 use verdis_jobs::{Trace, find_lost};
@@ -57,12 +57,12 @@ pub(crate) async fn main(args: &Args) -> Result<Exit, Failure> {
             say(format_args!("forgot the job {name}"));
         }
         _ => {
-            let reach = |server: &_| crate::replay::reach(&args.server, server);
+            let reach = |server: &_| crate::streams::reach(&args.server, server);
             let is_finished_run =
                 |job: &&Listing| job.kind == JobKind::Run.as_str() && job.state == "finished";
             let names = Vec::from_iter(jobs.iter().filter(is_finished_run).map(|job| &*job.name));
             let losses = find_lost(&path, &names, reach).await?;
-            show(standings(&path, jobs, reach).await?, &losses, args.json)?;
+            show(standings(&path, jobs, &args.server).await?, &losses, args.json)?;
         }
     }
     Ok(Exit::Done)

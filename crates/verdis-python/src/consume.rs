@@ -1,6 +1,5 @@
 //! A Rust consumer whose sink is Python code, or the server itself.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -83,10 +82,10 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
         .change_filter(setting!(plan, "change_filter" as bool))
         .change_order(setting!(plan, "change_order" as bool));
     consume = delivery::configure!(Consume, consume, plan);
-    consume =
-        setting!(plan, "order_by" as Option<Vec<u8>>).into_iter().fold(consume, Consume::order_by);
-    consume =
-        setting!(plan, "consumer" as Option<String>).into_iter().fold(consume, Consume::consumer);
+    if let Some(field) = setting!(plan, "order_by" as Option<Vec<u8>>) {
+        consume = consume.order_by(field);
+    }
+    consume = setting!(plan, "consumer" as Option<String>).iter().fold(consume, Consume::consumer);
     consume = time("claim_after")?.into_iter().fold(consume, Consume::claim_after);
     consume = time("give_up_after")?.into_iter().fold(consume, Consume::give_up_after);
     consume = time("remember_keys")?.into_iter().fold(consume, Consume::remember_keys);
@@ -158,31 +157,25 @@ impl Sink for InPython {
     }
 }
 
-type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T, SinkError>> + Send + 'a>>;
 
+#[async_trait::async_trait]
 impl Tallies for InPython {
-    fn open_group<'a>(&'a mut self, job: &'a str) -> Reply<'a, ()> {
-        Box::pin(async move {
-            if let Some(recorder) = &mut self.recorder {
-                recorder.begin(job)?;
-            }
-            checked(self.link.ask("open", job.to_owned()).await).map(drop)
-        })
+    async fn open_group(&mut self, job: &str) -> Result<(), SinkError> {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.begin(job)?;
+        }
+        checked(self.link.ask("open", job.to_owned()).await).map(drop)
     }
 
-    fn fill<'a>(&'a mut self, name: &'a str, _: Place, spans: &'a Spans) -> Reply<'a, Tally> {
-        Box::pin(async move {
-            let event = if spans.is_empty() { "read" } else { "lock" };
-            let stored = checked(self.link.ask(event, name.to_owned()).await)?.text;
-            let tally = self
-                .or_roll_back(Tally::parse(stored.as_deref()).map_err(Into::into))
-                .await?
-                .filled(spans);
-            if !spans.is_empty() {
-                self.write(vec![Write::tally(name, &tally)]).await?;
-            }
-            Ok(tally)
-        })
+    async fn fill(&mut self, name: &str, _: Place, spans: &Spans) -> Result<Tally, SinkError> {
+        let event = if spans.is_empty() { "read" } else { "lock" };
+        let stored = checked(self.link.ask(event, name.to_owned()).await)?.text;
+        let tally = Tally::parse(stored.as_deref()).map_err(Into::into);
+        let tally = self.or_roll_back(tally).await?.filled(spans);
+        if !spans.is_empty() {
+            self.write(vec![Write::tally(name, &tally)]).await?;
+        }
+        Ok(tally)
     }
 }
 

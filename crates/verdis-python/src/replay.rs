@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use verdis::Client;
+use verdis::internal::sql::Recorder;
+use verdis::internal::{ReplayDetails, reading_file};
 use verdis::replay::sink::BoxSink;
 use verdis::replay::{
     Checkpoint, Opening, Page, Point, Replay, Sink, SinkError, SqliteStore, Summary, Window, Zone,
@@ -15,9 +17,6 @@ use crate::database;
 use crate::delivery::{self, Entry, GapData, Stop};
 use crate::task::{self, Answer, Link, Started};
 use crate::{invalid, report, seconds, setting};
-use verdis::internal::ReplayDetails;
-use verdis::internal::reading_file;
-use verdis::internal::sql::Recorder;
 
 #[derive(IntoPyObject)]
 struct SummaryData {
@@ -118,11 +117,9 @@ impl InPython {
         if self.recorder.is_none() {
             return Ok(None);
         }
-        Ok(checked(self.link.ask("load", owner).await)?
-            .text
-            .map(|text| text.parse())
-            .transpose()?)
-    }
+        let text = checked(self.link.ask("load", owner).await)?.text;
+Ok(text.map(|text| text.parse()).transpose()?)
+}
 }
 
 impl Sink for InPython {

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::replay::{FilterArgs, SinkArgs};
 use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, address};
+use crate::streams::{FilterArgs, SinkArgs};
 use crate::values::{duration, positive, positive_duration};
 
 const AFTER: &str = "\

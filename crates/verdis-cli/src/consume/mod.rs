@@ -3,74 +3,63 @@
 mod args;
 
 use std::path::Path;
-use std::sync::Arc;
 
-use crate::metrics::Delivery;
-use crate::streams::SinkChoice;
-use crate::streams::consumer::{self, Options, Outcome};
-pub(crate) use args::Args;
 use serde_json::{Value, json};
-use verdis::Client;
-use verdis::consume::{Consume, Notice, Summary};
+use verdis::consume::{Consume, Incomplete, Notice, Summary};
+use verdis::internal::{OWN_STREAM, Stop, consumer_failure};
+use verdis::replay::sink::{BoxSink, JsonLines};
+use verdis::{Cause, Client};
 
 use crate::exit::{Exit, Failure};
+use crate::metrics::{Delivery, measure};
 use crate::next_step::suggest;
 use crate::output::{
     Output, check_distinct, check_output, plural, printable_bytes, say, write_summary,
 };
+use crate::streams::dead_letter::{self, SharedFile};
+use crate::streams::{Destination, Server, configure, gap_json, stdout};
 use crate::values::size;
-use verdis::internal::consumer_failure;
+
+pub(crate) use args::Args;
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
     let receipts = args.prefix.receipts().assume_no_eviction(args.assume_no_eviction);
-    let client = args.server.builder()?.receipts(receipts.clone()).build()?;
-    let sink = args.sink.options(
-        &args.server,
-        (&args.prefix, receipts),
-        &args.durability,
-        &client,
-        &args.filter.optional,
-    )?;
-    let prints = matches!(sink.choice, SinkChoice::Stdout) && !args.dry_run;
-    if prints && args.sink.out.is_none() {
-        return Err(Failure::usage(
-            "there is no sink, so the entries would be printed and acknowledged; give --command, --to-stream, --sql, --post, --exec or --out FILE, look with --dry-run, or print them on purpose with --out -",
-        ));
-    }
-    if prints && crate::replay::stdout::is_closed() {
-        return Err(Failure::new(
-            Exit::Stopped,
-            "stdout is closed, so entries would be acknowledged that nobody got; to discard them on purpose, use > /dev/null",
-        ));
-    }
-    let (stop, metrics) = (crate::stop::on_signals()?, Arc::<Delivery>::default());
-    let exporter = match args.metrics {
-        Some(address) => Some(metrics.serve(address).await?),
-        None => None,
-    };
-    if let Some(exporter) = &exporter {
-        say(format_args!("metrics on {}", exporter.address));
-    }
+    let source = Server::new(args.server.clone(), receipts)?;
+    let target = source.or_at(args.sink.to_url.as_deref())?;
+    let stop = crate::stop::on_signals()?;
+    let (metrics, _exporter) = Delivery::start(args.metrics).await?;
     // On a Cluster, the wait for each slot takes a connection.
     _ = rlimit::increase_nofile_limit(1024);
     let summary_file = Output::optional(args.summary.as_deref())?;
-    let options = Options {
-        consume: settings(&args, &client),
-        keys: args.keys.iter().map(|key| key.as_encoded_bytes().to_vec()).collect(),
-        source: crate::replay::server(args.server.clone(), client),
-        sink,
-        dead_letter: args.failures.dead_letter.clone(),
-        drains: args.drain,
-        allows_gaps: args.allow_gap,
-        is_dry_run: args.dry_run,
-        limit: args.delivery.limit,
-        metrics: metrics.clone(),
-    };
+    let shared = metrics.clone();
+    let mut consume = settings(&args, &source.client, &stop)
+        .on_progress(move |summary| measure!(shared, summary, true));
     let log = crate::progress::log(move || crate::progress::figures(&metrics));
-    let outcome = consumer::run(options, stop).await?;
+    // The library cannot tell that two clients lead to one server.
+    let is_read = |key: &Vec<u8>| {
+        key == OWN_STREAM || args.keys.iter().any(|own| own.as_encoded_bytes() == key)
+    };
+    if args.sink.streams_written().iter().any(is_read) && target.is_same(&source).await? {
+        return Err(Failure::usage(
+            "the target is a stream that is consumed, so each entry would come back for ever",
+        ));
+    }
+    // A replay's file starts afresh, which would lose the entries that earlier runs acknowledged.
+    let file = |path: &Path| match args.dry_run {
+        true => Ok(BoxSink::new(JsonLines::new(std::io::sink()))),
+        false => Ok(BoxSink::new(JsonLines::new(SharedFile::open(path)?))),
+    };
+    let redis = (&target.client, args.durability.durability());
+    let mut destination = Destination::new(&args.sink, redis, &args.filter.optional, file, stop)?;
+    if let Some(path) = args.failures.dead_letter.as_ref().filter(|_| !args.dry_run) {
+        consume = consume.dead_letter(dead_letter::open(path)?);
+    }
+    let sink = destination.sink();
+    let result =
+        if args.dry_run { consume.dry_run_for(sink).await } else { consume.run(sink).await };
     drop(log);
-    Ok(conclude(&args, outcome, summary_file))
+    Ok(conclude(&args, &result, &destination, summary_file))
 }
 
 fn check(args: &Args) -> Result<(), Failure> {
@@ -84,10 +73,23 @@ fn check(args: &Args) -> Result<(), Failure> {
     for path in [out, dead_letter].into_iter().flatten() {
         check_output(path)?;
     }
-    args.sink.check(args.delivery.concurrency, &args.durability, &args.filter)
+    args.sink.check(args.delivery.concurrency, &args.durability, &args.filter)?;
+    let prints = args.sink.prints() && !args.dry_run;
+    if prints && out.is_none() {
+        return Err(Failure::usage(
+            "there is no sink, so the entries would be printed and acknowledged; give --command, --to-stream, --sql, --post, --exec or --out FILE, look with --dry-run, or print them on purpose with --out -",
+        ));
+    }
+    if prints && stdout::is_closed() {
+        return Err(Failure::new(
+            Exit::Stopped,
+            "stdout is closed, so entries would be acknowledged that nobody got; to discard them on purpose, use > /dev/null",
+        ));
+    }
+    Ok(())
 }
 
-fn settings(args: &Args, client: &Client) -> Consume {
+fn settings(args: &Args, client: &Client, stop: &Stop) -> Consume {
     let (failures, delivery) = (&args.failures, &args.delivery);
     let mut consume = client
         .consume(args.keys.iter().map(|key| key.as_encoded_bytes()), &args.group)
@@ -95,21 +97,17 @@ fn settings(args: &Args, client: &Client) -> Consume {
         .change_order(delivery.change_order)
         .claim_after(args.claim_after)
         .max_deliveries(failures.max_deliveries)
-        .concurrency(delivery.concurrency.into())
-        .page_entries(size(delivery.count))
+        .drain(args.drain)
+        .allow_gap(args.allow_gap)
         .on_notice(tell);
-    consume = args.filter.apply_to_consumer(consume);
     if let Some(key) = &failures.dead_letter_stream {
         consume = consume.dead_letter_stream(key.as_encoded_bytes());
     }
     consume = args.consumer.iter().fold(consume, Consume::consumer);
     consume = failures.outage_after.map(size).into_iter().fold(consume, Consume::outage_after);
     consume = failures.give_up_after.into_iter().fold(consume, Consume::give_up_after);
-    consume = delivery.source.iter().fold(consume, Consume::source);
-    consume = delivery.key_field.iter().fold(consume, Consume::key_field);
     consume = delivery.remember_keys.into_iter().fold(consume, Consume::remember_keys);
-    consume = delivery.order_by.iter().fold(consume, Consume::order_by);
-    delivery.rate.into_iter().fold(consume, Consume::rate)
+    configure!(Consume, consume, args, stop)
 }
 
 fn tell(notice: Notice<'_>) {
@@ -119,21 +117,40 @@ fn tell(notice: Notice<'_>) {
     }
 }
 
-fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
-    let Outcome { ending, summary: started, error, never_bound } = outcome;
-    let exit = ending.map_or(Exit::Done, Exit::from);
-    for name in never_bound {
-        say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
+fn exit_of(args: &Args, result: &Result<Summary, Incomplete>) -> Exit {
+    let tried = |summary: &Summary| summary.delivered() + summary.failed();
+    match result {
+        Err(incomplete) => match Exit::of(incomplete.error()) {
+            _ if incomplete.error().cause() == Cause::RolledBack => Exit::Unknown,
+            // A refusal would say that nothing was written.
+            Exit::Usage if incomplete.summary().map_or(0, tried) > 0 => Exit::Stopped,
+            exit => exit,
+        },
+        Ok(summary) if args.dry_run && summary.gap_count() > 0 && !args.allow_gap => Exit::Gap,
+        Ok(_) if args.dry_run || !args.drain => Exit::Done,
+        Ok(summary) if summary.is_drained() => Exit::Done,
+        Ok(summary) if args.delivery.limit.is_some_and(|limit| tried(summary) >= limit) => {
+            Exit::Done
+        }
+        Ok(_) => Exit::Stopped,
     }
-    for name in started.iter().flat_map(Summary::absent_fields).map(printable_bytes) {
-        say(format_args!("warning: no entry had a field {name}"));
-    }
-    if let Some(error) = error {
+}
+
+fn conclude(
+    args: &Args,
+    result: &Result<Summary, Incomplete>,
+    destination: &Destination,
+    file: Option<Output>,
+) -> Exit {
+    let exit = exit_of(args, result);
+    let started = result.as_ref().map_or_else(Incomplete::summary, Some);
+    destination.warn_of_absent(started.into_iter().flat_map(Summary::absent_fields));
+    if let Err(error) = result {
         say(format_args!("verdis: {error}"));
     }
-    if let Some(summary) = started.as_ref().filter(|_| args.dry_run) {
+    if let Some(summary) = started.filter(|_| args.dry_run) {
         tell_preview(summary);
-    } else if let Some(summary) = &started {
+    } else if let Some(summary) = started {
         say(format_args!(
             "{} delivered, {}, {} filtered, {} failed, {} claimed",
             plural(summary.delivered(), "entry"),
@@ -144,7 +161,7 @@ fn conclude(args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
         ));
         advise(args, summary, exit);
     }
-    exit.and(write_summary(file, &to_json(&started.unwrap_or_default(), args.dry_run)))
+    exit.and(write_summary(file, &to_json(started.unwrap_or(&Summary::default()), args.dry_run)))
 }
 
 fn tell_preview(summary: &Summary) {
@@ -188,14 +205,7 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
 }
 
 fn to_json(summary: &Summary, is_dry: bool) -> Value {
-    let gaps = summary.gaps().iter().map(|gap| {
-        json!({
-            "stream": crate::json::bytes(summary.stream_of(gap)),
-            "after": gap.after().to_string(),
-            "before": gap.before().to_string(),
-            "certainty": if gap.is_certain() { "certain" } else { "possible" },
-        })
-    });
+    let gaps = summary.gaps().iter().map(|gap| gap_json(gap, Some(summary.stream_of(gap))));
     let mut object = json!({
         "consumer": summary.consumer(),
         "delivered": if is_dry { 0 } else { summary.delivered() },

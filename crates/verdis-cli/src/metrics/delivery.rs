@@ -9,6 +9,7 @@ use verdis::internal::Number;
 use verdis_jobs::Error;
 
 use super::{Exporter, Page};
+use crate::output::say;
 
 /// The metrics of a command that hands entries to a sink.
 #[derive(Debug, Default)]
@@ -31,25 +32,12 @@ struct Lag {
 }
 
 impl Delivery {
-    /// How many entries wait, if that is known, and the age of the oldest. An age above zero goes on
-    /// growing until the next call, so that it shows a sink that hangs.
-    pub(crate) fn set_lag(&self, entries: Option<u64>, age: Duration) {
-        self.store(Lag { entries, time: age, grows_since: (!age.is_zero()).then(Instant::now) });
-    }
-
-    /// As [`set_lag`](Self::set_lag), for work whose end is fixed.
-    pub(crate) fn set_remainder(&self, entries: Option<u64>, time: Duration) {
-        self.store(Lag { entries, time, grows_since: None });
-    }
-
-    /// For an outage, in which it is no longer known that no entry waits.
-    pub(crate) fn doubt_lag(&self) {
-        let mut lag = self.lag.lock().unwrap_or_else(PoisonError::into_inner);
-        lag.entries = lag.entries.filter(|&entries| entries > 0);
-    }
-
-    fn store(&self, lag: Lag) {
-        *self.lag.lock().unwrap_or_else(PoisonError::into_inner) = lag;
+    /// How many entries wait, if that is known, and the age of the oldest. In a run that `is_live`, an
+    /// age above zero goes on growing until the next call, so that it shows a sink that hangs.
+    pub(crate) fn set_lag(&self, entries: Option<u64>, time: Duration, is_live: bool) {
+        let grows_since = (is_live && !time.is_zero()).then(Instant::now);
+        *self.lag.lock().unwrap_or_else(PoisonError::into_inner) =
+            Lag { entries, time, grows_since };
     }
 
     /// The lag now, in entries and in time.
@@ -59,9 +47,16 @@ impl Delivery {
         (lag.entries, lag.time.saturating_add(growth))
     }
 
-    pub(crate) async fn serve(self: &Arc<Self>, address: SocketAddr) -> Result<Exporter, Error> {
-        let metrics = self.clone();
-        Exporter::start(address, move |page| metrics.fill(page)).await
+    /// Serves new metrics on `address`, if there is one, until the exporter is dropped.
+    pub(crate) async fn start(
+        address: Option<SocketAddr>,
+    ) -> Result<(Arc<Self>, Option<Exporter>), Error> {
+        let metrics = Arc::<Self>::default();
+        let Some(address) = address else { return Ok((metrics, None)) };
+        let shared = metrics.clone();
+        let exporter = Exporter::start(address, move |page| shared.fill(page)).await?;
+        say(format_args!("metrics on {}", exporter.address));
+        Ok((metrics, Some(exporter)))
     }
 
     fn fill(&self, page: &mut Page) {
@@ -80,3 +75,19 @@ impl Delivery {
         }
     }
 }
+
+/// Copies the figures of a replay's or a consumer's summary into the metrics.
+macro_rules! measure {
+    ($metrics:expr, $summary:expr, $is_live:expr) => {{
+        $metrics.delivered.set($summary.delivered());
+        $metrics.failed.set($summary.failed());
+        $metrics.duplicates.set($summary.duplicates());
+        $metrics.filtered.set($summary.filtered());
+        $metrics.gaps.set($summary.gap_count());
+        $metrics.outages.set($summary.outages());
+        // During an outage it is not known that no entry waits.
+        let waiting = $summary.waiting().filter(|&count| count > 0 || $summary.outage().is_none());
+        $metrics.set_lag(waiting, $summary.lag(), $is_live);
+    }};
+}
+pub(crate) use measure;

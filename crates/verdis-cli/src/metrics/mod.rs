@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use verdis::internal::{Histogram, Number};
 use verdis_jobs::Error;
 
-pub(crate) use self::delivery::Delivery;
+pub(crate) use self::delivery::{Delivery, measure};
 
 const MAX_SCRAPES: usize = 16;
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,12 +1,12 @@
 //! What to do after a replay that has left something undone.
 
+use verdis::internal::ReplayDetails;
 use verdis::replay::{StreamId, Summary};
 
 use super::Args;
 use crate::exit::Exit;
 use crate::next_step::suggest;
 use crate::output::{plural, say};
-use verdis::internal::ReplayDetails;
 
 /// A job passes such entries, so every later run reminds of them.
 pub(super) fn remind_of_partly_failed(summary: &Summary) {

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::streams::Streams;
 use clap::builder::NonEmptyStringValueParser;
 
-use super::{FilterArgs, SinkArgs};
+use super::source::Streams;
 use crate::output::printable_bytes;
 use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, address};
 use crate::state::StateArgs;
+use crate::streams::{FilterArgs, SinkArgs};
 use crate::values::{duration, positive};
 
 const TIMES: &str = "\
@@ -92,6 +92,11 @@ impl Args {
         let bytes = |text: &OsString| text.as_encoded_bytes().to_vec();
         let keys = || Streams::Keys(self.keys.iter().map(bytes).collect());
         self.pattern.as_ref().map(bytes).map_or_else(keys, Streams::Matching)
+    }
+
+    /// A dry run does not follow.
+    pub(super) fn follows(&self) -> bool {
+        self.follow && !self.dry_run
     }
 
     /// Whether it reads several streams, and so names the stream of each entry and gap.

@@ -1,58 +1,42 @@
 //! What a replay says: its window, its progress, its summary and the next step.
 
-use std::sync::{Arc, Once};
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
-use crate::metrics::Delivery;
-use crate::streams::{Ending, Outcome};
 use serde_json::{Value, json};
 use verdis::Cause;
-use verdis::internal::is_slot_behind;
+use verdis::internal::{ReplayDetails, is_slot_behind};
 use verdis::replay::{Gap, StreamId, Summary, Zone};
 
 use super::Args;
 use super::advice::{advise, advise_on_loss, remind_of_partly_failed};
 use super::status::Status;
 use crate::exit::Exit;
+use crate::metrics::Delivery;
 use crate::next_step::suggest;
-use crate::output::{Output, plural, printable_bytes, say, write_summary};
-use verdis::internal::ReplayDetails;
+use crate::output::{plural, printable_bytes, say};
+use crate::streams::{Destination, gap_json};
 
 const STREAMS_SHOWN: usize = 8;
 
 pub(super) struct Narrator {
+    args: Arc<Args>,
     zone: Zone,
-    subject: String,
-    lateness: Option<Duration>,
-    follows: bool,
-    merges: bool,
-    has_pattern: bool,
-    reads_a_file: bool,
     status: Status,
-    announcement: Once,
+    has_announced: bool,
 }
 
 impl Narrator {
-    pub(super) fn new(args: &Args, zone: Zone, metrics: Arc<Delivery>) -> Self {
-        let lateness = args.window.lateness.unwrap_or_default();
-        Self {
-            zone,
-            subject: args.subject(),
-            lateness: args.window.event_time.as_ref().map(|_| lateness),
-            follows: args.follow && !args.dry_run,
-            merges: args.merges(),
-            has_pattern: args.pattern.is_some(),
-            reads_a_file: args.from.is_some(),
-            status: Status::new(args, metrics),
-            announcement: Once::new(),
-        }
+    pub(super) fn new(args: Arc<Args>, zone: Zone, metrics: Arc<Delivery>) -> Self {
+        Self { status: Status::new(args.clone(), metrics), args, zone, has_announced: false }
     }
 
-    pub(super) fn progress(&self, summary: &Summary) {
-        self.announcement.call_once(|| {
+    pub(super) fn progress(&mut self, summary: &Summary) {
+        if !self.has_announced {
+            self.has_announced = true;
             self.announce(summary);
             self.warn(summary);
-        });
+        }
         self.status.show(summary);
     }
 
@@ -66,18 +50,18 @@ impl Narrator {
                 .window_start()
                 .map_or_else(|| "the first entry".to_owned(), |id| time(zone, id));
             let end = end.map_or_else(
-                || if self.follows { "on, live" } else { "through the last" }.to_owned(),
+                || if self.args.follows() { "on, live" } else { "through the last" }.to_owned(),
                 |(word, id)| format!("{word} {}", time(zone, id)),
             );
             format!("from {start} {end}")
         };
-        let streams = match self.merges {
+        let streams = match self.args.merges() {
             true => format!(" ({})", plural(summary.streams().len() as u64, "stream")),
             false => String::new(),
         };
-        let (subject, zone) = (&self.subject, &self.zone);
+        let (subject, zone) = (self.args.subject(), &self.zone);
         say(format_args!("window of {subject}{streams}: {} ({zone})", window(zone)));
-        if self.has_pattern && (1..=STREAMS_SHOWN).contains(&summary.streams().len()) {
+        if self.args.pattern.is_some() && (1..=STREAMS_SHOWN).contains(&summary.streams().len()) {
             let keys = Vec::from_iter(summary.streams().map(printable_bytes));
             say(format_args!("  matching: {}", keys.join(" ")));
         }
@@ -86,14 +70,14 @@ impl Narrator {
         }
         let ids = summary.ids();
         match (ids.is_empty(), end) {
-            _ if self.reads_a_file => {}
-            (false, _) if !self.follows => {
+            _ if self.args.from.is_some() => {}
+            (false, _) if !self.args.follows() => {
                 say(format_args!("  as ids: {} through {}", ids.start(), ids.end()))
             }
             (_, Some((word, id))) => say(format_args!("  as ids: {} {word} {id}", ids.start())),
             (_, None) => say(format_args!("  as ids: from {}", ids.start())),
         }
-        if summary.is_resumed() && summary.is_finished() && self.reads_a_file {
+        if summary.is_resumed() && summary.is_finished() && self.args.from.is_some() {
             say("the job has already passed every entry of the file");
         } else if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
@@ -115,50 +99,52 @@ impl Narrator {
                 "warning: the file does not name its stream, so idempotency keys start with the file's name; for the original keys, give the stream's key too",
             );
         }
-        if self.follows && summary.streams().len() == 0 {
+        if self.args.follows() && summary.streams().len() == 0 {
             say("warning: no stream matches yet; waiting for one");
         }
-        for key in ReplayDetails::of(summary).missing_streams.iter().filter(|_| self.follows) {
+        for key in ReplayDetails::of(summary).missing_streams.iter().filter(|_| self.args.follows())
+        {
             let hint = if key.contains(&b'*') { " (a pattern needs --match)" } else { "" };
             say(format_args!(
                 "warning: there is no stream {} yet; waiting for it{hint}",
                 printable_bytes(key)
             ));
         }
+        let lateness = self.args.window.lateness.unwrap_or_default();
         let is_open = |id: StreamId| {
-            let closes =
-                id.time().and_then(|time| time.checked_add(self.lateness.unwrap_or_default()));
+            let closes = id.time().and_then(|time| time.checked_add(lateness));
             closes.is_none_or(|closes| closes > SystemTime::now())
         };
-        if summary.window_end().is_some_and(is_open) && !self.follows && !self.reads_a_file {
-            let what = if self.lateness.is_some() { "end plus the lateness" } else { "end" };
+        if summary.window_end().is_some_and(is_open)
+            && !self.args.follows()
+            && !self.args.from.is_some()
+        {
+            let what =
+                if self.args.window.event_time.is_some() { "end plus the lateness" } else { "end" };
             say(format_args!(
                 "warning: the window's {what} is still in the future; entries that come later are not replayed"
             ));
         }
     }
 
-    pub(super) fn conclude(&self, args: &Args, outcome: Outcome, file: Option<Output>) -> Exit {
+    /// `started` is `None` if the replay was refused before its window was known.
+    pub(super) fn conclude(
+        &mut self,
+        started: Option<&Summary>,
+        error: Option<&verdis::Error>,
+        exit: Exit,
+        destination: &Destination,
+    ) {
         self.status.end();
-        let Outcome { ending, summary: started, error, never_bound, listed } = outcome;
-        let summary = &started.clone().unwrap_or_default();
-        let exit = match ending {
-            Ending::Done => Exit::Done,
-            Ending::NotDurable => Exit::NotDurable,
-            Ending::Early(kind) => kind.into(),
-        };
-        for name in never_bound {
-            say(format_args!("warning: no entry had a field {name}, so :{name} was always NULL"));
-        }
-        for name in summary.absent_fields().map(printable_bytes) {
-            say(format_args!("warning: no entry had a field {name}"));
-        }
-        self.status.tell_gaps(summary);
-        let has_lost_entries = error.as_ref().is_some_and(is_slot_behind);
+        let (args, empty) = (&*self.args, Summary::default());
+        let summary = started.unwrap_or(&empty);
+        destination.warn_of_absent(summary.absent_fields());
+        self.status.new_gaps(summary).iter().for_each(say);
+        let has_lost_entries = error.is_some_and(is_slot_behind);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
             // The errors of a file name it themselves.
-            let is_named = self.reads_a_file && error.cause() == Cause::Invalid;
-            let subject = if is_named { String::new() } else { format!("{}: ", self.subject) };
+            let is_named = self.args.from.is_some() && error.cause() == Cause::Invalid;
+            let subject = if is_named { String::new() } else { format!("{}: ", args.subject()) };
             say(format_args!("verdis: {subject}{error}"));
             let is_pattern = |key: &std::ffi::OsString| key.as_encoded_bytes().contains(&b'*');
             if started.is_none() && exit == Exit::Usage && args.keys.iter().any(is_pattern) {
@@ -178,7 +164,6 @@ impl Narrator {
         } else if exit == Exit::Stopped {
             suggest("to try again", &[], &[]);
         }
-        exit.and(write_summary(file, &to_json(summary, args))).and(listed.map_err(Into::into))
     }
 
     fn remark(&self, args: &Args, summary: &Summary) {
@@ -189,7 +174,7 @@ impl Narrator {
             ));
         }
         if let Some(greatest) = summary.greatest_lateness() {
-            let is_over = Some(greatest) > self.lateness;
+            let is_over = greatest > args.window.lateness.unwrap_or_default();
             let caution = if is_over {
                 "; that is over --lateness, so later events of the window may have been missed"
             } else {
@@ -211,30 +196,23 @@ impl Narrator {
         if summary.is_durable() == Some(false) {
             say("written, but not as durably as asked");
         }
-        if let Some(path) =
-            args.delivery.dead_letter.as_ref().filter(|_| summary.failed() > 0 && !args.dry_run)
-        {
-            say(format_args!(
-                "warning: {} failed and went to {}",
-                plural(summary.failed(), "entry"),
-                path.display()
-            ));
-        }
-        if let Some(first) = ReplayDetails::of(summary)
-            .first_failure
-            .filter(|_| args.dry_run && summary.failed() > 0)
-        {
-            say(format_args!(
-                "warning: {} would fail; the first: {first}",
-                plural(summary.failed(), "entry")
-            ));
+        let failed = plural(summary.failed(), "entry");
+        match (&args.delivery.dead_letter, &ReplayDetails::of(summary).first_failure) {
+            _ if summary.failed() == 0 => {}
+            (_, Some(first)) if args.dry_run => {
+                say(format_args!("warning: {failed} would fail; the first: {first}"))
+            }
+            (Some(path), _) if !args.dry_run => {
+                say(format_args!("warning: {failed} failed and went to {}", path.display()))
+            }
+            _ => {}
         }
         if summary.delivered() + summary.failed() == 0
             && summary.is_finished()
             && !summary.is_resumed()
         {
             let place = |id: &StreamId| format!("{} ({id})", time(&self.zone, *id));
-            let (whose, empty) = match (self.reads_a_file, self.merges) {
+            let (whose, empty) = match (self.args.from.is_some(), self.args.merges()) {
                 (true, _) => ("file's", "file is"),
                 (_, true) => ("streams'", "streams are"),
                 _ => ("stream's", "stream is"),
@@ -281,14 +259,11 @@ fn tell_of_entries_ahead(args: &Args, summary: &Summary) {
     say(format_args!("at least {ahead} applied already, in other slots of the Cluster{outlook}"));
 }
 
-fn to_json(summary: &Summary, args: &Args) -> Value {
+pub(super) fn to_json(summary: &Summary, args: &Args) -> Value {
     let is_dry = args.dry_run;
     let gap = |gap: &Gap| {
-        let certainty = if gap.is_certain() { "certain" } else { "possible" };
-        let mut object = json!({ "after": gap.after().to_string(), "before": gap.before().to_string(), "certainty": certainty, "replaced": gap.is_replaced() });
-        if args.merges() {
-            object["stream"] = crate::json::bytes(summary.stream_of(gap));
-        }
+        let mut object = gap_json(gap, args.merges().then(|| summary.stream_of(gap)));
+        object["replaced"] = gap.is_replaced().into();
         object
     };
     let mut object = json!({

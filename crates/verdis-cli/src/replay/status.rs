@@ -2,31 +2,29 @@
 
 use std::collections::HashSet;
 use std::io::IsTerminal;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use crate::metrics::Delivery;
 use indicatif::{ProgressBar, ProgressStyle};
+use verdis::internal::ReplayDetails;
 use verdis::replay::{StreamId, Summary};
 
 use super::Args;
+use crate::metrics::{Delivery, measure};
 use crate::output::{plural, printable_bytes, say};
 use crate::progress::{self, Log, figures};
-use verdis::internal::ReplayDetails;
 
 const BAR_STEPS: u16 = 1000;
 
 pub(super) struct Status {
+    args: Arc<Args>,
     metrics: Arc<Delivery>,
-    follows: bool,
-    merges: bool,
-    /// Entries on a terminal would scroll a bar away.
-    shows_bar: bool,
-    shown: Mutex<Shown>,
+    bar: Option<(ProgressBar, Log)>,
+    shown: Shown,
 }
 
+/// What has been said already.
 #[derive(Default)]
 struct Shown {
-    bar: Option<(ProgressBar, Log)>,
     gaps: HashSet<String>,
     gap_count: u64,
     left_out: usize,
@@ -36,103 +34,85 @@ struct Shown {
 }
 
 impl Status {
-    pub(super) fn new(args: &Args, metrics: Arc<Delivery>) -> Self {
-        let is_quiet = !args.sink.writes_to_stdout() || args.dry_run;
-        Self {
-            metrics,
-            follows: args.follow && !args.dry_run,
-            merges: args.merges(),
-            shows_bar: is_quiet || !std::io::stdout().is_terminal(),
-            shown: Mutex::default(),
-        }
+    pub(super) fn new(args: Arc<Args>, metrics: Arc<Delivery>) -> Self {
+        Self { args, metrics, bar: None, shown: Shown::default() }
     }
 
-    pub(super) fn show(&self, summary: &Summary) {
-        let mut shown = self.shown.lock().unwrap_or_else(PoisonError::into_inner);
-        let bar = shown.bar.get_or_insert_with(|| self.start()).0.clone();
+    pub(super) fn show(&mut self, summary: &Summary) {
+        let (follows, details) = (self.args.follows(), ReplayDetails::of(summary));
+        measure!(self.metrics, summary, follows);
+        let bar =
+            self.bar.get_or_insert_with(|| start_bar(&self.args, self.metrics.clone())).0.clone();
         bar.set_position((summary.progress() * f64::from(BAR_STEPS)) as u64);
         if !bar.is_hidden() {
             let entries = || plural(summary.delivered(), "entry");
-            bar.set_message(if self.follows { figures(&self.metrics) } else { entries() });
+            bar.set_message(if follows { figures(&self.metrics) } else { entries() });
         }
         let mut news = Vec::new();
-        if let Some(reached) = ReplayDetails::of(summary).went_back_from
-            && shown.went_back_from.replace(reached) != Some(reached)
+        if let Some(reached) = details.went_back_from
+            && self.shown.went_back_from.replace(reached) != Some(reached)
         {
             news.push(format!(
                 "warning: the job had come to {reached}, but the target's checkpoint is at {}, as after a failover or a restore; going on from there",
                 summary.position()
             ));
         }
-        match (
-            std::mem::replace(&mut shown.is_in_outage, summary.outage().is_some()),
-            summary.outage(),
-        ) {
+        match (self.shown.is_in_outage, summary.outage()) {
             (false, Some(error)) => news.push(format!("warning: {error}; waiting to try again")),
             (true, None) => news.push("the outage is over".to_owned()),
             _ => {}
         }
-        let told =
-            std::mem::replace(&mut shown.left_out, ReplayDetails::of(summary).left_out.len());
-        for key in
-            ReplayDetails::of(summary).left_out.iter().skip(told).map(|key| printable_bytes(key))
+        self.shown.is_in_outage = summary.outage().is_some();
+        for key in details.left_out.iter().skip(self.shown.left_out).map(|key| printable_bytes(key))
         {
+            self.shown.left_out += 1;
             news.push(format!(
                 "note: left out the dead letters in {key}; to replay them, give that key"
             ));
         }
         // A follower may never come to its summary.
-        if self.follows
-            && std::mem::replace(&mut shown.gap_count, summary.gap_count()) < summary.gap_count()
-        {
-            news.extend(self.new_gaps(summary, &mut shown));
+        if follows && self.shown.gap_count < summary.gap_count() {
+            self.shown.gap_count = summary.gap_count();
+            news.extend(self.new_gaps(summary));
         }
-        if self.follows && !shown.has_told_absent_fields {
+        if follows && !self.shown.has_told_absent_fields {
             for name in summary.absent_fields().map(printable_bytes) {
                 news.push(format!("no entry had a field {name} so far; is it misspelt?"));
-                shown.has_told_absent_fields = true;
+                self.shown.has_told_absent_fields = true;
             }
         }
         news.iter().for_each(|line| bar.suspend(|| say(line)));
     }
 
-    pub(super) fn end(&self) {
-        let bar = self.shown.lock().unwrap_or_else(PoisonError::into_inner).bar.take();
-        if let Some((bar, _)) = bar {
+    pub(super) fn end(&mut self) {
+        if let Some((bar, _)) = self.bar.take() {
             bar.finish_and_clear();
         }
     }
 
-    /// Says the gaps that have not been said yet.
-    pub(super) fn tell_gaps(&self, summary: &Summary) {
-        let mut shown = self.shown.lock().unwrap_or_else(PoisonError::into_inner);
-        self.new_gaps(summary, &mut shown).iter().for_each(say);
-    }
-
-    fn new_gaps(&self, summary: &Summary, shown: &mut Shown) -> Vec<String> {
-        let line = |gap| match self.merges {
+    /// The lines for the gaps that have not been said yet.
+    pub(super) fn new_gaps(&mut self, summary: &Summary) -> Vec<String> {
+        let line = |gap| match self.args.merges() {
             true => format!("{}: {gap}", printable_bytes(summary.stream_of(gap))),
             false => gap.to_string(),
         };
         let mut lines: Vec<_> = summary.gaps().iter().map(line).collect();
-        let said = std::mem::replace(&mut shown.gaps, lines.iter().cloned().collect());
+        let said = std::mem::replace(&mut self.shown.gaps, lines.iter().cloned().collect());
         lines.retain(|line| !said.contains(line));
         lines
     }
+}
 
-    fn start(&self) -> (ProgressBar, Log) {
-        let bar =
-            if self.shows_bar { progress::bar(BAR_STEPS.into()) } else { ProgressBar::hidden() };
-        if self.follows {
-            bar.set_style(ProgressStyle::default_spinner());
-        }
-        let (metrics, follows, steps) = (self.metrics.clone(), self.follows, bar.clone());
-        let log = progress::log(move || match follows {
-            true => figures(&metrics),
-            false => {
-                format!("{}%, {}", steps.position() * 100 / u64::from(BAR_STEPS), figures(&metrics))
-            }
-        });
-        (bar, log)
+fn start_bar(args: &Args, metrics: Arc<Delivery>) -> (ProgressBar, Log) {
+    // Entries on a terminal would scroll a bar away.
+    let is_hidden =
+        args.sink.writes_to_stdout() && !args.dry_run && std::io::stdout().is_terminal();
+    let bar = if is_hidden { ProgressBar::hidden() } else { progress::bar(BAR_STEPS.into()) };
+    if args.follows() {
+        bar.set_style(ProgressStyle::default_spinner());
+        return (bar, progress::log(move || figures(&metrics)));
     }
+    let steps = bar.clone();
+    let percent = move || steps.position() * 100 / u64::from(BAR_STEPS);
+    (bar, progress::log(move || format!("{}%, {}", percent(), figures(&metrics))))
 }

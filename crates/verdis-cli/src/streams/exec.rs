@@ -6,11 +6,9 @@ use std::time::Duration;
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
+use verdis::internal::{Stop, unclear};
 use verdis::replay::{Entry, SinkError};
 use verdis::{Cause, Error};
-
-use verdis::internal::Stop;
-use verdis::internal::unclear;
 
 /// The exit codes of `sysexits.h` by which a command says whose fault a failure is.
 const EX_DATAERR: i32 = 65;

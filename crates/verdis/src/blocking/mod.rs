@@ -20,15 +20,13 @@
 
 mod client;
 mod connection_like;
-mod consume;
-mod replay;
 mod runtime;
+mod streams;
 mod transaction;
 
 pub use client::{BatchStream, Client};
 pub use connection_like::Once;
-pub use consume::Consume;
-pub use replay::Replay;
+pub use streams::{Consume, Replay};
 pub use transaction::{Transaction, Tx};
 
 /// Completes once `should_stop` says so.

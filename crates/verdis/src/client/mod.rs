@@ -211,7 +211,7 @@ impl Client {
 
     /// Starts a replay of the stream at `key`. `window` is a range of times or ids, or `..` for all.
     pub fn replay(&self, key: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
-        Replay::new(self.context.clone(), key.as_ref(), window.into())
+        Replay::new(self.context.clone(), Selection::One(key.as_ref().to_vec()), window.into())
     }
 
     /// Starts a replay of several streams, merged in id order under one job. Equal ids come in the
@@ -228,14 +228,14 @@ impl Client {
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
         window: impl Into<Window>,
     ) -> Replay {
-        self.replay("", window).selecting(Selection::listed(keys))
+        Replay::new(self.context.clone(), Selection::listed(keys), window.into())
     }
 
     /// As [`replay_streams`](Self::replay_streams), for the streams whose keys match a pattern of SCAN,
     /// on every master. A job that catches up or follows also takes streams that appear later.
     /// Dead-letter streams are left out.
     pub fn replay_matching(&self, pattern: impl AsRef<[u8]>, window: impl Into<Window>) -> Replay {
-        self.replay("", window).selecting(Selection::matching(pattern.as_ref()))
+        Replay::new(self.context.clone(), Selection::matching(pattern.as_ref()), window.into())
     }
 
     /// Starts a replay of a file's entries, in its order, which reads nothing from the server. It holds
@@ -243,7 +243,7 @@ impl Client {
     /// idempotency keys. An entry that it holds twice is delivered once. For the original keys of an
     /// export that does not name its stream, give the stream's key as the [source](Replay::source).
     pub fn replay_file(&self, path: impl Into<PathBuf>, window: impl Into<Window>) -> Replay {
-        self.replay_streams([""; 0], window).file(path)
+        crate::replay::builder::reading_file(self.replay_streams([""; 0], window), path)
     }
 
     /// Starts a member of the consumer group `group`, for the streams at `keys`.

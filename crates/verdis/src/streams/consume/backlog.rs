@@ -8,7 +8,6 @@
 //! key's backlog starts is kept. Once the key is free, a scan of the list takes them up from there.
 
 use std::collections::HashMap;
-
 use std::time::Instant;
 
 use crate::streams::entry::StreamId;

@@ -1,16 +1,13 @@
 //! A consumer's settings.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Incomplete, Notice, Summary};
-use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::closure::Sequential;
-
 use crate::context::Context;
-use crate::streams::sink::Sink;
-use crate::streams::sink::options::{DeadLetterFn, RunOptions, option_setters};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Entry, SinkError};
+use crate::streams::sink::{DeadLetterFn, RunOptions, Sequential, Sink, option_setters};
 
 pub(super) enum DeadLetter {
     Closure(DeadLetterFn),
@@ -197,8 +194,4 @@ impl Consume {
     }
 }
 
-impl fmt::Debug for Consume {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Consume").field("group", &self.settings.group).finish_non_exhaustive()
-    }
-}
+brief_debug!(Consume, this => group: this.settings.group);

@@ -10,18 +10,11 @@ use super::pending::{Held, PendingEntries, RetryRules};
 use super::renewer::ClaimRenewer;
 use super::restore::CountRecord;
 use super::{Incomplete, Notice, Summary};
-use crate::connection::{Retry, after};
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Gap, SinkError, StreamId};
-use crate::streams::sink::Sink;
-use crate::streams::sink::options::StopSignal;
-use crate::streams::sink::outage::mass_failure;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Gap, GapSpan, SinkError, StreamId};
+use crate::streams::sink::outage::CONSUMER_PAUSES;
+use crate::streams::sink::{RunState, Sink, StopSignal, check_dead_letters};
 use crate::streams::waiter::Waiter;
 use crate::verdict::{Cause, Error};
-
-const OUTAGE_PAUSES: Retry =
-    Retry::new().backoff(Duration::from_millis(20), Duration::from_secs(2));
 
 /// An entry that is given back counts as idle for this long, so that any consumer claims it at once.
 const FREED: Duration = Duration::from_secs(86_400);
@@ -48,13 +41,7 @@ pub(super) struct Consumer {
     /// The lowest and highest id that the sink has had.
     pub(super) handed_over: Option<[StreamId; 2]>,
     pub(super) counts: CountRecord,
-    outage: Option<OpenOutage>,
-}
-
-struct OpenOutage {
-    since: Instant,
-    failures: u32,
-    /// The server no longer counts the delivery that met it.
+    /// The server no longer counts the delivery that met the present outage.
     is_refunded: bool,
 }
 
@@ -120,7 +107,7 @@ impl Consumer {
             partly_applied: 0,
             handed_over: None,
             counts: CountRecord::default(),
-            outage: None,
+            is_refunded: false,
         }
     }
 
@@ -141,28 +128,24 @@ impl Consumer {
             () = end_of_grace => Ok(()),
         };
         // What it holds stays pending in any case, so a stop that cuts the sink short loses nothing.
-        if self.run.options.is_stopping() {
-            result =
-                result.or_else(
-                    |error| if error.cause() == Cause::Cancelled { Ok(()) } else { Err(error) },
-                );
+        let is_cancelled = result.as_ref().is_err_and(|error| error.cause() == Cause::Cancelled);
+        if is_cancelled && self.run.options.is_stopping() {
+            result = Ok(());
         }
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
         (0..self.sources.len()).for_each(|stream| self.tell_trim(stream));
         self.report_progress();
-        match result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge()) {
-            Ok(()) => Ok(self.summary),
-            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.summary)) }),
-        }
+        let result = result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge());
+        self.summary.into_result(result)
     }
 
     async fn work(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         while !self.summary.is_drained && self.allowance() > 0 && !self.run.options.is_stopping() {
             match self.step(sink).await {
                 Ok(()) => match self.pending.outage.clone() {
-                    Some(error) => _ = self.note_outage(&suspected(&error))?,
-                    None if self.outage.take().is_some() => {
-                        self.summary.outage = None;
+                    Some(error) => self.note_outage(&suspected(&error))?,
+                    None if self.summary.outages.end() => {
+                        self.is_refunded = false;
                         (self.settings.on_notice)(Notice::Recovered {});
                     }
                     None => {}
@@ -238,60 +221,30 @@ impl Consumer {
         }
     }
 
-    /// Notes that the server or the sink is down. Returns how often it has failed, or the error once
-    /// it has lasted too long.
-    fn note_outage(&mut self, error: &Error) -> Result<u32, Error> {
-        let outage = self.outage.get_or_insert_with(|| {
-            self.summary.outages += 1;
+    /// Notes that the server or the sink is down. Fails once that has lasted too long.
+    fn note_outage(&mut self, error: &Error) -> Result<(), Error> {
+        if self.summary.outage().is_none() {
             (self.settings.on_notice)(Notice::Outage { error });
-            OpenOutage { since: Instant::now(), failures: 0, is_refunded: false }
-        });
-        self.summary.outage = Some(error.clone());
-        outage.failures = outage.failures.saturating_add(1);
-        match self.settings.outage_limit {
-            Some(outage_limit) if outage.since.elapsed() >= outage_limit => Err(Error::new(
-                Cause::Unreachable,
-                format_args!(
-                    "gave up after an outage of {outage_limit:?}, which used up no deliveries: {error}"
-                ),
-            )),
-            _ => Ok(outage.failures),
         }
+        let length = self.summary.outages.note(error.clone());
+        let Some(limit) = self.settings.outage_limit.filter(|&limit| length >= limit) else {
+            return Ok(());
+        };
+        let problem =
+            format!("gave up after an outage of {limit:?}, which used up no deliveries: {error}");
+        Err(Error::new(Cause::Unreachable, problem))
     }
 
     async fn wait_out(&mut self, error: &Error) -> Result<(), Error> {
-        let pause = OUTAGE_PAUSES.pause_after(self.note_outage(error)?);
+        self.note_outage(error)?;
         self.report_progress();
         // Without this, each consumer that is killed during the outage would cost a delivery.
-        if self.outage.as_ref().is_some_and(|outage| !outage.is_refunded) {
-            let is_refunded =
-                self.set_counts(self.pending.ready.iter(), Duration::ZERO).await.is_ok();
-            self.outage.iter_mut().for_each(|outage| outage.is_refunded = is_refunded);
+        if !self.is_refunded {
+            let refund = set_counts(&self.sources, self.pending.ready.iter(), Duration::ZERO);
+            self.is_refunded = refund.await.is_ok();
         }
-        self.run.sleep_until(after(Instant::now(), pause)).await;
+        self.run.sleep_until(self.summary.outages.next_try(CONSUMER_PAUSES)).await;
         Ok(())
-    }
-
-    /// Has the server count only the deliveries that the entries have used up.
-    fn set_counts<'a, I: Iterator<Item = &'a Held>>(
-        &self,
-        held: I,
-        idle: Duration,
-    ) -> impl Future<Output = Result<(), Error>> + use<I> {
-        let mut held: Vec<_> =
-            held.map(|held| (held.stream, held.id(), held.deliveries())).collect();
-        held.sort_unstable();
-        let by_stream = held.chunk_by(|one, next| one.0 == next.0).map(|held| {
-            let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| (held.1, held.2)).unzip();
-            (self.sources[held[0].0].group.clone(), ids, counts)
-        });
-        let by_stream: Vec<_> = by_stream.collect();
-        async move {
-            for (group, ids, counts) in by_stream {
-                group.keep(&ids, &counts, idle).await?;
-            }
-            Ok(())
-        }
     }
 
     /// Tells the server of the entries that are finished or given back.
@@ -319,7 +272,7 @@ impl Consumer {
         self.renewer.claims.hold(0, std::iter::empty());
         self.acknowledge().await?;
         let idle = FREED.max(self.settings.claim_after);
-        self.set_counts(self.pending.all(), idle).await?;
+        set_counts(&self.sources, self.pending.all(), idle).await?;
         self.save_counts(true).await;
         let is_named = self.settings.consumer.is_some();
         for source in &mut self.sources {
@@ -342,14 +295,13 @@ impl Consumer {
 
     /// How many more entries the limit allows.
     pub(super) fn allowance(&self) -> u64 {
-        self.run.options.limit.saturating_sub(self.summary.delivered + self.summary.failed)
+        self.run.options.limit.saturating_sub(self.summary.totals.tried())
     }
 
     pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
+        self.summary.note_gap(stream, span, None);
         let key = &self.sources[stream].group.key;
-        let gap = Gap(span, stream);
-        self.summary.add_gap(gap);
-        (self.settings.on_notice)(Notice::Gap { stream: key, gap });
+        (self.settings.on_notice)(Notice::Gap { stream: key, gap: Gap(span, stream) });
     }
 
     /// Notes a gap that lies before the stream's `head`. One trim can take pending entries, which turn up
@@ -360,10 +312,7 @@ impl Consumer {
         }
         let earlier = self.sources[stream].trim.filter(|trim| trim.head == head);
         let whole = earlier.map_or(span, |trim| trim.span.joined(span));
-        match earlier {
-            Some(trim) => self.summary.widen_gap(Gap(trim.span, stream), Gap(whole, stream)),
-            None => self.summary.add_gap(Gap(whole, stream)),
-        }
+        self.summary.note_gap(stream, whole, earlier.map(|trim| trim.span));
         let is_told = earlier.is_some_and(|trim| trim.is_told && trim.span == whole);
         self.sources[stream].trim = Some(Trim { span: whole, head, is_told });
     }
@@ -394,11 +343,11 @@ impl Consumer {
     /// What a filter leaves out is acknowledged, so a misspelt field cannot wait for the summary.
     fn note_absent_fields(&mut self) {
         // The list starts full at the first entry, and only shrinks.
-        if self.summary.absent_fields.is_empty() {
+        if self.summary.absent_fields().next().is_none() {
             let tell = &mut self.settings.on_notice;
             self.run.totals.absent_fields().for_each(|field| tell(Notice::AbsentField { field }));
         }
-        self.summary.absent_fields = self.run.totals.absent_fields().map(<[u8]>::to_vec).collect();
+        self.summary.totals.absent_fields.clone_from(&self.run.totals.absent_fields);
     }
 
     /// A tally is lost together with the effects that it counts, so what it lacks is what to apply again.
@@ -416,34 +365,35 @@ impl Consumer {
 
     fn judge(&self) -> Result<(), Error> {
         let Summary { left_pending, gap_count, .. } = self.summary;
-        let (cause, message) = if gap_count > 0 && !self.run.options.allows_gaps {
-            (Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
+        let (partly_applied, totals) = (self.partly_applied, &self.summary.totals);
+        let fail = |cause, message: String| Err(Error::new(cause, message));
+        if gap_count > 0 && !self.run.options.allows_gaps {
+            fail(Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
         } else if let Some(last) = self.summary.failure.as_ref().filter(|_| left_pending > 0) {
-            (
-                Cause::Sink,
-                format!(
-                    "entries keep failing, and there is no dead letter; left pending: {left_pending}; the last: {last}"
-                ),
-            )
-        } else if self.partly_applied > 0 {
-            (
-                Cause::Sink,
-                format!(
-                    "entries applied only in part, so what is missing must be done by hand: {}",
-                    self.partly_applied
-                ),
-            )
-        } else if let Some(error) = mass_failure(
-            self.summary.delivered + self.summary.duplicates,
-            self.summary.failed,
-            self.pending.suspects_given_up,
-        ) {
-            return Err(error);
+            let problem = "entries keep failing, and there is no dead letter";
+            fail(Cause::Sink, format!("{problem}; left pending: {left_pending}; the last: {last}"))
+        } else if partly_applied > 0 {
+            let problem = "entries applied only in part, so what is missing must be done by hand";
+            fail(Cause::Sink, format!("{problem}: {partly_applied}"))
         } else {
-            return Ok(());
-        };
-        Err(Error::new(cause, message))
+            check_dead_letters(totals, self.pending.suspects_given_up)
+        }
     }
+}
+
+/// Has the server count only the deliveries that the entries have used up.
+async fn set_counts(
+    sources: &[GroupStream],
+    held: impl Iterator<Item = &Held>,
+    idle: Duration,
+) -> Result<(), Error> {
+    let mut held: Vec<_> = held.map(|held| (held.stream, held.count())).collect();
+    held.sort_unstable();
+    for held in held.chunk_by(|one, next| one.0 == next.0) {
+        let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| held.1).unzip();
+        sources[held[0].0].group.keep(&ids, &counts, idle).await?;
+    }
+    Ok(())
 }
 
 fn suspected(last: &SinkError) -> Error {

@@ -7,14 +7,11 @@ use super::consumer::{Consumer, StepError};
 use super::pending::Held;
 use super::restore::PageCount;
 use crate::receipt::millis;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Entry, FailureKind, SinkError, StreamId};
-use crate::streams::sink::Sink;
-use crate::streams::sink::outage::no_progress;
+use crate::streams::entry::{Entry, FailureKind, GapSpan, SinkError, StreamId};
 use crate::streams::sink::tally::{
-    EntryOutcome, GroupPage, Overlap, PageOrder, PageReport, Span, Spans, Tally, WrittenTally,
-    rolled_back,
+    EntryOutcome, GroupPage, Overlap, PageOrder, PageReport, Span, Tally, WrittenTally, rolled_back,
 };
+use crate::streams::sink::{Sink, no_progress};
 use crate::verdict::Error;
 
 /// A page for an at-least-once sink should take about this long, so that other consumers get their share.
@@ -26,7 +23,7 @@ const CROWDED: usize = 16;
 impl Consumer {
     /// How many entries the next page may have.
     pub(super) fn page_room(&self) -> usize {
-        self.run.page_room(self.summary.delivered + self.summary.failed).min(self.room)
+        self.run.page_room(self.summary.totals.tried()).min(self.room)
     }
 
     /// Hands over one page of the ready entries.
@@ -66,12 +63,12 @@ impl Consumer {
         let taken = if report.overlaps.is_empty() { tried } else { len };
         self.adjust_room(len, taken, started.elapsed(), sink.keeps_checkpoint());
         let overlaps = std::mem::take(&mut report.overlaps);
-        let before = self.summary.delivered;
+        let before = self.summary.totals.delivered;
         let outage = self.settle(stream, outcomes, &report);
         if report.is_set_back {
             self.check_again(stream);
         }
-        let attempts = self.summary.delivered - before + report.failures.len() as u64;
+        let attempts = self.summary.totals.delivered - before + report.failures.len() as u64;
         self.run.count_towards_rate(attempts, started);
         let has_overlaps = !overlaps.is_empty();
         for Overlap { tally, indexes, is_own } in overlaps {
@@ -102,8 +99,7 @@ impl Consumer {
         let (ids, counts): (Vec<_>, Vec<_>) =
             page.map(|held| (held.id(), self.pending.count_in_delivery(held))).unzip();
         if let Some(tallies) = sink.tallies() {
-            let tally =
-                tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?;
+            let tally = tallies.read(&self.sources[stream].tally_name, None).await?;
             self.skip_done(stream, &tally, &ids, false).await?;
         }
         let lost = self.sources[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
@@ -168,11 +164,11 @@ impl Consumer {
             let Some(held) = self.pending.ready.pop_front() else { break };
             match outcome {
                 EntryOutcome::Delivered => {
-                    self.summary.delivered += 1;
+                    self.summary.totals.delivered += 1;
                     self.pending.delivered();
                 }
-                EntryOutcome::Duplicate => self.summary.duplicates += 1,
-                EntryOutcome::Filtered => self.summary.filtered += 1,
+                EntryOutcome::Duplicate => self.summary.totals.duplicates += 1,
+                EntryOutcome::Filtered => self.summary.totals.filtered += 1,
                 EntryOutcome::Failed(error)
                     if error.has_applied_in_part
                         || !matches!(error.kind, FailureKind::Outage | FailureKind::Sink) =>
@@ -256,7 +252,8 @@ impl Consumer {
             if checks.doubts(id) {
                 doubted.push(id);
             }
-            *(if is_own { &mut self.summary.delivered } else { &mut self.summary.duplicates }) += 1;
+            let totals = &mut self.summary.totals;
+            *(if is_own { &mut totals.delivered } else { &mut totals.duplicates }) += 1;
             self.sources[stream].finished.push(id);
         }
         if let Some((first, last)) = doubted.iter().min().zip(doubted.iter().max()) {
@@ -272,11 +269,11 @@ impl Consumer {
         let Some(tallies) = sink.tallies() else { return Ok(()) };
         for source in &mut self.sources {
             while let Some(place) = source.crowded.pop() {
-                let (name, none) = (&source.tally_name, Spans::default());
-                let holes = tallies.fill(name, place, &none).await?.done.holes().collect();
+                let name = &source.tally_name;
+                let holes = tallies.read(name, place).await?.done.holes().collect();
                 let mut finished = source.group.finished_among(holes).await?;
                 // Another consumer may have applied one meanwhile. If a failover took that, it must stay open.
-                let done = tallies.fill(name, place, &none).await?.done;
+                let done = tallies.read(name, place).await?.done;
                 finished.retain(|&hole| !done.overlaps(hole));
                 let spans = tallies.fill(name, place, &finished.into()).await?.done.len();
                 source.tallies.insert(place, spans);
@@ -290,7 +287,7 @@ impl Consumer {
         let Some(tallies) = sink.tallies().filter(|_| self.is_sink_open) else { return Ok(()) };
         for source in &self.sources {
             for &place in source.tallies.keys() {
-                let tally = tallies.fill(&source.tally_name, place, &Spans::default()).await?;
+                let tally = tallies.read(&source.tally_name, place).await?;
                 if tally.pages < source.known_pages {
                     return Err(StepError::Final(rolled_back()));
                 }

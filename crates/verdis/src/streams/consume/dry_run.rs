@@ -1,16 +1,10 @@
 //! Counts what a drain would deliver, and changes nothing.
 
-use super::group::Group;
-use super::start::check_drain_of_new_group;
+use super::group::{Group, NO_SUCH_KEY};
 use super::{Consume, Incomplete, Summary};
-use crate::streams::entry::Entry;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Gap, StreamId};
-use crate::streams::sink::Sink;
-use crate::streams::sink::checkpoint::job_state::PageSlice;
-use crate::streams::sink::page::{Commit, Page};
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Entry, GapSpan, StreamId};
 use crate::streams::sink::tally::Span;
+use crate::streams::sink::{Commit, Page, PageSlice, RunState, Sink};
 use crate::verdict::{Cause, Error};
 
 /// Nothing says how large the entries are, so a read is kept short.
@@ -42,13 +36,9 @@ impl Consume {
                 () = stop.clone() => return Err(Error::from(Cause::Cancelled).into()),
             }
         }
-        let DryRun { mut summary, run: RunState { totals: counted, .. }, .. } = count;
-        summary.delivered = counted.delivered;
-        summary.duplicates = counted.duplicates;
-        summary.filtered = counted.filtered;
-        summary.failed = counted.failed;
-        summary.failure.clone_from(&counted.first_failure);
-        summary.absent_fields = counted.absent_fields().map(<[u8]>::to_vec).collect();
+        let DryRun { mut summary, run, .. } = count;
+        summary.failure.clone_from(&run.totals.first_failure);
+        summary.totals = run.totals;
         Ok(summary)
     }
 }
@@ -76,18 +66,12 @@ impl<S: Sink> DryRun<S> {
     }
 
     async fn stream(&mut self, index: usize, group: &Group) -> Result<(), Error> {
-        let found = group.look().await?;
-        let groups = found.as_ref().map(|found| found.1.as_slice());
-        let own = groups.into_iter().flatten().find(|own| own.name == group.name.as_bytes());
-        if groups.is_none() || (own.is_none() && self.drains) {
-            check_drain_of_new_group(groups)?;
-        }
-        let head = found.as_ref().map_or(StreamId::MIN, |found| found.0.head());
-        let position = own.map(|own| own.position);
+        let (stream, position) = group.find(self.drains).await?;
+        let stream = stream.ok_or_else(|| Error::invalid(NO_SUCH_KEY))?;
+        let (head, through) = (stream.head(), stream.last_generated);
         if let Some(position) = position {
             self.pending(index, group, position, head).await?;
         }
-        let through = found.map_or(StreamId::MIN, |found| found.0.last_generated);
         let (mut after, mut waiting) = (position.unwrap_or_default(), 0);
         while after < through {
             let entries = group.peek(&[Span { after, through }], PAGE).await?;
@@ -113,8 +97,7 @@ impl<S: Sink> DryRun<S> {
             let pending = group.pending(Span { after, through }, PAGE).await?;
             let Some(last) = pending.last() else { break };
             after = last.id;
-            let place = |id: StreamId| Span { after: id.previous(), through: id };
-            let spans = Vec::from_iter(pending.iter().map(|pending| place(pending.id)));
+            let spans = Vec::from_iter(pending.iter().map(|pending| Span::of_entry(pending.id)));
             let entries = group.peek(&spans, 1).await?;
             let is_gone = |span: &Span| {
                 entries.binary_search_by_key(&span.through, |entry| entry.id()).is_err()
@@ -123,17 +106,10 @@ impl<S: Sink> DryRun<S> {
                 if let Some((first, last)) = run.first().zip(run.last()) {
                     let span = GapSpan::new(first.after, last.through.next(), true);
                     // All that is gone before the stream's head is one gap.
-                    match trimmed.as_mut().filter(|_| span.before <= head) {
-                        Some(trimmed) => {
-                            let wider = trimmed.joined(span);
-                            self.summary.widen_gap(Gap(*trimmed, index), Gap(wider, index));
-                            *trimmed = wider;
-                        }
-                        None => {
-                            self.summary.add_gap(Gap(span, index));
-                            trimmed = Some(span);
-                        }
-                    }
+                    let earlier = trimmed.filter(|_| span.before <= head);
+                    let whole = earlier.map_or(span, |earlier| earlier.joined(span));
+                    self.summary.note_gap(index, whole, earlier);
+                    trimmed = Some(whole);
                 }
             }
             self.summary.claimed += spans.len() as u64;

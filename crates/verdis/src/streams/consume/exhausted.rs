@@ -11,9 +11,8 @@ use super::consumer::{Consumer, StepError};
 use super::pending::Held;
 use crate::connection::Request;
 use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::Sink;
-use crate::streams::sink::outage::entry_failed;
-use crate::streams::sink::tally::{Place, Span, Spans};
+use crate::streams::sink::tally::{Place, Span};
+use crate::streams::sink::{Sink, entry_failed};
 use crate::verdict::{Cause, Error};
 
 /// After a crash, the dead letter can get so many entries again.
@@ -89,7 +88,7 @@ impl Consumer {
         let Some(tallies) = sink.tallies() else { return Ok(false) };
         for place in BTreeSet::from_iter(whole.iter().map(|entry| entry.1)) {
             let name = &self.sources[stream].tally_name;
-            let tally = tallies.fill(name, place, &Spans::default()).await?;
+            let tally = tallies.read(name, place).await?;
             let done =
                 whole.iter().filter(|entry| entry.1 == place && tally.done.contains(entry.0));
             let done: Vec<_> = done.map(|entry| entry.0).collect();
@@ -117,13 +116,13 @@ impl Consumer {
         if self.settings.dead_letter.is_none() && !held.has_applied_in_part() {
             self.summary.failure = Some(entry_failed(&entry, &error));
             if self.sources[held.stream].left.insert(entry.id()) {
-                self.summary.failed += 1;
+                self.summary.totals.failed += 1;
                 (self.settings.on_notice)(Notice::LeftPending { entry: &entry, error: &error });
             }
             return Ok(());
         }
         self.send_to_dead_letter(&entry, &error, used).await?;
-        self.summary.failed += 1;
+        self.summary.totals.failed += 1;
         self.pending.exhausted[index].is_in_dead_letter = true;
         Ok(())
     }

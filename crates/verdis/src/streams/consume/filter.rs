@@ -12,16 +12,17 @@ use serde::Serialize;
 
 use super::builder::ConsumerSettings;
 use super::consumer::Consumer;
+use super::group::script_call;
 use crate::connection::Request;
-use crate::receipt::{Script, Steps};
-use crate::streams::entry::naming::ESCAPED;
-use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::options::RunOptions;
+use crate::receipt::Script;
+use crate::streams::entry::{ESCAPED, Entry, StreamId, shown};
+use crate::streams::sink::RunOptions;
 use crate::streams::sink::tally::Span;
 use crate::verdict::{Cause, Error};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("filter.lua")));
 
+const RECORD: &str = "tally-filter";
 /// A consumer without a filter loses nothing, so it need not ask before each page.
 const CHECK_UNFILTERED_EVERY: Duration = Duration::from_secs(1);
 /// Nothing says how large the entries are, so a read is kept short.
@@ -92,10 +93,10 @@ impl Consumer {
             }
         }
         for stream in 0..self.sources.len() {
-            if !self.filter.unseen.is_empty() {
-                let source = &self.sources[stream];
+            let source = &self.sources[stream];
+            if !self.filter.unseen.is_empty() && source.position < StreamId::MAX {
                 let waiting = Span { after: source.position, through: StreamId::MAX };
-                let entries = source.group.peek_if_any(waiting, PAGE).await?;
+                let entries = source.group.peek(&[waiting], PAGE).await?;
                 self.check_fields(&entries).await?;
             }
         }
@@ -197,21 +198,15 @@ impl Consumer {
             }
         }
         let Some(name) = self.filter.unseen.first() else { return Ok(()) };
-        let name = String::from_utf8_lossy(name).escape_debug().to_string();
+        let name = shown(name);
         Err(Error::invalid(format_args!(
             "no entry has a field {name}, which the filter names, and what it leaves out would be acknowledged; if that is not misspelt, add --optional {name} (`optional` in a program)"
         )))
     }
 
-    async fn record_key(&mut self, stream: usize) -> Result<Vec<u8>, Error> {
-        let prefix = &self.run.options.context.receipts.prefix;
-        self.sources[stream].group.record_key(prefix, "tally-filter").await
-    }
-
     async fn read_record(&mut self, stream: usize) -> Result<Option<Record>, Error> {
-        let key = self.record_key(stream).await?;
-        let request =
-            Request::of([b"HMGET", key.as_slice(), b"format", b"filter", b"checked", b"order"]);
+        let key = self.sources[stream].group.record_key(RECORD, None).await?;
+        let request = Request::on_key("HMGET", &key, &[&"format", &"filter", &"checked", &"order"]);
         self.ask_for_record(stream, &request).await
     }
 
@@ -223,7 +218,8 @@ impl Consumer {
     ) -> Result<Option<Record>, Error> {
         // Two keys cannot be named while their slot migrates, so the stream is left out if it can be.
         let names_stream = lacks_group && self.read_record(stream).await?.is_some();
-        let (key, group) = (self.record_key(stream).await?, &self.sources[stream].group);
+        let group = &self.sources[stream].group;
+        let key = group.record_key(RECORD, None).await?;
         let keys = [key.as_slice(), &group.key];
         let header = Header {
             step,
@@ -233,9 +229,7 @@ impl Consumer {
             changes_filter: self.settings.changes_filter,
             changes_order: self.settings.changes_order,
         };
-        let mut request = Request::default();
-        let keys = &keys[..1 + usize::from(names_stream)];
-        Steps::default().encode(SCRIPT.invocation(false), keys, &header, &mut request);
+        let request = script_call(&SCRIPT, &keys[..1 + usize::from(names_stream)], &header);
         self.ask_for_record(stream, &request).await
     }
 

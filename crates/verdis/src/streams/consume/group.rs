@@ -3,23 +3,26 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use percent_encoding::percent_encode;
 use serde::Serialize;
 
-use super::losses::{Extent, Reading};
+use super::losses::Reading;
 use super::replies::{
-    NO_KEY, checked, extent, id_in, number_in, script_reply, standings, vanished,
+    GroupInfo, NO_KEY, checked, group_infos, number_in, script_reply, stream_info, vanished,
 };
 use crate::connection::{Delivery, Purpose, Request};
 use crate::receipt::{Script, Steps, millis};
 use crate::resp::{Reply, encode_header, encode_string, split_header};
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::naming::Naming;
-use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::tally::{Sample, Span};
+use crate::streams::entry::{ESCAPED, Entry, EntryDigest, Naming, StoredId, StreamId, StreamInfo};
+use crate::streams::requests::Word;
+use crate::streams::sink::tally::Span;
 use crate::topology::{Topology, stored_key};
 use crate::verdict::Error;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("group.lua")));
+
+pub(super) const NO_SUCH_KEY: &str =
+    "there is no such key; check its spelling and the database number";
 
 /// Keeps one call of the script short.
 const MAX_IDS_PER_CALL: usize = 2000;
@@ -27,6 +30,8 @@ const MAX_IDS_PER_CALL: usize = 2000;
 #[derive(Clone)]
 pub(super) struct Group {
     pub(super) topology: Arc<Topology>,
+    /// The prefix of Verdis's keys.
+    pub(super) prefix: String,
     pub(super) key: Vec<u8>,
     pub(super) name: String,
     pub(super) consumer: String,
@@ -37,15 +42,6 @@ pub(super) struct Group {
     pub(super) has_joined: bool,
     /// The server has refused MULTI for lack of memory, as some versions do.
     pub(super) reads_by_script: bool,
-}
-
-/// A line of XINFO GROUPS.
-pub(super) struct Standing {
-    pub(super) name: Vec<u8>,
-    pub(super) position: StreamId,
-    pub(super) entries_read: Option<u64>,
-    pub(super) pending: u64,
-    pub(super) lag: Option<u64>,
 }
 
 /// A line of XPENDING.
@@ -80,9 +76,8 @@ struct Header<'a> {
 
 impl Group {
     /// The stream and its groups. `None` if there is no such key.
-    pub(super) async fn look(&self) -> Result<Option<(Extent, Vec<Standing>)>, Error> {
-        let mut request = Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]);
-        request.push([b"XINFO", b"GROUPS".as_slice(), &self.key]);
+    pub(super) async fn look(&self) -> Result<Option<(StreamInfo, Vec<GroupInfo>)>, Error> {
+        let request = self.command("XINFO STREAM", &[]).and("XINFO GROUPS", &self.key, &[]);
         let delivery = self.ask(&request).await?;
         let routes = self.topology.routes().await?;
         routes.require([6, 2, 0], "a consumer needs Redis 6.2 or later")?;
@@ -90,7 +85,28 @@ impl Group {
             return Ok(None);
         }
         let mut replies = delivery.replies();
-        Ok(Some((extent(replies.next())?, standings(replies.next())?)))
+        Ok(Some((stream_info(&delivery, replies.next())?, group_infos(replies.next())?)))
+    }
+
+    /// The stream, and the last id that this group has delivered. Each is `None` if it does not exist.
+    ///
+    /// A drain is what clears a stuck group. With a misspelt name it would deliver the whole stream
+    /// again, so it is refused a new group while another has pending entries.
+    pub(super) async fn find(
+        &self,
+        drains: bool,
+    ) -> Result<(Option<StreamInfo>, Option<StreamId>), Error> {
+        let Some((stream, groups)) = self.look().await? else {
+            return if drains { Err(Error::invalid(NO_SUCH_KEY)) } else { Ok((None, None)) };
+        };
+        let own = groups.iter().find(|group| group.name == self.name.as_bytes());
+        match groups.iter().find(|group| group.pending > 0) {
+            Some(stuck) if drains && own.is_none() => Err(Error::invalid(format_args!(
+                "the stream has no such group, and a new one would get all its entries; the group with pending entries is \"{}\"; for a new group, run XGROUP CREATE first",
+                stuck.name.escape_ascii()
+            ))),
+            _ => Ok((Some(stream), own.map(|own| own.position))),
+        }
     }
 
     /// Returns whether it made the group, and not another consumer.
@@ -99,11 +115,11 @@ impl Group {
         position: StreamId,
         read: Option<u64>,
     ) -> Result<bool, Error> {
-        let (position, read) = (position.to_string(), read.map(|read| read.to_string()));
-        let mut words = vec![b"XGROUP", b"CREATE".as_slice(), &self.key, self.name.as_bytes()];
-        words.extend([position.as_bytes(), b"MKSTREAM"]);
-        words.extend(read.iter().flat_map(|read| [b"ENTRIESREAD", read.as_bytes()]));
-        let delivery = self.ask(&Request::of(words)).await?;
+        let mut words: Vec<Word<'_>> = vec![&self.name, &position, &"MKSTREAM"];
+        if let Some(read) = &read {
+            words.extend([&"ENTRIESREAD" as Word<'_>, read]);
+        }
+        let delivery = self.ask(&self.command("XGROUP CREATE", &words)).await?;
         if delivery.errors().any(|line| line.starts_with(b"BUSYGROUP")) {
             return Ok(false);
         }
@@ -116,7 +132,7 @@ impl Group {
         &mut self,
         (count, max_bytes): (usize, usize),
         was_lost: &mut bool,
-    ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
+    ) -> Result<(Vec<Entry>, Reading, GroupInfo), Error> {
         if !self.reads_by_script {
             match self.send(&self.read_request(count), max_bytes, was_lost).await {
                 Err(error) if error.code() == Some("OOM") => self.reads_by_script = true,
@@ -136,22 +152,11 @@ impl Group {
     }
 
     fn read_request(&self, count: usize) -> Request {
-        let (key, number) = (self.key.as_slice(), count.to_string());
-        let (name, consumer) = (self.name.as_bytes(), self.consumer.as_bytes());
-        let mut request = Request::of(["MULTI"]);
-        request.push([b"XINFO", b"GROUPS".as_slice(), key]);
-        request.push([b"XINFO", b"STREAM".as_slice(), key]);
-        request.push([
-            b"XREADGROUP",
-            b"GROUP".as_slice(),
-            name,
-            consumer,
-            b"COUNT",
-            number.as_bytes(),
-            b"STREAMS",
-            key,
-            b">",
-        ]);
+        let (key, count) = (self.key.as_slice(), count.to_string());
+        let request = Request::of(["MULTI"]).and("XINFO GROUPS", key, &[]);
+        let mut request = request.and("XINFO STREAM", key, &[]);
+        let head = ["XREADGROUP", "GROUP", &self.name, &self.consumer, "COUNT", &count, "STREAMS"];
+        request.push([&head.map(str::as_bytes)[..], &[key, b">"]].concat());
         request.push(["EXEC"]);
         request
     }
@@ -161,23 +166,23 @@ impl Group {
         delivery: &Delivery,
         results: Reply<'_>,
         count: usize,
-    ) -> Result<(Vec<Entry>, Reading, Standing), Error> {
+    ) -> Result<(Vec<Entry>, Reading, GroupInfo), Error> {
         // While a slot is imported, each command in MULTI follows an ASKING.
         let mut results = results.elements().filter(|reply| !reply.is_status("OK"));
-        let standing = self.own(standings(results.next())?)?;
-        let stream = extent(results.next())?;
+        let info = self.own(group_infos(results.next())?)?;
+        let stream = stream_info(delivery, results.next())?;
         let streams = checked("XREADGROUP", results.next())?;
         // RESP2 has a list of pairs here, and RESP3 a map.
         let pair = if streams.is_array() { streams.elements().next() } else { Some(streams) };
         let list = pair.and_then(|pair| pair.elements().nth(1));
         let entries = list.map_or(Ok(Vec::new()), |list| self.entries(delivery, list))?;
-        let Standing { position, entries_read, .. } = standing;
+        let GroupInfo { position, entries_read, .. } = info;
         let reached = entries.last().map_or(position, Entry::id);
         let is_full = entries.len() >= count;
-        Ok((entries, Reading { position, entries_read, reached, is_full, stream }, standing))
+        Ok((entries, Reading { position, entries_read, reached, is_full, stream }, info))
     }
 
-    fn own(&self, groups: Vec<Standing>) -> Result<Standing, Error> {
+    fn own(&self, groups: Vec<GroupInfo>) -> Result<GroupInfo, Error> {
         groups.into_iter().find(|group| group.name == self.name.as_bytes()).ok_or_else(vanished)
     }
 
@@ -188,20 +193,22 @@ impl Group {
         idle: Duration,
         or_own: bool,
     ) -> Result<Option<StreamId>, Error> {
-        let (start, idle) = (after.next().to_string(), millis(idle).to_string());
-        let mut request = Request::default();
-        self.push_pending(&mut request, &["IDLE", &idle, &start, "+", "1"]);
+        let (start, idle) = (after.next(), millis(idle));
+        let mut request = self.command("XPENDING", &[&self.name, &"IDLE", &idle, &start, &"+", &1]);
         if or_own {
-            self.push_pending(&mut request, &[&start, "+", "1", &self.consumer]);
+            request =
+                request.and("XPENDING", &self.key, &[&self.name, &start, &"+", &1, &self.consumer]);
         }
-        let lists = self.pending_lists(&request).await?;
-        Ok(lists.iter().flatten().map(|pending| pending.id).min())
+        let mut found = Vec::new();
+        for reply in self.ask(&request).await?.replies() {
+            found.extend(self.pending_list(Some(reply))?);
+        }
+        Ok(found.iter().map(|pending| pending.id).min())
     }
 
     pub(super) async fn pending(&self, span: Span, count: usize) -> Result<Vec<Pending>, Error> {
-        let mut request = Request::default();
-        self.push_span(&mut request, span, count);
-        Ok(self.pending_lists(&request).await?.pop().unwrap_or_default())
+        let delivery = self.ask(&self.and_pending(Request::default(), span, count)).await?;
+        self.pending_list(delivery.replies().next())
     }
 
     /// The last id that the group has delivered, and what is pending. They are asked for together, so
@@ -211,22 +218,22 @@ impl Group {
         span: Span,
         count: usize,
     ) -> Result<(StreamId, Vec<Pending>), Error> {
-        let mut request = self.groups_request();
-        self.push_span(&mut request, span, count);
+        let request = self.and_pending(self.command("XINFO GROUPS", &[]), span, count);
         let delivery = self.ask(&request).await?;
         let mut replies = delivery.replies();
-        Ok((self.own(standings(replies.next())?)?.position, self.pending_list(replies.next())?))
+        Ok((self.own(group_infos(replies.next())?)?.position, self.pending_list(replies.next())?))
     }
 
     /// Those of `spans` in which the group has delivered everything, and has nothing pending.
     pub(super) async fn finished_among(&self, spans: Vec<Span>) -> Result<Vec<Span>, Error> {
         // The position is read first: an entry that is delivered by then and not pending later is finished.
         // That holds only on one server, so all is asked together.
-        let mut request = self.groups_request();
-        spans.iter().for_each(|&span| self.push_span(&mut request, span, 1));
+        let request = self.command("XINFO GROUPS", &[]);
+        let request =
+            spans.iter().fold(request, |request, &span| self.and_pending(request, span, 1));
         let delivery = self.ask(&request).await?;
         let mut replies = delivery.replies();
-        let position = self.own(standings(replies.next())?)?.position;
+        let position = self.own(group_infos(replies.next())?)?.position;
         let mut finished = Vec::new();
         for span in spans {
             if self.pending_list(replies.next())?.is_empty() && span.through <= position {
@@ -236,28 +243,18 @@ impl Group {
         Ok(finished)
     }
 
-    fn groups_request(&self) -> Request {
-        Request::of([b"XINFO", b"GROUPS".as_slice(), &self.key])
+    fn command(&self, name: &str, arguments: &[Word<'_>]) -> Request {
+        Request::on_key(name, &self.key, arguments)
     }
 
-    fn push_span(&self, request: &mut Request, span: Span, count: usize) {
-        let (start, end) = (span.after.next().to_string(), span.through.to_string());
-        self.push_pending(request, &[&start, &end, &count.to_string()]);
-    }
-
-    fn push_pending(&self, request: &mut Request, words: &[&str]) {
-        let head = [b"XPENDING", self.key.as_slice(), self.name.as_bytes()].into_iter();
-        request.push(head.chain(words.iter().map(|word| word.as_bytes())).collect::<Vec<_>>());
-    }
-
-    async fn pending_lists(&self, request: &Request) -> Result<Vec<Vec<Pending>>, Error> {
-        self.ask(request).await?.replies().map(|reply| self.pending_list(Some(reply))).collect()
+    fn and_pending(&self, request: Request, span: Span, count: usize) -> Request {
+        request.and("XPENDING", &self.key, &[&self.name, &span.after.next(), &span.through, &count])
     }
 
     fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<Pending>, Error> {
         let line = |line: Reply<'_>| {
             let mut parts = line.elements();
-            let (id, holder) = (id_in(parts.next())?, parts.next()?.as_bytes()?);
+            let (id, holder) = (StreamId::in_reply(parts.next())?, parts.next()?.as_bytes()?);
             let mut own_names = std::iter::once(&self.consumer).chain(&self.predecessor);
             Some(Pending {
                 id,
@@ -291,7 +288,7 @@ impl Group {
         let mut next = || parts.next().ok_or_else(|| Error::unexpected("the group's script"));
         let entries = self.entries(&delivery, next()?)?;
         let deliveries = next()?.elements().map(|count| number_in(Some(count)).unwrap_or(0));
-        let gone = next()?.elements().filter_map(|id| id_in(Some(id))).collect();
+        let gone = next()?.elements().filter_map(|id| StreamId::in_reply(Some(id))).collect();
         let looked_at = number_in(Some(next()?)).unwrap_or(0) as usize;
         Ok(Claimed { entries: entries.into_iter().zip(deliveries).collect(), gone, looked_at })
     }
@@ -310,7 +307,10 @@ impl Group {
             let header = Header { step: "keep", counts, idle: millis(idle), ..Header::default() };
             let delivery = self.script(header, ids).await?;
             lost.extend(
-                delivery.replies().flat_map(Reply::elements).filter_map(|id| id_in(Some(id))),
+                delivery
+                    .replies()
+                    .flat_map(Reply::elements)
+                    .filter_map(|id| StreamId::in_reply(Some(id))),
             );
         }
         Ok(lost)
@@ -339,40 +339,37 @@ impl Group {
 
     /// The first `count` entries of each span. The group does not move.
     pub(super) async fn peek(&self, spans: &[Span], count: usize) -> Result<Vec<Entry>, Error> {
-        let (mut request, mut found, count) = (Request::default(), Vec::new(), count.to_string());
-        for span in spans {
-            let [start, end] = [span.after.next(), span.through].map(|id| id.to_string());
-            let words = [start.as_bytes(), end.as_bytes(), b"COUNT", count.as_bytes()];
-            request.push([&[b"XRANGE", self.key.as_slice()], &words[..]].concat());
-        }
-        let delivery = self.ask(&request).await?;
-        for reply in delivery.replies() {
-            found.extend(self.entries(&delivery, checked("XRANGE", Some(reply))?)?);
-        }
-        Ok(found)
-    }
-
-    /// As [`peek`](Self::peek) for one span, which can be empty.
-    pub(super) async fn peek_if_any(&self, span: Span, count: usize) -> Result<Vec<Entry>, Error> {
-        if span.after < span.through { self.peek(&[span], count).await } else { Ok(Vec::new()) }
+        let delivery = self.ask(&self.ranges(spans, count)).await?;
+        self.in_ranges(&delivery, spans.len())
     }
 
     /// The entries that the stream has at `ids`, and the id up to which it may have removed others.
-    pub(super) async fn samples(&self, ids: &[StreamId]) -> Result<(Vec<Sample>, StreamId), Error> {
-        let mut request = Request::default();
-        for id in ids.iter().map(StreamId::to_string) {
-            request.push([b"XRANGE", self.key.as_slice(), id.as_bytes(), id.as_bytes()]);
-        }
-        request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
-        let delivery = self.ask(&request).await?;
-        let (mut replies, mut found) = (delivery.replies(), Vec::new());
-        for reply in replies.by_ref().take(ids.len()) {
-            found.extend(
-                self.entries(&delivery, checked("XRANGE", Some(reply))?)?.iter().map(Sample::of),
-            );
-        }
-        let stream = extent(replies.next())?;
+    pub(super) async fn samples(
+        &self,
+        ids: &[StreamId],
+    ) -> Result<(Vec<EntryDigest>, StreamId), Error> {
+        let spans = Vec::from_iter(ids.iter().copied().map(Span::of_entry));
+        let delivery =
+            self.ask(&self.ranges(&spans, 1).and("XINFO STREAM", &self.key, &[])).await?;
+        let found = self.in_ranges(&delivery, ids.len())?.iter().map(EntryDigest::of).collect();
+        let stream = stream_info(&delivery, delivery.replies().nth(ids.len()))?;
         Ok((found, stream.head().previous().max(stream.max_deleted())))
+    }
+
+    fn ranges(&self, spans: &[Span], count: usize) -> Request {
+        let and = |request: Request, span: &Span| {
+            request.and_range(&self.key, span.after, span.through, count)
+        };
+        spans.iter().fold(Request::default(), and)
+    }
+
+    /// The entries in the first `count` replies.
+    fn in_ranges(&self, delivery: &Delivery, count: usize) -> Result<Vec<Entry>, Error> {
+        let mut found = Vec::new();
+        for reply in delivery.replies().take(count) {
+            found.extend(self.entries(delivery, checked("XRANGE", Some(reply))?)?);
+        }
+        Ok(found)
     }
 
     fn entries(&self, delivery: &Delivery, list: Reply<'_>) -> Result<Vec<Entry>, Error> {
@@ -391,17 +388,20 @@ impl Group {
     fn script_request(&self, header: Header<'_>, ids: &[StreamId]) -> Request {
         let ids = ids.iter().copied().map(StoredId).collect();
         let header = Header { group: &self.name, consumer: &self.consumer, ids, ..header };
-        let mut request = Request::default();
-        Steps::default().encode(SCRIPT.invocation(false), &[&self.key], &header, &mut request);
-        request
+        script_call(&SCRIPT, &[&self.key], &header)
     }
 
-    /// The key of one of the group's records, in the stream's slot.
-    pub(super) async fn record_key(&self, prefix: &str, kind: &str) -> Result<Vec<u8>, Error> {
+    /// The key of a record about the group, in the stream's slot. Without a `name`, it is the group's.
+    pub(super) async fn record_key(
+        &self,
+        kind: &str,
+        name: Option<&str>,
+    ) -> Result<Vec<u8>, Error> {
         let routes = self.topology.routes().await?;
-        let name = super::start::name_of([Some(self.name.as_bytes()), Some(&self.key), None]);
+        let own = name_of([Some(self.name.as_bytes()), Some(&self.key), None]);
+        let prefix = format!("{}{kind}:", self.prefix);
         let tag = routes.tag(routes.slot(&self.key));
-        Ok(stored_key(&format!("{prefix}{kind}:"), tag, name.as_bytes()))
+        Ok(stored_key(&prefix, tag, name.unwrap_or(&own).as_bytes()))
     }
 
     pub(super) async fn ask(&self, request: &Request) -> Result<Delivery, Error> {
@@ -420,4 +420,16 @@ impl Group {
         let retry = if self.has_joined { topology.retry().brief() } else { topology.retry() };
         topology.ask_tracking_loss(slot, purpose, request, retry, was_lost).await
     }
+}
+
+/// A call of one of the consumer's scripts, which take only keys and a header.
+pub(super) fn script_call(script: &Script, keys: &[&[u8]], header: &impl Serialize) -> Request {
+    let mut request = Request::default();
+    Steps::default().encode(script.invocation(false), keys, header, &mut request);
+    request
+}
+
+pub(super) fn name_of(parts: [Option<&[u8]>; 3]) -> String {
+    let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
+    parts.collect::<Vec<_>>().join("/")
 }

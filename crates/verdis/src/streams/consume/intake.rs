@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::consumer::{Consumer, StepError};
-use super::group::{Claimed, Group, Pending, Standing};
+use super::group::{Claimed, Group, Pending};
 use super::losses::{Losses, Reading};
 use super::ordered::Order;
 use super::pending::Held;
+use super::replies::GroupInfo;
 use super::restore::UnsavedCounts;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::{Entry, GapSpan, StreamId};
 use crate::streams::sink::Sink;
 use crate::streams::sink::tally::{Place, Span, Spans};
 use crate::streams::waiter::Watched;
@@ -107,10 +107,7 @@ impl GroupStream {
     }
 
     fn fit(&mut self, entries: &[Entry], page_bytes: usize) {
-        if let Some(last) = entries.last() {
-            // The mean alone would miss entries that grow towards the page's end.
-            let size =
-                (entries.iter().map(Entry::size).sum::<usize>() / entries.len()).max(last.size());
+        if let Some(size) = Entry::next_size(entries) {
             self.fitting = (page_bytes / (size + 32)).clamp(1, self.fitting.saturating_mul(4));
         }
     }
@@ -140,7 +137,7 @@ impl Consumer {
         // A sweep that has just ended is followed by a read, so that sweeps cannot crowd reads out.
         let source = &self.sources[stream];
         if source.swept_through.is_none() && source.wants_to_read() {
-            self.read(stream, self.appetite(stream)).await?;
+            self.read(stream, self.entries_to_take(stream)).await?;
         }
         if self.sources[stream].swept_through.is_none() {
             self.tell_trim(stream);
@@ -149,7 +146,7 @@ impl Consumer {
     }
 
     /// How many entries of `stream` to take now.
-    pub(super) fn appetite(&self, stream: usize) -> usize {
+    pub(super) fn entries_to_take(&self, stream: usize) -> usize {
         let most =
             self.page_room().min(self.sources[stream].fitting.max(self.run.options.concurrency));
         most.max(1)
@@ -162,7 +159,7 @@ impl Consumer {
         after: StreamId,
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
-        let (idle, count) = (self.settings.claim_after, self.appetite(stream));
+        let (idle, count) = (self.settings.claim_after, self.entries_to_take(stream));
         let (drains, page_bytes) = (self.settings.drains, self.run.options.page_bytes);
         let source = &mut self.sources[stream];
         let Some(first) = source.group.first_claimable(after, idle, source.takes_own).await? else {
@@ -221,12 +218,8 @@ impl Consumer {
             let was_lost = listed.get(index).is_some_and(|pending| pending.is_own)
                 && source.lost_after.is_some_and(|lost| entry.id() > lost);
             self.summary.claimed += u64::from(!was_lost);
-            self.pending.take(Held::claimed(
-                stream,
-                entry,
-                after,
-                count.saturating_sub(was_lost.into()),
-            ));
+            let used = count.saturating_sub(was_lost.into());
+            self.pending.take(Held::claimed(stream, entry, after, used));
         }
         self.report_gone(stream, &claimed.gone, |id| previous(id).1, sink).await
     }
@@ -240,9 +233,7 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
         let done = match sink.tallies().filter(|_| !gone.is_empty()) {
-            Some(tallies) => {
-                tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?.done
-            }
+            Some(tallies) => tallies.read(&self.sources[stream].tally_name, None).await?.done,
             None => Spans::default(),
         };
         let lost: Vec<_> = gone.iter().copied().filter(|&id| !done.contains(id)).collect();
@@ -254,7 +245,7 @@ impl Consumer {
                 self.report_loss(stream, span, head);
             }
         }
-        self.summary.duplicates += (gone.len() - lost.len()) as u64;
+        self.summary.totals.duplicates += (gone.len() - lost.len()) as u64;
         self.sources[stream].finished.extend(gone);
         Ok(())
     }
@@ -272,7 +263,7 @@ impl Consumer {
         &mut self,
         stream: usize,
         count: usize,
-    ) -> Result<Option<Standing>, Error> {
+    ) -> Result<Option<GroupInfo>, Error> {
         let page_bytes = self.run.options.page_bytes;
         let source = &mut self.sources[stream];
         let max_bytes = if count > 1 { page_bytes.saturating_mul(TOLERANCE) } else { usize::MAX };
@@ -284,7 +275,7 @@ impl Consumer {
             source.takes_own = true;
             source.lost_after.get_or_insert(source.position);
         }
-        let (entries, mut reading, standing) = match read {
+        let (entries, mut reading, info) = match read {
             Err(error) if error.cause() == Cause::Protocol && count > 1 => {
                 source.fitting = count.div_ceil(TOLERANCE * 4);
                 return Ok(None);
@@ -296,17 +287,14 @@ impl Consumer {
             reading.position = source.position;
             reading.entries_read = None;
         }
-        let Reading { reached, is_full, stream: extent, .. } = reading;
+        let Reading { reached, is_full, stream: ref extent, .. } = reading;
         source.fit(&entries, page_bytes);
         source.is_behind = is_full && reached < extent.last_generated;
         source.position = reached;
         source.may_have_more = source.is_behind;
         let taken = entries.len() as u64;
-        source.waiting = if source.is_behind {
-            standing.lag.map(|lag| lag.saturating_sub(taken))
-        } else {
-            Some(0)
-        };
+        source.waiting =
+            if source.is_behind { info.lag.map(|lag| lag.saturating_sub(taken)) } else { Some(0) };
         for entry in entries.into_iter().filter(|_| !was_lost) {
             let after = std::mem::replace(&mut after, entry.id());
             self.pending.take(Held::fresh(stream, entry, after));
@@ -326,7 +314,7 @@ impl Consumer {
                 _ = group.skip(Span { after: reached, through }, read).await;
             }
         }
-        Ok(Some(standing))
+        Ok(Some(info))
     }
 
     /// Whether all is finished that was pending or waiting when the drain began.

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::group::Group;
+use super::group::{Group, script_call};
 use super::replies::script_reply;
-use crate::connection::{Request, lock};
-use crate::receipt::{Script, Steps, millis};
+use crate::connection::lock;
+use crate::receipt::{Script, millis};
 use crate::verdict::Error;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lease.lua")));
@@ -68,8 +68,6 @@ struct Header<'a> {
 }
 
 pub(super) struct Lease {
-    /// The prefix of Verdis's keys.
-    prefix: String,
     member: Member,
     length: Duration,
     state: Mutex<LeaseState>,
@@ -84,9 +82,9 @@ struct LeaseState {
 }
 
 impl Lease {
-    pub(super) fn new(prefix: String, member: Member, claim_after: Duration) -> Self {
+    pub(super) fn new(member: Member, claim_after: Duration) -> Self {
         let state = LeaseState { version: 0, role: Role::Absent, valid_until: Instant::now() };
-        Self { prefix, member, length: claim_after.clamp(SHORTEST, LONGEST), state: state.into() }
+        Self { member, length: claim_after.clamp(SHORTEST, LONGEST), state: state.into() }
     }
 
     pub(super) fn renewal_interval(&self) -> Duration {
@@ -138,12 +136,10 @@ impl Lease {
     }
 
     async fn call(&self, group: &Group, step: LeaseStep) -> Result<(Role, Option<String>), Error> {
-        let key = group.record_key(&self.prefix, "tally-lease").await?;
+        let key = group.record_key("tally-lease", None).await?;
         let millis = millis(self.length);
         let header = Header { step, member: &self.member, consumer: &group.consumer, millis };
-        let mut request = Request::default();
-        Steps::default().encode(SCRIPT.invocation(false), &[&key], &header, &mut request);
-        let delivery = group.ask(&request).await?;
+        let delivery = group.ask(&script_call(&SCRIPT, &[&key], &header)).await?;
         let mut words = script_reply(&delivery)?.elements().map(|word| word.as_str());
         let role = match words.next().flatten() {
             Some("absent") => Role::Absent,

@@ -1,41 +1,9 @@
 //! Finds the entries that a stream lost before its group delivered them. No I/O.
 
-use crate::streams::entry::StreamId;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::stream_info::Counters;
-
-/// What XINFO STREAM says.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Extent {
-    pub(super) length: u64,
-    pub(super) first: Option<StreamId>,
-    pub(super) last_generated: StreamId,
-    /// From Redis 7.0.
-    pub(super) counters: Option<Counters>,
-}
-
-impl Extent {
-    /// No entry lies before this id.
-    pub(super) fn head(&self) -> StreamId {
-        self.first.unwrap_or(self.last_generated.next())
-    }
-
-    pub(super) fn max_deleted(&self) -> StreamId {
-        self.counters.map_or(StreamId::MIN, |counters| counters.max_deleted)
-    }
-
-    fn removed(&self) -> Option<u64> {
-        self.counters.map(|counters| counters.added.saturating_sub(self.length))
-    }
-
-    /// How many entries were added before the head, if that can be told.
-    pub(super) fn added_before_head(&self) -> Option<u64> {
-        self.removed().filter(|_| self.max_deleted() < self.head())
-    }
-}
+use crate::streams::entry::{GapSpan, StreamId, StreamInfo};
 
 /// One XREADGROUP, with the group as it was just before and the stream as it was at that moment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Reading {
     /// The last id that the group had delivered, and how many entries were added up to there.
     pub(super) position: StreamId,
@@ -44,7 +12,7 @@ pub(super) struct Reading {
     pub(super) reached: StreamId,
     /// It gave as many entries as were asked for, so more may follow.
     pub(super) is_full: bool,
-    pub(super) stream: Extent,
+    pub(super) stream: StreamInfo,
 }
 
 #[derive(Debug, Default)]
@@ -57,7 +25,7 @@ pub(super) struct Losses {
 
 impl Losses {
     pub(super) fn find(&mut self, reading: &Reading) -> Vec<GapSpan> {
-        let Reading { position, reached, is_full, stream, .. } = *reading;
+        let Reading { position, reached, is_full, ref stream, .. } = *reading;
         let (head, deleted) = (stream.head(), stream.max_deleted());
         let mut gaps = Vec::new();
         if let Some(is_certain) = loss_before_head(reading) {
@@ -70,12 +38,8 @@ impl Losses {
             self.deleted_after.get_or_insert(position);
         } else {
             let after = self.deleted_after.take().unwrap_or(position);
-            let is_alone = stream.removed() == Some(1);
-            gaps.push(GapSpan::new(
-                if is_alone { deleted.previous() } else { after },
-                deleted.next(),
-                true,
-            ));
+            let after = if stream.removed() == Some(1) { deleted.previous() } else { after };
+            gaps.push(GapSpan::new(after, deleted.next(), true));
         }
         if reached < through && gaps.last().is_none_or(|gap| gap.before <= through) {
             gaps.push(GapSpan::new(reached, through.next(), true));
@@ -89,7 +53,7 @@ impl Losses {
 
 /// Whether entries between the group and the stream's head are gone for certain, or only possibly.
 fn loss_before_head(reading: &Reading) -> Option<bool> {
-    let Reading { position, entries_read, stream, .. } = *reading;
+    let Reading { position, entries_read, ref stream, .. } = *reading;
     let (head, deleted) = (stream.head(), stream.max_deleted());
     if head <= position.next() {
         return None;
@@ -97,17 +61,17 @@ fn loss_before_head(reading: &Reading) -> Option<bool> {
     if stream.length == 0 || (position < deleted && deleted < head) {
         return Some(true);
     }
-    let Some(removed) = stream.removed() else {
+    let Some(at_most) = stream.removed_before_head() else {
         // Redis 6.2 keeps no counts. A group that has read nothing would always show a gap there.
         return (position != StreamId::MIN).then_some(false);
     };
-    let at_most = removed.saturating_sub(u64::from(deleted > head));
     (at_most > entries_read.unwrap_or(0)).then_some(entries_read.is_some() && deleted < head)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::streams::entry::{Counters, EntryDigest};
 
     /// Reads to the end of a stream that was given the ids 1 to 10, and still has `kept`.
     fn gaps(
@@ -117,9 +81,11 @@ mod tests {
         deleted: Option<u64>,
     ) -> Vec<(u64, u64, bool)> {
         let id = |millis| StreamId::new(millis, 0);
-        let stream = Extent {
+        let stream = StreamInfo {
             length: kept.len() as u64,
-            first: kept.first().copied().map(id),
+            first: kept.first().map(|&first| EntryDigest { id: id(first), digest: String::new() }),
+            newest: None,
+            may_trim_the_middle: false,
             last_generated: id(10),
             counters: deleted.map(|deleted| Counters { added: 10, max_deleted: id(deleted) }),
         };

@@ -43,7 +43,7 @@ mod renewer;
 mod replies;
 mod restore;
 mod start;
-mod summary;
+pub(crate) mod summary;
 
 pub use builder::Consume;
 pub use notice::Notice;

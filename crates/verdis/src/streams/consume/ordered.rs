@@ -178,7 +178,7 @@ impl Consumer {
             return Ok(false);
         }
         for stream in (self.next_source..self.sources.len()).chain(0..self.next_source) {
-            if self.lock_group(stream, now, sink).await? {
+            if self.take_in_stream(stream, now, sink).await? {
                 self.next_source = (stream + 1) % self.sources.len();
                 return Ok(true);
             }
@@ -186,14 +186,14 @@ impl Consumer {
         Ok(false)
     }
 
-    async fn lock_group(
+    async fn take_in_stream(
         &mut self,
         stream: usize,
         now: Instant,
         sink: &mut impl Sink,
     ) -> Result<bool, StepError> {
         let source = &mut self.sources[stream];
-        let wants_to_read = source.wants_to_read();
+        let (wants_to_read, page_entries) = (source.wants_to_read(), self.run.options.page_entries);
         let Some(order) = &mut source.order else { return Ok(false) };
         let Some(backlogs) = &mut order.backlogs else { return Ok(false) };
         if source.swept_through.take().is_some() {
@@ -205,14 +205,18 @@ impl Consumer {
         let is_poll_due = !self.settings.drains && order.next_poll <= now;
         let can_read = backlogs.is_checked() && (wants_to_read || is_poll_due);
         let can_scan = order.scan_paused_until <= now && !(can_read && backlogs.prefers_read());
-        let is_behind = !backlogs.is_empty();
+        let fewest = if backlogs.is_empty() {
+            1
+        } else {
+            PAGE_WHILE_BEHIND.min(source.fitting).min(page_entries)
+        };
         if let Some(after) = scan.filter(|_| can_scan) {
-            self.scan(stream, after, self.ordered_appetite(stream, is_behind), &failing, sink)
+            self.scan(stream, after, self.entries_to_take(stream).max(fewest), &failing, sink)
                 .await?;
         } else if can_read {
             backlogs.note_read();
             order.next_poll = now + IDLE_POLL;
-            self.read_in_order(stream, self.ordered_appetite(stream, is_behind), is_poll_due)
+            self.read_in_order(stream, self.entries_to_take(stream).max(fewest), is_poll_due)
                 .await?;
             self.tell_trim(stream);
         } else if self.settings.drains && scan.is_none() && !self.pending.has_entries_of(stream) {
@@ -221,11 +225,6 @@ impl Consumer {
             return Ok(false);
         }
         Ok(true)
-    }
-
-    fn ordered_appetite(&self, stream: usize, is_behind: bool) -> usize {
-        let most = self.sources[stream].fitting.min(self.run.options.page_entries);
-        self.appetite(stream).max(if is_behind { most.min(PAGE_WHILE_BEHIND) } else { 1 })
     }
 
     /// Claims the next pending entries after `after`, and passes over none.
@@ -312,11 +311,8 @@ impl Consumer {
             backlogs.check_after(expected);
             source.given_back.extend(self.pending.ready.drain(..).map(|held| held.count()));
             if !was_lost {
-                self.tell_of_other_reader(
-                    stream,
-                    Span { after: expected, through: before.position },
-                )
-                .await?;
+                let skipped = Span { after: expected, through: before.position };
+                self.tell_of_other_reader(stream, skipped).await?;
             }
         } else if before.position < expected
             || (has_strays && source.position == expected && !self.pending.has_entries_of(stream))
@@ -358,7 +354,7 @@ impl Consumer {
     /// can undo reads and acknowledgements, and another consumer can finish what this one left.
     async fn is_still_drained(&mut self, stream: usize) -> Result<bool, Error> {
         let source = &mut self.sources[stream];
-        let left = source.left.iter().map(|&id| Span { after: id.previous(), through: id });
+        let left = source.left.iter().map(|&id| Span::of_entry(id));
         for finished in source.group.finished_among(left.collect()).await? {
             source.left.remove(&finished.through);
         }

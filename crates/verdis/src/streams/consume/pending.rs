@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Failing;
 use crate::streams::entry::{Entry, FailureKind, SinkError, StreamId};
-use crate::streams::sink::outage::OutageThreshold;
+use crate::streams::sink::OutageThreshold;
 use crate::streams::sink::tally::{OrderKey, Span};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -22,7 +22,7 @@ const MAX_WAITING_BYTES: usize = 8 << 20;
 /// A count alone cannot tell that from deliveries that other programs or settings have used up.
 const LAST_DELIVERY: u64 = 1_000_000_000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct RetryRules {
     pub(super) max_deliveries: u64,
     pub(super) has_dead_letter: bool,
@@ -107,6 +107,7 @@ impl Held {
     }
 }
 
+#[derive(Default)]
 pub(super) struct PendingEntries {
     rules: RetryRules,
     /// For the sink: entries of one stream, in order.
@@ -125,17 +126,7 @@ pub(super) struct PendingEntries {
 
 impl PendingEntries {
     pub(super) fn new(rules: RetryRules) -> Self {
-        let (ready, waiting, exhausted) = Default::default();
-        Self {
-            rules,
-            ready,
-            waiting,
-            exhausted,
-            deliveries: 0,
-            suspects: 0,
-            suspects_given_up: 0,
-            outage: None,
-        }
+        Self { rules, ..Self::default() }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Held> {
@@ -308,7 +299,7 @@ impl PendingEntries {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::streams::entry::naming::{KeyRule, Naming};
+    use crate::streams::entry::{KeyRule, Naming, unclear};
 
     fn pending(max_deliveries: u64) -> PendingEntries {
         let longest_pause = Duration::ZERO;
@@ -337,7 +328,7 @@ mod tests {
 
     #[test]
     fn an_entry_is_spent_after_its_deliveries() {
-        for error in [SinkError::new("bad"), SinkError::new("500").unclear(3)] {
+        for error in [SinkError::new("bad"), unclear(SinkError::new("500"), 3)] {
             let (mut pending, now) = (pending(3), Instant::now());
             pending.take(held(1, 0));
             for exhausted in [0, 0, 1] {
@@ -350,7 +341,7 @@ mod tests {
     #[test]
     fn failures_in_a_row_use_up_nothing_until_the_sink_works() {
         let (mut pending, now, error) =
-            (pending(1), Instant::now(), SinkError::new("500").unclear(3));
+            (pending(1), Instant::now(), unclear(SinkError::new("500"), 3));
         for millis in 1..=3 {
             pending.failed(held(millis, 0), error.clone(), now);
             pending.give_up(true);

@@ -1,14 +1,20 @@
 //! Reads the server's replies about a stream and its groups. No I/O.
 
-use super::group::Standing;
-use super::losses::Extent;
 use crate::connection::Delivery;
 use crate::resp::Reply;
-use crate::streams::entry::StreamId;
-use crate::streams::entry::stream_info::Counters;
+use crate::streams::entry::{StreamId, StreamInfo};
 use crate::verdict::{Cause, Error};
 
 pub(super) const NO_KEY: &[u8] = b"ERR no such key";
+
+/// A line of XINFO GROUPS.
+pub(super) struct GroupInfo {
+    pub(super) name: Vec<u8>,
+    pub(super) position: StreamId,
+    pub(super) entries_read: Option<u64>,
+    pub(super) pending: u64,
+    pub(super) lag: Option<u64>,
+}
 
 pub(super) fn checked<'a>(step: &str, reply: Option<Reply<'a>>) -> Result<Reply<'a>, Error> {
     let reply = reply.ok_or_else(|| Error::unexpected(step))?;
@@ -32,34 +38,22 @@ pub(super) fn vanished() -> Error {
     )
 }
 
-pub(super) fn id_in(reply: Option<Reply<'_>>) -> Option<StreamId> {
-    StreamId::parse(reply?.as_bytes()?)
-}
-
 pub(super) fn number_in(reply: Option<Reply<'_>>) -> Option<u64> {
     u64::try_from(reply?.as_int()?).ok()
 }
 
-pub(super) fn extent(reply: Option<Reply<'_>>) -> Result<Extent, Error> {
-    let info = checked("XINFO STREAM", reply)?;
-    let parse = || {
-        let counters =
-            number_in(info.field("entries-added")).zip(id_in(info.field("max-deleted-entry-id")));
-        Some(Extent {
-            length: number_in(info.field("length"))?,
-            first: id_in(info.field("first-entry")?.elements().next()),
-            last_generated: id_in(info.field("last-generated-id"))?,
-            counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
-        })
-    };
-    parse().ok_or_else(|| Error::unexpected("XINFO STREAM"))
+pub(super) fn stream_info(
+    delivery: &Delivery,
+    reply: Option<Reply<'_>>,
+) -> Result<StreamInfo, Error> {
+    StreamInfo::parse(&delivery.bytes, checked("XINFO STREAM", reply)?)
 }
 
-pub(super) fn standings(reply: Option<Reply<'_>>) -> Result<Vec<Standing>, Error> {
+pub(super) fn group_infos(reply: Option<Reply<'_>>) -> Result<Vec<GroupInfo>, Error> {
     let parse = |group: Reply<'_>| {
-        Some(Standing {
+        Some(GroupInfo {
             name: group.field("name")?.as_bytes()?.to_vec(),
-            position: id_in(group.field("last-delivered-id"))?,
+            position: StreamId::in_reply(group.field("last-delivered-id"))?,
             entries_read: number_in(group.field("entries-read")),
             pending: number_in(group.field("pending"))?,
             lag: number_in(group.field("lag")),

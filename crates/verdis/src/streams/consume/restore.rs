@@ -10,18 +10,19 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::consumer::{Consumer, StepError};
+use super::group::script_call;
+use super::intake::GroupStream;
 use crate::connection::Request;
-use crate::receipt::{Script, Steps};
+use crate::receipt::Script;
 use crate::resp::Reply;
-use crate::streams::entry::StreamId;
-use crate::streams::entry::id::StoredId;
+use crate::streams::entry::{StoredId, StreamId};
 use crate::streams::sink::Sink;
-use crate::streams::sink::tally::{Place, Spans};
-use crate::topology::stored_key;
+use crate::streams::sink::tally::Place;
 use crate::verdict::{Cause, Error};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("restore.lua")));
 
+const RECORD: &str = "tally-pages";
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 
 /// How many pages a tally has, and the highest id of the last.
@@ -57,9 +58,8 @@ impl Consumer {
         let target = blake3::hash(sink.target().unwrap_or_default()).to_hex()[..16].to_owned();
         for stream in 0..self.sources.len() {
             let Some(tallies) = sink.tallies() else { break };
-            let (key, source) = (self.counts_key(stream).await?, &self.sources[stream]);
-            let group = source.group.clone();
-            let (name, position) = (source.tally_name.clone(), source.position);
+            let GroupStream { group, tally_name, position, .. } = &self.sources[stream];
+            let key = group.record_key(RECORD, Some(tally_name)).await?;
             let delivery = group.ask(&Request::of([b"HGETALL", key.as_slice()])).await?;
             if delivery.errors().any(|line| line.starts_with(b"NOPERM")) {
                 continue;
@@ -67,7 +67,7 @@ impl Consumer {
             let record = Error::check("the target's page counts", delivery.replies().next())?;
             let mut lost: Option<[StreamId; 2]> = None;
             for (place, count) in counts_in(record, &target)? {
-                let tally = tallies.fill(&name, place, &Spans::default()).await?;
+                let tally = tallies.read(tally_name, place).await?;
                 if tally.pages < count.pages {
                     // With several consumers, a lost entry can lie in any hole.
                     let first = tally.done.iter().next().map_or(StreamId::MIN, |span| span.through);
@@ -77,7 +77,7 @@ impl Consumer {
                 }
             }
             match lost {
-                Some([after, last]) if position >= last => {
+                Some([after, last]) if *position >= last => {
                     return Err(StepError::Final(restored(after, last, &key)));
                 }
                 // The group was set back or made anew, so the entries come again.
@@ -112,25 +112,16 @@ impl Consumer {
         target: &str,
         resets: bool,
     ) -> Result<(), Error> {
-        let (key, source) = (self.counts_key(stream).await?, &mut self.sources[stream]);
+        let source = &mut self.sources[stream];
+        let key = source.group.record_key(RECORD, Some(&source.tally_name)).await?;
         let counts = source.unsaved_counts.iter().map(|(place, count)| {
             let slot = place.map(|slot| slot.to_string()).unwrap_or_default();
             (format!("pages:{slot}"), count.pages, StoredId(count.last))
         });
         let header = Header { target, resets, counts: counts.collect() };
-        let mut request = Request::default();
-        Steps::default().encode(SCRIPT.invocation(false), &[&key], &header, &mut request);
-        let delivery = source.group.ask(&request).await?;
+        let delivery = source.group.ask(&script_call(&SCRIPT, &[&key], &header)).await?;
         source.unsaved_counts.clear();
         Error::check("the target's page counts", delivery.replies().next()).map(drop)
-    }
-
-    async fn counts_key(&mut self, stream: usize) -> Result<Vec<u8>, Error> {
-        let (context, source) = (&self.run.options.context, &self.sources[stream]);
-        let routes = context.topology.routes().await?;
-        let (prefix, slot) = (&context.receipts.prefix, routes.slot(&source.group.key));
-        let name = source.tally_name.as_bytes();
-        Ok(stored_key(&format!("{prefix}tally-pages:"), routes.tag(slot), name))
     }
 }
 

@@ -3,23 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use percent_encoding::percent_encode;
-
 use super::Consume;
 use super::builder::{ConsumerSettings, DeadLetter};
 use super::consumer::Consumer;
-use super::group::{Group, Standing};
+use super::group::{Group, name_of};
 use super::intake::GroupStream;
 use super::lease::{Lease, Member};
 use super::ordered::Order;
 use super::renewer::ClaimRenewer;
-use crate::streams::entry::naming::{ESCAPED, Naming};
-use crate::streams::entry::{SinkError, StreamId};
-use crate::streams::sink::Opening;
-use crate::streams::sink::Sink;
-use crate::streams::sink::options::StopSignal;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Naming, SinkError, StreamId};
 use crate::streams::sink::tally::SourceServer;
+use crate::streams::sink::{Opening, RunState, Sink, StopSignal};
 use crate::template::parts::OWN_STREAM;
 use crate::verdict::{Cause, Error};
 
@@ -67,7 +61,7 @@ impl Consume {
         let token = format!("{started:015}-{:016x}", context.ids.next());
         let lease = |index| {
             let member = Member { token: token.clone(), index, drains: settings.drains };
-            Arc::new(Lease::new(context.receipts.prefix.clone(), member, settings.claim_after))
+            Arc::new(Lease::new(member, settings.claim_after))
         };
         let streams = if self.options.order_by.is_some() { settings.keys.len() } else { 0 };
         (0..streams).map(lease).collect()
@@ -77,6 +71,7 @@ impl Consume {
         let (keys, rule) = (&self.settings.keys, &self.options.rule);
         let groups = keys.iter().enumerate().map(|(index, key)| Group {
             topology: self.options.context.topology.clone(),
+            prefix: self.options.context.receipts.prefix.clone(),
             key: key.clone(),
             name: self.settings.group.clone(),
             consumer: consumer.to_owned(),
@@ -117,11 +112,6 @@ impl Consume {
     }
 }
 
-pub(super) fn name_of(parts: [Option<&[u8]>; 3]) -> String {
-    let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
-    parts.collect::<Vec<_>>().join("/")
-}
-
 impl Consumer {
     pub(super) async fn open_sink(&mut self, sink: &mut impl Sink) -> Result<(), SinkError> {
         let job = &self.job;
@@ -142,25 +132,19 @@ impl Consumer {
     async fn join(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         let mut missing = Vec::new();
         for (index, source) in self.sources.iter_mut().enumerate() {
-            let found = source.group.look().await?;
-            let groups = found.as_ref().map(|found| found.1.as_slice());
-            let own =
-                groups.into_iter().flatten().find(|own| own.name == source.group.name.as_bytes());
-            if own.is_none() && self.settings.drains {
-                check_drain_of_new_group(groups)?;
-            }
-            if found.is_none() && source.group.key.contains(&b'*') {
+            let (stream, position) = source.group.find(self.settings.drains).await?;
+            if stream.is_none() && source.group.key.contains(&b'*') {
                 return Err(Error::invalid(
                     "there is no such key, and a consumer takes no pattern; list the streams, or create this one first",
                 ));
             }
-            let stream = found.as_ref().map(|found| found.0);
+            let stream = stream.as_ref();
             let head = stream.map_or(StreamId::MIN, |stream| stream.head().previous());
-            source.position = own.map_or(head, |own| own.position);
+            source.position = position.unwrap_or(head);
             if self.settings.drains {
                 source.drain_through = stream.map(|stream| stream.last_generated);
             }
-            if own.is_none() {
+            if position.is_none() {
                 missing.push((index, stream.and_then(|stream| stream.added_before_head())));
             }
         }
@@ -186,17 +170,4 @@ impl Consumer {
         }
         Ok(())
     }
-}
-
-/// A drain is what clears a stuck group. With a misspelt name, it would deliver the whole stream again.
-pub(super) fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
-    let groups = groups.ok_or_else(|| {
-        Error::invalid("there is no such key; check its spelling and the database number")
-    })?;
-    groups.iter().find(|group| group.pending > 0).map_or(Ok(()), |stuck| {
-        Err(Error::invalid(format_args!(
-            "the stream has no such group, and a new one would get all its entries; the group with pending entries is \"{}\"; for a new group, run XGROUP CREATE first",
-            stuck.name.escape_ascii()
-        )))
-    })
 }

@@ -68,17 +68,6 @@ impl SinkError {
         self.has_applied_in_part
     }
 
-    /// The same failure in other words.
-    pub(crate) fn reworded(&self, message: impl fmt::Display) -> Self {
-        Self { error: Error::new(Cause::Sink, message), ..self.clone() }
-    }
-
-    /// Says that either the entry or the sink may be at fault, and that `limit` such failures in a
-    /// row are an outage.
-    pub(crate) fn unclear(self, limit: usize) -> Self {
-        self.with_kind(FailureKind::Unclear { limit })
-    }
-
     pub(crate) fn with_kind(self, kind: FailureKind) -> Self {
         Self { kind, ..self }
     }
@@ -123,6 +112,18 @@ impl SinkError {
             _ => self.error,
         }
     }
+}
+
+/// The same failure in other words.
+pub fn reworded(error: &SinkError, message: impl fmt::Display) -> SinkError {
+    SinkError { error: Error::new(Cause::Sink, message), ..error.clone() }
+}
+
+/// Says that either the entry or the sink may be at fault, and that `limit` such failures in a row are
+/// an outage.
+#[must_use]
+pub fn unclear(error: SinkError, limit: usize) -> SinkError {
+    error.with_kind(FailureKind::Unclear { limit })
 }
 
 impl<E: std::error::Error + 'static> From<E> for SinkError {

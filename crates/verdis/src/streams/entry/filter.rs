@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::id::StoredId;
 use super::{Entry, SinkError, StreamId, Zone};
-
 use crate::receipt::millis;
 
 #[derive(Clone, Debug, Default)]

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
+use crate::resp::Reply;
 use crate::verdict::Error;
 
 /// The id of a stream entry, written `<milliseconds>-<sequence>`.
@@ -55,6 +56,10 @@ impl StreamId {
         Self(self.0.saturating_sub(1))
     }
 
+    pub(crate) fn in_reply(reply: Option<Reply<'_>>) -> Option<Self> {
+        Self::parse(reply?.as_bytes()?)
+    }
+
     #[inline]
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
         let number = |digits: &[u8]| {
@@ -91,18 +96,7 @@ impl fmt::Debug for StreamId {
 }
 
 /// A [`StreamId`] in stored JSON. It keeps serde out of the public API.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    serde::Serialize,
-    serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredId(#[serde(with = "text")] pub(crate) StreamId);
 
 pub(crate) mod text {

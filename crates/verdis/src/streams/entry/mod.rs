@@ -3,21 +3,20 @@
 pub(crate) mod dead_letter;
 mod error;
 mod failure_kind;
-pub(crate) mod filter;
-pub(crate) mod gap;
+mod filter;
+mod gap;
 pub(crate) mod id;
 #[cfg(feature = "jq")]
 mod jq;
-pub(crate) mod json;
+mod json;
 pub(crate) mod naming;
 pub(crate) mod path;
-pub(crate) mod stream_info;
+mod stream_info;
 mod time;
 mod view;
 mod window;
 
-pub use error::SinkError;
-pub(crate) use failure_kind::FailureKind;
+pub use error::{SinkError, reworded, unclear};
 pub use gap::Gap;
 pub use id::StreamId;
 #[cfg(feature = "jq")]
@@ -25,3 +24,14 @@ pub use jq::Jq;
 pub use time::Zone;
 pub use view::Entry;
 pub use window::{Point, Window};
+
+pub(crate) use failure_kind::FailureKind;
+pub(crate) use filter::{Choice, EventTime, Filter, digest};
+pub(crate) use gap::GapSpan;
+pub(crate) use id::StoredId;
+pub(crate) use json::EntryLine;
+pub(crate) use naming::{ESCAPED, KeyRule, Naming, Position, shown};
+pub(crate) use path::MILLIS;
+#[cfg(test)]
+pub(crate) use stream_info::Counters;
+pub(crate) use stream_info::{ArchiveContents, EntryDigest, StreamInfo};

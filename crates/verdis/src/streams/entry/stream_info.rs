@@ -1,10 +1,15 @@
 //! The facts about a stream and its archive from which gaps are found. No I/O.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::gap::GapSpan;
 use super::id::{StoredId, text};
 use super::{Entry, StreamId};
+use crate::resp::Reply;
+use crate::verdict::Error;
 
 /// An entry that was seen, so that another with its id can be told from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +48,27 @@ pub(crate) struct Counters {
 }
 
 impl StreamInfo {
+    /// Reads a reply to XINFO STREAM that lies in `bytes`.
+    pub(crate) fn parse(bytes: &Bytes, reply: Reply<'_>) -> Result<Self, Error> {
+        let number = |name| u64::try_from(reply.field(name)?.as_int()?).ok();
+        let id = |name| StreamId::in_reply(reply.field(name));
+        let parse = || {
+            let first = reply.field("first-entry").map(|first| first.offset_in(bytes));
+            let first = first.and_then(|start| Entry::at(bytes.clone(), start, &Arc::default()));
+            let last = reply.field("last-entry").and_then(|last| last.elements().next());
+            let counters = number("entries-added").zip(id("max-deleted-entry-id"));
+            Some(Self {
+                length: number("length")?,
+                first: first.as_ref().map(EntryDigest::of),
+                newest: StreamId::in_reply(last).map(StoredId),
+                last_generated: id("last-generated-id")?,
+                counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
+                may_trim_the_middle: number("groups") != Some(0),
+            })
+        };
+        parse().ok_or_else(|| Error::unexpected("XINFO STREAM"))
+    }
+
     /// No entry lies before this id.
     pub(crate) fn head(&self) -> StreamId {
         self.first.as_ref().map_or(self.last_generated.next(), |first| first.id)
@@ -55,6 +81,11 @@ impl StreamInfo {
     /// The most entries that can have gone from before the head.
     pub(crate) fn removed_before_head(&self) -> Option<u64> {
         Some(self.removed()?.saturating_sub(u64::from(self.max_deleted() > self.head())))
+    }
+
+    /// How many entries were added before the head, if that can be told exactly.
+    pub(crate) fn added_before_head(&self) -> Option<u64> {
+        self.removed().filter(|_| self.max_deleted() < self.head())
     }
 
     pub(crate) fn max_deleted(&self) -> StreamId {

@@ -1,6 +1,5 @@
 //! One entry, as a view of the buffer that its page was read into.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +9,7 @@ use percent_encoding::percent_encode;
 use super::StreamId;
 use super::naming::{ESCAPED, Naming, Position};
 use crate::resp::{Arguments, split_header, split_string};
+use crate::streams::brief_debug;
 
 const MAX_KEY_BYTES: usize = 200;
 
@@ -59,6 +59,11 @@ impl Entry {
             });
         }
         Some(entries)
+    }
+
+    /// The one entry that starts at `start`.
+    pub(crate) fn at(bytes: Bytes, start: usize, naming: &Arc<Naming>) -> Option<Self> {
+        Self::index(bytes, start, 1, naming)?.pop()
     }
 
     /// Its id.
@@ -139,7 +144,7 @@ impl Entry {
         self.naming().position.stream_index()
     }
 
-    /// Text by which a checkpoint can be [moved past it](super::job_state::JobState::pass_bookmark).
+    /// Text by which a checkpoint can be moved past it.
     pub(crate) fn bookmark(&self) -> String {
         self.naming().position.bookmark(self.id)
     }
@@ -187,6 +192,13 @@ impl Entry {
         self.fields.len()
     }
 
+    /// About the size of the entries that follow these. The mean alone would miss entries that grow
+    /// towards the page's end.
+    pub(crate) fn next_size(entries: &[Self]) -> Option<usize> {
+        let last = entries.last()?.size();
+        Some(last.max(entries.iter().map(Self::size).sum::<usize>() / entries.len()))
+    }
+
     /// Tells this entry from another with the same id. The order of fields does not count, since a tool
     /// may have sorted them in an archive.
     pub(crate) fn digest(&self) -> String {
@@ -196,8 +208,4 @@ impl Entry {
     }
 }
 
-impl fmt::Debug for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entry").field("id", &self.id).finish_non_exhaustive()
-    }
-}
+brief_debug!(Entry, this => id: this.id);

@@ -173,19 +173,14 @@ impl Window {
 
     /// Its start and end in words that stay the same while the clock moves.
     pub(crate) fn identity(&self) -> [String; 2] {
-        let describe = |point: Option<&Point>, id: Option<StreamId>, sign: &str| match (
-            point.and_then(|point| point.relative.as_ref()),
-            id,
-        ) {
-            (Some(text), _) => format!("{sign}{text}"),
-            (None, id) => id.map(|id| id.to_string()).unwrap_or_default(),
+        let describe = |point: Option<&Point>, id: Option<StreamId>, sign: &str| {
+            let relative = point.and_then(|point| point.relative.as_ref());
+            let relative = relative.map(|text| format!("{sign}{text}"));
+            relative.or(id.map(|id| id.to_string())).unwrap_or_default()
         };
-        let (end, sign) = match &self.end {
-            Bound::Included(point) => (Some(point), "<="),
-            Bound::Excluded(point) => (Some(point), "<"),
-            Bound::Unbounded => (None, ""),
-        };
-        [describe(self.start.as_ref(), self.after(), ">="), describe(end, self.last(), sign)]
+        let sign = if matches!(self.end, Bound::Included(_)) { "<=" } else { "<" };
+        let start = describe(self.start.as_ref(), self.after(), ">=");
+        [start, describe(self.end_point(), self.last(), sign)]
     }
 }
 

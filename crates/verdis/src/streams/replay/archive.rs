@@ -4,9 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::entry_lines::EntryLines;
-use crate::streams::entry::naming::Naming;
-use crate::streams::entry::stream_info::{ArchiveContents, EntryDigest};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::{ArchiveContents, Entry, EntryDigest, Naming, StreamId};
 use crate::streams::sink::checkpoint::gap_file;
 use crate::verdict::{Cause, Error};
 
@@ -58,8 +56,7 @@ impl Archive {
             let path = gap_file::path_for(path);
             Error::invalid(format_args!("cannot read {}: {error}", path.display()))
         })?;
-        let last =
-            Entry::index(wire.into(), start, 1, &Arc::default()).and_then(|mut last| last.pop());
+        let last = Entry::at(wire.into(), start, &Arc::default());
         Ok(first.zip(last).map(|(first, last)| Self {
             contents: ArchiveContents { first, last: EntryDigest::of(&last), removed, gaps },
             lines: StreamLines::new(path, key, is_only),

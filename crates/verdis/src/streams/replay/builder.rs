@@ -1,6 +1,5 @@
 //! A replay's settings.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +7,11 @@ use std::time::Duration;
 use super::selection::Selection;
 use super::{Incomplete, Summary};
 use crate::context::Context;
-use crate::streams::entry::filter::{EventTime, digest};
-use crate::streams::entry::{Entry, SinkError, Window, Zone};
-use crate::streams::sink::checkpoint::Identity;
-use crate::streams::sink::closure::Sequential;
-use crate::streams::sink::options::{DeadLetterFn, RunOptions, option_setters};
-use crate::streams::sink::{Sink, Store};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Entry, EventTime, SinkError, Window, Zone, digest};
+use crate::streams::sink::{
+    DeadLetterFn, Identity, RunOptions, Sequential, Sink, Store, option_setters,
+};
 use crate::verdict::{Cause, Error};
 
 /// A replay that has not started yet: its window, filters and other settings. Get it from
@@ -36,10 +34,10 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub(crate) fn new(context: Arc<Context>, key: &[u8], window: Window) -> Self {
+    pub(crate) fn new(context: Arc<Context>, selection: Selection, window: Window) -> Self {
         Self {
             options: RunOptions::new(context),
-            selection: Selection::One(key.to_vec()),
+            selection,
             file: None,
             window,
             job: None,
@@ -54,11 +52,6 @@ impl Replay {
     }
 
     option_setters!();
-
-    pub(crate) fn selecting(mut self, selection: Selection) -> Self {
-        self.selection = selection;
-        self
-    }
 
     /// Makes the replay a job: running it again under this name goes on where it stopped.
     ///
@@ -121,22 +114,6 @@ impl Replay {
     /// ```
     pub fn follow(mut self, follow: bool) -> Self {
         self.follows = follow;
-        self
-    }
-
-    /// As [`Client::replay_file`](crate::Client::replay_file), without the lines of other streams than
-    /// this replay's.
-    pub(crate) fn file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.file = Some(path.into());
-        self
-    }
-
-    /// Leaves this key out of the streams that [match the pattern](crate::Client::replay_matching).
-    /// That is done already for a [`stream_sink`](crate::Client::stream_sink) of the same client.
-    pub(crate) fn except(mut self, key: impl AsRef<[u8]>) -> Self {
-        if let Selection::Matching { except, .. } = &mut self.selection {
-            except.push(key.as_ref().to_vec());
-        }
         self
     }
 
@@ -244,11 +221,18 @@ impl Replay {
     }
 }
 
-impl fmt::Debug for Replay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Replay")
-            .field("job", &self.job)
-            .field("window", &self.window)
-            .finish_non_exhaustive()
-    }
+/// Has `replay` read a file, and take from it only the lines of its own streams.
+pub fn reading_file(replay: Replay, path: impl Into<PathBuf>) -> Replay {
+    Replay { file: Some(path.into()), ..replay }
 }
+
+/// Leaves `key` out of the streams that match the replay's pattern. That is done already for a
+/// [`stream_sink`](crate::Client::stream_sink) of the same client.
+pub fn except_stream(mut replay: Replay, key: impl AsRef<[u8]>) -> Replay {
+    if let Selection::Matching { except, .. } = &mut replay.selection {
+        except.push(key.as_ref().to_vec());
+    }
+    replay
+}
+
+brief_debug!(Replay, this => job: this.job, window: this.window);

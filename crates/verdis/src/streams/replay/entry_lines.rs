@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::streams::entry::json::EntryLine;
+use crate::streams::entry::EntryLine;
 use crate::verdict::Error;
 
 /// The server's own limit for an entry is 1 GiB.

@@ -15,10 +15,8 @@ use super::merge::MergedPage;
 use super::read_ahead::{Pages, Read};
 use super::selection::Selection;
 use crate::connection::lock;
-use crate::streams::entry::json::EntryLine;
-use crate::streams::entry::naming::{KeyRule, Naming, Position};
-use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::checkpoint::job_state::{Change, FileState, JobState, SentLines, Step};
+use crate::streams::entry::{Entry, EntryLine, Naming, Position, StreamId};
+use crate::streams::sink::{Change, FileState, JobState, RunOptions, SentLines, Step};
 use crate::verdict::Error;
 
 /// A file that has been checked from top to bottom.
@@ -26,9 +24,7 @@ use crate::verdict::Error;
 pub(super) struct EntryFile {
     path: PathBuf,
     selection: Selection,
-    rule: KeyRule,
-    page_entries: usize,
-    page_bytes: usize,
+    options: RunOptions,
     len: u64,
     /// The numbers of the entries that repeat an earlier one.
     repeats: Arc<HashSet<u64>>,
@@ -49,9 +45,7 @@ impl EntryFile {
         let file = Self {
             path: path.to_owned(),
             selection: replay.selection.clone(),
-            rule: replay.options.rule.clone(),
-            page_entries: replay.options.page_entries,
-            page_bytes: replay.options.page_bytes,
+            options: replay.options.clone(),
             len: 0,
             repeats: Arc::default(),
             marked_later: Arc::default(),
@@ -76,7 +70,8 @@ impl EntryFile {
             {
                 return Err(lines.refusal("the line does not name its stream; give one key only"));
             }
-            let lacks_stream = stream.is_none() && key.is_none() && self.rule.source.is_none();
+            let lacks_stream =
+                stream.is_none() && key.is_none() && self.options.rule.source.is_none();
             let before = last_ids.insert(stream.unwrap_or_default().to_vec(), id);
             may_repeat |= before >= Some(id) || key.is_some();
             self.lacks_stream |= lacks_stream;
@@ -186,17 +181,13 @@ impl EntryFile {
     fn naming(&self, line: &EntryLine<'_>, number: u64, digest: u64) -> Naming {
         let stream = self.stream_of(line);
         let name = stream.unwrap_or(self.path.file_name().unwrap_or_default().as_encoded_bytes());
+        let position = Position::Line { number, digest };
         Naming {
             stream: stream.unwrap_or_default().to_vec(),
             original_key: line.original_key().map(str::to_owned),
             is_repeat: self.repeats.contains(&number),
             effects_possible: line.effects_possible() || self.marked_later.contains(&number),
-            ..Naming::new(
-                &self.rule,
-                name,
-                line.stream().is_some(),
-                Position::Line { number, digest },
-            )
+            ..Naming::new(&self.options.rule, name, line.stream().is_some(), position)
         }
     }
 }
@@ -222,8 +213,8 @@ impl OpenFile {
         };
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while reached.passed < file.len
-            && entries.len() < file.page_entries
-            && bytes < file.page_bytes
+            && entries.len() < file.options.page_entries
+            && bytes < file.options.page_bytes
         {
             advance(lines)?;
             let (line, digest) = (lines.parse()?, chain(reached.digest, lines.text()));
@@ -259,7 +250,7 @@ fn advance(lines: &mut EntryLines) -> Result<(), Error> {
 fn entry_of(line: &EntryLine<'_>, naming: Naming) -> Result<Entry, Error> {
     let mut wire = Vec::new();
     line.encode(&mut wire);
-    let entry = Entry::index(wire.into(), 0, 1, &Arc::new(naming)).and_then(|mut all| all.pop());
+    let entry = Entry::at(wire.into(), 0, &Arc::new(naming));
     entry.ok_or_else(|| Error::invalid("an entry of the file cannot be read"))
 }
 

@@ -16,7 +16,7 @@ use crate::connection::{Request, after};
 use crate::context::Context;
 use crate::resp::Reply;
 use crate::streams::entry::StreamId;
-use crate::streams::sink::checkpoint::job_state::{JobState, StreamState};
+use crate::streams::sink::{JobState, StreamState};
 use crate::streams::waiter::{News, Waiter, Watched};
 use crate::verdict::Error;
 
@@ -44,16 +44,11 @@ pub(super) struct Following {
 
 type Scanned = (Result<BTreeSet<Vec<u8>>, Error>, Duration);
 
-pub(super) enum Update {
-    Read,
-    Found(Vec<Arc<StreamState>>),
-}
-
 impl Following {
     pub(super) fn new(survey: &Survey, state: &JobState, end: StreamId) -> Self {
         survey.source.is_followed.store(true, Ordering::Relaxed);
         let mut following = Self {
-            waiter: Waiter::new(survey.source.context.clone()),
+            waiter: Waiter::new(survey.source.options.context.clone()),
             window: JobState { streams: Vec::new(), ..state.clone() },
             end,
             has_end_passed: false,
@@ -67,15 +62,18 @@ impl Following {
         following
     }
 
-    /// Takes in what has happened since the last round, without waiting.
-    pub(super) async fn update(&mut self, streams: &mut OpenStreams) -> Result<Update, Error> {
+    /// Takes in what has happened since the last round, without waiting. Returns the new streams.
+    pub(super) async fn update(
+        &mut self,
+        streams: &mut OpenStreams,
+    ) -> Result<Vec<Arc<StreamState>>, Error> {
         hear(streams, self.waiter.so_far()?);
         if let Some(Ok(scanned)) = self.scan.try_join_next() {
             self.take_in(scanned)?;
         }
         let Survey { selection, source, .. } = &streams.survey;
         if selection.is_pattern() && self.scan.is_empty() {
-            let (selection, context) = (selection.clone(), source.context.clone());
+            let (selection, context) = (selection.clone(), source.options.context.clone());
             let pause = self.scan_pause;
             self.scan.spawn(async move {
                 tokio::time::sleep(pause).await;
@@ -84,13 +82,13 @@ impl Following {
             });
         }
         if Instant::now() >= self.next_role_check {
-            source.context.topology.leave_demoted_source().await?;
+            source.options.context.topology.leave_demoted_source().await?;
             self.next_role_check = Instant::now() + CHECK_ROLE_EVERY;
         }
         if Instant::now() >= self.next_look && !self.has_end_passed {
-            self.has_end_passed = has_passed(&source.context, self.end).await?;
+            self.has_end_passed = has_passed(&source.options.context, self.end).await?;
             if self.has_end_passed {
-                self.scanned = selection.keys(&source.context).await?;
+                self.scanned = selection.keys(&source.options.context).await?;
             }
             streams.merge.inputs.iter_mut().for_each(|input| input.hear(None));
             self.plan_look();
@@ -100,7 +98,7 @@ impl Following {
         if streams.readers.len() > 1 {
             self.waiter.arm(watched(streams)).await?;
         }
-        Ok(if found.is_empty() { Update::Read } else { Update::Found(found) })
+        Ok(found)
     }
 
     /// After a read of some streams, asks whether their neighbours have earlier entries by now. So

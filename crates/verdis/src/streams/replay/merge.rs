@@ -7,7 +7,7 @@
 use super::merge_input::{Input, Rank};
 use super::reader::{FetchedPage, ReadFrom};
 use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::checkpoint::job_state::{Change, Step};
+use crate::streams::sink::{Change, Step};
 
 /// In pages' worth of bytes: what a round aims to take, and what may wait for later rounds.
 const PAGES_PER_ROUND: usize = 2;

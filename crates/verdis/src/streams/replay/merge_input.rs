@@ -7,11 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::reader::{FetchedPage, Ids, Probe, ReadFrom};
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::stream_info::ArchiveContents;
-use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::checkpoint::job_state::{Change, StreamState};
+use crate::streams::entry::{ArchiveContents, Entry, GapSpan, StoredId, StreamId};
+use crate::streams::sink::{Change, StreamState};
 
 /// The order of the merge: by id, and then by the stream's index.
 pub(super) type Rank = (StreamId, usize);

@@ -25,8 +25,8 @@
 // gives the sink what lies between two gaps, and `reporter` keeps the summary current.
 
 mod archive;
-mod backlog;
-mod builder;
+pub(crate) mod backlog;
+pub(crate) mod builder;
 mod dry_run;
 mod entry_lines;
 mod file;

@@ -1,14 +1,10 @@
 //! How a follower waits out an outage: it waits, settles its position, and reads on from there.
 
-use std::time::Duration;
-
 use super::running::RunningReplay;
 use super::start::CHECKPOINT_LOST;
-use crate::connection::Retry;
+use crate::streams::sink::outage::FOLLOWER_PAUSES;
 use crate::streams::sink::{Opening, Sink};
 use crate::verdict::{Cause, Error, Verdict};
-
-const PAUSES: Retry = Retry::new().backoff(Duration::from_millis(100), Duration::from_secs(5));
 
 impl RunningReplay {
     /// Returns true when it is time to try again, and false if the replay was stopped first.
@@ -23,15 +19,13 @@ impl RunningReplay {
         self.sink_is_broken = keeps;
         self.save(sink)?;
         loop {
-            let summary = &mut self.reporter.summary;
-            summary.outages += u64::from(summary.outage.replace(error).is_none());
+            self.reporter.summary.outages.note(error);
             self.job.is_outage_suspected = false;
             self.job.is_outage = false;
             self.report_progress();
-            self.failed_attempts = self.failed_attempts.saturating_add(1);
-            let pause = PAUSES.pause_after(self.failed_attempts);
+            let next_try = self.reporter.summary.outages.next_try(FOLLOWER_PAUSES);
             let attempt = async {
-                tokio::time::sleep(pause).await;
+                tokio::time::sleep_until(next_try.into()).await;
                 if keeps { self.reopen(sink).await } else { Ok(()) }
             };
             let reopened = tokio::select! {
@@ -65,7 +59,7 @@ impl RunningReplay {
         match kept.map_err(|error| error.with_cause(Cause::Sink))? {
             Some(mut kept) => {
                 if kept.total < job.state.total && job.state.is_ahead_of(&kept) {
-                    self.reporter.summary.went_back_from = Some(job.state.position());
+                    self.reporter.summary.details.went_back_from = Some(job.state.position());
                 }
                 kept.last = job.state.last;
                 kept.is_closed = false;

@@ -6,13 +6,13 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::follow::{Following, Update};
+use super::follow::Following;
 use super::merge::{Merge, MergedPage};
 use super::merge_input::Input;
 use super::reader::Reader;
 use super::survey::{AT_ONCE, Survey};
-use crate::streams::entry::naming::Naming;
-use crate::streams::sink::checkpoint::job_state::{JobState, StreamState};
+use crate::streams::entry::{Naming, StreamId};
+use crate::streams::sink::{JobState, StreamState};
 use crate::verdict::{Cause, Error};
 
 pub(super) enum Read {
@@ -89,7 +89,7 @@ impl StreamPages {
             readers.push(reader);
         }
         let following = follows_to.map(|end| Following::new(&survey, state, end));
-        let merge = Merge::new(inputs, survey.source.page_bytes);
+        let merge = Merge::new(inputs, survey.source.options.page_bytes);
         Self { streams: OpenStreams { survey, merge, readers }, following }
     }
 }
@@ -98,9 +98,9 @@ pub(super) fn open(
     survey: &Survey,
     index: usize,
     stream: &StreamState,
-    follows_to: Option<super::StreamId>,
+    follows_to: Option<StreamId>,
 ) -> (Input, Reader) {
-    let (key, rule) = (survey.key_of(stream), &survey.rule);
+    let (key, rule) = (survey.key_of(stream), &survey.source.options.rule);
     let mut reader = survey.reader(key);
     reader.naming = match stream.key {
         Some(_) => Naming::one_of_many(rule, key, index),
@@ -135,9 +135,9 @@ impl Pages for StreamPages {
         let Self { streams, following } = self;
         loop {
             if let Some(following) = following {
-                match following.update(streams).await? {
-                    Update::Read => {}
-                    Update::Found(found) => return Ok(Read::Found(found)),
+                let found = following.update(streams).await?;
+                if !found.is_empty() {
+                    return Ok(Read::Found(found));
                 }
             }
             let wanted = streams.merge.wanted();

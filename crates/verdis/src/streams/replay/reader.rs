@@ -8,12 +8,9 @@ use tokio::sync::OnceCell;
 
 use super::archive::{Archive, off_thread};
 use crate::connection::{Delivery, Purpose, Request};
-use crate::context::Context;
 use crate::resp::{Frames, Reply, split_header};
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::naming::Naming;
-use crate::streams::entry::stream_info::{ArchiveContents, Counters, EntryDigest, StreamInfo};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::{ArchiveContents, Entry, EntryDigest, Naming, StreamId, StreamInfo};
+use crate::streams::sink::RunOptions;
 use crate::verdict::{Cause, Error};
 
 /// How far over its budget a page may turn out before it is dropped and asked for in parts.
@@ -62,9 +59,7 @@ pub(super) struct Ids {
 
 /// What the readers of one replay share.
 pub(super) struct Source {
-    pub(super) context: Arc<Context>,
-    page_entries: usize,
-    pub(super) page_bytes: usize,
+    pub(super) options: RunOptions,
     /// Whether the server has `XTRIM ... ACKED`, once that is known.
     has_acked_trim: OnceCell<bool>,
     /// A follower that has started waits out outages itself, and must hear of them soon.
@@ -72,14 +67,8 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn new(context: Arc<Context>, page_entries: usize, page_bytes: usize) -> Arc<Self> {
-        Arc::new(Self {
-            context,
-            page_entries,
-            page_bytes,
-            has_acked_trim: OnceCell::new(),
-            is_followed: false.into(),
-        })
+    pub(super) fn new(options: RunOptions) -> Arc<Self> {
+        Arc::new(Self { options, has_acked_trim: OnceCell::new(), is_followed: false.into() })
     }
 }
 
@@ -120,8 +109,8 @@ impl Reader {
 
     pub(super) async fn info(&mut self) -> Result<Result<StreamInfo, Absent>, Error> {
         self.source.has_acked_trim.get_or_try_init(|| self.ask_about_acked_trim()).await?;
-        let delivery =
-            self.ask(&Request::of([b"XINFO", b"STREAM".as_slice(), &self.key]), usize::MAX).await?;
+        let request = Request::on_key("XINFO STREAM", &self.key, &[]);
+        let delivery = self.ask(&request, usize::MAX).await?;
         let info = self.parse_info(&delivery, delivery.replies().next())?;
         self.entry_bytes = self.info_bytes.saturating_sub(400) / 2;
         self.max_count = usize::MAX;
@@ -131,7 +120,7 @@ impl Reader {
     /// Redis 8.2 brought that option together with XDELEX. Valkey has higher version numbers and
     /// neither of them. A server that will not tell may have it.
     async fn ask_about_acked_trim(&self) -> Result<bool, Error> {
-        if self.source.context.topology.routes().await?.is_older_than([8, 2, 0]) {
+        if self.source.options.context.topology.routes().await?.is_older_than([8, 2, 0]) {
             return Ok(false);
         }
         let delivery = self.ask(&Request::of(["COMMAND", "INFO", "XDELEX"]), usize::MAX).await?;
@@ -141,7 +130,8 @@ impl Reader {
 
     /// The entry with this id, as it is now.
     pub(super) async fn probe(&self, id: StreamId) -> Result<Option<EntryDigest>, Error> {
-        let delivery = self.ask(&self.range(id.previous(), id, 1), usize::MAX).await?;
+        let request = Request::default().and_range(&self.key, id.previous(), id, 1);
+        let delivery = self.ask(&request, usize::MAX).await?;
         Ok(self.parse_entries(&delivery.bytes)?.first().map(EntryDigest::of))
     }
 
@@ -163,7 +153,7 @@ impl Reader {
     async fn with_archive(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
         let Some(mut archive) = self.archive.take() else { return self.live(ids, bytes).await };
         if archive.unmerged.is_empty() {
-            let (naming, limits) = (self.naming.clone(), (self.source.page_entries, bytes));
+            let (naming, limits) = (self.naming.clone(), (self.source.options.page_entries, bytes));
             let span = (ids.after, ids.through);
             let read = move || archive.read_page(span, limits, &naming).map(|()| archive);
             archive = off_thread(read).await?;
@@ -183,13 +173,13 @@ impl Reader {
 
     async fn live(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
         let fitting = bytes / (self.entry_bytes + 32);
-        let mut count = fitting.min(self.max_count).clamp(1, self.source.page_entries);
+        let mut count = fitting.min(self.max_count).clamp(1, self.source.options.page_entries);
         let delivery = loop {
-            let mut request = self.range(ids.after, ids.reach, count);
-            if let Some(id) = ids.anchor.map(|id| id.to_string()) {
-                request.push([b"XRANGE", self.key.as_slice(), id.as_bytes(), id.as_bytes()]);
+            let mut request = Request::default().and_range(&self.key, ids.after, ids.reach, count);
+            if let Some(id) = ids.anchor {
+                request = request.and("XRANGE", &self.key, &[&id, &id]);
             }
-            request.push([b"XINFO", b"STREAM".as_slice(), &self.key]);
+            let request = request.and("XINFO STREAM", &self.key, &[]);
             // Each limit has a connection of its own, so there should be few different ones.
             let limit = bytes.max(SMALL_PAGE_BYTES).saturating_mul(TOLERANCE);
             let limit = limit.max(self.info_bytes * 2).checked_next_power_of_two();
@@ -221,30 +211,13 @@ impl Reader {
         });
         let last = last.ok_or_else(|| Error::unexpected("XRANGE"))?;
         let through = if entries.len() < count { ids.through.max(last) } else { last };
-        if let Some(last) = entries.last() {
-            // The mean alone would miss entries that grow towards the page's end.
-            let mean = entries.iter().map(Entry::size).sum::<usize>() / entries.len();
-            self.entry_bytes = mean.max(last.size());
-        }
+        self.entry_bytes = Entry::next_size(&entries).unwrap_or(self.entry_bytes);
         self.max_count = count.saturating_mul(4);
         Ok(FetchedPage { entries, through, origin: ReadFrom::Live(info), probe })
     }
 
-    fn range(&self, after: StreamId, through: StreamId, count: usize) -> Request {
-        let [start, end, count] =
-            [after.next().to_string(), through.to_string(), count.to_string()];
-        Request::of([
-            b"XRANGE",
-            self.key.as_slice(),
-            start.as_bytes(),
-            end.as_bytes(),
-            b"COUNT",
-            count.as_bytes(),
-        ])
-    }
-
     async fn ask(&self, request: &Request, page_bytes: usize) -> Result<Delivery, Error> {
-        let topology = &self.source.context.topology;
+        let topology = &self.source.options.context.topology;
         let purpose = Purpose::pages(topology.default_database(), page_bytes);
         let slot = topology.routes().await?.slot(&self.key);
         let is_followed = self.source.is_followed.load(Ordering::Relaxed);
@@ -277,29 +250,17 @@ impl Reader {
         }
         let reply = Error::check("XINFO STREAM", reply)?;
         self.info_bytes = reply.raw().len();
-        let number = |name| u64::try_from(reply.field(name)?.as_int()?).ok();
-        let id = |name| StreamId::parse(reply.field(name)?.as_bytes()?);
-        let entry = |name| {
-            let start = reply.field(name)?.offset_in(&delivery.bytes);
-            Entry::index(delivery.bytes.clone(), start, 1, &self.naming)?.pop()
+        let is_dead = |end| {
+            let start = reply.field(end)?.offset_in(&delivery.bytes);
+            Some(
+                Entry::at(delivery.bytes.clone(), start, &self.naming)?
+                    .is_dead_letter_in(&self.key),
+            )
         };
-        let ends = ["first-entry", "last-entry"].map(entry);
-        let is_dead = |end: &Entry| end.is_dead_letter_in(&self.key);
-        self.is_dead_letter = ends.iter().all(|end| end.as_ref().is_some_and(is_dead));
-        let [first, last] = ends;
-        let info = || {
-            let counters = number("entries-added").zip(id("max-deleted-entry-id"));
-            Some(StreamInfo {
-                length: number("length")?,
-                first: first.as_ref().map(EntryDigest::of),
-                newest: last.map(|entry| StoredId(entry.id())),
-                last_generated: id("last-generated-id")?,
-                counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
-                may_trim_the_middle: self.source.has_acked_trim.get() != Some(&false)
-                    && number("groups")? > 0,
-            })
-        };
-        info().map(Ok).ok_or_else(|| Error::unexpected("XINFO STREAM"))
+        self.is_dead_letter = ["first-entry", "last-entry"].map(is_dead) == [Some(true); 2];
+        let mut info = StreamInfo::parse(&delivery.bytes, reply)?;
+        info.may_trim_the_middle &= self.source.has_acked_trim.get() != Some(&false);
+        Ok(Ok(info))
     }
 }
 

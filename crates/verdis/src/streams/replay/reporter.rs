@@ -3,11 +3,8 @@
 use std::time::Duration;
 
 use super::Summary;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Gap, StreamId};
-use crate::streams::sink::checkpoint::gap_tracker::GapTracker;
-use crate::streams::sink::checkpoint::progress::{JobProgress, ProgressObserver};
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Gap, GapSpan, StreamId};
+use crate::streams::sink::{GapTracker, JobProgress, ProgressObserver, RunState};
 
 /// A follower of busy streams is never quite at their end.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
@@ -46,8 +43,10 @@ impl ProgressObserver for Reporter {
         let is_finished = self.is_at_the_end(job) && !self.is_unsaved;
         let (summary, state) = (&mut self.summary, &job.state);
         summary.totals.clone_from(&run.totals);
-        summary.is_stuck_on_an_entry = job.is_stuck_on_an_entry;
-        summary.is_outage_suspected = job.is_outage_suspected;
+        summary.details.is_stuck_on_an_entry = job.is_stuck_on_an_entry;
+        summary.details.is_outage_suspected = job.is_outage_suspected;
+        summary.details.first_failure.clone_from(&run.totals.first_failure);
+        summary.details.left_out.clone_from(&run.totals.left_out);
         if summary.keys.len() != state.streams.len() {
             let keys = state.streams.iter().map(|stream| stream.key.as_deref());
             let keys = keys.map(|key| key.or(self.only_key.as_deref()).unwrap_or_default());
@@ -65,7 +64,7 @@ impl ProgressObserver for Reporter {
             None => state.trackers().map(GapTracker::waiting).sum(),
         };
         summary.first_waiting = state.trackers().filter_map(GapTracker::first_waiting).min();
-        summary.has_caught_up |=
+        summary.details.has_caught_up |=
             summary.lag() < CLOSE_BEHIND && summary.first_waiting.is_none_or(StreamId::is_a_time);
         summary.is_finished = is_finished;
         summary.applied_ahead = state.ahead;

@@ -2,24 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use super::Replay;
 use super::merge::MergedPage;
 use super::read_ahead::Read;
 use super::reporter::Reporter;
 use super::start::Origin;
-use super::{Incomplete, Summary};
-use crate::streams::entry::naming::shown;
-use crate::streams::entry::{Gap, SinkError};
-use crate::streams::sink::checkpoint::job_state::{PageSlice, Step};
-use crate::streams::sink::checkpoint::progress::JobProgress;
-use crate::streams::sink::checkpoint::progress::ProgressObserver;
-use crate::streams::sink::options::StopSignal;
-use crate::streams::sink::outage::mass_failure;
-use crate::streams::sink::outage::no_progress;
-use crate::streams::sink::page::Commit;
-use crate::streams::sink::run_state::RunState;
-use crate::streams::sink::run_state::Totals;
-use crate::streams::sink::{Page, Sink};
+use super::{Incomplete, Replay, Summary};
+use crate::streams::entry::{Gap, SinkError, shown};
+use crate::streams::sink::{
+    Commit, JobProgress, Page, PageSlice, ProgressObserver, RunState, Sink, Step, StopSignal,
+    check_dead_letters, no_progress,
+};
 use crate::verdict::{Cause, Error, Verdict};
 
 /// How long an idle follower holds suspects before it tries them again.
@@ -42,8 +34,6 @@ pub(super) struct RunningReplay {
     end_of_grace: StopSignal,
     /// A sink that keeps the checkpoint has failed, and gets no further pages unless it is opened again.
     pub(super) sink_is_broken: bool,
-    /// How often a follower has tried again in this outage.
-    pub(super) failed_attempts: u32,
     handed_over_at: Instant,
     has_unsaved_work: bool,
     /// The suspects that went to the dead letter because the run had nothing more to try.
@@ -92,7 +82,6 @@ impl RunningReplay {
             room: usize::MAX,
             end_of_grace,
             sink_is_broken: false,
-            failed_attempts: 0,
             handed_over_at: Instant::now(),
             has_unsaved_work: false,
             suspects_given_up: 0,
@@ -107,13 +96,13 @@ impl RunningReplay {
                 .filter(|(_, tracker)| tracker.is_at_replacement())
                 .find_map(|(index, tracker)| Some(Gap(tracker.gap_at(&[])?, index)));
             let result = gap.map_or(Ok(()), |gap| self.meet(gap));
-            return self.end(result);
+            return self.reporter.summary.into_result(result);
         };
         self.job.state.is_closed = false;
         let mut result = self.commit(sink).await;
         if result.is_ok() {
             result = self.read_through_outages(origin, sink).await;
-            self.job.state.is_closed = result.is_ok() && self.reporter.summary.outage.is_none();
+            self.job.state.is_closed = result.is_ok() && self.reporter.summary.outage().is_none();
             let committed = self.commit(sink).await;
             self.reporter.is_unsaved = committed.is_err() || self.sink_is_broken;
             result = result.and(committed.or_else(|error| self.unless_stopped(error)));
@@ -129,12 +118,10 @@ impl RunningReplay {
             }
         }
         self.report_progress();
-        let Totals { delivered, duplicates, failed, .. } = self.run.totals;
         if result.is_ok() && !self.is_dry_run {
-            result = mass_failure(delivered + duplicates, failed, self.suspects_given_up)
-                .map_or(Ok(()), Err);
+            result = check_dead_letters(&self.run.totals, self.suspects_given_up);
         }
-        self.end(result)
+        self.reporter.summary.into_result(result)
     }
 
     pub(super) fn report_progress(&mut self) {
@@ -186,13 +173,6 @@ impl RunningReplay {
         }
         self.job.rewind_to_suspects(&mut self.run);
         self.job.failure.take().filter(|_| is_at_its_end).map_or(result, Err)
-    }
-
-    fn end(self, result: Result<(), Error>) -> Result<Summary, Incomplete> {
-        match result {
-            Ok(()) => Ok(self.reporter.summary),
-            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.reporter.summary)) }),
-        }
     }
 
     fn read_all(
@@ -300,15 +280,10 @@ impl RunningReplay {
             self.pass_gap(later, sink).await?;
             later = &later[1..];
         }
-        self.note_recovery();
-        Ok(())
-    }
-
-    fn note_recovery(&mut self) {
-        if self.job.suspects.is_none() && self.reporter.summary.outage.take().is_some() {
-            self.failed_attempts = 0;
+        if self.job.suspects.is_none() && self.reporter.summary.outages.end() {
             self.report_progress();
         }
+        Ok(())
     }
 
     /// Stops at the gap of the first of `steps`, or goes past it.
@@ -346,8 +321,13 @@ impl RunningReplay {
         slice: PageSlice<'_>,
         sink: &mut impl Sink,
     ) -> Result<Option<usize>, Error> {
-        if !slice.entries.is_empty() && !self.wait_for_rate().await {
-            return Ok(None);
+        if !slice.entries.is_empty() {
+            if let Some(time) = self.run.next_page_at().filter(|_| !self.should_end()) {
+                self.run.sleep_until(time).await;
+            }
+            if self.should_end() {
+                return Ok(None);
+            }
         }
         let (before, started) = (self.run.totals.tried(), Instant::now());
         let room = self.run.page_room(before).min(self.room);
@@ -395,16 +375,6 @@ impl RunningReplay {
             page.close();
         }
         Err(self.job.note_failure(&error))
-    }
-
-    /// False if the replay should end instead.
-    async fn wait_for_rate(&mut self) -> bool {
-        if let Some(time) = self.run.next_page_at()
-            && !self.should_end()
-        {
-            self.run.sleep_until(time).await;
-        }
-        !self.should_end()
     }
 
     /// Stores the checkpoint as it stands, wherever it is kept.

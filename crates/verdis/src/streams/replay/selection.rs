@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::batch::KeyScan;
 use crate::context::Context;
-use crate::streams::entry::filter::digest;
+use crate::streams::entry::digest;
 use crate::verdict::Error;
 
 /// Every checkpoint holds a record of each stream, and is written with every page.

@@ -1,21 +1,17 @@
 //! Fixes a new job's window, or loads an old job's checkpoint. No entry is delivered here.
 
 use super::Replay;
+use super::builder::except_stream;
 use super::file::EntryFile;
 use super::read_ahead::{ReadAhead, StreamPages};
 use super::running::RunningReplay;
 use super::selection::Selection;
 use super::survey::Survey;
-use crate::streams::entry::filter::Filter;
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::{SinkError, StreamId};
-use crate::streams::sink::checkpoint::Identity;
-use crate::streams::sink::checkpoint::gap_tracker::GapTracker;
-use crate::streams::sink::checkpoint::job_state::JobState;
-use crate::streams::sink::checkpoint::progress::JobProgress;
-use crate::streams::sink::options::StopSignal;
+use crate::streams::entry::{Filter, SinkError, StoredId, StreamId};
 use crate::streams::sink::tally::SourceServer;
-use crate::streams::sink::{Checkpoint, Opening, Sink};
+use crate::streams::sink::{
+    Checkpoint, GapTracker, Identity, JobProgress, JobState, Opening, Sink, StopSignal,
+};
 use crate::template::parts::OWN_STREAM;
 use crate::verdict::Error;
 
@@ -44,7 +40,7 @@ impl Replay {
                     "the target is a stream that is followed, so its copies would be copied without end",
                 ));
             }
-            self = self.except(key);
+            self = except_stream(self, key);
         }
         let identity = self.identity(sink.target());
         let job = self
@@ -53,8 +49,7 @@ impl Replay {
             .unwrap_or_else(|| format!("run-{:016x}", self.options.context.ids.next()));
         let stored = self.open_store(&job, &identity)?;
         let running = |replay, state, is_resumed| {
-            let mut job = JobProgress::new(job.clone(), state);
-            job.is_resumed = is_resumed;
+            let job = JobProgress::new(job.clone(), state, is_resumed);
             RunningReplay::new(replay, job, keeps, end_of_grace)
         };
         let may_grow = self.moves_its_end() || self.file.is_some();
@@ -98,13 +93,13 @@ impl Replay {
         let [after, end] = [self.window.after(), last].map(|bound| bound.map(StoredId));
         let new = || JobState { identity, after, last: end, ..JobState::default() };
         let mut state = kept.or(stored).unwrap_or_else(new);
-        if !is_resumed {
-            origin.freeze(&mut state).await?;
+        if !is_resumed && let Origin::Streams(survey) = &origin {
+            survey.freeze(&mut state).await?;
         } else if !state.is_finished() || !has_copy || may_grow {
             origin.resume(&mut state, last).await?;
         }
         let mut running = running(self, state, is_resumed);
-        running.reporter.summary.went_back_from = went_back_from;
+        running.reporter.summary.details.went_back_from = went_back_from;
         origin.describe(&mut running);
         running.origin = Some(origin);
         Ok(running)
@@ -112,13 +107,11 @@ impl Replay {
 
     async fn open_origin(&mut self, is_new: bool) -> Result<Origin, Error> {
         if let Some(path) = &self.file {
-            let check = EntryFile::check(self, path);
-            let file = check.await?;
+            let file = EntryFile::check(self, path).await?;
             self.window.check_numbers(file.ids.map(|ids| ids.1))?;
             return Ok(Origin::File(file));
         }
-        let survey = Survey::of(self);
-        let survey = survey.await?;
+        let survey = Survey::of(self).await?;
         // A dead letter is written at least once, so its stream can hold an entry twice.
         if self.options.rule.fields.is_empty() && survey.has_only_dead_letters() {
             self.options.rule.fields.push(crate::streams::entry::dead_letter::KEY.into());
@@ -178,13 +171,6 @@ impl Replay {
 }
 
 impl Origin {
-    async fn freeze(&mut self, state: &mut JobState) -> Result<(), Error> {
-        match self {
-            Self::Streams(survey) => survey.freeze(state).await,
-            Self::File(file) => file.resume(state).await,
-        }
-    }
-
     async fn resume(&mut self, state: &mut JobState, last: Option<StreamId>) -> Result<(), Error> {
         match self {
             Self::Streams(survey) => survey.resume(state, last).await,
@@ -200,11 +186,11 @@ impl Origin {
                 let first = survey.infos().filter_map(|info| Some(info.first.as_ref()?.id)).min();
                 let last = survey.infos().filter_map(|info| Some(info.newest?.0)).max();
                 summary.stream = first.zip(last);
-                summary.missing = survey.missing_keys().into();
+                summary.details.missing_streams = survey.missing_keys();
             }
             Self::File(file) => {
                 summary.stream = file.ids;
-                summary.lacks_stream = file.lacks_stream;
+                summary.details.lacks_stream = file.lacks_stream;
             }
         }
     }

@@ -1,12 +1,12 @@
 //! What a replay has done, and why it ended early.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::streams::entry::{Gap, StreamId};
-use crate::streams::sink::run_state::Totals;
+use crate::streams::sink::{Outages, Totals};
+use crate::streams::summary::summary_api;
 use crate::verdict::Error;
 
 /// A replay's report: what it delivered and left out, how far it came, and the gaps that it met.
@@ -21,14 +21,10 @@ pub struct Summary {
     pub(super) gap_count: u64,
     /// The streams' keys, by their index in the job.
     pub(super) keys: Arc<[Vec<u8>]>,
-    pub(super) missing: Arc<[Vec<u8>]>,
-    pub(super) lacks_stream: bool,
     pub(super) waiting: Option<u64>,
     pub(super) first_waiting: Option<StreamId>,
     pub(super) is_following: bool,
-    pub(super) has_caught_up: bool,
-    pub(super) outage: Option<Error>,
-    pub(super) outages: u64,
+    pub(super) outages: Outages,
     pub(super) bounds: [Option<StreamId>; 2],
     pub(super) origin: StreamId,
     pub(super) position: StreamId,
@@ -37,35 +33,17 @@ pub struct Summary {
     pub(super) is_resumed: bool,
     pub(super) is_finished: bool,
     pub(super) is_unprovable: bool,
-    pub(super) went_back_from: Option<StreamId>,
-    pub(super) is_stuck_on_an_entry: bool,
-    pub(super) is_outage_suspected: bool,
     pub(super) applied_ahead: u64,
+    pub(super) details: ReplayDetails,
 }
+
+summary_api!();
 
 impl Summary {
     /// Entries that the job has finished in all its runs, whether delivered, left out or failed.
     #[must_use]
     pub fn job_total(&self) -> u64 {
         self.job_total
-    }
-
-    /// Entries that the sink took.
-    #[must_use]
-    pub fn delivered(&self) -> u64 {
-        self.totals.delivered
-    }
-
-    /// Entries that were skipped because their key fields had been seen.
-    #[must_use]
-    pub fn duplicates(&self) -> u64 {
-        self.totals.duplicates
-    }
-
-    /// Entries that a filter left out, the [unreadable](Self::unreadable) ones among them.
-    #[must_use]
-    pub fn filtered(&self) -> u64 {
-        self.totals.filtered
     }
 
     /// Entries whose event time is missing or is no time. They count as filtered too.
@@ -80,12 +58,6 @@ impl Summary {
         self.totals.first_unreadable
     }
 
-    /// The fields and paths that a filter, key field or order names, and that no entry of this run had,
-    /// as with a misspelt one. There are none if the run read no entry.
-    pub fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
-        self.totals.absent_fields()
-    }
-
     /// At least so many entries after the [position](Self::position) have applied too, in other slots of
     /// a Cluster. Only the same job can go on without repeating them, and it then counts them as delivered.
     #[must_use]
@@ -98,12 +70,6 @@ impl Summary {
     #[must_use]
     pub fn partly_failed(&self) -> &[StreamId] {
         &self.totals.partly_failed
-    }
-
-    /// Entries that failed and that the job has passed: they went to the dead letter, or applied in part.
-    #[must_use]
-    pub fn failed(&self) -> u64 {
-        self.totals.failed
     }
 
     /// The last entry that was delivered.
@@ -125,17 +91,6 @@ impl Summary {
         &self.gaps
     }
 
-    /// The key of the stream that has this gap.
-    #[must_use]
-    pub fn stream_of(&self, gap: &Gap) -> &[u8] {
-        self.keys.get(gap.1).map_or(&[], Vec::as_slice)
-    }
-
-    /// The keys of the streams that the job reads, in the order in which equal ids are delivered.
-    pub fn streams(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.keys.iter().map(Vec::as_slice)
-    }
-
     /// How many entries are known to wait. `None` if the server's counters cannot tell, as before
     /// Redis 7.0 and in a window that starts or ends in mid-stream.
     #[must_use]
@@ -155,24 +110,6 @@ impl Summary {
                 .max(Duration::from_millis(1)),
             None => Duration::from_millis(self.through.millis().saturating_sub(first.millis())),
         }
-    }
-
-    /// The outage of the server or the sink that a [follower](super::Replay::follow) is waiting out.
-    #[must_use]
-    pub fn outage(&self) -> Option<&Error> {
-        self.outage.as_ref()
-    }
-
-    /// How many outages this run has met.
-    #[must_use]
-    pub fn outages(&self) -> u64 {
-        self.outages
-    }
-
-    /// How many gaps this run has met, before those that touch were joined.
-    #[must_use]
-    pub fn gap_count(&self) -> u64 {
-        self.gap_count
     }
 
     /// Whether every missing entry would have shown as a gap. If so, a finished replay without gaps has
@@ -254,16 +191,16 @@ impl Summary {
 }
 
 /// What a [`Summary`] knows beside its public figures, for the wording of Verdis's front ends.
-#[derive(Clone, Copy, Debug)]
-pub struct ReplayDetails<'a> {
-    /// Why the first entry failed that did.
-    pub first_failure: Option<&'a Error>,
+#[derive(Clone, Debug, Default)]
+pub struct ReplayDetails {
+    /// The first failure of an entry.
+    pub first_failure: Option<Error>,
     /// The dead-letter streams that match the pattern, and are left out.
-    pub left_out: &'a [Vec<u8>],
+    pub left_out: Vec<Vec<u8>>,
     /// This run has at some time been at the end of its streams.
     pub has_caught_up: bool,
     /// The keys that held no stream when this run started.
-    pub missing_streams: &'a [Vec<u8>],
+    pub missing_streams: Vec<Vec<u8>>,
     /// Some idempotency keys start with the file's name, because its lines name no stream.
     pub lacks_stream: bool,
     /// How far the job had come, if the target has lost pages since and this run delivers them again.
@@ -274,62 +211,10 @@ pub struct ReplayDetails<'a> {
     pub is_outage_suspected: bool,
 }
 
-impl<'a> ReplayDetails<'a> {
+impl ReplayDetails {
     /// Those of `summary`.
     #[must_use]
-    pub fn of(summary: &'a Summary) -> Self {
-        Self {
-            first_failure: summary.totals.first_failure.as_ref(),
-            left_out: &summary.totals.left_out,
-            has_caught_up: summary.has_caught_up,
-            missing_streams: &summary.missing,
-            lacks_stream: summary.lacks_stream,
-            went_back_from: summary.went_back_from,
-            is_stuck_on_an_entry: summary.is_stuck_on_an_entry,
-            is_outage_suspected: summary.is_outage_suspected,
-        }
+    pub fn of(summary: &Summary) -> &Self {
+        &summary.details
     }
 }
-
-/// The error of a replay: why it ended early, together with the [`Summary`] of what it had done.
-#[derive(Clone, Debug)]
-pub struct Incomplete {
-    pub(super) error: Error,
-    pub(super) summary: Option<Box<Summary>>,
-}
-
-impl Incomplete {
-    /// The reason. Its cause is [`Gap`](crate::Cause::Gap) at a gap and [`Sink`](crate::Cause::Sink)
-    /// for an entry that failed. Its verdict is `Unknown` if a page may have been committed; resuming
-    /// the job settles that.
-    #[must_use]
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// What was done. `None` if the replay never started.
-    #[must_use]
-    pub fn summary(&self) -> Option<&Summary> {
-        self.summary.as_deref()
-    }
-}
-
-impl From<Error> for Incomplete {
-    fn from(error: Error) -> Self {
-        Self { error, summary: None }
-    }
-}
-
-impl From<Incomplete> for Error {
-    fn from(incomplete: Incomplete) -> Self {
-        incomplete.error
-    }
-}
-
-impl fmt::Display for Incomplete {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl std::error::Error for Incomplete {}

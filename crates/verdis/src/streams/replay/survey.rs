@@ -10,14 +10,8 @@ use super::Replay;
 use super::archive::{Archive, off_thread};
 use super::reader::{Absent, Reader, Source};
 use super::selection::{Selection, check_count};
-use crate::streams::entry::StreamId;
-use crate::streams::entry::filter::Filter;
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::naming::KeyRule;
-use crate::streams::entry::naming::shown;
-use crate::streams::entry::stream_info::StreamInfo;
-use crate::streams::sink::checkpoint::gap_tracker::GapTracker;
-use crate::streams::sink::checkpoint::job_state::{JobState, StreamState};
+use crate::streams::entry::{StoredId, StreamId, StreamInfo, shown};
+use crate::streams::sink::{GapTracker, JobState, StreamState};
 use crate::verdict::{Cause, Error};
 
 /// How many streams are asked at a time.
@@ -30,8 +24,6 @@ const MAX_STREAMS_WITH_ARCHIVE: usize = 64;
 pub(super) struct Survey {
     pub(super) source: Arc<Source>,
     pub(super) selection: Selection,
-    pub(super) rule: KeyRule,
-    filter: Filter,
     archive: Option<PathBuf>,
     catches_up: bool,
     follows: bool,
@@ -50,14 +42,8 @@ impl Survey {
     /// Looks at the streams that the replay selects now.
     pub(super) fn of(replay: &Replay) -> impl Future<Output = Result<Self, Error>> + use<> {
         let mut survey = Self {
-            source: Source::new(
-                replay.options.context.clone(),
-                replay.options.page_entries,
-                replay.options.page_bytes,
-            ),
+            source: Source::new(replay.options.clone()),
             selection: replay.selection.clone(),
-            rule: replay.options.rule.clone(),
-            filter: replay.options.filter.clone(),
             archive: replay.archive.clone(),
             catches_up: replay.moves_its_end(),
             follows: replay.follows,
@@ -67,9 +53,9 @@ impl Survey {
         async move {
             // A follower has a check of its own, and waits where this one fails.
             if !survey.follows {
-                survey.source.context.topology.leave_demoted_source().await?;
+                survey.source.options.context.topology.leave_demoted_source().await?;
             }
-            let keys = survey.selection.keys(&survey.source.context).await?;
+            let keys = survey.selection.keys(&survey.source.options.context).await?;
             survey.look_at(keys).await?;
             survey.leave_out_dead_letters();
             Ok(survey)
@@ -178,7 +164,7 @@ impl Survey {
     }
 
     fn end(&self, state: &JobState) -> StreamId {
-        state.last.map_or(StreamId::MAX, |last| self.filter.widen_end(last.0))
+        state.last.map_or(StreamId::MAX, |last| self.source.options.filter.widen_end(last.0))
     }
 
     /// Gives a new job its streams.
@@ -202,7 +188,7 @@ impl Survey {
         let archive = look.and_then(|look| look.reader.archived());
         let (after, end) = (state.after.map(|after| after.0), self.end(state));
         let head = info.map_or(StreamId::MAX, StreamInfo::head);
-        let mut start = after.map(|after| self.filter.widen_start(after));
+        let mut start = after.map(|after| self.source.options.filter.widen_start(after));
         start = start.or(archive.map(|archive| archive.first.min(head).previous()));
         if is_late {
             // What it has lost, it lost while the job ran. Without counters that cannot be told.
@@ -241,7 +227,9 @@ impl Survey {
             return self.look_again(state).await;
         }
         let last = last.map(StoredId);
-        if self.filter.event_time.is_some() && state.last.is_some_and(|old| Some(old) != last) {
+        if self.source.options.filter.event_time.is_some()
+            && state.last.is_some_and(|old| Some(old) != last)
+        {
             return Err(Error::invalid(
                 "a job that chooses by event time cannot catch up beyond its end, because it has already skipped later events; start a new job at that time",
             ));

@@ -1,11 +1,10 @@
 //! A sink whose type is chosen at run time.
 
-use std::fmt;
-
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 
 use super::tally::Tallies;
 use super::{Checkpoint, Opening, Page, Sink};
+use crate::streams::brief_debug;
 use crate::streams::entry::{Entry, SinkError};
 
 /// Holds any [`Sink`] under one type, for a program that chooses its sink at run time.
@@ -29,69 +28,26 @@ impl<'s> BoxSink<'s> {
     }
 }
 
-type Call<'a, T> = BoxFuture<'a, Result<T, SinkError>>;
-
 /// [`Sink`] with boxed futures, which a trait object needs.
+#[async_trait]
 trait DynSink: Send {
-    fn deliver<'a>(&'a mut self, page: &'a mut Page<'_>) -> Call<'a, ()>;
+    async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError>;
     fn keeps_checkpoint(&self) -> bool;
     fn target(&self) -> Option<&[u8]>;
-    fn peek<'a>(&'a mut self, job: &'a str) -> Call<'a, Option<Checkpoint>>;
-    fn peek_keys<'a>(&'a mut self, job: &'a str, keys: &'a [String]) -> Call<'a, Vec<String>>;
-    fn open<'a>(&'a mut self, opening: &'a Opening<'_>) -> Call<'a, Option<Checkpoint>>;
+    async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError>;
+    async fn peek_keys(&mut self, job: &str, keys: &[String]) -> Result<Vec<String>, SinkError>;
+    async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError>;
     fn preview(&self, entry: &Entry) -> Result<(), SinkError>;
     fn flush(&mut self) -> Result<Option<String>, SinkError>;
-    fn forget<'a>(&'a mut self, job: &'a str) -> Call<'a, ()>;
+    async fn forget(&mut self, job: &str) -> Result<(), SinkError>;
     fn tallies(&mut self) -> Option<&mut dyn Tallies>;
 }
 
 struct Erased<S>(S);
 
-impl<S: Sink> DynSink for Erased<S> {
-    fn deliver<'a>(&'a mut self, page: &'a mut Page<'_>) -> Call<'a, ()> {
-        Box::pin(self.0.deliver(page))
-    }
-
-    fn keeps_checkpoint(&self) -> bool {
-        self.0.keeps_checkpoint()
-    }
-
-    fn target(&self) -> Option<&[u8]> {
-        self.0.target()
-    }
-
-    fn peek<'a>(&'a mut self, job: &'a str) -> Call<'a, Option<Checkpoint>> {
-        Box::pin(self.0.peek(job))
-    }
-
-    fn peek_keys<'a>(&'a mut self, job: &'a str, keys: &'a [String]) -> Call<'a, Vec<String>> {
-        Box::pin(self.0.peek_keys(job, keys))
-    }
-
-    fn open<'a>(&'a mut self, opening: &'a Opening<'_>) -> Call<'a, Option<Checkpoint>> {
-        Box::pin(self.0.open(opening))
-    }
-
-    fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
-        self.0.preview(entry)
-    }
-
-    fn flush(&mut self) -> Result<Option<String>, SinkError> {
-        self.0.flush()
-    }
-
-    fn forget<'a>(&'a mut self, job: &'a str) -> Call<'a, ()> {
-        Box::pin(self.0.forget(job))
-    }
-
-    fn tallies(&mut self) -> Option<&mut dyn Tallies> {
-        self.0.tallies()
-    }
-}
-
-/// Implements [`Sink`] by handing every call to the sink that `$inner` reaches.
+/// Completes the `impl` that starts with `$head`, by handing every call to the sink `$inner`.
 macro_rules! forward_sink {
-    ($this:ident => $inner:expr) => {
+    ([$($head:tt)*] $this:ident => $inner:expr) => { $($head)* {
         async fn deliver(&mut $this, page: &mut Page<'_>) -> Result<(), SinkError> {
             $inner.deliver(page).await
         }
@@ -131,19 +87,11 @@ macro_rules! forward_sink {
         fn tallies(&mut $this) -> Option<&mut dyn Tallies> {
             $inner.tallies()
         }
-    };
+    }};
 }
 
-impl Sink for BoxSink<'_> {
-    forward_sink!(self => self.0);
-}
+forward_sink!([#[async_trait] impl<S: Sink> DynSink for Erased<S>] self => self.0);
+forward_sink!([impl Sink for BoxSink<'_>] self => self.0);
+forward_sink!([impl<S: Sink> Sink for &mut S] self => (**self));
 
-impl<S: Sink> Sink for &mut S {
-    forward_sink!(self => (**self));
-}
-
-impl fmt::Debug for BoxSink<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BoxSink").finish_non_exhaustive()
-    }
-}
+brief_debug!(BoxSink<'s>);

@@ -8,19 +8,17 @@ pub(crate) mod job_state;
 pub(crate) mod progress;
 mod suspects;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use self::job_state::{FileState, JobState, SentLines, StreamState};
-use crate::streams::entry::id::StoredId;
+use self::job_state::JobState;
 use crate::streams::entry::{SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
-const VERSION: u32 = 2;
+const VERSION: u64 = 2;
 
 /// What a job needs to resume: its window, and how far it has come.
 ///
@@ -32,27 +30,11 @@ const VERSION: u32 = 2;
 pub struct Checkpoint(pub(crate) Box<JobState>);
 
 /// A [`JobState`] as JSON.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Stored<'a> {
-    v: u32,
-    identity: Cow<'a, Identity>,
-    after: Option<StoredId>,
-    last: Option<StoredId>,
-    /// Version 1, which is no longer written, has its one stream's fields here.
+    v: u64,
     #[serde(flatten)]
-    only: Option<Cow<'a, StreamState>>,
-    streams: Option<Vec<Cow<'a, StreamState>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    file: Option<FileState>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sent: Option<SentLines>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ahead: Option<u64>,
-    mark: Option<Cow<'a, str>>,
-    #[serde(default)]
-    is_closed: bool,
-    #[serde(default)]
-    total: u64,
+    state: &'a JobState,
 }
 
 /// What must not change while a job lives.
@@ -102,49 +84,10 @@ impl Checkpoint {
     }
 }
 
-impl<'a> Stored<'a> {
-    fn of(state: &'a JobState) -> Self {
-        Self {
-            v: VERSION,
-            identity: Cow::Borrowed(&state.identity),
-            after: state.after,
-            last: state.last,
-            only: None,
-            streams: Some(state.streams.iter().map(|stream| Cow::Borrowed(&**stream)).collect()),
-            file: state.file,
-            sent: state.sent,
-            ahead: Some(state.ahead).filter(|&ahead| ahead > 0),
-            mark: state.mark.as_deref().map(Cow::Borrowed),
-            is_closed: state.is_closed,
-            total: state.total,
-        }
-    }
-
-    /// `None` if it lacks what its version must have.
-    fn into_state(self) -> Option<JobState> {
-        let streams = match self.v {
-            1 => vec![self.only?],
-            VERSION => self.streams?,
-            _ => return None,
-        };
-        Some(JobState {
-            identity: self.identity.into_owned(),
-            after: self.after,
-            last: self.last,
-            streams: streams.into_iter().map(|stream| Arc::new(stream.into_owned())).collect(),
-            file: self.file,
-            sent: self.sent,
-            ahead: self.ahead.unwrap_or(0),
-            mark: self.mark.map(Cow::into_owned),
-            is_closed: self.is_closed,
-            total: self.total,
-        })
-    }
-}
-
 impl fmt::Display for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&serde_json::to_string(&Stored::of(&self.0)).map_err(|_| fmt::Error)?)
+        let stored = Stored { v: VERSION, state: &self.0 };
+        f.write_str(&serde_json::to_string(&stored).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -152,21 +95,19 @@ impl FromStr for Checkpoint {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            v: u32,
+        let mut json: Value = serde_json::from_str(text).unwrap_or_default();
+        let version = json["v"].as_u64();
+        if version == Some(1) {
+            // It has the fields of its one stream at the top.
+            json["streams"] = vec![json.clone()].into();
         }
-        if let Some(state) = serde_json::from_str(text).ok().and_then(Stored::into_state) {
-            return Ok(Self(Box::new(state)));
-        }
-        let message = match serde_json::from_str(text) {
-            Ok(Versioned { v }) if v > VERSION => format!(
+        let message = match (version, serde_json::from_value(json)) {
+            (Some(1..=VERSION), Ok(state)) => return Ok(Self(state)),
+            (Some(v), _) if v > VERSION => format!(
                 "the job's checkpoint has format version {v}, and this Verdis reads up to version {VERSION}; upgrade Verdis"
             ),
-            Ok(Versioned { v }) => {
-                format!("the job's checkpoint, of format version {v}, is damaged")
-            }
-            Err(_) => "the job's checkpoint is damaged".to_owned(),
+            (Some(v), _) => format!("the job's checkpoint, of format version {v}, is damaged"),
+            (None, _) => "the job's checkpoint is damaged".to_owned(),
         };
         Err(Error::new(Cause::Unsupported, message))
     }

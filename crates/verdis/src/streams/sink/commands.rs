@@ -3,6 +3,7 @@
 mod failure;
 mod group;
 pub(crate) mod losses;
+mod page_commands;
 mod sender;
 mod slots;
 mod spread;
@@ -11,27 +12,25 @@ mod tally_reply;
 mod templates;
 mod to_stream;
 
-use std::collections::BTreeSet;
-use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 
 use self::failure::answer;
-use self::sender::{ScriptCall, Sender, is_refused_with};
+use self::page_commands::{EntryCommands, PageCommands, keys_of, steps_of};
+use self::sender::{Sender, is_refused_with};
 use self::slots::Slots;
 use self::stored::{StoredJob, drop_deadline, find_master_again, parse_checkpoint, unless_denied};
-use super::contract::new_owner;
-use super::{Checkpoint, Opening, Page, Sink};
+use super::{Checkpoint, Opening, Page, Sink, new_owner, taken_over};
 use crate::batch::{Batch, Durability};
 use crate::connection::Delivery;
 use crate::context::Context;
 use crate::receipt::{EvictionPolicy, Lasts, Lifetime, Script, Steps};
+use crate::streams::brief_debug;
 use crate::streams::entry::{Entry, SinkError, StreamId};
 use crate::template::CommandTemplate;
 use crate::template::parts::TemplateParts;
-use crate::topology::Routes;
-use crate::topology::slot_of;
+use crate::topology::{KeyMap, Routes, slot_of};
 use crate::verdict::{Cause, Class, Error};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
@@ -114,24 +113,13 @@ struct Header<'a> {
     step: u64,
     #[serde(flatten)]
     steps: &'a Steps<'a>,
-    entries: &'a [(String, usize, String)],
+    entries: Vec<(&'a str, usize, &'a str)>,
     checkpoint: &'a str,
     has_key_fields: bool,
     stops_early: bool,
     notes: &'a [(String, String)],
     #[serde(flatten)]
     lifetime: Option<Lifetime>,
-}
-
-/// A page's commands, as the script takes them.
-#[derive(Default)]
-struct PageCommands {
-    batch: Batch,
-    entries: Vec<(String, usize, String)>,
-    indexes: Vec<usize>,
-    /// More fields for the job's hash.
-    notes: Vec<(String, String)>,
-    has_key_fields: bool,
 }
 
 impl Commands {
@@ -176,9 +164,10 @@ impl Commands {
         stored.find().await?.map_or(stored, |found| found.0).partly_failed().await
     }
 
-    // This takes `&mut` because the closure in `self` need not be `Sync`.
-    async fn stored(&mut self, job: &str) -> Result<StoredJob, Error> {
-        StoredJob::on(&self.context, &self.home, job).await
+    // The future must not borrow `self`, whose closure need not be `Sync`.
+    fn stored(&self, job: &str) -> impl Future<Output = Result<StoredJob, Error>> + use<> {
+        let (context, home, job) = (self.context.clone(), self.home.clone(), job.to_owned());
+        async move { StoredJob::on(&context, &home, &job).await }
     }
 
     /// Calls the job's script. `mode` is `open` or `page`.
@@ -189,58 +178,63 @@ impl Commands {
         commands: &PageCommands,
         checkpoint: &str,
     ) -> Result<Delivery, Error> {
-        let StoredJob { hash, seen, .. } =
-            StoredJob::on(&self.context, &self.home, &self.job).await?;
-        let (context, batch) = (&self.context, &commands.batch);
+        let StoredJob { hash, seen, .. } = self.stored(&self.job).await?;
+        let is_cluster = self.context.topology.routes().await?.is_cluster();
+        let batch = &commands.batch;
         // In a migrating slot, a declared key that does not exist makes the server refuse the call.
         let mut keys = if commands.has_key_fields { vec![hash, seen] } else { vec![hash] };
-        let is_cluster = context.topology.routes().await?.is_cluster();
-        // A Cluster, and servers such as Dragonfly, need every key declared.
-        let declares = !batch.is_empty() && (is_cluster || !self.hides_keys);
-        if declares && self.is_copy {
-            keys.push(self.home.clone());
-        } else if declares {
-            match context.topology.key_map(batch.len(), |index| batch.command(index)).await {
-                Ok(map) => {
-                    let used =
-                        (0..batch.len()).flat_map(|index| map.keys(index, &batch.command(index)));
-                    keys.extend(used.collect::<BTreeSet<_>>().into_iter().map(<[u8]>::to_vec));
-                }
-                Err(error) if error.cause() == Cause::Denied && !is_cluster => {
-                    self.hides_keys = true
-                }
-                Err(error) => return Err(error),
-            }
+        if !batch.is_empty() {
+            let map = self.key_map(batch, is_cluster).await?;
+            keys.extend(self.declared_keys(batch, 0..batch.len(), map.as_ref(), is_cluster));
         }
-        let mut steps = Steps::default();
-        (0..batch.len()).for_each(|index| steps.command(&batch.command(index)));
-        steps.removes_keys = is_cluster
-            && (1..batch.len()).any(|next| Class::can_remove_key(batch.command(next - 1)));
+        let steps = steps_of(batch, 0..batch.len(), is_cluster);
+        let entries = commands.entries.iter();
         let tag = is_cluster.then(|| slot_of(&self.home));
-        let lifetime = Lifetime::new(&context.receipts, self.lasts, tag);
+        let lifetime = Lifetime::new(&self.context.receipts, self.lasts, tag);
         let header = Header {
             mode,
             owner: &self.owner,
             previous_owner: &self.previous_owner,
             step: self.step,
             steps: &steps,
-            entries: &commands.entries,
+            entries: entries.map(|own| (&*own.bookmark, own.commands.len(), &*own.key)).collect(),
             checkpoint,
             has_key_fields: commands.has_key_fields,
             stops_early: self.templates.is_some(),
             notes: &commands.notes,
             lifetime: (!self.is_resumable).then_some(lifetime),
         };
-        let wait = self.durability.filter(|_| mode == "page").map(|asked| (asked, self.fell_short));
-        let call = ScriptCall {
-            script: &SCRIPT,
-            may_be_loaded: false,
-            keys: &keys,
-            header: &header,
-            steps: &steps,
-            wait,
-        };
-        sender.call(call).await
+        sender.may_be_loaded = false;
+        sender.call(&SCRIPT, &keys, &header, &steps).await
+    }
+
+    /// `None` where the commands' keys need not or cannot be looked up.
+    async fn key_map(&mut self, batch: &Batch, is_cluster: bool) -> Result<Option<KeyMap>, Error> {
+        if self.is_copy || (self.hides_keys && !is_cluster) {
+            return Ok(None);
+        }
+        match self.context.topology.key_map(batch.len(), |index| batch.command(index)).await {
+            Err(error) if error.cause() == Cause::Denied && !is_cluster => {
+                self.hides_keys = true;
+                Ok(None)
+            }
+            map => map.map(Some),
+        }
+    }
+
+    /// A Cluster, and servers such as Dragonfly, need every key that a script uses declared.
+    fn declared_keys(
+        &self,
+        batch: &Batch,
+        commands: impl Iterator<Item = usize>,
+        map: Option<&KeyMap>,
+        is_cluster: bool,
+    ) -> Vec<Vec<u8>> {
+        match map {
+            Some(map) => keys_of(batch, commands, map),
+            None if self.is_copy && (is_cluster || !self.hides_keys) => vec![self.home.clone()],
+            None => Vec::new(),
+        }
     }
 
     async fn check_settings(&mut self) -> Result<Arc<Routes>, SinkError> {
@@ -266,7 +260,7 @@ impl Commands {
                 Err(_) => return Ok(delivery),
             }
         }
-        Err(super::contract::taken_over())
+        Err(taken_over())
     }
 
     /// Sends a page, and returns the script's answer with any WAIT's after it.
@@ -278,10 +272,9 @@ impl Commands {
     ) -> Result<Delivery, Error> {
         let context = self.context.clone();
         let mut sender = Sender::new(&context, self.is_following);
+        sender.wait = self.durability.map(|asked| (asked, self.fell_short));
         if !commands.batch.is_empty() && context.topology.routes().await?.is_older_than([7, 0, 0]) {
-            sender
-                .wait_until_writable(&StoredJob::on(&context, &self.home, &self.job).await?.hash)
-                .await?;
+            sender.wait_until_writable(&self.stored(&self.job).await?.hash).await?;
         }
         loop {
             let delivery = self.call_job_script(&mut sender, "page", commands, checkpoint).await;
@@ -313,7 +306,7 @@ impl Commands {
             if let Err(error) = built {
                 commands.batch.truncate(start);
                 // A replay can report its failure only once all before it have applied.
-                let is_reported = commands.indexes.is_empty() || page.takes_failures_early();
+                let is_reported = commands.entries.is_empty() || page.takes_failures_early();
                 if !is_reported || !page.failed(index, &error) {
                     page.end_before(index + usize::from(is_reported));
                     break;
@@ -321,10 +314,10 @@ impl Commands {
                 continue;
             }
             let key = if page.has_key_fields() { entry.idempotency_key() } else { String::new() };
-            commands.entries.push((entry.bookmark(), commands.batch.len() - start, key));
-            commands.indexes.push(index);
-            let mut own =
-                (start..commands.batch.len()).map(|command| commands.batch.command(command));
+            let own = start..commands.batch.len();
+            let bookmark = entry.bookmark();
+            commands.entries.push(EntryCommands { index, commands: own.clone(), bookmark, key });
+            let mut own = own.map(|command| commands.batch.command(command));
             bytes += own.clone().map(|command| command.encoded().len()).sum::<usize>();
             if bytes > MAX_PAGE_BYTES || (!self.is_copy && own.any(Class::can_balloon)) {
                 page.end_before(index + 1);
@@ -340,7 +333,7 @@ impl Sink for Commands {
         true
     }
 
-    fn tallies(&mut self) -> Option<&mut dyn crate::streams::sink::tally::Tallies> {
+    fn tallies(&mut self) -> Option<&mut dyn super::tally::Tallies> {
         Some(self)
     }
 
@@ -388,13 +381,8 @@ impl Sink for Commands {
         let [text, after] = answer(&delivery, "opened")?;
         let checkpoint = parse_checkpoint(text, after)?;
         if self.templates.is_some() {
-            let names = (self.job.as_str(), self.owner.as_str());
             let is_of_one = checkpoint.as_ref().is_some_and(|found| found.0.is_of_one_stream());
-            self.slots =
-                Slots::open(&self.context, &stored, names, self.is_resumable, is_of_one).await?;
-            if let Some(slots) = &mut self.slots {
-                slots.lasts = self.lasts;
-            }
+            self.slots = Slots::open(self, &stored, is_of_one).await?;
         }
         Ok(checkpoint)
     }
@@ -410,7 +398,7 @@ impl Sink for Commands {
             earlier.into_iter().for_each(|id| page.run.totals.note_partly_failed(id));
         }
         let (mut commands, mut are_slots_durable) = (self.collect(page), true);
-        let has_effects = !commands.indexes.is_empty();
+        let has_effects = !commands.entries.is_empty();
         // Whether the page may have had effects although its last call fails.
         let mut was_lost = self.slots.is_some();
         if let Some(mut slots) = self.slots.take() {
@@ -436,11 +424,10 @@ impl Sink for Commands {
                 durability.is_met(delivery.replies(), 1) != Some(true) || !are_slots_durable;
             page.run.totals.is_durable = Some(!self.fell_short);
         }
-        for (letter, &index) in letters.bytes().zip(&commands.indexes) {
-            match letter {
-                b'D' => page.delivered(index),
-                b'R' => page.duplicate(index),
-                _ => _ = page.failed(index, &self.failure(letter, code)),
+        // Entries that went to their slots have been reported already.
+        if self.slots.is_none() {
+            for (letter, entry) in letters.bytes().zip(&commands.entries) {
+                self.report(page, entry.index, letter, code);
             }
         }
         Ok(())
@@ -465,8 +452,4 @@ impl Sink for Commands {
     }
 }
 
-impl fmt::Debug for Commands {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Commands").field("job", &self.job).finish_non_exhaustive()
-    }
-}
+brief_debug!(Commands, this => job: this.job);

@@ -166,6 +166,6 @@ pub(crate) fn new_owner() -> Result<String, SinkError> {
     Ok(format!("{:016x}", crate::process::Ids::new()?.next()))
 }
 
-pub(super) fn taken_over() -> SinkError {
+pub(crate) fn taken_over() -> SinkError {
     SinkError::new("another process has taken this job over, or its checkpoint was removed")
 }

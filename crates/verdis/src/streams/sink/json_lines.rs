@@ -1,14 +1,13 @@
 //! Entries as JSON Lines, to any writer or exactly once to a file.
 
-use std::fmt;
 use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use super::checkpoint::gap_file::{self, PassedGap};
 use super::{Checkpoint, Opening, Page, Sink};
-use crate::streams::entry::SinkError;
-use crate::streams::entry::filter::digest;
+use crate::streams::brief_debug;
+use crate::streams::entry::{SinkError, digest};
 use crate::verdict::{Cause, Error};
 
 /// So much of a file's end is compared when its job resumes.
@@ -34,11 +33,7 @@ impl<W: Write + Send> Sink for JsonLines<W> {
     }
 }
 
-impl<W> fmt::Debug for JsonLines<W> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JsonLines").finish_non_exhaustive()
-    }
-}
+brief_debug!(JsonLines<W>);
 
 /// [`JsonLines`] on stdout, written from another thread, so that a replay can be stopped while the
 /// pipe is full.
@@ -226,8 +221,4 @@ impl Sink for JsonFile {
     }
 }
 
-impl fmt::Debug for JsonFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JsonFile").field("path", &self.path).finish_non_exhaustive()
-    }
-}
+brief_debug!(JsonFile, this => path: this.path);

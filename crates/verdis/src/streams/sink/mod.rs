@@ -8,16 +8,16 @@ pub(crate) mod checkpoint;
 pub(crate) mod closure;
 pub(crate) mod commands;
 mod concurrent;
-pub(crate) mod contract;
+mod contract;
 pub(crate) mod json_lines;
-pub(crate) mod options;
+mod options;
 pub(crate) mod outage;
-pub(crate) mod page;
+mod page;
 #[cfg(feature = "http")]
 pub(crate) mod post;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
-pub(crate) mod run_state;
+mod run_state;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod sql;
 #[cfg(feature = "sqlite")]
@@ -31,3 +31,15 @@ pub use boxed::BoxSink;
 pub use checkpoint::{Checkpoint, Store};
 pub use contract::{Opening, Sink};
 pub use page::Page;
+
+pub(crate) use checkpoint::job_state::{
+    Change, FileState, JobState, PageSlice, SentLines, Step, StreamState,
+};
+pub(crate) use checkpoint::progress::{JobProgress, ProgressObserver};
+pub(crate) use checkpoint::{Identity, gap_tracker::GapTracker};
+pub(crate) use closure::Sequential;
+pub(crate) use contract::{new_owner, taken_over};
+pub(crate) use options::{DeadLetterFn, RunOptions, StopSignal, option_setters};
+pub(crate) use outage::{OutageThreshold, Outages, check_dead_letters, entry_failed, no_progress};
+pub(crate) use page::Commit;
+pub(crate) use run_state::{RunState, Totals};

@@ -6,15 +6,14 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
-use super::outage::OutageThreshold;
+use super::OutageThreshold;
 use crate::context::Context;
-use crate::streams::entry::filter::Filter;
-use crate::streams::entry::naming::KeyRule;
-use crate::streams::entry::{Entry, SinkError};
+use crate::streams::entry::{Entry, Filter, KeyRule, SinkError};
 
 pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
 pub(crate) type DeadLetterFn = Box<dyn FnMut(&Entry, &SinkError) -> Result<(), SinkError> + Send>;
 
+#[derive(Clone)]
 pub(crate) struct RunOptions {
     pub(crate) context: Arc<Context>,
     pub(crate) filter: Filter,

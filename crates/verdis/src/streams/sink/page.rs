@@ -3,18 +3,13 @@
 mod group;
 
 use std::collections::HashSet;
-use std::fmt;
 
-use super::Checkpoint;
-use super::Sink;
-use super::checkpoint::job_state::JobState;
-use super::checkpoint::job_state::PageSlice;
-use super::checkpoint::progress::{JobProgress, ProgressObserver};
-use super::outage::entry_failed;
-use super::run_state::RunState;
 use super::tally::GroupPage;
-use crate::streams::entry::filter::Choice;
-use crate::streams::entry::{Entry, FailureKind, SinkError};
+use super::{
+    Checkpoint, JobProgress, JobState, PageSlice, ProgressObserver, RunState, Sink, entry_failed,
+};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Choice, Entry, FailureKind, SinkError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
@@ -367,8 +362,4 @@ impl<'a> Page<'a> {
     }
 }
 
-impl fmt::Debug for Page<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Page").field("len", &self.statuses.len()).finish_non_exhaustive()
-    }
-}
+brief_debug!(Page<'a>, this => len: this.statuses.len());

@@ -1,7 +1,6 @@
 //! An HTTP endpoint as a sink.
 
 use std::error::Error as _;
-use std::fmt;
 use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
@@ -10,6 +9,7 @@ use reqwest::{Client, Response, Url, redirect};
 use super::tally::PageOrder;
 use super::{Checkpoint, Opening, Page, Sink, concurrent, tls};
 use crate::connection::{Budget, Retry};
+use crate::streams::brief_debug;
 use crate::streams::entry::{Entry, FailureKind, SinkError};
 use crate::verdict::{Cause, Error};
 
@@ -225,8 +225,4 @@ impl Sink for Post {
     }
 }
 
-impl fmt::Debug for Post {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Post").field("host", &self.url.host_str()).finish_non_exhaustive()
-    }
-}
+brief_debug!(Post, this => host: this.url.host_str());

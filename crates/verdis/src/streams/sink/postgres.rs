@@ -7,7 +7,6 @@ mod statements;
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::error::Error as StdError;
-use std::fmt;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -20,10 +19,10 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use self::address::Address;
 use super::sql::Statements;
-use super::{Checkpoint, Opening, Page, Sink, tls};
-use crate::streams::entry::{Entry, FailureKind, SinkError};
-
 use super::tables::{self, Database, Parameter, Recorder, Tables, Write};
+use super::{Checkpoint, Opening, Page, Sink, tls};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Entry, FailureKind, SinkError};
 use crate::verdict::{Cause, Error};
 
 /// A sink that applies each entry to a PostgreSQL database exactly once: a page's effects, duplicate
@@ -71,22 +70,6 @@ impl Postgres {
             client: None,
             recorder: Recorder::new(Database::Postgres),
         })
-    }
-
-    /// The password, unless the URL has one.
-    #[must_use]
-    pub fn default_password(mut self, password: impl AsRef<[u8]>) -> Self {
-        if self.address.config.get_password().is_none() {
-            self.address.config.password(password);
-        }
-        self
-    }
-
-    /// Takes what the URL leaves out from `PGHOST`, `PGPORT`, `PGUSER`, `PGPASSWORD`, `PGDATABASE`,
-    /// `PGSSLMODE` and `PGSSLROOTCERT`.
-    pub(crate) fn defaults_from_environment(mut self) -> Result<Self, Error> {
-        self.address.fill(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))?;
-        Ok(self)
     }
 
     /// Trusts these PEM certificates in place of the system's. Certificates are always verified.
@@ -146,21 +129,10 @@ impl Postgres {
         // hands to others.
         transaction.batch_execute("DEALLOCATE ALL").await.map_err(plain)?;
         if !has_tables(transaction.client(), tables).await? {
-            transaction
-                .batch_execute(&tables.create(Database::Postgres).join("; "))
-                .await
-                .map_err(plain)?;
+            let create = tables.create(Database::Postgres).join("; ");
+            transaction.batch_execute(&create).await.map_err(plain)?;
         }
         Ok((transaction, &self.recorder))
-    }
-
-    async fn take_over(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
-        let (transaction, recorder) = self.prepare(job, Tables::Checkpoints).await?;
-        let query = format!("{} RETURNING checkpoint", tables::TAKE_OVER);
-        let text = load(transaction.client(), &query, &[job, &recorder.owner]).await?;
-        let checkpoint = text.map(|text| text.parse()).transpose()?;
-        transaction.commit().await.map_err(plain)?;
-        Ok(checkpoint)
     }
 
     async fn commit(
@@ -170,32 +142,26 @@ impl Postgres {
     ) -> Result<(), SinkError> {
         let client = self.client.as_mut().ok_or_else(not_open)?;
         page.end_before_dead_letters();
-        let rows: Vec<_> = (page.entries())
-            .map(|(index, entry)| BoundEntry {
-                index,
-                key: page.has_key_fields().then(|| entry.idempotency_key()),
-                values: self
-                    .statements
-                    .values(entry)
-                    .map(|values| values.into_iter().map(Value).collect()),
-            })
-            .collect();
+        let bind = |(index, entry)| BoundEntry {
+            index,
+            values: self.statements.values(entry).map(|all| all.into_iter().map(Value).collect()),
+            key: page.has_key_fields().then(|| entry.idempotency_key()),
+        };
+        let rows: Vec<_> = page.entries().map(bind).collect();
         let transaction = client.transaction().await.map_err(plain)?;
         if let Some(claim_after) = page.group().map(|group| group.claim_after) {
             group::lock_group(transaction.client(), &self.recorder.job, claim_after).await?;
         }
         let keys: Vec<_> = rows.iter().filter_map(|row| row.key.clone()).collect();
-        let seen = seen_among(transaction.client(), &self.recorder.job, &keys)
-            .await?
-            .into_iter()
-            .collect();
+        let seen = seen_among(transaction.client(), &self.recorder.job, &keys).await?;
         // A pooler may give each transaction another connection, so the statements live in this one only.
         let mut prepared = Vec::new();
         for ((text, parameters), types) in self.statements.list.iter().zip(&self.types) {
             let statement = transaction.prepare_typed(text, types).await.map_err(plain)?;
             prepared.push((statement, parameters.clone()));
         }
-        let new_keys = apply(&transaction, &prepared, &rows, seen, page).await?;
+        let new_keys =
+            apply(&transaction, &prepared, &rows, HashSet::from_iter(seen), page).await?;
         // Dropping closes them. After the commit, a pooler could send that to another connection.
         drop(prepared);
         if !new_keys.is_empty() {
@@ -221,6 +187,15 @@ impl Postgres {
             plain(error)
         })
     }
+}
+
+/// Takes what the sink's URL leaves out from `PGHOST` and the other variables that `psql` reads.
+///
+/// # Errors
+/// If one of them has a value that cannot be used.
+pub fn with_postgres_environment(mut sink: Postgres) -> Result<Postgres, Error> {
+    sink.address.fill(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))?;
+    Ok(sink)
 }
 
 type Typed<'a> = (&'a (dyn ToSql + Sync), Type);
@@ -355,13 +330,8 @@ async fn in_time<T>(
     timeout: Duration,
     step: impl Future<Output = Result<T, SinkError>>,
 ) -> Result<T, SinkError> {
-    let late = |_| {
-        Err(Error::new(
-            Cause::Timeout,
-            format_args!("PostgreSQL did not answer within {timeout:?}"),
-        )
-        .into())
-    };
+    let problem = || format!("PostgreSQL did not answer within {timeout:?}");
+    let late = |_| Err(Error::new(Cause::Timeout, problem()).into());
     tokio::time::timeout(timeout, step).await.unwrap_or_else(late)
 }
 
@@ -399,7 +369,15 @@ impl Sink for Postgres {
     }
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
-        in_time(self.timeout, self.take_over(opening.job())).await
+        in_time(self.timeout, async {
+            let (transaction, run) = self.prepare(opening.job(), Tables::Checkpoints).await?;
+            let query = format!("{} RETURNING checkpoint", tables::TAKE_OVER);
+            let text = load(transaction.client(), &query, &[&run.job, &run.owner]).await?;
+            let checkpoint = text.map(|text| text.parse()).transpose()?;
+            transaction.commit().await.map_err(plain)?;
+            Ok(checkpoint)
+        })
+        .await
     }
 
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
@@ -413,8 +391,7 @@ impl Sink for Postgres {
     }
 
     async fn forget(&mut self, job: &str) -> Result<(), SinkError> {
-        let timeout = self.timeout;
-        let forget = async {
+        in_time(self.timeout, async {
             let client = self.connect().await?;
             let delete = async {
                 let transaction = client.transaction().await?;
@@ -427,16 +404,12 @@ impl Sink for Postgres {
                 Err(error) if error.code() != Some(&SqlState::UNDEFINED_TABLE) => Err(plain(error)),
                 _ => Ok(()),
             }
-        };
-        in_time(timeout, forget).await
+        })
+        .await
     }
 }
 
-impl fmt::Debug for Postgres {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Postgres").field("job", &self.recorder.job).finish_non_exhaustive()
-    }
-}
+brief_debug!(Postgres, this => job: this.recorder.job);
 
 /// A field, sent as text for the server to convert, or as it is for `bytea`.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use super::options::RunOptions;
+use super::RunOptions;
 use crate::pace::Pace;
 use crate::streams::entry::{Entry, StreamId};
 use crate::verdict::Error;
@@ -101,7 +101,7 @@ pub(crate) struct Totals {
     pub(crate) left_out: Vec<Vec<u8>>,
     pub(crate) is_durable: Option<bool>,
     /// The fields that the options name, and that no entry has had. `None` before the first entry.
-    absent_fields: Option<Vec<Vec<u8>>>,
+    pub(crate) absent_fields: Option<Vec<Vec<u8>>>,
 }
 
 impl Totals {

@@ -7,8 +7,9 @@ mod statements;
 use std::borrow::Cow;
 use std::ops::Range;
 
-pub(super) use self::statements::Dialect;
 use crate::streams::entry::{Entry, SinkError};
+
+pub(super) use self::statements::Dialect;
 
 /// A COMMIT would separate a page's effects from its checkpoint.
 pub(super) const TRANSACTION_VERBS: [&str; 7] =

@@ -4,21 +4,20 @@ mod group;
 mod store;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::path::Path;
 
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 
-pub use self::store::SqliteStore;
 use self::store::{add_key, has_seen, load, write};
 use super::sql::comparisons::{self, Binding};
 use super::sql::{self, Dialect, Statements};
-use super::tables::{self};
-use super::{Checkpoint, Opening, Page, Sink, Store};
-use crate::streams::entry::path::MILLIS;
-use crate::streams::entry::{Entry, SinkError};
+use super::{Checkpoint, Opening, Page, Sink, Store, tables};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Entry, MILLIS, SinkError};
 use crate::verdict::Error;
+
+pub use self::store::SqliteStore;
 
 /// SQLite allows no dot in a parameter's name, so a private-use character stands in for it.
 const DOT: &str = "\u{e000}";
@@ -313,8 +312,4 @@ impl Sink for Sqlite {
     }
 }
 
-impl fmt::Debug for Sqlite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sqlite").field("store", &self.store).finish_non_exhaustive()
-    }
-}
+brief_debug!(Sqlite, this => store: this.store);

@@ -3,8 +3,8 @@
 //! The SQLite and PostgreSQL sinks and Python's `db=` only run these statements. `$1`, `$2` and so on
 //! first appear in that order, since SQLite numbers parameters by their first use.
 
-use super::contract::taken_over;
 use super::page::Page;
+use super::taken_over;
 use crate::streams::entry::SinkError;
 
 const JOBS: &str = "CREATE TABLE IF NOT EXISTS verdis_replay_jobs (job TEXT PRIMARY KEY, owner TEXT NOT NULL, checkpoint TEXT)";

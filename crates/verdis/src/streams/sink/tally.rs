@@ -11,12 +11,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
-use crate::streams::entry::id::text;
-use crate::streams::entry::{Entry, SinkError, StreamId};
+use crate::streams::brief_debug;
+use crate::streams::entry::{Entry, EntryDigest, SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
 pub(crate) use self::group_page::{
@@ -34,22 +34,19 @@ pub type Place = Option<u16>;
 #[derive(Clone, Copy)]
 pub struct SourceServer<'a>(pub(crate) &'a Arc<Context>);
 
-impl fmt::Debug for SourceServer<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SourceServer").finish_non_exhaustive()
-    }
-}
+brief_debug!(SourceServer<'a>);
 
 /// What a consumer asks of a sink that keeps tallies, beside delivering pages.
+#[async_trait]
 pub trait Tallies: Send {
     /// Comes in place of [`Sink::open`](super::Sink::open): before the first page, and again after an
     /// outage. The group's keys of events are kept under the name `job`.
-    fn open_group<'a>(&'a mut self, job: &'a str) -> BoxFuture<'a, Result<(), SinkError>>;
+    async fn open_group(&mut self, job: &str) -> Result<(), SinkError>;
 
     /// Where the entry's effects would be counted.
-    fn place_of<'a>(&'a mut self, entry: &'a Entry) -> BoxFuture<'a, Result<Place, SinkError>> {
+    async fn place_of(&mut self, entry: &Entry) -> Result<Place, SinkError> {
         _ = entry;
-        Box::pin(async { Ok(None) })
+        Ok(None)
     }
 
     /// The streams that it appends to, if they are on the server which the run reads.
@@ -58,28 +55,13 @@ pub trait Tallies: Send {
         Vec::new()
     }
 
-    /// Adds `spans` to a tally without any effect, and returns the tally. With none, it only reads.
-    fn fill<'a>(
-        &'a mut self,
-        name: &'a str,
-        place: Place,
-        spans: &'a Spans,
-    ) -> BoxFuture<'a, Result<Tally, SinkError>>;
-}
-
-/// An entry of the stream that a tally is about. Streams have no identity, so this tells one from
-/// another of the same name.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Sample {
-    #[serde(with = "text")]
-    pub(crate) id: StreamId,
-    pub(crate) digest: String,
-}
-
-impl Sample {
-    pub(crate) fn of(entry: &Entry) -> Self {
-        Self { id: entry.id(), digest: entry.digest() }
+    /// Reads a tally.
+    async fn read(&mut self, name: &str, place: Place) -> Result<Tally, SinkError> {
+        self.fill(name, place, &Spans::default()).await
     }
+
+    /// Adds `spans` to a tally without any effect, and returns the tally. With none, it only reads.
+    async fn fill(&mut self, name: &str, place: Place, spans: &Spans) -> Result<Tally, SinkError>;
 }
 
 /// The entries of one stream and group that must not apply again.
@@ -89,7 +71,8 @@ pub struct Tally {
     pub(crate) pages: u64,
     pub(crate) done: Spans,
     /// The first and last entry of some pages, under the [rank](rank_of) of the page's number.
-    pub(crate) samples: BTreeMap<u32, Vec<Sample>>,
+    /// Streams have no identity, so these tell one from another of the same name.
+    pub(crate) samples: BTreeMap<u32, Vec<EntryDigest>>,
     /// Entries that applied in part and have not been reported yet, each with what the target said.
     #[serde(skip)]
     pub(crate) partial: Vec<(StreamId, String)>,
@@ -122,7 +105,7 @@ impl Tally {
         self
     }
 
-    pub(crate) fn with_page(mut self, spans: &Spans, samples: Vec<Sample>) -> Self {
+    pub(crate) fn with_page(mut self, spans: &Spans, samples: Vec<EntryDigest>) -> Self {
         self.pages = self.pages.saturating_add(1);
         self.samples.insert(rank_of(self.pages), samples);
         self.filled(spans)
@@ -134,7 +117,7 @@ impl Tally {
 
     /// Holds the samples against the stream. `found` are the entries that it has at their ids now, and
     /// any that is missing up to `removed_through` may have been trimmed or deleted.
-    pub(crate) fn compare(&self, found: &[Sample], removed_through: StreamId) -> SampleChecks {
+    pub(crate) fn compare(&self, found: &[EntryDigest], removed_through: StreamId) -> SampleChecks {
         let mut checks: Vec<_> = (self.samples.values().flatten())
             .filter_map(|sample| match found.iter().find(|now| now.id == sample.id) {
                 None if sample.id <= removed_through => None,
@@ -190,8 +173,8 @@ mod tests {
 
     use super::*;
 
-    fn sample(millis: u64, digest: &str) -> Sample {
-        Sample { id: StreamId::new(millis, 0), digest: digest.to_owned() }
+    fn sample(millis: u64, digest: &str) -> EntryDigest {
+        EntryDigest { id: StreamId::new(millis, 0), digest: digest.to_owned() }
     }
 
     fn after_pages(count: u64) -> Tally {

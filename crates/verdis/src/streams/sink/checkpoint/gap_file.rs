@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::streams::entry::gap::GapSpan;
+use crate::streams::entry::GapSpan;
 
 #[derive(Serialize, Deserialize)]
 struct GapFile {

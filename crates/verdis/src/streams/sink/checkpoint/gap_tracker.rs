@@ -6,10 +6,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::id::{StoredId, text};
-use crate::streams::entry::stream_info::{ArchiveContents, EntryDigest, StreamInfo};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::id::text;
+use crate::streams::entry::{
+    ArchiveContents, Entry, EntryDigest, GapSpan, StoredId, StreamId, StreamInfo,
+};
 
 /// How far a replay has come, and its evidence that nothing on the way was missing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

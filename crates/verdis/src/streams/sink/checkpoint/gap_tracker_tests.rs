@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::gap_tracker::GapTracker;
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::stream_info::{Counters, EntryDigest, StreamInfo};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::{Counters, Entry, EntryDigest, StoredId, StreamId, StreamInfo};
 
 struct Model {
     ids: BTreeSet<u64>,

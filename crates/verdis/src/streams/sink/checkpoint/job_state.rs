@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::Identity;
 use super::gap_file::PassedGap;
 use super::gap_tracker::GapTracker;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::id::{StoredId, text};
-use crate::streams::entry::naming::{Position, key_text};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::id::text;
+use crate::streams::entry::naming::key_text;
+use crate::streams::entry::{Entry, GapSpan, Position, StoredId, StreamId};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct JobState {
     pub(crate) identity: Identity,
     /// The window as it was asked for, resolved when the job started.
@@ -21,17 +20,26 @@ pub(crate) struct JobState {
     /// A stream keeps its index for as long as the job lives. They are shared, since the state is
     /// copied for every page.
     pub(crate) streams: Vec<Arc<StreamState>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) file: Option<FileState>,
     /// Lines of the file that may have applied although the checkpoint has not passed them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) sent: Option<SentLines>,
     /// At least so many entries after the checkpoint have applied, in other slots of a Cluster.
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) ahead: u64,
     /// What the sink's `flush` returned.
     pub(crate) mark: Option<String>,
     /// The last run was not killed and met no error, so it had no effects past this checkpoint.
+    #[serde(default)]
     pub(crate) is_closed: bool,
     /// How many entries it has finished.
+    #[serde(default)]
     pub(crate) total: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,8 +8,7 @@ use super::job_state::JobState;
 use super::suspects::Suspects;
 use super::{Checkpoint, Store};
 use crate::streams::entry::SinkError;
-use crate::streams::sink::options::DeadLetterFn;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::sink::{DeadLetterFn, RunState};
 use crate::verdict::Error;
 
 /// Bounds both the cost of syncing and what an at-least-once sink gets again after a crash.
@@ -21,6 +20,7 @@ pub(crate) trait ProgressObserver: Send {
     fn report(&mut self, run: &RunState, job: &JobProgress);
 }
 
+#[derive(Default)]
 pub(crate) struct JobProgress {
     pub(crate) name: String,
     pub(crate) state: JobState,
@@ -37,35 +37,21 @@ pub(crate) struct JobProgress {
     pub(crate) is_stuck_on_an_entry: bool,
     pub(crate) is_outage_suspected: bool,
     pub(crate) suspects: Option<Suspects>,
-    saved_at: Instant,
+    saved_at: Option<Instant>,
 }
 
 impl JobProgress {
-    pub(crate) fn new(name: String, state: JobState) -> Self {
-        Self {
-            name,
-            state,
-            store: None,
-            dead_letter: None,
-            follows: false,
-            is_resumed: false,
-            skips_dead_letters: false,
-            failure: None,
-            is_outage: false,
-            is_stuck_on_an_entry: false,
-            is_outage_suspected: false,
-            suspects: None,
-            saved_at: Instant::now(),
-        }
+    pub(crate) fn new(name: String, state: JobState, is_resumed: bool) -> Self {
+        Self { name, state, is_resumed, saved_at: Some(Instant::now()), ..Self::default() }
     }
 
     pub(crate) fn is_save_due(&self, run: &RunState) -> bool {
         let is_full = self.store.is_some() && run.keys.len() >= MAX_UNSAVED_KEYS;
-        is_full || self.saved_at.elapsed() >= SAVE_EVERY
+        is_full || self.save_due_at() <= Instant::now()
     }
 
     pub(crate) fn save_due_at(&self) -> Instant {
-        self.saved_at + SAVE_EVERY
+        self.saved_at.map_or_else(Instant::now, |time| time + SAVE_EVERY)
     }
 
     /// The replay's error for a failure of the sink as a whole.
@@ -86,7 +72,7 @@ impl JobProgress {
             store.save(&self.name, &Checkpoint(Box::new(state)), &keys)?;
             run.keys.clear();
         }
-        self.saved_at = Instant::now();
+        self.saved_at = Some(Instant::now());
         Ok(())
     }
 }

@@ -8,8 +8,7 @@
 use super::job_state::JobState;
 use super::progress::JobProgress;
 use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::outage::entry_failed;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::sink::{RunState, entry_failed};
 use crate::verdict::{Cause, Error};
 
 /// The entries that have failed for an unclear cause since the last delivery.

@@ -5,7 +5,7 @@ use super::losses::slots_behind;
 use super::stored::{keys_lost, newer_format, texts};
 use crate::connection::Delivery;
 use crate::streams::entry::{FailureKind, SinkError};
-use crate::streams::sink::contract::taken_over;
+use crate::streams::sink::{Page, taken_over};
 use crate::verdict::{Cause, Error, Failure};
 
 /// The two values that follow the script's status, if that is the `expected` one.
@@ -62,8 +62,24 @@ fn meaning(code: &str) -> (&str, FailureKind) {
 }
 
 impl Commands {
+    /// Tells the page what a script's letter says of an entry. Returns whether to go on.
+    pub(super) fn report(&self, page: &mut Page<'_>, index: usize, letter: u8, code: &str) -> bool {
+        match letter {
+            b'D' => page.delivered(index),
+            b'R' => page.duplicate(index),
+            _ => return page.failed(index, &self.failure(letter, code, page.group().is_some())),
+        }
+        true
+    }
+
     /// The error of an entry that got the letter `F` or `P`.
-    pub(super) fn failure(&self, letter: u8, code: &str) -> SinkError {
+    fn failure(&self, letter: u8, code: &str, is_of_a_group: bool) -> SinkError {
+        // A group hands out an entry that is claimed after later ones, so the next may well fit.
+        if self.is_copy && code == "LOWID" && is_of_a_group {
+            return SinkError::new(
+                "its id cannot be kept, since the target stream has had that id or a higher one",
+            );
+        }
         if self.is_copy && code == "LOWID" {
             let message = "the target stream has had the next entry's id or a higher one; an id can be kept only in a stream that ends before it";
             return SinkError::new(message).fatal();

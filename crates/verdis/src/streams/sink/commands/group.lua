@@ -151,7 +151,7 @@ for index, count in ipairs(header.counts) do
 end
 local spans = add_spans(#cuts > 0 and spans_without(cuts) or header.spans)
 
--- As rank_of in consume/tally.rs.
+-- As rank_of in sink/tally.rs.
 local pages, rank = (tonumber(found[2]) or 0) + 1, 0
 while rank < 64 and (pages - 1) % 2 ^ (rank + 1) == 0 do rank = rank + 1 end
 try('HSET', tally, 'pages', format('%d', pages), run, format('%d', pages), 'sample:' .. rank, header.samples)

@@ -1,31 +1,30 @@
 //! The Redis sink for a consumer group: one script call per slot checks the tally there, runs the
 //! entries' commands and extends the tally. So a call is safe to send again, by any consumer at any time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map};
-use std::ops::Range;
+use std::collections::{BTreeMap, HashMap, hash_map};
 use std::sync::{Arc, LazyLock};
 
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use super::sender::{ScriptCall, Sender, padded};
+use super::Commands;
+use super::page_commands::{EntryCommands, PageCommands, one_slot, steps_of};
+use super::sender::{Sender, padded};
 use super::tally_reply::parse_tally;
-use super::{Commands, PageCommands};
 use crate::batch::{Batch, Durability};
 use crate::connection::Delivery;
 use crate::context::Context;
 use crate::receipt::{EvictionPolicy, Script, Steps};
 use crate::resp::Reply;
 use crate::streams::entry::{Entry, FailureKind, SinkError};
-use crate::streams::sink::Page;
-use crate::streams::sink::contract::new_owner;
-use crate::streams::sink::tally::SourceServer;
 use crate::streams::sink::tally::{
-    Overlap, Place, Spans, Tallies, Tally, WrittenTally, rolled_back, samples, unreadable,
+    Overlap, Place, SourceServer, Span, Spans, Tallies, Tally, WrittenTally, rolled_back, samples,
+    unreadable,
 };
+use crate::streams::sink::{Page, new_owner};
 use crate::topology::{KeyMap, Routes, stored_key};
-use crate::verdict::{Cause, Class, Error};
+use crate::verdict::{Cause, Error};
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("entry.lua"), include_str!("group.lua"))));
@@ -66,14 +65,6 @@ struct Header<'a> {
     forget_before: i64,
 }
 
-/// One entry's part of a page's commands.
-struct Part {
-    index: usize,
-    /// Its place among the page's entries with commands.
-    place: usize,
-    commands: Range<usize>,
-}
-
 /// One call of the script.
 struct GroupCall<'a> {
     /// The first is the tally.
@@ -87,15 +78,9 @@ impl GroupCall<'_> {
         context: &Context,
         durability: Option<Durability>,
     ) -> Result<Delivery, Error> {
-        let call = ScriptCall {
-            script: &SCRIPT,
-            may_be_loaded: true,
-            keys: &self.keys,
-            header: &self.header,
-            steps: &self.header.steps,
-            wait: durability.map(|asked| (asked, false)),
-        };
-        let delivery = Sender::new(context, true).call(call).await?;
+        let mut sender = Sender::new(context, true);
+        sender.wait = durability.map(|asked| (asked, false));
+        let delivery = sender.call(&SCRIPT, &self.keys, &self.header, &self.header.steps).await?;
         let status =
             Error::check("the group's script", delivery.replies().next())?.elements().next();
         match status.and_then(Reply::as_str) {
@@ -114,23 +99,10 @@ impl GroupCall<'_> {
 }
 
 impl Commands {
-    async fn open_for_group(&mut self, job: &str) -> Result<(), SinkError> {
-        let routes = self.check_settings().await?;
-        // After an outage it is the same run, and must still notice lost pages.
-        if self.job != job {
-            self.job = job.to_owned();
-            self.owner = new_owner()?;
-            self.known_pages.clear();
-        }
-        let policy = EvictionPolicy::ask(&self.context.topology, routes.slot(&self.home)).await?;
-        self.context.receipts.check_kept("the group's tally", policy)?;
-        Ok(self.check_templates().await?)
-    }
-
     pub(super) async fn deliver_for_group(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         let commands = self.collect(page);
         let (context, routes) = (self.context.clone(), self.context.topology.routes().await?);
-        if commands.indexes.is_empty() {
+        if commands.entries.is_empty() {
             return Ok(());
         }
         if routes.is_older_than([7, 0, 0]) {
@@ -138,7 +110,7 @@ impl Commands {
             let own = self.stored_key("tally", "", routes.slot(&self.home), &routes);
             Sender::new(&context, true).wait_until_writable(&own).await?;
         }
-        let map = self.key_map(&commands.batch, &routes).await?;
+        let map = self.key_map(&commands.batch, routes.is_cluster()).await?;
         let by_slot = self.split_by_slot(page, &commands, map.as_ref(), &routes);
         let (owner, group) = (self.owner.clone(), page.group_mut()?.0.group.clone());
         let mut calls = Vec::new();
@@ -154,14 +126,22 @@ impl Commands {
             let mut call = self.call_for(page, (slot, &routes), &indexes, (&owner, &group))?;
             let (group_page, entries) = page.group_mut()?;
             if group_page.order.is_some() {
-                let stop = |part: &Part| if group_page.may_pass(part.index) { '0' } else { '1' };
+                let stop =
+                    |part: &&EntryCommands| if group_page.may_pass(part.index) { '0' } else { '1' };
                 call.header.stops = parts.iter().map(stop).collect();
                 // Entries that a failover made pending again must come before this page.
                 call.header.known =
                     self.known_pages.get(&call.keys[0]).map_or(0, |page| page.number);
             }
-            add_entries(&mut call, (&commands, parts), entries, routes.is_cluster());
-            self.declare_keys(&mut call, (&commands.batch, parts), map.as_ref(), &routes);
+            let own = parts.iter().flat_map(|part| part.commands.clone());
+            let (batch, is_cluster) = (&commands.batch, routes.is_cluster());
+            call.header.steps = steps_of(batch, own.clone(), is_cluster);
+            call.keys.extend(self.declared_keys(batch, own, map.as_ref(), is_cluster));
+            for part in parts {
+                call.header.counts.push(part.commands.len());
+                call.header.steps.text(entries[part.index].id().to_string().as_bytes());
+                call.header.keys.extend(commands.has_key_fields.then_some(part.key.as_str()));
+            }
             calls.push((call, indexes));
         }
         let durability = self.durability;
@@ -178,49 +158,19 @@ impl Commands {
         Ok(())
     }
 
-    /// `None` where the keys need not or cannot be looked up.
-    async fn key_map(&mut self, batch: &Batch, routes: &Routes) -> Result<Option<KeyMap>, Error> {
-        if self.is_copy || (self.hides_keys && !routes.is_cluster()) {
-            return Ok(None);
-        }
-        let topology = self.context.topology.clone();
-        match topology.key_map(batch.len(), |index| batch.command(index)).await {
-            Err(error) if error.cause() == Cause::Denied && !routes.is_cluster() => Ok(None),
-            map => map.map(Some),
-        }
-    }
-
-    /// The one slot of these commands' keys. `None` if they lie in several.
-    fn slot_of(
-        &self,
-        batch: &Batch,
-        commands: Range<usize>,
-        map: Option<&KeyMap>,
-        routes: &Routes,
-    ) -> Option<u16> {
-        let Some(map) = map.filter(|_| routes.is_cluster()) else {
-            return Some(routes.slot(&self.home));
-        };
-        let keys = commands.flat_map(|index| map.keys(index, &batch.command(index)));
-        let mut slots = keys.map(|key| routes.slot(key));
-        let first = slots.next().unwrap_or_else(|| routes.slot(&self.home));
-        slots.all(|slot| slot == first).then_some(first)
-    }
-
-    fn split_by_slot(
+    fn split_by_slot<'a>(
         &self,
         page: &mut Page<'_>,
-        commands: &PageCommands,
+        commands: &'a PageCommands,
         map: Option<&KeyMap>,
         routes: &Routes,
-    ) -> BTreeMap<u16, Vec<Part>> {
-        let (mut by_slot, mut start) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    ) -> BTreeMap<u16, Vec<&'a EntryCommands>> {
+        let (mut by_slot, mut slot_of_key) = (BTreeMap::<_, Vec<_>>::new(), HashMap::new());
         let order = page.order().filter(|_| routes.is_cluster()).cloned();
-        let mut slot_of_key = HashMap::new();
-        for (place, (&index, entry)) in commands.indexes.iter().zip(&commands.entries).enumerate() {
-            let part = Part { index, place, commands: start..start + entry.1 };
-            start = part.commands.end;
-            let slot = self.slot_of(&commands.batch, part.commands.clone(), map, routes);
+        let (home, map) = (routes.slot(&self.home), map.filter(|_| routes.is_cluster()));
+        for part in &commands.entries {
+            let (index, own) = (part.index, part.commands.clone());
+            let slot = map.map_or(Some(home), |map| one_slot(&commands.batch, own, map, home));
             // No order holds between the calls, so a key's entries wait from its second slot on.
             if let Some(order) = &order {
                 match slot_of_key.entry(order.keys[index]) {
@@ -245,28 +195,20 @@ impl Commands {
     }
 
     fn stored_key(&self, kind: &str, name: &str, slot: u16, routes: &Routes) -> Vec<u8> {
-        stored_key(
-            &format!("{}{kind}:", self.context.receipts.prefix),
-            routes.tag(slot),
-            name.as_bytes(),
-        )
+        let prefix = format!("{}{kind}:", self.context.receipts.prefix);
+        stored_key(&prefix, routes.tag(slot), name.as_bytes())
     }
 
     fn call<'a>(&self, owner: &'a str, tally: Vec<u8>, spans: &Spans) -> GroupCall<'a> {
+        let known = self.known_pages.get(&tally).filter(|page| !page.may_be_lost);
+        let text = |span: Span| format!("{} {}", padded(span.after), padded(span.through));
         let header = Header {
             owner,
-            known: self
-                .known_pages
-                .get(&tally)
-                .filter(|page| !page.may_be_lost)
-                .map_or(0, |page| page.number),
+            known: known.map_or(0, |page| page.number),
             waits: self.durability.is_some(),
             stops_early: self.templates.is_some(),
             passes_failures: !self.is_copy,
-            spans: spans
-                .iter()
-                .map(|span| format!("{} {}", padded(span.after), padded(span.through)))
-                .collect(),
+            spans: spans.iter().map(text).collect(),
             ..Header::default()
         };
         GroupCall { keys: vec![tally], header }
@@ -302,30 +244,12 @@ impl Commands {
         Ok(GroupCall { keys, header })
     }
 
-    /// A Cluster, and servers such as Dragonfly, need every key declared.
-    fn declare_keys(
-        &self,
-        call: &mut GroupCall<'_>,
-        (batch, parts): (&Batch, &[Part]),
-        map: Option<&KeyMap>,
-        routes: &Routes,
-    ) {
-        if self.is_copy && (routes.is_cluster() || !self.hides_keys) {
-            call.keys.push(self.home.clone());
-        } else if let Some(map) = map {
-            let commands = parts.iter().flat_map(|part| part.commands.clone());
-            let keys: BTreeSet<_> =
-                commands.flat_map(|index| map.keys(index, &batch.command(index))).collect();
-            call.keys.extend(keys.into_iter().map(<[u8]>::to_vec));
-        }
-    }
-
     fn take_answer(
         &mut self,
         page: &mut Page<'_>,
         delivery: &Delivery,
         (slot, call): (u16, &GroupCall<'_>),
-        parts: &[Part],
+        parts: &[&EntryCommands],
         indexes: Vec<usize>,
     ) -> Result<(), SinkError> {
         let words: Vec<_> = delivery.replies().take(1).flat_map(Reply::elements).collect();
@@ -357,28 +281,10 @@ impl Commands {
         });
         let mut codes = codes.as_str().unwrap_or_default().lines();
         for (&letter, part) in letters {
-            match letter {
-                b'D' => page.delivered(part.index),
-                b'R' => page.duplicate(part.index),
-                _ => {
-                    _ = page.failed(
-                        part.index,
-                        &self.failure_in_group(letter, codes.next().unwrap_or_default()),
-                    )
-                }
-            }
+            let code = if b"DR".contains(&letter) { None } else { codes.next() };
+            self.report(page, part.index, letter, code.unwrap_or_default());
         }
         Ok(())
-    }
-
-    fn failure_in_group(&self, letter: u8, code: &str) -> SinkError {
-        // A group hands out an entry that is claimed after later ones, so the next may well fit.
-        if self.is_copy && code == "LOWID" {
-            return SinkError::new(
-                "its id cannot be kept, since the target stream has had that id or a higher one",
-            );
-        }
-        self.failure(letter, code)
     }
 
     fn take_error(
@@ -405,60 +311,40 @@ impl Commands {
     }
 }
 
-fn add_entries<'a>(
-    call: &mut GroupCall<'a>,
-    (commands, parts): (&'a PageCommands, &[Part]),
-    entries: &[Entry],
-    is_cluster: bool,
-) {
-    let (header, batch) = (&mut call.header, &commands.batch);
-    let indexes = parts.iter().flat_map(|part| part.commands.clone());
-    indexes.clone().for_each(|index| header.steps.command(&batch.command(index)));
-    header.steps.removes_keys = is_cluster
-        && indexes.rev().skip(1).any(|index| Class::can_remove_key(batch.command(index)));
-    for part in parts {
-        header.counts.push(part.commands.len());
-        header.steps.text(entries[part.index].id().to_string().as_bytes());
-        header
-            .keys
-            .extend(commands.has_key_fields.then_some(commands.entries[part.place].2.as_str()));
-    }
-}
-
+#[async_trait]
 impl Tallies for Commands {
-    fn open_group<'a>(&'a mut self, job: &'a str) -> BoxFuture<'a, Result<(), SinkError>> {
-        Box::pin(self.open_for_group(job))
+    async fn open_group(&mut self, job: &str) -> Result<(), SinkError> {
+        let routes = self.check_settings().await?;
+        // After an outage it is the same run, and must still notice lost pages.
+        if self.job != job {
+            self.job = job.to_owned();
+            self.owner = new_owner()?;
+            self.known_pages.clear();
+        }
+        let policy = EvictionPolicy::ask(&self.context.topology, routes.slot(&self.home)).await?;
+        self.context.receipts.check_kept("the group's tally", policy)?;
+        Ok(self.check_templates().await?)
     }
 
     fn copies_to(&self, source: SourceServer<'_>) -> Vec<Vec<u8>> {
         if Arc::ptr_eq(&self.context, source.0) { self.streams_written() } else { Vec::new() }
     }
 
-    fn place_of<'a>(&'a mut self, entry: &'a Entry) -> BoxFuture<'a, Result<Place, SinkError>> {
-        Box::pin(async move {
-            let (routes, mut batch) = (self.context.topology.routes().await?, Batch::new());
-            if !routes.is_cluster() || (self.build)(entry, &mut batch).is_err() {
-                return Ok(None);
-            }
-            let map = self.key_map(&batch, &routes).await?;
-            Ok(self.slot_of(&batch, 0..batch.len(), map.as_ref(), &routes))
-        })
+    async fn place_of(&mut self, entry: &Entry) -> Result<Place, SinkError> {
+        let (routes, mut batch) = (self.context.topology.routes().await?, Batch::new());
+        if !routes.is_cluster() || (self.build)(entry, &mut batch).is_err() {
+            return Ok(None);
+        }
+        let (home, map) = (routes.slot(&self.home), self.key_map(&batch, true).await?);
+        Ok(map.map_or(Some(home), |map| one_slot(&batch, 0..batch.len(), &map, home)))
     }
 
-    fn fill<'a>(
-        &'a mut self,
-        name: &'a str,
-        place: Place,
-        spans: &'a Spans,
-    ) -> BoxFuture<'a, Result<Tally, SinkError>> {
-        Box::pin(async move {
-            let (context, owner) = (self.context.clone(), self.owner.clone());
-            let routes = context.topology.routes().await?;
-            let key =
-                self.stored_key("tally", name, place.unwrap_or(routes.slot(&self.home)), &routes);
-            let call = self.call(&owner, key, spans);
-            let delivery = call.send(&context, self.durability).await?;
-            Ok(parse_tally(&delivery, &owner)?.0)
-        })
+    async fn fill(&mut self, name: &str, place: Place, spans: &Spans) -> Result<Tally, SinkError> {
+        let (context, owner) = (self.context.clone(), self.owner.clone());
+        let routes = context.topology.routes().await?;
+        let key = self.stored_key("tally", name, place.unwrap_or(routes.slot(&self.home)), &routes);
+        let call = self.call(&owner, key, spans);
+        let delivery = call.send(&context, self.durability).await?;
+        Ok(parse_tally(&delivery, &owner)?.0)
     }
 }

@@ -10,22 +10,13 @@ use crate::resp::Reply;
 use crate::streams::entry::StreamId;
 use crate::verdict::{Author, Error, Failure};
 
-/// One call of one of the sink's scripts. Each of them is safe to send again.
-pub(super) struct ScriptCall<'a, K, H> {
-    pub(super) script: &'a Script,
-    /// Whether to try EVALSHA before EVAL.
-    pub(super) may_be_loaded: bool,
-    /// They lie in one slot, and there is at least one.
-    pub(super) keys: &'a [K],
-    pub(super) header: &'a H,
-    pub(super) steps: &'a Steps<'a>,
-    /// What to wait for after the script, and whether the last wait fell short.
-    pub(super) wait: Option<(Durability, bool)>,
-}
-
 pub(super) struct Sender<'a> {
     context: &'a Context,
     retry: Retry,
+    /// Whether to try EVALSHA before EVAL.
+    pub(super) may_be_loaded: bool,
+    /// What to wait for after a script, and whether the last wait fell short.
+    pub(super) wait: Option<(Durability, bool)>,
     /// A copy of a request may have run unanswered.
     pub(super) was_lost: bool,
 }
@@ -35,35 +26,34 @@ impl<'a> Sender<'a> {
     pub(super) fn new(context: &'a Context, waits_out_outages: bool) -> Self {
         let retry = context.topology.retry();
         let retry = if waits_out_outages { retry.brief() } else { retry };
-        Self { context, retry, was_lost: false }
+        Self { context, retry, may_be_loaded: true, wait: None, was_lost: false }
     }
 
     /// Sends `request` to the owner of `key`.
-    async fn ask(&mut self, key: &[u8], request: &Request) -> Result<Delivery, Error> {
+    pub(super) async fn ask(&mut self, key: &[u8], request: &Request) -> Result<Delivery, Error> {
         let topology = &self.context.topology;
         let slot = topology.routes().await?.slot(key);
         let purpose = Purpose::sink(topology.default_database());
         topology.ask_tracking_loss(slot, purpose, request, self.retry, &mut self.was_lost).await
     }
 
-    /// Returns the script's answer, with that of any wait after it.
+    /// Returns the script's answer, with that of any wait after it. Each of the sink's scripts is safe
+    /// to send again. `keys` lie in one slot, and there is at least one.
     pub(super) async fn call(
         &mut self,
-        call: ScriptCall<'_, impl AsRef<[u8]>, impl Serialize>,
+        script: &Script,
+        keys: &[Vec<u8>],
+        header: &impl Serialize,
+        steps: &Steps<'_>,
     ) -> Result<Delivery, Error> {
-        let mut may_be_loaded = call.may_be_loaded;
+        let mut may_be_loaded = self.may_be_loaded;
         loop {
             let mut request = Request::default();
-            call.steps.encode(
-                call.script.invocation(may_be_loaded),
-                call.keys,
-                call.header,
-                &mut request,
-            );
-            if let Some((durability, fell_short)) = call.wait {
+            steps.encode(script.invocation(may_be_loaded), keys, header, &mut request);
+            if let Some((durability, fell_short)) = self.wait {
                 durability.push(&mut request, fell_short);
             }
-            let delivery = self.ask(call.keys[0].as_ref(), &request).await?;
+            let delivery = self.ask(&keys[0], &request).await?;
             // A proxy can give up on a call that the server goes on to run.
             self.was_lost |=
                 refusal(&delivery).is_some_and(|line| Failure::author(line) == Author::Proxy);
@@ -83,13 +73,18 @@ impl<'a> Sender<'a> {
     }
 }
 
-/// Sends `request` to the owner of `key`, within the client's whole retry budget.
-pub(super) async fn ask(
+/// Runs a command on one of Verdis's keys, within the client's whole retry budget. A refusal is an
+/// error, which calls the key `what`.
+pub(super) async fn run(
     context: &Context,
-    key: &[u8],
-    request: &Request,
+    command: &str,
+    (what, key): (&str, &[u8]),
+    arguments: &[&[u8]],
 ) -> Result<Delivery, Error> {
-    Sender::new(context, false).ask(key, request).await
+    let request = Request::of([&[command.as_bytes(), key], arguments].concat());
+    let delivery = Sender::new(context, false).ask(key, &request).await?;
+    Error::check(&format!("{command} of {what}"), delivery.replies().next())?;
+    Ok(delivery)
 }
 
 fn refusal(delivery: &Delivery) -> Option<&[u8]> {

@@ -13,18 +13,19 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
 
+use super::Commands;
 use super::failure::answer;
 use super::losses::{Loss, is_slot_behind, slots_behind};
-use super::sender::{ScriptCall, Sender, ask, padded};
+use super::page_commands::{keys_of, steps_of};
+use super::sender::{Sender, padded, run};
 use super::stored::{StoredJob, drop_deadline, texts};
 use crate::batch::{Batch, Durability};
-use crate::connection::Request;
 use crate::context::Context;
 use crate::receipt::{Lasts, Lifetime, Script, Steps};
 use crate::resp::Reply;
 use crate::streams::entry::{Entry, SinkError, StreamId};
 use crate::topology::{KeyMap, SLOTS, stored_key};
-use crate::verdict::{Class, Error};
+use crate::verdict::Error;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
@@ -39,6 +40,7 @@ const CALLS_AT_ONCE: usize = 512;
 
 /// The field of the job's hash that tells this job from an earlier one of its name.
 const START: &[u8] = b"slots";
+const MARKS: &str = "the marks";
 const COUNT_PREFIX: &str = "slot:";
 
 /// What a job knows of the slots that it writes to.
@@ -47,7 +49,7 @@ pub(super) struct Slots {
     job: String,
     start: String,
     is_resumable: bool,
-    pub(super) lasts: Option<Lasts>,
+    lasts: Option<Lasts>,
     /// Only then does one id say which entries a slot still has.
     pub(super) is_of_one_stream: bool,
     /// A follower waits out an outage itself, and must hear of it soon.
@@ -93,12 +95,11 @@ pub(super) struct SlotAnswer {
 impl Slots {
     /// Returns `None` if the job needs no marks. One that began on a Cluster keeps them wherever its keys move.
     pub(super) async fn open(
-        context: &Arc<Context>,
+        sink: &mut Commands,
         stored: &StoredJob,
-        (job, owner): (&str, &str),
-        is_resumable: bool,
         is_of_one_stream: bool,
     ) -> Result<Option<Self>, SinkError> {
+        let Commands { context, job, owner, is_resumable, lasts, .. } = sink;
         if context.topology.routes().await?.is_cluster() {
             stored.run("HSETNX", &stored.hash, &[START, owner.as_bytes()]).await?;
         }
@@ -114,10 +115,10 @@ impl Slots {
         });
         let slots = Self {
             context: context.clone(),
-            job: job.to_owned(),
+            job: job.clone(),
             start: start.to_owned(),
-            is_resumable,
-            lasts: None,
+            is_resumable: *is_resumable,
+            lasts: *lasts,
             is_of_one_stream,
             is_following: false,
             counts: counts.collect(),
@@ -141,10 +142,8 @@ impl Slots {
     /// Fails if a slot has lost entries that it confirmed.
     pub(super) async fn check_counts(&self) -> Result<(), SinkError> {
         let check = |slot: u16| async move {
-            let key = self.key(slot);
-            let request = Request::of([b"HMGET", key.as_slice(), b"count"]);
-            let found = ask(&self.context, &key, &request).await?;
-            let [count] = texts(Some(Error::check("HMGET of the marks", found.replies().next())?));
+            let found = run(&self.context, "HMGET", (MARKS, &self.key(slot)), &[b"count"]).await?;
+            let [count] = texts(found.replies().next());
             let entries = self.expected_count(slot).saturating_sub(count.parse().unwrap_or(0));
             if entries == 0 {
                 return Ok::<_, Error>(None);
@@ -160,8 +159,7 @@ impl Slots {
     /// The last entry that a slot has, if that can be told.
     async fn last_id(&self, slot: u16) -> Option<StreamId> {
         let key = self.is_of_one_stream.then(|| self.key(slot))?;
-        let request = Request::of([b"HGETALL", key.as_slice()]);
-        let found = ask(&self.context, &key, &request).await.ok()?;
+        let found = run(&self.context, "HGETALL", (MARKS, &key), &[]).await.ok()?;
         let mut marks = found.replies().flat_map(Reply::pairs);
         let last = marks.find(|mark| mark.0.as_str().is_some_and(|name| name.starts_with("last:")));
         last?.1.as_str()?.parse().ok()
@@ -175,15 +173,10 @@ impl Slots {
         (batch, map): (&Batch, &KeyMap),
         wait: Option<(Durability, bool)>,
     ) -> Result<(SlotAnswer, bool), SinkError> {
-        let (marks, mut steps) = (self.key(slot), Steps::default());
-        let mut keys = vec![marks.as_slice()];
-        for index in entries.iter().flat_map(|routed| routed.commands.clone()) {
-            steps.command(&batch.command(index));
-            steps.removes_keys |= Class::can_remove_key(batch.command(index));
-            keys.extend(map.keys(index, &batch.command(index)));
-        }
-        keys[1..].sort_unstable();
-        keys.dedup();
+        let commands = entries.iter().flat_map(|routed| routed.commands.clone());
+        let steps = steps_of(batch, commands.clone(), true);
+        let keys =
+            Vec::from_iter([self.key(slot)].into_iter().chain(keys_of(batch, commands, map)));
         let header = Header {
             start: &self.start,
             count: self.expected_count(slot),
@@ -194,15 +187,8 @@ impl Slots {
                 .then(|| Lifetime::new(&self.context.receipts, self.lasts, Some(slot))),
         };
         let mut sender = Sender::new(&self.context, self.is_following);
-        let call = ScriptCall {
-            script: &SCRIPT,
-            may_be_loaded: true,
-            keys: &keys,
-            header: &header,
-            steps: &steps,
-            wait,
-        };
-        let delivery = sender.call(call).await;
+        sender.wait = wait;
+        let delivery = sender.call(&SCRIPT, &keys, &header, &steps).await;
         self.was_lost.fetch_or(sender.was_lost, Ordering::Relaxed);
         let delivery = delivery?;
         let [letters, code] = answer(&delivery, "ran")?;
@@ -210,10 +196,8 @@ impl Slots {
         let count = count.parse().map_err(|_| Error::unexpected("the replay's script"))?;
         let is_durable = wait
             .is_none_or(|(durability, _)| durability.is_met(delivery.replies(), 1) == Some(true));
-        Ok((
-            SlotAnswer { letters: letters.bytes().collect(), code: code.to_owned(), count },
-            is_durable,
-        ))
+        let (letters, code) = (letters.bytes().collect(), code.to_owned());
+        Ok((SlotAnswer { letters, code, count }, is_durable))
     }
 
     /// Makes one call for each slot of `entries`.
@@ -291,7 +275,6 @@ impl Slots {
 impl Routed<'_> {
     fn for_script(&self) -> (String, String, usize) {
         let (stream, rank) = self.entry.place();
-
         (stream.escape_ascii().to_string(), padded(rank), self.commands.len())
     }
 }
@@ -323,9 +306,7 @@ async fn remove_marks(
 ) -> Result<(), Error> {
     let remove = |slot: u16| async move {
         let key = marks_key(context, job, slot);
-        let request = Request::of([b"UNLINK", key.as_slice()]);
-        let removed = ask(context, &key, &request).await?;
-        Error::check("UNLINK of the marks", removed.replies().next())?;
+        run(context, "UNLINK", (MARKS, &key), &[]).await?;
         if have_deadlines { drop_deadline(context, &key).await } else { Ok(()) }
     };
     stream::iter(slots).map(remove).buffer_unordered(CALLS_AT_ONCE).try_collect().await

@@ -10,16 +10,14 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use super::Commands;
 use super::failure::answer;
+use super::page_commands::{EntryCommands, PageCommands, one_slot};
 use super::slots::{Routed, Slots};
-use super::stored::StoredJob;
-use super::{Commands, PageCommands};
 use crate::batch::Batch;
-use crate::streams::entry::SinkError;
-use crate::streams::entry::naming::Position;
-use crate::streams::sink::checkpoint::job_state::SentLines;
-use crate::streams::sink::{Checkpoint, Page};
-use crate::topology::{KeyMap, slot_of};
+use crate::streams::entry::{Position, SinkError};
+use crate::streams::sink::{Checkpoint, Page, SentLines};
+use crate::topology::KeyMap;
 use crate::verdict::Error;
 
 /// The one slot of these commands' keys.
@@ -28,14 +26,8 @@ pub(super) fn slot_of_entry(
     commands: Range<usize>,
     keys: &KeyMap,
 ) -> Result<u16, SinkError> {
-    let mut slots = commands.flat_map(|index| keys.keys(index, &batch.command(index))).map(slot_of);
-    let first = slots.next().unwrap_or_default();
-    if slots.any(|slot| slot != first) {
-        return Err(SinkError::new(
-            "on a Cluster, the keys of one entry must be in one slot; give them the same hash tag, as in balance:{{{user}}}",
-        ));
-    }
-    Ok(first)
+    let problem = "on a Cluster, the keys of one entry must be in one slot; give them the same hash tag, as in balance:{{{user}}}";
+    one_slot(batch, commands, keys, 0).ok_or_else(|| SinkError::new(problem))
 }
 
 impl Commands {
@@ -88,22 +80,19 @@ impl Commands {
                 .and_then(|answer| Some((answer.letters.pop_front()?, answer.code.as_str())))
                 .ok_or_else(|| in_doubt(Error::unexpected("the replay's script").into()))?;
             reported += u64::from(letter != b'F');
-            let (bookmark, _, key) = &commands.entries[place];
+            let own @ EntryCommands { bookmark, key, .. } = &commands.entries[place];
             if letter != b'F' && commands.has_key_fields {
-                done.entries.push((bookmark.clone(), 0, key.clone()));
+                // Its commands have run, so the job's script only has to note its key.
+                done.entries.push(EntryCommands { commands: 0..0, ..own.clone() });
             }
             if letter == b'P' {
                 done.notes.push((format!("failed:{bookmark}"), code.to_owned()));
             }
-            if letter == b'D' {
-                page.delivered(*index);
-                continue;
-            }
-            if !page.failed(*index, &self.failure(letter, code)) {
+            if !self.report(page, *index, letter, code) {
                 end = place + 1;
             } else if letter == b'F' && commands.has_key_fields {
                 // If its event comes again in this page, that is no repeat now.
-                end = (place + 1..end).find(|&at| commands.entries[at].2 == *key).unwrap_or(end);
+                end = (place + 1..end).find(|&at| commands.entries[at].key == *key).unwrap_or(end);
             }
         }
         let unreported = answers.values().flat_map(|answer| &answer.letters);
@@ -155,15 +144,14 @@ impl Commands {
     ) -> Result<Vec<Routed<'a>>, SinkError> {
         let mut seen = HashSet::new();
         if commands.has_key_fields && !commands.entries.is_empty() {
-            let keys: Vec<_> = commands.entries.iter().map(|(_, _, key)| key.clone()).collect();
-            let stored = StoredJob::on(&self.context, &self.home, &self.job).await?;
+            let keys: Vec<_> = commands.entries.iter().map(|own| own.key.clone()).collect();
+            let stored = self.stored(&self.job).await?;
             seen.extend(stored.seen_among(&keys).await?);
             stored.check_keys_seen().await?;
         }
-        let (mut routed, mut start, mut slots_of_events) = (Vec::new(), 0, HashMap::new());
-        for ((index, entry), (_, count, key)) in page.entries().zip(&commands.entries) {
-            let own = start..start + count;
-            start = own.end;
+        let (mut routed, mut slots_of_events) = (Vec::new(), HashMap::new());
+        for ((index, entry), own) in page.entries().zip(&commands.entries) {
+            let (key, own) = (&own.key, own.commands.clone());
             let slot = match slot_of_entry(&commands.batch, own.clone(), map) {
                 Ok(slot) => slot,
                 Err(error) => {

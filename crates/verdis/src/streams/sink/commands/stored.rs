@@ -6,13 +6,12 @@
 
 use std::sync::Arc;
 
-use super::sender::ask;
+use super::sender::{Sender, run};
 use crate::connection::{Delivery, Purpose, Request};
 use crate::context::Context;
 use crate::receipt::index_key;
 use crate::resp::Reply;
-use crate::streams::entry::StreamId;
-use crate::streams::entry::naming::Position;
+use crate::streams::entry::{Position, StreamId};
 use crate::streams::sink::Checkpoint;
 use crate::topology::{slot_of, stored_key};
 use crate::verdict::{Cause, Error};
@@ -21,7 +20,8 @@ use crate::verdict::{Cause, Error};
 pub(super) async fn drop_deadline(context: &Context, key: &[u8]) -> Result<(), Error> {
     let tag = context.topology.routes().await?.tag(slot_of(key));
     let index = index_key(&context.receipts.prefix, tag);
-    ask(context, key, &Request::of([b"ZREM", index.as_bytes(), key])).await.map(drop)
+    let request = Request::of([b"ZREM", index.as_bytes(), key]);
+    Sender::new(context, false).ask(key, &request).await.map(drop)
 }
 
 /// Where one job's hashes are.
@@ -51,14 +51,8 @@ impl StoredJob {
             let prefix = format!("{}{kind}:", context.receipts.prefix);
             stored_key(&prefix, is_tagged.then(|| slot_of(home)), job.as_bytes())
         });
-        Self {
-            context: context.clone(),
-            home: home.to_vec(),
-            job: job.to_owned(),
-            is_tagged,
-            hash,
-            seen,
-        }
+        let (context, home, job) = (context.clone(), home.to_vec(), job.to_owned());
+        Self { context, home, job, is_tagged, hash, seen }
     }
 
     /// Finds the job's checkpoint under either name, and says where it is.
@@ -145,10 +139,7 @@ impl StoredJob {
         key: &[u8],
         arguments: &[&[u8]],
     ) -> Result<Delivery, Error> {
-        let request = Request::of([&[command.as_bytes(), key], arguments].concat());
-        let delivery = ask(&self.context, key, &request).await?;
-        Error::check(&format!("{command} of the checkpoint"), delivery.replies().next())?;
-        Ok(delivery)
+        run(&self.context, command, ("the checkpoint", key), arguments).await
     }
 }
 

@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use super::{Commit, Page, Status};
 use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::Sink;
-use crate::streams::sink::checkpoint::job_state::PageSlice;
-use crate::streams::sink::run_state::RunState;
 use crate::streams::sink::tally::{EntryOutcome, GroupPage, PageOrder, PageReport, Tally};
+use crate::streams::sink::{PageSlice, RunState, Sink};
 
 impl GroupPage {
     /// Returns the outcomes of the first entries. Those that it calls delivered are durable.

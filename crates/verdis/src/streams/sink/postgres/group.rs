@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 use tokio_postgres::Client;
 
 use super::{Postgres, in_time, load, plain, write};
@@ -54,26 +54,21 @@ impl Postgres {
     }
 }
 
+#[async_trait]
 impl Tallies for Postgres {
-    fn open_group<'a>(&'a mut self, job: &'a str) -> BoxFuture<'a, Result<(), SinkError>> {
-        Box::pin(in_time(self.timeout, async move {
+    async fn open_group(&mut self, job: &str) -> Result<(), SinkError> {
+        in_time(self.timeout, async {
             let (transaction, _) = self.prepare(job, Tables::Tallies).await?;
             transaction.commit().await.map_err(plain)
-        }))
+        })
+        .await
     }
 
-    fn fill<'a>(
-        &'a mut self,
-        name: &'a str,
-        _: Place,
-        spans: &'a Spans,
-    ) -> BoxFuture<'a, Result<Tally, SinkError>> {
-        Box::pin(async move {
-            let tally = in_time(self.timeout, self.fill_tally(name, spans)).await;
-            if tally.is_err() {
-                self.client = None;
-            }
-            tally
-        })
+    async fn fill(&mut self, name: &str, _: Place, spans: &Spans) -> Result<Tally, SinkError> {
+        let tally = in_time(self.timeout, self.fill_tally(name, spans)).await;
+        if tally.is_err() {
+            self.client = None;
+        }
+        tally
     }
 }

@@ -9,13 +9,12 @@ use std::ops::Range;
 use rusqlite::types::ValueRef;
 
 use super::Dialect;
-use super::statements::is_word_start;
-use crate::streams::entry::SinkError;
-use crate::streams::entry::path::MILLIS;
+use super::statements::{is_blank, is_word_start};
+use crate::streams::entry::{MILLIS, SinkError};
 
 /// How one use of a parameter is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::streams::sink) enum Binding {
+pub(crate) enum Binding {
     Text,
     /// It is tested for equality with a number, or ranked against another parameter.
     NumberOrText,
@@ -45,16 +44,12 @@ const BOUNDARIES: &str = ", ; < > = ! and as between by case do else end from gr
 
 impl Binding {
     /// Takes the mark off a parameter's name.
-    pub(in crate::streams::sink) fn of(name: &str) -> (Self, &str) {
+    pub(crate) fn of(name: &str) -> (Self, &str) {
         let marked = |&(binding, mark): &(Self, char)| Some((binding, name.strip_suffix(mark)?));
         MARKS.iter().find_map(marked).unwrap_or((Self::Text, name))
     }
 
-    pub(in crate::streams::sink) fn bind<'a>(
-        self,
-        name: &str,
-        value: &'a [u8],
-    ) -> Result<ValueRef<'a>, SinkError> {
+    pub(crate) fn bind<'a>(self, name: &str, value: &'a [u8]) -> Result<ValueRef<'a>, SinkError> {
         let text = str::from_utf8(value).ok();
         let number = text.filter(|_| self != Self::Text).and_then(number);
         match (self, number) {
@@ -79,9 +74,7 @@ fn number(text: &str) -> Option<ValueRef<'static>> {
 }
 
 /// The statement with a mark on each parameter that is not plain text, and `dot` for their dots.
-pub(in crate::streams::sink) fn mark(statement: &str, dot: &str) -> String {
-    let is_blank =
-        |token: &str| token.trim().is_empty() || token.starts_with("--") || token.starts_with("/*");
+pub(crate) fn mark(statement: &str, dot: &str) -> String {
     let words = Words(Dialect::Sqlite.tokens(statement).filter(|token| !is_blank(token)).collect());
     let (mut text, mut at) = (String::new(), 0);
     for token in Dialect::Sqlite.tokens(statement) {
@@ -98,7 +91,7 @@ pub(in crate::streams::sink) fn mark(statement: &str, dot: &str) -> String {
 }
 
 /// The text without its marks, for a message.
-pub(in crate::streams::sink) fn unmarked(text: &str) -> String {
+pub(crate) fn unmarked(text: &str) -> String {
     text.replace(MARKS.map(|mark| mark.1), "")
 }
 

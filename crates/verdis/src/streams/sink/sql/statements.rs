@@ -3,14 +3,14 @@
 /// The databases differ in how they quote.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(all(feature = "sqlite", feature = "postgres")), allow(dead_code))]
-pub(in crate::streams::sink) enum Dialect {
+pub(crate) enum Dialect {
     Sqlite,
     Postgres,
 }
 
 impl Dialect {
     /// The statements between the semicolons, without those that are empty or only a comment.
-    pub(in crate::streams::sink) fn split(self, text: &str) -> Vec<&str> {
+    pub(crate) fn split(self, text: &str) -> Vec<&str> {
         let text = text.trim_start_matches('\u{feff}');
         let (mut statements, mut start, mut at) = (Vec::new(), 0, 0);
         for token in self.tokens(text) {
@@ -21,20 +21,13 @@ impl Dialect {
             }
         }
         statements.push(&text[start..]);
-        let is_blank = |token: &str| {
-            token.trim().is_empty() || token.starts_with("--") || token.starts_with("/*")
-        };
         statements.retain(|statement| !self.tokens(statement).all(is_blank));
         statements
     }
 
     /// Puts what `replace` gives for a name in place of each `:name` and `:path.to.value`.
     #[cfg(any(feature = "postgres", test))]
-    pub(in crate::streams::sink) fn rename(
-        self,
-        statement: &str,
-        mut replace: impl FnMut(&str) -> String,
-    ) -> String {
+    pub(crate) fn rename(self, statement: &str, mut replace: impl FnMut(&str) -> String) -> String {
         let mut text = String::new();
         for token in self.tokens(statement) {
             match token.strip_prefix(':').filter(|name| name.starts_with(is_word_start)) {
@@ -46,7 +39,7 @@ impl Dialect {
     }
 
     /// Whether the statement's first word is one of `verbs`.
-    pub(in crate::streams::sink) fn starts_with_any(self, statement: &str, verbs: &[&str]) -> bool {
+    pub(crate) fn starts_with_any(self, statement: &str, verbs: &[&str]) -> bool {
         let word = self.tokens(statement).find(|token| token.starts_with(is_word_start));
         word.is_some_and(|word| verbs.iter().any(|verb| verb.eq_ignore_ascii_case(word)))
     }
@@ -90,6 +83,11 @@ impl Dialect {
             _ => word_len(text).max(text.chars().next().map_or(0, char::len_utf8)),
         }
     }
+}
+
+/// Whether the token is white space or a comment.
+pub(super) fn is_blank(token: &str) -> bool {
+    token.trim().is_empty() || token.starts_with("--") || token.starts_with("/*")
 }
 
 pub(super) fn is_word_start(character: char) -> bool {

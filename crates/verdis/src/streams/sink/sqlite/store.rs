@@ -1,12 +1,13 @@
 //! Checkpoints and keys in an SQLite file, for the SQLite sink and for sinks that keep none themselves.
 
-use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use rusqlite::TransactionBehavior::Immediate;
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+use rusqlite::{Connection, OptionalExtension};
 
+use crate::streams::brief_debug;
 use crate::streams::entry::SinkError;
 use crate::streams::sink::tables::{self, Database, Parameter, Recorder, Tables, Write};
 use crate::streams::sink::{Checkpoint, Store};
@@ -50,12 +51,11 @@ impl SqliteStore {
     /// If the database cannot be written.
     pub fn forget(&mut self, job: &str) -> Result<(), Error> {
         let mut forget = || {
-            let transaction =
-                self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction = self.database.transaction_with_behavior(Immediate)?;
             create_tables(&transaction, Tables::Checkpoints)?;
-            tables::FORGET_JOB
-                .iter()
-                .try_for_each(|delete| transaction.execute(delete, [job]).map(drop))?;
+            for delete in tables::FORGET_JOB {
+                transaction.execute(delete, [job])?;
+            }
             transaction.commit()
         };
         forget().map_err(|error| SinkError::from(error).to_error())
@@ -115,15 +115,13 @@ impl Store for SqliteStore {
         if !self.database.table_exists(None, "verdis_replay_jobs")? {
             return Ok(None);
         }
-        Ok(load(&self.database, tables::LOAD_CHECKPOINT, job)?
-            .map(|text| text.parse())
-            .transpose()?)
+        let text = load(&self.database, tables::LOAD_CHECKPOINT, job)?;
+        Ok(text.map(|text| text.parse()).transpose()?)
     }
 
     fn open(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
         self.recorder.begin(job)?;
-        let transaction =
-            self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = self.database.transaction_with_behavior(Immediate)?;
         create_tables(&transaction, Tables::Checkpoints)?;
         transaction.execute(tables::TAKE_OVER, [job, &self.recorder.owner])?;
         let text = load(&transaction, tables::LOAD_CHECKPOINT, job)?;
@@ -133,8 +131,7 @@ impl Store for SqliteStore {
     }
 
     fn save(&mut self, job: &str, checkpoint: &Checkpoint, keys: &[&str]) -> Result<(), SinkError> {
-        let transaction =
-            self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = self.database.transaction_with_behavior(Immediate)?;
         write(&transaction, Write::checkpoint(job, &self.recorder.owner, checkpoint))?;
         keys.iter().try_for_each(|key| add_key(&transaction, job, key))?;
         Ok(transaction.commit()?)
@@ -145,8 +142,4 @@ impl Store for SqliteStore {
     }
 }
 
-impl fmt::Debug for SqliteStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqliteStore").field("path", &self.database.path()).finish_non_exhaustive()
-    }
-}
+brief_debug!(SqliteStore, this => path: this.database.path());

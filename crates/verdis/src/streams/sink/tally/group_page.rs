@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Place, Sample, Span, Spans, Tally, rolled_back};
-use crate::streams::entry::{Entry, FailureKind, SinkError, StreamId};
+use super::{Place, Span, Spans, Tally, rolled_back};
+use crate::streams::entry::{Entry, EntryDigest, FailureKind, SinkError, StreamId};
 
 /// What became of one entry of a page.
 #[derive(Clone, Debug)]
@@ -151,7 +151,7 @@ impl GroupPage {
     }
 }
 
-pub(crate) fn samples(entries: &[Entry], indexes: &[usize]) -> Vec<Sample> {
+pub(crate) fn samples(entries: &[Entry], indexes: &[usize]) -> Vec<EntryDigest> {
     let last = indexes.last().filter(|_| indexes.len() > 1);
-    indexes.first().into_iter().chain(last).map(|&index| Sample::of(&entries[index])).collect()
+    indexes.first().into_iter().chain(last).map(|&index| EntryDigest::of(&entries[index])).collect()
 }

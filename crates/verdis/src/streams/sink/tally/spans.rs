@@ -14,6 +14,13 @@ pub(crate) struct Span {
     pub(crate) through: StreamId,
 }
 
+impl Span {
+    /// The place of one entry.
+    pub(crate) fn of_entry(id: StreamId) -> Self {
+        Self { after: id.previous(), through: id }
+    }
+}
+
 /// Spans in order, none of which touches the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Span>")]

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use verdis::Client;
 use verdis::replay::{Replay, Window};
-
 use verdis_jobs::Error;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,13 +5,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
-use verdis::ClientBuilder;
+use verdis::internal::{except_stream, job_backlog};
 use verdis::replay::{SqliteStore, Store, Summary, Window};
+use verdis_jobs::state::{JobKind, Listing, State};
+use verdis_jobs::{Error, ErrorKind};
 
 use super::job::Spec;
-use verdis::internal::{except_stream, job_backlog};
-use verdis_jobs::state::{JobKind, Listing, State};
-use verdis_jobs::{Error, ErrorKind, Target};
+use crate::server::ServerArgs;
+use crate::streams::reach;
 
 /// A server that is gone must not hold the list up.
 const LAG_TIMEOUT: Duration = Duration::from_secs(3);
@@ -29,11 +30,11 @@ pub(crate) struct Standing {
     pub(crate) trouble: Option<Error>,
 }
 
-/// `reach` gives the settings for a job's server.
+/// `flags` give the login for the jobs' servers.
 pub(crate) async fn standings(
     state_file: &Path,
     jobs: Vec<Listing>,
-    reach: impl Fn(&Target) -> Result<ClientBuilder, Error>,
+    flags: &ServerArgs,
 ) -> Result<Vec<Standing>, Error> {
     let specs = State::open(state_file)?.specs::<Spec>(JobKind::Replay)?;
     let specs: HashMap<_, _> = specs.into_iter().collect();
@@ -41,7 +42,7 @@ pub(crate) async fn standings(
         let spec = specs.get(&listing.name).filter(|spec| spec.may_lag(&listing.state));
         let mut standing = Standing { listing, lag: None, lag_ms: None, trouble: None };
         let Some(spec) = spec else { return standing };
-        let asked = backlog(state_file, &standing.listing.name, spec, &reach);
+        let asked = backlog(state_file, &standing.listing.name, spec, flags);
         let late = |_| Err(Error::new(ErrorKind::Stopped, "the server did not answer in time"));
         match tokio::time::timeout(LAG_TIMEOUT, asked).await.unwrap_or_else(late) {
             Ok(Some(backlog)) => standing.take_in(&backlog, spec.keeps_up),
@@ -57,17 +58,15 @@ async fn backlog(
     state_file: &Path,
     job: &str,
     spec: &Spec,
-    reach: impl Fn(&Target) -> Result<ClientBuilder, Error>,
+    flags: &ServerArgs,
 ) -> Result<Option<Summary>, Error> {
     let checkpoint = SqliteStore::open(state_file)?.peek(job).map_err(Error::refused)?;
     let Some((checkpoint, streams)) = checkpoint.zip(spec.streams.as_ref()) else {
         return Ok(None);
     };
-    let client = reach(&spec.target)?.connect().await?;
-    let mut replay = streams.replay(&client, Window::all());
-    for own in &spec.own_streams {
-        replay = except_stream(replay, own);
-    }
+    let client = reach(flags, &spec.target)?.connect().await?;
+    let replay =
+        spec.own_streams.iter().fold(streams.replay(&client, Window::all()), except_stream);
     Ok(Some(job_backlog(replay, checkpoint).await?))
 }
 

@@ -1,17 +1,15 @@
 //! The flags that name a sink.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::streams::{SecretUrl, SinkChoice, SinkOptions};
-use verdis::Client;
+use verdis::internal::TemplateParts;
 use verdis::template::CommandTemplate;
 
-use super::{FilterArgs, server};
+use super::FilterArgs;
 use crate::exit::Failure;
-use crate::secrets::{without_login, without_password};
-use crate::server::{DurabilityArgs, PrefixArgs, ServerArgs, read_file};
+use crate::server::DurabilityArgs;
 use crate::values::positive_duration;
 
 #[derive(clap::Args)]
@@ -31,8 +29,8 @@ pub(crate) struct SinkArgs {
     pub(crate) keep_ids: bool,
     /// Run this Redis command per entry, exactly once, such as 'HINCRBY balance:{{user}} cents
     /// {{payload.cents}}'; repeatable, and an entry's commands run as one group
-    #[arg(long, value_name = "TEMPLATE", group = "sink", value_parser = template)]
-    pub(crate) command: Vec<String>,
+    #[arg(long, value_name = "TEMPLATE", group = "sink")]
+    pub(crate) command: Vec<CommandTemplate>,
     /// The server for --to-stream or --command [default: the one that is read]
     #[arg(long, value_name = "URL", requires = "redis_sink", conflicts_with_all = ["out", "sql", "post", "exec"])]
     pub(crate) to_url: Option<String>,
@@ -68,14 +66,32 @@ pub(crate) struct SinkArgs {
     pub(crate) sink_cacert: Option<PathBuf>,
 }
 
-fn template(text: &str) -> Result<String, verdis::Error> {
-    CommandTemplate::parse(text).map(|_| text.to_owned())
-}
-
 impl SinkArgs {
     /// Whether the entries, or a command's output, can appear on stdout.
     pub(crate) fn writes_to_stdout(&self) -> bool {
         !self.is_exactly_once() && self.post.is_none()
+    }
+
+    /// Whether the entries themselves go to stdout.
+    pub(crate) fn prints(&self) -> bool {
+        let is_unnamed = self.writes_to_stdout() && self.exec.is_none();
+        is_unnamed || (self.out.is_some() && self.file().is_none())
+    }
+
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.out.as_deref().filter(|path| *path != Path::new("-"))
+    }
+
+    /// The line break ends a comment, which would otherwise take the semicolon in.
+    pub(crate) fn statement(&self) -> String {
+        self.sql.join("\n;")
+    }
+
+    /// The streams that the sink is known to append to.
+    pub(crate) fn streams_written(&self) -> Vec<Vec<u8>> {
+        let copy = self.to_stream.iter().map(|key| key.as_encoded_bytes());
+        let keys = copy.chain(self.command.iter().filter_map(CommandTemplate::appends_to));
+        keys.map(<[u8]>::to_vec).collect()
     }
 
     fn is_exactly_once(&self) -> bool {
@@ -109,66 +125,5 @@ impl SinkArgs {
             ));
         }
         Ok(())
-    }
-
-    /// `source` is the client that reads, and `flags` are those that it was made from.
-    pub(crate) fn options(
-        &self,
-        flags: &ServerArgs,
-        (prefix, receipts): (&PrefixArgs, verdis::Receipts),
-        durability: &DurabilityArgs,
-        source: &Client,
-        optional: &[String],
-    ) -> Result<SinkOptions, Failure> {
-        let choice = if self.is_redis() {
-            let server = match self.to_url.as_ref().map(|url| flags.for_url(url)) {
-                Some(other) => server(other.clone(), other.builder()?.receipts(receipts).build()?),
-                None => server(flags.clone(), source.clone()),
-            };
-            let (prefix, durability) = (prefix.receipt_prefix.clone(), durability.durability());
-            match self.to_stream.clone().map(OsString::into_encoded_bytes) {
-                Some(key) => {
-                    SinkChoice::Stream { key, server, prefix, durability, keeps_ids: self.keep_ids }
-                }
-                None => SinkChoice::Commands {
-                    templates: self.command.clone(),
-                    server,
-                    prefix,
-                    durability,
-                },
-            }
-        } else {
-            self.choose_outside_redis(optional)?
-        };
-        let authority = self.sink_cacert.as_deref().map(read_file).transpose()?;
-        Ok(SinkOptions { choice, timeout: self.sink_timeout, authority })
-    }
-
-    fn choose_outside_redis(&self, optional: &[String]) -> Result<SinkChoice, Failure> {
-        let secret = |url: &str, redact: fn(&str) -> String| SecretUrl {
-            whole: url.to_owned(),
-            redacted: redact(url),
-        };
-        Ok(if let Some(path) = self.out.clone().filter(|path| path != "-") {
-            SinkChoice::File { path, overwrites: false }
-        } else if let Some(database) = &self.db {
-            // The line break ends a comment, which would otherwise take the semicolon in.
-            let statement = self.sql.join("\n;");
-            SinkChoice::Sql {
-                database: secret(database, without_password),
-                statement,
-                optional: optional.to_vec(),
-            }
-        } else if let Some(url) = &self.post {
-            let pairs = self.header.iter().map(|header| header.split_once(':'));
-            let headers = pairs
-                .map(|pair| pair.map(|(name, value)| (name.trim().into(), value.trim().into())));
-            let headers = headers
-                .collect::<Option<_>>()
-                .ok_or_else(|| Failure::usage("write each --header as 'Name: value'"))?;
-            SinkChoice::Post { url: secret(url, without_login), headers, body: self.body.clone() }
-        } else {
-            self.exec.clone().map_or(SinkChoice::Stdout, SinkChoice::Exec)
-        })
     }
 }

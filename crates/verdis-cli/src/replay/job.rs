@@ -5,14 +5,17 @@ use std::time::{Duration, Instant};
 
 use same_file::is_same_file;
 use serde::{Deserialize, Serialize};
-use verdis::ClientBuilder;
 use verdis::replay::{Sink, SqliteStore, Summary};
-
-use super::destination::Destination;
-use super::sink_record::SinkRecord;
-use super::{Ending, JobOptions, Options, Streams};
 use verdis_jobs::state::{Job, JobKind, State};
 use verdis_jobs::{Error, ErrorKind, Target};
+
+use super::Args;
+use super::sink_record::SinkRecord;
+use super::source::Streams;
+use crate::exit::Exit;
+use crate::output::say;
+use crate::server::ServerArgs;
+use crate::streams::{Destination, Server};
 
 const LISTING_EVERY: Duration = Duration::from_millis(500);
 
@@ -48,29 +51,30 @@ pub(super) struct ReplayJob {
 
 impl ReplayJob {
     pub(super) async fn open(
-        options: &JobOptions,
-        run: &Options,
+        name: &str,
+        args: &Args,
+        [source, target]: [&Server; 2],
         own_streams: Vec<Vec<u8>>,
         destination: &mut Destination,
     ) -> Result<Self, Error> {
-        let mut job = State::open(&options.state_file)?.take(&options.name, JobKind::Replay)?;
+        let mut job = State::open(&args.state.path()?)?.take(name, JobKind::Replay)?;
         let old = job.spec::<Spec>()?;
         let new = Spec {
-            target: match run.file {
+            target: match args.from {
                 Some(_) => Target { addresses: Vec::new(), database: 0 },
-                None => run.source.describe(old.is_none()).await?,
+                None => source.describe(old.is_none()).await?,
             },
-            sink: SinkRecord::of(&run.sink.choice, old.is_none()).await?,
-            streams: run.file.is_none().then(|| run.streams.clone()),
+            sink: SinkRecord::of(args, target, old.is_none()).await?,
+            streams: args.from.is_none().then(|| args.streams()),
             own_streams,
-            keeps_up: run.catches_up || run.follows,
+            keeps_up: args.catch_up || args.follow,
             has_end: false,
         };
         match &old {
-            Some(old) if old.target.addresses.is_empty() != run.file.is_some() => {
-                return Err(job.changed(if run.file.is_some() { "a stream" } else { "a file" }));
+            Some(old) if old.target.addresses.is_empty() != args.from.is_some() => {
+                return Err(job.changed(if args.from.is_some() { "a stream" } else { "a file" }));
             }
-            Some(old) if run.file.is_none() && !old.target.is_same(&new.target) => {
+            Some(old) if args.from.is_none() && !old.target.is_same(&new.target) => {
                 return Err(job.changed(format_args!("another server, {}", old.target)));
             }
             Some(old) if !old.sink.is_same(&new.sink) => {
@@ -79,7 +83,7 @@ impl ReplayJob {
             Some(_) => {}
             None => {
                 clear_leftovers(&mut job, &new.sink, destination).await?;
-                job.create(&options.subject, &new)?;
+                job.create(&args.subject(), &new)?;
             }
         }
         let is_new = old.is_none();
@@ -103,10 +107,10 @@ impl ReplayJob {
         }
     }
 
-    pub(super) fn end(&self, summary: &Summary, ending: Ending) -> Result<(), Error> {
+    pub(super) fn end(&self, summary: &Summary, exit: Exit) -> Result<(), Error> {
         self.list(summary)?;
-        self.job.set_status(match ending {
-            Ending::Early(ErrorKind::InDoubt) => "in_doubt",
+        self.job.set_status(match exit {
+            Exit::Unknown => "in_doubt",
             _ if summary.is_finished() => "finished",
             _ => "stopped",
         })
@@ -114,11 +118,8 @@ impl ReplayJob {
 
     fn store(&self, spec: &Spec) -> Result<(), Error> {
         let values = rusqlite::params![serde_json::to_string(spec)?, self.job.id()];
-        Ok(self
-            .job
-            .database()
-            .execute("UPDATE jobs SET spec = ? WHERE id = ?", values)
-            .map(drop)?)
+        self.job.database().execute("UPDATE jobs SET spec = ? WHERE id = ?", values)?;
+        Ok(())
     }
 
     fn list(&self, summary: &Summary) -> Result<(), Error> {
@@ -136,7 +137,7 @@ impl Drop for ReplayJob {
 }
 
 /// Refuses to write to another job's file, which may be the only copy of what was trimmed.
-pub(crate) fn spare_archives(
+pub(super) fn spare_archives(
     state_file: &Path,
     own_job: Option<&str>,
     outputs: &[&Path],
@@ -157,28 +158,22 @@ pub(crate) fn spare_archives(
     Ok(())
 }
 
-/// Removes a job, with its checkpoint and keys wherever they are. `reach` gives the settings for a
-/// Redis server that holds them.
+/// Removes a job, with its checkpoint and keys wherever they are.
 ///
-/// If they cannot be removed from the target, the job is forgotten all the same, and the reason is
-/// returned. The next job of this name on that target removes them.
-pub(crate) async fn forget(
-    job: Job,
-    reach: impl FnOnce(&Target) -> Result<ClientBuilder, Error>,
-) -> Result<Option<Error>, Error> {
-    let mut left_over = None;
+/// If they cannot be removed from the target, the job is forgotten all the same. The next job of this
+/// name on that target removes them.
+pub(crate) async fn forget(job: Job, flags: &ServerArgs) -> Result<(), Error> {
     if let Some(Spec { sink, .. }) = job.spec()?
-        && let Err(error) = sink.forget(&job.name, reach).await
+        && let Err(error) = sink.forget(&job.name, flags).await
     {
-        job.database().execute(
-            "INSERT INTO leftovers VALUES (?, ?)",
-            [&job.name, &serde_json::to_string(&sink)?],
-        )?;
-        left_over = Some(error);
+        let values = [&job.name, &serde_json::to_string(&sink)?];
+        job.database().execute("INSERT INTO leftovers VALUES (?, ?)", values)?;
+        say(format_args!(
+            "warning: the job's checkpoint stays on its target ({error}); the next job of this name there removes it"
+        ));
     }
     SqliteStore::open(job.path())?.forget(&job.name)?;
-    job.remove()?;
-    Ok(left_over)
+    job.remove()
 }
 
 /// A forgotten job's checkpoint that stayed on the target would make this one resume from it.
@@ -193,11 +188,8 @@ async fn clear_leftovers(
     };
     for text in leftovers {
         if serde_json::from_str::<SinkRecord>(&text)?.is_same_place(sink) {
-            destination
-                .sink()
-                .forget(&job.name)
-                .await
-                .map_err(|error| Error::new(ErrorKind::Stopped, error))?;
+            let forgotten = destination.sink().forget(&job.name).await;
+            forgotten.map_err(|error| Error::new(ErrorKind::Stopped, error))?;
             job.database()
                 .execute("DELETE FROM leftovers WHERE name = ? AND sink = ?", [&job.name, &text])?;
         }

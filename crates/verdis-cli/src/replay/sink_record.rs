@@ -1,14 +1,19 @@
 //! What a job remembers of its sink.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use verdis::Receipts;
 use verdis::replay::{Sink, SqliteStore};
-use verdis::{ClientBuilder, Receipts};
-
-use super::destination::{SinkChoice, postgres, sqlite_path};
 use verdis_jobs::{Error, Target};
+
+use super::Args;
+use crate::secrets::{without_login, without_password};
+use crate::server::ServerArgs;
+use crate::streams::destination::{postgres, sqlite_path};
+use crate::streams::{Server, reach};
 
 /// A sink as the state file holds it. Statements, commands and URLs can hold secrets, so they are digests.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,28 +50,26 @@ pub(super) enum SinkRecord {
 }
 
 impl SinkRecord {
-    pub(super) async fn of(choice: &SinkChoice, is_first_run: bool) -> Result<Self, Error> {
+    /// `redis` is the server of a Redis sink.
+    pub(super) async fn of(args: &Args, redis: &Server, is_first_run: bool) -> Result<Self, Error> {
         let digest = |text: &str| blake3::hash(text.trim().as_bytes()).to_hex()[..32].to_owned();
-        Ok(match choice {
-            SinkChoice::Stdout => Self::Stdout,
-            SinkChoice::File { path, .. } => Self::File { path: resolved(path) },
-            SinkChoice::Stream { key, server, prefix, .. } => Self::Stream {
-                key: key.clone(),
-                server: server.describe(is_first_run).await?,
-                prefix: prefix.clone(),
-            },
-            SinkChoice::Commands { server, prefix, .. } => Self::Commands {
-                server: server.describe(is_first_run).await?,
-                prefix: prefix.clone(),
-            },
-            SinkChoice::Sql { database, statement, .. } => match sqlite_path(&database.whole) {
-                Some(path) => Self::Sqlite { path: resolved(path), statement: digest(statement) },
-                None => {
-                    Self::Postgres { url: database.redacted.clone(), statement: digest(statement) }
-                }
-            },
-            SinkChoice::Post { url, .. } => Self::Post { url: digest(&url.redacted) },
-            SinkChoice::Exec(command) => Self::Exec { command: digest(command) },
+        let (sink, prefix) = (&args.sink, args.prefix.receipt_prefix.clone());
+        Ok(if let Some(path) = sink.file() {
+            Self::File { path: resolved(path) }
+        } else if let Some(key) = sink.to_stream.clone().map(OsString::into_encoded_bytes) {
+            Self::Stream { key, server: redis.describe(is_first_run).await?, prefix }
+        } else if !sink.command.is_empty() {
+            Self::Commands { server: redis.describe(is_first_run).await?, prefix }
+        } else if let Some(path) = sink.db.as_deref().and_then(sqlite_path) {
+            Self::Sqlite { path: resolved(path), statement: digest(&sink.statement()) }
+        } else if let Some(url) = &sink.db {
+            Self::Postgres { url: without_password(url), statement: digest(&sink.statement()) }
+        } else if let Some(url) = &sink.post {
+            Self::Post { url: digest(&without_login(url)) }
+        } else if let Some(command) = &sink.exec {
+            Self::Exec { command: digest(command) }
+        } else {
+            Self::Stdout
         })
     }
 
@@ -98,21 +101,18 @@ impl SinkRecord {
     }
 
     /// Removes the checkpoint and the keys seen from the target, if it keeps them.
-    pub(super) async fn forget(
-        &self,
-        job: &str,
-        reach: impl FnOnce(&Target) -> Result<ClientBuilder, Error>,
-    ) -> Result<(), Error> {
+    pub(super) async fn forget(&self, job: &str, flags: &ServerArgs) -> Result<(), Error> {
+        let connect = async |server, prefix| {
+            Ok::<_, Error>(
+                reach(flags, server)?.receipts(Receipts::new().prefix(prefix)).connect().await?,
+            )
+        };
         let forgotten = match self {
             Self::Stream { key, server, prefix } => {
-                let client =
-                    reach(server)?.receipts(Receipts::new().prefix(prefix)).connect().await?;
-                client.stream_sink(key).forget(job).await
+                connect(server, prefix).await?.stream_sink(key).forget(job).await
             }
             Self::Commands { server, prefix } => {
-                let client =
-                    reach(server)?.receipts(Receipts::new().prefix(prefix)).connect().await?;
-                client.template_sink([]).forget(job).await
+                connect(server, prefix).await?.template_sink([]).forget(job).await
             }
             Self::Sqlite { path, .. } if Path::new(path).exists() => {
                 Ok(SqliteStore::open(path)?.forget(job)?)

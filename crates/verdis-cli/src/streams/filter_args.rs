@@ -1,7 +1,6 @@
 //! The flags that choose entries by what they hold.
 
-use verdis::consume::Consume;
-use verdis::replay::{Jq, Replay};
+use verdis::replay::Jq;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
@@ -9,11 +8,11 @@ pub(crate) struct FilterArgs {
     /// Take only entries with this value; repeatable, and all must hold. Here and in the other flags,
     /// FIELD can be a path into JSON, such as payload.type
     #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
-    conditions: Vec<(String, String)>,
+    pub(crate) conditions: Vec<(String, String)>,
     /// Take only entries for which this jq expression holds, such as '.payload.type == "refund" or
     /// .payload.cents > 100'; repeatable, and all must hold
     #[arg(long, value_name = "JQ")]
-    filter: Vec<Jq>,
+    pub(crate) filter: Vec<Jq>,
     /// A field or path that entries may lack; repeatable. --sql binds NULL for it, and a filter may
     /// name it although no entry has it
     #[arg(long, value_name = "NAME")]
@@ -23,19 +22,6 @@ pub(crate) struct FilterArgs {
 impl FilterArgs {
     pub(crate) fn chooses(&self) -> bool {
         !(self.conditions.is_empty() && self.filter.is_empty())
-    }
-
-    pub(crate) fn apply(&self, replay: Replay) -> Replay {
-        let replay = self.filter.iter().cloned().fold(replay, Replay::filter_jq);
-        let replay = self.optional.iter().fold(replay, Replay::optional);
-        let conditions = self.conditions.iter();
-        conditions.fold(replay, |replay, (field, value)| replay.field_equals(field, value))
-    }
-    pub(crate) fn apply_to_consumer(&self, consume: Consume) -> Consume {
-        let consume = self.filter.iter().cloned().fold(consume, Consume::filter_jq);
-        let consume = self.optional.iter().fold(consume, Consume::optional);
-        let conditions = self.conditions.iter();
-        conditions.fold(consume, |consume, (field, value)| consume.field_equals(field, value))
     }
 }
 
