@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from . import _flow
 from ._core import Entry
 from ._database import Tallies
 from ._delivery import (
     PAGE_SECONDS,
+    AsyncReader,
+    BlockingReader,
     Failures,
-    Gap,
+    Figures,
     Handler,
     Mark,
     Names,
-    Plan,
     Reader,
     SharedOptions,
     fault_of,
@@ -31,28 +31,13 @@ from ._flow import Flow, Task
 
 
 @dataclass(frozen=True)
-class ConsumerSummary:
+class ConsumerSummary(Figures):
     """What one run of a consumer has done."""
 
     consumer: str
-    delivered: int
-    duplicates: int
-    filtered: int
-    failed: int
     left_pending: int
     claimed: int
-    outages: int
-    outage: str | None
-    """What it is waiting out."""
-    gaps: list[Gap]
-    gap_count: int
     is_drained: bool
-    absent_fields: list[str]
-    """The fields and paths that an option names, and that no entry had."""
-    waiting: int | None
-    """How many entries the group has not delivered yet, if the server can tell."""
-    lag: float
-    """The age in seconds of the oldest entry that it holds, or that waits."""
 
 
 class ConsumeOptions(SharedOptions, total=False):
@@ -68,21 +53,6 @@ class ConsumeOptions(SharedOptions, total=False):
     dead_letter_stream: str | bytes | None
     give_up_after: float | timedelta | None
     remember_keys: float | timedelta | None
-
-
-@dataclass(kw_only=True)
-class ConsumePlan(Plan):
-    group: str
-    consumer: str | None = None
-    claim_after: float | None = None
-    max_deliveries: int | None = None
-    drain: bool = False
-    change_filter: bool = False
-    order_by: bytes | None = None
-    change_order: bool = False
-    dead_letter_stream: bytes | None = None
-    give_up_after: float | None = None
-    remember_keys: float | None = None
 
 
 class _Run:
@@ -139,7 +109,7 @@ class _Run:
             self.task.answer("error", text=type(error).__name__)
 
     def _serve(self, event: str, data: Any) -> Flow[tuple[bytes, str | None]]:
-        db, keep, text = self.db, self.owner._plan.dead_letter, None
+        db, keep, text = self.db, self.owner._options["dead_letter"], None
         if event == "page":
             return (yield from self._handle(data))
         if event == "dead_letter" and keep is not None:
@@ -160,7 +130,7 @@ class _Run:
 
     def _handle(self, entries: list[Entry]) -> Flow[tuple[bytes, str | None]]:
         db, handler, marks = self.db, self.handler, bytearray()
-        has_keys, due = bool(self.owner._plan.key_fields), time.monotonic() + PAGE_SECONDS
+        has_keys, due = bool(self.owner._options["key_fields"]), time.monotonic() + PAGE_SECONDS
         assert handler is not None
         if db is not None:
             yield from db.begin()
@@ -202,68 +172,35 @@ class _Run:
         return summary
 
 
-class _Consumer(Reader):
-    summary: ConsumerSummary | None = None
-    """What the run has done so far."""
-
+class _Consumer(Reader[ConsumerSummary]):
     def __init__(self, source: Source, streams: Names, group: str, options: ConsumeOptions) -> None:
         super().__init__(source)
         choices = self._choices(streams, options, ConsumeOptions)
-        if "dead_letter_stream" in choices:
-            if "dead_letter" in choices:
+        if choices["dead_letter_stream"] is not None:
+            if choices["dead_letter"] is not None:
                 raise ValueError("give dead_letter or dead_letter_stream, and not both")
             choices["dead_letter_stream"] = self._encode(choices["dead_letter_stream"])
-        if "order_by" in choices:
+        if choices["order_by"] is not None:
             if not isinstance(choices["order_by"], str | bytes):
                 raise TypeError("order_by must be the name or path of one field")
             choices["order_by"] = self._encode(choices["order_by"])
-        self._plan = ConsumePlan(group=group, **choices)
+        self._options = choices | {"group": group}
 
-    def _run(
-        self, handler: Handler | None, connection: Any = None, **sink: Any
-    ) -> Flow[ConsumerSummary]:
+    def _run(self, handler: Handler | None, db: Any = None, **sink: Any) -> Flow[ConsumerSummary]:
         self._check(handler)
-        db, self.summary = None if connection is None else Tallies(connection), None
+        tallies, self.summary = None if db is None else Tallies(db), None
         engine = yield from self._source.engine()
-        plan = replace(self._plan, database=None if db is None else db.kind, **sink)
+        plan = self._plan(database=None if tallies is None else tallies.kind, **sink)
         try:
             with Task(engine.consume(plan, self._source.codec, self._stop)) as task:
-                return (yield from _Run(self, task, handler, db).until_its_end())
+                return (yield from _Run(self, task, handler, tallies).until_its_end())
         finally:
             self._forget_stop()
 
 
-class Consumer(_Consumer):
+class Consumer(_Consumer, BlockingReader[ConsumerSummary]):
     """A member of a consumer group. It runs until `stop`, or with `drain=True` until all is done."""
 
-    def run(self, handler: Handler, *, db: Any = None) -> ConsumerSummary:
-        """Calls `handler` for each entry, at least once. An exception means that the entry failed.
 
-        With `db`, a sqlite3 or psycopg connection, what the handler writes there happens exactly
-        once, however many consumers share the group. The handler must not commit.
-        """
-        return _flow.run(self._run(handler, db))
-
-    def apply(self, *templates: str) -> ConsumerSummary:
-        """Fills these commands from each entry, and runs them as a group, exactly once."""
-        return _flow.run(self._run(None, templates=list(templates)))
-
-    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ConsumerSummary:
-        """Appends each entry to another stream, exactly once."""
-        return _flow.run(self._run(None, copy=(self._encode(stream), keep_ids)))
-
-
-class AsyncConsumer(_Consumer):
-    """`Consumer` for asyncio. The handler, the dead letter and a psycopg connection can be async."""
-
-    async def run(self, handler: Handler, *, db: Any = None) -> ConsumerSummary:
-        """As `Consumer.run`."""
-        return await _flow.run_async(self._run(handler, db))
-
-    async def apply(self, *templates: str) -> ConsumerSummary:
-        """As `Consumer.apply`."""
-        return await _flow.run_async(self._run(None, templates=list(templates)))
-
-    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ConsumerSummary:
-        """As `Consumer.copy_to`."""
-        return await _flow.run_async(self._run(None, copy=(self._encode(stream), keep_ids)))
+class AsyncConsumer(_Consumer, AsyncReader[ConsumerSummary]):
+    """`Consumer` for asyncio."""

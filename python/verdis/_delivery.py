@@ -8,13 +8,16 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, TypedDict
+from types import SimpleNamespace
+from typing import Any, Generic, TypedDict, TypeVar
 
 import redis
 
+from . import _flow
 from ._core import Entry, Stop, is_outage_code
 from ._engine import Source
 from ._errors import OUTAGES, Error
+from ._flow import Flow
 from ._settings import seconds
 
 Handler = Callable[[Entry], object]
@@ -133,28 +136,38 @@ class SharedOptions(TypedDict, total=False):
     dead_letter: DeadLetter | None
 
 
-@dataclass(kw_only=True)
-class Plan:
-    """The settings as Rust reads them."""
+@dataclass(frozen=True)
+class Figures:
+    """What the summaries of a replay and of a consumer share."""
 
-    streams: list[bytes]
-    where: list[tuple[bytes, bytes]]
-    key_fields: list[bytes]
-    optional: list[bytes]
-    filter: str | None = None
-    source: str | None = None
-    allow_gap: bool = False
-    outage_after: int | None = None
-    limit: int | None = None
-    rate: int | None = None
-    dead_letter: DeadLetter | None = None
-    database: str | None = None
-    templates: list[str] | None = None
-    copy: tuple[bytes, bool] | None = None
+    delivered: int
+    duplicates: int
+    filtered: int
+    failed: int
+    gaps: list[Gap]
+    gap_count: int
+    outages: int
+    outage: str | None
+    """What a follower or a consumer is waiting out."""
+    absent_fields: list[str]
+    """The fields and paths that an option names, and that no entry had."""
+    waiting: int | None
+    """How many entries are left, if the server can tell."""
+    lag: float
+    """The oldest unfinished entry's age in seconds. Without `follow`, a replay counts to its end."""
 
 
-class Reader:
+Summary = TypeVar("Summary", bound=Figures)
+# Every option as Rust reads it, with None for one that was not given.
+Plan = SimpleNamespace
+
+
+class Reader(Generic[Summary]):
     """The base of replays and consumers."""
+
+    summary: Summary | None = None
+    """What the run has done so far."""
+    _options: dict[str, Any]
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -164,6 +177,13 @@ class Reader:
         """Ends the run after the entry in progress. It is safe in a signal handler or a thread."""
         self._stop.request()
         self._is_stopping = True
+
+    def _run(self, handler: Handler | None, db: Any = None, **sink: Any) -> Flow[Summary]:
+        """Without a handler, `sink` names one on the server."""
+        raise NotImplementedError
+
+    def _plan(self, **sink: Any) -> Plan:
+        return Plan(**self._options, **dict.fromkeys(("database", "templates", "copy")) | sink)
 
     def _forget_stop(self) -> None:
         self._stop, self._is_stopping = Stop(), False
@@ -194,7 +214,9 @@ class Reader:
             raise TypeError(f"dead_letter must be a function of the entry and its exception{hint}")
         if not isinstance(where := choices.get("where", {}), Mapping):
             raise TypeError("where must be a dict of fields and their values")
-        return choices | {
+        return {
+            **dict.fromkeys(known.__annotations__),
+            **choices,
             "streams": each(streams),
             "key_fields": each(choices.get("key_fields", ())),
             "optional": each(choices.get("optional", ())),
@@ -214,3 +236,39 @@ class Reader:
             raise TypeError("the handler is a generator, so it would not run")
         if not self._source.is_async and inspect.iscoroutinefunction(handler):
             raise TypeError("an async handler needs a client from verdis.asyncio")
+
+
+class BlockingReader(Reader[Summary]):
+    def run(self, handler: Handler, *, db: Any = None) -> Summary:
+        """Calls `handler` for each entry, at least once. An exception means that the entry failed.
+
+        With `db`, a sqlite3 or psycopg connection, what the handler writes there happens exactly
+        once, however many consumers share a group. The handler must not commit.
+        """
+        return _flow.run(self._run(handler, db))
+
+    def apply(self, *templates: str) -> Summary:
+        """Fills these commands from each entry, and runs them as a group, exactly once.
+
+        A template is written as `"HINCRBY balance:{{payload.user}} cents {{payload.cents}}"`.
+        A replay's checkpoint is then on the server, so its job needs no `state`.
+        """
+        return _flow.run(self._run(None, templates=list(templates)))
+
+    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+        """Appends the entries to another stream, exactly once. A replay's job needs no `state`."""
+        return _flow.run(self._run(None, copy=(self._encode(stream), keep_ids)))
+
+
+class AsyncReader(Reader[Summary]):
+    async def run(self, handler: Handler, *, db: Any = None) -> Summary:
+        """As the blocking `run`. The handler, the dead letter and a psycopg `db` can be async."""
+        return await _flow.run_async(self._run(handler, db))
+
+    async def apply(self, *templates: str) -> Summary:
+        """As the blocking `apply`."""
+        return await _flow.run_async(self._run(None, templates=list(templates)))
+
+    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> Summary:
+        """As the blocking `copy_to`."""
+        return await _flow.run_async(self._run(None, copy=(self._encode(stream), keep_ids)))

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncGenerator, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self
 
@@ -15,12 +15,13 @@ from ._core import Entry
 from ._database import Checkpoints
 from ._delivery import (
     PAGE_SECONDS,
+    AsyncReader,
+    BlockingReader,
     Failures,
-    Gap,
+    Figures,
     Handler,
     Mark,
     Names,
-    Plan,
     Reader,
     SharedOptions,
     fault_of,
@@ -36,31 +37,16 @@ File = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
-class ReplaySummary:
+class ReplaySummary(Figures):
     """What one run of a replay has done."""
 
-    delivered: int
-    duplicates: int
-    filtered: int
-    failed: int
     last_id: str | None
-    gaps: list[Gap]
-    gap_count: int
-    outages: int
     applied_ahead: int
     """At least so many later entries have applied too, in other slots of a Cluster."""
     partly_failed: list[str]
     """The job's first 100 entries of which only some commands applied. They never run again."""
     is_resumed: bool
     is_finished: bool
-    absent_fields: list[str]
-    """The fields and paths that an option names, and that no entry had."""
-    outage: str | None
-    """What a follower is waiting out."""
-    waiting: int | None
-    """How many entries are left, if the server can tell."""
-    lag: float
-    """Seconds from the first of them to the window's end, or when following, to now."""
 
 
 class Options(SharedOptions, total=False):
@@ -77,22 +63,6 @@ class Options(SharedOptions, total=False):
     job: str | None
     state: File
     catch_up: bool
-
-
-@dataclass(kw_only=True)
-class ReplayPlan(Plan):
-    match: bytes | None = None
-    file: File = None
-    follow: bool = False
-    since: str | float | None = None
-    until: str | float | None = None
-    tz: str | None = None
-    event_time: str | None = None
-    lateness: float = 0
-    job: str | None = None
-    state: File = None
-    catch_up: bool = False
-    needs_temporary_store: bool = False
 
 
 def _point(moment: Time) -> str | float | None:
@@ -133,7 +103,7 @@ class _Run:
                 self.task.answer("error", text=type(error).__name__)
 
     def _serve(self, event: str, data: Any) -> Flow[str | None]:
-        keep = self.replay._plan.dead_letter
+        keep = self.replay._options["dead_letter"]
         if event == "dead_letter" and keep is not None:
             yield keep(data[0], self.failures.take(*data))
         elif self.db is None:
@@ -154,7 +124,7 @@ class _Run:
             log.warning("left out the dead letters in %r; to replay them, give that key", key)
         self._left_out = len(left_out)
         new = replay.summary = ReplaySummary(**replay._with_gaps(data))
-        if not replay._plan.follow:
+        if not replay._options["follow"]:
             return
         if new.outage and not (old and old.outage):
             log.warning("%s; waiting to try again", new.outage)
@@ -189,7 +159,10 @@ class _Run:
     def handle(self, entries: list[Entry], handler: Handler) -> Flow[None]:
         db, marks, due = self.db, bytearray(), time.monotonic() + PAGE_SECONDS
         # A dead-letter stream can hold an entry twice, under one key.
-        has_keys, why = bool(self.replay._plan.key_fields) or b"verdis:key" in entries[0], None
+        has_keys, why = (
+            bool(self.replay._options["key_fields"]) or b"verdis:key" in entries[0],
+            None,
+        )
         if db is not None:
             yield from db.begin()
         for entry in entries:
@@ -214,10 +187,7 @@ class _Run:
         self.task.answer("ok", bytes(marks), why)
 
 
-class _Replay(Reader):
-    summary: ReplaySummary | None = None
-    """What the run has done so far."""
-
+class _Replay(Reader[ReplaySummary]):
     def __init__(self, source: Source, streams: Names, options: Options) -> None:
         super().__init__(source)
         choices = self._choices(streams, options, Options)
@@ -226,51 +196,47 @@ class _Replay(Reader):
             if choices["streams"]:
                 raise ValueError("give streams or match=PATTERN, and not both")
             choices["match"] = self._encode(choices["match"])
-        self._plan = ReplayPlan(**choices)
+        self._options = choices
 
     def _start(self, **sink: Any) -> Flow[Task]:
         """`sink` has the settings of one that keeps the checkpoint itself."""
-        plan, self.summary = replace(self._plan, **sink), None
+        plan, self.summary = self._plan(**sink), None
         if plan.job is not None and plan.state is None and not sink:
             raise ValueError("a job needs state=PATH, or a db, for its checkpoint")
         plan.needs_temporary_store = bool(plan.key_fields) and not sink
         engine = yield from self._source.engine()
         return Task(engine.replay(plan, self._source.codec, self._stop))
 
-    def _run(self, handler: Handler, connection: Any) -> Flow[ReplaySummary]:
+    def _run(self, handler: Handler | None, db: Any = None, **sink: Any) -> Flow[ReplaySummary]:
         self._check(handler)
-        db = None
-        if connection is not None:
-            if self._plan.job is None:
+        checkpoints = None
+        if db is not None:
+            if self._options["job"] is None:
                 raise ValueError("a checkpoint in a database needs job=NAME")
-            db = Checkpoints(connection, self._plan.job)
-        with (yield from (self._start() if db is None else self._start(database=db.kind))) as task:
-            run = _Run(self, task, db)
+            checkpoints = Checkpoints(db, self._options["job"])
+            sink = {"database": checkpoints.kind}
+        with (yield from self._start(**sink)) as task:
+            run = _Run(self, task, checkpoints)
             try:
                 while entries := (yield from run.next_page()):
+                    assert handler is not None
                     yield from run.handle(entries, handler)
             except BaseException:
-                if db is not None:
-                    yield from db.end("rollback")
+                if checkpoints is not None:
+                    yield from checkpoints.end("rollback")
                 raise
         assert self.summary is not None
         return self.summary
 
-    def _run_on_server(self, **sink: Any) -> Flow[ReplaySummary]:
-        with (yield from self._start(**sink)) as task:
-            yield from _Run(self, task, None).next_page()
-        assert self.summary is not None
-        return self.summary
 
-
-class Replay(_Replay):
+class Replay(_Replay, BlockingReader[ReplaySummary]):
     """A window of one or several streams. Loop over it, or `run` it with a handler.
 
     In a loop, an entry counts as done when the next one is asked for.
     """
 
     def __iter__(self) -> Generator[Entry, None, None]:
-        is_job, process = self._plan.job is not None, os.getpid()
+        is_job, process = self._options["job"] is not None, os.getpid()
         with _flow.run(self._start()) as task:
             run = _Run(self, task, None)
             while entries := _flow.run(run.next_page()):
@@ -287,28 +253,8 @@ class Replay(_Replay):
                     raise
                 task.answer("ok", bytes(done))
 
-    def run(self, handler: Handler, *, db: Any = None) -> ReplaySummary:
-        """Calls `handler` for each entry, at least once. An exception means that the entry failed.
 
-        With `db`, a sqlite3 or psycopg connection, the checkpoint commits together with what the
-        handler writes there, so those writes happen exactly once. The handler must not commit.
-        """
-        return _flow.run(self._run(handler, db))
-
-    def apply(self, *templates: str) -> ReplaySummary:
-        """Fills these commands from each entry, and runs them as a group, exactly once.
-
-        A template is written as `"HINCRBY balance:{{payload.user}} cents {{payload.cents}}"`.
-        A job's checkpoint is on the server, so it needs no `state`.
-        """
-        return _flow.run(self._run_on_server(templates=list(templates)))
-
-    def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ReplaySummary:
-        """Appends the entries to another stream, exactly once. A job needs no `state`."""
-        return _flow.run(self._run_on_server(copy=(self._encode(stream), keep_ids)))
-
-
-class AsyncReplay(_Replay):
+class AsyncReplay(_Replay, AsyncReader[ReplaySummary]):
     """`Replay` for asyncio. To leave a job's loop early, put it inside `async with`."""
 
     _entries: AsyncGenerator[Entry, None] | None = None
@@ -330,7 +276,7 @@ class AsyncReplay(_Replay):
             await entries.aclose()
 
     async def _read(self) -> AsyncGenerator[Entry, None]:
-        is_job = self._plan.job is not None
+        is_job = self._options["job"] is not None
         with await _flow.run_async(self._start()) as task:
             run = _Run(self, task, None)
             while entries := await _flow.run_async(run.next_page()):
@@ -345,15 +291,3 @@ class AsyncReplay(_Replay):
                     await _flow.run_async(run.stop(bytes(done)))
                     raise
                 task.answer("ok", bytes(done))
-
-    async def run(self, handler: Handler, *, db: Any = None) -> ReplaySummary:
-        """As `Replay.run`. The handler, the dead letter and a psycopg connection can be async."""
-        return await _flow.run_async(self._run(handler, db))
-
-    async def apply(self, *templates: str) -> ReplaySummary:
-        """As `Replay.apply`."""
-        return await _flow.run_async(self._run_on_server(templates=list(templates)))
-
-    async def copy_to(self, stream: str | bytes, *, keep_ids: bool = False) -> ReplaySummary:
-        """As `Replay.copy_to`."""
-        return await _flow.run_async(self._run_on_server(copy=(self._encode(stream), keep_ids)))

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use verdis::Client;
 use verdis::consume::{Consume, Summary};
+use verdis::internal::sql::{self, Recorder, Write};
 use verdis::internal::{Place, Spans, Tallies, Tally};
 use verdis::replay::sink::BoxSink;
 use verdis::replay::{Page, Sink, SinkError};
 
 use crate::codec::Codec;
 use crate::database;
-use crate::delivery::{self, Entry, GapData, Stop};
+use crate::delivery::{self, Entry, Stop, flag};
 use crate::task::{self, Answer, Link, Started};
 use crate::{report, seconds, setting};
-use verdis::internal::sql::{self, Recorder, Write};
 
 /// As `verdis._delivery.PAGE_SECONDS`.
 const PAGE_TIME: Duration = Duration::from_millis(200);
@@ -23,26 +23,14 @@ const PAGE_TIME: Duration = Duration::from_millis(200);
 /// Python keeps only so many exceptions for the dead letter: `verdis._delivery._MAX_FAILURES`.
 const MAX_PARTS: usize = 1000;
 
-#[derive(IntoPyObject)]
-struct SummaryData {
-    consumer: String,
-    delivered: u64,
-    duplicates: u64,
-    filtered: u64,
-    failed: u64,
-    left_pending: u64,
-    claimed: u64,
-    outages: u64,
-    outage: Option<String>,
-    gaps: Vec<GapData>,
-    gap_count: u64,
-    is_drained: bool,
-    absent_fields: Vec<String>,
-    waiting: Option<u64>,
-    lag: f64,
+delivery::summary_data! { summary =>
+    consumer: summary.consumer(),
+    left_pending: summary.left_pending(),
+    claimed: summary.claimed(),
+    is_drained: summary.is_drained(),
 }
 
-/// `plan` is a `verdis._consume.ConsumePlan`.
+/// `plan` is a `verdis._delivery.Plan`.
 pub fn start(
     client: &Client,
     plan: &Bound<'_, PyAny>,
@@ -60,14 +48,15 @@ pub fn start(
         let (notices, progress) = (link.clone(), link.clone());
         let consume = consume
             .on_notice(move |notice| notices.tell("notice", notice.to_string()))
-            .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
+            .on_progress(move |summary| progress.tell("progress", SummaryData(summary.clone())))
             .stop_on(stop.requested());
         let in_python = || BoxSink::new(InPython { link: link.clone(), codec, recorder });
         match consume.run(on_server.map_or_else(in_python, BoxSink::new)).await {
-            Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
-            Err(end) => {
-                link.tell("end", (end.summary().map(of_summary), report::of_error(end.error())))
-            }
+            Ok(summary) => link.tell("end", (Some(SummaryData(summary)), None::<bool>)),
+            Err(end) => link.tell(
+                "end",
+                (end.summary().cloned().map(SummaryData), report::of_error(end.error())),
+            ),
         }
     })
 }
@@ -78,9 +67,9 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Consume> {
     };
     let mut consume = client
         .consume(setting!(plan, "streams" as Vec<Vec<u8>>), setting!(plan, "group" as String))
-        .drain(setting!(plan, "drain" as bool))
-        .change_filter(setting!(plan, "change_filter" as bool))
-        .change_order(setting!(plan, "change_order" as bool));
+        .drain(flag(plan, "drain")?)
+        .change_filter(flag(plan, "change_filter")?)
+        .change_order(flag(plan, "change_order")?);
     consume = delivery::configure!(Consume, consume, plan);
     if let Some(field) = setting!(plan, "order_by" as Option<Vec<u8>>) {
         consume = consume.order_by(field);
@@ -157,7 +146,6 @@ impl Sink for InPython {
     }
 }
 
-
 #[async_trait::async_trait]
 impl Tallies for InPython {
     async fn open_group(&mut self, job: &str) -> Result<(), SinkError> {
@@ -185,26 +173,5 @@ fn checked(answer: Answer) -> Result<Answer, SinkError> {
         "ok" => Ok(answer),
         "outage" => Err(SinkError::new(why).outage()),
         _ => Err(SinkError::new(why).fatal()),
-    }
-}
-
-fn of_summary(summary: &Summary) -> SummaryData {
-    let gaps = summary.gaps().iter().map(|gap| delivery::of_gap(summary.stream_of(gap), gap));
-    SummaryData {
-        consumer: summary.consumer().to_owned(),
-        delivered: summary.delivered(),
-        duplicates: summary.duplicates(),
-        filtered: summary.filtered(),
-        failed: summary.failed(),
-        left_pending: summary.left_pending(),
-        claimed: summary.claimed(),
-        outages: summary.outages(),
-        outage: summary.outage().map(ToString::to_string),
-        gaps: gaps.collect(),
-        gap_count: summary.gap_count(),
-        is_drained: summary.is_drained(),
-        absent_fields: delivery::texts(summary.absent_fields()),
-        waiting: summary.waiting(),
-        lag: summary.lag().as_secs_f64(),
     }
 }

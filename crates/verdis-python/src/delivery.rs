@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use verdis::Client;
 use verdis::internal::{reworded, unclear};
 use verdis::replay::sink::Commands;
-use verdis::replay::{self, Gap, Page, SinkError};
+use verdis::replay::{self, Page, SinkError};
 
 use crate::codec::Codec;
 use crate::task::{Answer, Link};
@@ -160,12 +160,44 @@ pub fn is_outage_code(code: &str) -> bool {
     verdis::internal::is_outage_code(code)
 }
 
-/// The fields of a `verdis.Gap`.
-pub type GapData = (String, String, bool, bool, Vec<u8>);
+/// Defines `SummaryData`, which reaches Python as a dict of the shared figures and those listed.
+macro_rules! summary_data {
+    ($summary:ident => $($name:ident: $value:expr,)*) => {
+        struct SummaryData(Summary);
 
-pub fn of_gap(stream: &[u8], gap: &Gap) -> GapData {
-    let (after, before) = (gap.after().to_string(), gap.before().to_string());
-    (after, before, gap.is_certain(), gap.is_replaced(), stream.to_vec())
+        impl<'py> IntoPyObject<'py> for SummaryData {
+            type Target = pyo3::types::PyDict;
+            type Output = Bound<'py, Self::Target>;
+            type Error = PyErr;
+
+            fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+                let ($summary, dict) = (self.0, pyo3::types::PyDict::new(py));
+                let gaps = $summary.gaps().iter().map(|gap| {
+                    let (after, before) = (gap.after().to_string(), gap.before().to_string());
+                    (after, before, gap.is_certain(), gap.is_replaced(), $summary.stream_of(gap))
+                });
+                dict.set_item("delivered", $summary.delivered())?;
+                dict.set_item("duplicates", $summary.duplicates())?;
+                dict.set_item("filtered", $summary.filtered())?;
+                dict.set_item("failed", $summary.failed())?;
+                dict.set_item("gaps", Vec::from_iter(gaps))?;
+                dict.set_item("gap_count", $summary.gap_count())?;
+                dict.set_item("outages", $summary.outages())?;
+                dict.set_item("outage", $summary.outage().map(ToString::to_string))?;
+                dict.set_item("absent_fields", delivery::texts($summary.absent_fields()))?;
+                dict.set_item("waiting", $summary.waiting())?;
+                dict.set_item("lag", $summary.lag().as_secs_f64())?;
+                $(dict.set_item(stringify!($name), $value)?;)*
+                Ok(dict)
+            }
+        }
+    };
+}
+pub(crate) use summary_data;
+
+/// An option that is off unless the plan sets it.
+pub fn flag(plan: &Bound<'_, PyAny>, name: &str) -> PyResult<bool> {
+    Ok(plan.getattr(name)?.extract::<Option<bool>>()?.unwrap_or(false))
 }
 
 pub fn texts<'a>(names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
@@ -175,7 +207,7 @@ pub fn texts<'a>(names: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
 /// Sets the options that a `Replay` and a `Consume` share. `$plan` is a `verdis._delivery.Plan`.
 macro_rules! configure {
     ($kind:ident, $builder:expr, $plan:ident) => {{
-        let mut run = $builder.allow_gap(setting!($plan, "allow_gap" as bool));
+        let mut run = $builder.allow_gap($crate::delivery::flag($plan, "allow_gap")?);
         run = setting!($plan, "limit" as Option<u64>).into_iter().fold(run, $kind::limit);
         run = setting!($plan, "rate" as Option<u64>).into_iter().fold(run, $kind::rate);
         run = setting!($plan, "source" as Option<String>).into_iter().fold(run, $kind::source);

@@ -14,32 +14,20 @@ use verdis::replay::{
 
 use crate::codec::Codec;
 use crate::database;
-use crate::delivery::{self, Entry, GapData, Stop};
+use crate::delivery::{self, Entry, Stop, flag};
 use crate::task::{self, Answer, Link, Started};
 use crate::{invalid, report, seconds, setting};
 
-#[derive(IntoPyObject)]
-struct SummaryData {
-    delivered: u64,
-    duplicates: u64,
-    filtered: u64,
-    failed: u64,
-    last_id: Option<String>,
-    gaps: Vec<GapData>,
-    gap_count: u64,
-    outages: u64,
-    applied_ahead: u64,
-    partly_failed: Vec<String>,
-    left_out: Vec<String>,
-    is_resumed: bool,
-    is_finished: bool,
-    absent_fields: Vec<String>,
-    outage: Option<String>,
-    waiting: Option<u64>,
-    lag: f64,
+delivery::summary_data! { summary =>
+    last_id: summary.last_id().map(|id| id.to_string()),
+    applied_ahead: summary.applied_ahead(),
+    partly_failed: Vec::from_iter(summary.partly_failed().iter().map(ToString::to_string)),
+    left_out: delivery::texts(ReplayDetails::of(&summary).left_out.iter().map(Vec::as_slice)),
+    is_resumed: summary.is_resumed(),
+    is_finished: summary.is_finished(),
 }
 
-/// `plan` is a `verdis._replay.ReplayPlan`.
+/// `plan` is a `verdis._delivery.Plan`.
 pub fn start(
     client: &Client,
     plan: &Bound<'_, PyAny>,
@@ -56,14 +44,15 @@ pub fn start(
         }
         let progress = link.clone();
         let replay = replay
-            .on_progress(move |summary| progress.tell("progress", of_summary(summary)))
+            .on_progress(move |summary| progress.tell("progress", SummaryData(summary.clone())))
             .stop_on(stop.clone().requested());
         let in_python = InPython { link: link.clone(), codec, recorder, stop, is_stopping: false };
         match replay.run(on_server.map_or_else(|| BoxSink::new(in_python), BoxSink::new)).await {
-            Ok(summary) => link.tell("end", (Some(of_summary(&summary)), None::<bool>)),
-            Err(end) => {
-                link.tell("end", (end.summary().map(of_summary), report::of_error(end.error())))
-            }
+            Ok(summary) => link.tell("end", (Some(SummaryData(summary)), None::<bool>)),
+            Err(end) => link.tell(
+                "end",
+                (end.summary().cloned().map(SummaryData), report::of_error(end.error())),
+            ),
         }
     })
 }
@@ -87,16 +76,17 @@ fn configure(client: &Client, plan: &Bound<'_, PyAny>) -> PyResult<Replay> {
         None => client.replay_streams(keys, window),
     };
     let mut replay = delivery::configure!(Replay, replay, plan)
-        .catch_up(setting!(plan, "catch_up" as bool))
-        .follow(setting!(plan, "follow" as bool));
+        .catch_up(flag(plan, "catch_up")?)
+        .follow(flag(plan, "follow")?);
     replay = setting!(plan, "job" as Option<String>).into_iter().fold(replay, Replay::job);
     replay = setting!(plan, "file" as Option<PathBuf>).into_iter().fold(replay, reading_file);
     if let Some(field) = setting!(plan, "event_time" as Option<String>) {
-        replay = replay.event_time(field, seconds(setting!(plan, "lateness" as f64))?, zone()?);
+        let lateness = setting!(plan, "lateness" as Option<f64>).unwrap_or(0.0);
+        replay = replay.event_time(field, seconds(lateness)?, zone()?);
     }
     Ok(match setting!(plan, "state" as Option<PathBuf>) {
         Some(path) => replay.store(SqliteStore::open(path).map_err(invalid)?),
-        None if setting!(plan, "needs_temporary_store" as bool) => {
+        None if flag(plan, "needs_temporary_store")? => {
             replay.store(SqliteStore::temporary().map_err(invalid)?)
         }
         None => replay,
@@ -118,8 +108,8 @@ impl InPython {
             return Ok(None);
         }
         let text = checked(self.link.ask("load", owner).await)?.text;
-Ok(text.map(|text| text.parse()).transpose()?)
-}
+        Ok(text.map(|text| text.parse()).transpose()?)
+    }
 }
 
 impl Sink for InPython {
@@ -159,28 +149,5 @@ fn checked(answer: Answer) -> Result<Answer, SinkError> {
     match answer.kind.as_str() {
         "ok" | "stop" => Ok(answer),
         _ => Err(SinkError::new(delivery::why(&answer)).fatal()),
-    }
-}
-
-fn of_summary(summary: &Summary) -> SummaryData {
-    let gaps = summary.gaps().iter().map(|gap| delivery::of_gap(summary.stream_of(gap), gap));
-    SummaryData {
-        delivered: summary.delivered(),
-        duplicates: summary.duplicates(),
-        filtered: summary.filtered(),
-        failed: summary.failed(),
-        last_id: summary.last_id().map(|id| id.to_string()),
-        gaps: gaps.collect(),
-        gap_count: summary.gap_count(),
-        outages: summary.outages(),
-        applied_ahead: summary.applied_ahead(),
-        partly_failed: summary.partly_failed().iter().map(ToString::to_string).collect(),
-        left_out: delivery::texts(ReplayDetails::of(summary).left_out.iter().map(Vec::as_slice)),
-        is_resumed: summary.is_resumed(),
-        is_finished: summary.is_finished(),
-        absent_fields: delivery::texts(summary.absent_fields()),
-        outage: summary.outage().map(ToString::to_string),
-        waiting: summary.waiting(),
-        lag: summary.lag().as_secs_f64(),
     }
 }

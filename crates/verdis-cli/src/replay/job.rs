@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use same_file::is_same_file;
 use serde::{Deserialize, Serialize};
+use verdis::internal::ReplayDetails;
 use verdis::replay::{Sink, SqliteStore, Summary};
 use verdis_jobs::state::{Job, JobKind, State};
 use verdis_jobs::{Error, ErrorKind, Target};
@@ -99,7 +100,8 @@ impl ReplayJob {
     pub(super) fn progress(&mut self, summary: &Summary) {
         self.is_new = false;
         if let Some(spec) = self.spec.take() {
-            _ = self.store(&Spec { has_end: summary.window_end().is_some(), ..spec });
+            _ = self
+                .store(&Spec { has_end: ReplayDetails::of(summary).window_end.is_some(), ..spec });
         }
         if self.listed_at.is_none_or(|time| time.elapsed() >= LISTING_EVERY) {
             self.listed_at = Some(Instant::now());

@@ -1,4 +1,4 @@
-//! The list of jobs, with each replay held against its streams as they are now.
+//! The list of jobs, with how far each replay is behind its streams now.
 
 use std::collections::HashMap;
 use std::path::Path;

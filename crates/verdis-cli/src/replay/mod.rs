@@ -117,7 +117,7 @@ fn exit_of(args: &Args, result: &Result<Summary, Incomplete>) -> Exit {
     // A stop is how a follower ends. But without a job, nothing would deliver what it left.
     let has_left_nothing = ReplayDetails::of(summary).has_caught_up && summary.outage().is_none();
     let has_followed = args.follows()
-        && summary.window_end().is_none()
+        && ReplayDetails::of(summary).window_end.is_none()
         && (args.job.is_some() || has_left_nothing);
     if !summary.is_finished() && !is_at_limit && !has_followed {
         Exit::Stopped

@@ -41,13 +41,14 @@ impl Narrator {
     }
 
     fn announce(&self, summary: &Summary) {
-        let end = summary.window_end().map(|id| match id.sequence() {
+        let details = ReplayDetails::of(summary);
+        let end = details.window_end.map(|id| match id.sequence() {
             u64::MAX => ("until", StreamId::new(id.millis().saturating_add(1), 0)),
             _ => ("through", id),
         });
         let window = |zone: &Zone| {
-            let start = summary
-                .window_start()
+            let start = details
+                .window_start
                 .map_or_else(|| "the first entry".to_owned(), |id| time(zone, id));
             let end = end.map_or_else(
                 || if self.args.follows() { "on, live" } else { "through the last" }.to_owned(),
@@ -81,20 +82,20 @@ impl Narrator {
             say("the job has already passed every entry of the file");
         } else if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
-        } else if summary.is_resumed()
-            && summary.job_total() == 0
-            && summary.position() == StreamId::MIN
-        {
-            say("resuming at the first entry");
-        } else if summary.is_resumed() && summary.position().sequence() == u64::MAX {
-            say(format_args!("resuming at {}-0", summary.position().millis().saturating_add(1)));
         } else if summary.is_resumed() {
-            say(format_args!("resuming after {}", summary.position()));
+            match summary.position() {
+                StreamId::MIN if summary.job_total() == 0 => say("resuming at the first entry"),
+                id if id.sequence() == u64::MAX => {
+                    say(format_args!("resuming at {}-0", id.millis().saturating_add(1)))
+                }
+                id => say(format_args!("resuming after {id}")),
+            }
         }
     }
 
     fn warn(&self, summary: &Summary) {
-        if ReplayDetails::of(summary).lacks_stream {
+        let details = ReplayDetails::of(summary);
+        if details.lacks_stream {
             say(
                 "warning: the file does not name its stream, so idempotency keys start with the file's name; for the original keys, give the stream's key too",
             );
@@ -102,8 +103,7 @@ impl Narrator {
         if self.args.follows() && summary.streams().len() == 0 {
             say("warning: no stream matches yet; waiting for one");
         }
-        for key in ReplayDetails::of(summary).missing_streams.iter().filter(|_| self.args.follows())
-        {
+        for key in details.missing_streams.iter().filter(|_| self.args.follows()) {
             let hint = if key.contains(&b'*') { " (a pattern needs --match)" } else { "" };
             say(format_args!(
                 "warning: there is no stream {} yet; waiting for it{hint}",
@@ -115,7 +115,7 @@ impl Narrator {
             let closes = id.time().and_then(|time| time.checked_add(lateness));
             closes.is_none_or(|closes| closes > SystemTime::now())
         };
-        if summary.window_end().is_some_and(is_open)
+        if details.window_end.is_some_and(is_open)
             && !self.args.follows()
             && !self.args.from.is_some()
         {
@@ -167,6 +167,7 @@ impl Narrator {
     }
 
     fn remark(&self, args: &Args, summary: &Summary) {
+        let details = ReplayDetails::of(summary);
         if let (count, Some(first)) = (summary.unreadable(), summary.first_unreadable()) {
             say(format_args!(
                 "warning: left out {} whose event time is missing or unreadable, first {first}",
@@ -197,7 +198,7 @@ impl Narrator {
             say("written, but not as durably as asked");
         }
         let failed = plural(summary.failed(), "entry");
-        match (&args.delivery.dead_letter, &ReplayDetails::of(summary).first_failure) {
+        match (&args.delivery.dead_letter, &details.first_failure) {
             _ if summary.failed() == 0 => {}
             (_, Some(first)) if args.dry_run => {
                 say(format_args!("warning: {failed} would fail; the first: {first}"))
@@ -217,12 +218,13 @@ impl Narrator {
                 (_, true) => ("streams'", "streams are"),
                 _ => ("stream's", "stream is"),
             };
-            match summary.stream_ids() {
-                Some(ids) => say(format_args!(
-                    "nothing matched; the {whose} entries lie from {} to {}",
-                    place(ids.start()),
-                    place(ids.end())
-                )),
+            match details.stream_ids {
+                Some((first, last)) => {
+                    let (first, last) = (place(&first), place(&last));
+                    say(format_args!(
+                        "nothing matched; the {whose} entries lie from {first} to {last}"
+                    ));
+                }
                 None => say(format_args!("nothing matched; the {empty} empty")),
             }
         }

@@ -102,7 +102,7 @@ impl SinkArgs {
         self.to_stream.is_some() || !self.command.is_empty()
     }
 
-    /// Refuses other flags that this sink cannot heed.
+    /// Refuses other flags that do not work with this sink.
     pub(crate) fn check(
         &self,
         concurrency: u16,

@@ -248,7 +248,7 @@ fn a_group_that_is_set_back_repeats_nothing_and_another_stream_is_not_taken_for_
     let line = "consume s --group g --drain --to-stream copy";
     desk.run(line, 0);
     server.run("XGROUP SETID s g 0");
-    desk.run(line, 0).says("5 duplicates");
+    assert_eq!(desk.count_after(line, 0, "duplicates"), 5);
     server.run("DEL s");
     server.run("XADD s 1-0 n 77");
     desk.run(line, 2).says("another stream");

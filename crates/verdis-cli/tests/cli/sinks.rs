@@ -191,7 +191,10 @@ fn wrong_credentials_do_not_send_the_window_to_the_dead_letter() {
     let (url, requests) = endpoint(&["401 Unauthorized", "200 OK", "200 OK"]);
     let command = format!("replay s --job j --post {url} --dead-letter dead");
     desk.run(&command, 1).says("401").says("once the cause is fixed, go on");
-    desk.run(&format!("{command} --header 'Authorization: x'"), 0).says("2 entries delivered");
+    assert_eq!(
+        desk.count_after(&format!("{command} --header 'Authorization: x'"), 0, "delivered"),
+        2
+    );
     assert_eq!((requests.lock().unwrap().len(), desk.read("dead").as_str()), (3, ""));
 }
 

@@ -61,6 +61,12 @@ impl Desk {
         fields.map(|field| summary[field].as_u64().unwrap_or(0))
     }
 
+    /// Runs a replay or a consumer, and returns one count of its JSON summary.
+    pub(crate) fn count_after(&self, line: &str, code: i32, field: &str) -> u64 {
+        self.run(&format!("{line} --summary counted.json"), code);
+        self.counts("counted.json", [field])[0]
+    }
+
     pub(crate) fn rows(&self, name: &str) -> Vec<Value> {
         json_lines(&self.read(name))
     }

@@ -21,7 +21,7 @@ const MAX_CONNECTIONS: usize = 256;
 /// How often the slots beyond those are asked, and how soon a wait that failed starts again.
 const ASK_EVERY: Duration = Duration::from_millis(200);
 
-/// A stream, and the id after which an entry is news.
+/// A stream, and the id after which an entry counts as new.
 pub(crate) struct Watched<'a> {
     pub(crate) index: usize,
     pub(crate) key: &'a [u8],
@@ -30,18 +30,18 @@ pub(crate) struct Watched<'a> {
 
 pub(crate) struct News {
     pub(crate) index: usize,
-    /// The first new entry. `None` after a cut or a redirect, when only a look can tell.
+    /// The first new entry. `None` after a cut or a redirect, when the stream must be read to tell.
     pub(crate) entry: Option<StreamId>,
 }
 
 /// Dropping it closes its connections.
 pub(crate) struct Waiter {
     context: Arc<Context>,
-    slots: HashMap<u16, Slot>,
+    slots: HashMap<u16, SlotWait>,
     waits: JoinSet<Ended>,
 }
 
-struct Slot {
+struct SlotWait {
     may_block: bool,
     /// The connection is here between two waits.
     connection: Option<Arc<Connection>>,
@@ -55,7 +55,7 @@ struct Ended {
 }
 
 /// An XREAD for the streams of one slot.
-struct Question {
+struct SlotRead {
     slot: u16,
     streams: Vec<(usize, Vec<u8>, StreamId)>,
 }
@@ -70,16 +70,17 @@ impl Waiter {
         &mut self,
         watched: impl IntoIterator<Item = Watched<'_>>,
     ) -> Result<(), Error> {
-        let is_free = |slot| self.slots.get(&slot).is_none_or(|slot: &Slot| slot.wait.is_none());
-        for question in questions(&self.context, watched, is_free).await? {
-            let new = Slot {
+        let is_free =
+            |slot| self.slots.get(&slot).is_none_or(|slot: &SlotWait| slot.wait.is_none());
+        for read in slot_reads(&self.context, watched, is_free).await? {
+            let new = SlotWait {
                 may_block: self.slots.len() < MAX_CONNECTIONS,
                 connection: None,
                 wait: None,
             };
-            let slot = self.slots.entry(question.slot).or_insert(new);
+            let slot = self.slots.entry(read.slot).or_insert(new);
             let (context, may_block) = (self.context.clone(), slot.may_block);
-            let wait = question.wait(context, may_block, slot.connection.take());
+            let wait = read.wait(context, may_block, slot.connection.take());
             slot.wait = Some(self.waits.spawn(wait));
         }
         Ok(())
@@ -94,7 +95,7 @@ impl Waiter {
         Ok(())
     }
 
-    /// Returns when a wait ends, which without news is after some seconds. It can be cancelled.
+    /// Returns when one of the waits ends, at the latest after [`BLOCK_FOR`]. It can be cancelled.
     pub(crate) async fn next(&mut self) -> Result<Vec<News>, Error> {
         match self.waits.join_next_with_id().await {
             Some(ended) => self.take_in(ended),
@@ -121,9 +122,9 @@ impl Waiter {
         let mut slots: Vec<_> = keys.iter().map(|key| routes.slot(key)).collect();
         slots.sort_unstable();
         let is_named = |slot| slots.binary_search(&slot).is_ok();
-        let mut questions = questions(&self.context, watched, is_named).await?;
-        questions.retain(|question| question.streams.len() > 1);
-        let asks = questions.iter().map(|question| question.ask(&self.context));
+        let mut slot_reads = slot_reads(&self.context, watched, is_named).await?;
+        slot_reads.retain(|read| read.streams.len() > 1);
+        let asks = slot_reads.iter().map(|read| read.ask(&self.context));
         // A slot that cannot answer, as while it migrates, is left to its wait.
         Ok(futures_util::future::join_all(asks).await.into_iter().flatten().flatten().collect())
     }
@@ -133,7 +134,8 @@ impl Waiter {
         ended: Result<(tokio::task::Id, Ended), JoinError>,
     ) -> Result<Vec<News>, Error> {
         let Ok((id, Ended { slot, connection, news })) = ended else { return Ok(Vec::new()) };
-        let is_latest = |slot: &&mut Slot| slot.wait.as_ref().is_some_and(|wait| wait.id() == id);
+        let is_latest =
+            |slot: &&mut SlotWait| slot.wait.as_ref().is_some_and(|wait| wait.id() == id);
         if let Some(slot) = self.slots.get_mut(&slot).filter(is_latest) {
             slot.connection = connection;
             slot.wait = None;
@@ -142,11 +144,11 @@ impl Waiter {
     }
 }
 
-async fn questions(
+async fn slot_reads(
     context: &Context,
     watched: impl IntoIterator<Item = Watched<'_>>,
     is_wanted: impl Fn(u16) -> bool,
-) -> Result<Vec<Question>, Error> {
+) -> Result<Vec<SlotRead>, Error> {
     let routes = context.topology.routes().await?;
     let mut slots = BTreeMap::<_, Vec<_>>::new();
     for Watched { index, key, after } in watched {
@@ -155,10 +157,10 @@ async fn questions(
             slots.entry(slot).or_default().push((index, key.to_vec(), after));
         }
     }
-    Ok(slots.into_iter().map(|(slot, streams)| Question { slot, streams }).collect())
+    Ok(slots.into_iter().map(|(slot, streams)| SlotRead { slot, streams }).collect())
 }
 
-impl Question {
+impl SlotRead {
     async fn wait(
         self,
         context: Arc<Context>,
@@ -171,7 +173,7 @@ impl Question {
             tokio::time::sleep(ASK_EVERY).await;
             self.ask(&context).await
         };
-        // The look that follows waits out the fault, or finds that it lasts.
+        // The caller then reads these streams, and that read retries or reports the error.
         if news.as_ref().is_err_and(|error| error.code() != Some("NOPERM")) {
             connection = None;
             tokio::time::sleep(ASK_EVERY).await;

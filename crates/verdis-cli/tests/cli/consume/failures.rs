@@ -42,7 +42,7 @@ fn failures_cost_the_server_calls_by_the_page_and_not_by_the_entry() {
         let (server, desk) = crate::support::direct();
         server.try_query::<()>(testkit::cmd("EVAL").arg(add).arg(0)).unwrap();
         let line = "consume s --group g --drain --max-deliveries 2 --command 'INCRBY sum {{n}}'";
-        desk.run(&format!("{line} {dead_letter}"), code).says("4000 entries delivered");
+        assert_eq!(desk.count_after(&format!("{line} {dead_letter}"), code, "delivered"), 4000);
         let calls = server.calls("eval") + server.calls("evalsha");
         assert!(calls < 400, "{calls}");
         let pending: verdis::redis::streams::StreamPendingReply = server.query("XPENDING s g");
@@ -144,11 +144,11 @@ fn a_bad_row_goes_to_the_dead_letter_and_one_that_had_applied_does_not() {
     let line = format!(
         "{QUICK} --max-deliveries 2 --dead-letter dead --db db --sql 'INSERT INTO t VALUES (:n)'"
     );
-    desk.run(&line, 0).says("3 entries delivered");
+    assert_eq!(desk.count_after(&line, 0, "delivered"), 3);
     // As if a consumer had died between its commit and its XACK, often.
     server.run("XCLAIM s g dead 0 3-0 FORCE RETRYCOUNT 9");
     server.run("XCLAIM s g dead 0 4-0 FORCE RETRYCOUNT 1");
-    desk.run(&line, 0).says("2 duplicates");
+    assert_eq!(desk.count_after(&line, 0, "duplicates"), 2);
     assert_eq!((ids(desk.rows("dead")), pending(&server)), ("2-0".to_owned(), vec![]));
 }
 

@@ -91,9 +91,9 @@ fn on_a_cluster_commands_apply_once_in_each_slot_although_the_group_is_set_back(
     cluster.nodes[cluster.first_owner("s")].add_entries("s", 1..=39);
     let line = format!("{QUICK} --command 'INCRBY n:{{{{event}}}} {{{{n}}}}'");
     desk.run(&format!("{line} --command 'INCR total'"), 2).says("same hash tag");
-    desk.run(&line, 0).says("39 entries delivered");
+    assert_eq!(desk.count_after(&line, 0, "delivered"), 39);
     cluster.nodes[cluster.first_owner("s")].run("XGROUP SETID s g 0");
-    desk.run(&line, 0).says("39 duplicates");
+    assert_eq!(desk.count_after(&line, 0, "duplicates"), 39);
     for event in 0..20 {
         assert_eq!(cluster.query::<u64>(&format!("GET n:{event}")), event * 4 + 1);
     }

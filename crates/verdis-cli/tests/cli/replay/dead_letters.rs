@@ -70,10 +70,10 @@ fn what_applied_in_part_is_not_run_again_from_a_file() {
         desk.run(&format!("{first} {BOTH} --dead-letter dead"), 0).says("by hand");
         server.run("DEL l:1");
         let (redo, marked) = (format!("replay --from dead {BOTH}"), desk.read("dead"));
-        desk.run(&format!("{redo} --dry-run"), 0).says("1 entry would fail");
+        assert_eq!(desk.count_after(&format!("{redo} --dry-run"), 0, "failed"), 1);
         desk.run(&redo, 1).says("would double them");
         desk.run("replay --from dead --to-stream s", 1);
-        desk.run(&format!("{redo} --dead-letter again"), 0).says("1 entry failed");
+        assert_eq!(desk.count_after(&format!("{redo} --dead-letter again"), 0, "failed"), 1);
         assert_eq!(desk.rows("again")[0]["effects_possible"], true);
 
         let unmarked = marked.replace(r#","effects_possible":true"#, "");
@@ -107,7 +107,7 @@ fn a_dead_letter_stream_comes_again_once_with_its_keys_and_marks() {
     server.run("DEL l:1");
     let redo = format!("replay dead --job redo {BOTH} --command 'RPUSH keys {{{{_key}}}}'");
     desk.run(&redo, 1).says("would double them");
-    desk.run(&format!("{redo} --dead-letter rest"), 0).says("1 duplicate");
+    assert_eq!(desk.count_after(&format!("{redo} --dead-letter rest"), 0, "duplicates"), 1);
     assert_eq!(server.query::<Vec<String>>("LRANGE keys 0 -1"), ["s/2-0"]);
     assert_eq!((server.number("n"), desk.rows("rest")[0]["key"].as_str()), (2, Some("s/1-0")));
 }

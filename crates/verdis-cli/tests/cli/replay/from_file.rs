@@ -23,7 +23,10 @@ fn dead_letters_come_again_once_with_their_keys_and_bodies() {
     // A crash can leave a letter twice.
     desk.write("dead", desk.read("dead").repeat(2));
     drop(server);
-    desk.run(&format!("replay --from dead --job redo {RECORD}"), 0).says("4 duplicates");
+    assert_eq!(
+        desk.count_after(&format!("replay --from dead --job redo {RECORD}"), 0, "duplicates"),
+        4
+    );
     assert_eq!(desk.read("got"), desk.read("failed"));
     assert!(desk.read("got").starts_with("shop/1 {") && desk.read("got").contains("\nb/2-0 {"));
     assert_eq!(numbers(&desk.run("replay b --from dead", 0)), [2, 1]);

@@ -33,7 +33,7 @@ fn an_endpoint_that_is_down_or_asks_to_wait_stops_the_replay() {
         desk.run(&command, 1).says("entry 2-0 failed");
         assert_eq!(requests.lock().unwrap().len(), sent);
     }
-    desk.run(&command, 0).says("2 entries delivered");
+    assert_eq!(desk.count_after(&command, 0, "delivered"), 2);
     assert_eq!(desk.read("dead"), "");
 }
 
@@ -42,7 +42,10 @@ fn a_conflict_is_retried_only_after_a_request_that_got_no_answer() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=2);
     let (url, requests) = endpoint(&["", "409 In Progress", "200 OK", "409 Conflict"]);
-    desk.run(&format!("replay s --post {url} --dead-letter dead"), 0).says("1 entry delivered");
+    assert_eq!(
+        desk.count_after(&format!("replay s --post {url} --dead-letter dead"), 0, "delivered"),
+        1
+    );
     assert_eq!((requests.lock().unwrap().len(), &desk.rows("dead")[0]["id"]), (4, &"2-0".into()));
 }
 
@@ -191,7 +194,7 @@ fn without_its_state_file_a_job_resumes_from_its_target_or_is_refused() {
     ] {
         let command = format!("replay s --job {job} {flags}");
         desk.run(&format!("{command} --limit 4"), 0);
-        desk.run(&format!("{command} --dry-run"), 0).says("6 entries would be delivered");
+        assert_eq!(desk.count_after(&format!("{command} --dry-run"), 0, "would_deliver"), 6);
         let ended = desk.run(&format!("{command} --state new"), exit);
         assert_eq!(ended.rows().len(), if flags.is_empty() { 10 } else { 0 });
     }

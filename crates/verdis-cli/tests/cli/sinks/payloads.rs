@@ -84,7 +84,7 @@ fn bad_json_fails_its_entry_and_nothing_is_lost() {
     ];
     for (job, flags) in uses.iter().enumerate() {
         let command = format!("replay s --job j{job} {flags}");
-        desk.run(&format!("{command} --dry-run"), 0).says("1 entry would fail");
+        assert_eq!(desk.count_after(&format!("{command} --dry-run"), 0, "failed"), 1);
         let ended =
             desk.run(&command, 1).says("entry 2-0 failed: its field payload is not valid JSON");
         assert!(!ended.stderr.contains("secret"));
@@ -142,7 +142,7 @@ fn an_entrys_statements_apply_together_or_not_at_all() {
     let command = format!(
         "replay s --job j --optional payload.note --optional payload.cents --db db --sql \"{first}\" --sql '{second}'"
     );
-    desk.run(&format!("{command} --dead-letter dead"), 0).says("1 entry failed");
+    assert_eq!(desk.count_after(&format!("{command} --dead-letter dead"), 0, "failed"), 1);
     assert_eq!(
         select(&database, "SELECT group_concat(id || coalesce(note, '')) FROM t"),
         "12345678901234567890,12345678901234567890x'); --\r\n;s"

@@ -11,7 +11,7 @@ fn a_missing_parameter_fails_its_entry_unless_it_is_optional() {
         let database = table(&desk, "n");
         database.execute("INSERT INTO t VALUES (10)", []).unwrap();
         let line = format!("{line} --db db --sql 'UPDATE t SET n = n + coalesce(:tip, 1)'");
-        desk.run(&format!("{line} --dry-run"), 0).says("2 entries would fail");
+        assert_eq!(desk.count_after(&format!("{line} --dry-run"), 0, "failed"), 2);
         desk.run(&format!("{line} --optional top"), 1).says("no value for tip");
         assert_eq!(select(&database, "SELECT n FROM t"), "10");
         desk.run(&format!("{line} --optional tip"), 0).says(":tip was always NULL");
@@ -76,7 +76,10 @@ fn a_file_is_replaced_only_on_purpose() {
         assert_eq!(desk.rows("f").len(), 2);
     }
     server.add_entries("s", 3..=3);
-    desk.run("replay s --out f --job j --overwrite --catch-up", 0).says("1 entry delivered");
+    assert_eq!(
+        desk.count_after("replay s --out f --job j --overwrite --catch-up", 0, "delivered"),
+        1
+    );
     desk.run("replay s --out f --overwrite", 2).says("belongs to the job");
     assert_eq!(desk.rows("f").len(), 3);
 }

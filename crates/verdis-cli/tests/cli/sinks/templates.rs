@@ -47,7 +47,7 @@ fn an_entry_that_fails_at_its_first_command_or_lacks_a_value_has_no_effect() {
     );
     let command =
         "replay s --job j --command 'INCRBY a {{payload.a}}' --command 'INCRBY b {{payload.b}}'";
-    desk.run(&format!("{command} --dry-run"), 0).says("1 entry would fail");
+    assert_eq!(desk.count_after(&format!("{command} --dry-run"), 0, "failed"), 1);
     desk.run(command, 1).says("entry 2-0 failed: the target answered ERR: a value is no integer");
     desk.run(&format!("{command} --dead-letter dead"), 0);
     assert_eq!(desk.rows("dead")[1]["error"], "it has no value for payload.b");
@@ -122,7 +122,7 @@ fn on_a_cluster_a_failing_entry_holds_back_its_slot_and_nothing_repeats() {
     }
     desk.run(&format!("{command} --dry-run"), 0).says("4 later entries have applied already");
     cluster.query::<()>("DEL l:{1}");
-    desk.run(&command, 0).says("6 entries delivered");
+    assert_eq!(desk.count_after(&command, 0, "delivered"), 6);
     assert_eq!(lists(&cluster, 4), "1,2 3,4 5,6 7");
 
     // Without a job, going on from the failed entry would repeat those in other slots.

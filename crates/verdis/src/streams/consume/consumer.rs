@@ -6,7 +6,7 @@ use super::builder::ConsumerSettings;
 use super::filter::GroupFilter;
 use super::intake::{GroupStream, Trim};
 use super::lease::LeaseStep;
-use super::pending::{Held, PendingEntries, RetryRules};
+use super::pending::{Held, PendingEntries};
 use super::renewer::ClaimRenewer;
 use super::restore::CountRecord;
 use super::{Incomplete, Notice, Summary};
@@ -25,14 +25,14 @@ pub(super) struct Consumer {
     pub(super) run: RunState,
     /// The name under which an exactly-once sink keeps the group's keys of events.
     pub(super) job: String,
-    pub(super) sources: Vec<GroupStream>,
+    pub(super) streams: Vec<GroupStream>,
     pub(super) renewer: ClaimRenewer,
     pub(super) pending: PendingEntries,
     pub(super) filter: GroupFilter,
     pub(super) summary: Summary,
     pub(super) waiter: Waiter,
-    pub(super) next_source: usize,
-    /// How many entries the sink is good for in one page.
+    pub(super) next_stream: usize,
+    /// The most entries for the next page, going by how the sink coped with the last.
     pub(super) room: usize,
 
     pub(super) is_sink_open: bool,
@@ -42,7 +42,7 @@ pub(super) struct Consumer {
     pub(super) handed_over: Option<[StreamId; 2]>,
     pub(super) counts: CountRecord,
     /// The server no longer counts the delivery that met the present outage.
-    is_refunded: bool,
+    pub(super) is_refunded: bool,
 }
 
 /// Why a step did not get through.
@@ -63,7 +63,7 @@ impl From<Error> for StepError {
 
 impl From<SinkError> for StepError {
     fn from(error: SinkError) -> Self {
-        // A replay's checkpoint is lost together with its effects. Acknowledgements are not.
+        // A replay can redo what its target lost. A consumer cannot, since it has acknowledged those entries.
         if error.may_pass() && error.cause() != Cause::RolledBack {
             Self::Outage(error.to_error())
         } else {
@@ -73,44 +73,6 @@ impl From<SinkError> for StepError {
 }
 
 impl Consumer {
-    pub(super) fn new(
-        settings: ConsumerSettings,
-        run: RunState,
-        job: String,
-        sources: Vec<GroupStream>,
-        renewer: ClaimRenewer,
-        name: String,
-    ) -> Self {
-        let options = &run.options;
-        let pending = PendingEntries::new(RetryRules {
-            max_deliveries: settings.max_deliveries,
-            has_dead_letter: settings.dead_letter.is_some(),
-            longest_pause: settings
-                .claim_after
-                .clamp(Duration::from_millis(50), Duration::from_secs(10)),
-            outage_threshold: options.outage_threshold(),
-            order_by: options.order_by.clone(),
-        });
-        Self {
-            filter: GroupFilter::new(options),
-            summary: Summary::new(name, &settings.keys),
-            waiter: Waiter::new(options.context.clone()),
-            room: options.concurrency,
-            settings,
-            run,
-            job,
-            sources,
-            renewer,
-            pending,
-            next_source: 0,
-            is_sink_open: true,
-            partly_applied: 0,
-            handed_over: None,
-            counts: CountRecord::default(),
-            is_refunded: false,
-        }
-    }
-
     pub(super) fn is_ordered(&self) -> bool {
         self.run.options.order_by.is_some()
     }
@@ -127,13 +89,13 @@ impl Consumer {
             result = self.work(sink) => result,
             () = end_of_grace => Ok(()),
         };
-        // What it holds stays pending in any case, so a stop that cuts the sink short loses nothing.
+        // Unfinished entries stay pending, so it is no error when a stop cuts the sink short.
         let is_cancelled = result.as_ref().is_err_and(|error| error.cause() == Cause::Cancelled);
         if is_cancelled && self.run.options.is_stopping() {
             result = Ok(());
         }
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
-        (0..self.sources.len()).for_each(|stream| self.tell_trim(stream));
+        (0..self.streams.len()).for_each(|stream| self.tell_trim(stream));
         self.report_progress();
         let result = result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge());
         self.summary.into_result(result)
@@ -155,7 +117,7 @@ impl Consumer {
             }
             self.report_progress();
         }
-        // The last pages are the ones that a failover takes.
+        // No later page would notice if a failover took the last ones, so they are checked here.
         match self.check_tallies(sink).await {
             Err(StepError::Final(error)) => Err(error),
             _ => Ok(()),
@@ -211,7 +173,7 @@ impl Consumer {
             return Ok(());
         }
         let sweeps =
-            self.sources.iter().map(|source| source.next_sweep).filter(|_| self.pending.has_room());
+            self.streams.iter().map(|source| source.next_sweep).filter(|_| self.pending.has_room());
         let retry = self.pending.next_retry().map(|next| next.0);
         let until = sweeps.chain(retry).min().unwrap_or_else(Instant::now);
         let stop = self.run.options.stop.clone();
@@ -240,7 +202,7 @@ impl Consumer {
         self.report_progress();
         // Without this, each consumer that is killed during the outage would cost a delivery.
         if !self.is_refunded {
-            let refund = set_counts(&self.sources, self.pending.ready.iter(), Duration::ZERO);
+            let refund = set_counts(&self.streams, self.pending.ready.iter(), Duration::ZERO);
             self.is_refunded = refund.await.is_ok();
         }
         self.run.sleep_until(self.summary.outages.next_try(CONSUMER_PAUSES)).await;
@@ -249,7 +211,7 @@ impl Consumer {
 
     /// Tells the server of the entries that are finished or given back.
     pub(super) async fn acknowledge(&mut self) -> Result<(), Error> {
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             if !source.finished.is_empty() {
                 source.group.acknowledge(&source.finished).await?;
                 source.finished.clear();
@@ -272,10 +234,10 @@ impl Consumer {
         self.renewer.claims.hold(0, std::iter::empty());
         self.acknowledge().await?;
         let idle = FREED.max(self.settings.claim_after);
-        set_counts(&self.sources, self.pending.all(), idle).await?;
+        set_counts(&self.streams, self.pending.all(), idle).await?;
         self.save_counts(true).await;
         let is_named = self.settings.consumer.is_some();
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             let left = Vec::from_iter(source.left.iter().copied());
             // Another consumer may have taken some of them over since.
             let gone = source.group.keep(&left, &[], idle).await?;
@@ -300,47 +262,48 @@ impl Consumer {
 
     pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
         self.summary.note_gap(stream, span, None);
-        let key = &self.sources[stream].group.key;
+        let key = &self.streams[stream].group.key;
         (self.settings.on_notice)(Notice::Gap { stream: key, gap: Gap(span, stream) });
     }
 
-    /// Notes a gap that lies before the stream's `head`. One trim can take pending entries, which turn up
-    /// in many parts, and undelivered ones. All that is one gap.
-    pub(super) fn report_trim(&mut self, stream: usize, span: GapSpan, head: StreamId) {
-        if self.sources[stream].trim.is_some_and(|trim| trim.head != head) {
+    /// Notes entries that the stream has lost. One trim can take pending entries, which are found in
+    /// many parts, and undelivered ones. So all losses before the same `head` count as one gap.
+    pub(super) fn report_loss(&mut self, stream: usize, span: GapSpan, head: StreamId) {
+        if span.before > head {
+            return self.report_gap(stream, span);
+        }
+        if self.streams[stream].trim.is_some_and(|trim| trim.head != head) {
             self.tell_trim(stream);
         }
-        let earlier = self.sources[stream].trim.filter(|trim| trim.head == head);
+        let earlier = self.streams[stream].trim.filter(|trim| trim.head == head);
         let whole = earlier.map_or(span, |trim| trim.span.joined(span));
         self.summary.note_gap(stream, whole, earlier.map(|trim| trim.span));
         let is_told = earlier.is_some_and(|trim| trim.is_told && trim.span == whole);
-        self.sources[stream].trim = Some(Trim { span: whole, head, is_told });
+        self.streams[stream].trim = Some(Trim { span: whole, head, is_told });
     }
 
     pub(super) fn tell_trim(&mut self, stream: usize) {
-        let GroupStream { trim, group, .. } = &mut self.sources[stream];
+        let GroupStream { trim, group, .. } = &mut self.streams[stream];
         if let Some(trim) = trim.as_mut().filter(|trim| !trim.is_told) {
             trim.is_told = true;
-            (self.settings.on_notice)(Notice::Gap {
-                stream: &group.key,
-                gap: Gap(trim.span, stream),
-            });
+            let gap = Gap(trim.span, stream);
+            (self.settings.on_notice)(Notice::Gap { stream: &group.key, gap });
         }
     }
 
     fn report_progress(&mut self) {
         let held = self.pending.all().map(Held::id);
-        let oldest = held.chain(self.sources.iter().filter_map(GroupStream::oldest_waiting)).min();
+        let oldest = held.chain(self.streams.iter().filter_map(GroupStream::oldest_waiting)).min();
         let age = oldest.and_then(|id| SystemTime::now().duration_since(id.time()?).ok());
         self.summary.lag = age.unwrap_or_default();
-        self.summary.waiting = self.sources.iter().map(|source| source.waiting).sum();
+        self.summary.waiting = self.streams.iter().map(|source| source.waiting).sum();
         self.summary.left_pending =
-            self.sources.iter().map(|source| source.left.len() as u64).sum();
+            self.streams.iter().map(|source| source.left.len() as u64).sum();
         self.note_absent_fields();
         (self.settings.on_progress)(&self.summary);
     }
 
-    /// What a filter leaves out is acknowledged, so a misspelt field cannot wait for the summary.
+    /// Warns of a misspelt field at once, because the entries that a filter leaves out are acknowledged.
     fn note_absent_fields(&mut self) {
         // The list starts full at the first entry, and only shrinks.
         if self.summary.absent_fields().next().is_none() {
@@ -350,7 +313,8 @@ impl Consumer {
         self.summary.totals.absent_fields.clone_from(&self.run.totals.absent_fields);
     }
 
-    /// A tally is lost together with the effects that it counts, so what it lacks is what to apply again.
+    /// Adds to a lost write how to repair it. The tally was lost with the effects, so a group that is
+    /// set back applies only what is missing.
     fn with_remedy(&self, error: Error) -> Error {
         let lost = self.handed_over.filter(|_| error.cause() == Cause::RolledBack);
         let Some([first, last]) = lost else { return error };
@@ -383,7 +347,7 @@ impl Consumer {
 
 /// Has the server count only the deliveries that the entries have used up.
 async fn set_counts(
-    sources: &[GroupStream],
+    streams: &[GroupStream],
     held: impl Iterator<Item = &Held>,
     idle: Duration,
 ) -> Result<(), Error> {
@@ -391,7 +355,7 @@ async fn set_counts(
     held.sort_unstable();
     for held in held.chunk_by(|one, next| one.0 == next.0) {
         let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| held.1).unzip();
-        sources[held[0].0].group.keep(&ids, &counts, idle).await?;
+        streams[held[0].0].group.keep(&ids, &counts, idle).await?;
     }
     Ok(())
 }

@@ -9,15 +9,15 @@ use super::restore::PageCount;
 use crate::receipt::millis;
 use crate::streams::entry::{Entry, FailureKind, GapSpan, SinkError, StreamId};
 use crate::streams::sink::tally::{
-    EntryOutcome, GroupPage, Overlap, PageOrder, PageReport, Span, Tally, WrittenTally, rolled_back,
+    GroupPage, Overlap, PageOrder, PageReport, Span, Tally, WrittenTally, rolled_back,
 };
-use crate::streams::sink::{Sink, no_progress};
+use crate::streams::sink::{Sink, Status, no_progress};
 use crate::verdict::Error;
 
 /// A page for an at-least-once sink should take about this long, so that other consumers get their share.
 const PAGE_TIME: Duration = Duration::from_millis(500);
 
-/// A tally's holes are looked into once it has so many spans, and twice as many as after the last time.
+/// A tally's holes are filled once it has this many spans, and twice as many as after the last filling.
 const CROWDED: usize = 16;
 
 impl Consumer {
@@ -41,7 +41,7 @@ impl Consumer {
         }
         self.check_filter(stream, len).await?;
         let page = self.pending.ready.iter().take(len);
-        let order = self.sources[stream].order.as_ref().map(|order| {
+        let order = self.streams[stream].order.as_ref().map(|order| {
             let (lease, keys) = (order.lease.clone(), page.clone().map(|held| held.key).collect());
             Arc::new(PageOrder::new(move || lease.is_valid(), keys))
         });
@@ -56,15 +56,19 @@ impl Consumer {
         self.handed_over = ids.clone().min().zip(ids.max()).map(Into::into);
         let page = self.group_page(stream, spans, order.clone());
         let started = Instant::now();
-        let (outcomes, mut report, result) = page.deliver(&mut self.run, &entries, sink).await;
-        let tried =
-            outcomes.iter().filter(|outcome| !matches!(outcome, EntryOutcome::Untried)).count();
+        let (statuses, mut report, result) = page.deliver(&mut self.run, &entries, sink).await;
+        let is_finished = |status: &&Status| {
+            matches!(status, Status::Delivered | Status::Duplicate | Status::Filtered)
+        };
+        let failed = report.failures.keys().filter_map(|&index| statuses.get(index));
+        let tried = statuses.iter().filter(is_finished).count()
+            + failed.filter(|status| !is_finished(status)).count();
         // Entries that had applied before say nothing of how many the sink can take.
         let taken = if report.overlaps.is_empty() { tried } else { len };
         self.adjust_room(len, taken, started.elapsed(), sink.keeps_checkpoint());
         let overlaps = std::mem::take(&mut report.overlaps);
         let before = self.summary.totals.delivered;
-        let outage = self.settle(stream, outcomes, &report);
+        let outage = self.settle(stream, &statuses, &report);
         if report.is_set_back {
             self.check_again(stream);
         }
@@ -99,10 +103,10 @@ impl Consumer {
         let (ids, counts): (Vec<_>, Vec<_>) =
             page.map(|held| (held.id(), self.pending.count_in_delivery(held))).unzip();
         if let Some(tallies) = sink.tallies() {
-            let tally = tallies.read(&self.sources[stream].tally_name, None).await?;
+            let tally = tallies.read(&self.streams[stream].tally_name, None).await?;
             self.skip_done(stream, &tally, &ids, false).await?;
         }
-        let lost = self.sources[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
+        let lost = self.streams[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
         self.pending.ready.retain_mut(|held| {
             held.is_uncounted &= ids.binary_search(&held.id()).is_err();
             lost.binary_search(&held.id()).is_err()
@@ -123,11 +127,11 @@ impl Consumer {
         let claims = self.renewer.claims.clone();
         let as_number = |time| i64::try_from(millis(time)).unwrap_or(i64::MAX);
         GroupPage {
-            tally_name: self.sources[stream].tally_name.clone(),
+            tally_name: self.streams[stream].tally_name.clone(),
             group: self.settings.group.clone(),
             spans,
             order,
-            known_pages: self.sources[stream].known_pages,
+            known_pages: self.streams[stream].known_pages,
             now_millis: as_number(now),
             forget_before_millis: as_number(now.saturating_sub(self.settings.remember_keys)),
             #[cfg(feature = "postgres")]
@@ -137,8 +141,8 @@ impl Consumer {
         }
     }
 
-    /// An exactly-once sink may take long for any page, as when it waits for replicas. So it goes by
-    /// how much of a page the sink took, and the others go by the time.
+    /// Sizes the next page by the time that this one took. An exactly-once sink may be slow for a page
+    /// of any size, as when it waits for replicas, so there the size follows how many entries it took.
     fn adjust_room(&mut self, len: usize, tried: usize, time: Duration, is_exactly_once: bool) {
         let grown = len.saturating_mul(4).max(self.room);
         self.room = match is_exactly_once {
@@ -149,45 +153,41 @@ impl Consumer {
         .max(self.run.options.concurrency);
     }
 
-    /// Takes the page's entries out of the ready ones as their outcomes say. Returns a failure of the sink.
+    /// Takes the page's entries out of the ready ones as their statuses say. Returns a failure of the sink.
     fn settle(
         &mut self,
         stream: usize,
-        outcomes: Vec<EntryOutcome>,
+        statuses: &[Status],
         report: &PageReport,
     ) -> Option<SinkError> {
-        let (source, now) = (&mut self.sources[stream], Instant::now());
+        let (source, now) = (&mut self.streams[stream], Instant::now());
         let (mut outage, mut again) = (None, Vec::new());
-        let mut is_acknowledged = vec![false; outcomes.len()];
+        let mut is_acknowledged = vec![false; statuses.len()];
         report.acknowledged.iter().for_each(|&index| is_acknowledged[index] = true);
-        for (outcome, is_acknowledged) in outcomes.into_iter().zip(is_acknowledged) {
+        for (index, status) in statuses.iter().enumerate() {
             let Some(held) = self.pending.ready.pop_front() else { break };
-            match outcome {
-                EntryOutcome::Delivered => {
+            match (status, report.failures.get(&index)) {
+                (Status::Delivered, _) => {
                     self.summary.totals.delivered += 1;
                     self.pending.delivered();
                 }
-                EntryOutcome::Duplicate => self.summary.totals.duplicates += 1,
-                EntryOutcome::Filtered => self.summary.totals.filtered += 1,
-                EntryOutcome::Failed(error)
+                (Status::Duplicate, _) => self.summary.totals.duplicates += 1,
+                (Status::Filtered, _) => self.summary.totals.filtered += 1,
+                (_, Some(error))
                     if error.has_applied_in_part
                         || !matches!(error.kind, FailureKind::Outage | FailureKind::Sink) =>
                 {
-                    self.pending.failed(held, error, now);
+                    self.pending.failed(held, error.clone(), now);
                     continue;
                 }
-                EntryOutcome::Failed(error) => {
-                    outage.get_or_insert(error);
-                    again.push(held);
-                    continue;
-                }
-                EntryOutcome::Untried => {
+                (_, error) => {
+                    outage = outage.or(error.cloned());
                     again.push(held);
                     continue;
                 }
             }
             source.left.remove(&held.id());
-            if !is_acknowledged {
+            if !is_acknowledged[index] {
                 source.finished.push(held.id());
             }
         }
@@ -223,7 +223,7 @@ impl Consumer {
             return Ok(());
         }
         let (found, removed_through) =
-            self.sources[stream].group.samples(&tally.sample_ids()).await?;
+            self.streams[stream].group.samples(&tally.sample_ids()).await?;
         let checks = tally.compare(&found, removed_through);
         if checks.is_another_stream() {
             return Err(StepError::Final(Error::invalid(
@@ -254,7 +254,7 @@ impl Consumer {
             }
             let totals = &mut self.summary.totals;
             *(if is_own { &mut totals.delivered } else { &mut totals.duplicates }) += 1;
-            self.sources[stream].finished.push(id);
+            self.streams[stream].finished.push(id);
         }
         if let Some((first, last)) = doubted.iter().min().zip(doubted.iter().max()) {
             let span = GapSpan::new(first.previous(), last.next(), false);
@@ -267,7 +267,7 @@ impl Consumer {
     /// hardly more spans than the group has pending entries.
     pub(super) async fn fill_holes(&mut self, sink: &mut impl Sink) -> Result<(), StepError> {
         let Some(tallies) = sink.tallies() else { return Ok(()) };
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             while let Some(place) = source.crowded.pop() {
                 let name = &source.tally_name;
                 let holes = tallies.read(name, place).await?.done.holes().collect();
@@ -285,7 +285,7 @@ impl Consumer {
     /// Fails if the target has lost pages of this consumer.
     pub(super) async fn check_tallies(&mut self, sink: &mut impl Sink) -> Result<(), StepError> {
         let Some(tallies) = sink.tallies().filter(|_| self.is_sink_open) else { return Ok(()) };
-        for source in &self.sources {
+        for source in &self.streams {
             for &place in source.tallies.keys() {
                 let tally = tallies.read(&source.tally_name, place).await?;
                 if tally.pages < source.known_pages {

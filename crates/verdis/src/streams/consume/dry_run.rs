@@ -54,8 +54,8 @@ impl<S: Sink> DryRun<S> {
     /// Counts what would become of the entries, up to the limit.
     fn preview(&mut self, mut entries: &[Entry]) -> Result<(), Error> {
         while !entries.is_empty() && self.run.totals.tried() < self.run.options.limit {
-            let room = usize::try_from(self.run.options.limit - self.run.totals.tried())
-                .unwrap_or(usize::MAX);
+            let room = self.run.options.limit - self.run.totals.tried();
+            let room = usize::try_from(room).unwrap_or(usize::MAX);
             let page = Page::new(&mut self.run, Commit::Nothing, PageSlice::of(entries), room);
             let mut page = page.map_err(|error| error.to_error())?;
             page.preview(&self.sink);

@@ -51,12 +51,12 @@ impl Consumer {
         }
         if let Some(tallies) = sink.tallies() {
             for (place, spans) in spans {
-                tallies.fill(&self.sources[stream].tally_name, place, &spans.into()).await?;
+                tallies.fill(&self.streams[stream].tally_name, place, &spans.into()).await?;
             }
         }
         for held in Vec::from_iter(self.pending.exhausted.drain(..reported)) {
             if held.is_in_dead_letter {
-                self.sources[stream].finished.push(held.id());
+                self.streams[stream].finished.push(held.id());
             } else {
                 self.hold_back_key_of(&held);
             }
@@ -77,7 +77,7 @@ impl Consumer {
         let (ids, counts): (Vec<_>, Vec<_>) = open.clone().map(|(held, _)| held.count()).unzip();
         let whole = open.filter(|(held, _)| !held.has_applied_in_part());
         let whole: Vec<_> = whole.map(|(held, &place)| (held.id(), place)).collect();
-        let lost = self.sources[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
+        let lost = self.streams[stream].group.keep(&ids, &counts, Duration::ZERO).await?;
         if !lost.is_empty() {
             self.pending
                 .exhausted
@@ -87,7 +87,7 @@ impl Consumer {
         }
         let Some(tallies) = sink.tallies() else { return Ok(false) };
         for place in BTreeSet::from_iter(whole.iter().map(|entry| entry.1)) {
-            let name = &self.sources[stream].tally_name;
+            let name = &self.streams[stream].tally_name;
             let tally = tallies.read(name, place).await?;
             let done =
                 whole.iter().filter(|entry| entry.1 == place && tally.done.contains(entry.0));
@@ -115,7 +115,7 @@ impl Consumer {
             });
         if self.settings.dead_letter.is_none() && !held.has_applied_in_part() {
             self.summary.failure = Some(entry_failed(&entry, &error));
-            if self.sources[held.stream].left.insert(entry.id()) {
+            if self.streams[held.stream].left.insert(entry.id()) {
                 self.summary.totals.failed += 1;
                 (self.settings.on_notice)(Notice::LeftPending { entry: &entry, error: &error });
             }
@@ -134,12 +134,10 @@ impl Consumer {
         used: u64,
     ) -> Result<(), StepError> {
         let failed = |why: &dyn std::fmt::Display| {
-            let id = entry.id();
+            let problem = "failed, and so did the dead letter, so it stays pending";
             StepError::Final(Error::new(
                 Cause::Sink,
-                format_args!(
-                    "entry {id} failed, and so did the dead letter, so it stays pending: {why}"
-                ),
+                format!("entry {} {problem}: {why}", entry.id()),
             ))
         };
         match &mut self.settings.dead_letter {
@@ -150,11 +148,10 @@ impl Consumer {
                 let mut words = vec![b"XADD", key.as_slice(), b"*"];
                 words.extend(entry.strings());
                 words.extend(notes.iter().flat_map(|(name, value)| [name.as_bytes(), value]));
-                let topology = self.run.options.context.topology.clone();
-                let (slot, database) =
-                    (topology.routes().await?.slot(&key), topology.default_database());
+                let topology = &self.run.options.context.topology;
+                let (slot, retry) = (topology.routes().await?.slot(&key), topology.retry().brief());
                 let delivery = topology
-                    .ask(slot, database, &Request::of(words), topology.retry().brief())
+                    .ask(slot, topology.default_database(), &Request::of(words), retry)
                     .await?;
                 Error::check("XADD", delivery.replies().next()).map_err(|why| failed(&why))?;
             }

@@ -1,4 +1,4 @@
--- Holds a consumer's filter and order against its group's. Follows receipt/commands.lua.
+-- Compares a consumer's filter and order with its group's. Follows receipt/commands.lua.
 --
 -- KEYS[1] is the group's record. KEYS[2] is its stream, if the group was missing at the last look.
 -- Answers the record as it is afterwards: { format, filter, checked, order }.
@@ -24,7 +24,7 @@ if header.step == 'withdraw' then
   if is_own and found[3] ~= '1' then written = try('HDEL', record, 'format', 'filter', 'checked', 'order') end
 elseif header.step == 'confirm' and is_own then
   written = try('HSET', record, 'checked', '1')
--- A record that has outlived its group binds nobody.
+-- If the group was deleted, its old record is replaced.
 elseif not found[1] or (differs and stream and not has_group()) then
   written = try('HSET', record, 'format', '1', 'filter', header.filter, 'checked', '0', 'order', header.order)
 elseif differs and header.step == 'change' and may_change then

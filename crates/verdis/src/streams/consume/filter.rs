@@ -83,7 +83,7 @@ impl Consumer {
     pub(super) async fn join_with_filter(&mut self, missing: &[usize]) -> Result<(), Error> {
         let ConsumerSettings { changes_filter, changes_order, .. } = self.settings;
         // All that can be refused comes before the first record is written.
-        for stream in (0..self.sources.len()).filter(|stream| !missing.contains(stream)) {
+        for stream in (0..self.streams.len()).filter(|stream| !missing.contains(stream)) {
             let Some(record) = self.read_record(stream).await? else { continue };
             if !changes_filter || record.filter == self.filter.identity {
                 self.accept_filter(&record)?;
@@ -92,15 +92,15 @@ impl Consumer {
                 self.accept_order(&record)?;
             }
         }
-        for stream in 0..self.sources.len() {
-            let source = &self.sources[stream];
+        for stream in 0..self.streams.len() {
+            let source = &self.streams[stream];
             if !self.filter.unseen.is_empty() && source.position < StreamId::MAX {
                 let waiting = Span { after: source.position, through: StreamId::MAX };
                 let entries = source.group.peek(&[waiting], PAGE).await?;
                 self.check_fields(&entries).await?;
             }
         }
-        for stream in 0..self.sources.len() {
+        for stream in 0..self.streams.len() {
             let step =
                 if changes_filter || changes_order { FilterStep::Change } else { FilterStep::Join };
             let record = self.write_record(stream, step, missing.contains(&stream)).await?;
@@ -115,14 +115,14 @@ impl Consumer {
             let page =
                 Vec::from_iter(self.pending.ready.iter().take(len).map(|held| held.entry.clone()));
             if let Err(error) = self.check_fields(&page).await {
-                for stream in (0..self.sources.len()).filter(|_| error.cause() == Cause::Invalid) {
+                for stream in (0..self.streams.len()).filter(|_| error.cause() == Cause::Invalid) {
                     _ = self.write_record(stream, FilterStep::Withdraw, false).await;
                 }
                 return Err(error);
             }
         }
         let has_filter = !self.filter.identity.is_empty();
-        if !has_filter && Instant::now() < self.sources[stream].next_filter_check {
+        if !has_filter && Instant::now() < self.streams[stream].next_filter_check {
             return Ok(());
         }
         let mut record = self.read_record(stream).await?;
@@ -136,17 +136,17 @@ impl Consumer {
         {
             self.write_record(stream, FilterStep::Confirm, false).await?;
         }
-        self.sources[stream].next_filter_check = Instant::now() + CHECK_UNFILTERED_EVERY;
+        self.streams[stream].next_filter_check = Instant::now() + CHECK_UNFILTERED_EVERY;
         Ok(())
     }
 
-    fn accept(&mut self, record: Option<&Record>) -> Result<(), Error> {
+    fn accept(&mut self, record: Option<&FilterRecord>) -> Result<(), Error> {
         let Some(record) = record else { return Ok(()) };
         self.accept_filter(record)?;
         self.accept_order(record)
     }
 
-    fn accept_order(&self, record: &Record) -> Result<(), Error> {
+    fn accept_order(&self, record: &FilterRecord) -> Result<(), Error> {
         let difference = match (record.order.as_str(), self.filter.order.as_str()) {
             (theirs, own) if theirs == own => return Ok(()),
             ("", _) => "the group runs without an order, and this consumer has one".to_owned(),
@@ -160,7 +160,7 @@ impl Consumer {
         )))
     }
 
-    fn accept_filter(&mut self, record: &Record) -> Result<(), Error> {
+    fn accept_filter(&mut self, record: &FilterRecord) -> Result<(), Error> {
         let difference = match (record.filter.as_str(), self.filter.identity.as_str()) {
             (theirs, own) if theirs == own => {
                 // A stream that is trimmed may have no entry with a rare field just now.
@@ -187,7 +187,7 @@ impl Consumer {
         {
             return Ok(());
         }
-        for source in &self.sources {
+        for source in &self.streams {
             let through =
                 source.group.look().await?.map_or(StreamId::MIN, |found| found.0.last_generated);
             let mut after = StreamId::MIN;
@@ -204,8 +204,8 @@ impl Consumer {
         )))
     }
 
-    async fn read_record(&mut self, stream: usize) -> Result<Option<Record>, Error> {
-        let key = self.sources[stream].group.record_key(RECORD, None).await?;
+    async fn read_record(&mut self, stream: usize) -> Result<Option<FilterRecord>, Error> {
+        let key = self.streams[stream].group.record_key(RECORD, None).await?;
         let request = Request::on_key("HMGET", &key, &[&"format", &"filter", &"checked", &"order"]);
         self.ask_for_record(stream, &request).await
     }
@@ -215,10 +215,10 @@ impl Consumer {
         stream: usize,
         step: FilterStep,
         lacks_group: bool,
-    ) -> Result<Option<Record>, Error> {
+    ) -> Result<Option<FilterRecord>, Error> {
         // Two keys cannot be named while their slot migrates, so the stream is left out if it can be.
         let names_stream = lacks_group && self.read_record(stream).await?.is_some();
-        let group = &self.sources[stream].group;
+        let group = &self.streams[stream].group;
         let key = group.record_key(RECORD, None).await?;
         let keys = [key.as_slice(), &group.key];
         let header = Header {
@@ -237,11 +237,11 @@ impl Consumer {
         &mut self,
         stream: usize,
         request: &Request,
-    ) -> Result<Option<Record>, Error> {
+    ) -> Result<Option<FilterRecord>, Error> {
         if self.filter.is_denied {
             return Ok(None);
         }
-        let delivery = self.sources[stream].group.ask(request).await?;
+        let delivery = self.streams[stream].group.ask(request).await?;
         if delivery.errors().any(|line| line.starts_with(b"NOPERM")) {
             let ConsumerSettings { changes_filter, changes_order, .. } = self.settings;
             let is_plain = self.filter.identity.is_empty() && self.filter.order.is_empty();
@@ -257,7 +257,7 @@ impl Consumer {
             [(); 4].map(|()| fields.next().and_then(|field| field.as_str()));
         match format {
             None => Ok(None),
-            Some("1") => Ok(Some(Record {
+            Some("1") => Ok(Some(FilterRecord {
                 filter: filter.unwrap_or_default().to_owned(),
                 order: order.unwrap_or_default().to_owned(),
                 is_checked: checked == Some("1"),
@@ -270,7 +270,7 @@ impl Consumer {
 }
 
 /// What the server has stored of a group's filter.
-struct Record {
+struct FilterRecord {
     filter: String,
     order: String,
     is_checked: bool,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use percent_encoding::percent_encode;
 use serde::Serialize;
 
-use super::losses::Reading;
+use super::losses::GroupRead;
 use super::replies::{
     GroupInfo, NO_KEY, checked, group_infos, number_in, script_reply, stream_info, vanished,
 };
@@ -38,14 +38,14 @@ pub(super) struct Group {
     /// The stream's previous owner, whose entries count as this consumer's own.
     pub(super) predecessor: Option<String>,
     pub(super) naming: Arc<Naming>,
-    /// From then on the consumer waits out outages itself, and must hear of them soon.
+    /// Once it has joined, the consumer waits out outages itself, so a request retries only briefly.
     pub(super) has_joined: bool,
     /// The server has refused MULTI for lack of memory, as some versions do.
     pub(super) reads_by_script: bool,
 }
 
 /// A line of XPENDING.
-pub(super) struct Pending {
+pub(super) struct PendingInfo {
     pub(super) id: StreamId,
     pub(super) is_own: bool,
     pub(super) idle: Duration,
@@ -85,7 +85,7 @@ impl Group {
             return Ok(None);
         }
         let mut replies = delivery.replies();
-        Ok(Some((stream_info(&delivery, replies.next())?, group_infos(replies.next())?)))
+        Ok(Some((stream_info(replies.next())?, group_infos(replies.next())?)))
     }
 
     /// The stream, and the last id that this group has delivered. Each is `None` if it does not exist.
@@ -132,7 +132,7 @@ impl Group {
         &mut self,
         (count, max_bytes): (usize, usize),
         was_lost: &mut bool,
-    ) -> Result<(Vec<Entry>, Reading, GroupInfo), Error> {
+    ) -> Result<(Vec<Entry>, GroupRead, GroupInfo), Error> {
         if !self.reads_by_script {
             match self.send(&self.read_request(count), max_bytes, was_lost).await {
                 Err(error) if error.code() == Some("OOM") => self.reads_by_script = true,
@@ -166,11 +166,11 @@ impl Group {
         delivery: &Delivery,
         results: Reply<'_>,
         count: usize,
-    ) -> Result<(Vec<Entry>, Reading, GroupInfo), Error> {
+    ) -> Result<(Vec<Entry>, GroupRead, GroupInfo), Error> {
         // While a slot is imported, each command in MULTI follows an ASKING.
         let mut results = results.elements().filter(|reply| !reply.is_status("OK"));
         let info = self.own(group_infos(results.next())?)?;
-        let stream = stream_info(delivery, results.next())?;
+        let stream = stream_info(results.next())?;
         let streams = checked("XREADGROUP", results.next())?;
         // RESP2 has a list of pairs here, and RESP3 a map.
         let pair = if streams.is_array() { streams.elements().next() } else { Some(streams) };
@@ -179,7 +179,7 @@ impl Group {
         let GroupInfo { position, entries_read, .. } = info;
         let reached = entries.last().map_or(position, Entry::id);
         let is_full = entries.len() >= count;
-        Ok((entries, Reading { position, entries_read, reached, is_full, stream }, info))
+        Ok((entries, GroupRead { position, entries_read, reached, is_full, stream }, info))
     }
 
     fn own(&self, groups: Vec<GroupInfo>) -> Result<GroupInfo, Error> {
@@ -206,7 +206,11 @@ impl Group {
         Ok(found.iter().map(|pending| pending.id).min())
     }
 
-    pub(super) async fn pending(&self, span: Span, count: usize) -> Result<Vec<Pending>, Error> {
+    pub(super) async fn pending(
+        &self,
+        span: Span,
+        count: usize,
+    ) -> Result<Vec<PendingInfo>, Error> {
         let delivery = self.ask(&self.and_pending(Request::default(), span, count)).await?;
         self.pending_list(delivery.replies().next())
     }
@@ -217,7 +221,7 @@ impl Group {
         &self,
         span: Span,
         count: usize,
-    ) -> Result<(StreamId, Vec<Pending>), Error> {
+    ) -> Result<(StreamId, Vec<PendingInfo>), Error> {
         let request = self.and_pending(self.command("XINFO GROUPS", &[]), span, count);
         let delivery = self.ask(&request).await?;
         let mut replies = delivery.replies();
@@ -251,12 +255,12 @@ impl Group {
         request.and("XPENDING", &self.key, &[&self.name, &span.after.next(), &span.through, &count])
     }
 
-    fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<Pending>, Error> {
+    fn pending_list(&self, reply: Option<Reply<'_>>) -> Result<Vec<PendingInfo>, Error> {
         let line = |line: Reply<'_>| {
             let mut parts = line.elements();
             let (id, holder) = (StreamId::in_reply(parts.next())?, parts.next()?.as_bytes()?);
             let mut own_names = std::iter::once(&self.consumer).chain(&self.predecessor);
-            Some(Pending {
+            Some(PendingInfo {
                 id,
                 is_own: own_names.any(|name| name.as_bytes() == holder),
                 // An entry that XNACK has released has -1.
@@ -352,7 +356,7 @@ impl Group {
         let delivery =
             self.ask(&self.ranges(&spans, 1).and("XINFO STREAM", &self.key, &[])).await?;
         let found = self.in_ranges(&delivery, ids.len())?.iter().map(EntryDigest::of).collect();
-        let stream = stream_info(&delivery, delivery.replies().nth(ids.len()))?;
+        let stream = stream_info(delivery.replies().nth(ids.len()))?;
         Ok((found, stream.head().previous().max(stream.max_deleted())))
     }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::consumer::{Consumer, StepError};
-use super::group::{Claimed, Group, Pending};
-use super::losses::{Losses, Reading};
-use super::ordered::Order;
+use super::group::{Claimed, Group, PendingInfo};
+use super::losses::{GapFinder, GroupRead};
+use super::ordered::StreamOrder;
 use super::pending::Held;
 use super::replies::GroupInfo;
 use super::restore::UnsavedCounts;
@@ -53,8 +53,8 @@ pub(super) struct GroupStream {
     pub(super) crowded: Vec<Place>,
     pub(super) known_pages: u64,
     pub(super) unsaved_counts: UnsavedCounts,
-    pub(super) order: Option<Order>,
-    losses: Losses,
+    pub(super) order: Option<StreamOrder>,
+    losses: GapFinder,
     pub(super) may_have_more: bool,
     pub(super) is_behind: bool,
     /// How many entries fit a page, by their size.
@@ -68,7 +68,7 @@ pub(super) struct GroupStream {
 }
 
 impl GroupStream {
-    pub(super) fn new(group: Group, tally_name: String, order: Option<Order>) -> Self {
+    pub(super) fn new(group: Group, tally_name: String, order: Option<StreamOrder>) -> Self {
         Self {
             group,
             tally_name,
@@ -86,7 +86,7 @@ impl GroupStream {
             known_pages: 0,
             unsaved_counts: UnsavedCounts::new(),
             order,
-            losses: Losses::default(),
+            losses: GapFinder::default(),
             may_have_more: true,
             is_behind: false,
             fitting: 1,
@@ -98,7 +98,7 @@ impl GroupStream {
 
     /// The entry that waits longest is not older than this id.
     pub(super) fn oldest_waiting(&self) -> Option<StreamId> {
-        let held_back = self.order.as_ref().and_then(Order::oldest_held_back);
+        let held_back = self.order.as_ref().and_then(StreamOrder::oldest_held_back);
         held_back.or(self.is_behind.then_some(self.position))
     }
 
@@ -123,11 +123,11 @@ impl Consumer {
         let is_due = |source: &GroupStream| {
             source.swept_through.is_some() || source.next_sweep <= now || source.wants_to_read()
         };
-        let mut indexes = (self.next_source..self.sources.len()).chain(0..self.next_source);
-        let due = indexes.find(|&index| is_due(&self.sources[index]));
+        let mut indexes = (self.next_stream..self.streams.len()).chain(0..self.next_stream);
+        let due = indexes.find(|&index| is_due(&self.streams[index]));
         let Some(stream) = due.filter(|_| self.pending.has_room()) else { return Ok(false) };
-        self.next_source = (stream + 1) % self.sources.len();
-        let source = &mut self.sources[stream];
+        self.next_stream = (stream + 1) % self.streams.len();
+        let source = &mut self.streams[stream];
         if source.swept_through.is_none() && source.next_sweep <= now {
             source.swept_through = Some(StreamId::MIN);
         }
@@ -135,11 +135,11 @@ impl Consumer {
             self.sweep(stream, after, sink).await?;
         }
         // A sweep that has just ended is followed by a read, so that sweeps cannot crowd reads out.
-        let source = &self.sources[stream];
+        let source = &self.streams[stream];
         if source.swept_through.is_none() && source.wants_to_read() {
             self.read(stream, self.entries_to_take(stream)).await?;
         }
-        if self.sources[stream].swept_through.is_none() {
+        if self.streams[stream].swept_through.is_none() {
             self.tell_trim(stream);
         }
         Ok(true)
@@ -148,7 +148,7 @@ impl Consumer {
     /// How many entries of `stream` to take now.
     pub(super) fn entries_to_take(&self, stream: usize) -> usize {
         let most =
-            self.page_room().min(self.sources[stream].fitting.max(self.run.options.concurrency));
+            self.page_room().min(self.streams[stream].fitting.max(self.run.options.concurrency));
         most.max(1)
     }
 
@@ -161,7 +161,7 @@ impl Consumer {
     ) -> Result<(), StepError> {
         let (idle, count) = (self.settings.claim_after, self.entries_to_take(stream));
         let (drains, page_bytes) = (self.settings.drains, self.run.options.page_bytes);
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let Some(first) = source.group.first_claimable(after, idle, source.takes_own).await? else {
             let longest = Duration::from_millis(if drains { 100 } else { 1000 });
             source.next_sweep =
@@ -176,7 +176,7 @@ impl Consumer {
         let listed = source.group.pending(span, count.max(LISTED)).await?;
         let held = self.pending.all().filter(|held| held.stream == stream);
         let held: HashSet<_> = held.map(Held::id).collect();
-        let is_wanted = |pending: &&Pending| {
+        let is_wanted = |pending: &&PendingInfo| {
             (pending.idle >= idle || (pending.is_own && source.takes_own))
                 && !held.contains(&pending.id)
                 && !(drains && source.left.contains(&pending.id))
@@ -192,7 +192,7 @@ impl Consumer {
             through = ids[claimed.looked_at.clamp(1, ids.len()) - 1];
         }
         self.take_claimed(stream, &listed, claimed, sink).await?;
-        self.sources[stream].swept_through = Some(through);
+        self.streams[stream].swept_through = Some(through);
         Ok(())
     }
 
@@ -200,11 +200,11 @@ impl Consumer {
     pub(super) async fn take_claimed(
         &mut self,
         stream: usize,
-        listed: &[Pending],
+        listed: &[PendingInfo],
         claimed: Claimed,
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let (entries, counts): (Vec<_>, Vec<_>) = claimed.entries.into_iter().unzip();
         source.fit(&entries, self.run.options.page_bytes);
         let previous = |id: StreamId| {
@@ -233,12 +233,12 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
         let done = match sink.tallies().filter(|_| !gone.is_empty()) {
-            Some(tallies) => tallies.read(&self.sources[stream].tally_name, None).await?.done,
+            Some(tallies) => tallies.read(&self.streams[stream].tally_name, None).await?.done,
             None => Spans::default(),
         };
         let lost: Vec<_> = gone.iter().copied().filter(|&id| !done.contains(id)).collect();
         if !lost.is_empty() {
-            let found = self.sources[stream].group.look().await?;
+            let found = self.streams[stream].group.look().await?;
             let head = found.map_or(StreamId::MAX, |found| found.0.head());
             for run in lost.chunk_by(|&one, &next| previous(next) == one) {
                 let span = GapSpan::new(run[0].previous(), run[run.len() - 1].next(), true);
@@ -246,16 +246,8 @@ impl Consumer {
             }
         }
         self.summary.totals.duplicates += (gone.len() - lost.len()) as u64;
-        self.sources[stream].finished.extend(gone);
+        self.streams[stream].finished.extend(gone);
         Ok(())
-    }
-
-    fn report_loss(&mut self, stream: usize, span: GapSpan, head: StreamId) {
-        if span.before <= head {
-            self.report_trim(stream, span, head);
-        } else {
-            self.report_gap(stream, span);
-        }
     }
 
     /// Returns the group as it was before the read, unless the reply was too large.
@@ -265,7 +257,7 @@ impl Consumer {
         count: usize,
     ) -> Result<Option<GroupInfo>, Error> {
         let page_bytes = self.run.options.page_bytes;
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let max_bytes = if count > 1 { page_bytes.saturating_mul(TOLERANCE) } else { usize::MAX };
         let mut was_lost = false;
         let read = source.group.read((count, max_bytes), &mut was_lost).await;
@@ -287,7 +279,7 @@ impl Consumer {
             reading.position = source.position;
             reading.entries_read = None;
         }
-        let Reading { reached, is_full, stream: ref extent, .. } = reading;
+        let GroupRead { reached, is_full, stream: ref extent, .. } = reading;
         source.fit(&entries, page_bytes);
         source.is_behind = is_full && reached < extent.last_generated;
         source.position = reached;
@@ -309,7 +301,8 @@ impl Consumer {
             };
             let group = source.group.clone();
             gaps.into_iter().for_each(|gap| self.report_loss(stream, gap, extent.head()));
-            // Otherwise later readings would show the same gap. A user who may not do this only hears of it again.
+            // Moving the group keeps later reads from showing this gap again. If the ACL forbids that,
+            // the gap is merely reported twice.
             if reached < through || read.is_some() {
                 _ = group.skip(Span { after: reached, through }, read).await;
             }
@@ -322,7 +315,7 @@ impl Consumer {
         if self.is_ordered() {
             return self.is_drained_in_order().await;
         }
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             let through = source.drain_through.unwrap_or_default();
             if through == StreamId::MIN {
                 continue;
@@ -349,8 +342,8 @@ impl Consumer {
             tokio::time::sleep_until(until.into()).await;
             return Ok(());
         }
-        let watched: Vec<_> = (self.sources.iter().enumerate())
-            .filter(|(_, source)| source.order.as_ref().is_none_or(Order::may_read))
+        let watched: Vec<_> = (self.streams.iter().enumerate())
+            .filter(|(_, source)| source.order.as_ref().is_none_or(StreamOrder::may_read))
             .map(|(index, source)| Watched {
                 index,
                 key: &source.group.key,
@@ -360,7 +353,7 @@ impl Consumer {
         self.waiter.arm(watched).await?;
         let news = tokio::time::timeout_at(until.into(), self.waiter.next()).await;
         for news in news.unwrap_or(Ok(Vec::new()))? {
-            self.sources[news.index].may_have_more = true;
+            self.streams[news.index].may_have_more = true;
         }
         Ok(())
     }

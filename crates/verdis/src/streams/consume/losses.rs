@@ -4,7 +4,7 @@ use crate::streams::entry::{GapSpan, StreamId, StreamInfo};
 
 /// One XREADGROUP, with the group as it was just before and the stream as it was at that moment.
 #[derive(Clone, Debug)]
-pub(super) struct Reading {
+pub(super) struct GroupRead {
     /// The last id that the group had delivered, and how many entries were added up to there.
     pub(super) position: StreamId,
     pub(super) entries_read: Option<u64>,
@@ -16,16 +16,16 @@ pub(super) struct Reading {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Losses {
+pub(super) struct GapFinder {
     reported_through: StreamId,
     /// Where the group stood when a deletion ahead of it was first seen. The server keeps only the
     /// highest deleted id, so others can lie anywhere from here to there.
     deleted_after: Option<StreamId>,
 }
 
-impl Losses {
-    pub(super) fn find(&mut self, reading: &Reading) -> Vec<GapSpan> {
-        let Reading { position, reached, is_full, ref stream, .. } = *reading;
+impl GapFinder {
+    pub(super) fn find(&mut self, reading: &GroupRead) -> Vec<GapSpan> {
+        let GroupRead { position, reached, is_full, ref stream, .. } = *reading;
         let (head, deleted) = (stream.head(), stream.max_deleted());
         let mut gaps = Vec::new();
         if let Some(is_certain) = loss_before_head(reading) {
@@ -51,9 +51,9 @@ impl Losses {
     }
 }
 
-/// Whether entries between the group and the stream's head are gone for certain, or only possibly.
-fn loss_before_head(reading: &Reading) -> Option<bool> {
-    let Reading { position, entries_read, ref stream, .. } = *reading;
+/// `None` if no entry is missing between the group and the stream's head. Otherwise whether the loss is certain.
+fn loss_before_head(reading: &GroupRead) -> Option<bool> {
+    let GroupRead { position, entries_read, ref stream, .. } = *reading;
     let (head, deleted) = (stream.head(), stream.max_deleted());
     if head <= position.next() {
         return None;
@@ -90,11 +90,16 @@ mod tests {
             counters: deleted.map(|deleted| Counters { added: 10, max_deleted: id(deleted) }),
         };
         let reached = id(kept.last().map_or(position, |&last| last.max(position)));
-        let reading =
-            Reading { position: id(position), entries_read: read, reached, is_full: false, stream };
-        let mut losses = Losses::default();
+        let reading = GroupRead {
+            position: id(position),
+            entries_read: read,
+            reached,
+            is_full: false,
+            stream,
+        };
+        let mut losses = GapFinder::default();
         let found = losses.find(&reading);
-        assert_eq!(losses.find(&Reading { position: reached, ..reading }), []);
+        assert_eq!(losses.find(&GroupRead { position: reached, ..reading }), []);
         found.iter().map(|gap| (gap.after.millis(), gap.before.millis(), gap.certain)).collect()
     }
 

@@ -27,7 +27,7 @@ const PAGE_WHILE_BEHIND: usize = 1024;
 const FEWEST_LISTED: usize = 100;
 
 /// One stream's part of the order.
-pub(super) struct Order {
+pub(super) struct StreamOrder {
     pub(super) lease: Arc<Lease>,
     /// `None` while it is not the stream's owner.
     backlogs: Option<Backlogs>,
@@ -38,7 +38,7 @@ pub(super) struct Order {
     has_told_of_other_reader: bool,
 }
 
-impl Order {
+impl StreamOrder {
     pub(super) fn new(lease: Arc<Lease>) -> Self {
         let now = Instant::now();
         Self {
@@ -69,8 +69,8 @@ impl GroupStream {
 impl Consumer {
     /// Takes the streams that are offered, and lets go of those that are lost or another's share.
     pub(super) async fn attend_leases(&mut self, is_exactly_once: bool) -> Result<(), Error> {
-        for stream in 0..self.sources.len() {
-            let GroupStream { order: Some(order), group, .. } = &self.sources[stream] else {
+        for stream in 0..self.streams.len() {
+            let GroupStream { order: Some(order), group, .. } = &self.streams[stream] else {
                 continue;
             };
             let lease = order.lease.clone();
@@ -99,7 +99,7 @@ impl Consumer {
         lease: &Lease,
         is_exactly_once: bool,
     ) -> Result<(), Error> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let previous = lease.step(&source.group, LeaseStep::Join).await?;
         // A tally keeps the previous owner from doing harm, so its entries need not be idle first.
         source.group.predecessor = previous.filter(|_| is_exactly_once);
@@ -113,7 +113,7 @@ impl Consumer {
 
     async fn let_go(&mut self, stream: usize, step: LeaseStep) -> Result<(), Error> {
         self.check_again(stream);
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         source.is_behind = false;
         let Some(order) = &mut source.order else { return Ok(()) };
         order.backlogs = None;
@@ -123,12 +123,12 @@ impl Consumer {
             source.left.clear();
         }
         self.acknowledge().await?;
-        lease.step(&self.sources[stream].group, step).await.map(drop)
+        lease.step(&self.streams[stream].group, step).await.map(drop)
     }
 
     /// Gives the stream's entries back, and forgets all that it knew of the pending list.
     pub(super) fn check_again(&mut self, stream: usize) {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let Some(backlogs) = source.backlogs() else { return };
         *backlogs = Backlogs::unchecked();
         source.given_back.extend(self.pending.remove_stream(stream).iter().map(Held::count));
@@ -138,7 +138,7 @@ impl Consumer {
     /// Gives back the ready entries that must wait for an earlier one of their key.
     pub(super) fn hold_back(&mut self) {
         let Some(stream) = self.pending.ready.front().map(|held| held.stream) else { return };
-        let GroupStream { order, given_back, .. } = &mut self.sources[stream];
+        let GroupStream { order, given_back, .. } = &mut self.streams[stream];
         let Some(backlogs) = order.as_mut().and_then(|order| order.backlogs.as_mut()) else {
             return;
         };
@@ -161,7 +161,7 @@ impl Consumer {
             true => Pause::ForThisRun,
             false => Pause::Until(Instant::now() + self.settings.claim_after.max(TICK)),
         };
-        let source = &mut self.sources[held.stream];
+        let source = &mut self.streams[held.stream];
         if let Some(backlogs) = source.backlogs() {
             backlogs.leave_pending(held.key, held.id(), pause);
             source.given_back.push(held.count());
@@ -171,15 +171,15 @@ impl Consumer {
     /// Serves the next stream that has anything to do. False if none has.
     pub(super) async fn take_in_order(&mut self, sink: &mut impl Sink) -> Result<bool, StepError> {
         let now = Instant::now();
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             source.next_sweep = now + TICK;
         }
         if !self.pending.has_room() {
             return Ok(false);
         }
-        for stream in (self.next_source..self.sources.len()).chain(0..self.next_source) {
+        for stream in (self.next_stream..self.streams.len()).chain(0..self.next_stream) {
             if self.take_in_stream(stream, now, sink).await? {
-                self.next_source = (stream + 1) % self.sources.len();
+                self.next_stream = (stream + 1) % self.streams.len();
                 return Ok(true);
             }
         }
@@ -192,7 +192,7 @@ impl Consumer {
         now: Instant,
         sink: &mut impl Sink,
     ) -> Result<bool, StepError> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let (wants_to_read, page_entries) = (source.wants_to_read(), self.run.options.page_entries);
         let Some(order) = &mut source.order else { return Ok(false) };
         let Some(backlogs) = &mut order.backlogs else { return Ok(false) };
@@ -237,8 +237,8 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
         let (idle, page_bytes) = (self.settings.claim_after, self.run.options.page_bytes);
-        let (source, most) = (&mut self.sources[stream], count.max(FEWEST_LISTED));
-        let was_checked = source.order.as_ref().is_some_and(Order::may_read);
+        let (source, most) = (&mut self.streams[stream], count.max(FEWEST_LISTED));
+        let was_checked = source.order.as_ref().is_some_and(StreamOrder::may_read);
         let span = Span { after, through: StreamId::MAX };
         let (position, mut listed) = source.group.position_and_pending(span, most).await?;
         let is_set_back = position < source.position;
@@ -275,7 +275,7 @@ impl Consumer {
             // These are its own entries, which it had held back.
             self.summary.claimed = claimed_before;
         }
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let Some(order) = &mut source.order else { return Ok(()) };
         let now = Instant::now();
         if let Some(backlogs) = &mut order.backlogs {
@@ -299,9 +299,9 @@ impl Consumer {
         count: usize,
         looks_for_strays: bool,
     ) -> Result<(), Error> {
-        let expected = self.sources[stream].position;
+        let expected = self.streams[stream].position;
         let Some(before) = self.read(stream, count).await? else { return Ok(()) };
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let was_lost = source.swept_through.is_some();
         let Some(backlogs) = source.backlogs() else { return Ok(()) };
         let held_back = if backlogs.is_empty() { 0 } else { before.pending };
@@ -319,7 +319,7 @@ impl Consumer {
         {
             self.check_again(stream);
         }
-        if let Some(waiting) = &mut self.sources[stream].waiting {
+        if let Some(waiting) = &mut self.streams[stream].waiting {
             *waiting += held_back;
         }
         Ok(())
@@ -327,7 +327,7 @@ impl Consumer {
 
     /// The group also moves when it is put past a gap, and then `skipped` has no entry.
     async fn tell_of_other_reader(&mut self, stream: usize, skipped: Span) -> Result<(), Error> {
-        let GroupStream { order: Some(order), group, .. } = &mut self.sources[stream] else {
+        let GroupStream { order: Some(order), group, .. } = &mut self.streams[stream] else {
             return Ok(());
         };
         if !order.has_told_of_other_reader && !group.peek(&[skipped], 1).await?.is_empty() {
@@ -344,7 +344,7 @@ impl Consumer {
             return Ok(());
         }
         self.let_go(stream, LeaseStep::Leave).await?;
-        if let Some(order) = &mut self.sources[stream].order {
+        if let Some(order) = &mut self.streams[stream].order {
             order.is_drained = true;
         }
         Ok(())
@@ -353,7 +353,7 @@ impl Consumer {
     /// Whether nothing is pending, or the first entry is one that this run reports as failed. A failover
     /// can undo reads and acknowledgements, and another consumer can finish what this one left.
     async fn is_still_drained(&mut self, stream: usize) -> Result<bool, Error> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let left = source.left.iter().map(|&id| Span::of_entry(id));
         for finished in source.group.finished_among(left.collect()).await? {
             source.left.remove(&finished.through);
@@ -369,12 +369,12 @@ impl Consumer {
 
     /// Whether it has had each stream's lease, and has finished the stream.
     pub(super) async fn is_drained_in_order(&mut self) -> Result<bool, Error> {
-        if self.sources.iter().flat_map(|source| &source.order).any(|order| !order.is_drained) {
+        if self.streams.iter().flat_map(|source| &source.order).any(|order| !order.is_drained) {
             return Ok(false);
         }
-        for stream in 0..self.sources.len() {
+        for stream in 0..self.streams.len() {
             if !self.is_still_drained(stream).await?
-                && let Some(order) = &mut self.sources[stream].order
+                && let Some(order) = &mut self.streams[stream].order
             {
                 order.is_drained = false;
                 return Ok(false);

@@ -39,7 +39,7 @@ pub(super) struct Held {
     pub(super) after: StreamId,
     /// The deliveries that it has used up, without the one in progress.
     pub(super) used: u64,
-    /// Earlier deliveries that are not held against it.
+    /// Earlier deliveries that do not count towards `max_deliveries`.
     forgiven: u64,
     /// The server has not counted the coming delivery.
     pub(super) is_uncounted: bool,

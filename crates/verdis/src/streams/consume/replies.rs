@@ -42,11 +42,8 @@ pub(super) fn number_in(reply: Option<Reply<'_>>) -> Option<u64> {
     u64::try_from(reply?.as_int()?).ok()
 }
 
-pub(super) fn stream_info(
-    delivery: &Delivery,
-    reply: Option<Reply<'_>>,
-) -> Result<StreamInfo, Error> {
-    StreamInfo::parse(&delivery.bytes, checked("XINFO STREAM", reply)?)
+pub(super) fn stream_info(reply: Option<Reply<'_>>) -> Result<StreamInfo, Error> {
+    StreamInfo::parse(checked("XINFO STREAM", reply)?)
 }
 
 pub(super) fn group_infos(reply: Option<Reply<'_>>) -> Result<Vec<GroupInfo>, Error> {

@@ -56,9 +56,9 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
         let target = blake3::hash(sink.target().unwrap_or_default()).to_hex()[..16].to_owned();
-        for stream in 0..self.sources.len() {
+        for stream in 0..self.streams.len() {
             let Some(tallies) = sink.tallies() else { break };
-            let GroupStream { group, tally_name, position, .. } = &self.sources[stream];
+            let GroupStream { group, tally_name, position, .. } = &self.streams[stream];
             let key = group.record_key(RECORD, Some(tally_name)).await?;
             let delivery = group.ask(&Request::of([b"HGETALL", key.as_slice()])).await?;
             if delivery.errors().any(|line| line.starts_with(b"NOPERM")) {
@@ -92,15 +92,15 @@ impl Consumer {
     /// Must come after the acknowledgement of the pages that it counts. A failure only leaves the record
     /// older, so it does not stop the consumer.
     pub(super) async fn save_counts(&mut self, is_last_time: bool) {
-        let is_unsaved = self.sources.iter().any(|source| !source.unsaved_counts.is_empty());
+        let is_unsaved = self.streams.iter().any(|source| !source.unsaved_counts.is_empty());
         let is_early = |saved_at: Instant| !is_last_time && saved_at.elapsed() < SAVE_EVERY;
         if !is_unsaved || self.counts.saved_at.is_some_and(is_early) {
             return;
         }
         self.counts.saved_at = Some(Instant::now());
         let target = self.counts.target.clone().unwrap_or_default();
-        for stream in 0..self.sources.len() {
-            if !self.sources[stream].unsaved_counts.is_empty() {
+        for stream in 0..self.streams.len() {
+            if !self.streams[stream].unsaved_counts.is_empty() {
                 _ = self.write_counts(stream, &target, false).await;
             }
         }
@@ -112,7 +112,7 @@ impl Consumer {
         target: &str,
         resets: bool,
     ) -> Result<(), Error> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let key = source.group.record_key(RECORD, Some(&source.tally_name)).await?;
         let counts = source.unsaved_counts.iter().map(|(place, count)| {
             let slot = place.map(|slot| slot.to_string()).unwrap_or_default();

@@ -3,21 +3,28 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::Consume;
 use super::builder::{ConsumerSettings, DeadLetter};
 use super::consumer::Consumer;
+use super::filter::GroupFilter;
 use super::group::{Group, name_of};
 use super::intake::GroupStream;
 use super::lease::{Lease, Member};
-use super::ordered::Order;
+use super::ordered::StreamOrder;
+use super::pending::{PendingEntries, RetryRules};
 use super::renewer::ClaimRenewer;
+use super::restore::CountRecord;
+use super::{Consume, Summary};
 use crate::streams::entry::{Naming, SinkError, StreamId};
 use crate::streams::sink::tally::SourceServer;
 use crate::streams::sink::{Opening, RunState, Sink, StopSignal};
+use crate::streams::waiter::Waiter;
 use crate::template::parts::OWN_STREAM;
 use crate::verdict::{Cause, Error};
 
 const MAX_NAME_BYTES: usize = 1024;
+/// The pause between two tries of an entry grows up to `claim_after`, within these bounds.
+const SHORTEST_RETRY_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 impl Consume {
     pub(super) async fn start(
@@ -33,19 +40,37 @@ impl Consume {
         let leases = self.leases();
         let Self { options, settings } = self;
         let source = options.rule.source.clone();
-        let job = name_of([
-            Some(b"group".as_slice()),
-            Some(settings.group.as_bytes()),
-            source.as_deref(),
-        ]);
-        let sources = groups.iter().enumerate().map(|(index, group)| {
+        let job = name_of([Some(b"group"), Some(settings.group.as_bytes()), source.as_deref()]);
+        let streams = groups.iter().enumerate().map(|(index, group)| {
             let tally = name_of([Some(group.name.as_bytes()), Some(&group.key), source.as_deref()]);
-            GroupStream::new(group.clone(), tally, leases.get(index).cloned().map(Order::new))
+            GroupStream::new(group.clone(), tally, leases.get(index).cloned().map(StreamOrder::new))
         });
-        let sources = sources.collect();
-        let run = RunState::new(options, sink.keeps_checkpoint());
-        let renewer = ClaimRenewer::start(context, groups, leases, settings.claim_after)?;
-        let mut consumer = Consumer::new(settings, run, job, sources, renewer, consumer);
+        let streams = streams.collect();
+        let pending = PendingEntries::new(RetryRules {
+            max_deliveries: settings.max_deliveries,
+            has_dead_letter: settings.dead_letter.is_some(),
+            longest_pause: settings.claim_after.clamp(SHORTEST_RETRY_PAUSE, LONGEST_RETRY_PAUSE),
+            outage_threshold: options.outage_threshold(),
+            order_by: options.order_by.clone(),
+        });
+        let mut consumer = Consumer {
+            filter: GroupFilter::new(&options),
+            summary: Summary::new(consumer, &settings.keys),
+            waiter: Waiter::new(context.clone()),
+            renewer: ClaimRenewer::start(context, groups, leases, settings.claim_after)?,
+            room: options.concurrency,
+            run: RunState::new(options, sink.keeps_checkpoint()),
+            settings,
+            job,
+            streams,
+            pending,
+            next_stream: 0,
+            is_sink_open: true,
+            partly_applied: 0,
+            handed_over: None,
+            counts: CountRecord::default(),
+            is_refunded: false,
+        };
         tokio::select! {
             biased;
             joined = consumer.join(sink) => joined?,
@@ -131,7 +156,7 @@ impl Consumer {
     /// All that can be refused comes before the first group is made.
     async fn join(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         let mut missing = Vec::new();
-        for (index, source) in self.sources.iter_mut().enumerate() {
+        for (index, source) in self.streams.iter_mut().enumerate() {
             let (stream, position) = source.group.find(self.settings.drains).await?;
             if stream.is_none() && source.group.key.contains(&b'*') {
                 return Err(Error::invalid(
@@ -149,7 +174,7 @@ impl Consumer {
             }
         }
         if let Some(DeadLetter::Stream(key)) = &self.settings.dead_letter {
-            let dead = Group { key: key.clone(), ..self.sources[0].group.clone() };
+            let dead = Group { key: key.clone(), ..self.streams[0].group.clone() };
             let refused =
                 |error: Error| Error::new(error.cause(), format_args!("the dead letter: {error}"));
             dead.look().await.map_err(refused)?;
@@ -157,12 +182,12 @@ impl Consumer {
         self.open_sink(sink).await.map_err(SinkError::at_start)?;
         self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
         for (index, read) in missing {
-            let GroupStream { group, position, .. } = &self.sources[index];
+            let GroupStream { group, position, .. } = &self.streams[index];
             if group.create(*position, read).await? {
                 (self.settings.on_notice)(super::Notice::GroupCreated { stream: &group.key });
             }
         }
-        self.sources.iter_mut().for_each(|source| source.group.has_joined = true);
+        self.streams.iter_mut().for_each(|source| source.group.has_joined = true);
         if self.settings.drains {
             // The budget is longer where a failover may have to be waited for.
             let budget = self.run.options.context.topology.retry().longest();

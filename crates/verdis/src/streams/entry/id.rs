@@ -96,7 +96,7 @@ impl fmt::Debug for StreamId {
 }
 
 /// A [`StreamId`] in stored JSON. It keeps serde out of the public API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredId(#[serde(with = "text")] pub(crate) StreamId);
 
 pub(crate) mod text {

@@ -31,7 +31,6 @@ pub(crate) use gap::GapSpan;
 pub(crate) use id::StoredId;
 pub(crate) use json::EntryLine;
 pub(crate) use naming::{ESCAPED, KeyRule, Naming, Position, shown};
-pub(crate) use path::MILLIS;
 #[cfg(test)]
 pub(crate) use stream_info::Counters;
 pub(crate) use stream_info::{ArchiveContents, EntryDigest, StreamInfo};

@@ -93,8 +93,10 @@ pub(crate) fn not_json(field: &[u8], why: impl fmt::Display) -> SinkError {
 /// If any part of `json` is not valid.
 pub fn follow<'a>(mut json: &'a str, mut path: &[u8]) -> serde_json::Result<Option<Cow<'a, str>>> {
     loop {
-        let step =
-            Step { key: |key: &[u8]| leads(key, path).then_some(key.len()), place: || place(path) };
+        let step = PathStep {
+            key: |key: &[u8]| leads(key, path).then_some(key.len()),
+            place: || place(path),
+        };
         let Some((len, value)) = step.take(json)? else { return Ok(None) };
         if len == path.len() {
             return plain(value);
@@ -107,7 +109,7 @@ pub fn follow<'a>(mut json: &'a str, mut path: &[u8]) -> serde_json::Result<Opti
 /// The value of exactly this key, as JSON. `None` also if `json` is no object.
 #[cfg(feature = "jq")]
 pub(crate) fn member<'a>(json: &'a str, name: &[u8]) -> serde_json::Result<Option<&'a str>> {
-    let step = Step { key: |key: &[u8]| (key == name).then_some(0), place: || None };
+    let step = PathStep { key: |key: &[u8]| (key == name).then_some(0), place: || None };
     Ok(step.take(json)?.map(|(_, value)| value))
 }
 
@@ -129,7 +131,7 @@ fn plain(json: &str) -> serde_json::Result<Option<Cow<'_, str>>> {
 
 /// One step into an object or array. The rest is checked and skipped without recursion, so any
 /// nesting is safe.
-struct Step<K, P> {
+struct PathStep<K, P> {
     /// How much of the path a key covers. The longest counts, and of equals the last.
     key: K,
     place: P,
@@ -138,7 +140,7 @@ struct Step<K, P> {
 /// How much of the path the step covers, and the JSON that it leads to.
 type Found<'a> = Option<(usize, &'a str)>;
 
-impl<K: Fn(&[u8]) -> Option<usize>, P: Fn() -> Option<(usize, usize)>> Step<K, P> {
+impl<K: Fn(&[u8]) -> Option<usize>, P: Fn() -> Option<(usize, usize)>> PathStep<K, P> {
     fn take(self, json: &str) -> serde_json::Result<Found<'_>> {
         if !json.trim_ascii_start().starts_with(['{', '[']) {
             return serde_json::from_str(json).map(|IgnoredAny| None);
@@ -149,7 +151,7 @@ impl<K: Fn(&[u8]) -> Option<usize>, P: Fn() -> Option<(usize, usize)>> Step<K, P
     }
 }
 
-impl<'de, K, P> Visitor<'de> for Step<K, P>
+impl<'de, K, P> Visitor<'de> for PathStep<K, P>
 where
     K: Fn(&[u8]) -> Option<usize>,
     P: Fn() -> Option<(usize, usize)>,

@@ -1,8 +1,5 @@
 //! The facts about a stream and its archive from which gaps are found. No I/O.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::gap::GapSpan;
@@ -48,19 +45,18 @@ pub(crate) struct Counters {
 }
 
 impl StreamInfo {
-    /// Reads a reply to XINFO STREAM that lies in `bytes`.
-    pub(crate) fn parse(bytes: &Bytes, reply: Reply<'_>) -> Result<Self, Error> {
+    /// Reads a reply to XINFO STREAM. The first entry's digest is left empty, since only a replay
+    /// needs it, and a consumer asks before each read.
+    pub(crate) fn parse(reply: Reply<'_>) -> Result<Self, Error> {
         let number = |name| u64::try_from(reply.field(name)?.as_int()?).ok();
         let id = |name| StreamId::in_reply(reply.field(name));
+        let id_of = |entry| StreamId::in_reply(reply.field(entry)?.elements().next());
         let parse = || {
-            let first = reply.field("first-entry").map(|first| first.offset_in(bytes));
-            let first = first.and_then(|start| Entry::at(bytes.clone(), start, &Arc::default()));
-            let last = reply.field("last-entry").and_then(|last| last.elements().next());
             let counters = number("entries-added").zip(id("max-deleted-entry-id"));
             Some(Self {
                 length: number("length")?,
-                first: first.as_ref().map(EntryDigest::of),
-                newest: StreamId::in_reply(last).map(StoredId),
+                first: id_of("first-entry").map(|id| EntryDigest { id, digest: String::new() }),
+                newest: id_of("last-entry").map(StoredId),
                 last_generated: id("last-generated-id")?,
                 counters: counters.map(|(added, max_deleted)| Counters { added, max_deleted }),
                 may_trim_the_middle: number("groups") != Some(0),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::reader::{Ids, Reader};
+use super::reader::{ReadRange, Reader};
 use super::running::RunningReplay;
 use super::survey::{AT_ONCE, Survey};
 use super::{Replay, Summary};
@@ -46,7 +46,7 @@ async fn count(
 ) -> Result<Option<u64>, Error> {
     let tracker = &mut stream.tracker;
     let (after, through) = (tracker.cursor, tracker.through);
-    let mut ids = Ids { after, through, reach: through, anchor: None };
+    let mut ids = ReadRange { after, through, reach: through, anchor: None };
     let mut count = 0;
     for _ in 0..MAX_COUNTED_PAGES {
         if ids.after >= ids.through {

@@ -12,11 +12,11 @@ use super::Replay;
 use super::archive::off_thread;
 use super::entry_lines::EntryLines;
 use super::merge::MergedPage;
-use super::read_ahead::{Pages, Read};
+use super::read_ahead::{Fetched, Pages};
 use super::selection::Selection;
 use crate::connection::lock;
 use crate::streams::entry::{Entry, EntryLine, Naming, Position, StreamId};
-use crate::streams::sink::{Change, FileState, JobState, RunOptions, SentLines, Step};
+use crate::streams::sink::{Change, FileState, JobState, RunOptions, SentLines, StateChange};
 use crate::verdict::Error;
 
 /// A file that has been checked from top to bottom.
@@ -24,7 +24,7 @@ use crate::verdict::Error;
 pub(super) struct EntryFile {
     path: PathBuf,
     selection: Selection,
-    options: RunOptions,
+    options: Arc<RunOptions>,
     len: u64,
     /// The numbers of the entries that repeat an earlier one.
     repeats: Arc<HashSet<u64>>,
@@ -45,7 +45,7 @@ impl EntryFile {
         let file = Self {
             path: path.to_owned(),
             selection: replay.selection.clone(),
-            options: replay.options.clone(),
+            options: Arc::new(replay.options.clone()),
             len: 0,
             repeats: Arc::default(),
             marked_later: Arc::default(),
@@ -202,10 +202,10 @@ struct OpenFile {
 }
 
 impl OpenFile {
-    fn read(&mut self) -> Result<Read, Error> {
+    fn read(&mut self) -> Result<Fetched, Error> {
         let Self { file, lines, reached, window: (after, through) } = self;
         if reached.passed >= file.len {
-            return Ok(Read::End);
+            return Ok(Fetched::End);
         }
         let lines = match lines {
             Some(lines) => lines,
@@ -227,13 +227,13 @@ impl OpenFile {
                 entries.push(entry_of(&line, file.naming(&line, reached.passed, digest))?);
             }
         }
-        let steps = vec![Step { at: entries.len(), change: Change::File(*reached) }];
-        Ok(Read::Page(MergedPage { entries, steps }))
+        let steps = vec![StateChange { at: entries.len(), change: Change::File(*reached) }];
+        Ok(Fetched::Page(MergedPage { entries, steps }))
     }
 }
 
 impl Pages for FilePages {
-    async fn next(&mut self) -> Result<Read, Error> {
+    async fn next(&mut self) -> Result<Fetched, Error> {
         let file = self.0.clone();
         off_thread(move || lock(&file).read()).await
     }

@@ -4,10 +4,10 @@
 //! that are running low, and takes what lies before the first unread id. One stream is the simplest
 //! case of this: each of its pages leaves whole.
 
-use super::merge_input::{Input, Rank};
+use super::merge_input::{MergeInput, Rank};
 use super::reader::{FetchedPage, ReadFrom};
 use crate::streams::entry::{Entry, StreamId};
-use crate::streams::sink::{Change, Step};
+use crate::streams::sink::{Change, StateChange};
 
 /// In pages' worth of bytes: what a round aims to take, and what may wait for later rounds.
 const PAGES_PER_ROUND: usize = 2;
@@ -17,17 +17,17 @@ const PAGES_HELD: usize = 8;
 #[derive(Default)]
 pub(super) struct MergedPage {
     pub(super) entries: Vec<Entry>,
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<StateChange>,
 }
 
 pub(super) struct Merge {
-    pub(super) inputs: Vec<Input>,
+    pub(super) inputs: Vec<MergeInput>,
     page_bytes: usize,
     held_bytes: usize,
 }
 
 impl Merge {
-    pub(super) fn new(inputs: Vec<Input>, page_bytes: usize) -> Self {
+    pub(super) fn new(inputs: Vec<MergeInput>, page_bytes: usize) -> Self {
         let mut merge = Self { inputs, page_bytes, held_bytes: 0 };
         merge.share_out(&[]);
         merge
@@ -35,7 +35,7 @@ impl Merge {
 
     /// Whether all that the streams are known to hold has been taken.
     pub(super) fn is_idle(&self) -> bool {
-        self.inputs.iter().all(Input::is_idle)
+        self.inputs.iter().all(MergeInput::is_idle)
     }
 
     /// The streams to read now, the most urgent first.
@@ -60,7 +60,7 @@ impl Merge {
         let input = &mut self.inputs[index];
         let may_wait = matches!(page.origin, ReadFrom::Live(_)) && input.next_id.is_none();
         match page.entries.first() {
-            // Where its next entry lies is all that the other streams need. It is read again when it is next.
+            // Memory is full, and the merge needs only the next id. The page is read again when it is due.
             Some(first) if is_full && may_wait => input.postpone(first),
             _ => self.held_bytes += input.receive(page),
         }
@@ -81,7 +81,7 @@ impl Merge {
         }
         let place = |(after, change): (Option<Rank>, Change)| {
             let is_before = |entry: &Entry| Some((entry.id(), entry.stream_index())) <= after;
-            Step { at: entries.partition_point(is_before), change }
+            StateChange { at: entries.partition_point(is_before), change }
         };
         let mut steps: Vec<_> = changes.into_iter().map(place).collect();
         steps.sort_by_key(|step| step.at);
@@ -90,7 +90,7 @@ impl Merge {
 
     /// The lowest rank that an unread entry can have. `None` if all is read.
     fn frontier(&self) -> Option<(StreamId, usize)> {
-        self.inputs.iter().filter_map(Input::first_unread).min()
+        self.inputs.iter().filter_map(MergeInput::first_unread).min()
     }
 
     fn max_held_bytes(&self) -> usize {

@@ -6,14 +6,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::reader::{FetchedPage, Ids, Probe, ReadFrom};
+use super::reader::{FetchedPage, Probe, ReadFrom, ReadRange};
 use crate::streams::entry::{ArchiveContents, Entry, GapSpan, StoredId, StreamId};
 use crate::streams::sink::{Change, StreamState};
 
 /// The order of the merge: by id, and then by the stream's index.
 pub(super) type Rank = (StreamId, usize);
 
-pub(super) struct Input {
+#[derive(Default)]
+pub(super) struct MergeInput {
     pub(super) index: usize,
     state: StreamState,
     pub(super) archive: Option<ArchiveContents>,
@@ -38,27 +39,19 @@ pub(super) struct Input {
     pub(super) entry_bytes: usize,
 }
 
-/// Where [`Input::take`] puts a change of state, with the rank of the entry that it comes after.
+/// Where [`MergeInput::take`] puts a change of state, with the rank of the entry that it comes after.
 type Changes = Vec<(Option<Rank>, Change)>;
 
-impl Input {
+impl MergeInput {
     pub(super) fn new(index: usize, state: StreamState, follows_to: Option<StreamId>) -> Self {
         Self {
             index,
-            archive: None,
-            starts_at_head: false,
             follows_to,
-            current: None,
-            waiting: VecDeque::new(),
-            held_bytes: 0,
             read_through: state.tracker.cursor,
             through: state.tracker.through,
             anchor: state.tracker.anchor.as_ref().map(|anchor| anchor.id),
-            next_id: None,
-            needs_a_look: false,
-            share: 0,
-            entry_bytes: 0,
             state,
+            ..Self::default()
         }
     }
 
@@ -77,13 +70,13 @@ impl Input {
         holds_nothing && self.first_unread().is_none() && !self.needs_a_look
     }
 
-    pub(super) fn unread(&self) -> Ids {
+    pub(super) fn unread(&self) -> ReadRange {
         let reach = self.follows_to.unwrap_or_default().max(self.through);
         // An entry from the archive need never have been in this stream.
         let is_live =
             |id: &StreamId| self.archive.as_ref().is_none_or(|archive| archive.last.id < *id);
         let anchor = self.anchor.filter(|id| self.follows_to.is_some() && is_live(id));
-        Ids { after: self.read_through, through: self.through, reach, anchor }
+        ReadRange { after: self.read_through, through: self.through, reach, anchor }
     }
 
     /// When following, the id after which an entry would be news. `None` once the window is complete.

@@ -8,14 +8,14 @@ use tokio::task::JoinHandle;
 
 use super::follow::Following;
 use super::merge::{Merge, MergedPage};
-use super::merge_input::Input;
+use super::merge_input::MergeInput;
 use super::reader::Reader;
 use super::survey::{AT_ONCE, Survey};
 use crate::streams::entry::{Naming, StreamId};
 use crate::streams::sink::{JobState, StreamState};
 use crate::verdict::{Cause, Error};
 
-pub(super) enum Read {
+pub(super) enum Fetched {
     Page(MergedPage),
     /// Streams that have come to match the pattern. They are added to the job's, in this order.
     Found(Vec<Arc<StreamState>>),
@@ -24,12 +24,12 @@ pub(super) enum Read {
 
 /// Where pages come from.
 pub(super) trait Pages: Send + 'static {
-    fn next(&mut self) -> impl Future<Output = Result<Read, Error>> + Send;
+    fn next(&mut self) -> impl Future<Output = Result<Fetched, Error>> + Send;
 }
 
 /// Dropping this ends the task.
 pub(super) struct ReadAhead {
-    reads: mpsc::Receiver<Result<Read, Error>>,
+    reads: mpsc::Receiver<Result<Fetched, Error>>,
     task: JoinHandle<()>,
 }
 
@@ -40,7 +40,7 @@ impl ReadAhead {
             // Reserving first keeps it to one page in use and one ahead.
             while let Ok(slot) = sender.reserve().await {
                 let read = pages.next().await;
-                let is_last = matches!(read, Ok(Read::End) | Err(_));
+                let is_last = matches!(read, Ok(Fetched::End) | Err(_));
                 slot.send(read);
                 if is_last {
                     return;
@@ -50,7 +50,7 @@ impl ReadAhead {
         Self { reads, task }
     }
 
-    pub(super) async fn next(&mut self) -> Result<Read, Error> {
+    pub(super) async fn next(&mut self) -> Result<Fetched, Error> {
         self.reads.recv().await.unwrap_or_else(|| Err(Cause::Cancelled.into()))
     }
 }
@@ -99,14 +99,14 @@ pub(super) fn open(
     index: usize,
     stream: &StreamState,
     follows_to: Option<StreamId>,
-) -> (Input, Reader) {
+) -> (MergeInput, Reader) {
     let (key, rule) = (survey.key_of(stream), &survey.source.options.rule);
     let mut reader = survey.reader(key);
     reader.naming = match stream.key {
         Some(_) => Naming::one_of_many(rule, key, index),
         None => Naming::only(rule, key),
     };
-    let mut input = Input::new(index, stream.clone(), follows_to);
+    let mut input = MergeInput::new(index, stream.clone(), follows_to);
     input.archive = reader.archived().cloned();
     input.entry_bytes = reader.entry_bytes;
     (input, reader)
@@ -131,13 +131,13 @@ impl OpenStreams {
 }
 
 impl Pages for StreamPages {
-    async fn next(&mut self) -> Result<Read, Error> {
+    async fn next(&mut self) -> Result<Fetched, Error> {
         let Self { streams, following } = self;
         loop {
             if let Some(following) = following {
                 let found = following.update(streams).await?;
                 if !found.is_empty() {
-                    return Ok(Read::Found(found));
+                    return Ok(Fetched::Found(found));
                 }
             }
             let wanted = streams.merge.wanted();
@@ -147,14 +147,14 @@ impl Pages for StreamPages {
             }
             let page = streams.merge.take();
             if !page.steps.is_empty() {
-                return Ok(Read::Page(page));
+                return Ok(Fetched::Page(page));
             }
             if streams.merge.is_idle() {
                 match following {
                     Some(following) if !following.is_over(streams) => {
                         following.wait(streams).await?
                     }
-                    _ => return Ok(Read::End),
+                    _ => return Ok(Fetched::End),
                 }
             }
         }

@@ -22,7 +22,7 @@ pub(super) struct FetchedPage {
     pub(super) entries: Vec<Entry>,
     pub(super) through: StreamId,
     pub(super) origin: ReadFrom,
-    /// What the stream held at [`Ids::anchor`], if that was asked for.
+    /// What the stream held at [`ReadRange::anchor`], if that was asked for.
     pub(super) probe: Option<Probe>,
 }
 
@@ -46,7 +46,7 @@ pub(super) enum Absent {
 
 /// The ids that a read is for.
 #[derive(Clone, Copy)]
-pub(super) struct Ids {
+pub(super) struct ReadRange {
     pub(super) after: StreamId,
     /// The stream is known to have come this far, so a page that is not full has all up to here.
     pub(super) through: StreamId,
@@ -58,7 +58,7 @@ pub(super) struct Ids {
 }
 
 /// What the readers of one replay share.
-pub(super) struct Source {
+pub(super) struct ReaderSettings {
     pub(super) options: RunOptions,
     /// Whether the server has `XTRIM ... ACKED`, once that is known.
     has_acked_trim: OnceCell<bool>,
@@ -66,7 +66,7 @@ pub(super) struct Source {
     pub(super) is_followed: AtomicBool,
 }
 
-impl Source {
+impl ReaderSettings {
     pub(super) fn new(options: RunOptions) -> Arc<Self> {
         Arc::new(Self { options, has_acked_trim: OnceCell::new(), is_followed: false.into() })
     }
@@ -74,7 +74,7 @@ impl Source {
 
 #[derive(Clone)]
 pub(super) struct Reader {
-    source: Arc<Source>,
+    source: Arc<ReaderSettings>,
     pub(super) key: Vec<u8>,
     pub(super) naming: Arc<Naming>,
     pub(super) archive: Option<Archive>,
@@ -89,7 +89,7 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(source: Arc<Source>, key: Vec<u8>) -> Self {
+    pub(super) fn new(source: Arc<ReaderSettings>, key: Vec<u8>) -> Self {
         Self {
             source,
             key,
@@ -136,8 +136,12 @@ impl Reader {
     }
 
     /// The next page, of about `bytes`.
-    pub(super) async fn page(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
-        let up_to = |id: StreamId| Ids { through: id, reach: id, ..ids };
+    pub(super) async fn page(
+        &mut self,
+        ids: ReadRange,
+        bytes: usize,
+    ) -> Result<FetchedPage, Error> {
+        let up_to = |id: StreamId| ReadRange { through: id, reach: id, ..ids };
         match self.archived().map(|contents| (contents.first, contents.last.id)) {
             Some((first, _)) if ids.after.next() < first && ids.after < ids.through => {
                 self.live(up_to(ids.through.min(first.previous())), bytes).await
@@ -150,7 +154,7 @@ impl Reader {
     }
 
     /// The archive's entries together with the stream's, since a filter may have left some out of it.
-    async fn with_archive(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
+    async fn with_archive(&mut self, ids: ReadRange, bytes: usize) -> Result<FetchedPage, Error> {
         let Some(mut archive) = self.archive.take() else { return self.live(ids, bytes).await };
         if archive.unmerged.is_empty() {
             let (naming, limits) = (self.naming.clone(), (self.source.options.page_entries, bytes));
@@ -160,7 +164,7 @@ impl Reader {
         }
         let unmerged = &mut archive.unmerged;
         let last = unmerged.last().map_or(ids.through, Entry::id);
-        let live = self.live(Ids { through: last, reach: last, ..ids }, bytes).await?;
+        let live = self.live(ReadRange { through: last, reach: last, ..ids }, bytes).await?;
         let later =
             unmerged.split_off(unmerged.partition_point(|entry| entry.id() <= live.through));
         let mut entries = std::mem::replace(unmerged, later);
@@ -171,7 +175,7 @@ impl Reader {
         Ok(FetchedPage { entries, through: live.through, origin: ReadFrom::Archive, probe: None })
     }
 
-    async fn live(&mut self, ids: Ids, bytes: usize) -> Result<FetchedPage, Error> {
+    async fn live(&mut self, ids: ReadRange, bytes: usize) -> Result<FetchedPage, Error> {
         let fitting = bytes / (self.entry_bytes + 32);
         let mut count = fitting.min(self.max_count).clamp(1, self.source.options.page_entries);
         let delivery = loop {
@@ -250,15 +254,15 @@ impl Reader {
         }
         let reply = Error::check("XINFO STREAM", reply)?;
         self.info_bytes = reply.raw().len();
-        let is_dead = |end| {
+        let [first, last] = ["first-entry", "last-entry"].map(|end| {
             let start = reply.field(end)?.offset_in(&delivery.bytes);
-            Some(
-                Entry::at(delivery.bytes.clone(), start, &self.naming)?
-                    .is_dead_letter_in(&self.key),
-            )
-        };
-        self.is_dead_letter = ["first-entry", "last-entry"].map(is_dead) == [Some(true); 2];
-        let mut info = StreamInfo::parse(&delivery.bytes, reply)?;
+            Entry::at(delivery.bytes.clone(), start, &self.naming)
+        });
+        let is_dead = |end: &Entry| end.is_dead_letter_in(&self.key);
+        self.is_dead_letter =
+            first.as_ref().is_some_and(is_dead) && last.as_ref().is_some_and(is_dead);
+        let mut info = StreamInfo::parse(reply)?;
+        info.first = first.as_ref().map(EntryDigest::of);
         info.may_trim_the_middle &= self.source.has_acked_trim.get() != Some(&false);
         Ok(Ok(info))
     }

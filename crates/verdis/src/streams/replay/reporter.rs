@@ -52,11 +52,13 @@ impl ProgressObserver for Reporter {
             let keys = keys.map(|key| key.or(self.only_key.as_deref()).unwrap_or_default());
             summary.keys = keys.map(<[u8]>::to_vec).collect();
         }
-        summary.bounds = [state.after, state.last].map(|bound| bound.map(|id| id.0));
+        summary.details.window_start = state.after.map(|after| after.0.next());
+        summary.details.window_end = state.last.map(|last| last.0);
         summary.origin =
             state.streams.iter().map(|stream| stream.origin.0).min().unwrap_or_default();
         let through = state.trackers().map(|tracker| tracker.through).max();
-        summary.through = through.or(summary.stream.map(|ids| ids.1)).unwrap_or_default();
+        summary.through =
+            through.or(summary.details.stream_ids.map(|ids| ids.1)).unwrap_or_default();
         summary.position = state.position();
         summary.job_total = state.total;
         summary.waiting = match state.file {

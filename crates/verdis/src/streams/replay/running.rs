@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::merge::MergedPage;
-use super::read_ahead::Read;
+use super::read_ahead::Fetched;
 use super::reporter::Reporter;
 use super::start::Origin;
 use super::{Incomplete, Replay, Summary};
 use crate::streams::entry::{Gap, SinkError, shown};
 use crate::streams::sink::{
-    Commit, JobProgress, Page, PageSlice, ProgressObserver, RunState, Sink, Step, StopSignal,
-    check_dead_letters, no_progress,
+    Commit, JobProgress, Page, PageSlice, ProgressObserver, RunState, Sink, StateChange,
+    StopSignal, check_dead_letters, no_progress,
 };
 use crate::verdict::{Cause, Error, Verdict};
 
@@ -147,8 +147,8 @@ impl RunningReplay {
         }
     }
 
-    /// A stop is how a follower ends. So it is no error that the stop cut a wait for the sink short,
-    /// unless a page is in doubt or was lost.
+    /// A follower normally ends by a stop. So it is no error if the stop interrupts a wait for the
+    /// sink, unless a page is in doubt or was lost.
     fn unless_stopped(&self, error: Error) -> Result<(), Error> {
         let is_waiting = self.job.is_outage || error.cause() == Cause::Cancelled;
         let is_settled =
@@ -199,18 +199,18 @@ impl RunningReplay {
                 };
                 match read {
                     None => self.do_idle_work(sink).await?,
-                    Some(Ok(Read::Page(page))) => {
+                    Some(Ok(Fetched::Page(page))) => {
                         // On a single thread, this is when the request for the next page leaves.
                         tokio::task::yield_now().await;
                         self.deliver_page(&page, sink).await?;
                     }
-                    Some(Ok(Read::Found(streams))) => {
+                    Some(Ok(Fetched::Found(streams))) => {
                         self.job.state.streams.extend(streams);
                         // A sink's bookmarks can name only streams that its checkpoint has.
                         self.commit(sink).await?;
                         self.report_progress();
                     }
-                    Some(Ok(Read::End)) => {
+                    Some(Ok(Fetched::End)) => {
                         self.reporter.has_followed_to_the_end = true;
                         break;
                     }
@@ -272,7 +272,7 @@ impl RunningReplay {
                 let Some(finished) = self.deliver(slice, sink).await? else { return Ok(()) };
                 done += finished;
             }
-            let Some((index, _)) = later.first().and_then(Step::gap) else { break };
+            let Some((index, _)) = later.first().and_then(StateChange::gap) else { break };
             let tracker = &self.job.state.streams[index].tracker;
             if self.should_end() && tracker.cursor < tracker.through {
                 return Ok(());
@@ -287,8 +287,8 @@ impl RunningReplay {
     }
 
     /// Stops at the gap of the first of `steps`, or goes past it.
-    async fn pass_gap(&mut self, steps: &[Step], sink: &mut impl Sink) -> Result<(), Error> {
-        let mut gaps = steps.iter().filter_map(Step::gap);
+    async fn pass_gap(&mut self, steps: &[StateChange], sink: &mut impl Sink) -> Result<(), Error> {
+        let mut gaps = steps.iter().filter_map(StateChange::gap);
         let Some((first, span)) = gaps.next() else { return Ok(()) };
         if let Err(error) = self.meet(Gap(span, first)) {
             // Whoever decides to go on should know of the other streams' gaps too.

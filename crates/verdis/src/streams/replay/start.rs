@@ -43,10 +43,8 @@ impl Replay {
             self = except_stream(self, key);
         }
         let identity = self.identity(sink.target());
-        let job = self
-            .job
-            .clone()
-            .unwrap_or_else(|| format!("run-{:016x}", self.options.context.ids.next()));
+        let random = || format!("run-{:016x}", self.options.context.ids.next());
+        let job = self.job.clone().unwrap_or_else(random);
         let stored = self.open_store(&job, &identity)?;
         let running = |replay, state, is_resumed| {
             let job = JobProgress::new(job.clone(), state, is_resumed);
@@ -74,13 +72,8 @@ impl Replay {
 
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
         let was_interrupted = stored.as_ref().is_some_and(|state| !state.is_closed);
-        let opening = Opening {
-            job: &job,
-            is_resumable: self.job.is_some(),
-            mark,
-            was_interrupted,
-            is_read_once: false,
-        };
+        let (is_resumable, is_read_once) = (self.job.is_some(), false);
+        let opening = Opening { job: &job, is_resumable, mark, was_interrupted, is_read_once };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
         if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {
@@ -179,18 +172,18 @@ impl Origin {
     }
 
     fn describe(&self, running: &mut RunningReplay) {
-        let summary = &mut running.reporter.summary;
+        let details = &mut running.reporter.summary.details;
         match self {
             Self::Streams(survey) => {
                 survey.left_out.iter().for_each(|key| running.run.totals.note_left_out(key));
                 let first = survey.infos().filter_map(|info| Some(info.first.as_ref()?.id)).min();
                 let last = survey.infos().filter_map(|info| Some(info.newest?.0)).max();
-                summary.stream = first.zip(last);
-                summary.details.missing_streams = survey.missing_keys();
+                details.stream_ids = first.zip(last);
+                details.missing_streams = survey.missing_keys();
             }
             Self::File(file) => {
-                summary.stream = file.ids;
-                summary.details.lacks_stream = file.lacks_stream;
+                details.stream_ids = file.ids;
+                details.lacks_stream = file.lacks_stream;
             }
         }
     }

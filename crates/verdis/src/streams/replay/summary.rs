@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use crate::streams::entry::{Gap, StreamId};
 use crate::streams::sink::{Outages, Totals};
@@ -25,11 +25,9 @@ pub struct Summary {
     pub(super) first_waiting: Option<StreamId>,
     pub(super) is_following: bool,
     pub(super) outages: Outages,
-    pub(super) bounds: [Option<StreamId>; 2],
     pub(super) origin: StreamId,
     pub(super) position: StreamId,
     pub(super) through: StreamId,
-    pub(super) stream: Option<(StreamId, StreamId)>,
     pub(super) is_resumed: bool,
     pub(super) is_finished: bool,
     pub(super) is_unprovable: bool,
@@ -104,10 +102,7 @@ impl Summary {
         let Some(first) = self.first_waiting else { return Duration::ZERO };
         match first.time().filter(|_| self.is_following && first.is_a_time()) {
             // Zero would say that nothing waits, and the server's clock can be ahead of this one.
-            Some(time) => SystemTime::now()
-                .duration_since(time)
-                .unwrap_or_default()
-                .max(Duration::from_millis(1)),
+            Some(time) => time.elapsed().unwrap_or_default().max(Duration::from_millis(1)),
             None => Duration::from_millis(self.through.millis().saturating_sub(first.millis())),
         }
     }
@@ -122,29 +117,11 @@ impl Summary {
         !self.is_unprovable
     }
 
-    /// The window's lowest id as it was asked for, when the job started. `None` if it has no start.
-    #[must_use]
-    pub fn window_start(&self) -> Option<StreamId> {
-        self.bounds[0].map(StreamId::next)
-    }
-
-    /// The window's highest id as it was asked for. `None` if it has no end.
-    #[must_use]
-    pub fn window_end(&self) -> Option<StreamId> {
-        self.bounds[1]
-    }
-
     /// The ids that the job reads: the window, widened by any lateness and capped at the stream's
     /// last id when it started. It can be empty.
     #[must_use]
     pub fn ids(&self) -> RangeInclusive<StreamId> {
         self.origin.next()..=self.through
-    }
-
-    /// The stream's first and last entry when this run started. `None` if it had none or was not asked.
-    #[must_use]
-    pub fn stream_ids(&self) -> Option<RangeInclusive<StreamId>> {
-        self.stream.map(|(first, last)| first..=last)
     }
 
     /// Every entry up to this id is finished.
@@ -157,10 +134,8 @@ impl Summary {
     /// [known](Self::waiting), and otherwise by its time.
     #[must_use]
     pub fn progress(&self) -> f64 {
-        let start = self
-            .origin
-            .next()
-            .max(self.stream.map_or(StreamId::MIN, |ids| ids.0).min(self.position));
+        let first = self.details.stream_ids.map_or(StreamId::MIN, |ids| ids.0);
+        let start = self.origin.next().max(first.min(self.position));
         let since_start = |id: StreamId| id.millis().saturating_sub(start.millis()) as f64;
         match self.waiting {
             _ if self.is_finished => 1.0,
@@ -193,6 +168,12 @@ impl Summary {
 /// What a [`Summary`] knows beside its public figures, for the wording of Verdis's front ends.
 #[derive(Clone, Debug, Default)]
 pub struct ReplayDetails {
+    /// The window's lowest id as it was asked for, when the job started.
+    pub window_start: Option<StreamId>,
+    /// The window's highest id as it was asked for.
+    pub window_end: Option<StreamId>,
+    /// The first and last entry of the streams when this run started.
+    pub stream_ids: Option<(StreamId, StreamId)>,
     /// The first failure of an entry.
     pub first_failure: Option<Error>,
     /// The dead-letter streams that match the pattern, and are left out.

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::Replay;
 use super::archive::{Archive, off_thread};
-use super::reader::{Absent, Reader, Source};
+use super::reader::{Absent, Reader, ReaderSettings};
 use super::selection::{Selection, check_count};
 use crate::streams::entry::{StoredId, StreamId, StreamInfo, shown};
 use crate::streams::sink::{GapTracker, JobState, StreamState};
@@ -22,7 +22,7 @@ const MAX_STREAMS_WITH_ARCHIVE: usize = 64;
 /// The streams as they were when they were first looked at.
 #[derive(Clone)]
 pub(super) struct Survey {
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<ReaderSettings>,
     pub(super) selection: Selection,
     archive: Option<PathBuf>,
     catches_up: bool,
@@ -42,7 +42,7 @@ impl Survey {
     /// Looks at the streams that the replay selects now.
     pub(super) fn of(replay: &Replay) -> impl Future<Output = Result<Self, Error>> + use<> {
         let mut survey = Self {
-            source: Source::new(replay.options.clone()),
+            source: ReaderSettings::new(replay.options.clone()),
             selection: replay.selection.clone(),
             archive: replay.archive.clone(),
             catches_up: replay.moves_its_end(),
@@ -191,7 +191,8 @@ impl Survey {
         let mut start = after.map(|after| self.source.options.filter.widen_start(after));
         start = start.or(archive.map(|archive| archive.first.min(head).previous()));
         if is_late {
-            // What it has lost, it lost while the job ran. Without counters that cannot be told.
+            // The stream is new, so any entry that it lacks was lost while the job ran, and is a gap.
+            // A server without counters cannot show that, so there reading starts at the head.
             let counts = info.is_none_or(|info| info.counters.is_some());
             start = if counts {
                 start.or(Some(StreamId::MIN))

@@ -1,22 +1,19 @@
 //! Redis commands per entry, applied exactly once on the target.
 
-mod failure;
+pub(crate) mod answers;
 mod group;
-pub(crate) mod losses;
 mod page_commands;
 mod sender;
 mod slots;
 mod spread;
 mod stored;
-mod tally_reply;
 mod templates;
-mod to_stream;
 
 use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
 
-use self::failure::answer;
+use self::answers::answer;
 use self::page_commands::{EntryCommands, PageCommands, keys_of, steps_of};
 use self::sender::{Sender, is_refused_with};
 use self::slots::Slots;
@@ -106,7 +103,7 @@ pub struct Commands {
 }
 
 #[derive(Serialize)]
-struct Header<'a> {
+struct JobHeader<'a> {
     mode: &'static str,
     owner: &'a str,
     previous_owner: &'a str,
@@ -191,7 +188,7 @@ impl Commands {
         let entries = commands.entries.iter();
         let tag = is_cluster.then(|| slot_of(&self.home));
         let lifetime = Lifetime::new(&self.context.receipts, self.lasts, tag);
-        let header = Header {
+        let header = JobHeader {
             mode,
             owner: &self.owner,
             previous_owner: &self.previous_owner,
@@ -419,7 +416,7 @@ impl Sink for Commands {
         let delivery = delivery.map_err(|error| with_doubt(error.into()))?;
         let [letters, code] = answer(&delivery, "ran").map_err(with_doubt)?;
         if let Some(durability) = self.durability {
-            // Replication keeps order, so the last wait speaks for every page before it.
+            // Replication keeps order, so the last wait covers every page before it.
             self.fell_short =
                 durability.is_met(delivery.replies(), 1) != Some(true) || !are_slots_durable;
             page.run.totals.is_durable = Some(!self.fell_short);

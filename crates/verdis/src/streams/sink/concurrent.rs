@@ -29,21 +29,16 @@ where
     loop {
         goes_on &= !page.is_stopping();
         while goes_on && running.len() < width {
-            let (index, entry) = match freed.take().ok_or_else(|| unstarted.next()) {
-                Ok(next) => next,
-                Err(None) => break,
-                Err(Some((index, entry))) => match queue_of(entry).map(|queue| queues.entry(queue))
-                {
-                    Some(Queue::Occupied(mut busy)) => {
-                        busy.get_mut().push_back((index, entry));
-                        continue;
-                    }
-                    free => {
-                        free.map(Queue::or_default);
-                        (index, entry)
-                    }
-                },
-            };
+            let is_freed = freed.is_some();
+            let Some((index, entry)) = freed.take().or_else(|| unstarted.next()) else { break };
+            match queue_of(entry).filter(|_| !is_freed).map(|value| queues.entry(value)) {
+                Some(Queue::Occupied(mut busy)) => {
+                    busy.get_mut().push_back((index, entry));
+                    continue;
+                }
+                Some(Queue::Vacant(free)) => _ = free.insert(VecDeque::new()),
+                None => {}
+            }
             let handled = handle(entry);
             running.push(async move { (index, entry, handled.await) });
         }

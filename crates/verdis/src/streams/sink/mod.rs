@@ -33,7 +33,7 @@ pub use contract::{Opening, Sink};
 pub use page::Page;
 
 pub(crate) use checkpoint::job_state::{
-    Change, FileState, JobState, PageSlice, SentLines, Step, StreamState,
+    Change, FileState, JobState, PageSlice, SentLines, StateChange, StreamState,
 };
 pub(crate) use checkpoint::progress::{JobProgress, ProgressObserver};
 pub(crate) use checkpoint::{Identity, gap_tracker::GapTracker};
@@ -41,5 +41,5 @@ pub(crate) use closure::Sequential;
 pub(crate) use contract::{new_owner, taken_over};
 pub(crate) use options::{DeadLetterFn, RunOptions, StopSignal, option_setters};
 pub(crate) use outage::{OutageThreshold, Outages, check_dead_letters, entry_failed, no_progress};
-pub(crate) use page::Commit;
+pub(crate) use page::{Commit, Status};
 pub(crate) use run_state::{RunState, Totals};

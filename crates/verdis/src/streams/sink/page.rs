@@ -11,8 +11,10 @@ use super::{
 use crate::streams::brief_debug;
 use crate::streams::entry::{Choice, Entry, FailureKind, SinkError};
 
+/// What has become of one entry of a page.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Status {
+pub(crate) enum Status {
+    /// The sink has not come to it.
     Pending,
     Delivered,
     Duplicate,

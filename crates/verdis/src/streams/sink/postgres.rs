@@ -340,7 +340,7 @@ impl Sink for Postgres {
         true
     }
 
-    fn tallies(&mut self) -> Option<&mut dyn crate::streams::sink::tally::Tallies> {
+    fn tallies(&mut self) -> Option<&mut dyn super::tally::Tallies> {
         Some(self)
     }
 

@@ -1,20 +1,24 @@
 //! SQLite as a sink.
 
-mod group;
 mod store;
 
 use std::collections::HashSet;
 use std::path::Path;
 
+use async_trait::async_trait;
+use rusqlite::TransactionBehavior::{Deferred, Immediate};
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode};
 
-use self::store::{add_key, has_seen, load, write};
+use self::store::{add_key, create_tables, has_seen, load, write};
 use super::sql::comparisons::{self, Binding};
 use super::sql::{self, Dialect, Statements};
-use super::{Checkpoint, Opening, Page, Sink, Store, tables};
+use super::tables::{self, Database, Tables, Write};
+use super::tally::{Place, Spans, Tallies, Tally};
+use super::{Checkpoint, Opening, Page, Sink, Store};
 use crate::streams::brief_debug;
-use crate::streams::entry::{Entry, MILLIS, SinkError};
+use crate::streams::entry::path::MILLIS;
+use crate::streams::entry::{Entry, SinkError};
 use crate::verdict::Error;
 
 pub use self::store::SqliteStore;
@@ -129,8 +133,7 @@ impl Sqlite {
         // A group's page goes on after a failure, so that its tally is not rewritten for each.
         let mut passed = HashSet::new();
         let are_new = loop {
-            let transaction =
-                self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction = self.store.database.transaction_with_behavior(Immediate)?;
             let mut are_new = Vec::with_capacity(len);
             for &(index, entry) in &entries[..len] {
                 if !passed.is_empty() && passed.contains(&index) {
@@ -138,27 +141,26 @@ impl Sqlite {
                     continue;
                 }
                 let key = page.has_key_fields().then(|| entry.idempotency_key());
-                let is_new = !key.as_ref().map_or(Ok(false), |key| {
-                    has_seen(&transaction, &self.store.recorder.job, key)
-                })?;
-                if is_new {
-                    if let Err(error) = self.effect.apply_alone(&transaction, entry)? {
-                        if !page.takes_failures_early() {
-                            failure = Some(error);
-                            break;
-                        }
-                        if !page.failed(index, &error) {
-                            break;
-                        }
+                let job = &self.store.recorder.job;
+                if key.as_ref().map_or(Ok(false), |key| has_seen(&transaction, job, key))? {
+                    are_new.push(false);
+                    continue;
+                }
+                match self.effect.apply_alone(&transaction, entry)? {
+                    Ok(()) => {
+                        key.map_or(Ok(()), |key| add_key(&transaction, job, &key))?;
+                        are_new.push(true);
+                    }
+                    Err(error) if !page.takes_failures_early() => {
+                        failure = Some(error);
+                        break;
+                    }
+                    Err(error) if page.failed(index, &error) => {
                         passed.insert(index);
                         are_new.push(false);
-                        continue;
                     }
-                    if let Some(key) = key {
-                        add_key(&transaction, &self.store.recorder.job, &key)?;
-                    }
+                    Err(_) => break,
                 }
-                are_new.push(is_new);
             }
             len = are_new.len();
             let end = entries.get(len).map_or(usize::MAX, |next| next.0);
@@ -218,11 +220,9 @@ impl Effect {
         run("SAVEPOINT entry")?;
         let applied = self.apply(database, entry);
         if database.is_autocommit() {
-            let (id, why) =
-                (entry.id(), applied.err().map(|error| format!(": {error}")).unwrap_or_default());
-            return Err(SinkError::new(format_args!(
-                "entry {id} ended the page's transaction{why}"
-            )));
+            let why = applied.err().map(|error| format!(": {error}")).unwrap_or_default();
+            let id = entry.id();
+            return Err(SinkError::new(format!("entry {id} ended the page's transaction{why}")));
         }
         if applied.is_err() {
             run("ROLLBACK TO entry")?;
@@ -262,7 +262,7 @@ impl Sink for Sqlite {
         true
     }
 
-    fn tallies(&mut self) -> Option<&mut dyn crate::streams::sink::tally::Tallies> {
+    fn tallies(&mut self) -> Option<&mut dyn Tallies> {
         Some(self)
     }
 
@@ -274,18 +274,14 @@ impl Sink for Sqlite {
     }
 
     fn preview(&self, entry: &Entry) -> Result<(), SinkError> {
-        match &self.effect {
-            Effect::Statement(_, statements, bindings) => {
-                for (name, binding) in statements.names.iter().zip(bindings) {
-                    if let Some(value) = statements.value(entry, name)? {
-                        // A dry run counts such entries, and does not end at the first.
-                        binding.bind(name, &value).map_err(SinkError::new)?;
-                    }
-                }
-                Ok(())
+        let Effect::Statement(_, statements, bindings) = &self.effect else { return Ok(()) };
+        for (name, binding) in statements.names.iter().zip(bindings) {
+            if let Some(value) = statements.value(entry, name)? {
+                // A dry run counts such entries, and does not end at the first.
+                binding.bind(name, &value).map_err(SinkError::new)?;
             }
-            Effect::Closure(_) => Ok(()),
         }
+        Ok(())
     }
 
     async fn peek(&mut self, job: &str) -> Result<Option<Checkpoint>, SinkError> {
@@ -313,3 +309,30 @@ impl Sink for Sqlite {
 }
 
 brief_debug!(Sqlite, this => store: this.store);
+
+#[async_trait]
+impl Tallies for Sqlite {
+    async fn open_group(&mut self, job: &str) -> Result<(), SinkError> {
+        self.store.recorder.begin(job)?;
+        let database = &mut self.store.database;
+        // A consumer that holds the write lock must not keep another from starting.
+        if database.prepare(&Tables::Tallies.exist(Database::Sqlite))?.exists([])? {
+            return Ok(());
+        }
+        let transaction = database.transaction_with_behavior(Immediate)?;
+        create_tables(&transaction, Tables::Tallies)?;
+        Ok(transaction.commit()?)
+    }
+
+    async fn fill(&mut self, name: &str, _: Place, spans: &Spans) -> Result<Tally, SinkError> {
+        let lock = if spans.is_empty() { Deferred } else { Immediate };
+        let transaction = self.store.database.transaction_with_behavior(lock)?;
+        let stored = load(&transaction, tables::LOAD_TALLY, name)?;
+        let tally = Tally::parse(stored.as_deref())?.filled(spans);
+        if !spans.is_empty() {
+            write(&transaction, Write::tally(name, &tally))?;
+        }
+        transaction.commit()?;
+        Ok(tally)
+    }
+}

@@ -20,7 +20,7 @@ use crate::streams::entry::{Entry, EntryDigest, SinkError, StreamId};
 use crate::verdict::{Cause, Error};
 
 pub(crate) use self::group_page::{
-    EntryOutcome, GroupPage, OrderKey, Overlap, PageOrder, PageReport, WrittenTally, samples,
+    GroupPage, OrderKey, Overlap, PageOrder, PageReport, WrittenTally, samples,
 };
 pub(crate) use self::spans::Span;
 pub use self::spans::Spans;
@@ -115,7 +115,7 @@ impl Tally {
         self.samples.values().flatten().map(|sample| sample.id).collect()
     }
 
-    /// Holds the samples against the stream. `found` are the entries that it has at their ids now, and
+    /// Compares the samples with the stream. `found` are the entries that it has at their ids now, and
     /// any that is missing up to `removed_through` may have been trimmed or deleted.
     pub(crate) fn compare(&self, found: &[EntryDigest], removed_through: StreamId) -> SampleChecks {
         let mut checks: Vec<_> = (self.samples.values().flatten())

@@ -42,7 +42,7 @@ fn is_zero(number: &u64) -> bool {
     *number == 0
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct StreamState {
     /// `None` in a replay of one stream.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "key_text")]
@@ -75,7 +75,7 @@ pub(crate) struct SentLines {
 }
 
 /// What becomes of the job's state once the first `at` entries of a page are finished.
-pub(crate) struct Step {
+pub(crate) struct StateChange {
     pub(crate) at: usize,
     pub(crate) change: Change,
 }
@@ -90,7 +90,7 @@ pub(crate) enum Change {
     File(FileState),
 }
 
-impl Step {
+impl StateChange {
     pub(crate) fn gap(&self) -> Option<(usize, GapSpan)> {
         match self.change {
             Change::Stream { index, gap, .. } => Some((index, gap?)),
@@ -103,7 +103,7 @@ impl Step {
 #[derive(Clone, Copy)]
 pub(crate) struct PageSlice<'a> {
     pub(crate) entries: &'a [Entry],
-    pub(crate) steps: &'a [Step],
+    pub(crate) steps: &'a [StateChange],
     /// How many entries of the page came before these.
     pub(crate) offset: usize,
 }

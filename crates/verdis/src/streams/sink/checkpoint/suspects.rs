@@ -1,4 +1,4 @@
-//! Hands failed entries to the dead letter, and holds back those that may be an outage's victims.
+//! Hands failed entries to the dead letter, and holds back those that may have failed in an outage.
 //!
 //! A failure of unclear cause makes its entry a *suspect*. The replay goes on, but the saved
 //! checkpoint stays before the first suspect. Once the sink delivers another entry it is known to

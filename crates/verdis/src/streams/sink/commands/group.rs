@@ -9,9 +9,9 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use super::Commands;
+use super::answers::parse_tally;
 use super::page_commands::{EntryCommands, PageCommands, one_slot, steps_of};
 use super::sender::{Sender, padded};
-use super::tally_reply::parse_tally;
 use crate::batch::{Batch, Durability};
 use crate::connection::Delivery;
 use crate::context::Context;
@@ -42,7 +42,7 @@ pub(super) struct KnownPage {
 }
 
 #[derive(Default, Serialize)]
-struct Header<'a> {
+struct TallyHeader<'a> {
     owner: &'a str,
     known: u64,
     waits: bool,
@@ -69,7 +69,7 @@ struct Header<'a> {
 struct GroupCall<'a> {
     /// The first is the tally.
     keys: Vec<Vec<u8>>,
-    header: Header<'a>,
+    header: TallyHeader<'a>,
 }
 
 impl GroupCall<'_> {
@@ -202,14 +202,14 @@ impl Commands {
     fn call<'a>(&self, owner: &'a str, tally: Vec<u8>, spans: &Spans) -> GroupCall<'a> {
         let known = self.known_pages.get(&tally).filter(|page| !page.may_be_lost);
         let text = |span: Span| format!("{} {}", padded(span.after), padded(span.through));
-        let header = Header {
+        let header = TallyHeader {
             owner,
             known: known.map_or(0, |page| page.number),
             waits: self.durability.is_some(),
             stops_early: self.templates.is_some(),
             passes_failures: !self.is_copy,
             spans: spans.iter().map(text).collect(),
-            ..Header::default()
+            ..TallyHeader::default()
         };
         GroupCall { keys: vec![tally], header }
     }

@@ -67,7 +67,7 @@ impl<'a> Sender<'a> {
     /// Before Redis 7, a script ignores `min-replicas-to-write`. This bare write is refused for lack of
     /// replicas, and otherwise fails on its argument, so it changes nothing.
     pub(super) async fn wait_until_writable(&self, key: &[u8]) -> Result<(), Error> {
-        // Its loss leaves nothing in doubt, so it goes through a copy.
+        // Losing this request leaves nothing in doubt, so it must not set `was_lost`.
         let mut copy = Self { ..*self };
         copy.ask(key, &Request::of([b"PEXPIRE", key, b"never"])).await.map(drop)
     }

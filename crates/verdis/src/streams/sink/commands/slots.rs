@@ -14,8 +14,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::Commands;
-use super::failure::answer;
-use super::losses::{Loss, is_slot_behind, slots_behind};
+use super::answers::{Loss, answer, is_slot_behind, slots_behind};
 use super::page_commands::{keys_of, steps_of};
 use super::sender::{Sender, padded, run};
 use super::stored::{StoredJob, drop_deadline, texts};
@@ -74,7 +73,7 @@ pub(super) struct Routed<'a> {
 }
 
 #[derive(Serialize)]
-struct Header<'a> {
+struct SlotHeader<'a> {
     start: &'a str,
     count: u64,
     #[serde(flatten)]
@@ -177,7 +176,7 @@ impl Slots {
         let steps = steps_of(batch, commands.clone(), true);
         let keys =
             Vec::from_iter([self.key(slot)].into_iter().chain(keys_of(batch, commands, map)));
-        let header = Header {
+        let header = SlotHeader {
             start: &self.start,
             count: self.expected_count(slot),
             steps: &steps,
@@ -230,7 +229,7 @@ impl Slots {
             self.counts.insert(*slot, (answer.count, Instant::now()));
             self.unsaved.insert(*slot);
         }
-        // A node has many slots, and the call came upon only one.
+        // A node that lost one slot has probably lost others, and the error should name them all.
         if answers.as_ref().is_err_and(|error| is_slot_behind(&error.to_error()))
             && let Err(all) = self.check_counts().await
             && is_slot_behind(&all.to_error())
@@ -246,7 +245,7 @@ impl Slots {
         Ok(slots)
     }
 
-    /// Replication keeps order, so on each node one more write and its wait speak for all before it.
+    /// Replication keeps order, so waiting for one more write on each node covers all earlier ones.
     pub(super) async fn is_durable(
         &self,
         commands: (&Batch, &KeyMap),

@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::Commands;
-use super::failure::answer;
+use super::answers::answer;
 use super::page_commands::{EntryCommands, PageCommands, one_slot};
 use super::slots::{Routed, Slots};
 use crate::batch::Batch;

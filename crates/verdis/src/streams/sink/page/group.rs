@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use super::{Commit, Page, Status};
 use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::tally::{EntryOutcome, GroupPage, PageOrder, PageReport, Tally};
+use crate::streams::sink::tally::{GroupPage, PageOrder, PageReport, Tally};
 use crate::streams::sink::{PageSlice, RunState, Sink};
 
 impl GroupPage {
-    /// Returns the outcomes of the first entries. Those that it calls delivered are durable.
+    /// Returns the statuses of the first entries. Those that it calls delivered are durable.
     pub(crate) async fn deliver(
         mut self,
         run: &mut RunState,
         entries: &[Entry],
         sink: &mut impl Sink,
-    ) -> (Vec<EntryOutcome>, PageReport, Result<(), SinkError>) {
+    ) -> (Vec<Status>, PageReport, Result<(), SinkError>) {
         let page = Page::new(run, Commit::Tally(&mut self), PageSlice::of(entries), usize::MAX);
         let (statuses, delivered) = match page {
             Ok(mut page) => {
@@ -34,19 +34,7 @@ impl GroupPage {
             let report = PageReport { overlaps: self.report.overlaps, ..PageReport::default() };
             return (Vec::new(), report, delivered.and(flushed));
         }
-        let outcome = |status| match status {
-            Status::Delivered => EntryOutcome::Delivered,
-            Status::Duplicate => EntryOutcome::Duplicate,
-            Status::Filtered => EntryOutcome::Filtered,
-            _ => EntryOutcome::Untried,
-        };
-        let mut outcomes: Vec<_> = statuses.into_iter().map(outcome).collect();
-        for (index, error) in &self.report.failures {
-            if let Some(outcome @ EntryOutcome::Untried) = outcomes.get_mut(*index) {
-                *outcome = EntryOutcome::Failed(error.clone());
-            }
-        }
-        (outcomes, self.report, delivered)
+        (statuses, self.report, delivered)
     }
 }
 

@@ -4,7 +4,8 @@ use tokio_postgres::Transaction;
 use tokio_postgres::types::Type;
 
 use super::plain;
-use crate::streams::entry::{MILLIS, SinkError};
+use crate::streams::entry::SinkError;
+use crate::streams::entry::path::MILLIS;
 use crate::streams::sink::sql::Dialect::Postgres;
 use crate::streams::sink::sql::{self, Statements};
 

@@ -10,7 +10,8 @@ use rusqlite::types::ValueRef;
 
 use super::Dialect;
 use super::statements::{is_blank, is_word_start};
-use crate::streams::entry::{MILLIS, SinkError};
+use crate::streams::entry::SinkError;
+use crate::streams::entry::path::MILLIS;
 
 /// How one use of a parameter is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,23 +1,12 @@
 //! What a page of a consumer group carries to the sink and back, beside its entries. No I/O.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Place, Span, Spans, Tally, rolled_back};
 use crate::streams::entry::{Entry, EntryDigest, FailureKind, SinkError, StreamId};
-
-/// What became of one entry of a page.
-#[derive(Clone, Debug)]
-pub(crate) enum EntryOutcome {
-    /// The sink did not come to it.
-    Untried,
-    Delivered,
-    Duplicate,
-    Filtered,
-    Failed(SinkError),
-}
 
 /// A tally that had part of the page already, so that none of the entries at `indexes` applied now.
 pub(crate) struct Overlap {
@@ -97,7 +86,8 @@ pub(crate) struct GroupPage {
 /// What the sink adds to a [`GroupPage`].
 #[derive(Default)]
 pub(crate) struct PageReport {
-    pub(crate) failures: Vec<(usize, SinkError)>,
+    /// By the entry's index.
+    pub(crate) failures: HashMap<usize, SinkError>,
     pub(crate) overlaps: Vec<Overlap>,
     pub(crate) written: Vec<WrittenTally>,
     /// A failover has undone earlier pages together with their acknowledgements.
@@ -112,7 +102,7 @@ pub(crate) struct PageReport {
 impl GroupPage {
     /// Notes a failure. Returns whether the sink should go on with the page.
     pub(crate) fn failed(&mut self, index: usize, error: &SinkError) -> bool {
-        self.report.failures.push((index, error.clone()));
+        self.report.failures.entry(index).or_insert_with(|| error.clone());
         error.kind == FailureKind::Entry && self.may_pass(index)
     }
 

@@ -1,12 +1,13 @@
-//! Puts what the scripts answer into words.
+//! Reads what the scripts answer, and puts their failures into words. No I/O.
 
 use super::Commands;
-use super::losses::slots_behind;
 use super::stored::{keys_lost, newer_format, texts};
 use crate::connection::Delivery;
-use crate::streams::entry::{FailureKind, SinkError};
+use crate::resp::Reply;
+use crate::streams::entry::{FailureKind, SinkError, StreamId};
+use crate::streams::sink::tally::{Span, Tally, unreadable};
 use crate::streams::sink::{Page, taken_over};
-use crate::verdict::{Cause, Error, Failure};
+use crate::verdict::{Cause, Error, Failure, Verdict};
 
 /// The two values that follow the script's status, if that is the `expected` one.
 pub(super) fn answer<'a>(
@@ -35,7 +36,7 @@ pub(super) fn answer<'a>(
 }
 
 /// What the target said, and whose fault that is. `failure` is from `run_entry` in `entry.lua`.
-pub(super) fn in_words(failure: &str) -> (String, FailureKind) {
+fn in_words(failure: &str) -> (String, FailureKind) {
     let (code, commands) = failure.split_once(' ').unwrap_or((failure, ""));
     let (said, kind) = meaning(code);
     let words = match commands {
@@ -91,4 +92,73 @@ impl Commands {
         }
         .with_kind(if self.is_copy { FailureKind::Outage } else { kind })
     }
+}
+
+/// The tally in the script's answer, and the number of the last page that the run `owner` has there.
+pub(super) fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u64), Error> {
+    let (mut tally, mut own_page) = (Tally::default(), 0);
+    let fields = delivery.replies().flat_map(Reply::elements).nth(1).ok_or_else(unreadable)?;
+    for (name, value) in fields.pairs() {
+        let (name, value) = name.as_str().zip(value.as_str()).ok_or_else(unreadable)?;
+        match name.split_once(':').unwrap_or((name, "")) {
+            ("done", _) => {
+                let ids = value.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>();
+                let ids = ids.map_err(|_| unreadable())?;
+                tally.done = ids
+                    .chunks_exact(2)
+                    .map(|ids| Span { after: ids[0], through: ids[1] })
+                    .collect();
+            }
+            ("pages", _) => tally.pages = value.parse().map_err(|_| unreadable())?,
+            ("sample", rank) => {
+                let sample = rank.parse().ok().zip(serde_json::from_str(value).ok());
+                tally.samples.extend([sample.ok_or_else(unreadable)?]);
+            }
+            ("partial", id) => {
+                let said = in_words(value).0;
+                tally.partial.push((id.parse().map_err(|_| unreadable())?, said));
+            }
+            ("run", run) if run == owner => own_page = value.parse().map_err(|_| unreadable())?,
+            _ => {}
+        }
+    }
+    Ok((tally, own_page))
+}
+
+const SLOTS_BEHIND: &str = "the target has lost entries that it confirmed";
+const SLOTS_SHOWN: usize = 10;
+
+pub(super) struct Loss {
+    pub(super) slot: u16,
+    pub(super) entries: u64,
+    /// The last entry that the slot still has, if that is known.
+    pub(super) after: Option<StreamId>,
+}
+
+/// `losses` is empty if it is not known which slots they are.
+pub(super) fn slots_behind(mut losses: Vec<Loss>) -> Error {
+    losses.sort_unstable_by_key(|loss| loss.slot);
+    let mut extent = String::new();
+    if !losses.is_empty() {
+        let entries = losses.iter().fold(0_u64, |sum, loss| sum.saturating_add(loss.entries));
+        let slots = losses.iter().take(SLOTS_SHOWN).map(|loss| loss.slot.to_string());
+        let noun = if losses.len() == 1 { "slot" } else { "slots" };
+        extent = format!(": at least {entries} in {noun} {}", Vec::from_iter(slots).join(", "));
+        if losses.len() > SLOTS_SHOWN {
+            extent += &format!(" and {} more", losses.len() - SLOTS_SHOWN);
+        }
+        if let Some(after) = losses.iter().map(|loss| loss.after).min().flatten() {
+            extent += &format!(", all after {after}");
+        }
+    }
+    let message = format!(
+        "{SLOTS_BEHIND}, as in a failover or an eviction{extent}; the checkpoint has passed them, so they cannot be delivered again; restore the node, or forget the job and rebuild its keys"
+    );
+    Error::new(Cause::RolledBack, message).with_verdict(Verdict::Unknown)
+}
+
+/// Whether the error is a loss that going on with the job cannot repair.
+#[must_use]
+pub fn is_slot_behind(error: &Error) -> bool {
+    error.cause() == Cause::RolledBack && error.to_string().starts_with(SLOTS_BEHIND)
 }
