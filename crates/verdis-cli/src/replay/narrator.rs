@@ -117,7 +117,7 @@ impl Narrator {
         };
         if details.window_end.is_some_and(is_open)
             && !self.args.follows()
-            && !self.args.from.is_some()
+            && self.args.from.is_none()
         {
             let what =
                 if self.args.window.event_time.is_some() { "end plus the lateness" } else { "end" };
