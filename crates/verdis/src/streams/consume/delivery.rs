@@ -57,12 +57,11 @@ impl Consumer {
         let page = self.group_page(stream, spans, order.clone());
         let started = Instant::now();
         let (statuses, mut report, result) = page.deliver(&mut self.run, &entries, sink).await;
-        let is_finished = |status: &&Status| {
-            matches!(status, Status::Delivered | Status::Duplicate | Status::Filtered)
+        let was_tried = |&index: &usize| {
+            matches!(statuses[index], Status::Delivered | Status::Duplicate | Status::Filtered)
+                || report.failures.contains_key(&index)
         };
-        let failed = report.failures.keys().filter_map(|&index| statuses.get(index));
-        let tried = statuses.iter().filter(is_finished).count()
-            + failed.filter(|status| !is_finished(status)).count();
+        let tried = (0..statuses.len()).filter(was_tried).count();
         // Entries that had applied before say nothing of how many the sink can take.
         let taken = if report.overlaps.is_empty() { tried } else { len };
         self.adjust_room(len, taken, started.elapsed(), sink.keeps_checkpoint());

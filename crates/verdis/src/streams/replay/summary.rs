@@ -44,7 +44,7 @@ impl Summary {
         self.job_total
     }
 
-    /// Entries whose event time is missing or is no time. They count as filtered too.
+    /// Entries whose event time is missing or is no time. They count as [filtered](Self::filtered) too.
     #[must_use]
     pub fn unreadable(&self) -> u64 {
         self.totals.unreadable
