@@ -6,22 +6,15 @@ use super::builder::ConsumerSettings;
 use super::filter::GroupFilter;
 use super::intake::{GroupStream, Trim};
 use super::lease::LeaseStep;
-use super::pending::{Held, PendingEntries, RetryRules};
+use super::pending::{Held, PendingEntries};
 use super::renewer::ClaimRenewer;
 use super::restore::CountRecord;
 use super::{Incomplete, Notice, Summary};
-use crate::connection::{Retry, after};
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Gap, SinkError, StreamId};
-use crate::streams::sink::Sink;
-use crate::streams::sink::options::StopSignal;
-use crate::streams::sink::outage::mass_failure;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Gap, GapSpan, SinkError, StreamId};
+use crate::streams::sink::outage::CONSUMER_PAUSES;
+use crate::streams::sink::{RunState, Sink, StopSignal, check_dead_letters};
 use crate::streams::waiter::Waiter;
 use crate::verdict::{Cause, Error};
-
-const OUTAGE_PAUSES: Retry =
-    Retry::new().backoff(Duration::from_millis(20), Duration::from_secs(2));
 
 /// An entry that is given back counts as idle for this long, so that any consumer claims it at once.
 const FREED: Duration = Duration::from_secs(86_400);
@@ -32,14 +25,14 @@ pub(super) struct Consumer {
     pub(super) run: RunState,
     /// The name under which an exactly-once sink keeps the group's keys of events.
     pub(super) job: String,
-    pub(super) sources: Vec<GroupStream>,
+    pub(super) streams: Vec<GroupStream>,
     pub(super) renewer: ClaimRenewer,
     pub(super) pending: PendingEntries,
     pub(super) filter: GroupFilter,
     pub(super) summary: Summary,
     pub(super) waiter: Waiter,
-    pub(super) next_source: usize,
-    /// How many entries the sink is good for in one page.
+    pub(super) next_stream: usize,
+    /// The most entries for the next page, going by how the sink coped with the last.
     pub(super) room: usize,
 
     pub(super) is_sink_open: bool,
@@ -48,14 +41,8 @@ pub(super) struct Consumer {
     /// The lowest and highest id that the sink has had.
     pub(super) handed_over: Option<[StreamId; 2]>,
     pub(super) counts: CountRecord,
-    outage: Option<OpenOutage>,
-}
-
-struct OpenOutage {
-    since: Instant,
-    failures: u32,
-    /// The server no longer counts the delivery that met it.
-    is_refunded: bool,
+    /// The server no longer counts the delivery that met the present outage.
+    pub(super) is_refunded: bool,
 }
 
 /// Why a step did not get through.
@@ -76,7 +63,7 @@ impl From<Error> for StepError {
 
 impl From<SinkError> for StepError {
     fn from(error: SinkError) -> Self {
-        // A replay's checkpoint is lost together with its effects. Acknowledgements are not.
+        // A replay can redo what its target lost. A consumer cannot, since it has acknowledged those entries.
         if error.may_pass() && error.cause() != Cause::RolledBack {
             Self::Outage(error.to_error())
         } else {
@@ -86,44 +73,6 @@ impl From<SinkError> for StepError {
 }
 
 impl Consumer {
-    pub(super) fn new(
-        settings: ConsumerSettings,
-        run: RunState,
-        job: String,
-        sources: Vec<GroupStream>,
-        renewer: ClaimRenewer,
-        name: String,
-    ) -> Self {
-        let options = &run.options;
-        let pending = PendingEntries::new(RetryRules {
-            max_deliveries: settings.max_deliveries,
-            has_dead_letter: settings.dead_letter.is_some(),
-            longest_pause: settings
-                .claim_after
-                .clamp(Duration::from_millis(50), Duration::from_secs(10)),
-            outage_threshold: options.outage_threshold(),
-            order_by: options.order_by.clone(),
-        });
-        Self {
-            filter: GroupFilter::new(options),
-            summary: Summary::new(name, &settings.keys),
-            waiter: Waiter::new(options.context.clone()),
-            room: options.concurrency,
-            settings,
-            run,
-            job,
-            sources,
-            renewer,
-            pending,
-            next_source: 0,
-            is_sink_open: true,
-            partly_applied: 0,
-            handed_over: None,
-            counts: CountRecord::default(),
-            outage: None,
-        }
-    }
-
     pub(super) fn is_ordered(&self) -> bool {
         self.run.options.order_by.is_some()
     }
@@ -140,29 +89,25 @@ impl Consumer {
             result = self.work(sink) => result,
             () = end_of_grace => Ok(()),
         };
-        // What it holds stays pending in any case, so a stop that cuts the sink short loses nothing.
-        if self.run.options.is_stopping() {
-            result =
-                result.or_else(
-                    |error| if error.cause() == Cause::Cancelled { Ok(()) } else { Err(error) },
-                );
+        // Unfinished entries stay pending, so it is no error when a stop cuts the sink short.
+        let is_cancelled = result.as_ref().is_err_and(|error| error.cause() == Cause::Cancelled);
+        if is_cancelled && self.run.options.is_stopping() {
+            result = Ok(());
         }
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.leave()).await;
-        (0..self.sources.len()).for_each(|stream| self.tell_trim(stream));
+        (0..self.streams.len()).for_each(|stream| self.tell_trim(stream));
         self.report_progress();
-        match result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge()) {
-            Ok(()) => Ok(self.summary),
-            Err(error) => Err(Incomplete { error, summary: Some(Box::new(self.summary)) }),
-        }
+        let result = result.map_err(|error| self.with_remedy(error)).and_then(|()| self.judge());
+        self.summary.into_result(result)
     }
 
     async fn work(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         while !self.summary.is_drained && self.allowance() > 0 && !self.run.options.is_stopping() {
             match self.step(sink).await {
                 Ok(()) => match self.pending.outage.clone() {
-                    Some(error) => _ = self.note_outage(&suspected(&error))?,
-                    None if self.outage.take().is_some() => {
-                        self.summary.outage = None;
+                    Some(error) => self.note_outage(&suspected(&error))?,
+                    None if self.summary.outages.end() => {
+                        self.is_refunded = false;
                         (self.settings.on_notice)(Notice::Recovered {});
                     }
                     None => {}
@@ -172,7 +117,7 @@ impl Consumer {
             }
             self.report_progress();
         }
-        // The last pages are the ones that a failover takes.
+        // No later page would notice if a failover took the last ones, so they are checked here.
         match self.check_tallies(sink).await {
             Err(StepError::Final(error)) => Err(error),
             _ => Ok(()),
@@ -228,7 +173,7 @@ impl Consumer {
             return Ok(());
         }
         let sweeps =
-            self.sources.iter().map(|source| source.next_sweep).filter(|_| self.pending.has_room());
+            self.streams.iter().map(|source| source.next_sweep).filter(|_| self.pending.has_room());
         let retry = self.pending.next_retry().map(|next| next.0);
         let until = sweeps.chain(retry).min().unwrap_or_else(Instant::now);
         let stop = self.run.options.stop.clone();
@@ -238,65 +183,35 @@ impl Consumer {
         }
     }
 
-    /// Notes that the server or the sink is down. Returns how often it has failed, or the error once
-    /// it has lasted too long.
-    fn note_outage(&mut self, error: &Error) -> Result<u32, Error> {
-        let outage = self.outage.get_or_insert_with(|| {
-            self.summary.outages += 1;
+    /// Notes that the server or the sink is down. Fails once that has lasted too long.
+    fn note_outage(&mut self, error: &Error) -> Result<(), Error> {
+        if self.summary.outage().is_none() {
             (self.settings.on_notice)(Notice::Outage { error });
-            OpenOutage { since: Instant::now(), failures: 0, is_refunded: false }
-        });
-        self.summary.outage = Some(error.clone());
-        outage.failures = outage.failures.saturating_add(1);
-        match self.settings.outage_limit {
-            Some(outage_limit) if outage.since.elapsed() >= outage_limit => Err(Error::new(
-                Cause::Unreachable,
-                format_args!(
-                    "gave up after an outage of {outage_limit:?}, which used up no deliveries: {error}"
-                ),
-            )),
-            _ => Ok(outage.failures),
         }
+        let length = self.summary.outages.note(error.clone());
+        let Some(limit) = self.settings.outage_limit.filter(|&limit| length >= limit) else {
+            return Ok(());
+        };
+        let problem =
+            format!("gave up after an outage of {limit:?}, which used up no deliveries: {error}");
+        Err(Error::new(Cause::Unreachable, problem))
     }
 
     async fn wait_out(&mut self, error: &Error) -> Result<(), Error> {
-        let pause = OUTAGE_PAUSES.pause_after(self.note_outage(error)?);
+        self.note_outage(error)?;
         self.report_progress();
         // Without this, each consumer that is killed during the outage would cost a delivery.
-        if self.outage.as_ref().is_some_and(|outage| !outage.is_refunded) {
-            let is_refunded =
-                self.set_counts(self.pending.ready.iter(), Duration::ZERO).await.is_ok();
-            self.outage.iter_mut().for_each(|outage| outage.is_refunded = is_refunded);
+        if !self.is_refunded {
+            let refund = set_counts(&self.streams, self.pending.ready.iter(), Duration::ZERO);
+            self.is_refunded = refund.await.is_ok();
         }
-        self.run.sleep_until(after(Instant::now(), pause)).await;
+        self.run.sleep_until(self.summary.outages.next_try(CONSUMER_PAUSES)).await;
         Ok(())
-    }
-
-    /// Has the server count only the deliveries that the entries have used up.
-    fn set_counts<'a, I: Iterator<Item = &'a Held>>(
-        &self,
-        held: I,
-        idle: Duration,
-    ) -> impl Future<Output = Result<(), Error>> + use<I> {
-        let mut held: Vec<_> =
-            held.map(|held| (held.stream, held.id(), held.deliveries())).collect();
-        held.sort_unstable();
-        let by_stream = held.chunk_by(|one, next| one.0 == next.0).map(|held| {
-            let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| (held.1, held.2)).unzip();
-            (self.sources[held[0].0].group.clone(), ids, counts)
-        });
-        let by_stream: Vec<_> = by_stream.collect();
-        async move {
-            for (group, ids, counts) in by_stream {
-                group.keep(&ids, &counts, idle).await?;
-            }
-            Ok(())
-        }
     }
 
     /// Tells the server of the entries that are finished or given back.
     pub(super) async fn acknowledge(&mut self) -> Result<(), Error> {
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             if !source.finished.is_empty() {
                 source.group.acknowledge(&source.finished).await?;
                 source.finished.clear();
@@ -319,10 +234,10 @@ impl Consumer {
         self.renewer.claims.hold(0, std::iter::empty());
         self.acknowledge().await?;
         let idle = FREED.max(self.settings.claim_after);
-        self.set_counts(self.pending.all(), idle).await?;
+        set_counts(&self.streams, self.pending.all(), idle).await?;
         self.save_counts(true).await;
         let is_named = self.settings.consumer.is_some();
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             let left = Vec::from_iter(source.left.iter().copied());
             // Another consumer may have taken some of them over since.
             let gone = source.group.keep(&left, &[], idle).await?;
@@ -342,66 +257,64 @@ impl Consumer {
 
     /// How many more entries the limit allows.
     pub(super) fn allowance(&self) -> u64 {
-        self.run.options.limit.saturating_sub(self.summary.delivered + self.summary.failed)
+        self.run.options.limit.saturating_sub(self.summary.totals.tried())
     }
 
     pub(super) fn report_gap(&mut self, stream: usize, span: GapSpan) {
-        let key = &self.sources[stream].group.key;
-        let gap = Gap(span, stream);
-        self.summary.add_gap(gap);
-        (self.settings.on_notice)(Notice::Gap { stream: key, gap });
+        self.summary.note_gap(stream, span, None);
+        let key = &self.streams[stream].group.key;
+        (self.settings.on_notice)(Notice::Gap { stream: key, gap: Gap(span, stream) });
     }
 
-    /// Notes a gap that lies before the stream's `head`. One trim can take pending entries, which turn up
-    /// in many parts, and undelivered ones. All that is one gap.
-    pub(super) fn report_trim(&mut self, stream: usize, span: GapSpan, head: StreamId) {
-        if self.sources[stream].trim.is_some_and(|trim| trim.head != head) {
+    /// Notes entries that the stream has lost. One trim can take pending entries, which are found in
+    /// many parts, and undelivered ones. So all losses before the same `head` count as one gap.
+    pub(super) fn report_loss(&mut self, stream: usize, span: GapSpan, head: StreamId) {
+        if span.before > head {
+            return self.report_gap(stream, span);
+        }
+        if self.streams[stream].trim.is_some_and(|trim| trim.head != head) {
             self.tell_trim(stream);
         }
-        let earlier = self.sources[stream].trim.filter(|trim| trim.head == head);
+        let earlier = self.streams[stream].trim.filter(|trim| trim.head == head);
         let whole = earlier.map_or(span, |trim| trim.span.joined(span));
-        match earlier {
-            Some(trim) => self.summary.widen_gap(Gap(trim.span, stream), Gap(whole, stream)),
-            None => self.summary.add_gap(Gap(whole, stream)),
-        }
+        self.summary.note_gap(stream, whole, earlier.map(|trim| trim.span));
         let is_told = earlier.is_some_and(|trim| trim.is_told && trim.span == whole);
-        self.sources[stream].trim = Some(Trim { span: whole, head, is_told });
+        self.streams[stream].trim = Some(Trim { span: whole, head, is_told });
     }
 
     pub(super) fn tell_trim(&mut self, stream: usize) {
-        let GroupStream { trim, group, .. } = &mut self.sources[stream];
+        let GroupStream { trim, group, .. } = &mut self.streams[stream];
         if let Some(trim) = trim.as_mut().filter(|trim| !trim.is_told) {
             trim.is_told = true;
-            (self.settings.on_notice)(Notice::Gap {
-                stream: &group.key,
-                gap: Gap(trim.span, stream),
-            });
+            let gap = Gap(trim.span, stream);
+            (self.settings.on_notice)(Notice::Gap { stream: &group.key, gap });
         }
     }
 
     fn report_progress(&mut self) {
         let held = self.pending.all().map(Held::id);
-        let oldest = held.chain(self.sources.iter().filter_map(GroupStream::oldest_waiting)).min();
+        let oldest = held.chain(self.streams.iter().filter_map(GroupStream::oldest_waiting)).min();
         let age = oldest.and_then(|id| SystemTime::now().duration_since(id.time()?).ok());
         self.summary.lag = age.unwrap_or_default();
-        self.summary.waiting = self.sources.iter().map(|source| source.waiting).sum();
+        self.summary.waiting = self.streams.iter().map(|source| source.waiting).sum();
         self.summary.left_pending =
-            self.sources.iter().map(|source| source.left.len() as u64).sum();
+            self.streams.iter().map(|source| source.left.len() as u64).sum();
         self.note_absent_fields();
         (self.settings.on_progress)(&self.summary);
     }
 
-    /// What a filter leaves out is acknowledged, so a misspelt field cannot wait for the summary.
+    /// Warns of a misspelt field at once, because the entries that a filter leaves out are acknowledged.
     fn note_absent_fields(&mut self) {
         // The list starts full at the first entry, and only shrinks.
-        if self.summary.absent_fields.is_empty() {
+        if self.summary.absent_fields().next().is_none() {
             let tell = &mut self.settings.on_notice;
             self.run.totals.absent_fields().for_each(|field| tell(Notice::AbsentField { field }));
         }
-        self.summary.absent_fields = self.run.totals.absent_fields().map(<[u8]>::to_vec).collect();
+        self.summary.totals.absent_fields.clone_from(&self.run.totals.absent_fields);
     }
 
-    /// A tally is lost together with the effects that it counts, so what it lacks is what to apply again.
+    /// Adds to a lost write how to repair it. The tally was lost with the effects, so a group that is
+    /// set back applies only what is missing.
     fn with_remedy(&self, error: Error) -> Error {
         let lost = self.handed_over.filter(|_| error.cause() == Cause::RolledBack);
         let Some([first, last]) = lost else { return error };
@@ -416,34 +329,35 @@ impl Consumer {
 
     fn judge(&self) -> Result<(), Error> {
         let Summary { left_pending, gap_count, .. } = self.summary;
-        let (cause, message) = if gap_count > 0 && !self.run.options.allows_gaps {
-            (Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
+        let (partly_applied, totals) = (self.partly_applied, &self.summary.totals);
+        let fail = |cause, message: String| Err(Error::new(cause, message));
+        if gap_count > 0 && !self.run.options.allows_gaps {
+            fail(Cause::Gap, format!("entries are, or may be, missing; gaps: {gap_count}"))
         } else if let Some(last) = self.summary.failure.as_ref().filter(|_| left_pending > 0) {
-            (
-                Cause::Sink,
-                format!(
-                    "entries keep failing, and there is no dead letter; left pending: {left_pending}; the last: {last}"
-                ),
-            )
-        } else if self.partly_applied > 0 {
-            (
-                Cause::Sink,
-                format!(
-                    "entries applied only in part, so what is missing must be done by hand: {}",
-                    self.partly_applied
-                ),
-            )
-        } else if let Some(error) = mass_failure(
-            self.summary.delivered + self.summary.duplicates,
-            self.summary.failed,
-            self.pending.suspects_given_up,
-        ) {
-            return Err(error);
+            let problem = "entries keep failing, and there is no dead letter";
+            fail(Cause::Sink, format!("{problem}; left pending: {left_pending}; the last: {last}"))
+        } else if partly_applied > 0 {
+            let problem = "entries applied only in part, so what is missing must be done by hand";
+            fail(Cause::Sink, format!("{problem}: {partly_applied}"))
         } else {
-            return Ok(());
-        };
-        Err(Error::new(cause, message))
+            check_dead_letters(totals, self.pending.suspects_given_up)
+        }
     }
+}
+
+/// Has the server count only the deliveries that the entries have used up.
+async fn set_counts(
+    streams: &[GroupStream],
+    held: impl Iterator<Item = &Held>,
+    idle: Duration,
+) -> Result<(), Error> {
+    let mut held: Vec<_> = held.map(|held| (held.stream, held.count())).collect();
+    held.sort_unstable();
+    for held in held.chunk_by(|one, next| one.0 == next.0) {
+        let (ids, counts): (Vec<_>, Vec<_>) = held.iter().map(|held| held.1).unzip();
+        streams[held[0].0].group.keep(&ids, &counts, idle).await?;
+    }
+    Ok(())
 }
 
 fn suspected(last: &SinkError) -> Error {

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::consumer::{Consumer, StepError};
-use super::group::{Claimed, Group, Pending, Standing};
-use super::losses::{Losses, Reading};
-use super::ordered::Order;
+use super::group::{Claimed, Group, PendingInfo};
+use super::losses::{GapFinder, GroupRead};
+use super::ordered::StreamOrder;
 use super::pending::Held;
+use super::replies::GroupInfo;
 use super::restore::UnsavedCounts;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::{Entry, GapSpan, StreamId};
 use crate::streams::sink::Sink;
 use crate::streams::sink::tally::{Place, Span, Spans};
 use crate::streams::waiter::Watched;
@@ -53,8 +53,8 @@ pub(super) struct GroupStream {
     pub(super) crowded: Vec<Place>,
     pub(super) known_pages: u64,
     pub(super) unsaved_counts: UnsavedCounts,
-    pub(super) order: Option<Order>,
-    losses: Losses,
+    pub(super) order: Option<StreamOrder>,
+    losses: GapFinder,
     pub(super) may_have_more: bool,
     pub(super) is_behind: bool,
     /// How many entries fit a page, by their size.
@@ -68,7 +68,7 @@ pub(super) struct GroupStream {
 }
 
 impl GroupStream {
-    pub(super) fn new(group: Group, tally_name: String, order: Option<Order>) -> Self {
+    pub(super) fn new(group: Group, tally_name: String, order: Option<StreamOrder>) -> Self {
         Self {
             group,
             tally_name,
@@ -86,7 +86,7 @@ impl GroupStream {
             known_pages: 0,
             unsaved_counts: UnsavedCounts::new(),
             order,
-            losses: Losses::default(),
+            losses: GapFinder::default(),
             may_have_more: true,
             is_behind: false,
             fitting: 1,
@@ -98,7 +98,7 @@ impl GroupStream {
 
     /// The entry that waits longest is not older than this id.
     pub(super) fn oldest_waiting(&self) -> Option<StreamId> {
-        let held_back = self.order.as_ref().and_then(Order::oldest_held_back);
+        let held_back = self.order.as_ref().and_then(StreamOrder::oldest_held_back);
         held_back.or(self.is_behind.then_some(self.position))
     }
 
@@ -107,10 +107,7 @@ impl GroupStream {
     }
 
     fn fit(&mut self, entries: &[Entry], page_bytes: usize) {
-        if let Some(last) = entries.last() {
-            // The mean alone would miss entries that grow towards the page's end.
-            let size =
-                (entries.iter().map(Entry::size).sum::<usize>() / entries.len()).max(last.size());
+        if let Some(size) = Entry::next_size(entries) {
             self.fitting = (page_bytes / (size + 32)).clamp(1, self.fitting.saturating_mul(4));
         }
     }
@@ -126,11 +123,11 @@ impl Consumer {
         let is_due = |source: &GroupStream| {
             source.swept_through.is_some() || source.next_sweep <= now || source.wants_to_read()
         };
-        let mut indexes = (self.next_source..self.sources.len()).chain(0..self.next_source);
-        let due = indexes.find(|&index| is_due(&self.sources[index]));
+        let mut indexes = (self.next_stream..self.streams.len()).chain(0..self.next_stream);
+        let due = indexes.find(|&index| is_due(&self.streams[index]));
         let Some(stream) = due.filter(|_| self.pending.has_room()) else { return Ok(false) };
-        self.next_source = (stream + 1) % self.sources.len();
-        let source = &mut self.sources[stream];
+        self.next_stream = (stream + 1) % self.streams.len();
+        let source = &mut self.streams[stream];
         if source.swept_through.is_none() && source.next_sweep <= now {
             source.swept_through = Some(StreamId::MIN);
         }
@@ -138,20 +135,20 @@ impl Consumer {
             self.sweep(stream, after, sink).await?;
         }
         // A sweep that has just ended is followed by a read, so that sweeps cannot crowd reads out.
-        let source = &self.sources[stream];
+        let source = &self.streams[stream];
         if source.swept_through.is_none() && source.wants_to_read() {
-            self.read(stream, self.appetite(stream)).await?;
+            self.read(stream, self.entries_to_take(stream)).await?;
         }
-        if self.sources[stream].swept_through.is_none() {
+        if self.streams[stream].swept_through.is_none() {
             self.tell_trim(stream);
         }
         Ok(true)
     }
 
     /// How many entries of `stream` to take now.
-    pub(super) fn appetite(&self, stream: usize) -> usize {
+    pub(super) fn entries_to_take(&self, stream: usize) -> usize {
         let most =
-            self.page_room().min(self.sources[stream].fitting.max(self.run.options.concurrency));
+            self.page_room().min(self.streams[stream].fitting.max(self.run.options.concurrency));
         most.max(1)
     }
 
@@ -162,9 +159,9 @@ impl Consumer {
         after: StreamId,
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
-        let (idle, count) = (self.settings.claim_after, self.appetite(stream));
+        let (idle, count) = (self.settings.claim_after, self.entries_to_take(stream));
         let (drains, page_bytes) = (self.settings.drains, self.run.options.page_bytes);
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let Some(first) = source.group.first_claimable(after, idle, source.takes_own).await? else {
             let longest = Duration::from_millis(if drains { 100 } else { 1000 });
             source.next_sweep =
@@ -179,7 +176,7 @@ impl Consumer {
         let listed = source.group.pending(span, count.max(LISTED)).await?;
         let held = self.pending.all().filter(|held| held.stream == stream);
         let held: HashSet<_> = held.map(Held::id).collect();
-        let is_wanted = |pending: &&Pending| {
+        let is_wanted = |pending: &&PendingInfo| {
             (pending.idle >= idle || (pending.is_own && source.takes_own))
                 && !held.contains(&pending.id)
                 && !(drains && source.left.contains(&pending.id))
@@ -195,7 +192,7 @@ impl Consumer {
             through = ids[claimed.looked_at.clamp(1, ids.len()) - 1];
         }
         self.take_claimed(stream, &listed, claimed, sink).await?;
-        self.sources[stream].swept_through = Some(through);
+        self.streams[stream].swept_through = Some(through);
         Ok(())
     }
 
@@ -203,11 +200,11 @@ impl Consumer {
     pub(super) async fn take_claimed(
         &mut self,
         stream: usize,
-        listed: &[Pending],
+        listed: &[PendingInfo],
         claimed: Claimed,
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let (entries, counts): (Vec<_>, Vec<_>) = claimed.entries.into_iter().unzip();
         source.fit(&entries, self.run.options.page_bytes);
         let previous = |id: StreamId| {
@@ -221,12 +218,8 @@ impl Consumer {
             let was_lost = listed.get(index).is_some_and(|pending| pending.is_own)
                 && source.lost_after.is_some_and(|lost| entry.id() > lost);
             self.summary.claimed += u64::from(!was_lost);
-            self.pending.take(Held::claimed(
-                stream,
-                entry,
-                after,
-                count.saturating_sub(was_lost.into()),
-            ));
+            let used = count.saturating_sub(was_lost.into());
+            self.pending.take(Held::claimed(stream, entry, after, used));
         }
         self.report_gone(stream, &claimed.gone, |id| previous(id).1, sink).await
     }
@@ -240,31 +233,21 @@ impl Consumer {
         sink: &mut impl Sink,
     ) -> Result<(), StepError> {
         let done = match sink.tallies().filter(|_| !gone.is_empty()) {
-            Some(tallies) => {
-                tallies.fill(&self.sources[stream].tally_name, None, &Spans::default()).await?.done
-            }
+            Some(tallies) => tallies.read(&self.streams[stream].tally_name, None).await?.done,
             None => Spans::default(),
         };
         let lost: Vec<_> = gone.iter().copied().filter(|&id| !done.contains(id)).collect();
         if !lost.is_empty() {
-            let found = self.sources[stream].group.look().await?;
+            let found = self.streams[stream].group.look().await?;
             let head = found.map_or(StreamId::MAX, |found| found.0.head());
             for run in lost.chunk_by(|&one, &next| previous(next) == one) {
                 let span = GapSpan::new(run[0].previous(), run[run.len() - 1].next(), true);
                 self.report_loss(stream, span, head);
             }
         }
-        self.summary.duplicates += (gone.len() - lost.len()) as u64;
-        self.sources[stream].finished.extend(gone);
+        self.summary.totals.duplicates += (gone.len() - lost.len()) as u64;
+        self.streams[stream].finished.extend(gone);
         Ok(())
-    }
-
-    fn report_loss(&mut self, stream: usize, span: GapSpan, head: StreamId) {
-        if span.before <= head {
-            self.report_trim(stream, span, head);
-        } else {
-            self.report_gap(stream, span);
-        }
     }
 
     /// Returns the group as it was before the read, unless the reply was too large.
@@ -272,9 +255,9 @@ impl Consumer {
         &mut self,
         stream: usize,
         count: usize,
-    ) -> Result<Option<Standing>, Error> {
+    ) -> Result<Option<GroupInfo>, Error> {
         let page_bytes = self.run.options.page_bytes;
-        let source = &mut self.sources[stream];
+        let source = &mut self.streams[stream];
         let max_bytes = if count > 1 { page_bytes.saturating_mul(TOLERANCE) } else { usize::MAX };
         let mut was_lost = false;
         let read = source.group.read((count, max_bytes), &mut was_lost).await;
@@ -284,7 +267,7 @@ impl Consumer {
             source.takes_own = true;
             source.lost_after.get_or_insert(source.position);
         }
-        let (entries, mut reading, standing) = match read {
+        let (entries, mut reading, info) = match read {
             Err(error) if error.cause() == Cause::Protocol && count > 1 => {
                 source.fitting = count.div_ceil(TOLERANCE * 4);
                 return Ok(None);
@@ -296,17 +279,14 @@ impl Consumer {
             reading.position = source.position;
             reading.entries_read = None;
         }
-        let Reading { reached, is_full, stream: extent, .. } = reading;
+        let GroupRead { reached, is_full, stream: ref extent, .. } = reading;
         source.fit(&entries, page_bytes);
         source.is_behind = is_full && reached < extent.last_generated;
         source.position = reached;
         source.may_have_more = source.is_behind;
         let taken = entries.len() as u64;
-        source.waiting = if source.is_behind {
-            standing.lag.map(|lag| lag.saturating_sub(taken))
-        } else {
-            Some(0)
-        };
+        source.waiting =
+            if source.is_behind { info.lag.map(|lag| lag.saturating_sub(taken)) } else { Some(0) };
         for entry in entries.into_iter().filter(|_| !was_lost) {
             let after = std::mem::replace(&mut after, entry.id());
             self.pending.take(Held::fresh(stream, entry, after));
@@ -321,12 +301,13 @@ impl Consumer {
             };
             let group = source.group.clone();
             gaps.into_iter().for_each(|gap| self.report_loss(stream, gap, extent.head()));
-            // Otherwise later readings would show the same gap. A user who may not do this only hears of it again.
+            // Moving the group keeps later reads from showing this gap again. If the ACL forbids that,
+            // the gap is merely reported twice.
             if reached < through || read.is_some() {
                 _ = group.skip(Span { after: reached, through }, read).await;
             }
         }
-        Ok(Some(standing))
+        Ok(Some(info))
     }
 
     /// Whether all is finished that was pending or waiting when the drain began.
@@ -334,7 +315,7 @@ impl Consumer {
         if self.is_ordered() {
             return self.is_drained_in_order().await;
         }
-        for source in &mut self.sources {
+        for source in &mut self.streams {
             let through = source.drain_through.unwrap_or_default();
             if through == StreamId::MIN {
                 continue;
@@ -361,8 +342,8 @@ impl Consumer {
             tokio::time::sleep_until(until.into()).await;
             return Ok(());
         }
-        let watched: Vec<_> = (self.sources.iter().enumerate())
-            .filter(|(_, source)| source.order.as_ref().is_none_or(Order::may_read))
+        let watched: Vec<_> = (self.streams.iter().enumerate())
+            .filter(|(_, source)| source.order.as_ref().is_none_or(StreamOrder::may_read))
             .map(|(index, source)| Watched {
                 index,
                 key: &source.group.key,
@@ -372,7 +353,7 @@ impl Consumer {
         self.waiter.arm(watched).await?;
         let news = tokio::time::timeout_at(until.into(), self.waiter.next()).await;
         for news in news.unwrap_or(Ok(Vec::new()))? {
-            self.sources[news.index].may_have_more = true;
+            self.streams[news.index].may_have_more = true;
         }
         Ok(())
     }

@@ -3,27 +3,28 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use percent_encoding::percent_encode;
-
-use super::Consume;
 use super::builder::{ConsumerSettings, DeadLetter};
 use super::consumer::Consumer;
-use super::group::{Group, Standing};
+use super::filter::GroupFilter;
+use super::group::{Group, name_of};
 use super::intake::GroupStream;
 use super::lease::{Lease, Member};
-use super::ordered::Order;
+use super::ordered::StreamOrder;
+use super::pending::{PendingEntries, RetryRules};
 use super::renewer::ClaimRenewer;
-use crate::streams::entry::naming::{ESCAPED, Naming};
-use crate::streams::entry::{SinkError, StreamId};
-use crate::streams::sink::Opening;
-use crate::streams::sink::Sink;
-use crate::streams::sink::options::StopSignal;
-use crate::streams::sink::run_state::RunState;
+use super::restore::CountRecord;
+use super::{Consume, Summary};
+use crate::streams::entry::{Naming, SinkError, StreamId};
 use crate::streams::sink::tally::SourceServer;
+use crate::streams::sink::{Opening, RunState, Sink, StopSignal};
+use crate::streams::waiter::Waiter;
 use crate::template::parts::OWN_STREAM;
 use crate::verdict::{Cause, Error};
 
 const MAX_NAME_BYTES: usize = 1024;
+/// The pause between two tries of an entry grows up to `claim_after`, within these bounds.
+const SHORTEST_RETRY_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 impl Consume {
     pub(super) async fn start(
@@ -39,19 +40,37 @@ impl Consume {
         let leases = self.leases();
         let Self { options, settings } = self;
         let source = options.rule.source.clone();
-        let job = name_of([
-            Some(b"group".as_slice()),
-            Some(settings.group.as_bytes()),
-            source.as_deref(),
-        ]);
-        let sources = groups.iter().enumerate().map(|(index, group)| {
+        let job = name_of([Some(b"group"), Some(settings.group.as_bytes()), source.as_deref()]);
+        let streams = groups.iter().enumerate().map(|(index, group)| {
             let tally = name_of([Some(group.name.as_bytes()), Some(&group.key), source.as_deref()]);
-            GroupStream::new(group.clone(), tally, leases.get(index).cloned().map(Order::new))
+            GroupStream::new(group.clone(), tally, leases.get(index).cloned().map(StreamOrder::new))
         });
-        let sources = sources.collect();
-        let run = RunState::new(options, sink.keeps_checkpoint());
-        let renewer = ClaimRenewer::start(context, groups, leases, settings.claim_after)?;
-        let mut consumer = Consumer::new(settings, run, job, sources, renewer, consumer);
+        let streams = streams.collect();
+        let pending = PendingEntries::new(RetryRules {
+            max_deliveries: settings.max_deliveries,
+            has_dead_letter: settings.dead_letter.is_some(),
+            longest_pause: settings.claim_after.clamp(SHORTEST_RETRY_PAUSE, LONGEST_RETRY_PAUSE),
+            outage_threshold: options.outage_threshold(),
+            order_by: options.order_by.clone(),
+        });
+        let mut consumer = Consumer {
+            filter: GroupFilter::new(&options),
+            summary: Summary::new(consumer, &settings.keys),
+            waiter: Waiter::new(context.clone()),
+            renewer: ClaimRenewer::start(context, groups, leases, settings.claim_after)?,
+            room: options.concurrency,
+            run: RunState::new(options, sink.keeps_checkpoint()),
+            settings,
+            job,
+            streams,
+            pending,
+            next_stream: 0,
+            is_sink_open: true,
+            partly_applied: 0,
+            handed_over: None,
+            counts: CountRecord::default(),
+            is_refunded: false,
+        };
         tokio::select! {
             biased;
             joined = consumer.join(sink) => joined?,
@@ -67,7 +86,7 @@ impl Consume {
         let token = format!("{started:015}-{:016x}", context.ids.next());
         let lease = |index| {
             let member = Member { token: token.clone(), index, drains: settings.drains };
-            Arc::new(Lease::new(context.receipts.prefix.clone(), member, settings.claim_after))
+            Arc::new(Lease::new(member, settings.claim_after))
         };
         let streams = if self.options.order_by.is_some() { settings.keys.len() } else { 0 };
         (0..streams).map(lease).collect()
@@ -77,6 +96,7 @@ impl Consume {
         let (keys, rule) = (&self.settings.keys, &self.options.rule);
         let groups = keys.iter().enumerate().map(|(index, key)| Group {
             topology: self.options.context.topology.clone(),
+            prefix: self.options.context.receipts.prefix.clone(),
             key: key.clone(),
             name: self.settings.group.clone(),
             consumer: consumer.to_owned(),
@@ -117,11 +137,6 @@ impl Consume {
     }
 }
 
-pub(super) fn name_of(parts: [Option<&[u8]>; 3]) -> String {
-    let parts = parts.into_iter().flatten().map(|part| percent_encode(part, ESCAPED).to_string());
-    parts.collect::<Vec<_>>().join("/")
-}
-
 impl Consumer {
     pub(super) async fn open_sink(&mut self, sink: &mut impl Sink) -> Result<(), SinkError> {
         let job = &self.job;
@@ -141,31 +156,25 @@ impl Consumer {
     /// All that can be refused comes before the first group is made.
     async fn join(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         let mut missing = Vec::new();
-        for (index, source) in self.sources.iter_mut().enumerate() {
-            let found = source.group.look().await?;
-            let groups = found.as_ref().map(|found| found.1.as_slice());
-            let own =
-                groups.into_iter().flatten().find(|own| own.name == source.group.name.as_bytes());
-            if own.is_none() && self.settings.drains {
-                check_drain_of_new_group(groups)?;
-            }
-            if found.is_none() && source.group.key.contains(&b'*') {
+        for (index, source) in self.streams.iter_mut().enumerate() {
+            let (stream, position) = source.group.find(self.settings.drains).await?;
+            if stream.is_none() && source.group.key.contains(&b'*') {
                 return Err(Error::invalid(
                     "there is no such key, and a consumer takes no pattern; list the streams, or create this one first",
                 ));
             }
-            let stream = found.as_ref().map(|found| found.0);
+            let stream = stream.as_ref();
             let head = stream.map_or(StreamId::MIN, |stream| stream.head().previous());
-            source.position = own.map_or(head, |own| own.position);
+            source.position = position.unwrap_or(head);
             if self.settings.drains {
                 source.drain_through = stream.map(|stream| stream.last_generated);
             }
-            if own.is_none() {
+            if position.is_none() {
                 missing.push((index, stream.and_then(|stream| stream.added_before_head())));
             }
         }
         if let Some(DeadLetter::Stream(key)) = &self.settings.dead_letter {
-            let dead = Group { key: key.clone(), ..self.sources[0].group.clone() };
+            let dead = Group { key: key.clone(), ..self.streams[0].group.clone() };
             let refused =
                 |error: Error| Error::new(error.cause(), format_args!("the dead letter: {error}"));
             dead.look().await.map_err(refused)?;
@@ -173,12 +182,12 @@ impl Consumer {
         self.open_sink(sink).await.map_err(SinkError::at_start)?;
         self.join_with_filter(&Vec::from_iter(missing.iter().map(|missing| missing.0))).await?;
         for (index, read) in missing {
-            let GroupStream { group, position, .. } = &self.sources[index];
+            let GroupStream { group, position, .. } = &self.streams[index];
             if group.create(*position, read).await? {
                 (self.settings.on_notice)(super::Notice::GroupCreated { stream: &group.key });
             }
         }
-        self.sources.iter_mut().for_each(|source| source.group.has_joined = true);
+        self.streams.iter_mut().for_each(|source| source.group.has_joined = true);
         if self.settings.drains {
             // The budget is longer where a failover may have to be waited for.
             let budget = self.run.options.context.topology.retry().longest();
@@ -186,17 +195,4 @@ impl Consumer {
         }
         Ok(())
     }
-}
-
-/// A drain is what clears a stuck group. With a misspelt name, it would deliver the whole stream again.
-pub(super) fn check_drain_of_new_group(groups: Option<&[Standing]>) -> Result<(), Error> {
-    let groups = groups.ok_or_else(|| {
-        Error::invalid("there is no such key; check its spelling and the database number")
-    })?;
-    groups.iter().find(|group| group.pending > 0).map_or(Ok(()), |stuck| {
-        Err(Error::invalid(format_args!(
-            "the stream has no such group, and a new one would get all its entries; the group with pending entries is \"{}\"; for a new group, run XGROUP CREATE first",
-            stuck.name.escape_ascii()
-        )))
-    })
 }

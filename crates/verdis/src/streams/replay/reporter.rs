@@ -3,11 +3,8 @@
 use std::time::Duration;
 
 use super::Summary;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::{Gap, StreamId};
-use crate::streams::sink::checkpoint::gap_tracker::GapTracker;
-use crate::streams::sink::checkpoint::progress::{JobProgress, ProgressObserver};
-use crate::streams::sink::run_state::RunState;
+use crate::streams::entry::{Gap, GapSpan, StreamId};
+use crate::streams::sink::{GapTracker, JobProgress, ProgressObserver, RunState};
 
 /// A follower of busy streams is never quite at their end.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
@@ -46,18 +43,22 @@ impl ProgressObserver for Reporter {
         let is_finished = self.is_at_the_end(job) && !self.is_unsaved;
         let (summary, state) = (&mut self.summary, &job.state);
         summary.totals.clone_from(&run.totals);
-        summary.is_stuck_on_an_entry = job.is_stuck_on_an_entry;
-        summary.is_outage_suspected = job.is_outage_suspected;
+        summary.details.is_stuck_on_an_entry = job.is_stuck_on_an_entry;
+        summary.details.is_outage_suspected = job.is_outage_suspected;
+        summary.details.first_failure.clone_from(&run.totals.first_failure);
+        summary.details.left_out.clone_from(&run.totals.left_out);
         if summary.keys.len() != state.streams.len() {
             let keys = state.streams.iter().map(|stream| stream.key.as_deref());
             let keys = keys.map(|key| key.or(self.only_key.as_deref()).unwrap_or_default());
             summary.keys = keys.map(<[u8]>::to_vec).collect();
         }
-        summary.bounds = [state.after, state.last].map(|bound| bound.map(|id| id.0));
+        summary.details.window_start = state.after.map(|after| after.0.next());
+        summary.details.window_end = state.last.map(|last| last.0);
         summary.origin =
             state.streams.iter().map(|stream| stream.origin.0).min().unwrap_or_default();
         let through = state.trackers().map(|tracker| tracker.through).max();
-        summary.through = through.or(summary.stream.map(|ids| ids.1)).unwrap_or_default();
+        summary.through =
+            through.or(summary.details.stream_ids.map(|ids| ids.1)).unwrap_or_default();
         summary.position = state.position();
         summary.job_total = state.total;
         summary.waiting = match state.file {
@@ -65,7 +66,7 @@ impl ProgressObserver for Reporter {
             None => state.trackers().map(GapTracker::waiting).sum(),
         };
         summary.first_waiting = state.trackers().filter_map(GapTracker::first_waiting).min();
-        summary.has_caught_up |=
+        summary.details.has_caught_up |=
             summary.lag() < CLOSE_BEHIND && summary.first_waiting.is_none_or(StreamId::is_a_time);
         summary.is_finished = is_finished;
         summary.applied_ahead = state.ahead;

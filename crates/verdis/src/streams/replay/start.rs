@@ -1,21 +1,17 @@
 //! Fixes a new job's window, or loads an old job's checkpoint. No entry is delivered here.
 
 use super::Replay;
+use super::builder::except_stream;
 use super::file::EntryFile;
 use super::read_ahead::{ReadAhead, StreamPages};
 use super::running::RunningReplay;
 use super::selection::Selection;
 use super::survey::Survey;
-use crate::streams::entry::filter::Filter;
-use crate::streams::entry::id::StoredId;
-use crate::streams::entry::{SinkError, StreamId};
-use crate::streams::sink::checkpoint::Identity;
-use crate::streams::sink::checkpoint::gap_tracker::GapTracker;
-use crate::streams::sink::checkpoint::job_state::JobState;
-use crate::streams::sink::checkpoint::progress::JobProgress;
-use crate::streams::sink::options::StopSignal;
+use crate::streams::entry::{Filter, SinkError, StoredId, StreamId};
 use crate::streams::sink::tally::SourceServer;
-use crate::streams::sink::{Checkpoint, Opening, Sink};
+use crate::streams::sink::{
+    Checkpoint, GapTracker, Identity, JobProgress, JobState, Opening, Sink, StopSignal,
+};
 use crate::template::parts::OWN_STREAM;
 use crate::verdict::Error;
 
@@ -44,17 +40,14 @@ impl Replay {
                     "the target is a stream that is followed, so its copies would be copied without end",
                 ));
             }
-            self = self.except(key);
+            self = except_stream(self, key);
         }
         let identity = self.identity(sink.target());
-        let job = self
-            .job
-            .clone()
-            .unwrap_or_else(|| format!("run-{:016x}", self.options.context.ids.next()));
+        let random = || format!("run-{:016x}", self.options.context.ids.next());
+        let job = self.job.clone().unwrap_or_else(random);
         let stored = self.open_store(&job, &identity)?;
         let running = |replay, state, is_resumed| {
-            let mut job = JobProgress::new(job.clone(), state);
-            job.is_resumed = is_resumed;
+            let job = JobProgress::new(job.clone(), state, is_resumed);
             RunningReplay::new(replay, job, keeps, end_of_grace)
         };
         let may_grow = self.moves_its_end() || self.file.is_some();
@@ -79,13 +72,8 @@ impl Replay {
 
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
         let was_interrupted = stored.as_ref().is_some_and(|state| !state.is_closed);
-        let opening = Opening {
-            job: &job,
-            is_resumable: self.job.is_some(),
-            mark,
-            was_interrupted,
-            is_read_once: false,
-        };
+        let (is_resumable, is_read_once) = (self.job.is_some(), false);
+        let opening = Opening { job: &job, is_resumable, mark, was_interrupted, is_read_once };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
         if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {
@@ -98,13 +86,13 @@ impl Replay {
         let [after, end] = [self.window.after(), last].map(|bound| bound.map(StoredId));
         let new = || JobState { identity, after, last: end, ..JobState::default() };
         let mut state = kept.or(stored).unwrap_or_else(new);
-        if !is_resumed {
-            origin.freeze(&mut state).await?;
+        if !is_resumed && let Origin::Streams(survey) = &origin {
+            survey.freeze(&mut state).await?;
         } else if !state.is_finished() || !has_copy || may_grow {
             origin.resume(&mut state, last).await?;
         }
         let mut running = running(self, state, is_resumed);
-        running.reporter.summary.went_back_from = went_back_from;
+        running.reporter.summary.details.went_back_from = went_back_from;
         origin.describe(&mut running);
         running.origin = Some(origin);
         Ok(running)
@@ -112,13 +100,11 @@ impl Replay {
 
     async fn open_origin(&mut self, is_new: bool) -> Result<Origin, Error> {
         if let Some(path) = &self.file {
-            let check = EntryFile::check(self, path);
-            let file = check.await?;
+            let file = EntryFile::check(self, path).await?;
             self.window.check_numbers(file.ids.map(|ids| ids.1))?;
             return Ok(Origin::File(file));
         }
-        let survey = Survey::of(self);
-        let survey = survey.await?;
+        let survey = Survey::of(self).await?;
         // A dead letter is written at least once, so its stream can hold an entry twice.
         if self.options.rule.fields.is_empty() && survey.has_only_dead_letters() {
             self.options.rule.fields.push(crate::streams::entry::dead_letter::KEY.into());
@@ -178,13 +164,6 @@ impl Replay {
 }
 
 impl Origin {
-    async fn freeze(&mut self, state: &mut JobState) -> Result<(), Error> {
-        match self {
-            Self::Streams(survey) => survey.freeze(state).await,
-            Self::File(file) => file.resume(state).await,
-        }
-    }
-
     async fn resume(&mut self, state: &mut JobState, last: Option<StreamId>) -> Result<(), Error> {
         match self {
             Self::Streams(survey) => survey.resume(state, last).await,
@@ -193,18 +172,18 @@ impl Origin {
     }
 
     fn describe(&self, running: &mut RunningReplay) {
-        let summary = &mut running.reporter.summary;
+        let details = &mut running.reporter.summary.details;
         match self {
             Self::Streams(survey) => {
                 survey.left_out.iter().for_each(|key| running.run.totals.note_left_out(key));
                 let first = survey.infos().filter_map(|info| Some(info.first.as_ref()?.id)).min();
                 let last = survey.infos().filter_map(|info| Some(info.newest?.0)).max();
-                summary.stream = first.zip(last);
-                summary.missing = survey.missing_keys().into();
+                details.stream_ids = first.zip(last);
+                details.missing_streams = survey.missing_keys();
             }
             Self::File(file) => {
-                summary.stream = file.ids;
-                summary.lacks_stream = file.lacks_stream;
+                details.stream_ids = file.ids;
+                details.lacks_stream = file.lacks_stream;
             }
         }
     }

@@ -1,12 +1,12 @@
 //! What a replay has done, and why it ended early.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use crate::streams::entry::{Gap, StreamId};
-use crate::streams::sink::run_state::Totals;
+use crate::streams::sink::{Outages, Totals};
+use crate::streams::summary::summary_api;
 use crate::verdict::Error;
 
 /// A replay's report: what it delivered and left out, how far it came, and the gaps that it met.
@@ -21,27 +21,21 @@ pub struct Summary {
     pub(super) gap_count: u64,
     /// The streams' keys, by their index in the job.
     pub(super) keys: Arc<[Vec<u8>]>,
-    pub(super) missing: Arc<[Vec<u8>]>,
-    pub(super) lacks_stream: bool,
     pub(super) waiting: Option<u64>,
     pub(super) first_waiting: Option<StreamId>,
     pub(super) is_following: bool,
-    pub(super) has_caught_up: bool,
-    pub(super) outage: Option<Error>,
-    pub(super) outages: u64,
-    pub(super) bounds: [Option<StreamId>; 2],
+    pub(super) outages: Outages,
     pub(super) origin: StreamId,
     pub(super) position: StreamId,
     pub(super) through: StreamId,
-    pub(super) stream: Option<(StreamId, StreamId)>,
     pub(super) is_resumed: bool,
     pub(super) is_finished: bool,
     pub(super) is_unprovable: bool,
-    pub(super) went_back_from: Option<StreamId>,
-    pub(super) is_stuck_on_an_entry: bool,
-    pub(super) is_outage_suspected: bool,
     pub(super) applied_ahead: u64,
+    pub(super) details: ReplayDetails,
 }
+
+summary_api!();
 
 impl Summary {
     /// Entries that the job has finished in all its runs, whether delivered, left out or failed.
@@ -50,25 +44,7 @@ impl Summary {
         self.job_total
     }
 
-    /// Entries that the sink took.
-    #[must_use]
-    pub fn delivered(&self) -> u64 {
-        self.totals.delivered
-    }
-
-    /// Entries that were skipped because their key fields had been seen.
-    #[must_use]
-    pub fn duplicates(&self) -> u64 {
-        self.totals.duplicates
-    }
-
-    /// Entries that a filter left out, the [unreadable](Self::unreadable) ones among them.
-    #[must_use]
-    pub fn filtered(&self) -> u64 {
-        self.totals.filtered
-    }
-
-    /// Entries whose event time is missing or is no time. They count as filtered too.
+    /// Entries whose event time is missing or is no time. They count as [filtered](Self::filtered) too.
     #[must_use]
     pub fn unreadable(&self) -> u64 {
         self.totals.unreadable
@@ -78,12 +54,6 @@ impl Summary {
     #[must_use]
     pub fn first_unreadable(&self) -> Option<StreamId> {
         self.totals.first_unreadable
-    }
-
-    /// The fields and paths that a filter, key field or order names, and that no entry of this run had,
-    /// as with a misspelt one. There are none if the run read no entry.
-    pub fn absent_fields(&self) -> impl Iterator<Item = &[u8]> {
-        self.totals.absent_fields()
     }
 
     /// At least so many entries after the [position](Self::position) have applied too, in other slots of
@@ -98,12 +68,6 @@ impl Summary {
     #[must_use]
     pub fn partly_failed(&self) -> &[StreamId] {
         &self.totals.partly_failed
-    }
-
-    /// Entries that failed and that the job has passed: they went to the dead letter, or applied in part.
-    #[must_use]
-    pub fn failed(&self) -> u64 {
-        self.totals.failed
     }
 
     /// The last entry that was delivered.
@@ -125,17 +89,6 @@ impl Summary {
         &self.gaps
     }
 
-    /// The key of the stream that has this gap.
-    #[must_use]
-    pub fn stream_of(&self, gap: &Gap) -> &[u8] {
-        self.keys.get(gap.1).map_or(&[], Vec::as_slice)
-    }
-
-    /// The keys of the streams that the job reads, in the order in which equal ids are delivered.
-    pub fn streams(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.keys.iter().map(Vec::as_slice)
-    }
-
     /// How many entries are known to wait. `None` if the server's counters cannot tell, as before
     /// Redis 7.0 and in a window that starts or ends in mid-stream.
     #[must_use]
@@ -149,30 +102,9 @@ impl Summary {
         let Some(first) = self.first_waiting else { return Duration::ZERO };
         match first.time().filter(|_| self.is_following && first.is_a_time()) {
             // Zero would say that nothing waits, and the server's clock can be ahead of this one.
-            Some(time) => SystemTime::now()
-                .duration_since(time)
-                .unwrap_or_default()
-                .max(Duration::from_millis(1)),
+            Some(time) => time.elapsed().unwrap_or_default().max(Duration::from_millis(1)),
             None => Duration::from_millis(self.through.millis().saturating_sub(first.millis())),
         }
-    }
-
-    /// The outage of the server or the sink that a [follower](super::Replay::follow) is waiting out.
-    #[must_use]
-    pub fn outage(&self) -> Option<&Error> {
-        self.outage.as_ref()
-    }
-
-    /// How many outages this run has met.
-    #[must_use]
-    pub fn outages(&self) -> u64 {
-        self.outages
-    }
-
-    /// How many gaps this run has met, before those that touch were joined.
-    #[must_use]
-    pub fn gap_count(&self) -> u64 {
-        self.gap_count
     }
 
     /// Whether every missing entry would have shown as a gap. If so, a finished replay without gaps has
@@ -185,29 +117,11 @@ impl Summary {
         !self.is_unprovable
     }
 
-    /// The window's lowest id as it was asked for, when the job started. `None` if it has no start.
-    #[must_use]
-    pub fn window_start(&self) -> Option<StreamId> {
-        self.bounds[0].map(StreamId::next)
-    }
-
-    /// The window's highest id as it was asked for. `None` if it has no end.
-    #[must_use]
-    pub fn window_end(&self) -> Option<StreamId> {
-        self.bounds[1]
-    }
-
     /// The ids that the job reads: the window, widened by any lateness and capped at the stream's
     /// last id when it started. It can be empty.
     #[must_use]
     pub fn ids(&self) -> RangeInclusive<StreamId> {
         self.origin.next()..=self.through
-    }
-
-    /// The stream's first and last entry when this run started. `None` if it had none or was not asked.
-    #[must_use]
-    pub fn stream_ids(&self) -> Option<RangeInclusive<StreamId>> {
-        self.stream.map(|(first, last)| first..=last)
     }
 
     /// Every entry up to this id is finished.
@@ -220,10 +134,8 @@ impl Summary {
     /// [known](Self::waiting), and otherwise by its time.
     #[must_use]
     pub fn progress(&self) -> f64 {
-        let start = self
-            .origin
-            .next()
-            .max(self.stream.map_or(StreamId::MIN, |ids| ids.0).min(self.position));
+        let first = self.details.stream_ids.map_or(StreamId::MIN, |ids| ids.0);
+        let start = self.origin.next().max(first.min(self.position));
         let since_start = |id: StreamId| id.millis().saturating_sub(start.millis()) as f64;
         match self.waiting {
             _ if self.is_finished => 1.0,
@@ -254,16 +166,22 @@ impl Summary {
 }
 
 /// What a [`Summary`] knows beside its public figures, for the wording of Verdis's front ends.
-#[derive(Clone, Copy, Debug)]
-pub struct ReplayDetails<'a> {
-    /// Why the first entry failed that did.
-    pub first_failure: Option<&'a Error>,
+#[derive(Clone, Debug, Default)]
+pub struct ReplayDetails {
+    /// The window's lowest id as it was asked for, when the job started.
+    pub window_start: Option<StreamId>,
+    /// The window's highest id as it was asked for.
+    pub window_end: Option<StreamId>,
+    /// The first and last entry of the streams when this run started.
+    pub stream_ids: Option<(StreamId, StreamId)>,
+    /// The first failure of an entry.
+    pub first_failure: Option<Error>,
     /// The dead-letter streams that match the pattern, and are left out.
-    pub left_out: &'a [Vec<u8>],
+    pub left_out: Vec<Vec<u8>>,
     /// This run has at some time been at the end of its streams.
     pub has_caught_up: bool,
     /// The keys that held no stream when this run started.
-    pub missing_streams: &'a [Vec<u8>],
+    pub missing_streams: Vec<Vec<u8>>,
     /// Some idempotency keys start with the file's name, because its lines name no stream.
     pub lacks_stream: bool,
     /// How far the job had come, if the target has lost pages since and this run delivers them again.
@@ -274,62 +192,10 @@ pub struct ReplayDetails<'a> {
     pub is_outage_suspected: bool,
 }
 
-impl<'a> ReplayDetails<'a> {
+impl ReplayDetails {
     /// Those of `summary`.
     #[must_use]
-    pub fn of(summary: &'a Summary) -> Self {
-        Self {
-            first_failure: summary.totals.first_failure.as_ref(),
-            left_out: &summary.totals.left_out,
-            has_caught_up: summary.has_caught_up,
-            missing_streams: &summary.missing,
-            lacks_stream: summary.lacks_stream,
-            went_back_from: summary.went_back_from,
-            is_stuck_on_an_entry: summary.is_stuck_on_an_entry,
-            is_outage_suspected: summary.is_outage_suspected,
-        }
+    pub fn of(summary: &Summary) -> &Self {
+        &summary.details
     }
 }
-
-/// The error of a replay: why it ended early, together with the [`Summary`] of what it had done.
-#[derive(Clone, Debug)]
-pub struct Incomplete {
-    pub(super) error: Error,
-    pub(super) summary: Option<Box<Summary>>,
-}
-
-impl Incomplete {
-    /// The reason. Its cause is [`Gap`](crate::Cause::Gap) at a gap and [`Sink`](crate::Cause::Sink)
-    /// for an entry that failed. Its verdict is `Unknown` if a page may have been committed; resuming
-    /// the job settles that.
-    #[must_use]
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// What was done. `None` if the replay never started.
-    #[must_use]
-    pub fn summary(&self) -> Option<&Summary> {
-        self.summary.as_deref()
-    }
-}
-
-impl From<Error> for Incomplete {
-    fn from(error: Error) -> Self {
-        Self { error, summary: None }
-    }
-}
-
-impl From<Incomplete> for Error {
-    fn from(incomplete: Incomplete) -> Self {
-        incomplete.error
-    }
-}
-
-impl fmt::Display for Incomplete {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl std::error::Error for Incomplete {}

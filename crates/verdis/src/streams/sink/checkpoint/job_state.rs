@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::Identity;
 use super::gap_file::PassedGap;
 use super::gap_tracker::GapTracker;
-use crate::streams::entry::gap::GapSpan;
-use crate::streams::entry::id::{StoredId, text};
-use crate::streams::entry::naming::{Position, key_text};
-use crate::streams::entry::{Entry, StreamId};
+use crate::streams::entry::id::text;
+use crate::streams::entry::naming::key_text;
+use crate::streams::entry::{Entry, GapSpan, Position, StoredId, StreamId};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct JobState {
     pub(crate) identity: Identity,
     /// The window as it was asked for, resolved when the job started.
@@ -21,20 +20,29 @@ pub(crate) struct JobState {
     /// A stream keeps its index for as long as the job lives. They are shared, since the state is
     /// copied for every page.
     pub(crate) streams: Vec<Arc<StreamState>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) file: Option<FileState>,
     /// Lines of the file that may have applied although the checkpoint has not passed them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) sent: Option<SentLines>,
     /// At least so many entries after the checkpoint have applied, in other slots of a Cluster.
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) ahead: u64,
     /// What the sink's `flush` returned.
     pub(crate) mark: Option<String>,
     /// The last run was not killed and met no error, so it had no effects past this checkpoint.
+    #[serde(default)]
     pub(crate) is_closed: bool,
     /// How many entries it has finished.
+    #[serde(default)]
     pub(crate) total: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct StreamState {
     /// `None` in a replay of one stream.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "key_text")]
@@ -67,7 +75,7 @@ pub(crate) struct SentLines {
 }
 
 /// What becomes of the job's state once the first `at` entries of a page are finished.
-pub(crate) struct Step {
+pub(crate) struct StateChange {
     pub(crate) at: usize,
     pub(crate) change: Change,
 }
@@ -82,7 +90,7 @@ pub(crate) enum Change {
     File(FileState),
 }
 
-impl Step {
+impl StateChange {
     pub(crate) fn gap(&self) -> Option<(usize, GapSpan)> {
         match self.change {
             Change::Stream { index, gap, .. } => Some((index, gap?)),
@@ -95,7 +103,7 @@ impl Step {
 #[derive(Clone, Copy)]
 pub(crate) struct PageSlice<'a> {
     pub(crate) entries: &'a [Entry],
-    pub(crate) steps: &'a [Step],
+    pub(crate) steps: &'a [StateChange],
     /// How many entries of the page came before these.
     pub(crate) offset: usize,
 }

@@ -1,4 +1,4 @@
-//! Hands failed entries to the dead letter, and holds back those that may be an outage's victims.
+//! Hands failed entries to the dead letter, and holds back those that may have failed in an outage.
 //!
 //! A failure of unclear cause makes its entry a *suspect*. The replay goes on, but the saved
 //! checkpoint stays before the first suspect. Once the sink delivers another entry it is known to
@@ -8,8 +8,7 @@
 use super::job_state::JobState;
 use super::progress::JobProgress;
 use crate::streams::entry::{Entry, SinkError};
-use crate::streams::sink::outage::entry_failed;
-use crate::streams::sink::run_state::RunState;
+use crate::streams::sink::{RunState, entry_failed};
 use crate::verdict::{Cause, Error};
 
 /// The entries that have failed for an unclear cause since the last delivery.
