@@ -9,6 +9,12 @@ import time
 from collections.abc import Callable
 
 LARGE = b"x" * 100_000
+# What any script costs, and the least that one must do to apply a write once.
+BARE = "return redis.call('INCRBY', KEYS[1], ARGV[1])"
+LEAST = """redis.call('GET', KEYS[2])
+local reply = redis.call('INCRBY', KEYS[1], ARGV[1])
+redis.call('SET', KEYS[2], reply)
+return reply"""
 
 
 def main(module: str, name: str, port: str) -> None:
@@ -19,8 +25,11 @@ def main(module: str, name: str, port: str) -> None:
         with make_client("127.0.0.1", int(port)) as short_lived:
             short_lived.incr("counter")
 
+    bare, least = client.register_script(BARE), client.register_script(LEAST)
     works: dict[str, Callable[[], object]] = {
         "incr": lambda: client.incr("counter"),
+        "bare script": lambda: bare(["counter"], [1]),
+        "least script": lambda: least(["counter", "position"], [1]),
         "set": lambda: client.set("large", LARGE),
         "getex": lambda: client.getex("large", ex=3600),
         "connect": connect_and_write,

@@ -80,6 +80,8 @@ def python(
     work: str, places: Places, port: int, contender: str
 ) -> contextlib.AbstractContextManager[Work]:
     module = "verdis" if contender == "package" else "redis"
+    if contender.endswith("script"):
+        work = contender
     return child(
         [sys.executable, HERE / "python_client.py", module, work, str(port)],
         {"PYTHONPATH": str(places.package)},
@@ -138,7 +140,13 @@ ROWS = {
         counter,
         warms_up=False,
     ),
-    "python-write": Row("INCR from one client", partial(python, "incr"), 5000, counter, IN_PYTHON),
+    "python-write": Row(
+        "INCR from one client",
+        partial(python, "incr"),
+        5000,
+        counter,
+        ("direct", "bare script", "least script", "package"),
+    ),
     "python-set": Row(
         "SET of 100 kB", partial(python, "set"), 1000, partial(calls, "set"), IN_PYTHON
     ),

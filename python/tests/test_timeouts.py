@@ -285,7 +285,9 @@ def test_a_signals_timeout_error_never_doubles_a_write(server):
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, before)
     pushed = [int(number) for number in server.plain.lrange("list", 0, -1)]
-    assert interrupted == 300 and len(pushed) == len(set(pushed)) and set(returned) <= set(pushed)
+    assert len(pushed) == len(set(pushed))
+    assert set(returned) <= set(pushed)
+    assert interrupted == 300
 
 
 def test_what_a_session_does_is_counted_and_logged(server, proxy, caplog):

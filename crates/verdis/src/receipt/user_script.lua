@@ -37,35 +37,30 @@ if header.scripts then
     if value == true then return ':1\r\n' end
     if kind ~= 'table' then return is_resp3 and '_\r\n' or '$-1\r\n' end
     if depth > max_depth then return TOO_DEEP end
-    local function field(name, wanted)
-      local found = rawget(value, name)
-      return type(found) == wanted and found
-    end
-    if field('err', 'string') then return '-' .. one_line(value.err):gsub('^%-', '') .. '\r\n' end
-    if field('ok', 'string') then return '+' .. one_line(value.ok) .. '\r\n' end
-    if field('double', 'number') then
+    if type(rawget(value, 'err')) == 'string' then return '-' .. one_line(value.err):gsub('^%-', '') .. '\r\n' end
+    if type(rawget(value, 'ok')) == 'string' then return '+' .. one_line(value.ok) .. '\r\n' end
+    if type(rawget(value, 'double')) == 'number' then
       return is_resp3 and ',' .. digits(value.double) .. '\r\n' or bulk(digits(value.double))
     end
-    if is_recent and field('big_number', 'string') then
+    if is_recent and type(rawget(value, 'big_number')) == 'string' then
       return is_resp3 and '(' .. one_line(value.big_number) .. '\r\n' or bulk(one_line(value.big_number))
     end
-    local verbatim = is_recent and field('verbatim_string', 'table')
-    if verbatim and type(verbatim.format) == 'string' and type(verbatim.string) == 'string' then
+    local verbatim = is_recent and rawget(value, 'verbatim_string')
+    if type(verbatim) == 'table' and type(verbatim.format) == 'string' and type(verbatim.string) == 'string' then
       local marked = (verbatim.format .. '   '):sub(1, 3) .. ':' .. verbatim.string
       return is_resp3 and '=' .. bulk(marked):sub(2) or bulk(verbatim.string)
     end
-    local parts, map, set = {}, field('map', 'table'), field('set', 'table')
-    local function add(item)
-      parts[#parts + 1] = encode_value(item, has_booleans, depth + 1)
-    end
-    for name, item in pairs(map or set or {}) do
-      add(name)
-      if map then add(item) end
-    end
-    if not (map or set) then
+    local parts, map, set = {}, rawget(value, 'map'), rawget(value, 'set')
+    map, set = type(map) == 'table' and map, type(set) == 'table' and set
+    if map or set then
+      for name, item in pairs(map or set) do
+        parts[#parts + 1] = encode_value(name, has_booleans, depth + 1)
+        if map then parts[#parts + 1] = encode_value(item, has_booleans, depth + 1) end
+      end
+    else
       local last = has_booleans and table.maxn(value) or 0
       while rawget(value, last + 1) ~= nil do last = last + 1 end
-      for index = 1, last do add(rawget(value, index)) end
+      for index = 1, last do parts[index] = encode_value(rawget(value, index), has_booleans, depth + 1) end
     end
     local head = is_resp3 and (map and '%' .. #parts / 2 or set and '~' .. #parts) or '*' .. #parts
     return head .. '\r\n' .. table.concat(parts)
@@ -104,6 +99,20 @@ if header.scripts then
     return text .. format(' script: %son @user_script:%s.', name, line)
   end
 
+  -- Whether it holds only strings, exact numbers, nils and short nests of lists, which MessagePack keeps well.
+  local function is_plain(value, depth)
+    local kind = type(value)
+    if kind == 'number' then return value < EXACT and value > -EXACT end
+    if kind ~= 'table' then return kind == 'string' or not value end
+    if getmetatable(value) ~= nil then return false end
+    for name, item in next, value do
+      if type(name) ~= 'number' or type(item) ~= 'string' and (depth == 8 or not is_plain(item, depth + 1)) then
+        return false
+      end
+    end
+    return true
+  end
+
   local compiled = {}
   local function compile(source, shebang)
     -- On the same line as the source, so that its lines keep their numbers. It has as many locals as `pasted`.
@@ -115,7 +124,8 @@ if header.scripts then
 
   -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply. A '#' before its
   -- number of keys stands for the pasted script. Without a number, its keys are the call's own.
-  function run_script(at, size)
+  -- With `allows_value`, a plain result is not encoded, which is much cheaper. Then it returns nil and that.
+  function run_script(at, size, allows_value)
     local source, count, code, shebang, problem = ARGV[at + 1], ARGV[at + 2]
     local is_pasted = count:byte() == 35
     if is_pasted then
@@ -137,6 +147,7 @@ if header.scripts then
     )
     -- The script's SELECT must end with it.
     if not is_denied('SELECT', '0') then try('SELECT', header.db) end
+    if succeeded and allows_value and is_plain(result, 0) then return nil, result or false end
     -- Nothing may raise from here on, or its writes would have no record.
     local is_encoded, text = pcall(encode_value, succeeded and result or not succeeded and { err = result }, false, 0)
     return is_encoded and text or TOO_DEEP

@@ -145,7 +145,10 @@ end
 
 local function run_with_care(step, at, size)
   if is_refused_for_memory(at) then return full end
-  if ARGV[at] == 'EVAL' then return marked('verdis', run_script(at, size)) end
+  if ARGV[at] == 'EVAL' then
+    local text, value = run_script(at, size, true)
+    return text and marked('verdis', text) or value
+  end
   if not (header.in_resp3 and header.in_resp3[tostring(step)]) then return try(unpack(ARGV, at, at + size - 1)) end
   redis.setresp(3)
   local reply = try(unpack(ARGV, at, at + size - 1))

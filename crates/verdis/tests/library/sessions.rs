@@ -1,5 +1,6 @@
 //! Exactly once without ids.
 
+mod costs;
 mod differential;
 mod handles;
 mod redis_traits;
