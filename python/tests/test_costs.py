@@ -75,3 +75,16 @@ def test_a_forked_child_borrows_no_key_of_its_parent(server):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
     assert (kept.incr("n"), verdis.from_url(server.url).incr("n")) == (5, 6)
     assert len(server.plain.keys("verdis:session:*")) == 4
+
+
+def test_a_function_whose_reply_is_lost_has_run_once_and_shows_the_outage(server, proxy):
+    library = "redis.register_function('add', function(k) return redis.call('INCR', k[1]) end)"
+    server.plain.function_load(f"#!lua name=own\n{library}")
+    r = verdis.Redis(host=proxy.host, port=proxy.port)
+    proxy.cut_before("FCALL")
+    assert r.fcall("add", 1, "n") == 1
+    proxy.lose_reply("FCALL")
+    with pytest.raises(verdis.ReplyNotKept) as raised:
+        r.fcall("add", 1, "n")
+    assert isinstance(raised.value, redis.ConnectionError)
+    assert (proxy.fired, server.plain.get("n")) == (2, b"2")

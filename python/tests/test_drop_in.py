@@ -95,6 +95,7 @@ def test_a_selected_database_outlasts_a_cut(server, proxy):
 
 def test_a_write_in_doubt_is_unknown_and_not_retried(server, proxy):
     sha = server.plain.script_load("return redis.call('INCR', 'n') -- never seen by Verdis")
+    server.plain.execute_command("ACL SETUSER default -multi")
     proxy.lose_reply("EVALSHA")
     with pytest.raises(verdis.Unknown) as raised:
         verdis.Redis(host=proxy.host, port=proxy.port).evalsha(sha, 0)

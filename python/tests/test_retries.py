@@ -15,7 +15,7 @@ EVERYTHING = {"retry": THRICE, "retry_on_error": [redis.RedisError]}
 
 @pytest.fixture
 def unseen(server, request):
-    """A script that a session cannot hold, since it has not seen the source."""
+    """A script whose reply a session cannot keep, since it has not seen the source."""
     return server.plain.script_load(f"return redis.call('INCR', 'n') -- {request.node.name}")
 
 

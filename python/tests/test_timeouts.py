@@ -293,6 +293,7 @@ def test_a_signals_timeout_error_never_doubles_a_write(server):
 def test_what_a_session_does_is_counted_and_logged(server, proxy, caplog):
     r, before = verdis.from_url(proxy.url), verdis.stats()
     unseen = server.plain.script_load(f"return redis.call('INCR', 'secret') -- {time.time()}")
+    server.plain.execute_command("ACL SETUSER default -multi")
     with caplog.at_level(logging.INFO, "verdis"):
         proxy.lose_reply("INCRBY")
         r.incr("secret")

@@ -59,7 +59,7 @@ def lose_reply(monkeypatch):
     feed, pending = Session._feed, []
 
     def feed_or_lose(connection, talk, data):
-        if pending and b"\r\nran\r\n" in data:
+        if pending and talk.must_settle and (data.startswith(b":") or b"\r\nran\r\n" in data):
             pending.pop()()
             data = b""
         return feed(connection, talk, data)

@@ -30,6 +30,7 @@ def test_a_half_failed_pipeline_after_a_cut(r, proxy, caplog, is_atomic):
 
 def test_what_a_cut_leaves_open_is_unknown_and_the_rest_is_not_run(r, server, proxy):
     sha = server.plain.script_load("return redis.call('INCR', 'n') -- not seen either")
+    server.plain.execute_command("ACL SETUSER default -multi")
     proxy.lose_reply("EVALSHA", after=0)
     report = r.pipeline(False).get("n").evalsha(sha, 0).incr("later").run()
     assert verdicts(report)[1:] == ["unknown", "not_run"]

@@ -57,7 +57,11 @@ class Unknown(Error):
 
 
 class ReplyNotKept(Unknown, ResponseError):
-    """The command ran, but its reply was too large to keep for a resend."""
+    """The command ran once, but its reply could not be kept for a resend."""
+
+
+class ReplyLost(ReplyNotKept):
+    """A cut took the reply of a command that no script can hold, such as FCALL."""
 
 
 class NotRun(Error):
@@ -90,7 +94,7 @@ OUTAGES = frozenset(("unreachable", "closed", "timeout", "protocol", "pool_exhau
 
 _OUTAGE_KINDS = {
     (own, stock): type(own.__name__, (own, stock), {"__module__": __name__, "__doc__": own.__doc__})
-    for own in (Unknown, NotRun)
+    for own in (Unknown, NotRun, ReplyLost)
     for stock in (exceptions.ConnectionError, exceptions.TimeoutError)
 }
 
@@ -98,7 +102,7 @@ _OUTAGE_KINDS = {
 def show_as_outage(error: Error) -> None:
     """Lets code that survives redis-py's errors in an outage survive this one too."""
     stock = exceptions.TimeoutError if error.cause == "timeout" else exceptions.ConnectionError
-    if type(error) is Unknown or (type(error) is NotRun and error.cause in OUTAGES):
+    if type(error) in (Unknown, ReplyLost) or (type(error) is NotRun and error.cause in OUTAGES):
         error.__class__ = _OUTAGE_KINDS[type(error), stock]
 
 

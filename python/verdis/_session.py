@@ -28,6 +28,7 @@ from ._clock import Clock
 from ._errors import (
     OUTAGES,
     NotRun,
+    ReplyLost,
     ReplyNotKept,
     Unknown,
     UnprotectedWarning,
@@ -63,8 +64,9 @@ _clusters: dict[Address, object] = {}
 def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.Codec:
     def make_error(line: str, verdict: str | None) -> Exception:
         """`verdict` is set if a session wrote the line in place of a reply."""
-        if verdict == "ran":
-            return ReplyNotKept(line.partition(" ")[2], "reply_not_kept")
+        if verdict in ("ran", "lost"):
+            kind = ReplyNotKept if verdict == "ran" else ReplyLost
+            return kind(line.partition(" ")[2], "reply_not_kept")
         error = parse_error(line)
         if verdict is not None:
             vars(error)["_verdict"] = verdict
@@ -482,6 +484,8 @@ class Session:
                 if conversation.is_retry_safe and not self._is_failure_final
                 else own
             )
+        if isinstance(error, ReplyLost):
+            return error
         if isinstance(error, exceptions.ConnectionError):
             # redis-py would send the whole call again, with the writes that have applied.
             is_login = isinstance(error, exceptions.AuthenticationError)

@@ -18,23 +18,26 @@ const MAX_CONNECTIONS: usize = 64;
 /// After trouble, each client has its own calls for this long. It also paces the look for unused connections.
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// By the commands that set up their connection, and its database.
+/// By the run of their server, the commands that set up their connection, and its database.
+type Place = (Bytes, Vec<Bytes>, i64);
+
 #[derive(Default)]
-pub(crate) struct Registry(Mutex<HashMap<(Vec<Bytes>, i64), Weak<SharedCalls>>>);
+pub(crate) struct Registry(Mutex<HashMap<Place, Weak<SharedCalls>>>);
 
 /// Lets a conversation share calls, if it can and does not yet.
 pub(crate) fn offer(shared: &Arc<Shared>, conversation: &mut Conversation) {
-    let Some(commands) = conversation.setup_for_shared_calls() else { return };
-    let database = conversation.database();
+    let Some((run_id, commands)) = conversation.setup_for_shared_calls() else { return };
+    let (database, is_resp3) = (conversation.database(), conversation.is_resp3());
+    let place = (run_id.clone(), commands.clone(), database);
     let mut all = shared.shared_calls.0.lock().unwrap_or_else(PoisonError::into_inner);
     all.retain(|_, calls| calls.strong_count() > 0);
-    let mut calls = all.get(&(commands.clone(), database)).and_then(Weak::upgrade);
+    let mut calls = all.get(&place).and_then(Weak::upgrade);
     if calls.is_none()
         && all.len() < MAX_CONNECTIONS
-        && let Ok(new) = SharedCalls::new(shared.rules.clone(), database, conversation.is_resp3())
+        && let Ok(new) = SharedCalls::new(shared.rules.clone(), run_id, database, is_resp3)
     {
         let new = calls.insert(Arc::new(new));
-        all.insert((commands.clone(), database), Arc::downgrade(new));
+        all.insert(place, Arc::downgrade(new));
         let setup = Setup { commands, database, needs_writes: false };
         tokio::spawn(run(shared.clone(), new.clone(), setup));
     }

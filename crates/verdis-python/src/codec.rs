@@ -119,6 +119,7 @@ impl Codec {
                     SessionError::Unknown => "unknown",
                     SessionError::NotRun => "not_run",
                     SessionError::ReplyNotKept => "ran",
+                    SessionError::ReplyLost => "lost",
                 });
                 self.make_error.bind(py).call1((String::from_utf8_lossy(line), verdict))
             }

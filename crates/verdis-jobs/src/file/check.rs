@@ -161,7 +161,7 @@ impl Run {
             if reading.quit == Some(first) || reading.refused.skipped.contains(first) {
                 continue;
             }
-            let mut fault = id_fault(chunk, &lines).map(|message| {
+            let mut fault = receipt_id_fault(chunk, &lines).map(|message| {
                 let command =
                     chunk.lines[lines.clone()].iter().find(|line| line.role == Role::Command);
                 (command.map_or(first, |line| line.number), message.to_owned())
@@ -227,7 +227,7 @@ impl Run {
 }
 
 /// Why a unit cannot go under a receipt of its own.
-fn id_fault(chunk: &Chunk, lines: &Range<usize>) -> Option<&'static str> {
+fn receipt_id_fault(chunk: &Chunk, lines: &Range<usize>) -> Option<&'static str> {
     if !chunk.uses_receipts {
         return None;
     }

@@ -27,7 +27,7 @@ pub(super) struct Values {
     of_name: Vec<Range<usize>>,
     /// How many of them are empty.
     pub(super) empty: u64,
-    refuses_empty: bool,
+    refuses_any_empty: bool,
 }
 
 impl Values {
@@ -36,7 +36,7 @@ impl Values {
             pieces: Pieces::default(),
             of_name: vec![0..0; table.names.len()],
             empty: 0,
-            refuses_empty: table.has_earlier_rules,
+            refuses_any_empty: table.has_earlier_rules,
         }
     }
 
@@ -188,8 +188,8 @@ impl Values {
             text => {
                 let members: Vec<_> = serde_json::from_str(text).map_err(malformed)?;
                 members.into_iter().enumerate().try_for_each(|(index, member)| {
-                    let is_key = name.identifies && index % name.key_step == 0;
-                    self.push(name, &text_of(member)?, is_key, false)
+                    let identifies = name.identifies && index % name.key_step == 0;
+                    self.push(name, &text_of(member)?, identifies, false)
                 })
             }
         }
@@ -212,17 +212,17 @@ impl Values {
         &mut self,
         name: &Name,
         value: &str,
-        is_key: bool,
+        identifies: bool,
         is_marked: bool,
     ) -> Result<(), Complaint> {
         if value.trim_start().is_empty() {
-            if is_key || name.is_required {
+            if identifies || name.is_required {
                 return Err("is empty, and is part of a key or id".into());
-            } else if self.refuses_empty {
+            } else if self.refuses_any_empty {
                 return Err("is empty".into());
             }
             self.empty += 1;
-        } else if is_key
+        } else if identifies
             && !is_marked
             && let Some(complaint) = key_fault(value)
         {

@@ -87,6 +87,7 @@ impl ClientState {
         let mut conversation = Conversation::new(shared.rules.clone(), 0, false)?;
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
         conversation.keep_connection();
+        conversation.allow_sharing();
         Ok(Self {
             conversation,
             server: shared.upstream.to_string(),

@@ -1,5 +1,6 @@
 //! What a server has said about itself. No I/O.
 
+use crate::verdict::State;
 use std::collections::HashMap;
 
 use crate::connection::{Greeting, info_field};
@@ -32,8 +33,7 @@ impl Answer {
             "NOPERM" if says("key") => Self::KeyDenied,
             "NOPERM" => Self::CommandDenied,
             "MOVED" | "ASK" | "TRYAGAIN" | "CROSSSLOT" => Self::Redirected,
-            code @ ("OOM" | "READONLY" | "NOREPLICAS" | "MISCONF" | "CLUSTERDOWN" | "LOADING"
-            | "BUSY" | "MASTERDOWN") => Self::Refused(code.to_owned()),
+            code if State::of(code).is_some() => Self::Refused(code.to_owned()),
             "NOSCRIPT" => Self::Accepted,
             // An EXEC that the ACL denies says so inside its EXECABORT.
             "EXECABORT" if says("noperm") => Self::CommandDenied,

@@ -40,7 +40,7 @@ pub(crate) async fn examine_node(
     topology: &Topology,
     node: &Node,
     slot: Option<u16>,
-    receipts: &crate::Receipts,
+    receipts: &crate::receipt::Receipts,
 ) -> Result<Vec<Finding>, Error> {
     let address = node.locate().await?;
     let facts = survey::ask(&topology.settings, &address, slot, &receipts.prefix).await?;

@@ -50,7 +50,9 @@ fn writes(facts: &Facts) -> Finding {
             return Check::Writes.is(Holds, "the server takes writes");
         }
         None => return Check::Writes.is(Unknown, "no write could be tried without running it"),
-        Some("READONLY") => ("it is read-only", "connect to the master"),
+        Some("READONLY" | "REDIRECT" | "MASTERDOWN") => {
+            ("it is read-only", "connect to the master")
+        }
         Some("OOM") => ("its memory is full", "delete keys, or raise maxmemory"),
         Some("NOREPLICAS") => {
             ("too few replicas are up", "mend the replicas, or lower min-replicas-to-write")
@@ -58,7 +60,8 @@ fn writes(facts: &Facts) -> Finding {
         Some("MISCONF") => ("it cannot save to its disk", "see the server's log"),
         Some("CLUSTERDOWN") => ("the Cluster is down", "see CLUSTER INFO and CLUSTER NODES"),
         Some("LOADING") => ("it is loading its data", "wait for that"),
-        Some(_) => ("it is busy", "wait, or end the running script with SCRIPT KILL"),
+        Some("BUSY") => ("it is busy", "wait, or end the running script with SCRIPT KILL"),
+        Some(_) => ("it refuses them for now", "see the server's log"),
     };
     Check::Writes
         .is(Fails, format!("the server is not fit for writes, since {reason}"))

@@ -146,6 +146,12 @@ pub(super) fn describe(
     if request.gives_data() {
         request.words = words(&arguments);
     }
+    // A fault for EVALSHA is meant for the program's script, and not for the opening of a session.
+    if own.as_ref().is_some_and(|(_, inner)| inner.is_empty())
+        && arguments.get(3).is_some_and(is_session_key)
+    {
+        names[0] = "SESSION".to_owned();
+    }
     names.extend(own.into_iter().flat_map(|(_, inner)| inner));
     Some((request, pairing, names))
 }

@@ -2,8 +2,9 @@
 -- One script can be pasted in front of all this, as the function `pasted`. Others are compiled at each call.
 -- These functions are made only for calls that need them.
 -- luacheck: read globals pasted pasted_digest pasted_shebang
-local run_script, encode_value
+local run_script, encode_value, may_select
 if header.scripts then
+  may_select = not is_denied('SELECT', format('%d', header.db))
   local is_resp3, is_recent = header.resp3, redis.acl_check_cmd ~= nil
   -- A receipt's replies are read back by a parser that takes 100 levels.
   local TOO_DEEP, max_depth = '-ERR reached lua stack limit\r\n', header.units and 90 or 5000
@@ -146,7 +147,7 @@ if header.scripts then
       function(failure) return (describe(failure, is_pasted and pasted_digest or redis.sha1hex(source))) end
     )
     -- The script's SELECT must end with it.
-    if not is_denied('SELECT', '0') then try('SELECT', header.db) end
+    if may_select then try('SELECT', header.db) end
     if succeeded and allows_value and is_plain(result, 0) then return nil, result or false end
     -- Nothing may raise from here on, or its writes would have no record.
     local is_encoded, text = pcall(encode_value, succeeded and result or not succeeded and { err = result }, false, 0)

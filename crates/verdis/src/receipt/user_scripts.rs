@@ -27,7 +27,7 @@ pub(crate) enum Host {
 pub(crate) struct UserScript {
     pub(crate) digest: String,
     pub(crate) source: Arc<str>,
-    /// It names PUBLISH, which has an effect that the server does not count as a write.
+    /// It names PUBLISH, or calls a command that it does not name. The server does not count that as a write.
     pub(crate) may_publish: bool,
     /// By [`Host`].
     wrappers: [OnceLock<Script>; 2],
@@ -131,7 +131,7 @@ impl Scripts {
         let script = Arc::new(UserScript {
             digest: redis::Script::new(text).get_hash().to_owned(),
             source: text.into(),
-            may_publish: text.to_ascii_lowercase().contains("publish"),
+            may_publish: may_publish(&text.to_ascii_lowercase()),
             wrappers: Default::default(),
         });
         self.by_digest.insert(script.digest.clone().into(), script.clone());
@@ -148,6 +148,11 @@ impl Scripts {
             self.bytes -= oldest.source.len() + ENTRY_BYTES;
         }
     }
+}
+
+fn may_publish(source: &str) -> bool {
+    let mut calls = source.split("call(").skip(1);
+    source.contains("publish") || calls.any(|rest| !rest.trim_start().starts_with(['\'', '"']))
 }
 
 fn with_source(name: &[u8], source: &[u8], rest: &Arguments<'_>) -> Vec<u8> {

@@ -11,7 +11,7 @@ use super::queued::{
 };
 use super::script_answer::SessionAnswer;
 use super::shape;
-use crate::connection::{Budget, after};
+use crate::connection::{Budget, after, info_field};
 use crate::resp::{Arguments, Frames, Reply};
 use crate::stats::EventKind;
 use crate::topology::FEW_ATTEMPTS;
@@ -54,8 +54,13 @@ impl<T> Session<T> {
             Some(_) => match self.due.pop_front() {
                 Some(ExpectedReply::Open(slot, key)) => self.open_replied(slot, *key, reply, now),
                 Some(ExpectedReply::Look(slot)) => self.look_replied(slot, reply, now),
-                Some(ExpectedReply::KeyWatch) if reply.as_error().is_some() => {
+                Some(ExpectedReply::KeyWatch) if reply.as_error().is_some() || reply.is_nil() => {
                     self.key_watch = KeyWatch::Stale;
+                    None
+                }
+                Some(ExpectedReply::RunId) => {
+                    let run_id = reply.as_str().and_then(|text| info_field(text, "run_id"));
+                    self.sharing.run_id = run_id.map(|id| id.to_owned().into());
                     None
                 }
                 Some(ExpectedReply::Source) => {

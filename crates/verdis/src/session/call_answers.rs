@@ -143,7 +143,9 @@ impl<T> Session<T> {
                 self.applied(replies, reply.raw().len(), is_earlier, done);
                 if let Some(key) = self.keys.get(&place) {
                     self.wait.call_applied(key, is_earlier);
-                    self.sharing.is_allowed = key.gate().is_none();
+                    if key.gate().is_none() {
+                        self.sharing.own_call_applied();
+                    }
                 }
                 None
             }
@@ -225,19 +227,26 @@ impl<T> Session<T> {
         is_earlier: bool,
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) {
-        let (mut out, mut writes) = (std::mem::take(&mut self.scratch), 0);
+        let (mut out, mut writes, mut unknown) = (std::mem::take(&mut self.scratch), 0, 0);
         let (rules, is_resp3) = (self.rules.clone(), self.dialect.is_resp3);
         self.end_request(Some(bytes), |item| {
             out.clear();
             shape::restore_item(&item, &mut replies, is_resp3, &mut out);
             item.note_scripts(&out, &rules);
             writes += u64::from(!item.is_read_in_call);
+            unknown += u64::from(item.in_multi && out.ends_with(shape::REPLY_LOST));
             done(item.tag, item.attempts, ItemEnd::Replied(&out));
         });
         self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
         if is_earlier {
-            let cut = self.setbacks.last_cut.clone();
-            self.report(EventKind::Saved, writes, cut.unwrap_or(Cause::Closed.into()));
+            let cut = self.setbacks.last_cut.clone().unwrap_or(Cause::Closed.into());
+            self.report(EventKind::Saved, writes - unknown, &cut);
+            self.report(
+                EventKind::Unknown,
+                unknown,
+                format_args!("it ran once, and its reply was lost: {cut}"),
+            );
+            self.counts.unknown += unknown;
         }
         if writes > 0 {
             self.wait.caller_wrote(true);

@@ -89,9 +89,12 @@ impl<T> Session<T> {
     }
 
     pub(super) fn unwatch(&mut self, request: &mut Request) {
-        self.key_watch = KeyWatch::None;
-        request.push(["UNWATCH"]);
-        self.due.push_back(ExpectedReply::Aside);
+        // An empty block ends the session's own WATCH also where the ACL denies UNWATCH.
+        let is_own = std::mem::take(&mut self.key_watch) != KeyWatch::None;
+        for word in if is_own { &["MULTI", "EXEC", "UNWATCH"][..] } else { &["UNWATCH"] } {
+            request.push([word]);
+            self.due.push_back(ExpectedReply::Aside);
+        }
     }
 
     pub(super) fn is_asking(&self, item: usize) -> bool {
@@ -122,6 +125,10 @@ impl<T> Session<T> {
                 mark.check(self.dialect, request);
                 self.due.push_back(ExpectedReply::Check(Box::new(mark)));
             }
+        }
+        if item.is_simple && self.sharing.wants_run_id() {
+            request.push(["INFO", "server"]);
+            self.due.push_back(ExpectedReply::RunId);
         }
         let before = request.commands;
         self.cache_scripts(request);
@@ -198,7 +205,10 @@ impl<T> Session<T> {
             && let KeyWatch::On(key) = std::mem::take(&mut self.key_watch)
             && self.keeps_connection
         {
-            self.send_watch(key, request);
+            self.send_watch(key.clone(), request);
+            // Nothing could break the WATCH of a key that is gone.
+            request.push([b"HGET", &key[..], b"position"]);
+            self.due.push_back(ExpectedReply::KeyWatch);
         }
     }
 }

@@ -50,7 +50,7 @@ pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure};
 pub(crate) use item::Item;
 pub(crate) use queue::Session;
 pub(crate) use queued::ItemEnd;
-pub(crate) use shape::{NOT_KEPT, REPLY_LOST};
+pub(crate) use shape::NOT_KEPT;
 pub use shared::SharedCalls;
 #[cfg(feature = "drill")]
 pub(crate) use short_cut::names_in_short_cut;

@@ -68,8 +68,7 @@ impl<T> Session<T> {
                 _ => false,
             };
             commands += item.block.unwrap_or(1);
-            let is_alone = item.is_asking || item.ends_call && item.with_sources.is_some();
-            let joins = item.slot == slot && !is_alone && commands <= max_commands;
+            let joins = item.slot == slot && !item.is_asking && commands <= max_commands;
             if !is_wanted
                 || !item.may_use_multi
                 || item.is_watched
@@ -81,7 +80,7 @@ impl<T> Session<T> {
             item.fits_script = item.way == SendMode::Guarded;
             item.way = SendMode::Guarded;
             item.in_multi = true;
-            if is_alone {
+            if item.is_asking {
                 return;
             }
         }
@@ -137,6 +136,7 @@ impl<T> Session<T> {
         // If the ACL has just begun to deny MULTI, the commands have run by themselves.
         let mut replies = if multi.is_status("OK") { exec.elements() } else { all.clone() };
         if multi.is_status("OK") && !exec.is_array() {
+            self.key_watch.spoil();
             if exec.is_nil() {
                 return Some(RewindReason::Recovered);
             }

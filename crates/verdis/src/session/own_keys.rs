@@ -9,8 +9,19 @@ impl Rules {
     }
 
     fn is_own_name(&self, name: &[u8]) -> bool {
+        // Under a prefix such as `app:`, they could not be told from the application's own session keys.
+        if !self.prefix.contains("verdis") {
+            return false;
+        }
         let rest = name.strip_prefix(self.prefix.as_bytes()).unwrap_or_default();
-        rest.starts_with(b"session:") || rest.starts_with(b"expiry:")
+        match (rest.strip_prefix(b"session:"), rest.strip_prefix(b"expiry:")) {
+            (Some(tagged), _) => {
+                let id = without_slot_tag(tagged);
+                id.len() == 32 && id.iter().all(u8::is_ascii_hexdigit)
+            }
+            (_, Some(tagged)) => without_slot_tag(tagged).is_empty(),
+            _ => false,
+        }
     }
 
     /// `reply` without them, if it is an aggregate whose last element lists some.
@@ -65,6 +76,11 @@ impl Rules {
         };
         is_own.then(Vec::new)
     }
+}
+
+fn without_slot_tag(name: &[u8]) -> &[u8] {
+    let end = memchr::memmem::find(name, b"}:").filter(|_| name.starts_with(b"{"));
+    end.map_or(name, |end| &name[end + 2..])
 }
 
 pub(super) fn lists_keys(command: &Arguments<'_>) -> bool {

@@ -191,15 +191,19 @@ impl<T> Session<T> {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster,
             Refusal::NotMaster => self.rules.fails_over || self.may_have_moved(now),
-            Refusal::Overloaded => match State::of(line) {
+            Refusal::NotReady => match State::of(line) {
                 Some(State::Loading) => true,
                 Some(State::Busy) => is_in_doubt || settles,
-                _ => false,
+                // The caller gets these at once, as it would without a session.
+                Some(State::OutOfMemory | State::NoReplicas | State::DiskFailed) => false,
+                Some(State::Moved | State::Ask | State::Unsettled | State::NotMaster) | None => {
+                    false
+                }
             },
             Refusal::NoScript => false,
         };
         if can_pass || (is_in_doubt && refusal == Refusal::NotMaster) {
-            self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::Overloaded);
+            self.detour = Some(refusal).filter(|refusal| *refusal != Refusal::NotReady);
             self.key_watch.spoil();
         }
         let error = || Error::refused("the command", line).with_cause(Cause::Unreachable);

@@ -113,6 +113,8 @@ end
 
 -- The position moves first: if it cannot be written, nothing may happen. But after a write, SCRIPT KILL
 -- no longer works. So for a lone script it moves last. Once that script has written, only the ACL can refuse.
+-- And it must be possible to undo its SELECT, or the position would be written in another database.
+header.lone = header.lone and may_select
 local refused = early_refusal('HLEN', key)
 if header.lone then
   refused = refused or is_denied('HSET', key, '', '') and { err = DENIED }

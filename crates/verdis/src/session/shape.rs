@@ -10,7 +10,7 @@ use crate::resp::{Arguments, Reply, encode_header, uppercase};
 pub(crate) const NOT_KEPT: &[u8] =
     b"-UNKNOWN it ran, but its reply was too large or too long a number to keep\r\n";
 /// Stands for the reply of a command that ran in a MULTI, where nothing can keep it.
-pub(crate) const REPLY_LOST: &[u8] =
+pub(super) const REPLY_LOST: &[u8] =
     b"-UNKNOWN it ran once, but its reply was lost, so it may have failed\r\n";
 /// Lua holds numbers as doubles.
 const EXACT: i64 = 1 << 53;

@@ -272,6 +272,11 @@ impl Servers {
             let position = ("position".to_owned(), (*number).to_owned());
             self.write(key).extend([kept, position]);
         }
+        if words[0] == "HGET" {
+            let has_position =
+                self.stored.get(words[1]).is_some_and(|key| key.contains_key(words[2]));
+            return if has_position { bulk("1") } else { "$-1\r\n".to_owned() };
+        }
         if matches!(words[0], "HSET" | "PEXPIRE") {
             return ":1\r\n".to_owned();
         }

@@ -43,7 +43,7 @@ impl Topology {
                 }
                 return None;
             }
-            Refusal::NoScript | Refusal::Overloaded => return None,
+            Refusal::NoScript | Refusal::NotReady => return None,
         };
         Some(Redirect { node: self.named(routes, from, address)?, asking })
     }
@@ -153,6 +153,6 @@ fn can_pass(refusal: &Refusal, routes: &Routes) -> bool {
         Refusal::Moved(_) | Refusal::Ask(_) => !routes.has_one_address(),
         Refusal::NotMaster => routes.may_find_master(),
         Refusal::NoScript => false,
-        Refusal::Unsettled | Refusal::Overloaded => true,
+        Refusal::Unsettled | Refusal::NotReady => true,
     }
 }

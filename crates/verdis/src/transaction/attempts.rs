@@ -232,7 +232,7 @@ impl<T> Attempts<T> {
             let answer = answer.unwrap_or_default();
             // The fence is a write, which a server that is full takes only once it has room again.
             let is_overloaded = matches!(ReceiptAnswer::parse(Reply::new(&answer)), ReceiptAnswer::Refused(line)
-                if Failure::of_own_step(line).refusal() == Some(Refusal::Overloaded));
+                if Failure::of_own_step(line).refusal() == Some(Refusal::NotReady));
             if !(is_overloaded && budget.pause().await) {
                 return self.conclude(&answer, self.transaction.durability.map(|_| false), last);
             }

@@ -19,7 +19,9 @@ impl Tx {
         checks_keys: bool,
         (before, after): (Request, Request),
     ) -> Result<Delivery, Error> {
-        let Some(pinned) = self.pinned.take() else { return Err(crate::Cause::Closed.into()) };
+        let Some(pinned) = self.pinned.take() else {
+            return Err(crate::verdict::Cause::Closed.into());
+        };
         let connection = pinned.lease.connection.clone();
         let before = connection.ask(before).await?;
         self.evidence.listen(&before, 0..before.bytes.len());

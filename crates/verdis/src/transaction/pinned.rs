@@ -244,7 +244,7 @@ impl Tx {
                 self.plan.routes.fails_over()
             }
             Refusal::NotMaster => self.plan.routes.may_find_master(),
-            Refusal::Overloaded | Refusal::NoScript => false,
+            Refusal::NotReady | Refusal::NoScript => false,
         }
     }
 

@@ -14,6 +14,7 @@ pub(crate) enum ErrorClass {
     /// The connection lacks a script. Nothing ran.
     NoScript,
     /// The server's state. Nothing ran, and the same command may work later or on another node.
+    /// Each sender decides whether to try that.
     State(State),
 }
 
@@ -102,6 +103,8 @@ pub enum SessionError {
     NotRun,
     /// It ran, and its reply is gone.
     ReplyNotKept,
+    /// It ran, and a cut took its reply, which may have been an error.
+    ReplyLost,
 }
 
 impl SessionError {
@@ -111,14 +114,15 @@ impl SessionError {
         match self {
             Self::Unknown => "UNKNOWN it may have run",
             Self::NotRun => "NOTRUN it did not run",
-            Self::ReplyNotKept => "UNKNOWN it ran",
+            Self::ReplyNotKept => "UNKNOWN it ran,",
+            Self::ReplyLost => "UNKNOWN it ran once,",
         }
     }
 
     /// `None` for any other error line.
     #[must_use]
     pub fn of(line: &[u8]) -> Option<Self> {
-        let all = [Self::Unknown, Self::NotRun, Self::ReplyNotKept];
+        let all = [Self::Unknown, Self::NotRun, Self::ReplyNotKept, Self::ReplyLost];
         all.into_iter().find(|one| line.starts_with(one.opening().as_bytes()))
     }
 

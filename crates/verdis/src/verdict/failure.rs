@@ -36,7 +36,7 @@ pub(crate) enum Refusal {
     NotMaster,
     NoScript,
     /// Busy, loading, out of memory or short of replicas.
-    Overloaded,
+    NotReady,
 }
 
 impl<'a> Failure<'a> {
@@ -135,7 +135,7 @@ impl<'a> Failure<'a> {
             State::Unsettled => Some(Refusal::Unsettled),
             State::NotMaster => Some(Refusal::NotMaster),
             State::Loading | State::Busy | State::OutOfMemory | State::NoReplicas => {
-                Some(Refusal::Overloaded)
+                Some(Refusal::NotReady)
             }
             State::DiskFailed => None,
         }

@@ -32,6 +32,9 @@ pub(super) fn refusal(arguments: &Arguments<'_>) -> Option<&'static str> {
         b"EVALSHA" => return None,
         _ => return Some("a script cannot call a function"),
     };
+    if source.starts_with(b"#!") && !source.contains(&b'\n') {
+        return Some("its shebang has no line end");
+    }
     let is_harmless = |flag: &[u8]| {
         matches!(flag, b"flags" | b"allow-oom" | b"allow-stale" | b"allow-cross-slot-keys")
     };

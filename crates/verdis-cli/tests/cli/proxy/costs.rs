@@ -88,3 +88,27 @@ fn a_large_set_goes_in_the_script_where_multi_is_denied() {
     assert_eq!([client.ask(&set), client.ask(&set), client.ask("INCR n")], ["+OK", "+OK", ":1"]);
     assert_eq!((server.calls("set"), proxy.metric("unguarded_writes_total")), (2, 0));
 }
+
+#[test]
+fn a_late_large_set_cannot_follow_a_flush_unseen() {
+    let rig = Rig::start();
+    let proxy = Proxy::start(&rig.drill.url(), PATIENT);
+    let (mut client, set) = (proxy.connect(), format!("SET k {}", "v".repeat(100_000)));
+    assert_eq!(client.ask(&set), "+OK");
+    rig.server.run("FLUSHALL");
+    // The flush breaks the first copy's WATCH, and the second is held back.
+    rig.drill.inject(Fault::hold("SET").after(1));
+    assert_eq!([client.ask(&set), client.ask("SET k new")], ["+OK", "+OK"]);
+    rig.drill.release();
+    rig.settle(1);
+    assert_eq!(rig.server.query::<String>("GET k"), "new");
+}
+
+#[test]
+fn the_sessions_watch_breaks_no_block_where_unwatch_is_denied() {
+    let (server, proxy) = super::start();
+    server.run("ACL SETUSER default -unwatch");
+    let mut client = proxy.connect();
+    assert_eq!(client.ask(&format!("SET k {}", "v".repeat(100_000))), "+OK");
+    assert_eq!(client.codes("INCR n; WATCH n; MULTI; INCR n; EXEC"), ":1 +OK +OK +QUEUED *1");
+}

@@ -51,7 +51,7 @@ fn a_script_whose_source_no_one_gives_still_runs_once() {
 
     rig.drill.inject(Fault::lose_reply("EVALSHA"));
     assert!(client.ask(&count).starts_with("-UNKNOWN it ran once"));
-    rig.drill.inject(Fault::hold("EVALSHA").after(1));
+    rig.drill.inject(Fault::hold("EVALSHA"));
     assert_eq!(client.ask(&count), format!(":{}", counted + 2));
     rig.drill.release();
     rig.settle(2);
@@ -93,7 +93,7 @@ fn publish_and_scripts_that_only_read_run_where_writes_are_refused() {
     assert_eq!(old.codes("INCR n"), ":1");
     listener.ask("SUBSCRIBE d");
     server.run("CONFIG SET min-replicas-to-write 2");
-    let hidden = "EVAL \"return redis.call(ARGV[1], 'd', 'once')\" 0 PUBLISH; PUBLISH d end";
+    let hidden = "EVAL \"return (redis.call)(ARGV[1], 'd', 'once')\" 0 PUBLISH; PUBLISH d end";
     assert_eq!(old.codes(hidden), ":1 :1");
     assert!(listener.next().ends_with("once") && listener.next().ends_with("end"));
     for mut client in [old, proxy.connect()] {
@@ -109,6 +109,7 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
     for source in [
         "(function() end)() return {KEYS, ARGV}",
         "return redis.replicate_commands()",
+        "return setmetatable({1, {2.5, false}}, {__index = function() error('no') end})",
         "local deep = {1} for _ = 1, 300 do deep = {deep} end return deep",
         "redis.call(ARGV[1], 1) return redis.call('INCR', KEYS[1]) -- no line end",
         "if redis.call('INCR', 'odd') % 2 == 0 then\nreturn redis.error_reply('OWN text') end",
@@ -155,4 +156,25 @@ fn a_function_runs_once_and_leaves_the_clients_transactions_alone() {
     rig.drill.release();
     rig.settle(2);
     assert_eq!(rig.server.number("n"), 5);
+}
+
+#[test]
+fn a_script_that_selects_applies_once_whatever_the_user_may_select() {
+    for (rights, database) in [("+select", 1), ("+select|1 +select|2", 1), ("+select|2", 0)] {
+        let rig = Rig::start();
+        if !rig.server.is_at_least(7, 0) && database == 0 {
+            // Its scripts cannot ask the ACL, and so cannot see this coming.
+            continue;
+        }
+        rig.server.run(&format!("ACL SETUSER app on >pw ~* +@all -select {rights}"));
+        let proxy = Proxy::start(&rig.drill.url(), PATIENT);
+        let mut client = proxy.connect();
+        client.ask(&format!("AUTH app pw; SELECT {database}"));
+        rig.drill.inject(Fault::lose_reply("EVAL"));
+        let script = "EVAL \"redis.call('SELECT', 2) return redis.call('INCR', 'n')\" 0";
+        // Where it cannot return to its database, its reply cannot be kept.
+        assert_eq!(client.codes(script), if database == 0 { "-UNKNOWN" } else { ":1" });
+        rig.settle(1);
+        assert_eq!(Wire::to(&rig.server.url()).ask("SELECT 2; GET n"), "+OK; $1 1", "{rights}");
+    }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::scope;
 
-use testkit::{Server, wait_until};
+use testkit::{Endpoint, Server, wait_until};
 use verdis::drill::Fault;
 
 use super::support::{PATIENT, Proxy, Wire};
@@ -141,8 +141,8 @@ fn wait_covers_a_write_that_went_in_a_shared_call() {
             share_for_a_while(&proxy);
         }
         let mut client = proxy.connect();
-        assert_eq!(client.ask("SET k 0"), "+OK");
-        // The replica has that write, which is the last on the client's own connection.
+        ask_often(&mut client, "SET k 0", "+OK");
+        // The replica has these, and so the last write on the client's own connection.
         server.run("SET other 1");
         wait_until("it has caught up", || replica.number("other") == 1);
         replica.signal("STOP");
@@ -150,5 +150,40 @@ fn wait_covers_a_write_that_went_in_a_shared_call() {
         assert_eq!(client.ask("WAIT 1 200"), ":0");
         replica.signal("CONT");
         assert_eq!((client.ask("WAIT 1 0").as_str(), replica.number("k")), (":1", 1));
+    });
+}
+
+#[test]
+fn a_client_writes_to_the_server_that_it_reads_from_after_the_address_has_moved() {
+    let (old, new) = (Server::start(), Server::start());
+    let endpoint = Endpoint::before(&old);
+    let proxy = Proxy::start(&endpoint.url(), PATIENT);
+    in_crowd(&proxy, &["PING"; 4], || {
+        wait_until("all have written", || (0..4).all(|one| old.number(&format!("n{one}")) > 0));
+        if old.is_at_least(7, 0) {
+            share_for_a_while(&proxy);
+        }
+        endpoint.move_to(&new);
+        let mut client = proxy.connect();
+        (1..=200).for_each(|count| assert_eq!(client.ask("INCR late"), format!(":{count}")));
+    });
+    assert_eq!([old.number("late"), new.number("late")], [0, 200]);
+}
+
+#[test]
+fn a_login_that_reset_or_a_block_has_ended_is_not_shared() {
+    let users = ["user default on nopass ~own ~verdis:* +@all", "user admin on >pw ~* +@all"];
+    let server = Server::with(&users);
+    let proxy = Proxy::start(&server.url().replace("://", "://admin:pw@"), PATIENT);
+    in_crowd(&proxy, &["PING"; 4], || {
+        for step in ["RESET", "MULTI; AUTH default any; EXEC"] {
+            let mut client = proxy.connect();
+            ask_often(&mut client, "SET own 1", "+OK");
+            // Redis 6.2 leaves a client logged out after RESET.
+            if client.ask(&format!("{step}; ACL WHOAMI")).ends_with("default") {
+                ask_often(&mut client, "SET own 1", "+OK");
+            }
+            (0..20).for_each(|_| assert!(client.ask("INCR secret").starts_with("-NO")));
+        }
     });
 }

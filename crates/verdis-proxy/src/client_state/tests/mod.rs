@@ -60,7 +60,8 @@ impl World {
         let unfit = tokio::sync::mpsc::channel(1).0;
         let (now, random, server) = (Instant::now(), Rng::with_seed(seed), Server::default());
         let shared = Arc::new(Shared::new(upstream, rules, limits, Arc::default(), unfit));
-        let shared_calls = Arc::new(SharedCalls::new(shared.rules.clone(), 0, false).unwrap());
+        let shared_calls =
+            Arc::new(SharedCalls::new(shared.rules.clone(), "run".into(), 0, false).unwrap());
         let (dropped, shared_link) = (Vec::new(), Link::default());
         Self {
             shared,
@@ -174,7 +175,7 @@ impl World {
         let mut clients = [50, 50, 300, 3000].map(|millis| Client {
             connection: Connection::open(&self.shared, now),
             timeout: Duration::from_millis(millis),
-            calls_left: 9,
+            calls_left: 12,
             call: Vec::new(),
             replies: Vec::new(),
             heard_at: now,

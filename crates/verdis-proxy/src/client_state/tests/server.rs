@@ -30,6 +30,7 @@ impl Server {
     pub(super) fn answer(&mut self, words: &[&str]) -> String {
         match words[0] {
             "COMMAND" => TABLE.to_owned(),
+            "INFO" => "+run_id:run\r\n".to_owned(),
             "SELECT" => "+OK\r\n".to_owned(),
             "BLPOP" => "*-1\r\n".to_owned(),
             "LLEN" => format!(":{}\r\n", self.list.len()),
@@ -80,7 +81,7 @@ impl Server {
             if let Some(old) = keys.get(1).and_then(|old| self.keys.get_mut(*old)) {
                 old.is_closed = true;
             }
-            return ("opened", vec![":0\r\n".to_owned()]);
+            return ("opened", vec![":0\r\n".to_owned(), "+run\r\n".to_owned()]);
         }
         let key = self.keys.get_mut(keys[0]).unwrap();
         let is_question = matches!(mode, "settle" | "check");

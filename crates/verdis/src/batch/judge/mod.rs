@@ -13,7 +13,7 @@ pub(crate) use self::group::ExecReply;
 use super::ledger::Ruling;
 use super::{Batch, Ledger, Ops};
 use crate::resp::Reply;
-use crate::session::{NOT_KEPT, REPLY_LOST};
+use crate::session::NOT_KEPT;
 use crate::topology::is_unblocked_by_demotion;
 use crate::verdict::{Author, Cause, Error, Failure, Nature, Refusal, Rule, SessionError, Verdict};
 
@@ -158,7 +158,7 @@ impl<'a> Judge<'a> {
             if reply.raw() == NOT_KEPT {
                 return self.not_kept(index);
             }
-            if reply.raw() == REPLY_LOST {
+            if SessionError::of(line) == Some(SessionError::ReplyLost) {
                 return self.unknown(Cause::ReplyNotKept);
             }
             // From a session elsewhere, as in Verdis's proxy. A script could make it up.

@@ -107,10 +107,10 @@ impl<M: SlotMap> Machine<M> {
                     Refusal::Moved(_) | Refusal::Ask(_) | Refusal::Unsettled => map.is_cluster(),
                     // What follows a write that will go again must go again too.
                     Refusal::NotMaster => map.is_cluster() || self.setbacks.has_met_replica,
-                    Refusal::NoScript | Refusal::Overloaded => task.form.is_scripted(),
+                    Refusal::NoScript | Refusal::NotReady => task.form.is_scripted(),
                 };
                 // NOREPLICAS may rest on a `min-replicas-to-write` that has changed.
-                if refusal == Refusal::Overloaded && task.form.is_scripted() {
+                if refusal == Refusal::NotReady && task.form.is_scripted() {
                     self.actions.push_back(Action::ForgetServerState(number));
                 }
                 self.actions.push_back(Action::ApplyRefusal(number, refusal));

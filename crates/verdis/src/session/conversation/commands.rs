@@ -190,6 +190,9 @@ impl Conversation {
         let select = arguments()
             .rposition(|command| change_kind(&command).is_some_and(|kind| kind == b"SELECT"));
         self.awaits_change |= select.is_some();
+        if arguments().any(|command| change_kind(&command).is_some()) {
+            self.session.sharing.end();
+        }
         let change = select.map(|place| commands[place].clone());
         let mut item = self.item(commands.concat().into(), Some(commands.len()), answered, change);
         item.is_watched = is_watched;

@@ -397,20 +397,25 @@ impl Conversation {
         }
     }
 
-    /// If it could share calls and has none yet, the commands that set up a connection for them.
+    /// Says that the driver can give it [shared calls](Self::share_calls).
+    pub fn allow_sharing(&mut self) {
+        self.session.sharing.is_possible = true;
+    }
+
+    /// If it is ready to share calls: the run of its server, and the commands that set up a connection for them.
     #[must_use]
-    pub fn setup_for_shared_calls(&self) -> Option<Vec<Bytes>> {
-        let sharing = &self.session.sharing;
+    pub fn setup_for_shared_calls(&self) -> Option<(Bytes, Vec<Bytes>)> {
+        let run_id = self.session.sharing.run_id.clone()?;
         let matters = |(kind, _): &&(Vec<u8>, Bytes)| {
             matches!(&kind[..], b"AUTH" | b"HELLO" | b"CLIENT NO-TOUCH" | b"CLIENT IMPORT-SOURCE")
         };
         let commands = self.setup.iter().filter(matters).map(|(_, command)| command.clone());
-        (sharing.is_allowed && sharing.calls.is_none()).then(|| commands.collect())
+        self.session.sharing.is_possible.then(|| (run_id, commands.collect()))
     }
 
     /// From now on its simple writes may join these calls, until its connection or its settings change.
     pub fn share_calls(&mut self, calls: Option<Arc<SharedCalls>>) {
-        self.session.sharing.is_allowed = calls.is_some();
+        self.session.sharing.run_id = None;
         self.session.sharing.calls = calls;
     }
 

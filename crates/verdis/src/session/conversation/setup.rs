@@ -90,7 +90,8 @@ impl Conversation {
         self.session.dialect.database = database;
         self.session.is_tracking = false;
         self.session.hides_own_writes = false;
-        self.session.sharing.reset();
+        // RESET also ends a login that the driver had given it.
+        self.session.sharing.end();
         self.set_protocol(is_resp3);
         self.log_in(None);
         self.setup.clear();

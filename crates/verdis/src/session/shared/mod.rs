@@ -32,13 +32,15 @@ const CLOSE_TOGETHER: Duration = Duration::from_millis(2);
 /// With fewer, calls are fuller. With more, a write waits less for its turn when the server is far away.
 const MAX_CALLS_DUE: usize = 4;
 
-/// The shared calls of all sessions that have the same login, database and protocol.
+/// The shared calls of all sessions that have the same server, login, database and protocol.
 #[derive(Debug)]
 pub struct SharedCalls(Mutex<State>);
 
 #[derive(Debug)]
 struct State {
     rules: Arc<Rules>,
+    /// The run of the server that its sessions read from.
+    run_id: Bytes,
     dialect: CallEncoding,
     next_id: u128,
     key: Option<SessionKey>,
@@ -65,13 +67,19 @@ enum Due {
 }
 
 impl SharedCalls {
-    /// For a connection that is in this database and protocol.
+    /// For a connection to this run of a server, in this database and protocol.
     ///
     /// # Errors
     /// If the system gives no randomness for the keys' names.
-    pub fn new(rules: Arc<Rules>, database: i64, is_resp3: bool) -> Result<Self, Error> {
+    pub fn new(
+        rules: Arc<Rules>,
+        run_id: Bytes,
+        database: i64,
+        is_resp3: bool,
+    ) -> Result<Self, Error> {
         Ok(Self(Mutex::new(State {
             rules,
+            run_id,
             dialect: CallEncoding { database, is_resp3, declares_keys: true, sends_script: false },
             next_id: super::random_id()?,
             key: None,
@@ -156,7 +164,7 @@ impl SharedCalls {
             (
                 Some(Due::Open(mut key)),
                 SessionAnswer::Opened { is_gated: false, run_id, expiry },
-            ) => {
+            ) if run_id == Some(&state.run_id) => {
                 key.opened(false, run_id, expiry);
                 state.key = Some(key);
                 state.is_open = true;

@@ -20,6 +20,7 @@ use crate::verdict::Error;
 /// A longer pipeline fills a call by itself, and a larger value would hold up the others.
 const MAX_COMMANDS: usize = 64;
 const MAX_BYTES: usize = 8 << 10;
+const CALLS_BEFORE_SHARING: u8 = 3;
 
 /// The writes that one session has handed over.
 #[derive(Debug)]
@@ -83,9 +84,13 @@ impl Share {
 #[derive(Debug, Default)]
 pub(in crate::session) struct Sharing {
     pub(in crate::session) calls: Option<Arc<SharedCalls>>,
-    /// A call of its own has applied on this connection, with this login. Without that, a client that
-    /// lacks the password could write through a connection that was made before there was one.
-    pub(in crate::session) is_allowed: bool,
+    /// Its driver can give it shared calls, and its login is the one that its setup shows.
+    pub(in crate::session) is_possible: bool,
+    /// How many calls of its own have applied on this connection, with this login. Without one, a client
+    /// that lacks the password could write through a connection that was made before there was one.
+    pub(in crate::session) own_calls: u8,
+    /// The run of the server that its own connection leads to. One address can lead to several servers.
+    pub(in crate::session) run_id: Option<Bytes>,
     /// The first request, while it is with the shared calls.
     share: Option<Arc<Share>>,
     /// Where the first request's replies are, if it has come back in doubt.
@@ -100,7 +105,25 @@ impl Sharing {
     /// The connection or its settings have changed.
     pub(in crate::session) fn reset(&mut self) {
         self.calls = None;
-        self.is_allowed = false;
+        self.own_calls = 0;
+        self.run_id = None;
+    }
+
+    /// The connection's login or settings are no longer known.
+    pub(in crate::session) fn end(&mut self) {
+        self.reset();
+        self.is_possible = false;
+    }
+
+    /// Whether to ask for the server's run along with the next call. A short connection is spared that.
+    pub(in crate::session) fn wants_run_id(&mut self) -> bool {
+        let is_due = self.is_possible && self.own_calls == CALLS_BEFORE_SHARING;
+        self.own_calls += u8::from(is_due);
+        is_due
+    }
+
+    pub(in crate::session) fn own_call_applied(&mut self) {
+        self.own_calls += u8::from(self.own_calls < CALLS_BEFORE_SHARING);
     }
 
     /// Ready once the first request has come back.

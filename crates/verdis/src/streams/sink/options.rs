@@ -114,7 +114,7 @@ macro_rules! option_setters {
         /// Takes only entries for which this jq expression holds, such as `.payload.cents > 10000`.
         /// Several must all hold. A consumer acknowledges the other entries.
         #[cfg(feature = "jq")]
-        pub fn filter_jq(mut self, expression: $crate::replay::Jq) -> Self {
+        pub fn filter_jq(mut self, expression: $crate::streams::entry::Jq) -> Self {
             self.options.filter.expressions.push(expression);
             self
         }

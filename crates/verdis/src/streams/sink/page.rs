@@ -49,8 +49,8 @@ impl Commit<'_> {
     }
 
     /// Whether the rest of the page may apply although the entry at `index` fails.
-    fn may_pass(&self, index: usize) -> bool {
-        self.has_dead_letter() || matches!(self, Self::Tally(group) if group.may_pass(index))
+    fn rest_may_apply(&self, index: usize) -> bool {
+        self.has_dead_letter() || matches!(self, Self::Tally(group) if group.rest_may_apply(index))
     }
 
     fn has_stored_key(&mut self, key: &str) -> Result<bool, SinkError> {
@@ -125,7 +125,7 @@ impl<'a> Page<'a> {
             };
             room -= usize::from(matches!(status, Status::Pending | Status::Defective));
             statuses.push(status);
-            if status == Status::Defective && !commit.may_pass(statuses.len() - 1) {
+            if status == Status::Defective && !commit.rest_may_apply(statuses.len() - 1) {
                 break;
             }
         }

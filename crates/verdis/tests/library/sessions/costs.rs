@@ -20,7 +20,7 @@ async fn a_script_that_the_server_already_has_applies_once_with_its_reply() {
     rig.server.try_query::<String>(cmd("SCRIPT LOAD").arg(COUNT)).unwrap();
     let (script, mut client) = (Script::new(COUNT), rig.client.clone());
     for expected in 1..=3 {
-        rig.drill.inject(Fault::lose_reply("EVAL").after(u64::from(expected == 1)));
+        rig.drill.inject(Fault::lose_reply("EVAL"));
         assert_eq!(script.key("n").invoke_async::<i64>(&mut client).await.unwrap(), expected);
     }
     rig.settle(3).await;

@@ -72,7 +72,14 @@ impl Repeat {
         let Some(last) = Frames::new(frames).last() else { return false };
         let is_block = last.raw().len() < frames.len();
         match (self, last.as_error()) {
-            (_, Some(line)) if SessionError::of(line) == Some(SessionError::ReplyNotKept) => true,
+            (_, Some(line))
+                if matches!(
+                    SessionError::of(line),
+                    Some(SessionError::ReplyNotKept | SessionError::ReplyLost)
+                ) =>
+            {
+                true
+            }
             (Self::RunsScript, Some(line)) => !Failure::of_own_step(line).precedes_execution(),
             (_, Some(_)) => false,
             (Self::Locks, None) => last.is_status("OK") || last.as_int() == Some(1),

@@ -126,8 +126,9 @@ impl Commands {
             let mut call = self.call_for(page, (slot, &routes), &indexes, (&owner, &group))?;
             let (group_page, entries) = page.group_mut()?;
             if group_page.order.is_some() {
-                let stop =
-                    |part: &&EntryCommands| if group_page.may_pass(part.index) { '0' } else { '1' };
+                let stop = |part: &&EntryCommands| {
+                    if group_page.rest_may_apply(part.index) { '0' } else { '1' }
+                };
                 call.header.stops = parts.iter().map(stop).collect();
                 // Entries that a failover made pending again must come before this page.
                 call.header.known =

@@ -103,11 +103,11 @@ impl GroupPage {
     /// Notes a failure. Returns whether the sink should go on with the page.
     pub(crate) fn failed(&mut self, index: usize, error: &SinkError) -> bool {
         self.report.failures.entry(index).or_insert_with(|| error.clone());
-        error.kind == FailureKind::Entry && self.may_pass(index)
+        error.kind == FailureKind::Entry && self.rest_may_apply(index)
     }
 
     /// Whether the rest of the page may apply although this entry has failed.
-    pub(crate) fn may_pass(&self, index: usize) -> bool {
+    pub(crate) fn rest_may_apply(&self, index: usize) -> bool {
         self.order.as_ref().is_none_or(|order| order.is_last_of_key.get(index) == Some(&true))
     }
 
