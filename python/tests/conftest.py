@@ -6,6 +6,7 @@ from relay import Proxy, Relay
 from servers import Server
 
 import verdis
+from verdis import _core, _session
 
 
 def pytest_itemcollected(item):
@@ -29,6 +30,17 @@ def pytest_runtest_makereport(item):
     if report.skipped and not is_too_old:
         report.outcome, report.longrepr = "failed", f"it may not be skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(request, monkeypatch):
+    """The system hands out ports again, and a write must not pass for an earlier test's retry."""
+    make = _core.Conversation
+    monkeypatch.setattr(
+        _core, "Conversation", lambda *args: make(*args[:-1], f"{args[-1]} {request.node.nodeid}")
+    )
+    _session._reached.clear()
+    _session._rules.cache_clear()
 
 
 @pytest.fixture

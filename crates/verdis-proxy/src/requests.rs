@@ -192,6 +192,13 @@ mod tests {
     }
 
     #[test]
+    fn a_value_that_memory_cannot_hold_is_refused_before_it_comes() {
+        let mut requests = Requests::new(usize::MAX);
+        requests.buffer().extend_from_slice(b"*2\r\n$4\r\nECHO\r\n$999999999999999999\r\n");
+        assert_eq!(requests.next_command(), Err(NO_MEMORY));
+    }
+
+    #[test]
     fn malformed_and_large_requests_are_refused_before_their_bodies_come() {
         for (wire, why) in [
             ("*01\r\n", "invalid multibulk length"),

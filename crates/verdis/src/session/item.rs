@@ -302,7 +302,7 @@ fn can_wait_again(command: &Arguments<'_>) -> bool {
 }
 
 /// One command is not searched for its end.
-pub(super) fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> + Clone {
+fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> + Clone {
     let (one, many) = if block.is_some() { (None, wire) } else { (Some(wire), &[][..]) };
     one.into_iter().chain(Frames::new(many).map(crate::resp::Reply::raw))
 }

@@ -1,7 +1,7 @@
 //! Gets the source of a script that is called by its digest, and keeps the server's script cache as the
 //! caller expects it.
 
-use super::item::{Item, SendMode, split};
+use super::item::{Item, SendMode};
 use super::queue::Session;
 use super::queued::{ExpectedReply, RequestForm};
 use super::{Rules, shape};
@@ -59,7 +59,7 @@ impl<T> Session<T> {
         }
     }
 
-    /// EVAL leaves its script in the server's cache, and SCRIPT EXISTS or EVALSHA_RO may count on that.
+    /// A script that has run is in the server's cache, and SCRIPT EXISTS or EVALSHA_RO may count on that.
     pub(super) fn cache_scripts(&self, request: &mut Request) {
         let queued = &self.requests[self.sent.requests];
         let items = self.items.range(self.sent.items..).take(queued.items);
@@ -69,11 +69,9 @@ impl<T> Session<T> {
                 && matches!(queued.form, RequestForm::Call(_))
         };
         for item in items.filter(is_in_script) {
-            for (given, resolved) in split(&item.wire, item.block).zip(item.commands()) {
-                let name = Arguments::new(given).next().unwrap_or_default();
+            for command in item.commands() {
                 let scripts = lock(&self.rules.scripts);
-                if name.eq_ignore_ascii_case(b"EVAL")
-                    && let Some(script) = scripts.of(&resolved)
+                if let Some(script) = scripts.of(&command)
                     && (scripts.has_room() || scripts.can_paste(script))
                     && self.rules.note_script_sent(&script.digest)
                 {
