@@ -230,12 +230,11 @@ impl<T> Session<T> {
         let (mut out, mut writes, mut unknown) = (std::mem::take(&mut self.scratch), 0, 0);
         let (rules, is_resp3) = (self.rules.clone(), self.dialect.is_resp3);
         self.end_request(Some(bytes), |item| {
-            out.clear();
-            shape::restore_item(&item, &mut replies, is_resp3, &mut out);
-            item.note_scripts(&out, &rules);
+            let frames = shape::restored(&item, &mut replies, is_resp3, &mut out);
+            item.note_scripts(frames, &rules);
             writes += u64::from(!item.is_read_in_call);
-            unknown += u64::from(item.in_multi && out.ends_with(shape::REPLY_LOST));
-            done(item.tag, item.attempts, ItemEnd::Replied(&out));
+            unknown += u64::from(item.in_multi && frames.ends_with(shape::REPLY_LOST));
+            done(item.tag, item.attempts, ItemEnd::Replied(frames));
         });
         self.scratch = if out.capacity() > 1 << 16 { Vec::new() } else { out };
         if is_earlier {

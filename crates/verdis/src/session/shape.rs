@@ -4,7 +4,7 @@
 //! script in RESP2, and the few whose replies differ in RESP3 are converted here.
 
 use super::{Item, Rules, multi, short_cut};
-use crate::resp::{Arguments, Reply, encode_header, uppercase};
+use crate::resp::{Arguments, Frames, Reply, encode_header, uppercase};
 
 /// Stands for the reply of a command that ran.
 pub(crate) const NOT_KEPT: &[u8] =
@@ -12,6 +12,7 @@ pub(crate) const NOT_KEPT: &[u8] =
 /// Stands for the reply of a command that ran in a MULTI, where nothing can keep it.
 pub(super) const REPLY_LOST: &[u8] =
     b"-UNKNOWN it ran once, but its reply was lost, so it may have failed\r\n";
+const LARGE_BYTES: usize = 4 << 20;
 /// Lua holds numbers as doubles.
 const EXACT: i64 = 1 << 53;
 
@@ -105,6 +106,35 @@ fn marked<'a>(reply: Reply<'a>, mark: &str) -> Option<Option<&'a [u8]>> {
     let mut parts = reply.elements();
     parts.next().filter(|first| first.is_status(mark))?;
     Some(parts.next().and_then(Reply::as_bytes))
+}
+
+/// The replies that `item` would have got outside the script. They are in `out`, unless that would only
+/// be one more copy of a large string.
+#[inline]
+pub(super) fn restored<'a, 'b: 'a, T>(
+    item: &Item<T>,
+    replies: &mut Frames<'b>,
+    is_resp3: bool,
+    out: &'a mut Vec<u8>,
+) -> &'a [u8] {
+    out.clear();
+    if replies.remaining_bytes() > LARGE_BYTES {
+        let own = replies.clone().take(item.block.unwrap_or(1));
+        let bytes: usize = own.map(|reply| reply.raw().len()).sum();
+        let is_string = replies.clone().next().is_some_and(|reply| reply.raw().starts_with(b"$"));
+        if bytes > LARGE_BYTES && is_string && item.block.is_none() {
+            return replies.next().map_or(NOT_KEPT, Reply::raw);
+        }
+        // The caller's buffer takes one more copy. An error for one caller is better than an abort for all.
+        if bytes > LARGE_BYTES && Vec::<u8>::new().try_reserve_exact(bytes * 2).is_err() {
+            replies.by_ref().take(item.block.unwrap_or(1)).for_each(drop);
+            restore_item(item, &mut Frames::new(&[]), is_resp3, out);
+            return out;
+        }
+        out.reserve(bytes + 1024);
+    }
+    restore_item(item, replies, is_resp3, out);
+    out
 }
 
 /// Appends the replies that `item` would have got outside the script.
