@@ -151,8 +151,12 @@ impl Scripts {
 }
 
 fn may_publish(source: &str) -> bool {
-    let mut calls = source.split("call(").skip(1);
-    source.contains("publish") || calls.any(|rest| !rest.trim_start().starts_with(['\'', '"']))
+    let is_unnamed = |(start, word): (usize, &str)| {
+        let before = &source[..start];
+        let is_luas_own = before.ends_with('p') && !before.ends_with(".p");
+        !is_luas_own && !source[start + word.len()..].trim_start().starts_with(['\'', '"'])
+    };
+    source.contains("publish") || source.match_indices("call(").any(is_unnamed)
 }
 
 fn with_source(name: &[u8], source: &[u8], rest: &Arguments<'_>) -> Vec<u8> {

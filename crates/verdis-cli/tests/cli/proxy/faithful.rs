@@ -92,3 +92,12 @@ fn a_ranking_keeps_its_order_and_a_large_index_is_not_rounded() {
     let reply = client.ask("ARINSERT a y");
     assert!(reply == direct.ask("ARINSERT a y") || reply.starts_with("-UNKNOWN it ran"), "{reply}");
 }
+
+#[test]
+fn exec_says_why_the_server_refused_a_command_that_the_proxy_had_queued() {
+    let (server, proxy) = super::start();
+    let mut client = proxy.connect();
+    assert_eq!(client.ask("INCR n; MULTI; INCR n"), ":1; +OK; +QUEUED");
+    server.run("CONFIG SET maxmemory 1");
+    assert!(client.ask("EXEC").starts_with("-EXECABORT Transaction discarded because of: OOM"));
+}

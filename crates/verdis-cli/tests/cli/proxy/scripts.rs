@@ -63,7 +63,8 @@ fn a_looping_script_that_only_reads_can_be_killed() {
     let server = Server::with(&["lua-time-limit 10"]);
     let proxy = Proxy::start(&server.url(), "");
     let (mut client, mut direct) = (proxy.connect(), Wire::to(&server.url()));
-    let script = "EVAL \"while not redis.call('GET', 'stop') do end return 1\" 0";
+    let script = "EVAL \"local function is_over() return redis.call('GET', 'stop') end \
+        while not select(2, pcall(is_over)) do end return 1\" 0";
     // The first call sends the source, and later ones have it pasted in.
     for _ in 0..2 {
         client.send(&format!("DEL stop; {script}; INCR n"));

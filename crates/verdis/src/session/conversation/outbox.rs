@@ -96,7 +96,16 @@ impl Outbox {
                 Frames::new(frames).nth(skip).map_or(frames.len(), |frame| frame.offset_in(frames))
             }
         };
-        self.replies.extend_from_slice(&frames[start..]);
+        // The client was told QUEUED for a command that the server has refused, so EXEC must say why.
+        let mut refusals = Frames::new(&frames[..start]).filter_map(Reply::as_error);
+        match refusals.find(|line| !line.starts_with(b"ERR")) {
+            Some(line) if frames.ends_with(shape::ABORTED) => {
+                self.replies.extend_from_slice(&frames[start..frames.len() - shape::ABORTED.len()]);
+                let aborted = [b"EXECABORT Transaction discarded because of: ", line].concat();
+                shape::error(&aborted, &mut self.replies);
+            }
+            _ => self.replies.extend_from_slice(&frames[start..]),
+        }
         self.may_have_written |= effect != Effect::None;
         let Some(command) = change else { return };
         if has_succeeded(frames) {
