@@ -12,7 +12,7 @@ use super::record::is_recording;
 use super::{Batch, DeliveryReader, Judge, Ledger, Report};
 use crate::connection::{Connection, Delivery, Pending, Segment};
 use crate::context::Context;
-use crate::session::driver::{Order, Results, Submitted};
+use crate::session::driver::{Results, Submitted};
 
 pub(super) enum Sent {
     /// The handle keeps the socket open for the replies if the connection is retired meanwhile.
@@ -40,8 +40,7 @@ pub(super) fn send(context: &Context, batch: &mut Batch) -> Option<Sent> {
         let (rules, number) =
             (context.known_rules().filter(|rules| !rules.is_cluster)?, context.ids.next());
         batch.wire.seal();
-        let items = batch.items(0..commands, (number, number), rules);
-        let order = Order { number, caller: number, items, halt: None };
+        let order = batch.order(0..commands, number);
         return Some(Sent::InSession(context.sessions.submit(rules, database, order)));
     }
     let routes =

@@ -223,8 +223,8 @@ impl BatchDriver {
         let Some(rules) = self.context.known_rules() else { return };
         let number = self.context.ids.next();
         let (caller, halt) = self.caller.get_or_insert_with(|| (number, Arc::default())).clone();
-        let items = self.machine.batch(batch).items(ops, (number, caller), rules);
-        let order = Order { number, caller, items, halt: Some(halt) };
+        let order =
+            Order { caller, halt: Some(halt), ..self.machine.batch(batch).order(ops, number) };
         self.submitted.push_back(self.context.sessions.submit(rules, database, order));
     }
 

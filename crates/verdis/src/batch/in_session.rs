@@ -3,26 +3,21 @@
 use std::ops::Range;
 
 use super::{Batch, CommandResult, DeliveryReader, Judge, Ledger, Ops};
-use crate::session::driver::{Results, Tag};
-use crate::session::{Item, Rules};
+use crate::session::driver::{Order, Results};
 use crate::verdict::Verdict;
 
 impl Batch {
-    /// An item per unit of `range`. The batch's wire must be sealed.
-    pub(super) fn items(
-        &self,
-        range: Range<usize>,
-        (order, caller): (u64, u64),
-        rules: &Rules,
-    ) -> Vec<Item<Tag>> {
-        let mut items = Vec::with_capacity(range.len());
-        for (place, unit) in self.units_in(range).enumerate() {
-            let wire = self.wire.slice(self.offset(unit.start)..self.offset(unit.end));
+    /// The units of `range`, for a caller that sends nothing else. The batch's wire must be sealed.
+    pub(super) fn order(&self, range: Range<usize>, number: u64) -> Order {
+        let span = |unit: Range<usize>| {
             let block = self.group(unit.start).map(|group| group.len());
-            let item = items.push_mut(Item::new((order, place), caller, wire, block, rules));
-            item.is_lone = self.len() == 1 && block.is_none();
-        }
-        items
+            (self.offset(unit.start)..self.offset(unit.end), block)
+        };
+        let mut units = Vec::with_capacity(range.len());
+        let is_whole_batch = range.len() == self.len();
+        units.extend(self.units_in(range).map(span));
+        let wire = self.wire.slice(0..self.offset(self.len()));
+        Order { number, caller: number, wire, units, is_whole_batch, halt: None }
     }
 
     /// Settles the operations of `range`.

@@ -102,10 +102,10 @@ impl<'a> Header<'a> {
     }
 
     /// Writes a call of `items` for the session `key`. Returns whether it takes the short cut.
-    pub(super) fn encode<T: 'a>(
+    pub(super) fn encode<'b: 'a, T: 'b>(
         mut self,
         key: &[u8],
-        items: impl Iterator<Item = &'a Item<T>> + Clone,
+        items: impl Iterator<Item = &'b Item<T>> + Clone,
         (rules, dialect): (&Rules, CallEncoding),
         request: &mut Request,
     ) -> bool {

@@ -149,19 +149,8 @@ impl<T> Session<T> {
                 }
                 None
             }
-            SessionAnswer::Unrecorded { line, mut replies } => {
-                let mut out = Vec::new();
-                shape::restore_item(&self.items[0], &mut replies, is_resp3, &mut out);
-                // If the script too was refused a write, the next master may take it.
-                let is_refused = out.strip_prefix(b"-").is_some_and(|own| State::of(own).is_some());
-                if State::of(line).is_some() && (is_in_doubt || is_refused) {
-                    return self.refused(line, is_in_doubt, now);
-                }
-                self.end_request(None, |item| {
-                    done(item.tag, item.attempts, ItemEnd::Replied(&out))
-                });
-                self.made_progress();
-                Some(RewindReason::Ended)
+            SessionAnswer::Unrecorded { line, replies } => {
+                self.unrecorded(line, replies, now, done)
             }
             SessionAnswer::Void if self.items[0].in_multi => {
                 self.keys.get_mut(&place)?.end_call(call, Some(0));
@@ -217,6 +206,27 @@ impl<T> Session<T> {
                 Some(RewindReason::Passing(Error::unexpected("the session's script")))
             }
         }
+    }
+
+    /// A lone script has run without writing, on a server that refused its record with `line`.
+    fn unrecorded(
+        &mut self,
+        line: &[u8],
+        mut replies: Frames<'_>,
+        now: Instant,
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
+    ) -> Option<RewindReason> {
+        let (is_in_doubt, is_resp3) = (self.requests.front()?.is_in_doubt, self.dialect.is_resp3);
+        let mut out = Vec::new();
+        shape::restore_item(&self.items[0], &mut replies, is_resp3, &mut out);
+        // If the script too was refused a write, the next master may take it.
+        let is_refused = out.strip_prefix(b"-").is_some_and(|own| State::of(own).is_some());
+        if State::of(line).is_some() && (is_in_doubt || is_refused) {
+            return self.refused(line, is_in_doubt, now);
+        }
+        self.end_request(None, |item| done(item.tag, item.attempts, ItemEnd::Replied(&out)));
+        self.made_progress();
+        Some(RewindReason::Ended)
     }
 
     /// Ends the first request with the replies of its call, which has `bytes` of them.

@@ -61,7 +61,7 @@ pub(crate) struct Item<T> {
     /// Its commands are all [simple](short_cut::is_simple).
     pub(super) is_simple: bool,
     /// Its caller has sent nothing else that lacks a reply, and can deal with a NOSCRIPT.
-    pub(crate) is_lone: bool,
+    pub(super) is_lone: bool,
     pub(super) has_asked_for_source: bool,
     /// It is guarded [by a MULTI](super::multi), and not by the script. If that fails, it goes in the script
     /// if it `fits_script`, and it no longer `may_use_multi`.

@@ -335,7 +335,7 @@ impl SessionKey {
             (0..FIELDS).filter(|field| stale >> field & 1 == 1).map(|field| FIELD_NAMES[field]),
         );
         call.is_short = match items.clone().next() {
-            Some(_) => header.encode(name, items.map(|item| item), (rules, dialect), request),
+            Some(_) => header.encode(name, items, (rules, dialect), request),
             None => {
                 header.encode_empty(&[name], dialect.sends_script, request);
                 false

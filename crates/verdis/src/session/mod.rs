@@ -6,7 +6,7 @@
 //! | File | Decides |
 //! |---|---|
 //! | `item` | how a command may travel |
-//! | `queue`, `encode` | what is sent next, and in which form |
+//! | `queue`, `packing`, `encode` | what is sent next, and in which form |
 //! | `answers`, `call_answers`, `refusals` | what each reply, error and cut means |
 //! | `key`, `spare_keys` | a session's key and its numbers, and who uses it next |
 //! | `call`, `short_cut`, `script_answer` | what its script is told, and what that says |
@@ -30,6 +30,7 @@ mod key;
 mod model;
 mod multi;
 mod own_keys;
+mod packing;
 mod queue;
 mod queued;
 mod refusals;
@@ -47,7 +48,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure};
-pub(crate) use item::Item;
+use item::Item;
 pub(crate) use queue::Session;
 pub(crate) use queued::ItemEnd;
 pub(crate) use shape::NOT_KEPT;

@@ -3,6 +3,7 @@
 //! A client has one driver task per database. All its callers' writes meet there, so they share script
 //! calls, and a write is settled even if its caller has gone.
 
+mod orders;
 mod task;
 
 use std::ops::Range;
@@ -14,13 +15,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::connection::lock;
 use crate::process::Ids;
-use crate::session::{Item, Rules};
+use crate::session::Rules;
 use crate::stats::Counters;
 use crate::topology::Topology;
 use crate::verdict::{Cause, Error, Verdict};
 
 /// An order's number, and an item's place in it.
-pub(crate) type Tag = (u64, usize);
+type Tag = (u64, usize);
 
 /// What became of one item of an order.
 #[derive(Clone, Debug)]
@@ -36,11 +37,14 @@ pub(crate) struct Results {
     pub(crate) items: Vec<ItemResult>,
 }
 
-/// Items that one caller hands over together.
+/// Commands and blocks that one caller hands over together.
 pub(crate) struct Order {
     pub(crate) number: u64,
     pub(crate) caller: u64,
-    pub(crate) items: Vec<Item<Tag>>,
+    pub(crate) wire: bytes::Bytes,
+    /// Where each is in `wire`, and for a block its number of commands.
+    pub(crate) units: Vec<(Range<usize>, Option<usize>)>,
+    pub(crate) is_whole_batch: bool,
     /// Shared by a caller's orders. It is set when one is given up, so that no later one overtakes it.
     pub(crate) halt: Option<Arc<OnceLock<Error>>>,
 }
@@ -86,7 +90,7 @@ impl Sessions {
         });
         drop(drivers);
         let ((sender, results), caller, items) =
-            (oneshot::channel(), order.caller, order.items.len());
+            (oneshot::channel(), order.caller, order.units.len());
         _ = driver.send(Message::Order(order, sender));
         Submitted { results, driver: Some(driver), caller, items }
     }

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -12,17 +12,20 @@ use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use super::{ItemResult, Message, Order, Results, Tag};
+use super::orders::Orders;
+use super::{Message, Tag};
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request};
-use crate::session::{ItemEnd, Rules, Session};
+use crate::session::{Item, ItemEnd, Rules, Session};
 use crate::stats::Counters;
 use crate::topology::{Lease, Node, Routes, Topology};
-use crate::verdict::{Cause, Error, Verdict};
+use crate::verdict::{Cause, Error};
 
 /// A segment leaves once it is this large, so that the server works on it while the next is written.
 const SEGMENT_BYTES: usize = 4 << 10;
+/// A call's worth. The connection gets its turn after so many, and the server can start on them.
+const ITEMS_PER_ROUND: usize = 250;
 
 pub(super) struct SessionDriver {
     topology: Arc<Topology>,
@@ -85,44 +88,6 @@ struct FinishedWait {
     error: Option<Error>,
 }
 
-#[derive(Default)]
-struct Orders(HashMap<u64, OpenOrder>);
-
-struct OpenOrder {
-    bytes: Vec<u8>,
-    items: Vec<ItemResult>,
-    remaining: usize,
-    halt: Option<Arc<OnceLock<Error>>>,
-    sender: oneshot::Sender<Results>,
-}
-
-impl Orders {
-    fn end(&mut self, (number, place): Tag, attempts: u32, outcome: ItemEnd<'_>) {
-        let Some(order) = self.0.get_mut(&number) else { return };
-        let replies = match outcome {
-            ItemEnd::Replied(frames) => {
-                order.bytes.extend_from_slice(frames);
-                Ok(order.bytes.len() - frames.len()..order.bytes.len())
-            }
-            ItemEnd::Unknown(error, _) => Err((Verdict::Unknown, error)),
-            ItemEnd::NotRun(error) => Err((Verdict::NotRun, error)),
-        };
-        // With its key gone, a call in doubt can no longer apply, so nothing can overtake it.
-        if let (Err((_, error)), Some(halt)) = (&replies, &order.halt)
-            && error.cause() != Cause::SessionLost
-        {
-            halt.get_or_init(|| error.clone());
-        }
-        order.items[place] = ItemResult { attempts, replies };
-        order.remaining -= 1;
-        if order.remaining == 0
-            && let Some(OpenOrder { bytes, items, sender, .. }) = self.0.remove(&number)
-        {
-            _ = sender.send(Results { bytes: bytes.into(), items });
-        }
-    }
-}
-
 impl SessionDriver {
     pub(super) fn new(
         topology: Arc<Topology>,
@@ -150,45 +115,54 @@ impl SessionDriver {
         }
     }
 
-    fn take(&mut self, Order { number, items, halt, .. }: Order, sender: oneshot::Sender<Results>) {
-        let halted = halt.as_ref().and_then(|halt| halt.get().cloned());
-        let open = OpenOrder {
-            bytes: Vec::with_capacity(items.len() * 8),
-            items: vec![ItemResult { attempts: 0, replies: Ok(0..0) }; items.len()],
-            remaining: items.len(),
-            halt,
-            sender,
-        };
-        self.orders.0.insert(number, open);
-        for (place, item) in items.into_iter().enumerate() {
-            if let Some(error) = &halted {
-                self.orders.end((number, place), 0, ItemEnd::NotRun(error.clone()));
+    /// Takes the callers' next writes. Ready with whether all callers have gone, or pending if there are
+    /// more writes than one round takes.
+    fn take_messages(&mut self, context: &mut Context<'_>) -> Poll<bool> {
+        // On a Cluster, a round's writes would be spread thinly over many calls.
+        let mut room = if self.rules.is_cluster { usize::MAX } else { ITEMS_PER_ROUND };
+        self.orders.end_unread_if_failed();
+        while room > 0 {
+            if let Some(item) = self.orders.next_item(&self.rules) {
+                self.push(item);
+                room -= 1;
                 continue;
             }
-            let number = item.slot;
-            let slot = self.slots.entry(number).or_insert_with(|| {
-                let id = u128::from(self.id) << 64 | u128::from(number) << 48;
-                let session = Session::new(
-                    self.rules.clone(),
-                    id,
-                    self.database,
-                    self.topology.settings.resp3,
-                );
-                SlotSession {
-                    session,
-                    outlet: 0,
-                    segments: 0,
-                    routes: None,
-                    cut: None,
-                    redirect: None,
-                    lease: None,
-                    is_ready: false,
-                    is_parked: false,
+            match self.messages.poll_recv(context) {
+                Poll::Ready(Some(Message::Order(order, sender))) => self.orders.add(order, sender),
+                Poll::Ready(Some(Message::Withdraw { caller })) => {
+                    let done = &mut |tag, attempts, outcome: ItemEnd<'_>| {
+                        self.orders.end(tag, attempts, outcome)
+                    };
+                    let why = Cause::Cancelled.into();
+                    let busy = self.slots.values_mut().filter(|slot| slot.session.has_more());
+                    busy.for_each(|slot| slot.session.withdraw(caller, &why, done));
                 }
-            });
-            slot.session.push(item);
-            slot.wake(number, &mut self.ready);
+                Poll::Ready(None) => return Poll::Ready(true),
+                Poll::Pending => return Poll::Ready(false),
+            }
         }
+        Poll::Pending
+    }
+
+    fn push(&mut self, item: Item<Tag>) {
+        let number = item.slot;
+        let slot = self.slots.entry(number).or_insert_with(|| {
+            let id = u128::from(self.id) << 64 | u128::from(number) << 48;
+            let is_resp3 = self.topology.settings.resp3;
+            SlotSession {
+                session: Session::new(self.rules.clone(), id, self.database, is_resp3),
+                outlet: 0,
+                segments: 0,
+                routes: None,
+                cut: None,
+                redirect: None,
+                lease: None,
+                is_ready: false,
+                is_parked: false,
+            }
+        });
+        slot.session.push(item);
+        slot.wake(number, &mut self.ready);
     }
 
     fn land(&mut self, node: &Node, parts: &[(u16, usize)], delivery: &Delivery, now: Instant) {
@@ -423,21 +397,7 @@ impl Future for SessionDriver {
         let this = &mut *self;
         loop {
             let now = Instant::now();
-            let is_orphaned = loop {
-                match this.messages.poll_recv(context) {
-                    Poll::Ready(Some(Message::Order(order, sender))) => this.take(order, sender),
-                    Poll::Ready(Some(Message::Withdraw { caller })) => {
-                        let done = &mut |tag, attempts, outcome: ItemEnd<'_>| {
-                            this.orders.end(tag, attempts, outcome)
-                        };
-                        let why = Cause::Cancelled.into();
-                        let busy = this.slots.values_mut().filter(|slot| slot.session.has_more());
-                        busy.for_each(|slot| slot.session.withdraw(caller, &why, done));
-                    }
-                    Poll::Ready(None) => break true,
-                    Poll::Pending => break false,
-                }
-            };
+            let is_orphaned = this.take_messages(context);
             while let Poll::Ready(Some(waited)) = this.waits.poll_next_unpin(context) {
                 this.unpark(waited, now);
             }
@@ -459,7 +419,11 @@ impl Future for SessionDriver {
                     has_landed = true;
                 }
             }
-            if is_orphaned && this.orders.0.is_empty() {
+            if this.orders.deliver() || is_orphaned.is_pending() {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            if is_orphaned == Poll::Ready(true) && this.orders.is_empty() {
                 return Poll::Ready(());
             }
             // A wait that was just made has not been polled yet.

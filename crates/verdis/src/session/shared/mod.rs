@@ -19,7 +19,7 @@ use super::Rules;
 use super::call::CallEncoding;
 use super::call_answers::WENT_BACK;
 use super::key::{CallId, SessionKey};
-use super::queue::MAX_CALL_COMMANDS;
+use super::packing::MAX_CALL_COMMANDS;
 use super::queued::PlaceInCall;
 use super::script_answer::SessionAnswer;
 use crate::connection::{Request, lock};
