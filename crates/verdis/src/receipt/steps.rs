@@ -38,28 +38,14 @@ impl<'a> Steps<'a> {
         let is_own = |script: &UserScript| arguments.get(1) == Some(script.source.as_bytes());
         let mut rest = arguments.clone();
         if is_script && self.pasted.is_some_and(is_own) {
-            let keys = rest.nth(2).unwrap_or_default();
-            self.pasted_script(&[b"#", keys].concat(), &rest);
-        } else {
-            self.scripts |= is_script;
-            self.add(arguments.len(), arguments);
+            let mut start = b"$4\r\nEVAL\r\n$0\r\n\r\n".to_vec();
+            encode_string(&mut start, &[b"#", rest.nth(2).unwrap_or_default()].concat());
+            self.pieces.push(start.into());
         }
-    }
-
-    /// A run of the pasted script. `keys` is `#` and the number of keys that `rest` starts with, or `#`
-    /// alone if they are the call's own from the second on.
-    pub(crate) fn pasted_script(&mut self, keys: &[u8], rest: &Arguments<'a>) {
-        let mut start = b"$4\r\nEVAL\r\n$0\r\n\r\n".to_vec();
-        encode_string(&mut start, keys);
-        self.pieces.push(start.into());
-        self.scripts = true;
-        self.add(3 + rest.len(), rest);
-    }
-
-    fn add(&mut self, size: usize, arguments: &Arguments<'a>) {
-        self.sizes.push(i64::try_from(size).unwrap_or(i64::MAX));
-        self.arguments += size;
-        self.pieces.push(arguments.encoded().into());
+        self.scripts |= is_script;
+        self.sizes.push(i64::try_from(arguments.len()).unwrap_or(i64::MAX));
+        self.arguments += arguments.len();
+        self.pieces.push(rest.encoded().into());
     }
 
     /// Announces that the next `len` commands are one group.

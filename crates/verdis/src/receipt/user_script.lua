@@ -2,7 +2,7 @@
 -- One script can be pasted in front of all this, as the function `pasted`. Others are compiled at each call.
 -- These functions are made only for calls that need them.
 -- luacheck: read globals pasted pasted_digest pasted_shebang
-local run_script, encode_value, may_select
+local run_script, encode_value, encode_result, may_select
 if header.scripts then
   may_select = not is_denied('SELECT', format('%d', header.db))
   local is_resp3, is_recent = header.resp3, redis.acl_check_cmd ~= nil
@@ -83,12 +83,7 @@ if header.scripts then
   end
 
   -- Words a failure as the server does, with the line of the script on which it happened.
-  local function describe(failure, digest)
-    local line = '?'
-    for level = 4, 5 do
-      local _, place = pcall(error, '', level)
-      line = line == '?' and place:match(':(%d+):') or line
-    end
+  local function describe(failure, line, digest)
     local text = type(failure) == 'table' and failure.err
     if not is_recent then
       return format('ERR Error running script (call to f_%s): @user_script:%s: ', digest, line) .. tostring(failure)
@@ -100,18 +95,14 @@ if header.scripts then
     return text .. format(' script: %son @user_script:%s.', name, line)
   end
 
-  -- Whether it holds only strings, exact numbers, nils and short nests of lists, which MessagePack keeps well.
-  local function is_plain(value, depth)
-    local kind = type(value)
-    if kind == 'number' then return value < EXACT and value > -EXACT end
-    if kind ~= 'table' then return kind == 'string' or not value end
-    if getmetatable(value) ~= nil then return false end
-    for name, item in next, value do
-      if type(name) ~= 'number' or type(item) ~= 'string' and (depth == 8 or not is_plain(item, depth + 1)) then
-        return false
-      end
-    end
-    return true
+  -- Nothing in it may raise, or the script's writes would have no record. Without a source, it is the pasted one.
+  function encode_result(succeeded, result, line, source)
+    local is_encoded, text = pcall(function()
+      if succeeded then return encode_value(result, false, 0) end
+      local digest = source and redis.sha1hex(source) or pasted_digest
+      return encode_value({ err = describe(result, line or '?', digest) }, false, 0)
+    end)
+    return is_encoded and text or TOO_DEEP
   end
 
   local compiled = {}
@@ -124,10 +115,11 @@ if header.scripts then
   end
 
   -- Runs the EVAL command of size arguments at ARGV[at], and returns its encoded reply. A '#' before its
-  -- number of keys stands for the pasted script. Without a number, its keys are the call's own.
-  -- With `allows_value`, a plain result is not encoded, which is much cheaper. Then it returns nil and that.
-  function run_script(at, size, allows_value)
-    local source, count, code, shebang, problem = ARGV[at + 1], ARGV[at + 2]
+  -- number of keys stands for the pasted script. For a result that passes `needs_no_encoding`, it returns
+  -- nil and that result.
+  function run_script(at, size, needs_no_encoding)
+    local source, count = ARGV[at + 1], ARGV[at + 2]
+    local code, shebang, problem
     local is_pasted = count:byte() == 35
     if is_pasted then
       code, shebang, count = pasted, pasted_shebang, count:sub(2)
@@ -138,19 +130,21 @@ if header.scripts then
       if not code then return '-ERR Error compiling script (new function): ' .. one_line(problem) .. '\r\n' end
     end
     if full and shebang and not shebang:find('allow-oom', 1, true) then return '-' .. full.err .. '\r\n' end
-    local last_key = at + 2 + (tonumber(count) or 0)
-    local keys = count == '' and { unpack(KEYS, 2) } or { unpack(ARGV, at + 3, last_key) }
-    local arguments = { unpack(ARGV, last_key + 1, at + size - 1) }
+    local last_key = at + 2 + tonumber(count)
+    local line
+    local keys, arguments = { unpack(ARGV, at + 3, last_key) }, { unpack(ARGV, last_key + 1, at + size - 1) }
     local api = full and not shebang and on_full_server() or redis
-    local succeeded, result = xpcall(
-      function() return (code(keys, arguments, api, rawget(_G, 'server') and api)) end,
-      function(failure) return (describe(failure, is_pasted and pasted_digest or redis.sha1hex(source))) end
-    )
+    local succeeded, result = xpcall(function()
+      return (code(keys, arguments, api, rawget(_G, 'server') and api))
+    end, function(failure)
+      for level = 3, 4 do
+        line = line or select(2, pcall(error, '', level)):match(':(%d+):')
+      end
+      return failure
+    end)
     -- The script's SELECT must end with it.
     if may_select then try('SELECT', header.db) end
-    if succeeded and allows_value and is_plain(result, 0) then return nil, result or false end
-    -- Nothing may raise from here on, or its writes would have no record.
-    local is_encoded, text = pcall(encode_value, succeeded and result or not succeeded and { err = result }, false, 0)
-    return is_encoded and text or TOO_DEEP
+    if succeeded and needs_no_encoding and needs_no_encoding(result, 0) then return nil, result or false end
+    return encode_result(succeeded, result, line, not is_pasted and source)
   end
 end

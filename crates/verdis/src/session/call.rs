@@ -9,10 +9,10 @@ use super::item::{Item, each_key};
 use super::{Rules, shape, short_cut};
 use crate::connection::{Request, lock};
 use crate::receipt::{Host, Script, Steps, UserScript};
-use crate::resp::Arguments;
 use crate::verdict::Class;
 
 const SHORT_CUT: &str = include_str!("short_cut.lua");
+const SCRIPT_CUT: &str = include_str!("script_cut.lua");
 const LIFETIMES: &str = include_str!("../receipt/lifetime.lua");
 const USER_SCRIPTS: &str = include_str!("../receipt/user_script.lua");
 const SESSION: &str = include_str!("session.lua");
@@ -20,8 +20,9 @@ const SESSION: &str = include_str!("session.lua");
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::with_short_cut(SHORT_CUT, &[LIFETIMES, SESSION].concat()));
 /// For calls that run a user's script, or need its way of encoding replies.
-static HOST: LazyLock<Script> =
-    LazyLock::new(|| Script::new(&[LIFETIMES, USER_SCRIPTS, SESSION].concat()));
+static HOST: LazyLock<Script> = LazyLock::new(|| {
+    Script::with_short_cut(SCRIPT_CUT, &[LIFETIMES, USER_SCRIPTS, SESSION].concat())
+});
 
 /// How a key without a TTL of its own expires. See `lifetime.lua`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -115,13 +116,12 @@ impl<'a> Header<'a> {
             let but_last = commands.clone().zip(commands.clone().skip(1));
             !dialect.declares_keys || but_last.map(|(one, _)| one).any(Class::can_remove_key)
         };
-        let is_short = self.is_first_copy
+        let may_be_short = self.is_first_copy
             && !(self.gated || removes_keys)
             && self.clear.is_empty()
             && (self.ttl.is_none() || self.way == Some(Expiry::Fields))
-            && dialect.declares_keys
-            && items.clone().all(|item| item.is_simple && item.block.is_none());
-        if is_short {
+            && dialect.declares_keys;
+        if may_be_short && items.clone().all(|item| item.is_simple && item.block.is_none()) {
             let invocation = SCRIPT.invocation(!dialect.sends_script);
             short_cut::encode(invocation, (key, &self), commands, rules, request);
             return true;
@@ -131,6 +131,15 @@ impl<'a> Header<'a> {
         let (script, can_paste) = first_script(items.clone(), rules).unzip();
         let pasted = script.as_deref().filter(|_| can_paste == Some(true));
         let is_lone = items.clone().count() == 1 && items.clone().all(Item::is_lone_script);
+        if let (Some(user), Some(eval)) = (pasted, commands.clone().next())
+            && (may_be_short && is_lone && !user.source.starts_with("#!"))
+        {
+            let wrapper = user.wrapper(Host::Session, &HOST);
+            let is_loaded = !rules.note_script_sent(&wrapper.sha1) && !dialect.sends_script;
+            let invocation = wrapper.invocation(is_loaded);
+            short_cut::encode_script(invocation, (key, &self), (eval, user), dialect, request);
+            return true;
+        }
         let mut call = self.call();
         // The server checks a script with a shebang at its start, and only a write can stand in for that.
         // Before Redis 7 a script cannot ask the ACL, so a resend must show that it may write the position.
@@ -145,10 +154,6 @@ impl<'a> Header<'a> {
                 call.steps.group(len);
             }
             for command in item.commands() {
-                if is_lone && pasted.is_some() && dialect.declares_keys {
-                    add_with_declared_keys(command, &mut call.steps, &mut keys);
-                    continue;
-                }
                 call.steps.command(&command);
                 if dialect.is_resp3 && shape::needs_resp3(&command, rules) {
                     call.in_resp3.insert(call.steps.sizes.len(), true);
@@ -183,17 +188,6 @@ fn first_script<'a, T: 'a>(
         let scripts = lock(&rules.scripts);
         scripts.of(&command).map(|script| (script.clone(), scripts.can_paste(script)))
     })
-}
-
-/// The pasted script takes its keys from those that the call declares, so that they are sent only once.
-fn add_with_declared_keys<'a>(
-    mut eval: Arguments<'a>,
-    steps: &mut Steps<'a>,
-    keys: &mut Vec<&'a [u8]>,
-) {
-    let count = eval.nth(2).and_then(crate::resp::integer).unwrap_or(0);
-    keys.extend(eval.by_ref().take(usize::try_from(count).unwrap_or(0)));
-    steps.pasted_script(b"#", &eval);
 }
 
 #[cfg(test)]

@@ -93,8 +93,10 @@ if header.mode == 'settle' or header.mode == 'check' then
   return is_error(touched) and { err = error_text(touched) } or { 'kept' }
 end
 
-local position = try('HGET', key, 'position')
-if position ~= header.previous then
+-- A script that the short cut has run is past all checks.
+local has_run = header.scripts and outcome
+local position = not has_run and try('HGET', key, 'position')
+if not has_run and position ~= header.previous then
   if type(position) ~= 'string' then return refusal(position) or gone() end
   if tonumber(position) < tonumber(header.number) then return { 'gap', position } end
   return kept_replies()
@@ -114,14 +116,14 @@ end
 -- The position moves first: if it cannot be written, nothing may happen. But after a write, SCRIPT KILL
 -- no longer works. So for a lone script it moves last. Once that script has written, only the ACL can refuse.
 -- And it must be possible to undo its SELECT, or the position would be written in another database.
-header.lone = header.lone and may_select
+header.lone = has_run or header.lone and may_select
 local refused = early_refusal('HLEN', key)
 if header.lone then
   refused = refused or is_denied('HSET', key, '', '') and { err = DENIED }
 else
   refused = refused or write_first(advance, 1, 0, 2)
 end
-if is_error(refused) then return refusal(refused) end
+if is_error(refused) and not has_run then return refusal(refused) end
 
 -- Replies go back as Lua values, which the server encodes. One that would suffer from that is
 -- encoded here, and marked.
@@ -147,8 +149,9 @@ end
 
 local function run_with_care(step, at, size)
   if is_refused_for_memory(at) then return full end
+  if has_run then return marked('verdis', encode_result(outcome.succeeded, outcome.result, outcome.line)) end
   if ARGV[at] == 'EVAL' then
-    local text, value = run_script(at, size, true)
+    local text, value = run_script(at, size, is_plain)
     return text and marked('verdis', text) or value
   end
   if not (header.in_resp3 and header.in_resp3[tostring(step)]) then return try(unpack(ARGV, at, at + size - 1)) end

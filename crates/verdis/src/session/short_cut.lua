@@ -4,7 +4,8 @@
 -- If anything is not as expected, it runs nothing and answers 'unusual'. The call then comes again in full.
 if #ARGV[1] <= 2 then
   local try, type, keys, words = redis.pcall, type, KEYS, ARGV
-  local key, answer = keys[1]
+  local key = keys[1]
+  local answer
   if try('HGET', key, 'position') ~= words[2] then return { 'unusual' } end
 
   -- Lua rounds a counter past 2^53, so that is read back as text. SET's OK is passed on as 1, which is cheaper.

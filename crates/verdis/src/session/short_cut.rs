@@ -7,14 +7,18 @@
 //! A run is commands of one name and length: the name once, and then each command's words after its first
 //! key. `runs` is a JSON list with each run's count of commands and of those words. It is empty for a lone
 //! command. So no word is sent twice, although every key is declared.
+//!
+//! `script_cut.lua` takes a lone script in the same way. In place of `runs` stands `EVAL`, or `EVAL+` if the
+//! position must move first. Then come the database, the protocol and the script's arguments.
 
 use std::fmt::Write;
 
 use super::Rules;
-use super::call::Header;
+use super::call::{CallEncoding, Header};
 use super::item::each_key;
 use crate::connection::Request;
-use crate::resp::{Arguments, Reply, encode_header, encode_string, uppercase};
+use crate::receipt::UserScript;
+use crate::resp::{Arguments, Reply, encode_header, encode_string, integer, uppercase};
 
 /// A longer command gains nothing here, and would be copied once more.
 const MAX_BYTES: usize = 64 << 10;
@@ -46,7 +50,7 @@ pub(super) fn encode<'a>(
     request: &mut Request,
 ) {
     let (mut first_keys, mut other_keys, mut words) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut key_count, mut word_count) = (1, 0);
+    let (mut key_count, mut word_count) = (0, 0);
     let mut runs: Vec<(&[u8], usize, usize)> = Vec::new();
     for command in commands {
         let mut rest = command.clone();
@@ -78,23 +82,70 @@ pub(super) fn encode<'a>(
         layout.push(']');
     }
 
+    let keys = [first_keys, other_keys].concat();
+    write_call(
+        invocation,
+        (key, header),
+        (key_count, &keys),
+        &layout,
+        (word_count, &words),
+        request,
+    );
+}
+
+/// Appends a call of the script that is pasted into the one that `invocation` names.
+pub(super) fn encode_script(
+    invocation: [&str; 2],
+    (key, header): (&[u8], &Header<'_>),
+    (mut eval, script): (Arguments<'_>, &UserScript),
+    dialect: CallEncoding,
+    request: &mut Request,
+) {
+    let count = eval.nth(2).and_then(integer).and_then(|count| usize::try_from(count).ok());
+    let all = eval.encoded();
+    let key_count = eval.by_ref().take(count.unwrap_or(0)).count();
+    let keys = &all[..all.len() - eval.encoded().len()];
+    let layout = if script.may_publish { "EVAL+" } else { "EVAL" };
+    write_call(
+        invocation,
+        (key, header),
+        (key_count, keys),
+        layout,
+        (2 + eval.len(), &[]),
+        request,
+    );
+    let wire = &mut request.wire;
+    wire.reserve(eval.encoded().len() + 512);
+    encode_string(wire, itoa::Buffer::new().format(dialect.database).as_bytes());
+    encode_string(wire, if dialect.is_resp3 { b"3" } else { b"2" });
+    wire.extend_from_slice(eval.encoded());
+}
+
+/// `keys` and `words` are encoded, and each comes with its count.
+fn write_call(
+    invocation: [&str; 2],
+    (key, header): (&[u8], &Header<'_>),
+    (key_count, keys): (usize, &[u8]),
+    layout: &str,
+    (word_count, words): (usize, &[u8]),
+    request: &mut Request,
+) {
     let wire = &mut request.wire;
     let number = |wire: &mut _, number: u64| {
         encode_string(wire, itoa::Buffer::new().format(number).as_bytes());
     };
-    wire.reserve(first_keys.len() + other_keys.len() + words.len() + layout.len() + 256);
-    encode_header(wire, b'*', 3 + key_count + 5 + word_count);
+    wire.reserve(keys.len() + words.len() + layout.len() + 256);
+    encode_header(wire, b'*', 4 + key_count + 5 + word_count);
     invocation.iter().for_each(|word| encode_string(wire, word.as_bytes()));
-    number(wire, key_count as u64);
+    number(wire, 1 + key_count as u64);
     encode_string(wire, key);
-    wire.extend_from_slice(&first_keys);
-    wire.extend_from_slice(&other_keys);
+    wire.extend_from_slice(keys);
     encode_string(wire, header.field.as_bytes());
     number(wire, header.previous.unwrap_or(0));
     number(wire, header.number.unwrap_or(0));
     encode_string(wire, header.ttl.as_deref().unwrap_or_default().as_bytes());
     encode_string(wire, layout.as_bytes());
-    wire.extend_from_slice(&words);
+    wire.extend_from_slice(words);
     request.commands += 1;
 }
 
@@ -102,8 +153,11 @@ pub(super) fn encode<'a>(
 #[cfg(feature = "drill")]
 pub(crate) fn names_in_short_cut(mut words: Arguments<'_>) -> Option<Vec<&[u8]>> {
     words.next().filter(|field| field.len() <= 2)?;
-    (0..2).try_for_each(|_| words.next().and_then(crate::resp::integer).map(drop))?;
+    (0..2).try_for_each(|_| words.next().and_then(integer).map(drop))?;
     let layout = words.nth(1)?;
+    if layout.starts_with(b"EVAL") {
+        return Some(vec![b"EVAL"]);
+    }
     if layout.is_empty() {
         return Some(vec![words.next()?]);
     }

@@ -31,6 +31,7 @@ pub(crate) struct Traits {
     pub(crate) writes: bool,
     pub(crate) only_reads: bool,
     pub(crate) runs_in_scripts: bool,
+    pub(crate) runs_in_blocks: bool,
     pub(crate) blocks: bool,
     pub(crate) is_from_module: bool,
 }
@@ -49,6 +50,7 @@ impl Traits {
             writes: !only_reads,
             only_reads,
             runs_in_scripts: true,
+            runs_in_blocks: true,
             blocks: false,
             is_from_module: name.contains(&b'.'),
         }
@@ -61,6 +63,7 @@ struct CommandSpec {
     writes: bool,
     only_reads: bool,
     runs_in_scripts: bool,
+    runs_in_blocks: bool,
     blocks: bool,
     is_from_module: bool,
     needs_memory: bool,
@@ -113,7 +116,14 @@ impl CommandTable {
 
     pub(crate) fn traits(&self, arguments: &Arguments<'_>) -> Option<Traits> {
         let &CommandSpec {
-            arity, writes, only_reads, runs_in_scripts, blocks, is_from_module, ..
+            arity,
+            writes,
+            only_reads,
+            runs_in_scripts,
+            runs_in_blocks,
+            blocks,
+            is_from_module,
+            ..
         } = self.entry(arguments)?;
         let given = i64::try_from(arguments.len()).unwrap_or(i64::MAX);
         let has_right_arity = given == arity || (arity < 0 && given >= -arity);
@@ -122,6 +132,7 @@ impl CommandTable {
             writes,
             only_reads,
             runs_in_scripts,
+            runs_in_blocks,
             blocks,
             is_from_module,
         })
@@ -258,6 +269,7 @@ fn parse_entry(reply: Reply<'_>) -> Option<(Vec<u8>, CommandSpec)> {
         writes: has(flags, "write"),
         only_reads: has(flags, "readonly"),
         runs_in_scripts: !has(flags, "noscript"),
+        runs_in_blocks: !has(flags, "no_multi"),
         blocks: has(flags, "blocking"),
         needs_memory: has(flags, "denyoom"),
         is_from_module: has(flags, "module") || name.contains(&b'.'),

@@ -64,9 +64,12 @@ fn tracking_and_keyspace_events_show_only_the_callers_keys() {
 }
 
 #[test]
-fn unsubscribe_works_inside_a_block() {
+fn unusual_commands_in_a_block_answer_as_they_do_directly() {
     let (_server, proxy) = super::start();
     let lines = [
+        "INCR n",
+        "MULTI; SAVE",
+        "DISCARD",
         "MULTI; UNSUBSCRIBE; INCR n; PUNSUBSCRIBE a*; EXEC",
         "HELLO 3",
         "SUBSCRIBE a",

@@ -114,6 +114,9 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
         "local deep = {1} for _ = 1, 300 do deep = {deep} end return deep",
         "redis.call(ARGV[1], 1) return redis.call('INCR', KEYS[1]) -- no line end",
         "if redis.call('INCR', 'odd') % 2 == 0 then\nreturn redis.error_reply('OWN text') end",
+        "if redis.call('INCR', 'calls') % 2 == 0 then\nredis.call('LPUSH', 'calls', 1) end",
+        "if redis.call('INCR', 'runs') % 2 == 0 then\n\nerror('own') end return {ok = 'FINE'}",
+        "redis.call('FLUSHALL') redis.call('INCR', KEYS[1]) return {double = 1.5}",
         "return 1 end redis.call('SET', 'escaped', 1) local function rest()",
     ] {
         for command in [format!("EVAL \"{source}\""), format!("EVALSHA {}", digest(source))]

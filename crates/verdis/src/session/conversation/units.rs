@@ -106,6 +106,9 @@ impl Conversation {
                 }
                 b"MULTI" => shape::error(b"ERR MULTI calls can not be nested", &mut replies),
                 b"WATCH" => shape::error(b"ERR WATCH inside MULTI is not allowed", &mut replies),
+                _ if traits.is_some_and(|traits| !traits.runs_in_blocks) => {
+                    shape::error(b"ERR Command not allowed inside a transaction", &mut replies);
+                }
                 _ => replies.extend_from_slice(b"+QUEUED\r\n"),
             }
         }
