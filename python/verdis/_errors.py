@@ -92,7 +92,7 @@ class UnprotectedWarning(RuntimeWarning):
 # The causes that mean that the server is away, or was for a moment.
 OUTAGES = frozenset(("unreachable", "closed", "timeout", "protocol", "pool_exhausted"))
 
-_OUTAGE_KINDS = {
+_OUTAGE_KINDS: dict[tuple[type, type], type] = {
     (own, stock): type(own.__name__, (own, stock), {"__module__": __name__, "__doc__": own.__doc__})
     for own in (Unknown, NotRun, ReplyLost)
     for stock in (exceptions.ConnectionError, exceptions.TimeoutError)
