@@ -110,7 +110,6 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
     for source in [
         "(function() end)() return {KEYS, ARGV}",
         "return redis.replicate_commands()",
-        "return setmetatable({1, {2.5, false}}, {__index = function() error('no') end})",
         "local deep = {1} for _ = 1, 300 do deep = {deep} end return deep",
         "redis.call(ARGV[1], 1) return redis.call('INCR', KEYS[1]) -- no line end",
         "if redis.call('INCR', 'odd') % 2 == 0 then\nreturn redis.error_reply('OWN text') end",
@@ -130,6 +129,11 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
                 assert_eq!(client.ask(&commands), direct.ask(&commands), "{command}");
             }
         }
+    }
+    // This is not sent directly, where Redis 6.2 answers it by closing the connection.
+    let raises = "return setmetatable({1, {2.5, false}}, {__index = function() error('no') end})";
+    for _ in 0..3 {
+        assert_eq!(client.ask(&format!("EVAL \"{raises}\" 0")), "*2 :1 *2 :2 $-1");
     }
     let read_only = format!("EVAL \"return 7\" 0; EVALSHA_RO {} 0", digest("return 7"));
     assert_eq!(client.codes(&read_only), direct.codes(&read_only));
