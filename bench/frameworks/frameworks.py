@@ -115,7 +115,8 @@ FRAMEWORKS = {
             steps={
                 "get": "{job}:read",
                 "add": "{job}:count",
-                "incr": "{job}:count incrby",
+                # A session's call has this word too, but not always the script's text.
+                "incr": "{job}:count eval\r",
                 "set": "{job}:page",
             },
             jobs_held=lambda client: set(counted_visits(client)),

@@ -93,7 +93,7 @@ class _Trial:
         if self._case.framework.blocks_for_jobs:
             require(self._scene.master.has_blocked_client, "the worker to be idle")
 
-        words = self._case.framework.steps[self._case.step].format(job=struck).split()
+        words = self._case.framework.steps[self._case.step].format(job=struck).split(" ")
         self._scene.relay.set_trap(words, self._strike.spring)
         self._enqueue(struck)
         require(lambda: self._strike.began, "the fault to fire")
