@@ -118,6 +118,10 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
         "redis.call('FLUSHALL') redis.call('INCR', KEYS[1]) return {double = 1.5}",
         "return 1 end redis.call('SET', 'escaped', 1) local function rest()",
     ] {
+        // Redis 6.2 pastes a source into a function too, and does not survive this one.
+        if source.contains("escaped") && !server.is_at_least(7, 0) {
+            continue;
+        }
         for command in [format!("EVAL \"{source}\""), format!("EVALSHA {}", digest(source))]
             .iter()
             .cycle()
