@@ -3,7 +3,7 @@
 //! A master that knows of its replacement redirects commands, and needs nothing from this file.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::routes::parse_epoch;
 use super::watching::{POLL, Poller};
 use super::{Node, Routes, Topology};
-use crate::connection::Request;
+use crate::connection::{Request, lock};
 
 /// An election raises the epoch before the slots move, so the map is fetched again for this long.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -22,29 +22,44 @@ const WITNESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Polls two nodes for the Cluster's epoch, since one of them may be the replaced master.
 pub(super) fn watch(topology: Weak<Topology>) -> BoxFuture<'static, ()> {
-    let first = fastrand::usize(..1 << 16);
-    join(follow(topology.clone(), first), follow(topology, first + 1)).map(drop).boxed()
+    async move {
+        let witnesses = Witnesses::default();
+        join(follow(&topology, &witnesses, 0), follow(&topology, &witnesses, 1)).await;
+    }
+    .boxed()
 }
 
-/// Polls the member at `place`, counted round the list. Ends when the client is gone.
-async fn follow(topology: Weak<Topology>, mut place: usize) -> Option<()> {
+/// The two nodes that are polled.
+#[derive(Default)]
+struct Witnesses(Mutex<[Option<Arc<Node>>; 2]>);
+
+impl Witnesses {
+    /// Gives `seat` to another member, and never to the one in the other seat.
+    fn replace(&self, seat: usize, mut members: Vec<Arc<Node>>) -> Option<Arc<Node>> {
+        let mut seats = lock(&self.0);
+        members.retain(|member| !seats.iter().flatten().any(|seated| seated == member));
+        seats[seat] = fastrand::choice(members);
+        seats[seat].clone()
+    }
+}
+
+/// Polls the witness in `seat`. Ends when the client is gone.
+async fn follow(topology: &Weak<Topology>, witnesses: &Witnesses, seat: usize) -> Option<()> {
     let current = || topology.upgrade()?.known_routes();
     let (mut before, mut witness, mut settled_at) = (current()?, None, Instant::now());
     loop {
         sleep(POLL).await;
-        let members = before.members();
-        let poller = match &witness {
-            Some(poller) => poller,
-            None => witness.insert(members[place % members.len()].poller()?),
+        if witness.is_none() {
+            witness = witnesses.replace(seat, before.members()).and_then(|node| node.poller());
+        }
+        let epoch = match &witness {
+            Some(poller) => epoch_of(poller, WITNESS_TIMEOUT).await,
+            None => None,
         };
-        let epoch = epoch_of(poller, WITNESS_TIMEOUT).await;
         let (topology, mut routes) = (topology.upgrade()?, current()?);
         match epoch {
-            None => {
-                witness = None;
-                place += 2;
-            }
-            Some(epoch) if epoch > before.epoch? => {
+            None => witness = None,
+            Some(epoch) if Some(epoch) > before.epoch => {
                 topology.newest_epoch.fetch_max(epoch, Ordering::Relaxed);
                 settled_at = Instant::now() + SETTLING;
             }

@@ -209,7 +209,11 @@ impl Topology {
         let mut request = Request::of(["CLUSTER", "INFO"]);
         request.push(["CLUSTER", "SLOTS"]);
         let delivery = connection.ask(request).await?;
-        let epoch = delivery.replies().next().and_then(routes::parse_epoch);
+        let epoch = match Error::check("CLUSTER INFO", delivery.replies().next()) {
+            // Loading can end between the two commands. Without an epoch, the slots may be outdated.
+            Err(error) if error.cause().is_transient() => return Err(error),
+            info => info.ok().and_then(routes::parse_epoch),
+        };
         if epoch.is_some_and(|epoch| epoch < self.newest_epoch.load(Ordering::Relaxed)) {
             tokio::time::sleep(OUTDATED_DELAY).await;
         }
