@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from . import _core
 from ._async_sockets import Sockets
 from ._clock import Clock
-from ._master_watch import glance
+from ._master_watch import end_when_replaced, glance, watch_of
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, joined
 
@@ -51,6 +51,8 @@ class Protected(Sockets):
     async def connect_to(self, address: Address) -> None:
         stock: Any = super()
         await stock.connect_to(self._newest_master(address))
+        if self._sentinel_pool().is_master:
+            end_when_replaced(self, self._raw_socket())
 
     async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -239,6 +241,8 @@ class Protected(Sockets):
                     is_connecting = True
                     await self._reconnect(conversation, wanted, clock or self._new_clock())
                     is_connecting = False
+                if self._follows_sentinel:
+                    conversation.follow(watch_of(self._sentinel_pool()), self.host, int(self.port))
             if wire := conversation.output():
                 started = time.monotonic()
                 self._write(conversation, wire, clock)

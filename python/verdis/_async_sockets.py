@@ -58,6 +58,9 @@ class Sockets(Session):
     def _adopt_socket(self) -> None:
         self._socket, self._socket_reader = self._writer, self._reader
 
+    def _raw_socket(self) -> Any:
+        return self._writer and self._writer.get_extra_info("socket")
+
     def _forget_inherited_socket(self) -> None:
         # Closing the stream would take it out of the parent's event loop too, so it is kept from
         # the garbage collector.
@@ -100,7 +103,7 @@ class Sockets(Session):
                         return None
                     clock.fell_silent()
                 return error
-        if not conversation.is_recovering:
+        if conversation.is_progressing:
             clock.restart()
         return None
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import codecs
 import functools
 import logging
+import math
 import os
 import random
 import sys
@@ -24,6 +25,7 @@ from redis._parsers import Encoder
 from redis.commands.core import AsyncScript, Script
 
 from . import _core
+from ._call_limit import LONGEST
 from ._clock import Clock
 from ._errors import (
     OUTAGES,
@@ -78,9 +80,11 @@ def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.C
 
 
 @functools.lru_cache(maxsize=256)
-def _rules(server: object, settings: Settings, is_cluster: bool, fails_over: bool) -> _core.Rules:
-    """Connections to one server share its command table, which is slow to load."""
-    return _core.Rules(settings, is_cluster, fails_over)
+def _rules(
+    server: object, settings: Settings, is_cluster: bool, fails_over: bool, limit: float
+) -> _core.Rules:
+    """Connections to one server share its command table, and what is known of its replicas."""
+    return _core.Rules(settings, is_cluster, fails_over, limit)
 
 
 def cause_of(error: BaseException, is_connecting: bool) -> str:
@@ -289,7 +293,8 @@ class Session:
         )
         self._follows_sentinel = getattr(self._sentinel_pool(), "is_master", False)
         fails_over = self._is_cluster or self._follows_sentinel
-        self._rules = _rules(server, self.settings, mode == "cluster", fails_over)
+        limit = min(self._new_clock().limit, self.socket_timeout or math.inf, LONGEST)
+        self._rules = _rules(server, self.settings, mode == "cluster", fails_over, limit)
         if self._is_cluster:
             # redis-py's own cluster client can be given this class. The guard imports this module.
             from ._cluster_guard import guard
@@ -447,9 +452,12 @@ class Session:
         if not data:
             raise exceptions.ConnectionError("Connection closed by server.")
         try:
-            return conversation.feed(data)
+            pushes = conversation.feed(data)
         except ValueError as error:
             raise exceptions.InvalidResponse(str(error)) from None
+        if breakage := conversation.breakage:
+            raise plain_error(*breakage)
+        return pushes
 
     def _harmless_failure(self, conversation: _core.Conversation) -> Exception | None:
         """An exchange that failed before any write ends as it would with redis-py alone."""

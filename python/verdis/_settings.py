@@ -19,6 +19,9 @@ class Settings:
     deadline: float | None = None
     """For how many seconds a call may go without progress. By default the client's timeout and
     retries decide, and without a timeout it is 10."""
+    wait_replicas: int | None = None
+    """How many replicas must have a write before it is confirmed. By default all that the master
+    has. With 0 nothing waits, and a failover can lose confirmed writes."""
     receipt_prefix: str = "verdis:"
     """What the names of session keys and receipts start with."""
     allow_at_most_once: bool = False
@@ -41,6 +44,10 @@ class Settings:
         ):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be of the type {kind.__name__}")
+        if self.wait_replicas is not None and type(self.wait_replicas) is not int:
+            raise TypeError("wait_replicas must be a whole number, or None for all replicas")
+        if not 0 <= (self.wait_replicas or 0) <= 1000:
+            raise ValueError("wait_replicas must be between 0 and 1,000")
         if not 0 <= (self.deadline or 0) <= 21_600:
             raise ValueError("the deadline must be between 0 and 21,600 seconds")
         if not 0.1 <= self.receipt_ttl <= 3650 * 86_400:

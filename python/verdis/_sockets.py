@@ -76,6 +76,9 @@ class Sockets(Session):
     def _adopt_socket(self) -> None:
         self._socket = self._sock
 
+    def _raw_socket(self) -> Any:
+        return self._sock
+
     def _forget_inherited_socket(self) -> None:
         # Closing the child's copy does not harm the parent's.
         inherited, self._sock = self._sock, None
@@ -129,7 +132,7 @@ class Sockets(Session):
                     return None
                 clock.fell_silent()
             return error
-        if not conversation.is_recovering:
+        if conversation.is_progressing:
             clock.restart()
         return None
 

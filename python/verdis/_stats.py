@@ -14,7 +14,7 @@ def stats() -> dict[str, int]:
 
     `saved_writes` had applied when they were sent again, and would have doubled. `unknown_writes`
     stayed in doubt. `unguarded_writes` ran outside a session. `lost_writes` were confirmed, and
-    the server no longer has them.
+    the server no longer has them. `replica_fallbacks` is how often writes went on without a replica.
     """
     return dict(_core.stats())
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use verdis::ClientBuilder;
 use verdis_proxy::{Limits, ListenAddress, Options, Proxy};
 
 use crate::exit::{Exit, Failure};
@@ -35,6 +36,9 @@ pub(crate) struct Args {
     /// Where the server denies scripts, send writes unguarded and never again, in place of failing them
     #[arg(long)]
     allow_at_most_once: bool,
+    /// Confirm a write once N replicas have it; 0 turns the waiting off [default: all replicas]
+    #[arg(long, value_name = "N")]
+    wait_replicas: Option<u32>,
     /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
     #[arg(long, value_name = "ADDR", value_parser = address)]
     metrics: Option<SocketAddr>,
@@ -103,7 +107,9 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
             buffer_bytes: args.max_buffer,
         },
     };
-    let proxy = Proxy::bind(&args.server.builder()?.build()?, options).await?;
+    let builder =
+        args.wait_replicas.into_iter().fold(args.server.builder()?, ClientBuilder::wait_replicas);
+    let proxy = Proxy::bind(&builder.build()?, options).await?;
     let stop = crate::stop::on_signals()?;
     let (counters, mut exporter) = (proxy.counters(), None);
     if let Some(address) = args.metrics {

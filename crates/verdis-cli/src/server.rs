@@ -335,7 +335,7 @@ impl TrailArgs {
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Durability")]
 pub(crate) struct DurabilityArgs {
-    /// Wait until N replicas have the writes (exit 7 if they do not)
+    /// Wait for N replicas, and exit 7 if fewer have the writes; 0 turns the waiting off [default: all that keep up]
     #[arg(long, value_name = "N")]
     wait_replicas: Option<u32>,
     /// Wait until the append-only files are synced (Redis 7.2 or later)
@@ -348,8 +348,13 @@ pub(crate) struct DurabilityArgs {
 
 impl DurabilityArgs {
     pub(crate) fn durability(&self) -> Option<Durability> {
-        let replicas = self.wait_replicas.or(self.wait_aof.then_some(0))?;
+        let replicas =
+            self.wait_replicas.filter(|&count| count > 0).or(self.wait_aof.then_some(0))?;
         Some(Durability::replicas(replicas).fsync(self.wait_aof).timeout(self.wait_timeout))
+    }
+
+    pub(crate) fn apply(&self, builder: ClientBuilder) -> ClientBuilder {
+        if self.wait_replicas == Some(0) { builder.wait_replicas(0) } else { builder }
     }
 }
 
@@ -370,6 +375,7 @@ pub(crate) struct WriteArgs {
 
 impl WriteArgs {
     pub(crate) fn apply(&self, builder: ClientBuilder) -> ClientBuilder {
+        let builder = self.durability.apply(builder);
         let builder = builder.receipts(self.receipts.receipts()).audit(self.trail.audit());
         if let Some(actor) = &self.actor { builder.actor(actor) } else { builder }
     }

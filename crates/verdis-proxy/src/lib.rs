@@ -73,6 +73,11 @@ impl Limits {
         self.answer_within.unwrap_or(Duration::from_secs(4))
     }
 
+    /// How long writes wait on one connection while their master may be cut off. Then they go again.
+    fn cut_off_for(&self) -> Duration {
+        self.grace()
+    }
+
     fn retry(&self) -> Retry {
         Retry::new()
             .attempts(u32::MAX)

@@ -68,6 +68,7 @@ fn has_clients(calls: &Arc<SharedCalls>) -> bool {
 /// Ends when the connection is of no more use, or has been silent for too long.
 async fn carry(shared: &Shared, calls: &Arc<SharedCalls>, mut link: Link) -> Result<(), Error> {
     let silence = shared.limits.silence;
+    calls.wait_for(shared.upstream.replicas(), link.witness.clone(), shared.limits.cut_off_for());
     let (mut ticks, mut heard_at) =
         (interval(PAUSE.min(silence / 4).max(PAUSE / 1000)), Instant::now());
     loop {
@@ -90,7 +91,7 @@ async fn carry(shared: &Shared, calls: &Arc<SharedCalls>, mut link: Link) -> Res
                 while let Some(frame) = link.next_frame()? {
                     if !frame.starts_with(b">") {
                         heard_at = Instant::now();
-                        calls.reply(&frame);
+                        calls.reply(&frame, heard_at)?;
                     }
                 }
                 shared.counters.writes.record(&shared.upstream, calls.take_events());

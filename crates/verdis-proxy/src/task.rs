@@ -177,7 +177,7 @@ impl ClientTask {
         {
             self.state.frame(&frame, now);
         }
-        Ok(())
+        self.state.conversation.breakage().cloned().map_or(Ok(()), Err)
     }
 
     fn tend_link(&mut self, now: Instant) {
@@ -236,6 +236,7 @@ impl ClientTask {
                     .reconnects
                     .add(std::mem::replace(&mut self.has_dialed, true).into());
                 self.state.linked(link.server(), now);
+                self.state.conversation.set_witness(link.witness.clone());
                 self.link = Some(link);
             }
             Err(_) if self.state.is_linked() => self.state.exchanged(now),
@@ -274,6 +275,7 @@ impl ClientTask {
         let conversation = &mut self.state.conversation;
         conversation.take_failure();
         conversation.forget_pipeline();
+        conversation.set_witness(link.witness.clone());
         conversation.push(command(&[
             "HDEL",
             &format!("{}session:none", self.shared.rules.prefix),

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use verdis::internal::{self, Acceptance, Event, Failure, Splitter};
+use verdis::internal::{self, Acceptance, Event, Failure, Replicas, Splitter};
 use verdis::{Cause, Retry};
 
 use crate::codec::Codec;
+use crate::master_watch::MasterWatch;
 use crate::report::{self, ReportData};
 use crate::{invalid, seconds, setting};
 
@@ -18,6 +19,9 @@ use crate::{invalid, seconds, setting};
 pub struct Rules {
     rules: Arc<internal::Rules>,
     salt: Vec<u8>,
+    replicas: Arc<Replicas>,
+    /// For how long a call may go without progress.
+    limit: Duration,
 }
 
 /// Without a deadline, Python's clock ends a call.
@@ -29,7 +33,12 @@ fn retry(settings: &Bound<'_, PyAny>) -> PyResult<Retry> {
 #[pymethods]
 impl Rules {
     #[new]
-    fn new(settings: &Bound<'_, PyAny>, is_cluster: bool, fails_over: bool) -> PyResult<Self> {
+    fn new(
+        settings: &Bound<'_, PyAny>,
+        is_cluster: bool,
+        fails_over: bool,
+        limit: f64,
+    ) -> PyResult<Self> {
         let mut rules = internal::rules();
         rules.prefix = setting!(settings, "receipt_prefix" as String);
         rules.allows_at_most_once = setting!(settings, "allow_at_most_once" as bool);
@@ -38,7 +47,9 @@ impl Rules {
         rules.fails_over = fails_over;
         // The package looks for a source by itself, so a caller without one never sees a NOSCRIPT.
         rules.asks_for_sources = false;
-        Ok(Self { rules: Arc::new(rules), salt: setting!(settings, "key_salt" as Vec<u8>) })
+        let (salt, limit) = (setting!(settings, "key_salt" as Vec<u8>), seconds(limit)?);
+        let replicas = Replicas::new(setting!(settings, "wait_replicas" as Option<u32>), limit);
+        Ok(Self { rules: Arc::new(rules), salt, replicas, limit })
     }
 }
 
@@ -82,6 +93,7 @@ impl Conversation {
         conversation.recognise_retries(internal::abandoned().clone(), caller.as_bytes());
         conversation.show_lost_watch_as_cut();
         conversation.keep_connection();
+        conversation.wait_for(rules.get().replicas.clone(), rules.get().limit);
         Ok(Self {
             conversation,
             rules,
@@ -128,6 +140,11 @@ impl Conversation {
 
     fn start_anew(&mut self, database: i64, is_resp3: bool) {
         self.conversation.start_anew(database, is_resp3);
+    }
+
+    /// Its socket leads to the master at this host and port, which these Sentinels watch.
+    fn follow(&mut self, watch: Option<&MasterWatch>, host: String, port: u16) {
+        self.conversation.set_witness(watch.and_then(|watch| watch.witness(host, port)));
     }
 
     fn release_keys(&mut self) {
@@ -279,6 +296,18 @@ impl Conversation {
         self.conversation.fault().is_some()
     }
 
+    /// Whether the bytes that have just come are progress, so that the call's time starts anew.
+    #[getter]
+    fn is_progressing(&self) -> bool {
+        self.conversation.fault().is_none() && !self.conversation.is_replica_late()
+    }
+
+    /// Why the socket must be given up, although it works.
+    #[getter]
+    fn breakage(&self) -> Option<(&'static str, String)> {
+        self.conversation.breakage().map(|error| (error.cause().as_str(), error.to_string()))
+    }
+
     /// The cause of the fault that is being ridden out.
     #[getter]
     fn fault(&self) -> Option<&'static str> {
@@ -369,13 +398,14 @@ impl Conversation {
 }
 
 #[pyfunction]
-pub fn stats() -> [(&'static str, u64); 4] {
+pub fn stats() -> [(&'static str, u64); 5] {
     let stats = internal::counters().stats();
     [
         ("saved_writes", stats.saved_writes),
         ("unknown_writes", stats.unknown_writes),
         ("unguarded_writes", stats.unguarded_writes),
         ("lost_writes", stats.lost_writes),
+        ("replica_fallbacks", stats.replica_fallbacks),
     ]
 }
 

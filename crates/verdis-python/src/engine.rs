@@ -37,6 +37,9 @@ impl Engine {
             .key_salt(setting!(settings, "key_salt" as Vec<u8>))
             .exactly_once(true)
             .allow_at_most_once(setting!(settings, "allow_at_most_once" as bool));
+        if let Some(replicas) = setting!(settings, "wait_replicas" as Option<u32>) {
+            builder = builder.wait_replicas(replicas);
+        }
         builder = urls.iter().skip(1).fold(builder, |builder, url| builder.seed(url.as_str()));
         if let Some((name, urls)) = setting!(target, "sentinel" as Option<(String, Vec<String>)>) {
             let add = |sentinel: Sentinel, url: &String| sentinel.address(url.as_str());

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use verdis::internal::Upstream;
+use verdis::internal::{Upstream, Witness};
 
 use crate::engine::Engine;
 use crate::{invalid, task};
@@ -26,6 +26,12 @@ struct Watching {
 
 /// The master's host and port, whether writes may go, and why the Sentinels could not be asked at first.
 type Glance = (Option<(String, u16)>, bool, Option<String>);
+
+impl MasterWatch {
+    pub fn witness(&self, host: String, port: u16) -> Option<Witness> {
+        self.0.upgrade()?.upstream.witness(host, port)
+    }
+}
 
 #[pymethods]
 impl MasterWatch {

@@ -1,8 +1,8 @@
 //! Ids and values that a forked child must not share with its parent.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use crate::verdict::{Cause, Error};
@@ -59,4 +59,9 @@ impl<T> Drop for PerProcess<T> {
             std::mem::forget(self.value.take());
         }
     }
+}
+
+/// No lock here guards state that a panic could leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

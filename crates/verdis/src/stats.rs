@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Mutex;
 
-use crate::connection::lock;
+use crate::process::lock;
 
 /// Past this many servers and reasons, unguarded writes are only counted.
 const MAX_LOGGED_REASONS: usize = 256;
@@ -23,6 +23,9 @@ pub struct Stats {
     pub unguarded_writes: u64,
     /// Confirmed writes that the server no longer has, as after a failover.
     pub lost_writes: u64,
+    /// How often writes went on without a replica that had died or fallen behind. This counts with
+    /// or without sessions.
+    pub replica_fallbacks: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,9 @@ pub(crate) enum EventKind {
     /// A blocking pop took an element. Workers do that all day, so it is counted and not logged.
     UnguardedPop,
     Lost,
+    ReplicaFallback,
+    /// It is logged, and counts nothing.
+    Notice,
 }
 
 /// Something that happened to some writes.
@@ -45,7 +51,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// The name of the counter that it adds to.
+    /// The name of the counter that it adds to, which is empty if there is none.
     #[must_use]
     pub fn counter(&self) -> &'static str {
         match self.kind {
@@ -53,6 +59,8 @@ impl Event {
             EventKind::Unknown => "unknown_writes",
             EventKind::Unguarded | EventKind::UnguardedPop => "unguarded_writes",
             EventKind::Lost => "lost_writes",
+            EventKind::ReplicaFallback => "replica_fallbacks",
+            EventKind::Notice => "",
         }
     }
 
@@ -74,6 +82,10 @@ impl fmt::Display for Event {
                 write!(f, "some writes are unguarded, so a cut can leave them unknown: {cause}")
             }
             EventKind::Lost => write!(f, "{writes} confirmed {noun} {is} lost: {cause}"),
+            EventKind::ReplicaFallback => {
+                write!(f, "going on without a replica, so a failover can lose writes: {cause}")
+            }
+            EventKind::Notice => f.write_str(cause),
         }
     }
 }
@@ -99,6 +111,8 @@ impl Counters {
             EventKind::Unknown => &mut stats.unknown_writes,
             EventKind::Unguarded | EventKind::UnguardedPop => &mut stats.unguarded_writes,
             EventKind::Lost => &mut stats.lost_writes,
+            EventKind::ReplicaFallback => &mut stats.replica_fallbacks,
+            EventKind::Notice => return true,
         } += event.writes;
         if event.kind != EventKind::Unguarded {
             return event.kind != EventKind::UnguardedPop;

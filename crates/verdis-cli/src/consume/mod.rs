@@ -25,7 +25,7 @@ pub(crate) use args::Args;
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
     let receipts = args.prefix.receipts().assume_no_eviction(args.assume_no_eviction);
-    let source = Server::new(args.server.clone(), receipts)?;
+    let source = Server::new(args.server.clone(), receipts, args.durability.clone())?;
     let target = source.or_at(args.sink.to_url.as_deref())?;
     let stop = crate::stop::on_signals()?;
     let (metrics, _exporter) = Delivery::start(args.metrics).await?;

@@ -47,6 +47,11 @@ pub(crate) fn fill(counters: &Counters, page: &mut Page) {
             "Confirmed writes that the server no longer has.",
             stats.lost_writes,
         ),
+        (
+            "proxy_replica_fallbacks_total",
+            "How often writes went on without a replica.",
+            stats.replica_fallbacks,
+        ),
     ] {
         let number = Number::default();
         number.set(count);

@@ -33,7 +33,7 @@ pub(crate) use self::lag::{Standing, standings};
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     check(&args)?;
     let (zone, args) = (zone(&args)?, Arc::new(args));
-    let source = Server::new(args.server.clone(), args.prefix.receipts())?;
+    let source = Server::new(args.server.clone(), args.prefix.receipts(), args.durability.clone())?;
     let target = source.or_at(args.sink.to_url.as_deref())?;
     let stop = crate::stop::on_signals()?;
     let mut replay = settings(&args, &source.client, &zone, &stop)?;

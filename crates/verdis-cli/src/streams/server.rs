@@ -4,24 +4,32 @@ use verdis::{Client, ClientBuilder, Receipts};
 use verdis_jobs::{Error, Target};
 
 use crate::exit::Failure;
-use crate::server::ServerArgs;
+use crate::server::{DurabilityArgs, ServerArgs};
 
 #[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) client: Client,
     flags: ServerArgs,
     receipts: Receipts,
+    durability: DurabilityArgs,
 }
 
 impl Server {
-    pub(crate) fn new(flags: ServerArgs, receipts: Receipts) -> Result<Self, Failure> {
-        Ok(Self { client: flags.builder()?.receipts(receipts.clone()).build()?, flags, receipts })
+    pub(crate) fn new(
+        flags: ServerArgs,
+        receipts: Receipts,
+        durability: DurabilityArgs,
+    ) -> Result<Self, Failure> {
+        let client = durability.apply(flags.builder()?).receipts(receipts.clone()).build()?;
+        Ok(Self { client, flags, receipts, durability })
     }
 
     /// The server at `url`, or without one this server.
     pub(crate) fn or_at(&self, url: Option<&str>) -> Result<Self, Failure> {
         match url {
-            Some(url) => Self::new(self.flags.for_url(url), self.receipts.clone()),
+            Some(url) => {
+                Self::new(self.flags.for_url(url), self.receipts.clone(), self.durability.clone())
+            }
             None => Ok(self.clone()),
         }
     }

@@ -40,6 +40,8 @@ pub(super) struct ClientState {
     pub(super) conversation: Conversation,
     pub(super) requests: Requests,
     pub(super) replies: BytesMut,
+    /// Pushes that came behind replies which wait for replicas.
+    held_pushes: Vec<u8>,
     pipeline: ResendRisk,
     subscriptions: Subscriptions,
     intake: Intake,
@@ -88,6 +90,7 @@ impl ClientState {
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
         conversation.keep_connection();
         conversation.allow_sharing();
+        conversation.wait_for(shared.upstream.replicas(), shared.limits.cut_off_for());
         Ok(Self {
             conversation,
             server: shared.upstream.to_string(),
@@ -95,6 +98,7 @@ impl ClientState {
             limits: shared.limits,
             shared,
             replies: BytesMut::new(),
+            held_pushes: Vec::new(),
             pipeline: ResendRisk::new(now),
             subscriptions: Subscriptions::default(),
             intake: Intake::Open,
@@ -189,12 +193,12 @@ impl ClientState {
         self.count();
         let (replies, failure) =
             (self.conversation.take_replies(), self.conversation.take_failure());
-        let has_failed = failure.is_some();
+        let (has_replies, has_failed) = (!replies.is_empty(), failure.is_some());
         if failure.is_some_and(|failure| self.acts_as_down(failure, now)) {
             self.end = Some(End::Close);
             return;
         }
-        if !replies.is_empty() {
+        if has_replies {
             if let Some(since) = self.waiting_since.take().filter(|_| !was_blocked) {
                 self.shared.counters.latency.record(now - since);
             }
@@ -206,6 +210,11 @@ impl ClientState {
             }
             self.was_cut_while_blocked = false;
             self.is_last_frame_a_reply = true;
+        }
+        if !self.held_pushes.is_empty() && (has_replies || !self.conversation.is_holding_replies())
+        {
+            self.replies.extend_from_slice(&std::mem::take(&mut self.held_pushes));
+            self.is_last_frame_a_reply = false;
         }
         if has_failed || !self.conversation.is_waiting() {
             self.block_time = Duration::ZERO;
@@ -239,6 +248,9 @@ impl ClientState {
                 self.collect(now);
                 let shown = self.shared.rules.hide_in_push(frame);
                 let frame = shown.as_deref().unwrap_or(frame);
+                if self.conversation.is_holding_replies() {
+                    return self.held_pushes.extend_from_slice(frame);
+                }
                 self.replies.extend_from_slice(frame);
                 self.is_last_frame_a_reply &= frame.is_empty();
             }

@@ -11,7 +11,7 @@ use crate::verdict::Error;
 /// The timeout of a wait that follows one which fell short, so that a missing replica does not stall a job.
 const SHORT_WAIT: Duration = Duration::from_millis(50);
 
-/// How safe writes should be before they are reported.
+/// How safe writes should be before they are reported, in place of the default wait for all replicas.
 ///
 /// The wait runs on the connection that wrote. Falling short undoes nothing and changes no verdict:
 /// it shows in [`Operation::is_durable`](crate::Operation::is_durable).
@@ -32,7 +32,7 @@ pub struct Durability {
 }
 
 impl Durability {
-    /// Waits, for up to 2 seconds, until this many replicas have the writes (`WAIT`).
+    /// Waits, for up to 2 seconds, until this many replicas have the writes (`WAIT`). With 0 it waits for none.
     pub fn replicas(replicas: u32) -> Self {
         Self { replicas, fsync: false, timeout: Duration::from_secs(2) }
     }
@@ -67,6 +67,7 @@ impl Durability {
         } else {
             request.push(["WAIT", &replicas, &wait]);
         }
+        request.has_own_wait = self.replicas > 0 || !self.fsync;
         request.block_time = request.block_time.saturating_add(timeout);
     }
 

@@ -14,6 +14,7 @@ use crate::context::{Context, State};
 use crate::process::Ids;
 use crate::receipt::{Audit, Receipts};
 use crate::session::driver::Sessions;
+use crate::stats::Counters;
 use crate::topology::{Entrance, Sentinel, Topology};
 use crate::verdict::{Error, Redactor};
 
@@ -54,6 +55,7 @@ pub struct ClientBuilder {
     pool_size: usize,
     pool_timeout: Duration,
     retry: Option<Retry>,
+    wait_replicas: Option<u32>,
     receipts: Receipts,
     audit: Audit,
     actor: Option<Arc<str>>,
@@ -83,6 +85,7 @@ impl ClientBuilder {
             pool_size: 64,
             pool_timeout: Duration::from_secs(10),
             retry: None,
+            wait_replicas: None,
             receipts: Receipts::new(),
             audit: Audit::new(),
             actor: None,
@@ -277,6 +280,15 @@ impl ClientBuilder {
         self
     }
 
+    /// How many replicas must have a write before it is confirmed. Default: all that the master has.
+    ///
+    /// With 0 nothing waits, and a failover can lose confirmed writes. If a replica stays away, writes
+    /// go on without it, which [`Stats::replica_fallbacks`](crate::Stats::replica_fallbacks) counts.
+    pub fn wait_replicas(mut self, replicas: u32) -> Self {
+        self.wait_replicas = Some(replicas);
+        self
+    }
+
     /// Makes every write of this client apply once and in order, with no ids to invent.
     ///
     /// After a cut or a timeout the client sends the write again, and the server answers with the
@@ -354,10 +366,9 @@ impl ClientBuilder {
             None => Entrance::Seeds(seeds),
         };
         let ids = Ids::new()?;
-        let context = Context::new(settings.database, move |database| {
-            let settings = Settings { database, ..settings.clone() };
+        let context = Context::new(settings.database, move |database, counters: Arc<Counters>| {
+            let settings = Settings { database, counters: counters.clone(), ..settings.clone() };
             let topology = Topology::new(settings, entrance.clone(), self.retry, self.is_sharded);
-            let counters = Arc::default();
             State {
                 receipts: self.receipts.clone(),
                 audit: self.audit.clone(),
@@ -402,6 +413,8 @@ impl ClientBuilder {
             max_reply_bytes: self.max_reply_bytes,
             pool_size: self.pool_size,
             pool_timeout: self.pool_timeout,
+            wait_replicas: self.wait_replicas,
+            counters: Arc::default(),
         })
     }
 

@@ -86,7 +86,7 @@ impl Driver {
         }
         let is_orphaned = loop {
             match self.queue.poll_recv(context) {
-                Poll::Ready(Some(entry)) => self.flight.push(entry),
+                Poll::Ready(Some(entry)) => self.flight.push(entry, now.into_std()),
                 Poll::Ready(None) => break true,
                 Poll::Pending => break false,
             }

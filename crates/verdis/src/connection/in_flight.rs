@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 
 use super::pending::{Mailbox, stopping_point};
+use super::unconfirmed::{Role, Unconfirmed};
 use super::{Delivery, Pending, Segment, Window, lock};
 use crate::resp::Scanner;
 use crate::verdict::{Cause, Error};
@@ -30,6 +31,7 @@ pub(super) fn too_large() -> Error {
 #[derive(Debug)]
 pub(super) struct SegmentProgress {
     segment: Segment,
+    pub(super) role: Role,
     load: Window,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
     written: usize,
@@ -43,7 +45,7 @@ pub(super) struct SegmentProgress {
     cut_short: bool,
     /// The server hung up because of its command, so sending it again is pointless.
     is_too_large: bool,
-    pushes: Vec<(usize, Instant)>,
+    pub(super) pushes: Vec<(usize, Instant)>,
 }
 
 impl SegmentProgress {
@@ -67,6 +69,7 @@ impl SegmentProgress {
         let entry = Self {
             load: Window { commands: segment.weight.max(1), bytes: segment.wire.len() },
             segment,
+            role: Role::None,
             mailbox: Some(mailbox),
             written: 0,
             sent: 0,
@@ -79,6 +82,15 @@ impl SegmentProgress {
             pushes: Vec::new(),
         };
         (entry, pending)
+    }
+
+    /// Nobody takes its delivery, and it goes out whatever the window holds.
+    fn of_round(segment: Segment) -> Self {
+        let (mut entry, _) = Self::new(segment);
+        entry.mailbox = None;
+        entry.role = Role::Round;
+        entry.load = Window::EMPTY;
+        entry
     }
 
     pub(super) fn deliver(&mut self, bytes: Bytes, error: Option<Error>) {
@@ -162,6 +174,8 @@ pub(super) struct InFlight {
     pushes: Vec<(usize, Instant)>,
     /// Senders whose replies are in, for the driver to wake.
     pub(super) answered: VecDeque<Waker>,
+    /// `None` if writes do not wait for replicas.
+    pub(super) unconfirmed: Option<Unconfirmed>,
 }
 
 impl InFlight {
@@ -178,23 +192,45 @@ impl InFlight {
             scanned: 0,
             pushes: Vec::new(),
             answered: VecDeque::new(),
+            unconfirmed: None,
         }
     }
 
-    pub(super) fn push(&mut self, entry: SegmentProgress) {
+    pub(super) fn push(&mut self, mut entry: SegmentProgress, now: Instant) {
+        if let Some(unconfirmed) = &mut self.unconfirmed {
+            entry.role = unconfirmed.role_of(&entry.segment, now);
+        }
         self.entries.push_back(entry);
     }
 
     /// Whether the window has room for anything that is not yet written.
     pub(super) fn wants_to_write(&mut self) -> bool {
         while let Some(next) = self.entries.get(self.admitted) {
-            if !self.window.admits(self.used, next.load) || self.is_waiting_out_blocking() {
+            let is_held_back =
+                self.unconfirmed.as_ref().is_some_and(|one| one.holds_back(&next.segment));
+            if !self.window.admits(self.used, next.load)
+                || self.is_waiting_out_blocking()
+                || is_held_back
+            {
                 break;
             }
+            let role = next.role;
             self.used.add(next.load);
+            self.add_round(|unconfirmed| unconfirmed.round_before(role));
+            self.unconfirmed.iter_mut().for_each(|unconfirmed| unconfirmed.let_out(role));
             self.admitted += 1;
         }
+        if !self.is_waiting_out_blocking() {
+            self.add_round(Unconfirmed::take_round);
+        }
         self.written < self.admitted
+    }
+
+    fn add_round(&mut self, take: impl FnOnce(&mut Unconfirmed) -> Option<Segment>) {
+        if let Some(round) = self.unconfirmed.as_mut().and_then(take) {
+            self.entries.insert(self.admitted, SegmentProgress::of_round(round));
+            self.admitted += 1;
+        }
     }
 
     fn is_waiting_out_blocking(&self) -> bool {
@@ -274,15 +310,42 @@ impl InFlight {
             }
             self.scanned += frame.len;
         };
-        for mut entry in self.entries.drain(..finished) {
-            self.used.remove(entry.load);
+        let mut confirmed = Ok(());
+        for _ in 0..finished {
+            let Some(entry) = self.entries.pop_front() else { break };
             let replies = buffer.split_to(entry.reply_bytes).freeze();
-            self.answered.extend(entry.deliver_quietly(replies, None));
+            confirmed = confirmed.and(self.finish(entry, replies, now));
         }
         self.written -= finished;
         self.admitted -= finished;
         self.scanned -= start;
-        result
+        confirmed.and(result)
+    }
+
+    /// Delivers a segment that has all its replies, unless it or an earlier one waits for replicas.
+    fn finish(
+        &mut self,
+        mut entry: SegmentProgress,
+        replies: Bytes,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let mut deliver = |entry: &mut SegmentProgress, replies| {
+            self.used.remove(entry.load);
+            self.answered.extend(entry.deliver_quietly(replies, None));
+        };
+        match (&mut self.unconfirmed, entry.role) {
+            (Some(unconfirmed), Role::Round) => {
+                if unconfirmed.round_answered(&replies, now)? {
+                    let segments = unconfirmed.segments.drain(..);
+                    segments.for_each(|(mut entry, replies)| deliver(&mut entry, replies));
+                }
+            }
+            (Some(unconfirmed), role) if unconfirmed.keeps(role) => {
+                unconfirmed.segments.push((entry, replies));
+            }
+            _ => deliver(&mut entry, replies),
+        }
+        Ok(())
     }
 
     /// Drops every undelivered reply, since there is no telling which of them was the extra one.
@@ -291,14 +354,23 @@ impl InFlight {
         Error::new(Cause::Protocol, "the server sent more replies than it was sent commands")
     }
 
-    /// Ends every segment, and keeps the whole replies that did arrive.
+    /// Ends every segment, and keeps the whole replies that did arrive and need no replica.
     pub(super) fn close(&mut self, buffer: &mut BytesMut, error: &Error) {
         self.answered.drain(..).for_each(Waker::wake);
-        for mut entry in self.entries.drain(..) {
+        let mut is_confirmed = true;
+        let unconfirmed = self.unconfirmed.take();
+        let keeps = |role| unconfirmed.as_ref().is_some_and(|unconfirmed| unconfirmed.keeps(role));
+        for entry in &mut self.entries {
             let replies = buffer.split_to(std::mem::take(&mut self.scanned)).freeze();
+            is_confirmed &= !keeps(entry.role);
             let error = entry.explain(error);
-            entry.deliver(replies, Some(error));
+            if !is_confirmed {
+                entry.pushes.clear();
+            }
+            entry.deliver(if is_confirmed { replies } else { Bytes::new() }, Some(error));
         }
+        self.entries.clear();
+        unconfirmed.into_iter().for_each(|unconfirmed| unconfirmed.close(error));
         self.written = 0;
         self.admitted = 0;
         self.used = Window::EMPTY;

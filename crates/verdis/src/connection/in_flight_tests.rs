@@ -38,7 +38,7 @@ impl Rig {
                 let mut request = Request::default();
                 names.iter().for_each(|name| request.push(["ECHO", name]));
                 let (entry, pending) = SegmentProgress::new(request.into());
-                self.flight.push(entry);
+                self.flight.push(entry, Instant::now());
                 self.segments.push((names, pending));
             }
             Step::Write(limit) if self.flight.wants_to_write() => {
@@ -132,7 +132,7 @@ fn two_segments_given(replies: &[u8]) -> [usize; 2] {
     let mut flight = InFlight::new(Window { commands: 9, bytes: 99 }, 1 << 20);
     let pendings = [(); 2].map(|()| {
         let (entry, pending) = SegmentProgress::new(Request::of(["PING"]).into());
-        flight.push(entry);
+        flight.push(entry, Instant::now());
         pending
     });
     assert!(flight.wants_to_write());

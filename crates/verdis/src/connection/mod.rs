@@ -11,16 +11,18 @@ mod login;
 mod pending;
 mod purpose;
 mod raw;
+mod replicas;
 mod retry;
 mod settings;
 mod socket;
 mod splitter;
 #[cfg(feature = "tls")]
 mod tls;
+mod unconfirmed;
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,6 +36,8 @@ pub(crate) use login::{Login, Provider};
 pub(crate) use pending::Pending;
 pub(crate) use purpose::{Purpose, Traffic};
 pub(crate) use raw::{RawConnection, broken, in_time};
+pub(crate) use replicas::{Contact, HeldReplies, Release, ReplicaWait};
+pub use replicas::{Replicas, Witness};
 pub use retry::Retry;
 pub(crate) use retry::{Budget, after};
 pub(crate) use settings::{Address, Pem, Settings, Window, parse_url};
@@ -44,6 +48,8 @@ pub(crate) use tls::Tls;
 #[cfg(any(feature = "http", feature = "postgres"))]
 pub(crate) use tls::client_config;
 
+use self::unconfirmed::Unconfirmed;
+pub(crate) use crate::process::lock;
 use crate::resp::{Frames, encode};
 use crate::verdict::{Cause, Error};
 
@@ -56,6 +62,8 @@ pub(crate) struct Segment {
     pub(crate) weight: usize,
     /// How long these commands may block on the server. It is added to the timeout.
     pub(crate) block_time: Duration,
+    /// Its sender has chosen how many replicas to wait for, so the connection adds no wait of its own.
+    pub(crate) has_own_wait: bool,
 }
 
 /// Collects commands that Verdis itself sends.
@@ -64,6 +72,7 @@ pub(crate) struct Request {
     pub(crate) wire: Vec<u8>,
     pub(crate) commands: usize,
     pub(crate) block_time: Duration,
+    pub(crate) has_own_wait: bool,
 }
 
 impl Request {
@@ -85,7 +94,7 @@ impl Request {
 
     /// The same commands with ASKING before each, for a node that is importing their slot.
     pub(crate) fn asking(&self) -> Self {
-        let mut prefixed = Self { block_time: self.block_time, ..Self::default() };
+        let mut prefixed = Self { wire: Vec::new(), commands: 0, ..*self };
         for command in Frames::new(&self.wire) {
             prefixed.push(["ASKING"]);
             prefixed.push_encoded(command.raw(), 1);
@@ -101,8 +110,8 @@ impl Request {
 
 impl From<Request> for Segment {
     fn from(request: Request) -> Self {
-        let Request { wire, commands, block_time } = request;
-        Self { wire: wire.into(), commands, weight: commands, block_time }
+        let Request { wire, commands, block_time, has_own_wait } = request;
+        Self { wire: wire.into(), commands, weight: commands, block_time, has_own_wait }
     }
 }
 
@@ -135,10 +144,12 @@ impl Fate {
 }
 
 impl Connection {
+    /// With `replicas`, a write gets its reply only once those have it.
     pub(crate) async fn open(
         settings: &Settings,
         address: &Address,
         purpose: Purpose,
+        replicas: Option<(Arc<Replicas>, Option<Witness>)>,
     ) -> Result<Self, Error> {
         let (raw, greeting) = RawConnection::open(settings, address, purpose).await?;
         // Every sender holds at most a window of segments, which is what bounds this queue.
@@ -150,6 +161,14 @@ impl Connection {
         };
         let mut flight = InFlight::new(settings.window, limit);
         flight.waits_out_blocking = greeting.stalls_after_blocking();
+        if let Some((replicas, witness)) = replicas.filter(|_| !greeting.is_strict_proxy)
+            && let Some(mut wait) =
+                ReplicaWait::new(replicas, greeting.is_cluster, settings.timeout)
+        {
+            wait.witness = witness;
+            let (counters, now) = (settings.counters.clone(), Instant::now().into_std());
+            flight.unconfirmed = Some(Unconfirmed::new(wait, address.clone(), counters, now));
+        }
         tokio::spawn(driver::Driver::new(raw, flight, settings.timeout, entries, status.clone()));
         Ok(Self {
             queue,
@@ -266,9 +285,4 @@ impl Connection {
             }
         }
     }
-}
-
-/// No lock here guards state that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use redis::ConnectionAddr;
 
 use super::Login;
+use crate::stats::Counters;
 use crate::verdict::Error;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -110,6 +111,9 @@ pub(crate) struct Settings {
     pub(crate) max_reply_bytes: usize,
     pub(crate) pool_size: usize,
     pub(crate) pool_timeout: Duration,
+    /// How many replicas a write waits for, if not for all.
+    pub(crate) wait_replicas: Option<u32>,
+    pub(crate) counters: Arc<Counters>,
 }
 
 impl Settings {

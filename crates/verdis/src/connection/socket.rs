@@ -48,8 +48,9 @@ impl Stream for tokio::net::UnixStream {
 
 #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS has settings here"))]
 pub(crate) async fn dial(settings: &Settings, address: &Address) -> Result<Socket, Error> {
-    let unreachable = |error| {
+    let unreachable = |error: std::io::Error| {
         Error::new(Cause::Unreachable, format_args!("cannot connect to {address}: {error}"))
+            .after_dialing(&error)
     };
     match address {
         Address::Tcp(host, port) => {

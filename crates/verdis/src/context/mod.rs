@@ -24,12 +24,19 @@ pub(crate) struct Context {
     database: i64,
 }
 
-type MakeState = dyn Fn(i64) -> State + Send + Sync;
+type MakeState = dyn Fn(i64, Arc<Counters>) -> State + Send + Sync;
 
 impl Context {
     /// `make` takes the default database.
-    pub(crate) fn new(database: i64, make: impl Fn(i64) -> State + Send + Sync + 'static) -> Self {
-        Self { state: PerProcess::new(make(database)), make: Arc::new(make), database }
+    pub(crate) fn new(
+        database: i64,
+        make: impl Fn(i64, Arc<Counters>) -> State + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            state: PerProcess::new(make(database, Arc::default())),
+            make: Arc::new(make),
+            database,
+        }
     }
 
     /// The same settings with another default database, for handles that have sent SELECT.
@@ -39,11 +46,8 @@ impl Context {
         if let Some(known) = known {
             return Ok(known);
         }
-        let (scripts, counters) = (self.scripts.clone(), self.counters.clone());
-        let made = (self.make)(database);
-        let sessions =
-            Sessions::new(made.topology.clone(), counters.clone(), made.ids.for_this_process());
-        let state = State { scripts, counters, sessions, ..made };
+        let made = (self.make)(database, self.counters.clone());
+        let state = State { scripts: self.scripts.clone(), ..made };
         let new =
             Arc::new(Self { state: PerProcess::new(state), make: self.make.clone(), database });
         self.persist(|| new.topology.routes()).await?;
@@ -53,7 +57,7 @@ impl Context {
 
     /// The same settings with no connection shared, for a thread that has its own runtime.
     pub(crate) fn with_own_connections(&self) -> State {
-        (self.make)(self.database)
+        (self.make)(self.database, Arc::default())
     }
 }
 

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::connection::{Address, Request, Socket, Splitter, broken};
+use crate::connection::{Address, Request, Socket, Splitter, Witness, broken};
 use crate::topology::Mastership;
 use crate::{Cause, Error};
 
@@ -25,6 +25,8 @@ pub struct Link {
     needs_flush: bool,
     /// Behind Sentinel, with a future that ends when the server is replaced.
     mastership: Option<(Mastership, BoxFuture<'static, ()>)>,
+    /// Behind Sentinel, it tells whether the server is cut off.
+    pub witness: Option<Witness>,
 }
 
 impl Link {
@@ -47,6 +49,7 @@ impl Link {
             written: 0,
             needs_flush: false,
             mastership,
+            witness: None,
         }
     }
 

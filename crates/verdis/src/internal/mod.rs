@@ -21,7 +21,7 @@ pub use streams::*;
 pub use upstream::{Setup, Upstream};
 
 pub use crate::batch::run_within;
-pub use crate::connection::{Splitter, reserve_for_string, take_front};
+pub use crate::connection::{Replicas, Splitter, Witness, reserve_for_string, take_front};
 pub use crate::doctor::survey::is_doctors_greeting;
 #[cfg(feature = "drill")]
 pub use crate::drill::{census::*, comparison::*};

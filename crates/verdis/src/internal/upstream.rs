@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::Link;
-use crate::connection::{Address, Purpose, RawConnection, Request, Retry};
+use crate::connection::{Address, Purpose, RawConnection, Replicas, Request, Retry, Witness};
 use crate::doctor::{Finding, examine_node};
 use crate::resp::{Arguments, Reply};
 use crate::session::Rules;
@@ -68,6 +68,18 @@ impl Upstream {
             (Some(Address::Tcp(host, port)), allows_writes) => (Some((host, port)), allows_writes),
             (_, allows_writes) => (None, allows_writes),
         }
+    }
+
+    /// What is known of the master's replicas.
+    #[must_use]
+    pub fn replicas(&self) -> Arc<Replicas> {
+        self.0.first_seed().replicas.clone()
+    }
+
+    /// Behind Sentinel, it tells whether the master at this host and port is cut off.
+    #[must_use]
+    pub fn witness(&self, host: String, port: u16) -> Option<Witness> {
+        self.0.first_seed().witness(&Address::Tcp(host, port))
     }
 
     /// Checks the login, and that the server is of a kind that can be used. Returns false if the server
@@ -136,7 +148,9 @@ impl Upstream {
             request.push(["EVAL", "return 1", "0"]);
         }
         let socket = RawConnection::dial(settings, &address).await?.socket;
+        let witness = node.witness(&address);
         let mut link = Link::new(socket, settings.max_reply_bytes, address, mastership);
+        link.witness = witness;
         let replies = link.ask(&request, proof.unwrap_or(settings.timeout)).await?;
         for (command, reply) in crate::resp::Frames::new(&request.wire).zip(&replies) {
             check_step(

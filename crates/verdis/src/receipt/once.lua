@@ -7,6 +7,15 @@ local function store_receipt(text)
   return try('SET', key, text, 'PX', ttl)
 end
 
+local has_replicas
+local function may_have_replicas()
+  if has_replicas == nil then
+    local info = not is_denied('INFO') and try('INFO', 'replication')
+    has_replicas = type(info) ~= 'string' or not info:find('connected_slaves:0', 1, true)
+  end
+  return has_replicas
+end
+
 local function once()
   local text, call = try('GET', key) and records().read(key), caller:match('^[^.]*')
   if not text and header.db ~= 0 then
@@ -39,7 +48,7 @@ local function once()
     local why = header.again and not fingerprint and receipt.caller:match('^[^.]*') ~= call and doubt()
     if why then return { 'unproven', why } end
     -- WAIT covers only what this connection wrote.
-    local left = header.touch and records().time_left(key)
+    local left = (header.touch or may_have_replicas()) and records().time_left(key)
     local longer = left and left >= 0 and format('%d', left + 1) or ttl
     local refused = left and refusal(records().set_time_left(key, text, longer))
     -- A replica refuses the write too, and then WAIT itself falls short.

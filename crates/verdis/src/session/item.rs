@@ -231,6 +231,11 @@ impl<T> Item<T> {
         }
     }
 
+    /// Whether its replies confirm writes, so that the replicas must have those.
+    pub(super) fn needs_replicas(&self, rules: &Rules) -> bool {
+        self.settles || self.writes_data(rules)
+    }
+
     /// Why a write goes outside a call.
     pub(super) fn why_unguarded(&self, rules: &Rules) -> &'static str {
         let reason = |command: Arguments<'_>| {

@@ -52,6 +52,9 @@ local function kept_replies()
   if type(kept) ~= 'string' then return { 'interrupted' } end
   local number, replies = cmsgpack.unpack(kept)
   if number ~= header.number then return { 'interrupted' } end
+  -- A WAIT covers only what its own connection has written.
+  write_first(function() return try('HSET', key, 'seen', '') end, 1, 0, 2)
+  try('HDEL', key, 'seen')
   if type(replies) ~= 'table' then replies = { 'ran', replies } end
   if replies[1] == 'ran' then replies[1] = 'found' end
   return replies

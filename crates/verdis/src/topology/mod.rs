@@ -9,6 +9,7 @@ mod node;
 mod role;
 mod routes;
 mod sentinel;
+mod sentinel_answers;
 mod slot;
 mod watching;
 

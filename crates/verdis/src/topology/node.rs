@@ -14,7 +14,9 @@ use super::master_change::MasterChange;
 use super::role::RoleHistory;
 use super::sentinel::{Discovery, Mastership};
 use super::watching::{Background, OpenConnections, Poller};
-use crate::connection::{Address, Connection, Delivery, Purpose, Request, Retry, Settings, lock};
+use crate::connection::{
+    Address, Connection, Delivery, Purpose, Replicas, Request, Retry, Settings, Witness, lock,
+};
 use crate::verdict::{Cause, Error};
 
 const RECONNECT: Retry = Retry::new().backoff(Duration::from_millis(5), Duration::from_millis(500));
@@ -40,6 +42,7 @@ pub(crate) struct Node {
     sharing: tokio::sync::Mutex<()>,
     idle: Mutex<Vec<Arc<Connection>>>,
     permits: Arc<Semaphore>,
+    pub(crate) replicas: Arc<Replicas>,
     outage: Mutex<Option<Outage>>,
     pub(super) role: Mutex<RoleHistory>,
     master_change: Mutex<MasterChange>,
@@ -91,6 +94,7 @@ impl Node {
     ) -> Arc<Self> {
         Arc::new(Self {
             permits: Arc::new(Semaphore::new(settings.pool_size)),
+            replicas: Replicas::new(settings.wait_replicas, Duration::MAX),
             settings,
             endpoint,
             connections,
@@ -137,6 +141,14 @@ impl Node {
         match &self.endpoint {
             Endpoint::Fixed(_) => (None, true),
             Endpoint::Sentinel(discovery, _) => discovery.glance(),
+        }
+    }
+
+    /// Behind Sentinel, it tells whether the master at `address` is cut off.
+    pub(crate) fn witness(&self, address: &Address) -> Option<Witness> {
+        match &self.endpoint {
+            Endpoint::Fixed(_) => None,
+            Endpoint::Sentinel(discovery, _) => Some(discovery.witness(address.clone())),
         }
     }
 
@@ -281,7 +293,9 @@ impl Node {
 
     async fn open(&self, purpose: Purpose) -> Result<Arc<Connection>, Error> {
         let address = self.locate().await?;
-        let connection = Arc::new(Connection::open(&self.settings, &address, purpose).await?);
+        let replicas = Some((self.replicas.clone(), self.witness(&address)));
+        let connection =
+            Arc::new(Connection::open(&self.settings, &address, purpose, replicas).await?);
         match &self.endpoint {
             Endpoint::Fixed(_) => self.connections.add(&connection),
             Endpoint::Sentinel(discovery, watcher) => {

@@ -11,24 +11,18 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::first_success;
+use super::sentinel_answers::{Answers, Watch};
 use super::watching::{OpenConnections, POLL, Poller};
-use crate::connection::{Address, Connection, Request, Settings, lock};
+use crate::connection::{Address, Connection, Contact, Request, Settings, Witness, lock};
 use crate::resp::Reply;
 use crate::verdict::{Cause, Error};
 
 /// Once one Sentinel has answered, the others get this long, in case the first one lags.
 const STRAGGLERS: Duration = Duration::from_millis(200);
-/// A Sentinel's last answer still counts this long, so that its silence cannot undo a switch.
-const ANSWER_LIFE: Duration = Duration::from_secs(30);
-/// A client that can also ask the Sentinels itself gets no answer older than this.
-const FRESH_FOR: Duration = Duration::from_secs(2);
 /// If this process is paused for longer, its writes wait until the Sentinels have been asked again.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Sentinel takes at least this long from starting a failover to promoting the replica.
 const BUSY_POLL: Duration = Duration::from_millis(100);
-/// Sentinel names a promoted replica about a second late, and what the old master is sent meanwhile
-/// is lost. So writes wait during a promotion, but only this long, since a failover can get stuck.
-const MAX_HOLD: Duration = Duration::from_secs(3);
 
 /// Tells a client to find its master through Sentinel, and to follow failovers. Pass it to
 /// [`ClientBuilder::sentinel`].
@@ -64,63 +58,6 @@ impl Sentinel {
 }
 
 redacted_debug!(Sentinel, name);
-
-/// What one Sentinel last said.
-#[derive(Clone)]
-struct SentinelView {
-    master: Address,
-    /// Each failover raises it. Zero if the Sentinel would not tell.
-    epoch: u64,
-    heard: Instant,
-    /// When this Sentinel last went from naming one master to naming another.
-    switched: Option<Instant>,
-    /// Since when it has been working on a failover whose new master it does not name yet.
-    promoting_since: Option<Instant>,
-}
-
-/// The Sentinels' answers, and the master that follows from them. No I/O.
-struct Answers {
-    by_sentinel: Vec<Option<SentinelView>>,
-    master: Option<Address>,
-}
-
-impl Answers {
-    fn note(
-        &mut self,
-        sentinel: usize,
-        master: Address,
-        epoch: u64,
-        is_promoting: bool,
-        now: Instant,
-    ) {
-        let last = self.by_sentinel[sentinel].take();
-        let promoting_since = is_promoting
-            .then(|| last.as_ref().and_then(|last| last.promoting_since).unwrap_or(now));
-        let switched =
-            last.and_then(|last| if last.master == master { last.switched } else { Some(now) });
-        self.by_sentinel[sentinel] =
-            Some(SentinelView { master, epoch, heard: now, switched, promoting_since });
-        let recent = self.by_sentinel.iter().flatten().filter(|a| now - a.heard < ANSWER_LIFE);
-        let best = recent.max_by_key(|answer| {
-            (answer.epoch, answer.switched, Some(&answer.master) == self.master.as_ref())
-        });
-        self.master = best.map(|answer| answer.master.clone());
-    }
-
-    /// The master, unless no Sentinel has named it for so long that it may have changed.
-    fn fresh_master(&self, now: Instant) -> Option<&Address> {
-        let mut views = self.by_sentinel.iter().flatten();
-        let master = self.master.as_ref()?;
-        views.any(|view| view.master == *master && now - view.heard < FRESH_FOR).then_some(master)
-    }
-
-    fn is_failing_over(&self, now: Instant) -> bool {
-        self.by_sentinel.iter().flatten().any(|answer| {
-            Some(&answer.master) == self.master.as_ref()
-                && answer.promoting_since.is_some_and(|since| now - since < MAX_HOLD)
-        })
-    }
-}
 
 /// What the Sentinels last said, for sockets that are no [`Connection`].
 #[derive(Clone)]
@@ -160,8 +97,7 @@ impl Discovery {
         sentinels: Vec<(Address, Settings)>,
         timeout: Duration,
     ) -> Self {
-        let answers =
-            Mutex::new(Answers { by_sentinel: vec![None; sentinels.len()], master: None });
+        let answers = Mutex::new(Answers::new(sentinels.len()));
         let poller = |(address, settings)| Poller::new(Arc::new(settings), address);
         let sentinels = sentinels.into_iter().map(poller).collect();
         let (connections, status, last_glance) = Default::default();
@@ -198,6 +134,14 @@ impl Discovery {
         (lock(&self.answers).fresh_master(now).cloned(), allows_writes)
     }
 
+    pub(super) fn witness(self: &Arc<Self>, master: Address) -> Witness {
+        let discovery = Arc::downgrade(self);
+        Witness(Arc::new(move |since| match discovery.upgrade() {
+            Some(this) => lock(&this.answers).contact(&master, since.into(), Instant::now()),
+            None => Contact::OutOfTouch,
+        }))
+    }
+
     async fn ask(&self, sentinel: usize) -> Result<(), Error> {
         let (name, poller) = (self.name.as_str(), &self.sentinels[sentinel]);
         // Only the first names the new master while a failover is still going on.
@@ -206,7 +150,13 @@ impl Discovery {
         let failed = |error: Error| {
             Error::new(error.cause(), format_args!("Sentinel {}: {error}", poller.address))
         };
-        let delivery = poller.ask(request).await.map_err(failed)?;
+        let asked = Instant::now();
+        let delivery = poller.ask(request).await.map_err(|error| {
+            if error.is_connection_refused() {
+                lock(&self.answers).watches[sentinel] = Watch::Idle;
+            }
+            failed(error)
+        })?;
         let mut replies = delivery.replies();
         let named = Error::check("the command SENTINEL", replies.next()).map_err(failed)?;
         let state = replies.next();
@@ -214,7 +164,7 @@ impl Discovery {
         let mut parts = named.elements().filter_map(Reply::as_str);
         let mut answers = lock(&self.answers);
         let Some((host, Ok(port))) = parts.next().zip(parts.next().map(str::parse::<u16>)) else {
-            answers.by_sentinel[sentinel] = None;
+            answers.forget(sentinel);
             // A name that has worked before is probably being configured again.
             let cause = if answers.master.is_some() { Cause::Unreachable } else { Cause::Invalid };
             return Err(failed(Error::new(
@@ -234,6 +184,17 @@ impl Discovery {
             is_promoting,
             Instant::now(),
         );
+        let silence = field("last-ok-ping-reply").and_then(|millis| millis.parse().ok());
+        answers.watches[sentinel] = match silence.filter(|_| field("num-slaves") != Some("0")) {
+            // During a failover, the state is still that of the old master.
+            Some(_) if field("port") != Some(&port.to_string()) || field("ip") != Some(host) => {
+                Watch::HeardAt(asked)
+            }
+            Some(millis) => asked
+                .checked_sub(Duration::from_millis(millis))
+                .map_or(Watch::Unknown, Watch::HeardAt),
+            None => Watch::Idle,
+        };
         drop(answers);
         self.review_connections(false);
         Ok(())
@@ -303,60 +264,5 @@ impl Discovery {
             }
             self.review_connections(true);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The chosen port after each answer, given as (second, Sentinel, port, epoch).
-    fn chosen(steps: &[(u64, usize, u16, u64)]) -> Vec<u16> {
-        let (start, mut answers) =
-            (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
-        let step = |&(second, sentinel, port, epoch): &(u64, usize, u16, u64)| {
-            let now = start + Duration::from_secs(second);
-            answers.note(sentinel, Address::Tcp("host".into(), port), epoch, false, now);
-            let Some(Address::Tcp(_, port)) = answers.master else { panic!("no master") };
-            port
-        };
-        steps.iter().map(step).collect()
-    }
-
-    #[test]
-    fn the_highest_epoch_wins_until_its_sentinel_has_long_been_silent() {
-        assert_eq!(
-            chosen(&[(0, 0, 1, 0), (0, 1, 2, 1), (9, 0, 1, 0), (40, 0, 1, 0)]),
-            [1, 2, 2, 1]
-        );
-    }
-
-    #[test]
-    fn a_promotion_holds_writes_until_it_names_a_master_or_has_taken_too_long() {
-        let (start, mut answers) =
-            (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
-        let mut holds = |second, sentinel, port, epoch, is_promoting| {
-            let now = start + Duration::from_secs(second);
-            answers.note(sentinel, Address::Tcp("host".into(), port), epoch, is_promoting, now);
-            answers.is_failing_over(now)
-        };
-        assert!(holds(0, 0, 1, 0, true) && holds(1, 1, 1, 0, false) && !holds(4, 0, 1, 0, true));
-        assert!(holds(5, 1, 1, 0, true) && !holds(6, 0, 2, 1, false));
-    }
-
-    #[test]
-    fn a_master_is_fresh_only_while_a_sentinel_names_it() {
-        let (start, mut answers) =
-            (Instant::now(), Answers { by_sentinel: vec![None; 2], master: None });
-        let (old, new) = (Address::Tcp("host".into(), 1), Address::Tcp("host".into(), 2));
-        answers.note(0, new.clone(), 1, false, start);
-        assert_eq!(answers.fresh_master(start), Some(&new));
-        answers.note(1, old, 0, false, start + FRESH_FOR);
-        assert_eq!(answers.fresh_master(start + FRESH_FOR), None);
-    }
-
-    #[test]
-    fn between_equal_epochs_only_a_switch_changes_the_master() {
-        assert_eq!(chosen(&[(0, 0, 1, 0), (0, 1, 2, 0), (1, 1, 3, 0), (2, 0, 1, 0)]), [1, 1, 3, 3]);
     }
 }

@@ -29,7 +29,8 @@ impl Poller {
         let connection = match open.clone().filter(|open| open.is_usable()) {
             Some(connection) => connection,
             None => {
-                let opened = Connection::open(&self.settings, &self.address, Purpose::database(0));
+                let opened =
+                    Connection::open(&self.settings, &self.address, Purpose::database(0), None);
                 open.insert(Arc::new(opened.await?)).clone()
             }
         };

@@ -22,6 +22,8 @@ struct Details {
     verdict: Option<Verdict>,
     /// Other operations of its batch have run, or may have.
     is_beside_effects: bool,
+    /// The host has answered, and nothing listens on the port.
+    is_connection_refused: bool,
 }
 
 impl Error {
@@ -35,6 +37,7 @@ impl Error {
             index: None,
             verdict: None,
             is_beside_effects: false,
+            is_connection_refused: false,
         }))
     }
 
@@ -62,6 +65,16 @@ impl Error {
     pub(crate) fn check<'a>(step: &str, reply: Option<Reply<'a>>) -> Result<Reply<'a>, Self> {
         let reply = reply.ok_or_else(|| Self::unexpected(step))?;
         reply.as_error().map_or(Ok(reply), |line| Err(Self::refused(step, line)))
+    }
+
+    pub(crate) fn after_dialing(mut self, error: &std::io::Error) -> Self {
+        let is_refused = error.kind() == std::io::ErrorKind::ConnectionRefused;
+        Arc::make_mut(&mut self.0).is_connection_refused = is_refused;
+        self
+    }
+
+    pub(crate) fn is_connection_refused(&self) -> bool {
+        self.0.is_connection_refused
     }
 
     pub(crate) fn with_code(mut self, code: &str) -> Self {

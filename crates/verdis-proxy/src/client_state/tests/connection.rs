@@ -62,7 +62,7 @@ impl Network {
             self.shared_link.run_next(&mut self.server);
         }
         if let Some(frame) = self.shared_link.replies.pop_front_if(|_| self.random.bool()) {
-            self.shared_calls.reply(&frame.into());
+            self.shared_calls.reply(&frame.into(), self.now).unwrap();
         }
         if self.shared_calls.is_finished() {
             self.cut_shared_link();

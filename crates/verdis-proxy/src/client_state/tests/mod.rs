@@ -54,7 +54,7 @@ impl World {
             request_bytes: 1 << 20,
             buffer_bytes: 1 << 20,
         };
-        let client = verdis::Client::builder("redis://server").build().unwrap();
+        let client = verdis::Client::builder("redis://server").wait_replicas(0).build().unwrap();
         let upstream = Upstream::of(&client).unwrap();
         let rules = upstream.rules("verdis:".to_owned(), limits.retry(), false);
         let unfit = tokio::sync::mpsc::channel(1).0;

@@ -6,6 +6,7 @@
 
 mod commands;
 mod outbox;
+mod replicas;
 mod retries;
 mod setup;
 mod units;
@@ -25,8 +26,8 @@ use super::item::{Item, SendMode};
 use super::multi::KeyWatch;
 use super::queued::WatchState;
 use super::{ItemEnd, Rules, Session, SharedCalls};
-use crate::connection::{Delivery, Request};
-use crate::resp::{Arguments, Reply};
+use crate::connection::{Delivery, HeldReplies, Release, Request};
+use crate::resp::{Arguments, Frames, Reply};
 use crate::stats::Event;
 use crate::verdict::{Error, Refusal};
 
@@ -76,6 +77,7 @@ pub struct Counts {
 pub struct Conversation {
     session: Session<Recipient>,
     outbox: Outbox,
+    held: HeldReplies,
     /// Units that are no items yet. They wait for the command table, a change of the connection, or the
     /// search for a pipeline that they repeat.
     unread: VecDeque<Unit>,
@@ -110,6 +112,7 @@ impl Conversation {
         Ok(Self {
             session,
             outbox: Outbox::default(),
+            held: HeldReplies::default(),
             unread: VecDeque::new(),
             unread_bytes: 0,
             awaits_change: false,
@@ -173,6 +176,18 @@ impl Conversation {
     }
 
     pub(crate) fn fill(&mut self, now: Instant, request: &mut Request) {
+        if self.held.is_waiting() {
+            self.prepare(now);
+            return self.held.send(request);
+        }
+        let before = request.commands;
+        self.send_items(now, request);
+        if request.commands > before {
+            self.wait_for_replicas(now, request);
+        }
+    }
+
+    fn send_items(&mut self, now: Instant, request: &mut Request) {
         self.answer_open_block();
         loop {
             self.advance(now);
@@ -189,9 +204,16 @@ impl Conversation {
 
     /// Takes the server's next reply, which must be one whole frame and no push.
     pub fn reply(&mut self, frame: &[u8], now: Instant) {
-        self.session.reply(Reply::new(frame), now, &mut |recipient, _, outcome| {
-            self.outbox.add(recipient, outcome)
-        });
+        match self.held.take(frame, now) {
+            Release::This => self.take_reply(Reply::new(frame), now),
+            Release::Held(frames) => Frames::new(&frames).for_each(|one| self.take_reply(one, now)),
+            Release::Nothing => {}
+        }
+    }
+
+    fn take_reply(&mut self, reply: Reply<'_>, now: Instant) {
+        self.session
+            .reply(reply, now, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome));
         self.advance(now);
     }
 
@@ -202,6 +224,7 @@ impl Conversation {
     }
 
     pub(crate) fn lost_after(&mut self, left: usize, error: &Error, now: Instant) {
+        self.held.clear();
         // Units that are items by now share the retry budget and its pauses.
         self.advance(now);
         self.session.lost(left, error, now, &mut |recipient, _, outcome| {
@@ -221,6 +244,7 @@ impl Conversation {
             return;
         }
         if self.session.is_waiting() {
+            self.held.clear();
             self.session.lost(Delivery::ALL_SENT, error, now, &mut |recipient, _, outcome| {
                 self.outbox.add(recipient, outcome)
             });
@@ -240,7 +264,9 @@ impl Conversation {
 
     /// What has happened to writes since the last call of this.
     pub fn take_events(&mut self) -> Vec<Event> {
-        self.session.take_events()
+        let mut events = self.session.take_events();
+        events.extend(self.held.take_events());
+        events
     }
 
     /// The replies for the client so far, in order.
@@ -345,6 +371,7 @@ impl Conversation {
 
     /// The driver moves to another connection while no reply is due.
     pub fn leave(&mut self, now: Instant) {
+        self.held.clear();
         self.session.change_connection(now);
         self.session.detour.take_if(|refusal| !matches!(refusal, Refusal::Ask(_)));
     }

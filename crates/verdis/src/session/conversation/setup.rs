@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Conversation;
-use crate::connection::{Request, lock};
+use crate::connection::{ReplicaWait, Request, lock};
 use crate::resp::{Arguments, integer, uppercase};
 
 /// Libraries that report a cut under a WATCH to their caller. Others, such as ioredis, connect again and
@@ -78,6 +78,7 @@ impl Conversation {
         self.session.dialect.declares_keys = true;
         self.session.is_unguarded = false;
         self.is_table_denied = false;
+        self.held.wait.iter_mut().for_each(ReplicaWait::login_changed);
     }
 
     fn set_protocol(&mut self, is_resp3: bool) {

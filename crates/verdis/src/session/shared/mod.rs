@@ -22,8 +22,8 @@ use super::key::{CallId, SessionKey};
 use super::packing::MAX_CALL_COMMANDS;
 use super::queued::PlaceInCall;
 use super::script_answer::SessionAnswer;
-use crate::connection::{Request, lock};
-use crate::resp::Reply;
+use crate::connection::{HeldReplies, Release, ReplicaWait, Replicas, Request, Witness, lock};
+use crate::resp::{Frames, Reply};
 use crate::stats::{Event, EventKind};
 use crate::verdict::Error;
 
@@ -56,6 +56,7 @@ struct State {
     is_wanted: bool,
     driver: Option<Waker>,
     events: Vec<Event>,
+    held: HeldReplies,
 }
 
 #[derive(Debug)]
@@ -93,7 +94,15 @@ impl SharedCalls {
             is_wanted: false,
             driver: None,
             events: Vec::new(),
+            held: HeldReplies::default(),
         })))
+    }
+
+    /// As [`Conversation::wait_for`](super::Conversation::wait_for), for each new connection.
+    pub fn wait_for(&self, replicas: Arc<Replicas>, witness: Option<Witness>, limit: Duration) {
+        let held = &mut lock(&self.0).held;
+        held.wait = ReplicaWait::new(replicas, false, limit);
+        held.wait.iter_mut().for_each(|wait| wait.witness = witness.clone());
     }
 
     /// Whether the session `id` should hand over what it is about to write.
@@ -131,7 +140,8 @@ impl SharedCalls {
         let mut state = lock(&self.0);
         state.driver = Some(context.waker().clone());
         let has_room = if state.is_key_usable() { MAX_CALLS_DUE } else { 1 } > state.due.len();
-        if has_room && !state.waiting.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        let has_call = has_room && !state.waiting.is_empty() && !state.held.is_waiting();
+        if has_call || state.held.has_round() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Appends what can be sent now to `wire`.
@@ -140,9 +150,14 @@ impl SharedCalls {
         let state = &mut *lock(&self.0);
         let has_work = !state.waiting.is_empty();
         state.is_key_spent |= has_work && state.key.as_ref().is_some_and(|key| key.is_old(now));
-        if state.is_key_usable() {
+        if state.held.is_waiting() {
+            state.held.send(&mut request);
+        } else if state.is_key_usable() {
             while !state.waiting.is_empty() && state.due.len() < MAX_CALLS_DUE {
                 state.send_call(now, &mut request);
+            }
+            if request.commands > 0 && state.held.is_needed(now) {
+                state.held.begin(state.due.len(), 0..1, now, &mut request);
             }
         } else if state.due.is_empty() && !state.has_trouble {
             state.open_key(now, &mut request);
@@ -151,29 +166,21 @@ impl SharedCalls {
     }
 
     /// Takes the server's next reply, which must be one whole frame and no push.
-    pub fn reply(&self, frame: &Bytes) {
+    ///
+    /// # Errors
+    /// If the connection's writes cannot be confirmed, so that it must be given up.
+    pub fn reply(&self, frame: &Bytes, now: Instant) -> Result<(), Error> {
         let state = &mut *lock(&self.0);
-        match (state.due.pop_front(), SessionAnswer::parse(Reply::new(frame))) {
-            (Some(Due::Check(mut key)), SessionAnswer::Gap(position)) => {
-                if let writes @ 1.. = key.go_back_to(position) {
-                    let cause = WENT_BACK.to_owned();
-                    state.events.push(Event { kind: EventKind::Lost, writes, cause });
-                }
+        match state.held.take(frame, now) {
+            Release::This => state.take_reply(frame),
+            Release::Held(frames) => {
+                let frames = Bytes::from(frames);
+                Frames::new(&frames).for_each(|one| state.take_reply(&frames.slice_ref(one.raw())));
             }
-            (Some(Due::Check(_)), _) => {}
-            (
-                Some(Due::Open(mut key)),
-                SessionAnswer::Opened { is_gated: false, run_id, expiry },
-            ) if run_id == Some(&state.run_id) => {
-                key.opened(false, run_id, expiry);
-                state.key = Some(key);
-                state.is_open = true;
-            }
-            (Some(Due::Call(call, shares)), answer) => {
-                state.call_replied(call, &shares, answer.for_call(call), frame);
-            }
-            (Some(Due::Open(_)) | None, _) => state.stop(),
+            Release::Nothing => {}
         }
+        state.events.extend(state.held.take_events());
+        state.held.failure().cloned().map_or(Ok(()), Err)
     }
 
     /// Gives back the writes that have not left, and takes no more on this connection.
@@ -198,6 +205,7 @@ impl SharedCalls {
     pub fn lost(&self) {
         let mut state = lock(&self.0);
         state.stop();
+        state.held.clear();
         for due in std::mem::take(&mut state.due) {
             match due {
                 Due::Call(_, shares) => shares.iter().for_each(|share| share.end_in_doubt()),
@@ -216,6 +224,30 @@ impl SharedCalls {
 }
 
 impl State {
+    fn take_reply(&mut self, frame: &Bytes) {
+        match (self.due.pop_front(), SessionAnswer::parse(Reply::new(frame))) {
+            (Some(Due::Check(mut key)), SessionAnswer::Gap(position)) => {
+                if let writes @ 1.. = key.go_back_to(position) {
+                    let cause = WENT_BACK.to_owned();
+                    self.events.push(Event { kind: EventKind::Lost, writes, cause });
+                }
+            }
+            (Some(Due::Check(_)), _) => {}
+            (
+                Some(Due::Open(mut key)),
+                SessionAnswer::Opened { is_gated: false, run_id, expiry },
+            ) if run_id == Some(&self.run_id) => {
+                key.opened(false, run_id, expiry);
+                self.key = Some(key);
+                self.is_open = true;
+            }
+            (Some(Due::Call(call, shares)), answer) => {
+                self.call_replied(call, &shares, answer.for_call(call), frame);
+            }
+            (Some(Due::Open(_)) | None, _) => self.stop(),
+        }
+    }
+
     fn is_key_usable(&self) -> bool {
         self.key.is_some() && !self.is_key_spent
     }
