@@ -326,9 +326,19 @@ impl InFlight {
     fn finish(
         &mut self,
         mut entry: SegmentProgress,
-        replies: Bytes,
+        mut replies: Bytes,
         now: Instant,
     ) -> Result<(), Error> {
+        if let Some(unconfirmed) = &mut self.unconfirmed {
+            unconfirmed.pass_pushes(&mut entry, &mut replies);
+            // A master that is demoted ends a blocking command with this, and hangs up.
+            if entry.segment.commands == 1
+                && entry.role != Role::Round
+                && replies.starts_with(b"-UNBLOCKED")
+            {
+                entry.role = Role::None;
+            }
+        }
         let mut deliver = |entry: &mut SegmentProgress, replies| {
             self.used.remove(entry.load);
             self.answered.extend(entry.deliver_quietly(replies, None));

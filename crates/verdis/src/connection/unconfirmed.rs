@@ -33,6 +33,8 @@ pub(super) struct Unconfirmed {
     has_new_write: bool,
     is_round_due: bool,
     next_round: Option<Request>,
+    /// Pushes that came among a round's replies, and when. They belong to the next segment.
+    pushes: Vec<(Bytes, Instant)>,
     /// The time of the last event.
     now: Instant,
 }
@@ -44,8 +46,18 @@ impl Unconfirmed {
         counters: Arc<Counters>,
         now: Instant,
     ) -> Self {
-        let (segments, has_new_write, is_round_due, next_round) = Default::default();
-        Self { wait, address, counters, segments, has_new_write, is_round_due, next_round, now }
+        let (segments, has_new_write, is_round_due, next_round, pushes) = Default::default();
+        Self {
+            wait,
+            address,
+            counters,
+            segments,
+            has_new_write,
+            is_round_due,
+            next_round,
+            pushes,
+            now,
+        }
     }
 
     pub(super) fn role_of(&mut self, segment: &Segment, now: Instant) -> Role {
@@ -96,6 +108,26 @@ impl Unconfirmed {
         self.is_round_due = true;
         self.has_new_write = false;
         Some(round.into())
+    }
+
+    /// Moves pushes from a round to the next segment that is answered.
+    pub(super) fn pass_pushes(&mut self, entry: &mut SegmentProgress, replies: &mut Bytes) {
+        if entry.role == Role::Round {
+            let frames =
+                Reply::pushes_in(replies).into_iter().map(|push| replies.slice_ref(push.raw()));
+            return self.pushes.extend(frames.zip(entry.pushes.iter().map(|(_, moment)| *moment)));
+        }
+        if self.pushes.is_empty() {
+            return;
+        }
+        let (mut bytes, own) = (Vec::new(), std::mem::take(&mut entry.pushes));
+        for (push, moment) in self.pushes.drain(..) {
+            entry.pushes.push((bytes.len(), moment));
+            bytes.extend_from_slice(&push);
+        }
+        entry.pushes.extend(own.into_iter().map(|(start, moment)| (bytes.len() + start, moment)));
+        bytes.extend_from_slice(replies);
+        *replies = bytes.into();
     }
 
     /// Takes the replies to a round, and returns whether `segments` may be delivered.

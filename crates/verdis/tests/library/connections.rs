@@ -113,7 +113,7 @@ async fn misbehaving(bytes: &'static [u8]) -> Client {
             _ = socket.write_all(reply).await;
         }
     });
-    Client::builder(url).max_reply_bytes(1000).connect().await.unwrap()
+    Client::builder(url).max_reply_bytes(1000).wait_replicas(0).connect().await.unwrap()
 }
 
 #[tokio::test]
