@@ -15,17 +15,18 @@ from redis import exceptions
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from . import _core
-from ._async_sockets import Sockets
+from . import _core, _watchdog
+from ._async_popping import Popping
 from ._clock import Clock
-from ._master_watch import end_when_replaced, glance, watch_of
+from ._master_watch import glance, watch_of
+from ._pops import watchers_of
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, joined
 
 _NO_RETRY = Retry(NoBackoff(), 0)
 
 
-class Protected(Sockets):
+class Protected(Popping):
     """Takes the place of redis-py's sending and reading, and reconnects in the middle of a call."""
 
     # redis-py's.
@@ -52,7 +53,7 @@ class Protected(Sockets):
         stock: Any = super()
         await stock.connect_to(self._newest_master(address))
         if self._sentinel_pool().is_master:
-            end_when_replaced(self, self._raw_socket())
+            _watchdog.watch(self, self._raw_socket())
 
     async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -64,7 +65,10 @@ class Protected(Sockets):
         await stock.disconnect(*args, **kwargs)
 
     async def send_command(self, *args: Any, **kwargs: Any) -> None:
-        await self.send_packed_command(self._codec.pack((args,)), kwargs.get("check_health", True))
+        packed, check_health = self._codec.pack((args,)), kwargs.get("check_health", True)
+        if self._will_be_polled(args):
+            return await self._send_polled_pop(packed, check_health)
+        await self.send_packed_command(packed, check_health)
 
     async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         packed = joined(command)
@@ -88,7 +92,9 @@ class Protected(Sockets):
         conversation = self._conversation
         if conversation is None or not conversation.unanswered or self._handshakes:
             return await self._read_unguarded(disable_decoding, *args, **kwargs)
-        if not conversation.is_settled or conversation.has_events:
+        if self._pop_overdue_at is not None:
+            await self._settle_polled_pop(conversation)
+        elif not conversation.is_settled or conversation.has_events:
             await self._settle(conversation)
         if conversation.failure is not None:
             await self._raise_if_harmless(conversation)
@@ -199,10 +205,12 @@ class Protected(Sockets):
         except (exceptions.ResponseError, exceptions.AuthenticationError):
             return []
 
-    async def _settle(self, conversation: _core.Conversation) -> None:
-        clock = self._new_clock()
+    async def _settle(self, conversation: _core.Conversation, until_parked: bool = False) -> None:
+        clock, self._is_settling = self._new_clock(), True
         try:
             while True:
+                if until_parked and conversation.is_pop_parked:
+                    return
                 if (
                     conversation.is_waiting
                     and (error := await self._receive(conversation, clock)) is not None
@@ -216,7 +224,10 @@ class Protected(Sockets):
                 await self.disconnect(nowait=True)
             finally:
                 self._abandon()
+            await self._let_background_start()
             raise
+        finally:
+            self._is_settling = False
         if conversation.has_events:
             self._end_call(conversation, clock)
         self._failed_connects = 0
@@ -243,6 +254,8 @@ class Protected(Sockets):
                     is_connecting = False
                 if self._follows_sentinel:
                     conversation.follow(watch_of(self._sentinel_pool()), self.host, int(self.port))
+            if conversation.lacks_watcher:
+                conversation.watch_with(watchers_of(self, self._arguments[1]))
             if wire := conversation.output():
                 started = time.monotonic()
                 self._write(conversation, wire, clock)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from redis import exceptions
@@ -17,10 +18,14 @@ T = TypeVar("T")
 
 _READ_SIZE = 65_536
 _inherited: list[object] = []
+# The event loop does not keep its tasks alive.
+_tasks: set[asyncio.Task[None]] = set()
 
 
 class Sockets(Session):
     """Reads and writes the session's socket."""
+
+    _task: asyncio.Task[None] | None = None
 
     # redis-py's.
     _reader: Any
@@ -57,6 +62,32 @@ class Sockets(Session):
 
     def _adopt_socket(self) -> None:
         self._socket, self._socket_reader = self._writer, self._reader
+
+    def _in_background(self, work: Callable[[], Awaitable[object]]) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            except asyncio.CancelledError:
+                # The loop is ending, and waits for this.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(work(), 1)
+
+        self._task = asyncio.get_running_loop().create_task(run())
+        _tasks.add(self._task)
+        self._task.add_done_callback(_tasks.discard)
+
+    async def _let_background_start(self) -> None:
+        """A loop that is cancelling its tasks would not wait for a new one."""
+        if self._task is not None:
+            task, self._task = self._task, None
+            await asyncio.wait([task], timeout=0.25)
+
+    def _will_be_polled(self, command: tuple[Any, ...]) -> bool:
+        """Nobody watches a stream's socket."""
+        return False
+
+    def _has_bytes(self) -> bool:
+        return False
 
     def _raw_socket(self) -> Any:
         return self._writer and self._writer.get_extra_info("socket")
@@ -103,8 +134,7 @@ class Sockets(Session):
                         return None
                     clock.fell_silent()
                 return error
-        if conversation.is_progressing:
-            clock.restart()
+        clock.note_bytes(conversation)
         return None
 
     def _is_closed(self, conversation: _core.Conversation) -> bool:

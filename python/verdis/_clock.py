@@ -35,6 +35,12 @@ class Clock:
     def restart(self) -> None:
         self._ends, self._is_link_suspect = time.monotonic() + self.limit, False
 
+    def note_bytes(self, conversation: _core.Conversation) -> None:
+        """The server has sent something. The steps of a pop count as one silence, as they would be."""
+        is_silence = self.limit == self.timeout and conversation.is_within_pop
+        if conversation.is_progressing and not is_silence:
+            self.restart()
+
     @property
     def is_patient(self) -> bool:
         """Whether the caller has set no bound, and so waits for as long as the server is stalled."""
@@ -60,7 +66,7 @@ class Clock:
     def wait_for_reply(self, conversation: _core.Conversation) -> float | None:
         """How long the server may stay silent. None is for the socket's own timeout."""
         if self.limit == self.timeout:
-            return self.left if conversation.is_recovering else None
+            return self.left if conversation.is_recovering or conversation.is_popping else None
         if self._is_link_suspect:
             wait = self.limit / 100
         elif block_time := conversation.block_time:

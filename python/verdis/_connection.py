@@ -15,17 +15,18 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from . import _core
+from . import _core, _watchdog
 from ._clock import Clock
-from ._master_watch import glance
+from ._master_watch import glance, watch_of
+from ._popping import Popping
+from ._pops import watchers_of
 from ._retry import HARMLESS
 from ._session import FAILOVER_PAUSE, FAULTS, Address, joined
-from ._sockets import Sockets
 
 _NO_RETRY = Retry(NoBackoff(), 0)
 
 
-class Protected(Sockets):
+class Protected(Popping):
     """Takes the place of redis-py's sending and reading, and reconnects in the middle of a call."""
 
     # redis-py's.
@@ -51,6 +52,8 @@ class Protected(Sockets):
     def connect_to(self, address: Address) -> None:
         stock: Any = super()
         stock.connect_to(self._newest_master(address))
+        if self._sentinel_pool().is_master:
+            _watchdog.watch(self, self._raw_socket())
 
     def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = super()
@@ -62,7 +65,10 @@ class Protected(Sockets):
         stock.disconnect(*args, **kwargs)
 
     def send_command(self, *args: Any, **kwargs: Any) -> None:
-        self.send_packed_command(self._codec.pack((args,)), kwargs.get("check_health", True))
+        packed, check_health = self._codec.pack((args,)), kwargs.get("check_health", True)
+        if self._will_be_polled(args):
+            return self._send_polled_pop(packed, check_health)
+        self.send_packed_command(packed, check_health)
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         packed = joined(command)
@@ -86,7 +92,9 @@ class Protected(Sockets):
         conversation = self._conversation
         if conversation is None or not conversation.unanswered or self._handshakes:
             return self._read_unguarded(disable_decoding, *args, **kwargs)
-        if not conversation.is_settled or conversation.has_events:
+        if self._pop_overdue_at is not None:
+            self._settle_polled_pop(conversation)
+        elif not conversation.is_settled or conversation.has_events:
             self._settle(conversation)
         if conversation.failure is not None:
             self._raise_if_harmless(conversation)
@@ -197,10 +205,12 @@ class Protected(Sockets):
         except (exceptions.ResponseError, exceptions.AuthenticationError):
             return []
 
-    def _settle(self, conversation: _core.Conversation) -> None:
-        clock = self._new_clock()
+    def _settle(self, conversation: _core.Conversation, until_parked: bool = False) -> None:
+        clock, self._is_settling = self._new_clock(), True
         try:
             while True:
+                if until_parked and conversation.is_pop_parked:
+                    return
                 if (
                     conversation.is_waiting
                     and (error := self._receive(conversation, clock)) is not None
@@ -214,7 +224,10 @@ class Protected(Sockets):
                 self.disconnect()
             finally:
                 self._abandon()
+            self._let_background_start()
             raise
+        finally:
+            self._is_settling = False
         if conversation.has_events:
             self._end_call(conversation, clock)
         self._failed_connects = 0
@@ -239,6 +252,10 @@ class Protected(Sockets):
                     is_connecting = True
                     self._reconnect(conversation, wanted, clock or self._new_clock())
                     is_connecting = False
+                if self._follows_sentinel:
+                    conversation.follow(watch_of(self._sentinel_pool()), self.host, int(self.port))
+            if conversation.lacks_watcher:
+                conversation.watch_with(watchers_of(self, self._arguments[1]))
             if wire := conversation.output():
                 started = time.monotonic()
                 self._write(conversation, wire, clock)

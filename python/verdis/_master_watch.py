@@ -9,12 +9,6 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import socket
-import ssl
-import threading
-import time
-import weakref
-from contextlib import suppress
 from typing import Any
 
 from . import _core, _flow
@@ -22,17 +16,11 @@ from ._target import Target, certificates_of, sentinels_of, unsupported
 
 # The first command waits for the Sentinels' answer, for at most so many seconds.
 _TIMEOUT = 1.0
-# Seconds between two looks at the connections that wait.
-_PAUSE = 0.25
 
 log = logging.getLogger("verdis")
 
 # Pools share them, since many programs make a pool for each request.
 _watches: dict[tuple[Target, int], _core.MasterWatch] = {}
-
-_Sockets = weakref.WeakKeyDictionary[Any, tuple[Any, tuple[str, int]]]
-# By process, each connection's socket and where that leads.
-_sockets: dict[int, _Sockets] = {}
 
 
 def glance(pool: Any) -> tuple[tuple[str, int] | None, bool]:
@@ -57,40 +45,6 @@ def watch_of(pool: Any) -> _core.MasterWatch | None:
     """The watch that the last `glance` has used."""
     watch: _core.MasterWatch | None = vars(pool).get("_master_watch", (None, None))[1]
     return watch
-
-
-def end_when_replaced(connection: Any, raw_socket: Any) -> None:
-    """Ends the socket if the connection waits on it while another server becomes the master.
-
-    A worker can wait for ever on a master that is frozen. It may do so outside any call, as kombu
-    does, so only another thread can tell it.
-    """
-    if (sockets := _sockets.get(os.getpid())) is None:
-        sockets = _sockets[os.getpid()] = weakref.WeakKeyDictionary()
-        threading.Thread(target=_end_replaced, args=(sockets,), name="verdis", daemon=True).start()
-    if raw_socket is not None:
-        sockets[connection] = raw_socket, (connection.host, connection.port)
-
-
-def _end_replaced(sockets: _Sockets) -> None:
-    while True:
-        time.sleep(_PAUSE)
-        for reference in sockets.keyrefs():
-            # A pool can be gone before its connection, and a socket closed at any moment.
-            with suppress(ReferenceError, OSError):
-                _end_if_replaced(reference(), sockets)
-
-
-def _end_if_replaced(connection: Any, sockets: _Sockets) -> None:
-    if connection is None or (entry := sockets.get(connection)) is None:
-        return
-    raw_socket, address = entry
-    conversation = connection._conversation
-    is_waiting = connection._is_foreign or (conversation is not None and conversation.unanswered)
-    if is_waiting and glance(connection._sentinel_pool())[0] not in (None, address):
-        # TLS's own shutdown would take its state away from the thread that reads.
-        kind = socket.socket if isinstance(raw_socket, ssl.SSLSocket) else type(raw_socket)
-        kind.shutdown(raw_socket, socket.SHUT_RDWR)
 
 
 @functools.lru_cache(maxsize=32)

@@ -153,6 +153,7 @@ class Session:
     def __init__(self, *args: Any, settings: Settings | None = None, **kwargs: Any) -> None:
         if settings is not None:
             self.settings = checked(settings)
+        self._arguments = args, kwargs
         self._reset_session()
         super().__init__(*args, **kwargs)
         # redis-py adds `retry_on_error` to it after setting it.
@@ -183,6 +184,10 @@ class Session:
         self._own_node: Address | None = None
         self._failed_connects = 0
         self._follows_sentinel = False
+        # A call is reading its replies, perhaps on another thread.
+        self._is_settling = False
+        # While the caller watches the socket for a pop's reply: when that is overdue.
+        self._pop_overdue_at: float | None = None
 
     def register_connect_callback(self, callback: Any) -> None:
         if type(getattr(callback, "__self__", None)).__name__ == "CacheProxyConnection":
@@ -213,10 +218,13 @@ class Session:
     def _place(self) -> object:
         if service := getattr(self._sentinel_pool(), "service_name", None):
             return service, self._sentinel_pool().is_master
-        return getattr(self, "path", None) or (self.host, self.port)
+        return self._address()
 
     def _server(self) -> str:
         return getattr(self, "path", None) or f"{self.host}:{self.port}"
+
+    def _address(self) -> str | Address:
+        return getattr(self, "path", None) or (self.host, self.port)
 
     def _new_clock(self) -> Clock:
         return Clock(self.socket_timeout, self.settings.deadline)
@@ -225,7 +233,7 @@ class Session:
         """After a silence: whether to go on waiting, as redis-py would. It can block."""
         if not clock.is_patient:
             return False
-        address = getattr(self, "path", None) or (self.host, self.port)
+        address = self._address()
         if self._follows_sentinel and glance(self._sentinel_pool())[0] not in (None, address):
             return False
         return clock.waits_on(address)
@@ -333,6 +341,10 @@ class Session:
             if self._conversation.abandon():
                 log.warning("%s: %s", self._server(), INTERRUPTED)
             report(self._conversation, self._server())
+            self._start_put_backs(self._conversation)
+
+    def _start_put_backs(self, conversation: _core.Conversation) -> None:
+        raise NotImplementedError
 
     def _forget_state(self) -> None:
         """After the caller's own disconnect, redis-py starts without SELECT, WATCH or MULTI."""
@@ -353,8 +365,14 @@ class Session:
         self._is_foreign = False
         if not self._is_reconnecting:
             self._is_abandoned = True
+            self._pop_overdue_at = None
             if self._conversation is not None and not self._conversation.unanswered:
                 self._conversation.release_keys()
+            elif self._conversation is not None and self._conversation.is_popping:
+                # Nobody may ever use this connection again, and an element must not wait for that.
+                if not self._is_settling and self._process == os.getpid():
+                    self._abandon()
+                    self._is_abandoned = True
             self._is_moving = getattr(self, "_should_reconnect", False)
             self._return_to_own_node()
 
@@ -413,7 +431,10 @@ class Session:
         cause = cause_of(error, is_connecting)
         message = f"{self._server()}: {str(error) or 'timed out'}"
         conversation.lost(cause, message)
-        if conversation.must_settle:
+        # Another thread has closed the connection, which is how programs end a wait.
+        if self._is_abandoned and conversation.is_popping:
+            conversation.give_up()
+        if conversation.must_settle or (conversation.is_popping and self._new_clock().is_patient):
             return
         # Only this node can answer, and the client may be asking it for the cluster's layout.
         is_stuck = (
@@ -447,6 +468,7 @@ class Session:
         if (failure := conversation.failure) is not None:
             self._is_failure_final = clock.is_final(failure[0])
         report(conversation, self._server())
+        self._start_put_backs(conversation)
 
     def _feed(self, conversation: _core.Conversation, data: bytes) -> list[bytes]:
         if not data:
@@ -464,8 +486,8 @@ class Session:
         failure = conversation.failure
         if failure is None or conversation.may_have_written:
             return None
-        cause, message, is_pop_in_doubt = failure
-        if is_pop_in_doubt:
+        cause, message, may_have_lost_element = failure
+        if may_have_lost_element:
             log.warning("%s: %s", self._server(), POP_CUT)
         if cause == "unreachable":
             _reached.discard(self._place())

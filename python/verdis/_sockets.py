@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import selectors
+import sys
+import threading
 import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from . import _core
 from ._clock import Clock
+from ._pops import POPS
 from ._session import FAULTS, Session
 
 _READ_SIZE = 65_536
@@ -16,6 +23,15 @@ _READ_SIZE = 65_536
 _SMALL_WRITE = 4096
 # For this many seconds after a sign of life, a socket is not checked before it is used.
 _TRUSTED_FOR = 0.001
+
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_background_work() -> None:
+    ends = time.monotonic() + 1
+    for thread in list(_threads):
+        thread.join(max(ends - time.monotonic(), 0))
 
 
 class Sockets(Session):
@@ -76,6 +92,25 @@ class Sockets(Session):
     def _adopt_socket(self) -> None:
         self._socket = self._sock
 
+    def _in_background(self, work: Callable[[], object]) -> None:
+        thread = threading.Thread(target=work, name="verdis", daemon=True)
+        # No thread can start while the interpreter ends.
+        with suppress(RuntimeError):
+            thread.start()
+            _threads.add(thread)
+
+    def _let_background_start(self) -> None:
+        """A thread needs no help."""
+
+    def _will_be_polled(self, command: tuple[Any, ...]) -> bool:
+        """Whether it is a pop from a caller of `send_command` that, unlike redis-py, may not read at once."""
+        if not command or type(command[0]) is not str or command[0] not in POPS:
+            return False
+        return not sys._getframe(2).f_globals.get("__name__", "").startswith("redis.")
+
+    def _has_bytes(self) -> bool:
+        return self._sock is not None and self._is_readable(0)
+
     def _raw_socket(self) -> Any:
         return self._sock
 
@@ -132,8 +167,7 @@ class Sockets(Session):
                     return None
                 clock.fell_silent()
             return error
-        if conversation.is_progressing:
-            clock.restart()
+        clock.note_bytes(conversation)
         return None
 
     def _is_closed(self, conversation: _core.Conversation) -> bool:

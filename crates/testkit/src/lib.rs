@@ -1,5 +1,6 @@
 //! Real servers for tests, on free loopback ports. Each is killed when its handle is dropped.
 
+mod cable;
 mod cluster;
 mod hosted;
 mod postgres;
@@ -9,6 +10,7 @@ mod tls;
 
 use std::time::{Duration, Instant};
 
+pub use cable::Cable;
 pub use cluster::Cluster;
 pub use hosted::{Endpoint, Hosted};
 pub use postgres::Postgres;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Server, wait_until};
+use crate::{Cable, Server, wait_until};
 
 /// A running Sentinel setup, whose master is named `main`.
 pub struct Sentinels {
@@ -30,6 +30,15 @@ impl Sentinels {
         let replica = master.replica(server_lines);
         let lines = [sentinel_lines, &["tls-replication yes"]].concat();
         Self::watch(master.tls_port, master, replica, &lines)
+    }
+
+    /// Starts it with a cable before the master, through which everyone reaches that.
+    #[must_use]
+    pub fn with_cable() -> (Self, Cable) {
+        let master = Server::start();
+        let cable = Cable::before(&master);
+        let replica = cable.replica(&master);
+        (Self::watch(cable.port(), master, replica, &[]), cable)
     }
 
     fn watch(port: u16, master: Server, replica: Server, sentinel_lines: &[&str]) -> Self {

@@ -9,6 +9,7 @@
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `doctor` | warns of what keeps sessions from working on the server |
 //! | `task` | moves one client's bytes |
+//! | `put_backs` | returns the elements that were popped for clients who have gone |
 //! | `shared_calls` | moves the bytes of the calls that hold many clients' writes |
 //!
 //! **This crate promises no stable API.** Programs should depend on `verdis`.
@@ -19,6 +20,7 @@ mod counters;
 mod doctor;
 mod jams;
 mod listener;
+mod put_backs;
 mod requests;
 mod resend_risk;
 mod shared_calls;

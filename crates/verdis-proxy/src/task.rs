@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep, timeout};
 use verdis::internal::error;
-use verdis::internal::{Link, Setup, command, is_transient, make_room};
+use verdis::internal::{Conversation, Link, Setup, command, is_transient, make_room};
 use verdis::{Cause, Error};
 
 use crate::client_state::{ClientState, End};
 use crate::listener::Socket;
-use crate::{Shared, shared_calls};
+use crate::{Shared, put_backs, shared_calls};
 
 /// How often a link is asked again while a failover holds its writes back.
 const HOLD_POLL: Duration = Duration::from_millis(10);
@@ -38,6 +39,7 @@ struct ClientTask {
     /// How many setup commands the client had when they were last used to check that the server is no
     /// Cluster node or Sentinel. When that changes, as after AUTH, the check is tried again.
     checked_with: Option<usize>,
+    put_backs: JoinSet<()>,
 }
 
 pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
@@ -51,6 +53,7 @@ pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
         dialing: None,
         has_dialed: false,
         checked_with: None,
+        put_backs: JoinSet::new(),
     };
     let end = task.carry(&mut client).await;
     let (link, replies) = (task.link.take(), std::mem::take(&mut task.state.replies));
@@ -61,6 +64,7 @@ pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
     {
         task.state.missed_reply(Instant::now());
     }
+    task.start_put_backs();
     if let (End::Relay(command), Some(link)) = (end, link) {
         let first = [&command[..], task.state.requests.buffer()].concat();
         let relay = async {
@@ -76,6 +80,7 @@ pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
         _ = timeout(LINGER, client.write_all(&replies)).await;
     }
     _ = tokio::join!(timeout(LINGER, close(client)), task.block_loose_write().boxed());
+    task.put_backs.join_all().await;
 }
 
 /// Closing with unread bytes would reset the connection, and drop replies that are still on their way.
@@ -99,6 +104,7 @@ impl ClientTask {
                 return end;
             }
             self.tend_link(now);
+            self.tend_pops();
             if self.state.may_share_calls() {
                 shared_calls::offer(&self.shared, &mut self.state.conversation);
             }
@@ -202,6 +208,22 @@ impl ClientTask {
         }
     }
 
+    fn tend_pops(&mut self) {
+        if self.state.is_linked() && self.state.conversation.lacks_watcher() {
+            let watcher = self.shared.upstream.watcher(self.link.as_ref(), &self.state.setup());
+            self.state.conversation.set_watcher(watcher);
+        }
+        self.start_put_backs();
+    }
+
+    fn start_put_backs(&mut self) {
+        let jobs = self.state.conversation.take_put_backs();
+        if !jobs.is_empty() {
+            while self.put_backs.try_join_next().is_some() {}
+            self.put_backs.spawn(put_backs::run(self.shared.clone(), self.state.setup(), jobs));
+        }
+    }
+
     /// A silent link is given up only once a new one works. Until then the server may just be busy, and
     /// sending it the same commands again would add to its load.
     fn dial(&mut self) {
@@ -270,31 +292,40 @@ impl ClientTask {
             .conversation
             .give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
         let setup = Setup { needs_writes: false, ..self.state.setup() };
-        let mut link =
-            self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
+        let link = self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
         let conversation = &mut self.state.conversation;
         conversation.take_failure();
         conversation.forget_pipeline();
-        conversation.set_witness(link.witness.clone());
         conversation.push(command(&[
             "HDEL",
             &format!("{}session:none", self.shared.rules.prefix),
             "none",
         ]));
-        while !conversation.is_idle() {
-            let now = Instant::now();
-            if let Some(wire) = link.outgoing(now) {
-                conversation.output(now, wire);
-            }
-            timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
-            while let Some(frame) = link.next_frame()? {
-                if !frame.starts_with(b">") {
-                    conversation.reply(&frame, now);
-                }
-            }
-        }
+        drive(conversation, link).await?;
         conversation.take_failure().map_or(Ok(()), |failure| Err(failure.error))
     }
+}
+
+/// Carries a conversation that has no client, until it is idle or its server is of no use.
+pub(crate) async fn drive(conversation: &mut Conversation, mut link: Link) -> Result<(), Error> {
+    conversation.set_witness(link.witness.clone());
+    while !conversation.is_idle() {
+        let now = Instant::now();
+        if conversation.wanted_elsewhere().is_some() {
+            return Err(error(Cause::Unreachable, "the server is no longer the master"));
+        }
+        if let Some(wire) = link.outgoing(now) {
+            conversation.output(now, wire);
+        }
+        timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
+        while let Some(frame) = link.next_frame()? {
+            if !frame.starts_with(b">") {
+                conversation.reply(&frame, now);
+            }
+        }
+        conversation.breakage().cloned().map_or(Ok(()), Err)?;
+    }
+    Ok(())
 }
 
 enum Wakeup {

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use verdis::internal::{self, Acceptance, Event, Failure, Replicas, Splitter};
+use verdis::internal::{self, Acceptance, Event, Failure, Polling, Replicas, Setup, Splitter};
 use verdis::{Cause, Retry};
 
 use crate::codec::Codec;
 use crate::master_watch::MasterWatch;
+use crate::pops::{PutBacks, Watchers};
 use crate::report::{self, ReportData};
 use crate::{invalid, seconds, setting};
 
@@ -77,6 +78,7 @@ pub struct Conversation {
     is_retry_safe: bool,
     events: Vec<Event>,
     has_failed: bool,
+    has_new_replies: bool,
     /// Kept only on a Cluster, until they are answered.
     commands: Vec<Bytes>,
     /// Commands of an open MULTI block get their replies only at the next output.
@@ -93,6 +95,7 @@ impl Conversation {
         conversation.recognise_retries(internal::abandoned().clone(), caller.as_bytes());
         conversation.show_lost_watch_as_cut();
         conversation.keep_connection();
+        conversation.guard_pops(true);
         conversation.wait_for(rules.get().replicas.clone(), rules.get().limit);
         Ok(Self {
             conversation,
@@ -108,6 +111,7 @@ impl Conversation {
             is_retry_safe: false,
             events: Vec::new(),
             has_failed: false,
+            has_new_replies: false,
             commands: Vec::new(),
             owes_output: false,
         })
@@ -145,6 +149,47 @@ impl Conversation {
     /// Its socket leads to the master at this host and port, which these Sentinels watch.
     fn follow(&mut self, watch: Option<&MasterWatch>, host: String, port: u16) {
         self.conversation.set_witness(watch.and_then(|watch| watch.witness(host, port)));
+    }
+
+    #[getter]
+    fn lacks_watcher(&self) -> bool {
+        self.conversation.lacks_watcher()
+    }
+
+    fn watch_with(&mut self, watchers: Option<&Watchers>) -> PyResult<()> {
+        let commands = self.conversation.setup().map(Bytes::copy_from_slice).collect();
+        let setup = Setup { commands, database: self.conversation.database(), needs_writes: false };
+        let watcher = watchers.map(|watchers| watchers.get(&setup)).transpose()?;
+        self.conversation.set_watcher(watcher.flatten());
+        Ok(())
+    }
+
+    /// `soon` before a pop whose caller will watch the socket, and `woken` or `no` when it reads.
+    fn set_polling(&mut self, polling: &str) {
+        self.conversation.set_polling(match polling {
+            "soon" => Polling::Soon,
+            "woken" => Polling::Woken,
+            _ => Polling::No,
+        });
+    }
+
+    #[getter]
+    fn is_popping(&self) -> bool {
+        self.conversation.is_popping()
+    }
+
+    #[getter]
+    fn is_pop_parked(&self) -> bool {
+        self.conversation.is_pop_parked()
+    }
+
+    fn take_put_backs(&mut self) -> Option<PutBacks> {
+        Some(self.conversation.take_put_backs()).filter(|jobs| !jobs.is_empty()).map(PutBacks)
+    }
+
+    fn put_back(&mut self, jobs: &PutBacks) {
+        self.conversation.put_back(jobs.0.clone(), Instant::now());
+        self.collect();
     }
 
     fn release_keys(&mut self) {
@@ -194,7 +239,7 @@ impl Conversation {
         self.conversation.leave(Instant::now());
     }
 
-    /// Ends all commands, and keeps them for the caller's retry. Returns whether a pop is left in doubt.
+    /// Ends all commands, and keeps them for the caller's retry. Returns whether an element may be lost.
     fn abandon(&mut self) -> bool {
         let (now, why) =
             (Instant::now(), internal::error(Cause::Cancelled, "the call was interrupted"));
@@ -210,7 +255,7 @@ impl Conversation {
         self.replies = Splitter::new(usize::MAX);
         self.splitter = Splitter::new(usize::MAX);
         self.unanswered = 0;
-        failure.is_some_and(|failure| failure.is_pop_in_doubt)
+        failure.is_some_and(|failure| failure.may_have_lost_element)
     }
 
     /// Adds what has happened to the process's counters. Returns what to log, each with its counter.
@@ -224,7 +269,7 @@ impl Conversation {
     /// Whether there is something to count, or a new failure.
     #[getter]
     fn has_events(&self) -> bool {
-        self.has_failed || !self.events.is_empty()
+        self.has_failed || !self.events.is_empty() || self.conversation.has_put_backs()
     }
 
     fn take<'py>(
@@ -256,11 +301,11 @@ impl Conversation {
         Ok(report::of_report(&report, &internal::redactor(&rules.rules, &rules.salt)))
     }
 
-    /// The cause, the message, and whether a blocking pop is in doubt.
+    /// The cause, the message, and whether an unguarded pop may have lost an element.
     #[getter]
     fn failure(&self) -> Option<(&'static str, String, bool)> {
-        let Failure { error, is_pop_in_doubt, .. } = self.failure.as_ref()?;
-        Some((error.cause().as_str(), error.to_string(), *is_pop_in_doubt))
+        let Failure { error, may_have_lost_element, .. } = self.failure.as_ref()?;
+        Some((error.cause().as_str(), error.to_string(), *may_have_lost_element))
     }
 
     #[getter]
@@ -294,6 +339,12 @@ impl Conversation {
     #[getter]
     fn is_recovering(&self) -> bool {
         self.conversation.fault().is_some()
+    }
+
+    /// Whether the bytes that have just come have only ended a step of a pop.
+    #[getter]
+    fn is_within_pop(&self) -> bool {
+        self.conversation.is_popping() && !self.has_new_replies
     }
 
     /// Whether the bytes that have just come are progress, so that the call's time starts anew.
@@ -375,6 +426,7 @@ impl Conversation {
     fn collect(&mut self) {
         let replies = self.conversation.take_replies();
         self.replies.buffer().extend_from_slice(&replies);
+        self.has_new_replies = !replies.is_empty();
         self.may_have_written |= self.conversation.take_may_have_written();
         self.has_success =
             self.has_success || (self.may_have_written && internal::has_success(&replies));

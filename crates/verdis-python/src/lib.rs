@@ -19,6 +19,7 @@ mod delivery;
 mod drill;
 mod engine;
 mod master_watch;
+mod pops;
 mod replay;
 mod report;
 mod task;
@@ -67,6 +68,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<drill::Drill>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<master_watch::MasterWatch>()?;
+    module.add_class::<pops::PutBacks>()?;
+    module.add_class::<pops::Watchers>()?;
     module.add_class::<conversation::Rules>()?;
     module.add_class::<conversation::Conversation>()?;
     module.add_class::<task::Task>()?;

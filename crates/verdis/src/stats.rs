@@ -33,8 +33,6 @@ pub(crate) enum EventKind {
     Saved,
     Unknown,
     Unguarded,
-    /// A blocking pop took an element. Workers do that all day, so it is counted and not logged.
-    UnguardedPop,
     Lost,
     ReplicaFallback,
     /// It is logged, and counts nothing.
@@ -57,7 +55,7 @@ impl Event {
         match self.kind {
             EventKind::Saved => "saved_writes",
             EventKind::Unknown => "unknown_writes",
-            EventKind::Unguarded | EventKind::UnguardedPop => "unguarded_writes",
+            EventKind::Unguarded => "unguarded_writes",
             EventKind::Lost => "lost_writes",
             EventKind::ReplicaFallback => "replica_fallbacks",
             EventKind::Notice => "",
@@ -78,7 +76,7 @@ impl fmt::Display for Event {
         match self.kind {
             EventKind::Saved => write!(f, "saved {writes} {noun} from applying twice: {cause}"),
             EventKind::Unknown => write!(f, "{writes} {noun} {is} unknown: {cause}"),
-            EventKind::Unguarded | EventKind::UnguardedPop => {
+            EventKind::Unguarded => {
                 write!(f, "some writes are unguarded, so a cut can leave them unknown: {cause}")
             }
             EventKind::Lost => write!(f, "{writes} confirmed {noun} {is} lost: {cause}"),
@@ -109,13 +107,13 @@ impl Counters {
         *match event.kind {
             EventKind::Saved => &mut stats.saved_writes,
             EventKind::Unknown => &mut stats.unknown_writes,
-            EventKind::Unguarded | EventKind::UnguardedPop => &mut stats.unguarded_writes,
+            EventKind::Unguarded => &mut stats.unguarded_writes,
             EventKind::Lost => &mut stats.lost_writes,
             EventKind::ReplicaFallback => &mut stats.replica_fallbacks,
             EventKind::Notice => return true,
         } += event.writes;
         if event.kind != EventKind::Unguarded {
-            return event.kind != EventKind::UnguardedPop;
+            return true;
         }
         let mut logged = lock(&self.logged_reasons);
         logged.len() < MAX_LOGGED_REASONS && logged.insert(format!("{server} {}", event.cause))

@@ -4,6 +4,7 @@ mod costs;
 mod faithful;
 mod faults;
 mod look_alikes;
+mod pops;
 mod retries;
 mod running;
 mod scripts;

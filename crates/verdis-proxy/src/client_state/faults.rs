@@ -94,12 +94,12 @@ impl ClientState {
         if is_write_in_doubt {
             self.has_loose_write |= !failure.is_wiped;
             self.pipeline.note_effects();
-        } else if is_pop_in_doubt {
+        } else if failure.may_have_lost_element {
             tracing::warn!(
                 server,
                 "a blocking command is unknown, and may have taken an element: {error}"
             );
-        } else if self.pipeline.failure.is_none() {
+        } else if self.pipeline.failure.is_none() && !is_pop_in_doubt {
             tracing::warn!(server, "commands did not run: {error}");
         }
         if failure.is_watch_lost {

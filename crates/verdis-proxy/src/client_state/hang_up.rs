@@ -23,7 +23,8 @@ impl ClientState {
     pub(crate) fn hung_up(&mut self, can_read: bool, now: Instant) {
         self.has_hung_up = true;
         self.is_deaf |= !can_read;
-        self.may_have_missed_reply = can_read && self.late_reply_at.is_some() && self.is_settled();
+        self.may_have_missed_reply =
+            can_read && (self.late_reply_at.is_some() || self.has_popped) && self.is_settled();
         self.abandon_if_given_up(now);
     }
 
@@ -48,6 +49,7 @@ impl ClientState {
         let has_given_up = self.is_blocked()
             || self.pipeline.silence() >= waited
             || is_stalled
+            || (self.is_deaf && self.has_popped)
             || (self.is_deaf && is_long);
         if has_given_up && !self.is_settled() {
             self.abandon(now);

@@ -77,6 +77,8 @@ pub(super) struct ClientState {
     late_reply_at: Option<Instant>,
     is_last_frame_a_reply: bool,
     may_have_missed_reply: bool,
+    /// Its present turn has a guarded pop.
+    has_popped: bool,
     is_linked: bool,
     /// A write was given up while in doubt, and could still arrive.
     pub(super) has_loose_write: bool,
@@ -90,6 +92,7 @@ impl ClientState {
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
         conversation.keep_connection();
         conversation.allow_sharing();
+        conversation.guard_pops(true);
         conversation.wait_for(shared.upstream.replicas(), shared.limits.cut_off_for());
         Ok(Self {
             conversation,
@@ -120,6 +123,7 @@ impl ClientState {
             late_reply_at: None,
             is_last_frame_a_reply: false,
             may_have_missed_reply: false,
+            has_popped: false,
             is_linked: false,
             has_loose_write: false,
             counted: Counts::default(),
@@ -148,7 +152,9 @@ impl ClientState {
             self.send(now, wire.as_deref_mut());
             self.collect(now);
             // What a blocking command took would be lost, and the server ends it at a hang-up too.
-            if self.has_hung_up && self.is_blocked() {
+            if (self.has_hung_up && self.is_blocked())
+                || (self.is_deaf && self.conversation.is_popping())
+            {
                 self.abandon(now);
             }
             if !self.end_pipeline_if_paused(now) && !self.can_take_more() {
@@ -168,7 +174,9 @@ impl ClientState {
         };
         let before = wire.len();
         self.conversation.output(now, wire);
-        self.block_time = self.block_time.max(self.conversation.block_time());
+        // Each step of a pop has its own time.
+        let earlier = if self.conversation.is_popping() { Duration::ZERO } else { self.block_time };
+        self.block_time = earlier.max(self.conversation.block_time());
         if self.foreign.is_some() && can_send {
             self.conversation.end_own_watch();
             self.conversation.output(now, wire);
@@ -240,7 +248,17 @@ impl ClientState {
 
     pub(super) fn frame(&mut self, frame: &[u8], now: Instant) {
         match self.subscriptions.sort(frame, self.conversation.is_resp3()) {
-            Addressee::Session => self.conversation.reply(frame, now),
+            Addressee::Session => {
+                if self.conversation.is_popping() {
+                    self.waiting_since = self
+                        .waiting_since
+                        .map(|_| now)
+                        .filter(|_| self.is_blocked())
+                        .or(self.waiting_since);
+                    self.has_popped = true;
+                }
+                self.conversation.reply(frame, now);
+            }
             // It names another address for the server, where the client would have no proxy.
             Addressee::Client if is_moving(frame) => {}
             Addressee::Client => {
@@ -264,6 +282,7 @@ impl ClientState {
             let may_continue = self.pipeline.begin_turn(bytes);
             self.conversation.begin_pipeline(may_continue, now);
             self.head = self.requests.buffer().get(..PIECE_BYTES).map(Head::from);
+            self.has_popped = false;
             self.is_jam = false;
             self.is_behind_jam = self.head.is_some();
         }
@@ -277,6 +296,7 @@ impl ClientState {
     pub(super) fn delivered(&mut self, now: Instant) {
         self.read_at = now;
         let is_late = self.pipeline.silence() >= hang_up::WAITED && self.is_last_frame_a_reply;
+        self.may_have_missed_reply |= self.has_popped && self.has_hung_up;
         self.late_reply_at = is_late.then_some(now);
         self.conversation.replies_delivered(0);
     }
@@ -314,8 +334,11 @@ impl ClientState {
             && self.late_reply_at.is_none_or(|moment| moment + QUIET <= now);
         if is_resting {
             (*self.requests.buffer(), self.replies) = (BytesMut::new(), BytesMut::new());
+            // A worker can leave a job unread for long, and then hang up.
+            if !self.has_popped {
+                self.conversation.forget_pipeline();
+            }
             self.late_reply_at = None;
-            self.conversation.forget_pipeline();
         }
         is_resting
     }

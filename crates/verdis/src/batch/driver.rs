@@ -14,7 +14,7 @@ use super::record::{is_recording, record};
 use super::survey::{Map, survey};
 use super::{Batch, Report, conclude};
 use crate::connection::{Connection, Delivery, Pending, Purpose, after};
-use crate::context::Context;
+use crate::context::{Context, pop};
 use crate::receipt::Baseline;
 use crate::session::driver::{Order, Submitted};
 use crate::topology::{Lease, Node, Routes};
@@ -221,6 +221,16 @@ impl BatchDriver {
     fn submit(&mut self, batch: u64, ops: std::ops::Range<usize>, database: i64) {
         // The survey has found the rules.
         let Some(rules) = self.context.known_rules() else { return };
+        let is_halted = self.caller.as_ref().is_some_and(|(_, halt)| halt.get().is_some());
+        if let Some(pop) = self.machine.batch(batch).pop(ops.start).filter(|_| !is_halted) {
+            let (command, key) = (pop.wire().clone(), &pop.sources()[0]);
+            return self.submitted.push_back(pop::submit(
+                self.context.clone(),
+                database,
+                command,
+                key,
+            ));
+        }
         let number = self.context.ids.next();
         let (caller, halt) = self.caller.get_or_insert_with(|| (number, Arc::default())).clone();
         let order =

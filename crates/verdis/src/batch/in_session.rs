@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::{Batch, CommandResult, DeliveryReader, Judge, Ledger, Ops};
+use crate::session::Pop;
 use crate::session::driver::{Order, Results};
-use crate::verdict::Verdict;
+use crate::verdict::{Nature, Verdict};
 
 impl Batch {
     /// The units of `range`, for a caller that sends nothing else. The batch's wire must be sealed.
@@ -18,6 +19,13 @@ impl Batch {
         units.extend(self.units_in(range).map(span));
         let wire = self.wire.slice(0..self.offset(self.len()));
         Order { number, caller: number, wire, units, is_whole_batch, halt: None }
+    }
+
+    /// The operation, if it is a blocking pop outside a group. The batch's wire must be sealed.
+    pub(super) fn pop(&self, index: usize) -> Option<Pop> {
+        let blocks =
+            self.ops[index].class.nature == Nature::Blocking && self.group(index).is_none();
+        blocks.then(|| Pop::parse(&self.wire.slice(self.offset(index)..self.offset(index + 1))))?
     }
 
     /// Settles the operations of `range`.

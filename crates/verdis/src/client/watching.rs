@@ -9,9 +9,9 @@ use tokio::sync::Mutex;
 use super::Client;
 use crate::batch::Batch;
 use crate::connection::Purpose;
+use crate::context::LeasedConversation;
 use crate::context::lost_state::{Caller, Loss, LossGuard, Step};
 use crate::resp::{Arguments, Frames, Reply};
-use crate::transaction::LeasedConversation;
 use crate::verdict::{Error, Verdict, refusal};
 
 /// A handle's own connection, from WATCH or MULTI until EXEC, and then empty. Clones made meanwhile

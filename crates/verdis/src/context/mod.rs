@@ -1,10 +1,13 @@
 //! What all the clones of one client share.
 
+mod leased;
 pub(crate) mod lost_state;
+pub(crate) mod pop;
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use leased::LeasedConversation;
 use lost_state::LostState;
 
 use crate::connection::{Budget, lock};

@@ -97,7 +97,12 @@ pub(super) fn describe(
     }
     let is_script = Class::of(arguments.clone()).nature == Nature::Script;
     let own = is_script.then(|| inside_own_script(&arguments)).flatten();
+    let is_held =
+        |word: &[u8]| is_session_key(word) && memchr::memmem::find(word, b":held:").is_some();
+    let is_pop_wait =
+        matches!(&*names[0], "BLMOVE" | "BLPOP") && arguments.clone().take(3).any(is_held);
     let role = match (names[0].as_str(), &own, table) {
+        _ if is_pop_wait => Role::Harmless,
         ("WATCH", ..) => Role::Watch,
         ("UNWATCH" | "RESET", ..) => Role::Unwatch,
         ("MULTI", ..) => Role::Multi,
@@ -152,7 +157,17 @@ pub(super) fn describe(
     {
         names[0] = "SESSION".to_owned();
     }
-    names.extend(own.into_iter().flat_map(|(_, inner)| inner));
+    // A fault for a blocking pop is meant for the step that takes its element, and one for EVAL is not.
+    match own
+        .as_ref()
+        .and_then(|_| arguments.clone().skip_while(|word| *word != b"verdis-pop").nth(1))
+    {
+        Some(pop) => names = vec![command_name(pop)],
+        None => names.extend(own.into_iter().flat_map(|(_, inner)| inner)),
+    }
+    if is_pop_wait {
+        names = vec!["POP-WAIT".to_owned()];
+    }
     Some((request, pairing, names))
 }
 

@@ -17,7 +17,7 @@ use crate::{Cause, Error};
 /// A connection that is logged in and set up.
 pub struct Link {
     socket: Socket,
-    address: Address,
+    pub(super) address: Address,
     incoming: Splitter,
     outgoing: Vec<u8>,
     /// How much of `outgoing` the socket has taken.

@@ -29,7 +29,8 @@ pub use crate::monitor::{KeyEvent, Monitor, SeenCommand, Sighting};
 pub use crate::pace::Pace;
 pub use crate::resp::unquote;
 pub use crate::session::{
-    Abandoned, Acceptance, Conversation, Counts, Failure, Rules, SharedCalls,
+    Abandoned, Acceptance, Conversation, Counts, Failure, Polling, PutBack, Rules, SharedCalls,
+    Watcher,
 };
 pub use crate::stats::{Counters, Event};
 pub use crate::transaction::limit_faults;

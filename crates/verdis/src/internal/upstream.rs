@@ -10,13 +10,14 @@ use super::Link;
 use crate::connection::{Address, Purpose, RawConnection, Replicas, Request, Retry, Witness};
 use crate::doctor::{Finding, examine_node};
 use crate::resp::{Arguments, Reply};
-use crate::session::Rules;
+use crate::session::driver::Watchers;
+use crate::session::{Rules, Watcher};
 use crate::topology::Topology;
 use crate::{Cause, Client, Error, Receipts};
 
 /// One server, or the master that Sentinel names. It needs no login of its own.
 #[derive(Clone)]
-pub struct Upstream(Arc<Topology>);
+pub struct Upstream(Arc<Topology>, Arc<Watchers>);
 
 /// How to make a new connection like one that was lost.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,18 @@ pub struct Setup {
     pub database: i64,
     /// The server must also show that it has not paused its writes.
     pub needs_writes: bool,
+}
+
+impl Setup {
+    /// Its AUTH, which comes first if there is one.
+    #[must_use]
+    pub fn login(&self) -> Option<Bytes> {
+        let is_auth = |name: &[u8]| name.eq_ignore_ascii_case(b"AUTH");
+        self.commands
+            .first()
+            .filter(|first| Arguments::new(first).get(0).is_some_and(is_auth))
+            .cloned()
+    }
 }
 
 impl Upstream {
@@ -42,7 +55,11 @@ impl Upstream {
                 "clients choose their database, as on the server; end their URL in /{database}, and give the proxy none"
             )));
         }
-        if topology.may_be_single() { Ok(Self(topology.clone())) } else { Err(cluster_refusal()) }
+        if topology.may_be_single() {
+            Ok(Self(topology.clone(), Arc::default()))
+        } else {
+            Err(cluster_refusal())
+        }
     }
 
     /// The rules for sessions on this server.
@@ -80,6 +97,13 @@ impl Upstream {
     #[must_use]
     pub fn witness(&self, host: String, port: u16) -> Option<Witness> {
         self.0.first_seed().witness(&Address::Tcp(host, port))
+    }
+
+    /// The watcher for pops on `link`, or without one on the server's own address. Call it in a runtime.
+    #[must_use]
+    pub fn watcher(&self, link: Option<&Link>, setup: &Setup) -> Option<Arc<Watcher>> {
+        let address = link.map(|link| &link.address).or(self.0.first_seed().address())?;
+        Some(self.1.get(&self.0.settings, (address.clone(), setup.login(), setup.database)))
     }
 
     /// Checks the login, and that the server is of a kind that can be used. Returns false if the server

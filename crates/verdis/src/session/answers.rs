@@ -319,13 +319,15 @@ impl<T> Session<T> {
                 frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
             }
         };
-        if is_turned_away && !(item.may_write() && self.sent.requests > 1) && !item.is_watched {
+        let may_go_again =
+            !(item.is_watched || item.is_pop_wait() || item.may_write() && self.sent.requests > 1);
+        if is_turned_away && may_go_again {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
             if let Some(setback) = lines.find_map(|line| self.ride_out(line, false, now)) {
                 return Some(setback);
             }
         }
-        if is_turned_away && self.is_foreign {
+        if is_turned_away && self.is_foreign && !self.items[0].is_pop_wait() {
             Frames::new(frames)
                 .filter_map(Reply::as_error)
                 .for_each(|line| self.note_redirect(line));

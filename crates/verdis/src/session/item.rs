@@ -88,6 +88,8 @@ pub(crate) struct Item<T> {
     pub(super) settles: bool,
     /// The server can answer other connections while it runs, as with a module's search.
     pub(super) runs_in_background: bool,
+    /// It is a step of a guarded pop, which deals with a cut by itself.
+    pub(super) is_pop_step: bool,
     pub(super) attempts: u32,
 }
 
@@ -184,6 +186,7 @@ impl<T> Item<T> {
             is_wait: false,
             settles: false,
             runs_in_background: false,
+            is_pop_step: false,
             attempts: 0,
         }
     }
@@ -226,9 +229,14 @@ impl<T> Item<T> {
     pub(super) fn writes_data(&self, rules: &Rules) -> bool {
         match self.way {
             SendMode::Guarded => !self.is_read_in_call,
+            SendMode::Unguarded if self.is_pop_wait() => false,
             SendMode::Unguarded => self.commands().any(|command| writes_data(&command, rules)),
             _ => false,
         }
+    }
+
+    pub(super) fn is_pop_wait(&self) -> bool {
+        self.is_pop_step && !self.block_time.is_zero()
     }
 
     /// Whether its replies confirm writes, so that the replicas must have those.
@@ -238,6 +246,9 @@ impl<T> Item<T> {
 
     /// Why a write goes outside a call.
     pub(super) fn why_unguarded(&self, rules: &Rules) -> &'static str {
+        if !self.block_time.is_zero() {
+            return "a blocking command could not be split into steps that lose nothing";
+        }
         let reason = |command: Arguments<'_>| {
             let nature = Class::of(command.clone()).nature;
             let is_unseen =

@@ -13,6 +13,7 @@
 //! | `sources` | how a user's script becomes known |
 //! | `multi` | how to guard what a script cannot hold |
 //! | `shared` | when the writes of many connections share a call |
+//! | `pop` | how a blocking pop is split, so that a cut loses nothing |
 //! | `wait` | when WAIT must not vouch for earlier writes |
 //! | `shape`, `own_keys` | how replies look outside a script, and without a session |
 //! | `conversation` | all this for another client's connection, with its SELECT, WATCH and MULTI |
@@ -31,6 +32,7 @@ mod model;
 mod multi;
 mod own_keys;
 mod packing;
+mod pop;
 mod queue;
 mod queued;
 mod refusals;
@@ -47,8 +49,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure};
+pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure, Polling};
 use item::Item;
+pub(crate) use pop::Pop;
+pub use pop::{PutBack, Watcher};
 pub(crate) use queue::Session;
 pub(crate) use queued::ItemEnd;
 pub(crate) use shape::NOT_KEPT;

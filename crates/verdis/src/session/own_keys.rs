@@ -17,6 +17,7 @@ impl Rules {
         match (rest.strip_prefix(b"session:"), rest.strip_prefix(b"expiry:")) {
             (Some(tagged), _) => {
                 let id = without_slot_tag(tagged);
+                let id = id.strip_prefix(b"held:").unwrap_or(id);
                 id.len() == 32 && id.iter().all(u8::is_ascii_hexdigit)
             }
             (_, Some(tagged)) => without_slot_tag(tagged).is_empty(),

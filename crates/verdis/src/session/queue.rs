@@ -68,6 +68,8 @@ pub(crate) struct Session<T> {
     /// Set when it carries another client's connection, as in the proxy. Redirects are then passed on to
     /// that client, unless a call is in doubt, and items must end in the order in which they came.
     pub(super) is_foreign: bool,
+    /// That client is Verdis itself, which wants no redirects.
+    pub(super) follows_redirects: bool,
     /// The slots for which that client has had a redirect. It will send that command again, so those that
     /// follow it here must not run first.
     pub(super) redirected_slots: Vec<u16>,
@@ -115,6 +117,7 @@ impl<T> Session<T> {
             resume_at: None,
             detour: None,
             is_foreign: false,
+            follows_redirects: false,
             redirected_slots: Vec::new(),
             is_unguarded: false,
             is_tracking: false,
@@ -171,6 +174,10 @@ impl<T> Session<T> {
     }
 
     pub(super) fn report_unknown(&mut self, item: &Item<T>, why: &Error) {
+        // A take in a call is settled later, and a wait takes nothing.
+        if item.is_pop_wait() || (item.is_pop_step && item.way != SendMode::Unguarded) {
+            return;
+        }
         self.counts.unknown += 1;
         // Most blocking pops that are cut were only waiting.
         let is_write = item.block_time.is_zero() && item.writes_data(&self.rules);

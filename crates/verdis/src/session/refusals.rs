@@ -186,7 +186,10 @@ impl<T> Session<T> {
         };
         let settles = self.items.front().is_some_and(|item| item.settles);
         let follows = self.rules.is_cluster
-            && (!self.is_foreign || settles || self.requests.iter().any(must_be_settled));
+            && (!self.is_foreign
+                || self.follows_redirects
+                || settles
+                || self.requests.iter().any(must_be_settled));
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster,
@@ -274,7 +277,6 @@ impl<T> Session<T> {
             _ if self.setbacks.unwritable_until.is_some() => NO_WRITES,
             _ => item.why_unguarded(&self.rules),
         };
-        let is_pop = !item.block_time.is_zero();
-        self.report(if is_pop { EventKind::UnguardedPop } else { EventKind::Unguarded }, 1, reason);
+        self.report(EventKind::Unguarded, 1, reason);
     }
 }

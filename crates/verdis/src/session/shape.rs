@@ -238,6 +238,15 @@ fn convert(reply: Reply<'_>, shape: Shape, out: &mut Vec<u8>) {
     }
 }
 
+pub(super) fn streams_as_map(reply: Reply<'_>, out: &mut Vec<u8>) {
+    convert(reply, Shape::Streams, out);
+}
+
+/// What a user's script has returned, given its place in a call's replies. `None` if that was not kept.
+pub(super) fn script_result(reply: Reply<'_>) -> Option<&[u8]> {
+    marked(reply, "verdis").unwrap_or(Some(reply.raw()))
+}
+
 /// The replies to MULTI and to `commands` queued commands.
 pub(super) fn queued(commands: usize, out: &mut Vec<u8>) {
     out.extend_from_slice(b"+OK\r\n");

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-use super::LeasedConversation;
 use super::pinned::push_with_keys;
 use super::tx::Tx;
 use crate::batch::Batch;
 use crate::connection::{Delivery, Request};
+use crate::context::LeasedConversation;
 use crate::resp::{Frames, Reply};
 use crate::verdict::Error;
 

@@ -127,7 +127,11 @@ async fn transactions_read_and_commit_on_the_new_master() {
 #[tokio::test]
 async fn streams_and_sequences_keep_their_order() {
     for is_sequence in [false, true] {
-        let (hosted, client) = connected().await;
+        // A plain write that still waits for the replica at the demotion is unknown.
+        let hosted = Hosted::start();
+        let builder = Client::builder(hosted.endpoint.url());
+        let builder = if is_sequence { builder } else { builder.wait_replicas(0) };
+        let client = builder.connect().await.unwrap();
         let (mut sequence, mut stream) = (client.sequence().await.unwrap(), client.stream());
         let mut reports = Vec::new();
         for number in 0..200 {

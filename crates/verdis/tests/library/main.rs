@@ -11,6 +11,7 @@ mod demotions;
 mod doctor;
 mod drill;
 mod explanations;
+mod failovers;
 mod global_ids;
 mod lasting;
 mod once;

@@ -3,6 +3,7 @@
 mod costs;
 mod differential;
 mod handles;
+mod pops;
 mod redis_traits;
 mod topologies;
 

@@ -105,6 +105,13 @@ impl Wire {
         commands.split(';').map(code).collect::<Vec<_>>().join(" ")
     }
 
+    pub(crate) fn has_bytes(&self) -> bool {
+        self.socket.set_nonblocking(true).unwrap();
+        let has_bytes = self.socket.peek(&mut [0]).is_ok();
+        self.socket.set_nonblocking(false).unwrap();
+        has_bytes
+    }
+
     /// Waits for a reply that does not come, as a client does until its timeout.
     pub(crate) fn wait_in_vain(&mut self) {
         self.stays_silent_for(Duration::from_millis(600));

@@ -185,7 +185,12 @@ impl<M: SlotMap> Machine<M> {
         self.flush();
         let (load, mut used) = (self.queue[task.batch].load(&task.ops), Window::EMPTY);
         self.submitted.iter().for_each(|(_, load)| used.add(*load));
-        if !self.flights.is_empty() || !self.policy.window.admits(used, load) {
+        // A pop has a connection of its own, so only waiting keeps it in order.
+        let is_pop =
+            |task: &Task<M::Node>| self.queue[task.batch].batch.pop(task.first()).is_some();
+        let must_wait =
+            self.submitted.back().is_some_and(|(last, _)| is_pop(last) || is_pop(&task));
+        if !self.flights.is_empty() || must_wait || !self.policy.window.admits(used, load) {
             return Some((task, None));
         }
         self.actions.push_back(Action::Submit {

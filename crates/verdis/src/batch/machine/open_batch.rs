@@ -277,8 +277,8 @@ impl OpenBatch {
             && op.note.as_ref().is_none_or(|note| note.group.is_none() && note.once.is_none())
     }
 
-    /// A blocking command needs a connection of its own, and a write that waits for durability the
-    /// connection that waits.
+    /// A blocking command other than a pop has nothing to gain, and a write that waits for durability
+    /// needs the connection that waits.
     fn goes_in_session(&self, index: usize) -> bool {
         let waits = || {
             self.batch.durability.is_some()
@@ -286,7 +286,7 @@ impl OpenBatch {
         };
         let blocks = self.batch.ops[index].class.nature == Nature::Blocking
             && self.batch.group(index).is_none();
-        self.is_exactly_once && !blocks && !waits()
+        self.is_exactly_once && (!blocks || self.batch.pop(index).is_some()) && !waits()
     }
 
     fn form(&self, index: usize, is_cluster: bool) -> TaskForm {

@@ -105,8 +105,8 @@ impl HeldReplies {
         Release::Nothing
     }
 
-    pub(crate) fn take_events(&mut self) -> Vec<Event> {
-        self.wait.as_mut().map(ReplicaWait::take_events).unwrap_or_default()
+    pub(crate) fn take_events(&self) -> Vec<Event> {
+        self.wait.as_ref().map(ReplicaWait::take_events).unwrap_or_default()
     }
 
     /// Set if the connection must end, because its writes cannot be confirmed.

@@ -18,6 +18,7 @@ mod tests;
 mod wait;
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,7 @@ pub(crate) use held::{HeldReplies, Release};
 use info::Replication;
 pub(crate) use wait::{ReplicaWait, WaitStep, may_write};
 
+use super::lock;
 use crate::stats::{Event, EventKind};
 
 /// How often a master that is written to is asked for its replicas.
@@ -65,6 +67,9 @@ pub struct Replicas {
     wanted: Option<u32>,
     patience: Duration,
     state: Mutex<State>,
+    /// Whoever confirms a write next reports them, since the connection that caused them may have no caller.
+    events: Mutex<Vec<Event>>,
+    has_events: AtomicBool,
 }
 
 impl Replicas {
@@ -74,7 +79,22 @@ impl Replicas {
     pub fn new(wanted: Option<u32>, timeout: Duration) -> Arc<Self> {
         let patience = if wanted.is_some() { PATIENCE_FOR_COUNT } else { PATIENCE };
         let patience = patience.min(timeout.saturating_sub(Duration::from_millis(200)));
-        Arc::new(Self { wanted, patience, state: Mutex::default() })
+        let (state, events, has_events) = Default::default();
+        Arc::new(Self { wanted, patience, state, events, has_events })
+    }
+
+    fn tell(&self, event: Option<Event>) {
+        if let Some(event) = event {
+            lock(&self.events).push(event);
+            self.has_events.store(true, Relaxed);
+        }
+    }
+
+    fn take_events(&self) -> Vec<Event> {
+        match self.has_events.load(Relaxed) && self.has_events.swap(false, Relaxed) {
+            true => std::mem::take(&mut lock(&self.events)),
+            false => Vec::new(),
+        }
     }
 }
 

@@ -56,7 +56,6 @@ pub(crate) struct ReplicaWait {
     is_info_denied: bool,
     round: Round,
     shortfall: Option<Shortfall>,
-    events: Vec<Event>,
 }
 
 impl ReplicaWait {
@@ -71,7 +70,6 @@ impl ReplicaWait {
             is_info_denied: false,
             round: Round::default(),
             shortfall: None,
-            events: Vec::new(),
         })
     }
 
@@ -96,8 +94,8 @@ impl ReplicaWait {
         self.shortfall.is_some()
     }
 
-    pub(crate) fn take_events(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
+    pub(crate) fn take_events(&self) -> Vec<Event> {
+        self.replicas.take_events()
     }
 
     /// The connection has ended, so the next one may lead to another master.
@@ -187,7 +185,7 @@ impl ReplicaWait {
         let acknowledged = reply.as_int().and_then(|count| count.try_into().ok()).unwrap_or(0);
         match &seen {
             Some(seen) if state.master.as_ref() == Some(&seen.id) => {
-                self.events.extend(state.update(seen, replicas.wanted, now));
+                self.replicas.tell(state.update(seen, replicas.wanted, now));
             }
             Some(seen) if acknowledged >= count => {
                 return self.decide(Some(seen), None, state, now, request);
@@ -217,7 +215,7 @@ impl ReplicaWait {
         }
         if self.is_info_denied {
             let count = acknowledged.min(self.replicas.wanted.unwrap_or(u32::MAX));
-            self.events.extend(state.raise_to(count, count));
+            self.replicas.tell(state.raise_to(count, count));
         }
         state.note_wait_met();
         self.wait_for(0, request)
@@ -246,7 +244,7 @@ impl ReplicaWait {
         if !std::mem::replace(&mut state.has_told_of_denial, true) {
             let cause =
                 "WAIT is denied, so a failover can lose confirmed writes; grant +wait".into();
-            self.events.push(Event { kind: EventKind::Notice, writes: 0, cause });
+            self.replicas.tell(Some(Event { kind: EventKind::Notice, writes: 0, cause }));
         }
         Ok(WaitStep::Confirmed)
     }
@@ -287,7 +285,7 @@ impl ReplicaWait {
             None => state.required == 0,
         };
         if let Some(seen) = seen.filter(|_| !is_new) {
-            self.events.extend(state.update(seen, wanted, now));
+            self.replicas.tell(state.update(seen, wanted, now));
         }
         let alive = seen.map(|seen| seen.alive().min(wanted.unwrap_or(u32::MAX)));
         let present =
@@ -338,7 +336,7 @@ impl ReplicaWait {
             self.adopt(seen, present, state, now);
         }
         if lacks_one && !has_said_so {
-            self.events.push(state.fall_back(present, &cause, now));
+            self.replicas.tell(Some(state.fall_back(present, &cause, now)));
         }
         if seen.is_none() {
             let is_missed = state.absent_until.is_some();

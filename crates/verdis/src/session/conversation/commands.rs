@@ -28,6 +28,7 @@ impl Conversation {
         for command in std::mem::take(&mut self.outbox.changes) {
             self.change(command);
         }
+        self.advance_pop(now);
         if std::mem::take(&mut self.session.setbacks.is_wiped) {
             self.outbox.pipeline.wipe();
             if let Some(failure) = &mut self.outbox.failure {
@@ -59,7 +60,8 @@ impl Conversation {
     }
 
     fn may_read_next(&mut self, now: Instant) -> bool {
-        let Some(unit) = self.unread.front().filter(|_| !self.awaits_change) else { return false };
+        let is_held_up = self.awaits_change || self.is_popping();
+        let Some(unit) = self.unread.front().filter(|_| !is_held_up) else { return false };
         if !unit.is_work() {
             return true;
         }
@@ -96,6 +98,10 @@ impl Conversation {
     /// A write was cut outside a call, and the commands behind it could run before it. Those that set up
     /// the connection still run, since they must hold for what the client sends next.
     fn withdraw_unread(&mut self, error: &Error, now: Instant) {
+        // A pop has a step in the session, whose reply must come first.
+        if self.is_popping() {
+            return self.outbox.stop = Some(error.clone());
+        }
         self.break_off_retry(error, now);
         while let Some(unit) = self.next_unit() {
             let withdrawn_for = Some(error).filter(|_| unit.is_work());
@@ -111,7 +117,7 @@ impl Conversation {
             self.read_unit(unit, Some(error), now);
         }
         if was_idle {
-            self.end_session_items(error);
+            self.end_session_items(error, now);
         }
     }
 
@@ -147,7 +153,9 @@ impl Conversation {
                 self.prepare_watch(&item);
             }
         }
-        self.session.push(item);
+        if let Some(item) = self.begin_pop(item, now) {
+            self.session.push(item);
+        }
     }
 
     fn item_of(&mut self, unit: Unit) -> Item<Recipient> {
@@ -262,7 +270,7 @@ impl Conversation {
         let only_reads = !session.items.is_empty() && session.items.iter().all(is_read);
         if only_reads && self.block.is_none() && !session.is_waiting() {
             let error = Error::new(Cause::Closed, "the connection was lost, and its WATCH with it");
-            self.end_session_items(&error);
+            self.end_session_items(&error, now);
             self.end_unread(&error, now);
             if let Some(failure) = &mut self.outbox.failure {
                 failure.is_watch_lost = true;

@@ -6,6 +6,7 @@
 
 mod commands;
 mod outbox;
+mod pops;
 mod replicas;
 mod retries;
 mod setup;
@@ -19,6 +20,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::outbox::{Outbox, Recipient};
+pub use self::pops::Polling;
+use self::pops::Pops;
 pub use self::retries::Abandoned;
 use self::retries::Retries;
 use self::units::{Block, Unit, is_foreign};
@@ -48,8 +51,10 @@ pub struct Failure {
     pub error: Error,
     /// A write may have applied, and nothing settled it.
     pub is_write_in_doubt: bool,
-    /// A blocking command was cut, and may have taken an element.
+    /// A blocking pop was cut.
     pub is_pop_in_doubt: bool,
+    /// That pop was unguarded, so nothing puts back what it may have taken.
+    pub may_have_lost_element: bool,
     /// A command such as SELECT or WATCH did not run. What the client has sent after it must not run
     /// either, so its connection must be closed.
     pub is_state_lost: bool,
@@ -78,6 +83,7 @@ pub struct Conversation {
     session: Session<Recipient>,
     outbox: Outbox,
     held: HeldReplies,
+    pops: Pops,
     /// Units that are no items yet. They wait for the command table, a change of the connection, or the
     /// search for a pipeline that they repeat.
     unread: VecDeque<Unit>,
@@ -113,6 +119,7 @@ impl Conversation {
             session,
             outbox: Outbox::default(),
             held: HeldReplies::default(),
+            pops: Pops::default(),
             unread: VecDeque::new(),
             unread_bytes: 0,
             awaits_change: false,
@@ -196,7 +203,7 @@ impl Conversation {
             let had_items = !self.session.is_idle();
             while self.session.send(now, request, done) {}
             // Items that need no server have ended, so units that waited for them can go on.
-            if !had_items || !self.session.is_idle() {
+            if self.outbox.step_end.is_none() && (!had_items || !self.session.is_idle()) {
                 return;
             }
         }
@@ -249,13 +256,14 @@ impl Conversation {
                 self.outbox.add(recipient, outcome)
             });
         }
-        self.end_session_items(error);
+        self.end_session_items(error, now);
         self.end_unread(error, now);
     }
 
-    fn end_session_items(&mut self, error: &Error) {
+    fn end_session_items(&mut self, error: &Error, now: Instant) {
         self.session
             .give_up(error, &mut |recipient, _, outcome| self.outbox.add(recipient, outcome));
+        self.give_up_pop(error, now);
         self.outbox.stop = None;
         self.session.setbacks.has_given_up = false;
         self.awaits_change = false;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Failure;
+use super::pops::StepEnd;
 use super::retries::{Fingerprint, Pipeline};
 use super::setup::change_kind;
 use crate::resp::{Arguments, Frames, Reply};
@@ -18,6 +19,8 @@ pub(super) enum Recipient {
     Table,
     /// They tell what became of the pipeline that the client is sending again.
     Retry,
+    /// They end a step of a pop, or of putting an element back.
+    Step,
     Nobody,
 }
 
@@ -26,7 +29,7 @@ pub(super) struct ClientItem {
     /// How many of its replies the client has had, from when it queued its block.
     skip: usize,
     block: Option<usize>,
-    effect: Effect,
+    pub(super) effect: Effect,
     change: Option<Bytes>,
     /// Set if its outcome is kept for a retry.
     pub(super) fingerprint: Option<Fingerprint>,
@@ -48,6 +51,8 @@ pub(super) enum Effect {
     None,
     Write,
     Pop,
+    /// A pop whose element goes back, if it took one.
+    GuardedPop,
 }
 
 /// What the client has been told, and what it has changed about its connection.
@@ -66,6 +71,7 @@ pub(super) struct Outbox {
     /// The answer to COMMAND: the table, none if there is none to be had, or an error that may pass.
     pub(super) table: Option<Result<Option<Arc<CommandTable>>, Vec<u8>>>,
     pub(super) retry_answers: Vec<Vec<u8>>,
+    pub(super) step_end: Option<StepEnd>,
 }
 
 impl Outbox {
@@ -75,6 +81,13 @@ impl Outbox {
         }
         match (recipient, outcome) {
             (Recipient::Nobody, _) => {}
+            (Recipient::Step, end) => {
+                self.step_end = Some(match end {
+                    ItemEnd::Replied(frame) => StepEnd::Replied(Bytes::copy_from_slice(frame)),
+                    ItemEnd::Unknown(why, place) => StepEnd::Unknown(why, place),
+                    ItemEnd::NotRun(why) => StepEnd::NotRun(why),
+                });
+            }
             (Recipient::Table, ItemEnd::Replied(frame)) => self.table = Some(table_of(frame)),
             (Recipient::Retry, ItemEnd::Replied(frame)) => self.retry_answers.push(frame.to_vec()),
             (
@@ -135,6 +148,7 @@ impl Outbox {
             error,
             is_write_in_doubt: false,
             is_pop_in_doubt: false,
+            may_have_lost_element: false,
             is_state_lost: false,
             is_watch_lost: false,
             is_wiped: false,
@@ -142,7 +156,8 @@ impl Outbox {
         let doubt = if is_in_doubt { item.effect } else { Effect::None };
         failure.is_state_lost |= item.change.is_some();
         failure.is_write_in_doubt |= doubt == Effect::Write;
-        failure.is_pop_in_doubt |= doubt == Effect::Pop;
+        failure.is_pop_in_doubt |= matches!(doubt, Effect::Pop | Effect::GuardedPop);
+        failure.may_have_lost_element |= doubt == Effect::Pop;
         self.may_have_written |= doubt == Effect::Write;
     }
 }

@@ -62,6 +62,7 @@ impl Conversation {
 
     fn keep(&mut self, kind: Vec<u8>, command: Bytes) {
         self.session.sharing.reset();
+        self.forget_watcher();
         self.setup.retain(|(old, _)| *old != kind);
         // The login comes first, since other commands need it.
         let place = if kind == b"AUTH" { 0 } else { self.setup.len() };
@@ -78,6 +79,7 @@ impl Conversation {
         self.session.dialect.declares_keys = true;
         self.session.is_unguarded = false;
         self.is_table_denied = false;
+        self.forget_pop_rights();
         self.held.wait.iter_mut().for_each(ReplicaWait::login_changed);
     }
 
@@ -96,6 +98,7 @@ impl Conversation {
         self.set_protocol(is_resp3);
         self.log_in(None);
         self.setup.clear();
+        self.forget_watcher();
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod orders;
 mod task;
+mod watchers;
 
 use std::ops::Range;
 use std::pin::Pin;
@@ -13,6 +14,7 @@ use std::task::{self as polling, Poll, ready};
 
 use tokio::sync::{mpsc, oneshot};
 
+pub(crate) use self::watchers::Watchers;
 use crate::connection::lock;
 use crate::process::Ids;
 use crate::session::Rules;
@@ -35,6 +37,17 @@ pub(crate) struct ItemResult {
 pub(crate) struct Results {
     pub(crate) bytes: bytes::Bytes,
     pub(crate) items: Vec<ItemResult>,
+}
+
+impl Results {
+    /// For an order of one item.
+    pub(crate) fn of_failure(verdict: Verdict, why: Error) -> Self {
+        let attempts = (verdict == Verdict::Unknown).into();
+        Self {
+            items: vec![ItemResult { attempts, replies: Err((verdict, why)) }],
+            ..Self::default()
+        }
+    }
 }
 
 /// Commands and blocks that one caller hands over together.
@@ -60,11 +73,12 @@ pub(crate) struct Sessions {
     counters: Arc<Counters>,
     ids: Ids,
     drivers: Mutex<Vec<(i64, mpsc::UnboundedSender<Message>)>>,
+    pub(crate) watchers: Watchers,
 }
 
 impl Sessions {
     pub(crate) fn new(topology: Arc<Topology>, counters: Arc<Counters>, ids: Ids) -> Self {
-        Self { topology, counters, ids, drivers: Mutex::default() }
+        Self { topology, counters, ids, drivers: Mutex::default(), watchers: Watchers::default() }
     }
 
     pub(crate) fn submit(&self, rules: &Arc<Rules>, database: i64, order: Order) -> Submitted {
@@ -92,7 +106,7 @@ impl Sessions {
         let ((sender, results), caller, items) =
             (oneshot::channel(), order.caller, order.units.len());
         _ = driver.send(Message::Order(order, sender));
-        Submitted { results, driver: Some(driver), caller, items }
+        Submitted { results, driver: Some(driver), caller, items, is_pop: false }
     }
 }
 
@@ -103,17 +117,45 @@ pub(crate) struct Submitted {
     driver: Option<mpsc::UnboundedSender<Message>>,
     caller: u64,
     items: usize,
+    /// Withdrawing it puts its element back, so its results must then not be taken.
+    is_pop: bool,
+}
+
+/// Tells the task of a blocking pop what its caller does.
+pub(crate) struct PopCaller(mpsc::UnboundedReceiver<Message>);
+
+impl PopCaller {
+    /// Waits until the caller has given up, or has taken the results.
+    pub(crate) async fn gives_up(&mut self) -> bool {
+        self.0.recv().await.is_some()
+    }
 }
 
 impl Submitted {
+    pub(crate) fn of_pop() -> (Self, oneshot::Sender<Results>, PopCaller) {
+        let ((sender, results), (driver, messages)) =
+            (oneshot::channel(), mpsc::unbounded_channel());
+        (
+            Self { results, driver: Some(driver), caller: 0, items: 1, is_pop: true },
+            sender,
+            PopCaller(messages),
+        )
+    }
+
     pub(crate) fn withdraw(&mut self) {
         if let Some(driver) = self.driver.take() {
+            if self.is_pop {
+                let (sender, results) = oneshot::channel();
+                _ = sender.send(self.unknown(Cause::Cancelled.into()));
+                self.results = results;
+            }
             _ = driver.send(Message::Withdraw { caller: self.caller });
         }
     }
 
     /// What is known now, without waiting.
     pub(crate) fn abandon(mut self) -> Results {
+        self.withdraw();
         self.results.try_recv().unwrap_or_else(|_| self.unknown(Cause::Cancelled.into()))
     }
 

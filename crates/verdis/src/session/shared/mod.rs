@@ -179,7 +179,6 @@ impl SharedCalls {
             }
             Release::Nothing => {}
         }
-        state.events.extend(state.held.take_events());
         state.held.failure().cloned().map_or(Ok(()), Err)
     }
 

@@ -119,6 +119,7 @@ impl Conversation {
     /// once every command has ended. Returns false if the pipeline was too long to keep whole.
     pub fn abandon_pipeline(&mut self, is_cut_short: bool, now: Instant) -> bool {
         let mut pipeline = std::mem::take(&mut self.outbox.pipeline);
+        self.put_back_later(pipeline.take_undelivered().into_iter());
         let Some(retries) = self.retries.as_ref().filter(|_| !pipeline.entries.is_empty()) else {
             return true;
         };

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::later_writes::FollowedKey;
 use super::repeat::Repeat;
 use crate::session::key::Mark;
-use crate::session::{ItemEnd, Rules};
+use crate::session::{ItemEnd, PutBack, Rules};
 
 /// Past this, the part of a pipeline that the caller has had its replies for is dropped.
 const MAX_BYTES: usize = 32 << 20;
@@ -81,6 +81,8 @@ pub(in crate::session::conversation) struct Pipeline {
     units: Vec<(i64, Bytes)>,
     is_long: bool,
     pub(super) followed: Vec<FollowedKey>,
+    /// What blocking pops have taken since the caller last had all its replies, by their entries.
+    taken: Vec<(usize, PutBack)>,
 }
 
 impl Pipeline {
@@ -104,6 +106,7 @@ impl Pipeline {
             self.starts.push(self.entries.len());
         }
         self.delivered = self.entries.len();
+        self.taken.clear();
         self.started.get_or_insert(now);
     }
 
@@ -131,6 +134,24 @@ impl Pipeline {
         }
         let is_followed = repeat > Repeat::Reads && wire.len() <= MAX_FOLLOWED_BYTES;
         self.units.push((database, if is_followed { wire.clone() } else { Bytes::new() }));
+    }
+
+    /// The next entry is a blocking pop that has taken this.
+    pub(in crate::session::conversation) fn expect_taken(&mut self, job: PutBack) {
+        self.taken.push((self.entries.len(), job));
+    }
+
+    /// What the caller never got, newest first. A retry of those pops runs them again.
+    pub(super) fn take_undelivered(&mut self) -> Vec<PutBack> {
+        let mut taken = std::mem::take(&mut self.taken);
+        taken.retain(|(entry, _)| *entry >= self.delivered);
+        for (entry, _) in &taken {
+            self.entries
+                .get_mut(*entry)
+                .into_iter()
+                .for_each(|entry| entry.outcome = Outcome::NotApplied);
+        }
+        taken.into_iter().rev().map(|(_, job)| job).collect()
     }
 
     pub(in crate::session::conversation) fn add(&mut self, unit: Fingerprint, end: &ItemEnd<'_>) {
@@ -201,6 +222,9 @@ impl Pipeline {
         }
         self.starts = self.starts.iter().filter_map(|start| start.checked_sub(count)).collect();
         self.delivered = self.delivered.saturating_sub(count);
+        self.taken.retain_mut(|(entry, _)| {
+            entry.checked_sub(count).map(|place| *entry = place).is_some()
+        });
         self.first_failed = self.first_failed.map(|first| first.saturating_sub(count));
         self.is_partial &= self.starts.is_empty() && !self.entries.is_empty();
     }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
+use super::Context;
 use crate::connection::{Connection, Delivery, Pending, Purpose, Request, Traffic, lock};
-use crate::context::Context;
 use crate::session::{Conversation, Failure};
 use crate::topology::{Lease, Node};
 use crate::verdict::{Error, Refusal};
@@ -28,6 +28,20 @@ pub(crate) struct LeasedConversation {
 }
 
 impl LeasedConversation {
+    /// One that guards blocking pops.
+    pub(super) async fn for_pops(
+        context: Arc<Context>,
+        database: i64,
+        slot: u16,
+    ) -> Result<Self, Error> {
+        let (purpose, topology) = (Purpose::database(database), &context.topology);
+        let lease = || async { topology.routes().await?.owner(slot).lease(purpose).await };
+        let lease = context.persist(lease).await?;
+        let mut line = Self::over(context, lease, slot).await?;
+        line.conversation.guard_own_pops(true);
+        Ok(line)
+    }
+
     /// Takes over `lease`, which leads to the owner of `slot`.
     pub(crate) async fn over(
         context: Arc<Context>,
@@ -39,10 +53,11 @@ impl LeasedConversation {
             lock(&lease.connection.state::<IdleConversation>().0).take(),
         );
         let is_resp3 = context.topology.settings.resp3 || purpose.traffic == Traffic::Tracked;
-        let conversation = match resting {
+        let mut conversation = match resting {
             Some(conversation) => conversation,
             None => Conversation::new(context.rules().await?.clone(), purpose.database, is_resp3)?,
         };
+        conversation.guard_own_pops(false);
         Ok(Self {
             context,
             conversation,
@@ -95,6 +110,14 @@ impl LeasedConversation {
                     }
                 }
             }
+            if let Some(connection) =
+                self.connection().filter(|_| self.conversation.lacks_watcher())
+            {
+                let place = (connection.address.clone(), None, self.purpose.database);
+                let watcher =
+                    self.context.sessions.watchers.get(&self.context.topology.settings, place);
+                self.conversation.set_watcher(Some(watcher));
+            }
             let mut request = Request::default();
             self.conversation.fill(Instant::now(), &mut request);
             match self.connection().filter(|_| request.commands > 0) {
@@ -103,6 +126,15 @@ impl LeasedConversation {
                 None => {}
             }
         }
+    }
+
+    /// Ends all commands now. A connection that has replies due is closed.
+    pub(super) fn give_up(&mut self, error: &Error) {
+        if !std::mem::take(&mut self.flights).is_empty() {
+            self.lease = None;
+        }
+        self.conversation.give_up(error, Instant::now());
+        _ = (self.conversation.take_replies(), self.conversation.take_failure());
     }
 
     fn land(&mut self, delivery: Delivery) {

@@ -1,0 +1,64 @@
+//! What may have been taken for a caller who has gone.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{Held, Pop, Take, Taken};
+use crate::resp::Reply;
+use crate::session::queued::PlaceInCall;
+use crate::session::script_answer::SessionAnswer;
+use crate::session::shape;
+
+/// An element to return to the end that it came from. Any connection with the same login and database can
+/// [do that](crate::session::Conversation::put_back), as often as it takes.
+#[derive(Clone, Debug)]
+pub struct PutBack {
+    pub(in crate::session) pop: Pop,
+    pub(in crate::session) database: i64,
+    pub(in crate::session) slot: u16,
+    pub(in crate::session) held_key: Bytes,
+    pub(in crate::session) held: Option<Held>,
+    /// A take that had no reply. It must be settled first.
+    pub(in crate::session) call: Option<PlaceInCall>,
+    pub(in crate::session) taken: Option<Taken>,
+    /// A name that nothing else uses, under which the server notes that `taken` is back.
+    pub(in crate::session) note_key: Bytes,
+    /// From then on, the server may have forgotten the take.
+    pub(in crate::session) expires: Instant,
+}
+
+impl PutBack {
+    /// The database that it must be done in.
+    #[must_use]
+    pub fn database(&self) -> i64 {
+        self.database
+    }
+
+    /// Takes the server's word on the take. False if it cannot tell what that has done.
+    pub(in crate::session) fn settle(&mut self, answer: &[u8]) -> bool {
+        let offset = self.call.take().map_or(0, |place| place.offset);
+        match SessionAnswer::parse(Reply::new(answer)) {
+            SessionAnswer::Applied { mut replies, .. } => {
+                let Some(reply) = replies.nth(offset).and_then(shape::script_result) else {
+                    return false;
+                };
+                if let Some(take) = Take::parse(&Bytes::copy_from_slice(reply), &self.pop) {
+                    self.taken = take.taken;
+                    self.held = None;
+                }
+                true
+            }
+            SessionAnswer::Gap(_) => true,
+            _ => false,
+        }
+    }
+
+    /// The command that does it, if anything is left to do.
+    pub(in crate::session) fn command(&self, lifetime: Duration) -> Option<Bytes> {
+        let key = if self.taken.is_some() { &self.note_key } else { &self.held_key };
+        let is_needed = (self.taken.is_some() || self.held.is_some()) && !self.pop.is_on_streams();
+        is_needed
+            .then(|| self.pop.put_back((key, self.held.as_ref()), self.taken.as_ref(), lifetime))
+    }
+}
