@@ -100,7 +100,7 @@ def _run(pipeline: Any, source: Source, is_atomic: bool) -> Flow[Report]:
                     yield pipeline.load_scripts()
             yield pipeline.connection._ready(True)
         except FAULTS as error:
-            rules = _core.Rules(source.settings, False, False)
+            rules = _core.Rules(source.settings, False, False, 0)
             return to_report(
                 _core.not_run(rules, packed, cause_of(error, True), str(error)), commands, None
             )

@@ -433,7 +433,7 @@ class Session:
         conversation.lost(cause, message)
         # Another thread has closed the connection, which is how programs end a wait.
         if self._is_abandoned and conversation.is_popping:
-            conversation.give_up()
+            raise plain_error(cause, message)
         if conversation.must_settle or (conversation.is_popping and self._new_clock().is_patient):
             return
         # Only this node can answer, and the client may be asking it for the cluster's layout.

@@ -39,8 +39,9 @@ def _run(sockets: _Sockets) -> None:
     while True:
         time.sleep(_PAUSE)
         for reference in sockets.keyrefs():
-            # A pool can be gone before its connection, and a socket closed at any moment.
-            with suppress(ReferenceError, OSError, ValueError):
+            # A pool can be gone before its connection, and a socket closed at any moment. A
+            # conversation that another thread is using raises RuntimeError.
+            with suppress(ReferenceError, OSError, ValueError, RuntimeError):
                 _check(reference(), sockets)
 
 

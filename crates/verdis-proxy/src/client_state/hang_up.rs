@@ -21,11 +21,11 @@ const LONG_PIPELINE_BYTES: usize = 64 << 10;
 impl ClientState {
     /// The client sends nothing more. Unless it `can_read`, it is gone altogether.
     pub(crate) fn hung_up(&mut self, can_read: bool, now: Instant) {
-        self.has_hung_up = true;
         self.is_deaf |= !can_read;
         self.may_have_missed_reply =
             can_read && (self.late_reply_at.is_some() || self.has_popped) && self.is_settled();
         self.abandon_if_given_up(now);
+        self.has_hung_up = true;
     }
 
     /// The client takes no more replies. It may still have sent commands that are not read yet.
@@ -45,7 +45,9 @@ impl ClientState {
         };
         let is_long = self.pipeline.turn_bytes() >= LONG_PIPELINE_BYTES;
         // A client that shares its connection can go on sending until the moment at which it gives up.
-        let is_stalled = self.waiting_since.is_some_and(|since| now - since >= QUIET);
+        // One that has hung up already has not waited for what came after that.
+        let is_stalled =
+            !self.has_hung_up && self.waiting_since.is_some_and(|since| now - since >= QUIET);
         let has_given_up = self.is_blocked()
             || self.pipeline.silence() >= waited
             || is_stalled

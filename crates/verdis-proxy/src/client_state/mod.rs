@@ -93,6 +93,7 @@ impl ClientState {
         conversation.keep_connection();
         conversation.allow_sharing();
         conversation.guard_pops(true);
+        conversation.expect_many_workers();
         conversation.wait_for(shared.upstream.replicas(), shared.limits.cut_off_for());
         Ok(Self {
             conversation,

@@ -200,7 +200,13 @@ for step = 1, #steps do
 end
 
 local kept = cmsgpack.pack(header.number, replies)
-if #kept > MAX_KEPT_BYTES then
+-- A pop's reply is the only copy of its element.
+local function is_pop()
+  for _, word in ipairs(ARGV) do
+    if word == 'verdis-pop' then return true end
+  end
+end
+if #kept > MAX_KEPT_BYTES and not is_pop() then
   local short, room = { replies[1] }, MAX_KEPT_BYTES
   for index = 2, count do
     local bytes = #cmsgpack.pack(replies[index])

@@ -77,7 +77,7 @@ fn state_that_cannot_be_restored_closes_the_client() {
     cache.ask("HELLO 3; CLIENT TRACKING ON; GET k");
     plain.ask("INCR n");
     worker.ask("INCR n");
-    worker.send("BLPOP jobs 0");
+    worker.send("XREAD BLOCK 0 STREAMS jobs $");
     wait_until("it blocks", || server.info("blocked_clients") == "1");
     server.run("CLIENT KILL TYPE pubsub");
     server.run("CLIENT KILL TYPE normal");

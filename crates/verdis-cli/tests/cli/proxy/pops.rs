@@ -114,6 +114,41 @@ fn a_job_that_a_worker_has_left_unread_goes_back_and_one_that_it_has_read_does_n
 }
 
 #[test]
+fn a_job_that_one_worker_has_read_is_not_given_to_the_next_as_its_retry() {
+    let (server, proxy) = start();
+    server.run("RPUSH q a");
+    let mut first = proxy.connect();
+    first.send("BLPOP q 0; BLPOP q 0");
+    assert_eq!(first.next(), "*2 $1 q $1 a");
+    time_out(first);
+    wait_until("it has gone", || proxy.metric("clients") == 0);
+    server.run("RPUSH q b c");
+    assert_eq!(proxy.connect().ask("BLPOP q 0; BLPOP q 0"), "*2 $1 q $1 b; *2 $1 q $1 c");
+}
+
+#[test]
+fn a_waiting_move_never_has_its_element_outside_its_two_lists() {
+    let (server, proxy) = start();
+    let mut worker = proxy.connect();
+    worker.send("BLMOVE q working LEFT RIGHT 0");
+    blocked(&server, 1);
+    proxy.running.signal("STOP");
+    server.run("RPUSH q a b");
+    assert_eq!(show(&server, "LRANGE q 0 -1"), "*2 $1 a $1 b");
+    proxy.running.signal("CONT");
+    assert_eq!(worker.next(), "$1 a");
+}
+
+#[test]
+fn a_large_element_survives_a_lost_reply() {
+    let rig = Rig::start();
+    let proxy = Proxy::start(&rig.drill.url(), PATIENT);
+    rig.server.run(&format!("RPUSH q {}", "x".repeat(5_000_000)));
+    rig.drill.inject(Fault::lose_reply("BLPOP"));
+    assert_eq!((proxy.connect().ask("BLPOP q 0").len(), rig.drill.fired()), (5_000_017, 1));
+}
+
+#[test]
 fn a_waiter_that_is_left_on_a_dead_link_keeps_nothing() {
     let server = Server::start();
     let cable = Cable::before(&server);

@@ -167,7 +167,9 @@ fn a_pipeline_that_outgrows_the_buffer_applies_once() {
 fn a_write_before_a_blocking_command_that_is_cut_applies_once() {
     let server = Server::start();
     let proxy = Proxy::start(&server.url(), "");
-    for (length, wait) in [(1, "BLPOP none 1"), (2, "XREAD BLOCK 1000 STREAMS none $")] {
+    for (length, wait) in
+        [(1, "XREAD BLOCK 1000 STREAMS none $"), (2, "XREAD BLOCK 1000 STREAMS a b 0 $")]
+    {
         let (commands, mut first) = (format!("RPUSH list x; {wait}"), proxy.connect());
         first.send(&commands);
         wait_until("it blocks", || server.info("blocked_clients") == "1");
@@ -176,16 +178,18 @@ fn a_write_before_a_blocking_command_that_is_cut_applies_once() {
         assert_eq!(proxy.connect().ask(&commands), format!(":{length}; *-1"));
     }
     // These can simply wait again.
-    for (length, wait, reply) in
-        [(3, "WAIT 1 1000", ":0"), (4, "XREAD BLOCK 1000 STREAMS none 0", "*-1")]
-    {
+    for (length, wait, reply) in [
+        (3, "WAIT 1 1000", ":0"),
+        (4, "XREAD BLOCK 1000 STREAMS none 0", "*-1"),
+        (5, "BLPOP none 1", "*-1"),
+    ] {
         let mut client = proxy.connect();
         client.send(&format!("RPUSH list x; {wait}"));
         wait_until("it blocks", || server.info("blocked_clients") == "1");
         server.run("CLIENT KILL TYPE normal");
         assert_eq!([client.next(), client.next()], [format!(":{length}"), reply.to_owned()]);
     }
-    assert_eq!(server.query::<usize>("LLEN list"), 4);
+    assert_eq!(server.query::<usize>("LLEN list"), 5);
 }
 
 #[test]
@@ -240,7 +244,7 @@ fn a_retry_crosses_neither_logins_nor_databases_and_is_matched_once() {
 fn a_write_whose_reply_was_delivered_is_not_matched_by_itself() {
     let (rig, proxy) = start();
     let mut first = proxy.connect();
-    first.send("INCR n; BLPOP none 0");
+    first.send("INCR n; XREAD BLOCK 0 STREAMS none $");
     assert_eq!(first.next(), ":1");
     time_out(first);
     wait_until("the proxy has seen the hang-up", || proxy.metric("unknown_total") == 1);

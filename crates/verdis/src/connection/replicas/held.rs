@@ -18,6 +18,8 @@ pub(crate) struct HeldReplies {
     to_pass: usize,
     to_hold: usize,
     to_answer: usize,
+    /// The round has gone before all those frames.
+    is_round_first: bool,
     /// How many frames the first write gets.
     first_write: usize,
     held: Vec<u8>,
@@ -49,20 +51,26 @@ impl HeldReplies {
         self.next_round.commands > 0
     }
 
-    /// Appends a round to `request`. Of the `due` frames before it, `first_write` are those of the first write.
+    /// Adds a round to `request`. Of the `due` frames, `first_write` are those of the first write. If the
+    /// commands for all of them are in `request` from the byte `start` on, a look can go before them.
     pub(crate) fn begin(
         &mut self,
         due: usize,
         first_write: std::ops::Range<usize>,
+        start: Option<usize>,
         now: Instant,
         request: &mut Request,
     ) {
         let Some(wait) = &mut self.wait else { return };
-        let before = request.commands;
-        wait.begin(now, request);
+        let (start, mut round) = (start.filter(|_| wait.only_looks()), Request::default());
+        wait.begin(now, &mut round);
+        self.is_round_first = start.is_some() && round.block_time.is_zero();
+        let place = start.filter(|_| self.is_round_first).unwrap_or(request.wire.len());
+        request.wire.splice(place..place, round.wire);
+        request.commands += round.commands;
         self.to_pass = first_write.start;
         self.to_hold = due - first_write.start;
-        self.to_answer = request.commands - before;
+        self.to_answer = round.commands;
         self.first_write = first_write.len();
     }
 
@@ -76,11 +84,11 @@ impl HeldReplies {
         let Some(wait) = self.wait.as_mut().filter(|_| self.to_answer > 0) else {
             return Release::This;
         };
-        if self.to_pass > 0 {
+        if self.to_pass > 0 && !self.is_round_first {
             self.to_pass -= 1;
             return Release::This;
         }
-        if self.to_hold > 0 {
+        if self.to_hold > 0 && !self.is_round_first {
             self.to_hold -= 1;
             self.held.extend_from_slice(frame);
             return Release::Nothing;
@@ -92,7 +100,8 @@ impl HeldReplies {
         }
         let first = Frames::new(&self.held).take(self.first_write).map(|one| Reply::raw(one).len());
         let (first_write, answers) = (&self.held[..first.sum()], Frames::new(&self.answers));
-        let step = wait.answered(answers, Some(first_write), now, &mut self.next_round);
+        let first_write = Some(first_write).filter(|_| !std::mem::take(&mut self.is_round_first));
+        let step = wait.answered(answers, first_write, now, &mut self.next_round);
         self.answers.clear();
         match step {
             Ok(WaitStep::Confirmed) => return Release::Held(std::mem::take(&mut self.held)),

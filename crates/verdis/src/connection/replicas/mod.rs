@@ -31,6 +31,9 @@ use crate::stats::{Event, EventKind};
 
 /// How often a master that is written to is asked for its replicas.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Without INFO, that takes a WAIT that runs out. So it is done seldom, unless a replica is missed.
+const PROBE_EVERY: Duration = Duration::from_secs(300);
+const PROBE_MISSED_EVERY: Duration = Duration::from_secs(10);
 /// A replica that is too slow each time is left out for longer and longer, up to this.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(64);
 /// How long writes wait for a replica. With the server's coarse timer, that stays under a timeout of 1 s.
@@ -151,6 +154,11 @@ impl State {
     fn note_look(&mut self, seen: &Replication, now: Instant) {
         self.offset = seen.offset;
         self.next_look = Some(now + LOOK_EVERY);
+    }
+
+    fn plan_probe(&mut self, now: Instant) {
+        let is_missed = self.absent_until.is_some();
+        self.next_look = Some(now + if is_missed { PROBE_MISSED_EVERY } else { PROBE_EVERY });
     }
 
     fn raise_to(&mut self, count: u32, all: u32) -> Option<Event> {

@@ -15,9 +15,8 @@ use crate::verdict::{Cause, Error, Failure, Traits};
 
 /// One WAIT lasts this long, so that other things can be checked in between.
 const STEP: Duration = Duration::from_millis(100);
-/// Without INFO, only a WAIT that runs out shows that there is no replica. So that is tried seldom.
-const PROBE_EVERY: Duration = Duration::from_secs(300);
-const PROBE_MISSED_EVERY: Duration = Duration::from_secs(10);
+/// Without INFO, a WAIT for this many runs out, and so tells how many replicas there are.
+const PROBE: u32 = 1000;
 /// A Sentinel pings a master once a second. So it has heard from a healthy one within this time.
 const RECENTLY: Duration = Duration::from_millis(1600);
 
@@ -115,9 +114,13 @@ impl ReplicaWait {
         let state = lock(&self.replicas.state);
         let (required, is_known) = (state.required, state.next_look.is_some());
         let looks = required == 0 || state.is_look_due(now);
+        let probes = looks && self.may_look();
         drop(state);
         let round = match self.is_info_denied {
-            true => Round { waits_for: Some(required.max(1)), ..Round::default() },
+            true => Round {
+                waits_for: Some(if probes { PROBE } else { required.max(1) }),
+                ..Round::default()
+            },
             false => {
                 let waits_for = Some(required).filter(|&count| count > 0 && is_known);
                 Round { looks, waits_for, ..Round::default() }
@@ -168,13 +171,15 @@ impl ReplicaWait {
         let info = next(round.looks);
         let members = next(round.asks_cluster).zip(next(round.asks_cluster));
         let seen = info.and_then(Reply::as_str).map(Replication::parse);
-        let (Some(count), Some(reply)) = (round.waits_for, next(true)) else {
+        let (Some(mut count), Some(reply)) = (round.waits_for, next(true)) else {
             if let Some(line) = info.and_then(Reply::as_error) {
                 if may_pass(line) {
                     return self.interrupted(line, first_write, state);
                 }
                 self.is_info_denied = true;
-                return Ok(self.wait_for(state.required.max(self.may_look().into()), request));
+                return Ok(
+                    self.wait_for(if self.may_look() { PROBE } else { state.required }, request)
+                );
             }
             return self.decide(seen.as_ref(), members, state, now, request);
         };
@@ -183,6 +188,10 @@ impl ReplicaWait {
             return self.wait_refused(line, first_write, state);
         }
         let acknowledged = reply.as_int().and_then(|count| count.try_into().ok()).unwrap_or(0);
+        if count == PROBE {
+            self.probed(acknowledged, state, now);
+            count = state.required.max(1);
+        }
         match &seen {
             Some(seen) if state.master.as_ref() == Some(&seen.id) => {
                 self.replicas.tell(state.update(seen, replicas.wanted, now));
@@ -204,6 +213,17 @@ impl ReplicaWait {
         Ok(self.ask(Round { looks, asks_cluster: self.is_cluster, waits_for: None }, request))
     }
 
+    fn probed(&self, replicas: u32, state: &mut State, now: Instant) {
+        if replicas > 0 && state.required == 0 && state.absent_until.is_none() {
+            let cause =
+                "INFO is denied, so a new or slow replica can go unnoticed; grant +info".into();
+            self.replicas.tell(Some(Event { kind: EventKind::Notice, writes: 0, cause }));
+        }
+        let count = replicas.min(self.replicas.wanted.unwrap_or(u32::MAX));
+        self.replicas.tell(state.raise_to(count, count));
+        state.plan_probe(now);
+    }
+
     fn wait_met(
         &mut self,
         acknowledged: u32,
@@ -212,10 +232,6 @@ impl ReplicaWait {
     ) -> WaitStep {
         if acknowledged < state.required {
             return self.wait_for(state.required, request);
-        }
-        if self.is_info_denied {
-            let count = acknowledged.min(self.replicas.wanted.unwrap_or(u32::MAX));
-            self.replicas.tell(state.raise_to(count, count));
         }
         state.note_wait_met();
         self.wait_for(0, request)
@@ -261,8 +277,19 @@ impl ReplicaWait {
         state.next_look = None;
         self.shortfall = None;
         let code = line.split(|&byte| byte == b' ').next().unwrap_or_default();
-        let was_refused =
-            first_write.is_none_or(|reply| memchr::memmem::find(reply, code).is_some());
+        let is_refusal = |reply: Reply<'_>| {
+            let is_from_script = reply
+                .elements()
+                .next()
+                .and_then(Reply::as_bytes)
+                .is_some_and(|status| matches!(status, b"refused" | b"unrecorded"));
+            let line = reply.as_error().or(is_from_script.then(|| reply.raw()));
+            line.is_some_and(|line| memchr::memmem::find(line, code).is_some())
+        };
+        // The short cut says this of any write that the server refuses.
+        let did_nothing = |frames: &[u8]| frames == b"*1\r\n$7\r\nunusual\r\n";
+        let was_refused = first_write
+            .is_none_or(|frames| did_nothing(frames) || Frames::new(frames).any(is_refusal));
         if !is_expected || was_refused {
             return Ok(WaitStep::Confirmed);
         }
@@ -339,8 +366,7 @@ impl ReplicaWait {
             self.replicas.tell(Some(state.fall_back(present, &cause, now)));
         }
         if seen.is_none() {
-            let is_missed = state.absent_until.is_some();
-            state.next_look = Some(now + if is_missed { PROBE_MISSED_EVERY } else { PROBE_EVERY });
+            state.plan_probe(now);
         }
         Ok(self.wait_for(present, request))
     }

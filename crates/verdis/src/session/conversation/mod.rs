@@ -187,10 +187,11 @@ impl Conversation {
             self.prepare(now);
             return self.held.send(request);
         }
-        let before = request.commands;
+        let (before, start) =
+            (request.commands, Some(request.wire.len()).filter(|_| !self.is_waiting()));
         self.send_items(now, request);
         if request.commands > before {
-            self.wait_for_replicas(now, request);
+            self.wait_for_replicas(start, now, request);
         }
     }
 

@@ -40,8 +40,14 @@ impl Conversation {
         self.held.failure()
     }
 
-    /// Asks for the replicas, if any of the commands that are due writes.
-    pub(super) fn wait_for_replicas(&mut self, now: Instant, request: &mut Request) {
+    /// Asks for the replicas, if any of the commands that are due writes. They all begin at the byte
+    /// `start` of `request`, if that is given.
+    pub(super) fn wait_for_replicas(
+        &mut self,
+        start: Option<usize>,
+        now: Instant,
+        request: &mut Request,
+    ) {
         let session = &self.session;
         let sent = || session.items.range(..session.sent.items);
         let has_writes = sent().any(|item| item.needs_replicas(&session.rules));
@@ -64,7 +70,7 @@ impl Conversation {
         // Some frames of the first request may have come already.
         let left = |frames: usize| frames.saturating_sub(session.partial_frames);
         if let Some(frames) = first_write {
-            self.held.begin(left(due), left(frames.start)..left(frames.end), now, request);
+            self.held.begin(left(due), left(frames.start)..left(frames.end), start, now, request);
         }
     }
 }

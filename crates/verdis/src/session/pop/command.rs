@@ -172,6 +172,10 @@ impl Pop {
         &self.wire
     }
 
+    pub(in crate::session) fn name(&self) -> &[u8] {
+        Arguments::new(&self.wire).get(0).unwrap_or_default()
+    }
+
     pub(in crate::session) fn keys(&self) -> &[Bytes] {
         &self.keys
     }
@@ -181,8 +185,14 @@ impl Pop {
         if matches!(self.kind, Kind::Move(_)) { &self.keys[..1] } else { &self.keys }
     }
 
-    pub(in crate::session) fn is_on_lists(&self) -> bool {
-        matches!(self.kind, Kind::List | Kind::Move(_))
+    /// A move's element must never be outside its two lists, since its queue counts on finding it there.
+    pub(in crate::session) fn may_hold(&self) -> bool {
+        self.kind == Kind::List
+    }
+
+    /// Whether a command can wait for all its keys without taking anything.
+    pub(in crate::session) fn can_peek(&self) -> bool {
+        matches!(self.kind, Kind::Move(_) | Kind::Stream)
     }
 
     pub(in crate::session) fn is_on_streams(&self) -> bool {
@@ -191,7 +201,7 @@ impl Pop {
 
     /// The command that tells how many elements one of its keys has.
     pub(in crate::session) fn length_command(&self) -> &'static str {
-        if self.is_on_lists() { "LLEN" } else { "ZCARD" }
+        if self.kind == Kind::SortedSet { "ZCARD" } else { "LLEN" }
     }
 
     /// A call of the script that empties the held list, and then pops.
@@ -255,14 +265,16 @@ impl Pop {
             Kind::Move(to) => ("move", Some(to.to_owned())),
             Kind::Stream => ("stream", Some(self.read.len().to_string())),
         };
-        let key_count = (keys.len() + 1).to_string();
-        let origin = held.map_or(0, |held| held.origin + 2).to_string();
+        // While a slot migrates, a script that names a missing key is refused.
+        let own_key = (held.is_some() || lifetime.is_some()).then_some(held_key);
+        let key_count = (keys.len() + own_key.iter().len()).to_string();
+        let origin = held.map(|held| (held.origin + 1).to_string()).unwrap_or_default();
         let lifetime = lifetime.map(|time| millis(time).to_string()).unwrap_or_default();
         let count = count.unwrap_or_default();
-        let mut words = vec![b"EVAL", SCRIPT.as_bytes(), key_count.as_bytes(), held_key];
-        words.extend(keys.iter().map(|key| &key[..]));
-        words.extend([mode.as_bytes(), Arguments::new(&self.wire).get(0).unwrap_or_default()]);
-        words.extend([&origin, self.side, &lifetime, kind, self.side, &count].map(str::as_bytes));
+        let mut words = vec![b"EVAL", SCRIPT.as_bytes(), key_count.as_bytes()];
+        words.extend(keys.iter().map(|key| &key[..]).chain(own_key));
+        words.extend([mode.as_bytes(), self.name(), held_key]);
+        words.extend([&origin, &lifetime, kind, self.side, &count].map(str::as_bytes));
         words.extend(rest);
         Request::of(words).wire.into()
     }
@@ -280,8 +292,12 @@ impl Pop {
         Request::of([b"BLPOP", held_key, seconds(time).as_bytes()]).wire.into()
     }
 
-    /// Waits for an entry after one of these ids.
-    pub(in crate::session) fn read_after(&self, last_ids: &[Bytes], time: Duration) -> Bytes {
+    /// Waits for an element and leaves it where it is. For streams, that is an entry after one of these ids.
+    pub(in crate::session) fn peek(&self, last_ids: &[Bytes], time: Duration) -> Bytes {
+        if self.kind != Kind::Stream {
+            let (key, side, time) = (&self.keys[0][..], self.side.as_bytes(), seconds(time));
+            return Request::of([b"BLMOVE", key, key, side, side, time.as_bytes()]).wire.into();
+        }
         let time = millis(time).max(1).to_string();
         let mut words = vec![&b"XREAD"[..], b"COUNT", b"1", b"BLOCK", time.as_bytes(), b"STREAMS"];
         words.extend(self.keys.iter().chain(last_ids).map(|word| &word[..]));

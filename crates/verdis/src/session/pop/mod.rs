@@ -8,6 +8,7 @@
 //! | the list that last had an element | BLMOVE into a held list of its own, which the next take empties first |
 //! | other lists, and sorted sets | the same or an empty BLPOP, which the watcher ends with CLIENT UNBLOCK |
 //! | the same, without a watcher | a short one, so that the pop polls |
+//! | a move | BLMOVE from its source to the same end of that |
 //! | streams | XREAD |
 //!
 //! | File | Job |

@@ -1,10 +1,11 @@
 -- Takes an element without blocking, or puts one back. `command.rs` writes its arguments.
 --
--- KEYS[1] is the held list, into which a waiting BLMOVE moves an element. The pop's own keys follow.
-local try, held, mode = redis.pcall, KEYS[1], ARGV[1]
--- Which of KEYS the held element is from, and which end. For how many ms the held list is then closed.
-local origin, end_of_origin, lifetime = KEYS[tonumber(ARGV[3])], ARGV[4], ARGV[5]
+-- KEYS are the pop's own, and then the held list if it is used. A waiting BLMOVE moves an element into that.
+local try, mode, held = redis.pcall, ARGV[1], ARGV[3]
+-- Which key the held element is from, and for how many ms the held list is then closed.
+local origin, lifetime = tonumber(ARGV[4]), ARGV[5]
 local kind, side, count = ARGV[6], ARGV[7], ARGV[8]
+local last = kind == 'move' and 1 or KEYS[#KEYS] == held and #KEYS - 1 or #KEYS
 
 local function is_error(reply)
   return type(reply) == 'table' and reply.err ~= nil
@@ -28,21 +29,19 @@ local function is_closed()
   return type(try('HGET', held, 'closed')) == 'string'
 end
 
-if origin then
-  local moved = despite_memory('LMOVE', held, origin, 'LEFT', end_of_origin)
-  if is_error(moved) and not is_closed() then return moved end
-end
+local moved = origin and despite_memory('LMOVE', held, KEYS[origin], 'LEFT', side)
+if is_error(moved) and not is_closed() then return moved end
 
 if mode == 'verdis-put-back' then
   for at = is_closed() and 0 or #ARGV, 9, kind == 'zset' and -2 or -1 do
     local reply
     if kind == 'zset' then
-      reply = despite_memory('ZADD', KEYS[2], 'NX', ARGV[at], ARGV[at - 1])
+      reply = despite_memory('ZADD', KEYS[1], 'NX', ARGV[at], ARGV[at - 1])
     else
       -- A moved element goes back only if nobody has taken it from there.
-      reply = kind ~= 'move' or try('LREM', KEYS[3], count == 'LEFT' and 1 or -1, ARGV[at])
+      reply = kind ~= 'move' or try('LREM', KEYS[2], count == 'LEFT' and 1 or -1, ARGV[at])
       if reply == true or reply == 1 then
-        reply = despite_memory(side == 'LEFT' and 'LPUSH' or 'RPUSH', KEYS[2], ARGV[at])
+        reply = despite_memory(side == 'LEFT' and 'LPUSH' or 'RPUSH', KEYS[1], ARGV[at])
       end
     end
     if is_error(reply) then return reply end
@@ -58,27 +57,30 @@ local stage, may_hold = ARGV[9], 1
 if stage == 'new' then
   local is_known, is_allowed = pcall(redis.acl_check_cmd, ARGV[2], unpack(ARGV, 10))
   if is_known and not is_allowed then return { err = 'NOPERM' } end
-  may_hold = is_error(despite_memory('LMOVE', held, held, 'LEFT', 'LEFT')) and 0 or 1
+  -- While a slot migrates, any key that is missing is refused.
+  local tried = despite_memory('LMOVE', held, held, 'LEFT', 'LEFT')
+  may_hold = is_error(tried) and not (tried.err:find('local key') or tried.err:find('rehash')) and 0 or 1
 end
 
 if kind == 'stream' then
   local entries, last_ids = try('XREADGROUP', unpack(ARGV, 10, 9 + tonumber(count))), {}
   if entries then return is_error(entries) and entries or { may_hold, 1, entries, 1 } end
-  for index = 2, #KEYS do
-    local last = try('XREVRANGE', KEYS[index], '+', '-', 'COUNT', '1')
-    if is_error(last) then return { may_hold, 0 } end
-    last_ids[index - 1] = last[1] and last[1][1] or '0-0'
+  for index = 1, last do
+    local newest = try('XREVRANGE', KEYS[index], '+', '-', 'COUNT', '1')
+    if is_error(newest) then return { may_hold, 0 } end
+    last_ids[index] = newest[1] and newest[1][1] or '0-0'
   end
   return { may_hold, 0, last_ids }
 end
 
 local length = kind == 'zset' and 'ZCARD' or 'LLEN'
-for index = 2, kind == 'move' and 2 or #KEYS do
+-- If all keys were empty before, the server too would have served the one that got an element first.
+for index = stage == 'waited' and type(moved) == 'string' and origin or 1, last do
   local key, reply = KEYS[index], nil
   if kind == 'move' and (side ~= 'RIGHT' or count ~= 'LEFT') then
-    reply = try('LMOVE', key, KEYS[3], side, count)
+    reply = try('LMOVE', key, KEYS[2], side, count)
   elseif kind == 'move' then
-    reply = try('RPOPLPUSH', key, KEYS[3])
+    reply = try('RPOPLPUSH', key, KEYS[2])
   else
     local name = kind == 'zset' and 'ZPOP' .. side or side:sub(1, 1) .. 'POP'
     if count == '' then reply = try(name, key) else reply = try(name, key, count) end
@@ -87,7 +89,7 @@ for index = 2, kind == 'move' and 2 or #KEYS do
     -- A pop that is already waiting passes over a key that has got another type.
     if stage ~= 'waited' or not reply.err:find('WRONGTYPE') or not is_error(try(length, key)) then return reply end
   elseif reply and (type(reply) == 'string' or reply[1]) then
-    return { may_hold, index - 1, reply, try(length, key) == 0 and 0 or 1 }
+    return { may_hold, index, reply, try(length, key) == 0 and 0 or 1 }
   end
 end
 return { may_hold, 0 }

@@ -40,7 +40,12 @@ impl Waiter {
         Some(Self { id, server, wakes: Arc::default() })
     }
 
-    /// Call it when a wait has ended empty. Returns whether the watcher did that.
+    /// Whether the watcher has tried to end a wait, and may still.
+    pub(in crate::session) fn is_being_woken(&self) -> bool {
+        self.wakes.load(Relaxed) > 0
+    }
+
+    /// Call it when a wait has been unblocked. Returns whether the watcher did that.
     pub(in crate::session) fn was_woken(&self) -> bool {
         self.wakes.fetch_update(Relaxed, Relaxed, |wakes| wakes.checked_sub(1)).is_ok()
     }

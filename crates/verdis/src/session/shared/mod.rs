@@ -157,7 +157,7 @@ impl SharedCalls {
                 state.send_call(now, &mut request);
             }
             if request.commands > 0 && state.held.is_needed(now) {
-                state.held.begin(state.due.len(), 0..1, now, &mut request);
+                state.held.begin(state.due.len(), 0..1, None, now, &mut request);
             }
         } else if state.due.is_empty() && !state.has_trouble {
             state.open_key(now, &mut request);

@@ -44,9 +44,11 @@ pub(super) enum StepEnd {
 #[derive(Debug, Default)]
 pub(super) struct Pops {
     is_on: bool,
+    has_many_workers: bool,
     active: Option<ActivePop>,
     polling: Polling,
-    rights: Rights,
+    /// `None` until a take has shown them.
+    rights: Option<Rights>,
     /// The id in the name of the held list. It changes when that list is closed.
     held_id: Option<u128>,
     /// The key that the last element came from, and whether that had more.
@@ -61,13 +63,11 @@ pub(super) struct Pops {
 }
 
 /// What the login may do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Rights {
-    #[default]
-    Untested,
-    Takes {
-        may_hold: bool,
-    },
+#[derive(Debug)]
+struct Rights {
+    /// The pop that it may run.
+    name: Vec<u8>,
+    may_hold: bool,
 }
 
 #[derive(Debug)]
@@ -114,6 +114,12 @@ impl Conversation {
         self.session.follows_redirects = is_on;
     }
 
+    /// Says that what looks like its client's retry can come from another worker, which must not get an
+    /// element that this client may have read.
+    pub fn expect_many_workers(&mut self) {
+        self.pops.has_many_workers = true;
+    }
+
     /// Whether a guarded pop has begun, and has no reply yet.
     #[must_use]
     pub fn is_popping(&self) -> bool {
@@ -134,7 +140,7 @@ impl Conversation {
     }
 
     pub(super) fn forget_pop_rights(&mut self) {
-        self.pops.rights = Rights::Untested;
+        self.pops.rights = None;
     }
 
     pub(super) fn forget_watcher(&mut self) {
@@ -164,6 +170,7 @@ impl Conversation {
         else {
             return Some(item);
         };
+        self.pops.rights.take_if(|rights| rights.name != pop.name());
         let is_drained = self.pops.last_source.as_ref().is_some_and(|(_, has_more)| !has_more);
         let active = ActivePop {
             ends_at: pop.timeout.and_then(|time| now.checked_add(time)),
@@ -258,9 +265,9 @@ impl Conversation {
 
     fn take(&mut self, active: ActivePop) {
         let stage = match self.pops.rights {
-            Rights::Untested => Stage::New,
-            Rights::Takes { .. } if active.has_taken => Stage::Waited,
-            Rights::Takes { .. } => Stage::First,
+            None => Stage::New,
+            Some(_) if active.has_taken => Stage::Waited,
+            Some(_) => Stage::First,
         };
         let (key, lifetime) = (self.held_key(active.item.slot), self.session.rules.key_lifetime());
         let wire = active.pop.take((&key, active.held.as_ref()), lifetime, stage);
@@ -276,9 +283,8 @@ impl Conversation {
         if active.held.take().is_some_and(|held| held.is_open) {
             self.pops.held_id = None;
         }
-        if self.pops.rights == Rights::Untested {
-            self.pops.rights = Rights::Takes { may_hold: take.may_hold };
-        }
+        let (name, may_hold) = (active.pop.name(), take.may_hold);
+        self.pops.rights.get_or_insert_with(|| Rights { name: name.into(), may_hold });
         active.has_taken = true;
         if let Some(taken) = take.taken {
             let source = Bytes::copy_from_slice(
@@ -311,7 +317,7 @@ impl Conversation {
             return self.answer(active, frame, None, now);
         }
         // The script or one of its commands is denied, or an argument is bad. The server will say which.
-        self.pops.rights = Rights::Untested;
+        self.pops.rights = None;
         self.session.push(active.item);
     }
 
@@ -330,10 +336,14 @@ impl Conversation {
         }
         // Entries stay pending for their consumer, so only a retry can get those.
         let taken = taken.filter(|_| !active.pop.is_on_streams());
+        let is_taken = taken.is_some();
         if let Some(job) = self.put_back_of(&mut active, None, taken, now) {
             self.outbox.pipeline.expect_taken(job);
         }
         self.outbox.add(active.item.tag, ItemEnd::Replied(reply));
+        if is_taken && self.pops.has_many_workers {
+            self.outbox.pipeline.forget_last_outcome();
+        }
     }
 
     /// The server could not be reached in time, or the caller has given up.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{ActivePop, Polling, Rights, Step};
+use super::{ActivePop, Polling, Step};
 use crate::resp::Reply;
 use crate::session::Conversation;
 use crate::session::conversation::outbox::Recipient;
@@ -26,7 +26,7 @@ const EARLY: Duration = Duration::from_millis(20);
 /// After so many refusals in a row, a pop stops holding, and then stops waiting.
 const REFUSALS_OF_HOLDING: u8 = 2;
 const REFUSALS_OF_WAITING: u8 = 4;
-/// An entry wakes all who wait for its stream. One that keeps coming too late rests for a moment.
+/// An element wakes all who peek. One that keeps coming too late rests for a moment.
 const LOST_RACES_BEFORE_REST: u8 = 3;
 
 impl Conversation {
@@ -55,19 +55,19 @@ impl Conversation {
     }
 
     fn may_hold(&self, active: &ActivePop) -> bool {
-        self.pops.rights != Rights::Takes { may_hold: false }
-            && active.pop.is_on_lists()
+        self.pops.rights.as_ref().is_none_or(|rights| rights.may_hold)
+            && active.pop.may_hold()
             && active.refused_waits < REFUSALS_OF_HOLDING
     }
 
     fn needs_watcher(&self, active: &ActivePop) -> bool {
-        !active.pop.is_on_streams() && (active.pop.sources().len() > 1 || !self.may_hold(active))
+        !active.pop.can_peek() && (active.pop.sources().len() > 1 || !self.may_hold(active))
     }
 
     pub(super) fn can_wait_first(&self, active: &ActivePop) -> bool {
         let is_watched = self.watcher().is_some_and(|watcher| watcher.is_connected())
             && self.waiter().flatten().is_some();
-        self.pops.rights != Rights::Untested
+        self.pops.rights.is_some()
             && !active.pop.is_on_streams()
             && (is_watched || !self.needs_watcher(active))
     }
@@ -94,11 +94,12 @@ impl Conversation {
             let names = others.map(|key| (key.clone(), active.pop.length_command()));
             watcher.watch(waiter, names.collect(), !active.has_taken)
         });
-        let reads = !active.last_ids.is_empty()
+        let peeks = active.pop.can_peek()
+            && (!active.pop.is_on_streams() || !active.last_ids.is_empty())
             && active.refused_waits == 0
             && active.lost_races < LOST_RACES_BEFORE_REST;
-        let is_blind = match active.pop.is_on_streams() {
-            true => !reads,
+        let is_blind = match active.pop.can_peek() {
+            true => !peeks,
             false => needs_watcher && active.ticket.is_none(),
         };
         let longest = match self.pops.polling {
@@ -114,12 +115,12 @@ impl Conversation {
             (until.saturating_duration_since(now), self.held_key(active.item.slot));
         let wire = match origin {
             Some(origin) => active.pop.hold(origin, &held_key, time),
-            None if reads => active.pop.read_after(&active.last_ids, time),
+            None if peeks => active.pop.peek(&active.last_ids, time),
             None => Pop::sleep(&held_key, time),
         };
         active.held = origin.map(|origin| Held { origin, is_open: true });
         active.has_waited = true;
-        active.lost_races *= u8::from(reads);
+        active.lost_races *= u8::from(peeks);
         let mut item = Item::with_way(Recipient::Step, 0, wire, SendMode::Unguarded);
         item.block_time = time.max(Duration::from_millis(1));
         item.has_slot = active.item.has_slot;
@@ -150,15 +151,21 @@ impl Conversation {
             Some(_) => active.refused_waits += 1,
             None if has_element => active.lost_races = active.lost_races.saturating_add(1),
             None => {
-                let was_woken = self.waiter().flatten().is_some_and(Waiter::was_woken);
-                let has_seen_all = active.has_taken || !self.needs_watcher(&active);
+                let (waiter, is_unblocked) = (self.waiter().flatten(), now + EARLY < until);
+                let was_woken = waiter.is_some_and(if is_unblocked {
+                    Waiter::was_woken
+                } else {
+                    Waiter::is_being_woken
+                });
+                // Only a take shows that a stream's group is gone.
+                let has_seen_all = (active.has_taken || !self.needs_watcher(&active))
+                    && !active.pop.is_on_streams();
                 let is_over = active.ends_at.is_some_and(|end| end <= until);
-                let is_unblocked = now + EARLY < until;
                 if !was_woken && (is_unblocked || (is_over && has_seen_all)) {
                     return self.answer_nil(active, now);
                 }
                 let is_quiet =
-                    !is_blind && active.pop.is_on_lists() && !self.needs_watcher(&active);
+                    !is_blind && !active.pop.is_on_streams() && !self.needs_watcher(&active);
                 if is_quiet && !is_over && self.pops.polling != Polling::Woken {
                     return self.wait(active, now);
                 }

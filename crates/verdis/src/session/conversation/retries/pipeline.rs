@@ -141,6 +141,11 @@ impl Pipeline {
         self.taken.push((self.entries.len(), job));
     }
 
+    /// A retry runs the last entry again.
+    pub(in crate::session::conversation) fn forget_last_outcome(&mut self) {
+        self.entries.last_mut().into_iter().for_each(|entry| entry.outcome = Outcome::NotApplied);
+    }
+
     /// What the caller never got, newest first. A retry of those pops runs them again.
     pub(super) fn take_undelivered(&mut self) -> Vec<PutBack> {
         let mut taken = std::mem::take(&mut self.taken);
