@@ -123,7 +123,26 @@ fn a_server_that_takes_no_writes_fails() {
     }
     let replica = server.replica(&DURABLE);
     assert_eq!(doctor(&replica.url(), "", 1).0, "writes:fails replicas:unknown");
-    assert_eq!(doctor(&server.url(), "", 0).0, "replicas:advice");
+}
+
+#[test]
+fn writes_wait_for_replicas_unless_the_user_lacks_a_right() {
+    let server = Server::with(&DURABLE);
+    let _replica = server.replica(&[]);
+    for (rules, status, words, fix) in [
+        ("", "holds", "writes wait for the replicas", None),
+        ("-wait", "advice", "a failover can lose", Some("+wait")),
+        ("-info", "unknown", "less reliably", Some("+info")),
+        ("-info -wait", "unknown", "a failover can lose", Some("+wait")),
+    ] {
+        let rows = doctor(&as_user(&server, &format!("~* +@all {rules}")), "", 0).1.rows();
+        let row = rows.iter().find(|row| row["check"] == "replicas").unwrap();
+        assert!(
+            row["status"] == status && row["message"].as_str().unwrap().contains(words),
+            "{row}"
+        );
+        assert!(fix.is_none_or(|fix| row["fix"].as_str().unwrap().contains(fix)), "{row}");
+    }
 }
 
 #[test]
@@ -159,7 +178,7 @@ fn behind_sentinel_the_master_is_asked() {
     assert_eq!(ended.code, Some(0), "{}", ended.stderr);
     let master = format!("127.0.0.1:{}", setup.master.port());
     assert!(ended.rows().iter().all(|row| row["server"] == master));
-    assert!(ended.stdout.contains("--wait-replicas 1"));
+    assert!(ended.stdout.contains("writes wait for the replicas"));
 }
 
 #[test]

@@ -11,6 +11,8 @@ pub(super) struct Rights(&'static [(&'static str, &'static str)]);
 const ANY_KEY: &str = "";
 
 pub(super) const SCRIPTS: Rights = Rights(&[("EVAL EVALSHA", ANY_KEY)]);
+pub(super) const WAIT: Rights = Rights(&[("WAIT", ANY_KEY)]);
+pub(super) const INFO: Rights = Rights(&[("INFO", ANY_KEY)]);
 pub(super) const FIELD_EXPIRY: Rights =
     Rights(&[("HGET HSET HKEYS HPEXPIRE HPTTL PERSIST EXISTS", "receipt")]);
 pub(super) const SWEEP: Rights = Rights(&[
@@ -51,7 +53,7 @@ const FEATURES: [(Rights, &[Feature], &str, Status); 6] = [
         "replays or consumers cannot read",
         Advice,
     ),
-    (Rights(&[("WAIT", ANY_KEY)]), Feature::ALL, "writes cannot wait for replicas", Advice),
+    (WAIT, Feature::ALL, "writes cannot wait for replicas", Advice),
 ];
 
 /// Every command to try. One can come more than once.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::Status::{Advice, Fails, Holds, Unknown};
 use super::facts::{Answer, Facts};
-use super::rights::{self, FIELD_EXPIRY, Lack, SCRIPTS, SWEEP};
+use super::rights::{self, FIELD_EXPIRY, INFO, Lack, SCRIPTS, SWEEP, WAIT};
 use super::{Check, Feature, Finding};
 
 /// What keeps records on the server, through scripts.
@@ -176,24 +176,46 @@ fn persistence(facts: &Facts) -> Finding {
 fn replicas(facts: &Facts, setup: &ClientSetup<'_>) -> Finding {
     match facts.info("connected_slaves").and_then(|count| count.parse::<u32>().ok()) {
         _ if is_replica(facts) => Check::Replicas.is(Unknown, "only its master can tell"),
-        None => Check::Replicas.is(Unknown, "the server does not tell whether it has replicas"),
+        None => hidden_replicas(facts, setup),
         Some(0) if setup.fails_over => Check::Replicas
             .is(Advice, "no replica is connected, so none is ready to take over")
             .with_fix("add a replica"),
         Some(0) => {
             Check::Replicas.is(Holds, "no replica is connected that a failover could go back to")
         }
-        Some(count) => {
-            let mut message = format!(
-                "a failover can lose the last confirmed writes, since replicas get them later ({count} connected)"
-            );
-            if has_append_only_file(facts) == Some(false) && facts.config("save") == Some("") {
-                message += "; and if this master restarts by itself, it empties its replicas";
-            }
-            Check::Replicas.is(Advice, message).with_fix(format!(
-                "to keep them, pass --wait-replicas {count}, or use Durability in Rust"
-            ))
-        }
+        Some(count) => with_replicas(facts, setup, count),
+    }
+}
+
+fn hidden_replicas(facts: &Facts, setup: &ClientSetup<'_>) -> Finding {
+    let lacks = [WAIT, INFO].map(|rights| rights.lack(facts, setup.prefix));
+    let consequence = match lacks[0] {
+        Some(_) => "; if it has, a failover can lose confirmed writes, since WAIT is denied",
+        None => ", so Verdis finds them less reliably, and writes may not wait for one",
+    };
+    let message = format!("the server does not tell whether it has replicas{consequence}");
+    let fixes = Vec::from_iter(lacks.into_iter().flatten().map(|lack| lack.fix));
+    let finding = Check::Replicas.is(Unknown, message);
+    if fixes.is_empty() { finding } else { finding.with_fix(fixes.join(", and ")) }
+}
+
+fn with_replicas(facts: &Facts, setup: &ClientSetup<'_>, count: u32) -> Finding {
+    let waits = format!("writes wait for the replicas ({count} connected)");
+    let empties = has_append_only_file(facts) == Some(false) && facts.config("save") == Some("");
+    if let Some(Lack { reason, fix }) = WAIT.lack(facts, setup.prefix) {
+        let message = format!(
+            "{reason}, so writes cannot wait for the replicas ({count} connected), and a failover can lose confirmed ones"
+        );
+        Check::Replicas.is(Advice, message).with_fix(fix)
+    } else if WAIT.is_untold(facts) {
+        Check::Replicas.is(Unknown, format!("{waits} if WAIT is allowed, which could not be tried"))
+    } else if empties {
+        let message = format!("{waits}, but if this master restarts by itself, it empties them");
+        Check::Replicas
+            .is(Advice, message)
+            .with_fix("set appendonly yes, or do not restart it before a failover")
+    } else {
+        Check::Replicas.is(Holds, format!("{waits}, so a failover keeps what was confirmed"))
     }
 }
 
