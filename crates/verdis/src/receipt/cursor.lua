@@ -127,7 +127,7 @@ local function sequence()
   end
 
   local answer = header.counted and next_operations(header.counted) or next_batch()
-  if answer[1] == 'found' and (header.again or header.touch) then
+  if answer[1] == 'found' then
     -- A cursor must outlive every copy of the request, and WAIT covers only what this connection wrote.
     try('HDEL', key, '') -- After any write, even a full server takes the next.
     try('HSET', key, 'position', try('HGET', key, 'position'))
