@@ -337,7 +337,7 @@ impl TrailArgs {
 pub(crate) struct DurabilityArgs {
     /// Wait for N replicas, and exit 7 if fewer have the writes; 0 turns the waiting off [default: all that keep up]
     #[arg(long, value_name = "N")]
-    wait_replicas: Option<u32>,
+    pub(crate) wait_replicas: Option<u32>,
     /// Wait until the append-only files are synced (Redis 7.2 or later)
     #[arg(long)]
     wait_aof: bool,

@@ -32,8 +32,8 @@ pub use file::{Chunk, DEFAULT_WINDOW, JobOptions, Line, Options, Role, Run, Unkn
 pub use input::{BadLines, LineMask, LineSet};
 pub use job::{RunJob, Trace};
 pub use report::{
-    Caller, Detail, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, RunEvent, StoredCause,
-    Totals, Troubles,
+    Caller, Detail, Evidence, Halt, Loss, Lost, Notice, Outcome, Remedy, Row, Rows, RunEvent,
+    StoredCause, Totals, Troubles,
 };
 pub use status::{FileStatus, LineState, find_lost};
 pub use target::Target;

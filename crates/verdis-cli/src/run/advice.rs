@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use verdis_jobs::{Outcome, Run};
+use verdis_jobs::{Evidence, Outcome, Run};
 
 use super::args::Args;
 use super::reporter::{Listed, Reporter};
@@ -36,8 +36,10 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
         return choose(advice, "resend");
     } else if args.job.is_some() {
         return suggest("to resume", &["--unknown"], &[]);
-    } else if let Some(lost) = &outcome.lost {
-        return if lost.is_proven {
+    } else if let Some(lost) =
+        outcome.lost.as_ref().filter(|lost| lost.evidence != Evidence::Unreplicated)
+    {
+        return if lost.evidence == Evidence::ReceiptsLost {
             suggest(
                 "the same command applies only the missing lines, after the later ones",
                 &[],
@@ -57,13 +59,16 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
     }
     let steps = [
         (
-            Listed::InDoubt,
+            outcome.lost.as_ref().map(|lost| &lost.lines),
+            "the failover may have lost these lines (--job NAME can tell which); send those that you find missing",
+        ),
+        (
+            reporter.lines(Listed::InDoubt),
             "the unknown lines may have applied (--job NAME avoids this); if you find that they did not, send them",
         ),
-        (Listed::Open, "to send the lines that did not run"),
+        (reporter.lines(Listed::Open), "to send the lines that did not run"),
     ];
-    let steps =
-        steps.into_iter().filter_map(|(kind, advice)| Some((reporter.lines(kind)?, advice)));
+    let steps = steps.into_iter().filter_map(|(lines, advice)| Some((lines?, advice)));
     for (step, (lines, advice)) in steps.enumerate() {
         if lines.is_truncated {
             say(

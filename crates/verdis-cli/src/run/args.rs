@@ -208,6 +208,7 @@ impl Args {
             once: self.applies_once(),
             allows_at_most_once: self.allow_at_most_once,
             job: self.job.as_ref().map(job).transpose()?,
+            wait_replicas: self.write.durability.wait_replicas,
             durability: self.write.durability.durability(),
             is_audited: self.write.actor.is_some(),
             keeps_values: self.show_values,

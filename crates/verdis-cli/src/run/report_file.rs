@@ -1,18 +1,19 @@
 //! A line of output per command: `--report`, or the replies that `--show-values` prints without it.
 
-use std::io::Write;
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 use serde_json::Value;
 use verdis::{Redactor, Verdict};
 use verdis_jobs::input::quote;
-use verdis_jobs::{Chunk, Line, Role, Row, Run, StoredCause};
+use verdis_jobs::{Chunk, Line, LineMask, Role, Row, Run, StoredCause};
 
-use crate::exit::Failure;
+use crate::exit::{Exit, Failure};
 use crate::json;
-use crate::output::{Output, printable};
+use crate::output::{Output, printable, say};
 
 #[derive(Serialize)]
 struct ReportLine<'a> {
@@ -49,7 +50,8 @@ struct ShownValues<'a> {
 pub(super) struct ReportFile<'a> {
     pub(super) output: Output,
     run: &'a Run,
-    is_json: bool,
+    /// Of `--report`, which is in JSON.
+    path: Option<PathBuf>,
     redactor: Redactor,
 }
 
@@ -60,7 +62,27 @@ impl<'a> ReportFile<'a> {
         redactor: Redactor,
     ) -> Result<Option<Self>, Failure> {
         let output = Output::optional(path.or(run.options.keeps_values.then_some(Path::new("-"))))?;
-        Ok(output.map(|output| Self { output, run, is_json: path.is_some(), redactor }))
+        Ok(output.map(|output| Self { output, run, path: path.map(Path::to_owned), redactor }))
+    }
+
+    /// Closes it, with the lines at these indexes as unknown.
+    pub(super) fn finish(self, revoked: &LineMask) -> Result<(), Failure> {
+        self.output.finish()?;
+        let Some(path) = self.path.filter(|_| !revoked.is_empty()) else { return Ok(()) };
+        if path == Path::new("-") || !path.symlink_metadata().is_ok_and(|file| file.is_file()) {
+            say(
+                "warning: the report is no plain file, so it keeps the first verdicts of lines that are unknown now",
+            );
+            return Ok(());
+        }
+        revoke(&path, revoked).map_err(|error| {
+            let path = path.display();
+            let problem = "keeps the first verdicts of lines that are unknown now";
+            Failure::new(
+                Exit::Failed,
+                format_args!("cannot rewrite {path}, which {problem}: {error}"),
+            )
+        })
     }
 
     pub(super) fn add(&mut self, index: u64, chunk: &Chunk, line: &Line, row: &Row, batch: &str) {
@@ -70,7 +92,7 @@ impl<'a> ReportFile<'a> {
         let applied =
             || json::time(UNIX_EPOCH.checked_add(Duration::from_millis(detail?.applied?))?);
         let arguments = chunk.batch.arguments(line.index).filter(|_| line.role == Role::Command);
-        if !self.is_json {
+        if self.path.is_none() {
             // A table's commands are not in its file, so each is shown, also if it has no reply.
             let arguments = arguments.filter(|_| self.run.options.table.is_some());
             let verdict = || arguments.is_some().then(|| row.verdict.to_string());
@@ -111,4 +133,25 @@ impl<'a> ReportFile<'a> {
             }),
         });
     }
+}
+
+/// Replaces the report in one step, so that a full disk leaves it whole.
+fn revoke(path: &Path, revoked: &LineMask) -> io::Result<()> {
+    let old = File::open(path)?;
+    let mut new = BufWriter::new(tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?);
+    new.get_ref().as_file().set_permissions(old.metadata()?.permissions())?;
+    for (index, line) in (0..).zip(BufReader::new(old).lines()) {
+        let mut line = line?;
+        if revoked.contains(index) {
+            let mut row: Value = serde_json::from_str(&line)?;
+            if row["verdict"] == "confirmed" || row["verdict"] == "unmet" {
+                row["verdict"] = Verdict::Unknown.as_str().into();
+                row["cause"] = serde_json::to_value(StoredCause::RolledBack)?;
+                line = row.to_string();
+            }
+        }
+        writeln!(new, "{line}")?;
+    }
+    new.into_inner()?.persist(path)?;
+    Ok(())
 }

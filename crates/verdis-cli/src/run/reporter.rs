@@ -171,7 +171,7 @@ impl<'a> Reporter<'a> {
         self.log = None;
         self.complaints.finish(file);
         let exit = wording::exit(totals, self.is_strict, bad_lines.count > 0)
-            .and(self.report.take().map_or(Ok(()), |report| report.output.finish()))
+            .and(self.report.take().map_or(Ok(()), |report| report.finish(&outcome.revoked)))
             .and(self.failed_out.take().map_or(Ok(()), FailedOut::finish));
         for (kind, (lines, why)) in &self.listed {
             let (what, why) = match kind {
@@ -183,7 +183,7 @@ impl<'a> Reporter<'a> {
             say(format_args!("{file}:{lines}: {what}{colon}{why}"));
         }
         if let Some(lost) = &outcome.lost {
-            say(format_args!("{file}:{}: unknown: {}", lost.lines, wording::lost(lost, self.run)));
+            say(format_args!("{file}:{}: unknown: {}", lost.lines, wording::lost(lost.evidence)));
         }
         self.tell_of_ids(outcome);
         if totals.troubles.failed && totals.failed + totals.not_run == 0 {

@@ -1,6 +1,6 @@
 //! The words, summary fields and exit code for what a run returns.
 
-use verdis_jobs::{Halt, LineSet, Loss, Lost, Notice, Remedy, Run, Totals, Troubles};
+use verdis_jobs::{Evidence, Halt, LineSet, Loss, Notice, Remedy, Run, Totals, Troubles};
 
 use crate::exit::Exit;
 use crate::output::plural;
@@ -35,14 +35,16 @@ pub(super) fn halt(halt: &Halt) -> &str {
     }
 }
 
-pub(super) fn lost(lost: &Lost, run: &Run) -> String {
-    let what = if lost.is_proven {
-        "the server confirmed these lines, and then lost them in a restart or failover"
-    } else {
-        "the server confirmed these lines, and no longer has their receipts; it has lost the lines, or dropped only the receipts"
-    };
-    let report = "; the report still has the verdicts that they had at first";
-    format!("{what}{}", if run.options.reports_every_line { report } else { "" })
+pub(super) fn lost(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::ReceiptsLost => {
+            "the server confirmed these lines, and then lost them in a restart or failover"
+        }
+        Evidence::ReceiptsMissing => {
+            "the server confirmed these lines, and no longer has their receipts; it has lost the lines, or dropped only the receipts"
+        }
+        Evidence::Unreplicated => Evidence::UNREPLICATED,
+    }
 }
 
 pub(super) fn remedy(remedy: Remedy, lines: &LineSet, is_finished: bool, run: &Run) -> String {

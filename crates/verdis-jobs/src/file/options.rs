@@ -36,6 +36,8 @@ pub struct Options {
     /// A new job may do without scripts if they are denied.
     pub allows_at_most_once: bool,
     pub job: Option<JobOptions>,
+    /// How many replicas a write waits for, if not for all.
+    pub wait_replicas: Option<u32>,
     pub durability: Option<Durability>,
     /// The client has an actor, so every write must be one that a script can run.
     pub is_audited: bool,

@@ -9,7 +9,7 @@ use verdis::internal::CursorStore;
 use crate::file::{Chunk, DEFAULT_WINDOW, JobOptions, MAX_CHUNK_BYTES, Run};
 use crate::journal::{JobProgress, Journal, RunSpec};
 use crate::report::{Row, Rows, Totals, failed_without_effect};
-use crate::server::EarlierRun;
+use crate::server::{EarlierRun, ReplicationWatch};
 use crate::state::{Job, JobKind, State};
 use crate::{Error, Result};
 
@@ -38,6 +38,7 @@ pub struct RunJob<'a> {
     pub(crate) unrecorded: Option<Error>,
     /// The caller was told that only the journal knows some lines, since their cursors are gone.
     pub(crate) has_expired_cursors: Cell<bool>,
+    pub(crate) replication: ReplicationWatch,
 }
 
 /// One chunk of the file, and its rows.
@@ -83,6 +84,7 @@ impl<'a> RunJob<'a> {
             applied_at: None,
             unrecorded: None,
             has_expired_cursors: Cell::default(),
+            replication: ReplicationWatch::default(),
         };
         if let Some(old) = &opened.uncorrected {
             let checked = opened.check_correction();

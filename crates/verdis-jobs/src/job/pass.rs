@@ -21,6 +21,8 @@ const ANNOUNCED_AHEAD: u64 = 8192;
 /// What is needed to put a sent chunk's verdicts into the journal.
 struct SentChunk {
     number: u64,
+    /// The index in the file after its last line.
+    reached: u64,
     /// The chunk's rows before this attempt, and the places of those that were sent.
     before: Rows,
     places: Vec<usize>,
@@ -85,6 +87,7 @@ impl<'a> Pass<'a> {
                 }
                 continue;
             }
+            self.job.replication.note_sent(chunk.index_of(0)..reached);
             let (chunk, places) = self.due_part(chunk, &before.rows)?;
             let goes_alone = self.job.run.file.unscriptable.contains(chunk.lines[0].number);
             if goes_alone {
@@ -96,7 +99,7 @@ impl<'a> Pass<'a> {
             let pending =
                 if chunk.is_select() { before.clone() } else { in_flight(&before, &places) };
             self.journal_ahead(number, &pending, reached).await?;
-            let tag = SentChunk { number, before, places, units };
+            let tag = SentChunk { number, reached, before, places, units };
             if !goes_alone {
                 self.send_chunk(chunk, tag).await?;
             } else if !self.send_alone(chunk, tag).await? {
@@ -234,6 +237,7 @@ impl<'a> Pass<'a> {
         job.atomically(|| {
             for Answered { chunk, rows, tag } in self.window.take_answered() {
                 self.has_cursor_mismatch |= rows.rows.iter().any(shows_cursor_mismatch);
+                self.job.replication.note_answered(tag.reached);
                 self.settled -= count_settled(&tag.before);
                 let has_cursors = self.cursors.is_some();
                 let merged = merge(tag.before, &tag.places, rows, chunk.units(), has_cursors);

@@ -1,11 +1,13 @@
 //! A run of a job from start to end: it connects, chooses how to send, and reports.
 
+use verdis::Cause;
+
 use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::file::{Chunk, Reached, Run};
-use crate::report::{Caller, Halt, Notice, Outcome, Row, RunEvent, mark_unverifiable};
-use crate::server::{EarlierRun, Masters};
+use crate::report::{Caller, Evidence, Halt, Notice, Outcome, Row, RunEvent, mark_unverifiable};
+use crate::server::{AtRisk, EarlierRun, Masters};
 use crate::{Error, ErrorKind, Result};
 
 impl RunJob<'_> {
@@ -75,6 +77,7 @@ impl RunJob<'_> {
             Ok(_) => self.advance(caller).await,
             Err(error) => Err(error),
         };
+        let is_verified = is_verified(&halt);
         let halt = match halt {
             // `advance` gives this kind only if the data's database has been flushed.
             Err(error) if error.kind == ErrorKind::InDoubt => {
@@ -98,7 +101,29 @@ impl RunJob<'_> {
             }
             halt => halt.unwrap_or_else(|error| Some(Halt::Error(error))),
         };
-        self.report(halt, caller).map_err(in_doubt)
+        let mut outcome = self.report(halt, caller).map_err(in_doubt)?;
+        if self.run.options.once
+            && !is_verified
+            && let Some(at_risk) = self.replication.end(self.run).await
+        {
+            self.revoke(&at_risk, &mut outcome).await.map_err(in_doubt)?;
+        }
+        Ok(outcome)
+    }
+
+    /// The journal keeps these lines' verdicts, since the next run can ask their cursors or receipts.
+    async fn revoke(&self, at_risk: &AtRisk, outcome: &mut Outcome) -> Result<()> {
+        for next in self.chunks(None)? {
+            let JobChunk { chunk, rows, .. } = next?;
+            for place in at_risk.places(self.run, &chunk).await {
+                let row = &rows.rows[place];
+                if row.may_be_unreplicated(self.run.options.wait_replicas) {
+                    let line = (chunk.index_of(place), chunk.lines[place].number);
+                    outcome.revoke(line, row, Evidence::Unreplicated);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Notes in the state file how the job ended, for listings.
@@ -206,28 +231,36 @@ impl RunJob<'_> {
         if options.uses_receipts() && options.retries_failed {
             self.reopen_failed(Guard::RowIds, caller).await?;
         }
-        let halt = match options.uses_cursors() {
-            true => self.apply_with_retries(caller).await,
-            false => self.apply(Guard::RowIds, caller).await,
+        self.replication.begin(self.run, &servers).await;
+        let applied = async {
+            match options.uses_cursors() {
+                true => self.apply_with_retries(caller).await,
+                false => self.apply(Guard::RowIds, caller).await,
+            }
         };
+        let halt = self.replication.during(self.run, applied).await;
 
         let has_checked = matches!(halt, Ok(None))
             && !self.has_expired_cursors.get()
             && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
         self.run.warn_of(&servers.losses(&Masters::ask(self.run).await), has_checked, caller);
-        if matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors))) {
+        if is_verified(&halt) {
             self.record_end(has_checked, caller).await?;
         }
         halt
     }
 
     async fn send_at_most_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
-        self.note_losses(caller).await?;
+        let servers = self.note_losses(caller).await?;
+        self.replication.begin(self.run, &servers).await;
         let must_choose = self.options.unknown.is_none() && self.awaits_choice()?;
         if self.run.options.retries_failed && !must_choose {
             self.reopen_failed(Guard::Journal, caller).await?;
         }
-        let halt = self.apply(Guard::Journal, caller).await?;
+        let halt = self.replication.during(self.run, self.apply(Guard::Journal, caller)).await?;
+        if let Some(at_risk) = self.replication.end(self.run).await {
+            self.doubt_unreplicated(&at_risk).await?;
+        }
         let noted = self.note_losses(caller).await;
         if noted.is_ok() && self.is_finished()? {
             self.record_end(true, caller).await?;
@@ -235,14 +268,36 @@ impl RunJob<'_> {
         Ok(halt.or(noted.err().map(Halt::Error)))
     }
 
+    async fn doubt_unreplicated(&self, at_risk: &AtRisk) -> Result<()> {
+        let doubt = async |chunk: &Chunk, rows: &mut [Row], is_journaled| {
+            for place in at_risk.places(self.run, chunk).await {
+                let row = &mut rows[place];
+                if row.may_be_unreplicated(self.run.options.wait_replicas) {
+                    row.replace(Row::unknown(
+                        row.attempts,
+                        Cause::RolledBack,
+                        Evidence::UNREPLICATED,
+                    ));
+                }
+            }
+            Ok(is_journaled)
+        };
+        self.revise(doubt).await
+    }
+
     /// Without scripts the server keeps no count of the lines, so only INFO can hint at a loss.
-    async fn note_losses(&self, caller: Caller<'_>) -> Result<()> {
+    async fn note_losses(&self, caller: Caller<'_>) -> Result<Masters> {
         let mut progress = self.progress()?;
         let now = Masters::ask(self.run).await;
         progress.may_have_lost |= self.run.warn_of(&progress.servers.losses(&now), false, caller);
         if !now.is_empty() {
-            progress.servers = now;
+            progress.servers = now.clone();
         }
-        progress.save(&self.job)
+        progress.save(&self.job).map(|()| now)
     }
+}
+
+/// Whether the run has ended by comparing its journal with the cursors or receipts.
+fn is_verified(halt: &Result<Option<Halt>>) -> bool {
+    matches!(halt, Ok(None | Some(Halt::AwaitsChoice | Halt::MaxErrors)))
 }

@@ -5,7 +5,7 @@ mod remedy;
 mod row;
 mod totals;
 
-pub use outcome::{Caller, Halt, Loss, Lost, Notice, Outcome, RunEvent};
+pub use outcome::{Caller, Evidence, Halt, Loss, Lost, Notice, Outcome, RunEvent};
 pub use remedy::Remedy;
 pub(crate) use remedy::failed_without_effect;
 pub(crate) use row::mark_unverifiable;

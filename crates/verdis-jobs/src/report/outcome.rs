@@ -2,13 +2,14 @@
 
 use std::time::SystemTime;
 
-use super::row::Rows;
+use super::row::{Row, Rows};
 use super::totals::Totals;
+use verdis::Verdict;
 use verdis::internal::Stop;
 
 use crate::Error;
 use crate::file::Chunk;
-use crate::input::LineSet;
+use crate::input::{LineMask, LineSet};
 
 pub enum RunEvent<'a> {
     /// The verdicts of the next lines, in the file's order. A job gives them at its end, for all its runs.
@@ -79,12 +80,27 @@ pub enum Loss {
     Flushed,
 }
 
-/// Lines of a run without a job that were reported as having run, and whose receipts are gone since.
+/// Lines that were reported as having run, and that the server may no longer hold.
 #[derive(Clone, Debug)]
 pub struct Lost {
     pub lines: LineSet,
-    /// No receipt can have expired or been evicted, so the same run again applies exactly these.
-    pub is_proven: bool,
+    pub evidence: Evidence,
+}
+
+/// What shows that lines may be lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// Their receipts are gone, and none can have expired or been evicted. The same run applies exactly these.
+    ReceiptsLost,
+    /// Their receipts are gone, perhaps without the data.
+    ReceiptsMissing,
+    /// Their master is gone, and its replicas had not confirmed them.
+    Unreplicated,
+}
+
+impl Evidence {
+    /// [`Unreplicated`](Self::Unreplicated) in words.
+    pub const UNREPLICATED: &str = "their master has failed over or stopped answering, and its replicas were not known to have them";
 }
 
 /// Why a run stopped sending before the end of the file.
@@ -109,10 +125,29 @@ pub struct Outcome {
     pub needs_choice: bool,
     /// The totals count these as unknown.
     pub lost: Option<Lost>,
+    /// The indexes of lines that were told as confirmed or unmet, and have become unknown since.
+    pub revoked: LineMask,
     /// The server remembers the ids at least until then.
     pub remembered_until: Option<SystemTime>,
     /// Nothing has applied now, and the server's record has the file as applied at this time.
     pub applied_at: Option<SystemTime>,
     /// What to do about unknown lines that no rerun can settle.
     pub advice: Option<String>,
+}
+
+impl Outcome {
+    /// Makes unknown the line with this index and number, which was counted as confirmed or as unmet.
+    pub(crate) fn revoke(&mut self, (index, number): (u64, u64), row: &Row, evidence: Evidence) {
+        let lost = self.lost.get_or_insert_with(|| Lost { lines: LineSet::default(), evidence });
+        lost.lines.push(index, number);
+        self.revoked.insert(index);
+        self.totals.lose(row.verdict == Verdict::Unmet, row.duplicate);
+    }
+
+    /// Makes unknown every line that has applied.
+    pub(crate) fn revoke_all(&mut self, advice: String) {
+        self.revoked.insert_rest(0);
+        self.totals.lose_all();
+        self.advice = Some(advice);
+    }
 }

@@ -273,6 +273,12 @@ impl Row {
             || self.detail.as_ref().is_some_and(|detail| detail.effects_possible)
     }
 
+    /// Whether it has run, and no wait for a number of replicas has been met for it.
+    pub(crate) fn may_be_unreplicated(&self, wait_replicas: Option<u32>) -> bool {
+        matches!(self.verdict, Verdict::Confirmed | Verdict::Unmet)
+            && !(wait_replicas > Some(0) && self.durable == Some(true))
+    }
+
     /// Whether it has had its turn, even if it changed nothing because its condition was unmet.
     pub fn may_have_run(&self) -> bool {
         self.verdict == Verdict::Unmet || self.may_have_had_effect()

@@ -7,8 +7,8 @@ use verdis::internal::JobBatch;
 use super::recheck::Recheck;
 use super::window::{Answered, Window};
 use crate::file::{Chunk, MAX_CHUNK_BYTES, Reached, Run};
-use crate::report::{Caller, Halt, Loss, Lost, Notice, Outcome, Row, Rows, RunEvent, Totals};
-use crate::server::{EarlierRun, Masters, RecordUpdate};
+use crate::report::{Caller, Halt, Loss, Notice, Outcome, Row, Rows, RunEvent, Totals};
+use crate::server::{EarlierRun, Masters, RecordUpdate, ReplicationWatch};
 use crate::{Error, Result};
 
 /// If only a part of a chunk was sent: the whole, and the places of that part's lines in it.
@@ -19,11 +19,9 @@ impl Run {
     pub async fn send(&self, mut reached: Reached, caller: Caller<'_>) -> Result<Outcome> {
         let servers = if reached.is_ok() { Some(Masters::ask(self).await) } else { None };
         let has_receipts = reached.is_ok() && self.options.uses_receipts();
-        let mut recheck = if has_receipts { Some(Recheck::begin(self).await) } else { None };
-        let update = RecordUpdate {
-            ticket: recheck.as_ref().and_then(Recheck::ticket),
-            ..RecordUpdate::default()
-        };
+        let mut recheck =
+            if has_receipts { Recheck::begin(self).await } else { Recheck::default() };
+        let update = RecordUpdate { ticket: recheck.ticket(), ..RecordUpdate::default() };
         let mut applied_at = None;
         if has_receipts {
             match unless_stopped(caller, self.start_with_ids(&update)).await {
@@ -33,6 +31,56 @@ impl Run {
                 Err(error) => reached = Err(error),
             }
         }
+        let watch = ReplicationWatch::default();
+        if let Some(servers) = &servers {
+            watch.begin(self, servers).await;
+        }
+        let kept = (has_receipts || watch.is_active()).then_some(&mut recheck);
+        let mut outcome =
+            watch.during(self, self.send_lines(reached, kept, &watch, caller)).await?;
+        // After other trouble the run must be repeated anyway, and the server would most likely not answer.
+        let is_rechecked = has_receipts && matches!(outcome.halt, None | Some(Halt::MaxErrors));
+        let (has_checked, losses) = match &servers {
+            Some(before) => {
+                let recheck = is_rechecked.then_some(&mut recheck);
+                self.find_losses(before, recheck, &mut outcome, caller).await
+            }
+            None => (false, Vec::new()),
+        };
+        let totals = outcome.totals;
+        // A retry leaves out the ids that it does not know, and they may be new.
+        let is_finished = totals.settled() == self.file.lines
+            && !(self.options.retries_failed && totals.not_run > 0);
+        if outcome.lost.is_some() {
+            self.record_doubt(&update).await;
+        } else if !has_checked && outcome.revoked.is_empty() {
+            if let Some(at_risk) = watch.end(self).await
+                && let Err(error) = recheck.doubt(self, &at_risk, &mut outcome).await
+            {
+                outcome.revoke_all(format!(
+                    "a master has failed over, and may have lost lines: {error}"
+                ));
+            }
+        } else if has_checked
+            && is_finished
+            && let Err(flush) = self.record_finish(&update, &totals, totals.new > 0, caller).await
+        {
+            outcome.revoke_all(format!("{flush}; {}", self.advice_after_flush()));
+        }
+        self.warn_of(&losses, is_rechecked || outcome.lost.is_some(), caller);
+        outcome.remembered_until = self.remembered_until.get();
+        outcome.applied_at = applied_at.filter(|_| is_finished && totals.new == 0);
+        Ok(outcome)
+    }
+
+    /// With `recheck`, it keeps there what became of each line.
+    async fn send_lines(
+        &self,
+        reached: Reached,
+        mut recheck: Option<&mut Recheck>,
+        watch: &ReplicationWatch,
+        caller: Caller<'_>,
+    ) -> Result<Outcome> {
         let mut window = Window::new(self, caller, matches!(reached, Ok(true)));
         window.halt = reached.err().map(Halt::Error);
         let mut totals = Totals::default();
@@ -42,12 +90,14 @@ impl Run {
             if let Some(recheck) = &mut recheck {
                 rows.rows.iter().for_each(|row| recheck.add(row));
             }
+            watch.note_answered(totals.lines());
             (caller.on_event)(RunEvent::Lines(&chunk, &rows));
             (caller.on_event)(RunEvent::Progress(totals.lines()));
         };
         let mut chunker = self.chunker()?;
         while let Ok(Some(chunk)) = chunker.next(self.options.chunk_size(), MAX_CHUNK_BYTES) {
             let is_large = chunk.is_large();
+            watch.note_sent(chunk.index_of(0)..chunk.index_of(chunk.lines.len()));
             let unsent = self.send_chunk(&mut window, chunk).await;
             if is_large || unsent.is_some() {
                 window.finish().await;
@@ -63,31 +113,7 @@ impl Run {
             caller.notify(Notice::FileChanged(unread));
         }
         window.tell_of_receipts();
-        // After other trouble the run must be repeated anyway, and the server would most likely not answer.
-        let recheck = recheck.filter(|_| matches!(window.halt, None | Some(Halt::MaxErrors)));
-        let mut outcome = Outcome { totals, halt: window.halt, ..Outcome::default() };
-        let is_rechecked = recheck.is_some();
-        let has_checked = match servers {
-            Some(before) => self.find_losses(&before, recheck, &mut outcome, caller).await,
-            None => false,
-        };
-        let totals = outcome.totals;
-        // A retry leaves out the ids that it does not know, and they may be new.
-        let is_finished = totals.settled() == self.file.lines
-            && !(self.options.retries_failed && totals.not_run > 0);
-        if outcome.lost.is_some() {
-            self.record_doubt(&update).await;
-        } else if is_rechecked
-            && has_checked
-            && is_finished
-            && let Err(flush) = self.record_finish(&update, &totals, totals.new > 0, caller).await
-        {
-            outcome.totals.lose_all();
-            outcome.advice = Some(format!("{flush}; {}", self.advice_after_flush()));
-        }
-        outcome.remembered_until = self.remembered_until.get();
-        outcome.applied_at = applied_at.filter(|_| is_finished && totals.new == 0);
-        Ok(outcome)
+        Ok(Outcome { totals, halt: window.halt, ..Outcome::default() })
     }
 
     /// Records that the file is under way, and returns when it has finished before, if it has. The inner
@@ -108,38 +134,32 @@ impl Run {
         Ok(Ok(found.and_then(|found| found.applied_at())))
     }
 
-    /// Warns of what the servers may have lost. Lines with receipts are looked up instead, and the result
-    /// is false if that has not settled it.
+    /// Returns whether receipts have settled that the lines are there or not, and the signs of a loss.
     async fn find_losses(
         &self,
         before: &Masters,
-        recheck: Option<Recheck>,
+        recheck: Option<&mut Recheck>,
         outcome: &mut Outcome,
         caller: Caller<'_>,
-    ) -> bool {
+    ) -> (bool, Vec<Loss>) {
         let now = Masters::ask(self).await;
         let losses = before.losses(&now);
+        let Some(recheck) = recheck else { return (false, losses) };
         let was_flushed = losses.contains(&Loss::Flushed);
         let has_lost_data = was_flushed && self.file.identity.databases.contains(&0);
-        let recheck = recheck.filter(|_| has_lost_data || !before.is_undisturbed(&now));
-        self.warn_of(&losses, recheck.is_some(), caller);
-        let Some(recheck) = recheck else { return true };
-        match unless_stopped(caller, recheck.find(self, &mut outcome.totals)).await {
-            // A flush of database 0 removes receipts whose data may be intact elsewhere, so it proves no loss.
-            Ok(lost) => {
-                outcome.lost =
-                    lost.map(|lost| Lost { is_proven: lost.is_proven && !was_flushed, ..lost });
-                return true;
-            }
+        if !has_lost_data && before.is_undisturbed(&now) {
+            return (true, losses);
+        }
+        match unless_stopped(caller, recheck.find(self, outcome, was_flushed)).await {
+            Ok(()) => return (true, losses),
             Err(error) if has_lost_data || losses.contains(&Loss::Replaced) => {
-                outcome.totals.lose_all();
-                outcome.advice = Some(format!(
+                outcome.revoke_all(format!(
                     "the server has restarted, failed over or been flushed, and it could not be checked that it still holds the lines: {error}; --check lists those that have receipts"
                 ));
             }
             Err(error) => caller.notify(Notice::NotRechecked(error)),
         }
-        false
+        (false, losses)
     }
 
     /// Gives the chunk back if it must not go.

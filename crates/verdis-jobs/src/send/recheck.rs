@@ -1,15 +1,15 @@
-//! Ids without a job: after a restart or a failover, finds the confirmed lines that are gone.
+//! Without a job: after a restart or a failover, finds the confirmed lines that are gone, or may be.
 //!
-//! There is no journal, so the file is read again, and the receipt of every line that ran is looked up.
+//! There is no journal, so the file is read again. With ids, the receipt of every line that ran is looked up.
 //! Only the lines that were not plainly confirmed take memory, a few bits each.
 
 use verdis::Verdict;
 use verdis::internal::{CursorStore, MissingReason};
 
 use crate::file::{Role, Run};
-use crate::input::{LineMask, LineSet};
-use crate::report::{Lost, Row, Totals};
-use crate::server::{CheckedUnit, ReceiptCheck, shows_a_run};
+use crate::input::LineMask;
+use crate::report::{Evidence, Outcome, Row};
+use crate::server::{AtRisk, CheckedUnit, ReceiptCheck, shows_a_run};
 use crate::time::briefly;
 use crate::{Error, Result};
 
@@ -23,6 +23,7 @@ pub(crate) struct Recheck {
     others: LineMask,
     unmet: LineMask,
     duplicates: LineMask,
+    not_durable: LineMask,
 }
 
 impl Recheck {
@@ -47,14 +48,55 @@ impl Recheck {
         if row.duplicate {
             self.duplicates.insert(self.lines);
         }
+        if row.durable == Some(false) {
+            self.not_durable.insert(self.lines);
+        }
         self.lines += 1;
     }
 
-    /// Counts the lost lines as unknown in `totals`. An error means that nothing shows whether any are.
-    pub(crate) async fn find(self, run: &Run, totals: &mut Totals) -> Result<Option<Lost>> {
-        let check = ReceiptCheck { baseline: self.baseline, ..ReceiptCheck::new(run, true) };
-        let mut lost = Lost { lines: LineSet::default(), is_proven: true };
-        let mut after = *totals;
+    /// As much of a line's row as is kept.
+    fn row(&self, index: u64) -> Row {
+        let verdict = match self.unmet.contains(index) {
+            _ if index >= self.lines || self.others.contains(index) => Verdict::Unknown,
+            true => Verdict::Unmet,
+            false => Verdict::Confirmed,
+        };
+        let durable = Some(!self.not_durable.contains(index));
+        Row { duplicate: self.duplicates.contains(index), durable, ..Row::new(verdict, 1, None) }
+    }
+
+    /// Makes unknown the lines that have run, and are `at_risk`.
+    pub(crate) async fn doubt(
+        &self,
+        run: &Run,
+        at_risk: &AtRisk,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let mut chunker = run.chunker()?;
+        while let Some(chunk) = chunker.read()? {
+            for place in at_risk.places(run, &chunk).await {
+                let line = (chunk.index_of(place), chunk.lines[place].number);
+                let row = self.row(line.0);
+                if row.may_be_unreplicated(run.options.wait_replicas) {
+                    outcome.revoke(line, &row, Evidence::Unreplicated);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes unknown the lines whose receipts are lost. An error means that nothing shows whether any are.
+    ///
+    /// A flush of database 0 removes receipts whose data may be intact elsewhere, so it proves no loss.
+    pub(crate) async fn find(
+        &mut self,
+        run: &Run,
+        outcome: &mut Outcome,
+        was_flushed: bool,
+    ) -> Result<()> {
+        let check = ReceiptCheck { baseline: self.baseline.take(), ..ReceiptCheck::new(run, true) };
+        let mut after = outcome.clone();
+        let mut is_proven = !was_flushed;
         let mut has_expired = false;
         let mut chunker = run.chunker()?;
         while let Some(chunk) = chunker.read()? {
@@ -68,20 +110,22 @@ impl Recheck {
                 }
                 // A rerun is safe only if every missing receipt was lost. It would repeat a line whose
                 // receipt has expired.
-                lost.is_proven &= reason == MissingReason::Lost;
+                is_proven &= reason == MissingReason::Lost;
                 has_expired |= reason.spares_data();
                 for place in lines.filter(has_run).filter(|_| !reason.spares_data()) {
-                    let index = chunk.index_of(place);
-                    lost.lines.push(index, chunk.lines[place].number);
-                    after.lose(self.unmet.contains(index), self.duplicates.contains(index));
+                    let line = (chunk.index_of(place), chunk.lines[place].number);
+                    after.revoke(line, &self.row(line.0), Evidence::ReceiptsMissing);
                 }
             }
         }
-        *totals = after;
-        if has_expired && lost.lines.is_empty() {
+        if has_expired && after.lost.is_none() {
             let message = "some of their receipts have expired or been evicted";
             return Err(Error::stopped(message));
         }
-        Ok((!lost.lines.is_empty()).then_some(lost))
+        if let Some(lost) = after.lost.as_mut().filter(|_| is_proven) {
+            lost.evidence = Evidence::ReceiptsLost;
+        }
+        *outcome = after;
+        Ok(())
     }
 }

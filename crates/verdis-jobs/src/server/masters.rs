@@ -20,6 +20,9 @@ struct MasterCounts {
     /// A digest of its replication id, which changes if it has been a replica in between.
     #[serde(skip)]
     history: Option<blake3::Hash>,
+    /// A master keeps a backlog while it has replicas, and for a time after.
+    #[serde(skip)]
+    has_backlog: bool,
 }
 
 impl Masters {
@@ -39,6 +42,10 @@ impl Masters {
         !self.0.is_empty()
             && self.0.keys().eq(now.0.keys())
             && self.0.values().map(history).eq(now.0.values().map(history))
+    }
+
+    pub(crate) fn have_had_replicas(&self) -> bool {
+        self.0.values().flatten().any(|counts| counts.has_backlog)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -85,6 +92,12 @@ fn parse(info: &str) -> Option<(String, Option<MasterCounts>)> {
     };
     let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(count).sum();
     let history = fields.get("master_replid").map(|id| blake3::hash(id.as_bytes()));
-    let counts = count("evicted_keys").map(|evicted| MasterCounts { evicted, flushes, history });
+    let has_backlog = count("repl_backlog_active") == Some(1);
+    let counts = count("evicted_keys").map(|evicted| MasterCounts {
+        evicted,
+        flushes,
+        history,
+        has_backlog,
+    });
     Some(((*fields.get("run_id")?).to_owned(), counts))
 }

@@ -7,9 +7,11 @@ mod receipt_check;
 mod receipts;
 mod record;
 mod recording;
+mod replication;
 
 pub(crate) use earlier_run::EarlierRun;
 pub(crate) use masters::Masters;
 pub(crate) use receipt_check::{CheckedUnit, ReceiptCheck, shows_a_run};
 pub(crate) use record::{Damage, RecordStore, StoredRecord, can_evict_any_key, missing_reasons};
 pub(crate) use recording::RecordUpdate;
+pub(crate) use replication::{AtRisk, ReplicationWatch};
