@@ -194,11 +194,6 @@ fn advise(args: &Args, summary: &Summary, exit: Exit) {
             "fix the cause, or add --dead-letter FILE or --dead-letter-stream KEY, and run it again",
         );
     }
-    if exit == Exit::Unknown && args.sink.sql.is_empty() {
-        say(
-            "with --wait-replicas or --wait-aof, an entry is acknowledged only once its effects are that safe",
-        );
-    }
     if exit == Exit::Stopped {
         suggest("to go on", &[], &[]);
     }

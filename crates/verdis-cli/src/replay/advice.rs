@@ -36,6 +36,9 @@ pub(super) fn advise_on_loss(args: &Args) {
     say(format_args!(
         "running it again cannot repair that; unless the node can be restored, undo what it wrote on all nodes, and {start_over}"
     ));
+    if args.job.is_some() && !args.window.allow_gap {
+        say("if the stream has lost those entries, --allow-gap goes on without them");
+    }
 }
 
 pub(super) fn advise(args: &Args, summary: &Summary, exit: Exit) {

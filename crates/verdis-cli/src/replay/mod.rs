@@ -102,8 +102,7 @@ fn exit_of(args: &Args, result: &Result<Summary, Incomplete>) -> Exit {
             let error = incomplete.error();
             return match Exit::of(error) {
                 _ if error.verdict() == Some(Verdict::Unknown) => Exit::Unknown,
-                // Only a job's checkpoint on the target can tell which pages are lost.
-                _ if error.cause() == Cause::RolledBack && args.job.is_none() => Exit::Unknown,
+                _ if error.cause() == Cause::RolledBack => Exit::Unknown,
                 // A refusal would say that nothing was written.
                 Exit::Usage if incomplete.summary().map_or(0, Summary::delivered) > 0 => {
                     Exit::Stopped

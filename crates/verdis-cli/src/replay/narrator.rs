@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use verdis::Cause;
-use verdis::internal::{ReplayDetails, is_slot_behind};
+use verdis::internal::{ReplayDetails, is_beyond_repair};
 use verdis::replay::{Gap, StreamId, Summary, Zone};
 
 use super::Args;
@@ -140,7 +140,7 @@ impl Narrator {
         let summary = started.unwrap_or(&empty);
         destination.warn_of_absent(summary.absent_fields());
         self.status.new_gaps(summary).iter().for_each(say);
-        let has_lost_entries = error.is_some_and(is_slot_behind);
+        let has_lost_entries = error.is_some_and(is_beyond_repair);
         if let Some(error) = error.filter(|error| error.cause() != Cause::Gap) {
             // The errors of a file name it themselves.
             let is_named = self.args.from.is_some() && error.cause() == Cause::Invalid;

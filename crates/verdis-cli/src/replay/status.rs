@@ -31,6 +31,7 @@ struct Shown {
     is_in_outage: bool,
     has_told_absent_fields: bool,
     went_back_from: Option<StreamId>,
+    restored: u64,
 }
 
 impl Status {
@@ -55,6 +56,13 @@ impl Status {
             news.push(format!(
                 "warning: the job had come to {reached}, but the target's checkpoint is at {}, as after a failover or a restore; going on from there",
                 summary.position()
+            ));
+        }
+        if let restored @ 1.. = details.restored - self.shown.restored {
+            self.shown.restored = details.restored;
+            let entries = plural(restored, "entry");
+            news.push(format!(
+                "warning: delivered {entries} again that the target had lost, as in a failover"
             ));
         }
         match (self.shown.is_in_outage, summary.outage()) {

@@ -7,6 +7,7 @@ mod contract;
 mod demotions;
 mod doctor;
 mod drill;
+mod failovers;
 mod jobs;
 mod proxy;
 mod replay;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use testkit::{Cluster, Sentinels, Server, wait_until};
 
-use crate::support::{Desk, lines};
+use crate::support::{Desk, Running, lines};
 
 const LISTS: usize = 20;
 
@@ -275,4 +275,38 @@ fn a_replay_follows_its_stream_through_migration_and_failover() {
     assert_eq!(running.wait(), Some(0), "{}", desk.read("stderr"));
     let ids = desk.rows("f").into_iter().map(|row| row["id"].as_str().unwrap().to_owned());
     assert!(ids.eq((1..=20_000).map(|n| format!("{n}-0"))));
+}
+
+#[test]
+fn without_waiting_a_cluster_failover_leaves_a_true_report_and_a_finished_replay() {
+    let (mut cluster, source) = (Cluster::with_replicas(), Server::start());
+    let [run, replay] = [cluster.url(), source.url()].map(Desk::new);
+    let lost = (cluster.first_owner("verdis") + 1) % 3;
+    run.write("f", pushes(6000));
+    source.add_entries("s", 1..=2000);
+    let sink = format!("--command 'RPUSH l:{{{{event}}}} {{{{n}}}}' --to-url {}", cluster.url());
+    let running = [
+        run.spawn("run f --report r --rate 1500 --wait-replicas 0"),
+        replay.spawn(&format!("replay s --job j {sink} --rate 500 --wait-replicas 0")),
+    ];
+    let keys = |node: usize| cluster.nodes[node].query::<Vec<String>>("KEYS l:*").len();
+    wait_until("the replica has some", || keys(lost + 3) > 0);
+    cluster.nodes[lost + 3].run("CONFIG SET masterauth wrong");
+    cluster.nodes[lost].run("CLIENT KILL TYPE replica");
+    wait_until("the master is ahead", || keys(lost) > keys(lost + 3) + 50);
+    cluster.nodes[lost].kill();
+    let codes = running.map(Running::wait);
+    assert_eq!(codes, [Some(3), Some(0)], "{}{}", run.read("stderr"), replay.read("stderr"));
+
+    let held = held(|line| cluster.query(line));
+    for (n, letter) in run.letters("r").chars().enumerate() {
+        assert!(letter == 'U' || held.contains(&n) == (letter == 'C'), "{n} is {letter}");
+    }
+    let is_spared = |list: &usize| cluster.first_owner(&format!("list:{list}")) != lost;
+    let spared = Vec::from_iter((0..LISTS).filter(is_spared));
+    assert!(
+        run.unknown_lines("r").iter().all(|line| !spared.contains(&((*line as usize - 1) % LISTS)))
+    );
+    let list = |event| cluster.query::<Vec<u64>>(&format!("LRANGE l:{event} 0 -1"));
+    assert!((0..=1000).flat_map(list).eq(1..=2000));
 }

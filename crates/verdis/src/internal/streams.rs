@@ -6,7 +6,7 @@ pub use crate::streams::entry::{reworded, unclear};
 pub use crate::streams::replay::backlog::job_backlog;
 pub use crate::streams::replay::builder::{except_stream, reading_file};
 pub use crate::streams::replay::summary::ReplayDetails;
-pub use crate::streams::sink::commands::answers::is_slot_behind;
+pub use crate::streams::sink::commands::answers::is_beyond_repair;
 pub use crate::streams::sink::json_lines::Stdout;
 #[cfg(feature = "postgres")]
 pub use crate::streams::sink::postgres::with_postgres_environment;

@@ -171,7 +171,17 @@ fn on_a_cluster_what_the_target_has_lost_is_never_passed_over() {
     let holds_two = |marks: &String| cluster.query::<u64>(&format!("HGET {marks} count")) == 2;
     let marks = keys(&cluster, "verdis:replay-slot:*").into_iter().find(holds_two).unwrap();
     cluster.query::<()>(&format!("HSET {marks} count 1 last:s {:020}-{:020}", 2, 0));
-    let loss = format!("at least 1 in slot {}, all after 2-0", cluster.slot("1"));
+    cluster.query::<()>("RPOP l:{1}");
+    desk.run(&format!("{command} --limit 1"), 0).says("delivered 1 entry again");
+    assert_eq!(lists(&cluster, 3), "1,2 3,4 5");
+
+    // Evicted marks say nothing about the data.
+    cluster.query::<()>(&format!("DEL {marks}"));
+    for node in &cluster.nodes {
+        node.run("CONFIG SET maxmemory 1gb");
+        node.run("CONFIG SET maxmemory-policy allkeys-lru");
+    }
+    let loss = format!("at least 2 in slot {}", cluster.slot("1"));
     let ended = desk.run(&command, 3).says(&loss).says("verdis jobs j --forget");
     assert!(!ended.stderr.contains("  verdis replay"));
 

@@ -149,6 +149,7 @@ impl Consumer {
             mark: None,
             was_interrupted: true,
             is_read_once: true,
+            known: None,
         };
         sink.open(&opening).await.map(drop)
     }

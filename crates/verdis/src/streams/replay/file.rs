@@ -161,6 +161,11 @@ impl EntryFile {
         })
     }
 
+    /// As if it ended after `len` entries.
+    pub(super) fn cut_to(&self, len: u64) -> Self {
+        Self { len, ..self.clone() }
+    }
+
     /// Its pages from the job's position on. Only entries in `after < id <= through` are in them.
     pub(super) fn pages(self, reached: FileState, window: (StreamId, StreamId)) -> FilePages {
         FilePages(Arc::new(Mutex::new(OpenFile { file: self, lines: None, reached, window })))

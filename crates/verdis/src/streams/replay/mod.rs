@@ -36,6 +36,7 @@ mod merge_input;
 mod outage;
 mod read_ahead;
 mod reader;
+mod recovery;
 mod reporter;
 mod running;
 mod selection;

@@ -2,6 +2,7 @@
 
 use super::running::RunningReplay;
 use super::start::CHECKPOINT_LOST;
+use crate::streams::sink::commands::answers::is_slot_behind;
 use crate::streams::sink::outage::FOLLOWER_PAUSES;
 use crate::streams::sink::{Opening, Sink};
 use crate::verdict::{Cause, Error, Verdict};
@@ -26,7 +27,12 @@ impl RunningReplay {
             let next_try = self.reporter.summary.outages.next_try(FOLLOWER_PAUSES);
             let attempt = async {
                 tokio::time::sleep_until(next_try.into()).await;
-                if keeps { self.reopen(sink).await } else { Ok(()) }
+                if !keeps {
+                    return Ok(());
+                }
+                self.reopen(sink).await?;
+                self.sink_is_broken = false;
+                self.commit(sink).await
             };
             let reopened = tokio::select! {
                 biased;
@@ -36,7 +42,7 @@ impl RunningReplay {
             self.sink_is_broken = keeps && !matches!(reopened, Some(Ok(())));
             match reopened {
                 Some(Ok(())) => return Ok(true),
-                Some(Err(again)) if self.job.is_outage => error = again,
+                Some(Err(again)) if self.job.is_outage && !is_slot_behind(&again) => error = again,
                 Some(Err(lasting)) => return Err(lasting),
                 None => return doubt.map_or(Ok(false), Err),
             }
@@ -44,7 +50,7 @@ impl RunningReplay {
     }
 
     /// Only the target knows whether the last page was committed, or whether it has lost earlier ones.
-    async fn reopen(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+    pub(super) async fn reopen(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
         let job = &mut self.job;
         let opening = Opening {
             job: &job.name,
@@ -52,14 +58,17 @@ impl RunningReplay {
             is_read_once: false,
             mark: job.state.mark.as_deref(),
             was_interrupted: true,
+            known: Some(&job.state),
         };
-        let kept = sink.open(&opening).await.map_err(|error| job.note_failure(&error))?;
+        let kept = sink.open(&opening).await;
+        let kept = kept.map_err(|error| job.note_failure(&error))?;
         let kept =
             kept.map(|kept| kept.accept(&job.state.identity, self.moves_its_end)).transpose();
         match kept.map_err(|error| error.with_cause(Cause::Sink))? {
             Some(mut kept) => {
                 if kept.total < job.state.total && job.state.is_ahead_of(&kept) {
                     self.reporter.summary.details.went_back_from = Some(job.state.position());
+                    self.losses.take_back(kept.total, &mut self.run.totals);
                 }
                 kept.last = job.state.last;
                 kept.is_closed = false;
@@ -70,7 +79,6 @@ impl RunningReplay {
             }
             None => {}
         }
-        self.sink_is_broken = false;
-        self.commit(sink).await
+        Ok(())
     }
 }

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use super::merge::MergedPage;
 use super::read_ahead::Fetched;
+use super::recovery::Losses;
 use super::reporter::Reporter;
 use super::start::Origin;
 use super::{Incomplete, Replay, Summary};
 use crate::streams::entry::{Gap, SinkError, shown};
+use crate::streams::sink::commands::answers::is_slot_behind;
 use crate::streams::sink::{
     Commit, JobProgress, Page, PageSlice, ProgressObserver, RunState, Sink, StateChange,
     StopSignal, check_dead_letters, no_progress,
@@ -39,6 +41,7 @@ pub(super) struct RunningReplay {
     /// The suspects that went to the dead letter because the run had nothing more to try.
     suspects_given_up: u64,
     flush_error: Option<SinkError>,
+    pub(super) losses: Losses,
 }
 
 impl RunningReplay {
@@ -86,6 +89,7 @@ impl RunningReplay {
             has_unsaved_work: false,
             suspects_given_up: 0,
             flush_error: None,
+            losses: Losses::default(),
         }
     }
 
@@ -98,17 +102,14 @@ impl RunningReplay {
             let result = gap.map_or(Ok(()), |gap| self.meet(gap));
             return self.reporter.summary.into_result(result);
         };
-        self.job.state.is_closed = false;
-        let mut result = self.commit(sink).await;
-        if result.is_ok() {
-            result = self.read_through_outages(origin, sink).await;
-            self.job.state.is_closed = result.is_ok() && self.reporter.summary.outage().is_none();
-            let committed = self.commit(sink).await;
-            self.reporter.is_unsaved = committed.is_err() || self.sink_is_broken;
-            result = result.and(committed.or_else(|error| self.unless_stopped(error)));
-        } else {
-            self.reporter.is_unsaved = true;
-        }
+        let mut is_first = !self.reporter.summary.is_resumed;
+        let result = loop {
+            let is_first = std::mem::take(&mut is_first);
+            let Err(error) = self.attempt(&origin, is_first, sink).await else { break Ok(()) };
+            if let Err(error) = self.recover(error, &origin, sink).await {
+                break Err(error);
+            }
+        };
         if !self.is_resumable && !self.sink_is_broken {
             // Failing to tidy up is no error: the work is done, and what stays on the target is harmless.
             tokio::select! {
@@ -118,10 +119,32 @@ impl RunningReplay {
             }
         }
         self.report_progress();
-        if result.is_ok() && !self.is_dry_run {
-            result = check_dead_letters(&self.run.totals, self.suspects_given_up);
-        }
+        let result = match result {
+            Ok(()) if !self.is_dry_run => {
+                check_dead_letters(&self.run.totals, self.suspects_given_up)
+            }
+            result => result,
+        };
         self.reporter.summary.into_result(result)
+    }
+
+    /// Reads from the job's position on, and stores the checkpoint before and after.
+    async fn attempt(
+        &mut self,
+        origin: &Origin,
+        is_first: bool,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
+        self.job.state.is_closed = false;
+        self.reporter.has_followed_to_the_end = false;
+        let committed = self.commit(sink).await;
+        self.reporter.is_unsaved = committed.is_err();
+        committed?;
+        let result = self.read_through_outages(origin, is_first, sink).await;
+        self.job.state.is_closed = result.is_ok() && self.reporter.summary.outage().is_none();
+        let committed = self.commit(sink).await;
+        self.reporter.is_unsaved = committed.is_err() || self.sink_is_broken;
+        result.and(committed.or_else(|error| self.unless_stopped(error)))
     }
 
     pub(super) fn report_progress(&mut self) {
@@ -130,14 +153,14 @@ impl RunningReplay {
 
     async fn read_through_outages(
         &mut self,
-        origin: Origin,
+        origin: &Origin,
+        mut is_first: bool,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
-        let mut is_first = !self.reporter.summary.is_resumed;
         loop {
-            let result = self.read_all(&origin, std::mem::take(&mut is_first), sink).await;
+            let result = self.read_all(origin, std::mem::take(&mut is_first), sink).await;
             match self.settle_suspects(result) {
-                Err(error) if self.job.follows && self.job.is_outage => {
+                Err(error) if self.job.follows && self.job.is_outage && !is_slot_behind(&error) => {
                     if !self.wait_out(error, sink).await? {
                         return Ok(());
                     }
@@ -359,6 +382,7 @@ impl RunningReplay {
     ) -> Result<(usize, usize), Error> {
         let keeps = self.run.is_exactly_once;
         let may_have_effects = !slice.entries.is_empty();
+        self.losses.note_counts(self.job.state.total, &mut self.run.totals);
         let commit = Commit::Checkpoint(&mut self.job, &mut self.reporter);
         let mut page =
             Page::new(&mut self.run, commit, slice, room).map_err(|error| error.to_error())?;

@@ -73,7 +73,9 @@ impl Replay {
         let mark = stored.as_ref().and_then(|state| state.mark.as_deref());
         let was_interrupted = stored.as_ref().is_some_and(|state| !state.is_closed);
         let (is_resumable, is_read_once) = (self.job.is_some(), false);
-        let opening = Opening { job: &job, is_resumable, mark, was_interrupted, is_read_once };
+        let known = stored.as_ref();
+        let opening =
+            Opening { job: &job, is_resumable, mark, was_interrupted, is_read_once, known };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
         if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {
@@ -186,6 +188,15 @@ impl Origin {
                 details.lacks_stream = file.lacks_stream;
             }
         }
+    }
+
+    /// Reads up to the end that `state` has, and no further.
+    pub(super) fn read_again(&self, state: &JobState, filter: &Filter) -> ReadAhead {
+        let origin = match self {
+            Self::Streams(survey) => Self::Streams(survey.without_following()),
+            Self::File(file) => Self::File(file.cut_to(state.file.unwrap_or_default().len)),
+        };
+        origin.read(state, filter, false)
     }
 
     /// Starts reading at the job's position. `is_first` is true for a new job's first pages.

@@ -186,6 +186,8 @@ pub struct ReplayDetails {
     pub lacks_stream: bool,
     /// How far the job had come, if the target has lost pages since and this run delivers them again.
     pub went_back_from: Option<StreamId>,
+    /// How many entries a Cluster's slots had lost, and were given again.
+    pub restored: u64,
     /// It stopped at an entry that a dead letter could have taken.
     pub is_stuck_on_an_entry: bool,
     /// It stopped because of [`Replay::outage_after`](super::Replay::outage_after).

@@ -158,6 +158,10 @@ impl Survey {
         self.looks.get(key).map_or_else(new, |look| look.reader.clone())
     }
 
+    pub(super) fn without_following(&self) -> Self {
+        Self { follows: false, ..self.clone() }
+    }
+
     /// If the replay follows, the id up to which its window can grow.
     pub(super) fn follows_to(&self, state: &JobState) -> Option<StreamId> {
         self.follows.then(|| self.end(state))

@@ -22,13 +22,16 @@ end
 if header.mode == 'open' then
   if found[2] and not is_owner and found[2] ~= header.previous_owner then return { 'owned', found[2] } end
   local function take() return try('HSET', job, 'format', '1', 'owner', header.owner, 'step', '0') end
+  -- WAIT covers only what this connection wrote, so a resend writes too.
+  if is_owner then try('HSET', job, 'owner', header.owner) end
   local taken = is_owner or write_first(take, 1, 0, 2)
   if is_error(taken) then return refused(taken) end
   expire()
   return { 'opened', found[6] or '', found[7] or '' }
 end
 
-if not is_owner then return { found[2] and 'taken' or 'behind' } end
+-- Owners never come again, so with the previous one the server has gone back.
+if not is_owner then return { found[2] and found[2] ~= header.previous_owner and 'taken' or 'behind' } end
 if header.step == step then
   -- A resend. WAIT covers only what this connection wrote.
   try('HSET', job, 'owner', header.owner)
@@ -59,7 +62,8 @@ for index, entry in ipairs(header.entries) do
   size, at = skip_entry(count, size, at)
   if letters[index] == 'F' then break end
   applied = index
-  if key ~= '' and not is_repeat then try('HSET', seen, key, '') end
+  -- An entry without commands has applied in another slot, which can lose it and then needs this very entry.
+  if key ~= '' and not is_repeat then try('HSET', seen, key, count == 0 and id or '') end
   if letters[index] == 'P' then
     try('HSET', job, 'failed:' .. id, failure)
     break

@@ -3,6 +3,7 @@
 pub(crate) mod answers;
 mod group;
 mod page_commands;
+mod repair;
 mod sender;
 mod slots;
 mod spread;
@@ -12,6 +13,7 @@ mod templates;
 use std::sync::{Arc, LazyLock};
 
 use serde::Serialize;
+use tokio::time::Instant;
 
 use self::answers::answer;
 use self::page_commands::{EntryCommands, PageCommands, keys_of, steps_of};
@@ -94,6 +96,8 @@ pub struct Commands {
     is_resumable: bool,
     /// How its keys expire, if it is not resumable.
     lasts: Option<Lasts>,
+    /// None of those keys is older than this.
+    began: Instant,
     fell_short: bool,
     /// Outside a Cluster, the ACL has refused to let the script declare the commands' keys.
     hides_keys: bool,
@@ -137,6 +141,7 @@ impl Commands {
             step: 0,
             is_resumable: true,
             lasts: None,
+            began: Instant::now(),
             fell_short: false,
             hides_keys: false,
             is_following: false,
@@ -358,6 +363,10 @@ impl Sink for Commands {
 
     async fn open(&mut self, opening: &Opening<'_>) -> Result<Option<Checkpoint>, SinkError> {
         let routes = self.check_settings().await?;
+        if self.job != opening.job() {
+            self.began = Instant::now();
+            self.slots = None;
+        }
         self.job = opening.job().to_owned();
         self.owner = new_owner()?;
         self.step = 0;
@@ -376,8 +385,13 @@ impl Sink for Commands {
         }
         let delivery = self.take_over().await?;
         let [text, after] = answer(&delivery, "opened")?;
-        let checkpoint = parse_checkpoint(text, after)?;
+        let mut checkpoint = parse_checkpoint(text, after)?;
         if self.templates.is_some() {
+            if let Some(known) =
+                opening.known.filter(|_| checkpoint.is_none() && routes.is_cluster())
+            {
+                checkpoint = self.restart(&stored, known).await?;
+            }
             let is_of_one = checkpoint.as_ref().is_some_and(|found| found.0.is_of_one_stream());
             self.slots = Slots::open(self, &stored, is_of_one).await?;
         }
@@ -387,6 +401,12 @@ impl Sink for Commands {
     async fn deliver(&mut self, page: &mut Page<'_>) -> Result<(), SinkError> {
         if page.group().is_some() {
             return self.deliver_for_group(page).await;
+        }
+        if page.job()?.repair.is_some() {
+            let Some(mut slots) = self.slots.take() else { return Ok(()) };
+            let repaired = self.repair(&mut slots, page).await;
+            self.slots = Some(slots);
+            return repaired;
         }
         self.is_following = page.job()?.follows && !page.is_empty();
         if self.step == 0 && page.job()?.is_resumed && !self.is_copy {

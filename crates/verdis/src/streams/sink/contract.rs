@@ -1,7 +1,7 @@
 //! What a replay or a consumer asks of its sink.
 
 use super::tally::Tallies;
-use super::{Checkpoint, Page};
+use super::{Checkpoint, JobState, Page};
 use crate::streams::entry::{Entry, SinkError};
 
 /// Where a replay's entries go.
@@ -139,6 +139,8 @@ pub struct Opening<'a> {
     pub(crate) was_interrupted: bool,
     /// The entries cannot be read again once they are delivered, so the sink must keep what it has.
     pub(crate) is_read_once: bool,
+    /// The job as the store or this process knows it, for a target that has lost the checkpoint.
+    pub(crate) known: Option<&'a JobState>,
 }
 
 impl<'a> Opening<'a> {

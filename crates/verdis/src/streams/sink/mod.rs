@@ -35,7 +35,7 @@ pub use page::Page;
 pub(crate) use checkpoint::job_state::{
     Change, FileState, JobState, PageSlice, SentLines, StateChange, StreamState,
 };
-pub(crate) use checkpoint::progress::{JobProgress, ProgressObserver};
+pub(crate) use checkpoint::progress::{JobProgress, ProgressObserver, Repair};
 pub(crate) use checkpoint::{Identity, gap_tracker::GapTracker};
 pub(crate) use closure::Sequential;
 pub(crate) use contract::{new_owner, taken_over};

@@ -24,23 +24,25 @@ async fn a_target_that_restarts_from_an_older_snapshot_is_noticed_and_repaired()
         let (server, mut last) = (target.clone(), 0);
         let job = || client.replay("s", ..).job("j").store(store.clone()).page_entries(10);
         let first = job().on_progress(move |summary| match summary.delivered() {
-            count if count == std::mem::replace(&mut last, count) => {}
-            10 => server.lock().unwrap().run("SAVE"),
-            count if count == lost_at => server.lock().unwrap().restart(),
-            _ => {}
+            count if count <= last => {}
+            count => {
+                last = count;
+                if count == 10 {
+                    server.lock().unwrap().run("SAVE");
+                } else if count == lost_at {
+                    server.lock().unwrap().restart();
+                }
+            }
         });
-        let end = first.run(to.stream_sink("copy")).await.err();
-        assert!(end.iter().all(|end| !end.summary().unwrap().is_finished()));
-        let cause = end.map(|end| end.error().cause());
-        assert_eq!(cause, (lost_at <= 30).then_some(Cause::RolledBack));
-        if cause.is_none() {
+        let mut summary = first.run(to.stream_sink("copy")).await.unwrap();
+        assert_eq!(summary.delivered(), 30);
+        if lost_at > 30 {
             target.lock().unwrap().restart();
+            summary = job().run(to.stream_sink("copy")).await.unwrap();
+            assert_eq!(summary.delivered(), 20);
         }
-        let again = job().run(to.stream_sink("copy")).await.unwrap();
-        assert_eq!(
-            (again.delivered(), verdis::internal::ReplayDetails::of(&again).went_back_from),
-            (20, Some(StreamId::new(lost_at.min(30), 0)))
-        );
+        let went_back_from = verdis::internal::ReplayDetails::of(&summary).went_back_from;
+        assert_eq!(went_back_from, Some(StreamId::new(lost_at.min(30), 0)));
         assert!(target.lock().unwrap().entry_numbers("copy").into_iter().eq(1..=30));
     }
 }
@@ -79,10 +81,7 @@ async fn a_run_does_not_end_well_on_a_master_that_sentinel_has_replaced() {
                 == servers.replica.port()
         });
     });
-    if let Err(end) = first.run(to.stream_sink("copy")).await {
-        assert_eq!(end.error().cause(), Cause::RolledBack, "{end}");
-        job().run(to.stream_sink("copy")).await.unwrap();
-    }
+    first.run(to.stream_sink("copy")).await.unwrap();
     assert!(servers.replica.entry_numbers("copy").into_iter().eq(1..=20));
 }
 

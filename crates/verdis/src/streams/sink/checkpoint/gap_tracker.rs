@@ -54,6 +54,17 @@ impl GapTracker {
         Self { cursor, through: cursor, floor, passed, is_exact, ..Self::default() }
     }
 
+    /// The same window, from `origin` on again.
+    pub(crate) fn rewound(&self, origin: StreamId) -> Self {
+        let Self { through, tip, is_unprovable, .. } = *self;
+        Self {
+            through,
+            tip,
+            is_unprovable,
+            ..Self::new(Some(origin), self.floor, self.seen.as_ref())
+        }
+    }
+
     /// Sets the window's end, capped at the last id there is now.
     pub(crate) fn freeze(
         &mut self,

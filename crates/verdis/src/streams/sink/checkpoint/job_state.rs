@@ -157,6 +157,34 @@ impl JobState {
             || passed(self) > passed(other)
     }
 
+    /// The same job before its first entry.
+    pub(crate) fn rewound(&self) -> Self {
+        let rewind = |stream: &Arc<StreamState>| {
+            let tracker = stream.tracker.rewound(stream.origin.0);
+            Arc::new(StreamState { tracker, gaps: Vec::new(), key: stream.key.clone(), ..**stream })
+        };
+        // The slots know a file's lines by their numbers, so those that were passed must stay as they are.
+        let passed = self.file.map(|file| SentLines { count: file.passed, digest: file.digest });
+        Self {
+            streams: self.streams.iter().map(rewind).collect(),
+            file: self.file.map(|file| FileState { len: file.len, ..FileState::default() }),
+            sent: self.sent.max(passed),
+            is_closed: false,
+            total: 0,
+            ..self.clone()
+        }
+    }
+
+    /// A job that has yet to read what this one has passed, and nothing else.
+    pub(crate) fn passed_part(&self) -> Self {
+        let mut part = self.rewound();
+        for (stream, tracker) in part.streams.iter_mut().zip(self.trackers()) {
+            Arc::make_mut(stream).tracker.through = tracker.cursor;
+        }
+        part.file = self.file.map(|file| FileState { len: file.passed, ..FileState::default() });
+        part
+    }
+
     pub(crate) fn passed_gaps(&self) -> Vec<PassedGap> {
         let streams = self.streams.iter();
         streams

@@ -20,6 +20,16 @@ pub(crate) trait ProgressObserver: Send {
     fn report(&mut self, run: &RunState, job: &JobProgress);
 }
 
+/// Entries that the job has passed come again, for the slots of a Cluster that have lost some.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Repair {
+    /// Set for the last page, which is empty: how many entries the slots may still lack.
+    pub(crate) may_lack: Option<u64>,
+    /// The sink's answers: how many entries the slots have regained, and whether they still lack some.
+    pub(crate) restored: u64,
+    pub(crate) is_short: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct JobProgress {
     pub(crate) name: String,
@@ -37,6 +47,7 @@ pub(crate) struct JobProgress {
     pub(crate) is_stuck_on_an_entry: bool,
     pub(crate) is_outage_suspected: bool,
     pub(crate) suspects: Option<Suspects>,
+    pub(crate) repair: Option<Repair>,
     saved_at: Option<Instant>,
 }
 

@@ -23,7 +23,7 @@ pub(super) fn answer<'a>(
             Cause::RolledBack,
             "the target has lost pages that it confirmed, or the job's checkpoint, as in a failover, a restart or an eviction",
         ),
-        "slot_behind" => slots_behind(Vec::new()),
+        "slot_behind" => slots_behind(Vec::new(), Obstacle::None),
         "left_over" => Error::new(
             Cause::Sink,
             "a job of this name has written to the target, and its checkpoint is gone, so going on could repeat entries; restore it, or forget the job to start over",
@@ -126,6 +126,7 @@ pub(super) fn parse_tally(delivery: &Delivery, owner: &str) -> Result<(Tally, u6
 }
 
 const SLOTS_BEHIND: &str = "the target has lost entries that it confirmed";
+const BEYOND_REPAIR: &str = "they cannot be delivered again";
 const SLOTS_SHOWN: usize = 10;
 
 pub(super) struct Loss {
@@ -135,8 +136,16 @@ pub(super) struct Loss {
     pub(super) after: Option<StreamId>,
 }
 
+/// Why lost entries cannot be delivered again.
+#[derive(Clone, Copy)]
+pub(super) enum Obstacle {
+    None,
+    NoProof,
+    EntriesGone,
+}
+
 /// `losses` is empty if it is not known which slots they are.
-pub(super) fn slots_behind(mut losses: Vec<Loss>) -> Error {
+pub(super) fn slots_behind(mut losses: Vec<Loss>, obstacle: Obstacle) -> Error {
     losses.sort_unstable_by_key(|loss| loss.slot);
     let mut extent = String::new();
     if !losses.is_empty() {
@@ -151,14 +160,26 @@ pub(super) fn slots_behind(mut losses: Vec<Loss>) -> Error {
             extent += &format!(", all after {after}");
         }
     }
-    let message = format!(
-        "{SLOTS_BEHIND}, as in a failover or an eviction{extent}; the checkpoint has passed them, so they cannot be delivered again; restore the node, or forget the job and rebuild its keys"
-    );
+    let why = match obstacle {
+        Obstacle::None => String::new(),
+        Obstacle::NoProof => format!(
+            "; {BEYOND_REPAIR}, since only Verdis's marks may be gone, by eviction or expiry"
+        ),
+        Obstacle::EntriesGone => {
+            format!("; {BEYOND_REPAIR}, since they are no longer in the stream, or fail now")
+        }
+    };
+    let message = format!("{SLOTS_BEHIND}, as in a failover{extent}{why}");
     Error::new(Cause::RolledBack, message).with_verdict(Verdict::Unknown)
 }
 
 /// Whether the error is a loss that going on with the job cannot repair.
 #[must_use]
-pub fn is_slot_behind(error: &Error) -> bool {
+pub fn is_beyond_repair(error: &Error) -> bool {
+    is_slot_behind(error) && error.to_string().contains(BEYOND_REPAIR)
+}
+
+/// Whether the error is a loss of entries that the checkpoint has passed.
+pub(crate) fn is_slot_behind(error: &Error) -> bool {
     error.cause() == Cause::RolledBack && error.to_string().starts_with(SLOTS_BEHIND)
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::Commands;
-use super::answers::{Loss, answer, is_slot_behind, slots_behind};
+use super::answers::{Loss, Obstacle, answer, slots_behind};
 use super::page_commands::{keys_of, steps_of};
 use super::sender::{Sender, padded, run};
 use super::stored::{StoredJob, drop_deadline, texts};
@@ -35,18 +35,20 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     ))
 });
 
-const CALLS_AT_ONCE: usize = 512;
+pub(super) const CALLS_AT_ONCE: usize = 512;
 
 /// The field of the job's hash that tells this job from an earlier one of its name.
-const START: &[u8] = b"slots";
-const MARKS: &str = "the marks";
+pub(super) const START: &[u8] = b"slots";
+/// Its value while the marks are being removed, when a missing one shows no loss.
+pub(super) const FORGOTTEN: &str = "forgotten";
+pub(super) const MARKS: &str = "the marks";
 const COUNT_PREFIX: &str = "slot:";
 
 /// What a job knows of the slots that it writes to.
 pub(super) struct Slots {
     context: Arc<Context>,
     job: String,
-    start: String,
+    pub(super) start: String,
     is_resumable: bool,
     lasts: Option<Lasts>,
     /// Only then does one id say which entries a slot still has.
@@ -55,6 +57,10 @@ pub(super) struct Slots {
     pub(super) is_following: bool,
     /// How many entries each slot has confirmed, and when it last did.
     counts: HashMap<u16, (u64, Instant)>,
+    /// The slots that had fewer when the job was opened, and how many they have now.
+    pub(super) behind: HashMap<u16, u64>,
+    /// It has been checked that their marks were lost together with the effects.
+    pub(super) may_repair: bool,
     /// The slots whose counts the job's hash does not have yet.
     unsaved: HashSet<u16>,
     /// A copy of a call may still be on its way.
@@ -98,7 +104,7 @@ impl Slots {
         stored: &StoredJob,
         is_of_one_stream: bool,
     ) -> Result<Option<Self>, SinkError> {
-        let Commands { context, job, owner, is_resumable, lasts, .. } = sink;
+        let Commands { context, job, owner, is_resumable, lasts, slots: earlier, .. } = sink;
         if context.topology.routes().await?.is_cluster() {
             stored.run("HSETNX", &stored.hash, &[START, owner.as_bytes()]).await?;
         }
@@ -110,9 +116,13 @@ impl Slots {
         let all = stored.run("HGETALL", &stored.hash, &[]).await?;
         let counts = all.replies().flat_map(Reply::pairs).filter_map(|(field, count)| {
             let slot = field.as_str()?.strip_prefix(COUNT_PREFIX)?.parse().ok()?;
-            Some((slot, (count.as_str()?.parse().ok()?, Instant::now())))
+            let known = earlier.as_ref().and_then(|earlier| earlier.counts.get(&slot));
+            Some((
+                slot,
+                (count.as_str()?.parse().ok()?, known.map_or_else(Instant::now, |own| own.1)),
+            ))
         });
-        let slots = Self {
+        let mut slots = Self {
             context: context.clone(),
             job: job.clone(),
             start: start.to_owned(),
@@ -121,10 +131,15 @@ impl Slots {
             is_of_one_stream,
             is_following: false,
             counts: counts.collect(),
+            behind: HashMap::new(),
+            may_repair: false,
             unsaved: HashSet::new(),
-            was_lost: AtomicBool::new(false),
+            was_lost: AtomicBool::new(earlier.is_some()),
         };
-        slots.check_counts().await.map(|()| Some(slots))
+        for Loss { slot, entries, .. } in slots.losses().await? {
+            slots.behind.insert(slot, slots.expected_count(slot).saturating_sub(entries));
+        }
+        Ok(Some(slots))
     }
 
     fn key(&self, slot: u16) -> Vec<u8> {
@@ -140,6 +155,11 @@ impl Slots {
 
     /// Fails if a slot has lost entries that it confirmed.
     pub(super) async fn check_counts(&self) -> Result<(), SinkError> {
+        let losses = self.losses().await?;
+        if losses.is_empty() { Ok(()) } else { Err(slots_behind(losses, Obstacle::None).into()) }
+    }
+
+    pub(super) async fn losses(&self) -> Result<Vec<Loss>, Error> {
         let check = |slot: u16| async move {
             let found = run(&self.context, "HMGET", (MARKS, &self.key(slot)), &[b"count"]).await?;
             let [count] = texts(found.replies().next());
@@ -151,8 +171,15 @@ impl Slots {
         };
         let slots = Vec::from_iter(self.counts.keys().copied());
         let checked = stream::iter(slots).map(check).buffer_unordered(CALLS_AT_ONCE);
-        let losses = Vec::from_iter(checked.try_collect::<Vec<_>>().await?.into_iter().flatten());
-        if losses.is_empty() { Ok(()) } else { Err(slots_behind(losses).into()) }
+        Ok(Vec::from_iter(checked.try_collect::<Vec<_>>().await?.into_iter().flatten()))
+    }
+
+    /// Ends a repair. From now on, the slots are expected to have what they have.
+    pub(super) fn accept_counts(&mut self) {
+        for (slot, count) in self.behind.drain() {
+            self.counts.insert(slot, (count, Instant::now()));
+            self.unsaved.insert(slot);
+        }
     }
 
     /// The last entry that a slot has, if that can be told.
@@ -178,7 +205,7 @@ impl Slots {
             Vec::from_iter([self.key(slot)].into_iter().chain(keys_of(batch, commands, map)));
         let header = SlotHeader {
             start: &self.start,
-            count: self.expected_count(slot),
+            count: self.behind.get(&slot).copied().unwrap_or_else(|| self.expected_count(slot)),
             steps: &steps,
             entries: entries.iter().map(|routed| routed.for_script()).collect(),
             stops_early: true,
@@ -210,7 +237,8 @@ impl Slots {
             by_slot.entry(routed.slot).or_default().push(routed);
         }
         if self.context.topology.routes().await?.is_older_than([7, 0, 0]) {
-            for slot in self.one_per_node(Vec::from_iter(by_slot.keys().copied())).await? {
+            for slot in one_per_node(&self.context, Vec::from_iter(by_slot.keys().copied())).await?
+            {
                 let stored = StoredJob::on(&self.context, &self.key(slot), &self.job).await?;
                 Sender::new(&self.context, self.is_following)
                     .wait_until_writable(&stored.hash)
@@ -226,23 +254,14 @@ impl Slots {
         let answers: Result<Vec<_>, SinkError> =
             stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect().await;
         for (slot, answer) in answers.iter().flatten() {
-            self.counts.insert(*slot, (answer.count, Instant::now()));
-            self.unsaved.insert(*slot);
-        }
-        // A node that lost one slot has probably lost others, and the error should name them all.
-        if answers.as_ref().is_err_and(|error| is_slot_behind(&error.to_error()))
-            && let Err(all) = self.check_counts().await
-            && is_slot_behind(&all.to_error())
-        {
-            return Err(all);
+            if let Some(count) = self.behind.get_mut(slot) {
+                *count = answer.count;
+            } else {
+                self.counts.insert(*slot, (answer.count, Instant::now()));
+                self.unsaved.insert(*slot);
+            }
         }
         answers
-    }
-
-    async fn one_per_node(&self, mut slots: Vec<u16>) -> Result<Vec<u16>, Error> {
-        let (routes, mut nodes) = (self.context.topology.routes().await?, HashSet::new());
-        slots.retain(|&slot| nodes.insert(Arc::as_ptr(routes.owner(slot)).addr()));
-        Ok(slots)
     }
 
     /// Replication keeps order, so waiting for one more write on each node covers all earlier ones.
@@ -252,7 +271,8 @@ impl Slots {
         wait: (Durability, bool),
     ) -> Result<bool, SinkError> {
         let mut is_durable = true;
-        for slot in self.one_per_node(Vec::from_iter(self.counts.keys().copied())).await? {
+        for slot in one_per_node(&self.context, Vec::from_iter(self.counts.keys().copied())).await?
+        {
             is_durable &= self.call(slot, &[], commands, Some(wait)).await?.1;
         }
         Ok(is_durable)
@@ -278,7 +298,16 @@ impl Routed<'_> {
     }
 }
 
-fn marks_key(context: &Context, job: &str, slot: u16) -> Vec<u8> {
+pub(super) async fn one_per_node(
+    context: &Context,
+    mut slots: Vec<u16>,
+) -> Result<Vec<u16>, Error> {
+    let (routes, mut nodes) = (context.topology.routes().await?, HashSet::new());
+    slots.retain(|&slot| nodes.insert(Arc::as_ptr(routes.owner(slot)).addr()));
+    Ok(slots)
+}
+
+pub(super) fn marks_key(context: &Context, job: &str, slot: u16) -> Vec<u8> {
     stored_key(&format!("{}replay-slot:", context.receipts.prefix), Some(slot), job.as_bytes())
 }
 
@@ -294,6 +323,8 @@ pub(super) async fn forget(
             return Ok(());
         }
     }
+    // A full server refuses this, and must still let the job be forgotten.
+    _ = stored.run("HSET", &stored.hash, &[START, FORGOTTEN.as_bytes()]).await;
     remove_marks(context, job, Vec::from_iter(0..SLOTS), false).await
 }
 

@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::Commands;
-use super::answers::answer;
+use super::answers::{Obstacle, answer, slots_behind};
 use super::page_commands::{EntryCommands, PageCommands, one_slot};
 use super::slots::{Routed, Slots};
 use crate::batch::Batch;
@@ -39,6 +39,9 @@ impl Commands {
         page: &mut Page<'_>,
         commands: &PageCommands,
     ) -> Result<(PageCommands, bool), SinkError> {
+        if !slots.behind.is_empty() {
+            return Err(slots_behind(slots.losses().await?, Obstacle::None).into());
+        }
         let batch = &commands.batch;
         let map = self.context.topology.key_map(batch.len(), |index| batch.command(index)).await?;
         let routed = self.route(page, commands, &map).await?;

@@ -81,6 +81,14 @@ impl StoredJob {
         Ok(seen.map(|(key, _)| key.clone()).collect())
     }
 
+    /// For each key, the bookmark of the entry that it was delivered with. It is empty if that is not known.
+    pub(super) async fn first_entries(&self, keys: &[&str]) -> Result<Vec<String>, Error> {
+        let fields: Vec<_> = keys.iter().map(|key| key.as_bytes()).collect();
+        let found = self.run("HMGET", &self.seen, &fields).await?;
+        let values = found.replies().flat_map(Reply::elements);
+        Ok(values.map(|value| value.as_str().unwrap_or_default().to_owned()).collect())
+    }
+
     /// Fails if some of the keys seen are gone. The script checks this itself, but only for its own call.
     pub(super) async fn check_keys_seen(&self) -> Result<(), Error> {
         let noted = self.run("HMGET", &self.hash, &[b"keys"]).await?;
