@@ -21,8 +21,20 @@ fn a_file_applies_once_and_in_order() {
             assert!(!running.has_ended(), "{flags}: {}", desk.read("stderr"));
             hosted.old.query::<u32>("LLEN list") > 0
         });
+        running.signal("STOP");
+        wait_until("no write waits", || hosted.old.info("blocked_clients") == "0");
         hosted.fail_over();
-        assert_eq!(running.wait(), Some(0), "{flags}: {}", desk.read("stderr"));
+        running.signal("CONT");
+        let (code, said) = (running.wait(), desk.read("stderr"));
+        if flags.is_empty() && code == Some(3) {
+            // A plain write was still waiting for the replica, or has gone on without it.
+            assert!(
+                said.contains("the wait for its replicas") || said.contains("without a replica"),
+                "{said}"
+            );
+            continue;
+        }
+        assert_eq!(code, Some(0), "{flags}: {said}");
         assert!(hosted.old.query::<u32>("LLEN list") < 3000, "{flags}");
         assert!(hosted.new.query::<Vec<u32>>("LRANGE list 0 -1") == Vec::from_iter(0..3000));
     }

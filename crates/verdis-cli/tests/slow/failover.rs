@@ -121,7 +121,7 @@ fn a_job_notices_that_the_new_master_lacks_confirmed_writes() {
     let desk = Desk::new("redis://main".into());
     desk.write("f", pushes(12_000));
     let command = format!("run f --job j --once --window 100 {}", sentinel_flags(&setup));
-    let running = desk.spawn(&format!("{command} --rate 1000"));
+    let running = desk.spawn(&format!("{command} --rate 1000 --wait-replicas 0"));
     let length = |server: &Server| server.query::<usize>("LLEN list:0");
     wait_until("the replica has some", || length(&setup.replica) > 0);
     // The replica cannot log in again, and so falls behind.
@@ -148,7 +148,7 @@ fn lines_that_the_old_master_took_during_a_sentinel_switch_are_found_and_restore
     let desk = Desk::new("redis://main".into());
     desk.write("f", pushes(20_000));
     let command = format!("run f --job j --once --report r {}", sentinel_flags(&setup));
-    let running = desk.spawn(&format!("{command} --rate 2000"));
+    let running = desk.spawn(&format!("{command} --rate 2000 --wait-replicas 0"));
     wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
     let switch = testkit::cmd("SENTINEL FAILOVER main");
     wait_until("the switch begins", || setup.sentinels[0].try_query::<()>(&switch).is_ok());
@@ -175,7 +175,7 @@ fn rows_with_ids_that_a_sentinel_switch_loses_are_found_and_restored() {
     let desk = Desk::new("redis://main".into());
     desk.write("f", table(10_000));
     let command = format!("run f {BY_ID} {}", sentinel_flags(&setup));
-    let running = desk.spawn(&format!("{command} --rate 1000"));
+    let running = desk.spawn(&format!("{command} --rate 1000 --wait-replicas 0"));
     wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
     let switch = testkit::cmd("SENTINEL FAILOVER main");
     wait_until("the switch begins", || setup.sentinels[0].try_query::<()>(&switch).is_ok());
@@ -195,7 +195,7 @@ fn rows_that_a_failover_loses_are_found_without_a_job() {
     let desk = Desk::new("redis://main".into());
     desk.write("f", table(1000));
     let command = format!("run f {} {}", BY_ID.replace("--job j", ""), sentinel_flags(&setup));
-    let running = desk.spawn(&format!("{command} --rate 500"));
+    let running = desk.spawn(&format!("{command} --rate 500 --wait-replicas 0"));
     wait_until("the replica has some", || setup.replica.query::<usize>("LLEN list:0") > 0);
     setup.replica.run("CONFIG SET masterauth wrong");
     setup.master.run("CLIENT KILL TYPE replica");
@@ -217,7 +217,7 @@ fn rerun_during_a_cluster_failover(file: String, flags: &str) {
     desk.write("f", file);
     cluster.nodes[4].run("CONFIG SET masterauth wrong");
     cluster.nodes[1].run("CLIENT KILL TYPE replica");
-    desk.run(&format!("run f {flags}"), 0);
+    desk.run(&format!("run f {flags} --wait-replicas 0"), 0);
     cluster.nodes[1].kill();
     desk.run(&format!("run f {flags}"), 3).says("no longer holds");
     desk.run(&format!("run f {flags} --unknown resend"), 0);
@@ -245,7 +245,7 @@ fn a_cluster_master_that_dies_ahead_of_its_replica_is_found_at_the_end() {
     );
     cluster.nodes[4].run("CONFIG SET masterauth wrong");
     cluster.nodes[1].run("CLIENT KILL TYPE replica");
-    let running = desk.spawn("run f --job j --once --rate 4000");
+    let running = desk.spawn("run f --job j --once --rate 4000 --wait-replicas 0");
     wait_until("it is past them", || cluster.query::<usize>(&format!("LLEN {busy}")) > 1000);
     running.signal("STOP");
     cluster.nodes[1].kill();

@@ -8,8 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use verdis::internal::{ask_masters, operation_slots};
-use verdis::redis;
+use verdis::internal::{ask_masters, may_wait, operation_slots};
 
 use super::Masters;
 use crate::file::{Chunk, Run};
@@ -70,7 +69,8 @@ impl ReplicationWatch {
             return;
         }
         self.look(run, true).await;
-        let is_waiting = run.options.wait_replicas.is_none() && may_wait(run).await;
+        let is_waiting = run.options.wait_replicas.is_none()
+            && briefly(may_wait(&run.client)).await.unwrap_or(false);
         self.0.borrow_mut().is_waiting = is_waiting;
     }
 
@@ -151,8 +151,10 @@ impl State {
     fn take_in(&mut self, now: &BTreeMap<String, Sighting>) {
         let has_newcomer = now.keys().any(|id| !self.masters.contains_key(id));
         for (id, seen) in now {
+            // One that comes later has its slots from another master.
+            let slots = if self.sent.is_none() { seen.slots.clone() } else { BTreeSet::new() };
             self.masters.entry(id.clone()).or_insert_with(|| Master {
-                first: seen.clone(),
+                first: Sighting { slots, ..seen.clone() },
                 lines: self.sent.clone(),
                 goal: None,
                 most_replicas: 0,
@@ -242,11 +244,4 @@ impl AtRisk {
 fn widen(range: &mut Option<Range<u64>>, by: &Range<u64>) {
     let own = range.get_or_insert(by.clone());
     *own = own.start.min(by.start)..own.end.max(by.end);
-}
-
-/// Where WAIT is denied, writes are confirmed without their replicas, and no fallback is counted.
-async fn may_wait(run: &Run) -> bool {
-    let wait = redis::cmd("WAIT").arg(0).arg(1).clone();
-    let Ok(Ok(reports)) = briefly(run.client.run_on_masters(wait)).await else { return false };
-    reports.iter().flat_map(|(_, report)| report).all(|wait| wait.failure().is_none())
 }

@@ -11,7 +11,7 @@ pub use records::RecordKey;
 
 use crate::Client;
 use crate::batch::Batch;
-use crate::connection::Request;
+use crate::connection::{Delivery, Request};
 use crate::cursor::fresh_snapshots;
 pub use crate::cursor::{CursorFields, CursorStore, CursorUpdate, Expected, PreviousJob};
 use crate::receipt::Baseline;
@@ -42,6 +42,21 @@ impl CursorStore {
 /// For each master, the texts in its replies to `commands`. Errors, and masters that do not answer,
 /// are left out.
 pub async fn ask_masters(client: &Client, commands: &[&[&str]]) -> Vec<Vec<String>> {
+    let texts = |reply: Reply<'_>| {
+        let parts = std::iter::once(reply).chain(reply.elements());
+        parts.filter_map(Reply::as_str).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let deliveries = send_to_masters(client, commands).await;
+    deliveries.iter().map(|delivery| delivery.replies().flat_map(texts).collect()).collect()
+}
+
+/// Where WAIT is denied, writes are confirmed without their replicas, and no fallback is counted.
+pub async fn may_wait(client: &Client) -> bool {
+    let deliveries = send_to_masters(client, &[&["WAIT", "0", "1"]]).await;
+    !deliveries.is_empty() && deliveries.iter().all(|delivery| delivery.errors().next().is_none())
+}
+
+async fn send_to_masters(client: &Client, commands: &[&[&str]]) -> Vec<Delivery> {
     let topology = &client.context.topology;
     let Ok(routes) = topology.routes().await else { return Vec::new() };
     let mut request = Request::default();
@@ -51,12 +66,7 @@ pub async fn ask_masters(client: &Client, commands: &[&[&str]]) -> Vec<Vec<Strin
             node.shared(topology.default_database()).await?.ask(request.clone()).await
         })
     }));
-    let texts = |reply: Reply<'_>| {
-        let parts = std::iter::once(reply).chain(reply.elements());
-        parts.filter_map(Reply::as_str).map(str::to_owned).collect::<Vec<_>>()
-    };
-    let deliveries = answers.await.into_iter().flatten();
-    deliveries.map(|delivery| delivery.replies().flat_map(texts).collect()).collect()
+    answers.await.into_iter().flatten().collect()
 }
 
 /// The inner error is what a batch with ids would get from a server that may evict their receipts.
