@@ -29,7 +29,7 @@ Examples:
 #[command(mut_arg("out", |out| out.help("Append JSON Lines to FILE, at least once; - is stdout")))]
 #[command(mut_arg("wait_replicas", |wait| wait.help(
     "Acknowledge an entry only when N replicas have its writes. Fewer replicas are an outage, \
-    which ends with exit 4 after --give-up-after"
+    which ends with exit 4 after --give-up-after; 0 turns the waiting off [default: all that keep up]"
 )))]
 #[command(mut_arg("exec", |exec| exec.help(
     "Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID, \

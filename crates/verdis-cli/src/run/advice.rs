@@ -69,13 +69,13 @@ pub(super) fn advise(args: &Args, run: &Run, outcome: &Outcome, reporter: &Repor
         (reporter.lines(Listed::Open), "to send the lines that did not run"),
     ];
     let steps = steps.into_iter().filter_map(|(lines, advice)| Some((lines?, advice)));
-    for (step, (lines, advice)) in steps.enumerate() {
-        if lines.is_truncated {
-            say(
-                "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
-            );
-            continue;
-        }
+    let (too_long, steps): (Vec<_>, Vec<_>) = steps.partition(|(lines, _)| lines.is_truncated);
+    if !too_long.is_empty() {
+        say(
+            "there are too many ranges to list; --report names every line, and --job NAME makes a run resumable",
+        );
+    }
+    for (step, (lines, advice)) in steps.into_iter().enumerate() {
         let mut flags = vec![("--lines", lines.within(args.lines.as_ref()).to_string())];
         // The next run must not overwrite this one's files, which are the only record of its lines.
         for (flag, path) in [

@@ -86,7 +86,7 @@ fn a_failover_that_loses_effects_and_acknowledgements_doubles_and_loses_nothing(
         let url = if is_remote { format!("--to-url {}", remote.url()) } else { String::new() };
         let flags = crate::failover::sentinel_flags(&setup);
         let running = desk.spawn(&format!(
-            "consume s --group g --drain --claim-after 1s --rate 2000 --to-stream copy {url} {order} {flags}"
+            "consume s --group g --drain --claim-after 1s --rate 2000 --to-stream copy {url} {order} {flags} --wait-replicas 0"
         ));
         let copies =
             |master: &Server| (if is_remote { &remote } else { master }).query::<u64>("XLEN copy");

@@ -76,8 +76,9 @@ impl RunningReplay {
         }
         let stop = self.run.options.stop.clone();
         let recovered = async {
-            // Whatever keeps it from opening, the loss is what the caller must hear of.
-            self.reopen(sink).await.map_err(|_| error.clone())?;
+            // Whatever keeps it from opening, the caller must hear of the loss.
+            let both = |again| Error::new(Cause::RolledBack, format_args!("{error}; {again}"));
+            self.reopen(sink).await.map_err(both)?;
             if is_slot_behind(&error) { self.repair(origin, sink).await } else { Ok(()) }
         };
         tokio::select! {

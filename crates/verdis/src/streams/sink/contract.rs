@@ -91,8 +91,9 @@ pub trait Sink: Send {
         Ok(())
     }
 
-    /// Comes once, before the first page. A sink that keeps the checkpoint takes the job over here,
-    /// so that a page from an earlier process can no longer commit, and returns the checkpoint.
+    /// Comes before the first page. A sink that keeps the checkpoint takes the job over here, so that a
+    /// page from an earlier process can no longer commit, and returns the checkpoint. It is opened again
+    /// after it has lost pages, or when a follower has waited out an outage.
     ///
     /// # Errors
     /// End the replay before any effect.
