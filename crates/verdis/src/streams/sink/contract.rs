@@ -1,7 +1,7 @@
 //! What a replay or a consumer asks of its sink.
 
 use super::tally::Tallies;
-use super::{Checkpoint, Page};
+use super::{Checkpoint, JobState, Page};
 use crate::streams::entry::{Entry, SinkError};
 
 /// Where a replay's entries go.
@@ -91,8 +91,9 @@ pub trait Sink: Send {
         Ok(())
     }
 
-    /// Comes once, before the first page. A sink that keeps the checkpoint takes the job over here,
-    /// so that a page from an earlier process can no longer commit, and returns the checkpoint.
+    /// Comes before the first page. A sink that keeps the checkpoint takes the job over here, so that a
+    /// page from an earlier process can no longer commit, and returns the checkpoint. It is opened again
+    /// after it has lost pages, or when a follower has waited out an outage.
     ///
     /// # Errors
     /// End the replay before any effect.
@@ -139,6 +140,8 @@ pub struct Opening<'a> {
     pub(crate) was_interrupted: bool,
     /// The entries cannot be read again once they are delivered, so the sink must keep what it has.
     pub(crate) is_read_once: bool,
+    /// The job as the store or this process knows it, for a target that has lost the checkpoint.
+    pub(crate) known: Option<&'a JobState>,
 }
 
 impl<'a> Opening<'a> {
