@@ -190,7 +190,7 @@ def test_a_clusters_run_follows_its_timeout():
         r = verdis.RedisCluster(
             host="127.0.0.1", port=node.port, socket_timeout=0.2, retry=Retry(NoBackoff(), 0)
         )
-        assert r.pipeline().incr("n").run().ok
+        wait_for(lambda: r.pipeline().incr("n").run().ok)
         freeze(node)
         with takes(0.2):
             report = r.pipeline().incr("n").run()

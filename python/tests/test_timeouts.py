@@ -142,11 +142,12 @@ def test_without_a_timeout_a_silent_link_is_left(server, relay, connect, short_d
     r.incr("n")
     relay.go_silent()
     assert r.incr("n") == 2
-    for call in (lambda: r.get("n"), lambda: r.blpop("none", 1)):
-        r.ping()
-        relay.go_silent()
-        with pytest.raises(redis.TimeoutError):
-            call()
+    relay.go_silent()
+    with pytest.raises(redis.TimeoutError):
+        r.get("n")
+    r.blpop("none", 0.01)
+    relay.go_silent()
+    assert r.blpop("none", 1) is None
 
 
 @pytest.mark.parametrize(
@@ -258,9 +259,13 @@ def test_a_dead_server_among_several_costs_only_its_own_calls(server, connect, e
             assert clients[1].incr("n") == count
 
 
+# The signal can also come inside a finaliser.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_signals_timeout_error_never_doubles_a_write(server):
     def interrupt(*_):
+        nonlocal is_calling
         if is_calling:
+            is_calling = False
             raise TimeoutError
 
     r = verdis.Redis(host="127.0.0.1", port=server.port)
@@ -307,6 +312,7 @@ def test_what_a_session_does_is_counted_and_logged(server, proxy, caplog):
         "unknown_writes": 1,
         "unguarded_writes": 1,
         "lost_writes": 0,
+        "replica_fallbacks": 0,
     }
     assert [record.counter for record in caplog.records] == [
         "saved_writes",

@@ -152,13 +152,16 @@ impl Discovery {
         };
         let asked = Instant::now();
         let delivery = poller.ask(request).await.map_err(|error| {
-            if error.is_connection_refused() {
+            if error.is_connection_refused() || !error.cause().is_transient() {
                 lock(&self.answers).watches[sentinel] = Watch::Idle;
             }
             failed(error)
         })?;
         let mut replies = delivery.replies();
-        let named = Error::check("the command SENTINEL", replies.next()).map_err(failed)?;
+        let named = Error::check("the command SENTINEL", replies.next()).map_err(|error| {
+            lock(&self.answers).watches[sentinel] = Watch::Idle;
+            failed(error)
+        })?;
         let state = replies.next();
         let field = |name| state?.field(name)?.as_str();
         let mut parts = named.elements().filter_map(Reply::as_str);

@@ -30,7 +30,7 @@ struct SentinelView {
 /// What a Sentinel would do about the master that it names.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Watch {
-    /// It cannot promote a replica: it knows of none, or it is not running.
+    /// It does not count: it knows of no replica, is not running, or will not tell.
     Idle,
     /// It has last had an answer from the master then.
     HeardAt(Instant),
@@ -68,6 +68,8 @@ impl Answers {
         }
         let is_replaced = self.master.as_ref() != Some(master) || self.is_failing_over(now);
         match heard {
+            // Python finds its master by itself, also where no Sentinel answers this client.
+            _ if self.master.is_none() => Contact::NoReplicas,
             _ if is_replaced || unheard * 2 > self.watches.len() => Contact::OutOfTouch,
             0 => Contact::NoReplicas,
             _ => Contact::InTouch,
