@@ -118,7 +118,7 @@ def test_a_read_that_finds_no_server_is_a_connection_error(server):
 def test_a_cut_pop_that_cannot_be_guarded_is_logged_and_raised_as_in_redis_py(server, proxy, caplog):
     server.plain.rpush("list", "a")
     server.plain.execute_command("ACL SETUSER default -@scripting")
-    proxy.lose_reply("BLPOP", after=1)
+    proxy.lose_reply("BLPOP")
     with caplog.at_level(logging.WARNING), pytest.raises(redis.ConnectionError):
         verdis.from_url(proxy.url).blpop("list", 1)
     assert "unknown" in caplog.text

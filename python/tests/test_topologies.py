@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import re
 import signal
 from contextlib import ExitStack
 
@@ -59,7 +60,9 @@ def lose_reply(monkeypatch):
     feed, pending = Session._feed, []
 
     def feed_or_lose(connection, talk, data):
-        if pending and talk.must_settle and (data.startswith(b":") or b"\r\nran\r\n" in data):
+        # The reply to INFO can come before it.
+        has_number = re.search(rb"(\A|\r\n\r\n):", data)
+        if pending and talk.must_settle and (has_number or b"\r\nran\r\n" in data):
             pending.pop()()
             data = b""
         return feed(connection, talk, data)

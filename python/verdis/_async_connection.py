@@ -215,6 +215,7 @@ class Protected(Popping):
                     conversation.is_waiting
                     and (error := await self._receive(conversation, clock)) is not None
                 ):
+                    clock.note_cut(conversation)
                     await self._cut(conversation, error, False)
                 if conversation.is_settled:
                     break

@@ -41,6 +41,11 @@ class Clock:
         if conversation.is_progressing and not is_silence:
             self.restart()
 
+    def note_cut(self, conversation: _core.Conversation) -> None:
+        """The time that a pop has spent waiting is no fault's, unless the caller's timeout counts it."""
+        if self.limit != self.timeout and conversation.is_popping and conversation.block_time:
+            self.restart()
+
     @property
     def is_patient(self) -> bool:
         """Whether the caller has set no bound, and so waits for as long as the server is stalled."""

@@ -215,6 +215,7 @@ class Protected(Popping):
                     conversation.is_waiting
                     and (error := self._receive(conversation, clock)) is not None
                 ):
+                    clock.note_cut(conversation)
                     self._cut(conversation, error, False)
                 if conversation.is_settled:
                     break
