@@ -1,6 +1,7 @@
 """Tries one case with Verdis and without, and decides what may be tried again."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +34,7 @@ class Comparison:
 
 def compare(case: Case, programs: Programs, logs: Path) -> Comparison | None:
     """A busy machine can stretch a wait or spoil a start. A count of Verdis's always stands."""
-    comparison = None
+    comparison, start = None, time.monotonic()
     for _ in range(_ATTEMPTS):
         try:
             comparison = _side_by_side(case, programs, logs / case.name)
@@ -44,7 +45,8 @@ def compare(case: Case, programs: Programs, logs: Path) -> Comparison | None:
         if comparison and (comparison.has_worse_counts or not comparison.worse):
             break
     if comparison:
-        print(f"{case.name}: {'; '.join(comparison.worse) or 'ok'}", file=sys.stderr)
+        verdict, seconds = "; ".join(comparison.worse) or "ok", time.monotonic() - start
+        print(f"{case.name}: {verdict} ({seconds:.0f} s)", file=sys.stderr)
     return comparison
 
 
@@ -59,7 +61,7 @@ def _side_by_side(case: Case, programs: Programs, logs: Path) -> Comparison:
 def _with_plain_out_of_luck(comparison: Comparison, programs: Programs, logs: Path) -> Comparison:
     """What the framework also does alone, if only now and then, is not Verdis's doing."""
     for _ in range(_MORE_PLAIN_TRIALS):
-        if not comparison.has_worse_counts:
+        if not comparison.has_worse_counts or comparison.verdis.lost or comparison.verdis.stuck:
             break
         plain = trial.run(comparison.case, False, programs, logs / "plain")
         comparison = replace(comparison, plain=plain)

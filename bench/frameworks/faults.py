@@ -1,14 +1,20 @@
-"""The faults. Each begins at one request, lasts a fixed time, and is then mended."""
+"""The faults. Each begins at one request or reply, lasts for a time, and is then mended."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 
 import redis
-from processes import BrokenTrial
+from processes import BrokenTrial, require
 from relay import Link, Relay
+from sentinels import Sentinels
 from servers import Server
+
+_LAG_SECONDS = 0.35
+# From the election, for a worker to leave a frozen master and run a job on the new one.
+_MOVE_SECONDS = 8
 
 
 @dataclass
@@ -19,7 +25,16 @@ class Scene:
     master: Server
     replica: Server | None
     jobs_held: Callable[[redis.Redis], set[str]]
+    runs: Callable[[], Collection[str]]
+    sentinels: Sentinels | None = None
+    replica_relay: Relay | None = None
+    """Where the Sentinels send clients after a failover."""
     erased: set[str] = field(default_factory=set)
+    runs_in_fault: set[str] = field(default_factory=set)
+
+    def swap_roles(self) -> None:
+        assert self.replica
+        self.master, self.replica = self.replica, self.master
 
 
 Mend = Callable[[], None]
@@ -51,6 +66,14 @@ def _dead_link(scene: Scene, link: Link, request: bytes) -> Mend:
     _lose_reply(scene, link, request)
     # In the end TCP would tell a client that has no timeout. Nothing ever tells the server.
     return link.hang_up_on_client
+
+
+def _half_open(scene: Scene, link: Link, request: bytes) -> Mend:
+    for waiting in scene.relay.waiting_links():
+        waiting.is_silent = True
+        waiting.hang_up_on_client()
+    # By then the worker is back, and the server still has its old pops first in line.
+    return lambda: link.forward(request)
 
 
 def _freeze(scene: Scene, link: Link) -> Mend:
@@ -111,11 +134,63 @@ def _failover(scene: Scene, link: Link, request: bytes) -> Mend:
     old.finish_requests()
     new.catch_up(old)
     new.promote()
-    old.follow(new)
-    scene.master, scene.replica = new, old
+    old.follow(new.port)
+    scene.swap_roles()
     scene.relay.server_port = new.port
     link.forward(request)
     return _nothing
+
+
+def _kill_ahead_of_replica(scene: Scene, link: Link, request: bytes) -> Mend:
+    link.forward(request)
+
+    def mend() -> None:
+        old = scene.master
+        # The trial goes on reading the master, so it must never be given the dead one.
+        scene.swap_roles()
+        scene.relay.refuse()
+        scene.relay.peers.hang_up()
+        old.kill()
+        scene.master.promote()
+        scene.relay.server_port = scene.master.port
+        scene.relay.listen()
+
+    return mend
+
+
+def _partition(scene: Scene, link: Link, request: bytes) -> Mend:
+    sentinels, peers, old = scene.sentinels, scene.relay.peers, scene.master
+    assert sentinels
+    sentinels.expect_failure()
+    peers.is_cut_off = True
+    link.forward(request)
+
+    def mend() -> None:
+        sentinels.await_election()
+        scene.swap_roles()
+        peers.hang_up()
+        peers.is_cut_off = False
+        require(old.is_replica, "the Sentinels to demote the old master", 0.1)
+
+    return mend
+
+
+def _freeze_master(scene: Scene, link: Link, request: bytes) -> Mend:
+    sentinels, old = scene.sentinels, scene.master
+    assert sentinels
+    sentinels.expect_failure()
+    old.freeze()
+    link.forward(request)
+
+    def mend() -> None:
+        sentinels.await_election()
+        scene.swap_roles()
+        time.sleep(_MOVE_SECONDS)
+        scene.runs_in_fault = set(scene.runs())
+        scene.relay.refuse()
+        old.kill()
+
+    return mend
 
 
 @dataclass(frozen=True)
@@ -126,23 +201,46 @@ class Fault:
     ends_master: bool = False
     """Then a worker has to reconnect, with Verdis too."""
     needs_replica: bool = False
+    needs_sentinels: bool = False
+    lag_seconds: float = 0
+    """Of the replica, from the struck job on."""
     erases: bool = False
+    forgets: bool = False
+    """Whether the new master lacks the last writes of the old one."""
+    must_move: bool = False
+    """Whether Verdis has to run a job on the new master while the fault lasts."""
+    strikes_replies: bool = True
+    only_at: tuple[str, ...] = ()
+    """Steps. Such a fault is for the queues that must keep every job."""
 
+
+_new_master = partial(Fault, ends_master=True, needs_replica=True)
+_election = partial(_new_master, needs_sentinels=True)
 
 # The lengths keep clear of the clients' own timers, so that no result hangs on a race with one:
 # 3 s or 5 s, twice that with one retry, and 5 to 7 s or 12 to 14 s for Sidekiq's pop.
 FAULTS = {
     fault.name: fault
     for fault in (
-        Fault("cut-request", _cut_request),
+        Fault("cut-request", _cut_request, strikes_replies=False),
         Fault("cut-reply", _cut_reply),
         Fault("dead-link", _dead_link, 8),
-        Fault("short-stall", _stall_reply, 4),
+        Fault("half-open", _half_open, 0.3, only_at=("enqueue",)),
+        Fault("short-stall", _stall_reply, 4, strikes_replies=False),
         Fault("stall", _stall_reply, 8),
-        Fault("long-stall", _stall_request, 11.5),
+        Fault("long-stall", _stall_request, 11.5, strikes_replies=False),
         Fault("restart", _restart, 6, ends_master=True),
-        Fault("empty-restart", _empty_restart, 2, ends_master=True, erases=True),
-        Fault("failover", _failover, ends_master=True, needs_replica=True),
+        Fault(
+            "empty-restart", _empty_restart, 2, ends_master=True, erases=True, strikes_replies=False
+        ),
+        _new_master("failover", _failover, strikes_replies=False),
+        _new_master(
+            "lagging-replica", _kill_ahead_of_replica, 0.1, lag_seconds=_LAG_SECONDS, forgets=True
+        ),
+        _election(
+            "partition", _partition, forgets=True, only_at=("backlog", "enqueue", "finish", "count")
+        ),
+        _election("frozen-master", _freeze_master, must_move=True, only_at=("enqueue",)),
     )
 }
 

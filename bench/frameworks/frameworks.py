@@ -59,27 +59,46 @@ class Framework:
     """Whether an idle worker waits in a blocking command."""
     recovers_by_chance: bool = False
     """Whether the framework has races of its own when its worker loses the server."""
+    keeps_every_job: bool = True
+    """Whether Verdis must lose and strand no job at all, however the plain client does."""
     uses_proxy: bool = False
     verdis_flags: str = ""
     """The changed line, for a worker that has it on its command line."""
 
+
+# These strike the reply that carries the job. For the plain client they are the same one.
+REPLY_STEPS = ("wake", "pop")
+# At `backlog` a job is enqueued while no worker runs.
+_QUEUE_STEPS = dict.fromkeys(("backlog", "enqueue", *REPLY_STEPS), "{job}")
 
 _CELERY = Framework(
     "celery",
     producer="{python} {apps}/celery_app.py",
     # The default is one process per core, which would make the results depend on the machine.
     worker="{python} -m celery --app celery_app worker --concurrency 2",
-    steps={"enqueue": "{job}", "take": "{job} unacked_index", "finish": "zrem unacked_index"},
+    steps=_QUEUE_STEPS | {"take": "{job} unacked_index", "finish": "zrem unacked_index"},
     jobs_held=_jobs_under("celery", "unacked"),
     # After a failed acknowledgement, about every second worker ends with an AttributeError.
     recovers_by_chance=True,
+)
+_RQ_QUEUE_STEPS = _QUEUE_STEPS | dict.fromkeys(("backlog", "enqueue"), "{job} rq:queue:default")
+_RQ = Framework(
+    "rq",
+    producer="{python} {apps}/rq_app.py",
+    worker="{python} -m rq.cli worker --config rq_settings",
+    verdis_flags="--connection-class verdis.Redis",
+    steps=_RQ_QUEUE_STEPS | {"take": "{job} rq:wip:default", "finish": "{job} rq:finished:default"},
+    jobs_held=_jobs_under(
+        "rq:queue:default", "rq:queue:default:intermediate", "rq:wip:default", "rq:failed:default"
+    ),
+    longest_call=5 * 11,
 )
 _SIDEKIQ = Framework(
     "sidekiq",
     producer="ruby {apps}/sidekiq_app.rb",
     worker="sidekiq --require {apps}/sidekiq_app.rb",
     # Its worker sends nothing about a job after the pop.
-    steps={"enqueue": "{job}"},
+    steps=_QUEUE_STEPS,
     jobs_held=_jobs_under("queue:default", "retry", "dead"),
     longest_call=5 * 2,
     uses_proxy=True,
@@ -90,23 +109,27 @@ FRAMEWORKS = {
     for framework in (
         _CELERY,
         replace(_CELERY, name="celery-proxy", uses_proxy=True),
+        replace(
+            _CELERY,
+            name="celery-chord",
+            producer="{python} {apps}/chord_app.py",
+            worker="{python} -m celery --app chord_app worker --concurrency 2",
+            steps=_QUEUE_STEPS
+            | {"count": "{job}:part celery-taskset-meta", "callback": "{job}:part gather"},
+        ),
+        _RQ,
+        # With one queue it moves a job to another list. With more it uses BLPOP.
+        replace(
+            _RQ, name="rq-two-queues", worker=f"{_RQ.worker} urgent default", steps=_RQ_QUEUE_STEPS
+        ),
         Framework(
-            "rq",
-            producer="{python} {apps}/rq_app.py",
-            worker="{python} -m rq.cli worker --url {url}",
-            verdis_flags="--connection-class verdis.Redis",
-            steps={
-                "enqueue": "{job} rq:queue:default",
-                "take": "{job} rq:wip:default",
-                "finish": "{job} rq:finished:default",
-            },
-            jobs_held=_jobs_under(
-                "rq:queue:default",
-                "rq:queue:default:intermediate",
-                "rq:wip:default",
-                "rq:failed:default",
-            ),
-            longest_call=5 * 11,
+            "huey",
+            producer="{python} {apps}/huey_app.py",
+            worker="{python} -m huey.bin.huey_consumer huey_app.huey",
+            # Its worker sends nothing about a job after the pop.
+            steps=_QUEUE_STEPS,
+            jobs_held=_jobs_under("huey.redis.huey"),
+            longest_call=5,
         ),
         Framework(
             "django-redis",
@@ -122,6 +145,7 @@ FRAMEWORKS = {
             jobs_held=lambda client: set(counted_visits(client)),
             longest_call=0.5,
             blocks_for_jobs=False,
+            keeps_every_job=False,
         ),
         Framework(
             "arq",
@@ -134,18 +158,26 @@ FRAMEWORKS = {
                 "finish": "arq:result:{job} arq:retry:{job}",
             },
             jobs_held=_jobs_under("arq:queue"),
+            keeps_every_job=False,
             blocks_for_jobs=False,
         ),
         Framework(
             "bullmq",
             producer="{node} {apps}/bullmq_app.mjs producer",
             worker="{node} {apps}/bullmq_app.mjs worker",
-            steps={"enqueue": "{job}", "finish": "{job}:done"},
+            # Its blocking pop takes only a marker. The job is in the reply of a script.
+            steps={"backlog": "{job}", "enqueue": "{job}", "pop": "{job}", "finish": "{job}:done"},
             jobs_held=_bullmq_jobs,
             uses_proxy=True,
         ),
         _SIDEKIQ,
         # Later versions have this timeout by default.
-        replace(_SIDEKIQ, name="sidekiq-3s", producer=f"{_SIDEKIQ.producer} 3", longest_call=3 * 2),
+        replace(
+            _SIDEKIQ,
+            name="sidekiq-3s",
+            producer=f"{_SIDEKIQ.producer} 3",
+            steps={"enqueue": "{job}"},
+            longest_call=3 * 2,
+        ),
     )
 }

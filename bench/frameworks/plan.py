@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from faults import FAULTS, Fault
-from frameworks import FRAMEWORKS, Framework
+from frameworks import FRAMEWORKS, REPLY_STEPS, Framework
 
 # The struck job, one during the fault, and three that show whether the application recovers.
 _LAST_JOBS = 5
@@ -15,6 +15,9 @@ FEWEST_JOBS = 1 + _LAST_JOBS
 _SHORT = {
     "celery": ["cut-reply enqueue", "long-stall finish", "empty-restart take", "failover enqueue"],
     "celery-proxy": ["dead-link enqueue", "stall finish"],
+    "celery-chord": [],
+    "rq-two-queues": [],
+    "huey": [],
     "rq": ["cut-reply enqueue", "stall enqueue", "restart finish", "failover take"],
     "django-redis": ["cut-reply incr", "stall get", "empty-restart incr", "failover add"],
     "arq": ["cut-request check", "cut-reply enqueue", "failover enqueue", "long-stall enqueue"],
@@ -47,12 +50,22 @@ class Choice:
     is_short: bool
 
 
+def _applies(framework: Framework, fault: Fault, step: str) -> bool:
+    if (fault.only_at or fault.forgets) and not framework.keeps_every_job:
+        return False
+    if fault.only_at:
+        return step in fault.only_at
+    if step == "backlog":
+        return fault.forgets
+    return fault.strikes_replies or step not in REPLY_STEPS
+
+
 def cases(choice: Choice, jobs: int, seed: int) -> list[Case]:
     chosen = []
     for framework in (FRAMEWORKS[name] for name in choice.frameworks):
         for fault in (FAULTS[name] for name in choice.faults):
             for step in framework.steps:
-                if choice.steps and step not in choice.steps:
+                if not _applies(framework, fault, step) or step not in (choice.steps or [step]):
                     continue
                 if choice.is_short and f"{fault.name} {step}" not in _SHORT[framework.name]:
                     continue

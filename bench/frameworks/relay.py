@@ -1,4 +1,4 @@
-"""The one address of the server. All faults strike here, or behind here."""
+"""The one address of a server. All faults strike here, or behind here."""
 
 import contextlib
 import select
@@ -9,23 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import TextIO
 
 import wire
+from peers import PEER_HOST, Peers
 from processes import HOST
-
-
-def _shut(end: socket.socket, how: int = socket.SHUT_RDWR) -> None:
-    with contextlib.suppress(OSError):
-        end.shutdown(how)
-
-
-def _receive(end: socket.socket) -> bytes:
-    try:
-        return end.recv(1 << 18)
-    except OSError:
-        return b""
+from wire import receive, shut
 
 
 def _receive_soon(end: socket.socket) -> bytes:
-    return _receive(end) if select.select([end], [], [], 0.02)[0] else b""
+    return receive(end) if select.select([end], [], [], 0.02)[0] else b""
 
 
 class Link:
@@ -36,8 +26,7 @@ class Link:
         self.is_silent = False
         self.client_has_left = False
         self.awaits_pop = False
-        self.just_popped: set[str] = set()
-        self.server_has_left = False
+        self.awaits_wake = False
         self.postponed = b""
         self.replies_may_pass = threading.Event()
         self.replies_may_pass.set()
@@ -59,11 +48,11 @@ class Link:
         return True
 
     def hang_up_on_client(self) -> None:
-        _shut(self.client)
+        shut(self.client)
 
     def cut(self) -> None:
-        _shut(self.client)
-        _shut(self.server, socket.SHUT_WR)
+        shut(self.client)
+        shut(self.server, socket.SHUT_WR)
 
 
 Trap = Callable[[Link, bytes], None]
@@ -73,15 +62,17 @@ class Relay:
     def __init__(self, port: int, server_port: int, log: TextIO) -> None:
         self.port, self.server_port = port, server_port
         self.dropped_pops: set[str] = set()
-        """The jobs that the server gave to a blocking pop whose client never took them."""
+        """The jobs that the server gave to a blocking pop whose reply did not arrive."""
         self.requeued: set[str] = set()
         """The jobs that a worker has put back."""
+        self.peers = Peers()
         self.jobs_may_pass = threading.Event()
         self.jobs_may_pass.set()
         self._log, self._start = log, time.monotonic()
         self._links: list[Link] = []
         self._threads: list[threading.Thread] = []
         self._trap: tuple[list[bytes], Trap] | None = None
+        self._reply_trap: tuple[str, bool, Trap] | None = None
         # No request passes while a trap springs, so a fault finds both sides in the same state.
         self._gate = threading.Lock()
         self.listen()
@@ -90,22 +81,33 @@ class Relay:
         """Hands the next request that has all of these words to `trap`, in place of the server."""
         self._trap = [word.lower().encode() for word in words], trap
 
+    def set_reply_trap(self, job: str, spares_wake: bool, trap: Trap) -> None:
+        """Calls `trap`, with no request, just before the next reply that carries `job` passes.
+
+        With Verdis that may be the reply to its wait. `spares_wake` aims at the pop after that.
+        """
+        self._reply_trap = job, spares_wake, trap
+
+    def waiting_links(self) -> list[Link]:
+        return [link for link in self._links if link.awaits_pop and not link.client_has_left]
+
     def listen(self) -> None:
         self._listener = socket.create_server((HOST, self.port))
         self._spawn(self._accept, self._listener)
 
     def refuse(self) -> None:
-        _shut(self._listener)
+        shut(self._listener)
 
     def close(self) -> None:
         self.refuse()
         self.jobs_may_pass.set()
         for link in self._links:
             link.replies_may_pass.set()
-            _shut(link.client)
-            _shut(link.server)
+            shut(link.client)
+            shut(link.server)
         for thread in self._threads:
             thread.join()
+        self.peers.close()
         for link in self._links:
             link.client.close()
             link.server.close()
@@ -121,14 +123,18 @@ class Relay:
     def _accept(self, listener: socket.socket) -> None:
         with listener, contextlib.suppress(OSError):
             while True:
-                self._connect(listener.accept()[0])
+                client, (host, _) = listener.accept()
+                self._connect(client, host == PEER_HOST)
 
-    def _connect(self, client: socket.socket) -> None:
+    def _connect(self, client: socket.socket, is_peer: bool) -> None:
         with self._gate:
             try:
                 server = socket.create_connection((HOST, self.server_port))
             except OSError:
                 client.close()
+                return
+            if is_peer:
+                self.peers.connect(client, server)
                 return
             link = Link(client, server, len(self._links))
             self._links.append(link)
@@ -137,7 +143,7 @@ class Relay:
 
     def _carry_requests(self, link: Link) -> None:
         pending = b""
-        while data := _receive(link.client):
+        while data := receive(link.client):
             pending += data
             # redis-rb writes a pipeline in parts, and retries only if none has been answered.
             lingers = self._trap and not wire.has_blocking_pop(data)
@@ -147,19 +153,13 @@ class Relay:
                 self._pass_on(link, pending[:length])
                 pending = pending[length:]
         link.client_has_left = True
-        if not link.server_has_left:
-            # A Celery worker that loses one connection closes the others, without reading them.
-            self.dropped_pops |= link.just_popped
         self.log(f"{link.number} closed")
         if not link.is_silent:
             # The other direction stays open, to show what the server still sends.
-            _shut(link.server, socket.SHUT_WR)
+            shut(link.server, socket.SHUT_WR)
 
     def _pass_on(self, link: Link, request: bytes) -> None:
-        link.just_popped = set()
         if jobs := wire.jobs_in(request):
-            for other in self._links:
-                other.just_popped = other.just_popped - jobs
             if wire.is_requeue(request):
                 self.requeued |= jobs
             self.jobs_may_pass.wait()
@@ -168,6 +168,7 @@ class Relay:
                 return
             self.log(f"{link.number} > {wire.summary(request)}")
             link.awaits_pop = wire.has_blocking_pop(request)
+            link.awaits_wake = wire.is_verdis_wait(request)
             if self._trap and all(word in request.lower() for word in self._trap[0]):
                 trap, self._trap = self._trap[1], None
                 trap(link, request)
@@ -179,12 +180,24 @@ class Relay:
             link.postponed = b""
 
     def _carry_replies(self, link: Link) -> None:
-        while reply := _receive(link.server):
-            popped = link.just_popped = wire.jobs_in(reply) if link.awaits_pop else set()
+        while reply := receive(link.server):
+            popped = wire.jobs_in(reply) if link.awaits_pop else set()
+            if self._reply_trap and wire.jobs_in(reply):
+                self._spring_at_reply(link, reply)
             is_delivered = link.deliver(reply)
             self.log(f"{link.number} {'<' if is_delivered else 'dropped'} {wire.summary(reply)}")
             if not is_delivered:
                 self.dropped_pops |= popped
-        link.server_has_left = True
         if not link.is_silent:
             link.hang_up_on_client()
+
+    def _spring_at_reply(self, link: Link, reply: bytes) -> None:
+        with self._gate:
+            if not self._reply_trap:
+                return
+            job, spares_wake, trap = self._reply_trap
+            if spares_wake and link.awaits_wake:
+                reply, link.awaits_wake = wire.after_first_string(reply), False
+            if job in wire.jobs_in(reply):
+                self._reply_trap = None
+                trap(link, b"")

@@ -18,10 +18,12 @@ class Result:
     struck: str
     runs: Counter[str]
     unfinished: set[str]
-    taken_by_fault: set[str]
-    """Jobs in a blocking pop's dropped reply, or on a server that lost its data."""
+    erased: set[str]
+    """Jobs on a server that lost its data."""
     redelivered: set[str]
     """Jobs that a worker put back when it had to reconnect."""
+    has_moved: bool
+    """Whether a new job ran while the old master was frozen."""
     workers_ended: int
     fault_seconds: float
     recovery_seconds: float
@@ -36,7 +38,7 @@ class Result:
 
     @property
     def lost(self) -> int:
-        return len(self._missing - self.taken_by_fault)
+        return len(self._missing - self.erased)
 
     @property
     def doubled(self) -> int:
@@ -44,12 +46,12 @@ class Result:
 
     @property
     def stuck(self) -> int:
-        return len(self.unfinished - self.taken_by_fault)
+        return len(self.unfinished - self.erased)
 
     @property
     def excused(self) -> int:
         ran_again = sum(self.runs[job] == 2 for job in self.redelivered)
-        return len((self._missing | self.unfinished) & self.taken_by_fault) + ran_again
+        return len((self._missing | self.unfinished) & self.erased) + ran_again
 
     @property
     def raised(self) -> int:
@@ -70,16 +72,20 @@ class Result:
 
 
 def worse_counts(case: Case, plain: Result, verdis: Result) -> list[str]:
+    never = ("lost", "stuck") if case.framework.keeps_every_job else ()
     reasons = [
         f"{count} {getattr(verdis, count)}, against {getattr(plain, count)}"
         for count in ("lost", "doubled", "stuck", "ended")
-        if getattr(verdis, count) > getattr(plain, count)
+        if getattr(verdis, count) > (0 if count in never else getattr(plain, count))
     ]
     # An error is better than a job that is lost or doubled in silence.
     allowed = plain.raised + plain.lost + plain.doubled
     # Nobody can know what became of a write whose reply and whose server's data are both gone.
     if case.fault.erases and plain.struck in plain.confirmed - verdis.confirmed:
         allowed += 1
+    # A master that is cut off confirms nothing, so the two calls in a partition may time out.
+    if case.fault.forgets and case.fault.needs_sentinels:
+        allowed = max(allowed, 2)
     if verdis.raised > allowed:
         reasons.append(f"raised {verdis.raised}, against {plain.raised}")
     return reasons
@@ -89,10 +95,13 @@ def worse_waits(case: Case, plain: Result, verdis: Result) -> list[str]:
     reasons = []
     for job, seconds in verdis.waits.items():
         limit = plain.longest_wait
-        if plain.calls[job].outcome != "confirmed":
+        # A master that is about to be replaced is quick to confirm what it will forget.
+        if plain.calls[job].outcome != "confirmed" or case.fault.forgets:
             limit = max(limit, min(case.framework.longest_call, verdis.fault_seconds))
         if seconds > limit + _CALL_SLACK:
             reasons.append(f"{job} waited {seconds:.1f} s, where {limit:.1f} s would do")
+    if case.fault.must_move and not verdis.has_moved:
+        reasons.append("stayed with the frozen master")
     if verdis.recovery_seconds > plain.recovery_seconds + _RECOVERY_SLACK:
         reasons.append(
             f"recovered after {verdis.recovery_seconds:.1f} s, "

@@ -7,7 +7,15 @@ import signal
 from pathlib import Path
 
 import redis
+from peers import PEER_HOST
 from processes import HOST, Process, require, reserved_port
+
+
+def answers(client: redis.Redis) -> bool:
+    try:
+        return bool(client.ping())
+    except redis.ConnectionError:
+        return False
 
 
 class Server:
@@ -18,19 +26,14 @@ class Server:
         command = [str(program), "--bind", HOST, "--port", str(self.port), "--save", ""]
         # The file is written before each reply even without fsync, and only the process dies.
         command += ["--appendonly", "yes", "--appendfsync", "no", "--repl-diskless-sync-delay", "0"]
+        command += ["--bind-source-addr", PEER_HOST]
         self._process = Process(command, folder / "server.log", {})
         cleanup.callback(self._process.kill)
         # This client goes past the relay, and outwaits a stall.
         self.client = cleanup.enter_context(
             redis.Redis.from_url(f"redis://{HOST}:{self.port}", socket_timeout=60, protocol=2)
         )
-        require(self._answers, "the server")
-
-    def _answers(self) -> bool:
-        try:
-            return bool(self.client.ping())
-        except redis.ConnectionError:
-            return False
+        require(lambda: answers(self.client), "the server")
 
     def _replication(self, field: str) -> str:
         return str(self.client.info("replication").get(field))
@@ -59,10 +62,16 @@ class Server:
 
     def start(self) -> None:
         self._process.start()
-        require(self._answers, "the server")
+        require(lambda: answers(self.client), "the server")
 
-    def follow(self, master: "Server") -> None:
-        self.client.replicaof(HOST, str(master.port))
+    def is_replica(self) -> bool:
+        return self._replication("role") == "slave"
+
+    def announce(self, port: int) -> None:
+        self.client.config_set("replica-announce-ip", HOST, "replica-announce-port", port)
+
+    def follow(self, port: int) -> None:
+        self.client.replicaof(HOST, str(port))
 
     def catch_up(self, master: "Server") -> None:
         offset = int(master._replication("master_repl_offset"))

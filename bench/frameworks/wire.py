@@ -1,9 +1,23 @@
-"""The little that the relay needs to know about the bytes that it carries."""
+"""The little that the relay needs to know about sockets, and the bytes that it carries."""
 
+import contextlib
 import re
+import socket
 
 _JOB = re.compile(rb"job-\d{6}")
 _POP = re.compile(rb"\n(b[lr]pop|brpoplpush|blmove|blmpop|bzpopm(in|ax))\r", re.IGNORECASE)
+
+
+def shut(end: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    with contextlib.suppress(OSError):
+        end.shutdown(how)
+
+
+def receive(end: socket.socket) -> bytes:
+    try:
+        return end.recv(1 << 18)
+    except OSError:
+        return b""
 
 
 def job_name(number: int) -> str:
@@ -16,6 +30,17 @@ def jobs_in(data: bytes) -> set[str]:
 
 def has_blocking_pop(request: bytes) -> bool:
     return _POP.search(request) is not None
+
+
+def is_verdis_wait(request: bytes) -> bool:
+    """Whether Verdis waits for an element to move to a key of its own, from which it then pops."""
+    return has_blocking_pop(request) and b"session:held:" in request
+
+
+def after_first_string(reply: bytes) -> bytes:
+    if length := re.match(rb"\$(\d+)\r\n", reply):
+        return reply[length.end() + int(length[1]) :]
+    return reply
 
 
 def is_requeue(request: bytes) -> bool:

@@ -10,7 +10,13 @@ import { URL } from "node:url";
 // Unlike `import`, `require` looks in NODE_PATH.
 const { Queue, Worker } = createRequire(import.meta.url)("bullmq");
 const { hostname, port } = new URL(process.env.REDIS_URL);
-const connection = { host: hostname, port: Number(port) };
+const sentinels = (process.env.SENTINEL_PORTS.match(/\d+/g) ?? []).map((each) => ({
+  host: hostname,
+  port: Number(each),
+}));
+const connection = sentinels.length
+  ? { sentinels, name: process.env.MASTER_NAME }
+  : { host: hostname, port: Number(port) };
 
 async function note({ data }) {
   appendFileSync(process.env.RUNS_FILE, `${data.job}\n`);

@@ -8,7 +8,9 @@ if common.WITH_VERDIS:
 
     verdis.install()
 
-app = Celery(broker=common.URL)
+url = ";".join(f"sentinel://{host}:{port}" for host, port in common.SENTINELS) or common.URL
+options = {"master_name": common.MASTER_NAME} if common.SENTINELS else {}
+app = Celery(broker=url, broker_transport_options=options)
 note = app.task(name="note")(common.note)
 
 if __name__ == "__main__":

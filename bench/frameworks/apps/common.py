@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable
 
 URL = os.environ["REDIS_URL"]
+SENTINELS = [("127.0.0.1", int(port)) for port in os.environ["SENTINEL_PORTS"].split()]
+MASTER_NAME = os.environ["MASTER_NAME"]
 WITH_VERDIS = "WITH_VERDIS" in os.environ
 
 

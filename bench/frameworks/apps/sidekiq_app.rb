@@ -20,8 +20,13 @@ rescue StandardError => e
   'raised'
 end
 
+sentinels = ENV.fetch('SENTINEL_PORTS').split.map { |port| { host: '127.0.0.1', port: Integer(port) } }
+options = sentinels.empty? ? {} : { url: "redis://#{ENV.fetch('MASTER_NAME')}", sentinels: sentinels }
+Sidekiq.configure_server { |config| config.redis = options }
+
 if $PROGRAM_NAME == __FILE__
-  Sidekiq.redis = { network_timeout: Integer(ARGV[0]) } if ARGV[0]
+  options[:network_timeout] = Integer(ARGV[0]) if ARGV[0]
+  Sidekiq.redis = options
   $stdout.sync = true
   $stdin.each_line(chomp: true) do |job|
     start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
