@@ -1,24 +1,23 @@
 """What sessions cost the server, beside the same client without them.
 
-Every turn has a new server and a new proxy, so no turn finds another's keys or scripts. A replica
-changes the master's work, so the replicated bytes come from one more turn, which alone has one.
+In the proxy-* and python-* rows, every turn has a new server and a new proxy, so no turn finds
+another's keys or scripts. A replica changes the master's work, so the replicated bytes come from
+one more turn, which alone has one. In the other rows a client keeps its server for all turns.
 """
 
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import programs
+import races
 import redis
 from rows import LARGE_BYTES, ROWS, Places, Row
 
-# A replica is served at once, and the master sends it no pings.
-MASTER_OPTIONS = ("--repl-diskless-sync", "no", "--repl-ping-replica-period", "3600")
 COLUMNS = (
     "Client",
     "Server CPU, µs",
@@ -46,16 +45,6 @@ class Turn:
     rate: float
 
 
-@contextlib.contextmanager
-def replica(places: Places, master: Any, port: int) -> Iterator[None]:
-    def is_online() -> bool:
-        return bool(master.info("replication").get("slave0", {}).get("state") == "online")
-
-    with programs.server(places.server_folder, "--replicaof", programs.HOST, str(port)):
-        programs.wait_for(is_online, "the replica")
-        yield
-
-
 def own_keys(server: Any) -> list[int]:
     """The memory that each of Verdis's keys takes."""
     sizes = [server.memory_usage(key, samples=0) for key in server.keys("verdis:*")]
@@ -64,11 +53,12 @@ def own_keys(server: Any) -> list[int]:
 
 def take_turn(places: Places, row: Row, contender: str, has_replica: bool = False) -> Turn:
     with contextlib.ExitStack() as stack:
-        port = stack.enter_context(programs.server(places.server_folder, *MASTER_OPTIONS)).port
+        master = programs.server(places.server_folder, *programs.MASTER_OPTIONS)
+        port = stack.enter_context(master).port
         server: Any = stack.enter_context(redis.Redis(programs.HOST, port))
         server.mset({"small": "x", "large": "x" * LARGE_BYTES})
         if has_replica:
-            stack.enter_context(replica(places, server, port))
+            stack.enter_context(programs.replica(places.server_folder, server, port))
         if contender == "proxy":
             port = stack.enter_context(programs.proxy(places.verdis, port)).port
         elif contender == "haproxy":
@@ -104,12 +94,15 @@ def middle(turns: list[Turn], name: str) -> float:
     return float(median(getattr(turn, name) for turn in turns))
 
 
+def spread(figures: list[float], others: list[float]) -> str:
+    ratios = [own / other for own, other in zip(figures, others, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def ratio(turns: list[Turn], others: list[Turn], name: str) -> str:
     if turns is others:
         return ""
-    pairs = zip(turns, others, strict=True)
-    ratios = [getattr(own, name) / getattr(other, name) for own, other in pairs]
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return spread(*([getattr(turn, name) for turn in side] for side in (turns, others)))
 
 
 def print_table(lines: list[tuple[str, ...]]) -> None:
@@ -149,19 +142,37 @@ def measure(places: Places, name: str, rounds: int) -> None:
     print_table(lines)
 
 
+def race(places: Places, name: str, rounds: int) -> None:
+    row = races.RACES[name]
+    with contextlib.ExitStack() as stack:
+        turns = [row.prepare(races.enter(places, each, stack)) for each in row.contenders]
+        _warm_up, *results = ([turn() for turn in turns] for _ in range(1 + rounds))
+    sides = [list(figures) for figures in zip(*results, strict=True)]
+
+    lines: list[tuple[str, ...]] = [("Client", row.figure, "Difference", "Ratio (range)")]
+    for contender, own in zip(row.contenders, sides, strict=True):
+        against = f"{median(own) - median(sides[0]):+,.0f}", spread(own, sides[0])
+        lines.append(
+            (contender, f"{median(own):,.0f}", *(("", "") if own is sides[0] else against))
+        )
+    print(f"{name}: {row.title}\n")
+    print_table(lines)
+
+
 def main() -> None:
+    names = [*ROWS, *races.RACES]
     parser = argparse.ArgumentParser(prog="scripts/bench server", description=__doc__)
     for place in fields(Places):
         parser.add_argument(f"--{place.name.replace('_', '-')}", type=Path, required=True)
     parser.add_argument("--rounds", type=int, required=True)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}")
     given = parser.parse_args()
-    if unknown := set(given.rows) - set(ROWS):
-        parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(ROWS)}")
+    if unknown := set(given.rows) - set(names):
+        parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(names)}")
     places = Places(*(getattr(given, place.name).absolute() for place in fields(Places)))
     print("CPU and bytes are per operation. Verdis's keys are all that the work has left.\n")
-    for name in given.rows or ROWS:
-        measure(places, name, given.rounds)
+    for name in given.rows or names:
+        (measure if name in ROWS else race)(places, name, given.rounds)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
 """Starts servers, proxies and redis-benchmark on free loopback ports."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 HOST = "127.0.0.1"
+# A replica is served at once, and the master sends it no pings.
+MASTER_OPTIONS = ("--repl-diskless-sync", "no", "--repl-ping-replica-period", "3600")
 HAPROXY = """
 global
     nbthread 1
@@ -71,9 +76,31 @@ def server(folder: Path, *options: str) -> Iterator[Listener]:
             yield started
 
 
-def proxy(verdis: Path, server: int) -> contextlib.AbstractContextManager[Listener]:
-    port = free_port()
-    return listening(port, verdis, "proxy", "--listen", str(port), "-u", f"redis://{HOST}:{server}")
+@contextlib.contextmanager
+def replica(folder: Path, master: Any, port: int) -> Iterator[None]:
+    def is_online() -> bool:
+        return bool(master.info("replication").get("slave0", {}).get("state") == "online")
+
+    with server(folder, "--replicaof", HOST, str(port)):
+        wait_for(is_online, "the replica")
+        yield
+
+
+@contextlib.contextmanager
+def family(
+    command: Sequence[str | Path], variables: Mapping[str, str], **pipes: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program until the block ends, and then ends its children too."""
+    with subprocess.Popen(command, env=variables, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def proxy(verdis: Path, server: int, *flags: str) -> contextlib.AbstractContextManager[Listener]:
+    port, url = free_port(), f"redis://{HOST}:{server}"
+    return listening(port, verdis, "proxy", "--listen", str(port), "-u", url, *flags)
 
 
 @contextlib.contextmanager
