@@ -31,7 +31,7 @@ def _arguments() -> argparse.Namespace:
     add("--steps", nargs="+", choices=steps, help="where in a job's life the faults strike")
     add("--seed", type=int, default=1, help="chooses the struck jobs (default 1)")
     add("--jobs", type=int, default=8, help="in each trial (default 8)")
-    add("--parallel", type=int, default=3, help="cases at once (default 3)")
+    add("--parallel", type=int, default=4, help="cases at once (default 4)")
     add("--logs", type=_path, default="target/comparison", help="(default target/comparison)")
     for program in ("tools", "server", "verdis", "package"):
         add(f"--{program}", type=_path, required=True, help=argparse.SUPPRESS)
@@ -52,7 +52,13 @@ def main() -> int:
     # As at Ctrl-C, the trials under way then finish, and end their processes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(given.parallel) as pool:
-        outcomes = list(pool.map(lambda case: compare(case, programs, given.logs), cases))
+        # The longest come first, so that none of them runs alone at the end.
+        order = sorted(cases, key=lambda case: (case.fault.needs_sentinels, case.fault.seconds))[
+            ::-1
+        ]
+        results = pool.map(lambda case: compare(case, programs, given.logs), order)
+        by_name = {case.name: result for case, result in zip(order, results, strict=True)}
+    outcomes = [by_name[case.name] for case in cases]
     done = [outcome for outcome in outcomes if outcome]
 
     print("Each entry is plain / Verdis. Times are in seconds.\n")

@@ -13,16 +13,21 @@ FEWEST_JOBS = 1 + _LAST_JOBS
 
 # Every framework and every fault, where a client is most likely to go wrong.
 _SHORT = {
-    "celery": ["cut-reply enqueue", "long-stall finish", "empty-restart take", "failover enqueue"],
+    "celery": [
+        "cut-reply enqueue",
+        "long-stall finish",
+        "empty-restart take",
+        "frozen-master enqueue",
+    ],
     "celery-proxy": ["dead-link enqueue", "stall finish"],
-    "celery-chord": [],
-    "rq-two-queues": [],
-    "huey": [],
-    "rq": ["cut-reply enqueue", "stall enqueue", "restart finish", "failover take"],
+    "celery-chord": ["cut-reply pop"],
+    "rq": ["cut-reply wake", "stall enqueue", "restart finish", "failover take"],
+    "rq-two-queues": ["half-open enqueue"],
+    "huey": ["cut-reply wake", "lagging-replica backlog"],
     "django-redis": ["cut-reply incr", "stall get", "empty-restart incr", "failover add"],
     "arq": ["cut-request check", "cut-reply enqueue", "failover enqueue", "long-stall enqueue"],
     "bullmq": ["cut-reply enqueue", "stall finish", "restart enqueue", "failover enqueue"],
-    "sidekiq": ["cut-reply enqueue", "dead-link enqueue", "stall enqueue"],
+    "sidekiq": ["cut-reply pop", "dead-link enqueue", "stall enqueue", "partition backlog"],
     "sidekiq-3s": ["short-stall enqueue"],
 }
 

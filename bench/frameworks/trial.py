@@ -119,6 +119,8 @@ class _Trial:
         self._start_worker()
         recovered = self._recover(after)
         wait_for(self._is_drained, _STRAGGLER_SECONDS)
+        if self._case.fault.lag_seconds and self._gave_up_on_replica():
+            raise BrokenTrial("the replica lagged for longer than Verdis waits")
         return Result(
             calls=self._calls,
             struck=struck,
@@ -202,6 +204,9 @@ class _Trial:
 
     def _unfinished(self) -> set[str]:
         return self._scene.jobs_held(self._scene.master.client) if self._worker else set()
+
+    def _gave_up_on_replica(self) -> bool:
+        return any(b"without a replica" in log.read_bytes() for log in self._folder.glob("*.log"))
 
     def _requeued(self) -> set[str]:
         relays = (self._scene.relay, self._scene.replica_relay)
