@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import redis
 from processes import BrokenTrial, require
@@ -26,6 +27,7 @@ class Scene:
     replica: Server | None
     jobs_held: Callable[[redis.Redis], set[str]]
     runs: Callable[[], Collection[str]]
+    logs: Path
     sentinels: Sentinels | None = None
     replica_relay: Relay | None = None
     """Where the Sentinels send clients after a failover."""
@@ -145,6 +147,8 @@ def _kill_ahead_of_replica(scene: Scene, link: Link, request: bytes) -> Mend:
     link.forward(request)
 
     def mend() -> None:
+        if any(b"without a replica" in log.read_bytes() for log in scene.logs.glob("*.log")):
+            raise BrokenTrial("the replica lagged for longer than Verdis waits")
         old = scene.master
         # The trial goes on reading the master, so it must never be given the dead one.
         scene.swap_roles()

@@ -84,7 +84,7 @@ class _Trial:
         program, folder, fault = self._programs.server, self._folder, self._case.fault
         master = Server(program, folder / "master", self._cleanup)
         relay = self._start_relay(master, "relay.log")
-        scene = Scene(relay, master, None, self._case.framework.jobs_held, self._runs)
+        scene = Scene(relay, master, None, self._case.framework.jobs_held, self._runs, folder)
         if fault.needs_replica:
             scene.replica = replica = Server(program, folder / "replica", self._cleanup)
             if fault.needs_sentinels:
@@ -119,8 +119,6 @@ class _Trial:
         self._start_worker()
         recovered = self._recover(after)
         wait_for(self._is_drained, _STRAGGLER_SECONDS)
-        if self._case.fault.lag_seconds and self._gave_up_on_replica():
-            raise BrokenTrial("the replica lagged for longer than Verdis waits")
         return Result(
             calls=self._calls,
             struck=struck,
@@ -204,9 +202,6 @@ class _Trial:
 
     def _unfinished(self) -> set[str]:
         return self._scene.jobs_held(self._scene.master.client) if self._worker else set()
-
-    def _gave_up_on_replica(self) -> bool:
-        return any(b"without a replica" in log.read_bytes() for log in self._folder.glob("*.log"))
 
     def _requeued(self) -> set[str]:
         relays = (self._scene.relay, self._scene.replica_relay)
