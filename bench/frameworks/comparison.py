@@ -35,11 +35,12 @@ class Comparison:
 def compare(case: Case, programs: Programs, logs: Path) -> Comparison | None:
     """A busy machine can stretch a wait or spoil a start. A count of Verdis's always stands."""
     comparison, start = None, time.monotonic()
-    for _ in range(_ATTEMPTS):
+    for attempt in range(_ATTEMPTS):
+        folder = logs / (f"{case.name}.{attempt + 1}" if attempt else case.name)
         try:
-            comparison = _side_by_side(case, programs, logs / case.name)
+            comparison = _side_by_side(case, programs, folder)
             if case.framework.recovers_by_chance and case.fault.ends_master:
-                comparison = _with_plain_out_of_luck(comparison, programs, logs / case.name)
+                comparison = _with_plain_out_of_luck(comparison, programs, folder)
         except BrokenTrial as error:
             print(f"{case.name}: {error}", file=sys.stderr)
         if comparison and (comparison.has_worse_counts or not comparison.worse):

@@ -83,8 +83,8 @@ def worse_counts(case: Case, plain: Result, verdis: Result) -> list[str]:
     # Nobody can know what became of a write whose reply and whose server's data are both gone.
     if case.fault.erases and plain.struck in plain.confirmed - verdis.confirmed:
         allowed += 1
-    # A master that is cut off confirms nothing, so the two calls in a partition may time out.
-    if case.fault.forgets and case.fault.needs_sentinels:
+    # Nothing can be confirmed until an election is over, so the two calls in it may time out.
+    if case.fault.needs_sentinels:
         allowed = max(allowed, 2)
     if verdis.raised > allowed:
         reasons.append(f"raised {verdis.raised}, against {plain.raised}")

@@ -1,18 +1,17 @@
 """Three real Sentinels."""
 
 import contextlib
-import time
 from pathlib import Path
 from typing import Any
 
 import redis
 from peers import PEER_HOST
-from processes import HOST, BrokenTrial, Process, require, reserved_port
+from processes import HOST, BrokenTrial, Process, require, reserved_port, wait_for
 from servers import answers
 
 MASTER_NAME = "jobs"
 # Longer than Verdis waits for a replica, so it has to decide before the Sentinels have.
-_DOWN_AFTER_MILLISECONDS = 2000
+_DOWN_AFTER_MILLISECONDS = 1500
 # A slower election would outlast the clients' patience by the machine's fault.
 _LONGEST_ELECTION = 7
 
@@ -63,6 +62,8 @@ class Sentinels:
     def expect_failure(self) -> None:
         """Until now they allow 30 s of silence, so that a busy machine starts no election."""
         for client in self._clients:
+            # A replica whose last INFO is 5 s old is not promoted, and the usual period is 10 s.
+            client.execute_command("SENTINEL", "DEBUG", "info-period", 1000)
             client.sentinel_set(MASTER_NAME, "down-after-milliseconds", _DOWN_AFTER_MILLISECONDS)
 
     def await_election(self) -> None:
@@ -70,7 +71,5 @@ class Sentinels:
             address = client.execute_command("SENTINEL", "get-master-addr-by-name", MASTER_NAME)
             return int(address[1]) == self._replica
 
-        start = time.monotonic()
-        require(lambda: all(map(names_replica, self._clients)), "the election", 0.1)
-        if (seconds := time.monotonic() - start) > _LONGEST_ELECTION:
-            raise BrokenTrial(f"the election took {seconds:.0f} s")
+        if not wait_for(lambda: all(map(names_replica, self._clients)), _LONGEST_ELECTION, 0.1):
+            raise BrokenTrial(f"there was no new master after {_LONGEST_ELECTION} s")
