@@ -26,7 +26,6 @@ class Link:
         self.is_silent = False
         self.client_has_left = False
         self.awaits_pop = False
-        self.awaits_wake = False
         self.postponed = b""
         self.replies_may_pass = threading.Event()
         self.replies_may_pass.set()
@@ -84,7 +83,7 @@ class Relay:
     def set_reply_trap(self, job: str, spares_wake: bool, trap: Trap) -> None:
         """Calls `trap`, with no request, just before the next reply that carries `job` passes.
 
-        With Verdis that may be the reply to its wait. `spares_wake` aims at the pop after that.
+        Verdis first sees it in a BLMOVE that only waits. `spares_wake` aims at the pop after that.
         """
         self._reply_trap = job, spares_wake, trap
 
@@ -168,7 +167,6 @@ class Relay:
                 return
             self.log(f"{link.number} > {wire.summary(request)}")
             link.awaits_pop = wire.has_blocking_pop(request)
-            link.awaits_wake = wire.is_verdis_wait(request)
             if self._trap and all(word in request.lower() for word in self._trap[0]):
                 trap, self._trap = self._trap[1], None
                 trap(link, request)
@@ -196,8 +194,8 @@ class Relay:
             if not self._reply_trap:
                 return
             job, spares_wake, trap = self._reply_trap
-            if spares_wake and link.awaits_wake:
-                reply, link.awaits_wake = wire.after_first_string(reply), False
+            if spares_wake and link.awaits_pop:
+                reply = wire.after_first_string(reply)
             if job in wire.jobs_in(reply):
                 self._reply_trap = None
                 trap(link, b"")

@@ -154,7 +154,7 @@ class _Trial:
         relay, step = self._scene.relay, self._case.step
         relay.peers.lag_seconds = self._case.fault.lag_seconds
         if step in REPLY_STEPS:
-            relay.set_reply_trap(job, step == "pop", self._strike.spring)
+            relay.set_reply_trap(job, step == "pop" and self._with_verdis, self._strike.spring)
         else:
             words = self._case.framework.steps[step].format(job=job).split(" ")
             relay.set_trap(words, self._strike.spring)

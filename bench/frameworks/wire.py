@@ -32,11 +32,6 @@ def has_blocking_pop(request: bytes) -> bool:
     return _POP.search(request) is not None
 
 
-def is_verdis_wait(request: bytes) -> bool:
-    """Whether Verdis waits for an element to move to a key of its own, from which it then pops."""
-    return has_blocking_pop(request) and b"session:held:" in request
-
-
 def after_first_string(reply: bytes) -> bytes:
     if length := re.match(rb"\$(\d+)\r\n", reply):
         return reply[length.end() + int(length[1]) :]
