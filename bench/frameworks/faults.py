@@ -34,6 +34,11 @@ class Scene:
     erased: set[str] = field(default_factory=set)
     runs_in_fault: set[str] = field(default_factory=set)
 
+    def require_no_fallback(self) -> None:
+        """On a busy machine a healthy replica can be slower than Verdis waits for."""
+        if any(b"without a replica" in log.read_bytes() for log in self.logs.glob("*.log")):
+            raise BrokenTrial("Verdis went on without the replica before its master was lost")
+
     def swap_roles(self) -> None:
         assert self.replica
         self.master, self.replica = self.replica, self.master
@@ -147,8 +152,7 @@ def _kill_ahead_of_replica(scene: Scene, link: Link, request: bytes) -> Mend:
     link.forward(request)
 
     def mend() -> None:
-        if any(b"without a replica" in log.read_bytes() for log in scene.logs.glob("*.log")):
-            raise BrokenTrial("the replica lagged for longer than Verdis waits")
+        scene.require_no_fallback()
         old = scene.master
         # The trial goes on reading the master, so it must never be given the dead one.
         scene.swap_roles()
@@ -211,6 +215,8 @@ class Fault:
     erases: bool = False
     forgets: bool = False
     """Whether the new master lacks the last writes of the old one."""
+    refuses_commits: bool = False
+    """Whether a transaction can meet a demoted master. rq then files a job that ran as failed."""
     must_move: bool = False
     """Whether Verdis has to run a job on the new master while the fault lasts."""
     strikes_replies: bool = True
@@ -237,7 +243,7 @@ FAULTS = {
         Fault(
             "empty-restart", _empty_restart, 2, ends_master=True, erases=True, strikes_replies=False
         ),
-        _new_master("failover", _failover, strikes_replies=False),
+        _new_master("failover", _failover, strikes_replies=False, refuses_commits=True),
         _new_master(
             "lagging-replica", _kill_ahead_of_replica, 0.1, lag_seconds=_LAG_SECONDS, forgets=True
         ),

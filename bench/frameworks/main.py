@@ -4,6 +4,7 @@ The exit is 1 if Verdis is worse anywhere, and 2 if a trial could not be carried
 """
 
 import argparse
+import resource
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,8 @@ def main() -> int:
     if not cases:
         print("These options leave no case.", file=sys.stderr)
         return 2
+    open_files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(open_files, min(8192, most_files)), most_files))
     # As at Ctrl-C, the trials under way then finish, and end their processes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(given.parallel) as pool:

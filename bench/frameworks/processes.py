@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -28,6 +29,13 @@ def wait_for(condition: Callable[[], object], seconds: float, step: float = 0.03
 def require(condition: Callable[[], object], what: str, step: float = 0.03) -> None:
     if not wait_for(condition, 60, step):
         raise BrokenTrial(f"waited in vain for {what}")
+
+
+def is_readable(descriptor: int, seconds: float) -> bool:
+    # The trials together have more open files than `select` takes.
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
 
 
 @contextlib.contextmanager

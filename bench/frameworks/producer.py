@@ -3,10 +3,9 @@
 It reads a job's name on a line, and answers with the outcome and the seconds that the call took.
 """
 
-import select
 from dataclasses import dataclass
 
-from processes import Process
+from processes import Process, is_readable
 
 # Longer than any timeout times its tries.
 _PATIENCE = 60
@@ -29,7 +28,7 @@ def enqueue(producer: Process, job: str) -> Call:
     assert requests and answers
     try:
         requests.write(f"{job}\n".encode())
-        if select.select([answers], [], [], _PATIENCE)[0]:
+        if is_readable(answers.fileno(), _PATIENCE):
             outcome, seconds = answers.readline().decode().split()
             return Call(outcome, float(seconds))
         call = Call("hung", _PATIENCE)

@@ -1,7 +1,6 @@
 """The one address of a server. All faults strike here, or behind here."""
 
 import contextlib
-import select
 import socket
 import threading
 import time
@@ -10,12 +9,12 @@ from typing import TextIO
 
 import wire
 from peers import PEER_HOST, Peers
-from processes import HOST
+from processes import HOST, is_readable
 from wire import receive, shut
 
 
 def _receive_soon(end: socket.socket) -> bytes:
-    return receive(end) if select.select([end], [], [], 0.02)[0] else b""
+    return receive(end) if is_readable(end.fileno(), 0.02) else b""
 
 
 class Link:

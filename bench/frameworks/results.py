@@ -8,6 +8,8 @@ from producer import Call
 
 # Room for a busy machine, and for one pause between two attempts to connect.
 _CALL_SLACK = 1.5
+# Each of them waits for a replica that lags. Enqueueing a chord has the most.
+_WRITES_PER_CALL = 6
 # Workers pause for several seconds between their attempts, and one side may just miss its turn.
 _RECOVERY_SLACK = 10
 
@@ -72,7 +74,9 @@ class Result:
 
 
 def worse_counts(case: Case, plain: Result, verdis: Result) -> list[str]:
-    never = ("lost", "stuck") if case.framework.keeps_every_job else ()
+    never = {"lost", "stuck"} if case.framework.keeps_every_job else set()
+    if case.fault.refuses_commits:
+        never.discard("stuck")
     reasons = [
         f"{count} {getattr(verdis, count)}, against {getattr(plain, count)}"
         for count in ("lost", "doubled", "stuck", "ended")
@@ -98,6 +102,7 @@ def worse_waits(case: Case, plain: Result, verdis: Result) -> list[str]:
         # A master that is about to be replaced is quick to confirm what it will forget.
         if plain.calls[job].outcome != "confirmed" or case.fault.forgets:
             limit = max(limit, min(case.framework.longest_call, verdis.fault_seconds))
+        limit += _WRITES_PER_CALL * case.fault.lag_seconds
         if seconds > limit + _CALL_SLACK:
             reasons.append(f"{job} waited {seconds:.1f} s, where {limit:.1f} s would do")
     if case.fault.must_move and not verdis.has_moved:

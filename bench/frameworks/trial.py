@@ -152,6 +152,8 @@ class _Trial:
 
     def _aim_at(self, job: str) -> None:
         relay, step = self._scene.relay, self._case.step
+        if self._case.fault.forgets:
+            self._scene.require_no_fallback()
         relay.peers.lag_seconds = self._case.fault.lag_seconds
         if step in REPLY_STEPS:
             relay.set_reply_trap(job, step == "pop" and self._with_verdis, self._strike.spring)
