@@ -65,7 +65,10 @@ class Server:
         require(lambda: answers(self.client), "the server")
 
     def is_replica(self) -> bool:
-        return self._replication("role") == "slave"
+        try:
+            return self._replication("role") == "slave"
+        except redis.ConnectionError:  # A Sentinel that demotes a master drops its clients.
+            return False
 
     def announce(self, port: int) -> None:
         self.client.config_set("replica-announce-ip", HOST, "replica-announce-port", port)
