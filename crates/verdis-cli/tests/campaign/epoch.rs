@@ -7,26 +7,22 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use testkit::wait_until;
-use verdis::Retry;
-use verdis::redis::ProtocolVersion::{RESP2, RESP3};
 
-use crate::caller::{Caller, Clients, HANG, Shared, Workload};
-use crate::check::{Violation, check};
-use crate::faults::{ServerFault, WireFault, let_pass, strike_server, strike_wire};
+use crate::caller::{Caller, Shared, Workload};
+use crate::check::{Violation, check, check_jobs};
+use crate::faults::{ServerFault, WireFault, let_pass, strike_server, strike_wire, wait_briefly};
+use crate::fleet::Fleets;
 use crate::history::{Effect, History};
-use crate::layout;
 use crate::progress::Progress;
 use crate::servers::wire::Wire;
-use crate::servers::{Addresses, Servers, Topology};
+use crate::servers::{Runtimes, Servers, Setup};
 use crate::totals::{Table, Totals};
-use crate::workloads::{Proxy, Session};
 
-const CLIENTS: usize = 8;
-const CALLERS: usize = 32;
+/// How long Verdis may take at the end to put back the jobs of workers that have left.
+const MILLIS_TO_PUT_BACK: u64 = 20_000;
 
 pub(crate) struct Plan {
-    pub(crate) topology: Topology,
-    pub(crate) evicts: bool,
+    pub(crate) setup: Setup,
     /// Each fires at least once, and they repeat until the servers' faults are over.
     pub(crate) wire_faults: Vec<WireFault>,
     pub(crate) server_faults: Vec<ServerFault>,
@@ -42,54 +38,35 @@ pub(crate) struct Findings {
     pub(crate) timeline: Vec<(ServerFault, Range<Effect>)>,
 }
 
-/// Budgets run from none to ample, so that giving up is tested as well as riding a fault out.
-fn clients(addresses: &Addresses, number: usize, random: &mut Rng) -> Clients {
-    let retry = Retry::new()
-        .attempts([1, 2, 4, 200][number % 4])
-        .deadline(Duration::from_secs(2))
-        .backoff(Duration::from_millis(1), Duration::from_millis(20));
-    let builder = addresses
-        .builder()
-        .protocol(if random.bool() { RESP2 } else { RESP3 })
-        .window([32, 256, 4096][random.usize(..3)])
-        .timeout(Duration::from_millis(500));
-    let database = *random.choice(layout::databases(addresses.topology)).unwrap();
-    let lasting = retry.attempts(u32::MAX).deadline(HANG);
-    let session = builder.clone().database(database).retry(lasting).exactly_once(true);
-    Clients {
-        plain: builder.retry(retry).build().unwrap(),
-        session: Session::new(session.build().unwrap(), database),
-    }
-}
-
 pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
     // The relays outlive the callers' runtime, to deliver what they still hold.
     let runtime = |threads| {
         tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()
     };
-    let (relays, callers) = (runtime(1).unwrap(), runtime(2).unwrap());
+    let [links, relays, callers] = [1, 1, 2].map(|threads| runtime(threads).unwrap());
+    let runtimes =
+        Runtimes { for_clients: relays.handle().clone(), for_servers: links.handle().clone() };
     let wire = Arc::new(Wire::default());
-    let mut servers = Servers::start(plan.topology, plan.evicts, &wire, relays.handle());
-    let proxy_for = |workload, flags| {
-        plan.workloads.contains(&workload).then(|| Proxy::start(&servers.addresses(), flags))
-    };
-    let progress = Progress::default();
+    let mut servers = Servers::start(plan.setup, &wire, &runtimes);
+    let (addresses, progress) = (servers.addresses(plan.setup.waits), Progress::default());
     let shared = Arc::new(Shared {
-        addresses: servers.addresses(),
+        fleets: Fleets::start(&addresses, &plan.workloads, &mut random),
+        addresses,
         repeated: progress.take(1).start,
         progress,
-        proxy: proxy_for(Workload::Proxy, "--timeout 500ms"),
-        default_proxy: proxy_for(Workload::ImpatientProxy, ""),
     });
-    let clients: Vec<_> =
-        (0..CLIENTS).map(|number| clients(&shared.addresses, number, &mut random)).collect();
+    let watched = shared.clone();
+    callers.spawn(async move {
+        loop {
+            watched.fleets.look_for_fallbacks();
+            tokio::time::sleep(Duration::from_millis(30)).await;
+        }
+    });
     let spawn = |number: usize| {
-        let own = clients[number % CLIENTS].clone();
-        let other = clients[(number + 1 + number / CLIENTS) % CLIENTS].plain.clone();
-        let caller = Caller::new(own, other, shared.clone(), random.fork());
+        let caller = Caller::new(number, shared.clone(), random.fork());
         callers.spawn(caller.work(Workload::share_of(&plan.workloads, number)))
     };
-    let tasks: Vec<_> = (0..CALLERS).map(spawn).collect();
+    let tasks: Vec<_> = (0..Workload::CALLERS).map(spawn).collect();
 
     let (mut totals, mut history) = (Totals::default(), History::default());
     let mut timeline = Vec::new();
@@ -100,8 +77,7 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
             for &fault in &plan.server_faults {
                 let_pass(progress, plan.pace, 3000);
                 let first = progress.effects();
-                let mut strike =
-                    || strike_server(fault, &mut servers, &wire, progress, &mut random);
+                let mut strike = || strike_server(fault, &mut servers, &wire, &shared, &mut random);
                 let refuses = fault.brings_refusals();
                 incidents.extend(if refuses { progress.refusals.during(strike) } else { strike() });
                 timeline.push((fault, first..progress.effects()));
@@ -121,12 +97,15 @@ pub(crate) fn run(plan: &Plan, mut random: Rng) -> Findings {
     plan.server_faults.iter().for_each(|f| totals.add(Table::Faults, format!("{f:?}"), 1));
     progress.is_over.store(true, SeqCst);
 
-    for task in tasks {
-        let (own_history, own_totals) = callers.block_on(task).unwrap();
-        history.absorb(own_history);
-        totals.absorb(&own_totals);
+    let mut finished: Vec<_> =
+        tasks.into_iter().map(|task| callers.block_on(task).unwrap()).collect();
+    for caller in &mut finished {
+        history.absorb(std::mem::take(&mut caller.history));
+        totals.absorb(&caller.totals);
     }
-    drop((clients, callers, shared));
+    wire.release();
+    wait_briefly(MILLIS_TO_PUT_BACK, || check_jobs(&history, &servers.truth()).is_empty());
+    drop((finished, callers, shared));
     wait_until("all that was held has been delivered", || {
         wire.release();
         !servers.has_clients()

@@ -15,6 +15,8 @@ pub(crate) enum Word {
     Confirmed,
     /// Another call had applied it.
     Duplicate,
+    /// It ran once, and its reply was not kept.
+    RanWithoutReply,
     Failed,
     /// A script failed, and may have written first.
     FailedWithEffects,
@@ -24,6 +26,12 @@ pub(crate) enum Word {
     Unknown,
     /// The caller dropped the future, and was told nothing.
     Dropped,
+}
+
+impl Word {
+    pub(crate) fn says_it_ran(self) -> bool {
+        matches!(self, Self::Confirmed | Self::Duplicate | Self::RanWithoutReply)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,8 +68,10 @@ pub(crate) struct Claim {
     pub(crate) source: Source,
     pub(crate) word: Word,
     pub(crate) reply: Option<i64>,
-    /// No failover may lose it: it was reported durable, or its job vouched for it afterwards.
+    /// No failover may lose it: Verdis waited for the replicas, or its job vouched for it afterwards.
     pub(crate) must_survive: bool,
+    /// Its caller asked for a number of replicas, and was not told that they have it.
+    pub(crate) is_told_fragile: bool,
     /// This is a follow-up's answer, in the place of an unknown.
     pub(crate) was_unknown: bool,
     /// For whoever reads a violation.
@@ -71,8 +81,8 @@ pub(crate) struct Claim {
 impl Claim {
     pub(crate) fn new(effect: Effect, source: Source, word: Word) -> Self {
         let (reply, note) = (None, None);
-        let (must_survive, was_unknown) = (false, false);
-        Self { effect, source, word, reply, must_survive, was_unknown, note }
+        let (must_survive, is_told_fragile, was_unknown) = (false, false, false);
+        Self { effect, source, word, reply, must_survive, is_told_fragile, was_unknown, note }
     }
 
     pub(crate) fn note(&self) -> &str {
@@ -107,6 +117,52 @@ pub(crate) struct FoundCommit {
     pub(crate) rivals: Vec<Effect>,
     pub(crate) reply: Option<i64>,
     pub(crate) must_survive: bool,
+    pub(crate) is_told_fragile: bool,
+}
+
+/// One blocking pop. A job is named by the effect that was in a group with its push.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Pop {
+    pub(crate) source: Source,
+    pub(crate) queues: Vec<String>,
+    /// How many jobs it asked for.
+    pub(crate) count: usize,
+    /// It puts its job in a working list.
+    pub(crate) moves: bool,
+    pub(crate) end: PopEnd,
+    /// No failover may undo it.
+    pub(crate) must_survive: bool,
+    /// The newest effect at its end.
+    pub(crate) ended: Effect,
+    pub(crate) note: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum PopEnd {
+    Took {
+        queue: String,
+        jobs: Vec<Effect>,
+    },
+    Nothing,
+    NotRun,
+    /// The worker left before it had a reply.
+    GaveUp,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StoredJob {
+    pub(crate) job: Effect,
+    pub(crate) key: String,
+    pub(crate) spot: Spot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Spot {
+    Waiting,
+    Working,
+    /// In one of Verdis's own lists.
+    Held,
 }
 
 /// A replay of the entries numbered `first..=last` to a closure or a table.
@@ -146,6 +202,9 @@ pub(crate) struct History {
     pub(crate) updates: Vec<Update>,
     pub(crate) repeats: Vec<Repeat>,
     pub(crate) found_commits: Vec<FoundCommit>,
+    /// Each job that was sent, with its queue.
+    pub(crate) pushes: Vec<(Effect, String)>,
+    pub(crate) pops: Vec<Pop>,
     pub(crate) readings: Vec<Reading>,
     pub(crate) incidents: Vec<Incident>,
 }
@@ -160,6 +219,8 @@ impl History {
         self.updates.extend(other.updates);
         self.repeats.extend(other.repeats);
         self.found_commits.extend(other.found_commits);
+        self.pushes.extend(other.pushes);
+        self.pops.extend(other.pops);
         self.readings.extend(other.readings);
         self.incidents.extend(other.incidents);
     }
@@ -183,11 +244,14 @@ pub(crate) struct Run {
 pub(crate) struct Truth {
     pub(crate) runs: HashMap<Effect, Vec<Run>>,
     pub(crate) counters: Vec<i64>,
+    pub(crate) jobs: Vec<StoredJob>,
+    /// A job is here once for each failover after which it was not where it had been.
+    pub(crate) displaced_jobs: Vec<Effect>,
 }
 
 impl Truth {
     pub(crate) fn new(runs: impl IntoIterator<Item = Run>, counters: Vec<i64>) -> Self {
-        let mut truth = Self { runs: HashMap::new(), counters };
+        let mut truth = Self { counters, ..Self::default() };
         runs.into_iter().for_each(|run| truth.runs.entry(run.effect).or_default().push(run));
         truth
     }

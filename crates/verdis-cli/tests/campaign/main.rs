@@ -9,9 +9,11 @@ mod caller;
 mod check;
 mod epoch;
 mod faults;
+mod fleet;
 mod history;
 mod layout;
 mod progress;
+mod promises;
 mod servers;
 mod totals;
 mod workloads;
@@ -27,7 +29,7 @@ use crate::caller::Workload;
 use crate::check::describe;
 use crate::epoch::{Findings, Plan};
 use crate::faults::{ServerFault, WireFault, server_deck, wire_deck};
-use crate::servers::Topology;
+use crate::servers::{Setup, Topology};
 use crate::totals::{Table, Totals, tabulate};
 use crate::workloads::PYTHON;
 
@@ -42,6 +44,12 @@ fn chosen<T: Debug + Copy>(name: &str, all: &[T]) -> Vec<T> {
     list.split(',').map(|word| *find(word).unwrap_or_else(|| panic!("{name}: {all:?}"))).collect()
 }
 
+/// By default, the first epoch has two replicas. The second has one, evicts, and does not wait.
+fn setup_of(topology: Topology, seed: u64) -> Setup {
+    let replicas = if topology == Topology::Standalone { 0 } else { 1 + seed as usize % 2 };
+    Setup { topology, evicts: seed % 4 == 2, replicas, waits: seed % 5 != 2 }
+}
+
 /// What the topologies share while they run side by side.
 struct Campaign {
     first_seed: u64,
@@ -49,6 +57,7 @@ struct Campaign {
     operations: AtomicU64,
     has_failed: AtomicBool,
     workloads: Vec<Workload>,
+    faults: Vec<ServerFault>,
 }
 
 impl Campaign {
@@ -56,18 +65,18 @@ impl Campaign {
     fn run_on(&self, topology: Topology) -> Totals {
         let mut totals = Totals::default();
         for epoch in 0.. {
-            // By default the first epoch's servers keep their keys, and the second's evict.
             let is_enough = epoch >= 2 && self.operations.load(SeqCst) >= self.wanted;
             if is_enough || self.has_failed.load(SeqCst) {
                 break;
             }
             let seed = self.first_seed.wrapping_add(epoch);
-            let (mut random, evicts) = (Rng::with_seed(seed), seed % 4 == 2);
+            let (mut random, setup) = (Rng::with_seed(seed), setup_of(topology, seed));
+            let mut server_faults = server_deck(setup, self.wanted == 0, &mut random);
+            server_faults.retain(|fault| self.faults.contains(fault));
             let plan = Plan {
-                topology,
-                evicts,
+                setup,
                 wire_faults: wire_deck(&mut random),
-                server_faults: server_deck(topology, evicts, &mut random),
+                server_faults,
                 pace: if self.wanted > 0 { 8000 } else { 800 },
                 workloads: self
                     .workloads
@@ -85,7 +94,9 @@ impl Campaign {
                 eprintln!("{topology:?} passed with seed {seed}: {own}; {so_far} so far");
             } else {
                 let found = describe(&violations);
-                eprintln!("{topology:?} FAILED with seed {seed}\n{found}  under {timeline:?}");
+                eprintln!(
+                    "{topology:?} FAILED with seed {seed}\n{found}  with {setup:?}\n  under {timeline:?}"
+                );
                 self.has_failed.store(true, SeqCst);
             }
         }
@@ -102,6 +113,7 @@ fn no_verdict_is_wrong_under_faults() {
         operations: AtomicU64::new(0),
         has_failed: AtomicBool::new(false),
         workloads: chosen("VERDIS_CAMPAIGN_WORKLOADS", &Workload::all()),
+        faults: chosen("VERDIS_CAMPAIGN_FAULTS", ServerFault::ALL),
     };
     if std::env::var_os(PYTHON).is_none() {
         // Past the test harness, which would hide it.
@@ -122,7 +134,7 @@ fn no_verdict_is_wrong_under_faults() {
         for workload in campaign.workloads.iter().filter(|one| one.fits(*topology)) {
             assert!(totals.get(Table::Calls, &format!("{workload:?}")) > 0, "{topology:?}");
         }
-        if campaign.workloads == Workload::all() {
+        if campaign.workloads == Workload::all() && campaign.faults == ServerFault::ALL {
             for word in ["Confirmed", "Duplicate", "Failed", "NotRun", "Unknown"] {
                 assert!(totals.get(Table::Verdicts, word) > 0, "{topology:?} had no {word}");
             }
@@ -133,8 +145,7 @@ fn no_verdict_is_wrong_under_faults() {
 #[test]
 fn the_checker_catches_a_client_that_resends_blindly() {
     let plan = Plan {
-        topology: Topology::Standalone,
-        evicts: false,
+        setup: setup_of(Topology::Standalone, 1),
         wire_faults: vec![WireFault::LostReply; 12],
         server_faults: vec![ServerFault::ScriptFlush],
         pace: 1000,

@@ -13,6 +13,8 @@ pub(crate) struct Progress {
     pub(crate) failovers: Occurrences,
     /// Faults at whose end a server can refuse one command of a pipeline and run the next.
     pub(crate) refusals: Occurrences,
+    /// Some server has run out of memory.
+    pub(crate) has_lacked_memory: AtomicBool,
     /// No more faults will come.
     pub(crate) is_over: AtomicBool,
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use crate::history::{History, Truth};
+use crate::history::{Claim, History, PopEnd, Truth};
 use crate::servers::Topology;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +14,7 @@ pub(crate) enum Table {
     Operations,
     Faults,
     Verdicts,
+    Pops,
 }
 
 #[derive(Default)]
@@ -43,18 +44,30 @@ impl Totals {
             self.add(Table::Verdicts, format!("{:?}", alike[0].word), alike.len() as u64);
         }
         let durable = claims.iter().filter(|claim| claim.must_survive).count();
+        let is_gone =
+            |claim: &&&Claim| claim.word.says_it_ran() && truth.kept(claim.effect).is_none();
+        let gone = claims.iter().filter(is_gone).count();
         claims.sort_by_key(|claim| (claim.source, claim.effect));
         claims.dedup_by_key(|claim| claim.effect);
         for alike in claims.chunk_by(|one, other| one.source == other.source) {
             self.add(Table::Operations, format!("{:?}", alike[0].source), alike.len() as u64);
         }
         self.add(Table::Operations, "Repeated", history.repeats.len() as u64);
+        self.add(Table::Operations, "Pop", history.pops.len() as u64);
+        for pop in &history.pops {
+            let end = match &pop.end {
+                PopEnd::Took { .. } => "Took".to_owned(),
+                end => format!("{end:?}"),
+            };
+            self.add(Table::Pops, format!("{:?} {end}", pop.source), 1);
+        }
         let entries: usize = history.readings.iter().map(|reading| reading.seen.len()).sum();
         let lost = truth.runs.values().flatten().filter(|run| run.is_lost).count();
         self.add(Table::Overall, "Epochs", 1);
         self.add(Table::Overall, "Entries to closures and SQL", entries as u64);
         self.add(Table::Overall, "Writes that had to survive", durable as u64);
         self.add(Table::Overall, "Writes that failovers lost", lost as u64);
+        self.add(Table::Overall, "Confirmed writes that are gone", gone as u64);
     }
 }
 

@@ -14,6 +14,8 @@ impl Violation {
             Self::TornGroup(claims) | Self::OutOfOrder(claims) | Self::Hole(claims) => {
                 format!("{} in {:?}", name(format!("{self:?}")), claims[0].source)
             }
+            Self::Job(rule, _) => format!("{rule:?} job"),
+            Self::Incident(Incident::Hung(what)) => format!("Hung in {what}"),
             Self::Incident(incident) => name(format!("{incident:?}")),
             _ => name(format!("{self:?}")),
         }
@@ -35,7 +37,8 @@ impl Violation {
 fn what_was_said(claims: &[Claim]) -> String {
     let line = |claim: &Claim| {
         let Claim { effect, word, reply, .. } = claim;
-        format!("effect {effect} is {word:?} with the reply {reply:?}: {}\n", claim.note())
+        let firmly = if claim.must_survive { " for good" } else { "" };
+        format!("effect {effect} is {word:?}{firmly} with the reply {reply:?}: {}\n", claim.note())
     };
     claims.iter().map(line).collect()
 }

@@ -1,11 +1,14 @@
 //! Compares a history with the truth. No I/O, and no code of the library.
 
 mod describe;
+mod queues;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub(crate) use self::describe::describe;
+pub(crate) use self::queues::check_jobs;
+use self::queues::{JobRule, Trail};
 use crate::history::{Claim, Effect, FoundCommit, History, Incident, Reading, Run, Truth, Word};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -30,6 +33,7 @@ pub(crate) enum Violation {
     },
     /// The same write ran more often than it was made.
     RetryRanAgain,
+    Job(JobRule, Trail),
     WrongEntries(Reading),
     Incident(Incident),
 }
@@ -82,6 +86,7 @@ pub(crate) fn check(history: &History, truth: &Truth) -> Vec<Violation> {
     let made_up = history.found_commits.iter().filter(|found| !is_true(found, truth));
     violations.extend(made_up.cloned().map(Violation::NoSuchCommit));
     violations.extend(lost_updates(history, truth));
+    violations.extend(check_jobs(history, truth));
     let misread = history.readings.iter().filter(|reading| !is_faithful(reading));
     violations.extend(misread.cloned().map(Violation::WrongEntries));
     violations
@@ -90,7 +95,8 @@ pub(crate) fn check(history: &History, truth: &Truth) -> Vec<Violation> {
 /// `claims` are those of every call that sent one effect.
 fn broken_rule(claims: &[Claim], runs: &[Run]) -> Option<Rule> {
     let count = |word| claims.iter().filter(|claim| claim.word == word).count();
-    let (confirmed, duplicates) = (count(Word::Confirmed), count(Word::Duplicate));
+    let confirmed = count(Word::Confirmed) + count(Word::RanWithoutReply);
+    let duplicates = count(Word::Duplicate);
     let authors =
         confirmed + count(Word::Unknown) + count(Word::Dropped) + count(Word::FailedWithEffects);
     let kept = runs.iter().filter(|run| !run.is_lost).count();

@@ -1,11 +1,15 @@
 //! Each of the checker's rules can fail, and each excuse covers no more than it should.
 
+use super::queues::JobRule;
 use super::{Rule, Violation, check};
-use crate::history::Word::{Confirmed, Dropped, Duplicate, Failed, NotRun, Unknown, Voided};
-use crate::history::{
-    Claim, Effect, FoundCommit, History, Incident, Reading, Repeat, Run, Source, Truth, Update,
-    Word,
+use crate::history::Word::{
+    Confirmed, Dropped, Duplicate, Failed, NotRun, RanWithoutReply, Unknown, Voided,
 };
+use crate::history::{
+    Claim, Effect, FoundCommit, History, Incident, Pop, PopEnd, Reading, Repeat, Run, Source, Spot,
+    StoredJob, Truth, Update, Word,
+};
+use crate::promises::{Promises, Teller};
 
 fn claim(effect: Effect, word: Word) -> Claim {
     let reply = matches!(word, Confirmed | Duplicate).then_some(1);
@@ -49,7 +53,7 @@ fn judge(claims: &[Claim], kept: usize, lost: usize) -> Option<Rule> {
 
 #[test]
 fn every_word_is_held_against_the_number_of_runs() {
-    let rows: [(&[Word], usize, Option<Rule>); 14] = [
+    let rows: [(&[Word], usize, Option<Rule>); 16] = [
         (&[Confirmed], 1, None),
         (&[Unknown], 0, None),
         (&[Unknown], 1, None),
@@ -59,6 +63,8 @@ fn every_word_is_held_against_the_number_of_runs() {
         (&[Unknown], 2, Some(Rule::RanTwice)),
         (&[Confirmed], 0, Some(Rule::ConfirmedButNeverRan)),
         (&[Unknown, Duplicate], 0, Some(Rule::ConfirmedButNeverRan)),
+        (&[RanWithoutReply], 1, None),
+        (&[RanWithoutReply], 0, Some(Rule::ConfirmedButNeverRan)),
         (&[NotRun], 1, Some(Rule::DeniedButRan)),
         (&[Failed], 1, Some(Rule::DeniedButRan)),
         (&[Unknown, Voided], 1, Some(Rule::DeniedButRan)),
@@ -99,7 +105,10 @@ fn another_callers_reply_a_stray_effect_and_a_hang_are_found() {
         incidents: vec![Incident::Hung("a batch".into())],
         ..History::default()
     };
-    assert_eq!(kinds(&history, &truth(&[1, 2], &[])), ["Hung", "WrongReply in Once", "Stray"]);
+    assert_eq!(
+        kinds(&history, &truth(&[1, 2], &[])),
+        ["Hung in a batch", "WrongReply in Once", "Stray"]
+    );
 }
 
 #[test]
@@ -119,7 +128,12 @@ fn a_group_runs_whole_and_a_transaction_commits_one_attempt() {
 
 #[test]
 fn a_commit_that_a_transaction_finds_must_be_one_of_its_id() {
-    let found = FoundCommit { rivals: vec![2], reply: Some(1), must_survive: false };
+    let found = FoundCommit {
+        rivals: vec![2],
+        reply: Some(1),
+        must_survive: false,
+        is_told_fragile: false,
+    };
     let history = History { found_commits: vec![found], ..both_unknown() };
     assert_eq!(check(&history, &truth(&[2], &[])), []);
     assert_eq!(kinds(&history, &truth(&[1], &[])), ["NoSuchCommit"]);
@@ -174,5 +188,90 @@ fn a_replay_that_skips_repeats_or_miscounts_is_found() {
         let readings = vec![Reading { first: 4, last: 6, seen, delivered, is_finished }];
         let history = History { readings, ..History::default() };
         assert_eq!(check(&history, &Truth::default()).is_empty(), is_fine, "{history:?}");
+    }
+}
+
+#[test]
+fn only_a_fallback_or_a_report_of_too_few_replicas_excuses_a_loss() {
+    let (mut history, mut promises) = (History::default(), Promises::default());
+    history.claims.extend([claim(1, Confirmed), claim(2, Duplicate), claim(3, Unknown)]);
+    history.claims.push(Claim { is_told_fragile: true, ..claim(4, Confirmed) });
+    promises.attribute(&history, Teller::Process { has_fallen_back: false });
+    history.claims.push(claim(5, Confirmed));
+    promises.attribute(&history, Teller::Process { has_fallen_back: true });
+    promises.mark(&mut history);
+    let firm = history.claims.iter().filter(|claim| claim.must_survive);
+    assert!(firm.map(|claim| claim.effect).eq([1, 2]));
+}
+
+fn pop(end: PopEnd, must_survive: bool) -> Pop {
+    let (queues, note) = (vec!["queue".into()], String::new());
+    Pop {
+        source: Source::Session,
+        queues,
+        count: 1,
+        moves: false,
+        end,
+        must_survive,
+        ended: 7,
+        note,
+    }
+}
+
+fn took(must_survive: bool) -> Pop {
+    pop(PopEnd::Took { queue: "queue".into(), jobs: vec![7] }, must_survive)
+}
+
+/// The rule that is broken for the job 7, whose push is there.
+fn judge_job(pops: &[Pop], spot: Option<Spot>, is_displaced: bool) -> Option<JobRule> {
+    let history = History {
+        claims: vec![claim(7, Confirmed)],
+        pushes: vec![(7, "queue".into())],
+        pops: pops.to_vec(),
+        ..History::default()
+    };
+    let jobs = Vec::from_iter(spot.map(|spot| StoredJob { job: 7, key: "queue".into(), spot }));
+    let displaced_jobs = Vec::from_iter(is_displaced.then_some(7));
+    match &check(&history, &Truth { jobs, displaced_jobs, ..truth(&[7], &[]) })[..] {
+        [] => None,
+        [Violation::Job(rule, _)] => Some(*rule),
+        others => panic!("{others:?}"),
+    }
+}
+
+#[test]
+fn a_job_is_delivered_once_or_is_still_in_its_queue() {
+    let moved = Pop { moves: true, ..took(true) };
+    let from_another = pop(PopEnd::Took { queue: "other".into(), jobs: vec![7] }, true);
+    let rows = [
+        (vec![took(true)], None, None),
+        (vec![], Some(Spot::Waiting), None),
+        (vec![moved.clone()], Some(Spot::Working), None),
+        (vec![pop(PopEnd::Unknown, true)], None, None),
+        (vec![took(false), took(false)], None, Some(JobRule::Doubled)),
+        (vec![took(false)], Some(Spot::Waiting), Some(JobRule::Doubled)),
+        (vec![pop(PopEnd::GaveUp, false)], None, Some(JobRule::Vanished)),
+        (vec![pop(PopEnd::NotRun, true)], Some(Spot::Working), Some(JobRule::Vanished)),
+        (vec![pop(PopEnd::GaveUp, false)], Some(Spot::Held), Some(JobRule::LeftHeld)),
+        (vec![from_another], None, Some(JobRule::WrongQueue)),
+        (vec![moved], None, Some(JobRule::WrongQueue)),
+    ];
+    for (pops, spot, rule) in rows {
+        assert_eq!(judge_job(&pops, spot, false), rule, "{pops:?} {spot:?}");
+    }
+}
+
+#[test]
+fn a_failover_may_undo_only_a_pop_that_did_not_wait_for_replicas() {
+    for must_survive in [false, true] {
+        let gave_up = pop(PopEnd::GaveUp, must_survive);
+        let rows = [
+            (vec![took(must_survive), took(true)], None, JobRule::Doubled),
+            (vec![gave_up.clone()], None, JobRule::Vanished),
+            (vec![gave_up], Some(Spot::Held), JobRule::LeftHeld),
+        ];
+        for (pops, spot, rule) in rows {
+            assert_eq!(judge_job(&pops, spot, true), must_survive.then_some(rule), "{pops:?}");
+        }
     }
 }

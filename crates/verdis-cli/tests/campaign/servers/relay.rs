@@ -1,5 +1,5 @@
 //! A TCP relay before one server, which announces the relay's port as its own. So redirects,
-//! Sentinel's answers and replication all lead through it.
+//! Sentinel's answers, replication and a Cluster's bus all lead through it.
 
 use std::io;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, copy_bidirectional, sink};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -19,58 +19,84 @@ const BUFFER_BYTES: usize = 32 << 10;
 /// How long bytes that are already on their way still pass before a cut.
 const MOMENT: Duration = Duration::from_millis(2);
 
-/// What happens to the stream from this server to its replica.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Replication {
-    Flowing,
-    /// Both sides take the link for sound, and nothing reaches the replica.
-    Frozen,
-    Refused,
-}
-
 pub(crate) struct Relay {
     pub(crate) port: u16,
-    pub(crate) replication: watch::Sender<Replication>,
+    pub(crate) bus_port: u16,
     /// Turning this off closes every client's connection, and drops what is held for it.
     pub(crate) admits_clients: watch::Sender<bool>,
     clients: AtomicUsize,
-    wire: Arc<Wire>,
+    pub(super) wire: Arc<Wire>,
+    runtimes: Runtimes,
 }
 
+/// Heartbeats must not queue behind the clients' traffic, or a loaded machine takes a Cluster down.
+#[derive(Clone)]
+pub(crate) struct Runtimes {
+    pub(crate) for_clients: Handle,
+    pub(crate) for_servers: Handle,
+}
+
+/// For clients, and for the bus.
+type Listeners = [std::net::TcpListener; 2];
+
 async fn peek(peer: &TcpStream) -> io::Result<Vec<u8>> {
-    let mut bytes = [0; 128];
+    let mut bytes = [0; 512];
     let length = peer.peek(&mut bytes).await?;
     Ok(bytes[..length].to_vec())
 }
 
+/// The port that a replica announces in its first words.
+fn replica_port(opening: &[u8]) -> Option<u16> {
+    let text = String::from_utf8_lossy(opening);
+    text.lines().skip_while(|line| *line != "listening-port").nth(2)?.parse().ok()
+}
+
 impl Relay {
-    /// Takes a port. The server needs to know it before it starts.
-    pub(crate) fn bind(wire: &Arc<Wire>) -> (Arc<Self>, std::net::TcpListener) {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
+    /// Takes its ports. The server needs to know them before it starts.
+    pub(crate) fn bind(wire: &Arc<Wire>, runtimes: &Runtimes) -> (Arc<Self>, Listeners) {
+        let listeners = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let [port, bus_port] = listeners.each_ref().map(|one| one.local_addr().unwrap().port());
         let relay = Self {
-            port: listener.local_addr().unwrap().port(),
-            replication: watch::Sender::new(Replication::Flowing),
+            port,
+            bus_port,
             admits_clients: watch::Sender::new(true),
             clients: AtomicUsize::new(0),
             wire: wire.clone(),
+            runtimes: runtimes.clone(),
         };
-        (Arc::new(relay), listener)
+        (Arc::new(relay), listeners)
     }
 
-    pub(crate) fn start(self: Arc<Self>, listener: std::net::TcpListener, to: u16, on: &Handle) {
-        on.spawn(async move {
-            let listener = TcpListener::from_std(listener).unwrap();
-            loop {
-                if let Ok((peer, _)) = listener.accept().await {
-                    tokio::spawn(self.clone().serve(peer, to));
+    pub(crate) fn start(self: &Arc<Self>, listeners: Listeners, to: u16) {
+        for (listener, is_bus) in listeners.into_iter().zip([false, true]) {
+            let relay = self.clone();
+            listener.set_nonblocking(true).unwrap();
+            self.runtimes.for_servers.spawn(async move {
+                let listener = TcpListener::from_std(listener).unwrap();
+                loop {
+                    match listener.accept().await {
+                        Ok((peer, _)) if is_bus => {
+                            _ = tokio::spawn(relay.clone().serve_bus(peer, to))
+                        }
+                        Ok((peer, _)) => _ = tokio::spawn(relay.clone().serve(peer, to)),
+                        Err(_) => {}
+                    }
                 }
-            }
-        });
+            });
+        }
     }
 
     pub(crate) fn has_clients(&self) -> bool {
         self.clients.load(SeqCst) > 0
+    }
+
+    /// Each message on the bus has its sender's port in its header.
+    async fn serve_bus(self: Arc<Self>, peer: TcpStream, port: u16) -> io::Result<()> {
+        let server = TcpStream::connect(("127.0.0.1", port + 10_000)).await?;
+        peer.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let Some(&[high, low]) = peek(&peer).await?.get(10..12) else { return Ok(()) };
+        self.wire.network.carry(&[self.port, u16::from_be_bytes([high, low])], peer, server).await
     }
 
     /// Tells replicas and Sentinels from clients by their first words. Only clients are cut.
@@ -90,40 +116,26 @@ impl Relay {
         }
         let says = |words: &[u8]| memchr::memmem::find(&opening, words).is_some();
         if says(b"sentinel-") {
-            return copy_bidirectional(&mut peer, &mut server).await.map(drop);
+            return self.wire.network.carry(&[self.port], peer, server).await;
         }
         if says(b"REPLCONF") {
-            return self.serve_replica(peer, server).await;
+            let replica = replica_port(&opening).unwrap_or_default();
+            return self.wire.network.replicate((self.port, server), (replica, peer)).await;
         }
         self.clients.fetch_add(1, SeqCst);
-        let mut admits = self.admits_clients.subscribe();
-        tokio::select! {
-            biased;
-            _ = admits.wait_for(|admits| !admits) => {}
-            _ = self.serve_client(peer, server) => {}
-        }
-        self.clients.fetch_sub(1, SeqCst);
-        Ok(())
-    }
-
-    async fn serve_replica(&self, mut replica: TcpStream, mut master: TcpStream) -> io::Result<()> {
-        let (mut from_replica, mut to_replica) = replica.split();
-        let (mut from_master, mut to_master) = master.split();
-        let (mut state, mut buffer) = (self.replication.subscribe(), vec![0; BUFFER_BYTES]);
-        let stream = async {
-            while let length @ 1.. = from_master.read(&mut buffer).await? {
-                if *self.replication.borrow() == Replication::Flowing {
-                    to_replica.write_all(&buffer[..length]).await?;
+        let sockets = [peer.into_std(), server.into_std()];
+        self.runtimes.for_clients.clone().spawn(async move {
+            if let [Ok(client), Ok(server)] = sockets.map(|one| TcpStream::from_std(one?)) {
+                let mut admits = self.admits_clients.subscribe();
+                tokio::select! {
+                    biased;
+                    _ = admits.wait_for(|admits| !admits) => {}
+                    _ = self.serve_client(client, server) => {}
                 }
             }
-            Ok(())
-        };
-        tokio::select! {
-            biased;
-            _ = state.wait_for(|state| *state == Replication::Refused) => Ok(()),
-            ended = stream => ended,
-            ended = copy(&mut from_replica, &mut to_master) => ended.map(drop),
-        }
+            self.clients.fetch_sub(1, SeqCst);
+        });
+        Ok(())
     }
 
     async fn serve_client(&self, mut client: TcpStream, mut server: TcpStream) -> io::Result<()> {
@@ -189,8 +201,8 @@ impl Relay {
     ) -> io::Result<()> {
         let mut releases = self.wire.releases.subscribe();
         _ = timeout(MOMENT, copy(&mut client, &mut rest)).await;
-        if matches!(cut.rest, Rest::Delivered | Rest::Stalled) {
-            server.write_all(&rest).await?;
+        if matches!(cut.rest, Rest::Delivered | Rest::Stalled | Rest::Orphaned) {
+            server.write_all(&std::mem::take(&mut rest)).await?;
         }
         if cut.rest == Rest::Stalled {
             _ = copy(&mut client, server).await;
@@ -201,7 +213,7 @@ impl Relay {
         drop(client);
         match cut.rest {
             Rest::Delayed(delay) => sleep(delay).await,
-            Rest::Held => _ = releases.changed().await,
+            Rest::Held | Rest::Orphaned => _ = releases.changed().await,
             Rest::Dropped | Rest::Delivered | Rest::Stalled => return Ok(()),
         }
         server.write_all(&rest).await

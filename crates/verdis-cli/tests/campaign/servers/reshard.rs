@@ -10,7 +10,7 @@ use super::{Node, Servers, poll};
 use crate::layout::{self, TAGS};
 
 impl Node {
-    fn id(&self) -> String {
+    pub(super) fn id(&self) -> String {
         self.insist("CLUSTER MYID")
     }
 

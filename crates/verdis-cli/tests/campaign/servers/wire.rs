@@ -7,11 +7,15 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::network::Network;
+
 /// Where a connection is cut.
 #[derive(Clone, Debug)]
 pub(crate) enum Point {
     /// Before the next command of this name, also inside a script's arguments.
     Command(&'static str),
+    /// Before the next string in a reply that starts like this.
+    InReply(&'static str),
     RequestBytes(usize),
     ReplyBytes(usize),
 }
@@ -23,6 +27,8 @@ pub(crate) enum Rest {
     Delivered,
     /// They are delivered, and the connection stays open until the client leaves.
     Stalled,
+    /// They are delivered, and the server's side stays open until the next [`Wire::release`].
+    Orphaned,
     Delayed(Duration),
     /// They are delivered at the next [`Wire::release`].
     Held,
@@ -44,6 +50,7 @@ pub(crate) struct Wire {
     /// Asks for no new cuts, since a cut would move a client that fails to move by itself.
     pub(crate) is_spared: AtomicBool,
     pub(super) releases: watch::Sender<()>,
+    pub(super) network: Network,
 }
 
 impl Wire {
@@ -72,7 +79,7 @@ impl Wire {
     pub(super) fn cut_in(&self, bytes: &[u8], is_request: bool) -> Option<(usize, Cut)> {
         let mut armed = self.armed.lock().unwrap();
         let passing = match (&mut armed.as_mut()?.point, is_request) {
-            (Point::Command(name), true) => {
+            (Point::Command(name), true) | (Point::InReply(name), false) => {
                 memchr::memmem::find(bytes, format!("\r\n{name}").as_bytes())?
             }
             (Point::RequestBytes(left), true) | (Point::ReplyBytes(left), false) => {

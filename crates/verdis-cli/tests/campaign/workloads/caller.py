@@ -1,6 +1,7 @@
-"""Makes one call for each line of its input, and prints what it was told about each write."""
+"""Makes one call for each line of its input, and prints what it was told about each write or pop."""
 
 import asyncio
+import faulthandler
 import inspect
 import json
 import logging
@@ -21,17 +22,19 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
-async def connect(topology, ports, database, protocol, is_async, is_impatient):
+async def connect(topology, ports, database, protocol, waits, is_async, is_impatient):
     kinds = verdis.asyncio if is_async else verdis
+    waiting = {} if waits else {"wait_replicas": 0}
     # The deadline outlasts every fault. redis-py's own retries stay as they are by default.
     options = {
         "protocol": protocol,
         "socket_timeout": 0.5,
-        "settings": verdis.Settings(deadline=45),
+        "settings": verdis.Settings(deadline=45, **waiting),
     }
     if is_impatient:
         retry = (redis.asyncio if is_async else redis).retry.Retry(redis.backoff.NoBackoff(), 0)
         options = {"protocol": protocol, "socket_timeout": 0.05, "retry": retry}
+        options["settings"] = verdis.Settings(**waiting)
     if topology == "Standalone":
         return kinds.Redis(host="127.0.0.1", port=ports[0], db=database, **options)
     if topology == "Sentinel":
@@ -114,17 +117,43 @@ async def write_with_retries(r, answer, call):
     ]
 
 
+def texts_in(reply):
+    if isinstance(reply, bytes):
+        return [reply.decode()]
+    if isinstance(reply, dict):
+        return texts_in(list(reply.items()))
+    is_nested = isinstance(reply, list | tuple)
+    return [text for part in reply for text in texts_in(part)] if is_nested else []
+
+
+async def take_job(r, pop, patience):
+    """Only an asyncio client can give up."""
+    try:
+        async with asyncio.timeout(patience):
+            return {"Reply": texts_in(await done(r.execute_command(*pop.split())))}
+    except ERRORS as error:
+        return {told(error)[0]: describe(error)}
+    except TimeoutError:
+        return "GaveUp"
+
+
 async def main():
     logging.disable()
     setup = json.loads(sys.argv[1])
     r = await connect(**setup)
-    for line in sys.stdin:
+    # The loop must run between calls, since a task puts back the job of a cancelled pop.
+    while line := await asyncio.to_thread(sys.stdin.readline):
         call, answer = json.loads(line), {"read": None, "retries": 0}
-        if setup["is_impatient"]:
+        # Shows where a call hangs.
+        faulthandler.dump_traceback_later(50)
+        if "pop" in call:
+            answer = await take_job(r, **call)
+        elif setup["is_impatient"]:
             answer["writes"] = await write_with_retries(r, answer, call)
         else:
             answer["writes"], _ = await write_once(r, answer, call)
-        print(json.dumps(answer), flush=True)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps([answer, verdis.stats()["replica_fallbacks"]]), flush=True)
 
 
 asyncio.run(main())

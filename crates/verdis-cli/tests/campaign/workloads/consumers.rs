@@ -29,11 +29,12 @@ impl Caller {
         let (mut program, group) = self.consumer_program(&sink);
         let is_drained = self.consume(&mut program, &group, true).await;
         let word = if is_drained { Word::Confirmed } else { Word::Unknown };
-        let note = Some(program.transcript.into());
+        let note = Some(program.transcript.as_str().into());
         self.history.claims.extend(effects.map(|effect| Claim {
             note: Option::clone(&note),
             ..Claim::new(effect, Source::RedisSink, word)
         }));
+        self.attribute(program.teller());
     }
 
     pub(crate) async fn consume_to_sql(&mut self) {
@@ -108,6 +109,9 @@ impl Caller {
         signal(&stalled, "CONT").await;
         sleep(Duration::from_millis(200)).await;
         _ = stalled.kill().await;
+        for log in ["killed", "stalled"] {
+            program.read_log(log);
+        }
         is_drained
     }
 

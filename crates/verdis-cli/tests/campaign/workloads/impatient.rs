@@ -109,7 +109,7 @@ impl Caller {
         let select = cmd("SELECT").arg(place.database).get_packed_command();
         let request = [select, pipeline.get_packed_pipeline()].concat();
 
-        let address = self.shared.default_proxy.as_ref().unwrap().address.clone();
+        let address = self.fleet.default_proxy.as_ref().unwrap().address.clone();
         let (patience, started) = (Duration::from_millis(self.random.u64(30..120)), Instant::now());
         let mut attempts = 0;
         let replies = loop {

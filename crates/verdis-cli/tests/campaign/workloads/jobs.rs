@@ -67,8 +67,9 @@ impl Caller {
         let name = format!("job-{}", lines[0].1);
         let mut arguments = format!("run commands.txt --job {name} -n {database}");
         arguments += " --report report.jsonl --show-values";
-        if self.topology() != Topology::Standalone && self.one_in(6) {
-            arguments += " --wait-replicas 1 --wait-timeout 50ms";
+        let replicas = self.shared.addresses.replicas;
+        if replicas > 0 && self.one_in(6) {
+            arguments += &format!(" --wait-replicas {replicas} --wait-timeout 50ms");
         }
         let program = Program::new(arguments, self.random.u32(..4));
         fs::write(program.path("commands.txt"), text.join("\n")).unwrap();
@@ -179,10 +180,12 @@ impl Caller {
             self.history.claims.push(Claim {
                 reply: row["reply"].as_i64(),
                 must_survive: must_survive || (row["durable"] == true && word == Word::Confirmed),
+                is_told_fragile: row["durable"] == false,
                 note: Some(note.clone()),
                 ..Claim::new(*effect, source, word)
             });
         }
         self.history.orders.push(in_order);
+        self.attribute(job.program.teller());
     }
 }

@@ -6,6 +6,7 @@ mod consumers;
 mod following;
 mod impatient;
 mod jobs;
+mod pops;
 mod program;
 mod proxy;
 mod python;

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use crate::caller::{Caller, HANG};
+use crate::caller::Caller;
+use crate::fleet::FALLBACK_WARNING;
 use crate::history::Incident;
+use crate::promises::Teller;
 use crate::totals::Table;
 
 /// Once the faults are over, a job may need this many runs to finish.
@@ -24,6 +26,7 @@ pub(super) struct Program {
     has_state: bool,
     kills_left: u32,
     calm_runs: u32,
+    has_fallen_back: bool,
     /// Every command line, what it printed, and what was done to its state.
     pub(super) transcript: String,
 }
@@ -53,11 +56,30 @@ impl Program {
     pub(super) fn without_state(arguments: String, kills: u32) -> Self {
         let folder = TempDir::new().unwrap();
         let transcript = format!("verdis {arguments}\n");
-        Self { folder, arguments, has_state: false, kills_left: kills, calm_runs: 0, transcript }
+        Self {
+            folder,
+            arguments,
+            has_state: false,
+            kills_left: kills,
+            calm_runs: 0,
+            has_fallen_back: false,
+            transcript,
+        }
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    /// Must be called for each process that has run.
+    pub(super) fn read_log(&mut self, name: &str) -> String {
+        let said = fs::read_to_string(self.path(name)).unwrap();
+        self.has_fallen_back |= said.contains(FALLBACK_WARNING);
+        said
+    }
+
+    pub(super) fn teller(&self) -> Teller {
+        Teller::Process { has_fallen_back: self.has_fallen_back }
     }
 }
 
@@ -65,7 +87,9 @@ impl Caller {
     /// What it says goes to the file `log`.
     pub(super) fn start_program(&self, program: &Program, flags: &str, log: &str) -> Child {
         let servers = self.shared.addresses.flags();
-        let line = format!("{} {flags} {COMMON_FLAGS} {servers}", program.arguments);
+        let has_count = program.arguments.contains("--wait-replicas");
+        let wait = if has_count { "" } else { self.shared.addresses.wait_flag() };
+        let line = format!("{} {flags} {wait} {COMMON_FLAGS} {servers}", program.arguments);
         Command::new(env!("CARGO_BIN_EXE_verdis"))
             .args(shlex::split(&line).unwrap())
             .current_dir(program.folder.path())
@@ -95,7 +119,7 @@ impl Caller {
             sleep(Duration::from_millis(delay)).await;
         };
         let status = tokio::select! {
-            status = timeout(HANG, child.wait()) => Some(status),
+            status = self.shared.unless_hung(child.wait()) => Some(status),
             () = time_to_kill, if kills => None,
         };
         _ = child.kill().await;
@@ -105,10 +129,10 @@ impl Caller {
                 self.totals.add(Table::Faults, "ProgramKilled", 1);
                 End::Killed
             }
-            Some(Ok(status)) => status.unwrap().code().map_or(End::GivenUp, End::Exit),
-            Some(Err(_)) => End::GivenUp,
+            Some(Some(status)) => status.unwrap().code().map_or(End::GivenUp, End::Exit),
+            Some(None) => End::GivenUp,
         };
-        let said = fs::read_to_string(program.path("stderr")).unwrap();
+        let said = program.read_log("stderr");
         let is_advice = |line: &&str| line.ends_with(':') || line.starts_with("  verdis ");
         let said: Vec<_> = said.lines().filter(|line| !is_advice(line)).collect();
         let last_lines = said[said.len().saturating_sub(6)..].join("\n");

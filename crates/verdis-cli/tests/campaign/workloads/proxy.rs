@@ -1,13 +1,17 @@
 //! Plain redis-rs, which never sends anything again, behind `verdis proxy`.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::fs::File;
+use std::io::Read;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
 
+use tempfile::NamedTempFile;
 use verdis::redis::aio::MultiplexedConnection;
 use verdis::redis::{self, AsyncConnectionConfig, Pipeline, RedisResult, Value, cmd};
 
-use super::sessions::WRITE;
+use super::sessions::{WRITE, call_function};
 use crate::caller::Caller;
+use crate::fleet::{FALLBACK_WARNING, Fallbacks};
 use crate::history::{Claim, Effect, Source, Update, Word};
 use crate::layout::{self, Place};
 use crate::progress::Moment;
@@ -17,21 +21,49 @@ use crate::servers::Addresses;
 pub(crate) struct Proxy {
     process: Child,
     pub(super) address: String,
+    pub(crate) flags: &'static str,
+    pub(crate) fallbacks: Arc<Fallbacks>,
 }
 
 impl Proxy {
-    pub(crate) fn start(servers: &Addresses, flags: &str) -> Self {
-        let line = format!("proxy --listen 0 {flags} {}", servers.flags());
-        let mut process = Command::new(env!("CARGO_BIN_EXE_verdis"))
+    pub(crate) fn start(servers: &Addresses, flags: &'static str) -> Self {
+        let line = format!("proxy --listen 0 {flags} {} {}", servers.wait_flag(), servers.flags());
+        // Unlike a pipe's reader, a file cannot be behind.
+        let file = NamedTempFile::new().unwrap();
+        let mut log = Log { file: file.reopen().unwrap(), unfinished: Vec::new() };
+        let process = Command::new(env!("CARGO_BIN_EXE_verdis"))
             .args(line.split_whitespace())
             .env_clear()
-            .stderr(Stdio::piped())
+            .stderr(file.into_file())
             .spawn()
             .unwrap();
-        let mut said = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let address = said.find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()));
-        std::thread::spawn(move || said.for_each(drop));
-        Self { process, address: address.expect("the proxy listens") }
+        let mut address = None;
+        testkit::wait_until("the proxy listens", || {
+            let lines = log.new_lines();
+            address =
+                lines.lines().find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()));
+            address.is_some()
+        });
+        let state = Mutex::new((log, false));
+        let fallbacks = Fallbacks::new(move || {
+            let (log, has_warned) = &mut *state.lock().unwrap();
+            *has_warned |= log.new_lines().contains(FALLBACK_WARNING);
+            *has_warned
+        });
+        Self { process, address: address.unwrap(), flags, fallbacks }
+    }
+}
+
+struct Log {
+    file: File,
+    unfinished: Vec<u8>,
+}
+
+impl Log {
+    fn new_lines(&mut self) -> String {
+        self.file.read_to_end(&mut self.unfinished).unwrap();
+        let end = memchr::memrchr(b'\n', &self.unfinished).map_or(0, |last| last + 1);
+        String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).into_owned()
     }
 }
 
@@ -54,7 +86,11 @@ fn claim(effect: Effect, reply: &Value) -> Claim {
     match reply {
         Value::Int(reply) => Claim { reply: Some(*reply), ..told(Word::Confirmed) },
         Value::ServerError(error) => {
-            let word = if error.code() == "UNKNOWN" { Word::Unknown } else { Word::NotRun };
+            let word = match (error.code(), error.details().unwrap_or_default()) {
+                ("UNKNOWN", details) if details.starts_with("it ran once") => Word::RanWithoutReply,
+                ("UNKNOWN", _) => Word::Unknown,
+                _ => Word::NotRun,
+            };
             Claim { note: Some(error.to_string().into()), ..told(word) }
         }
         Value::Nil => told(Word::NotRun),
@@ -66,7 +102,7 @@ impl Caller {
     /// A few calls on a new connection.
     pub(crate) async fn through_proxy(&mut self) {
         let (database, opened) = (self.database(), self.progress().now());
-        let address = &self.shared.proxy.as_ref().unwrap().address;
+        let address = &self.fleet.proxy.as_ref().unwrap().address;
         let url = format!("redis://{address}/{database}?protocol={}", self.random.u8(2..=3));
         let Ok(mut connection) = connect(url).await else { return };
         let mut order = Vec::new();
@@ -107,9 +143,18 @@ impl Caller {
         for effect in effects.clone() {
             let place =
                 if watches { Place { tag: counter, database } } else { self.place(database) };
-            match self.one_in(50) {
-                true => pipeline.cmd("EVAL").arg(WRITE).arg(1).arg(place.list(effect)).arg(effect),
-                false => pipeline.add_command(place.write(effect)),
+            match self.random.u8(..200) {
+                0..4 => pipeline.cmd("EVAL").arg(WRITE).arg(1).arg(place.list(effect)).arg(effect),
+                // Under the caller's own WATCH it would be unguarded.
+                4 if !watches && self.shared.addresses.is_redis_7 => {
+                    self.with_function.extend(if is_block {
+                        effects.clone()
+                    } else {
+                        effect..effect + 1
+                    });
+                    pipeline.add_command(call_function(place, effect))
+                }
+                _ => pipeline.add_command(place.write(effect)),
             };
         }
         if watches {

@@ -3,14 +3,17 @@
 use std::process::Stdio;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+use super::pops;
 use crate::caller::Caller;
 use crate::history::{Claim, Repeat, Source, Update, Word};
 use crate::layout::{self, Place};
 use crate::progress::Moment;
+use crate::promises::Teller;
 use crate::servers::Topology;
 use crate::totals::Table;
 
@@ -22,6 +25,9 @@ pub(crate) struct Python {
     answers: Lines<BufReader<ChildStdout>>,
     database: i64,
     started: Moment,
+    /// The newest fleet in whose time it has made a call.
+    generation: usize,
+    has_fallen_back: bool,
 }
 
 #[derive(Deserialize)]
@@ -35,11 +41,13 @@ struct Answer {
 }
 
 impl Python {
-    async fn ask(&mut self, call: &serde_json::Value) -> Answer {
+    async fn ask<T: DeserializeOwned>(&mut self, call: &serde_json::Value) -> T {
         let stdin = self.process.stdin.as_mut().unwrap();
         stdin.write_all(format!("{call}\n").as_bytes()).await.unwrap();
         let line = self.answers.next_line().await.unwrap().expect("Python answers");
-        serde_json::from_str(&line).unwrap()
+        let (answer, fallbacks): (T, u64) = serde_json::from_str(&line).unwrap();
+        self.has_fallen_back = fallbacks > 0;
+        answer
     }
 }
 
@@ -47,7 +55,7 @@ impl Caller {
     /// A call with a short timeout, which the application itself makes again after an error.
     pub(crate) async fn impatient_python_call(&mut self) {
         let is_async = self.random.bool();
-        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async, true));
+        let mut python = self.take_python(is_async, true);
         // A cluster pipeline can end with some commands answered, and a new call would repeat those.
         let styles = ["command", "script", "block", "pipeline"];
         let styles = &styles[..if self.topology() == Topology::Cluster { 3 } else { 4 }];
@@ -58,8 +66,8 @@ impl Caller {
             false => (self.place(python.database), self.progress().take(count)),
         };
         let writes: Vec<_> = effects.clone().map(|effect| (place.list(effect), effect)).collect();
-        let answer = python.ask(&json!({"style": style, "writes": writes, "counter": null})).await;
-        self.python = Some(python);
+        let answer: Answer =
+            python.ask(&json!({"style": style, "writes": writes, "counter": null})).await;
         self.totals.add(Table::Faults, "OwnRetry", answer.retries);
         if style == "block" && !is_repeat {
             self.history.groups.push(effects.clone().collect());
@@ -73,6 +81,36 @@ impl Caller {
             let claim = Claim::new(effect, Source::Retrying, word);
             self.history.claims.push(Claim { reply, note: Some(note.into()), ..claim });
         }
+        self.put_back(python);
+    }
+
+    pub(crate) async fn python_pop(&mut self) {
+        let is_async = self.random.bool();
+        let mut python = self.take_python(is_async, false);
+        let request = self.request(python.database);
+        let patience = request.patience.map(|patience| patience.as_secs_f64());
+        let call = json!({"pop": request.line, "patience": patience});
+        let ((), answer) = tokio::join!(self.push_for(&request), python.ask::<pops::Answer>(&call));
+        self.record_pop(request, answer, Source::Python, python.started);
+        self.put_back(python);
+    }
+
+    /// As in the fleet, one that has gone on without a replica is replaced before a failover.
+    fn take_python(&mut self, is_async: bool, is_impatient: bool) -> Python {
+        let generation = self.fleet.generation;
+        let retired = self.python.take_if(|old| old.has_fallen_back && old.generation < generation);
+        if let Some(retired) = retired {
+            self.retired_pythons.push(retired);
+            self.history.orders.push(std::mem::take(&mut self.session.order));
+        }
+        let python = self.python.take();
+        Python { generation, ..python.unwrap_or_else(|| self.start_python(is_async, is_impatient)) }
+    }
+
+    /// It gave all verdicts that are new.
+    fn put_back(&mut self, python: Python) {
+        self.attribute(Teller::Process { has_fallen_back: python.has_fallen_back });
+        self.python = Some(python);
     }
 
     fn start_python(&mut self, is_async: bool, is_impatient: bool) -> Python {
@@ -83,6 +121,7 @@ impl Caller {
             "ports": servers.ports,
             "database": database,
             "protocol": self.random.u8(2..=3),
+            "waits": servers.waits,
             "is_async": is_async,
             "is_impatient": is_impatient,
         });
@@ -95,11 +134,12 @@ impl Caller {
             .spawn()
             .unwrap();
         let answers = BufReader::new(process.stdout.take().unwrap()).lines();
-        Python { process, answers, database, started: self.progress().now() }
+        let (started, generation) = (self.progress().now(), self.fleet.generation);
+        Python { process, answers, database, started, generation, has_fallen_back: false }
     }
 
     pub(crate) async fn python_call(&mut self, is_async: bool) {
-        let mut python = self.python.take().unwrap_or_else(|| self.start_python(is_async, false));
+        let mut python = self.take_python(is_async, false);
         let styles = ["command", "script", "watch", "block", "pipeline", "pipeline", "report"];
         let (style, database) = (*self.random.choice(&styles).unwrap(), python.database);
         let count = match style {
@@ -135,6 +175,7 @@ impl Caller {
         });
         let mut order = std::mem::take(&mut self.session.order);
         self.record_guarded(claims.collect(), python.started, &mut order);
-        (self.session.order, self.python) = (order, Some(python));
+        self.session.order = order;
+        self.put_back(python);
     }
 }

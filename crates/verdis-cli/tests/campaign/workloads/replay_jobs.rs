@@ -15,13 +15,14 @@ impl Caller {
         let mut program = self.replay_program(&window, &sink);
         let is_finished = self.finish_replay(&mut program, true).await;
         let word = if is_finished { Word::Confirmed } else { Word::Unknown };
-        let note = Some(program.transcript.into());
+        let note = Some(program.transcript.as_str().into());
         self.history.claims.extend(effects.clone().map(|effect| Claim {
             note: Option::clone(&note),
             ..Claim::new(effect, Source::RedisSink, word)
         }));
         self.history.orders.push(effects.clone().collect());
         self.history.chains.push(effects.collect());
+        self.attribute(program.teller());
     }
 
     pub(crate) async fn replay_to_sql(&mut self) {

@@ -1,6 +1,7 @@
 //! Writes through a client with `exactly_once`, by `Client::run` and by redis-rs's traits.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
 
 use verdis::redis::{
     self, AsyncCommands, Pipeline, RedisError, RedisResult, RetryMethod, Script, cmd,
@@ -9,17 +10,20 @@ use verdis::{Batch, Client};
 
 use super::batches::WRITE_AND_FAIL;
 use crate::caller::{Caller, reported};
+use crate::fleet::Clients;
 use crate::history::{Claim, Effect, Incident, Source, Update, Word};
 use crate::layout::{self, Place, TAGS};
 use crate::progress::Moment;
 
 pub(super) const WRITE: &str = "return redis.call('RPUSH', KEYS[1], ARGV[1])";
+/// From 32 kB on, a SET goes in a MULTI.
+const LARGE_BYTES: usize = 33_000;
 
 /// A client with a session, whose retries outlast every fault. Several callers share it.
-#[derive(Clone)]
 pub(crate) struct Session {
     pub(crate) client: Client,
     pub(crate) database: i64,
+    pub(super) opened: Moment,
     /// For each slot, when this caller began its last call there that was confirmed. The session's
     /// key existed after that.
     last_confirmed: [Moment; TAGS],
@@ -29,9 +33,15 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(client: Client, database: i64) -> Self {
-        let (last_confirmed, has_loaded_script, order) = Default::default();
-        Self { client, database, last_confirmed, has_loaded_script, order }
+    pub(crate) fn new(clients: &Clients, opened: Moment) -> Self {
+        Self {
+            client: clients.session.clone(),
+            database: clients.session_database,
+            opened,
+            last_confirmed: [opened; TAGS],
+            has_loaded_script: false,
+            order: Vec::new(),
+        }
     }
 }
 
@@ -63,6 +73,10 @@ async fn query(
     }
 }
 
+pub(super) fn call_function(place: Place, effect: Effect) -> redis::Cmd {
+    cmd("FCALL").arg("write").arg(1).arg(place.list(effect)).arg(effect).clone()
+}
+
 /// What an error says of every write of its call.
 fn meaning(error: &RedisError, style: Style) -> Word {
     let invites_retry = !matches!(error.retry_method(), RetryMethod::NoRetry);
@@ -91,6 +105,43 @@ impl Caller {
             None => (tag, Claim::new(effect, Source::Session, Word::Dropped)),
         });
         self.record_session(began, claims.collect());
+    }
+
+    /// What a session sends in a MULTI, among plain writes: FCALL, and a large SET.
+    pub(crate) async fn session_multi(&mut self) {
+        let (place, began) = (self.place(self.session.database), self.progress().now());
+        let (mut batch, mut sent) = (Batch::new(), Vec::new());
+        for _ in 0..self.random.u8(1..8) {
+            let kind = self.random.u8(..8);
+            let effects = self.progress().take(if kind == 0 { 2 } else { 1 });
+            let effect = effects.start;
+            match kind {
+                // A second run of the SET would wipe out what is appended.
+                0 => {
+                    let (key, filler) = (place.large_string(effect), " ".repeat(LARGE_BYTES));
+                    batch.push(redis::Cmd::set(&key, format!("{effect}{filler}")));
+                    batch.push(redis::Cmd::append(&key, format!(" {}", effect + 1)))
+                }
+                1..4 if self.shared.addresses.is_redis_7 => {
+                    self.with_function.insert(effect);
+                    batch.push(call_function(place, effect))
+                }
+                _ => batch.push(place.write(effect)),
+            };
+            sent.extend(effects.map(|effect| (effect, kind == 0)));
+        }
+        let report = self.may_drop(self.session.client.run(batch)).await;
+        let claims = sent.iter().enumerate().map(|(index, &(effect, is_in_string))| {
+            let Some(report) = &report else {
+                return Claim::new(effect, Source::Session, Word::Dropped);
+            };
+            let mut claim = reported(Source::Session, report.get(index).unwrap());
+            if is_in_string && claim.word == Word::Confirmed {
+                claim.reply = Some(if claim.reply > Some(LARGE_BYTES as i64) { 2 } else { 1 });
+            }
+            claim
+        });
+        self.record_session(began, claims.map(|claim| (place.tag, claim)).collect());
     }
 
     /// A write, a group, a script, or one of them that fails.
@@ -191,8 +242,13 @@ impl Caller {
         }
     }
 
-    /// Only the loss of the session's key excuses it. That key existed after `key_seen`.
+    /// The loss of the session's key excuses it. That key existed after `key_seen`.
     pub(super) fn note_doubt(&mut self, claim: &Claim, key_seen: Moment) {
+        // After a full server has refused its MULTI, a session sends FCALL unguarded for a while.
+        let has_lacked_memory = self.progress().has_lacked_memory.load(SeqCst);
+        if has_lacked_memory && self.with_function.contains(&claim.effect) {
+            return;
+        }
         let blames_key = claim.note().contains("session's key");
         if !(blames_key && self.progress().has_failed_over_since(key_seen)) {
             let text = format!("effect {}: {}", claim.effect, claim.note());

@@ -109,6 +109,7 @@ impl Caller {
                     rivals: rivals.clone(),
                     reply: receipt.replies().next().flatten().and_then(Reply::as_int),
                     must_survive: *is_durable == Some(true),
+                    is_told_fragile: *is_durable == Some(false),
                 });
             }
         }
