@@ -278,12 +278,11 @@ impl ReplicaWait {
         self.shortfall = None;
         let code = line.split(|&byte| byte == b' ').next().unwrap_or_default();
         let is_refusal = |reply: Reply<'_>| {
-            let is_from_script = reply
-                .elements()
-                .next()
-                .and_then(Reply::as_bytes)
-                .is_some_and(|status| matches!(status, b"refused" | b"unrecorded"));
-            let line = reply.as_error().or(is_from_script.then(|| reply.raw()));
+            // In a block, the script's answer is the first element of EXEC's.
+            let answer = reply.elements().next().filter(|first| first.is_array()).unwrap_or(reply);
+            let status = answer.elements().next().and_then(Reply::as_bytes);
+            let is_from_script = matches!(status, Some(b"refused" | b"unrecorded"));
+            let line = reply.as_error().or(is_from_script.then(|| answer.raw()));
             line.is_some_and(|line| memchr::memmem::find(line, code).is_some())
         };
         // The short cut says this of any write that the server refuses.

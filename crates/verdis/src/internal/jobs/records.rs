@@ -7,12 +7,11 @@ use crate::topology::{slot_of, stored_key};
 use crate::verdict::Error;
 
 /// Replaces the text if it is still ARGV[1]. After any write, even a full server takes the next, and a
-/// job may be there to free memory. A request that is sent twice succeeds twice.
+/// job may be there to free memory. A request that is sent twice writes twice, so that a WAIT covers it.
 const REPLACE: &str = "\
 local held = redis.pcall('HGET', KEYS[1], 'record')
 if type(held) == 'table' then return held end
-if held == ARGV[2] then return 1 end
-if (held or '') ~= ARGV[1] then return 0 end
+if held ~= ARGV[2] and (held or '') ~= ARGV[1] then return 0 end
 redis.pcall('HDEL', KEYS[1], '')
 local stored = redis.pcall('HSET', KEYS[1], 'record', ARGV[2])
 return type(stored) == 'table' and stored or 1";
