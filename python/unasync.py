@@ -11,7 +11,11 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent / "verdis"
-TWINS = {"_async_connection.py": "_connection.py", "_async_popping.py": "_popping.py", "_async_client.py": "_client.py"}
+TWINS = {
+    "_async_connection.py": "_connection.py",
+    "_async_popping.py": "_popping.py",
+    "_async_client.py": "_client.py",
+}
 REPLACEMENTS = [
     (r"^import asyncio\n", ""),
     (r"\basync def\b", "def"),

@@ -115,7 +115,9 @@ def test_a_read_that_finds_no_server_is_a_connection_error(server):
     assert r.incr("n") == 1
 
 
-def test_a_cut_pop_that_cannot_be_guarded_is_logged_and_raised_as_in_redis_py(server, proxy, caplog):
+def test_a_cut_pop_that_cannot_be_guarded_is_logged_and_raised_as_in_redis_py(
+    server, proxy, caplog
+):
     server.plain.rpush("list", "a")
     server.plain.execute_command("ACL SETUSER default -@scripting")
     proxy.lose_reply("BLPOP")

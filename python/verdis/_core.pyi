@@ -35,7 +35,9 @@ class Codec:
 
 @final
 class Rules:
-    def __new__(cls, settings: Settings, is_cluster: bool, fails_over: bool, limit: float) -> Rules: ...
+    def __new__(
+        cls, settings: Settings, is_cluster: bool, fails_over: bool, limit: float
+    ) -> Rules: ...
 
 @final
 class Conversation:

@@ -32,7 +32,9 @@ def watchers_of(connection: Any, options: dict[str, Any]) -> _core.Watchers | No
         login = provider.get_credentials() if provider else login
         url = url_of(type(connection), {**options, **place, "db": 0}, login)
         ca, certificate = certificates_of(options)
-        return _watchers(Target((url,), ca_certificate=ca, client_certificate=certificate), os.getpid())
+        return _watchers(
+            Target((url,), ca_certificate=ca, client_certificate=certificate), os.getpid()
+        )
     except Exception as error:
         log.debug("blocking pops poll, since their keys cannot be watched: %s", error)
         return None

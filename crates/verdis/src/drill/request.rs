@@ -97,12 +97,8 @@ pub(super) fn describe(
     }
     let is_script = Class::of(arguments.clone()).nature == Nature::Script;
     let own = is_script.then(|| inside_own_script(&arguments)).flatten();
-    let is_held =
-        |word: &[u8]| is_session_key(word) && memchr::memmem::find(word, b":held:").is_some();
-    let is_pop_wait =
-        matches!(&*names[0], "BLMOVE" | "BLPOP") && arguments.clone().take(3).any(is_held);
     let role = match (names[0].as_str(), &own, table) {
-        _ if is_pop_wait => Role::Harmless,
+        _ if is_pop_wait(&arguments) => Role::Harmless,
         ("WATCH", ..) => Role::Watch,
         ("UNWATCH" | "RESET", ..) => Role::Unwatch,
         ("MULTI", ..) => Role::Multi,
@@ -151,24 +147,40 @@ pub(super) fn describe(
     if request.gives_data() {
         request.words = words(&arguments);
     }
+    let names = fault_names(names, own.map(|(_, inner)| inner), &arguments);
+    Some((request, pairing, names))
+}
+
+/// The names that faults match. `inner` are those of the commands in a script of Verdis's own.
+fn fault_names(
+    mut names: Vec<String>,
+    inner: Option<Vec<String>>,
+    arguments: &Arguments<'_>,
+) -> Vec<String> {
+    let Some(inner) = inner else {
+        return if is_pop_wait(arguments) { vec!["POP-WAIT".to_owned()] } else { names };
+    };
+    // A fault for a blocking pop is meant for the step that takes its element, and one for EVAL is not.
+    if let Some(pop) = arguments.clone().skip_while(|word| *word != b"verdis-pop").nth(1) {
+        return vec![command_name(pop)];
+    }
     // A fault for EVALSHA is meant for the program's script, and not for the opening of a session.
-    if own.as_ref().is_some_and(|(_, inner)| inner.is_empty())
-        && arguments.get(3).is_some_and(is_session_key)
-    {
+    if inner.is_empty() && arguments.get(3).is_some_and(is_session_key) {
         names[0] = "SESSION".to_owned();
     }
-    // A fault for a blocking pop is meant for the step that takes its element, and one for EVAL is not.
-    match own
-        .as_ref()
-        .and_then(|_| arguments.clone().skip_while(|word| *word != b"verdis-pop").nth(1))
-    {
-        Some(pop) => names = vec![command_name(pop)],
-        None => names.extend(own.into_iter().flat_map(|(_, inner)| inner)),
-    }
-    if is_pop_wait {
-        names = vec!["POP-WAIT".to_owned()];
-    }
-    Some((request, pairing, names))
+    names.extend(inner);
+    names
+}
+
+/// Whether a session sends it in place of a blocking pop. What it takes is not lost with its reply.
+fn is_pop_wait(arguments: &Arguments<'_>) -> bool {
+    let is_held =
+        |word: &[u8]| is_session_key(word) && memchr::memmem::find(word, b":held:").is_some();
+    let is_wait = |name: &[u8]| name == b"BLMOVE" || name == b"BLPOP";
+    let is_peek = arguments.get(0) == Some(b"BLMOVE")
+        && arguments.get(1) == arguments.get(2)
+        && arguments.get(3) == arguments.get(4);
+    is_peek || (arguments.get(0).is_some_and(is_wait) && arguments.clone().take(3).any(is_held))
 }
 
 /// Verdis also tests its rights on each connection, with a key that does not exist.

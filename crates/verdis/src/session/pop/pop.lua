@@ -76,7 +76,8 @@ end
 local length = kind == 'zset' and 'ZCARD' or 'LLEN'
 -- If all keys were empty before, the server too would have served the one that got an element first.
 for index = stage == 'waited' and type(moved) == 'string' and origin or 1, last do
-  local key, reply = KEYS[index], nil
+  local key = KEYS[index]
+  local reply
   if kind == 'move' and (side ~= 'RIGHT' or count ~= 'LEFT') then
     reply = try('LMOVE', key, KEYS[2], side, count)
   elseif kind == 'move' then
