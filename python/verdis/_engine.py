@@ -17,9 +17,10 @@ from redis._parsers import BaseParser
 from . import _core
 from ._call_limit import Limit, call_limit
 from ._clock import DEFAULT_DEADLINE
+from ._codec import make_codec
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, pack, to_report
-from ._session import INTERRUPTED, log, make_codec
+from ._session import INTERRUPTED, log
 from ._settings import Settings
 from ._target import Target, certificates_of, login_of, sentinels_of, unsupported, url_of
 from ._tracing import Tracer

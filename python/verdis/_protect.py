@@ -16,7 +16,8 @@ from redis.lock import Lock
 
 from . import _async_connection, _cluster_guard, _connection, _core, _fake
 from ._errors import UnprotectedWarning
-from ._session import Session, learn_source
+from ._scripts import learn_source
+from ._session import Session
 from ._settings import Settings, checked
 
 _SYNC, _ASYNC = redis.connection.AbstractConnection, redis.asyncio.connection.AbstractConnection

@@ -6,32 +6,26 @@ until it closes, redis-py's own code has the socket. Otherwise commands go throu
 
 from __future__ import annotations
 
-import codecs
 import functools
 import logging
 import math
 import os
 import random
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import redis.asyncio
 from redis import exceptions
-from redis._parsers import Encoder
-from redis.commands.core import AsyncScript, Script
 
 from . import _core
 from ._call_limit import LONGEST
 from ._clock import Clock
+from ._codec import make_codec
 from ._errors import (
     OUTAGES,
     NotRun,
     ReplyLost,
-    ReplyNotKept,
     Unknown,
     UnprotectedWarning,
     cluster_retry,
@@ -39,9 +33,9 @@ from ._errors import (
 )
 from ._master_watch import glance
 from ._retry import GuardsRetry, allow_retry, forbid_retry
+from ._scripts import learn_callers_scripts
 from ._settings import Settings, checked
 from ._stats import report
-from ._version import REDIS_PY
 
 log = logging.getLogger("verdis")
 
@@ -52,8 +46,6 @@ POP_CUT = "unknown: a blocking command was cut, and may have taken an element"
 # Seconds between two looks at a failover that is under way.
 FAILOVER_PAUSE = 0.002
 FAULTS = (OSError, exceptions.RedisError)
-# Until redis-py 5.1 its parser made the sets, except with hiredis 3.
-_MAKES_SETS = REDIS_PY < (5, 1) and getattr(sys.modules.get("hiredis"), "__version__", "") < "3"
 _KEEPALIVES = (b"\r\nPING\r\n", b"\r\nAUTH\r\n", b"\r\nRESET\r\n")
 
 # The servers that have answered and not been given up since. Only those are worth waiting for, so a
@@ -61,22 +53,6 @@ _KEEPALIVES = (b"\r\nPING\r\n", b"\r\nAUTH\r\n", b"\r\nRESET\r\n")
 _reached: set[object] = set()
 # A name for the cluster of each node, so that a retry is recognised on the node that has taken over.
 _clusters: dict[Address, object] = {}
-
-
-def make_codec(encoder: Any, parse_error: Callable[[str], Exception]) -> _core.Codec:
-    def make_error(line: str, verdict: str | None) -> Exception:
-        """`verdict` is set if a session wrote the line in place of a reply."""
-        if verdict in ("ran", "lost"):
-            kind = ReplyNotKept if verdict == "ran" else ReplyLost
-            return kind(line.partition(" ")[2], "reply_not_kept")
-        error = parse_error(line)
-        if verdict is not None:
-            vars(error)["_verdict"] = verdict
-        return error
-
-    is_plain = type(encoder) is Encoder and codecs.lookup(encoder.encoding).name == "utf-8"
-    decoding = (encoder.encoding, encoder.encoding_errors) if encoder.decode_responses else None
-    return _core.Codec(encoder.encode, is_plain, decoding, make_error, _MAKES_SETS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,24 +80,6 @@ def joined(packed: Any) -> bytes:
     if isinstance(packed, str):
         return packed.encode()
     return packed if isinstance(packed, bytes) else b"".join(packed)
-
-
-def _learn_callers_scripts() -> None:
-    """A `Script` of redis-py sends only its digest, but it is among this call's callers."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name in ("__call__", "execute"):
-            owner = frame.f_locals.get("self")
-            is_pipeline = isinstance(owner, redis.client.Pipeline | redis.asyncio.client.Pipeline)
-            for script in getattr(owner, "scripts", ()) if is_pipeline else [owner]:
-                if isinstance(script, Script | AsyncScript):
-                    learn_source(script)
-        frame = frame.f_back
-
-
-def learn_source(script: Any) -> None:
-    source = script.script
-    _core.learn_script(source.encode() if isinstance(source, str) else bytes(source))
 
 
 def _text(value: Any) -> str:
@@ -366,13 +324,14 @@ class Session:
         if not self._is_reconnecting:
             self._is_abandoned = True
             self._pop_overdue_at = None
-            if self._conversation is not None and not self._conversation.unanswered:
-                self._conversation.release_keys()
-            elif self._conversation is not None and self._conversation.is_popping:
+            conversation = self._conversation
+            is_unattended = not self._is_settling and self._process == os.getpid()
+            if conversation is not None and not conversation.unanswered:
+                conversation.release_keys()
+            elif conversation is not None and is_unattended and conversation.is_popping:
                 # Nobody may ever use this connection again, and an element must not wait for that.
-                if not self._is_settling and self._process == os.getpid():
-                    self._abandon()
-                    self._is_abandoned = True
+                self._abandon()
+                self._is_abandoned = True
             self._is_moving = getattr(self, "_should_reconnect", False)
             self._return_to_own_node()
 
@@ -412,7 +371,7 @@ class Session:
         try:
             if conversation.push(packed):
                 if conversation.lacks_source:
-                    _learn_callers_scripts()
+                    learn_callers_scripts()
                 return True
         except ValueError as error:
             raise exceptions.DataError(str(error)) from None

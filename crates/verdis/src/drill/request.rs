@@ -91,7 +91,7 @@ pub(super) fn describe(
         );
     }
     let arguments = Arguments::new(if inline.is_empty() { frame } else { &inline });
-    let mut names = vec![command_name(arguments.get(0)?)];
+    let names = vec![command_name(arguments.get(0)?)];
     if names[0] == "SELECT" {
         *database = arguments.get(1).and_then(integer).unwrap_or(*database);
     }
