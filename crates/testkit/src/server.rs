@@ -4,7 +4,9 @@ use std::fs;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use redis::{Connection, FromRedisValue, RedisResult};
@@ -25,11 +27,14 @@ pub struct Server {
 
 /// A loopback port that is free now, as is the one 10,000 above it, where a cluster's bus listens.
 /// Both lie below the range that the kernel gives to outgoing connections.
+///
+/// Ports are given out in turn, so that no other test gets that of a server which is down for a while.
 #[must_use]
 pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..10_000).into());
     let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
     loop {
-        let port = fastrand::u16(11_000..21_000);
+        let port = 11_000 + NEXT.fetch_add(1, Ordering::Relaxed) % 10_000;
         if is_free(port) && is_free(port + 10_000) {
             return port;
         }

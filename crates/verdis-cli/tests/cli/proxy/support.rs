@@ -120,7 +120,7 @@ impl Wire {
     #[track_caller]
     pub(crate) fn stays_silent_for(&mut self, time: Duration) {
         self.socket.set_read_timeout(Some(time)).unwrap();
-        assert!(self.socket.peek(&mut [0]).is_err(), "a reply has come");
+        assert!(self.socket.peek(&mut [0]).is_err(), "a reply has come: {}", self.next());
         self.socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     }
 

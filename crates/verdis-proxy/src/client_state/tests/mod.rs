@@ -93,7 +93,9 @@ impl World {
             sent.push(value);
         }
         if !is_same && random.u8(..4) == 0 {
-            call.push((command(&["BLPOP", "none", "1"]).into(), None));
+            // After a cut, this read cannot simply wait again.
+            let read = command(&["XREAD", "BLOCK", "1000", "STREAMS", "none", "$"]);
+            call.push((read.into(), None));
         }
         call
     }

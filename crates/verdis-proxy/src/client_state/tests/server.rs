@@ -8,7 +8,7 @@ const TABLE: &str = "*4\r\n\
     *6\r\n+ping\r\n:1\r\n*0\r\n:0\r\n:0\r\n:0\r\n\
     *6\r\n+rpush\r\n:3\r\n*1\r\n+write\r\n:1\r\n:1\r\n:1\r\n\
     *6\r\n+llen\r\n:2\r\n*1\r\n+readonly\r\n:1\r\n:1\r\n:1\r\n\
-    *6\r\n+blpop\r\n:3\r\n*1\r\n+write\r\n:1\r\n:1\r\n:1\r\n";
+    *6\r\n+xread\r\n:-4\r\n*1\r\n+readonly\r\n:0\r\n:0\r\n:0\r\n";
 
 #[derive(Default)]
 struct Key {
@@ -32,7 +32,7 @@ impl Server {
             "COMMAND" => TABLE.to_owned(),
             "INFO" => "+run_id:run\r\n".to_owned(),
             "SELECT" => "+OK\r\n".to_owned(),
-            "BLPOP" => "*-1\r\n".to_owned(),
+            "XREAD" => "*-1\r\n".to_owned(),
             "LLEN" => format!(":{}\r\n", self.list.len()),
             "RPUSH" => {
                 self.list.push(words[2].to_owned());
