@@ -157,7 +157,10 @@ impl<T> Session<T> {
             return Some(RewindReason::Passing(error.with_cause(cause)));
         }
         if self.items.front().is_some_and(|item| item.in_multi) {
-            self.setbacks.multi_refused(now);
+            // Memory can be free again at any moment.
+            if State::of(line) != Some(State::OutOfMemory) {
+                self.setbacks.multi_refused(now);
+            }
             return Some(RewindReason::NoMulti);
         }
         Some(match is_denied {

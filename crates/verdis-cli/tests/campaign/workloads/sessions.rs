@@ -244,7 +244,7 @@ impl Caller {
 
     /// The loss of the session's key excuses it. That key existed after `key_seen`.
     pub(super) fn note_doubt(&mut self, claim: &Claim, key_seen: Moment) {
-        // After a full server has refused its MULTI, a session sends FCALL unguarded for a while.
+        // An FCALL whose MULTI a full server refuses goes unguarded, since some functions may run there.
         let has_lacked_memory = self.progress().has_lacked_memory.load(SeqCst);
         if has_lacked_memory && self.with_function.contains(&claim.effect) {
             return;

@@ -168,6 +168,15 @@ fn a_function_runs_once_and_leaves_the_clients_transactions_alone() {
     rig.drill.release();
     rig.settle(2);
     assert_eq!(rig.server.number("n"), 5);
+
+    // A refusal for lack of memory does not leave the next one unguarded.
+    let mut client = proxy.connect();
+    client.ask("SELECT 1");
+    rig.server.run("CONFIG SET maxmemory 1");
+    client.ask(write);
+    rig.server.run("CONFIG SET maxmemory 0");
+    rig.drill.inject(Fault::hold(name));
+    assert_eq!(client.ask(write), ":1");
 }
 
 #[test]
