@@ -7,6 +7,7 @@ mod doctor;
 mod drill;
 mod exit;
 mod jobs;
+mod log;
 mod metrics;
 mod next_step;
 mod output;
@@ -89,10 +90,16 @@ enum Command {
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let cli = Cli::parse_from(with_bare_help(arguments));
     let level = std::env::var("VERDIS_LOG").ok().and_then(|level| level.parse().ok());
-    _ = tracing_subscriber::fmt()
-        .with_max_level(level.unwrap_or(LevelFilter::WARN))
-        .with_writer(std::io::stderr)
-        .try_init();
+    let level = level.unwrap_or(LevelFilter::WARN);
+    match &cli.command {
+        Command::Proxy(args) => log::start(args.log_format, level),
+        _ => {
+            _ = tracing_subscriber::fmt()
+                .with_max_level(level)
+                .with_writer(std::io::stderr)
+                .try_init()
+        }
+    }
     // One thread: the server is the bottleneck, and often shares the machine.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Failure::usage).and_then(|runtime| {

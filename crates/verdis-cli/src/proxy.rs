@@ -1,11 +1,16 @@
 //! `verdis proxy`.
 
+mod credentials;
+
 use std::net::SocketAddr;
 
+use tokio::task::JoinSet;
 use verdis::ClientBuilder;
 use verdis_proxy::{Limits, ListenAddress, Options, Proxy};
 
+use self::credentials::{Hangups, PasswordFiles};
 use crate::exit::{Exit, Failure};
+use crate::log;
 use crate::metrics::{self, Exporter};
 use crate::output::{plural, say};
 use crate::server::{PrefixArgs, ServerArgs, address};
@@ -30,6 +35,9 @@ pub(crate) struct Args {
     /// Listen on this HOST:PORT, PORT of the loopback address, or path of a Unix socket
     #[arg(long, value_name = "ADDR|SOCKET", default_value = "127.0.0.1:6380", value_parser = place)]
     listen: ListenAddress,
+    /// Share the addresses with the proxy that this one replaces, and with the next
+    #[arg(long)]
+    reuse_port: bool,
     /// Let callers on an interface other than loopback use the proxy's own login or certificate
     #[arg(long)]
     lend_credentials: bool,
@@ -39,9 +47,12 @@ pub(crate) struct Args {
     /// Confirm a write once N replicas have it; 0 turns the waiting off [default: all replicas]
     #[arg(long, value_name = "N")]
     wait_replicas: Option<u32>,
-    /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
+    /// Serve /metrics, /healthz and /readyz on this HOST:PORT, or PORT of the loopback address
     #[arg(long, value_name = "ADDR", value_parser = address)]
     metrics: Option<SocketAddr>,
+    /// How to write the lines on stderr
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: log::Format,
     /// The most clients at once
     #[arg(long, value_name = "N", default_value = "10000", value_parser = positive)]
     max_clients: u64,
@@ -55,6 +66,8 @@ pub(crate) struct Args {
     prefix: PrefixArgs,
     #[command(flatten)]
     server: ServerArgs,
+    #[command(flatten)]
+    passwords: PasswordFiles,
 }
 
 fn place(text: &str) -> Result<ListenAddress, String> {
@@ -73,9 +86,10 @@ fn bytes(text: &str) -> Result<usize, String> {
     bytes.map(size).ok_or_else(|| "write a size of at least 1KiB, such as 64MiB".to_owned())
 }
 
-pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+/// Checks what the flags lay open, and returns how many clients there is room for.
+fn prepare(args: &Args, server: &ServerArgs) -> Result<usize, Failure> {
     if !args.listen.is_local() {
-        if args.server.has_credentials()? && !args.lend_credentials {
+        if server.has_credentials()? && !args.lend_credentials {
             return Err(Failure::usage(format_args!(
                 "anyone who reaches {} could use the proxy's own credentials; listen on loopback, leave the credentials to the clients, or pass --lend-credentials",
                 args.listen
@@ -95,11 +109,19 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
             plural(room, "client")
         ));
     }
+    Ok(size(args.max_clients.min(room)))
+}
+
+pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
+    let hangups = Hangups::listen()?;
+    let server = args.passwords.apply(&args.server)?;
+    let max_clients = prepare(&args, &server)?;
     let options = Options {
         listen: args.listen,
+        reuses_port: args.reuse_port,
         prefix: args.prefix.receipt_prefix,
         allows_at_most_once: args.allow_at_most_once,
-        max_clients: size(args.max_clients.min(room)),
+        max_clients,
         limits: Limits {
             silence: args.server.timeout,
             answer_within: args.server.retry_for,
@@ -108,16 +130,42 @@ pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
         },
     };
     let builder =
-        args.wait_replicas.into_iter().fold(args.server.builder()?, ClientBuilder::wait_replicas);
-    let proxy = Proxy::bind(&builder.build()?, options).await?;
+        args.wait_replicas.into_iter().fold(server.builder()?, ClientBuilder::wait_replicas);
+    let client = builder.build()?;
+    // Before the proxy listens, so that it never takes over and then fails to start.
+    let scrapes = match args.metrics {
+        Some(address) => Some(Exporter::bind(address, args.reuse_port).await?),
+        None => None,
+    };
+    let proxy = Proxy::bind(&client, options).await?;
     let stop = crate::stop::on_signals()?;
-    let (counters, mut exporter) = (proxy.counters(), None);
-    if let Some(address) = args.metrics {
-        let started = Exporter::start(address, move |page| metrics::proxy::fill(&counters, page));
-        say(format_args!("metrics on {}", exporter.insert(started.await?).address));
+    let mut background = JoinSet::new();
+    background.spawn(log::report_repeats());
+    background.spawn(hangups.reload(proxy.upstream(), args.server, args.passwords));
+    let mut exporter = scrapes.map(|listener| {
+        let (counters, upstream) = (proxy.counters(), proxy.upstream());
+        background.spawn(async move { counters.health.watch(upstream).await });
+        let counters = proxy.counters();
+        Exporter::serve(listener, move |path, page| metrics::proxy::answer(&counters, path, page))
+    });
+    if let Some(exporter) = &exporter {
+        say(format_args!("metrics on {}", exporter.address));
     }
     say(format_args!("listening on {}", proxy.place()));
-    match proxy.serve(&stop).await? {
+    // After a handover, scrapes and health checks must all reach the new proxy.
+    let handed_over = exporter.take_if(|_| args.reuse_port).map(|exporter| {
+        let stop = stop.clone();
+        tokio::spawn(async move {
+            stop.requested().await;
+            exporter.close().await;
+        })
+    });
+    let left = proxy.serve(&stop).await;
+    if let Some(closing) = handed_over.filter(|_| stop.is_requested()) {
+        _ = closing.await;
+    }
+    log::finish();
+    match left? {
         0 => Ok(Exit::Done),
         left => Err(Failure::new(
             Exit::Unknown,

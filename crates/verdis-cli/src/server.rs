@@ -117,6 +117,19 @@ impl ServerArgs {
         }
     }
 
+    /// The same, with these passwords in place of any others.
+    pub(crate) fn with_passwords(
+        &self,
+        pass: Option<String>,
+        sentinel_pass: Option<String>,
+    ) -> Self {
+        Self {
+            pass: pass.or_else(|| self.pass.clone()),
+            sentinel_pass: sentinel_pass.or_else(|| self.sentinel_pass.clone()),
+            ..self.clone()
+        }
+    }
+
     /// The first server, with every flag applied that a URL can express.
     pub(crate) fn info(&self) -> Result<ConnectionInfo, Failure> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());

@@ -5,7 +5,10 @@ use std::io::{self, Write};
 
 /// One line on stderr. Control characters are escaped, since names come from users and servers.
 pub(crate) fn say(line: impl Display) {
-    _ = io::stderr().write_all(format!("{}\n", printable(&line.to_string())).as_bytes());
+    let line = line.to_string();
+    if !crate::log::say_as_json(&line) {
+        _ = io::stderr().write_all(format!("{}\n", printable(&line)).as_bytes());
+    }
 }
 
 pub(crate) fn printable(text: &str) -> String {

@@ -2,6 +2,8 @@
 
 use verdis::internal::{self, Counts, Histogram, Number};
 
+use crate::{ErrorCounts, Health};
+
 #[derive(Debug, Default)]
 pub struct Counters {
     pub clients: Number,
@@ -13,6 +15,8 @@ pub struct Counters {
     pub shared: Number,
     pub writes: internal::Counters,
     pub latency: Histogram,
+    pub errors: ErrorCounts,
+    pub health: Health,
 }
 
 impl Counters {

@@ -20,7 +20,7 @@ pub(crate) async fn warn(upstream: Upstream, receipts: Receipts) {
         if finding.status() == Status::Fails && finding.affects().contains(&Feature::Sessions) {
             let is_about_rights = matches!(finding.check(), Check::Scripts | Check::Acl);
             let whose = if is_about_rights { " (tried with the proxy's own login)" } else { "" };
-            tracing::warn!("{finding}{whose}");
+            tracing::warn!(server = %upstream, "{finding}{whose}");
         }
     }
 }

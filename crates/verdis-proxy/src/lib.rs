@@ -8,6 +8,8 @@
 //! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
 //! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `doctor` | warns of what keeps sessions from working on the server |
+//! | `health` | follows whether the masters answer |
+//! | `handover` | passes the listening address to a newer proxy |
 //! | `task` | moves one client's bytes |
 //! | `put_backs` | returns the elements that were popped for clients who have gone |
 //! | `shared_calls` | moves the bytes of the calls that hold many clients' writes |
@@ -18,6 +20,10 @@
 mod client_state;
 mod counters;
 mod doctor;
+mod error_counts;
+#[cfg(unix)]
+mod handover;
+mod health;
 mod jams;
 mod listener;
 mod put_backs;
@@ -33,22 +39,29 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-pub use listener::ListenAddress;
+pub use listener::{ListenAddress, Listener, Socket};
 pub use requests::Requests;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tracing::Instrument;
 use verdis::internal::{self, Abandoned, Rules, Setup, Stop, Upstream, is_transient};
 use verdis::{Cause, Client, Error, Receipts, Retry};
 
 pub use self::counters::Counters;
+pub use self::error_counts::ErrorCounts;
+pub use self::health::{Health, Master};
 use self::jams::Jams;
-use self::listener::Listener;
+
+/// After a handover, a client that has only just connected gets this long before the drain begins.
+const NEWCOMERS: Duration = Duration::from_secs(1);
 
 /// Where the proxy listens, and what it allows.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub listen: ListenAddress,
+    /// Whether it shares the address with the proxy that it replaces, and with the next.
+    pub reuses_port: bool,
     /// What the names of session keys start with.
     pub prefix: String,
     pub allows_at_most_once: bool,
@@ -149,7 +162,8 @@ impl Proxy {
     /// Checks the server of `client`, which need not be connected, and starts to listen. A server that is
     /// down is no error, since it may start later.
     pub async fn bind(client: &Client, options: Options) -> Result<Self, Error> {
-        let Options { listen, prefix, allows_at_most_once, max_clients, mut limits } = options;
+        let Options { listen, reuses_port, prefix, allows_at_most_once, max_clients, mut limits } =
+            options;
         // Longer times could overflow the clock, and would outlast a session's key.
         for time in limits.answer_within.iter_mut().chain([&mut limits.silence]) {
             *time = Duration::from_secs(3600).min(*time);
@@ -157,20 +171,17 @@ impl Proxy {
         let upstream = Upstream::of(client)?;
         let is_checked = match upstream.check().await {
             Err(error) if is_transient(&error) => {
-                tracing::warn!("{error}; starting all the same");
+                tracing::warn!(server = %upstream, "{error}; starting all the same");
                 false
             }
             result => result?,
         };
-        let listener = Listener::bind(&listen).await.map_err(|error| {
+        // First, since a handover would take the server's socket from it.
+        refuse_own_address(client, &listen)?;
+        let listener = Listener::bind(&listen, reuses_port).await.map_err(|error| {
             internal::error(Cause::Invalid, format_args!("cannot listen on {listen}: {error}"))
         })?;
-        if client.addresses().iter().any(|server| listener.place.is(server)) {
-            return Err(internal::error(
-                Cause::Invalid,
-                "the server's address is the proxy's own; name the real server with -u",
-            ));
-        }
+        refuse_own_address(client, &listener.place)?;
         let counters = Arc::new(Counters::default());
         let doctor = doctor::warn(upstream.clone(), Receipts::new().prefix(&prefix)).boxed();
         let (sender, unfit) = mpsc::channel(1);
@@ -182,6 +193,10 @@ impl Proxy {
 
     pub fn place(&self) -> &ListenAddress {
         &self.listener.place
+    }
+
+    pub fn upstream(&self) -> Upstream {
+        self.shared.upstream.clone()
     }
 
     pub fn counters(&self) -> Arc<Counters> {
@@ -200,26 +215,53 @@ impl Proxy {
                 () = &mut doctor => {}
                 Some(_) = clients.join_next() => {}
                 accepted = self.listener.accept() => match accepted {
-                    Ok(socket) if clients.len() < self.max_clients => {
-                        clients.spawn(task::run(shared.clone(), socket));
-                    }
-                    Ok(socket) => {
-                        shared.counters.rejected.add(1);
-                        tokio::spawn(tokio::time::timeout(Duration::from_millis(100), turn_away(socket)).map(drop));
-                    }
+                    Ok(socket) => admit(shared, socket, &mut clients, self.max_clients),
                     // Out of file descriptors, most likely; clients that leave will free some.
                     Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
                 },
             }
             shared.counters.clients.set(clients.len() as u64);
         };
-        drop(self.listener);
+        // After a handover the next proxy answers the health checks, and it is not draining.
+        let hands_over = self.listener.reuses_port;
+        if !hands_over {
+            shared.counters.health.set_draining();
+        }
+        for socket in self.listener.close().await {
+            admit(shared, socket, &mut clients, self.max_clients);
+        }
+        if hands_over {
+            let finished = async { while clients.join_next().await.is_some() {} };
+            _ = tokio::time::timeout(NEWCOMERS, finished).await;
+        }
         shared.draining.request();
         // One such time for a client's last commands to come, one for their answers, and one to spare.
         let finished = async { while clients.join_next().await.is_some() {} };
         _ = tokio::time::timeout(shared.limits.grace() * 3 + Duration::from_secs(2), finished)
             .await;
         outcome.map(|()| clients.len() as u64)
+    }
+}
+
+fn refuse_own_address(client: &Client, place: &ListenAddress) -> Result<(), Error> {
+    match client.addresses().iter().any(|server| place.is(server)) {
+        true => Err(internal::error(
+            Cause::Invalid,
+            "the server's address is the proxy's own; name the real server with -u",
+        )),
+        false => Ok(()),
+    }
+}
+
+fn admit(shared: &Arc<Shared>, socket: Socket, clients: &mut JoinSet<()>, max_clients: usize) {
+    // Every log record of the client gets these fields, at any level.
+    let span = tracing::error_span!("client", client = socket.name(), server = %shared.upstream);
+    if clients.len() < max_clients {
+        clients.spawn(task::run(shared.clone(), socket).instrument(span));
+    } else {
+        shared.counters.rejected.add(1);
+        tracing::warn!(parent: &span, "a client is turned away at the limit of {max_clients}");
+        tokio::spawn(tokio::time::timeout(Duration::from_millis(100), turn_away(socket)).map(drop));
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, Ready};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 /// A pool that opens all its connections at once must not overflow the queue.
-const BACKLOG: u32 = 4096;
+pub(crate) const BACKLOG: u32 = 4096;
 
 #[derive(Clone, Debug)]
 pub enum ListenAddress {
@@ -50,11 +50,14 @@ impl fmt::Display for ListenAddress {
     }
 }
 
-pub(crate) type Socket = Box<dyn Stream>;
+pub type Socket = Box<dyn Stream>;
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
     /// The client's host, which is the same for all clients of a Unix socket.
     fn host(&self) -> String;
+
+    /// The client's address, or its process, for the log.
+    fn name(&self) -> String;
 
     /// Ends when the client's system resets the connection.
     fn reset(&self) -> BoxFuture<'_, io::Result<Ready>>;
@@ -63,6 +66,10 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
 impl Stream for TcpStream {
     fn host(&self) -> String {
         self.peer_addr().map(|peer| peer.ip().to_canonical().to_string()).unwrap_or_default()
+    }
+
+    fn name(&self) -> String {
+        self.peer_addr().map_or_else(|_| "gone".to_owned(), |peer| peer.to_string())
     }
 
     fn reset(&self) -> BoxFuture<'_, io::Result<Ready>> {
@@ -76,37 +83,57 @@ impl Stream for tokio::net::UnixStream {
         String::new()
     }
 
+    fn name(&self) -> String {
+        let process = self.peer_cred().ok().and_then(|peer| peer.pid());
+        process.map_or_else(|| "local".to_owned(), |process| format!("pid:{process}"))
+    }
+
     fn reset(&self) -> BoxFuture<'_, io::Result<Ready>> {
         Box::pin(self.ready(Interest::ERROR))
     }
 }
 
-pub(crate) struct Listener {
+pub struct Listener {
     /// With the port that the system chose.
-    pub(crate) place: ListenAddress,
+    pub place: ListenAddress,
+    pub(crate) reuses_port: bool,
     kind: BoundSocket,
 }
 
 enum BoundSocket {
     Tcp(TcpListener),
     #[cfg(unix)]
-    Unix(tokio::net::UnixListener),
+    Unix {
+        listener: tokio::net::UnixListener,
+        _file: Option<SocketFile>,
+    },
 }
 
 impl Listener {
-    pub(crate) async fn bind(place: &ListenAddress) -> io::Result<Self> {
+    /// If it `reuses_port`, it takes over from another listener, and another can take over from it.
+    pub async fn bind(place: &ListenAddress, reuses_port: bool) -> io::Result<Self> {
         match place {
             ListenAddress::Tcp(address) => {
                 let socket =
                     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 socket.set_reuseaddr(cfg!(unix))?;
+                #[cfg(unix)]
+                socket.set_reuseport(reuses_port)?;
                 socket.set_keepalive(true)?;
                 socket.bind(*address)?;
                 let listener = socket.listen(BACKLOG)?;
                 Ok(Self {
                     place: ListenAddress::Tcp(listener.local_addr()?),
+                    reuses_port,
                     kind: BoundSocket::Tcp(listener),
                 })
+            }
+            // The file stays at the end, since it may be the next proxy's by then.
+            #[cfg(unix)]
+            ListenAddress::Socket(path) if reuses_port => {
+                let listener = crate::handover::replace_socket(path)?;
+                let kind = BoundSocket::Unix { listener, _file: None };
+                Ok(Self { place: place.clone(), reuses_port, kind })
             }
             #[cfg(unix)]
             ListenAddress::Socket(path) => {
@@ -119,9 +146,12 @@ impl Listener {
                 {
                     std::fs::remove_file(path)?;
                 }
+                let listener = tokio::net::UnixListener::bind(path)?;
+                let _file = SocketFile::identify(path).map(|id| SocketFile(path.clone(), id));
                 Ok(Self {
                     place: place.clone(),
-                    kind: BoundSocket::Unix(tokio::net::UnixListener::bind(path)?),
+                    reuses_port,
+                    kind: BoundSocket::Unix { listener, _file },
                 })
             }
             #[cfg(not(unix))]
@@ -129,7 +159,7 @@ impl Listener {
         }
     }
 
-    pub(crate) async fn accept(&self) -> io::Result<Socket> {
+    pub async fn accept(&self) -> io::Result<Socket> {
         match &self.kind {
             BoundSocket::Tcp(listener) => {
                 let (socket, _) = listener.accept().await?;
@@ -137,15 +167,42 @@ impl Listener {
                 Ok(Box::new(socket))
             }
             #[cfg(unix)]
-            BoundSocket::Unix(listener) => Ok(Box::new(listener.accept().await?.0)),
+            BoundSocket::Unix { listener, .. } => Ok(Box::new(listener.accept().await?.0)),
+        }
+    }
+
+    /// Stops listening. If it reuses its port, it returns the connections that had already arrived.
+    pub async fn close(self) -> Vec<Socket> {
+        match (self.kind, self.place) {
+            #[cfg(unix)]
+            (BoundSocket::Tcp(listener), ListenAddress::Tcp(address)) if self.reuses_port => {
+                crate::handover::close_tcp(listener, address).await
+            }
+            #[cfg(unix)]
+            (BoundSocket::Unix { listener, .. }, _) if self.reuses_port => {
+                crate::handover::close_unix(listener).await
+            }
+            _ => Vec::new(),
         }
     }
 }
 
-impl Drop for Listener {
+/// Removes a socket's file at the end, unless another proxy has put its own there.
+#[cfg(unix)]
+struct SocketFile(PathBuf, u64);
+
+#[cfg(unix)]
+impl SocketFile {
+    fn identify(path: &std::path::Path) -> Option<u64> {
+        path.symlink_metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::ino)
+    }
+}
+
+#[cfg(unix)]
+impl Drop for SocketFile {
     fn drop(&mut self) {
-        if let ListenAddress::Socket(path) = &self.place {
-            _ = std::fs::remove_file(path);
+        if Self::identify(&self.0) == Some(self.1) {
+            _ = std::fs::remove_file(&self.0);
         }
     }
 }

@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep, timeout};
+use tracing::Instrument;
 use verdis::internal::error;
 use verdis::internal::{Conversation, Link, Setup, command, is_transient, make_room};
 use verdis::{Cause, Error};
@@ -220,7 +221,8 @@ impl ClientTask {
         let jobs = self.state.conversation.take_put_backs();
         if !jobs.is_empty() {
             while self.put_backs.try_join_next().is_some() {}
-            self.put_backs.spawn(put_backs::run(self.shared.clone(), self.state.setup(), jobs));
+            let put_backs = put_backs::run(self.shared.clone(), self.state.setup(), jobs);
+            self.put_backs.spawn(put_backs.in_current_span());
         }
     }
 
@@ -234,8 +236,12 @@ impl ClientTask {
             (false, true) => Some(shared.limits.silence),
             (false, false) => None,
         };
+        let has_sent_login = self.state.has_sent_login;
         self.dialing = Some(Box::pin(async move {
-            let link = shared.upstream.connect(&setup, proof).await?;
+            let link = match has_sent_login {
+                true => shared.upstream.connect_to_log_in(&setup, proof).await?,
+                false => shared.upstream.connect(&setup, proof).await?,
+            };
             if is_second {
                 sleep(HEAD_START).await;
             }
@@ -262,7 +268,10 @@ impl ClientTask {
                 self.link = Some(link);
             }
             Err(_) if self.state.is_linked() => self.state.exchanged(now),
-            Err(error) => self.state.lost(&error, now),
+            Err(error) => {
+                tracing::warn!(cause = error.cause().as_str(), "a client has no server: {error}");
+                self.state.lost(&error, now);
+            }
         }
     }
 

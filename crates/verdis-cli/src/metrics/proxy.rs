@@ -1,11 +1,42 @@
-//! The proxy's metrics.
+//! The proxy's metrics and health checks.
 
 use verdis::internal::Number;
 use verdis_proxy::Counters;
 
-use super::Page;
+use super::{Page, Status};
 
-pub(crate) fn fill(counters: &Counters, page: &mut Page) {
+pub(crate) fn answer(counters: &Counters, path: &str, page: &mut Page) -> Status {
+    match (path, counters.health.readiness()) {
+        ("/" | "/metrics", _) => {
+            fill_health(counters, page);
+            fill(counters, page);
+        }
+        // The thread that serves the clients gives this answer, so any answer shows that it runs.
+        ("/healthz", _) | ("/readyz", Ok(())) => page.0 += "ok\n",
+        ("/readyz", Err(why)) => {
+            page.0 = format!("{why}\n");
+            return Status::Unavailable;
+        }
+        _ => return Status::NotFound,
+    }
+    Status::Ok
+}
+
+fn fill_health(counters: &Counters, page: &mut Page) {
+    let (masters, is_up) = (counters.health.masters(), Number::default());
+    is_up.set((!masters.is_empty() && masters.iter().all(|master| master.is_up)).into());
+    page.gauge("proxy_server_up", "Whether every master is known, and answers.", &is_up);
+    page.describe("proxy_master_up", "Whether the master at this address answers.", "gauge");
+    for master in masters {
+        page.labelled("proxy_master_up", ("address", &master.address), master.is_up.into());
+    }
+    page.describe("proxy_errors_total", "Error replies that clients got.", "counter");
+    for (code, count) in counters.errors.by_code() {
+        page.labelled("proxy_errors_total", ("code", code), count);
+    }
+}
+
+fn fill(counters: &Counters, page: &mut Page) {
     page.gauge("proxy_clients", "Clients that are connected.", &counters.clients);
     for (name, help, number) in [
         ("proxy_rejected_clients_total", "Clients turned away at the limit.", &counters.rejected),

@@ -195,7 +195,7 @@ fn the_metrics_keep_their_names() {
     let (server, desk) = direct();
     server.add_entries("s", 1..=1);
     let of_streams = "delivered_total duplicates_total filtered_total failed_total gaps_total outages_total lag_seconds";
-    let of_proxy = "resends_total saved_writes_total unknown_total reconnects_total latency_seconds commands_total clients rejected_clients_total";
+    let of_proxy = "resends_total saved_writes_total unknown_total reconnects_total latency_seconds commands_total clients rejected_clients_total server_up master_up errors_total unknown_writes_total unguarded_writes_total lost_writes_total";
     for (line, prefix, names) in [
         ("consume s --group g --to-stream copy", "verdis_", of_streams),
         ("proxy --listen 0", "verdis_proxy_", of_proxy),

@@ -3,8 +3,12 @@
 mod costs;
 mod faithful;
 mod faults;
+mod handover;
+mod health;
+mod logs;
 mod look_alikes;
 mod pops;
+mod reload;
 mod retries;
 mod running;
 mod scripts;

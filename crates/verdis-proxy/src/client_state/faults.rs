@@ -39,7 +39,7 @@ impl ClientState {
 
     /// The connection to the server has ended, or none could be made.
     pub(crate) fn lost(&mut self, error: &Error, now: Instant) {
-        tracing::debug!("no connection to the server: {error}");
+        tracing::debug!(server = self.server, "no connection to the server: {error}");
         self.collect(now);
         if self.conversation.is_idle() && self.foreign.is_some() && !self.is_linked {
             self.refuse_foreign();
@@ -90,17 +90,18 @@ impl ClientState {
     /// Decides between closing the connection, as a server that is down would, and giving the errors.
     pub(super) fn acts_as_down(&mut self, failure: Failure, now: Instant) -> bool {
         let Failure { error, is_write_in_doubt, is_pop_in_doubt, is_state_lost, .. } = failure;
-        let server = &self.server;
+        let (server, cause) = (&self.server, error.cause().as_str());
         if is_write_in_doubt {
             self.has_loose_write |= !failure.is_wiped;
             self.pipeline.note_effects();
         } else if failure.may_have_lost_element {
             tracing::warn!(
                 server,
+                cause,
                 "a blocking command is unknown, and may have taken an element: {error}"
             );
         } else if self.pipeline.failure.is_none() && !is_pop_in_doubt {
-            tracing::warn!(server, "commands did not run: {error}");
+            tracing::warn!(server, cause, "commands did not run: {error}");
         }
         if failure.is_watch_lost {
             return true;

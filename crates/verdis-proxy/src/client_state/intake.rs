@@ -111,6 +111,7 @@ impl ClientState {
 
     fn take(&mut self, command: Bytes) {
         let command = without_redirects(command);
+        self.has_sent_login |= is_login(&command);
         if self.conversation.is_in_transaction() {
             self.block_bytes += command.len() + QUEUED_BYTES;
         } else {
@@ -154,10 +155,14 @@ impl ClientState {
     pub(super) fn say_last_words(&mut self, now: Instant) {
         match &mut self.intake {
             Intake::Open => {}
-            Intake::Closed(words) => self.replies.extend_from_slice(&std::mem::take(words)),
+            Intake::Closed(words) => {
+                self.shared.counters.errors.count(words);
+                self.replies.extend_from_slice(&std::mem::take(words));
+            }
             Intake::Refusing { owed, error } if self.replies.len() < UNREAD_BYTES => {
                 while *owed > 0 && self.replies.len() < UNREAD_BYTES {
                     self.replies.extend_from_slice(error.as_bytes());
+                    self.shared.counters.errors.count(error.as_bytes());
                     *owed -= 1;
                 }
                 self.leave(now);
@@ -165,6 +170,14 @@ impl ClientState {
             Intake::Refusing { .. } => {}
         }
     }
+}
+
+fn is_login(request: &[u8]) -> bool {
+    let (mut words, is_auth) =
+        (arguments(request), |word: &[u8]| word.eq_ignore_ascii_case(b"AUTH"));
+    words.next().is_some_and(|name| {
+        is_auth(name) || (name.eq_ignore_ascii_case(b"HELLO") && words.any(is_auth))
+    })
 }
 
 /// With CLIENT CAPA REDIRECT, a Valkey replica would send the client to its master, around the proxy.

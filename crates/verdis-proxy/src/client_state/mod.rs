@@ -82,6 +82,8 @@ pub(super) struct ClientState {
     is_linked: bool,
     /// A write was given up while in doubt, and could still arrive.
     pub(super) has_loose_write: bool,
+    /// It has sent a login, which must reach the server even if the proxy's own is refused.
+    pub(super) has_sent_login: bool,
     counted: Counts,
     end: Option<End>,
 }
@@ -127,6 +129,7 @@ impl ClientState {
             has_popped: false,
             is_linked: false,
             has_loose_write: false,
+            has_sent_login: false,
             counted: Counts::default(),
             end: None,
         })
@@ -208,6 +211,7 @@ impl ClientState {
             return;
         }
         if has_replies {
+            self.shared.counters.errors.count(&replies);
             if let Some(since) = self.waiting_since.take().filter(|_| !was_blocked) {
                 self.shared.counters.latency.record(now - since);
             }
@@ -265,6 +269,7 @@ impl ClientState {
             Addressee::Client => {
                 // The replies that came before it stay before it.
                 self.collect(now);
+                self.shared.counters.errors.count(frame);
                 let shown = self.shared.rules.hide_in_push(frame);
                 let frame = shown.as_deref().unwrap_or(frame);
                 if self.conversation.is_holding_replies() {

@@ -399,7 +399,7 @@ impl ClientBuilder {
             return Err(Error::invalid("TLS needs a TCP address and the `tls` feature of verdis"));
         }
         Ok(Settings {
-            login,
+            login: crate::connection::Renewable::new(login),
             database: self.login.db(),
             resp3: self.login.protocol().supports_resp3(),
             #[cfg(feature = "tls")]

@@ -57,8 +57,9 @@ impl RawConnection {
         address: &Address,
         purpose: Purpose,
     ) -> Result<(Self, Greeting), Error> {
+        let login = &settings.login.get();
         let attempt = |word_is_user| async move {
-            let login = settings.login.arguments(word_is_user);
+            let login = login.arguments(word_is_user);
             let login = tokio::time::timeout(settings.timeout, login).await.map_err(|_| {
                 Error::new(Cause::Timeout, "the credentials provider did not answer in time")
             })??;
@@ -67,7 +68,7 @@ impl RawConnection {
             Ok::<_, Error>(opened)
         };
         let word_is_user = settings.learned.word_is_user.load(Relaxed);
-        match (attempt(word_is_user).await, &settings.login) {
+        match (attempt(word_is_user).await, login) {
             // Try once more. In `redis://word@host` the word can be a password or a user name, and a
             // provider may have a newer token by now.
             (Err(refused), Login::PasswordOrUser(_) | Login::Provided(_))

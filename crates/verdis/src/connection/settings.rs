@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use redis::ConnectionAddr;
 
-use super::Login;
+use super::{Login, Renewable};
 use crate::stats::Counters;
 use crate::verdict::Error;
 
@@ -99,7 +99,7 @@ pub(crate) struct Learned {
 
 #[derive(Clone)]
 pub(crate) struct Settings {
-    pub(crate) login: Login,
+    pub(crate) login: Renewable<Login>,
     pub(crate) database: i64,
     pub(crate) resp3: bool,
     #[cfg(feature = "tls")]
@@ -119,7 +119,16 @@ pub(crate) struct Settings {
 impl Settings {
     /// The arguments of AUTH, in the reading that last worked.
     pub(crate) async fn login_arguments(&self) -> Result<Vec<String>, Error> {
-        self.login.arguments(self.learned.word_is_user.load(Ordering::Relaxed)).await
+        self.login.get().arguments(self.learned.word_is_user.load(Ordering::Relaxed)).await
+    }
+
+    /// From now on, new connections use the login and the certificates of `newer`.
+    pub(crate) fn adopt_credentials(&self, newer: &Self) {
+        self.login.adopt(&newer.login);
+        #[cfg(feature = "tls")]
+        if let (Some(own), Some(newer)) = (&self.tls, &newer.tls) {
+            own.config.adopt(&newer.config);
+        }
     }
 }
 

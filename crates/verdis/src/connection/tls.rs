@@ -9,12 +9,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::Pem;
+use super::{Pem, Renewable};
 use crate::verdict::{Cause, Error};
 
 #[derive(Clone)]
 pub(crate) struct Tls {
-    config: Arc<ClientConfig>,
+    pub(super) config: Renewable<Arc<ClientConfig>>,
     /// Used in place of the host's own name, if given.
     pub(crate) server_name: Option<ServerName<'static>>,
 }
@@ -22,7 +22,7 @@ pub(crate) struct Tls {
 impl Tls {
     pub(crate) fn new(pem: &Pem, server_name: Option<&str>) -> Result<Self, Error> {
         let server_name = server_name.map(parse_name).transpose()?;
-        Ok(Self { config: Arc::new(client_config(pem)?), server_name })
+        Ok(Self { config: Renewable::new(Arc::new(client_config(pem)?)), server_name })
     }
 
     pub(super) async fn wrap(
@@ -31,7 +31,7 @@ impl Tls {
         stream: TcpStream,
     ) -> Result<TlsStream<TcpStream>, Error> {
         let name = self.server_name.clone().map_or_else(|| parse_name(host), Ok)?;
-        TlsConnector::from(self.config.clone()).connect(name, stream).await.map_err(|error| {
+        TlsConnector::from(self.config.get()).connect(name, stream).await.map_err(|error| {
             let (cause, advice) = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(
                     CertificateError::NotValidForName
@@ -60,6 +60,9 @@ pub(crate) fn client_config(pem: &Pem) -> Result<ClientConfig, Error> {
         Some(authority) => certificates(authority, "CA certificate")?,
         None => rustls_native_certs::load_native_certs().certs,
     });
+    if pem.authority.is_some() && roots.is_empty() {
+        return Err(Error::invalid("the CA certificate is damaged"));
+    }
     let builder = ClientConfig::builder_with_provider(Arc::new(
         rustls::crypto::aws_lc_rs::default_provider(),
     ))

@@ -5,6 +5,7 @@ mod link;
 mod metrics;
 mod packed;
 mod parsers;
+mod probe;
 mod process;
 mod stop;
 mod streams;
@@ -15,6 +16,7 @@ pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
 pub use packed::*;
 pub use parsers::*;
+pub use probe::Probe;
 pub use process::*;
 pub use stop::Stop;
 pub use streams::*;
@@ -35,7 +37,7 @@ pub use crate::session::{
 pub use crate::stats::{Counters, Event};
 pub use crate::transaction::limit_faults;
 use crate::verdict::{Cause, Error, ErrorClass, State};
-pub use crate::verdict::{SessionError, ends_doubt};
+pub use crate::verdict::{SessionError, ends_doubt, server_error_codes};
 
 /// Whether any other command would have failed with this code too.
 #[must_use]

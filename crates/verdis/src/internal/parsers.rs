@@ -1,4 +1,4 @@
-//! The library's parsers, for tests and fuzz targets.
+//! The library's parsers, for the proxy, tests and fuzz targets.
 
 use crate::resp::{Frames, Reply};
 

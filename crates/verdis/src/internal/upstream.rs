@@ -17,7 +17,7 @@ use crate::{Cause, Client, Error, Receipts};
 
 /// One server, or the master that Sentinel names. It needs no login of its own.
 #[derive(Clone)]
-pub struct Upstream(Arc<Topology>, Arc<Watchers>);
+pub struct Upstream(pub(super) Arc<Topology>, Arc<Watchers>);
 
 /// How to make a new connection like one that was lost.
 #[derive(Clone, Debug, Default)]
@@ -151,11 +151,44 @@ impl Upstream {
     /// # Errors
     /// If it cannot be reached, or refuses the login, the protocol or the database.
     pub async fn connect(&self, setup: &Setup, proof: Option<Duration>) -> Result<Link, Error> {
+        // A client's own login would replace ours, which may be out of date.
+        self.connect_with(setup.login().is_none(), setup, proof).await
+    }
+
+    /// As [`connect`](Self::connect), for a client that is about to log in, and so can do without our login.
+    ///
+    /// # Errors
+    /// If it cannot be reached, or refuses the protocol or the database.
+    pub async fn connect_to_log_in(
+        &self,
+        setup: &Setup,
+        proof: Option<Duration>,
+    ) -> Result<Link, Error> {
+        match self.connect(setup, proof).await {
+            Err(error) if !error.cause().is_transient() && setup.login().is_none() => {
+                self.connect_with(false, setup, proof).await
+            }
+            result => result,
+        }
+    }
+
+    /// From now on, new connections use the passwords and certificates of `client`, which must differ
+    /// in nothing else. Open connections stay as they are.
+    pub fn adopt_credentials(&self, client: &Client) {
+        self.0.first_seed().adopt_credentials(client.context.topology.first_seed());
+    }
+
+    async fn connect_with(
+        &self,
+        own_login: bool,
+        setup: &Setup,
+        proof: Option<Duration>,
+    ) -> Result<Link, Error> {
         let (settings, node) = (&self.0.settings, self.0.first_seed());
         let (address, mastership) = node.follow().await?;
         let mut request = Request::default();
         let login = settings.login_arguments().await?;
-        if !login.is_empty() {
+        if own_login && !login.is_empty() {
             request.push([&["AUTH".to_owned()], &login[..]].concat());
         }
         setup.commands.iter().for_each(|command| request.push_encoded(command, 1));

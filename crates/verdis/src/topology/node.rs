@@ -152,6 +152,18 @@ impl Node {
         }
     }
 
+    /// From now on, new connections use the credentials of `newer`, also those to the Sentinels.
+    pub(crate) fn adopt_credentials(&self, newer: &Self) {
+        self.settings.adopt_credentials(&newer.settings);
+        if let (Endpoint::Sentinel(own, _), Endpoint::Sentinel(newer, _)) =
+            (&self.endpoint, &newer.endpoint)
+        {
+            for (own, newer) in own.sentinels.iter().zip(&newer.sentinels) {
+                own.settings.adopt_credentials(&newer.settings);
+            }
+        }
+    }
+
     pub(super) fn poller(&self) -> Option<Poller> {
         Some(Poller::new(self.settings.clone(), self.address()?.clone()))
     }

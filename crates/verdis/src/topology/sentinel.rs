@@ -83,7 +83,7 @@ impl Mastership {
 /// Knows which server is the master, and ends the connections to any other.
 pub(super) struct Discovery {
     pub(super) name: String,
-    sentinels: Vec<Poller>,
+    pub(super) sentinels: Vec<Poller>,
     timeout: Duration,
     answers: Mutex<Answers>,
     pub(super) connections: Arc<OpenConnections>,

@@ -14,7 +14,7 @@ pub(super) const POLL: Duration = Duration::from_millis(250);
 
 /// Asks one server about the topology, on a connection that carries nothing else.
 pub(super) struct Poller {
-    settings: Arc<Settings>,
+    pub(super) settings: Arc<Settings>,
     pub(super) address: Address,
     connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
 }

@@ -70,6 +70,11 @@ const CODES: &[(&str, ErrorClass)] = {
     ]
 };
 
+/// Every code that is known to come from the server itself.
+pub fn server_error_codes() -> impl Iterator<Item = &'static str> {
+    CODES.iter().map(|(code, _)| *code)
+}
+
 /// The table's row for an error line, or for a code alone.
 pub(super) fn known(line: &[u8]) -> Option<(&'static str, ErrorClass)> {
     let word = line.split(|&byte| byte == b' ').next()?;

@@ -20,8 +20,8 @@ pub(crate) use command_class::{
 pub use condition::Condition;
 pub(crate) use condition::Rule;
 pub use error::Error;
-pub use error_codes::SessionError;
 pub(crate) use error_codes::{ErrorClass, State};
+pub use error_codes::{SessionError, server_error_codes};
 pub use failure::Failure;
 pub(crate) use failure::{Author, Refusal, command_name};
 pub use redactor::Redactor;
