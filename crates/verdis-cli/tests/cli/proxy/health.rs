@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use testkit::{Sentinels, Server, wait_until};
 
 use super::start;
-use super::support::{PATIENT, Proxy};
+use super::support::Proxy;
 
 pub(super) fn metrics_address(proxy: &Proxy) -> String {
     let log = proxy.desk.read("stderr");
