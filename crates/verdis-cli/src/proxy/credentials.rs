@@ -9,7 +9,7 @@ use crate::output::say;
 use crate::server::{ServerArgs, read_file};
 
 #[derive(clap::Args, Clone)]
-#[command(next_help_heading = "Passwords")]
+#[command(next_help_heading = "Server")]
 pub(super) struct PasswordFiles {
     /// Read the password from this file, and again at SIGHUP
     #[arg(long, value_name = "FILE", conflicts_with = "pass")]
