@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import redis
+from redis.crc import key_slot
 
 import verdis
 
@@ -18,6 +19,19 @@ def test_the_prefix_and_receipt_ttl_shape_the_keys(server):
     (receipt,) = set(server.plain.keys("app:*")) - set(server.plain.keys("app:session:*"))
     assert len(sessions) == 1 and not server.plain.keys("verdis:*")
     assert 800 < server.plain.ttl(receipt) <= 1000
+
+
+def test_sharded_keeps_each_key_of_verdis_in_the_slot_of_its_data(server):
+    r = verdis.from_url(server.url, settings=verdis.Settings(sharded=True))
+    assert r.pipeline(transaction=False).incr("a").incr("b").execute() == [1, 1]
+    sessions = server.plain.keys("verdis:session:*")
+    assert {key_slot(key) for key in sessions} == {key_slot(b"a"), key_slot(b"b")}
+
+    assert r.once("id").incr("c") == r.once("id").incr("c") == 1
+    receipts = set(server.plain.keys("verdis:*{*")) - set(server.plain.keys("verdis:session:*"))
+    assert {key_slot(key) for key in receipts} == {key_slot(b"c")}
+    with pytest.raises(TypeError, match="sharded"):
+        verdis.Settings(sharded="no")
 
 
 def test_the_salt_changes_the_key_ids_in_the_log(server, caplog):

@@ -260,7 +260,8 @@ class Session:
         self._follows_sentinel = getattr(self._sentinel_pool(), "is_master", False)
         fails_over = self._is_cluster or self._follows_sentinel
         limit = min(self._new_clock().limit, self.socket_timeout or math.inf, LONGEST)
-        self._rules = _rules(server, self.settings, mode == "cluster", fails_over, limit)
+        has_slots = self._is_cluster or self.settings.sharded
+        self._rules = _rules(server, self.settings, has_slots, fails_over, limit)
         if self._is_cluster:
             # redis-py's own cluster client can be given this class. The guard imports this module.
             from ._cluster_guard import guard

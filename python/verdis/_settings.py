@@ -32,6 +32,9 @@ class Settings:
     """Mixed into the key ids of log records."""
     assume_no_eviction: bool = False
     """The server never fills up. Without this, ids are refused under an `allkeys-*` policy."""
+    sharded: bool = False
+    """The address spreads keys over shards, as Dragonfly does, so treat it as a Cluster with one
+    node. This changes the names of Verdis's keys: give it to every client of the database."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "receipt_ttl", seconds("receipt_ttl", self.receipt_ttl))
@@ -41,6 +44,7 @@ class Settings:
             ("receipt_prefix", str),
             ("key_salt", bytes),
             ("allow_at_most_once", bool),
+            ("sharded", bool),
         ):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be of the type {kind.__name__}")

@@ -35,6 +35,7 @@ impl Engine {
             .retry(Retry::new().attempts(attempts).deadline(deadline))
             .receipts(receipts)
             .key_salt(setting!(settings, "key_salt" as Vec<u8>))
+            .sharded(setting!(settings, "sharded" as bool))
             .exactly_once(true)
             .allow_at_most_once(setting!(settings, "allow_at_most_once" as bool));
         if let Some(replicas) = setting!(settings, "wait_replicas" as Option<u32>) {
