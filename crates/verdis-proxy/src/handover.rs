@@ -92,3 +92,23 @@ fn lead_connections_to(place: u32, listener: &std::net::TcpListener) -> io::Resu
 fn lead_connections_to(_: u32, _: &std::net::TcpListener) -> io::Result<()> {
     Err(io::Error::other("only Linux can lead them to the other proxy"))
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use futures_util::FutureExt;
+
+    use crate::{ListenAddress, Listener};
+
+    /// The race that this prevents is too short for a test of whole proxies to hit.
+    #[tokio::test]
+    async fn no_new_connection_comes_to_a_listener_that_is_closing() {
+        let any_port = ListenAddress::Tcp(([127, 0, 0, 1], 0).into());
+        let old = Listener::bind(&any_port, true).await.unwrap();
+        let new = Listener::bind(&old.place, true).await.unwrap();
+        let mut closing = old.close().boxed();
+        assert!((&mut closing).now_or_never().is_none());
+        let connect = |_| std::net::TcpStream::connect(new.place.to_string()).unwrap();
+        let _clients: Vec<_> = (0..40).map(connect).collect();
+        assert_eq!(closing.await.len(), 0);
+    }
+}
