@@ -54,7 +54,8 @@ impl Proxy {
 /// The client takes what replies there are, waits for the next until its timeout, and hangs up.
 pub(crate) fn time_out(mut client: Wire) {
     client.socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
-    while client.socket.read(&mut [0; 16 << 10]).is_ok_and(|len| len > 0) {}
+    // Unlike one read, this goes on after a signal. An early hang-up would not count as a timeout.
+    _ = std::io::copy(&mut client.socket, &mut std::io::sink());
 }
 
 /// A client that shows each frame as it came, with spaces for line ends.
