@@ -4,10 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import redis
 import wire
+from cluster import TAG
 
 # Unlike a pipeline, this reads keys of any type at one moment.
 _CONTENTS = """
@@ -31,9 +33,9 @@ def _jobs_under(*keys: str) -> Callable[[redis.Redis], set[str]]:
     return lambda client: wire.jobs_in(b" ".join(_contents(client, *keys)))
 
 
-def _bullmq_jobs(client: redis.Redis) -> set[str]:
-    ids = _contents(client, "bull:jobs:wait", "bull:jobs:active", "bull:jobs:failed")
-    return _jobs_under(*(f"bull:jobs:{number.decode()}" for number in ids))(client)
+def _bullmq_jobs(prefix: str, client: redis.Redis) -> set[str]:
+    ids = _contents(client, *(f"{prefix}:jobs:{state}" for state in ("wait", "active", "failed")))
+    return _jobs_under(*(f"{prefix}:jobs:{number.decode()}" for number in ids))(client)
 
 
 def counted_visits(client: redis.Redis) -> Counter[str]:
@@ -62,6 +64,8 @@ class Framework:
     keeps_every_job: bool = True
     """Whether Verdis must lose and strand no job at all, however the plain client does."""
     uses_proxy: bool = False
+    on_cluster: bool = False
+    """Its keys then have one hash tag, and the plain client is given that slot's master."""
     verdis_flags: str = ""
     """The changed line, for a worker that has it on its command line."""
 
@@ -93,6 +97,15 @@ _RQ = Framework(
     ),
     longest_call=5 * 11,
 )
+_BULLMQ = Framework(
+    "bullmq",
+    producer="{node} {apps}/bullmq_app.mjs producer",
+    worker="{node} {apps}/bullmq_app.mjs worker",
+    # Its blocking pop takes only a marker. The job is in the reply of a script.
+    steps={"backlog": "{job}", "enqueue": "{job}", "pop": "{job}", "finish": "{job}:done"},
+    jobs_held=partial(_bullmq_jobs, "bull"),
+    uses_proxy=True,
+)
 _SIDEKIQ = Framework(
     "sidekiq",
     producer="ruby {apps}/sidekiq_app.rb",
@@ -109,6 +122,13 @@ FRAMEWORKS = {
     for framework in (
         _CELERY,
         replace(_CELERY, name="celery-proxy", uses_proxy=True),
+        replace(
+            _CELERY,
+            name="celery-cluster",
+            uses_proxy=True,
+            on_cluster=True,
+            jobs_held=_jobs_under(f"{TAG}celery", f"{TAG}unacked"),
+        ),
         replace(
             _CELERY,
             name="celery-chord",
@@ -161,15 +181,8 @@ FRAMEWORKS = {
             keeps_every_job=False,
             blocks_for_jobs=False,
         ),
-        Framework(
-            "bullmq",
-            producer="{node} {apps}/bullmq_app.mjs producer",
-            worker="{node} {apps}/bullmq_app.mjs worker",
-            # Its blocking pop takes only a marker. The job is in the reply of a script.
-            steps={"backlog": "{job}", "enqueue": "{job}", "pop": "{job}", "finish": "{job}:done"},
-            jobs_held=_bullmq_jobs,
-            uses_proxy=True,
-        ),
+        _BULLMQ,
+        replace(_BULLMQ, name="bullmq-cluster", on_cluster=True, jobs_held=partial(_bullmq_jobs, TAG)),
         _SIDEKIQ,
         # Later versions have this timeout by default.
         replace(

@@ -20,6 +20,7 @@ _SHORT = {
         "frozen-master enqueue",
     ],
     "celery-proxy": ["dead-link enqueue", "stall finish"],
+    "celery-cluster": ["cut-reply pop"],
     "celery-chord": ["cut-reply pop"],
     "rq": ["cut-reply wake", "stall enqueue", "restart finish", "failover take"],
     "rq-two-queues": ["half-open enqueue"],
@@ -27,6 +28,7 @@ _SHORT = {
     "django-redis": ["cut-reply incr", "stall get", "empty-restart incr", "failover add"],
     "arq": ["cut-request check", "cut-reply enqueue", "failover enqueue", "long-stall enqueue"],
     "bullmq": ["cut-reply enqueue", "stall finish", "restart enqueue", "failover enqueue"],
+    "bullmq-cluster": ["cut-reply enqueue"],
     "sidekiq": ["cut-reply pop", "dead-link enqueue", "stall enqueue", "partition backlog"],
     "sidekiq-3s": ["short-stall enqueue"],
 }
@@ -57,6 +59,9 @@ class Choice:
 
 def _applies(framework: Framework, fault: Fault, step: str) -> bool:
     if (fault.only_at or fault.forgets) and not framework.keeps_every_job:
+        return False
+    # Its plain client talks to one master, and could not follow a failover.
+    if framework.on_cluster and fault.needs_replica:
         return False
     if fault.only_at:
         return step in fault.only_at

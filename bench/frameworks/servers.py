@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 
 import redis
@@ -19,14 +20,20 @@ def answers(client: redis.Redis) -> bool:
 
 
 class Server:
-    def __init__(self, program: Path, folder: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        program: Path,
+        folder: Path,
+        cleanup: contextlib.ExitStack,
+        options: Sequence[str] = (),
+    ) -> None:
         folder.mkdir()
         self._folder = folder
         self.port = cleanup.enter_context(reserved_port())
         command = [str(program), "--bind", HOST, "--port", str(self.port), "--save", ""]
         # The file is written before each reply even without fsync, and only the process dies.
         command += ["--appendonly", "yes", "--appendfsync", "no", "--repl-diskless-sync-delay", "0"]
-        command += ["--bind-source-addr", PEER_HOST]
+        command += ["--bind-source-addr", PEER_HOST, *options]
         self._process = Process(command, folder / "server.log", {})
         cleanup.callback(self._process.kill)
         # This client goes past the relay, and outwaits a stall.
@@ -62,7 +69,13 @@ class Server:
 
     def start(self) -> None:
         self._process.start()
-        require(lambda: answers(self.client), "the server")
+        require(lambda: answers(self.client) and self.takes_keys(), "the server")
+
+    def takes_keys(self) -> bool:
+        """A Cluster's node does not for its first two seconds, nor before it knows the others."""
+        if not self.client.info("cluster")["cluster_enabled"]:
+            return True
+        return b"cluster_state:ok" in self.client.execute_command("CLUSTER", "INFO")
 
     def is_replica(self) -> bool:
         try:

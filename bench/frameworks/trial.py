@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import cluster
 import wire
 from faults import Scene, Strike
 from frameworks import REPLY_STEPS, counted_visits
@@ -59,6 +60,7 @@ class _Trial:
             url, sentinels = self._start_proxy(url, sentinels), []
         imports_verdis = with_verdis and not framework.uses_proxy
         self._env = programs.environment(url, sentinels, self._runs_file, imports_verdis)
+        self._env |= {"KEY_PREFIX": cluster.TAG} if framework.on_cluster else {}
         self._producer = self._start("producer", programs.command(framework.producer), self._env)
         self._worker: Process | None = None
 
@@ -73,22 +75,26 @@ class _Trial:
         self._cleanup.callback(process.kill)
         return process
 
-    def _start_relay(self, server: Server, log_name: str) -> Relay:
+    def _start_relay(self, server: Server, log_name: str, port: int) -> Relay:
         log = self._cleanup.enter_context((self._folder / log_name).open("w"))
-        relay = Relay(self._cleanup.enter_context(reserved_port()), server.port, log)
+        relay = Relay(port, server.port, log)
         self._cleanup.callback(relay.close)
         server.announce(relay.port)
         return relay
 
     def _start_servers(self) -> Scene:
         program, folder, fault = self._programs.server, self._folder, self._case.fault
-        master = Server(program, folder / "master", self._cleanup)
-        relay = self._start_relay(master, "relay.log")
+        port, replica_port = (self._cleanup.enter_context(reserved_port()) for _ in range(2))
+        if self._case.framework.on_cluster:
+            master = cluster.start(program, folder, port, self._cleanup)
+        else:
+            master = Server(program, folder / "master", self._cleanup)
+        relay = self._start_relay(master, "relay.log", port)
         scene = Scene(relay, master, None, self._case.framework.jobs_held, self._runs, folder)
         if fault.needs_replica:
             scene.replica = replica = Server(program, folder / "replica", self._cleanup)
             if fault.needs_sentinels:
-                scene.replica_relay = self._start_relay(replica, "replica-relay.log")
+                scene.replica_relay = self._start_relay(replica, "replica-relay.log", replica_port)
             replica.follow(relay.port)
             replica.catch_up(master)
         if scene.replica_relay:

@@ -17,6 +17,7 @@ const sentinels = (process.env.SENTINEL_PORTS.match(/\d+/g) ?? []).map((each) =>
 const connection = sentinels.length
   ? { sentinels, name: process.env.MASTER_NAME }
   : { host: hostname, port: Number(port) };
+const options = { connection, prefix: process.env.KEY_PREFIX ?? "bull" };
 
 async function note({ data }) {
   appendFileSync(process.env.RUNS_FILE, `${data.job}\n`);
@@ -25,7 +26,7 @@ async function note({ data }) {
 }
 
 async function produce() {
-  const queue = new Queue("jobs", { connection }).on("error", console.error);
+  const queue = new Queue("jobs", options).on("error", console.error);
   for await (const job of createInterface({ input: process.stdin })) {
     const start = performance.now();
     let outcome = "confirmed";
@@ -40,7 +41,7 @@ async function produce() {
 }
 
 if (process.argv[2] === "worker") {
-  new Worker("jobs", note, { connection }).on("error", console.error);
+  new Worker("jobs", note, options).on("error", console.error);
 } else {
   await produce();
 }

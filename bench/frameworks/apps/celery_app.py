@@ -10,6 +10,7 @@ if common.WITH_VERDIS:
 
 url = ";".join(f"sentinel://{host}:{port}" for host, port in common.SENTINELS) or common.URL
 options = {"master_name": common.MASTER_NAME} if common.SENTINELS else {}
+options |= {"global_keyprefix": common.KEY_PREFIX} if common.KEY_PREFIX else {}
 app = Celery(broker=url, broker_transport_options=options)
 note = app.task(name="note")(common.note)
 

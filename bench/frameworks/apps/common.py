@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+KEY_PREFIX = os.environ.get("KEY_PREFIX")
 URL = os.environ["REDIS_URL"]
 SENTINELS = [("127.0.0.1", int(port)) for port in os.environ["SENTINEL_PORTS"].split()]
 MASTER_NAME = os.environ["MASTER_NAME"]

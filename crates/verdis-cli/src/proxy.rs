@@ -86,7 +86,7 @@ fn bytes(text: &str) -> Result<usize, String> {
     bytes.map(size).ok_or_else(|| "write a size of at least 1KiB, such as 64MiB".to_owned())
 }
 
-/// Checks what the flags lay open, and returns how many clients there is room for.
+/// Checks what the flags lay open, and returns how many files the clients may have open.
 fn prepare(args: &Args, server: &ServerArgs) -> Result<usize, Failure> {
     if !args.listen.is_local() {
         if server.has_credentials()? && !args.lend_credentials {
@@ -99,29 +99,30 @@ fn prepare(args: &Args, server: &ServerArgs) -> Result<usize, Failure> {
             "warning: callers from other machines come without TLS, and a cut on their way can still double a write",
         );
     }
-    // Each client takes a descriptor, its connection to the server another, and a reconnect a third.
+    // Each client takes a descriptor, and one more for each master. How many those are can change.
     let files =
-        rlimit::increase_nofile_limit(args.max_clients.saturating_mul(3).saturating_add(64));
-    let room = files.map_or(u64::MAX, |files| files.saturating_sub(32) / 2);
+        rlimit::increase_nofile_limit(u64::MAX).map_or(u64::MAX, |all| all.saturating_sub(32));
+    let room = files / 2;
     if room < args.max_clients {
         say(format_args!(
             "warning: the limit on open files leaves room for {}",
             plural(room, "client")
         ));
     }
-    Ok(size(args.max_clients.min(room)))
+    Ok(size(files))
 }
 
 pub(crate) async fn main(args: Args) -> Result<Exit, Failure> {
     let hangups = Hangups::listen()?;
     let server = args.passwords.apply(&args.server)?;
-    let max_clients = prepare(&args, &server)?;
+    let max_files = prepare(&args, &server)?;
     let options = Options {
         listen: args.listen,
         reuses_port: args.reuse_port,
         prefix: args.prefix.receipt_prefix,
         allows_at_most_once: args.allow_at_most_once,
-        max_clients,
+        max_clients: size(args.max_clients),
+        max_files,
         limits: Limits {
             silence: args.server.timeout,
             answer_within: args.server.retry_for,

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use verdis::internal::{Probe, Upstream};
 
 const PAUSE: Duration = Duration::from_secs(1);
@@ -43,21 +44,33 @@ impl Health {
 
     /// Keeps [`masters`](Self::masters) up to date for ever, and logs each change.
     pub async fn watch(&self, upstream: Upstream) {
-        let (name, mut probe, mut was_up) = (upstream.to_string(), Probe::new(upstream), true);
+        let (name, mut probes, mut down) = (upstream.to_string(), Vec::new(), Vec::new());
         loop {
-            let (answer, master) = (probe.ask().await, probe.master());
-            let (server, is_up) = (master.as_ref().unwrap_or(&name), answer.is_ok());
-            match answer {
-                Err(error) if was_up => {
-                    let cause = error.cause().as_str();
-                    tracing::warn!(server, cause, "the server is unreachable: {error}");
-                }
-                Ok(()) if !was_up => tracing::warn!(server, "the server is reachable again"),
-                _ => {}
+            if upstream.layout().is_none() && !down.is_empty() {
+                _ = upstream.check().await;
             }
-            was_up = is_up;
-            *self.masters.lock().unwrap_or_else(PoisonError::into_inner) =
-                Vec::from_iter(master.map(|address| Master { address, is_up }));
+            probes = Probe::for_masters(&upstream, probes);
+            let answers = join_all(probes.iter_mut().map(Probe::ask)).await;
+            let (was_down, mut masters) = (std::mem::take(&mut down), Vec::new());
+            for (probe, answer) in probes.iter().zip(answers) {
+                let (master, is_up) = (probe.master(), answer.is_ok());
+                let server = master.as_ref().unwrap_or(&name);
+                // Behind Sentinel, the next master ends the outage of the last.
+                let subject = if probes.len() == 1 { &name } else { server };
+                match answer {
+                    Err(error) if !was_down.contains(subject) => {
+                        let cause = error.cause().as_str();
+                        tracing::warn!(server, cause, "the server is unreachable: {error}");
+                    }
+                    Ok(()) if was_down.contains(subject) => {
+                        tracing::warn!(server, "the server is reachable again");
+                    }
+                    _ => {}
+                }
+                down.extend((!is_up).then(|| subject.clone()));
+                masters.extend(master.map(|address| Master { address, is_up }));
+            }
+            *self.masters.lock().unwrap_or_else(PoisonError::into_inner) = masters;
             tokio::time::sleep(PAUSE).await;
         }
     }

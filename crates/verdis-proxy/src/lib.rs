@@ -6,7 +6,6 @@
 //! | `client_state` | decides what is read, sent, answered and closed, without I/O |
 //! | `resend_risk` | guesses what a client would send again after a closed connection |
 //! | `jams` | holds back a retry while its first attempt is too long to be read to its end |
-//! | `subscriptions` | follows pub/sub, whose frames do not pair with commands |
 //! | `doctor` | warns of what keeps sessions from working on the server |
 //! | `health` | follows whether the masters answer |
 //! | `handover` | passes the listening address to a newer proxy |
@@ -30,11 +29,9 @@ mod put_backs;
 mod requests;
 mod resend_risk;
 mod shared_calls;
-mod subscriptions;
 mod task;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -45,7 +42,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::Instrument;
-use verdis::internal::{self, Abandoned, Rules, Setup, Stop, Upstream, is_transient};
+use verdis::internal::{
+    self, Abandoned, Conversation, Layout, Rules, ServerLink, Setup, Stop, Upstream, is_transient,
+};
 use verdis::{Cause, Client, Error, Receipts, Retry};
 
 pub use self::counters::Counters;
@@ -66,6 +65,8 @@ pub struct Options {
     pub prefix: String,
     pub allows_at_most_once: bool,
     pub max_clients: usize,
+    /// How many files the clients and their connections may have open.
+    pub max_files: usize,
     pub limits: Limits,
 }
 
@@ -104,15 +105,15 @@ impl Limits {
 /// What all clients share.
 struct Shared {
     upstream: Upstream,
-    rules: Arc<Rules>,
+    /// The rules for one server, and those for a server that has turned out to have slots.
+    single: Arc<Rules>,
+    sharded: OnceLock<Arc<Rules>>,
     limits: Limits,
     counters: Arc<Counters>,
     abandoned: Arc<Abandoned>,
     jams: Jams,
     shared_calls: shared_calls::Registry,
-    /// The server is known to be no Cluster node.
-    is_checked: AtomicBool,
-    /// Carries the error if a later check finds that the server is a Cluster node or a Sentinel.
+    /// Carries the error if a later check finds that the server is a Sentinel.
     unfit: mpsc::Sender<Error>,
     draining: Stop,
 }
@@ -127,24 +128,51 @@ impl Shared {
     ) -> Self {
         Self {
             upstream,
-            rules: Arc::new(rules),
+            single: Arc::new(rules),
+            sharded: OnceLock::new(),
             limits,
             counters,
             abandoned: Arc::default(),
             jams: Jams::default(),
             shared_calls: shared_calls::Registry::default(),
-            is_checked: AtomicBool::new(false),
             unfit,
             draining: Stop::default(),
         }
     }
 
-    /// A server that was down at the start, or wanted a login, is checked with a client's login.
-    async fn check_as(self: Arc<Self>, setup: Setup) {
-        match self.upstream.check_as(&setup).await {
-            Ok(is_checked) => _ = self.is_checked.fetch_or(is_checked, Ordering::Relaxed),
-            Err(error) => _ = self.unfit.try_send(error),
+    fn rules(&self) -> &Arc<Rules> {
+        let Rules { prefix, retry, allows_at_most_once, .. } = &*self.single;
+        match self.upstream.layout() {
+            None | Some(Layout::Single) => &self.single,
+            Some(_) => self.sharded.get_or_init(|| {
+                self.upstream.rules(prefix.clone(), *retry, *allows_at_most_once).into()
+            }),
         }
+    }
+
+    fn conversation(&self, database: i64) -> Result<Conversation, Error> {
+        let mut conversation = Conversation::new(self.rules().clone(), database, false)?;
+        self.wait_for_replicas(&mut conversation);
+        Ok(conversation)
+    }
+
+    /// On a Cluster, the connection to each master does that.
+    fn wait_for_replicas(&self, conversation: &mut Conversation) {
+        if self.upstream.layout() != Some(Layout::Cluster) {
+            conversation.wait_for(self.upstream.replicas(), self.limits.cut_off_for());
+        }
+    }
+
+    /// A server that was down at the start, or wanted a login, is first checked with the client's login.
+    async fn connect(&self, setup: &Setup, proof: Option<Duration>) -> Result<ServerLink, Error> {
+        if self.upstream.layout().is_none() {
+            self.upstream.check_as(setup).await.inspect_err(|error| {
+                if !is_transient(error) {
+                    _ = self.unfit.try_send(error.clone());
+                }
+            })?;
+        }
+        self.upstream.open(setup, proof, self.limits.cut_off_for()).await
     }
 }
 
@@ -152,7 +180,8 @@ impl Shared {
 pub struct Proxy {
     shared: Arc<Shared>,
     listener: Listener,
-    max_clients: usize,
+    /// The most clients, and the most files for them.
+    room: (usize, usize),
     unfit: mpsc::Receiver<Error>,
     /// Runs beside the clients, so that it never holds them up.
     doctor: BoxFuture<'static, ()>,
@@ -162,20 +191,26 @@ impl Proxy {
     /// Checks the server of `client`, which need not be connected, and starts to listen. A server that is
     /// down is no error, since it may start later.
     pub async fn bind(client: &Client, options: Options) -> Result<Self, Error> {
-        let Options { listen, reuses_port, prefix, allows_at_most_once, max_clients, mut limits } =
-            options;
+        let Options {
+            listen,
+            reuses_port,
+            prefix,
+            allows_at_most_once,
+            max_clients,
+            max_files,
+            mut limits,
+        } = options;
         // Longer times could overflow the clock, and would outlast a session's key.
         for time in limits.answer_within.iter_mut().chain([&mut limits.silence]) {
             *time = Duration::from_secs(3600).min(*time);
         }
         let upstream = Upstream::of(client)?;
-        let is_checked = match upstream.check().await {
+        match upstream.check().await {
             Err(error) if is_transient(&error) => {
                 tracing::warn!(server = %upstream, "{error}; starting all the same");
-                false
             }
             result => result?,
-        };
+        }
         // First, since a handover would take the server's socket from it.
         refuse_own_address(client, &listen)?;
         let listener = Listener::bind(&listen, reuses_port).await.map_err(|error| {
@@ -187,8 +222,7 @@ impl Proxy {
         let (sender, unfit) = mpsc::channel(1);
         let rules = upstream.rules(prefix, limits.retry(), allows_at_most_once);
         let shared = Arc::new(Shared::new(upstream, rules, limits, counters, sender));
-        shared.is_checked.store(is_checked, Ordering::Relaxed);
-        Ok(Self { shared, listener, max_clients, unfit, doctor })
+        Ok(Self { shared, listener, room: (max_clients, max_files), unfit, doctor })
     }
 
     pub fn place(&self) -> &ListenAddress {
@@ -215,7 +249,7 @@ impl Proxy {
                 () = &mut doctor => {}
                 Some(_) = clients.join_next() => {}
                 accepted = self.listener.accept() => match accepted {
-                    Ok(socket) => admit(shared, socket, &mut clients, self.max_clients),
+                    Ok(socket) => admit(shared, socket, &mut clients, self.room),
                     // Out of file descriptors, most likely; clients that leave will free some.
                     Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
                 },
@@ -228,7 +262,7 @@ impl Proxy {
             shared.counters.health.set_draining();
         }
         for socket in self.listener.close().await {
-            admit(shared, socket, &mut clients, self.max_clients);
+            admit(shared, socket, &mut clients, self.room);
         }
         if hands_over {
             let finished = async { while clients.join_next().await.is_some() {} };
@@ -253,7 +287,13 @@ fn refuse_own_address(client: &Client, place: &ListenAddress) -> Result<(), Erro
     }
 }
 
-fn admit(shared: &Arc<Shared>, socket: Socket, clients: &mut JoinSet<()>, max_clients: usize) {
+fn admit(
+    shared: &Arc<Shared>,
+    socket: Socket,
+    clients: &mut JoinSet<()>,
+    (max_clients, max_files): (usize, usize),
+) {
+    let max_clients = max_clients.min(max_files / (1 + shared.upstream.connections_per_client()));
     // Every log record of the client gets these fields, at any level.
     let span = tracing::error_span!("client", client = socket.name(), server = %shared.upstream);
     if clients.len() < max_clients {

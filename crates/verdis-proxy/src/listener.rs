@@ -59,11 +59,20 @@ pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + Sync {
     /// The client's address, or its process, for the log.
     fn name(&self) -> String;
 
+    /// Where the client has reached the proxy, if by TCP.
+    fn own_address(&self) -> Option<SocketAddr> {
+        None
+    }
+
     /// Ends when the client's system resets the connection.
     fn reset(&self) -> BoxFuture<'_, io::Result<Ready>>;
 }
 
 impl Stream for TcpStream {
+    fn own_address(&self) -> Option<SocketAddr> {
+        self.local_addr().ok()
+    }
+
     fn host(&self) -> String {
         self.peer_addr().map(|peer| peer.ip().to_canonical().to_string()).unwrap_or_default()
     }

@@ -16,14 +16,11 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// Goes on until each is back or too old. `setup` is that of their client.
 pub(crate) async fn run(shared: Arc<Shared>, setup: Setup, mut jobs: Vec<PutBack>) {
     while let Some(database) = jobs.first().map(PutBack::database) {
-        let Ok(mut conversation) = Conversation::new(shared.rules.clone(), database, false) else {
-            return;
-        };
-        conversation.wait_for(shared.upstream.replicas(), shared.limits.cut_off_for());
+        let Ok(mut conversation) = shared.conversation(database) else { return };
         let own = jobs.extract_if(.., |job| job.database() == database).collect();
         conversation.put_back(own, Instant::now());
         let setup =
-            Setup { commands: setup.login().into_iter().collect(), database, needs_writes: false };
+            Setup { commands: setup.login().into_iter().collect(), database, ..Setup::default() };
         let attempt = timeout(shared.limits.grace(), attempt(&shared, &setup, &mut conversation));
         if !matches!(attempt.await, Ok(Ok(()))) {
             conversation.give_up(&error(Cause::Timeout, "the server is away"), Instant::now());
@@ -44,5 +41,5 @@ async fn attempt(
     if conversation.is_idle() {
         return Ok(());
     }
-    drive(conversation, shared.upstream.connect(setup, Some(shared.limits.silence)).await?).await
+    drive(conversation, shared.connect(setup, Some(shared.limits.silence)).await?, setup).await
 }

@@ -34,11 +34,11 @@ pub(crate) fn offer(shared: &Arc<Shared>, conversation: &mut Conversation) {
     let mut calls = all.get(&place).and_then(Weak::upgrade);
     if calls.is_none()
         && all.len() < MAX_CONNECTIONS
-        && let Ok(new) = SharedCalls::new(shared.rules.clone(), run_id, database, is_resp3)
+        && let Ok(new) = SharedCalls::new(shared.rules().clone(), run_id, database, is_resp3)
     {
         let new = calls.insert(Arc::new(new));
         all.insert(place, Arc::downgrade(new));
-        let setup = Setup { commands, database, needs_writes: false };
+        let setup = Setup { commands, database, ..Setup::default() };
         tokio::spawn(run(shared.clone(), new.clone(), setup));
     }
     conversation.share_calls(calls);

@@ -3,7 +3,6 @@
 use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -13,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep, timeout};
 use tracing::Instrument;
 use verdis::internal::error;
-use verdis::internal::{Conversation, Link, Setup, command, is_transient, make_room};
+use verdis::internal::{Conversation, ServerLink, Setup, is_transient, make_room};
 use verdis::{Cause, Error};
 
 use crate::client_state::{ClientState, End};
@@ -33,27 +32,27 @@ const BLOCK_FOR: Duration = Duration::from_secs(60);
 struct ClientTask {
     shared: Arc<Shared>,
     state: ClientState,
-    link: Option<Link>,
+    link: Option<ServerLink>,
     /// A new link. If there is one already, it has been silent for too long.
-    dialing: Option<BoxFuture<'static, Result<Link, Error>>>,
+    dialing: Option<BoxFuture<'static, Result<ServerLink, Error>>>,
     has_dialed: bool,
-    /// How many setup commands the client had when they were last used to check that the server is no
-    /// Cluster node or Sentinel. When that changes, as after AUTH, the check is tried again.
-    checked_with: Option<usize>,
+    /// The link was made while the server's layout was unknown, for lack of a login.
+    is_unchecked: bool,
     put_backs: JoinSet<()>,
 }
 
 pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
-    let Ok(state) = ClientState::new(shared.clone(), &client.host(), Instant::now()) else {
+    let Ok(mut state) = ClientState::new(shared.clone(), &client.host(), Instant::now()) else {
         return;
     };
+    state.conversation.set_address(client.own_address());
     let mut task = ClientTask {
         shared,
         state,
         link: None,
         dialing: None,
         has_dialed: false,
-        checked_with: None,
+        is_unchecked: false,
         put_backs: JoinSet::new(),
     };
     let end = task.carry(&mut client).await;
@@ -68,8 +67,13 @@ pub(crate) async fn run(shared: Arc<Shared>, mut client: Socket) {
     task.start_put_backs();
     if let (End::Relay(command), Some(link)) = (end, link) {
         let first = [&command[..], task.state.requests.buffer()].concat();
+        let setup = task.state.setup();
         let relay = async {
-            if client.write_all(&replies).await.is_ok() {
+            let link = match link {
+                ServerLink::One(link) => Ok(*link),
+                ServerLink::Cluster(link) => link.dial(setup, None).await,
+            };
+            if let (Ok(()), Ok(link)) = (client.write_all(&replies).await, link) {
                 link.relay(&first, &mut client).await;
             }
         };
@@ -98,7 +102,7 @@ impl ClientTask {
         let (mut from_client, mut to_client) = tokio::io::split(client);
         let mut now = Instant::now();
         loop {
-            self.link.take_if(|_| !self.state.is_linked());
+            self.prepare_link(now);
             let wire = self.link.as_mut().map(|link| link.outgoing(now));
             let is_held = matches!(wire, Some(None));
             if let Some(end) = self.state.advance(now, wire.flatten()) {
@@ -136,7 +140,7 @@ impl ClientTask {
                 () = poll_fn(|context| state.conversation.poll_shared_call(context)) => Wakeup::SharedCall,
                 result = or_never(self.link.as_mut().map(|link| link.exchange(reads))) => Wakeup::Exchanged(result),
                 read = from_client.read_buf(state.requests.buffer()), if takes => Wakeup::Read(read.ok()),
-                link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link.map(Box::new)),
+                link = or_never(self.dialing.as_mut()) => Wakeup::Dialed(link),
                 () = &mut draining, if !is_draining => Wakeup::Draining,
                 () = &mut timer, if wake.is_some() => Wakeup::Time,
             };
@@ -156,11 +160,12 @@ impl ClientTask {
             Wakeup::Exchanged(result) => {
                 self.dialing = None;
                 match result.and_then(|()| self.take_frames(now)) {
-                    Ok(()) => self.state.apply_refusal(now),
+                    Ok(()) if self.is_refused() => self.state.leave_server(now),
+                    Ok(()) => {}
                     Err(error) => self.state.lost(&error, now),
                 }
             }
-            Wakeup::Dialed(link) => self.dialed(link.map(|link| *link), now),
+            Wakeup::Dialed(link) => self.dialed(link, now),
             Wakeup::SharedCall => self.state.conversation.prepare(now),
             Wakeup::Draining => self.state.leave(now),
             Wakeup::Time => {
@@ -171,7 +176,7 @@ impl ClientTask {
                     self.dial();
                 }
                 if self.state.rest(now) {
-                    self.link.iter_mut().for_each(Link::shrink);
+                    self.link.iter_mut().for_each(ServerLink::shrink);
                 }
             }
         }
@@ -187,6 +192,26 @@ impl ClientTask {
         self.state.conversation.breakage().cloned().map_or(Ok(()), Err)
     }
 
+    fn is_refused(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.is_refused(&self.state.conversation))
+    }
+
+    fn prepare_link(&mut self, now: Instant) {
+        let state = &mut self.state;
+        if self.is_unchecked && state.is_linked() {
+            // No command for data may go before the layout is known, and with a login it can be.
+            let may_know =
+                self.shared.upstream.layout().is_none() && state.setup().login().is_some();
+            if (may_know || state.has_wrong_rules()) && !state.conversation.is_waiting() {
+                state.leave_server(now);
+            }
+        }
+        self.link.take_if(|_| !state.is_linked());
+        if let Some(link) = &mut self.link {
+            link.prepare(&mut state.conversation, now);
+        }
+    }
+
     fn tend_link(&mut self, now: Instant) {
         let state = &self.state;
         if !state.is_busy() {
@@ -195,23 +220,16 @@ impl ClientTask {
             self.dial();
         }
         let Some(link) = &mut self.link else { return };
-        if self.state.is_leaving()
-            && self.state.is_blocked()
-            && link.outgoing(now).is_some_and(|wire| wire.is_empty())
-        {
+        link.flush(&self.state.conversation, || self.state.setup(), now);
+        if self.state.is_leaving() && self.state.is_blocked() {
             link.hang_up();
-        }
-        if !self.shared.is_checked.load(Ordering::Relaxed) && !self.state.is_busy() {
-            let setup = self.state.setup();
-            if self.checked_with.replace(setup.commands.len()) != Some(setup.commands.len()) {
-                tokio::spawn(self.shared.clone().check_as(setup));
-            }
         }
     }
 
     fn tend_pops(&mut self) {
         if self.state.is_linked() && self.state.conversation.lacks_watcher() {
-            let watcher = self.shared.upstream.watcher(self.link.as_ref(), &self.state.setup());
+            let link = self.link.as_ref().map(|link| (link, &self.state.conversation));
+            let watcher = self.shared.upstream.watcher(link, &self.state.setup());
             self.state.conversation.set_watcher(watcher);
         }
         self.start_put_backs();
@@ -236,12 +254,15 @@ impl ClientTask {
             (false, true) => Some(shared.limits.silence),
             (false, false) => None,
         };
-        let has_sent_login = self.state.has_sent_login;
+        let silent_node = match &self.link {
+            Some(ServerLink::Cluster(link)) if is_second => Some(link.dial(setup.clone(), proof)),
+            _ => None,
+        };
         self.dialing = Some(Box::pin(async move {
-            let link = match has_sent_login {
-                true => shared.upstream.connect_to_log_in(&setup, proof).await?,
-                false => shared.upstream.connect(&setup, proof).await?,
-            };
+            if let Some(dial) = silent_node {
+                dial.await?;
+            }
+            let link = shared.connect(&setup, proof).await?;
             if is_second {
                 sleep(HEAD_START).await;
             }
@@ -249,7 +270,7 @@ impl ClientTask {
         }));
     }
 
-    fn dialed(&mut self, link: Result<Link, Error>, now: Instant) {
+    fn dialed(&mut self, link: Result<ServerLink, Error>, now: Instant) {
         self.dialing = None;
         match link {
             Ok(link) => {
@@ -263,8 +284,17 @@ impl ClientTask {
                     .counters
                     .reconnects
                     .add(std::mem::replace(&mut self.has_dialed, true).into());
-                self.state.linked(link.server(), now);
-                self.state.conversation.set_witness(link.witness.clone());
+                let server = match &link {
+                    ServerLink::One(link) => link.server(),
+                    ServerLink::Cluster(_) => self.shared.upstream.to_string(),
+                };
+                if self.state.has_wrong_rules() {
+                    self.state.take_new_rules();
+                }
+                self.is_unchecked =
+                    self.shared.upstream.layout().is_none() && self.state.setup().login().is_none();
+                self.state.linked(server, now);
+                self.state.conversation.set_witness(link.witness());
                 self.link = Some(link);
             }
             Err(_) if self.state.is_linked() => self.state.exchanged(now),
@@ -301,31 +331,33 @@ impl ClientTask {
             .conversation
             .give_up(&error(Cause::Cancelled, "the client hung up"), Instant::now());
         let setup = Setup { needs_writes: false, ..self.state.setup() };
-        let link = self.shared.upstream.connect(&setup, Some(self.shared.limits.silence)).await?;
+        let link = self.shared.connect(&setup, Some(self.shared.limits.silence)).await?;
         let conversation = &mut self.state.conversation;
         conversation.take_failure();
         conversation.forget_pipeline();
-        conversation.push(command(&[
-            "HDEL",
-            &format!("{}session:none", self.shared.rules.prefix),
-            "none",
-        ]));
-        drive(conversation, link).await?;
+        conversation.block_loose_writes();
+        drive(conversation, link, &setup).await?;
         conversation.take_failure().map_or(Ok(()), |failure| Err(failure.error))
     }
 }
 
 /// Carries a conversation that has no client, until it is idle or its server is of no use.
-pub(crate) async fn drive(conversation: &mut Conversation, mut link: Link) -> Result<(), Error> {
-    conversation.set_witness(link.witness.clone());
+pub(crate) async fn drive(
+    conversation: &mut Conversation,
+    mut link: ServerLink,
+    setup: &Setup,
+) -> Result<(), Error> {
+    conversation.set_witness(link.witness());
     while !conversation.is_idle() {
         let now = Instant::now();
-        if conversation.wanted_elsewhere().is_some() {
+        if link.is_refused(conversation) {
             return Err(error(Cause::Unreachable, "the server is no longer the master"));
         }
+        link.prepare(conversation, now);
         if let Some(wire) = link.outgoing(now) {
             conversation.output(now, wire);
         }
+        link.flush(conversation, || setup.clone(), now);
         timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
         while let Some(frame) = link.next_frame()? {
             if !frame.starts_with(b">") {
@@ -342,7 +374,7 @@ enum Wakeup {
     /// `None` if the connection is broken.
     Read(Option<usize>),
     Exchanged(Result<(), Error>),
-    Dialed(Result<Box<Link>, Error>),
+    Dialed(Result<ServerLink, Error>),
     SharedCall,
     Draining,
     Time,

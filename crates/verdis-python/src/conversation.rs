@@ -158,7 +158,7 @@ impl Conversation {
 
     fn watch_with(&mut self, watchers: Option<&Watchers>) -> PyResult<()> {
         let commands = self.conversation.setup().map(Bytes::copy_from_slice).collect();
-        let setup = Setup { commands, database: self.conversation.database(), needs_writes: false };
+        let setup = Setup { commands, database: self.conversation.database(), ..Setup::default() };
         let watcher = watchers.map(|watchers| watchers.get(&setup)).transpose()?;
         self.conversation.set_watcher(watcher.flatten());
         Ok(())

@@ -103,11 +103,6 @@ impl Workload {
             .collect()
     }
 
-    pub(crate) fn fits(self, topology: Topology) -> bool {
-        !matches!(self, Self::Proxy | Self::ProxyPop | Self::ImpatientProxy)
-            || topology != Topology::Cluster
-    }
-
     /// What one caller draws from, starting with the first. Only a few callers run the program, which
     /// takes a thousand times as long as a call.
     pub(crate) fn share_of(chosen: &[Self], caller: usize) -> Vec<Self> {

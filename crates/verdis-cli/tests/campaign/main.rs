@@ -78,12 +78,7 @@ impl Campaign {
                 wire_faults: wire_deck(&mut random),
                 server_faults,
                 pace: if self.wanted > 0 { 8000 } else { 800 },
-                workloads: self
-                    .workloads
-                    .iter()
-                    .copied()
-                    .filter(|one| one.fits(topology))
-                    .collect(),
+                workloads: self.workloads.clone(),
             };
             let Findings { totals: counted, violations, timeline } = epoch::run(&plan, random);
             let operations = counted.sum(Table::Operations);
@@ -131,7 +126,7 @@ fn no_verdict_is_wrong_under_faults() {
     assert!(!campaign.has_failed.load(SeqCst), "there are violations; see above");
 
     for (topology, totals) in &columns {
-        for workload in campaign.workloads.iter().filter(|one| one.fits(*topology)) {
+        for workload in &campaign.workloads {
             assert!(totals.get(Table::Calls, &format!("{workload:?}")) > 0, "{topology:?}");
         }
         if campaign.workloads == Workload::all() && campaign.faults == ServerFault::ALL {

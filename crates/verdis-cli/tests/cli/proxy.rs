@@ -1,5 +1,7 @@
 //! `verdis proxy`, under a client that shows every byte.
 
+mod cluster;
+mod cluster_faults;
 mod costs;
 mod faithful;
 mod faults;

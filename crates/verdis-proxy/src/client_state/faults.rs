@@ -1,5 +1,6 @@
 //! What a lost server and a silent one lead to.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verdis::internal::is_transient;
@@ -53,12 +54,20 @@ impl ClientState {
         self.collect(now);
     }
 
-    /// Leaves a server that has said that it is no longer the master.
-    pub(crate) fn apply_refusal(&mut self, now: Instant) {
-        if self.conversation.wanted_elsewhere().is_some() {
-            self.conversation.leave(now);
-            self.unlink(now);
-        }
+    /// Leaves the connection while no reply is due, as when its server is no longer the master.
+    pub(crate) fn leave_server(&mut self, now: Instant) {
+        self.conversation.leave(now);
+        self.unlink(now);
+    }
+
+    /// Whether the server has turned out to have slots, since this client came.
+    pub(crate) fn has_wrong_rules(&self) -> bool {
+        !Arc::ptr_eq(self.conversation.rules(), self.shared.rules())
+    }
+
+    pub(crate) fn take_new_rules(&mut self) {
+        self.conversation.set_rules(self.shared.rules().clone());
+        self.shared.wait_for_replicas(&mut self.conversation);
     }
 
     /// Subscriptions and tracking cannot be restored without a gap, so the client must start afresh.
@@ -140,8 +149,7 @@ impl ClientState {
     /// Ends all that the session has, and leaves the server.
     fn give_up(&mut self, error: &Error, now: Instant) {
         self.conversation.give_up(error, now);
-        self.conversation.leave(now);
-        self.unlink(now);
+        self.leave_server(now);
         self.collect(now);
     }
 

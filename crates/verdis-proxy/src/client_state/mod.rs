@@ -14,13 +14,11 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use verdis::Error;
-use verdis::internal::{Conversation, Counts};
-use verdis::internal::{Setup, elements};
+use verdis::internal::{Addressee, Conversation, Counts, Setup, Subscriptions, elements};
 
 use self::intake::Intake;
 use super::jams::Head;
 use super::resend_risk::{PIECE_BYTES, QUIET, ResendRisk};
-use super::subscriptions::{Addressee, Subscriptions};
 use super::{Limits, Requests, Shared};
 
 /// With this many bytes of replies unread, the client's further commands wait.
@@ -83,20 +81,21 @@ pub(super) struct ClientState {
     /// A write was given up while in doubt, and could still arrive.
     pub(super) has_loose_write: bool,
     /// It has sent a login, which must reach the server even if the proxy's own is refused.
-    pub(super) has_sent_login: bool,
+    has_sent_login: bool,
     counted: Counts,
     end: Option<End>,
 }
 
 impl ClientState {
     pub(super) fn new(shared: Arc<Shared>, host: &str, now: Instant) -> Result<Self, Error> {
-        let mut conversation = Conversation::new(shared.rules.clone(), 0, false)?;
+        let mut conversation = shared.conversation(0)?;
         conversation.recognise_retries(shared.abandoned.clone(), host.as_bytes());
         conversation.keep_connection();
-        conversation.allow_sharing();
+        if !conversation.rules().is_cluster {
+            conversation.allow_sharing();
+        }
         conversation.guard_pops(true);
         conversation.expect_many_workers();
-        conversation.wait_for(shared.upstream.replicas(), shared.limits.cut_off_for());
         Ok(Self {
             conversation,
             server: shared.upstream.to_string(),
@@ -270,7 +269,7 @@ impl ClientState {
                 // The replies that came before it stay before it.
                 self.collect(now);
                 self.shared.counters.errors.count(frame);
-                let shown = self.shared.rules.hide_in_push(frame);
+                let shown = self.conversation.rules().hide_in_push(frame);
                 let frame = shown.as_deref().unwrap_or(frame);
                 if self.conversation.is_holding_replies() {
                     return self.held_pushes.extend_from_slice(frame);
@@ -398,7 +397,12 @@ impl ClientState {
     pub(super) fn setup(&self) -> Setup {
         let commands = self.conversation.setup().map(Bytes::copy_from_slice).collect();
         let needs_writes = self.is_linked && self.conversation.has_writes();
-        Setup { commands, database: self.conversation.database(), needs_writes }
+        Setup {
+            commands,
+            database: self.conversation.database(),
+            needs_writes,
+            logs_in: self.has_sent_login,
+        }
     }
 }
 

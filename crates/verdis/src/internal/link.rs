@@ -72,29 +72,40 @@ impl Link {
     /// # Errors
     /// If the connection has ended, or the server is no longer the master.
     pub async fn exchange(&mut self, reads: bool) -> Result<(), Error> {
-        poll_fn(|context| {
-            if let Some((_, replaced)) = &mut self.mastership
-                && replaced.poll_unpin(context).is_ready()
-            {
-                self.mastership = None;
-                let message = format_args!("{} was replaced as the master", self.address);
-                return Poll::Ready(Err(Error::new(Cause::Closed, message)));
-            }
-            if self.poll_write(context) {
-                return Poll::Ready(Ok(()));
-            }
-            if !reads {
-                return Poll::Pending;
-            }
-            make_room(self.incoming.buffer());
-            pin!(self.socket.read_buf(self.incoming.buffer())).poll(context).map(
-                |read| match read {
-                    Ok(0) => Err(Error::new(Cause::Closed, "the server closed the connection")),
-                    read => read.map(drop).map_err(|error| broken(&error)),
-                },
-            )
+        poll_fn(|context| self.poll_exchange(context, reads)).await
+    }
+
+    pub(super) fn poll_exchange(
+        &mut self,
+        context: &mut Context<'_>,
+        reads: bool,
+    ) -> Poll<Result<(), Error>> {
+        if let Some((_, replaced)) = &mut self.mastership
+            && replaced.poll_unpin(context).is_ready()
+        {
+            self.mastership = None;
+            let message = format_args!("{} was replaced as the master", self.address);
+            return Poll::Ready(Err(Error::new(Cause::Closed, message)));
+        }
+        if self.poll_write(context) {
+            return Poll::Ready(Ok(()));
+        }
+        if !reads {
+            return Poll::Pending;
+        }
+        make_room(self.incoming.buffer());
+        pin!(self.socket.read_buf(self.incoming.buffer())).poll(context).map(|read| match read {
+            Ok(0) => Err(Error::new(Cause::Closed, "the server closed the connection")),
+            read => read.map(drop).map_err(|error| broken(&error)),
         })
-        .await
+    }
+
+    /// Takes these bytes to send, without a copy if it can.
+    pub(super) fn send(&mut self, wire: &mut Vec<u8>) {
+        match self.outgoing.is_empty() {
+            true => std::mem::swap(&mut self.outgoing, wire),
+            false => self.outgoing.append(wire),
+        }
     }
 
     /// Returns whether any bytes left. Errors are left to the reader, who may get the server's reason.
@@ -133,10 +144,12 @@ impl Link {
         }
     }
 
-    /// Tells the server that nothing more comes, which ends a blocking command. A reply that is already
-    /// on its way can still be read.
+    /// Once all is sent, tells the server that nothing more comes, which ends a blocking command. A reply
+    /// that is already on its way can still be read.
     pub fn hang_up(&mut self) {
-        _ = self.socket.shutdown().now_or_never();
+        if self.outgoing.is_empty() {
+            _ = self.socket.shutdown().now_or_never();
+        }
     }
 
     /// Passes bytes both ways unread, starting with `first`, until a side closes or the server is replaced.

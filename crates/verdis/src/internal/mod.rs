@@ -1,5 +1,6 @@
 //! All that Verdis's other crates share with this one. It can change in any release.
 
+mod cluster;
 mod jobs;
 mod link;
 mod metrics;
@@ -7,10 +8,13 @@ mod packed;
 mod parsers;
 mod probe;
 mod process;
+mod server_link;
 mod stop;
 mod streams;
+mod subscriptions;
 mod upstream;
 
+pub use cluster::ClusterLink;
 pub use jobs::*;
 pub use link::{Link, make_room};
 pub use metrics::{Histogram, Number};
@@ -18,9 +22,11 @@ pub use packed::*;
 pub use parsers::*;
 pub use probe::Probe;
 pub use process::*;
+pub use server_link::ServerLink;
 pub use stop::Stop;
 pub use streams::*;
-pub use upstream::{Setup, Upstream};
+pub use subscriptions::{Addressee, Subscriptions};
+pub use upstream::{Layout, Setup, Upstream};
 
 pub use crate::batch::run_within;
 pub use crate::connection::{Replicas, Splitter, Witness, reserve_for_string, take_front};

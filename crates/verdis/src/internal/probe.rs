@@ -1,33 +1,37 @@
 //! Asks whether a master answers, for the proxy's health checks.
 
+use std::sync::Arc;
+
+use super::upstream::connect_to;
 use super::{Link, Setup, Upstream};
 use crate::Error;
-use crate::connection::{Address, Request};
+use crate::connection::{Address, Request, Settings};
 use crate::resp::Reply;
+use crate::topology::Node;
 
 /// Keeps its connection between questions, so that each costs the server one PING.
 pub struct Probe {
-    upstream: Upstream,
+    settings: Arc<Settings>,
+    node: Arc<Node>,
     link: Option<Link>,
 }
 
 impl Probe {
+    /// One for each master that the server has now. It takes those of `earlier` that it can.
     #[must_use]
-    pub fn new(upstream: Upstream) -> Self {
-        Self { upstream, link: None }
+    pub fn for_masters(upstream: &Upstream, mut earlier: Vec<Self>) -> Vec<Self> {
+        let probe = |node| match earlier.iter().position(|probe| probe.node == node) {
+            Some(place) => earlier.swap_remove(place),
+            None => Self { settings: upstream.topology.settings.clone(), node, link: None },
+        };
+        upstream.masters().into_iter().map(probe).collect()
     }
 
     /// The master's address, unless the Sentinels name none.
     #[must_use]
     pub fn master(&self) -> Option<String> {
-        let node = self.upstream.0.first_seed();
-        let linked = self.link.as_ref().map(|link| &link.address);
-        linked
-            .or(node.address())
-            .cloned()
-            .or_else(|| node.glance().0)
-            .as_ref()
-            .map(Address::to_string)
+        let known = self.link.as_ref().map(|link| &link.address).or(self.node.address());
+        known.cloned().or_else(|| self.node.glance().0).as_ref().map(Address::to_string)
     }
 
     /// A master that only wants another login, or more rights, has answered.
@@ -41,12 +45,13 @@ impl Probe {
         {
             return Ok(());
         }
-        let link = self.upstream.connect_to_log_in(&Setup::default(), None).await?;
+        let setup = Setup { logs_in: true, ..Setup::default() };
+        let link = connect_to(&self.settings, &self.node, &setup, None).await?;
         self.ping(link).await
     }
 
     async fn ping(&mut self, mut link: Link) -> Result<(), Error> {
-        let replies = link.ask(&Request::of(["PING"]), self.upstream.0.settings.timeout).await?;
+        let replies = link.ask(&Request::of(["PING"]), self.settings.timeout).await?;
         let outages = ["LOADING", "BUSY", "MASTERDOWN", "DENIED", "ERR max number of clients"];
         let is_outage =
             |line: &&[u8]| outages.iter().any(|start| line.starts_with(start.as_bytes()));

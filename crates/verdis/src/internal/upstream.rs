@@ -1,23 +1,46 @@
 //! Bare connections to a client's server, for the proxy and Python.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Link;
-use crate::connection::{Address, Purpose, RawConnection, Replicas, Request, Retry, Witness};
+use super::cluster::Nodes;
+use super::{ClusterLink, Conversation, Link, ServerLink};
+use crate::connection::{
+    Address, Purpose, RawConnection, Replicas, Request, Retry, Settings, Witness,
+};
 use crate::doctor::{Finding, examine_node};
 use crate::resp::{Arguments, Reply};
 use crate::session::driver::Watchers;
 use crate::session::{Rules, Watcher};
-use crate::topology::Topology;
+use crate::topology::{Node, Topology};
 use crate::{Cause, Client, Error, Receipts};
 
-/// One server, or the master that Sentinel names. It needs no login of its own.
+/// One server, the master that Sentinel names, or a Cluster. It needs no login of its own.
 #[derive(Clone)]
-pub struct Upstream(pub(super) Arc<Topology>, Arc<Watchers>);
+pub struct Upstream {
+    pub(super) topology: Arc<Topology>,
+    watchers: Arc<Watchers>,
+    layout: Arc<OnceLock<Layout>>,
+    /// Set if it is a Cluster.
+    nodes: Arc<OnceLock<Arc<Nodes>>>,
+    /// The place of the address that last answered, while the layout is not known.
+    seed: Arc<AtomicUsize>,
+}
+
+/// How a server keeps its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// All in one place.
+    Single,
+    /// By slot, behind one address.
+    Sharded,
+    /// By slot, on several masters.
+    Cluster,
+}
 
 /// How to make a new connection like one that was lost.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +51,8 @@ pub struct Setup {
     pub database: i64,
     /// The server must also show that it has not paused its writes.
     pub needs_writes: bool,
+    /// Its client is about to log in, and so can do without our login if that is refused.
+    pub logs_in: bool,
 }
 
 impl Setup {
@@ -46,7 +71,7 @@ impl Upstream {
     /// Uses the address, TLS settings, login and timeout of `client`, which need not be connected.
     ///
     /// # Errors
-    /// If the client is set up for a Cluster, or for a database other than 0.
+    /// If the client is set up for a database other than 0.
     pub fn of(client: &Client) -> Result<Self, Error> {
         let topology = &client.context.topology;
         // A client that believes it is in database 0 would look for its receipts in the wrong one.
@@ -55,18 +80,46 @@ impl Upstream {
                 "clients choose their database, as on the server; end their URL in /{database}, and give the proxy none"
             )));
         }
-        if topology.may_be_single() {
-            Ok(Self(topology.clone(), Arc::default()))
-        } else {
-            Err(cluster_refusal())
+        let (watchers, layout, nodes, seed) = Default::default();
+        Ok(Self { topology: topology.clone(), watchers, layout, nodes, seed })
+    }
+
+    /// `None` until a [check](Self::check) has had an answer.
+    #[must_use]
+    pub fn layout(&self) -> Option<Layout> {
+        self.layout.get().copied()
+    }
+
+    /// The rules for sessions on this server, as far as its layout is known.
+    #[must_use]
+    pub fn rules(&self, prefix: String, retry: Retry, allows_at_most_once: bool) -> Rules {
+        let is_cluster = self.layout().is_some_and(|layout| layout != Layout::Single);
+        Rules {
+            prefix,
+            retry,
+            is_cluster,
+            hides_cluster: is_cluster,
+            home_slot: self.nodes.get().map(|nodes| nodes.home_slot.clone()).unwrap_or_default(),
+            fails_over: self.nodes.get().is_some() || self.node().address().is_none(),
+            allows_at_most_once,
+            ..Rules::default()
         }
     }
 
-    /// The rules for sessions on this server.
+    fn node(&self) -> &Arc<Node> {
+        &self.topology.seeds()[self.seed.load(Relaxed)]
+    }
+
+    /// A Cluster's masters, or else the one server.
+    pub(super) fn masters(&self) -> Vec<Arc<Node>> {
+        let masters = self.nodes.get().map(|nodes| nodes.masters());
+        masters.filter(|masters| !masters.is_empty()).unwrap_or_else(|| vec![self.node().clone()])
+    }
+
+    /// The most connections to the server that one client needs.
     #[must_use]
-    pub fn rules(&self, prefix: String, retry: Retry, allows_at_most_once: bool) -> Rules {
-        let fails_over = self.0.first_seed().address().is_none();
-        Rules { prefix, retry, fails_over, allows_at_most_once, ..Rules::default() }
+    pub fn connections_per_client(&self) -> usize {
+        self.masters().len()
     }
 
     /// Asks the Sentinels, and keeps asking on the current runtime until the last clone is dropped.
@@ -74,14 +127,14 @@ impl Upstream {
     /// # Errors
     /// If none names a master the first time.
     pub async fn watch_sentinels(&self) -> Result<(), Error> {
-        self.0.first_seed().follow().await.map(drop)
+        self.node().follow().await.map(drop)
     }
 
     /// The host and port that the Sentinels name now, and whether writes may go. They may not while a
     /// replica is being promoted.
     #[must_use]
     pub fn glance(&self) -> (Option<(String, u16)>, bool) {
-        match self.0.first_seed().glance() {
+        match self.node().glance() {
             (Some(Address::Tcp(host, port)), allows_writes) => (Some((host, port)), allows_writes),
             (_, allows_writes) => (None, allows_writes),
         }
@@ -90,34 +143,91 @@ impl Upstream {
     /// What is known of the master's replicas.
     #[must_use]
     pub fn replicas(&self) -> Arc<Replicas> {
-        self.0.first_seed().replicas.clone()
+        self.node().replicas.clone()
     }
 
     /// Behind Sentinel, it tells whether the master at this host and port is cut off.
     #[must_use]
     pub fn witness(&self, host: String, port: u16) -> Option<Witness> {
-        self.0.first_seed().witness(&Address::Tcp(host, port))
+        self.node().witness(&Address::Tcp(host, port))
     }
 
-    /// The watcher for pops on `link`, or without one on the server's own address. Call it in a runtime.
+    /// The watcher for the pop of a conversation on this link, or without one on the server's own address.
+    /// Call it in a runtime.
     #[must_use]
-    pub fn watcher(&self, link: Option<&Link>, setup: &Setup) -> Option<Arc<Watcher>> {
-        let address = link.map(|link| &link.address).or(self.0.first_seed().address())?;
-        Some(self.1.get(&self.0.settings, (address.clone(), setup.login(), setup.database)))
+    pub fn watcher(
+        &self,
+        link: Option<(&ServerLink, &Conversation)>,
+        setup: &Setup,
+    ) -> Option<Arc<Watcher>> {
+        let address = match link {
+            Some((ServerLink::One(link), _)) => &link.address,
+            Some((ServerLink::Cluster(link), conversation)) => link.address_for(conversation)?,
+            None => self.node().address()?,
+        };
+        let place = (address.clone(), setup.login(), setup.database);
+        Some(self.watchers.get(&self.topology.settings, place))
     }
 
-    /// Checks the login, and that the server is of a kind that can be used. Returns false if the server
-    /// wants a login and there is none, so that only [`check_as`](Self::check_as) can tell.
+    /// Checks the login, and finds the layout. That stays unknown if the server wants a login and there
+    /// is none, so that only [`check_as`](Self::check_as) can tell.
     ///
     /// # Errors
-    /// If it cannot be reached, refuses the login, or is a Cluster node or a Sentinel.
-    pub async fn check(&self) -> Result<bool, Error> {
-        let (settings, address) = (&self.0.settings, self.0.first_seed().locate().await?);
-        match RawConnection::open(settings, &address, Purpose::database(0)).await {
-            Ok((_, greeting)) => check_kind(greeting.is_cluster, greeting.is_sentinel),
-            Err(error) if error.code() == Some("NOAUTH") => Ok(false),
-            Err(error) => Err(error),
+    /// If it cannot be reached, refuses the login, or is a Sentinel.
+    pub async fn check(&self) -> Result<(), Error> {
+        let greet = |node: Arc<Node>| async move {
+            let address = node.locate().await?;
+            RawConnection::open(&self.topology.settings, &address, Purpose::database(0)).await
+        };
+        match self.on_any_seed(greet).await {
+            Ok((_, greeting)) => self.learn(greeting.is_cluster, greeting.is_sentinel)?,
+            Err(error) if error.code() == Some("NOAUTH") => {}
+            Err(error) => return Err(error),
         }
+        match self.nodes.get() {
+            Some(nodes) => nodes.routes().await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    async fn on_any_seed<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        ask: impl Fn(Arc<Node>) -> F,
+    ) -> Result<T, Error> {
+        let seeds = self.topology.seeds().len();
+        for _ in 1..seeds {
+            let seed = self.seed.load(Relaxed);
+            match ask(self.node().clone()).await {
+                Err(error) if error.cause().is_transient() => {
+                    self.seed.store((seed + 1) % seeds, Relaxed);
+                }
+                result => return result,
+            }
+        }
+        ask(self.node().clone()).await
+    }
+
+    fn learn(&self, is_cluster: bool, is_sentinel: bool) -> Result<(), Error> {
+        let layout = match (is_cluster, is_sentinel) {
+            (_, true) => {
+                return Err(Error::invalid(
+                    "the server is a Sentinel; give it with --sentinel, and the master's name with --master",
+                ));
+            }
+            (true, _) if self.node().address().is_some() => {
+                self.nodes.get_or_init(|| Nodes::new(&self.topology));
+                Layout::Cluster
+            }
+            _ if self.topology.seeds().len() > 1 => {
+                return Err(Error::invalid(format_args!(
+                    "several addresses were given, but {self} is not a Cluster node"
+                )));
+            }
+            _ if self.topology.is_sharded() => Layout::Sharded,
+            _ => Layout::Single,
+        };
+        self.layout.get_or_init(|| layout);
+        Ok(())
     }
 
     /// As [`Client::doctor`], in one attempt that leaves no connection open.
@@ -125,24 +235,36 @@ impl Upstream {
     /// # Errors
     /// If the server cannot be asked.
     pub async fn doctor(&self, receipts: &Receipts) -> Result<Vec<Finding>, Error> {
-        examine_node(&self.0, self.0.first_seed(), None, receipts).await
+        let routes = match self.nodes.get() {
+            Some(nodes) => Some(nodes.routes().await?),
+            None => None,
+        };
+        let node = routes.as_ref().map_or(self.node(), |routes| routes.owner(0));
+        let slot = self.layout().filter(|layout| *layout != Layout::Single).map(|_| 0);
+        examine_node(&self.topology, node, slot, receipts).await
     }
 
-    /// As [`check`](Self::check), with a client's login. Returns false if there was no answer.
+    /// As [`check`](Self::check), with a client's login. The layout stays unknown if that is refused.
     ///
     /// # Errors
-    /// If the server is a Cluster node or a Sentinel.
-    pub async fn check_as(&self, setup: &Setup) -> Result<bool, Error> {
-        let hello = async {
-            let mut link = self.connect(setup, None).await?;
-            link.ask(&Request::of(["HELLO"]), self.0.settings.timeout).await
+    /// If the server cannot be reached, or is a Sentinel.
+    pub async fn check_as(&self, setup: &Setup) -> Result<(), Error> {
+        let settings = &self.topology.settings;
+        let greet = |node: Arc<Node>| async move {
+            let mut link = connect_to(settings, &node, setup, None).await?;
+            link.ask(&Request::of(["HELLO"]), settings.timeout).await
         };
-        let Some(hello) = hello.await.ok().and_then(|mut replies| replies.pop()) else {
-            return Ok(false);
+        let hello = match self.on_any_seed(greet).await {
+            Ok(mut replies) => replies.pop().unwrap_or_default(),
+            Err(error) if error.cause().is_transient() => return Err(error),
+            Err(_) => return Ok(()),
         };
-        let mode = Reply::new(&hello).field("mode").and_then(Reply::as_str);
-        let is_told = !hello.starts_with(b"-") || hello.starts_with(b"-ERR unknown");
-        Ok(check_kind(mode == Some("cluster"), mode == Some("sentinel"))? && is_told)
+        if !hello.starts_with(b"-") || hello.starts_with(b"-ERR unknown") {
+            let mode = Reply::new(&hello).field("mode").and_then(Reply::as_str);
+            self.learn(mode == Some("cluster"), mode == Some("sentinel"))?;
+            self.nodes.get().into_iter().for_each(|nodes| nodes.borrow_login(setup));
+        }
+        Ok(())
     }
 
     /// Connects, logs in and sends `setup`. With `proof`, the server must also show within that time that
@@ -151,77 +273,93 @@ impl Upstream {
     /// # Errors
     /// If it cannot be reached, or refuses the login, the protocol or the database.
     pub async fn connect(&self, setup: &Setup, proof: Option<Duration>) -> Result<Link, Error> {
-        // A client's own login would replace ours, which may be out of date.
-        self.connect_with(setup.login().is_none(), setup, proof).await
+        connect_to(&self.topology.settings, self.node(), setup, proof).await
     }
 
-    /// As [`connect`](Self::connect), for a client that is about to log in, and so can do without our login.
+    /// As [`connect`](Self::connect). A Cluster's nodes are connected to as they are needed, and writes
+    /// wait for `cut_off_for` on one that may be cut off.
     ///
     /// # Errors
-    /// If it cannot be reached, or refuses the protocol or the database.
-    pub async fn connect_to_log_in(
+    /// The same, or if no node tells the slots.
+    pub async fn open(
         &self,
         setup: &Setup,
         proof: Option<Duration>,
-    ) -> Result<Link, Error> {
-        match self.connect(setup, proof).await {
-            Err(error) if !error.cause().is_transient() && setup.login().is_none() => {
-                self.connect_with(false, setup, proof).await
-            }
-            result => result,
+        cut_off_for: Duration,
+    ) -> Result<ServerLink, Error> {
+        let Some(nodes) = self.nodes.get() else {
+            return Ok(ServerLink::One(self.connect(setup, proof).await?.into()));
+        };
+        if nodes.masters().is_empty() {
+            nodes.borrow_login(setup);
         }
+        let link = ClusterLink::new(nodes.clone(), nodes.routes().await?, cut_off_for);
+        Ok(ServerLink::Cluster(link.into()))
     }
 
     /// From now on, new connections use the passwords and certificates of `client`, which must differ
     /// in nothing else. Open connections stay as they are.
     pub fn adopt_credentials(&self, client: &Client) {
-        self.0.first_seed().adopt_credentials(client.context.topology.first_seed());
+        self.topology.first_seed().adopt_credentials(client.context.topology.first_seed());
     }
+}
 
-    async fn connect_with(
-        &self,
-        own_login: bool,
-        setup: &Setup,
-        proof: Option<Duration>,
-    ) -> Result<Link, Error> {
-        let (settings, node) = (&self.0.settings, self.0.first_seed());
-        let (address, mastership) = node.follow().await?;
-        let mut request = Request::default();
-        let login = settings.login_arguments().await?;
-        if own_login && !login.is_empty() {
-            request.push([&["AUTH".to_owned()], &login[..]].concat());
+pub(super) async fn connect_to(
+    settings: &Settings,
+    node: &Node,
+    setup: &Setup,
+    proof: Option<Duration>,
+) -> Result<Link, Error> {
+    // A client's own login would replace ours, which may be out of date.
+    let own_login = setup.login().is_none();
+    match connect_with(settings, node, own_login, setup, proof).await {
+        Err(error) if !error.cause().is_transient() && own_login && setup.logs_in => {
+            connect_with(settings, node, false, setup, proof).await
         }
-        setup.commands.iter().for_each(|command| request.push_encoded(command, 1));
-        if setup.database != 0 {
-            request.push(["SELECT", &setup.database.to_string()]);
-        }
-        if mastership.is_some() {
-            request.push(["ROLE"]);
-        } else if proof.is_some() {
-            request.push(["PING"]);
-        }
-        if setup.needs_writes {
-            // CLIENT PAUSE WRITE holds up any script, also one that writes nothing.
-            request.push(["EVAL", "return 1", "0"]);
-        }
-        let socket = RawConnection::dial(settings, &address).await?.socket;
-        let witness = node.witness(&address);
-        let mut link = Link::new(socket, settings.max_reply_bytes, address, mastership);
-        link.witness = witness;
-        let replies = link.ask(&request, proof.unwrap_or(settings.timeout)).await?;
-        for (command, reply) in crate::resp::Frames::new(&request.wire).zip(&replies) {
-            check_step(
-                Arguments::new(command.raw()).get(0).unwrap_or_default(),
-                Reply::new(reply),
-            )?;
-        }
-        Ok(link)
+        result => result,
     }
+}
+
+async fn connect_with(
+    settings: &Settings,
+    node: &Node,
+    own_login: bool,
+    setup: &Setup,
+    proof: Option<Duration>,
+) -> Result<Link, Error> {
+    let (address, mastership) = node.follow().await?;
+    let mut request = Request::default();
+    let login = settings.login_arguments().await?;
+    if own_login && !login.is_empty() {
+        request.push([&["AUTH".to_owned()], &login[..]].concat());
+    }
+    setup.commands.iter().for_each(|command| request.push_encoded(command, 1));
+    if setup.database != 0 {
+        request.push(["SELECT", &setup.database.to_string()]);
+    }
+    if mastership.is_some() {
+        request.push(["ROLE"]);
+    } else if proof.is_some() {
+        request.push(["PING"]);
+    }
+    if setup.needs_writes {
+        // CLIENT PAUSE WRITE holds up any script, also one that writes nothing.
+        request.push(["EVAL", "return 1", "0"]);
+    }
+    let socket = RawConnection::dial(settings, &address).await?.socket;
+    let witness = node.witness(&address);
+    let mut link = Link::new(socket, settings.max_reply_bytes, address, mastership);
+    link.witness = witness;
+    let replies = link.ask(&request, proof.unwrap_or(settings.timeout)).await?;
+    for (command, reply) in crate::resp::Frames::new(&request.wire).zip(&replies) {
+        check_step(Arguments::new(command.raw()).get(0).unwrap_or_default(), Reply::new(reply))?;
+    }
+    Ok(link)
 }
 
 impl fmt::Display for Upstream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.first_seed().fmt(f)
+        self.node().fmt(f)
     }
 }
 
@@ -248,21 +386,4 @@ fn check_step(name: &[u8], reply: Reply<'_>) -> Result<(), Error> {
         }
         _ => Ok(()),
     }
-}
-
-fn check_kind(is_cluster: bool, is_sentinel: bool) -> Result<bool, Error> {
-    match (is_cluster, is_sentinel) {
-        (true, _) => Err(cluster_refusal()),
-        (_, true) => Err(Error::invalid(
-            "the server is a Sentinel; give it with --sentinel, and the master's name with --master",
-        )),
-        _ => Ok(true),
-    }
-}
-
-fn cluster_refusal() -> Error {
-    Error::new(
-        Cause::Unsupported,
-        "the proxy does not take a Cluster, whose redirects would lead clients around it; use one server or Sentinel",
-    )
 }

@@ -15,10 +15,11 @@ use crate::connection::{Budget, after, info_field};
 use crate::resp::{Arguments, Frames, Reply};
 use crate::stats::EventKind;
 use crate::topology::FEW_ATTEMPTS;
-use crate::verdict::{Cause, Class, Error, Nature};
+use crate::verdict::{Cause, Class, Error, Nature, State};
 
 pub(super) const KEY_GONE: &str =
     "the session's key is gone, as after an eviction, a flush or a restart";
+const SLOT_MOVED: &[u8] = b"TRYAGAIN its slot has just moved to another node";
 
 impl<T> Session<T> {
     /// Takes the server's next reply. Pushes are no replies.
@@ -87,12 +88,17 @@ impl<T> Session<T> {
 
     /// The next commands go on another connection.
     pub(super) fn change_connection(&mut self, now: Instant) {
-        self.counts.cuts += 1;
         self.key_watch = KeyWatch::None;
         self.sharing.reset();
         if self.watch == WatchState::Held {
             self.watch = WatchState::Lost;
         }
+        self.change_nodes(now);
+    }
+
+    /// Forgets what holds for only one connection or server, except for a WATCH.
+    pub(super) fn change_nodes(&mut self, now: Instant) {
+        self.counts.cuts += 1;
         let used = self.keys.values().filter(|key| key.is_checked);
         self.wait.connection_lost(used.map(SessionKey::last_applied), now);
     }
@@ -182,6 +188,11 @@ impl<T> Session<T> {
             RewindReason::Unguarded => {
                 self.is_unguarded = true;
                 return self.unpack(|_| true, &Error::new(Cause::Denied, "scripts are denied now"));
+            }
+            RewindReason::Unserved(error) => {
+                let place @ (_, slot) = (self.dialect.database, self.items[0].slot);
+                self.given_up.extend(self.keys.get(&place).map(|key| (place, key.last_applied())));
+                return self.unpack(|item| item.slot == slot, &error);
             }
             RewindReason::KeyGone { is_wiped } => {
                 self.detour = None;
@@ -313,20 +324,35 @@ impl<T> Session<T> {
     ) -> Option<RewindReason> {
         let item = &self.items[0];
         // A script can fake a refusal. And once later writes have left, a resend would be out of order.
+        let is_redirect = |reply: Reply<'_>| {
+            let state = reply.as_error().and_then(State::of);
+            self.rules.hides_cluster && matches!(state, Some(State::Moved | State::Ask))
+        };
         let is_turned_away = match item.block {
-            Some(_) => frames.ends_with(shape::ABORTED) && frames.starts_with(b"+OK"),
+            Some(_) => {
+                let is_aborted = frames.ends_with(shape::ABORTED)
+                    || Frames::new(frames).last().is_some_and(is_redirect);
+                is_aborted && frames.starts_with(b"+OK")
+            }
             None => {
                 frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
             }
         };
         let may_go_again =
             !(item.is_watched || item.is_pop_wait() || item.may_write() && self.sent.requests > 1);
+        // What cannot follow its redirect still must not show it.
+        let is_hidden = self.rules.hides_cluster && Frames::new(frames).any(is_redirect);
+        let hidden = is_hidden.then(|| match item.block {
+            Some(commands) if item.is_watched => shape::conflict(commands, self.dialect.is_resp3),
+            block => shape::refused(block, SLOT_MOVED),
+        });
         if is_turned_away && may_go_again {
             let mut lines = Frames::new(frames).filter_map(Reply::as_error);
             if let Some(setback) = lines.find_map(|line| self.ride_out(line, false, now)) {
                 return Some(setback);
             }
         }
+        let frames = hidden.as_deref().filter(|_| !self.items[0].is_pop_wait()).unwrap_or(frames);
         if is_turned_away && self.is_foreign && !self.items[0].is_pop_wait() {
             Frames::new(frames)
                 .filter_map(Reply::as_error)

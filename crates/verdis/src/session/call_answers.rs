@@ -117,7 +117,8 @@ impl<T> Session<T> {
                 self.wait.writes_lost();
             }
             // Its slot is on another node now, which this WAIT is not about.
-            SessionAnswer::Refused(line) if line.starts_with(b"MOVED") => {}
+            SessionAnswer::Refused(line)
+                if line.starts_with(b"MOVED") && !self.rules.hides_cluster => {}
             _ => return self.wait.check_refused(),
         }
         self.wait.forget(mark.key());

@@ -26,8 +26,10 @@ impl<T> Session<T> {
         let key = self.keys.get_mut(&(self.dialect.database, item.slot));
         let Some(key) = key.filter(|key| call.is_some() || (key.is_checked && !key.is_old(now)))
         else {
+            let was_waiting = self.is_waiting();
             self.open_keys(now, request);
-            return false;
+            // All keys may have been lent by others, so that nothing needs to be asked.
+            return !was_waiting && !self.is_waiting() && self.identify(now, request);
         };
         if needs_watch && !matches!(&self.key_watch, KeyWatch::On(name) if name == key.name()) {
             self.watch_key(request);

@@ -56,6 +56,7 @@ pub(crate) struct Item<T> {
     pub(crate) slot: u16,
     /// On a Cluster, whether a key of its own chose the slot.
     pub(super) has_slot: bool,
+    pub(super) spans_slots: bool,
     /// How long it may block on the server.
     pub(super) block_time: Duration,
     /// Its commands are all [simple](short_cut::is_simple).
@@ -152,6 +153,7 @@ impl<T> Item<T> {
             // Only the server can refuse it in its own words.
             Slots::Several(slot) => {
                 item.slot = slot;
+                item.spans_slots = true;
                 item.send_unguarded();
             }
             Slots::None => {}
@@ -169,6 +171,7 @@ impl<T> Item<T> {
             way,
             slot: 0,
             has_slot: false,
+            spans_slots: false,
             block_time: Duration::ZERO,
             is_simple: false,
             is_lone: false,
@@ -267,7 +270,7 @@ impl<T> Item<T> {
     }
 }
 
-pub(super) fn writes_data(command: &Arguments<'_>, rules: &Rules) -> bool {
+pub(crate) fn writes_data(command: &Arguments<'_>, rules: &Rules) -> bool {
     let name = command.get(0).unwrap_or_default();
     match Class::of(command.clone()).nature {
         Nature::Script => !is_read_only(command),
@@ -323,15 +326,15 @@ fn split(wire: &[u8], block: Option<usize>) -> impl Iterator<Item = &[u8]> + Clo
     one.into_iter().chain(Frames::new(many).map(crate::resp::Reply::raw))
 }
 
-#[derive(Clone, Copy)]
-enum Slots {
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Slots {
     None,
     One(u16),
     Several(u16),
 }
 
 impl Slots {
-    fn and(self, slot: u16) -> Self {
+    pub(super) fn and(self, slot: u16) -> Self {
         match self {
             Self::None => Self::One(slot),
             Self::One(first) if first != slot => Self::Several(first),
@@ -422,7 +425,7 @@ fn has_wide_fields(arguments: &Arguments<'_>) -> bool {
         && arguments.clone().skip(2).any(is_wide)
 }
 
-pub(super) fn each_key<'a>(arguments: &Arguments<'a>, rules: &Rules, visit: impl FnMut(&'a [u8])) {
+pub(crate) fn each_key<'a>(arguments: &Arguments<'a>, rules: &Rules, visit: impl FnMut(&'a [u8])) {
     if let Some(table) = rules.table() {
         table.each_known_key(arguments, visit);
     }

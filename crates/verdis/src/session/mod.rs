@@ -45,17 +45,19 @@ mod spare_keys;
 mod wait;
 
 use std::collections::HashSet;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU16};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use conversation::{Abandoned, Acceptance, Conversation, Counts, Failure, Polling};
 use item::Item;
+pub(crate) use item::{each_key, writes_data};
 pub(crate) use pop::Pop;
 pub use pop::{PutBack, Watcher};
 pub(crate) use queue::Session;
 pub(crate) use queued::ItemEnd;
-pub(crate) use shape::NOT_KEPT;
+pub(crate) use refusals::UNSERVED;
+pub(crate) use shape::{ABORTED, NOT_KEPT, error as write_error};
 pub use shared::SharedCalls;
 #[cfg(feature = "drill")]
 pub(crate) use short_cut::names_in_short_cut;
@@ -77,6 +79,10 @@ pub struct Rules {
     pub retry: Retry,
     /// Keys have slots, so there is a session key in each slot that is written.
     pub is_cluster: bool,
+    /// Its clients see one server, so no redirect reaches them.
+    pub hides_cluster: bool,
+    /// The slot for their writes without keys. Its owner is up.
+    pub(crate) home_slot: Arc<AtomicU16>,
     /// Sentinel or the Cluster names the next master, so a READONLY is never the last word.
     pub fails_over: bool,
     /// Where scripts are denied, writes go bare and do not fail.
@@ -145,6 +151,8 @@ impl Default for Rules {
             prefix: "verdis:".to_owned(),
             retry: Retry::new(),
             is_cluster: false,
+            hides_cluster: false,
+            home_slot: Arc::default(),
             fails_over: false,
             allows_at_most_once: false,
             guards_writes: true,

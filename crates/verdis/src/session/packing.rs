@@ -49,6 +49,13 @@ impl<T> Session<T> {
         if self.budget.is_some() && self.sent.requests > 0 {
             return false;
         }
+        // A PUBLISH that tells of a write must not overtake it on the way to another node.
+        if self.rules.hides_cluster && !item.has_slot && item.way == SendMode::Guarded {
+            let mut sent = self.items.range(..self.sent.items);
+            if sent.any(|earlier| earlier.slot != item.slot) {
+                return false;
+            }
+        }
         if self.requests.front().is_some_and(|queued| matches!(queued.form, RequestForm::Shared)) {
             return false;
         }

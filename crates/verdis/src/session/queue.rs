@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::call::CallEncoding;
-use super::item::{ComparableError, Item, SendMode};
+use super::item::{ComparableError, Item, SendMode, Slots};
 use super::key::{Mark, SessionKey};
 use super::multi::KeyWatch;
 use super::queued::{
@@ -73,6 +73,8 @@ pub(crate) struct Session<T> {
     /// The slots for which that client has had a redirect. It will send that command again, so those that
     /// follow it here must not run first.
     pub(super) redirected_slots: Vec<u16>,
+    /// The slots of all items so far.
+    pub(super) slots: Slots,
     /// Scripts are denied, and the rules allow writes without them.
     pub(super) is_unguarded: bool,
     /// The connection has client tracking, so its reads must reach the server as they are.
@@ -84,7 +86,7 @@ pub(crate) struct Session<T> {
     /// The bytes of all items.
     pub(super) queued_bytes: usize,
     pub(super) counts: super::Counts,
-    events: Vec<Event>,
+    pub(super) events: Vec<Event>,
     pub(super) scratch: Vec<u8>,
 }
 
@@ -119,6 +121,7 @@ impl<T> Session<T> {
             is_foreign: false,
             follows_redirects: false,
             redirected_slots: Vec::new(),
+            slots: Slots::None,
             is_unguarded: false,
             is_tracking: false,
             hides_own_writes: false,
@@ -150,6 +153,9 @@ impl<T> Session<T> {
                     && !read.is_asking
             });
             reads.for_each(|read| (read.way, read.is_read_in_call) = (SendMode::Guarded, true));
+        }
+        if item.has_slot {
+            self.slots = self.slots.and(item.slot);
         }
         self.wait.is_used |= item.is_wait;
         self.queued_bytes += item.wire.len();
@@ -427,16 +433,5 @@ impl<T> Session<T> {
         self.budget = None;
         self.resume_at = None;
         self.detour = None;
-    }
-
-    /// Lets other sessions have the keys that no call is using.
-    pub(super) fn release_keys(&mut self) {
-        for (_, key) in self.keys.extract_if(|_, key| !key.has_calls_on_their_way()) {
-            // A borrowed key that was never checked has none of this caller's writes.
-            if key.is_checked {
-                self.wait.add(key.last_applied());
-            }
-            self.rules.spare_keys.give(&self.user, key);
-        }
     }
 }

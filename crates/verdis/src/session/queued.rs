@@ -100,6 +100,8 @@ pub(super) enum RewindReason {
     NoMulti,
     /// Scripts are denied, and from now on writes go without.
     Unguarded,
+    /// No node serves the first item's slot, so its calls in doubt cannot be settled.
+    Unserved(Error),
     /// The key of the first item's slot is gone. If it `is_wiped`, so is all that was done with it.
     KeyGone { is_wiped: bool },
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::item::{Item, SendMode};
+use super::item::{Item, SendMode, Slots};
 use super::queue::Session;
 use super::queued::{QueuedRequest, RequestForm, RewindReason, Sent};
 use super::script_answer::is_killed;
@@ -19,6 +19,8 @@ const ADDRESS_MOVES_WITHIN: Duration = Duration::from_secs(3);
 /// Without a deadline, how long the server may refuse the resend of a call in doubt. A server that stays
 /// full must not hold up a connection for ever.
 const RESEND_REFUSED_FOR: Duration = Duration::from_secs(4);
+/// How an error starts that is about a slot without a master.
+pub(crate) const UNSERVED: &str = "CLUSTERDOWN Hash slot not served";
 const NO_WRITES: &str = "the server takes no writes, so a session cannot record them";
 /// For how long a way of guarding writes is not tried again, once it has failed for a reason that lasts.
 const WITHOUT_CALLS_FOR: Duration = Duration::from_secs(1);
@@ -153,6 +155,10 @@ impl<T> Session<T> {
             let since = *self.setbacks.refused_since.get_or_insert(now);
             let is_hopeless = is_killed(line)
                 || (!self.rules.has_deadline() && now - since >= RESEND_REFUSED_FOR);
+            if is_hopeless && self.gives_up_on_slot(line) {
+                let why = String::from_utf8_lossy(line);
+                return Some(RewindReason::Unserved(Error::new(Cause::SessionLost, why)));
+            }
             let cause = if is_hopeless { Cause::Denied } else { error.cause() };
             return Some(RewindReason::Passing(error.with_cause(cause)));
         }
@@ -191,11 +197,12 @@ impl<T> Session<T> {
         let follows = self.rules.is_cluster
             && (!self.is_foreign
                 || self.follows_redirects
+                || self.rules.hides_cluster
                 || settles
                 || self.requests.iter().any(must_be_settled));
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
-            Refusal::Unsettled => self.rules.is_cluster,
+            Refusal::Unsettled => self.rules.is_cluster && !self.gives_up_on_slot(line),
             Refusal::NotMaster => self.rules.fails_over || self.may_have_moved(now),
             Refusal::NotReady => match State::of(line) {
                 Some(State::Loading) => true,
@@ -214,6 +221,14 @@ impl<T> Session<T> {
         }
         let error = || Error::refused("the command", line).with_cause(Cause::Unreachable);
         can_pass.then(|| RewindReason::Passing(error()))
+    }
+
+    /// Replies keep their order, so waiting for a dead master would hold up the client's commands for
+    /// the others. A client with only one slot waits, as for one server.
+    fn gives_up_on_slot(&self, line: &[u8]) -> bool {
+        let has_others = matches!(self.slots, Slots::Several(_))
+            || self.items.front().is_some_and(|item| !item.has_slot);
+        self.rules.hides_cluster && has_others && line.starts_with(UNSERVED.as_bytes())
     }
 
     /// Whether a new connection to the same address may lead to a master, as after a hosted failover.

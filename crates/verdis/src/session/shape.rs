@@ -253,13 +253,13 @@ pub(super) fn queued(commands: usize, out: &mut Vec<u8>) {
     (0..commands).for_each(|_| out.extend_from_slice(b"+QUEUED\r\n"));
 }
 
-pub(super) fn error(line: &[u8], out: &mut Vec<u8>) {
+pub(crate) fn error(line: &[u8], out: &mut Vec<u8>) {
     out.push(b'-');
     out.extend(line.iter().map(|&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte }));
     out.extend_from_slice(b"\r\n");
 }
 
-pub(super) const ABORTED: &[u8] =
+pub(crate) const ABORTED: &[u8] =
     b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 
 /// The replies to a block of `commands` whose WATCH was broken.

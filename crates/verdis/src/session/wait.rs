@@ -100,6 +100,11 @@ impl WaitGuard {
         }
     }
 
+    /// The keys are with other sessions, so their calls cannot be checked after a cut.
+    pub(super) fn keys_lent(&mut self) {
+        self.has_unguarded_writes |= self.has_calls;
+    }
+
     pub(super) fn writes_lost(&mut self) {
         self.loss = Loss::Untold;
     }

@@ -82,6 +82,7 @@ async fn end_if_replaced(node: &Arc<Node>, routes: &Routes) {
         && epoch_of(&poller, POLL).await < routes.epoch
     {
         node.connections.end_all_but(None);
+        node.end_links();
     }
 }
 

@@ -8,6 +8,7 @@ mod master_change;
 mod node;
 mod role;
 mod routes;
+mod scope;
 mod sentinel;
 mod sentinel_answers;
 mod slot;
@@ -28,11 +29,12 @@ pub(crate) use keys::KeyMap;
 pub(crate) use node::{Lease, Node};
 pub(crate) use role::{is_from_replica, is_unblocked_by_demotion};
 pub(crate) use routes::Routes;
+pub(crate) use scope::{Merge, Scope};
 pub(crate) use sentinel::Mastership;
 pub use sentinel::Sentinel;
 pub(crate) use slot::{SLOTS, slot_of, stored_key};
 
-use crate::connection::{Address, Budget, Request, Retry, Settings, lock};
+use crate::connection::{Address, Budget, Renewable, Request, Retry, Settings, lock};
 use crate::verdict::{Cause, CommandTable, Error};
 
 /// The next node is asked if the last has not answered by then.
@@ -103,13 +105,24 @@ impl Topology {
         })
     }
 
+    /// The same servers, with a login that can change by itself.
+    pub(crate) fn with_own_login(&self) -> Arc<Self> {
+        let login = Renewable::new(self.settings.login.get());
+        let settings = Settings { login, ..Settings::clone(&self.settings) };
+        let seeds = self.seeds.iter().filter_map(|seed| seed.address().cloned()).collect();
+        Self::new(settings, Entrance::Seeds(seeds), self.configured_retry, self.is_sharded)
+    }
+
     pub(crate) fn default_database(&self) -> i64 {
         self.settings.database
     }
 
-    /// Whether the settings alone do not make it a Cluster.
-    pub(crate) fn may_be_single(&self) -> bool {
-        self.seeds.len() == 1 && !self.is_sharded
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.is_sharded
+    }
+
+    pub(crate) fn seeds(&self) -> &[Arc<Node>] {
+        &self.seeds
     }
 
     pub(crate) fn first_seed(&self) -> &Node {

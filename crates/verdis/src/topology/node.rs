@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use futures_util::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::briefly;
@@ -49,6 +50,7 @@ pub(crate) struct Node {
     expects_writes: Once,
     /// A wait has told of a change of master, and nothing has been written since.
     awaits_new_write: AtomicBool,
+    links_end: watch::Sender<()>,
 }
 
 /// A connection for one user. Unless it is [released](Self::release), dropping it closes the socket.
@@ -106,6 +108,7 @@ impl Node {
             master_change: Mutex::default(),
             expects_writes: Once::new(),
             awaits_new_write: AtomicBool::new(false),
+            links_end: watch::Sender::new(()),
         })
     }
 
@@ -166,6 +169,17 @@ impl Node {
 
     pub(super) fn poller(&self) -> Option<Poller> {
         Some(Poller::new(self.settings.clone(), self.address()?.clone()))
+    }
+
+    /// Has the sockets closed that are no [`Connection`].
+    pub(crate) fn end_links(&self) {
+        self.links_end.send_replace(());
+    }
+
+    /// Ends at the next [`end_links`](Self::end_links).
+    pub(crate) fn links_end(&self) -> BoxFuture<'static, ()> {
+        let mut signal = self.links_end.subscribe();
+        async move { _ = signal.changed().await }.boxed()
     }
 
     /// The shared connection for `database`, if it is open already.

@@ -1,7 +1,7 @@
 //! A snapshot of which node owns which slot.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::{Node, SLOTS, slot_of};
@@ -22,6 +22,9 @@ pub(crate) struct Routes {
     /// Never empty.
     masters: Vec<Arc<Node>>,
     replicas: Vec<Arc<Node>>,
+    /// The masters that have a replica.
+    backed: Vec<Arc<Node>>,
+    digest: OnceLock<u64>,
     layout: SlotLayout,
     /// The Cluster's epoch, which each failover raises. `None` if the node would not tell.
     pub(super) epoch: Option<u64>,
@@ -35,6 +38,8 @@ impl Routes {
         Self {
             masters: vec![node],
             replicas: Vec::new(),
+            backed: Vec::new(),
+            digest: OnceLock::new(),
             layout: if is_sharded { SlotLayout::Sharded } else { SlotLayout::Single },
             epoch: None,
             stale: AtomicBool::new(false),
@@ -49,7 +54,7 @@ impl Routes {
         version: [u32; 3],
         node: impl Fn(&str, u16) -> Arc<Node>,
     ) -> Result<Self, Error> {
-        let (mut masters, mut replicas) = (Vec::new(), Vec::new());
+        let (mut masters, mut replicas, mut backed) = (Vec::new(), Vec::new(), Vec::new());
         let mut owners = vec![0; usize::from(SLOTS)];
         for range in slots.elements() {
             let mut fields = range.elements();
@@ -62,14 +67,18 @@ impl Routes {
             });
             let (span, master) =
                 span.zip(members.next()).ok_or_else(|| Error::unexpected("CLUSTER SLOTS"))?;
-            span.fill(u16::try_from(place(&mut masters, master)).unwrap_or(0));
-            members.for_each(|replica| _ = place(&mut replicas, replica));
+            span.fill(u16::try_from(place(&mut masters, master.clone())).unwrap_or(0));
+            for replica in members {
+                place(&mut replicas, replica);
+                place(&mut backed, master.clone());
+            }
         }
         if masters.is_empty() {
             return Err(Error::new(Cause::Unreachable, "the cluster has no slots assigned"));
         }
         let layout = SlotLayout::Cluster(owners);
-        Ok(Self { masters, replicas, layout, epoch, stale: AtomicBool::new(false), version })
+        let (stale, digest) = Default::default();
+        Ok(Self { masters, replicas, backed, digest, layout, epoch, stale, version })
     }
 
     /// Whether keys have slots: on a Cluster, and on an endpoint that shards behind one address.
@@ -125,6 +134,22 @@ impl Routes {
 
     pub(crate) fn masters(&self) -> &[Arc<Node>] {
         &self.masters
+    }
+
+    pub(crate) fn has_replica(&self, master: &Arc<Node>) -> bool {
+        self.backed.contains(master)
+    }
+
+    /// The same in any process for the same masters and slots.
+    pub(crate) fn digest(&self) -> u64 {
+        *self.digest.get_or_init(|| {
+            let mut bytes: Vec<_> =
+                self.masters.iter().flat_map(|master| master.to_string().into_bytes()).collect();
+            if let SlotLayout::Cluster(owners) = &self.layout {
+                bytes.extend(owners.iter().flat_map(|owner| owner.to_le_bytes()));
+            }
+            blake3::hash(&bytes).as_bytes().first_chunk().copied().map_or(0, u64::from_le_bytes)
+        })
     }
 
     pub(super) fn members(&self) -> Vec<Arc<Node>> {

@@ -15,7 +15,7 @@ use crate::fleet::{FALLBACK_WARNING, Fallbacks};
 use crate::history::{Claim, Effect, Source, Update, Word};
 use crate::layout::{self, Place};
 use crate::progress::Moment;
-use crate::servers::Addresses;
+use crate::servers::{Addresses, Topology};
 
 /// A proxy of an epoch, which all callers share.
 pub(crate) struct Proxy {
@@ -140,9 +140,10 @@ impl Caller {
             pipeline.cmd("MULTI");
             self.history.groups.push(effects.clone().collect());
         }
+        let has_one_slot = watches || (is_block && self.topology() == Topology::Cluster);
         for effect in effects.clone() {
             let place =
-                if watches { Place { tag: counter, database } } else { self.place(database) };
+                if has_one_slot { Place { tag: counter, database } } else { self.place(database) };
             match self.random.u8(..200) {
                 0..4 => pipeline.cmd("EVAL").arg(WRITE).arg(1).arg(place.list(effect)).arg(effect),
                 // Under the caller's own WATCH it would be unguarded.

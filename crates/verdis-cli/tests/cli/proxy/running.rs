@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use testkit::{Certificates, Cluster, Server, wait_until};
+use testkit::{Certificates, Server, wait_until};
 
 use super::start;
 use super::support::{PATIENT, Proxy};
@@ -56,17 +56,6 @@ fn it_listens_on_a_unix_socket_and_speaks_tls_to_the_server() {
     assert_eq!(replies, ":3000000\r\n+OK\r\n");
     proxy.running.signal("TERM");
     assert_eq!((proxy.running.wait(), path.exists()), (Some(0), false));
-}
-
-#[test]
-fn a_cluster_is_refused_even_if_only_a_clients_login_shows_it() {
-    let cluster = Cluster::start();
-    Desk::new(cluster.url()).run("proxy --listen 0", 2).says("does not take a Cluster");
-    cluster.nodes[0].run("CONFIG SET requirepass secret");
-    let proxy = Proxy::start(&cluster.nodes[0].url(), PATIENT);
-    proxy.connect().ask("AUTH secret");
-    assert_eq!(proxy.running.wait(), Some(2));
-    assert!(proxy.desk.read("stderr").contains("does not take a Cluster"));
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl World {
         let (now, random, server) = (Instant::now(), Rng::with_seed(seed), Server::default());
         let shared = Arc::new(Shared::new(upstream, rules, limits, Arc::default(), unfit));
         let shared_calls =
-            Arc::new(SharedCalls::new(shared.rules.clone(), "run".into(), 0, false).unwrap());
+            Arc::new(SharedCalls::new(shared.rules().clone(), "run".into(), 0, false).unwrap());
         let (dropped, shared_link) = (Vec::new(), Link::default());
         Self {
             shared,

@@ -48,6 +48,7 @@ impl Conversation {
             // A client that is told of a refused WATCH before its MULTI does not count on that WATCH.
             if std::mem::take(&mut self.outbox.has_refused_watch) && self.block.is_none() {
                 self.is_watching &= self.session.watch != WatchState::None;
+                self.watched_slot.take_if(|_| self.session.watch == WatchState::None);
             }
         }
         self.take_table();
@@ -127,6 +128,9 @@ impl Conversation {
             false => (None, Replay::Run),
         };
         let mut item = self.item_of(unit);
+        if self.session.rules.hides_cluster {
+            self.fit_to_cluster(&mut item);
+        }
         item.is_lone = item.block.is_none()
             && self.is_idle()
             && !self.is_in_transaction()
@@ -161,6 +165,13 @@ impl Conversation {
     fn item_of(&mut self, unit: Unit) -> Item<Recipient> {
         match unit {
             Unit::Command(command) => self.item_of_command(command),
+            Unit::Part(command, part) => {
+                let mut item = self.item_of_command(command);
+                if let Recipient::Client(own) = &mut item.tag {
+                    own.part = Some(part);
+                }
+                item
+            }
             Unit::Block(block) => self.item_of_block(block),
             Unit::Queued(replies) => answered(replies),
             Unit::Discard { unwatches } => Item { unwatches, ..answered(b"+OK\r\n".to_vec()) },
@@ -170,7 +181,7 @@ impl Conversation {
     fn item_of_command(&mut self, command: Bytes) -> Item<Recipient> {
         let arguments = Arguments::new(&command);
         if is_asking(&arguments) && self.session.rules.is_cluster {
-            self.is_asking = true;
+            self.is_asking = !self.session.rules.hides_cluster;
             return answered(b"+OK\r\n".to_vec());
         }
         if has_two_replies(&arguments) {
@@ -224,7 +235,8 @@ impl Conversation {
     ) -> Item<Recipient> {
         let mut item = Item::new(Recipient::Nobody, 0, wire, block, &self.session.rules);
         // On a Cluster, a write without keys must use a session key that this node has.
-        if self.session.rules.is_cluster && !item.has_slot && item.way == SendMode::Guarded {
+        let is_on_one_node = self.session.rules.is_cluster && !self.session.rules.hides_cluster;
+        if is_on_one_node && !item.has_slot && item.way == SendMode::Guarded {
             match self.session.keys.keys().next() {
                 Some(&(_, slot)) => item.slot = slot,
                 None => item.send_unguarded(),
@@ -280,7 +292,7 @@ impl Conversation {
 }
 
 impl Item<Recipient> {
-    fn answer_with(&mut self, replies: Bytes) {
+    pub(super) fn answer_with(&mut self, replies: Bytes) {
         self.end_with(SendMode::Answered(replies));
     }
 
@@ -299,7 +311,7 @@ impl Unit {
                 let arguments = Arguments::new(command);
                 change_kind(&arguments).is_none() && !is_asking(&arguments)
             }
-            Self::Block(_) => true,
+            Self::Part(..) | Self::Block(_) => true,
             Self::Queued(_) | Self::Discard { .. } => false,
         }
     }

@@ -4,8 +4,10 @@
 //! writes what [`output`](Conversation::output) gives, passes each of the server's replies to
 //! [`reply`](Conversation::reply), and gives the client [`take_replies`](Conversation::take_replies).
 
+mod cluster;
 mod commands;
 mod outbox;
+mod parts;
 mod pops;
 mod replicas;
 mod retries;
@@ -13,6 +15,7 @@ mod setup;
 mod units;
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -32,6 +35,7 @@ use super::{ItemEnd, Rules, Session, SharedCalls};
 use crate::connection::{Delivery, HeldReplies, Release, Request};
 use crate::resp::{Arguments, Frames, Reply};
 use crate::stats::Event;
+use crate::topology::Scope;
 use crate::verdict::{Error, Refusal};
 
 /// What [`Conversation::push`] did with a command.
@@ -94,6 +98,9 @@ pub struct Conversation {
     /// A block that has no EXEC yet.
     block: Option<Block>,
     is_watching: bool,
+    /// These two are for a client that is not to know of the Cluster.
+    watched_slot: Option<u16>,
+    address: Option<SocketAddr>,
     /// The client never repeats a command that has had its reply.
     resends_only_unanswered: bool,
     /// These two hold for the next command.
@@ -127,6 +134,8 @@ impl Conversation {
             is_table_denied: false,
             block: None,
             is_watching: false,
+            watched_slot: None,
+            address: None,
             resends_only_unanswered: false,
             is_asking: false,
             caching: None,
@@ -157,7 +166,10 @@ impl Conversation {
 
     /// Takes the client's next command, which must be a whole, non-empty RESP array of strings.
     pub fn push(&mut self, command: Bytes) -> Acceptance {
-        if is_foreign(&Arguments::new(&command)) && self.block.is_none() {
+        let arguments = Arguments::new(&command);
+        let is_refused =
+            || self.session.rules.hides_cluster && Scope::of(&arguments) == Scope::Node;
+        if is_foreign(&arguments) && self.block.is_none() && !is_refused() {
             return Acceptance::Foreign;
         }
         if let Some(retries) = &mut self.retries {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Failure;
+use super::parts::Part;
 use super::pops::StepEnd;
 use super::retries::{Fingerprint, Pipeline};
 use super::setup::change_kind;
@@ -33,6 +34,7 @@ pub(super) struct ClientItem {
     change: Option<Bytes>,
     /// Set if its outcome is kept for a retry.
     pub(super) fingerprint: Option<Fingerprint>,
+    pub(super) part: Option<Part>,
 }
 
 impl Recipient {
@@ -42,7 +44,7 @@ impl Recipient {
         effect: Effect,
         change: Option<Bytes>,
     ) -> Self {
-        Self::Client(ClientItem { skip, block, effect, change, fingerprint: None })
+        Self::Client(ClientItem { skip, block, effect, change, fingerprint: None, part: None })
     }
 }
 
@@ -59,6 +61,8 @@ pub(super) enum Effect {
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     pub(super) replies: Vec<u8>,
+    /// The replies to the parts so far of a command that was split.
+    parts: Vec<u8>,
     pub(super) failure: Option<Failure>,
     /// Why the commands that the session does not have yet must not run.
     pub(super) stop: Option<Error>,
@@ -75,7 +79,18 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn add(&mut self, recipient: Recipient, outcome: ItemEnd<'_>) {
+    pub(super) fn add(&mut self, mut recipient: Recipient, outcome: ItemEnd<'_>) {
+        if let Recipient::Client(item) = &mut recipient
+            && let Some(part) = item.part.take()
+        {
+            let start = self.replies.len();
+            self.add(recipient, outcome);
+            self.parts.extend(self.replies.drain(start..));
+            if let Part::Last(join) = part {
+                join.write(&std::mem::take(&mut self.parts), &mut self.replies);
+            }
+            return;
+        }
         if let Recipient::Client(ClientItem { fingerprint: Some(fingerprint), .. }) = recipient {
             self.pipeline.add(fingerprint, &outcome);
         }

@@ -3,12 +3,15 @@
 use bytes::Bytes;
 
 use super::Conversation;
+use super::parts::Part;
 use crate::resp::{Arguments, uppercase};
 use crate::session::shape;
 
 #[derive(Debug)]
 pub(super) enum Unit {
     Command(Bytes),
+    /// A command for some of the keys of the client's command.
+    Part(Bytes, Part),
     Block(Block),
     /// The replies to the commands of a block so far, for a client that waits for them.
     Queued(Vec<u8>),
@@ -28,7 +31,7 @@ pub(super) struct Block {
 impl Unit {
     pub(super) fn commands(&self) -> &[Bytes] {
         match self {
-            Self::Command(command) => std::slice::from_ref(command),
+            Self::Command(command) | Self::Part(command, _) => std::slice::from_ref(command),
             Self::Block(block) => &block.commands,
             Self::Queued(_) | Self::Discard { .. } => &[],
         }
@@ -68,12 +71,12 @@ impl Conversation {
             (_, None) => {
                 let unwatches = matches!(name, b"UNWATCH" | b"RESET");
                 self.is_watching = name == b"WATCH" || (self.is_watching && !unwatches);
-                self.add_unit(Unit::Command(command));
+                self.add_lone_command(command);
             }
         }
     }
 
-    fn add_unit(&mut self, unit: Unit) {
+    pub(super) fn add_unit(&mut self, unit: Unit) {
         self.unread_bytes += unit.bytes();
         self.unread.push_back(unit);
     }

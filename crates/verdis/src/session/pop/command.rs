@@ -185,6 +185,16 @@ impl Pop {
         if matches!(self.kind, Kind::Move(_)) { &self.keys[..1] } else { &self.keys }
     }
 
+    /// Whether it takes from only one of its keys, so that they can be tried one by one.
+    pub(in crate::session) fn can_split(&self) -> bool {
+        matches!(self.kind, Kind::List | Kind::SortedSet)
+    }
+
+    /// The same pop on only this key.
+    pub(in crate::session) fn narrow_to(&mut self, key: Bytes) {
+        self.keys = vec![key];
+    }
+
     /// A move's element must never be outside its two lists, since its queue counts on finding it there.
     pub(in crate::session) fn may_hold(&self) -> bool {
         self.kind == Kind::List

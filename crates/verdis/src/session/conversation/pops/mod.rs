@@ -53,7 +53,9 @@ pub(super) struct Pops {
     held_id: Option<u128>,
     /// The key that the last element came from, and whether that had more.
     last_source: Option<(Bytes, bool)>,
-    /// These two hold for the connection that followed this many cuts.
+    /// The slot of the last pop.
+    slot: u16,
+    /// These two hold for that slot, and the connection that followed this many cuts.
     waiter: Option<(u64, Option<Waiter>)>,
     watcher: Option<(u64, Option<Arc<Watcher>>)>,
     /// For the driver to do elsewhere.
@@ -86,6 +88,30 @@ struct ActivePop {
     /// How many waits in a row the server has refused, and how many have led to an empty take.
     refused_waits: u8,
     lost_races: u8,
+    round: Option<Round>,
+}
+
+/// The keys of a pop that spans slots. It takes from each in turn, and then waits briefly for one.
+#[derive(Debug)]
+struct Round {
+    keys: Vec<Bytes>,
+    /// The place of the key to take from next.
+    next: usize,
+}
+
+impl ActivePop {
+    fn turn_to(&mut self, key: Bytes) {
+        self.item.slot = slot_of(&key);
+        self.pop.narrow_to(key);
+    }
+
+    /// False at the end of a round, or if it has none.
+    fn turn_to_next_key(&mut self) -> bool {
+        let Some(round) = &mut self.round else { return false };
+        let key = round.keys.get(round.next).cloned();
+        round.next = if key.is_some() { round.next + 1 } else { 0 };
+        key.map(|key| self.turn_to(key)).is_some()
+    }
 }
 
 #[derive(Debug)]
@@ -162,6 +188,7 @@ impl Conversation {
             .all(|one| rules.traits(&one).is_some_and(|traits| traits.has_right_arity));
         let is_in_one_slot = |pop: &Pop| {
             !rules.is_cluster
+                || (rules.hides_cluster && item.spans_slots && pop.can_split())
                 || (item.has_slot && pop.keys().iter().all(|key| slot_of(key) == item.slot))
         };
         let can_guard =
@@ -172,7 +199,12 @@ impl Conversation {
         };
         self.pops.rights.take_if(|rights| rights.name != pop.name());
         let is_drained = self.pops.last_source.as_ref().is_some_and(|(_, has_more)| !has_more);
-        let active = ActivePop {
+        if std::mem::replace(&mut self.pops.slot, item.slot) != item.slot {
+            self.pops.waiter = None;
+            self.forget_watcher();
+        }
+        let mut active = ActivePop {
+            round: item.spans_slots.then(|| Round { keys: pop.keys().to_vec(), next: 0 }),
             ends_at: pop.timeout.and_then(|time| now.checked_add(time)),
             pop,
             item,
@@ -186,7 +218,8 @@ impl Conversation {
             lost_races: 0,
         };
         // A take would most likely find nothing, and a wait finds what there is just as well.
-        match is_drained && self.session.is_idle() && self.can_wait_first(&active) {
+        let waits_first = !active.turn_to_next_key() && is_drained && self.session.is_idle();
+        match waits_first && self.can_wait_first(&active) {
             true => self.wait(active, now),
             false => self.take(active),
         }
@@ -285,6 +318,9 @@ impl Conversation {
         }
         let (name, may_hold) = (active.pop.name(), take.may_hold);
         self.pops.rights.get_or_insert_with(|| Rights { name: name.into(), may_hold });
+        if take.taken.is_none() && active.turn_to_next_key() {
+            return self.take(active);
+        }
         active.has_taken = true;
         if let Some(taken) = take.taken {
             let source = Bytes::copy_from_slice(

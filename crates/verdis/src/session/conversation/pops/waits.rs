@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{ActivePop, Polling, Step};
+use super::{ActivePop, Polling, Round, Step};
 use crate::resp::Reply;
 use crate::session::Conversation;
 use crate::session::conversation::outbox::Recipient;
@@ -61,7 +61,9 @@ impl Conversation {
     }
 
     fn needs_watcher(&self, active: &ActivePop) -> bool {
-        !active.pop.can_peek() && (active.pop.sources().len() > 1 || !self.may_hold(active))
+        active.round.is_none()
+            && !active.pop.can_peek()
+            && (active.pop.sources().len() > 1 || !self.may_hold(active))
     }
 
     pub(super) fn can_wait_first(&self, active: &ActivePop) -> bool {
@@ -79,6 +81,10 @@ impl Conversation {
             let item =
                 Item::with_way(Recipient::Step, 0, ask, SendMode::Read { fits_script: false });
             return self.push_step(active, Step::Introduce, item);
+        }
+        if let Some(Round { keys, .. }) = &active.round {
+            let last = self.pops.last_source.as_ref().filter(|(last, _)| keys.contains(last));
+            active.turn_to(last.map_or(&keys[0], |(last, _)| last).clone());
         }
         let sources = active.pop.sources();
         let last = self
@@ -100,7 +106,7 @@ impl Conversation {
             && active.lost_races < LOST_RACES_BEFORE_REST;
         let is_blind = match active.pop.can_peek() {
             true => !peeks,
-            false => needs_watcher && active.ticket.is_none(),
+            false => active.round.is_some() || (needs_watcher && active.ticket.is_none()),
         };
         let longest = match self.pops.polling {
             _ if is_blind => POLL,
@@ -169,6 +175,7 @@ impl Conversation {
                 if is_quiet && !is_over && self.pops.polling != Polling::Woken {
                     return self.wait(active, now);
                 }
+                active.turn_to_next_key();
             }
         }
         self.take(active);

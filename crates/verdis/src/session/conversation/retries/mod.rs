@@ -79,6 +79,9 @@ impl Conversation {
     /// of the same pipeline.
     pub fn begin_pipeline(&mut self, may_continue: bool, now: Instant) {
         self.outbox.pipeline.begin(may_continue, now);
+        if !may_continue {
+            self.session.lend_keys();
+        }
     }
 
     /// The caller has sent all of its pipeline.
@@ -143,6 +146,7 @@ impl Conversation {
     /// Frees the record of the last pipeline, whose replies the caller has long had.
     pub fn forget_pipeline(&mut self) {
         self.outbox.pipeline = Pipeline::default();
+        self.session.lend_keys();
     }
 
     /// The login or the protocol has changed, so earlier commands were another caller's.

@@ -3,17 +3,21 @@
 //! A command such as UNSUBSCRIBE is answered by any number of frames. So it is sent alone, with a PING
 //! after it whose reply shows where they end.
 
-use verdis::internal::{arguments, command, elements};
+use super::{arguments, command, elements};
 
 /// Whose business a frame is.
-pub(crate) enum Addressee {
+pub enum Addressee {
+    /// A push, a message, or a frame about a subscription.
     Client,
+    /// An ordinary reply.
     Session,
+    /// The reply to the PING.
     Nobody,
 }
 
+/// What one connection has subscribed to.
 #[derive(Debug, Default)]
-pub(crate) struct Subscriptions {
+pub struct Subscriptions {
     /// Channels and patterns are counted together, and shard channels apart.
     channels: i64,
     shard_channels: i64,
@@ -22,28 +26,35 @@ pub(crate) struct Subscriptions {
 }
 
 impl Subscriptions {
-    pub(crate) fn any(&self) -> bool {
+    /// Whether it has a subscription.
+    #[must_use]
+    pub fn any(&self) -> bool {
         self.channels > 0 || self.shard_channels > 0
     }
 
-    pub(crate) fn is_waiting(&self) -> bool {
+    /// Whether a command has not had all its frames.
+    #[must_use]
+    pub fn is_waiting(&self) -> bool {
         self.is_answered.is_some()
     }
 
     /// Whether `command` must go around the session, because RESP2 lets a subscriber do next to nothing.
-    pub(crate) fn confines(&self, command: &[u8], is_resp3: bool) -> bool {
+    #[must_use]
+    pub fn confines(&self, command: &[u8], is_resp3: bool) -> bool {
         self.any()
             && !is_resp3
             && arguments(command).next().is_some_and(|name| !name.eq_ignore_ascii_case(b"RESET"))
     }
 
-    pub(crate) fn send(&mut self, request: &[u8], wire: &mut Vec<u8>) {
+    /// Appends `request` and its PING.
+    pub fn send(&mut self, request: &[u8], wire: &mut Vec<u8>) {
         wire.extend_from_slice(request);
         wire.extend_from_slice(&command(&["PING"]));
         self.is_answered = Some(false);
     }
 
-    pub(crate) fn sort(&mut self, frame: &[u8], is_resp3: bool) -> Addressee {
+    /// Takes the server's next frame.
+    pub fn sort(&mut self, frame: &[u8], is_resp3: bool) -> Addressee {
         let is_push = frame.starts_with(b">");
         if !self.any() && !self.is_waiting() {
             return if is_push { Addressee::Client } else { Addressee::Session };
