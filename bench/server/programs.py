@@ -87,6 +87,20 @@ def replica(folder: Path, master: Any, port: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def cluster(folder: Path) -> Iterator[int]:
+    """Three masters. Gives the port of one."""
+    with contextlib.ExitStack() as stack:
+        ports = []
+        for _ in range(3):
+            options = ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
+            ports.append(stack.enter_context(server(folder, *options)).port)
+        nodes = [f"{HOST}:{port}" for port in ports]
+        command = [str(folder / "redis-cli"), "--cluster", "create", *nodes, "--cluster-yes"]
+        subprocess.run(command, check=True, capture_output=True)
+        yield ports[0]
+
+
+@contextlib.contextmanager
 def family(
     command: Sequence[str | Path], variables: Mapping[str, str], **pipes: Any
 ) -> Iterator[subprocess.Popen[bytes]]:

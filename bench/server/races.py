@@ -1,4 +1,4 @@
-"""What guarded pops and waiting for replicas cost. Each of these rows has one figure."""
+"""What guarded pops, waiting for replicas and a Cluster cost. Each row has one figure."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ WORKERS = 100
 JOBS_PER_SECOND = 1000
 BATCH_COMMANDS = 200_000
 CLIENT_COMMANDS = 40_000
+SPREAD_KEYS = 1000
 
 # Does the work once, and gives the figure.
 Turn = Callable[[], float]
@@ -198,6 +199,15 @@ def benchmark(flags: str, count: int, stage: Stage) -> Turn:
     return partial(programs.benchmark, stage.places.server_folder, stage.client_port(), flags)
 
 
+def spread(command: str, stage: Stage) -> Turn:
+    port = stage.port
+    if stage.contender.endswith("Cluster"):
+        port = stage.stack.enter_context(programs.cluster(stage.places.server_folder))
+    proxy = stage.stack.enter_context(programs.proxy(stage.places.verdis, port))
+    flags = f"-n {CLIENT_COMMANDS} -c 50 -r {SPREAD_KEYS} {command} key:__rand_int__"
+    return partial(programs.benchmark, stage.places.server_folder, proxy.port, flags)
+
+
 def batches(stage: Stage) -> Turn:
     if stage.contender == "direct":
         return benchmark("-c 1 -P 1000", BATCH_COMMANDS, stage)
@@ -224,6 +234,11 @@ def _workers(what: str, keys: Sequence[str], key: str) -> Race:
     return Race(title, "Server CPU per job, µs", partial(waiting_workers, keys, key))
 
 
+def _spread(command: str) -> Race:
+    title = f"{command} from 50 clients on {SPREAD_KEYS:,} keys, on one server and on three masters"
+    return Race(title, "Per second", partial(spread, command), ("proxy", "proxy, Cluster"))
+
+
 RACES = {
     "wake-one-key": _wake("one key", "brpop", ["only"], "only"),
     "wake-first-key": _wake("four keys, pushed to the first", "brpop", FOUR_KEYS, "first"),
@@ -237,6 +252,8 @@ RACES = {
     "jobs-sidekiq": Race(
         "Sidekiq jobs, enqueued and run", "Per second", sidekiq, ("direct", "proxy")
     ),
+    "cluster-reads": _spread("GET"),
+    "cluster-writes": _spread("INCR"),
     "replica-batches": Race(
         "With one replica: INCR from `verdis run`, 1,000 at a time",
         "Per second",
