@@ -167,7 +167,7 @@ impl Shared {
     async fn connect(&self, setup: &Setup, proof: Option<Duration>) -> Result<ServerLink, Error> {
         if self.upstream.layout().is_none() {
             self.upstream.check_as(setup).await.inspect_err(|error| {
-                if !is_transient(error) {
+                if error.cause() == Cause::Invalid {
                     _ = self.unfit.try_send(error.clone());
                 }
             })?;

@@ -32,6 +32,10 @@ impl Subscriptions {
         self.channels > 0 || self.shard_channels > 0
     }
 
+    pub(super) fn has_channels(&self) -> bool {
+        self.channels > 0
+    }
+
     /// Whether a command has not had all its frames.
     #[must_use]
     pub fn is_waiting(&self) -> bool {

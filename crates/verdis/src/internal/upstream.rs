@@ -180,13 +180,9 @@ impl Upstream {
             RawConnection::open(&self.topology.settings, &address, Purpose::database(0)).await
         };
         match self.on_any_seed(greet).await {
-            Ok((_, greeting)) => self.learn(greeting.is_cluster, greeting.is_sentinel)?,
-            Err(error) if error.code() == Some("NOAUTH") => {}
-            Err(error) => return Err(error),
-        }
-        match self.nodes.get() {
-            Some(nodes) => nodes.routes().await.map(drop),
-            None => Ok(()),
+            Ok((_, seen)) => self.learn(seen.is_cluster, seen.is_sentinel, &Setup::default()).await,
+            Err(error) if error.code() == Some("NOAUTH") => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
@@ -207,7 +203,7 @@ impl Upstream {
         ask(self.node().clone()).await
     }
 
-    fn learn(&self, is_cluster: bool, is_sentinel: bool) -> Result<(), Error> {
+    async fn learn(&self, is_cluster: bool, is_sentinel: bool, setup: &Setup) -> Result<(), Error> {
         let layout = match (is_cluster, is_sentinel) {
             (_, true) => {
                 return Err(Error::invalid(
@@ -215,7 +211,10 @@ impl Upstream {
                 ));
             }
             (true, _) if self.node().address().is_some() => {
-                self.nodes.get_or_init(|| Nodes::new(&self.topology));
+                let nodes = Nodes::new(&self.topology);
+                nodes.borrow_login(self.node(), setup).await?;
+                nodes.routes().await?;
+                self.nodes.get_or_init(|| nodes);
                 Layout::Cluster
             }
             _ if self.topology.seeds().len() > 1 => {
@@ -247,7 +246,7 @@ impl Upstream {
     /// As [`check`](Self::check), with a client's login. The layout stays unknown if that is refused.
     ///
     /// # Errors
-    /// If the server cannot be reached, or is a Sentinel.
+    /// If the server cannot be reached, is a Sentinel, or does not tell this login its slots.
     pub async fn check_as(&self, setup: &Setup) -> Result<(), Error> {
         let settings = &self.topology.settings;
         let greet = |node: Arc<Node>| async move {
@@ -261,8 +260,7 @@ impl Upstream {
         };
         if !hello.starts_with(b"-") || hello.starts_with(b"-ERR unknown") {
             let mode = Reply::new(&hello).field("mode").and_then(Reply::as_str);
-            self.learn(mode == Some("cluster"), mode == Some("sentinel"))?;
-            self.nodes.get().into_iter().for_each(|nodes| nodes.borrow_login(setup));
+            self.learn(mode == Some("cluster"), mode == Some("sentinel"), setup).await?;
         }
         Ok(())
     }
@@ -290,9 +288,6 @@ impl Upstream {
         let Some(nodes) = self.nodes.get() else {
             return Ok(ServerLink::One(self.connect(setup, proof).await?.into()));
         };
-        if nodes.masters().is_empty() {
-            nodes.borrow_login(setup);
-        }
         let link = ClusterLink::new(nodes.clone(), nodes.routes().await?, cut_off_for);
         Ok(ServerLink::Cluster(link.into()))
     }

@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::item::{ComparableError, Item, SendMode, is_flush};
 use super::key::SessionKey;
 use super::multi::KeyWatch;
@@ -15,7 +17,7 @@ use crate::connection::{Budget, after, info_field};
 use crate::resp::{Arguments, Frames, Reply};
 use crate::stats::EventKind;
 use crate::topology::FEW_ATTEMPTS;
-use crate::verdict::{Cause, Class, Error, Nature, State};
+use crate::verdict::{Cause, Error, State};
 
 pub(super) const KEY_GONE: &str =
     "the session's key is gone, as after an eviction, a flush or a restart";
@@ -64,6 +66,10 @@ impl<T> Session<T> {
                     self.sharing.run_id = run_id.map(|id| id.to_owned().into());
                     None
                 }
+                Some(ExpectedReply::Probe) => {
+                    self.setbacks.probe_refusal = reply.as_error().map(Vec::from);
+                    None
+                }
                 Some(ExpectedReply::Source) => {
                     self.source_replied(reply);
                     None
@@ -90,6 +96,8 @@ impl<T> Session<T> {
     pub(super) fn change_connection(&mut self, now: Instant) {
         self.key_watch = KeyWatch::None;
         self.sharing.reset();
+        // The next connection has not written these, so its WAIT would not cover them.
+        self.items.iter_mut().for_each(|item| item.early_answer = None);
         if self.watch == WatchState::Held {
             self.watch = WatchState::Lost;
         }
@@ -279,9 +287,18 @@ impl<T> Session<T> {
     ) -> Option<RewindReason> {
         let last = || Frames::new(frames).last().unwrap_or(Reply::new(b"_\r\n"));
         if let Some((place, _)) = &mut self.passing_over {
-            let queued = &mut self.requests[*place];
-            let did_nothing = SessionAnswer::parse(last()).did_nothing();
-            queued.is_in_doubt |= matches!(queued.form, RequestForm::Call(_)) && !did_nothing;
+            let (queued, answer) = (&mut self.requests[*place], SessionAnswer::parse(last()));
+            queued.is_in_doubt |=
+                matches!(queued.form, RequestForm::Call(_)) && !answer.did_nothing();
+            // A resend would lack the replies that were too large to keep.
+            if let RequestForm::Call(Some(call)) = queued.form
+                && self.rules.hides_cluster
+                && wrapping == Wrapping::None
+                && matches!(answer.for_call(call), SessionAnswer::Applied { .. })
+            {
+                let first = self.requests.range(..*place).map(|queued| queued.items).sum::<usize>();
+                self.items[first].early_answer = Some(Bytes::copy_from_slice(frames));
+            }
             *place += 1;
             return None;
         }
@@ -298,12 +315,19 @@ impl<T> Session<T> {
                 // Whatever EXEC says, the WATCH is spent. So a commit that did not run ends as a conflict.
                 self.watch = WatchState::Lost;
                 let (exec, queued) = (last(), Frames::new(frames).nth(1));
+                let is_migrating = || {
+                    let line = Frames::new(frames).nth(2).and_then(Reply::as_error);
+                    !self.items[0].watched_keys.is_empty()
+                        && matches!(line.and_then(State::of), Some(State::Ask | State::Unsettled))
+                };
                 match (exec.elements().next(), queued.filter(|queued| !queued.is_status("QUEUED")))
                 {
                     (Some(answer), _) | (None, Some(answer)) => {
                         self.call_replied(answer, now, done)
                     }
-                    (None, None) if exec.is_nil() => Some(RewindReason::Recovered),
+                    (None, None) if exec.is_nil() || is_migrating() => {
+                        Some(RewindReason::Recovered)
+                    }
                     (None, None) => {
                         let line = exec.as_error().unwrap_or_default();
                         match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
@@ -323,7 +347,6 @@ impl<T> Session<T> {
         done: &mut impl FnMut(T, u32, ItemEnd<'_>),
     ) -> Option<RewindReason> {
         let item = &self.items[0];
-        // A script can fake a refusal. And once later writes have left, a resend would be out of order.
         let is_redirect = |reply: Reply<'_>| {
             let state = reply.as_error().and_then(State::of);
             self.rules.hides_cluster && matches!(state, Some(State::Moved | State::Ask))
@@ -334,10 +357,10 @@ impl<T> Session<T> {
                     || Frames::new(frames).last().is_some_and(is_redirect);
                 is_aborted && frames.starts_with(b"+OK")
             }
-            None => {
-                frames.starts_with(b"-") && !(item.may_write() && item.commands().any(is_script))
-            }
+            None if item.is_script() => self.is_script_turned_away(Reply::new(frames)),
+            None => frames.starts_with(b"-"),
         };
+        // Once later writes have left, a resend would be out of order.
         let may_go_again =
             !(item.is_watched || item.is_pop_wait() || item.may_write() && self.sent.requests > 1);
         // What cannot follow its redirect still must not show it.
@@ -393,14 +416,21 @@ impl<T> Session<T> {
         None
     }
 
+    /// A script can fake a refusal. That is harmless only if it writes nothing, and names no address.
+    fn is_script_turned_away(&self, reply: Reply<'_>) -> bool {
+        let Some(line) = reply.as_error() else { return false };
+        match State::of(line) {
+            Some(State::Moved | State::Ask | State::Unsettled) if self.hides_redirects() => {
+                self.setbacks.probe_refusal.as_deref() == Some(line)
+            }
+            _ => !self.items[0].may_write(),
+        }
+    }
+
     pub(super) fn made_progress(&mut self) {
         self.budget = None;
         self.detour = None;
     }
-}
-
-fn is_script(command: Arguments<'_>) -> bool {
-    Class::of(command).nature == Nature::Script
 }
 
 /// False if a script was not found, a pop found nothing, or a block met a conflict.

@@ -209,6 +209,18 @@ impl<T> Session<T> {
         }
     }
 
+    /// Ends the first request with the answer that it has had already, unless it has lost its call.
+    pub(super) fn take_early_answer(
+        &mut self,
+        now: Instant,
+        done: &mut impl FnMut(T, u32, ItemEnd<'_>),
+    ) {
+        let Some(answer) = self.items[0].early_answer.take() else { return };
+        let place = (self.dialect.database, self.items[0].slot);
+        self.call_replied(Reply::new(&answer), now, done);
+        self.keys.get_mut(&place).into_iter().for_each(SessionKey::rewind);
+    }
+
     /// A lone script has run without writing, on a server that refused its record with `line`.
     fn unrecorded(
         &mut self,

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use super::item::{Item, SendMode};
+use super::item::{Item, SendMode, each_key};
 use super::key::SessionKey;
 use super::multi::KeyWatch;
 use super::queue::Session;
 use super::queued::{ExpectedReply, RequestForm, Sent, WatchState, Wrapping};
 use crate::connection::Request;
+use crate::resp::Arguments;
 use crate::verdict::Refusal;
 
 /// How many items are looked at for the keys that they will need.
@@ -145,11 +146,26 @@ impl<T> Session<T> {
             }
             request.push(gate);
         }
-        if let Some(is_cached) = item.caching {
-            request.push(["CLIENT", "CACHING", if is_cached { "YES" } else { "NO" }]);
-        }
         self.due.extend((before..request.commands).map(|_| ExpectedReply::Aside));
+        let caching = item.caching;
+        if !is_call && self.hides_redirects() && item.is_script() {
+            self.probe(is_asking, request);
+        }
+        if let Some(is_cached) = caching {
+            request.push(["CLIENT", "CACHING", if is_cached { "YES" } else { "NO" }]);
+            self.due.push_back(ExpectedReply::Aside);
+        }
         self.ask_if(is_asking, request);
+    }
+
+    /// A script can return MOVED with any address. So a plain command with its keys goes before it.
+    fn probe(&mut self, is_asking: bool, request: &mut Request) {
+        self.ask_if(is_asking, request);
+        let mut words = vec![&b"EXISTS"[..]];
+        let script = Arguments::new(&self.items[self.sent.items].wire);
+        each_key(&script, &self.rules, |key| words.push(key));
+        request.push(if words.len() > 1 { words } else { vec![&b"PING"[..]] });
+        self.due.push_back(ExpectedReply::Probe);
     }
 
     pub(super) fn encode(&mut self, now: Instant, request: &mut Request) {
@@ -195,6 +211,11 @@ impl<T> Session<T> {
                 item.push_bare(self.rules.guards_writes && !self.is_unguarded, request);
                 request.block_time = request.block_time.saturating_add(item.block_time);
             }
+        }
+        // While its slot migrates, a watched key can be made on the other node, where no WATCH sees it.
+        if wrapping == Wrapping::Commit && !item.watched_keys.is_empty() {
+            let keys = item.watched_keys.iter().map(|key| &key[..]);
+            request.push([&b"EXISTS"[..]].into_iter().chain(keys).collect::<Vec<_>>());
         }
         if is_wrapped {
             request.push(["EXEC"]);

@@ -75,6 +75,10 @@ pub(crate) struct Item<T> {
     pub(super) is_read_in_call: bool,
     /// A block that must commit only under the connection's WATCH.
     pub(super) is_watched: bool,
+    /// On a Cluster that is hidden, the keys of that WATCH.
+    pub(super) watched_keys: Box<[Bytes]>,
+    /// Its call's answer, which came while the call of another slot was being refused.
+    pub(super) early_answer: Option<Bytes>,
     /// It takes the place of an EXEC or DISCARD, so the connection's WATCH must end with it.
     pub(super) unwatches: bool,
     /// It is an empty call before a WATCH, which may follow it at once.
@@ -182,6 +186,8 @@ impl<T> Item<T> {
             ends_call: false,
             is_read_in_call: false,
             is_watched: false,
+            watched_keys: Box::default(),
+            early_answer: None,
             unwatches: false,
             prepares_watch: false,
             is_asking: false,
@@ -201,6 +207,11 @@ impl<T> Item<T> {
 
     pub(super) fn is_lone_script(&self) -> bool {
         self.block.is_none() && self.with_sources.is_some()
+    }
+
+    /// Whether it is one script, whose errors can look like the server's own.
+    pub(super) fn is_script(&self) -> bool {
+        self.block.is_none() && Class::of(Arguments::new(&self.wire)).nature == Nature::Script
     }
 
     /// It goes as it is, and never again. A read that had joined a call is a plain read again.

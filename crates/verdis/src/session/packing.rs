@@ -78,6 +78,7 @@ impl<T> Session<T> {
                 || item.is_asking
                 || item.caching.is_some()
                 || item.settles
+                || item.early_answer.is_some()
                 || !item.block_time.is_zero()
                 || self.follows_redirect(item)
                 || matches!(

@@ -295,6 +295,10 @@ impl<T> Session<T> {
         if !self.due.is_empty() && !self.may_follow(item) {
             return false;
         }
+        if item.early_answer.is_some() && self.due.is_empty() {
+            self.take_early_answer(now, done);
+            return true;
+        }
         let is_in_doubt = self.requests.get(place).is_some_and(|queued| queued.is_in_doubt);
         if self.follows_redirect(item) && !is_in_doubt {
             self.refuse_first(FOLLOWS_REDIRECT, now);

@@ -54,6 +54,8 @@ pub(super) enum ExpectedReply {
     RunId,
     /// The source of a script in the first item.
     Source,
+    /// To a command that shows whether the node serves the keys of the script behind it.
+    Probe,
     /// The next request, with this many frames.
     Request {
         frames: usize,

@@ -49,6 +49,8 @@ pub(super) struct Setbacks {
     pub(super) last_cut: Option<Error>,
     /// Why the session last had to send again.
     pub(super) last_fault: Option<Error>,
+    /// The error that the last [probe](super::queued::ExpectedReply::Probe) got.
+    pub(super) probe_refusal: Option<Vec<u8>>,
 }
 
 impl Setbacks {
@@ -194,12 +196,8 @@ impl<T> Session<T> {
             queued.is_in_doubt && matches!(queued.form, RequestForm::Call(_))
         };
         let settles = self.items.front().is_some_and(|item| item.settles);
-        let follows = self.rules.is_cluster
-            && (!self.is_foreign
-                || self.follows_redirects
-                || self.rules.hides_cluster
-                || settles
-                || self.requests.iter().any(must_be_settled));
+        let follows = self.hides_redirects()
+            || (self.rules.is_cluster && (settles || self.requests.iter().any(must_be_settled)));
         let can_pass = match refusal {
             Refusal::Moved(_) | Refusal::Ask(_) => follows,
             Refusal::Unsettled => self.rules.is_cluster && !self.gives_up_on_slot(line),
@@ -221,6 +219,11 @@ impl<T> Session<T> {
         }
         let error = || Error::refused("the command", line).with_cause(Cause::Unreachable);
         can_pass.then(|| RewindReason::Passing(error()))
+    }
+
+    pub(super) fn hides_redirects(&self) -> bool {
+        self.rules.is_cluster
+            && (!self.is_foreign || self.follows_redirects || self.rules.hides_cluster)
     }
 
     /// Replies keep their order, so waiting for a dead master would hold up the client's commands for

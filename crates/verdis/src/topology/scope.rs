@@ -18,6 +18,8 @@ pub(crate) enum Scope {
     /// One master after another.
     Scan,
     Subscription,
+    /// Any master, whose reply would name the nodes.
+    Map,
     /// It is about one node, and nothing says which.
     Node,
 }
@@ -56,7 +58,7 @@ impl Scope {
         let has = |option: &[u8]| command.clone().any(|own| own.eq_ignore_ascii_case(option));
         match (name, uppercase(subcommand, &mut word)) {
             (b"WATCH", _) => Self::Watch,
-            (b"UNWATCH", _) => Self::Unwatch,
+            (b"UNWATCH", _) if command.len() == 1 => Self::Unwatch,
             (b"ASKING", _) | (b"CLIENT", b"CACHING") => Self::Prefix,
             (b"WAIT" | b"WAITAOF", _) => Self::Wait,
             (b"SCAN", _) => Self::Scan,
@@ -85,9 +87,8 @@ impl Scope {
             (b"PUBSUB", b"NUMSUB" | b"SHARDNUMSUB") => Self::Masters(Merge::Counts),
             (b"RANDOMKEY", _) => Self::Masters(Merge::Random),
 
-            (b"CLUSTER", b"SLOTS" | b"SHARDS" | b"NODES" | b"MYID" | b"INFO" | b"KEYSLOT") => {
-                Self::Slot
-            }
+            (b"CLUSTER", b"SLOTS" | b"SHARDS" | b"NODES" | b"MYID") => Self::Map,
+            (b"CLUSTER", b"INFO" | b"KEYSLOT") => Self::Slot,
             (b"CLUSTER" | b"MONITOR" | b"SYNC" | b"PSYNC" | b"REPLCONF" | b"SHUTDOWN", _)
             | (b"FAILOVER" | b"REPLICAOF" | b"SLAVEOF", _)
             | (b"ACL", b"SETUSER" | b"DELUSER" | b"LOAD" | b"SAVE")

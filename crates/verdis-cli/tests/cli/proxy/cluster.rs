@@ -23,7 +23,7 @@ fn a_client_gets_the_frames_that_one_server_would_give() {
     let script = "SET a 1; SET b 2; INCR c; GET b; LPUSH a x; NOSUCH; INCR; MGET c none a b a; \
         EXISTS a b none a; TOUCH a b; PING; SELECT 0; CLIENT SETNAME me; GET c; CLIENT GETNAME; \
         HSET h f 1; HGETALL h; WATCH a; GET b; MULTI; INCR a; GET a; EXEC; \
-        WATCH b; INCR b; MULTI; INCR b; EXEC; WATCH c; UNWATCH; MULTI; INCR b; PUBLISH x y; EXEC; \
+        WATCH b; UNWATCH x; INCR b; MULTI; INCR b; EXEC; WATCH c; UNWATCH; MULTI; INCR b; PUBLISH x y; EXEC; \
         WATCH c; MULTI; EXEC; MULTI; INCR a; DISCARD; EXEC; EVAL \"return 7\" 0; \
         EVAL \"return redis.call('INCR', KEYS[1])\" 1 c; DEL a none b; UNLINK c h; MGET a b c; \
         RPUSH c x y; RPUSH b z; BLPOP a b c 0; BRPOP a b c 0; BLPOP a b c 0; BLPOP a b c 0.01; \
@@ -59,6 +59,7 @@ fn what_cannot_be_atomic_across_slots_does_not_run() {
         ("WATCH a; WATCH b; UNWATCH", "+OK -CROSSSLOT +OK"),
         ("WATCH a; MULTI; SET b 1; EXEC", "+OK +OK +QUEUED -CROSSSLOT"),
         ("MULTI; FLUSHALL; EXEC", "+OK -CROSSSLOT -EXECABORT"),
+        ("MULTI; CLUSTER SLOTS; EXEC", "+OK -CROSSSLOT -EXECABORT"),
         ("MONITOR; CLIENT REPLY OFF; CLUSTER FAILOVER; SHUTDOWN", "-ERR -ERR -ERR -ERR"),
     ] {
         assert_eq!(client.codes(commands), codes, "{commands}");
@@ -93,14 +94,7 @@ fn commands_without_keys_cover_all_masters() {
     while cursor != 0 || seen.is_empty() {
         let page: (u64, Vec<String>) = redis::cmd("SCAN").arg(cursor).query(&mut client).unwrap();
         if !has_moved && page.1.iter().any(|key| cluster.first_owner(key) == 1) {
-            let mut other = proxy.connect();
             cluster.migrate(cluster.slot(late), 2, 0);
-            wait_until("the proxy knows", || {
-                let number = |page: &str| page.split(' ').nth(2).unwrap().parse::<u64>().unwrap();
-                let mark = |cursor| cursor / 3 % 4093;
-                other.ask(&format!("GET {late}"));
-                mark(number(&other.ask("SCAN 0 COUNT 1 MATCH none"))) != mark(cursor)
-            });
             has_moved = true;
         }
         cursor = page.0;
@@ -180,7 +174,7 @@ fn a_subscriber_hears_all_masters_once() {
 fn tracking_covers_every_master_that_is_read() {
     let (cluster, proxy) = start();
     let mut client = proxy.connect();
-    client.ask("HELLO 3; CLIENT TRACKING ON; MGET a b c");
+    client.ask("HELLO 3; CLIENT TRACKING ON OPTIN; CLIENT CACHING YES; MGET a b c");
     for (node, key) in cluster.nodes.iter().zip(["b", "c", "a"]) {
         node.run(&format!("SET {key} 1"));
         assert_eq!(client.next(), format!(">2 $10 invalidate *1 $1 {key}"));
@@ -239,6 +233,40 @@ fn it_finds_a_cluster_that_was_down_or_wants_a_login() {
         "-NOAUTH -NOAUTH -WRONGPASS -NOAUTH"
     );
     assert_eq!(stranger.ask("AUTH secret; INCR a; INCR c"), "+OK; :3; :1");
+}
+
+#[test]
+fn a_login_that_may_not_ask_for_the_slots_hinders_no_other() {
+    let cluster = Cluster::start();
+    for node in &cluster.nodes {
+        node.run("ACL SETUSER app on >pw ~* +@all -cluster");
+        node.run("CONFIG SET requirepass secret");
+    }
+    let proxy = Proxy::start(&cluster.url(), PATIENT);
+    let reply = proxy.connect().ask("AUTH app pw; INCR a");
+    assert!(reply.contains("-NOTRUN") && reply.contains("CLUSTER SLOTS"), "{reply}");
+    assert_eq!(proxy.connect().ask("AUTH secret; INCR a"), "+OK; :1");
+    assert_eq!(proxy.connect().ask("AUTH app pw; INCR a; INCR b"), "+OK; :2; :1");
+}
+
+#[test]
+fn a_redirect_that_a_script_makes_up_is_not_followed() {
+    let ((cluster, proxy), elsewhere) = (start(), Server::start());
+    if !elsewhere.is_at_least(7, 0) {
+        // Without EVAL_RO, each script runs inside a call.
+        let moved = "EVAL \"return redis.error_reply('TRYAGAIN no')\" 1 a";
+        return assert_eq!(proxy.connect().codes(moved), "-TRYAGAIN");
+    }
+    let (mut client, connections) = (proxy.connect(), elsewhere.info("total_connections_received"));
+    for line in [format!("MOVED 15495 127.0.0.1:{}", elsewhere.port()), "TRYAGAIN no".to_owned()] {
+        let script = format!("EVAL_RO \"return redis.error_reply('{line}')\" 1 a");
+        assert_eq!(client.codes(&script), "-TRYAGAIN");
+    }
+    assert_eq!(elsewhere.info("total_connections_received"), connections);
+    cluster.nodes[2].run("SET a 1");
+    cluster.begin_migration(cluster.slot("a"), 2, 0);
+    cluster.move_keys(&["a"], 2, 0);
+    assert_eq!(client.ask("EVAL_RO \"return redis.call('GET', KEYS[1])\" 1 a"), "$1 1");
 }
 
 #[test]

@@ -3,9 +3,9 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use testkit::{Cluster, wait_until};
+use testkit::{Cluster, cmd, wait_until};
 
-use super::support::{PATIENT, Proxy};
+use super::support::{PATIENT, Proxy, Wire};
 
 const LISTS: usize = 12;
 
@@ -107,6 +107,45 @@ fn a_commit_never_follows_its_slot_without_its_watch() {
         assert_eq!(client.ask(&format!("MULTI; {block}; EXEC")), "+OK; +QUEUED; *-1");
         assert_eq!(client.ask("WATCH a; MULTI; INCR a; EXEC"), "+OK; +OK; +QUEUED; *1 :11");
     }
+}
+
+#[test]
+fn a_watched_key_that_is_made_on_the_importing_node_is_a_conflict() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster.url(), PATIENT);
+    let mut client = proxy.connect();
+    client.ask("INCR a; WATCH {a}new");
+    cluster.begin_migration(cluster.slot("a"), 2, 0);
+    assert_eq!(Wire::to(&cluster.nodes[0].url()).ask("ASKING; SET {a}new 1"), "+OK; +OK");
+    assert_eq!(client.ask("MULTI; INCR a; EXEC"), "+OK; +QUEUED; *-1");
+}
+
+#[test]
+fn a_refusal_by_one_master_costs_no_reply_of_another() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster.url(), PATIENT);
+    let mut client = proxy.connect();
+    client.ask("INCR a; INCR b");
+    let large = "x".repeat(5 << 20);
+    cluster.nodes[0].try_query::<()>(cmd("RPUSH {b}list").arg(&large)).unwrap();
+    client.ask("RPUSH {b}other 1; LPOP {b}other");
+    cluster.nodes[2].run("SCRIPT FLUSH");
+    let replies = client.ask("INCR a; LPOP {b}list; INCR a; INCR b");
+    assert!(replies == format!(":2; $5242880 {large}; :3; :2"), "{replies:.200}");
+    assert_eq!(proxy.metric("saved_writes_total"), 0);
+}
+
+#[test]
+fn a_cluster_that_is_down_for_lack_of_a_master_says_so() {
+    let lines = ["cluster-require-full-coverage yes", "cluster-node-timeout 1000"];
+    let mut cluster = Cluster::with(false, &lines);
+    let proxy = Proxy::start(&cluster.url(), "");
+    proxy.connect().ask("PING");
+    cluster.nodes[0].kill();
+    let state = || cluster.nodes[2].query::<String>("CLUSTER INFO");
+    wait_until("the Cluster is down", || state().contains("cluster_state:fail"));
+    assert_eq!(proxy.connect().codes("GET a; INCR c"), "-CLUSTERDOWN -CLUSTERDOWN");
+    assert_eq!(proxy.connect().codes("BLPOP b a 0"), "-CLUSTERDOWN");
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::verdict::{Cause, Error, State};
 
 /// With this many bytes waiting for their turn, the node is not read.
 const WAITING_BYTES: usize = 256 << 10;
+/// How the channels start whose messages stay on their node.
+pub(super) const EVENT_CHANNELS: [&[u8]; 2] = [b"__key", b"__subkey"];
 
 enum Socket {
     Closed,
@@ -226,7 +228,10 @@ impl Lane {
     fn take_notice(&mut self, frame: Bytes, was_asked: bool) -> Result<(), Error> {
         let notice = Reply::new(&frame);
         let word = |place| notice.elements().nth(place).and_then(Reply::as_bytes);
-        let is_event = |place| word(place).is_some_and(|channel| channel.starts_with(b"__key"));
+        let is_event = |place| {
+            let channel = word(place).unwrap_or_default();
+            EVENT_CHANNELS.iter().any(|start| channel.starts_with(start)) && channel.contains(&b'@')
+        };
         let is_shown = match word(0).unwrap_or_default() {
             _ if !self.is_echo => true,
             b"message" => is_event(1),

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::task::JoinHandle;
 use tokio::time::{Interval, interval};
 
 use super::Nodes;
@@ -17,6 +18,7 @@ use super::merge::{Page, merged};
 use crate::connection::Address;
 use crate::internal::{Conversation, Link, Setup};
 use crate::resp::Reply;
+use crate::session::UNSERVED;
 use crate::topology::{Merge, Node, Routes};
 use crate::verdict::{Cause, Error, Refusal, State};
 
@@ -63,6 +65,13 @@ impl Due {
     }
 }
 
+/// The new slot map that the next command waits for.
+pub(super) enum Fetch {
+    None,
+    Running(JoinHandle<()>),
+    Done,
+}
+
 /// A connection to a whole Cluster. If it fails, all its connections to the nodes end.
 pub struct ClusterLink {
     pub(super) nodes: Arc<Nodes>,
@@ -84,6 +93,7 @@ pub struct ClusterLink {
     is_tracking: bool,
     /// A lane has closed that nothing depended on.
     has_lost_lane: bool,
+    pub(super) fetch: Fetch,
     /// What `poll_exchange` must say next, without waiting for a node.
     news: Option<Result<(), Error>>,
 }
@@ -109,6 +119,7 @@ impl ClusterLink {
             is_resp3: false,
             is_tracking: false,
             has_lost_lane: false,
+            fetch: Fetch::None,
             news: None,
         }
     }
@@ -214,29 +225,35 @@ impl ClusterLink {
                 has_moved = true;
             }
         }
+        if let Fetch::Running(task) = &mut self.fetch
+            && task.poll_unpin(context).is_ready()
+        {
+            self.fetch = Fetch::Done;
+            has_moved = true;
+        }
         while self.looks.as_mut().is_some_and(|looks| looks.poll_tick(context).is_ready()) {
-            let is_heard = |master: &Arc<Node>| {
-                self.nodes.is_down(master)
-                    || self.lanes.iter().any(|lane| lane.node == *master && self.is_needed(lane))
-            };
-            let is_listening =
-                self.due.is_empty() && self.lanes.iter().any(|one| self.is_needed(one));
-            if is_listening && !self.nodes.masters().iter().all(is_heard) {
+            if self.due.is_empty() && self.misses_master() {
                 return Poll::Ready(Err(Error::new(Cause::Closed, "the Cluster has a new master")));
             }
         }
         if has_moved { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    /// Whether the client counts on hearing from this connection.
-    fn is_needed(&self, lane: &Lane) -> bool {
-        lane.is_open() && (self.is_tracking || lane.subscriptions.any())
+    fn misses_master(&self) -> bool {
+        let listens = |lane: &&Lane| {
+            lane.is_open() && (self.is_tracking || lane.subscriptions.has_channels())
+        };
+        let heard: Vec<_> = self.lanes.iter().filter(listens).map(|lane| &lane.node).collect();
+        let is_missed =
+            |master: &Arc<Node>| !heard.contains(&master) && !self.nodes.is_down(master);
+        !heard.is_empty() && self.nodes.masters().iter().any(is_missed)
     }
 
     /// Whether the next connection to that node would do as well.
     fn is_dispensable(&self, place: usize) -> bool {
         let lane = &self.lanes[place];
-        lane.is_open() && !lane.is_waiting() && !self.is_needed(lane) && self.watcher != Some(place)
+        let has_state = self.is_tracking || lane.subscriptions.any() || self.watcher == Some(place);
+        lane.is_open() && !lane.is_waiting() && !has_state
     }
 
     fn close(&mut self, place: usize, is_dispensable: bool, error: Error) -> Result<(), Error> {
@@ -257,6 +274,12 @@ impl ClusterLink {
             }
             let Some(due) = self.due.front_mut() else { return Ok(None) };
             let Some(reply) = self.lanes[due.next_lane()].next() else { return Ok(None) };
+            // By default, the whole Cluster stops for as long as one master is missing.
+            let is_down = reply.starts_with(b"-CLUSTERDOWN The") && self.nodes.lacks_master();
+            let reply = match is_down {
+                true => format!("-{UNSERVED}: the Cluster is down for lack of a master\r\n").into(),
+                false => reply,
+            };
             match due {
                 Due::Replies { count: count @ 2.., .. } => {
                     *count -= 1;

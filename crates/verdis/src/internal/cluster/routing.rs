@@ -1,8 +1,8 @@
 //! Which of a client's connections each command goes to.
 
 use super::ClusterLink;
-use super::lane::Lane;
-use super::link::Due;
+use super::lane::{EVENT_CHANNELS, Lane};
+use super::link::{Due, Fetch};
 use super::merge::Page;
 use crate::connection::ReplicaWait;
 use crate::internal::{Conversation, Rules};
@@ -76,6 +76,9 @@ impl ClusterLink {
         let mut wire = std::mem::take(&mut self.outgoing);
         let mut rest = &wire[..];
         while let Some(unit) = Unit::read(rest, conversation.rules()) {
+            if self.needs_new_map(&unit) && !self.has_new_map() {
+                break;
+            }
             rest = &rest[unit.wire.len()..];
             if unit.scope == Scope::Subscription {
                 // The PING that marks its end. Each lane sends one of its own.
@@ -86,9 +89,31 @@ impl ClusterLink {
             }
         }
         self.detour = None;
-        wire.clear();
+        if rest.is_empty() {
+            self.fetch = Fetch::None;
+        }
+        wire.drain(..wire.len() - rest.len());
         wire.shrink_to(1 << 20);
         self.outgoing = wire;
+    }
+
+    /// No redirect would show that these have missed a master or a slot.
+    fn needs_new_map(&self, unit: &Unit<'_>) -> bool {
+        let is_last = |(page, _): (Page, _)| page.master + 1 == self.routes.masters().len();
+        match unit.scope {
+            Scope::Scan => Page::of(&unit.words(), &self.routes).is_some_and(is_last),
+            scope => matches!(scope, Scope::Masters(Merge::Change | Merge::Sum | Merge::Union)),
+        }
+    }
+
+    /// If not, it has one fetched. A new map can be taken in only while no reply is due.
+    fn has_new_map(&mut self) -> bool {
+        match self.fetch {
+            Fetch::Done => return true,
+            Fetch::None if self.due.is_empty() => self.fetch = Fetch::Running(self.nodes.refresh()),
+            _ => {}
+        }
+        false
     }
 
     fn lane_for(&mut self, unit: &Unit<'_>, pinned_slot: Option<u16>) -> usize {
@@ -114,7 +139,7 @@ impl ClusterLink {
 
     fn send(&mut self, unit: &Unit<'_>, pinned_slot: Option<u16>) {
         // In RESP2, a subscriber may run next to nothing. Only a node that it has subscribed on says so.
-        let is_reset = unit.words().get(0).is_some_and(|name| name.eq_ignore_ascii_case(b"RESET"));
+        let is_reset = unit.last.eq_ignore_ascii_case(b"*1\r\n$5\r\nRESET\r\n");
         let confined = self.lanes.iter().position(|lane| lane.subscriptions.any());
         if let Some(lane) = confined.filter(|_| !self.is_resp3 && !is_reset) {
             return self.send_as_subscriber(lane, unit);
@@ -232,7 +257,9 @@ impl ClusterLink {
         self.listener = Some(listener);
         let may_match_events = |word: &[u8]| {
             let literal = word.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default();
-            word.starts_with(b"__key") || (name == b"PSUBSCRIBE" && b"__key".starts_with(literal))
+            EVENT_CHANNELS.iter().any(|start| {
+                word.starts_with(start) || (name == b"PSUBSCRIBE" && start.starts_with(literal))
+            })
         };
         if !is_about_shards && unit.has_word(may_match_events) {
             self.listen_to_all();

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::Conversation;
 use super::outbox::Recipient;
 use super::units::Unit;
@@ -17,7 +19,7 @@ use crate::verdict::Refusal;
 
 const CROSS_SLOT: &[u8] = b"CROSSSLOT Keys in request don't hash to the same slot";
 const ONE_NODE: &[u8] = b"ERR this command is about one node of the Cluster; send it to that node";
-const ALL_NODES: &[u8] = b"CROSSSLOT a command for several nodes cannot be in a block";
+const ALL_NODES: &[u8] = b"CROSSSLOT this block has a command for all nodes, or for the connection";
 
 impl Conversation {
     /// Its server has turned out to be of another kind. No command for data may have been sent.
@@ -44,8 +46,10 @@ impl Conversation {
     pub(super) fn fit_to_cluster(&mut self, item: &mut Item<Recipient>) {
         let scope_of = |command: Arguments<'_>| Scope::of(&command);
         let scope = item.commands().next().map_or(Scope::Slot, scope_of);
-        let ends_watch = item.block.is_some() || item.unwatches;
-        let watched = if ends_watch { self.watched_slot.take() } else { self.watched_slot };
+        let watched = self.watched_keys.first().map(|key| slot_of(key));
+        if item.block.is_some() || item.unwatches || scope == Scope::Unwatch {
+            item.watched_keys = std::mem::take(&mut self.watched_keys).into_iter().collect();
+        }
         if matches!(item.way, SendMode::Answered(_)) {
             return;
         }
@@ -69,7 +73,6 @@ impl Conversation {
             (Some(_), _) => return,
             (None, Scope::Node) => shape::refused(None, ONE_NODE),
             (None, Scope::Watch) if !self.watch_slot(item) => shape::refused(None, CROSS_SLOT),
-            (None, Scope::Unwatch) => return self.watched_slot = None,
             // In a call, it would see only one master.
             (None, Scope::Masters(_) | Scope::Scan) if !item.may_write() => {
                 return item.way = SendMode::Read { fits_script: false };
@@ -84,11 +87,12 @@ impl Conversation {
 
     /// False if its keys, with those that are watched already, are in several slots.
     fn watch_slot(&mut self, item: &mut Item<Recipient>) -> bool {
-        let mut slots = Arguments::new(&item.wire).skip(1).map(slot_of);
-        let Some(slot) = self.watched_slot.or(slots.clone().next()) else { return true };
-        let is_one = slots.all(|other| other == slot);
+        let keys = Arguments::new(&item.wire).skip(1);
+        let first = self.watched_keys.first().map(|key| &key[..]).or(keys.clone().next());
+        let Some(slot) = first.map(slot_of) else { return true };
+        let is_one = keys.clone().all(|key| slot_of(key) == slot);
         if is_one {
-            self.watched_slot = Some(slot);
+            self.watched_keys.extend(keys.map(Bytes::copy_from_slice));
             item.slot = slot;
             item.has_slot = true;
         }

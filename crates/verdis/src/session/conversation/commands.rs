@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::Conversation;
 use super::outbox::{Effect, Recipient};
+use super::parts::Part;
 use super::retries::Replay;
 use super::setup::{change_kind, holds_up_later_commands, is_script_flush, is_subcommand};
 use super::units::{Block, Unit, is_foreign};
@@ -48,7 +49,7 @@ impl Conversation {
             // A client that is told of a refused WATCH before its MULTI does not count on that WATCH.
             if std::mem::take(&mut self.outbox.has_refused_watch) && self.block.is_none() {
                 self.is_watching &= self.session.watch != WatchState::None;
-                self.watched_slot.take_if(|_| self.session.watch == WatchState::None);
+                self.watched_keys.retain(|_| self.session.watch != WatchState::None);
             }
         }
         self.take_table();
@@ -167,6 +168,7 @@ impl Conversation {
             Unit::Command(command) => self.item_of_command(command),
             Unit::Part(command, part) => {
                 let mut item = self.item_of_command(command);
+                self.caching = item.caching.filter(|_| matches!(part, Part::Earlier));
                 if let Recipient::Client(own) = &mut item.tag {
                     own.part = Some(part);
                 }

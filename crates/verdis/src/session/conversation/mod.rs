@@ -14,7 +14,7 @@ mod retries;
 mod setup;
 mod units;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -99,7 +99,7 @@ pub struct Conversation {
     block: Option<Block>,
     is_watching: bool,
     /// These two are for a client that is not to know of the Cluster.
-    watched_slot: Option<u16>,
+    watched_keys: BTreeSet<Bytes>,
     address: Option<SocketAddr>,
     /// The client never repeats a command that has had its reply.
     resends_only_unanswered: bool,
@@ -134,7 +134,7 @@ impl Conversation {
             is_table_denied: false,
             block: None,
             is_watching: false,
-            watched_slot: None,
+            watched_keys: BTreeSet::new(),
             address: None,
             resends_only_unanswered: false,
             is_asking: false,

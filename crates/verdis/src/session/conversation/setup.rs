@@ -91,7 +91,7 @@ impl Conversation {
 
     pub(super) fn reset(&mut self, database: i64, is_resp3: bool) {
         self.session.dialect.database = database;
-        self.watched_slot = None;
+        self.watched_keys.clear();
         self.session.is_tracking = false;
         self.session.hides_own_writes = false;
         // RESET also ends a login that the driver had given it.

@@ -69,7 +69,7 @@ impl Conversation {
             }
             (_, Some(block)) => block.commands.push(command),
             (_, None) => {
-                let unwatches = matches!(name, b"UNWATCH" | b"RESET");
+                let unwatches = is_alone && matches!(name, b"UNWATCH" | b"RESET");
                 self.is_watching = name == b"WATCH" || (self.is_watching && !unwatches);
                 self.add_lone_command(command);
             }

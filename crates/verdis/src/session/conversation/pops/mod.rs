@@ -14,7 +14,7 @@ use bytes::Bytes;
 use super::Conversation;
 use super::outbox::{Effect, Recipient};
 use crate::resp::Reply;
-use crate::session::item::{Item, SendMode};
+use crate::session::item::{Item, SendMode, Slots};
 use crate::session::pop::{Held, Pop, PutBack, Stage, Take, Taken, Ticket, Waiter, Watcher};
 use crate::session::queued::{ItemEnd, PlaceInCall};
 use crate::topology::{slot_of, stored_key};
@@ -202,6 +202,9 @@ impl Conversation {
         if std::mem::replace(&mut self.pops.slot, item.slot) != item.slot {
             self.pops.waiter = None;
             self.forget_watcher();
+        }
+        if item.spans_slots {
+            self.session.slots = Slots::Several(item.slot);
         }
         let mut active = ActivePop {
             round: item.spans_slots.then(|| Round { keys: pop.keys().to_vec(), next: 0 }),
