@@ -1,4 +1,7 @@
-"""What a trial came to, and when that is worse with Verdis. docs/comparison.md has the reasons."""
+"""What a trial came to, and when that is worse with Verdis.
+
+docs/internals/comparison.md has the reasons.
+"""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 //! Cluster. A checker then holds every verdict against what the servers have.
 //!
 //! A seed fixes the faults, the settings and each task's random choices. It cannot fix the timing, so
-//! a failure may take several runs to come back. `docs/campaign.md` has the rules, and
+//! a failure may take several runs to come back. `docs/internals/campaign.md` has the rules, and
 //! `scripts/campaign` runs it at length.
 
 mod caller;

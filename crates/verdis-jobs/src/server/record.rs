@@ -1,4 +1,4 @@
-//! The server's lasting record of a file, which outlives its cursors and receipts. See `docs/formats.md`.
+//! The server's lasting record of a file, which outlives its cursors and receipts. See `docs/internals/formats.md`.
 //!
 //! The main copy is in database 0. Each other database that the file writes to has one too, and so has each
 //! master of a Cluster. A copy is written after the data beside it, so whatever takes that data takes

@@ -1,4 +1,4 @@
-//! The SQLite file in which jobs live. See `docs/formats.md`.
+//! The SQLite file in which jobs live. See `docs/internals/formats.md`.
 
 mod job;
 

@@ -3,7 +3,7 @@
 //! Such a batch goes whole to an open connection, or whole to the client's session. So the machine
 //! would have nothing to decide, unless the server turns out to be a replica, and then it takes over.
 //! The batch is judged by the same [`Judge`] as any other.
-//! `docs/architecture.md` says why this second path exists.
+//! `docs/internals/architecture.md` says why this second path exists.
 
 use std::sync::Arc;
 

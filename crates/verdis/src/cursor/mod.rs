@@ -1,4 +1,4 @@
-//! Cursors: the server's count of what a sequence or a job has applied. See `docs/formats.md`.
+//! Cursors: the server's count of what a sequence or a job has applied. See `docs/internals/formats.md`.
 //!
 //! A name has one cursor per slot. Outside a Cluster, everything counts as slot 0. This module reads, sets
 //! and removes cursors; `receipt/cursor.lua` advances them together with the commands.

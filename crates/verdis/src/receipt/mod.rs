@@ -1,4 +1,4 @@
-//! Receipts: what Verdis stores so that an operation applies once. See `docs/formats.md`.
+//! Receipts: what Verdis stores so that an operation applies once. See `docs/internals/formats.md`.
 
 mod answer;
 mod audit;

@@ -1,4 +1,4 @@
-//! The audit trail: a capped stream per key that says who wrote it. See `docs/formats.md`.
+//! The audit trail: a capped stream per key that says who wrote it. See `docs/internals/formats.md`.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,4 @@
-//! The lease that makes one ordered consumer the owner of a stream. See `docs/formats.md`.
+//! The lease that makes one ordered consumer the owner of a stream. See `docs/internals/formats.md`.
 //!
 //! The consumer takes and releases it, and the claim renewer's thread only renews it. The order in an
 //! exactly-once sink does not rest on it: see [`backlog`](super::backlog).

@@ -1,4 +1,4 @@
-//! An entry as a line of JSON, and back. See `docs/formats.md`.
+//! An entry as a line of JSON, and back. See `docs/internals/formats.md`.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

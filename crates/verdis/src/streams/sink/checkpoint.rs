@@ -1,4 +1,4 @@
-//! What a job stores between runs. See `docs/formats.md`.
+//! What a job stores between runs. See `docs/internals/formats.md`.
 
 pub(crate) mod gap_file;
 pub(crate) mod gap_tracker;

@@ -1,4 +1,4 @@
-//! A target's record of which entries of a group are finished. No I/O. See `docs/formats.md`.
+//! A target's record of which entries of a group are finished. No I/O. See `docs/internals/formats.md`.
 //!
 //! A tally only grows, so a consumer that wakes after any stall finds its entries there. It stays
 //! small because pages that follow each other join into one span, and because a hole between two spans

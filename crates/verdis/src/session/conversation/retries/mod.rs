@@ -2,7 +2,7 @@
 //!
 //! A caller that gives up on a pipeline leaves a record of it. If the same caller then sends the same
 //! commands, on any connection, they get the first attempt's replies where that has applied, and run where
-//! it has not. `docs/retries.md` has the rules, and why they lose no confirmed write.
+//! it has not. `docs/internals/retries.md` has the rules, and why they lose no confirmed write.
 //!
 //! | File | Job |
 //! |---|---|

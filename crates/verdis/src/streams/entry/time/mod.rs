@@ -70,7 +70,7 @@ impl Zone {
     }
 
     /// Reads a time or a stream id. `now`, `2h ago` and `yesterday` count from when this `Zone` was
-    /// made. `docs/replay.md` lists the forms.
+    /// made. `docs/streams.md` lists the forms.
     ///
     /// # Errors
     /// If the text is no time or could mean several: a number that looks like seconds,
