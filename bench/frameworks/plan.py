@@ -20,7 +20,7 @@ _SHORT = {
         "frozen-master enqueue",
     ],
     "celery-proxy": ["dead-link enqueue", "stall finish"],
-    "celery-cluster": ["cut-reply pop"],
+    "celery-cluster": ["cut-reply pop", "empty-restart take"],
     "celery-chord": ["cut-reply pop"],
     "rq": ["cut-reply wake", "stall enqueue", "restart finish", "failover take"],
     "rq-two-queues": ["half-open enqueue"],

@@ -39,9 +39,11 @@ end
 local function gone()
   local text = info()
   local function has(line) return text:find('\n' .. line .. '\r', 1, true) end
+  -- A Cluster's node that started empty may since have imported a slot whose key another node evicted.
   local is_empty = has('rdb_last_load_keys_loaded:0') and has('aof_enabled:0') and has('evicted_keys:0')
+    and has('cluster_enabled:0')
   local keeps_keys = has('maxmemory:0') or has('maxmemory_policy:noeviction')
-  if not ((is_empty or keeps_keys) and has('total_net_repl_input_bytes:0') and has('cluster_enabled:0')) then
+  if not ((is_empty or keeps_keys) and has('total_net_repl_input_bytes:0')) then
     return { 'gone' }
   end
   return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')), is_empty and 1 or 0 }
