@@ -32,7 +32,7 @@ impl<'a> Unit<'a> {
         let mut unit = None::<Self>;
         for frame in Frames::new(wire) {
             let last = Arguments::new(frame.raw());
-            let unit = unit.get_or_insert_with(|| Self {
+            let unit = unit.get_or_insert(Self {
                 wire,
                 commands: 0,
                 last: wire,
