@@ -182,7 +182,9 @@ FRAMEWORKS = {
             blocks_for_jobs=False,
         ),
         _BULLMQ,
-        replace(_BULLMQ, name="bullmq-cluster", on_cluster=True, jobs_held=partial(_bullmq_jobs, TAG)),
+        replace(
+            _BULLMQ, name="bullmq-cluster", on_cluster=True, jobs_held=partial(_bullmq_jobs, TAG)
+        ),
         _SIDEKIQ,
         # Later versions have this timeout by default.
         replace(
