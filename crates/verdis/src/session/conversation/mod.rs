@@ -252,7 +252,9 @@ impl Conversation {
         });
         self.advance(now);
         // The client will start over, so nothing behind a pop is worth a new connection.
-        if self.outbox.failure.as_ref().is_some_and(|failure| failure.is_pop_in_doubt) {
+        let is_pop_cut =
+            self.outbox.failure.as_ref().is_some_and(|failure| failure.is_pop_in_doubt);
+        if is_pop_cut || self.has_checked_put_back() {
             self.give_up(error, now);
         }
     }

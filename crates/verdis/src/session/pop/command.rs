@@ -7,6 +7,7 @@ use bytes::Bytes;
 use crate::connection::Request;
 use crate::receipt::millis;
 use crate::resp::{Arguments, Reply, encode_header, encode_string, integer, uppercase};
+use crate::session::key::Mark;
 use crate::session::shape;
 
 const SCRIPT: &str = include_str!("pop.lua");
@@ -71,8 +72,10 @@ pub(in crate::session) struct Taken {
     /// The place of its key.
     pub(in crate::session) source: usize,
     /// The reply of the command that took it.
-    reply: Bytes,
+    pub(super) reply: Bytes,
     pub(in crate::session) has_more: bool,
+    /// The call that took it.
+    pub(in crate::session) call: Option<Mark>,
 }
 
 impl Take<'_> {
@@ -85,7 +88,11 @@ impl Take<'_> {
         };
         let reply = frame.slice_ref(parts.next().filter(|_| source < pop.keys.len())?.raw());
         let has_more = parts.next()?.as_int()? == 1;
-        Some(Take { may_hold, taken: Some(Taken { source, reply, has_more }), last_ids: None })
+        Some(Take {
+            may_hold,
+            taken: Some(Taken { source, reply, has_more, call: None }),
+            last_ids: None,
+        })
     }
 }
 

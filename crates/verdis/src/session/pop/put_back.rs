@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::{Held, Pop, Take, Taken};
 use crate::resp::Reply;
+use crate::session::key::Mark;
 use crate::session::queued::PlaceInCall;
 use crate::session::script_answer::SessionAnswer;
 use crate::session::shape;
@@ -22,6 +23,8 @@ pub struct PutBack {
     /// A take that had no reply. It must be settled first.
     pub(in crate::session) call: Option<PlaceInCall>,
     pub(in crate::session) taken: Option<Taken>,
+    /// On this connection, the server has shown that it still has that take.
+    pub(in crate::session) is_checked: bool,
     /// A name that nothing else uses, under which the server notes that `taken` is back.
     pub(in crate::session) note_key: Bytes,
     /// From then on, the server may have forgotten the take.
@@ -37,14 +40,14 @@ impl PutBack {
 
     /// Takes the server's word on the take. False if it cannot tell what that has done.
     pub(in crate::session) fn settle(&mut self, answer: &[u8]) -> bool {
-        let offset = self.call.take().map_or(0, |place| place.offset);
+        let Some(PlaceInCall { call, offset }) = self.call.take() else { return false };
         match SessionAnswer::parse(Reply::new(answer)) {
             SessionAnswer::Applied { mut replies, .. } => {
                 let Some(reply) = replies.nth(offset).and_then(shape::script_result) else {
                     return false;
                 };
                 if let Some(take) = Take::parse(&Bytes::copy_from_slice(reply), &self.pop) {
-                    self.taken = take.taken;
+                    self.taken = take.taken.map(|taken| Taken { call: Some(call), ..taken });
                     self.held = None;
                 }
                 true
@@ -52,6 +55,20 @@ impl PutBack {
             SessionAnswer::Gap(_) => true,
             _ => false,
         }
+    }
+
+    /// The take to ask the server about first. If a failover or restart has undone it, its element is
+    /// back already.
+    pub(in crate::session) fn take_to_check(&self) -> Option<&Mark> {
+        self.taken.as_ref().filter(|_| !self.is_checked)?.call.as_ref()
+    }
+
+    pub(in crate::session) fn checked(&mut self, answer: &[u8]) {
+        let is_gap = matches!(SessionAnswer::parse(Reply::new(answer)), SessionAnswer::Gap(_));
+        if is_gap || self.take_to_check().is_some_and(Mark::is_lost) {
+            self.taken = None;
+        }
+        self.is_checked = true;
     }
 
     /// The command that does it, if anything is left to do.

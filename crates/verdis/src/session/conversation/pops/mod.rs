@@ -15,6 +15,7 @@ use super::Conversation;
 use super::outbox::{Effect, Recipient};
 use crate::resp::Reply;
 use crate::session::item::{Item, SendMode, Slots};
+use crate::session::key::SessionKey;
 use crate::session::pop::{Held, Pop, PutBack, Stage, Take, Taken, Ticket, Waiter, Watcher};
 use crate::session::queued::{ItemEnd, PlaceInCall};
 use crate::topology::{slot_of, stored_key};
@@ -325,7 +326,9 @@ impl Conversation {
             return self.take(active);
         }
         active.has_taken = true;
-        if let Some(taken) = take.taken {
+        if let Some(mut taken) = take.taken {
+            let key = self.session.keys.get(&(self.database(), active.item.slot));
+            taken.call = key.map(SessionKey::last_applied);
             let source = Bytes::copy_from_slice(
                 &active.pop.sources()[taken.source.min(active.pop.sources().len() - 1)],
             );

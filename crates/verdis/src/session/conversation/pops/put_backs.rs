@@ -26,10 +26,17 @@ impl Conversation {
         !self.pops.put_backs.is_empty()
     }
 
+    /// Whether a new connection would have to start a put-back anew.
+    pub(in crate::session::conversation) fn has_checked_put_back(&self) -> bool {
+        self.pops.returning.front().is_some_and(|job| job.is_checked)
+    }
+
     /// Begins to put these back. Once it is idle, [`take_put_backs`](Self::take_put_backs) has those that
     /// must be tried again.
     pub fn put_back(&mut self, jobs: Vec<PutBack>, now: Instant) {
-        self.pops.returning.extend(jobs);
+        self.pops
+            .returning
+            .extend(jobs.into_iter().map(|job| PutBack { is_checked: false, ..job }));
         self.advance_put_back(None, now);
     }
 
@@ -62,6 +69,7 @@ impl Conversation {
             held,
             call,
             taken,
+            is_checked: false,
             note_key: self.new_key(note_id, slot),
             expires: now + self.session.rules.key_lifetime(),
         })
@@ -75,11 +83,15 @@ impl Conversation {
             None => {}
         }
         while let Some(job) = self.pops.returning.front() {
-            let mut settle = Request::default();
-            job.call.iter().for_each(|place| place.call.settle(self.session.dialect, &mut settle));
-            let wire = match job.call {
-                Some(_) => Some(settle.wire.into()),
-                None => job.command(self.session.rules.key_lifetime()),
+            let mut question = Request::default();
+            match (&job.call, job.take_to_check()) {
+                (Some(place), _) => place.call.settle(self.session.dialect, &mut question),
+                (None, Some(call)) => call.check(self.session.dialect, &mut question),
+                (None, None) => {}
+            }
+            let wire = match question.commands {
+                0 => job.command(self.session.rules.key_lifetime()),
+                _ => Some(question.wire.into()),
             };
             match wire {
                 Some(wire) if now < job.expires => {
@@ -108,6 +120,9 @@ impl Conversation {
                 self.report_unreturned("the server no longer knows what was taken");
             }
             return;
+        }
+        if job.take_to_check().is_some() {
+            return job.checked(frame);
         }
         if let Some(line) = Reply::new(frame).as_error() {
             self.report_unreturned(Error::refused("that", line));
