@@ -54,7 +54,11 @@ pub(super) fn contact(
     let since = now.saturating_sub(u64::try_from(waited.as_millis()).ok()?);
     let members: Vec<_> = nodes.as_str()?.lines().filter_map(Member::parse).collect();
     let own = members.iter().find(|member| member.has("myself"))?;
-    let replicas = || members.iter().filter(|member| member.master == own.id);
+    // Valkey can list a replica before it knows whose that is.
+    let is_own = |member: &&Member<'_>| {
+        member.master == own.id || (member.has("slave") && member.master == "-")
+    };
+    let replicas = || members.iter().filter(is_own);
     if replicas().next().is_none() {
         return Some(Contact::NoReplicas);
     }

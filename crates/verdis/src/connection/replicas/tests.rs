@@ -18,13 +18,17 @@ fn only_replicas_that_are_online_and_report_count() {
 
 /// At second 100, after a shortfall of a second. Each of `others` is a ping, a pong and a link.
 fn contact(replica_link: &str, others: [&str; 3]) -> Option<Contact> {
+    contact_with("slave a", replica_link, others)
+}
+
+fn contact_with(replica_role: &str, replica_link: &str, others: [&str; 3]) -> Option<Contact> {
     let line = |id: &str, role: &str, state: &str, slots: &str| {
         let (times, link) = state.rsplit_once(' ').unwrap();
         format!("{id} host:1@2 {role} {times} 1 {link}{slots}\n")
     };
     let nodes = [
         line("a", "myself,master -", "0 0 connected", " 0-9"),
-        line("r", "slave a", &format!("0 90000 {replica_link}"), ""),
+        line("r", replica_role, &format!("0 90000 {replica_link}"), ""),
         line("b", "master -", others[0], " 10-19"),
         line("c", "master -", others[1], " 20-29"),
         line("s", "slave b", others[2], ""),
@@ -43,4 +47,6 @@ fn a_clusters_master_is_in_touch_if_it_hears_voters_or_has_seen_its_replica_end(
     // Another master's replica on the same side of a partition has no vote.
     assert_eq!(contact("connected", [old, old, fresh]), Some(Contact::OutOfTouch));
     assert_eq!(contact("disconnected", [closed, overdue, fresh]), Some(Contact::OutOfTouch));
+    assert_eq!(contact_with("slave -", "connected", [old, old, old]), Some(Contact::OutOfTouch));
+    assert_eq!(contact_with("slave c", "connected", [old, old, old]), Some(Contact::NoReplicas));
 }
