@@ -10,9 +10,16 @@ use crate::json;
 use crate::output::{print, printable, say};
 use crate::server::{ServerArgs, TrailArgs};
 
+const NOTES: &str = "\
+Only writes made with an actor, as by `run --actor NAME`, are recorded. Old records expire.
+
+Example:
+  verdis audit config";
+
 #[derive(clap::Args)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// The key whose writers to show, oldest first
+    /// The key to look up. Its writes are listed oldest first
     key: OsString,
     /// Print JSON Lines
     #[arg(long)]

@@ -9,13 +9,13 @@ use crate::output::{plural, print, printable, say};
 use crate::server::{PrefixArgs, ServerArgs};
 
 const NOTES: &str = "\
-Each check ends as one of:
+Each check has one of these results:
   holds     all is well
   advice    Verdis keeps its guarantees, but the setup has a risk or a limit
-  unknown   the server would not tell
+  unknown   the server did not give enough information
   FAILS     a guarantee does not hold; exit 1
 
-Give it the login that your application uses.
+Log in as your application's user, since the results depend on that user's permissions.
 
 Example:
   verdis doctor -u redis://127.0.0.1:6390";
@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// Print JSON Lines
     #[arg(long)]
     json: bool,
-    /// Judge the server as a run with this flag would
+    /// Assume that the server never fills up, as other commands do with this option
     #[arg(long)]
     assume_no_eviction: bool,
     #[command(flatten)]

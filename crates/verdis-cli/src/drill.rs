@@ -17,42 +17,49 @@ use crate::server::{ServerArgs, address};
 use crate::values::{duration, positive};
 
 const FAULTS: &str = "\
-Faults (COMMAND may be * for any; INCR also matches INCRBY):
-  lose-reply:COMMAND[:N]    relay N replies to it (default 0), let the server run what was sent, cut
-  cut-before:COMMAND[:N]    let N pass, and cut before the next reaches the server
-  stall:COMMAND[:N]         let it run, and answer nothing more
-  delay:COMMAND:DURATION    cut the client, and deliver the request late
-  random:SEED[:N]           keep cutting at random, at one command in N (default 100)
+Faults:
+  lose-reply:COMMAND[:N]    let the server run COMMAND, and cut the connection before the reply
+  cut-before:COMMAND[:N]    cut the connection before COMMAND reaches the server
+  stall:COMMAND[:N]         let the server run COMMAND, and send no more replies
+  delay:COMMAND:DURATION    cut the connection, and deliver COMMAND to the server late
+  random:SEED[:N]           keep cutting connections, at about one command in N (default 100)
 
-Example:
-  verdis drill -u redis://127.0.0.1:6390 --fault lose-reply:INCR -- python app.py";
+In the first three, N matching commands pass before the fault (default 0).
+COMMAND can be * for any command, and INCR also matches INCRBY.
+The program's writes are real, so use a test server. A Cluster is not supported.
+
+Examples:
+  verdis drill -u redis://127.0.0.1:6390 --fault lose-reply:INCR -- python app.py
+  verdis drill -u redis://127.0.0.1:6390 --fault cut-before:LPUSH --baseline -- python app.py";
 
 const INTERRUPTED: &str = "the program was interrupted, so the drill is incomplete";
 
 #[derive(clap::Args)]
 #[command(after_help = FAULTS)]
 pub(crate) struct Args {
-    /// The fault to inject (see below); repeatable
-    #[arg(long, value_name = "SPEC", required = true, value_parser = fault)]
-    fault: Vec<Fault>,
-    /// Fire each fault N times [default: 1]
-    #[arg(long, value_name = "N", value_parser = positive)]
-    times: Option<u64>,
-    /// Cut with a TCP reset
-    #[arg(long)]
-    reset: bool,
-    /// Run the program without faults first, and compare the writes that the server ran (uses MONITOR)
-    #[arg(long, requires = "program")]
-    baseline: bool,
-    /// Listen on this HOST:PORT, or PORT of the loopback address [default: a free one]
-    #[arg(long, value_name = "ADDR", default_value = "0", hide_default_value = true, value_parser = address)]
-    listen: SocketAddr,
-    /// Also write the summary to FILE, as JSON
-    #[arg(long, value_name = "FILE")]
-    summary: Option<PathBuf>,
-    /// A program to run with REDIS_URL pointing at the proxy; its exit 0 claims that nothing was lost. Without one, the proxy runs until interrupted
+    /// The program to test. It must connect to REDIS_URL, which points at a proxy that injects the
+    /// faults. A lost write counts against it only if it exits 0. Without a program, the proxy runs
+    /// until you interrupt it
     #[arg(last = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
+    /// How to break the connection; see Faults below; repeatable
+    #[arg(long, value_name = "SPEC", required = true, value_parser = fault)]
+    fault: Vec<Fault>,
+    /// Run the program without faults first, and compare the writes of the two runs (uses MONITOR)
+    #[arg(long, requires = "program")]
+    baseline: bool,
+    /// Inject each fault N times [default: 1]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    times: Option<u64>,
+    /// Cut connections with a TCP reset instead of a normal close
+    #[arg(long)]
+    reset: bool,
+    /// The proxy's HOST:PORT. A port alone means 127.0.0.1 [default: a free port]
+    #[arg(long, value_name = "ADDR", default_value = "0", hide_default_value = true, value_parser = address)]
+    listen: SocketAddr,
+    /// Write the final summary to FILE too, as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
     #[command(flatten)]
     server: ServerArgs,
 }

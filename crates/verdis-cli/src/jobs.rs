@@ -13,14 +13,23 @@ use verdis::Receipts;
 use verdis_jobs::state::{Job, JobKind, Listing, State};
 use verdis_jobs::{Trace, find_lost};
 
+const NOTES: &str = "\
+Verdis logs in to a job's server with the options above, to check the job or to forget it.
+  lost        the server no longer has all the writes of this finished run
+  finished?   the run finished, but Verdis could not check that on the server
+  LAG         what a replay would read if it caught up now
+
+Examples:
+  verdis jobs
+  verdis jobs june-import --forget";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "A run is `lost` if its server no longer holds all of it, and `finished?` if that could not be asked. LAG is what a replay would read if it caught up now. The server flags give the login for asking, and for --forget, which also removes a run's record and cursors or a replay's checkpoint from the server."
-)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// Show only this job
+    /// The job to show or forget [default: show all jobs]
     name: Option<String>,
-    /// Remove the job, or the record of a file with ids, so that the file applies again
+    /// Delete the job's progress, here and on the server, so that it can apply again from the
+    /// start. For a file that was sent with ids, give the name that its run printed (file-...)
     #[arg(long, requires = "name")]
     forget: bool,
     /// Print JSON Lines

@@ -34,17 +34,19 @@ use verdis_jobs::json;
 use crate::exit::{Exit, Failure};
 
 const EXIT_CODES: &str = "\
-Exit codes (3 wins over all, then 4):
-  0  done
-  1  some command, program or sink failed; drill or doctor found a fault
-  2  bad usage, input, credentials or key; nothing was written
-  3  some outcome is unknown, or the server has lost confirmed writes
-  4  stopped early or server unreachable; nothing is in doubt
-  5  entries of the window or the group may be missing from the stream
-  6  conflicts used up the retry budget
-  7  all was written, but not as durably as asked";
+Run `verdis COMMAND --help` for a command's options and examples.
 
-/// Redis and Valkey operations with a verdict that can be trusted
+Exit codes (if several apply, 3 takes priority, then 4):
+  0  done
+  1  a command, program or delivery failed, or drill or doctor found a problem
+  2  bad options, input, login, certificate or Redis key; nothing was written
+  3  it is unknown whether some writes applied, or the server has lost confirmed writes
+  4  stopped early, or the server is unreachable; no write has an unknown outcome
+  5  stream entries may be missing, as when they were trimmed before they were read
+  6  a transaction kept conflicting until its retries ran out
+  7  everything was written, but not as durably as you asked";
+
+/// Write to Redis or Valkey, replay streams, and know what was applied
 #[derive(Parser)]
 #[command(name = "verdis", version, after_help = EXIT_CODES, max_term_width = 100)]
 struct Cli {
@@ -54,29 +56,30 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Send a command file or a table, with a verdict per command
+    /// Send a file of commands or a table (CSV, Excel, JSON), and report each result
     Run(run::Args),
-    /// Read, change and write a value under WATCH
+    /// Change a value by piping it through a program, under WATCH
     Update(update::Args),
-    /// Replay a time window of streams, and follow them
+    /// Send a time range of stream entries to a file, Redis, SQL, HTTP or a program
     Replay(Box<replay::Args>),
-    /// Handle a consumer group's entries, with each Redis or SQL effect once
+    /// Process streams in a consumer group; writes to Redis or SQL apply exactly once
     Consume(Box<consume::Args>),
-    /// Show or forget resumable jobs
+    /// List the jobs that run and replay have saved, or forget one
     Jobs(jobs::Args),
-    /// Show whether an operation applied, and with what reply
+    /// Show whether the write with a given id was applied, and its replies
     Receipt(receipt::Args),
-    /// Show who wrote a key, from the audit trail
+    /// Show who wrote a key, for writes that were made with --actor
     Audit(audit::Args),
-    /// Show live who is breaking whose WATCH, for any client
+    /// Show live which clients' writes make other clients' WATCH transactions abort
     Blame(blame::Args),
-    /// Cut connections under any client, and catch the writes that it doubles or loses
+    /// Test whether a program doubles or loses writes when its connections break
     Drill(drill::Args),
-    /// Apply any client's writes once, by changing its URL
+    /// Run a local proxy that applies each write once, even if the server connection breaks
     Proxy(proxy::Args),
-    /// Say which guarantees hold on a server, and what to change; it only reads
+    /// Check which Verdis guarantees hold on a server and suggest fixes; writes nothing
     Doctor(doctor::Args),
     /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(verdis completions bash)")]
     Completions {
         /// The shell to complete for
         shell: clap_complete::Shell,

@@ -17,57 +17,64 @@ use crate::server::{PrefixArgs, ServerArgs, address};
 use crate::values::{positive, positive_duration, size};
 
 const NOTES: &str = "\
-The hop between the application and the proxy is not protected, so run them on one machine.
-A client that times out and sends the same commands again gets their first replies.
-A write that can never be settled gets -UNKNOWN.
+Point your application's Redis URL at the proxy, and run both on one machine. If the connection
+between the two breaks, a write can still apply twice.
+
+If a client times out, reconnects and sends the same commands within 30s, no write is doubled.
+If the proxy cannot find out whether a write applied, the client gets the error -UNKNOWN.
 
 Example:
-  verdis proxy --listen 127.0.0.1:6380 -u rediss://redis.example.com:6390";
+  verdis proxy --listen 127.0.0.1:6380 -u rediss://redis.example.com:6390
+  REDIS_URL=redis://127.0.0.1:6380 node app.js";
 
 #[derive(clap::Args)]
 #[command(
     after_help = NOTES,
-    mut_arg("timeout", |flag| flag.default_value("1s").help("How long a connection may stay silent before a second one is tried")),
-    mut_arg("retry_for", |flag| flag.value_parser(positive_duration).help("Answer a write with an error after this long [default: wait for as long as its client does]")),
-    mut_arg("resp3", |flag| flag.help("No effect: each client chooses its protocol")),
+    mut_arg("timeout", |flag| flag.default_value("1s").help("If the server sends nothing for this long, try a second connection to it")),
+    mut_arg("retry_for", |flag| flag.value_parser(positive_duration).help("Stop retrying a write after this long, and give the client an error [default: retry for as long as the client waits]")),
+    mut_arg("resp3", |flag| flag.help("Ignored, since each client chooses its own protocol")),
 )]
 pub(crate) struct Args {
-    /// Listen on this HOST:PORT, PORT of the loopback address, or path of a Unix socket
+    /// Where clients connect: HOST:PORT, a port on 127.0.0.1, or the path of a Unix socket
     #[arg(long, value_name = "ADDR|SOCKET", default_value = "127.0.0.1:6380", value_parser = place)]
     listen: ListenAddress,
-    /// Share the addresses with the proxy that this one replaces, and with the next
-    #[arg(long)]
-    reuse_port: bool,
-    /// Let callers on an interface other than loopback use the proxy's own login or certificate
-    #[arg(long)]
-    lend_credentials: bool,
-    /// Where the server denies scripts, send writes unguarded and never again, in place of failing them
-    #[arg(long)]
-    allow_at_most_once: bool,
-    /// Confirm a write once N replicas have it; 0 turns the waiting off [default: all replicas]
-    #[arg(long, value_name = "N")]
-    wait_replicas: Option<u32>,
-    /// Serve /metrics, /healthz and /readyz on this HOST:PORT, or PORT of the loopback address
+    /// Serve /metrics, /healthz and /readyz on HOST:PORT. A port alone means 127.0.0.1
     #[arg(long, value_name = "ADDR", value_parser = address)]
     metrics: Option<SocketAddr>,
-    /// How to write the lines on stderr
+    /// Format of the log on stderr
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub(crate) log_format: log::Format,
-    /// The most clients at once
-    #[arg(long, value_name = "N", default_value = "10000", value_parser = positive)]
-    max_clients: u64,
-    /// The largest command or MULTI block
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = bytes)]
-    max_request: usize,
-    /// The most that is kept, in each direction, for a client that sends and does not read
-    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = bytes)]
-    max_buffer: usize,
-    #[command(flatten)]
+    /// Let an old and a new proxy share their addresses during an upgrade. Both need this option
+    #[arg(long)]
+    reuse_port: bool,
+    /// Before replying to a write, wait up to 2s for N replicas to have it. 0 turns waiting off
+    /// [default: all replicas, except those that are down or lagging]
+    #[arg(long, value_name = "N", help_heading = "Writes")]
+    wait_replicas: Option<u32>,
+    /// If the server denies Lua scripts, send each write once and never retry it. By default such
+    /// writes fail
+    #[arg(long, help_heading = "Writes")]
+    allow_at_most_once: bool,
+    #[command(flatten, next_help_heading = "Writes")]
     prefix: PrefixArgs,
+    /// Accept at most N clients at once
+    #[arg(long, value_name = "N", default_value = "10000", value_parser = positive, help_heading = "Limits")]
+    max_clients: u64,
+    /// The largest command or MULTI block to accept
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = bytes, help_heading = "Limits")]
+    max_request: usize,
+    /// How much to buffer, per client and direction, when a client sends commands without reading
+    /// the replies
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = bytes, help_heading = "Limits")]
+    max_buffer: usize,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
     passwords: PasswordFiles,
+    /// Allow a --listen address other than loopback when the proxy has its own login or
+    /// certificate. Anyone who can connect then uses them
+    #[arg(long, help_heading = "Credentials")]
+    lend_credentials: bool,
 }
 
 fn place(text: &str) -> Result<ListenAddress, String> {

@@ -11,14 +11,24 @@ use crate::json;
 use crate::output::{print, say};
 use crate::server::{ReceiptArgs, ServerArgs};
 
+const NOTES: &str = "\
+A missing receipt does not prove that the write failed: it may still be on its way, or its receipt
+may have expired.
+
+Examples:
+  verdis receipt payment-8841
+  verdis receipt payment-8841 --void";
+
 #[derive(clap::Args)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// The operation's id
+    /// The id that the write was sent with, as by `run --id` or `update --once`
     id: String,
-    /// If it has no receipt, block the id so that it cannot apply
+    /// If the id has no receipt, block it, so that a write that arrives late cannot apply
     #[arg(long)]
     void: bool,
-    /// A key of the operation; on a Cluster, a receipt of an earlier release is found only with it
+    /// A key that the write used. Needed only on a Cluster, to find a receipt that an earlier
+    /// Verdis release stored
     #[arg(long, value_name = "KEY")]
     for_key: Option<OsString>,
     #[command(flatten)]

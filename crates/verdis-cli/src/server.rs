@@ -20,7 +20,7 @@ pub(crate) struct ServerArgs {
     /// Server URL; repeat it to give several Cluster nodes [env: VERDIS_URL, then REDIS_URL]
     #[arg(short, long, value_name = "URL")]
     url: Vec<String>,
-    /// Host [default: 127.0.0.1]
+    /// Host. With no value, -h prints this help [default: 127.0.0.1]
     #[arg(short, long)]
     host: Option<String>,
     /// Port [default: 6379]
@@ -35,59 +35,73 @@ pub(crate) struct ServerArgs {
     /// ACL user
     #[arg(long)]
     user: Option<String>,
-    /// Password; other users can see flags, so prefer the variable [env: REDISCLI_AUTH, then VALKEYCLI_AUTH]
+    /// Password. Other users can see it in the process list, so prefer the environment variable
+    /// [env: REDISCLI_AUTH, then VALKEYCLI_AUTH]
     #[arg(short = 'a', long, value_name = "PASSWORD", allow_hyphen_values = true)]
     pass: Option<String>,
-    /// Speak RESP3
-    #[arg(short = '3')]
-    resp3: bool,
-    /// Accepted as in redis-cli; a Cluster is always detected
-    #[arg(short = 'c')]
-    cluster: bool,
-    /// Accepted as in redis-cli; there is no such warning
-    #[arg(long)]
-    no_auth_warning: bool,
-    /// The address spreads keys over shards (Dragonfly, clustered Redis Cloud); treat it as a Cluster
-    #[arg(long, env = "VERDIS_SHARDED", value_parser = clap::builder::FalseyValueParser::new())]
-    sharded: bool,
-    /// Use TLS
-    #[arg(long)]
-    tls: bool,
-    /// Trust this PEM certificate in place of the system's
-    #[arg(long, value_name = "FILE")]
-    cacert: Option<PathBuf>,
-    /// Trust the PEM certificates in this folder in place of the system's
-    #[arg(long, value_name = "DIR")]
-    cacertdir: Option<PathBuf>,
-    /// The name to expect in every server's certificate, whatever its address
-    #[arg(long, value_name = "NAME")]
-    sni: Option<String>,
-    /// Client certificate, as PEM
-    #[arg(long, value_name = "FILE", requires = "key_file")]
-    cert: Option<PathBuf>,
-    /// Its private key, as PEM
-    #[arg(long = "key", value_name = "FILE", requires = "cert")]
-    key_file: Option<PathBuf>,
-    /// Ask this Sentinel (HOST:PORT or URL) for the master; repeatable
-    #[arg(long, value_name = "ADDR", requires = "master", value_delimiter = ',')]
-    sentinel: Vec<String>,
-    /// The master's name at the Sentinels
-    #[arg(long, value_name = "NAME", requires = "sentinel")]
-    master: Option<String>,
-    /// ACL user at the Sentinels
-    #[arg(long, value_name = "USER", requires = "sentinel")]
-    sentinel_user: Option<String>,
-    /// Password at the Sentinels
-    #[arg(long, value_name = "PASSWORD", env = "VERDIS_SENTINEL_AUTH", hide_env_values = true)]
-    sentinel_pass: Option<String>,
-    /// How long the server may stay silent while a reply is due
+    /// Time out if the server sends nothing for this long while Verdis waits for a reply
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration)]
     pub(crate) timeout: Duration,
-    /// How long to keep retrying while nothing gets through [default: 10s; 60s on Cluster and Sentinel]
+    /// Stop retrying after this long without progress [default: 10s; 60s on Cluster and Sentinel]
     #[arg(long, value_name = "DURATION", value_parser = crate::values::duration)]
     pub(crate) retry_for: Option<Duration>,
+    /// Treat the server as a Cluster. For servers with several shards behind one address, such as
+    /// Dragonfly or clustered Redis Cloud
+    #[arg(long, env = "VERDIS_SHARDED", value_parser = clap::builder::FalseyValueParser::new())]
+    sharded: bool,
+    /// Use RESP3
+    #[arg(short = '3')]
+    resp3: bool,
+    /// Ignored, for compatibility with redis-cli. Verdis detects a Cluster by itself
+    #[arg(short = 'c')]
+    cluster: bool,
+    /// Ignored, for compatibility with redis-cli
+    #[arg(long)]
+    no_auth_warning: bool,
+    /// Use TLS
+    #[arg(long, help_heading = "TLS")]
+    tls: bool,
+    /// Trust this CA certificate (PEM) instead of the system's certificates
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    cacert: Option<PathBuf>,
+    /// Trust the CA certificates (PEM) in this folder instead of the system's
+    #[arg(long, value_name = "DIR", help_heading = "TLS")]
+    cacertdir: Option<PathBuf>,
+    /// Check each server's certificate against this name instead of its address
+    #[arg(long, value_name = "NAME", help_heading = "TLS")]
+    sni: Option<String>,
+    /// Client certificate (PEM)
+    #[arg(long, value_name = "FILE", requires = "key_file", help_heading = "TLS")]
+    cert: Option<PathBuf>,
+    /// Private key of the client certificate (PEM)
+    #[arg(long = "key", value_name = "FILE", requires = "cert", help_heading = "TLS")]
+    key_file: Option<PathBuf>,
+    /// Ask this Sentinel (HOST:PORT or URL) for the master; repeatable
+    #[arg(
+        long,
+        value_name = "ADDR",
+        requires = "master",
+        value_delimiter = ',',
+        help_heading = "Sentinel"
+    )]
+    sentinel: Vec<String>,
+    /// The name under which the Sentinels monitor the master
+    #[arg(long, value_name = "NAME", requires = "sentinel", help_heading = "Sentinel")]
+    master: Option<String>,
+    /// ACL user for the Sentinels
+    #[arg(long, value_name = "USER", requires = "sentinel", help_heading = "Sentinel")]
+    sentinel_user: Option<String>,
+    /// Password for the Sentinels
+    #[arg(
+        long,
+        value_name = "PASSWORD",
+        env = "VERDIS_SENTINEL_AUTH",
+        hide_env_values = true,
+        help_heading = "Sentinel"
+    )]
+    sentinel_pass: Option<String>,
     /// Print help
-    #[arg(long, action = clap::ArgAction::Help, help_heading = "Options")]
+    #[arg(long, action = clap::ArgAction::Help, help_heading = None::<&str>)]
     help: Option<bool>,
 }
 
@@ -297,7 +311,7 @@ fn parse(url: &str) -> Result<ConnectionInfo, Failure> {
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct PrefixArgs {
-    /// What the names of receipts, sessions, job cursors and checkpoints start with
+    /// Prefix of the keys that Verdis stores on the server to track applied writes and job progress
     #[arg(long, value_name = "PREFIX", default_value = "verdis:", env = "VERDIS_RECEIPT_PREFIX")]
     pub(crate) receipt_prefix: String,
 }
@@ -309,14 +323,15 @@ impl PrefixArgs {
 }
 
 #[derive(clap::Args, Clone)]
-#[command(next_help_heading = "Receipts")]
+#[command(next_help_heading = "Receipts (the server's records of which writes have applied)")]
 pub(crate) struct ReceiptArgs {
-    #[command(flatten)]
-    pub(crate) prefix: PrefixArgs,
-    /// How long receipts and job cursors last
+    /// How long the server remembers applied ids and a job's progress
     #[arg(long, value_name = "DURATION", default_value = "24h", env = "VERDIS_RECEIPT_TTL", value_parser = positive_duration)]
     pub(crate) receipt_ttl: Duration,
-    /// Declare that the server never fills up; needed under an allkeys-* policy, or where INFO is denied
+    #[command(flatten)]
+    pub(crate) prefix: PrefixArgs,
+    /// Promise that the server never fills up, and so never evicts a receipt. Without this, ids are
+    /// refused under an allkeys-* policy, and a lost reply can stay unknown if INFO is denied
     #[arg(long)]
     assume_no_eviction: bool,
 }
@@ -329,7 +344,7 @@ impl ReceiptArgs {
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct TrailArgs {
-    /// What the names of audit trails start with
+    /// Prefix of the keys that hold the audit trails
     #[arg(
         long,
         value_name = "PREFIX",
@@ -348,13 +363,14 @@ impl TrailArgs {
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Durability")]
 pub(crate) struct DurabilityArgs {
-    /// Wait for N replicas, and exit 7 if fewer have the writes; 0 turns the waiting off [default: all that keep up]
+    /// Wait until N replicas have the writes, or exit 7 if they do not in time. 0 turns waiting off
+    /// [default: all replicas, except those that are down or lagging]
     #[arg(long, value_name = "N")]
     pub(crate) wait_replicas: Option<u32>,
-    /// Wait until the append-only files are synced (Redis 7.2 or later)
+    /// Wait until the writes are synced to the append-only file (Redis 7.2 or later)
     #[arg(long)]
     wait_aof: bool,
-    /// How long to wait for replicas or the append-only files
+    /// How long --wait-replicas and --wait-aof may wait
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = positive_duration)]
     wait_timeout: Duration,
 }
@@ -373,17 +389,16 @@ impl DurabilityArgs {
 
 /// The flags of every command that writes.
 #[derive(clap::Args, Clone)]
-#[command(next_help_heading = "Audit trail")]
 pub(crate) struct WriteArgs {
-    /// Record the writes in the audit trail under this name
-    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub(crate) actor: Option<String>,
     #[command(flatten)]
+    pub(crate) durability: DurabilityArgs,
+    /// Record NAME as the writer of each key, for `verdis audit` to show
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Audit trail")]
+    pub(crate) actor: Option<String>,
+    #[command(flatten, next_help_heading = "Audit trail")]
     trail: TrailArgs,
     #[command(flatten)]
     pub(crate) receipts: ReceiptArgs,
-    #[command(flatten)]
-    pub(crate) durability: DurabilityArgs,
 }
 
 impl WriteArgs {

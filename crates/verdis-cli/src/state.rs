@@ -6,7 +6,8 @@ use verdis_jobs::{Error, state};
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct StateArgs {
-    /// The file in which jobs live [default: verdis/state.db in the platform's state folder]
+    /// The local file that stores job progress [default: verdis/state.db in the platform's state
+    /// folder]
     #[arg(long, value_name = "FILE", env = "VERDIS_STATE")]
     state: Option<PathBuf>,
 }

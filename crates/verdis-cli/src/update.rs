@@ -22,46 +22,52 @@ use crate::{audit, json};
 /// The server's own limit for a string.
 const MAX_VALUE_BYTES: u64 = 512 << 20;
 
+const NOTES: &str = "\
+Examples:
+  verdis update config -- jq -c '.limit += 1'
+  verdis update user:7 --field visits --dry-run -- jq '. + 1'";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  verdis update config -- jq -c '.limit += 1'\n  verdis update user:7 --field visits --dry-run -- jq '. + 1'"
-)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// The key to change; it keeps its time to live
+    /// The key to change. Its TTL is kept
     key: OsString,
-    /// Change this field of a hash, and not a string; it keeps its time to live too
-    #[arg(long, value_name = "FIELD")]
-    field: Option<OsString>,
-    /// Drop the newline at the end of the program's output, even if the old value has one
-    #[arg(long)]
-    trim: bool,
-    /// Show the change, and write nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Start again if this key changes too; repeatable
-    #[arg(long, value_name = "KEY")]
-    watch: Vec<OsString>,
-    /// The most attempts
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
-    attempts: u32,
-    /// Start no attempt after this long
-    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = positive_duration)]
-    deadline: Duration,
-    /// Commit once under this id, and settle a lost reply
-    #[arg(long, value_name = "ID")]
-    once: Option<String>,
-    /// If the key or field is missing, give the program empty input and create it
-    #[arg(long)]
-    create: bool,
-    /// Store the program's output even if it is empty, or null in place of JSON
-    #[arg(long)]
-    allow_empty: bool,
-    /// Also write the summary to FILE, as JSON
-    #[arg(long, value_name = "FILE")]
-    summary: Option<PathBuf>,
-    /// Reads the old value and prints the new one. It runs again after a conflict
+    /// A program that reads the old value on stdin and prints the new one. If another client
+    /// changes the key meanwhile, the program runs again
     #[arg(last = true, required = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
+    /// Change this field of a hash instead of a string value. The field's TTL is kept
+    #[arg(long, value_name = "FIELD")]
+    field: Option<OsString>,
+    /// Run the program and show the old and new values, but write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Create the key or field if it is missing. The program then gets empty input
+    #[arg(long)]
+    create: bool,
+    /// Apply the update only once under this id, even if you run it again within --receipt-ttl. If
+    /// the reply is lost, Verdis uses the id to find out what happened
+    #[arg(long, value_name = "ID")]
+    once: Option<String>,
+    /// WATCH this key too, and start again if it changes; repeatable
+    #[arg(long, value_name = "KEY", help_heading = "Conflicts")]
+    watch: Vec<OsString>,
+    /// Give up after N attempts
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Conflicts")]
+    attempts: u32,
+    /// Do not start another attempt after this long
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = positive_duration, help_heading = "Conflicts")]
+    deadline: Duration,
+    /// Always drop the final newline of the program's output. By default it is kept if the old
+    /// value ends with one, or the output is binary
+    #[arg(long, help_heading = "Output")]
+    trim: bool,
+    /// Store the program's output even if it is empty, or if it replaces a JSON value with null
+    #[arg(long, help_heading = "Output")]
+    allow_empty: bool,
+    /// Write the final summary to FILE too, as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    summary: Option<PathBuf>,
     #[command(flatten)]
     write: WriteArgs,
     #[command(flatten)]

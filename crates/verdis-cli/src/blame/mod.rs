@@ -25,11 +25,13 @@ use crate::server::ServerArgs;
 use crate::values::positive_duration;
 
 const BLIND_SPOTS: &str = "\
-Blind spots:
-  An empty or refused transaction looks like an aborted one, and shows as unattributed.
-  So does an expiry whose event comes after EXEC. Without events, so does any expiry or eviction.
-  Clients of a Unix socket share one address: they can be named as writers, but not as victims.
-  A WATCH from before the start is not seen.
+Limits:
+  These show as `unattributed`, which means that no writer was found:
+    an empty or refused transaction, since it looks like an aborted one
+    a key that expired, if its event arrives after EXEC
+    any expiry or eviction, if keyspace events are off
+  Clients on a Unix socket share one address. Their writes are seen, but their own aborts are not.
+  A WATCH that was sent before blame started is not seen.
 
 Example:
   verdis blame 'cart:*' --for 1m --enable-events";
@@ -37,13 +39,15 @@ Example:
 #[derive(clap::Args)]
 #[command(after_help = BLIND_SPOTS)]
 pub(crate) struct Args {
-    /// Report only watched keys that match one of these, as in KEYS
+    /// Report only watched keys that match one of these patterns, written as for KEYS
     #[arg(value_name = "PATTERN", value_parser = pattern)]
     patterns: Vec<Pattern>,
-    /// How long to watch; MONITOR costs a busy server up to two thirds of its pipelined throughput
+    /// How long to watch. It uses MONITOR, which can cut a busy server's pipelined throughput by up
+    /// to two thirds
     #[arg(long = "for", value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
     duration: Duration,
-    /// Turn keyspace events on while watching, to tell real changes from writes that changed nothing
+    /// Turn on keyspace events while watching, to tell real changes from writes that changed
+    /// nothing
     #[arg(long)]
     enable_events: bool,
     /// Print JSON Lines

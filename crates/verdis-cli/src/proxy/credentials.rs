@@ -9,12 +9,12 @@ use crate::output::say;
 use crate::server::{ServerArgs, read_file};
 
 #[derive(clap::Args, Clone)]
-#[command(next_help_heading = "Server")]
+#[command(next_help_heading = "Credentials")]
 pub(super) struct PasswordFiles {
-    /// Read the password from this file, and again at SIGHUP
+    /// Read the server's password from FILE, at startup and on SIGHUP
     #[arg(long, value_name = "FILE", conflicts_with = "pass")]
     pass_file: Option<PathBuf>,
-    /// The same for the password at the Sentinels
+    /// Read the Sentinels' password from FILE, at startup and on SIGHUP
     #[arg(long, value_name = "FILE", requires = "sentinel")]
     sentinel_pass_file: Option<PathBuf>,
 }

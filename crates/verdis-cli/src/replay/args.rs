@@ -16,9 +16,11 @@ use crate::values::{duration, positive};
 
 const TIMES: &str = "\
 Times:
-  2026-12-24T09:00:00Z   '2026-12-24 09:00'   2026/12/24   'yesterday 09:00'   15m   '2h ago'   now-1h
-  1798102800000 (milliseconds)   @1798102800 (seconds)   1798102800000-0 (an id)
-  and the forms of the Redis log, nginx and HTTP
+  A date       2026-12-24T09:00:00Z   '2026-12-24 09:00'   2026/12/24
+  Before now   15m   '2h ago'   now-1h   'yesterday 09:00'
+  Unix time    1798102800000 (milliseconds)   @1798102800 (seconds)
+  An entry id  1798102800000-0
+  You can also paste a timestamp from a Redis log, an nginx log or an HTTP header.
 
 Examples:
   verdis replay orders --since 'yesterday 09:00' --until 'yesterday 10:00' --tz Europe/Paris
@@ -27,60 +29,64 @@ Examples:
   verdis replay --from dead.jsonl --post https://example.com/hook";
 
 #[derive(clap::Args)]
-#[command(after_help = TIMES)]
+// The first places are for --since, --until and --tz.
+#[command(after_help = TIMES, next_display_order = 3)]
 #[command(mut_arg("command", |command| command.help(
-    "Run this Redis command per entry, such as 'HINCRBY balance:{{user}} cents {{payload.cents}}'; \
-    repeatable, and an entry's commands run as one group. Exactly once in a run, and with --job \
-    also when it is run again"
+    "Run this Redis command for each entry, such as 'HINCRBY totals {{user}} {{payload.cents}}'. \
+    Repeat it to run several commands together. Each entry applies exactly once per run, or \
+    across runs with --job"
 )))]
 pub(crate) struct Args {
-    /// The stream. Several are merged in id order, and their lines name their stream
+    /// The streams to read. Several streams are merged in id order, and each output line then names
+    /// its stream
     #[arg(value_name = "KEY", required_unless_present_any = ["pattern", "from"])]
     pub(super) keys: Vec<OsString>,
-    /// Merge all streams whose keys match this pattern, such as 'orders:*', but no dead-letter stream
-    #[arg(long = "match", value_name = "PATTERN", conflicts_with_all = ["keys", "from"])]
-    pub(super) pattern: Option<OsString>,
-    /// Deliver only the entries in FILE (- for stdin): an export, or dead letters, which keep their
-    /// idempotency keys
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["archive", "follow"])]
-    pub(super) from: Option<PathBuf>,
-    /// Go on from the window into the live streams, and wait out outages of the server and the sink
+    /// Keep running and deliver new entries as they arrive. If the server or the sink is down, wait
+    /// for it
     #[arg(long)]
     pub(super) follow: bool,
-    /// Serve Prometheus metrics on this HOST:PORT, or PORT of the loopback address
-    #[arg(long, value_name = "ADDR", value_parser = address)]
-    pub(super) metrics: Option<SocketAddr>,
-    /// Also write the summary to FILE, as JSON
-    #[arg(long, value_name = "FILE")]
-    pub(super) summary: Option<PathBuf>,
-    /// Show the window and count the entries that would be delivered; change nothing
+    /// Save progress under this name. If the replay is interrupted, run the same command again to
+    /// resume
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub(super) job: Option<String>,
+    /// Show the time range and count the entries that would be delivered, but change nothing
     #[arg(long)]
     pub(super) dry_run: bool,
+    /// Read all streams whose keys match this pattern, such as 'orders:*'. Dead-letter streams are
+    /// left out
+    #[arg(long = "match", value_name = "PATTERN", conflicts_with_all = ["keys", "from"])]
+    pub(super) pattern: Option<OsString>,
+    /// Read entries from FILE (- for stdin) instead of a stream. It takes a file from --out or
+    /// --dead-letter. Dead letters keep their idempotency keys
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["archive", "follow"])]
+    pub(super) from: Option<PathBuf>,
     // `run` has this flag, so it is tried here too.
     #[arg(long, hide = true)]
     pub(super) once: bool,
     #[command(flatten)]
-    pub(super) window: WindowArgs,
+    pub(super) sink: SinkArgs,
+    /// Let --out replace a file that is not empty. A resumed job still continues where it stopped
+    #[arg(long, requires = "out", conflicts_with_all = ["redis_sink", "sql", "post", "exec"], display_order = 1)]
+    pub(super) overwrite: bool,
     #[command(flatten)]
     pub(super) filter: FilterArgs,
     #[command(flatten)]
-    pub(super) sink: SinkArgs,
-    /// Replace what the file of --out holds. A job that resumes still goes on where it stopped
-    #[arg(long, requires = "out", conflicts_with_all = ["redis_sink", "sql", "post", "exec"])]
-    pub(super) overwrite: bool,
+    pub(super) window: WindowArgs,
     #[command(flatten)]
     pub(super) delivery: DeliveryArgs,
-
-    /// Keep a checkpoint under this name, so that the same command resumes
-    #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = NonEmptyStringValueParser::new())]
-    pub(super) job: Option<String>,
-    /// Extend the job to the streams' present end, or to --until
-    #[arg(long, requires = "job", help_heading = "Jobs")]
+    /// Also read the entries that were added since the job's last run, up to now or to --until
+    #[arg(long, requires = "job", help_heading = "More options for jobs")]
     pub(super) catch_up: bool,
-    #[command(flatten, next_help_heading = "Jobs")]
+    #[command(flatten, next_help_heading = "More options for jobs")]
     pub(super) state: StateArgs,
-    #[command(flatten, next_help_heading = "Jobs")]
+    #[command(flatten, next_help_heading = "More options for jobs")]
     pub(super) prefix: PrefixArgs,
+    /// Write the final summary to FILE too, as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Monitoring")]
+    pub(super) summary: Option<PathBuf>,
+    /// Serve Prometheus metrics on HOST:PORT. A port alone means 127.0.0.1
+    #[arg(long, value_name = "ADDR", value_parser = address, help_heading = "Monitoring")]
+    pub(super) metrics: Option<SocketAddr>,
     #[command(flatten)]
     pub(super) durability: DurabilityArgs,
     #[command(flatten)]
@@ -119,63 +125,67 @@ impl Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Window")]
+#[command(next_help_heading = "Time range and missing entries")]
 pub(super) struct WindowArgs {
-    /// Start at this time, which is included [default: the first entry]
-    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    /// Start at this time, inclusive; see Times below [default: the first entry]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = None::<&str>, display_order = 0)]
     pub(super) since: Option<String>,
-    /// End before this time [default: with the last entry there is now]
-    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    /// Stop before this time [default: read to the stream's current end]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = None::<&str>, display_order = 1)]
     pub(super) until: Option<String>,
-    /// End at this time or id, which is included
+    /// Time zone for times written without one, such as Asia/Tokyo or +09:00 [default: the system's
+    /// zone]
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true, help_heading = None::<&str>, display_order = 2)]
+    pub(super) tz: Option<String>,
+    /// Stop at this time or id, inclusive. Use it instead of --until
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, conflicts_with = "until")]
     pub(super) through: Option<String>,
-    /// The time zone for times that name none, such as Asia/Tokyo or +09:00 [default: the system's]
-    #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
-    pub(super) tz: Option<String>,
-    /// Choose entries by the time in this field, and not by when they were added
+    /// Choose entries by the time in this field, instead of the time in their id
     #[arg(long, value_name = "FIELD")]
     pub(super) event_time: Option<String>,
-    /// How long after (or before) its event an entry may have been added [default: 0]
+    /// With --event-time, how far that time can be from the time in the id, in either direction
+    /// [default: 0]
     #[arg(long, value_name = "DURATION", requires = "event_time", value_parser = duration)]
     pub(super) lateness: Option<Duration>,
-    /// Also read this file, written earlier with --out, for entries that the stream no longer has
+    /// Read entries that the stream no longer has from this file, which an earlier --out wrote
     #[arg(long, value_name = "FILE")]
     pub(super) archive: Option<PathBuf>,
-    /// Go on past entries that were trimmed or deleted, and exit 0
+    /// Continue if entries were trimmed or deleted, and exit 0 instead of 5
     #[arg(long)]
     pub(super) allow_gap: bool,
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Delivery")]
+#[command(next_help_heading = "Speed and order")]
 pub(super) struct DeliveryArgs {
-    /// What idempotency keys start with [default: the stream's key]
-    #[arg(long, value_name = "NAME")]
-    pub(super) source: Option<String>,
-    /// Identify events by this field and not by id, and skip an event that comes again; repeatable
-    #[arg(long, value_name = "FIELD")]
-    pub(super) key_field: Vec<String>,
-    /// Append entries that fail by their own fault to FILE, and go on. An outage of the sink still stops the replay, or pauses --follow
-    #[arg(long, value_name = "FILE")]
+    /// Append entries that the sink rejects to FILE, and continue. If the sink itself is down, the
+    /// replay still stops, or waits with --follow
+    #[arg(long, value_name = "FILE", help_heading = "Failures")]
     pub(super) dead_letter: Option<PathBuf>,
-    /// Stop after N failures in a row that could be the sink's fault, such as HTTP 500 or exit 1, and
-    /// keep them out of the dead letter [default: 5 for --post and timeouts, 100 for --exec]
-    #[arg(long, value_name = "N", requires = "dead_letter", value_parser = positive)]
+    /// Treat the sink as down after N unclear failures in a row, such as HTTP 500 or exit 1. Those
+    /// entries do not go to --dead-letter [default: 5 for --post and timeouts, 100 for --exec]
+    #[arg(long, value_name = "N", requires = "dead_letter", value_parser = positive, help_heading = "Failures")]
     pub(super) outage_after: Option<u64>,
-    /// How many entries may be in progress at once, for --post and --exec
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
-    pub(super) concurrency: u16,
-    /// With --concurrency, keep entries that have the same value of this field in order
-    #[arg(long, value_name = "FIELD")]
-    pub(super) order_by: Option<String>,
-    /// The most entries per second
+    /// Identify each event by this field instead of its entry id, and skip duplicates; repeatable
+    #[arg(long, value_name = "FIELD", help_heading = "Duplicates")]
+    pub(super) key_field: Vec<String>,
+    /// Use NAME instead of the stream's key in each entry's idempotency key, which is STREAM/ID
+    #[arg(long, value_name = "NAME", help_heading = "Duplicates")]
+    pub(super) source: Option<String>,
+    /// Deliver at most N entries per second
     #[arg(long, value_name = "N", value_parser = positive)]
     pub(super) rate: Option<u64>,
-    /// End this run after N entries were delivered or went to --dead-letter
+    /// Stop this run after N entries, counting those that go to --dead-letter
     #[arg(long, value_name = "N")]
     pub(super) limit: Option<u64>,
-    /// The most entries to read at a time; fewer if they are large. To end after N, use --limit
+    /// With --post or --exec, deliver up to N entries at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(super) concurrency: u16,
+    /// With --concurrency, keep entries in order if they have the same value in this field
+    #[arg(long, value_name = "FIELD")]
+    pub(super) order_by: Option<String>,
+    /// Read at most N entries per request, or fewer if they are large. To stop after N entries, use
+    /// --limit
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
 }

@@ -27,75 +27,113 @@ enum UnknownFlag {
     Resend,
 }
 
+const NOTES: &str = "\
+Without --job, --id or --once, running a file again sends all of it again.
+A line is `unknown` if Verdis could not find out whether it was applied.
+
+Examples:
+  verdis run changes.txt --check
+  verdis run changes.txt --job june-import --report report.jsonl
+  verdis run fixes.csv --command 'INCRBY balance:{{user}} {{cents}}' --id '{{ref}}'";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  verdis run changes.txt --report report.jsonl\n  verdis run changes.txt --job june-import\n  verdis run fixes.csv --command 'INCRBY balance:{{user}} {{cents}}' --id '{{ref}}'"
-)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// The command file, table or append-only folder, or - for standard input
+    /// A file of Redis commands, a table (with --command), an append-only (AOF) folder, or - for
+    /// stdin
     pub(super) file: PathBuf,
-    /// The file's format [default: by its extension or first byte]
+    /// List the file's invalid lines, and write nothing. With --job or ids, also show which lines
+    /// are applied, new, or lost by the server
+    #[arg(long, visible_alias = "dry-run")]
+    pub(super) check: bool,
+    /// Apply the file exactly once, as a job with this name. If it is interrupted, run the same
+    /// command again to resume
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub(super) job: Option<String>,
+    /// Write each command's result to FILE, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    pub(super) report: Option<PathBuf>,
+    /// Save the lines that failed without changing anything to FILE, so that you can correct and
+    /// resend them
+    #[arg(long, value_name = "FILE")]
+    pub(super) failed_out: Option<PathBuf>,
+    /// Send at most N commands per second
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub(super) rate: Option<u64>,
+    /// Read FILE as a table, and send this command for each row. {{column}} is a cell, {{column.*}}
+    /// the items of a JSON array, and {{*}} every column's name and value. Repeat it to send
+    /// several commands per row, as in MULTI
+    #[arg(long, value_name = "TEMPLATE", help_heading = "Tables")]
+    command: Vec<String>,
+    /// Give each row an id, such as {{ref}}. A row is skipped if its id was applied within
+    /// --receipt-ttl, even from another file or machine
+    #[arg(long, value_name = "TEMPLATE", requires = "command", help_heading = "Tables")]
+    id: Option<String>,
+    /// The table has no header row. Refer to its columns as {{1}}, {{2}} and so on
+    #[arg(long, requires = "command", help_heading = "Tables")]
+    no_header: bool,
+    /// The character between cells [default: detect a comma, semicolon, tab or |]
+    #[arg(long, value_name = "CHAR", requires = "command", value_parser = separator, help_heading = "Tables")]
+    separator: Option<u8>,
+    /// The sheet to read, if an .xlsx workbook has several
+    #[arg(long, value_name = "NAME", requires = "command", help_heading = "Tables")]
+    pub(super) sheet: Option<String>,
+    /// Skip invalid lines and any MULTI block that has one, and send the rest. Exit 1 if any were
+    /// skipped
+    #[arg(long, help_heading = "Failures")]
+    skip_bad_lines: bool,
+    /// Stop sending after N failures. Commands that were already sent still run; use --window 1 to
+    /// stop at once
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = "Failures")]
+    pub(super) max_errors: Option<u64>,
+    /// Exit 1 if a command's condition was not met, as when SET NX finds the key
+    #[arg(long, help_heading = "Failures")]
+    pub(super) strict: bool,
+    /// With --job, --id or --once, send only the lines that failed earlier without changing
+    /// anything. You can correct them first
+    #[arg(long, help_heading = "Failures")]
+    pub(super) retry_failed: bool,
+    /// Resume a job that has unknown or lost lines, by skipping or resending them. The job's
+    /// message says whether resending is safe
     #[arg(
         long,
         ignore_case = true,
         hide_possible_values = true,
-        value_name = "text|resp|jsonl|csv|tsv"
+        value_name = "skip|resend",
+        requires = "job",
+        help_heading = "Failures"
+    )]
+    unknown: Option<UnknownFlag>,
+    /// Keep at most N commands waiting for a reply. A broken connection can leave that many unknown
+    #[arg(long, value_name = "N", default_value_t = run::DEFAULT_WINDOW as u64, value_parser = positive, help_heading = "Failures")]
+    pub(super) window: u64,
+    /// Send only these lines, such as 4,10-20,50-
+    #[arg(long, value_name = "RANGES", help_heading = "Input")]
+    pub(super) lines: Option<LineSet>,
+    /// The file's format [default: detect it from the extension or first byte]
+    #[arg(
+        long,
+        ignore_case = true,
+        hide_possible_values = true,
+        value_name = "text|resp|jsonl|csv|tsv",
+        help_heading = "Input"
     )]
     format: Option<FormatFlag>,
-    /// List the file's bad lines, and with --job or ids what has applied, is new or is lost; write nothing
-    #[arg(long, visible_alias = "dry-run")]
-    pub(super) check: bool,
-    /// Print what --check finds as JSON
-    #[arg(long, requires = "check")]
-    pub(super) json: bool,
-    /// Leave out the bad lines, with their blocks, and send the rest (exit 1 if there are any)
-    #[arg(long)]
-    skip_bad_lines: bool,
-    /// Send only these lines, as in 4,10-20,50-
-    #[arg(long, value_name = "RANGES")]
-    pub(super) lines: Option<LineSet>,
-    /// The most commands in flight, and so the most that a cut leaves unknown
-    #[arg(long, value_name = "N", default_value_t = run::DEFAULT_WINDOW as u64, value_parser = positive)]
-    pub(super) window: u64,
-    /// The most commands per second
-    #[arg(long, value_name = "N", value_parser = positive)]
-    pub(super) rate: Option<u64>,
-    /// Send nothing new after N failures; lines in flight still run, unless --window is 1
-    #[arg(long, value_name = "N", value_parser = positive)]
-    pub(super) max_errors: Option<u64>,
-    /// Exit 1 if a line is unmet, such as SET NX on a key that exists
-    #[arg(long)]
-    pub(super) strict: bool,
-
-    /// The file is a table; send this for each row, with {{column}}, {{array.*}} or the whole row as {{*}} filled in. Repeat it for a group
-    #[arg(long, value_name = "TEMPLATE", help_heading = "Tables")]
-    command: Vec<String>,
-    /// Each row's id, such as {{ref}}; each id applies once, across files and machines
-    #[arg(long, value_name = "TEMPLATE", requires = "command", help_heading = "Tables")]
-    id: Option<String>,
-    /// The first row is data; write the columns as {{1}}, {{2}} and so on
-    #[arg(long, requires = "command", help_heading = "Tables")]
-    no_header: bool,
-    /// What separates the cells [default: a comma, semicolon, tab or |, as the file shows]
-    #[arg(long, value_name = "CHAR", requires = "command", value_parser = separator, help_heading = "Tables")]
-    separator: Option<u8>,
-    /// The sheet of an .xlsx workbook that has several
-    #[arg(long, value_name = "NAME", requires = "command", help_heading = "Tables")]
-    pub(super) sheet: Option<String>,
-
-    /// Write a verdict per command to FILE, as JSON Lines
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
-    pub(super) report: Option<PathBuf>,
-    /// Also write the summary to FILE, as JSON
+    /// Apply each "op" id in a JSON Lines file only once. Not needed with --job or --id
+    #[arg(long, help_heading = "Input")]
+    once: bool,
+    /// Write the final summary to FILE too, as JSON
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub(super) summary: Option<PathBuf>,
-    /// Write the lines that failed and changed nothing to FILE, to be corrected and sent
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
-    pub(super) failed_out: Option<PathBuf>,
-    /// Show commands, replies, times and whole error messages; without --report, print the replies
+    /// Include arguments, replies, times and full error messages in the output. Without --report,
+    /// print the replies
     #[arg(long, help_heading = "Output")]
     pub(super) show_values: bool,
-    /// A secret that keeps keys from being guessed from the report's key ids
+    /// Print the result of --check as JSON
+    #[arg(long, requires = "check", help_heading = "Output")]
+    pub(super) json: bool,
+    /// The report shows keys as hashes. Salt them with this secret, so that the keys cannot be
+    /// guessed
     #[arg(
         long,
         value_name = "SALT",
@@ -104,30 +142,11 @@ pub(crate) struct Args {
         help_heading = "Output"
     )]
     pub(super) key_salt: Option<String>,
-
-    /// Apply the file once under this name; the same command resumes it
-    #[arg(long, value_name = "NAME", help_heading = "Jobs", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub(super) job: Option<String>,
-    /// Apply each op id of JSON Lines once; --job and --id need no such flag
-    #[arg(long, help_heading = "Jobs")]
-    once: bool,
-    /// Run a job even if scripts are denied; a cut then leaves lines unknown
-    #[arg(long, requires = "job", help_heading = "Jobs")]
+    /// Run a job even if the server denies Lua scripts. A broken connection then leaves lines
+    /// unknown
+    #[arg(long, requires = "job", help_heading = "More options for jobs")]
     allow_at_most_once: bool,
-    /// Send only the ids or job lines that failed without effect; they may have been corrected
-    #[arg(long, help_heading = "Jobs")]
-    pub(super) retry_failed: bool,
-    /// Leave a job's unknown lines as they are, or send them again; the job says whether that is safe
-    #[arg(
-        long,
-        ignore_case = true,
-        hide_possible_values = true,
-        value_name = "skip|resend",
-        requires = "job",
-        help_heading = "Jobs"
-    )]
-    unknown: Option<UnknownFlag>,
-    #[command(flatten, next_help_heading = "Jobs")]
+    #[command(flatten, next_help_heading = "More options for jobs")]
     pub(super) state: StateArgs,
     #[command(flatten)]
     pub(super) write: WriteArgs,

@@ -5,16 +5,16 @@ use verdis::replay::Jq;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub(crate) struct FilterArgs {
-    /// Take only entries with this value; repeatable, and all must hold. Here and in the other flags,
+    /// Take only entries whose FIELD has this value. Repeat it to require several. In any option,
     /// FIELD can be a path into JSON, such as payload.type
     #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition)]
     pub(crate) conditions: Vec<(String, String)>,
-    /// Take only entries for which this jq expression holds, such as '.payload.type == "refund" or
-    /// .payload.cents > 100'; repeatable, and all must hold
+    /// Take only entries that match this jq expression, such as '.payload.cents > 100'. Repeat it
+    /// to require several
     #[arg(long, value_name = "JQ")]
     pub(crate) filter: Vec<Jq>,
-    /// A field or path that entries may lack; repeatable. --sql binds NULL for it, and a filter may
-    /// name it although no entry has it
+    /// Allow entries to lack this field or path; repeatable. --sql then binds NULL, and a filter
+    /// can use the field even if no entry has it
     #[arg(long, value_name = "NAME")]
     pub(crate) optional: Vec<String>,
 }

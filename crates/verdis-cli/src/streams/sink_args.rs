@@ -13,55 +13,61 @@ use crate::server::DurabilityArgs;
 use crate::values::positive_duration;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Sink (default: JSON Lines on stdout, at least once)")]
+#[command(
+    next_help_heading = "Sink (where entries go; by default to stdout as JSON Lines, at least once)"
+)]
 #[command(group = clap::ArgGroup::new("sink"))]
 #[command(group = clap::ArgGroup::new("exactly_once").args(["out", "to_stream", "command", "sql"]))]
 #[command(group = clap::ArgGroup::new("redis_sink").args(["to_stream", "command"]))]
 pub(crate) struct SinkArgs {
     /// Write JSON Lines to FILE, exactly once
-    #[arg(long, value_name = "FILE", group = "sink")]
+    #[arg(long, value_name = "FILE", group = "sink", display_order = 0)]
     pub(crate) out: Option<PathBuf>,
+    /// Run this Redis command for each entry, exactly once, such as 'HINCRBY totals {{user}}
+    /// {{payload.cents}}'. Repeat it to run several commands together
+    #[arg(long, value_name = "TEMPLATE", group = "sink")]
+    pub(crate) command: Vec<CommandTemplate>,
     /// Append the entries to this stream, exactly once
     #[arg(long, value_name = "KEY", group = "sink")]
     pub(crate) to_stream: Option<OsString>,
-    /// With --to-stream, give each entry the id that it had
+    /// With --to-stream, keep each entry's original id
     #[arg(long, requires = "to_stream", conflicts_with_all = ["out", "command", "sql", "post", "exec"])]
     pub(crate) keep_ids: bool,
-    /// Run this Redis command per entry, exactly once, such as 'HINCRBY balance:{{user}} cents
-    /// {{payload.cents}}'; repeatable, and an entry's commands run as one group
-    #[arg(long, value_name = "TEMPLATE", group = "sink")]
-    pub(crate) command: Vec<CommandTemplate>,
-    /// The server for --to-stream or --command [default: the one that is read]
+    /// The server that --to-stream or --command writes to [default: the server that has the
+    /// streams]
     #[arg(long, value_name = "URL", requires = "redis_sink", conflicts_with_all = ["out", "sql", "post", "exec"])]
     pub(crate) to_url: Option<String>,
-    /// Run this statement per entry, exactly once; repeat it, or use ;, for several in one transaction.
-    /// :name is a field or path; :_id, :_ms, :_key, :_stream and :_json are the entry's id, time in
-    /// milliseconds, idempotency key, stream and JSON line. An entry that lacks a value fails, unless
-    /// the name is --optional
+    /// Run this statement for each entry, exactly once. To run several in one transaction, repeat
+    /// it or separate them with semicolons. :name is a field or path, and an entry without it fails
+    /// unless you give --optional. You can also use :_id, :_stream, :_ms (the time in
+    /// milliseconds), :_key (the idempotency key) and :_json (the whole entry)
     #[arg(long, value_name = "STATEMENT", group = "sink", requires = "db")]
     pub(crate) sql: Vec<String>,
     /// The database for --sql: an SQLite file, or a postgres:// URL [env: PGHOST, PGPORT, PGUSER,
     /// PGPASSWORD, PGDATABASE, PGSSLMODE, PGSSLROOTCERT]
     #[arg(long, value_name = "FILE|URL", requires = "sql", conflicts_with_all = ["out", "redis_sink", "post", "exec"])]
     pub(crate) db: Option<String>,
-    /// POST each entry as JSON, with an Idempotency-Key, at least once
+    /// POST each entry as JSON, at least once, with an Idempotency-Key header
     #[arg(long, value_name = "URL", group = "sink")]
     pub(crate) post: Option<String>,
     /// Add this header to each POST; repeatable
     #[arg(long, value_name = "NAME: VALUE", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
     pub(crate) header: Vec<String>,
-    /// POST this field as it was written, in place of the entry's JSON line
+    /// POST only this field's value, unchanged, instead of the whole entry
     #[arg(long, value_name = "FIELD", requires = "post", conflicts_with_all = ["exactly_once", "exec"])]
     pub(crate) body: Option<String>,
-    /// Run this shell command per entry, at least once, with the entry on stdin and VERDIS_ID,
-    /// VERDIS_STREAM and VERDIS_KEY (the idempotency key) in its environment. Exit 65 blames the entry; exit 69 or 75
-    /// reports an outage, which stops the replay
+    /// Run this shell command for each entry, at least once. It gets the entry on stdin, and the
+    /// variables VERDIS_ID, VERDIS_STREAM and VERDIS_KEY (the idempotency key). It should exit 65
+    /// for a bad entry, and 69 or 75 if its service is down, which stops the replay or pauses
+    /// --follow
     #[arg(long, value_name = "COMMAND", group = "sink")]
     pub(crate) exec: Option<String>,
-    /// The longest time for a POST, a PostgreSQL page or a command [default: 60s; 1h for --exec]
+    /// Time limit for one POST, one batch of PostgreSQL writes or one --exec command [default: 60s;
+    /// 1h for --exec]
     #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
     pub(crate) sink_timeout: Option<Duration>,
-    /// For --post and PostgreSQL, trust this PEM certificate in place of the system's
+    /// For --post and PostgreSQL, trust this CA certificate (PEM) instead of the system's
+    /// certificates
     #[arg(long, value_name = "FILE")]
     pub(crate) sink_cacert: Option<PathBuf>,
 }

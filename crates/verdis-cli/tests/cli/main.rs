@@ -8,6 +8,7 @@ mod demotions;
 mod doctor;
 mod drill;
 mod failovers;
+mod help;
 mod jobs;
 mod proxy;
 mod replay;
