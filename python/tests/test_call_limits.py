@@ -89,6 +89,24 @@ def test_a_dead_server_does_not_cost_a_timeout_for_each_retry(server, call):
         call(r, "b")
 
 
+def test_only_the_first_call_of_an_outage_waits_for_the_server(server):
+    r = verdis.from_url(server.url, settings=verdis.Settings(deadline=1))
+    r.once("a").incr("n")
+    server.kill()
+    with takes(1, 0.5), pytest.raises(redis.ConnectionError):
+        r.once("b").incr("n")
+    with takes(0), pytest.raises(redis.ConnectionError):
+        r.once("b").incr("n")
+    server.start()
+    assert [r.once("b").incr("n") for _ in range(2)] == [1, 1]
+
+
+def test_a_client_from_a_url_has_its_connections_timeout(server):
+    r = verdis.from_url(server.url)
+    timeout = r.connection_pool.make_connection().socket_timeout
+    assert r._source().call_limit.seconds == (timeout or 10)
+
+
 def test_the_time_for_conflicts_does_not_end_a_patient_callers_wait(server, monkeypatch):
     monkeypatch.setattr("verdis._engine.DEFAULT_DEADLINE", 0.1)
     r = hasty(server.url, retries=100)

@@ -107,6 +107,18 @@ def test_a_job_that_such_a_caller_never_reads_goes_back(server):
         wait_for(lambda: server.plain.rpop("q") == b"job")
 
 
+def test_such_a_caller_never_watches_a_socket_that_has_been_replaced(server, proxy):
+    connection = verdis.Connection(host=proxy.host, port=proxy.port)
+    connection.connect()
+    server.plain.lpush("q", "job")
+    proxy.lose_reply("BRPOP")
+    connection.send_command("BRPOP", "q", 0)
+    assert proxy.fired == 1 and connection._sock is None
+    # Under gevent, the closed socket can still wake kombu.
+    assert connection.read_response() == [b"q", b"job"]
+    assert connection._sock is None
+
+
 def test_such_a_caller_is_woken_when_its_link_is_dead(server, relay):
     connection = verdis.Connection(port=relay.port, socket_timeout=1)
     connection.send_command("BRPOP", "q", 2)

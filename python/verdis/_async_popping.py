@@ -42,9 +42,12 @@ class Popping(Sockets):
             conversation.set_polling("no")
         self._pop_overdue_at = time.monotonic() + conversation.block_time + self._new_clock().limit
         _watchdog.watch(self, self._raw_socket())
-        await self._leave_unwatched_socket(watched)
+        # A caller that had no socket yet takes the new one.
+        if watched is not None:
+            await self._leave_unwatched_socket(watched)
 
     async def _settle_polled_pop(self, conversation: _core.Conversation) -> None:
+        # It is None if the caller was woken by a socket that has been closed since.
         watched, self._pop_overdue_at = self._writer, None
         conversation.set_polling("woken" if self._has_bytes() else "no")
         try:
@@ -56,7 +59,7 @@ class Popping(Sockets):
     async def _leave_unwatched_socket(self, watched: Any) -> None:
         """kombu watches a new socket only if it has found the connection closed."""
         conversation = self._conversation
-        if watched is not None and self._writer is not watched and conversation is not None:
+        if self._writer is not watched and conversation is not None:
             await self._drop_socket()
             if conversation.is_waiting:
                 self._socket = None

@@ -6,6 +6,7 @@ It has connections of its own, to the server that a redis-py client talks to.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 import redis
 from redis._parsers import BaseParser
+from redis.connection import AbstractConnection
 
 from . import _core
 from ._call_limit import Limit, call_limit
@@ -20,11 +22,16 @@ from ._clock import DEFAULT_DEADLINE
 from ._codec import make_codec
 from ._flow import Flow, Task
 from ._report import Command, Dialect, Report, pack, to_report
-from ._session import INTERRUPTED, log
+from ._session import INTERRUPTED, give_up_on, log
 from ._settings import Settings
 from ._target import Target, certificates_of, login_of, sentinels_of, unsupported, url_of
 from ._tracing import Tracer
 from ._version import REDIS_PY
+
+# What a connection uses if its pool names none, as with `from_url`.
+_SOCKET_TIMEOUT = inspect.signature(AbstractConnection).parameters["socket_timeout"].default
+# The addresses that a call has waited for in vain, and that have not answered since.
+_given_up: set[object] = set()
 
 
 @functools.lru_cache(maxsize=32)
@@ -57,7 +64,7 @@ class Source:
         pool = client.connection_pool
         sentinel_pool = pool if hasattr(pool, "sentinel_manager") else None
         parts = (pool.get_encoder(), client.response_callbacks, is_async)
-        options = pool.connection_kwargs
+        options = {"socket_timeout": _SOCKET_TIMEOUT, **pool.connection_kwargs}
         # After a SELECT, this is where the client's next command would go.
         idle = getattr(pool, "_available_connections", [])[-1:]
         for connection in [client.connection] if client.connection else idle:
@@ -125,6 +132,25 @@ class Source:
         sentinel = sentinels and (yield from sentinels_of(self.sentinel_pool, self.is_async))
         target = Target(urls, self.settings, sentinel, timeout, *certificates_of(options), limit)
         return _engine(target, os.getpid())
+
+    @property
+    def _address(self) -> object:
+        options = self.options
+        return options.get("path") or (options.get("host", "localhost"), options.get("port", 6379))
+
+    def note_unreachable(self) -> None:
+        """A call has given up. A client of a cluster or of sentinels may find another server."""
+        if not self.nodes and self.sentinel_pool is None:
+            _given_up.add(self._address)
+            give_up_on(self._address)
+
+    def fail_if_still_unreachable(self) -> Flow[None]:
+        """Only the first call of an outage waits for the server. Later ones fail as redis-py's do."""
+        if self._address in _given_up and not self.nodes and self.sentinel_pool is None:
+            pool = self.client.connection_pool
+            connection = yield pool.get_connection(*() if REDIS_PY >= (5, 3) else ("PING",))
+            yield pool.release(connection)
+            _given_up.discard(self._address)
 
     def run(
         self, commands: Sequence[Command], is_atomic: bool, once: str | None, actor: str | None

@@ -91,7 +91,10 @@ class _Marks(_LearnsScripts):
     def _execute(
         self, commands: list[Command], is_atomic: bool, raise_on_error: bool
     ) -> Flow[list[Any]]:
+        yield from self._source.fail_if_still_unreachable()
         report = yield from self._source.send(commands, is_atomic, self._once, self._actor)
+        if any(op.cause == "unreachable" for op in report):
+            self._source.note_unreachable()
         return _replies(report, raise_on_error)
 
     def _send_one(self, command: Command) -> Flow[Any]:

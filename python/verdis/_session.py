@@ -63,6 +63,10 @@ def _rules(
     return _core.Rules(settings, is_cluster, fails_over, limit)
 
 
+def give_up_on(place: object) -> None:
+    _reached.discard(place)
+
+
 def cause_of(error: BaseException, is_connecting: bool) -> str:
     if isinstance(error, exceptions.AuthenticationError):
         return "credentials"
@@ -222,7 +226,7 @@ class Session:
         elapsed = time.monotonic() - started
         left = self._wait_for_server() - elapsed
         if left <= 0:
-            _reached.discard(self._place())
+            give_up_on(self._place())
             return None
         return min(min(elapsed + 0.002, 0.5) * random.uniform(0.5, 1), left)
 
@@ -450,7 +454,7 @@ class Session:
         if may_have_lost_element:
             log.warning("%s: %s", self._server(), POP_CUT)
         if cause == "unreachable":
-            _reached.discard(self._place())
+            give_up_on(self._place())
         conversation.abandon()
         error = plain_error(cause, message)
         return forbid_retry(error) if self._is_failure_final else error
