@@ -10,6 +10,7 @@ mod drill;
 mod failovers;
 mod jobs;
 mod proxy;
+mod releases;
 mod replay;
 mod run;
 mod sinks;

@@ -19,6 +19,8 @@ pub(crate) fn restored(fixture: &str) -> (Server, Desk) {
     let state = rusqlite::Connection::open(desk.path("state.db")).unwrap();
     let moved = "UPDATE jobs SET spec = replace(spec, '127.0.0.1:37051', ?)";
     state.execute(moved, [format!("127.0.0.1:{}", server.port())]).unwrap();
+    let moved = "UPDATE jobs SET spec = replace(spec, 'FOLDER', ?)";
+    state.execute(moved, [desk.path("").canonicalize().unwrap().to_str()]).unwrap();
     desk.run("run server.jsonl", 0);
     (server, desk)
 }
