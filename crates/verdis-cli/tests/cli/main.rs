@@ -11,6 +11,7 @@ mod failovers;
 mod help;
 mod jobs;
 mod proxy;
+mod releases;
 mod replay;
 mod run;
 mod sinks;
