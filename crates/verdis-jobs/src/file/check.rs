@@ -79,7 +79,7 @@ impl Run {
         let mut chunker = self.chunker()?;
         let mut reading = Reading::default();
         if let Input::Table(reader) = &mut chunker.input {
-            reader.begin_check(BadLines::new(self.options.lines.clone()));
+            reader.begin_check(self.options.lines.as_ref());
         }
 
         loop {

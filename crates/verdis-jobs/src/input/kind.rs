@@ -26,7 +26,7 @@ pub(crate) fn binary(head: &[u8]) -> Option<&'static str> {
             "the file is compressed with xz; pipe it in with `xz -dc`"
         }
         [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
-            "this is a spreadsheet's own format, or a ZIP archive; save the sheet as CSV UTF-8 or as .xlsx, without a password, and send that with --command"
+            "this is a spreadsheet or a ZIP archive; a spreadsheet needs --command, and must be saved as CSV UTF-8, or as .xlsx without a password"
         }
         [0xff, 0xfe, ..]
         | [0xfe, 0xff, ..]

@@ -2,7 +2,7 @@
 //!
 //! Line breaks in cells, and the faults of cells, are written as bytes that UTF-8 never has.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
@@ -37,8 +37,8 @@ pub(super) fn to_csv(file: &File, sheet: Option<&str>) -> Result<File, WorkbookE
     let mut workbook = Xlsx::new(BufReader::new(file)).map_err(no_workbook)?;
     let sheet = choose(&mut workbook, sheet)?;
     let mut output = BufWriter::new(tempfile::tempfile()?);
-    let without_results = formulas_without_results(&mut workbook, &sheet, has_results)?;
-    write_sheet(&mut workbook, &sheet, &without_results, &mut output)?;
+    let formulas = odd_formulas(&mut workbook, &sheet, has_results)?;
+    write_sheet(&mut workbook, &sheet, &formulas, &mut output)?;
     Ok(output.into_inner()?)
 }
 
@@ -117,17 +117,27 @@ fn has_values(workbook: &mut Workbook<'_>, sheet: &str) -> Result<bool, Workbook
     Ok(false)
 }
 
-/// Programs that write formulas leave the results to the next spreadsheet. Such a cell reads as empty.
-fn formulas_without_results(
+/// The formulas whose stored result is not what the spreadsheet shows, each with what it does show.
+/// Programs that write formulas leave the results to the next spreadsheet, so there may be none.
+fn odd_formulas(
     workbook: &mut Workbook<'_>,
     sheet: &str,
     has_results: bool,
-) -> Result<HashSet<(u32, u32)>, WorkbookError> {
+) -> Result<HashMap<(u32, u32), Option<f64>>, WorkbookError> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
-    let mut found = HashSet::new();
+    let mut found = HashMap::new();
     while let Some(cell) = cells.next_cell_with_formula_metadata().map_err(no_workbook)? {
-        if cell.formula.is_some() && (!has_results || cell.value == DataRef::Empty) {
-            found.insert(cell.pos);
+        if cell.formula.is_none() {
+            continue;
+        } else if !has_results || cell.value == DataRef::Empty {
+            found.insert(cell.pos, None);
+        } else if let DataRef::Float(stored) = cell.value
+            && stored.fract() != 0.0
+            // A spreadsheet shows 15 digits, so -9.45 * 100 is -945 and not -944.9999999999999.
+            && let Ok(shown) = format!("{stored:.14e}").parse()
+            && shown != stored
+        {
+            found.insert(cell.pos, Some(shown));
         }
     }
     Ok(found)
@@ -136,7 +146,7 @@ fn formulas_without_results(
 fn write_sheet(
     workbook: &mut Workbook<'_>,
     sheet: &str,
-    without_results: &HashSet<(u32, u32)>,
+    formulas: &HashMap<(u32, u32), Option<f64>>,
     output: &mut impl Write,
 ) -> Result<(), WorkbookError> {
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(no_workbook)?;
@@ -146,10 +156,11 @@ fn write_sheet(
     while let Some((cell, style)) = cells.next_cell_with_style_id().map_err(no_workbook)? {
         let place @ (row, column) = cell.get_position();
         let format = cells.styles().get(style).and_then(|style| style.number_format.as_ref());
-        let (fault, text) = if without_results.contains(&place) {
-            (Some(NO_RESULT), "#N/A".to_owned())
-        } else {
-            text_of(cell.get_value(), format.map_or("", |format| &format.format_code))
+        let format = format.map_or("", |format| &format.format_code);
+        let (fault, text) = match formulas.get(&place) {
+            None => text_of(cell.get_value(), format),
+            Some(Some(shown)) => text_of(&DataRef::Float(*shown), format),
+            Some(None) => (Some(NO_RESULT), "#N/A".to_owned()),
         };
         if text.is_empty() {
             continue;
@@ -196,11 +207,8 @@ fn text_of(value: &DataRef<'_>, format: &str) -> (Option<u8>, String) {
         DataRef::Bool(value) => (None, if *value { "TRUE" } else { "FALSE" }.to_owned()),
         DataRef::Int(number) => (None, number.to_string()),
         DataRef::Float(number) if number.abs() < MAX_EXACT => {
-            // The format 00000 is how a sheet keeps the zeros of a postcode.
-            let is_padded = number.fract() == 0.0 && format.bytes().all(|byte| byte == b'0');
-            let width = if is_padded { format.len().min(255) } else { 0 };
             // Adding 0 turns -0 into 0.
-            (None, format!("{:0width$}", number + 0.0))
+            (None, padded(*number, format).unwrap_or_else(|| (number + 0.0).to_string()))
         }
         DataRef::Float(number) => (Some(ROUNDED), format!("{number:E}").replace('E', "E+")),
         DataRef::DateTime(time) => match time_of(time, format) {
@@ -209,6 +217,43 @@ fn text_of(value: &DataRef<'_>, format: &str) -> (Option<u8>, String) {
         },
         DataRef::Error(error) => (Some(ERROR), error.to_string()),
     }
+}
+
+/// A whole number as it is shown by a format of zeros and text, such as `00000` or `"AC"000-000`.
+/// That is how a sheet keeps the zeros of a postcode or an account. `None` for any other format.
+fn padded(number: f64, format: &str) -> Option<String> {
+    if number.fract() != 0.0 || number < 0.0 || !format.contains("00") {
+        return None;
+    }
+    // `None` stands for a digit.
+    let mut parts = Vec::new();
+    let mut letters = format.chars().take(255);
+    while let Some(letter) = letters.next() {
+        match letter {
+            '0' => parts.push(None),
+            ';' => break,
+            '"' => parts.extend(letters.by_ref().take_while(|it| *it != '"').map(Some)),
+            '\\' => parts.push(Some(letters.next()?)),
+            '-' | ' ' | '(' | ')' => parts.push(Some(letter)),
+            '_' => _ = letters.next(),
+            '[' => {
+                // A colour or a locale shows nothing, but a condition chooses another format.
+                let code = String::from_iter(letters.by_ref().take_while(|it| *it != ']'));
+                if code.starts_with(['<', '>', '=']) {
+                    return None;
+                }
+            }
+            _ => return None,
+        }
+    }
+    let width = parts.iter().filter(|part| part.is_none()).count();
+    let digits = format!("{:0width$}", number.abs());
+    let (overflow, rest) = digits.split_at(digits.len() - width);
+    let mut rest = rest.chars();
+    let first = parts.iter().position(Option::is_none)?;
+    let mut text = String::from_iter(parts.iter().filter_map(|part| part.or_else(|| rest.next())));
+    text.insert_str(text.char_indices().nth(first)?.0, overflow);
+    Some(text.trim().to_owned())
 }
 
 /// As ISO 8601 writes it, so that the result depends on no locale or time zone.

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::ops::Range;
 
 use super::command::RowCommand;
+use super::numbers::Kind;
 use super::values::{Pieces, Values};
 use super::{Name, Table};
 use verdis::internal::TemplateParts;
@@ -65,6 +66,15 @@ impl FilledRow {
         if let Some((template, places)) = &table.id {
             let Ok(()) = template.text().fill(&mut self.id, |name| value(places, name));
         }
+    }
+
+    /// Its arguments that the server reads as decimal numbers.
+    pub(super) fn amounts(&self, table: &Table) -> impl Iterator<Item = &[u8]> {
+        self.commands.iter().flat_map(move |(number, places)| {
+            let numbers = table.commands[*number].numbers.iter().flatten();
+            let amounts = numbers.filter(|(_, kind)| matches!(kind, Kind::Score | Kind::Increment));
+            amounts.map(move |(place, _)| self.arguments.get(places.start + place))
+        })
     }
 
     /// Why the server would refuse one of its commands.

@@ -3,6 +3,7 @@
 mod array;
 mod command;
 mod delimited;
+mod doubtful;
 mod excerpt;
 mod filled;
 mod header;

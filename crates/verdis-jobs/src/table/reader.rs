@@ -3,12 +3,13 @@
 use std::io::{BufRead, Chain, Cursor, Read};
 
 use super::delimited::Delimited;
+use super::doubtful::DoubtfulRows;
 use super::filled::FilledRow;
 use super::header::Header;
 use super::objects::{Members, Objects};
 use super::values::Values;
 use super::{RepeatedIds, Table, array, spreadsheet};
-use crate::input::{BOM, BadLines, Format, InputError, LineMask, kind, unreadable};
+use crate::input::{BOM, BadLines, Format, InputError, LineMask, LineSet, kind, unreadable};
 
 /// The header must lie within this much of the file.
 const HEAD_BYTES: u64 = 256 << 10;
@@ -46,6 +47,7 @@ pub struct Findings {
     /// What is odd about the table, and does not keep it from being sent.
     pub warnings: Vec<InputError>,
     long_numbers: Vec<LongNumbers>,
+    doubtful: Option<DoubtfulRows>,
 }
 
 /// The numbers in one column that are too long for a spreadsheet.
@@ -151,22 +153,40 @@ impl<'a, R: BufRead> TableReader<'a, R> {
         self.row.fill(line, table, values);
         if let Some(findings) = self.findings.as_mut().filter(|_| !skipped.contains(line)) {
             findings.add(table, &self.row, values, digest);
+            if let (Some(doubtful), RowSource::Delimited(rows)) =
+                (&mut findings.doubtful, &self.rows)
+                && !findings.refused.skipped.contains(line)
+                && let Some(fault) = doubtful.add(table, rows, &self.row)
+            {
+                findings.refused.add(line, fault);
+            }
         }
         Ok(Some(&self.row))
     }
 
-    /// Starts to gather what only a check needs. `refused` takes the rows that the server would refuse.
-    pub(crate) fn begin_check(&mut self, refused: BadLines) {
+    /// Starts to gather what only a check needs. Only the lines of `selection` are to be sent.
+    pub(crate) fn begin_check(&mut self, selection: Option<&LineSet>) {
+        let bad_lines = || BadLines::new(selection.cloned());
+        let doubtful = match &self.rows {
+            RowSource::Delimited(rows) if !self.table.has_earlier_rules => {
+                Some(DoubtfulRows::new(rows.header.separator, bad_lines()))
+            }
+            _ => None,
+        };
         self.findings = Some(Findings {
             ids: self.table.has_ids().then(RepeatedIds::new),
             long_numbers: vec![LongNumbers::default(); self.table.names.len()],
-            refused,
+            refused: bad_lines(),
+            doubtful,
             ..Findings::default()
         });
     }
 
     pub(crate) fn end_check(self) -> Findings {
         let mut findings = self.findings.unwrap_or_default();
+        if let Some(doubtful) = findings.doubtful.take() {
+            doubtful.finish(&mut findings.refused);
+        }
         if let RowSource::Delimited(rows) = &self.rows
             && let header = &rows.header
             && let Some(text) =

@@ -23,6 +23,36 @@ const MONTHS: [&str; 12] = [
 ];
 const ERRORS: [&str; 9] =
     ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"];
+/// The same in German, French, Spanish, Italian, Portuguese and Dutch.
+const TRANSLATED_ERRORS: &str = "#NV #BEZUG! #WERT! #ZAHL! #VALEUR! #NOM? #NOMBRE! #N/D #¡REF! #¡VALOR! \
+    #¿NOMBRE? #¡DIV/0! #¡NUM! #RIF! #VALORE! #NOME? #VALOR! #NÚM! #N/B #VERW! #WAARDE! #NAAM? #DEEL/0! #GETAL!";
+const TOTALS: [&str; 14] = [
+    "Total",
+    "Totals",
+    "Subtotal",
+    "Grand total",
+    "Sum",
+    "Summe",
+    "Gesamt",
+    "Gesamtergebnis",
+    "Total général",
+    "Totale",
+    "Totaal",
+    "合计",
+    "总计",
+    "合計",
+];
+
+#[inline]
+pub(super) fn is_translated_error(text: &str) -> bool {
+    text.starts_with('#') && TRANSLATED_ERRORS.split_whitespace().any(|error| error == text)
+}
+
+/// Whether it could be a whole number with a dot before its thousands, as in `1.250`.
+pub(super) fn may_have_thousands(number: &[u8]) -> bool {
+    let digits = number.strip_prefix(b"-").unwrap_or(number);
+    matches!(digits, [b'1'..=b'9', .., b'.', _, _, _]) && digits.len() <= "999.999".len()
+}
 
 /// What a key or id looks like, if that is what a spreadsheet makes of text.
 #[inline]
@@ -65,10 +95,9 @@ pub(super) fn rewritten(text: &str) -> Option<&'static str> {
 /// Whether it is what a spreadsheet calls the row that adds up the others.
 pub(super) fn is_total(key: &[u8]) -> bool {
     let word = key.strip_suffix(b":").unwrap_or(key);
-    let labels = ["Total", "Totals", "Subtotal", "Grand total", "Sum"];
     // In small letters it may well be a key.
-    key.first().is_some_and(u8::is_ascii_uppercase)
-        && labels.iter().any(|label| word.eq_ignore_ascii_case(label.as_bytes()))
+    key.first().is_some_and(|first| first.is_ascii_uppercase() || !first.is_ascii())
+        && TOTALS.iter().any(|label| word.eq_ignore_ascii_case(label.as_bytes()))
 }
 
 /// For a number that is too long for a spreadsheet, whether the digits that it would lose are zeros.

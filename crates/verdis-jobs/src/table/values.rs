@@ -27,7 +27,7 @@ pub(super) struct Values {
     of_name: Vec<Range<usize>>,
     /// How many of them are empty.
     pub(super) empty: u64,
-    refuses_any_empty: bool,
+    has_earlier_rules: bool,
 }
 
 impl Values {
@@ -36,7 +36,7 @@ impl Values {
             pieces: Pieces::default(),
             of_name: vec![0..0; table.names.len()],
             empty: 0,
-            refuses_any_empty: table.has_earlier_rules,
+            has_earlier_rules: table.has_earlier_rules,
         }
     }
 
@@ -76,25 +76,6 @@ impl Values {
                 None => self.take_all_cells(name, rows, line)?,
             }
             self.of_name[place] = start..self.pieces.spans.len();
-        }
-        if self.empty > 0 && !is_checked { Self::refuse_total(table, rows, line) } else { Ok(()) }
-    }
-
-    /// A row of totals has a label in place of its key, and leaves the columns of text empty.
-    fn refuse_total<R: Read>(
-        table: &Table,
-        rows: &Delimited<R>,
-        line: u64,
-    ) -> Result<(), InputError> {
-        let is_label = |column: usize| {
-            rows.cell(column)
-                .is_some_and(|(text, is_marked)| !is_marked && spreadsheet::is_total(text))
-        };
-        for (name, column) in table.names.iter().zip(&rows.header.columns) {
-            if name.identifies && column.as_ref().is_some_and(|(column, _)| is_label(*column)) {
-                let complaint = "reads as the label of a row of totals; remove the row, or fill its empty cells";
-                return Err(name.refuse(line, complaint));
-            }
         }
         Ok(())
     }
@@ -218,7 +199,7 @@ impl Values {
         if value.trim_start().is_empty() {
             if identifies || name.is_required {
                 return Err("is empty, and is part of a key or id".into());
-            } else if self.refuses_any_empty {
+            } else if self.has_earlier_rules {
                 return Err("is empty".into());
             }
             self.empty += 1;
@@ -227,6 +208,11 @@ impl Values {
             && let Some(complaint) = key_fault(value)
         {
             return Err(complaint);
+        } else if identifies
+            && spreadsheet::is_translated_error(value)
+            && !(is_marked || self.has_earlier_rules)
+        {
+            return Err(format!("is {value}, which is a spreadsheet's error").into());
         }
         self.pieces.push(|bytes| bytes.extend_from_slice(value.as_bytes()));
         Ok(())

@@ -106,3 +106,38 @@ fn what_cannot_be_cut_into_rows_is_written_out_whole() {
         assert_eq!((server.number("a"), server.query("DBSIZE")), (1, 1));
     }
 }
+
+#[test]
+fn a_row_of_totals_is_bad_and_a_row_that_only_has_its_label_is_not() {
+    let (server, desk) = direct();
+    let line = "run f.csv --command 'INCRBY {{user}} {{n}}'";
+    for (rows, flags) in [
+        (",Total,30\nc,cy,1", ""),
+        ("c,Summe,30", ""),
+        ("Total,2,30", ""),
+        ("Total,2,30", "--id '{{ref}}'"),
+    ] {
+        desk.write("f.csv", format!("ref,user,n\na,ann,10\nb,bob,20\n{rows}\n"));
+        desk.run(&format!("{line} {flags}"), 2).says("f.csv:4: reads as a row of totals");
+    }
+    assert_eq!(server.query::<i64>("DBSIZE"), 0);
+    desk.run(&format!("{line} --skip-bad-lines"), 1);
+    assert_eq!(["ann", "bob", "2"].map(|key| server.number(key)), [10, 20, 0]);
+
+    desk.write("f.csv", "name,user,n\nx,Total,1\nTotal,dee,2\n");
+    desk.run(&format!("{line} --command 'SET name {{{{name}}}}'"), 0);
+    assert_eq!(["Total", "dee"].map(|key| server.number(key)), [1, 2]);
+}
+
+#[test]
+fn errors_and_thousands_from_a_spreadsheet_in_another_language_are_bad() {
+    let (server, desk) = direct();
+    let line = "run f.csv --command 'INCRBYFLOAT {{user}} {{n}}'";
+    desk.write("f.csv", "user;n\n#NV;5\nann;1.250\nbob;7\n");
+    desk.run(line, 2).says("f.csv:2: `user` is #NV").says("f.csv:3: in a file with semicolons");
+    for file in ["user;n\nann;1.250\nbob;0.5\n", "user,n\nann,1.250\n"] {
+        desk.write("f.csv", file);
+        desk.run(line, 0);
+    }
+    assert_eq!(server.query::<String>("GET ann"), "2.5");
+}

@@ -49,9 +49,6 @@ fn an_empty_cell_is_bad_in_a_key_an_id_or_a_number() {
     ] {
         desk.run(&format!("run f.csv {flags}"), 2).says("f.csv:2: `b` is empty");
     }
-    desk.write("f.csv", "id,name,n\n1,,5\nTotal,,5\n");
-    desk.run("run f.csv --command 'HSET u:{{id}} {{*}}'", 2)
-        .says("f.csv:3: `id` reads as the label");
     assert_eq!(server.query::<i64>("DBSIZE"), 0);
 }
 
