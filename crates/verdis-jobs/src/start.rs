@@ -1,6 +1,6 @@
 //! Where every run starts: the check of the whole file.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use verdis::Client;
 
@@ -39,6 +39,7 @@ impl Run {
             sends_exit: stored.as_ref().is_some_and(RunSpec::sends_exit),
             remembered_until: Cell::default(),
             has_renewed: Cell::default(),
+            failed_ids: RefCell::default(),
         };
         if run.options.table.is_none() {
             run.source.check_kind()?;

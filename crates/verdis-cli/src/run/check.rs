@@ -19,7 +19,7 @@ const SHOWN_CHARACTERS: usize = 500;
 /// Each state's name, and what to say of its lines.
 const STATES: [(LineState, &str, &str); 5] = [
     (LineState::Applied, "applied", "applied"),
-    (LineState::Failed, "failed", "failed before"),
+    (LineState::Failed, "failed", "failed before, or the id has run with other values"),
     (LineState::New, "new", "new"),
     (LineState::Lost, "lost", "lost: the server confirmed these lines, and no longer holds them"),
     (LineState::Unknown, "unknown", "unknown: the server cannot tell whether it holds these lines"),
@@ -55,6 +55,9 @@ pub(super) async fn check_only(run: &Run, args: &Args) -> Result<Exit, Failure> 
         say(format_args!("note: {file}: {} would be sent as empty", plural(count, "empty cell")));
     }
     write_bad_rows(run, failed_out)?;
+    if args.report.is_some() {
+        say("note: --check writes no --report; --summary FILE records what it finds");
+    }
     let mut found = None;
     let mut can_run = Ok(());
     match run.check_feasible().await? {

@@ -10,6 +10,7 @@ mod records;
 mod refusing_server;
 mod retries;
 mod unscriptable;
+mod used_ids;
 
 use serde_json::json;
 use testkit::{Server, wait_until};
@@ -125,8 +126,7 @@ fn a_once_job_notices_that_the_server_is_behind_and_never_restarts_by_itself() {
     // The restart takes the server back to its snapshot, as a failover to a lagging replica would.
     server.restart();
     for _ in 0..2 {
-        desk.run("run f --job j --once", 3)
-            .says("f:5-8: unknown: the server is behind the journal");
+        desk.run("run f --job j --once", 3).says("f:5-8: unknown: the server has lost these lines");
     }
     assert_eq!(list(&server), [0, 1, 2]);
     desk.run("run f --job j --once --unknown resend", 1);

@@ -1,19 +1,19 @@
 //! What a file is known by: its commands, however they were written down. No I/O.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use super::chunk::{Chunk, Role};
 
 /// Short pieces are gathered up to this size, since hashing them one by one is slow.
 const BUFFER_BYTES: usize = 32 << 10;
+pub(crate) const MAX_IDS_PER_FILE: usize = 50_000;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Identity {
     /// A digest of the commands, with their groups, databases and ids.
     pub(crate) commands: String,
-    /// The same for the first command or group alone.
-    pub(crate) first: String,
+    /// The digests of the ids that apply once. Of too many, it has the smallest.
+    pub(crate) ids: BTreeSet<u64>,
     /// The databases that the commands run in.
     pub(crate) databases: BTreeSet<i64>,
 }
@@ -37,24 +37,18 @@ impl Digester {
             self.database = chunk.database;
             self.write(format!("database {:?}", chunk.database).as_bytes());
         }
-        let mut start = 0;
         if !chunk.is_select() {
             self.identity.databases.insert(chunk.database.unwrap_or(database));
-            if self.identity.first.is_empty() {
-                start = chunk.units().next().map_or(0, |unit| unit.end.min(len));
-                self.add_lines(chunk, 0..start);
-                self.identity.first = self.digest();
-            }
         }
-        self.add_lines(chunk, start..len);
+        self.add_lines(chunk, len);
     }
 
     pub(crate) fn finish(mut self) -> Identity {
         Identity { commands: self.digest(), ..self.identity }
     }
 
-    fn add_lines(&mut self, chunk: &Chunk, places: Range<usize>) {
-        for place in places {
+    fn add_lines(&mut self, chunk: &Chunk, len: usize) {
+        for place in 0..len {
             let line = &chunk.lines[place];
             let is_in_row = place > 0 && chunk.lines[place - 1].number == line.number;
             let (mark, has_command) = match line.role {
@@ -68,6 +62,7 @@ impl Digester {
             if let Some(id) = line.op.as_ref().filter(|_| chunk.uses_receipts) {
                 self.buffer.push(b'#');
                 self.write(id.as_bytes());
+                self.add_id(id_digest(id));
             }
             let Some(mut arguments) = chunk.batch.arguments(line.index).filter(|_| has_command)
             else {
@@ -81,6 +76,15 @@ impl Digester {
                 name => self.write(name),
             }
             arguments.for_each(|argument| self.write(argument));
+        }
+    }
+
+    fn add_id(&mut self, digest: u64) {
+        let ids = &mut self.identity.ids;
+        if ids.len() < MAX_IDS_PER_FILE {
+            ids.insert(digest);
+        } else if ids.last() > Some(&digest) && ids.insert(digest) {
+            ids.pop_last();
         }
     }
 
@@ -100,4 +104,9 @@ impl Digester {
         self.buffer.clear();
         self.hasher.finalize().to_hex()[..32].to_owned()
     }
+}
+
+/// A stored format: the first 64 bits of the id's BLAKE3.
+pub(crate) fn id_digest(id: &str) -> u64 {
+    u64::from_be_bytes(blake3::hash(id.as_bytes()).as_bytes().as_chunks().0[0])
 }

@@ -12,7 +12,7 @@ mod run;
 pub use chunk::{Chunk, Line, Role};
 pub(crate) use chunk::{Identified, Pick};
 pub(crate) use chunker::MAX_CHUNK_BYTES;
-pub(crate) use identity::Digester;
+pub(crate) use identity::{Digester, MAX_IDS_PER_FILE, id_digest};
 pub use options::{DEFAULT_WINDOW, JobOptions, Options, Unknown};
 pub use run::Run;
 pub(crate) use run::{CheckedFile, Reached};

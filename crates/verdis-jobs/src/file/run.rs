@@ -1,7 +1,7 @@
 //! A file that has been checked, and what the check has found.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use verdis::Client;
@@ -28,6 +28,8 @@ pub struct Run {
     pub(crate) remembered_until: Cell<Option<SystemTime>>,
     /// Every id of the file has a receipt, which this run has given a full lifetime.
     pub(crate) has_renewed: Cell<bool>,
+    /// The digests of the ids whose rows have failed without effect.
+    pub(crate) failed_ids: RefCell<BTreeSet<u64>>,
 }
 
 /// What the check has found in the file.

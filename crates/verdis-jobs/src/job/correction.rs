@@ -100,7 +100,7 @@ impl RunJob<'_> {
             return Ok(());
         }
         Err(Error::refused(format_args!(
-            "the server is behind the journal of the job {}; run the job with the file as it was, and then retry with the corrected one",
+            "the server has lost lines of the job {}; run the job with the file as it was, and then retry with the corrected one",
             self.options.name
         )))
     }

@@ -9,7 +9,7 @@ use verdis::{Cause, Client};
 use crate::journal::{
     RunSpec, cursor_prefix, database_of_cursors, old_record_name, old_record_prefix, retries_name,
 };
-use crate::server::{RecordStore, StoredRecord};
+use crate::server::{RecordStore, StoredRecord, forget_ids};
 use crate::state::Job;
 use crate::{Result, Target};
 
@@ -107,6 +107,9 @@ async fn remove_records(
         {
             store.remove(&found.record.copies).await?;
         }
+    }
+    if let Some(name) = record.names.iter().find(|name| name.ends_with(&record.commands)) {
+        forget_ids(client, name, database).await?;
     }
     store.remove(&record.copies).await.map(|()| true)
 }

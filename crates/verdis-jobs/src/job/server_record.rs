@@ -3,7 +3,7 @@
 use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
 use verdis::{Cause, Client};
 
-use super::open::RunJob;
+use super::open::{JobChunk, RunJob};
 use crate::file::Run;
 use crate::journal::{JobProgress, Recorded, needs_same_bytes, old_record_name};
 use crate::report::{Caller, Notice, Row};
@@ -37,7 +37,7 @@ impl RunJob<'_> {
     pub(crate) async fn consult_record(&mut self) -> Result<()> {
         let found = self.consult_name().await?;
         self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
-        self.earlier_run = self.earlier_run(found.as_ref()).await?;
+        self.earlier_run = self.earlier_run(found.as_ref(), true).await?;
         Ok(())
     }
 
@@ -98,12 +98,13 @@ impl RunJob<'_> {
     pub(crate) async fn earlier_run(
         &self,
         found: Option<&StoredRecord>,
+        will_send: bool,
     ) -> Result<Option<EarlierRun>> {
         let run = self.run;
         let options = &self.run.options;
         let Some(found) = found else {
             if options.uses_receipts() && !self.has_sent && !options.retries_failed {
-                run.refuse_if_first_row_ran().await?;
+                run.refuse_used_ids(will_send).await?;
             }
             return Ok(None);
         };
@@ -271,6 +272,12 @@ impl RunJob<'_> {
             }
             self.run.record_doubt(&update).await;
         } else if is_finished {
+            if totals.failed > 0 && self.run.options.uses_receipts() {
+                for next in self.chunks(None)? {
+                    let JobChunk { chunk, rows, .. } = next?;
+                    self.run.note_failed_ids(&chunk, &rows.rows);
+                }
+            }
             if self.run.record_finish(&update, &totals, false, caller).await? {
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;

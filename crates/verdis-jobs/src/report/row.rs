@@ -168,7 +168,7 @@ impl Row {
     /// A line that was settled, and that the server has lost since. The loss `is_proven` unless the server
     /// may have evicted only the cursor or receipt.
     pub(crate) fn lost(attempts: u32, is_proven: bool) -> Self {
-        let text = "the server is behind the journal: it confirmed these lines, and no longer holds its record of them";
+        let text = "the server has lost these lines: it confirmed them, and no longer holds its record of them";
         let mut row = Self::unknown(attempts, Cause::RolledBack, text);
         row.detail.get_or_insert_default().is_lost = is_proven;
         row

@@ -90,6 +90,7 @@ impl Run {
             if let Some(recheck) = &mut recheck {
                 rows.rows.iter().for_each(|row| recheck.add(row));
             }
+            self.note_failed_ids(&chunk, &rows.rows);
             watch.note_answered(totals.lines());
             (caller.on_event)(RunEvent::Lines(&chunk, &rows));
             (caller.on_event)(RunEvent::Progress(totals.lines()));

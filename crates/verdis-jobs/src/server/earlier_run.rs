@@ -2,7 +2,7 @@
 
 use super::receipt_check::ReceiptCheck;
 use super::record::{Damage, FileRecord, FinalCounts, StoredRecord};
-use crate::file::{Digester, MAX_CHUNK_BYTES, Run};
+use crate::file::{Digester, Run};
 use crate::report::{Caller, Notice, Outcome, Row, Rows, RunEvent, Totals};
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ impl Run {
         &self,
         found: Option<&StoredRecord>,
     ) -> Result<Option<EarlierRun>> {
-        let Some(found) = found else { return self.refuse_if_first_row_ran().await.map(|()| None) };
+        let Some(found) = found else { return self.refuse_used_ids(true).await.map(|()| None) };
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(self.flushed(database))));
         }
@@ -50,37 +50,6 @@ impl Run {
             (None, false) => None,
             _ => Some(EarlierRun::Unclear(found.why_unknown())),
         })
-    }
-
-    /// A file that has grown or been corrected has no record yet. If an earlier file began with the same
-    /// row, and its receipts have expired, the rows that they share would apply twice.
-    pub(crate) async fn refuse_if_first_row_ran(&self) -> Result<()> {
-        let name = self.first_row_name();
-        let Some(found) = self.read_record(&name).await? else { return Ok(()) };
-        let mut chunker = self.chunker()?;
-        while let Some(chunk) = chunker.read_within(1, MAX_CHUNK_BYTES)? {
-            if chunk.is_select() {
-                continue;
-            }
-            let missing = ReceiptCheck::new(self, false).count_missing(&chunk).await?;
-            if missing == 0 || !found.may_have_expired(&self.client).await? {
-                return Ok(());
-            }
-            break;
-        }
-        let FileRecord { commands, lines, .. } = &found.record;
-        let advice = match self.line_after_commands(commands, *lines) {
-            Some(line) if found.intact_totals().is_some() => {
-                format!("it has only gained lines, so send those with --lines {line}-")
-            }
-            _ => "send only the new rows, with --lines or from a file of their own".to_owned(),
-        };
-        Err(Error::refused(format_args!(
-            "{} starts with the same id and commands as a file that was sent at {}, and the server no longer remembers that file's ids, so its rows would apply twice. Nothing was sent; {advice}. To apply all rows again, first run {}",
-            self.source.name,
-            found.record.date(),
-            forget(&name)
-        )))
     }
 
     /// The outcome of a run that sends nothing.
@@ -205,7 +174,7 @@ impl Row {
     }
 }
 
-fn forget(name: &str) -> String {
+pub(super) fn forget(name: &str) -> String {
     let name = shlex::try_quote(name).unwrap_or_default();
     format!("`verdis jobs {name} --forget` with the server's flags")
 }

@@ -8,6 +8,7 @@ mod receipts;
 mod record;
 mod recording;
 mod replication;
+mod used_ids;
 
 pub(crate) use earlier_run::EarlierRun;
 pub(crate) use masters::Masters;
@@ -15,3 +16,4 @@ pub(crate) use receipt_check::{CheckedUnit, ReceiptCheck, shows_a_run};
 pub(crate) use record::{Damage, RecordStore, StoredRecord, can_evict_any_key, missing_reasons};
 pub(crate) use recording::RecordUpdate;
 pub(crate) use replication::{AtRisk, ReplicationWatch};
+pub(crate) use used_ids::forget_ids;

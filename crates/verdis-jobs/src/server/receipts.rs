@@ -87,7 +87,7 @@ impl Run {
                 "IDCONFLICT this id failed before with other commands, without effect; add --retry-failed to run the corrected ones"
             }
             _ => {
-                "IDCONFLICT this id has already run with other values (see `verdis receipt ID`); if those were its correction, nothing is left to do, and only a change on top of that takes a new id"
+                "IDCONFLICT this id has already run with other values or in another database, and that stays applied; see `verdis receipt ID`, and send any difference under a new id"
             }
         };
         let detail = row.detail.get_or_insert_default();

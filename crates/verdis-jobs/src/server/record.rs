@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use verdis::internal::{CursorStore, MissingReason, RecordKey, ask_masters};
 use verdis::{Cause, Client};
@@ -218,14 +219,7 @@ impl<'a> RecordStore<'a> {
 
 impl FileRecord {
     fn parse(text: &str) -> Result<Self> {
-        let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
-        if value["v"].as_u64() > Some(RECORD_VERSION.into()) {
-            return Err(Error::refused(
-                "a newer Verdis wrote the server's record of this file; upgrade Verdis",
-            ));
-        }
-        serde_json::from_value(value)
-            .map_err(|_| Error::refused("the server's record of this file is damaged"))
+        parse_stored(text, RECORD_VERSION, "record of this file")
     }
 
     pub(crate) fn time(&self) -> SystemTime {
@@ -296,6 +290,18 @@ impl FinalCounts {
     pub(crate) fn unapplied(self) -> u64 {
         self.failed + self.unknown + self.not_run
     }
+}
+
+/// Reads JSON whose member `v` is at most `version`.
+pub(super) fn parse_stored<T: DeserializeOwned>(text: &str, version: u32, what: &str) -> Result<T> {
+    let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+    if value["v"].as_u64() > Some(version.into()) {
+        return Err(Error::refused(format_args!(
+            "a newer Verdis wrote the server's {what}; upgrade Verdis"
+        )));
+    }
+    serde_json::from_value(value)
+        .map_err(|_| Error::refused(format_args!("the server's {what} is damaged")))
 }
 
 /// For each slot, what it would mean if a cursor or receipt of this `ticket` were missing. Empty without one.

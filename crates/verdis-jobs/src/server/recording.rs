@@ -37,15 +37,10 @@ impl Run {
         }
     }
 
-    /// The name of the record of the longest file that began with the same id and commands.
-    pub(crate) fn first_row_name(&self) -> String {
-        format!("file-from-{}", self.file.identity.first)
-    }
-
     fn record_names(&self) -> Vec<String> {
         let mut names = Vec::from_iter(self.options.job.iter().map(|job| job.name.clone()));
         if self.options.uses_receipts() && self.file.lines > 0 {
-            names.extend([self.record_name(), self.first_row_name()]);
+            names.push(self.record_name());
         }
         names
     }
@@ -83,7 +78,9 @@ impl Run {
             // No row could be sent, so the file must not count as started.
             check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
         }
-        self.change_records(update, None, self.options.retries_failed).await
+        let is_recorded = self.change_records(update, None, self.options.retries_failed).await?;
+        self.remember_ids().await?;
+        Ok(is_recorded)
     }
 
     /// Call it once it is known that the server holds the lines. A record of an earlier finish stays,
@@ -97,7 +94,11 @@ impl Run {
         has_changed: bool,
         caller: Caller<'_>,
     ) -> Result<bool> {
-        let change = self.change_records(update, Some(FinalCounts::of(totals)), has_changed);
+        let change = async {
+            let counts = Some(FinalCounts::of(totals));
+            let is_recorded = self.change_records(update, counts, has_changed).await?;
+            self.remember_ids().await.map(|()| is_recorded)
+        };
         match change.await {
             Err(error) if error.kind != ErrorKind::InDoubt => {
                 caller.notify(Notice::NotRecorded(error));
@@ -132,7 +133,6 @@ impl Run {
         finished: Option<FinalCounts>,
         replaces_finish: bool,
     ) -> Result<bool> {
-        let is_of_first_row = name == self.first_row_name();
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
             let own = found.as_ref().filter(|it| it.record.commands == self.file.identity.commands);
@@ -152,11 +152,6 @@ impl Run {
                         "another process has started the job {name}"
                     )));
                 }
-                // The record of a first row stays with the longest file that began with it.
-                (None, Some(other)) if is_of_first_row && other.record.lines > self.file.lines => {
-                    return Ok(true);
-                }
-                (None, Some(_)) if is_of_first_row => {}
                 (None, Some(other)) if !update.corrects.contains(&other.record.commands) => {
                     return match update.has_sent {
                         true => Ok(false),

@@ -26,7 +26,7 @@ impl Run {
         }
         let found = self.own_record().await?;
         if found.is_none() && !self.options.retries_failed {
-            self.refuse_if_first_row_ran().await?;
+            self.refuse_used_ids(false).await?;
         }
         let mut chunker = self.chunker()?;
         let chunks = std::iter::from_fn(|| chunker.read().transpose());
@@ -49,13 +49,13 @@ impl<'a> RunJob<'a> {
             return Err(Error::stopped(message));
         } else if run.options.uses_receipts() {
             if found.is_none() {
-                job.earlier_run(None).await?;
+                job.earlier_run(None, false).await?;
             }
             let check = job.receipt_check(&progress, false).await?;
             let chunks = job.chunks(None)?.map(|next| next.map(|it| (it.chunk, it.rows.rows)));
             return status_of_ids(check, found.as_ref(), chunks, job.others.is_none()).await;
         }
-        job.earlier_run = job.earlier_run(found.as_ref()).await?;
+        job.earlier_run = job.earlier_run(found.as_ref(), false).await?;
         match (&job.earlier_run, &found) {
             (Some(EarlierRun::Applied(..) | EarlierRun::Flushed(_)), Some(found)) => {
                 run.status_by_record(found)

@@ -26,7 +26,7 @@ pub(super) fn expire(server: &Server) {
 }
 
 /// The command in backticks that the program has named.
-fn named_command(said: &str) -> &str {
+pub(super) fn named_command(said: &str) -> &str {
     said.rsplit_once("`verdis ").unwrap().1.split_once('`').unwrap().0
 }
 

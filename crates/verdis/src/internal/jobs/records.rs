@@ -16,7 +16,12 @@ redis.pcall('HDEL', KEYS[1], '')
 local stored = redis.pcall('HSET', KEYS[1], 'record', ARGV[2])
 return type(stored) == 'table' and stored or 1";
 
-/// One copy of a record.
+/// Sets a field, also on a full server, as above.
+const SET_FIELD: &str = "\
+redis.pcall('HDEL', KEYS[1], '')
+return redis.pcall('HSET', KEYS[1], ARGV[1], ARGV[2])";
+
+/// One copy of a record, or a hash of many texts.
 pub struct RecordKey<'a> {
     client: &'a Client,
     database: i64,
@@ -68,6 +73,28 @@ impl<'a> RecordKey<'a> {
         Ok(is_set || (!uses_script && read.is_some()))
     }
 
+    /// The texts of all fields. The rights that a job needs do not include HGETALL.
+    pub async fn read_fields(&self) -> Result<Vec<String>, Error> {
+        let words = [b"HKEYS".as_slice(), &self.key];
+        let fields = self.ask("HKEYS of the record", Request::of(words), texts).await?;
+        if fields.is_empty() {
+            return Ok(fields);
+        }
+        let mut words = vec![b"HMGET".as_slice(), &self.key];
+        words.extend(fields.iter().map(String::as_bytes));
+        self.ask("HMGET of the record", Request::of(words), texts).await
+    }
+
+    /// Without a `text`, it removes the field.
+    pub async fn set_field(&self, field: &str, text: Option<&str>) -> Result<(), Error> {
+        let field = field.as_bytes();
+        let words: &[&[u8]] = match text {
+            Some(text) => &[b"EVAL", SET_FIELD.as_bytes(), b"1", &self.key, field, text.as_bytes()],
+            None => &[b"HDEL", &self.key, field],
+        };
+        self.ask("the write of the record", Request::of(words.to_vec()), |_| ()).await
+    }
+
     /// The rights that a job needs include PEXPIRE, but not DEL.
     pub async fn remove(&self) -> Result<bool, Error> {
         let words = [b"PEXPIRE".as_slice(), &self.key, b"0"];
@@ -89,4 +116,9 @@ impl<'a> RecordKey<'a> {
 
 fn is_one(reply: Reply<'_>) -> bool {
     reply.as_int() == Some(1)
+}
+
+fn texts(reply: Reply<'_>) -> Vec<String> {
+    let items = reply.elements().filter_map(|item| item.as_bytes());
+    items.map(|text| String::from_utf8_lossy(text).into_owned()).collect()
 }
