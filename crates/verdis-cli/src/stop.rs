@@ -1,6 +1,7 @@
 //! Ctrl-C and SIGTERM: the first stops new work, and the second exits at once.
 
 use std::io;
+use std::time::Duration;
 
 use verdis::internal::Stop;
 
@@ -26,6 +27,7 @@ pub(crate) fn on_signals_and(hangup: bool) -> Result<Stop, Failure> {
         std::thread::Builder::new().spawn(move || {
             runtime.block_on(signals.next());
             shared.request();
+            runtime.block_on(signals.skip_copies());
             say("stopping; a second signal exits at once");
             runtime.block_on(signals.next());
             say("exiting at once; whatever was in flight is unknown");
@@ -35,6 +37,14 @@ pub(crate) fn on_signals_and(hangup: bool) -> Result<Stop, Failure> {
     };
     listen().map_err(|error| Failure::usage(format_args!("cannot listen for signals: {error}")))?;
     Ok(stop)
+}
+
+impl Signals {
+    /// `timeout` signals a program and then its process group, so one request can arrive twice.
+    async fn skip_copies(&mut self) {
+        let ends = tokio::time::Instant::now() + Duration::from_millis(100);
+        while tokio::time::timeout_at(ends, self.next()).await.is_ok() {}
+    }
 }
 
 #[cfg(unix)]

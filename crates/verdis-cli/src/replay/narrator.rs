@@ -80,6 +80,8 @@ impl Narrator {
         }
         if summary.is_resumed() && summary.is_finished() && self.args.from.is_some() {
             say("the job has already passed every entry of the file");
+        } else if summary.is_resumed() && summary.is_finished() && end.is_some() {
+            say("the job has already finished");
         } else if summary.is_resumed() && summary.is_finished() {
             say("the job has already finished; --catch-up extends it to the present");
         } else if summary.is_resumed() {

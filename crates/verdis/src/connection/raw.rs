@@ -70,9 +70,12 @@ pub(crate) async fn in_time<T>(
 /// TLS 1.3 reports a rejected client certificate at the first read, as invalid data.
 pub(crate) fn broken(error: &io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::InvalidData => {
-            Error::new(Cause::Credentials, format_args!("TLS failed: {error}"))
-        }
+        io::ErrorKind::InvalidData => Error::new(
+            Cause::Credentials,
+            format_args!(
+                "TLS failed: {error}; if the server asks for a client certificate, give it with --cert and --key or `client_certificate`"
+            ),
+        ),
         _ => closed(error),
     }
 }

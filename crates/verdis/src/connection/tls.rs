@@ -40,6 +40,10 @@ impl Tls {
                     Cause::Credentials,
                     "; give the certificate's name with --sni or `server_name`",
                 ),
+                Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => (
+                    Cause::Credentials,
+                    "; give the CA's certificate with --cacert or `ca_certificate`",
+                ),
                 Some(_) => (Cause::Credentials, ""),
                 None => (Cause::Unreachable, ""),
             };

@@ -43,26 +43,30 @@ fn writes(facts: &Facts) -> Finding {
         Answer::Refused(code) => Some(code.as_str()),
         _ => None,
     });
-    let (reason, fix) = match refusal {
-        // One that does take writes loses them when it next copies its master.
-        _ if is_replica(facts) => ("it is a replica", "connect to its master"),
-        None if tried.contains(&&Answer::Accepted) => {
-            return Check::Writes.is(Holds, "the server takes writes");
-        }
-        None => return Check::Writes.is(Unknown, "no write could be tried without running it"),
-        Some("READONLY" | "REDIRECT" | "MASTERDOWN") => {
-            ("it is read-only", "connect to the master")
-        }
-        Some("OOM") => ("its memory is full", "delete keys, or raise maxmemory"),
-        Some("NOREPLICAS") => {
-            ("too few replicas are up", "mend the replicas, or lower min-replicas-to-write")
-        }
-        Some("MISCONF") => ("it cannot save to its disk", "see the server's log"),
-        Some("CLUSTERDOWN") => ("the Cluster is down", "see CLUSTER INFO and CLUSTER NODES"),
-        Some("LOADING") => ("it is loading its data", "wait for that"),
-        Some("BUSY") => ("it is busy", "wait, or end the running script with SCRIPT KILL"),
-        Some(_) => ("it refuses them for now", "see the server's log"),
-    };
+    let (reason, fix) =
+        match refusal {
+            // One that does take writes loses them when it next copies its master.
+            _ if is_replica(facts) => ("it is a replica", "connect to its master"),
+            None if tried.contains(&&Answer::Accepted) => {
+                return Check::Writes.is(Holds, "the server takes writes");
+            }
+            None => return Check::Writes.is(
+                Unknown,
+                "the doctor writes nothing, and this server or login allows no dry run of a write",
+            ),
+            Some("READONLY" | "REDIRECT" | "MASTERDOWN") => {
+                ("it is read-only", "connect to the master")
+            }
+            Some("OOM") => ("its memory is full", "delete keys, or raise maxmemory"),
+            Some("NOREPLICAS") => {
+                ("too few replicas are up", "mend the replicas, or lower min-replicas-to-write")
+            }
+            Some("MISCONF") => ("it cannot save to its disk", "see the server's log"),
+            Some("CLUSTERDOWN") => ("the Cluster is down", "see CLUSTER INFO and CLUSTER NODES"),
+            Some("LOADING") => ("it is loading its data", "wait for that"),
+            Some("BUSY") => ("it is busy", "wait, or end the running script with SCRIPT KILL"),
+            Some(_) => ("it refuses them for now", "see the server's log"),
+        };
     Check::Writes
         .is(Fails, format!("the server is not fit for writes, since {reason}"))
         .with_fix(fix)

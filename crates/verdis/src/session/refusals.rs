@@ -12,7 +12,7 @@ use crate::connection::lock;
 use crate::stats::EventKind;
 use crate::verdict::{Cause, Error, Failure, Refusal, State};
 
-const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; grant +eval +evalsha +hget +hset +hdel +pexpire on Verdis's session keys (~verdis:session:*), or allow at-most-once writes";
+const SCRIPTS_DENIED: &[u8] = b"NOPERM exactly-once writes run in a script; the user needs the keys ~verdis:* and the commands +eval +evalsha +hget +hset +hdel +pexpire; grant them, or send writes unprotected with --allow-at-most-once or `allow_at_most_once`";
 const KEYS_EVICTED: &str = "the server is full, and evicts each session's key";
 /// How long the address of a demoted master may take to lead to the new one.
 const ADDRESS_MOVES_WITHIN: Duration = Duration::from_secs(3);

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use testkit::{Cluster, cmd, wait_until};
+use testkit::{Certificates, Cluster, cmd, wait_until};
 
 use super::support::{PATIENT, Proxy, Wire};
 
@@ -187,4 +187,20 @@ fn a_write_to_a_master_that_stays_frozen_is_unknown_and_the_others_go_on() {
     cluster.nodes[1].signal("CONT");
     wait_until("it is back", || client.ask("SET c 10") == "+OK");
     assert_eq!(client.ask("MGET a b c"), "*3 $1 2 $1 2 $2 10");
+}
+
+#[test]
+fn over_tls_a_wrong_name_runs_nothing_and_the_right_one_works() {
+    let certificates = Certificates::for_name("localhost");
+    let [ca, cert, key] = ["ca", "cert", "key"].map(|name| certificates.path(name));
+    let flags = format!("--cacert {ca:?} --cert {cert:?} --key {key:?}");
+    let cluster = Cluster::with(false, &[&certificates.server_config(), "tls-cluster yes"]);
+    // The seed has the certificate's name, and the nodes announce IP addresses.
+    let url = cluster.nodes[0].tls_url().replace("127.0.0.1", "localhost");
+    let proxy = Proxy::start(&url, &flags);
+    for command in ["HELLO 3", "INCR a"] {
+        assert_eq!(proxy.connect().codes(command), "-NOTRUN");
+    }
+    let proxy = Proxy::start(&url, &format!("{flags} --sni localhost"));
+    assert_eq!(proxy.connect().codes("INCR a; INCR b; INCR c"), ":1 :1 :1");
 }

@@ -8,7 +8,7 @@ use crate::resp::Frames;
 use crate::verdict::{Cause, Error, Verdict};
 
 const SCRIPT_DENIED: &[u8] =
-    b"NOPERM once and audit run as a script, which needs EVAL, EVALSHA, its own keys, and database 0 for receipts";
+    b"NOPERM a write with an id or actor runs in a script, which needs EVAL, EVALSHA, Verdis's keys (~verdis:*) and database 0";
 const ID_CONFLICT: &[u8] = b"IDCONFLICT this id was already used for other commands";
 
 impl Judge<'_> {

@@ -353,7 +353,7 @@ impl ReplicaWait {
             return Ok(self.wait_for(expected.max(present + 1), request));
         }
         let cause = match is_new {
-            true => "the master has too few that answer".to_owned(),
+            true => "a replica is missing or does not answer".to_owned(),
             false => format!("it has not kept up for {:.1?}", now - since),
         };
         let lacks_one = present < expected.max(state.required) || contact == Some(Contact::InTouch);

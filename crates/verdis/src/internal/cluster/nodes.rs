@@ -205,7 +205,10 @@ async fn wait_for_return(nodes: Weak<Nodes>, node: Arc<Node>) {
             return;
         }
         if routes.is_stale() && since.elapsed() >= GIVEN_UP_AFTER {
-            tracing::warn!(server = address, "no node tells whether this master has been replaced");
+            tracing::warn!(
+                server = address,
+                "this master is down, and no other node answers to say whether it has been replaced"
+            );
         }
         let is_given_up = since.elapsed() >= GIVEN_UP_AFTER && !routes.has_replica(&node);
         if lock(&nodes.down).insert(address.clone(), is_given_up) == Some(false) && is_given_up {

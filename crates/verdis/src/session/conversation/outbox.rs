@@ -112,7 +112,13 @@ impl Outbox {
                 self.stop = Some(why);
             }
             (Recipient::Client(item), ItemEnd::Replied(frames)) => self.replied(item, frames),
-            (Recipient::Client(item), ItemEnd::Unknown(why, _)) => self.failed(&item, why, true),
+            (Recipient::Client(item), ItemEnd::Unknown(why, _)) => {
+                // What HELLO and the like have done ends with their connection. ioredis gives the
+                // error of its handshake to the writes that wait, which must not look unknown.
+                let is_setting =
+                    item.change.is_some() && item.effect == Effect::None && item.block.is_none();
+                self.failed(&item, why, !is_setting);
+            }
             (Recipient::Client(item), ItemEnd::NotRun(why)) => self.failed(&item, why, false),
         }
     }
