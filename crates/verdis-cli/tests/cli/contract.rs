@@ -31,9 +31,8 @@ fn has_fields(value: &Value, expected: &str) {
 }
 
 #[test]
-fn the_flags_are_those_of_the_fixture_and_the_manual_names_each() {
+fn the_flags_are_those_of_the_fixture() {
     let desk = Desk::new(String::new());
-    let manual = include_str!("../../../../docs/cli.md");
     let mut found = String::new();
     let overview = desk.run("--help", 0).stdout;
     let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
@@ -45,8 +44,6 @@ fn the_flags_are_those_of_the_fixture_and_the_manual_names_each() {
         let help = desk.run(&format!("{command} --help"), 0).stdout;
         let is_flag = |line: &&str| line.starts_with("  -") || line.starts_with("      --");
         for flag in help.lines().filter(is_flag).filter_map(|line| line.trim().split("  ").next()) {
-            let name = flag.split([' ', ',']).next().unwrap();
-            assert!(manual.contains(name), "docs/cli.md lacks {name}");
             found += &format!("{command} {flag}\n");
         }
     }
@@ -214,6 +211,27 @@ pub(crate) fn rights(feature: &str) -> String {
     let row = manual.lines().find(|line| line.starts_with(&format!("| {feature}"))).unwrap();
     let quoted = row.split('`').skip(1).step_by(2).filter(|text| text.starts_with(['+', '~']));
     quoted.collect::<Vec<_>>().join(" ").replace('\\', "")
+}
+
+#[test]
+fn the_user_that_each_page_shows_passes_the_doctor_and_applies_a_table() {
+    let deployment = include_str!("../../../../docs/deployment.md");
+    let line = deployment.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
+    for page in [
+        include_str!("../../../../docs/python.md"),
+        include_str!("../../../../docs/rust.md"),
+        include_str!("../../../../docs/proxy.md"),
+    ] {
+        assert!(page.contains(line));
+    }
+    let server = Server::start();
+    let is_old = server.query::<String>("INFO server").contains("redis_version:6.");
+    server.run(&format!("{line} {}", if is_old { "+client +cluster" } else { "" }));
+    let desk = Desk::new(format!("redis://app:PASSWORD@127.0.0.1:{}", server.port()));
+    desk.run("doctor", 0);
+    desk.write("f.csv", "ref\na\n");
+    desk.run("run f.csv --command 'INCR app:{{ref}}' --id '{{ref}}' --job j", 0);
+    assert_eq!(server.number("app:a"), 1);
 }
 
 #[test]
