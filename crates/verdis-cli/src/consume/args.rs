@@ -139,14 +139,15 @@ pub(super) struct DeliveryArgs {
     /// after N entries, use --limit
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = positive)]
     pub(super) count: u64,
-    /// Identify each event by this field instead of its entry id, and skip duplicates; repeatable
+    /// Identify each event by this field instead of its entry id; repeatable. Redis and SQL sinks
+    /// then skip duplicates
     #[arg(long, value_name = "FIELD", help_heading = "Duplicates")]
     pub(super) key_field: Vec<String>,
     /// How long a Redis or SQL sink remembers --key-field values [default: 24h]
     #[arg(long, value_name = "DURATION", requires = "key_field", value_parser = positive_duration, help_heading = "Duplicates")]
     pub(super) remember_keys: Option<Duration>,
     /// Use NAME instead of the stream's key in each entry's idempotency key, which is STREAM/ID.
-    /// Needed if different streams have the same key and group name, and write to the same place
+    /// Needed if two servers have a stream and group of the same name, and share a target
     #[arg(long, value_name = "NAME", help_heading = "Duplicates")]
     pub(super) source: Option<String>,
 }

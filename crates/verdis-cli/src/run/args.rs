@@ -53,7 +53,7 @@ pub(crate) struct Args {
     /// Write each command's result to FILE, as JSON Lines
     #[arg(long, value_name = "FILE")]
     pub(super) report: Option<PathBuf>,
-    /// Save the lines that failed without changing anything to FILE, so that you can correct and
+    /// Save the lines that failed and wrote nothing to FILE, so that you can correct and
     /// resend them
     #[arg(long, value_name = "FILE")]
     pub(super) failed_out: Option<PathBuf>,
@@ -89,8 +89,8 @@ pub(crate) struct Args {
     /// Exit 1 if a command's condition was not met, as when SET NX finds the key
     #[arg(long, help_heading = "Failures")]
     pub(super) strict: bool,
-    /// With --job, --id or --once, send only the lines that failed earlier without changing
-    /// anything. You can correct them first
+    /// With --job, --id or --once, send only the lines that failed earlier and wrote nothing.
+    /// You can correct them first
     #[arg(long, help_heading = "Failures")]
     pub(super) retry_failed: bool,
     /// Resume a job that has unknown or lost lines, by skipping or resending them. The job's

@@ -225,7 +225,7 @@ impl<'a> Reporter<'a> {
         }
         if let Some(time) = remembered_until.and_then(json::time) {
             say(format_args!(
-                "the ids are remembered until {time}; after that, another file can apply them again; a rerun with a longer --receipt-ttl extends the time"
+                "the ids are remembered until {time}; after that, a file that repeats them is refused; a rerun with a longer --receipt-ttl extends the time"
             ));
         }
     }

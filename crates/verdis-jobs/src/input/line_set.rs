@@ -38,10 +38,6 @@ impl LineSet {
             .is_some_and(|range| range.0 <= last)
     }
 
-    pub(crate) fn starts_at(&self, line: u64) -> bool {
-        self.ranges.first().is_some_and(|range| range.0 == line)
-    }
-
     pub fn is_empty(&self) -> bool {
         self.ranges.is_empty()
     }

@@ -231,15 +231,20 @@ fn padded(number: f64, format: &str) -> Option<String> {
     while let Some(letter) = letters.next() {
         match letter {
             '0' => parts.push(None),
+            '#' if parts.iter().all(Option::is_some) => {}
             ';' => break,
             '"' => parts.extend(letters.by_ref().take_while(|it| *it != '"').map(Some)),
             '\\' => parts.push(Some(letters.next()?)),
             '-' | ' ' | '(' | ')' => parts.push(Some(letter)),
             '_' => _ = letters.next(),
             '[' => {
-                // A colour or a locale shows nothing, but a condition chooses another format.
+                // A colour or a locale shows nothing. A condition chooses between this format and the next.
                 let code = String::from_iter(letters.by_ref().take_while(|it| *it != ']'));
-                if code.starts_with(['<', '>', '=']) {
+                if let Some(most) = code.strip_prefix("<=") {
+                    if number > most.parse().ok()? {
+                        letters.find(|it| *it == ';')?;
+                    }
+                } else if code.starts_with(['<', '>', '=']) {
                     return None;
                 }
             }

@@ -1,7 +1,7 @@
 //! A job and the server's record: what it learns there before it sends, and what it writes there.
 
 use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
-use verdis::{Cause, Client};
+use verdis::{Cause, Client, Verdict};
 
 use super::open::{JobChunk, RunJob};
 use crate::file::Run;
@@ -37,8 +37,30 @@ impl RunJob<'_> {
     pub(crate) async fn consult_record(&mut self) -> Result<()> {
         let found = self.consult_name().await?;
         self.applied_at = found.as_ref().and_then(StoredRecord::applied_at);
-        self.earlier_run = self.earlier_run(found.as_ref(), true).await?;
-        Ok(())
+        self.earlier_run = self.earlier_run(found.as_ref()).await?;
+        match self.earlier_run {
+            None => self.refuse_used_ids(true).await,
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// As [`Run::refuse_used_ids`], for the rows that the job has left.
+    pub(crate) async fn refuse_used_ids(&self, renews: bool) -> Result<()> {
+        let options = &self.run.options;
+        if !options.uses_receipts() || (self.is_finished()? && !options.retries_failed) {
+            return Ok(());
+        }
+        let is_left = |row: &Row| match options.retries_failed {
+            true => row.verdict == Verdict::Failed && !row.may_have_had_effect(),
+            false => !row.is_settled(),
+        };
+        let chunks = self.chunks(None)?.map(|next| {
+            let JobChunk { chunk, rows, .. } = next?;
+            let mut units = chunk.identified_units();
+            units.retain(|(lines, _)| rows.rows[lines.clone()].iter().any(is_left));
+            Ok((units, chunk))
+        });
+        self.run.refuse_used_among(chunks, &self.spec.corrects, renews).await
     }
 
     /// Refuses other commands than the server has under the job's name, and finds out whether other
@@ -98,16 +120,10 @@ impl RunJob<'_> {
     pub(crate) async fn earlier_run(
         &self,
         found: Option<&StoredRecord>,
-        will_send: bool,
     ) -> Result<Option<EarlierRun>> {
         let run = self.run;
         let options = &self.run.options;
-        let Some(found) = found else {
-            if options.uses_receipts() && !self.has_sent && !options.retries_failed {
-                run.refuse_used_ids(will_send).await?;
-            }
-            return Ok(None);
-        };
+        let Some(found) = found else { return Ok(None) };
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(run.flushed(database))));
         } else if self.others.is_none() {

@@ -123,13 +123,19 @@ impl Run {
         &self,
         update: &RecordUpdate,
     ) -> Result<Result<Option<SystemTime>, EarlierRun>> {
+        let found = self.own_record().await?;
         // A retry sends only the ids whose receipts say that they have failed.
         if self.options.retries_failed {
+            if found.is_none() {
+                self.record_start(update).await?;
+            }
             return Ok(Ok(None));
         }
-        let found = self.own_record().await?;
         if let Some(earlier_run) = self.earlier_run_of_ids(found.as_ref()).await? {
             return Ok(Err(earlier_run));
+        }
+        if !self.has_renewed.get() {
+            self.refuse_used_ids(true).await?;
         }
         self.record_start(update).await?;
         Ok(Ok(found.and_then(|found| found.applied_at())))

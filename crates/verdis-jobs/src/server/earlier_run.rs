@@ -23,7 +23,7 @@ impl Run {
         &self,
         found: Option<&StoredRecord>,
     ) -> Result<Option<EarlierRun>> {
-        let Some(found) = found else { return self.refuse_used_ids(true).await.map(|()| None) };
+        let Some(found) = found else { return Ok(None) };
         if let Damage::DataFlushed(database) = found.damage {
             return Ok(Some(EarlierRun::Flushed(self.flushed(database))));
         }

@@ -79,7 +79,7 @@ impl Run {
             check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
         }
         let is_recorded = self.change_records(update, None, self.options.retries_failed).await?;
-        self.remember_ids().await?;
+        self.remember_ids(false).await?;
         Ok(is_recorded)
     }
 
@@ -97,7 +97,7 @@ impl Run {
         let change = async {
             let counts = Some(FinalCounts::of(totals));
             let is_recorded = self.change_records(update, counts, has_changed).await?;
-            self.remember_ids().await.map(|()| is_recorded)
+            self.remember_ids(totals.unknown + totals.not_run == 0).await.map(|()| is_recorded)
         };
         match change.await {
             Err(error) if error.kind != ErrorKind::InDoubt => {

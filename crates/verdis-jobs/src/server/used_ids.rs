@@ -4,6 +4,7 @@
 //! shares with an earlier file would apply again once their receipts have expired.
 
 use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use base64::Engine;
@@ -15,7 +16,7 @@ use verdis::{Client, Verdict};
 use super::earlier_run::forget;
 use super::receipt_check::ReceiptCheck;
 use super::record::{RecordStore, StoredRecord, parse_stored};
-use crate::file::{Chunk, MAX_IDS_PER_FILE, Run, id_digest};
+use crate::file::{Chunk, Identified, MAX_IDS_PER_FILE, Run, id_digest};
 use crate::input::LineSet;
 use crate::report::Row;
 use crate::time::now_millis;
@@ -28,7 +29,7 @@ const MAX_IDS: usize = 250_000;
 const SAMPLE_IDS: usize = 16;
 const MAX_FILES: usize = 10_000;
 
-/// The ids that one file had, and that no earlier file is known to have had.
+/// The ids that one file has sent, or may have.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct FileIds {
     v: u32,
@@ -42,31 +43,50 @@ struct FileIds {
     ids: Vec<u64>,
 }
 
-/// The lines of a file, by whether they could apply a second time.
+/// The lines that a run would send, by whether they could apply a second time.
 #[derive(Default)]
 struct Overlap {
     used: LineSet,
+    last_used: u64,
     others: LineSet,
     /// The record of each earlier file that shares an id, if its receipts may have expired.
     files: BTreeMap<usize, Option<StoredRecord>>,
 }
 
 impl Run {
-    /// For a file that has no record. It renews the receipts that the file shares, if it `renews`.
+    /// For a run without a job. It renews the receipts that the file shares, if it `renews`.
     pub(crate) async fn refuse_used_ids(&self, renews: bool) -> Result<()> {
-        let files = read_all(&self.client).await?;
-        let owners = files
-            .iter()
-            .enumerate()
-            .flat_map(|(place, file)| file.ids.iter().map(move |digest| (*digest, place)));
-        let owners = HashMap::from_iter(owners);
-        let own = &self.file.identity.ids;
-        if owners.is_empty()
-            || (own.len() < MAX_IDS_PER_FILE && !own.iter().any(|id| owners.contains_key(id)))
-        {
+        let mut chunker = self.chunker()?;
+        let chunks = std::iter::from_fn(|| chunker.read().transpose()).map(|chunk| {
+            let chunk = chunk?;
+            Ok((chunk.identified_units(), chunk))
+        });
+        self.refuse_used_among(chunks, &[], renews).await
+    }
+
+    /// Each chunk comes with the units that would be sent. `corrected` has the digests of the commands
+    /// that this same file had before.
+    pub(crate) async fn refuse_used_among(
+        &self,
+        chunks: impl Iterator<Item = Result<(Vec<Identified>, Chunk)>>,
+        corrected: &[String],
+        renews: bool,
+    ) -> Result<()> {
+        let mut files = read_all(&self.client).await?;
+        let identity = &self.file.identity;
+        files.retain(|file| {
+            let mut own = corrected.iter().chain([&identity.commands]);
+            file.database != self.options.database || !own.any(|own| file.name.ends_with(own))
+        });
+        let is_shared = |file: &FileIds| {
+            identity.ids.len() == MAX_IDS_PER_FILE
+                || file.ids.iter().any(|id| identity.ids.contains(id))
+        };
+        files.retain(is_shared);
+        if files.is_empty() {
             return Ok(());
         }
-        let overlap = self.find_overlap(&files, &owners, renews).await?;
+        let overlap = self.find_overlap(chunks, &files, renews).await?;
         let expired = overlap.files.iter().filter_map(|(at, it)| Some((&files[*at], it.as_ref()?)));
         let is_sample = expired.clone().any(|(file, _)| file.is_sample);
         let is_unclear = expired.clone().any(|(_, found)| !has_run_whole(found));
@@ -75,7 +95,8 @@ impl Run {
         };
         let others = &overlap.others;
         let grown = self.line_after_commands(&found.record.commands, found.record.lines);
-        let advice = match grown.filter(|line| is_sample || others.starts_at(*line)) {
+        let grown = grown.filter(|line| is_sample && overlap.last_used < *line);
+        let mut advice = match grown {
             _ if is_unclear => {
                 "That file may not have applied in full, so look at the data, and name the missing rows with --lines".to_owned()
             }
@@ -83,13 +104,17 @@ impl Run {
             None if is_sample || others.is_truncated => {
                 "Other lines may repeat too. Send only the new rows, from a file of their own".to_owned()
             }
-            None if others.is_empty() => "The file has no other rows".to_owned(),
+            None if others.is_empty() => "There are no other rows to send".to_owned(),
             None => format!("To send only the other rows, use --lines {others}"),
         };
+        if self.options.job.is_some() && advice.contains("--lines") {
+            advice += ", without --job or --retry-failed";
+        }
         Err(Error::refused(format_args!(
-            "{}:{}: these ids were in a file that was sent at {}. Their receipts have expired, so they could apply twice, and nothing was sent. {advice}. If the rows are new work, give them new ids. To apply them again, first run {}",
+            "{}:{}: these ids were in a file that was sent to database {} at {}. Their receipts have expired, so they could apply twice, and nothing was sent. {advice}. If the rows are new work, give them new ids. To apply them again, first run {} and that database",
             self.source.name,
             overlap.used,
+            file.database,
             found.record.date(),
             forget(&file.name)
         )))
@@ -97,34 +122,37 @@ impl Run {
 
     async fn find_overlap(
         &self,
+        chunks: impl Iterator<Item = Result<(Vec<Identified>, Chunk)>>,
         files: &[FileIds],
-        owners: &HashMap<u64, usize>,
         renews: bool,
     ) -> Result<Overlap> {
-        let owner = |id: &str| owners.get(&id_digest(id)).copied();
+        let mut owners = HashMap::<u64, Vec<usize>>::new();
+        for (place, file) in files.iter().enumerate() {
+            file.ids.iter().for_each(|id| owners.entry(*id).or_default().push(place));
+        }
+        let owners_of = |id: &str| owners.get(&id_digest(id)).map_or(&[][..], Vec::as_slice);
         let mut overlap = Overlap::default();
-        let mut chunker = self.chunker()?;
-        let mut count = 0;
-        while let Some(chunk) = chunker.read()? {
-            let units = chunk.identified_units();
-            let shared = Vec::from_iter(units.iter().filter(|it| owner(&it.1).is_some()).cloned());
-            let checked = ReceiptCheck::new(self, renews).find(&chunk, shared, &[]).await?;
+        for next in chunks {
+            let (units, chunk) = next?;
+            let shared = units.iter().filter(|(_, id)| !owners_of(id).is_empty()).cloned();
+            let checked =
+                ReceiptCheck::new(self, renews).find(&chunk, shared.collect(), &[]).await?;
             let missing = checked.iter().filter(|unit| unit.receipt.is_none());
             let missing = BTreeSet::from_iter(missing.map(|unit| unit.lines.start));
             // A file that had not expired at the last chunk may have by now.
             overlap.files.retain(|_, found| found.is_some());
             for (lines, id) in &units {
-                let mut set = &mut overlap.others;
-                if let Some(place) = owner(id).filter(|_| missing.contains(&lines.start)) {
-                    if !overlap.files.contains_key(&place) {
-                        overlap.files.insert(place, self.expired_record(&files[place]).await?);
+                let mut is_used = false;
+                for &place in owners_of(id).iter().filter(|_| missing.contains(&lines.start)) {
+                    if let Entry::Vacant(entry) = overlap.files.entry(place) {
+                        entry.insert(self.expired_record(&files[place]).await?);
                     }
-                    if overlap.files[&place].is_some() {
-                        set = &mut overlap.used;
-                    }
+                    is_used |= overlap.files[&place].is_some();
                 }
-                set.push(count, chunk.lines[lines.start].number);
-                count += 1;
+                let number = chunk.lines[lines.start].number;
+                let set = if is_used { &mut overlap.used } else { &mut overlap.others };
+                lines.clone().for_each(|place| set.push(chunk.index_of(place), number));
+                overlap.last_used = if is_used { number } else { overlap.last_used };
             }
         }
         Ok(overlap)
@@ -150,7 +178,7 @@ impl Run {
             let digest = id_digest(&id);
             let rows = &rows[lines];
             if rows.iter().any(|row| row.verdict == Verdict::Failed)
-                && !rows.iter().any(Row::may_have_had_effect)
+                && !rows.iter().any(|row| row.may_have_had_effect() || row.is_under_a_used_id())
                 && self.file.identity.ids.contains(&digest)
             {
                 self.failed_ids.borrow_mut().insert(digest);
@@ -158,8 +186,8 @@ impl Run {
         }
     }
 
-    /// Call it once the file's record has been written.
-    pub(crate) async fn remember_ids(&self) -> Result<()> {
+    /// Call it once the file's record has been written. `is_whole` is for a file whose rows have all run.
+    pub(crate) async fn remember_ids(&self, is_whole: bool) -> Result<()> {
         let ids = &self.file.identity.ids;
         if ids.is_empty() {
             return Ok(());
@@ -173,7 +201,7 @@ impl Run {
             is_sample: ids.len() == MAX_IDS_PER_FILE,
             ids: ids.difference(&self.failed_ids.borrow()).copied().collect(),
         };
-        for file in changes(&stored, own) {
+        for file in changes(&stored, own, is_whole) {
             let text = serde_json::to_string(&file)?;
             let text = Some(text.as_str()).filter(|_| !file.ids.is_empty());
             key(&self.client).set_field(&file.field(), text).await?;
@@ -192,17 +220,17 @@ fn has_run_whole(found: &StoredRecord) -> bool {
 }
 
 /// What to write in order to add `own` within the limits. A file without ids is to be removed.
-fn changes(stored: &[FileIds], mut own: FileIds) -> Vec<FileIds> {
+fn changes(stored: &[FileIds], mut own: FileIds, is_whole: bool) -> Vec<FileIds> {
     let before = HashMap::<_, _>::from_iter(stored.iter().map(|file| (file.field(), file)));
     if let Some(earlier) = before.get(&own.field()) {
         own.time = earlier.time;
     }
-    // Only older files count, so that two runs cannot each leave an id to the other.
-    let older = stored.iter().filter(|file| file.time < own.time);
-    let known = BTreeSet::from_iter(older.flat_map(|file| &file.ids));
-    own.ids.retain(|id| !known.contains(id));
-
     let mut files = Vec::from_iter(stored.iter().filter(|it| it.field() != own.field()).cloned());
+    // A table that keeps growing would otherwise fill the list. Ids pass only to newer files, so that two
+    // runs cannot each leave an id to the other.
+    for file in files.iter_mut().filter(|file| is_whole && file.time < own.time) {
+        file.ids.retain(|id| own.ids.binary_search(id).is_err());
+    }
     files.insert(0, own);
     files[1..].sort_by_key(|file| Reverse(file.time));
     let mut total = 0;
@@ -263,11 +291,11 @@ mod tests {
     }
 
     #[test]
-    fn a_file_adds_only_its_new_ids() {
+    fn a_file_that_has_run_whole_takes_its_ids_over_from_older_ones() {
         let stored = [file(1, 0..10)];
-        assert_eq!(changes(&stored, file(2, 0..12)), [file(2, 10..12)]);
-        assert_eq!(changes(&stored, file(2, 3..5)), []);
-        assert_eq!(changes(&stored, FileIds { time: 9, ..file(1, 0..10) }), []);
+        assert_eq!(changes(&stored, file(2, 5..12), false), [file(2, 5..12)]);
+        assert_eq!(changes(&stored, file(2, 5..12), true), [file(2, 5..12), file(1, 0..5)]);
+        assert_eq!(changes(&stored, FileIds { time: 9, ..file(1, 0..10) }, true), []);
     }
 
     #[test]
@@ -275,10 +303,10 @@ mod tests {
         let large = |time: u64| file(time, time * 50_000..(time + 1) * 50_000);
         let stored = Vec::from_iter((0..5).map(large));
         let sample = FileIds { is_sample: true, ..file(0, 0..16) };
-        assert_eq!(changes(&stored, large(5)), [large(5), sample]);
+        assert_eq!(changes(&stored, large(5), true), [large(5), sample]);
 
         let small = |time: u64| file(time, time..time + 1);
         let stored = Vec::from_iter((0..10_000).map(small));
-        assert_eq!(changes(&stored, small(10_000)), [small(10_000), file(0, 0..0)]);
+        assert_eq!(changes(&stored, small(10_000), true), [small(10_000), file(0, 0..0)]);
     }
 }

@@ -25,7 +25,7 @@ impl Run {
             return Ok(None);
         }
         let found = self.own_record().await?;
-        if found.is_none() && !self.options.retries_failed {
+        if !is_finished(found.as_ref()) && !self.options.retries_failed {
             self.refuse_used_ids(false).await?;
         }
         let mut chunker = self.chunker()?;
@@ -48,14 +48,14 @@ impl<'a> RunJob<'a> {
             let message = "release 0.1 began the job, so only its next run can tell";
             return Err(Error::stopped(message));
         } else if run.options.uses_receipts() {
-            if found.is_none() {
-                job.earlier_run(None, false).await?;
+            if !is_finished(found.as_ref()) {
+                job.refuse_used_ids(false).await?;
             }
             let check = job.receipt_check(&progress, false).await?;
             let chunks = job.chunks(None)?.map(|next| next.map(|it| (it.chunk, it.rows.rows)));
             return status_of_ids(check, found.as_ref(), chunks, job.others.is_none()).await;
         }
-        job.earlier_run = job.earlier_run(found.as_ref(), false).await?;
+        job.earlier_run = job.earlier_run(found.as_ref()).await?;
         match (&job.earlier_run, &found) {
             (Some(EarlierRun::Applied(..) | EarlierRun::Flushed(_)), Some(found)) => {
                 run.status_by_record(found)
@@ -199,4 +199,9 @@ impl<'a> RunJob<'a> {
         }
         Ok(status)
     }
+}
+
+/// A file that has finished is reported, even if later files have had its ids.
+fn is_finished(found: Option<&StoredRecord>) -> bool {
+    found.is_some_and(|found| found.record.finished.is_some())
 }

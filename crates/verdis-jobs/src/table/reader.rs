@@ -131,10 +131,19 @@ impl<'a, R: BufRead> TableReader<'a, R> {
     ) -> Result<Option<&FilledRow>, InputError> {
         let table = self.table;
         let values = &mut self.values;
-        let ids = self.findings.as_ref().and_then(|findings| findings.ids.as_ref());
+        let (ids, doubtful) = match &mut self.findings {
+            Some(findings) => (findings.ids.as_ref(), findings.doubtful.as_mut()),
+            None => (None, None),
+        };
         let (line, digest) = match &mut self.rows {
             RowSource::Delimited(rows) => {
                 let Some(line) = rows.next()? else { return Ok(None) };
+                if let Some(doubtful) = doubtful {
+                    doubtful.see(table, rows, line);
+                    if skipped.contains(line) {
+                        doubtful.pass();
+                    }
+                }
                 values.read_cells(table, rows, line, is_checked)?;
                 (line, ids.map(|ids| ids.digest(rows.cells.iter())))
             }

@@ -50,7 +50,7 @@ pub(super) fn is_translated_error(text: &str) -> bool {
 
 /// Whether it could be a whole number with a dot before its thousands, as in `1.250`.
 pub(super) fn may_have_thousands(number: &[u8]) -> bool {
-    let digits = number.strip_prefix(b"-").unwrap_or(number);
+    let digits = number.strip_prefix(b"-").or(number.strip_prefix(b"+")).unwrap_or(number);
     matches!(digits, [b'1'..=b'9', .., b'.', _, _, _]) && digits.len() <= "999.999".len()
 }
 

@@ -79,7 +79,7 @@ fn a_file_with_ids_that_has_grown_repeats_no_row() {
     expire(&server);
     desk.write("f.csv", table(&["a", "b", "c"]));
     for flags in ["", "--job j", "--check"] {
-        desk.run(&format!("{line} {flags}"), 2).says("--lines 4-");
+        desk.run(&format!("{line} {flags}"), 2).says("use --lines 4");
     }
     desk.run(&format!("{line} --lines 4-"), 0);
     assert_eq!(["a", "b", "c"].map(|key| server.number(key)), [1; 3]);

@@ -23,7 +23,7 @@ fn a_sorted_shorter_or_longer_file_is_refused_with_the_lines_that_are_new() {
         let line = format!("{TABLE} {}", WAYS[1]);
         desk.run(&format!("{line} --lines 3-"), 2).says("f.csv:3-4: these ids");
         write(&desk, "cba");
-        desk.run(&line, 2).says("no other rows");
+        desk.run(&line, 2).says("no other rows to send");
         write(&desk, "dbe");
         for flags in ["", "--job k", "--check"] {
             desk.run(&format!("{line} {flags}"), 2).says("f.csv:3: these").says("--lines 2,4");
@@ -54,6 +54,41 @@ fn a_row_that_failed_can_come_again_until_it_has_applied() {
         write(&desk, "cb");
         desk.run(&line, 2).says("use --lines 2");
         assert_eq!(["a", "b", "c"].map(|key| server.number(key)), [1, 1, 0]);
+    }
+}
+
+#[test]
+fn a_row_that_was_retried_beside_new_ones_is_remembered() {
+    let (server, desk) = direct();
+    let line = format!("{TABLE} {} {BRIEF}", WAYS[1]);
+    server.run("SADD b x");
+    write(&desk, "ab");
+    desk.run(&line, 1);
+    server.run("DEL b");
+    write(&desk, "abc");
+    desk.try_run(&format!("{line} --retry-failed"));
+    expire(&server);
+    desk.run(&line, 3);
+    write(&desk, "bd");
+    desk.run(&line, 2).says("f.csv:2: these ids");
+    assert_eq!(server.number("b"), 1);
+}
+
+#[test]
+fn a_job_does_not_resume_or_retry_rows_that_another_file_has_applied() {
+    for (first, code, then, rows) in [("", 1, "--retry-failed", "b"), (STOP, 4, "", "c")] {
+        let (server, desk) = direct();
+        let line = format!("{TABLE} {} {BRIEF}", WAYS[1]);
+        server.run("SADD b x");
+        write(&desk, "abc");
+        desk.run(&format!("{line} --job j {first}"), code);
+        server.run("DEL b");
+        write(&desk, rows);
+        desk.run(&format!("{line} {then}"), 0);
+        expire(&server);
+        write(&desk, "abc");
+        desk.run(&format!("{line} --job j {then}"), 2).says("these ids");
+        assert_eq!(server.number(rows), 1);
     }
 }
 

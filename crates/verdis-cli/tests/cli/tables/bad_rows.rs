@@ -124,9 +124,14 @@ fn a_row_of_totals_is_bad_and_a_row_that_only_has_its_label_is_not() {
     desk.run(&format!("{line} --skip-bad-lines"), 1);
     assert_eq!(["ann", "bob", "2"].map(|key| server.number(key)), [10, 20, 0]);
 
-    desk.write("f.csv", "name,user,n\nx,Total,1\nTotal,dee,2\n");
-    desk.run(&format!("{line} --command 'SET name {{{{name}}}}'"), 0);
-    assert_eq!(["Total", "dee"].map(|key| server.number(key)), [1, 2]);
+    desk.write("f.csv", "user,n\nann,x\nTotal,1\n");
+    desk.run(&format!("{line} --skip-bad-lines --failed-out o.csv"), 1);
+    desk.run(&format!("{} --skip-bad-lines", line.replace("f.csv", "o.csv")), 1);
+    assert_eq!(server.number("Total"), 0);
+
+    desk.write("f.csv", "kind,user,n\nTotal,dee,2\nx,Total,1\nTotal,eve,3\n");
+    desk.run(line, 0);
+    assert_eq!(["dee", "Total", "eve"].map(|key| server.number(key)), [2, 1, 3]);
 }
 
 #[test]

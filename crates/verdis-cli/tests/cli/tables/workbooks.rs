@@ -8,7 +8,7 @@ use crate::support::direct;
 
 /// Style 1 is a date, 2 a date with a time, 3 a time, 4 a duration, 5 a postcode and 6 a percentage.
 /// 7 and 8 are account numbers, and 9 is a price.
-const STYLES: &str = r#"<styleSheet><numFmts><numFmt numFmtId="164" formatCode="00000"/><numFmt numFmtId="165" formatCode="[$-409]00000_);@"/><numFmt numFmtId="166" formatCode="&quot;AC&quot;00\-000"/><numFmt numFmtId="167" formatCode="&quot;$&quot;0.00"/></numFmts><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/><xf numFmtId="22"/><xf numFmtId="21"/><xf numFmtId="46"/><xf numFmtId="164"/><xf numFmtId="9"/><xf numFmtId="165"/><xf numFmtId="166"/><xf numFmtId="167"/></cellXfs></styleSheet>"#;
+const STYLES: &str = r#"<styleSheet><numFmts><numFmt numFmtId="164" formatCode="00000"/><numFmt numFmtId="165" formatCode="[&lt;=99999][$-409]#00000_);00000\-0000"/><numFmt numFmtId="166" formatCode="&quot;AC&quot;00\-000"/><numFmt numFmtId="167" formatCode="&quot;$&quot;0.00"/></numFmts><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/><xf numFmtId="22"/><xf numFmtId="21"/><xf numFmtId="46"/><xf numFmtId="164"/><xf numFmtId="9"/><xf numFmtId="165"/><xf numFmtId="166"/><xf numFmtId="167"/></cellXfs></styleSheet>"#;
 const RELATION: &str = "http://schemas.openxmlformats.org/officeDocument/2006/relationships";
 
 fn archive(parts: &[(String, String)]) -> Vec<u8> {
@@ -81,6 +81,7 @@ fn dates_and_numbers_do_not_change_on_the_way() {
         (number(5, "501"), "00501"),
         (number(6, "0.15"), "0.15"),
         (number(7, "501"), "00501"),
+        (number(7, "5011234"), "00501-1234"),
         (number(8, "501"), "AC00-501"),
         (number(8, "1234567"), "AC1234-567"),
         (number(9, "12"), "12"),
