@@ -25,11 +25,12 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// `older` has taken the place of `newer`.
-    pub(super) fn add(&mut self, newer: Contents, older: &Contents) {
+    /// `older` has taken the place of `newer`. A job that was put back and popped again in between is
+    /// in neither, so the caller names the jobs that it knows to have `moved`.
+    pub(super) fn add(&mut self, newer: Contents, older: &Contents, moved: Vec<Effect>) {
         let [before, after] = [&newer, older].map(|one| HashSet::<_>::from_iter(&one.jobs));
         let displaced = before.symmetric_difference(&after).map(|stored| stored.job);
-        self.displaced_jobs.extend(displaced.collect::<HashSet<_>>());
+        self.displaced_jobs.extend(displaced.chain(moved).collect::<HashSet<_>>());
         self.runs.extend(newer.lost_to(older));
     }
 }

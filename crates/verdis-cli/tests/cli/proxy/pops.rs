@@ -130,6 +130,27 @@ fn a_job_whose_pop_a_restart_has_undone_is_not_put_back_as_well() {
 }
 
 #[test]
+fn a_held_job_that_a_restore_brings_back_is_not_taken_for_one_of_another_queue() {
+    let (server, proxy) = start();
+    let mut worker = proxy.connect();
+    worker.send("BLPOP q 0");
+    blocked(&server, 1);
+    let mut monitor = Wire::to(&format!("127.0.0.1:{}", server.port()));
+    monitor.ask("MONITOR");
+    server.run("RPUSH q old");
+    assert!(worker.next().ends_with("old"));
+    let held = std::iter::repeat_with(|| monitor.next())
+        .find_map(|line| line.split('"').find(|word| word.contains(":held:")).map(str::to_owned));
+    server.run(&format!("RPUSH {} old", held.unwrap()));
+
+    worker.send("BLPOP other 0");
+    blocked(&server, 1);
+    server.run("RPUSH other new");
+    assert!(worker.next().ends_with("new"));
+    assert_eq!(server.query::<i64>("LLEN other"), 0);
+}
+
+#[test]
 fn a_job_that_one_worker_has_read_is_not_given_to_the_next_as_its_retry() {
     let (server, proxy) = start();
     server.run("RPUSH q a");

@@ -52,6 +52,8 @@ pub(super) struct Pops {
     rights: Option<Rights>,
     /// The id in the name of the held list. It changes when that list is closed.
     held_id: Option<u128>,
+    /// The key whose elements that list has had.
+    held_from: Option<Bytes>,
     /// The key that the last element came from, and whether that had more.
     last_source: Option<(Bytes, bool)>,
     /// The slot of the last pop.

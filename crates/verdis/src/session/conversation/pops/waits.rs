@@ -93,6 +93,11 @@ impl Conversation {
             .as_ref()
             .and_then(|(last, _)| sources.iter().position(|key| key == last));
         let origin = self.may_hold(&active).then(|| last.unwrap_or(0));
+        // A restore can bring an element back into the held list, where it must not pass for another key's.
+        let from = origin.map(|origin| sources[origin].clone());
+        if std::mem::replace(&mut self.pops.held_from, from) != self.pops.held_from {
+            self.pops.held_id = None;
+        }
         let watcher = self.watcher().filter(|_| needs_watcher);
         active.ticket = watcher.zip(self.waiter().flatten()).and_then(|(watcher, waiter)| {
             let others =
