@@ -41,5 +41,6 @@ async fn attempt(
     if conversation.is_idle() {
         return Ok(());
     }
-    drive(conversation, shared.connect(setup, Some(shared.limits.silence)).await?, setup).await
+    let link = shared.connect(setup, Some(shared.limits.silence)).await?;
+    drive(shared, conversation, link, setup).await
 }

@@ -159,6 +159,9 @@ impl ClientTask {
             Wakeup::Read(Some(bytes)) => self.state.heard(bytes, now),
             Wakeup::Exchanged(result) => {
                 self.dialing = None;
+                if let Some(link) = &self.link {
+                    link.report_replicas(&self.shared.counters.writes);
+                }
                 match result.and_then(|()| self.take_frames(now)) {
                     Ok(()) if self.is_refused() => self.state.leave_server(now),
                     Ok(()) => {}
@@ -336,13 +339,14 @@ impl ClientTask {
         conversation.take_failure();
         conversation.forget_pipeline();
         conversation.block_loose_writes();
-        drive(conversation, link, &setup).await?;
+        drive(&self.shared, conversation, link, &setup).await?;
         conversation.take_failure().map_or(Ok(()), |failure| Err(failure.error))
     }
 }
 
 /// Carries a conversation that has no client, until it is idle or its server is of no use.
 pub(crate) async fn drive(
+    shared: &Shared,
     conversation: &mut Conversation,
     mut link: ServerLink,
     setup: &Setup,
@@ -358,7 +362,9 @@ pub(crate) async fn drive(
             conversation.output(now, wire);
         }
         link.flush(conversation, || setup.clone(), now);
-        timeout(HOLD_POLL, link.exchange(true)).await.unwrap_or(Ok(()))?;
+        let exchanged = timeout(HOLD_POLL, link.exchange(true)).await;
+        link.report_replicas(&shared.counters.writes);
+        exchanged.unwrap_or(Ok(()))?;
         while let Some(frame) = link.next_frame()? {
             if !frame.starts_with(b">") {
                 conversation.reply(&frame, now);

@@ -25,6 +25,14 @@ impl ServerLink {
         }
     }
 
+    /// Counts and logs that a Cluster's master goes on without a replica. Call it after each exchange.
+    /// On one server, the conversation reports that among its events.
+    pub fn report_replicas(&self, counters: &crate::stats::Counters) {
+        if let Self::Cluster(link) = self {
+            link.report_replicas(counters);
+        }
+    }
+
     /// As [`Link::outgoing`].
     pub fn outgoing(&mut self, now: Instant) -> Option<&mut Vec<u8>> {
         match self {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use testkit::{Certificates, Cluster, cmd, wait_until};
 
-use super::support::{PATIENT, Proxy, Wire};
+use super::support::{PATIENT, Proxy, Wire, time_out};
 
 const LISTS: usize = 12;
 
@@ -203,4 +203,17 @@ fn over_tls_a_wrong_name_runs_nothing_and_the_right_one_works() {
     }
     let proxy = Proxy::start(&url, &format!("{flags} --sni localhost"));
     assert_eq!(proxy.connect().codes("INCR a; INCR b; INCR c"), ":1 :1 :1");
+}
+
+#[test]
+fn going_on_without_a_replica_is_counted_even_if_the_client_has_left() {
+    let cluster = Cluster::with_replicas();
+    let proxy = Proxy::start(&cluster.url(), "");
+    let mut client = proxy.connect();
+    assert_eq!(client.ask("INCR a"), ":1");
+    cluster.nodes[3..].iter().for_each(|replica| replica.signal("STOP"));
+    client.send("INCR a");
+    time_out(client);
+    wait_until("it is counted", || proxy.metric("replica_fallbacks_total") == 1);
+    cluster.nodes[3..].iter().for_each(|replica| replica.signal("CONT"));
 }

@@ -19,6 +19,7 @@ use crate::connection::Address;
 use crate::internal::{Conversation, Link, Setup};
 use crate::resp::Reply;
 use crate::session::UNSERVED;
+use crate::stats::Counters;
 use crate::topology::{Merge, Node, Routes};
 use crate::verdict::{Cause, Error, Refusal, State};
 
@@ -152,11 +153,12 @@ impl ClusterLink {
         self.owner(conversation.pinned_slot()?).address()
     }
 
+    pub(in crate::internal) fn report_replicas(&self, counters: &Counters) {
+        self.lanes.iter().for_each(|lane| counters.record(&lane.node, lane.held.take_events()));
+    }
+
     /// Takes in new routes and redirects, while no reply is due.
     pub(in crate::internal) fn prepare(&mut self, conversation: &mut Conversation, now: Instant) {
-        for lane in &self.lanes {
-            conversation.add_events(lane.held.take_events());
-        }
         if !self.due.is_empty() {
             return;
         }

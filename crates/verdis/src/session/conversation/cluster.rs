@@ -13,7 +13,6 @@ use crate::connection::Request;
 use crate::resp::Arguments;
 use crate::session::item::{Item, SendMode};
 use crate::session::{Pop, Rules, shape};
-use crate::stats::Event;
 use crate::topology::{Scope, slot_of, stored_key};
 use crate::verdict::Refusal;
 
@@ -120,10 +119,6 @@ impl Conversation {
     /// Some slots have another connection from now on. That of a WATCH stays.
     pub(crate) fn nodes_changed(&mut self, now: Instant) {
         self.session.change_nodes(now);
-    }
-
-    pub(crate) fn add_events(&mut self, events: Vec<Event>) {
-        self.session.events.extend(events);
     }
 
     /// Adds writes that change nothing. The session then opens new keys, and that closes the keys of
