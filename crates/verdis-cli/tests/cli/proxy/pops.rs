@@ -145,6 +145,12 @@ fn a_held_job_that_a_restore_brings_back_is_not_taken_for_one_of_another_queue()
 
     worker.send("BLPOP other 0");
     blocked(&server, 1);
+    // After a cut, the proxy looks in the held list.
+    drop(monitor);
+    server.run("CLIENT KILL TYPE normal");
+    wait_until("it waits again or has a job", || {
+        worker.has_bytes() || server.info("blocked_clients") == "1"
+    });
     server.run("RPUSH other new");
     assert!(worker.next().ends_with("new"));
     assert_eq!(server.query::<i64>("LLEN other"), 0);
