@@ -8,6 +8,7 @@ const MAX_SILENT_SECONDS: u64 = 1;
 #[derive(Debug, Default)]
 pub(super) struct Replication {
     pub(super) id: String,
+    pub(super) is_replica: bool,
     pub(super) offset: u64,
     /// For each replica that has its first copy of the data: its offset, if it still reports that.
     replicas: Vec<Option<u64>>,
@@ -26,6 +27,7 @@ impl Replication {
         });
         Self {
             id: [field("role"), field("master_replid")].concat(),
+            is_replica: field("role") == "slave",
             offset: field("master_repl_offset").parse().unwrap_or(0),
             replicas: replicas.collect(),
         }

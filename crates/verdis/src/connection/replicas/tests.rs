@@ -1,9 +1,9 @@
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::info::Replication;
-use super::{Contact, cluster};
+use super::{Contact, ReplicaWait, Replicas, WaitStep, cluster};
 use crate::connection::Request;
-use crate::resp::Reply;
+use crate::resp::{Frames, Reply};
 
 #[test]
 fn only_replicas_that_are_online_and_report_count() {
@@ -49,4 +49,49 @@ fn a_clusters_master_is_in_touch_if_it_hears_voters_or_has_seen_its_replica_end(
     assert_eq!(contact("disconnected", [closed, overdue, fresh]), Some(Contact::OutOfTouch));
     assert_eq!(contact_with("slave -", "connected", [old, old, old]), Some(Contact::OutOfTouch));
     assert_eq!(contact_with("slave c", "connected", [old, old, old]), Some(Contact::NoReplicas));
+}
+
+fn bulk(text: &str) -> String {
+    format!("${}\r\n{text}\r\n", text.len())
+}
+
+/// `None` if the connection must end without confirming its write, whose reply was `write`.
+fn answer(wait: &mut ReplicaWait, write: &str, replies: &str, now: Instant) -> Option<WaitStep> {
+    let replies = Frames::new(replies.as_bytes());
+    wait.answered(replies, Some(write.as_bytes()), now, &mut Request::default()).ok()
+}
+
+/// Connections whose writes have each begun to wait for a Cluster's master with one replica.
+fn waiting<const N: usize>(now: Instant) -> [ReplicaWait; N] {
+    let replicas = Replicas::new(None, Duration::MAX);
+    let begin = || {
+        let mut wait = ReplicaWait::new(replicas.clone(), true, Duration::MAX).unwrap();
+        wait.begin(now, &mut Request::default());
+        wait
+    };
+    let info = bulk("role:master\r\nslave0:state=online,offset=1,lag=0\r\n");
+    assert_eq!(answer(&mut begin(), ":1\r\n", &info, now), Some(WaitStep::Again));
+    std::array::from_fn(|_| begin())
+}
+
+#[test]
+fn no_connection_confirms_a_write_once_its_master_has_become_a_replica() {
+    let now = Instant::now();
+    let [mut first, mut second, mut third] = waiting(now);
+    assert_eq!(answer(&mut third, ":1\r\n", ":0\r\n", now), Some(WaitStep::Again));
+    let refusal = "-ERR WAIT cannot be used with replica instances\r\n";
+    assert_eq!(answer(&mut first, ":1\r\n", refusal, now), None);
+    assert_eq!(answer(&mut second, ":1\r\n", refusal, now), None);
+    let look = [bulk("role:slave\r\n"), "*0\r\n".to_owned(), bulk("")].concat();
+    assert_eq!(answer(&mut third, ":1\r\n", &look, now), None);
+}
+
+#[test]
+fn a_write_that_a_replica_has_redirected_keeps_its_reply() {
+    let now = Instant::now();
+    let [mut wait] = waiting(now);
+    wait.connection_lost();
+    wait.begin(now, &mut Request::default());
+    let step = answer(&mut wait, "-MOVED 1 host:1\r\n", &bulk("role:slave\r\n"), now);
+    assert_eq!(step, Some(WaitStep::Confirmed));
 }

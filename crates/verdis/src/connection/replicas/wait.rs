@@ -53,6 +53,9 @@ pub(crate) struct ReplicaWait {
     /// These depend on the login, so they are not shared.
     is_wait_denied: bool,
     is_info_denied: bool,
+    /// How many replicas the present writes have been waiting for. Another connection can lower the
+    /// shared count meanwhile.
+    awaited: u32,
     round: Round,
     shortfall: Option<Shortfall>,
 }
@@ -67,6 +70,7 @@ impl ReplicaWait {
             limit,
             is_wait_denied: false,
             is_info_denied: false,
+            awaited: 0,
             round: Round::default(),
             shortfall: None,
         })
@@ -116,6 +120,7 @@ impl ReplicaWait {
         let looks = required == 0 || state.is_look_due(now);
         let probes = looks && self.may_look();
         drop(state);
+        self.awaited = required;
         let round = match self.is_info_denied {
             true => Round {
                 waits_for: Some(if probes { PROBE } else { required.max(1) }),
@@ -151,6 +156,9 @@ impl ReplicaWait {
             self.shortfall = None;
             return WaitStep::Confirmed;
         }
+        if count != PROBE {
+            self.awaited = count;
+        }
         self.ask(Round { waits_for: Some(count), ..Round::default() }, request)
     }
 
@@ -171,6 +179,9 @@ impl ReplicaWait {
         let info = next(round.looks);
         let members = next(round.asks_cluster).zip(next(round.asks_cluster));
         let seen = info.and_then(Reply::as_str).map(Replication::parse);
+        if seen.as_ref().is_some_and(|seen| seen.is_replica) && self.awaited > 0 {
+            return self.demoted(first_write, state);
+        }
         let (Some(mut count), Some(reply)) = (round.waits_for, next(true)) else {
             if let Some(line) = info.and_then(Reply::as_error) {
                 if may_pass(line) {
@@ -245,12 +256,11 @@ impl ReplicaWait {
     ) -> Result<WaitStep, Error> {
         if line.starts_with(b"ERR WAIT cannot be used") {
             // Without INFO, this is also how a server shows that it has been a replica all along.
-            if state.required == 0 {
+            if self.awaited == 0 {
                 self.is_wait_denied = true;
                 return Ok(WaitStep::Confirmed);
             }
-            state.required = 0;
-            return self.interrupted(b"READONLY it has become a replica", first_write, state);
+            return self.demoted(first_write, state);
         }
         if may_pass(line) {
             return self.interrupted(line, first_write, state);
@@ -265,6 +275,23 @@ impl ReplicaWait {
         Ok(WaitStep::Confirmed)
     }
 
+    /// The master has become a replica, and will drop any writes that its successor lacks.
+    fn demoted(
+        &mut self,
+        first_write: Option<&[u8]>,
+        state: &mut State,
+    ) -> Result<WaitStep, Error> {
+        state.required = 0;
+        // A Cluster's replica redirects writes. If nothing has waited, it was a replica for all of them.
+        let is_redirect =
+            |reply: Reply<'_>| reply.as_error().is_some_and(|line| line.starts_with(b"MOVED "));
+        let has_waited = self.shortfall.is_some() || self.round.waits_for.is_some();
+        if !has_waited && first_write.is_some_and(|frames| Frames::new(frames).any(is_redirect)) {
+            return Ok(WaitStep::Confirmed);
+        }
+        self.interrupted(b"READONLY it has become a replica", first_write, state)
+    }
+
     /// The server is in a state in which it refuses the round. If it was so at the first write, it has
     /// refused them all, and there is nothing to wait for.
     fn interrupted(
@@ -273,7 +300,7 @@ impl ReplicaWait {
         first_write: Option<&[u8]>,
         state: &mut State,
     ) -> Result<WaitStep, Error> {
-        let is_expected = state.required > 0 || self.round.waits_for.is_some();
+        let is_expected = state.required.max(self.awaited) > 0 || self.round.waits_for.is_some();
         state.next_look = None;
         self.shortfall = None;
         let code = line.split(|&byte| byte == b' ').next().unwrap_or_default();
@@ -285,8 +312,9 @@ impl ReplicaWait {
             let line = reply.as_error().or(is_from_script.then(|| answer.raw()));
             line.is_some_and(|line| memchr::memmem::find(line, code).is_some())
         };
-        // The short cut says this of any write that the server refuses.
-        let did_nothing = |frames: &[u8]| frames == b"*1\r\n$7\r\nunusual\r\n";
+        // The short cut says this of any write that the server refuses, and then no later call of its
+        // session applies. But on a Cluster, later writes can belong to other sessions.
+        let did_nothing = |frames: &[u8]| !self.is_cluster && frames == b"*1\r\n$7\r\nunusual\r\n";
         let was_refused = first_write
             .is_none_or(|frames| did_nothing(frames) || Frames::new(frames).any(is_refusal));
         if !is_expected || was_refused {
@@ -356,7 +384,8 @@ impl ReplicaWait {
             true => "a replica is missing or does not answer".to_owned(),
             false => format!("it has not kept up for {:.1?}", now - since),
         };
-        let lacks_one = present < expected.max(state.required) || contact == Some(Contact::InTouch);
+        let lacks_one = present < expected.max(state.required).max(self.awaited)
+            || contact == Some(Contact::InTouch);
         let has_said_so = seen.is_none() && is_new && state.absent_until.is_some();
         if is_new {
             self.adopt(seen, present, state, now);
