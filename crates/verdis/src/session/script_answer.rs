@@ -50,6 +50,11 @@ pub(super) struct ServerRun<'a> {
 }
 
 impl<'a> SessionAnswer<'a> {
+    /// For an answer that is [`Gone`](Self::Gone).
+    pub(super) fn rules_out_eviction(reply: Reply<'_>) -> bool {
+        reply.elements().nth(4).and_then(Reply::as_int) == Some(1)
+    }
+
     pub(super) fn parse(reply: Reply<'a>) -> Self {
         if let Some(line) = reply.as_error() {
             let is_early = Failure::of_own_step(line).precedes_execution() || is_killed(line);

@@ -43,10 +43,12 @@ local function gone()
   local is_empty = has('rdb_last_load_keys_loaded:0') and has('aof_enabled:0') and has('evicted_keys:0')
     and has('cluster_enabled:0')
   local keeps_keys = has('maxmemory:0') or has('maxmemory_policy:noeviction')
+  -- The last element tells a 'check' that the server cannot have evicted the key.
+  local lasts = (keeps_keys or header.way and text:find('y:volatile')) and 1
   if not ((is_empty or keeps_keys) and has('total_net_repl_input_bytes:0')) then
-    return { 'gone' }
+    return { 'gone', false, false, 0, lasts }
   end
-  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')), is_empty and 1 or 0 }
+  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')), is_empty and 1 or 0, lasts }
 end
 
 local function kept_replies()

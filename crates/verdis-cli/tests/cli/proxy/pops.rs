@@ -115,18 +115,23 @@ fn a_job_that_a_worker_has_left_unread_goes_back_and_one_that_it_has_read_does_n
 
 #[test]
 fn a_job_whose_pop_a_restart_has_undone_is_not_put_back_as_well() {
-    let (mut server, proxy) = start();
-    let mut leaver = proxy.connect();
-    leaver.ask("RPUSH q a b");
-    server.run("SAVE");
-    leaver.send("BLPOP q 0");
-    wait_until("the reply has come", || leaver.has_bytes());
-    server.kill();
-    server.restart();
-    leaver.socket.shutdown(Shutdown::Both).unwrap();
-    drop(leaver);
-    wait_until("it has gone", || proxy.metric("clients") == 0);
-    assert_eq!(server.query::<Vec<String>>("LRANGE q 0 -1"), ["a", "b"]);
+    for has_session_key in [true, false] {
+        let (mut server, proxy) = start();
+        let mut leaver = proxy.connect();
+        if has_session_key {
+            leaver.ask("INCR n");
+        }
+        server.run("RPUSH q a b");
+        server.run("SAVE");
+        leaver.send("BLPOP q 0");
+        wait_until("the reply has come", || leaver.has_bytes());
+        server.kill();
+        server.restart();
+        leaver.socket.shutdown(Shutdown::Both).unwrap();
+        drop(leaver);
+        wait_until("it has gone", || proxy.metric("clients") == 0);
+        assert_eq!(server.query::<Vec<String>>("LRANGE q 0 -1"), ["a", "b"]);
+    }
 }
 
 #[test]

@@ -63,9 +63,20 @@ impl PutBack {
         self.taken.as_ref().filter(|_| !self.is_checked)?.call.as_ref()
     }
 
-    pub(in crate::session) fn checked(&mut self, answer: &[u8]) {
-        let is_gap = matches!(SessionAnswer::parse(Reply::new(answer)), SessionAnswer::Gap(_));
-        if is_gap || self.take_to_check().is_some_and(Mark::is_lost) {
+    pub(in crate::session) fn checked(&mut self, answer: &[u8], now: Instant) {
+        let reply = Reply::new(answer);
+        let is_undone = match SessionAnswer::parse(reply) {
+            SessionAnswer::Gap(_) => true,
+            // A server that started empty lacks the element too, so that goes back.
+            SessionAnswer::Gone(Some(server)) if server.started_empty => false,
+            // Unless the key was evicted or has expired, the server has gone back to before it was made.
+            SessionAnswer::Gone(_) => {
+                SessionAnswer::rules_out_eviction(reply)
+                    && self.take_to_check().is_some_and(|call| now < call.expires)
+            }
+            _ => false,
+        };
+        if is_undone || self.take_to_check().is_some_and(Mark::is_lost) {
             self.taken = None;
         }
         self.is_checked = true;

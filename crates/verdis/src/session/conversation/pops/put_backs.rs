@@ -78,7 +78,9 @@ impl Conversation {
     /// Takes the end of the first job's step, if it had one, and sends the next.
     pub(super) fn advance_put_back(&mut self, end: Option<StepEnd>, now: Instant) {
         match end {
-            Some(StepEnd::Replied(frame)) if !may_pass(&frame) => self.put_back_replied(&frame),
+            Some(StepEnd::Replied(frame)) if !may_pass(&frame) => {
+                self.put_back_replied(&frame, now)
+            }
             Some(_) => return self.pops.put_backs.extend(self.pops.returning.drain(..)),
             None => {}
         }
@@ -113,7 +115,7 @@ impl Conversation {
         }
     }
 
-    fn put_back_replied(&mut self, frame: &[u8]) {
+    fn put_back_replied(&mut self, frame: &[u8], now: Instant) {
         let Some(job) = self.pops.returning.front_mut() else { return };
         if job.call.is_some() {
             if !job.settle(frame) {
@@ -122,7 +124,7 @@ impl Conversation {
             return;
         }
         if job.take_to_check().is_some() {
-            return job.checked(frame);
+            return job.checked(frame, now);
         }
         if let Some(line) = Reply::new(frame).as_error() {
             self.report_unreturned(Error::refused("that", line));
