@@ -71,6 +71,7 @@ impl RunJob<'_> {
             return self.run.report_earlier_run(earlier_run, caller);
         }
         let is_new = self.job.id().is_none();
+        let was_in_doubt = self.job.is_in_doubt();
         self.repair_journal(caller).await.map_err(in_doubt)?;
         let was_finished = self.is_finished()?;
         let halt = match reached {
@@ -93,7 +94,14 @@ impl RunJob<'_> {
                     && !self.run.options.retries_failed
                     && self.is_finished().map_err(in_doubt)? =>
             {
-                if was_finished {
+                if was_finished && was_in_doubt {
+                    return Err(Error::new(
+                        ErrorKind::InDoubt,
+                        format_args!(
+                            "the job's last run ended with unknown lines, and they could not be checked now: {error}"
+                        ),
+                    ));
+                } else if was_finished {
                     caller.notify(Notice::AlreadyFinished);
                 }
                 caller.notify(Notice::Unchecked(Some(error)));

@@ -192,7 +192,16 @@ impl<'a> RecordStore<'a> {
                 return Ok(false);
             }
         }
-        Ok(self.at(MAIN).replace(main.as_deref(), &text, uses_script).await?)
+        if !self.at(MAIN).replace(main.as_deref(), &text, uses_script).await? {
+            return Ok(false);
+        }
+        // A failover between these writes can take a copy, which would look like a flush for ever.
+        for &place in record.copies.iter().filter(|_| record.finished.is_none()) {
+            if self.at(place).read().await?.is_none() {
+                self.at(place).replace(None, &text, uses_script).await?;
+            }
+        }
+        Ok(true)
     }
 
     /// The main copy goes last, since it lists the others.

@@ -235,6 +235,11 @@ impl Job {
         self.column("status").is_ok_and(|status| status.as_deref() == Some("finished"))
     }
 
+    /// Whether its last run ended with lines that were unknown or lost.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.column("status").is_ok_and(|status| status.as_deref() == Some("in_doubt"))
+    }
+
     pub fn set_status(&self, status: &str) -> Result<()> {
         self.set_column("status", status)
     }

@@ -209,6 +209,36 @@ fn a_resend_is_not_called_safe_if_only_a_part_of_the_data_was_flushed() {
 }
 
 #[test]
+fn a_copy_that_a_failover_takes_while_the_record_is_written_is_not_taken_for_a_flush() {
+    let rig = Rig::start();
+    rig.desk.write("f.csv", table(&["a"]));
+    // The probe of scripts and the main record come before the copy.
+    rig.drill.inject(Fault::stall("EVAL").after(2));
+    let run = rig.desk.spawn(&format!("{TABLE} --job j -n 1 --timeout 3s"));
+    rig.server.run("SELECT 1");
+    wait_until("the copy is written", || {
+        rig.drill.fired() == 1 && rig.server.query::<i64>("DBSIZE") == 1
+    });
+    rig.server.run("FLUSHDB");
+    assert_eq!((run.wait(), rig.server.number("a")), (Some(0), 1));
+}
+
+#[test]
+fn a_job_that_has_found_its_data_gone_does_not_exit_0_without_its_server() {
+    let (mut server, desk) = direct();
+    server.run("SELECT 1");
+    desk.write("f.csv", table(&["a"]));
+    let line = format!("{TABLE} --job j -n 1 --retry-for 100ms");
+    desk.run(&line, 0);
+    server.run("FLUSHDB");
+    desk.run(&line, 3);
+    server.kill();
+    for _ in 0..2 {
+        desk.run(&line, 3).says("could not be checked now");
+    }
+}
+
+#[test]
 fn a_flush_of_the_data_is_not_taken_for_a_finished_file() {
     for way in WAYS {
         let (server, desk) = direct();
