@@ -48,7 +48,8 @@ local function gone()
   if not ((is_empty or keeps_keys) and has('total_net_repl_input_bytes:0')) then
     return { 'gone', false, false, 0, lasts }
   end
-  return { 'gone', text:match('run_id:(%x+)'), tonumber(text:match('uptime_in_seconds:(%d+)')), is_empty and 1 or 0, lasts }
+  local uptime = tonumber(text:match('uptime_in_seconds:(%d+)'))
+  return { 'gone', text:match('run_id:(%x+)'), uptime, is_empty and 1 or 0, lasts }
 end
 
 local function kept_replies()
