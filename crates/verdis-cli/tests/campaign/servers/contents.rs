@@ -6,7 +6,7 @@ use std::sync::Arc;
 use testkit::cmd;
 use verdis::redis::{self, RedisResult};
 
-use super::queues::stored_jobs;
+use super::queues::{popped_jobs, stored_jobs};
 use super::{Servers, Topology, poll};
 use crate::history::{Effect, Run, StoredJob};
 use crate::layout::{self, KEY_PATTERN, PLACEHOLDER};
@@ -15,6 +15,8 @@ pub(super) struct Contents {
     /// The effects in each key of each database, in the order in which they ran.
     effects: HashMap<(i64, String), Vec<Effect>>,
     pub(super) jobs: Vec<StoredJob>,
+    /// The jobs in the replies that each session key has kept.
+    popped: HashSet<(String, Effect)>,
 }
 
 /// What failovers have undone.
@@ -25,12 +27,13 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// `older` has taken the place of `newer`. A job that was put back and popped again in between is
-    /// in neither, so the caller names the jobs that it knows to have `moved`.
-    pub(super) fn add(&mut self, newer: Contents, older: &Contents, moved: Vec<Effect>) {
+    /// `older` has taken the place of `newer`.
+    pub(super) fn add(&mut self, newer: Contents, older: &Contents) {
         let [before, after] = [&newer, older].map(|one| HashSet::<_>::from_iter(&one.jobs));
         let displaced = before.symmetric_difference(&after).map(|stored| stored.job);
-        self.displaced_jobs.extend(displaced.chain(moved).collect::<HashSet<_>>());
+        // A job that was put back and then popped again is stored in neither.
+        let popped = newer.popped.difference(&older.popped).map(|(_, job)| *job);
+        self.displaced_jobs.extend(displaced.chain(popped).collect::<HashSet<_>>());
         self.runs.extend(newer.lost_to(older));
     }
 }
@@ -86,7 +89,7 @@ impl Servers {
 
     fn try_contents(&self, node: usize) -> RedisResult<Contents> {
         let (mut connection, mut contents) = (self.nodes[node].server.connect()?, HashMap::new());
-        let mut jobs = Vec::new();
+        let (mut jobs, mut popped) = (Vec::new(), HashSet::new());
         if self.topology == Topology::Cluster {
             cmd("READONLY").exec(&mut connection)?;
         }
@@ -101,6 +104,7 @@ impl Servers {
                 contents.insert((database, key), numbers.map(|n| n.parse().unwrap()).collect());
             }
             jobs.extend(stored_jobs(&mut connection)?);
+            popped.extend(popped_jobs(&mut connection)?);
             let (copies, lists): (Vec<_>, Vec<_>) =
                 keys.into_iter().partition(|key| layout::base_of_copy(key).is_some());
             let mut reads = redis::pipe();
@@ -116,6 +120,6 @@ impl Servers {
                 contents.insert((database, key), effects);
             }
         }
-        Ok(Contents { effects: contents, jobs })
+        Ok(Contents { effects: contents, jobs, popped })
     }
 }

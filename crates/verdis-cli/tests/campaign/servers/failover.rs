@@ -78,7 +78,7 @@ impl Servers {
 
         let is_left = self.outlive(old, plan.fate, switched);
         let last_contents = last_contents.unwrap_or_else(|| self.last_contents(old));
-        self.losses.add(last_contents, &snapshots[&new], Vec::new());
+        self.losses.add(last_contents, &snapshots[&new]);
         self.rejoin(shard, old, plan.fate);
         is_left
     }

@@ -7,7 +7,6 @@ use memchr::memmem::rfind;
 
 use super::network::Link;
 use super::{LOG_FILE, Node, Servers, Topology};
-use crate::layout;
 
 impl Servers {
     /// Kills the lone server. It comes back with every write that it answered.
@@ -21,12 +20,9 @@ impl Servers {
         lag();
         self.nodes[0].shut_out_clients();
         let newer = self.contents(0);
-        let log = fs::read(log_file(&self.nodes[0])).unwrap();
-        let lost = String::from_utf8_lossy(&log[length as usize..]);
-        let moved = Vec::from_iter(lost.lines().filter_map(layout::job_in));
         restart_with_log_of(&mut self.nodes[0], length as usize);
         let older = self.contents(0);
-        self.losses.add(newer, &older, moved);
+        self.losses.add(newer, &older);
         self.nodes[0].admit_clients();
     }
 

@@ -107,7 +107,7 @@ fn a_file_of_another_kind_is_named_with_the_way_on() {
         (br"*2\r\n$3\r\nDEL\r\n$1\r\nk\r\n", "spelled out"),
         (b"127.0.0.1:7000> DEL k\n(integer) 1\n", "transcript"),
         (b"\x1f\x8b\x08\0\0\0", "gzip -dc"),
-        (b"PK\x03\x04\x14\0", "save the sheet as CSV"),
+        (b"PK\x03\x04\x14\0", "a spreadsheet needs --command"),
         (&snapshot, "RDB snapshot"),
     ];
     for (contents, kind) in files {
