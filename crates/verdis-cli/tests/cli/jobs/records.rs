@@ -212,8 +212,8 @@ fn a_resend_is_not_called_safe_if_only_a_part_of_the_data_was_flushed() {
 fn a_copy_that_a_failover_takes_while_the_record_is_written_is_not_taken_for_a_flush() {
     let rig = Rig::start();
     rig.desk.write("f.csv", table(&["a"]));
-    // The probe of scripts and the main record come before the copy.
-    rig.drill.inject(Fault::stall("EVAL").after(2));
+    // The main record is written last: after a probe, the cursor, its own first form and the copy.
+    rig.drill.inject(Fault::stall("EVAL").after(4));
     let run = rig.desk.spawn(&format!("{TABLE} --job j -n 1 --timeout 3s"));
     rig.server.run("SELECT 1");
     wait_until("the copy is written", || {
