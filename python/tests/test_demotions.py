@@ -97,3 +97,15 @@ def test_a_reader_goes_on_at_the_new_master(hosted, follows):
     reader = r.replay("s", follow=True, limit=2) if follows else r.consume("s", "g", limit=2)
     reader.run(handle)
     assert seen == [1, 2]
+
+
+def test_going_on_without_a_replica_is_counted_and_logged_for_a_write_with_an_id(caplog):
+    with Server() as master, Server("--replicaof", "127.0.0.1", str(master.port)) as replica:
+        master.plain.set("n", 0)
+        wait_for(lambda: master.plain.wait(1, 100) == 1)
+        r, before = verdis.from_url(master.url), verdis.stats()["replica_fallbacks"]
+        r.once("a").incr("n")
+        replica.kill()
+        assert r.once("b").incr("n") == 2
+    assert verdis.stats()["replica_fallbacks"] == before + 1
+    assert [record.counter for record in caplog.records] == ["replica_fallbacks"]

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from . import _core
 from ._errors import Unknown
+from ._stats import report_background
 
 T = TypeVar("T")
 Flow = Generator[Any, Any, T]
@@ -48,6 +49,7 @@ class Task:
 
     def _take(self) -> tuple[str, Any]:
         event = self._task.take()
+        report_background()
         if event is None:
             raise Unknown("the background work broke off", "cancelled")
         return event

@@ -20,7 +20,17 @@ def stats() -> dict[str, int]:
 
 
 def report(conversation: _core.Conversation, server: str) -> None:
-    for counter, writes, text in conversation.count_events(server):
-        level = logging.INFO if counter == "saved_writes" else logging.WARNING
-        line = text if server in text else f"{server}: {text}"
-        log.log(level, "%s", line, extra={"server": server, "counter": counter, "writes": writes})
+    for event in conversation.count_events(server):
+        _log(server, *event)
+
+
+def report_background() -> None:
+    """Logs what the Rust client has counted on its thread."""
+    for event in _core.take_backlog():
+        _log(*event)
+
+
+def _log(server: str, counter: str, writes: int, text: str) -> None:
+    level = logging.INFO if counter == "saved_writes" else logging.WARNING
+    line = text if server in text else f"{server}: {text}"
+    log.log(level, "%s", line, extra={"server": server, "counter": counter, "writes": writes})

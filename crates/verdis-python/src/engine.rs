@@ -59,7 +59,7 @@ impl Engine {
         }
         let _entered = task::runtime()?.enter();
         let limit = Some(deadline).filter(|deadline| !deadline.is_zero());
-        Ok(Self { client: builder.build().map_err(invalid)?, limit })
+        Ok(Self { client: internal::count_for_process(builder).build().map_err(invalid)?, limit })
     }
 
     fn run(
@@ -122,4 +122,11 @@ impl Engine {
     fn consume(&self, plan: &Bound<'_, PyAny>, codec: Py<Codec>, stop: Stop) -> PyResult<Started> {
         consume::start(&self.client, plan, codec, stop)
     }
+}
+
+/// What the engines have counted and not yet logged: each server, counter, number of writes and text.
+#[pyfunction]
+pub fn take_backlog() -> Vec<(String, &'static str, u64, String)> {
+    let events = internal::counters().take_backlog().into_iter();
+    events.map(|(server, it)| (server, it.counter(), it.writes(), it.to_string())).collect()
 }

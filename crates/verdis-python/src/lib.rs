@@ -77,6 +77,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(run_command_line, module)?)?;
     module.add_function(wrap_pyfunction!(delivery::is_outage_code, module)?)?;
     module.add_function(wrap_pyfunction!(conversation::stats, module)?)?;
+    module.add_function(wrap_pyfunction!(engine::take_backlog, module)?)?;
     module.add_function(wrap_pyfunction!(conversation::note_failure, module)?)?;
     module.add_function(wrap_pyfunction!(conversation::is_foreign, module)?)?;
     module.add_function(wrap_pyfunction!(conversation::not_run, module)?)

@@ -8,6 +8,8 @@ use crate::process::lock;
 
 /// Past this many servers and reasons, unguarded writes are only counted.
 const MAX_LOGGED_REASONS: usize = 256;
+/// Past this many events that wait for a log, further ones are only counted.
+const MAX_BACKLOG: usize = 256;
 
 /// What a client's sessions have done about faults, since it was built. A MULTI block counts as one write.
 ///
@@ -93,9 +95,20 @@ impl fmt::Display for Event {
 pub struct Counters {
     stats: Mutex<Stats>,
     logged_reasons: Mutex<HashSet<String>>,
+    /// If set, what [`record`](Self::record) logs also waits here, for a log other than `tracing`.
+    backlog: Option<Mutex<Vec<(String, Event)>>>,
 }
 
 impl Counters {
+    pub(crate) fn with_backlog() -> Self {
+        Self { backlog: Some(Mutex::default()), ..Self::default() }
+    }
+
+    /// The events that were logged since the last call of this, each with its server.
+    pub fn take_backlog(&self) -> Vec<(String, Event)> {
+        self.backlog.as_ref().map(|backlog| std::mem::take(&mut *lock(backlog))).unwrap_or_default()
+    }
+
     /// The totals so far.
     pub fn stats(&self) -> Stats {
         *lock(&self.stats)
@@ -125,6 +138,11 @@ impl Counters {
             let server = server.to_string();
             if self.count(&server, &event) {
                 tracing::warn!(target: "verdis::session", server, counter = event.counter(), "{event}");
+                if let Some(mut backlog) = self.backlog.as_ref().map(lock)
+                    && backlog.len() < MAX_BACKLOG
+                {
+                    backlog.push((server, event));
+                }
             }
         }
     }

@@ -56,6 +56,7 @@ pub struct ClientBuilder {
     pool_timeout: Duration,
     retry: Option<Retry>,
     wait_replicas: Option<u32>,
+    pub(crate) counts_for_process: bool,
     receipts: Receipts,
     audit: Audit,
     actor: Option<Arc<str>>,
@@ -86,6 +87,7 @@ impl ClientBuilder {
             pool_timeout: Duration::from_secs(10),
             retry: None,
             wait_replicas: None,
+            counts_for_process: false,
             receipts: Receipts::new(),
             audit: Audit::new(),
             actor: None,
@@ -367,6 +369,11 @@ impl ClientBuilder {
         };
         let ids = Ids::new()?;
         let context = Context::new(settings.database, move |database, counters: Arc<Counters>| {
+            let counters = if self.counts_for_process {
+                crate::internal::counters().clone()
+            } else {
+                counters
+            };
             let settings = Settings { database, counters: counters.clone(), ..settings.clone() };
             let topology = Topology::new(settings, entrance.clone(), self.retry, self.is_sharded);
             State {

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use bytes::Bytes;
 
 use super::commands;
+use crate::ClientBuilder;
 use crate::connection::lock;
 use crate::process::PerProcess;
 use crate::receipt::Scripts;
@@ -29,8 +30,14 @@ pub fn abandoned() -> &'static Arc<Abandoned> {
 #[must_use]
 pub fn counters() -> &'static Arc<Counters> {
     static COUNTERS: LazyLock<PerProcess<Arc<Counters>>> =
-        LazyLock::new(|| PerProcess::new(Arc::default()));
-    COUNTERS.get(&Arc::default)
+        LazyLock::new(|| PerProcess::new(Counters::with_backlog().into()));
+    COUNTERS.get(&|| Counters::with_backlog().into())
+}
+
+/// Makes the client add to [`counters`], in place of having its own.
+pub fn count_for_process(mut builder: ClientBuilder) -> ClientBuilder {
+    builder.counts_for_process = true;
+    builder
 }
 
 /// Default rules that know every script given to [`learn_script`] or seen under other such rules.

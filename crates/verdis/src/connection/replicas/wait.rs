@@ -282,6 +282,7 @@ impl ReplicaWait {
         state: &mut State,
     ) -> Result<WaitStep, Error> {
         state.required = 0;
+        state.next_look = None;
         // A Cluster's replica redirects writes. If nothing has waited, it was a replica for all of them.
         let is_redirect =
             |reply: Reply<'_>| reply.as_error().is_some_and(|line| line.starts_with(b"MOVED "));
