@@ -66,3 +66,17 @@ fn a_followers_source_that_goes_back_and_uses_ids_again_is_a_gap() {
         assert!(desk.read("stderr").contains("gap"));
     }
 }
+
+#[test]
+fn claimed_entries_are_skipped_only_once_the_targets_replica_has_their_tally() {
+    let ((server, desk), target) = (with_group(3), Server::start());
+    let replica = target.replica(&[]);
+    replica.signal("STOP");
+    let line = format!("consume s --group g --drain --to-stream copy --to-url {}", target.url());
+    desk.run(&format!("{line} --wait-replicas 0"), 0);
+    server.run("XGROUP SETID s g 0");
+    server.run("XREADGROUP GROUP g other STREAMS s >");
+    let ended = desk.run(&format!("{line} --claim-after 0"), 0);
+    ended.says("going on without a replica").says("3 duplicates");
+    replica.signal("CONT");
+}

@@ -110,7 +110,7 @@ if entries == 0 or overlaps() then
   local fills = entries == 0 and #header.spans > 0
   -- WAIT covers only what this connection wrote, and entries that the tally has are acknowledged next.
   local marked = (fills or header.waits) and write_first(mark, 1, 0, 2)
-  if entries > 0 and not header.waits then write_first(mark, 1, 0, 2) end
+  if length > 0 and not marked then write_first(mark, 1, 0, 2) end
   if is_error(marked) then return refused(marked) end
   if fills then
     add_spans(header.spans)
