@@ -56,6 +56,8 @@ pub(crate) fn time_out(mut client: Wire) {
     client.socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
     // Unlike one read, this goes on after a signal. An early hang-up would not count as a timeout.
     _ = std::io::copy(&mut client.socket, &mut std::io::sink());
+    // Closing alone would wait for any child process that another test has forked and not yet started.
+    _ = client.socket.shutdown(std::net::Shutdown::Both);
 }
 
 /// A client that shows each frame as it came, with spaces for line ends.
