@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use crate::{Server, cmd};
@@ -21,6 +21,8 @@ struct Shared {
     target: AtomicU16,
     connections: AtomicU64,
     in_place_of_command: Mutex<Option<Vec<u8>>>,
+    held_word: Mutex<Option<String>>,
+    has_held: AtomicBool,
 }
 
 impl Endpoint {
@@ -36,8 +38,8 @@ impl Endpoint {
                 let port @ 1.. = shared.target.load(SeqCst) else { return };
                 let Ok(server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
                 shared.connections.fetch_add(1, SeqCst);
-                relay(&client, &server, shared.in_place_of_command.lock().unwrap().clone());
-                relay(&server, &client, None);
+                relay(&client, &server, shared.clone());
+                relay(&server, &client, Arc::default());
             }
         });
         endpoint
@@ -65,6 +67,17 @@ impl Endpoint {
         let request = cmd("EVAL").arg(script).arg(0).get_packed_command();
         *self.shared.in_place_of_command.lock().unwrap() = Some(request);
     }
+
+    /// Requests with this argument wait here, until it is called with `None`.
+    pub fn hold(&self, argument: Option<&str>) {
+        *self.shared.held_word.lock().unwrap() = argument.map(|word| format!("\r\n{word}\r\n"));
+    }
+
+    /// Whether a request has had to wait.
+    #[must_use]
+    pub fn has_held(&self) -> bool {
+        self.shared.has_held.load(SeqCst)
+    }
 }
 
 impl Drop for Endpoint {
@@ -74,12 +87,19 @@ impl Drop for Endpoint {
     }
 }
 
-fn relay(from: &TcpStream, to: &TcpStream, in_place_of_command: Option<Vec<u8>>) {
+fn relay(from: &TcpStream, to: &TcpStream, shared: Arc<Shared>) {
+    let in_place_of_command = shared.in_place_of_command.lock().unwrap().clone();
     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
     _ = to.set_nodelay(true);
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
+            let is_in_buffer =
+                |word: &String| String::from_utf8_lossy(&buffer[..len]).contains(word);
+            while shared.held_word.lock().unwrap().as_ref().is_some_and(is_in_buffer) {
+                shared.has_held.store(true, SeqCst);
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
             let sent = match (buffer[..len].strip_suffix(COMMAND), &in_place_of_command) {
                 (Some(before), Some(other)) => to.write_all(&[before, other].concat()),
                 _ => to.write_all(&buffer[..len]),

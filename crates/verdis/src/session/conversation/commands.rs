@@ -30,6 +30,7 @@ impl Conversation {
             self.change(command);
         }
         self.advance_pop(now);
+        self.end_outdated_put_back(now);
         if std::mem::take(&mut self.session.setbacks.is_wiped) {
             self.outbox.pipeline.wipe();
             if let Some(failure) = &mut self.outbox.failure {

@@ -254,7 +254,7 @@ impl Conversation {
         // The client will start over, so nothing behind a pop is worth a new connection.
         let is_pop_cut =
             self.outbox.failure.as_ref().is_some_and(|failure| failure.is_pop_in_doubt);
-        if is_pop_cut || self.has_checked_put_back() {
+        if is_pop_cut {
             self.give_up(error, now);
         }
     }

@@ -23,8 +23,8 @@ pub struct PutBack {
     /// A take that had no reply. It must be settled first.
     pub(in crate::session) call: Option<PlaceInCall>,
     pub(in crate::session) taken: Option<Taken>,
-    /// On this connection, the server has shown that it still has that take.
-    pub(in crate::session) is_checked: bool,
+    /// The server has shown that it still has that take, on the connection that followed this many cuts.
+    pub(in crate::session) checked_on: Option<u64>,
     /// A name that nothing else uses, under which the server notes that `taken` is back.
     pub(in crate::session) note_key: Bytes,
     /// From then on, the server may have forgotten the take.
@@ -60,10 +60,10 @@ impl PutBack {
     /// The take to ask the server about first. If a failover or restart has undone it, its element is
     /// back already.
     pub(in crate::session) fn take_to_check(&self) -> Option<&Mark> {
-        self.taken.as_ref().filter(|_| !self.is_checked)?.call.as_ref()
+        self.taken.as_ref().filter(|_| self.checked_on.is_none())?.call.as_ref()
     }
 
-    pub(in crate::session) fn checked(&mut self, answer: &[u8], now: Instant) {
+    pub(in crate::session) fn checked(&mut self, answer: &[u8], cuts: u64, now: Instant) {
         let reply = Reply::new(answer);
         let is_undone = match SessionAnswer::parse(reply) {
             SessionAnswer::Gap(_) => true,
@@ -79,7 +79,7 @@ impl PutBack {
         if is_undone || self.take_to_check().is_some_and(Mark::is_lost) {
             self.taken = None;
         }
-        self.is_checked = true;
+        self.checked_on = Some(cuts);
     }
 
     /// The command that does it, if anything is left to do.

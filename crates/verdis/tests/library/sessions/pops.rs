@@ -1,6 +1,6 @@
 //! A session's blocking pops deliver each element once.
 
-use testkit::{Cable, Cluster, Server, cmd, pipe};
+use testkit::{Cable, Cluster, Hosted, Server, cmd, pipe};
 use verdis::drill::Fault;
 use verdis::redis::AsyncCommands;
 use verdis::{Client, Verdict};
@@ -56,6 +56,28 @@ async fn a_dropped_pop_puts_its_element_back_where_it_was() {
     until("it is back", || list() == ["a", "b"]).await;
     assert_eq!(pop(&rig.client, &["q"]).await, "q a");
     assert_eq!((list(), rig.client.stats().unknown_writes), (vec!["b".to_owned()], 0));
+}
+
+#[tokio::test]
+async fn a_put_back_does_not_follow_a_failover_that_has_undone_its_pop() {
+    let Hosted { old, new, endpoint } = Hosted::start();
+    new.run("REPLICAOF NO ONE");
+    let client = Client::builder(endpoint.url()).exactly_once(true).connect().await.unwrap();
+    let mut unread = Box::pin(pop(&client, &["q"]));
+    tokio::select! {
+        _ = &mut unread => panic!("it had a reply"),
+        () = blocked(&old, 1) => {}
+    }
+    endpoint.hold(Some("verdis-put-back"));
+    [&old, &new].iter().for_each(|server| server.run("RPUSH q a"));
+    until("it is taken", || old.query::<Vec<String>>("KEYS *held*").is_empty()).await;
+    drop(unread);
+    until("it is on its way back", || endpoint.has_held()).await;
+    old.run(&format!("REPLICAOF 127.0.0.1 {}", testkit::free_port()));
+    endpoint.move_to(&new);
+    endpoint.hold(None);
+    until("the new master has been asked", || new.calls("eval") > 0).await;
+    assert_eq!(new.query::<Vec<String>>("LRANGE q 0 -1"), ["a"]);
 }
 
 #[tokio::test]

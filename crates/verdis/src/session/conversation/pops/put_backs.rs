@@ -11,7 +11,7 @@ use crate::session::item::{Item, SendMode};
 use crate::session::pop::{PutBack, Taken};
 use crate::session::queued::PlaceInCall;
 use crate::stats::EventKind;
-use crate::verdict::{Error, Failure};
+use crate::verdict::{Cause, Error, Failure};
 
 impl Conversation {
     /// What must be put back, because its caller has gone or an attempt has failed. Give each to
@@ -26,17 +26,19 @@ impl Conversation {
         !self.pops.put_backs.is_empty()
     }
 
-    /// Whether a new connection would have to start a put-back anew.
-    pub(in crate::session::conversation) fn has_checked_put_back(&self) -> bool {
-        self.pops.returning.front().is_some_and(|job| job.is_checked)
+    /// A put-back that was checked on another connection starts anew, since the next server may have lost
+    /// the take, and so have the element already.
+    pub(in crate::session::conversation) fn end_outdated_put_back(&mut self, now: Instant) {
+        let checked_on = self.pops.returning.front().and_then(|job| job.checked_on);
+        if checked_on.is_some_and(|cuts| cuts != self.session.counts.cuts) {
+            self.give_up(&Cause::Closed.into(), now);
+        }
     }
 
     /// Begins to put these back. Once it is idle, [`take_put_backs`](Self::take_put_backs) has those that
     /// must be tried again.
     pub fn put_back(&mut self, jobs: Vec<PutBack>, now: Instant) {
-        self.pops
-            .returning
-            .extend(jobs.into_iter().map(|job| PutBack { is_checked: false, ..job }));
+        self.pops.returning.extend(jobs.into_iter().map(|job| PutBack { checked_on: None, ..job }));
         self.advance_put_back(None, now);
     }
 
@@ -69,7 +71,7 @@ impl Conversation {
             held,
             call,
             taken,
-            is_checked: false,
+            checked_on: None,
             note_key: self.new_key(note_id, slot),
             expires: now + self.session.rules.key_lifetime(),
         })
@@ -124,7 +126,7 @@ impl Conversation {
             return;
         }
         if job.take_to_check().is_some() {
-            return job.checked(frame, now);
+            return job.checked(frame, self.session.counts.cuts, now);
         }
         if let Some(line) = Reply::new(frame).as_error() {
             self.report_unreturned(Error::refused("that", line));
