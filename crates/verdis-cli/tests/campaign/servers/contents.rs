@@ -6,7 +6,7 @@ use std::sync::Arc;
 use testkit::cmd;
 use verdis::redis::{self, RedisResult};
 
-use super::queues::{popped_jobs, stored_jobs};
+use super::queues::{jobs_named_in, stored_jobs};
 use super::{Servers, Topology, poll};
 use crate::history::{Effect, Run, StoredJob};
 use crate::layout::{self, KEY_PATTERN, PLACEHOLDER};
@@ -15,8 +15,6 @@ pub(super) struct Contents {
     /// The effects in each key of each database, in the order in which they ran.
     effects: HashMap<(i64, String), Vec<Effect>>,
     pub(super) jobs: Vec<StoredJob>,
-    /// The jobs in the replies that each session key has kept.
-    popped: HashSet<(String, Effect)>,
 }
 
 /// What failovers have undone.
@@ -27,14 +25,18 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// `older` has taken the place of `newer`.
-    pub(super) fn add(&mut self, newer: Contents, older: &Contents) {
+    /// `older` has taken the place of `newer`. `undone` has the commands that it lacks.
+    pub(super) fn add(&mut self, newer: Contents, older: &Contents, undone: &[u8]) {
         let [before, after] = [&newer, older].map(|one| HashSet::<_>::from_iter(&one.jobs));
         let displaced = before.symmetric_difference(&after).map(|stored| stored.job);
-        // A job that was put back and then popped again is stored in neither.
-        let popped = newer.popped.difference(&older.popped).map(|(_, job)| *job);
-        self.displaced_jobs.extend(displaced.chain(popped).collect::<HashSet<_>>());
-        self.runs.extend(newer.lost_to(older));
+        // A job that was put back and then popped again is in the same place in both.
+        let mut jobs: HashSet<_> = displaced.chain(jobs_named_in(undone)).collect();
+        for run in newer.lost_to(older) {
+            // A lost push counts as a run, and so must not count here too.
+            jobs.remove(&run.effect);
+            self.runs.push(run);
+        }
+        self.displaced_jobs.extend(jobs);
     }
 }
 
@@ -89,7 +91,7 @@ impl Servers {
 
     fn try_contents(&self, node: usize) -> RedisResult<Contents> {
         let (mut connection, mut contents) = (self.nodes[node].server.connect()?, HashMap::new());
-        let (mut jobs, mut popped) = (Vec::new(), HashSet::new());
+        let mut jobs = Vec::new();
         if self.topology == Topology::Cluster {
             cmd("READONLY").exec(&mut connection)?;
         }
@@ -104,7 +106,6 @@ impl Servers {
                 contents.insert((database, key), numbers.map(|n| n.parse().unwrap()).collect());
             }
             jobs.extend(stored_jobs(&mut connection)?);
-            popped.extend(popped_jobs(&mut connection)?);
             let (copies, lists): (Vec<_>, Vec<_>) =
                 keys.into_iter().partition(|key| layout::base_of_copy(key).is_some());
             let mut reads = redis::pipe();
@@ -120,6 +121,6 @@ impl Servers {
                 contents.insert((database, key), effects);
             }
         }
-        Ok(Contents { effects: contents, jobs, popped })
+        Ok(Contents { effects: contents, jobs })
     }
 }

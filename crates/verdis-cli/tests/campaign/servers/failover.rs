@@ -57,6 +57,7 @@ impl Servers {
     pub(crate) fn fail_over(&mut self, plan: &Failover, switched: impl FnOnce()) -> bool {
         let shard = self.owners[plan.tag];
         let Shard { master: old, replicas } = self.shards[shard].clone();
+        replicas.iter().for_each(|&node| _ = self.nodes[node].take_missed());
         self.replica_of(plan.tag, plan.laggard).set_link(plan.link);
         sleep(plan.lag);
         replicas.iter().for_each(|&node| self.nodes[node].set_link(Link::Severed));
@@ -78,7 +79,7 @@ impl Servers {
 
         let is_left = self.outlive(old, plan.fate, switched);
         let last_contents = last_contents.unwrap_or_else(|| self.last_contents(old));
-        self.losses.add(last_contents, &snapshots[&new]);
+        self.losses.add(last_contents, &snapshots[&new], &self.nodes[new].take_missed());
         self.rejoin(shard, old, plan.fate);
         is_left
     }

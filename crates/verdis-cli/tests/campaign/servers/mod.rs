@@ -150,6 +150,11 @@ impl Node {
         self.relay.wire.network.set_link(self.relay.port, link);
     }
 
+    /// What this replica has missed of its master's stream, since the last call.
+    fn take_missed(&self) -> Vec<u8> {
+        self.relay.wire.network.take_missed(self.relay.port)
+    }
+
     fn set_cut_off(&self, is_cut_off: bool) {
         self.relay.wire.network.cut_off(is_cut_off.then_some(self.relay.port));
     }

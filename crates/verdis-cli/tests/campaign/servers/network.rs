@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional, sink};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout_at};
@@ -40,16 +41,24 @@ impl State {
 }
 
 #[derive(Default)]
-pub(super) struct Network(watch::Sender<State>);
+pub(super) struct Network {
+    state: watch::Sender<State>,
+    /// For each replica, what masters have sent it since its link was severed, or was then on its way.
+    missed: Mutex<HashMap<u16, Vec<u8>>>,
+}
 
 impl Network {
     pub(super) fn set_link(&self, replica: u16, link: Link) {
-        self.0.send_modify(|state| _ = state.links.insert(replica, link));
+        self.state.send_modify(|state| _ = state.links.insert(replica, link));
     }
 
     /// Only clients reach this node, until the next call.
     pub(super) fn cut_off(&self, node: Option<u16>) {
-        self.0.send_modify(|state| state.cut_off = node);
+        self.state.send_modify(|state| state.cut_off = node);
+    }
+
+    pub(super) fn take_missed(&self, replica: u16) -> Vec<u8> {
+        self.missed.lock().unwrap().remove(&replica).unwrap_or_default()
     }
 
     /// While one of `nodes` is cut off, the connection is silent. After that it is closed.
@@ -60,7 +69,7 @@ impl Network {
         mut server: TcpStream,
     ) -> io::Result<()> {
         let is_cut = |state: &State| state.cut_off.is_some_and(|node| nodes.contains(&node));
-        let mut state = self.0.subscribe();
+        let mut state = self.state.subscribe();
         tokio::select! {
             biased;
             _ = state.wait_for(is_cut) => {}
@@ -79,16 +88,17 @@ impl Network {
         let (mut from_replica, mut to_replica) = replica.split();
         let (mut from_master, mut to_master) = master.split();
         let (sender, mut on_the_way) = mpsc::unbounded_channel();
+        let (mut buffer, mut next) = (vec![0; 32 << 10], Vec::new());
         let read = async {
-            let mut buffer = vec![0; 32 << 10];
             while let length @ 1.. = from_master.read(&mut buffer).await? {
                 _ = sender.send((Instant::now(), buffer[..length].to_vec()));
             }
             Ok(())
         };
         let write = async {
-            let mut state = self.0.subscribe();
+            let mut state = self.state.subscribe();
             while let Some((sent, bytes)) = on_the_way.recv().await {
+                next = bytes;
                 loop {
                     let Link::Delayed(delay) = link(&state.borrow_and_update()) else {
                         return std::future::pending().await;
@@ -98,11 +108,12 @@ impl Network {
                         break;
                     }
                 }
-                to_replica.write_all(&bytes).await?;
+                to_replica.write_all(&next).await?;
+                next.clear();
             }
             Ok(())
         };
-        let mut state = self.0.subscribe();
+        let mut state = self.state.subscribe();
         tokio::select! {
             biased;
             _ = state.wait_for(|state| link(state) == Link::Severed) => {}
@@ -111,10 +122,22 @@ impl Network {
             ended = copy(&mut from_replica, &mut to_master) => return ended.map(drop),
         }
         drop(replica);
-        let mut nowhere = sink();
+        let miss = |bytes: &[u8]| {
+            self.missed.lock().unwrap().entry(replica_port).or_default().extend_from_slice(bytes);
+        };
+        miss(&next);
+        while let Ok((_, bytes)) = on_the_way.try_recv() {
+            miss(&bytes);
+        }
+        let drain = async {
+            while let length @ 1.. = master.read(&mut buffer).await? {
+                miss(&buffer[..length]);
+            }
+            Ok(())
+        };
         tokio::select! {
             _ = state.wait_for(|state| link(state) != Link::Severed) => Ok(()),
-            ended = copy(&mut master, &mut nowhere) => ended.map(drop),
+            ended = drain => ended,
         }
     }
 }

@@ -23,10 +23,10 @@ impl Servers {
     }
 }
 
-fn scan(connection: &mut Connection, pattern: &str, kind: &str) -> RedisResult<Vec<String>> {
+fn own_lists(connection: &mut Connection) -> RedisResult<Vec<String>> {
     let (mut cursor, mut keys) = (0, Vec::new());
     loop {
-        let scan = cmd(&format!("SCAN {cursor} MATCH {pattern} TYPE {kind} COUNT 10000"));
+        let scan = cmd(&format!("SCAN {cursor} MATCH *verdis:* TYPE list COUNT 10000"));
         let (next, found): (u64, Vec<String>) = scan.query(connection)?;
         keys.extend(found);
         if next == 0 {
@@ -42,7 +42,7 @@ fn scan(connection: &mut Connection, pattern: &str, kind: &str) -> RedisResult<V
 pub(super) fn stored_jobs(connection: &mut Connection) -> RedisResult<Vec<StoredJob>> {
     let queues: Vec<String> = cmd("KEYS").arg(layout::QUEUE_PATTERN).query(connection)?;
     let mut jobs = Vec::new();
-    for key in queues.into_iter().chain(scan(connection, "*verdis:*", "list")?) {
+    for key in queues.into_iter().chain(own_lists(connection)?) {
         let (read, spot) = match Queue::of(&key) {
             Some(Queue::High | Queue::Low) => (format!("LRANGE {key} 0 -1"), Spot::Waiting),
             Some(Queue::Sorted) => (format!("ZRANGE {key} 0 -1"), Spot::Waiting),
@@ -62,21 +62,12 @@ pub(super) fn stored_jobs(connection: &mut Connection) -> RedisResult<Vec<Stored
     Ok(jobs)
 }
 
-/// Each session key in the connection's database, with each job that its kept replies name.
-pub(super) fn popped_jobs(connection: &mut Connection) -> RedisResult<Vec<(String, Effect)>> {
-    let keys = scan(connection, "*verdis:session:*", "hash")?;
-    let mut reads = verdis::redis::pipe();
-    keys.iter().for_each(|key| _ = reads.hvals(key));
-    let kept: Vec<Vec<Vec<u8>>> =
-        if keys.is_empty() { Vec::new() } else { reads.query(connection)? };
-    let mut jobs = Vec::new();
-    for (key, replies) in keys.iter().zip(kept) {
-        for reply in &replies {
-            for rest in String::from_utf8_lossy(reply).split(JOB_PREFIX).skip(1) {
-                let digits = rest.split(|letter: char| !letter.is_ascii_digit()).next();
-                jobs.extend(digits.and_then(|digits| Some((key.clone(), digits.parse().ok()?))));
-            }
-        }
-    }
-    Ok(jobs)
+/// The jobs in a server's log of commands. A pop names its job in the reply that its session keeps.
+pub(super) fn jobs_named_in(commands: &[u8]) -> Vec<Effect> {
+    let job_at = |start: usize| {
+        let rest = &commands[start + JOB_PREFIX.len()..];
+        let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        str::from_utf8(&rest[..digits]).ok()?.parse().ok()
+    };
+    memchr::memmem::find_iter(commands, JOB_PREFIX).filter_map(job_at).collect()
 }

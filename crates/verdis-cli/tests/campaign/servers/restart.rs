@@ -20,9 +20,9 @@ impl Servers {
         lag();
         self.nodes[0].shut_out_clients();
         let newer = self.contents(0);
-        restart_with_log_of(&mut self.nodes[0], length as usize);
+        let undone = restart_with_log_of(&mut self.nodes[0], length as usize);
         let older = self.contents(0);
-        self.losses.add(newer, &older);
+        self.losses.add(newer, &older, &undone);
         self.nodes[0].admit_clients();
     }
 
@@ -49,8 +49,8 @@ impl Servers {
 }
 
 /// Keeps at most `length` bytes of the log, and no part of an unfinished MULTI block. A server
-/// that left such a part in its log would run it at its next start.
-fn restart_with_log_of(node: &mut Node, length: usize) {
+/// that left such a part in its log would run it at its next start. Returns the rest.
+fn restart_with_log_of(node: &mut Node, length: usize) -> Vec<u8> {
     node.server.kill();
     let bytes = fs::read(log_file(node)).unwrap();
     let kept = &bytes[..length.min(bytes.len())];
@@ -58,6 +58,7 @@ fn restart_with_log_of(node: &mut Node, length: usize) {
     let end = open.filter(|_| open > rfind(kept, b"*1\r\n$4\r\nEXEC\r\n")).unwrap_or(kept.len());
     File::options().write(true).open(log_file(node)).unwrap().set_len(end as u64).unwrap();
     node.server.restart();
+    bytes[end..].to_vec()
 }
 
 /// From Redis 7.0 on, the log is one of several files in a folder.
