@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use crate::{Server, cmd};
@@ -21,8 +21,25 @@ struct Shared {
     target: AtomicU16,
     connections: AtomicU64,
     in_place_of_command: Mutex<Option<Vec<u8>>>,
-    held_word: Mutex<Option<String>>,
-    has_held: AtomicBool,
+    hold: Mutex<Hold>,
+}
+
+#[derive(Default)]
+struct Hold {
+    text: Option<String>,
+    to_pass: u32,
+    is_holding: bool,
+}
+
+impl Hold {
+    fn holds(&mut self, request: &[u8]) -> bool {
+        if !self.text.as_ref().is_some_and(|text| String::from_utf8_lossy(request).contains(text)) {
+            return false;
+        }
+        self.is_holding = self.to_pass == 0;
+        self.to_pass = self.to_pass.saturating_sub(1);
+        self.is_holding
+    }
 }
 
 impl Endpoint {
@@ -68,15 +85,21 @@ impl Endpoint {
         *self.shared.in_place_of_command.lock().unwrap() = Some(request);
     }
 
-    /// Requests with this argument wait here, until it is called with `None`.
-    pub fn hold(&self, argument: Option<&str>) {
-        *self.shared.held_word.lock().unwrap() = argument.map(|word| format!("\r\n{word}\r\n"));
+    /// Lets `to_pass` requests with this text through. Later ones wait, until the next call or a `release`.
+    pub fn hold(&self, text: &str, to_pass: u32) {
+        *self.shared.hold.lock().unwrap() =
+            Hold { text: Some(text.into()), to_pass, is_holding: false };
     }
 
-    /// Whether a request has had to wait.
+    /// Whether a request is waiting.
     #[must_use]
-    pub fn has_held(&self) -> bool {
-        self.shared.has_held.load(SeqCst)
+    pub fn is_holding(&self) -> bool {
+        self.shared.hold.lock().unwrap().is_holding
+    }
+
+    /// Lets all requests through.
+    pub fn release(&self) {
+        *self.shared.hold.lock().unwrap() = Hold::default();
     }
 }
 
@@ -94,10 +117,7 @@ fn relay(from: &TcpStream, to: &TcpStream, shared: Arc<Shared>) {
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
-            let is_in_buffer =
-                |word: &String| String::from_utf8_lossy(&buffer[..len]).contains(word);
-            while shared.held_word.lock().unwrap().as_ref().is_some_and(is_in_buffer) {
-                shared.has_held.store(true, SeqCst);
+            while shared.hold.lock().unwrap().holds(&buffer[..len]) {
                 std::thread::sleep(std::time::Duration::from_millis(1));
             }
             let sent = match (buffer[..len].strip_suffix(COMMAND), &in_place_of_command) {

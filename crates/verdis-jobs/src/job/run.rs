@@ -253,7 +253,7 @@ impl RunJob<'_> {
             && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
         self.run.warn_of(&servers.losses(&Masters::ask(self.run).await), has_checked, caller);
         if is_verified(&halt) {
-            self.record_end(has_checked, caller).await?;
+            self.record_end(has_checked, &servers, caller).await?;
         }
         halt
     }
@@ -270,8 +270,10 @@ impl RunJob<'_> {
             self.doubt_unreplicated(&at_risk).await?;
         }
         let noted = self.note_losses(caller).await;
-        if noted.is_ok() && self.is_finished()? {
-            self.record_end(true, caller).await?;
+        if let Ok(servers) = &noted
+            && self.is_finished()?
+        {
+            self.record_end(true, servers, caller).await?;
         }
         Ok(halt.or(noted.err().map(Halt::Error)))
     }
@@ -294,7 +296,7 @@ impl RunJob<'_> {
     }
 
     /// Without scripts the server keeps no count of the lines, so only INFO can hint at a loss.
-    async fn note_losses(&self, caller: Caller<'_>) -> Result<Masters> {
+    pub(crate) async fn note_losses(&self, caller: Caller<'_>) -> Result<Masters> {
         let mut progress = self.progress()?;
         let now = Masters::ask(self.run).await;
         progress.may_have_lost |= self.run.warn_of(&progress.servers.losses(&now), false, caller);

@@ -3,11 +3,12 @@
 use verdis::internal::{CursorFields, CursorStore, Expected, PreviousJob};
 use verdis::{Cause, Client, Verdict};
 
+use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::file::Run;
 use crate::journal::{JobProgress, Recorded, needs_same_bytes, old_record_name};
 use crate::report::{Caller, Notice, Row};
-use crate::server::{Damage, EarlierRun, RecordUpdate, StoredRecord, can_evict_any_key};
+use crate::server::{Damage, EarlierRun, Masters, RecordUpdate, StoredRecord, can_evict_any_key};
 use crate::{Error, Result};
 
 /// Runs a script that writes nothing. Any other error is left for the run itself to meet.
@@ -269,7 +270,13 @@ impl RunJob<'_> {
 
     /// Call it when the journal and the server have just been compared. `has_checked` is false if some
     /// cursors or receipts had expired, so that only the journal knows their lines.
-    pub(crate) async fn record_end(&self, has_checked: bool, caller: Caller<'_>) -> Result<()> {
+    /// `servers` is from before that comparison.
+    pub(crate) async fn record_end(
+        &self,
+        has_checked: bool,
+        servers: &Masters,
+        caller: Caller<'_>,
+    ) -> Result<()> {
         let totals = self.totals()?;
         let mut progress = self.progress()?;
         if self.unrecorded.is_some() || progress.may_have_lost || progress.old_ticket.is_some() {
@@ -294,7 +301,9 @@ impl RunJob<'_> {
                     self.run.note_failed_ids(&chunk, &rows.rows);
                 }
             }
-            if self.run.record_finish(&update, &totals, false, caller).await? {
+            let holds_lines = async || self.holds_lines(servers, caller).await;
+            if self.run.record_finish(&update, &totals, false, holds_lines, caller).await? {
+                let mut progress = self.progress()?;
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
             }
@@ -305,6 +314,25 @@ impl RunJob<'_> {
             self.run.record_doubt(&update).await;
         }
         Ok(())
+    }
+
+    /// Whether the server still has all lines, which it had when it was last compared with the journal.
+    async fn holds_lines(&self, servers: &Masters, caller: Caller<'_>) -> Result<bool> {
+        let options = &self.run.options;
+        if servers.is_undisturbed(&Masters::ask(self.run).await) {
+            return Ok(true);
+        } else if !options.once {
+            self.note_losses(caller).await?;
+            return Ok(!self.progress()?.may_have_lost);
+        } else if options.uses_receipts() {
+            self.compare_receipts(Guard::RowIds, None).await?;
+        } else {
+            self.compare_cursors(None, caller).await?;
+            if let Some(name) = self.progress()?.retry_name {
+                self.compare_receipts(Guard::RetryIds(&name), None).await?;
+            }
+        }
+        self.is_finished()
     }
 
     pub(crate) fn record_update(&self, progress: &mut JobProgress) -> Result<RecordUpdate> {

@@ -40,7 +40,7 @@ impl Run {
             watch.during(self, self.send_lines(reached, kept, &watch, caller)).await?;
         // After other trouble the run must be repeated anyway, and the server would most likely not answer.
         let is_rechecked = has_receipts && matches!(outcome.halt, None | Some(Halt::MaxErrors));
-        let (has_checked, losses) = match &servers {
+        let (mut has_checked, mut losses) = match &servers {
             Some(before) => {
                 let recheck = is_rechecked.then_some(&mut recheck);
                 self.find_losses(before, recheck, &mut outcome, caller).await
@@ -51,21 +51,29 @@ impl Run {
         // A retry leaves out the ids that it does not know, and they may be new.
         let is_finished = totals.settled() == self.file.lines
             && !(self.options.retries_failed && totals.not_run > 0);
+        if let Some(before) =
+            servers.as_ref().filter(|_| has_checked && is_finished && outcome.lost.is_none())
+        {
+            let holds_lines = async || {
+                (has_checked, losses) =
+                    self.find_losses(before, Some(&mut recheck), &mut outcome, caller).await;
+                Ok(has_checked && outcome.lost.is_none())
+            };
+            if let Err(flush) =
+                self.record_finish(&update, &totals, totals.new > 0, holds_lines, caller).await
+            {
+                outcome.revoke_all(format!("{flush}; {}", self.advice_after_flush()));
+            }
+        }
         if outcome.lost.is_some() {
             self.record_doubt(&update).await;
-        } else if !has_checked && outcome.revoked.is_empty() {
-            if let Some(at_risk) = watch.end(self).await
-                && let Err(error) = recheck.doubt(self, &at_risk, &mut outcome).await
-            {
-                outcome.revoke_all(format!(
-                    "a master has failed over, and may have lost lines: {error}"
-                ));
-            }
-        } else if has_checked
-            && is_finished
-            && let Err(flush) = self.record_finish(&update, &totals, totals.new > 0, caller).await
+        } else if !has_checked
+            && outcome.revoked.is_empty()
+            && let Some(at_risk) = watch.end(self).await
+            && let Err(error) = recheck.doubt(self, &at_risk, &mut outcome).await
         {
-            outcome.revoke_all(format!("{flush}; {}", self.advice_after_flush()));
+            outcome
+                .revoke_all(format!("a master has failed over, and may have lost lines: {error}"));
         }
         self.warn_of(&losses, is_rechecked || outcome.lost.is_some(), caller);
         outcome.remembered_until = self.remembered_until.get();

@@ -118,6 +118,7 @@ impl Recheck {
                 }
             }
         }
+        self.baseline = check.baseline;
         if has_expired && after.lost.is_none() {
             let message = "some of their receipts have expired or been evicted";
             return Err(Error::stopped(message));

@@ -30,7 +30,7 @@ pub(crate) struct FileRecord {
     pub(crate) lines: u64,
     /// The name of the job's cursors, if it has any.
     pub(crate) cursors: Option<String>,
-    /// When the file finished, or else when it was last started, in milliseconds since 1970.
+    /// When the file finished, or else when a run last wrote this, in milliseconds since 1970.
     pub(crate) time: u64,
     pub(crate) finished: Option<FinalCounts>,
     /// The journal that knows of every line that was sent, if there is one.
@@ -166,10 +166,10 @@ impl<'a> RecordStore<'a> {
         Ok(Some(StoredRecord { record, damage, text }))
     }
 
-    /// False if another process has changed the record since it was `found`.
+    /// Writes an unfinished record. False if another process has changed it since it was `found`.
     ///
     /// The writer can be killed between two copies, and the main one must never claim more than the others.
-    /// So it is written first when a file starts, without the list of copies, and last when it has finished.
+    /// So it is first written without the list of copies.
     pub(crate) async fn write(
         &self,
         found: Option<&StoredRecord>,
@@ -178,27 +178,66 @@ impl<'a> RecordStore<'a> {
     ) -> Result<bool> {
         let text = serde_json::to_string(record)?;
         let mut main = found.and_then(|found| found.text.clone());
-        if !record.copies.is_empty() && (main.is_none() || record.finished.is_none()) {
-            let alone = FileRecord { copies: Vec::new(), finished: None, ..record.clone() };
+        if !record.copies.is_empty() {
+            let alone = FileRecord { copies: Vec::new(), ..record.clone() };
             let alone = serde_json::to_string(&alone)?;
             if !self.at(MAIN).replace(main.as_deref(), &alone, uses_script).await? {
                 return Ok(false);
             }
             main = Some(alone);
         }
+        let main = main.as_deref();
         for &place in &record.copies {
-            let copy = self.at(place);
-            if !copy.replace(copy.read().await?.as_deref(), &text, uses_script).await? {
+            let held = self.at(place).read().await?;
+            if !self.write_copy(place, (main, held.as_deref()), &text, uses_script).await? {
                 return Ok(false);
             }
         }
-        if !self.at(MAIN).replace(main.as_deref(), &text, uses_script).await? {
+        if !self.at(MAIN).replace(main, &text, uses_script).await? {
             return Ok(false);
         }
         // A failover between these writes can take a copy, which would look like a flush for ever.
-        for &place in record.copies.iter().filter(|_| record.finished.is_none()) {
-            if self.at(place).read().await?.is_none() {
-                self.at(place).replace(None, &text, uses_script).await?;
+        for &place in &record.copies {
+            if self.at(place).read().await?.is_none()
+                && !self.write_copy(place, (Some(&text), None), &text, uses_script).await?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A new copy is made only beside the `main` one. Alone on a new master, it would look as if only
+    /// database 0 had been flushed, and so vouch for data that the failover has taken.
+    async fn write_copy(
+        &self,
+        place: Place,
+        (main, held): (Option<&str>, Option<&str>),
+        text: &str,
+        uses_script: bool,
+    ) -> Result<bool> {
+        if held.is_none() && self.at(MAIN).read().await?.as_deref() != main {
+            return Ok(false);
+        }
+        Ok(self.at(place).replace(held, text, uses_script).await?)
+    }
+
+    /// Marks as finished the copies that were `written`, the main one last. False if one has changed
+    /// since, or a failover has taken it.
+    pub(crate) async fn finish(
+        &self,
+        written: &FileRecord,
+        counts: FinalCounts,
+        uses_script: bool,
+    ) -> Result<bool> {
+        let finished = FileRecord { time: now_millis(), finished: Some(counts), ..written.clone() };
+        let (before, after) = (serde_json::to_string(written)?, serde_json::to_string(&finished)?);
+        for &place in written.copies.iter().chain([&MAIN]) {
+            let copy = self.at(place);
+            // Only the script compares by itself.
+            let may_replace = uses_script || copy.read().await?.as_ref() == Some(&before);
+            if !may_replace || !copy.replace(Some(&before), &after, uses_script).await? {
+                return Ok(false);
             }
         }
         Ok(true)

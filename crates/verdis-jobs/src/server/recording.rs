@@ -1,6 +1,6 @@
 //! Keeps the server's [record](super::record) of a file up to date while the file is sent.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use verdis::internal::check_receipts_are_kept;
 
@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A write of the record fails only if another process has changed it, so some process always gets on.
 const ATTEMPTS: u32 = 20;
+const CONTENDED: &str = "other processes keep changing the record of this file";
 
 /// What a run puts into the record.
 #[derive(Default)]
@@ -26,6 +27,15 @@ pub(crate) struct RecordUpdate {
     pub(crate) has_sent: bool,
     /// The run has seen, and allowed for, a record of another process.
     pub(crate) knows_others: bool,
+}
+
+/// What came of writing an unfinished record.
+enum Change {
+    Written(FileRecord),
+    /// An earlier finish stays.
+    Unneeded,
+    /// The name belongs to other commands.
+    NameTaken,
 }
 
 impl Run {
@@ -78,13 +88,14 @@ impl Run {
             // No row could be sent, so the file must not count as started.
             check_receipts_are_kept(&self.client).await?.map_err(Error::refused)?;
         }
-        let is_recorded = self.change_records(update, None, self.options.retries_failed).await?;
+        let changes = self.change_records(update, self.options.retries_failed).await?;
         self.remember_ids(false).await?;
-        Ok(is_recorded)
+        Ok(has_every_name(&changes))
     }
 
     /// Call it once it is known that the server holds the lines. A record of an earlier finish stays,
-    /// unless this run `has_changed` the result. False if the finish could not be recorded.
+    /// unless this run `has_changed` the result. False if the finish could not be recorded, or if the
+    /// server no longer `holds_lines`.
     ///
     /// The only error is that the data has been flushed.
     pub(crate) async fn record_finish(
@@ -92,12 +103,27 @@ impl Run {
         update: &RecordUpdate,
         totals: &Totals,
         has_changed: bool,
+        mut holds_lines: impl AsyncFnMut() -> Result<bool>,
         caller: Caller<'_>,
     ) -> Result<bool> {
         let change = async {
-            let counts = Some(FinalCounts::of(totals));
-            let is_recorded = self.change_records(update, counts, has_changed).await?;
-            self.remember_ids(totals.unknown + totals.not_run == 0).await.map(|()| is_recorded)
+            // A failover can come at any moment. So the record is written after the lines, then they are
+            // checked, and then only that very record becomes finished. A master that has it has them too.
+            for _ in 0..ATTEMPTS {
+                let started = Instant::now();
+                let changes = self.change_records(update, has_changed).await?;
+                let is_written = changes.iter().any(|(_, one)| matches!(one, Change::Written(_)));
+                if is_written && !holds_lines().await? {
+                    return Ok(false);
+                }
+                if self.finish_records(&changes, FinalCounts::of(totals)).await? {
+                    self.remember_ids(totals.unknown + totals.not_run == 0).await?;
+                    return Ok(has_every_name(&changes));
+                }
+                // Long enough for another process to finish, if that is what has got in the way.
+                tokio::time::sleep(started.elapsed().mul_f64(3.0 * fastrand::f64())).await;
+            }
+            Err(Error::stopped(CONTENDED))
         };
         match change.await {
             Err(error) if error.kind != ErrorKind::InDoubt => {
@@ -110,29 +136,43 @@ impl Run {
 
     /// Records that the file was sent, and takes back any finish. The run reports its doubt in any case.
     pub(crate) async fn record_doubt(&self, update: &RecordUpdate) {
-        _ = briefly(self.change_records(update, None, true)).await;
+        _ = briefly(self.change_records(update, true)).await;
+    }
+
+    async fn finish_records(
+        &self,
+        changes: &[(String, Change)],
+        counts: FinalCounts,
+    ) -> Result<bool> {
+        for (name, change) in changes {
+            if let Change::Written(record) = change
+                && !self.record_store(name).finish(record, counts, self.options.once).await?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     async fn change_records(
         &self,
         update: &RecordUpdate,
-        finished: Option<FinalCounts>,
         replaces_finish: bool,
-    ) -> Result<bool> {
-        let mut is_recorded = true;
+    ) -> Result<Vec<(String, Change)>> {
+        let mut changes = Vec::new();
         for name in self.record_names() {
-            is_recorded &= self.change_record(&name, update, finished, replaces_finish).await?;
+            let change = self.change_record(&name, update, replaces_finish).await?;
+            changes.push((name, change));
         }
-        Ok(is_recorded)
+        Ok(changes)
     }
 
     async fn change_record(
         &self,
         name: &str,
         update: &RecordUpdate,
-        finished: Option<FinalCounts>,
         replaces_finish: bool,
-    ) -> Result<bool> {
+    ) -> Result<Change> {
         for _ in 0..ATTEMPTS {
             let found = self.read_record(name).await?;
             let own = found.as_ref().filter(|it| it.record.commands == self.file.identity.commands);
@@ -144,7 +184,7 @@ impl Run {
                     return Err(Error::new(ErrorKind::InDoubt, self.flushed(*database)));
                 }
                 (Some(own), _) if own.intact_totals().is_some() && !replaces_finish => {
-                    return Ok(true);
+                    return Ok(Change::Unneeded);
                 }
                 // Without scripts, two processes would both send every line.
                 (Some(_), _) if is_shared && !self.options.once && !update.knows_others => {
@@ -154,13 +194,15 @@ impl Run {
                 }
                 (None, Some(other)) if !update.corrects.contains(&other.record.commands) => {
                     return match update.has_sent {
-                        true => Ok(false),
+                        true => Ok(Change::NameTaken),
                         false => Err(self.refuse_other_record(name, &other.record)),
                     };
                 }
                 _ => {}
             }
-            let mut record = self.new_record(update, finished).await?;
+            let mut record = self.new_record(update).await?;
+            // Each write must differ from the last, even within a millisecond.
+            record.time = record.time.max(own.map_or(0, |own| own.record.time.saturating_add(1)));
             if is_shared && self.options.once {
                 record.journal = None;
             }
@@ -168,18 +210,14 @@ impl Run {
                 record.ticket = None;
             }
             if self.record_store(name).write(found.as_ref(), &record, self.options.once).await? {
-                return Ok(true);
+                return Ok(Change::Written(record));
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
         }
-        Err(Error::stopped("other processes keep changing the record of this file"))
+        Err(Error::stopped(CONTENDED))
     }
 
-    async fn new_record(
-        &self,
-        update: &RecordUpdate,
-        finished: Option<FinalCounts>,
-    ) -> Result<FileRecord> {
+    async fn new_record(&self, update: &RecordUpdate) -> Result<FileRecord> {
         let lifetime = u64::try_from(self.options.receipt_ttl.as_millis()).unwrap_or(u64::MAX);
         Ok(FileRecord {
             v: RECORD_VERSION,
@@ -187,7 +225,7 @@ impl Run {
             lines: self.file.lines,
             cursors: update.cursors.clone(),
             time: now_millis(),
-            finished,
+            finished: None,
             journal: update.journal.clone(),
             ticket: update.ticket.clone(),
             until: self.started.saturating_add(lifetime),
@@ -196,4 +234,8 @@ impl Run {
             names: self.record_names(),
         })
     }
+}
+
+fn has_every_name(changes: &[(String, Change)]) -> bool {
+    !changes.iter().any(|(_, change)| matches!(change, Change::NameTaken))
 }

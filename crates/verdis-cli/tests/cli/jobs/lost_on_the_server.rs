@@ -1,7 +1,8 @@
 //! Jobs whose server loses writes, evicts cursors, or is another one by now.
 
-use testkit::{Cluster, cmd, wait_until};
+use testkit::{Cluster, Endpoint, Server, cmd, wait_until};
 
+use super::records::{TABLE, WAYS, table};
 use super::{evict_cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
@@ -93,4 +94,40 @@ fn a_job_whose_keys_moved_to_a_cluster_is_refused_with_the_way_on() {
     desk.run(&format!("{there} --job j --once --state new.db"), 2).says("--lines 4-");
     desk.run(&format!("{there} --lines 4-"), 0);
     assert_eq!(cluster.query::<i64>("GET n"), 2);
+}
+
+#[test]
+fn a_failover_while_the_finish_is_recorded_leaves_no_record_without_its_rows() {
+    let (old, new) = (Server::start(), Server::start());
+    let endpoint = Endpoint::before(&old);
+    new.run("SELECT 1");
+    for way in WAYS {
+        // The failover comes before each request for the record in turn.
+        for passed in 0.. {
+            [&old, &new].iter().for_each(|server| server.run("FLUSHALL"));
+            endpoint.move_to(&old);
+            let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} {way} -n 1"));
+            desk.write("f.csv", table(&["a"]));
+            endpoint.hold("\r\nINCRBY\r\n", 0);
+            let mut run = desk.spawn(&line);
+            wait_until("the row is on its way", || endpoint.is_holding());
+            endpoint.hold("verdis:applied:", passed);
+            wait_until("it is held or has ended", || endpoint.is_holding() || run.has_ended());
+            if !endpoint.is_holding() {
+                assert!(passed > 8, "{way}: {}", desk.read("stderr"));
+                break;
+            }
+            endpoint.move_to(&new);
+            old.run("CLIENT KILL TYPE normal");
+            endpoint.release();
+            run.wait();
+            let again = desk.try_run(&format!("{line} --state new.db"));
+            let held = (again.code, new.number("a"));
+            assert!(
+                matches!(held, (Some(0), 1) | (Some(3), 0)),
+                "{way} {passed} {held:?}: {}",
+                again.stderr
+            );
+        }
+    }
 }

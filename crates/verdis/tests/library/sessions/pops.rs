@@ -68,14 +68,14 @@ async fn a_put_back_does_not_follow_a_failover_that_has_undone_its_pop() {
         _ = &mut unread => panic!("it had a reply"),
         () = blocked(&old, 1) => {}
     }
-    endpoint.hold(Some("verdis-put-back"));
+    endpoint.hold("\r\nverdis-put-back\r\n", 0);
     [&old, &new].iter().for_each(|server| server.run("RPUSH q a"));
     until("it is taken", || old.query::<Vec<String>>("KEYS *held*").is_empty()).await;
     drop(unread);
-    until("it is on its way back", || endpoint.has_held()).await;
+    until("it is on its way back", || endpoint.is_holding()).await;
     old.run(&format!("REPLICAOF 127.0.0.1 {}", testkit::free_port()));
     endpoint.move_to(&new);
-    endpoint.hold(None);
+    endpoint.release();
     until("the new master has been asked", || new.calls("eval") > 0).await;
     assert_eq!(new.query::<Vec<String>>("LRANGE q 0 -1"), ["a"]);
 }
