@@ -249,8 +249,8 @@ impl RunJob<'_> {
         let halt = self.replication.during(self.run, applied).await;
 
         let has_checked = matches!(halt, Ok(None))
-            && !self.has_expired_cursors.get()
-            && !self.has_row(|row| row.receipt_expired || !row.is_settled())?;
+            && !self.has_expired_keys()?
+            && !self.has_row(|row| !row.is_settled())?;
         self.run.warn_of(&servers.losses(&Masters::ask(self.run).await), has_checked, caller);
         if is_verified(&halt) {
             self.record_end(has_checked, &servers, caller).await?;

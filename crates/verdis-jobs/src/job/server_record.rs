@@ -7,7 +7,7 @@ use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::file::Run;
 use crate::journal::{JobProgress, Recorded, needs_same_bytes, old_record_name};
-use crate::report::{Caller, Notice, Row};
+use crate::report::{Caller, Loss, Notice, Row};
 use crate::server::{Damage, EarlierRun, Masters, RecordUpdate, StoredRecord, can_evict_any_key};
 use crate::{Error, Result};
 
@@ -301,12 +301,19 @@ impl RunJob<'_> {
                     self.run.note_failed_ids(&chunk, &rows.rows);
                 }
             }
-            let holds_lines = async || self.holds_lines(servers, caller).await;
+            let update =
+                RecordUpdate { has_found_keys: has_checked && self.run.options.once, ..update };
+            let mut checked = Ok(true);
+            let holds_lines = async || {
+                checked = self.holds_lines(servers, caller).await;
+                matches!(checked, Ok(true))
+            };
             if self.run.record_finish(&update, &totals, false, holds_lines, caller).await? {
                 let mut progress = self.progress()?;
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
             }
+            checked?;
         } else if self.has_row(Row::is_lost)?
             && let Ok(Some(found)) = self.run.own_record().await
             && found.intact_totals().is_some()
@@ -316,23 +323,40 @@ impl RunJob<'_> {
         Ok(())
     }
 
-    /// Whether the server still has all lines, which it had when it was last compared with the journal.
+    /// Whether the server still has the lines that it had at the last comparison. `servers` is from before that.
     async fn holds_lines(&self, servers: &Masters, caller: Caller<'_>) -> Result<bool> {
         let options = &self.run.options;
-        if servers.is_undisturbed(&Masters::ask(self.run).await) {
-            return Ok(true);
-        } else if !options.once {
+        if !options.once {
             self.note_losses(caller).await?;
             return Ok(!self.progress()?.may_have_lost);
-        } else if options.uses_receipts() {
+        }
+        let now = Masters::ask(self.run).await;
+        let is_same =
+            servers.is_undisturbed(&now) && !servers.losses(&now).contains(&Loss::Flushed);
+        // Without INFO and with expired keys, nothing could show a loss.
+        if is_same || (servers.is_empty() && self.has_expired_keys()?) {
+            return Ok(true);
+        }
+        if options.uses_receipts() {
             self.compare_receipts(Guard::RowIds, None).await?;
-        } else {
+        } else if !self.has_expired_keys()? {
             self.compare_cursors(None, caller).await?;
             if let Some(name) = self.progress()?.retry_name {
                 self.compare_receipts(Guard::RetryIds(&name), None).await?;
             }
         }
-        self.is_finished()
+        let is_finished = self.is_finished()?;
+        if is_finished && self.has_expired_keys()? {
+            return Err(Error::stopped(
+                "it has restarted, failed over or been flushed, and the job's cursors or receipts have expired",
+            ));
+        }
+        Ok(is_finished)
+    }
+
+    /// Whether only the journal knows some lines, because their cursors or receipts are gone.
+    pub(crate) fn has_expired_keys(&self) -> Result<bool> {
+        Ok(self.has_expired_cursors.get() || self.has_row(|row| row.receipt_expired)?)
     }
 
     pub(crate) fn record_update(&self, progress: &mut JobProgress) -> Result<RecordUpdate> {
@@ -353,6 +377,7 @@ impl RunJob<'_> {
             corrects: self.spec.corrects.clone(),
             has_sent: self.has_sent,
             knows_others: self.others.is_some(),
+            has_found_keys: false,
         })
     }
 }

@@ -57,7 +57,7 @@ impl Run {
             let holds_lines = async || {
                 (has_checked, losses) =
                     self.find_losses(before, Some(&mut recheck), &mut outcome, caller).await;
-                Ok(has_checked && outcome.lost.is_none())
+                has_checked && outcome.lost.is_none()
             };
             if let Err(flush) =
                 self.record_finish(&update, &totals, totals.new > 0, holds_lines, caller).await

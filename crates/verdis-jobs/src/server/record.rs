@@ -87,6 +87,11 @@ impl Damage {
         }
     }
 
+    /// Whether the cursors or receipts are gone, though data in other databases is not.
+    pub(crate) fn has_flushed_keys(self) -> bool {
+        matches!(self, Self::CursorsFlushed | Self::PartlyFlushed)
+    }
+
     pub(crate) fn shows_loss(self) -> bool {
         matches!(self, Self::Behind | Self::DataFlushed(_) | Self::Gone)
     }
@@ -98,6 +103,8 @@ pub(crate) struct StoredRecord {
     pub(crate) damage: Damage,
     /// The main copy as it was read.
     text: Option<String>,
+    /// The other copies that were there.
+    present: Vec<Place>,
 }
 
 /// The record of one name, for a file that starts in one database.
@@ -145,14 +152,15 @@ impl<'a> RecordStore<'a> {
                     _ if record.uses_database_0 => Damage::PartlyFlushed,
                     _ => Damage::CursorsFlushed,
                 };
-                return Ok(Some(StoredRecord { record, damage, text }));
+                return Ok(Some(StoredRecord { record, damage, text, present: Vec::new() }));
             }
         }
         let record = FileRecord::parse(text.as_deref().unwrap_or_default())?;
-        let mut damage = Damage::None;
+        let (mut damage, mut present) = (Damage::None, Vec::new());
         for &place in &record.copies {
             let copy =
                 self.at(place).read().await?.as_deref().map(FileRecord::parse).transpose()?;
+            present.extend(copy.is_some().then_some(place));
             match (copy, place) {
                 (None, _) if can_evict_any_key(self.client).await => {}
                 (None, (database, None)) => {
@@ -163,13 +171,13 @@ impl<'a> RecordStore<'a> {
                 _ => damage = Damage::Behind,
             }
         }
-        Ok(Some(StoredRecord { record, damage, text }))
+        Ok(Some(StoredRecord { record, damage, text, present }))
     }
 
-    /// Writes an unfinished record. False if another process has changed it since it was `found`.
+    /// Writes an unfinished record. False if the record is no longer as it was `found`.
     ///
-    /// The writer can be killed between two copies, and the main one must never claim more than the others.
-    /// So it is first written without the list of copies.
+    /// The writer can be killed between two copies, and the main one must never list a copy that was not
+    /// written. So at first it lists only those that are there already.
     pub(crate) async fn write(
         &self,
         found: Option<&StoredRecord>,
@@ -178,52 +186,44 @@ impl<'a> RecordStore<'a> {
     ) -> Result<bool> {
         let text = serde_json::to_string(record)?;
         let mut main = found.and_then(|found| found.text.clone());
+        let present = found.map(|found| found.present.clone()).unwrap_or_default();
         if !record.copies.is_empty() {
-            let alone = FileRecord { copies: Vec::new(), ..record.clone() };
-            let alone = serde_json::to_string(&alone)?;
-            if !self.at(MAIN).replace(main.as_deref(), &alone, uses_script).await? {
+            let first = FileRecord { copies: present.clone(), ..record.clone() };
+            let first = serde_json::to_string(&first)?;
+            if !self.at(MAIN).replace(main.as_deref(), &first, uses_script).await? {
                 return Ok(false);
             }
-            main = Some(alone);
+            main = Some(first);
         }
-        let main = main.as_deref();
+        // A copy that has vanished shows a flush, and must stay missing. And a copy on a new master that lacks
+        // the main one would look as if only database 0 had been flushed, and so vouch for lost data.
+        let may_create = async |place, main: Option<&str>| -> Result<bool> {
+            Ok(!present.contains(&place) && self.at(MAIN).read().await?.as_deref() == main)
+        };
         for &place in &record.copies {
             let held = self.at(place).read().await?;
-            if !self.write_copy(place, (main, held.as_deref()), &text, uses_script).await? {
+            let may_write = held.is_some() || may_create(place, main.as_deref()).await?;
+            if !may_write || !self.at(place).replace(held.as_deref(), &text, uses_script).await? {
                 return Ok(false);
             }
         }
-        if !self.at(MAIN).replace(main, &text, uses_script).await? {
+        if !self.at(MAIN).replace(main.as_deref(), &text, uses_script).await? {
             return Ok(false);
         }
-        // A failover between these writes can take a copy, which would look like a flush for ever.
-        for &place in &record.copies {
-            if self.at(place).read().await?.is_none()
-                && !self.write_copy(place, (Some(&text), None), &text, uses_script).await?
-            {
-                return Ok(false);
+        // A failover between these writes can take a new copy, which would look like a flush for ever.
+        for &place in record.copies.iter().filter(|place| !present.contains(place)) {
+            if self.at(place).read().await?.is_none() {
+                if !may_create(place, Some(&text)).await? {
+                    return Ok(false);
+                }
+                self.at(place).replace(None, &text, uses_script).await?;
             }
         }
         Ok(true)
     }
 
-    /// A new copy is made only beside the `main` one. Alone on a new master, it would look as if only
-    /// database 0 had been flushed, and so vouch for data that the failover has taken.
-    async fn write_copy(
-        &self,
-        place: Place,
-        (main, held): (Option<&str>, Option<&str>),
-        text: &str,
-        uses_script: bool,
-    ) -> Result<bool> {
-        if held.is_none() && self.at(MAIN).read().await?.as_deref() != main {
-            return Ok(false);
-        }
-        Ok(self.at(place).replace(held, text, uses_script).await?)
-    }
-
-    /// Marks as finished the copies that were `written`, the main one last. False if one has changed
-    /// since, or a failover has taken it.
+    /// Marks the record as finished, the main copy last. False if a script finds that a copy is not the one
+    /// that was `written`.
     pub(crate) async fn finish(
         &self,
         written: &FileRecord,
@@ -233,10 +233,7 @@ impl<'a> RecordStore<'a> {
         let finished = FileRecord { time: now_millis(), finished: Some(counts), ..written.clone() };
         let (before, after) = (serde_json::to_string(written)?, serde_json::to_string(&finished)?);
         for &place in written.copies.iter().chain([&MAIN]) {
-            let copy = self.at(place);
-            // Only the script compares by itself.
-            let may_replace = uses_script || copy.read().await?.as_ref() == Some(&before);
-            if !may_replace || !copy.replace(Some(&before), &after, uses_script).await? {
+            if !self.at(place).replace(Some(&before), &after, uses_script).await? {
                 return Ok(false);
             }
         }
@@ -308,7 +305,7 @@ impl StoredRecord {
 
     /// Whether the file's cursors or receipts may be gone, though its data is not.
     pub(crate) async fn may_have_expired(&self, client: &Client) -> Result<bool> {
-        let is_flushed = matches!(self.damage, Damage::CursorsFlushed | Damage::PartlyFlushed);
+        let is_flushed = self.damage.has_flushed_keys();
         let Some(ticket) = self.record.ticket.as_ref().filter(|_| !is_flushed) else {
             return Ok(true);
         };

@@ -10,9 +10,9 @@ use crate::report::{Caller, Notice, Totals};
 use crate::time::{briefly, now_millis};
 use crate::{Error, ErrorKind, Result};
 
-/// A write of the record fails only if another process has changed it, so some process always gets on.
+/// A write of the record fails if another process, a failover or a flush has changed it meanwhile.
 const ATTEMPTS: u32 = 20;
-const CONTENDED: &str = "other processes keep changing the record of this file";
+const CONTENDED: &str = "the record of this file keeps changing; is another process running it?";
 
 /// What a run puts into the record.
 #[derive(Default)]
@@ -27,6 +27,8 @@ pub(crate) struct RecordUpdate {
     pub(crate) has_sent: bool,
     /// The run has seen, and allowed for, a record of another process.
     pub(crate) knows_others: bool,
+    /// The job has just found all its cursors or receipts, so it has not allowed for a flush of those.
+    pub(crate) has_found_keys: bool,
 }
 
 /// What came of writing an unfinished record.
@@ -103,20 +105,25 @@ impl Run {
         update: &RecordUpdate,
         totals: &Totals,
         has_changed: bool,
-        mut holds_lines: impl AsyncFnMut() -> Result<bool>,
+        mut holds_lines: impl AsyncFnMut() -> bool,
         caller: Caller<'_>,
     ) -> Result<bool> {
         let change = async {
-            // A failover can come at any moment. So the record is written after the lines, then they are
-            // checked, and then only that very record becomes finished. A master that has it has them too.
+            // Replication keeps the order of writes. So any master that has a record which was written after
+            // the lines has the lines, and only such a record may become finished.
             for _ in 0..ATTEMPTS {
                 let started = Instant::now();
                 let changes = self.change_records(update, has_changed).await?;
                 let is_written = changes.iter().any(|(_, one)| matches!(one, Change::Written(_)));
-                if is_written && !holds_lines().await? {
+                if is_written && !holds_lines().await {
                     return Ok(false);
                 }
                 if self.finish_records(&changes, FinalCounts::of(totals)).await? {
+                    // Without a script, the finish is written on whichever master there is by then.
+                    if is_written && !self.options.once && !holds_lines().await {
+                        self.record_doubt(update).await;
+                        return Ok(false);
+                    }
                     self.remember_ids(totals.unknown + totals.not_run == 0).await?;
                     return Ok(has_every_name(&changes));
                 }
@@ -185,6 +192,10 @@ impl Run {
                 }
                 (Some(own), _) if own.intact_totals().is_some() && !replaces_finish => {
                     return Ok(Change::Unneeded);
+                }
+                // Writing would hide the flush, and the missing keys would then pass for lost lines.
+                (Some(own), _) if update.has_found_keys && own.damage.has_flushed_keys() => {
+                    return Err(Error::stopped(self.flushed(0)));
                 }
                 // Without scripts, two processes would both send every line.
                 (Some(_), _) if is_shared && !self.options.once && !update.knows_others => {

@@ -3,7 +3,7 @@
 use testkit::{Cluster, Endpoint, Server, cmd, wait_until};
 
 use super::records::{TABLE, WAYS, table};
-use super::{evict_cursors, list, pushes};
+use super::{AT_MOST_ONCE, deny_scripts, evict_cursors, list, pushes};
 use crate::support::{Desk, direct, lines};
 
 fn key_on(cluster: &Cluster, node: usize) -> String {
@@ -96,16 +96,16 @@ fn a_job_whose_keys_moved_to_a_cluster_is_refused_with_the_way_on() {
     assert_eq!(cluster.query::<i64>("GET n"), 2);
 }
 
-#[test]
-fn a_failover_while_the_finish_is_recorded_leaves_no_record_without_its_rows() {
-    let (old, new) = (Server::start(), Server::start());
-    let endpoint = Endpoint::before(&old);
-    new.run("SELECT 1");
-    for way in WAYS {
-        // The failover comes before each request for the record in turn.
+/// Runs a file of one row in each way, and calls `strike` before each of the run's last requests for its
+/// record in turn. A run without the journal must then exit 0 only if `judge` has the row once.
+fn strike_at_the_finish(old: &Server, judge: &Server, strike: impl Fn(&Endpoint)) {
+    let (endpoint, at_most_once) = (Endpoint::before(old), format!("--job j {AT_MOST_ONCE}"));
+    [old, judge].into_iter().for_each(deny_scripts);
+    judge.run("SELECT 1");
+    for way in WAYS.into_iter().chain([at_most_once.as_str()]) {
         for passed in 0.. {
-            [&old, &new].iter().for_each(|server| server.run("FLUSHALL"));
-            endpoint.move_to(&old);
+            [old, judge].iter().for_each(|server| server.run("FLUSHALL"));
+            endpoint.move_to(old);
             let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} {way} -n 1"));
             desk.write("f.csv", table(&["a"]));
             endpoint.hold("\r\nINCRBY\r\n", 0);
@@ -114,20 +114,46 @@ fn a_failover_while_the_finish_is_recorded_leaves_no_record_without_its_rows() {
             endpoint.hold("verdis:applied:", passed);
             wait_until("it is held or has ended", || endpoint.is_holding() || run.has_ended());
             if !endpoint.is_holding() {
-                assert!(passed > 8, "{way}: {}", desk.read("stderr"));
+                assert!(passed > 6, "{way}: {}", desk.read("stderr"));
                 break;
             }
-            endpoint.move_to(&new);
-            old.run("CLIENT KILL TYPE normal");
+            strike(&endpoint);
             endpoint.release();
             run.wait();
+            let mut said = desk.read("stderr");
             let again = desk.try_run(&format!("{line} --state new.db"));
-            let held = (again.code, new.number("a"));
-            assert!(
-                matches!(held, (Some(0), 1) | (Some(3), 0)),
-                "{way} {passed} {held:?}: {}",
-                again.stderr
-            );
+            said += &again.stderr;
+            let is_true = match (again.code, judge.number("a")) {
+                (Some(0), 1) | (Some(3), 0) => true,
+                (Some(3), 1) => !said.contains(" safe "),
+                _ => false,
+            };
+            assert!(is_true, "{way} {passed}: {said}");
         }
     }
+}
+
+#[test]
+fn a_failover_while_the_finish_is_recorded_leaves_no_record_without_its_rows() {
+    let (old, new) = (Server::start(), Server::start());
+    strike_at_the_finish(&old, &new, |endpoint| {
+        endpoint.move_to(&new);
+        old.run("CLIENT KILL TYPE normal");
+    });
+}
+
+#[test]
+fn a_flush_while_the_finish_is_recorded_leaves_no_record_without_its_rows() {
+    let server = Server::start();
+    for flush in ["FLUSHALL", "FLUSHDB"] {
+        strike_at_the_finish(&server, &server, |_| server.run(flush));
+    }
+}
+
+#[test]
+fn a_flush_of_database_0_while_the_finish_is_recorded_invites_no_resend() {
+    let server = Server::start();
+    strike_at_the_finish(&server, &server, |_| {
+        cmd("FLUSHDB").exec(&mut server.connect().unwrap()).unwrap();
+    });
 }
