@@ -33,7 +33,7 @@ pub(crate) struct RecordUpdate {
 
 /// What came of writing an unfinished record.
 enum Change {
-    Written(FileRecord),
+    Written(Box<FileRecord>),
     /// An earlier finish stays.
     Unneeded,
     /// The name belongs to other commands.
@@ -221,7 +221,7 @@ impl Run {
                 record.ticket = None;
             }
             if self.record_store(name).write(found.as_ref(), &record, self.options.once).await? {
-                return Ok(Change::Written(record));
+                return Ok(Change::Written(Box::new(record)));
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
         }
