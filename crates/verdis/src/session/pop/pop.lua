@@ -11,6 +11,11 @@ local function is_error(reply)
   return type(reply) == 'table' and reply.err ~= nil
 end
 
+-- Redis 6.2 puts the script's line before an error's code, which would hide a refusal such as READONLY.
+local function refusal(reply)
+  return { err = (reply.err:gsub('^@user_script: ?%d+: %-', '')) }
+end
+
 -- A full server refuses a script only its first write, and this one counts as a write although it fails.
 local function despite_memory(...)
   local reply = try(...)
@@ -30,7 +35,7 @@ local function is_closed()
 end
 
 local moved = origin and despite_memory('LMOVE', held, KEYS[origin], 'LEFT', side)
-if is_error(moved) and not is_closed() then return moved end
+if is_error(moved) and not is_closed() then return refusal(moved) end
 
 if mode == 'verdis-put-back' then
   for at = is_closed() and 0 or #ARGV, 9, kind == 'zset' and -2 or -1 do
@@ -44,7 +49,7 @@ if mode == 'verdis-put-back' then
         reply = despite_memory(side == 'LEFT' and 'LPUSH' or 'RPUSH', KEYS[1], ARGV[at])
       end
     end
-    if is_error(reply) then return reply end
+    if is_error(reply) then return refusal(reply) end
   end
   close()
   return 1
