@@ -57,8 +57,13 @@ impl<T> Session<T> {
             Some(_) => match self.due.pop_front() {
                 Some(ExpectedReply::Open(slot, key)) => self.open_replied(slot, *key, reply, now),
                 Some(ExpectedReply::Look(slot)) => self.look_replied(slot, reply, now),
-                Some(ExpectedReply::KeyWatch) if reply.as_error().is_some() || reply.is_nil() => {
-                    self.key_watch = KeyWatch::Stale;
+                // A nil from the empty block only says that an earlier WATCH was broken.
+                Some(ExpectedReply::KeyWatch) => {
+                    reply.as_error().into_iter().for_each(|line| self.key_watch.refused(line));
+                    None
+                }
+                Some(ExpectedReply::WatchedKey) if reply.as_error().is_some() || reply.is_nil() => {
+                    self.key_watch.spoil();
                     None
                 }
                 Some(ExpectedReply::RunId) => {
@@ -330,7 +335,7 @@ impl<T> Session<T> {
                     }
                     (None, None) => {
                         let line = exec.as_error().unwrap_or_default();
-                        match line.strip_prefix(b"EXECABORT Transaction discarded because of: ") {
+                        match line.strip_prefix(shape::DISCARDED_BECAUSE) {
                             Some(reason) => self.refused(reason, false, now),
                             None => self.call_replied(exec, now, done),
                         }

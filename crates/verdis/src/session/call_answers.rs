@@ -75,11 +75,18 @@ impl<T> Session<T> {
         }
         self.lacks_script = false;
         // Only a MULTI has a key looked at that is already in use.
-        if was_checked && self.key_watch == KeyWatch::Stale {
-            self.setbacks.multi_refused(now);
-            return Some(RewindReason::NoMulti);
+        // Only a MULTI has a key looked at that is already in use.
+        match self.key_watch {
+            KeyWatch::Denied if was_checked => {
+                self.setbacks.multi_refused(now);
+                Some(RewindReason::NoMulti)
+            }
+            KeyWatch::Stale if was_checked => Some(RewindReason::Passing(Error::new(
+                Cause::Unreachable,
+                "the server was not ready for a WATCH",
+            ))),
+            _ => None,
         }
-        None
     }
 
     /// The key of `slot` could be neither opened nor looked at.

@@ -231,7 +231,7 @@ impl<T> Session<T> {
             self.send_watch(key.clone(), request);
             // Nothing could break the WATCH of a key that is gone.
             request.push([b"HGET", &key[..], b"position"]);
-            self.due.push_back(ExpectedReply::KeyWatch);
+            self.due.push_back(ExpectedReply::WatchedKey);
         }
     }
 }

@@ -14,7 +14,7 @@ use super::queued::{ExpectedReply, ItemEnd, RequestForm, RewindReason, WatchStat
 use super::{Rules, shape};
 use crate::connection::Request;
 use crate::resp::{Arguments, Frames, Reply, encode_header, integer, uppercase};
-use crate::verdict::{Class, Nature};
+use crate::verdict::{Class, Nature, State};
 
 /// From this size on, Lua's copies of a value cost the server more than a MULTI does.
 const LARGE_VALUE_BYTES: usize = 32 << 10;
@@ -27,6 +27,8 @@ pub(super) enum KeyWatch {
     On(Arc<[u8]>),
     /// It is of no use, and would break the caller's next block.
     Stale,
+    /// As `Stale`, after the server has refused MULTI or WATCH for a reason that lasts.
+    Denied,
 }
 
 impl KeyWatch {
@@ -34,6 +36,12 @@ impl KeyWatch {
         if *self != Self::None {
             *self = Self::Stale;
         }
+    }
+
+    /// The server has answered a step in setting it with this error line.
+    pub(super) fn refused(&mut self, line: &[u8]) {
+        let reason = line.strip_prefix(shape::DISCARDED_BECAUSE).unwrap_or(line);
+        *self = if State::of(reason).is_some() { Self::Stale } else { Self::Denied };
     }
 }
 

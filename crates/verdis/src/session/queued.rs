@@ -50,6 +50,8 @@ pub(super) enum ExpectedReply {
     Look(u16),
     /// To a step in setting a WATCH on the session's key.
     KeyWatch,
+    /// Whether the key under that WATCH exists.
+    WatchedKey,
     /// To INFO, for the run of the server.
     RunId,
     /// The source of a script in the first item.

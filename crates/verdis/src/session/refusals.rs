@@ -165,9 +165,11 @@ impl<T> Session<T> {
             return Some(RewindReason::Passing(error.with_cause(cause)));
         }
         if self.items.front().is_some_and(|item| item.in_multi) {
-            // Memory can be free again at any moment.
-            if State::of(line) != Some(State::OutOfMemory) {
-                self.setbacks.multi_refused(now);
+            match State::of(line) {
+                Some(State::Busy) => return Some(RewindReason::Refused(line.to_vec())),
+                // A state such as OOM can end at any moment, and a redirect is about one slot.
+                Some(_) => {}
+                None => self.setbacks.multi_refused(now),
             }
             return Some(RewindReason::NoMulti);
         }

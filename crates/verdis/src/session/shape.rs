@@ -261,6 +261,8 @@ pub(crate) fn error(line: &[u8], out: &mut Vec<u8>) {
 
 pub(crate) const ABORTED: &[u8] =
     b"-EXECABORT Transaction discarded because of previous errors.\r\n";
+/// What stands before the reason, if the server refuses EXEC itself.
+pub(super) const DISCARDED_BECAUSE: &[u8] = b"EXECABORT Transaction discarded because of: ";
 
 /// The replies to a block of `commands` whose WATCH was broken.
 pub(super) fn conflict(commands: usize, is_resp3: bool) -> Vec<u8> {

@@ -1,6 +1,6 @@
 //! Users' scripts and functions run as they do directly, and once.
 
-use testkit::{Server, wait_until};
+use testkit::{Endpoint, Server, wait_until};
 use verdis::drill::Fault;
 use verdis::redis::Script;
 
@@ -144,19 +144,22 @@ fn scripts_answer_as_they_do_directly_also_once_they_are_pasted() {
     assert_eq!(server.number("escaped"), 0);
 }
 
+/// A command that counts `n` and that only a MULTI can guard, and its name.
+fn load_function(server: &Server) -> (&'static str, &'static str) {
+    // Redis 6.2 has no functions, and a script that switches the protocol goes the same way.
+    if !server.is_at_least(7, 0) {
+        return ("EVAL \"redis.setresp(3) return redis.call('INCR', 'n')\" 0", "EVAL");
+    }
+    let library = "#!lua name=own\nredis.register_function('add', function(keys) return redis.call('INCR', keys[1]) end)";
+    Wire::to(&server.url()).ask(&format!("FUNCTION LOAD \"{library}\""));
+    ("FCALL add 1 n", "FCALL")
+}
+
 #[test]
 fn a_function_runs_once_and_leaves_the_clients_transactions_alone() {
     let rig = Rig::start();
     let proxy = Proxy::start(&rig.drill.url(), PATIENT);
-    let mut client = proxy.connect();
-    // Redis 6.2 has no functions, and a command that is too wide for Lua goes the same way.
-    let (write, name) = if rig.server.is_at_least(7, 0) {
-        let library = "#!lua name=own\nredis.register_function('add', function(keys) return redis.call('INCR', keys[1]) end)";
-        client.ask(&format!("FUNCTION LOAD \"{library}\""));
-        ("FCALL add 1 n", "FCALL")
-    } else {
-        ("EVAL \"redis.setresp(3) return redis.call('INCR', 'n')\" 0", "EVAL")
-    };
+    let (mut client, (write, name)) = (proxy.connect(), load_function(&rig.server));
     assert_eq!(client.ask(&format!("{write}; {write}; GET n")), ":1; :2; $1 2");
     assert_eq!(client.ask("INCR m; MULTI; GET m; EXEC"), ":1; +OK; +QUEUED; *1 $1 1");
     assert_eq!(client.ask(write), ":3");
@@ -177,6 +180,44 @@ fn a_function_runs_once_and_leaves_the_clients_transactions_alone() {
     rig.server.run("CONFIG SET maxmemory 0");
     rig.drill.inject(Fault::hold(name));
     assert_eq!(client.ask(write), ":1");
+}
+
+/// A server that loads its log takes a WATCH, refuses the script behind it, and then touches the key.
+#[test]
+fn a_function_stays_guarded_after_an_earlier_watch_was_broken() {
+    let server = Server::start();
+    let endpoint = Endpoint::before(&server);
+    let proxy = Proxy::start(&endpoint.url(), PATIENT);
+    let (mut client, (write, _)) = (proxy.connect(), load_function(&server));
+    assert_eq!(client.ask("INCR n"), ":1");
+    server.run("SCRIPT FLUSH");
+    endpoint.hold("$5\r\nWATCH\r\n", 1);
+    client.send(write);
+    wait_until("it watches a second time", || endpoint.is_holding());
+    for key in server.query::<Vec<String>>("KEYS verdis:session:*") {
+        server.run(&format!("EXPIRE {key} 600"));
+    }
+    endpoint.release();
+    assert_eq!(client.next(), ":2");
+    assert_eq!(client.ask(write), ":3");
+    assert_eq!(proxy.metric("unguarded_writes_total"), 0);
+}
+
+#[test]
+fn a_function_is_guarded_as_soon_as_a_busy_server_is_free() {
+    let server = Server::with(&["lua-time-limit 10"]);
+    let proxy = Proxy::start(&server.url(), PATIENT);
+    let (mut client, (write, _)) = (proxy.connect(), load_function(&server));
+    assert_eq!(client.ask("INCR n"), ":1");
+    let (mut looper, mut direct) = (Wire::to(&server.url()), Wire::to(&server.url()));
+    assert_eq!(direct.ask("PING"), "+PONG");
+    looper.send("EVAL \"while true do end\" 0");
+    wait_until("it loops", || direct.codes("GET n") == "-BUSY");
+    assert_eq!(client.codes(write), "-BUSY");
+    direct.ask("SCRIPT KILL");
+    looper.next();
+    assert_eq!(client.ask(write), ":2");
+    assert_eq!(proxy.metric("unguarded_writes_total"), 0);
 }
 
 #[test]

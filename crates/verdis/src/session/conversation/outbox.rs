@@ -135,7 +135,7 @@ impl Outbox {
         match refusals.find(|line| !line.starts_with(b"ERR")) {
             Some(line) if frames.ends_with(shape::ABORTED) => {
                 self.replies.extend_from_slice(&frames[start..frames.len() - shape::ABORTED.len()]);
-                let aborted = [b"EXECABORT Transaction discarded because of: ", line].concat();
+                let aborted = [shape::DISCARDED_BECAUSE, line].concat();
                 shape::error(&aborted, &mut self.replies);
             }
             _ => self.replies.extend_from_slice(&frames[start..]),
