@@ -38,6 +38,8 @@ pub struct RunJob<'a> {
     pub(crate) unrecorded: Option<Error>,
     /// The caller was told that only the journal knows some lines, since their cursors are gone.
     pub(crate) has_expired_cursors: Cell<bool>,
+    /// The server has restarted, failed over or been flushed during this run.
+    pub(crate) has_seen_loss: Cell<bool>,
     pub(crate) replication: ReplicationWatch,
 }
 
@@ -84,6 +86,7 @@ impl<'a> RunJob<'a> {
             applied_at: None,
             unrecorded: None,
             has_expired_cursors: Cell::default(),
+            has_seen_loss: Cell::default(),
             replication: ReplicationWatch::default(),
         };
         if let Some(old) = &opened.uncorrected {

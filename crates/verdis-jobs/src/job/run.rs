@@ -6,7 +6,9 @@ use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
 use crate::file::{Chunk, Reached, Run};
-use crate::report::{Caller, Evidence, Halt, Notice, Outcome, Row, RunEvent, mark_unverifiable};
+use crate::report::{
+    Caller, Evidence, Halt, Loss, Notice, Outcome, Row, RunEvent, mark_unverifiable,
+};
 use crate::server::{AtRisk, EarlierRun, Masters};
 use crate::{Error, ErrorKind, Result};
 
@@ -79,6 +81,7 @@ impl RunJob<'_> {
             Err(error) => Err(error),
         };
         let is_verified = is_verified(&halt);
+        let mut doubt = None;
         let halt = match halt {
             // `advance` gives this kind only if the data's database has been flushed.
             Err(error) if error.kind == ErrorKind::InDoubt => {
@@ -104,13 +107,21 @@ impl RunJob<'_> {
                 } else if was_finished {
                     caller.notify(Notice::AlreadyFinished);
                 }
-                caller.notify(Notice::Unchecked(Some(error)));
+                match self.has_seen_loss.get() {
+                    true => doubt = Some(error),
+                    false => caller.notify(Notice::Unchecked(Some(error))),
+                }
                 None
             }
             halt => halt.unwrap_or_else(|error| Some(Halt::Error(error))),
         };
         let mut outcome = self.report(halt, caller).map_err(in_doubt)?;
-        if self.run.options.once
+        if let Some(error) = doubt {
+            // The journal keeps its verdicts, since the next run can ask the cursors or receipts.
+            outcome.revoke_all(format!(
+                "the server may have lost lines, and they could not be checked: {error}; the same command checks them again"
+            ));
+        } else if self.run.options.once
             && !is_verified
             && let Some(at_risk) = self.replication.end(self.run).await
         {
@@ -251,11 +262,20 @@ impl RunJob<'_> {
         let has_checked = matches!(halt, Ok(None))
             && !self.has_expired_keys()?
             && !self.has_row(|row| !row.is_settled())?;
-        self.run.warn_of(&servers.losses(&Masters::ask(self.run).await), has_checked, caller);
+        let losses = servers.losses(&Masters::ask(self.run).await);
+        self.remember(&losses);
+        self.run.warn_of(&losses, has_checked, caller);
         if is_verified(&halt) {
             self.record_end(has_checked, &servers, caller).await?;
         }
         halt
+    }
+
+    /// After one of these losses, a check that fails makes the job's lines unknown.
+    pub(crate) fn remember(&self, losses: &[Loss]) {
+        let has_lost = losses.contains(&Loss::Replaced)
+            || (losses.contains(&Loss::Flushed) && !self.run.file.has_flush);
+        self.has_seen_loss.update(|has_seen| has_seen || has_lost);
     }
 
     async fn send_at_most_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {

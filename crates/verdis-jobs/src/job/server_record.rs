@@ -331,8 +331,9 @@ impl RunJob<'_> {
             return Ok(!self.progress()?.may_have_lost);
         }
         let now = Masters::ask(self.run).await;
-        let is_same =
-            servers.is_undisturbed(&now) && !servers.losses(&now).contains(&Loss::Flushed);
+        let losses = servers.losses(&now);
+        self.remember(&losses);
+        let is_same = servers.is_undisturbed(&now) && !losses.contains(&Loss::Flushed);
         // Without INFO and with expired keys, nothing could show a loss.
         if is_same || (servers.is_empty() && self.has_expired_keys()?) {
             return Ok(true);

@@ -157,3 +157,44 @@ fn a_flush_of_database_0_while_the_finish_is_recorded_invites_no_resend() {
         cmd("FLUSHDB").exec(&mut server.connect().unwrap()).unwrap();
     });
 }
+
+#[test]
+fn a_job_that_sees_a_failover_and_cannot_check_its_rows_leaves_them_unknown() {
+    let (old, new) = (Server::start(), Server::start());
+    let endpoint = Endpoint::before(&old);
+    for way in ["--job j", "--id '{{ref}}' --job j"] {
+        let mut doubts = 0;
+        for passed in 0.. {
+            [&old, &new].iter().for_each(|server| server.run("FLUSHALL"));
+            // The job can write its record there, and cannot read its cursors or receipts.
+            new.run("ACL SETUSER default resetkeys ~verdis:applied:*");
+            endpoint.move_to(&old);
+            let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} {way} --report r"));
+            desk.write("f.csv", table(&["a"]));
+            endpoint.hold("\r\nINCRBY\r\n", 0);
+            let mut run = desk.spawn(&line);
+            wait_until("the row is on its way", || endpoint.is_holding());
+            endpoint.hold("verdis:", passed + 1);
+            wait_until("it is held or has ended", || endpoint.is_holding() || run.has_ended());
+            if !endpoint.is_holding() {
+                break;
+            }
+            endpoint.move_to(&new);
+            old.run("CLIENT KILL TYPE normal");
+            endpoint.release();
+            let (code, said) = (run.wait(), desk.read("stderr"));
+            if !said.contains("could not be checked") {
+                assert!(code != Some(0) || !said.contains("could not check"), "{way}: {said}");
+                continue;
+            }
+            doubts += 1;
+            assert_eq!((code, desk.letters("r").as_str()), (Some(3), "U"), "{way}: {said}");
+            desk.run(&line, 3);
+            new.run("ACL SETUSER default ~*");
+            let again = desk.try_run(&line);
+            let is_true = matches!((again.code, new.number("a")), (Some(0), 1) | (Some(3), 0));
+            assert!(is_true, "{way} {passed}: {}", again.stderr);
+        }
+        assert!(doubts > 1, "{way}");
+    }
+}
