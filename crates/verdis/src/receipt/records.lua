@@ -97,6 +97,8 @@ local function load_records()
   -- A full server allows this too. The write also makes a WAIT cover the receipt.
   local function set_time_left(key, text, ttl)
     if way == 'key' and try('PTTL', key) ~= -1 then return try('PEXPIRE', key, ttl) end
+    -- A transaction's lookup is sent before the policy is known, so a receipt without a TTL must not get one.
+    if way == 'key' and header.mode == 'look' then way, header.lasts = nil, 'may' end
     try('PEXPIRE', key, 'never') -- After any write, even a full server takes the next.
     return write_receipt(key, text, ttl)
   end

@@ -60,6 +60,23 @@ async fn ids_apply_once_through_an_eviction() {
 }
 
 #[tokio::test]
+async fn a_receipt_that_is_touched_for_the_replicas_still_outlasts_an_eviction() {
+    for Rig { server, client, .. } in each_way(|builder| builder).await {
+        let _replica = server.replica(&[]);
+        let add = async |tx: &mut Tx| Ok(tx.queue(cmd("INCR t")));
+        for expected in ["committed", "already_committed", "already_committed"] {
+            let outcome = client.transaction(["t"]).once("transfer").run(add).await;
+            assert_eq!(outcome.as_str(), expected);
+            assert_eq!(letters(&client.run(payments(1)).await), "C");
+            evict(&server);
+        }
+        assert_eq!((server.number("t"), server.number("n0")), (1, 1));
+        let left = client.receipt("transfer").await.unwrap().unwrap().expires_in().unwrap();
+        assert!((86_000..=86_401).contains(&left.as_secs()), "{left:?}");
+    }
+}
+
+#[tokio::test]
 async fn an_eviction_leaves_no_write_in_doubt() {
     for rig in each_way(|builder| builder.retry(NO_RETRY)).await {
         for (id, fault) in [("ran", Fault::lose_reply("INCR")), ("cut", Fault::cut_before("INCR"))]
