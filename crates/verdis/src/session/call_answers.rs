@@ -75,7 +75,6 @@ impl<T> Session<T> {
         }
         self.lacks_script = false;
         // Only a MULTI has a key looked at that is already in use.
-        // Only a MULTI has a key looked at that is already in use.
         match self.key_watch {
             KeyWatch::Denied if was_checked => {
                 self.setbacks.multi_refused(now);

@@ -149,6 +149,9 @@ impl<T> Session<T> {
                 return Some(RewindReason::Recovered);
             }
             let mut lines = all.filter_map(Reply::as_error);
+            if let Some(busy) = lines.clone().find(|line| State::of(line) == Some(State::Busy)) {
+                return self.refused(busy, false, now);
+            }
             // Sent as they are, the commands get the server's own words.
             let setback = lines.find_map(|line| self.ride_out(line, false, now));
             return setback.or(Some(RewindReason::NoMulti));

@@ -211,12 +211,15 @@ fn a_function_is_guarded_as_soon_as_a_busy_server_is_free() {
     assert_eq!(client.ask("INCR n"), ":1");
     let (mut looper, mut direct) = (Wire::to(&server.url()), Wire::to(&server.url()));
     assert_eq!(direct.ask("PING"), "+PONG");
-    looper.send("EVAL \"while true do end\" 0");
-    wait_until("it loops", || direct.codes("GET n") == "-BUSY");
-    assert_eq!(client.codes(write), "-BUSY");
-    direct.ask("SCRIPT KILL");
-    looper.next();
-    assert_eq!(client.ask(write), ":2");
+    // The second time, the connection has its WATCH already.
+    for count in [":2", ":3"] {
+        looper.send("EVAL \"while true do end\" 0");
+        wait_until("it loops", || direct.codes("GET n") == "-BUSY");
+        assert_eq!(client.codes(write), "-BUSY");
+        direct.ask("SCRIPT KILL");
+        looper.next();
+        assert_eq!(client.ask(write), count);
+    }
     assert_eq!(proxy.metric("unguarded_writes_total"), 0);
 }
 
