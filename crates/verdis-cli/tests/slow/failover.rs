@@ -72,29 +72,40 @@ fn a_file_lands_once_during_live_resharding() {
     }
 }
 
+const JOB_LINES: usize = 12_000;
+
+/// Kills a master of a Cluster during a job, and judges its report. Returns the exit code, how many lines
+/// the Cluster holds, and what the job said.
+fn kill_a_cluster_master(flags: &str) -> (Option<i32>, usize, String) {
+    let mut cluster = Cluster::with(true, &["user plain on >pw ~* +@all -@scripting"]);
+    let desk = Desk::new(cluster.url());
+    desk.write("f", pushes(JOB_LINES));
+    let running = desk.spawn(&format!("run f --job j --rate 4000 --report r {flags}"));
+    let length = format!("LLEN {}", list_on(&cluster, 1));
+    wait_until("it is under way", || cluster.query::<usize>(&length) > 220);
+    cluster.nodes[1].kill();
+    let code = running.wait();
+    let held = held(|line| cluster.query(line));
+    judge(&desk, &held, JOB_LINES);
+    (code, held.len(), desk.read("stderr"))
+}
+
 #[test]
 fn killing_a_cluster_master_leaves_no_wrong_verdict() {
-    for flags in
-        ["--wait-replicas 1 --wait-timeout 200ms", "", "--allow-at-most-once --user plain -a pw"]
-    {
-        let mut cluster = Cluster::with(true, &["user plain on >pw ~* +@all -@scripting"]);
-        let desk = Desk::new(cluster.url());
-        desk.write("f", pushes(12_000));
-        let running = desk.spawn(&format!("run f --job j --rate 4000 --report r {flags}"));
-        let length = format!("LLEN {}", list_on(&cluster, 1));
-        wait_until("it is under way", || cluster.query::<usize>(&length) > 220);
-        cluster.nodes[1].kill();
-        let code = running.wait();
-        let held = held(|line| cluster.query(line));
-        judge(&desk, &held, 12_000);
-        let said = desk.read("stderr");
-        if flags.contains("--wait-replicas") {
-            // The new master has no replica, so the later writes fall short.
-            assert_eq!((code, held.len()), (Some(7), 12_000), "{said}");
-        } else if code == Some(0) && flags.is_empty() {
-            assert_eq!(held.len(), 12_000, "{said}");
-        }
-    }
+    let (code, held, said) = kill_a_cluster_master("");
+    assert!(code != Some(0) || held == JOB_LINES, "{said}");
+}
+
+#[test]
+fn killing_a_cluster_master_loses_no_line_that_a_replica_confirmed() {
+    let (code, held, said) = kill_a_cluster_master("--wait-replicas 1 --wait-timeout 200ms");
+    // The new master has no replica, so the later writes fall short.
+    assert_eq!((code, held), (Some(7), JOB_LINES), "{said}");
+}
+
+#[test]
+fn killing_a_cluster_master_leaves_no_wrong_verdict_without_scripts() {
+    kill_a_cluster_master("--allow-at-most-once --user plain -a pw");
 }
 
 #[test]
