@@ -202,7 +202,7 @@ impl<'a> Reporter<'a> {
         exit.and(self.summary.write(self.run, outcome))
     }
 
-    fn tell_of_ids(&self, Outcome { totals, remembered_until, lost, .. }: &Outcome) {
+    fn tell_of_ids(&self, Outcome { totals, remembered_until, revoked, .. }: &Outcome) {
         let options = &self.run.options;
         let applied_before = totals.duplicates - totals.failed_before;
         // A row of a table can have several commands, and each counts.
@@ -217,7 +217,7 @@ impl<'a> Reporter<'a> {
             say(format_args!("{lines} had failed before, and did not run again"));
         }
         // The server may have lost failures too, so their advice waits for the run that restores the lines.
-        if (options.once || options.job.is_some()) && lost.is_none() {
+        if (options.once || options.job.is_some()) && revoked.is_empty() {
             let is_finished = totals.settled() == totals.lines();
             for (remedy, lines) in &self.remedies {
                 say(wording::remedy(*remedy, lines, is_finished, self.run));

@@ -77,7 +77,9 @@ impl RunJob<'_> {
         // After any other halt, the server would most likely not answer.
         let may_ask = matches!(halt, None | Some(Halt::MaxErrors));
         if let Some(cursors) = &pass.cursors {
-            return Ok(!pass.has_cursor_mismatch && (!may_ask || cursors.verify().await?));
+            let is_sound = !pass.has_cursor_mismatch && (!may_ask || cursors.verify().await?);
+            self.has_seen_loss.update(|has_seen| has_seen || !is_sound);
+            return Ok(is_sound);
         }
         if may_ask && pass.guard.uses_receipts() {
             // This marks lost lines as unknown, and those wait for the user.

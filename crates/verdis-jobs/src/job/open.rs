@@ -38,7 +38,7 @@ pub struct RunJob<'a> {
     pub(crate) unrecorded: Option<Error>,
     /// The caller was told that only the journal knows some lines, since their cursors are gone.
     pub(crate) has_expired_cursors: Cell<bool>,
-    /// The server has restarted, failed over or been flushed during this run.
+    /// This run has seen a restart, failover or flush, or a cursor that is not where it should be.
     pub(crate) has_seen_loss: Cell<bool>,
     pub(crate) replication: ReplicationWatch,
 }
@@ -162,8 +162,11 @@ impl<'a> RunJob<'a> {
         for next in self.chunks(None)? {
             let JobChunk { number, chunk, mut rows, is_journaled } = next?;
             let before = is_journaled.then(|| rows.rows.clone());
-            if !change(&chunk, &mut rows.rows, is_journaled).await? {
-                break;
+            match change(&chunk, &mut rows.rows, is_journaled).await {
+                Ok(true) => {}
+                Ok(false) => break,
+                // The earlier chunks may have shown a loss.
+                Err(error) => return save(&mut changed).and(Err(error)),
             }
             if before.as_ref() != Some(&rows.rows) {
                 unsaved_lines += rows.rows.len();

@@ -92,26 +92,24 @@ impl RunJob<'_> {
                 self.job.remove()?;
                 return Err(error);
             }
-            Err(error)
-                if self.run.options.once
-                    && !self.run.options.retries_failed
-                    && self.is_finished().map_err(in_doubt)? =>
-            {
-                if was_finished && was_in_doubt {
+            Err(error) if self.run.options.once && self.is_finished().map_err(in_doubt)? => {
+                let is_repeat = was_finished && !self.run.options.retries_failed;
+                if is_repeat && was_in_doubt {
+                    self.job.set_status("in_doubt").map_err(in_doubt)?;
                     return Err(Error::new(
                         ErrorKind::InDoubt,
                         format_args!(
                             "the job's last run ended with unknown lines, and they could not be checked now: {error}"
                         ),
                     ));
-                } else if was_finished {
+                } else if is_repeat {
                     caller.notify(Notice::AlreadyFinished);
                 }
-                match self.has_seen_loss.get() {
-                    true => doubt = Some(error),
-                    false => caller.notify(Notice::Unchecked(Some(error))),
+                match self.has_seen_loss.get() || (was_finished && was_in_doubt) {
+                    true => doubt = Some(error.clone()),
+                    false => caller.notify(Notice::Unchecked(Some(error.clone()))),
                 }
-                None
+                self.run.options.retries_failed.then_some(Halt::Error(error))
             }
             halt => halt.unwrap_or_else(|error| Some(Halt::Error(error))),
         };
@@ -119,7 +117,7 @@ impl RunJob<'_> {
         if let Some(error) = doubt {
             // The journal keeps its verdicts, since the next run can ask the cursors or receipts.
             outcome.revoke_all(format!(
-                "the server may have lost lines, and they could not be checked: {error}; the same command checks them again"
+                "the server may have lost lines, and they could not be checked: {error}; the same command tries again"
             ));
         } else if self.run.options.once
             && !is_verified
@@ -247,6 +245,7 @@ impl RunJob<'_> {
     async fn send_exactly_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         let servers = Masters::ask(self.run).await;
+        let awaits_check = self.job.is_in_doubt() && self.is_finished()?;
         if options.uses_receipts() && options.retries_failed {
             self.reopen_failed(Guard::RowIds, caller).await?;
         }
@@ -266,6 +265,9 @@ impl RunJob<'_> {
         self.remember(&losses);
         self.run.warn_of(&losses, has_checked, caller);
         if is_verified(&halt) {
+            if awaits_check && self.is_finished()? && self.has_expired_keys()? {
+                return Err(Error::stopped("its cursors or receipts have expired or were evicted"));
+            }
             self.record_end(has_checked, &servers, caller).await?;
         }
         halt

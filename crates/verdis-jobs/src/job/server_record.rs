@@ -303,17 +303,25 @@ impl RunJob<'_> {
             }
             let update =
                 RecordUpdate { has_found_keys: has_checked && self.run.options.once, ..update };
-            let mut checked = Ok(true);
+            let mut checked = None;
             let holds_lines = async || {
-                checked = self.holds_lines(servers, caller).await;
-                matches!(checked, Ok(true))
+                matches!(checked.insert(self.holds_lines(servers, caller).await), Ok(true))
             };
-            if self.run.record_finish(&update, &totals, false, holds_lines, caller).await? {
+            let is_recorded =
+                self.run.record_finish(&update, &totals, false, holds_lines, caller).await?;
+            if is_recorded {
                 let mut progress = self.progress()?;
                 progress.recorded = Recorded::Finish;
                 progress.save(&self.job)?;
             }
-            checked?;
+            // A new master that takes no record may lack the lines too.
+            let needs_check = match checked.transpose()? {
+                Some(holds) => holds && !is_recorded,
+                None => !is_recorded || self.has_seen_loss.get(),
+            };
+            if needs_check {
+                self.holds_lines(servers, caller).await?;
+            }
         } else if self.has_row(Row::is_lost)?
             && let Ok(Some(found)) = self.run.own_record().await
             && found.intact_totals().is_some()

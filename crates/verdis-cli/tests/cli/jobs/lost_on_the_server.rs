@@ -158,43 +158,83 @@ fn a_flush_of_database_0_while_the_finish_is_recorded_invites_no_resend() {
     });
 }
 
+/// Runs a file of one row, and fails over to `new` before the job's next request after `passed` others.
+/// Returns its exit code, or `None` if it had no such request.
+fn fail_over_after_the_row(
+    (endpoint, desk): (&Endpoint, &Desk),
+    line: &str,
+    passed: u32,
+    [old, new]: [&Server; 2],
+) -> Option<i32> {
+    endpoint.hold("\r\nINCRBY\r\n", 0);
+    let mut run = desk.spawn(line);
+    wait_until("the row is on its way", || endpoint.is_holding());
+    endpoint.hold("verdis:", passed + 1);
+    wait_until("it is held or has ended", || endpoint.is_holding() || run.has_ended());
+    if !endpoint.is_holding() {
+        endpoint.release();
+        return None;
+    }
+    endpoint.move_to(new);
+    old.run("CLIENT KILL TYPE normal");
+    endpoint.release();
+    run.wait()
+}
+
 #[test]
-fn a_job_that_sees_a_failover_and_cannot_check_its_rows_leaves_them_unknown() {
+fn a_job_that_meets_a_new_master_and_cannot_check_its_rows_leaves_them_unknown() {
     let (old, new) = (Server::start(), Server::start());
     let endpoint = Endpoint::before(&old);
-    for way in ["--job j", "--id '{{ref}}' --job j"] {
-        let mut doubts = 0;
+    let ways = ["", "--id '{{ref}}'", "--retry-failed"];
+    // The job cannot read its cursors or receipts there, and perhaps cannot write its record either.
+    for (way, keys) in ways.iter().flat_map(|way| [(way, "verdis:applied:*"), (way, "none")]) {
         for passed in 0.. {
             [&old, &new].iter().for_each(|server| server.run("FLUSHALL"));
-            // The job can write its record there, and cannot read its cursors or receipts.
-            new.run("ACL SETUSER default resetkeys ~verdis:applied:*");
+            new.run(&format!("ACL SETUSER default resetkeys ~{keys}"));
             endpoint.move_to(&old);
-            let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} {way} --report r"));
+            let desk = Desk::new(endpoint.url());
             desk.write("f.csv", table(&["a"]));
-            endpoint.hold("\r\nINCRBY\r\n", 0);
-            let mut run = desk.spawn(&line);
-            wait_until("the row is on its way", || endpoint.is_holding());
-            endpoint.hold("verdis:", passed + 1);
-            wait_until("it is held or has ended", || endpoint.is_holding() || run.has_ended());
-            if !endpoint.is_holding() {
-                break;
+            if *way == "--retry-failed" {
+                old.run("SET a text");
+                desk.run(&format!("{TABLE} --job j"), 1);
+                old.run("DEL a");
             }
-            endpoint.move_to(&new);
-            old.run("CLIENT KILL TYPE normal");
-            endpoint.release();
-            let (code, said) = (run.wait(), desk.read("stderr"));
-            if !said.contains("could not be checked") {
-                assert!(code != Some(0) || !said.contains("could not check"), "{way}: {said}");
+            let line = format!("{TABLE} --job j --report r {way}");
+            let Some(code) =
+                fail_over_after_the_row((&endpoint, &desk), &line, passed, [&old, &new])
+            else {
+                assert!(passed > 2, "{way}");
+                break;
+            };
+            // Once the finish is recorded, it only stores the sample of its ids.
+            if code == 0 && new.query::<bool>("EXISTS verdis:applied:ids") {
+                let records = old.query::<Vec<String>>("KEYS verdis:applied:*-0");
+                let record = |key| old.query::<String>(&format!("HGET {key} record"));
+                assert!(records.iter().all(|key| !record(key).contains(r#""finished":null"#)));
                 continue;
             }
-            doubts += 1;
-            assert_eq!((code, desk.letters("r").as_str()), (Some(3), "U"), "{way}: {said}");
-            desk.run(&line, 3);
+            let case = format!("{way} {keys} {passed}: {}", desk.read("stderr"));
+            assert_eq!((code, desk.letters("r").as_str()), (3, "U"), "{case}");
+            assert_ne!(desk.try_run(&line).code, Some(0), "{case}");
             new.run("ACL SETUSER default ~*");
             let again = desk.try_run(&line);
             let is_true = matches!((again.code, new.number("a")), (Some(0), 1) | (Some(3), 0));
-            assert!(is_true, "{way} {passed}: {}", again.stderr);
+            assert!(is_true, "{case}{}", again.stderr);
         }
-        assert!(doubts > 1, "{way}");
+    }
+}
+
+#[test]
+fn rows_that_could_not_be_checked_stay_unknown_once_their_cursors_are_gone() {
+    let (old, new) = (Server::start(), Server::start());
+    new.run("ACL SETUSER default resetkeys");
+    let endpoint = Endpoint::before(&old);
+    let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} --job j"));
+    desk.write("f.csv", table(&["a"]));
+    assert_eq!(fail_over_after_the_row((&endpoint, &desk), &line, 0, [&old, &new]), Some(3));
+    endpoint.move_to(&old);
+    evict_cursors(&old);
+    for _ in 0..2 {
+        desk.run(&line, 3).says("could not be checked now");
     }
 }
