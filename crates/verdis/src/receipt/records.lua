@@ -15,7 +15,7 @@ local function load_records()
     local added = lifetimes.set_deadline(key, ttl)
     if not is_error(added) then
       way = 'index'
-    elseif header.lasts == 'may' and not added.err:find('^TRYAGAIN') then
+    elseif header.lasts == 'may' and not (added.err:find('^TRYAGAIN') or added.err:find('OOM')) then
       way = 'key'
     elseif added.err:find('NOPERM') or added.err:find('ACL') or added.err:find('user executing') then
       return {
@@ -46,6 +46,8 @@ local function load_records()
 
   -- Comes after a cursor is written. The server's policy may have changed since it was last renewed.
   local function renew_hash(key, ttl)
+    -- Its new deadline was refused. It keeps the old one, since a TTL would let it be evicted.
+    if not way then return 1 end
     local left = try('PTTL', key)
     local has_key_ttl = type(left) == 'number' and left >= 0
     if way ~= 'fields' and way ~= 'index' or has_key_ttl and is_error(try('PERSIST', key)) then
@@ -97,9 +99,13 @@ local function load_records()
   -- A full server allows this too. The write also makes a WAIT cover the receipt.
   local function set_time_left(key, text, ttl)
     if way == 'key' and try('PTTL', key) ~= -1 then return try('PEXPIRE', key, ttl) end
-    -- A transaction's lookup is sent before the policy is known, so a receipt without a TTL must not get one.
-    if way == 'key' and header.mode == 'look' then way, header.lasts = nil, 'may' end
     try('PEXPIRE', key, 'never') -- After any write, even a full server takes the next.
+    -- A transaction's lookup is sent before the policy is known, so it leaves the lifetime as it is.
+    if way == 'key' and header.mode == 'look' then
+      if not is_error(try('GET', key)) then return try('SET', key, text) end
+      try('HSET', key, 'seen', '')
+      return try('HDEL', key, 'seen')
+    end
     return write_receipt(key, text, ttl)
   end
 

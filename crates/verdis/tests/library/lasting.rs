@@ -114,13 +114,59 @@ async fn a_session_and_a_sequence_outlast_an_eviction() {
 
 #[tokio::test]
 async fn a_replay_that_is_no_job_outlasts_an_eviction_and_leaves_nothing() {
-    let server = std::sync::Arc::new(Server::with(VOLATILE));
-    let (client, evicting) = (Client::connect(server.url()).await.unwrap(), server.clone());
-    server.add_entries("s", 1..=30);
-    let replay = client.replay("s", ..).page_entries(10).on_progress(move |_| evict(&evicting));
-    replay.run(client.stream_sink("copy")).await.unwrap();
-    assert!(server.entry_numbers("copy").into_iter().eq(1..=30));
-    assert_eq!(server.query::<Vec<String>>("KEYS verdis:*"), [""; 0]);
+    for rules in ["+@all", "+@all -@sortedset"] {
+        let server = std::sync::Arc::new(Server::with(VOLATILE));
+        let builder = as_user(&server, rules)(Client::builder(server.url()));
+        let (client, evicting) = (builder.connect().await.unwrap(), server.clone());
+        server.add_entries("s", 1..=30);
+        let replay = client.replay("s", ..).page_entries(10).on_progress(move |_| evict(&evicting));
+        replay.run(client.stream_sink("copy")).await.unwrap();
+        assert!(server.entry_numbers("copy").into_iter().eq(1..=30));
+        assert_eq!(server.query::<Vec<String>>("KEYS verdis:*"), [""; 0]);
+    }
+}
+
+/// A slot that migrates refuses a new deadline in the same way as this ACL.
+#[tokio::test]
+async fn a_cursor_whose_deadline_cannot_be_renewed_gets_no_ttl() {
+    let rig = each_way(|builder| builder).await.pop().unwrap();
+    let (mut sequence, mut batch) =
+        (rig.client.sequence().await.unwrap(), Batch::from(cmd("INCR n")));
+    sequence.append(&mut batch).await.unwrap();
+    rig.drill.inject(Fault::stall("INCR"));
+    let (report, ()) = tokio::join!(rig.client.run(batch), async {
+        until("it has run", || rig.server.number("n") == 1).await;
+        rig.server.run("ACL SETUSER app -zadd");
+        rig.server.run("CLIENT KILL TYPE normal");
+    });
+    assert_eq!((letters(&report).as_str(), rig.server.number("n")), ("C", 1));
+    assert!(rig.server.info("db0").contains("expires=0"));
+}
+
+#[tokio::test]
+async fn a_user_without_the_rights_for_lifetimes_gives_no_ttl_to_a_receipt_that_it_finds() {
+    for Rig { server, client, .. } in each_way(|builder| builder).await {
+        let _replica = server.replica(&[]);
+        let add = async |tx: &mut Tx| Ok(tx.queue(cmd("INCR t")));
+        client.transaction(["t"]).once("transfer").run(add).await.into_result().unwrap();
+        server.run(&format!("ACL SETUSER app {NO_FIELD_TTLS} -@sortedset"));
+        let outcome = client.transaction(["t"]).once("transfer").run(add).await;
+        assert_eq!(outcome.as_str(), "already_committed");
+        assert!(server.info("db0").contains("expires=0"));
+    }
+}
+
+#[tokio::test]
+async fn without_info_a_full_server_gives_no_ttl_to_the_receipt_of_a_deletion() {
+    let server = Server::with(VOLATILE);
+    let login = as_user(&server, &format!("{NO_FIELD_TTLS} -info"));
+    let client = login(Client::builder(server.url())).connect().await.unwrap();
+    server.run("RPUSH list a b");
+    server.run("CONFIG SET maxmemory 1");
+    for _ in 0..2 {
+        assert_eq!(letters(&client.run(once("pop", "LPOP list")).await), "C");
+    }
+    assert_eq!(server.query::<i64>("LLEN list"), 1);
 }
 
 #[tokio::test]

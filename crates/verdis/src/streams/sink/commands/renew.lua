@@ -5,6 +5,8 @@ local function renew(key)
   local lifetimes = header.lasts and load_lifetimes()
   local has_deadline = lifetimes and not is_error(lifetimes.set_deadline(key, header.ttl))
   if has_deadline then lifetimes.remove_overdue('32') end
+  -- Without a deadline, a killed run leaves the key behind. But with a TTL, entries could apply twice.
+  if header.lasts == 'must' then return try('PERSIST', key) end
   if not has_deadline or is_error(try('PERSIST', key)) then try('PEXPIRE', key, header.ttl) end
 end
 
