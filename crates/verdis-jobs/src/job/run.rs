@@ -5,7 +5,7 @@ use verdis::Cause;
 use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
-use crate::file::{Chunk, Reached, Run};
+use crate::file::{Chunk, Reached, Run, Unknown};
 use crate::report::{
     Caller, Evidence, Halt, Loss, Notice, Outcome, Row, RunEvent, mark_unverifiable,
 };
@@ -245,7 +245,9 @@ impl RunJob<'_> {
     async fn send_exactly_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         let servers = Masters::ask(self.run).await;
-        let awaits_check = self.job.is_in_doubt() && self.is_finished()?;
+        let is_vouched_for =
+            self.applied_at.is_some() || self.options.unknown == Some(Unknown::Skip);
+        let awaits_check = self.job.is_in_doubt() && !is_vouched_for && self.is_finished()?;
         if options.uses_receipts() && options.retries_failed {
             self.reopen_failed(Guard::RowIds, caller).await?;
         }
@@ -266,7 +268,9 @@ impl RunJob<'_> {
         self.run.warn_of(&losses, has_checked, caller);
         if is_verified(&halt) {
             if awaits_check && self.is_finished()? && self.has_expired_keys()? {
-                return Err(Error::stopped("its cursors or receipts have expired or were evicted"));
+                return Err(Error::stopped(
+                    "its cursors or receipts have expired or were evicted; look at the data, and add --unknown skip to accept it as it is",
+                ));
             }
             self.record_end(has_checked, &servers, caller).await?;
         }

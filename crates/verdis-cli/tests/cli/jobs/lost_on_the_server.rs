@@ -235,6 +235,8 @@ fn rows_that_could_not_be_checked_stay_unknown_once_their_cursors_are_gone() {
     endpoint.move_to(&old);
     evict_cursors(&old);
     for _ in 0..2 {
-        desk.run(&line, 3).says("could not be checked now");
+        desk.run(&line, 3).says("could not be checked now").says("--unknown skip");
     }
+    desk.run(&format!("{line} --unknown skip"), 0);
+    assert_eq!(old.number("a"), 1);
 }
