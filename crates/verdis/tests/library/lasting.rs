@@ -113,6 +113,30 @@ async fn a_session_and_a_sequence_outlast_an_eviction() {
 }
 
 #[tokio::test]
+async fn the_note_of_a_put_back_outlasts_an_eviction_and_has_a_lifetime() {
+    for rig in each_way(|builder| builder.exactly_once(true)).await {
+        rig.server.run("RPUSH q a");
+        rig.drill.inject(Fault::stall("BLPOP"));
+        let length = || rig.server.query::<i64>("LLEN q");
+        tokio::select! {
+            _ = rig.client.run(cmd("BLPOP q 0")) => panic!("it had a reply"),
+            () = until("it is taken", || length() == 0) => {}
+        }
+        until("it is back", || length() == 1).await;
+        evict(&rig.server);
+        let notes = rig.server.query::<Vec<String>>("KEYS verdis:session:held:*");
+        assert!(!notes.is_empty());
+        for note in notes {
+            let deadline =
+                rig.server.query::<Option<f64>>(&format!("ZSCORE verdis:expiry: {note}"));
+            let field_ttl =
+                || rig.server.query::<Vec<i64>>(&format!("HTTL {note} FIELDS 1 closed"));
+            assert!(deadline.is_some() || field_ttl()[0] > 0);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_replay_that_is_no_job_outlasts_an_eviction_and_leaves_nothing() {
     for rules in ["+@all", "+@all -@sortedset"] {
         let server = std::sync::Arc::new(Server::with(VOLATILE));

@@ -24,10 +24,19 @@ local function despite_memory(...)
   return try(...)
 end
 
+-- Where a key with a TTL can be evicted, the session has its deadline in this index. See receipt/lifetime.lua.
+local function set_deadline()
+  local index = held:gsub('^(.*)session:(.-)held:%x+$', '%1expiry:%2')
+  local time = try('PTTL', index) == -1 and try('TIME')
+  if not time or is_error(time) then return false end
+  return not is_error(try('ZADD', index, string.format('%d', (time[1] + 1) * 1000 + lifetime), held))
+end
+
 -- As a hash, it gives WRONGTYPE to a BLMOVE that was left on a dead link. The element goes to the next waiter.
 local function close()
   despite_memory('HSET', held, 'closed', '')
-  if is_error(try('HPEXPIRE', held, lifetime, 'FIELDS', '1', 'closed')) then try('PEXPIRE', held, lifetime) end
+  local has_field_ttl = not is_error(try('HPEXPIRE', held, lifetime, 'FIELDS', '1', 'closed'))
+  if not (has_field_ttl or set_deadline()) then try('PEXPIRE', held, lifetime) end
 end
 
 local function is_closed()
