@@ -56,8 +56,9 @@ async fn every_kind_of_touch_conflicts_and_names_its_key() {
 async fn expiry_is_told_from_a_deletion() {
     let Rig { server, client, .. } = &Rig::start().await;
     for (deletes, expected) in [(false, Touch::Expired), (true, Touch::Invalidated)] {
-        server.run("SET b 1 PX 1000");
-        server.run("SET clock 1 PX 1010");
+        // Long enough for a loaded machine to connect and watch it.
+        server.run("SET b 1 PX 4000");
+        server.run("SET clock 1 PX 4010");
         let found = conflict(client, async || {
             deletes.then(|| server.run("DEL b"));
             wait_until("the time is up", || server.number("clock") == 0);
