@@ -264,7 +264,7 @@ impl RunJob<'_> {
             && !self.has_expired_keys()?
             && !self.has_row(|row| !row.is_settled())?;
         let losses = servers.losses(&Masters::ask(self.run).await);
-        self.remember(&losses);
+        self.remember_losses(&losses);
         self.run.warn_of(&losses, has_checked, caller);
         if is_verified(&halt) {
             if awaits_check && self.is_finished()? && self.has_expired_keys()? {
@@ -278,7 +278,7 @@ impl RunJob<'_> {
     }
 
     /// After one of these losses, a check that fails makes the job's lines unknown.
-    pub(crate) fn remember(&self, losses: &[Loss]) {
+    pub(crate) fn remember_losses(&self, losses: &[Loss]) {
         let has_lost = losses.contains(&Loss::Replaced)
             || (losses.contains(&Loss::Flushed) && !self.run.file.has_flush);
         self.has_seen_loss.update(|has_seen| has_seen || has_lost);

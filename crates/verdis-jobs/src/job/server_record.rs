@@ -340,7 +340,7 @@ impl RunJob<'_> {
         }
         let now = Masters::ask(self.run).await;
         let losses = servers.losses(&now);
-        self.remember(&losses);
+        self.remember_losses(&losses);
         let is_same = servers.is_undisturbed(&now) && !losses.contains(&Loss::Flushed);
         // Without INFO and with expired keys, nothing could show a loss.
         if is_same || (servers.is_empty() && self.has_expired_keys()?) {

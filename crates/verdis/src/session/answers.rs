@@ -59,7 +59,9 @@ impl<T> Session<T> {
                 Some(ExpectedReply::Look(slot)) => self.look_replied(slot, reply, now),
                 // A nil from the empty block only says that an earlier WATCH was broken.
                 Some(ExpectedReply::KeyWatch) => {
-                    reply.as_error().into_iter().for_each(|line| self.key_watch.refused(line));
+                    if let Some(line) = reply.as_error() {
+                        self.key_watch.refused(line);
+                    }
                     None
                 }
                 Some(ExpectedReply::WatchedKey) if reply.as_error().is_some() || reply.is_nil() => {
