@@ -160,6 +160,28 @@ fn a_run_that_ends_before_the_failover_vouches_for_no_unreplicated_line() {
 }
 
 #[test]
+fn a_job_resumed_after_its_proof_has_expired_still_doubts_its_unreplicated_lines() {
+    for flags in ["", "--id {{n}}"] {
+        let mut scene = Scene::new();
+        let line =
+            format!("{RUN} --job j --wait-replicas 0 --retry-for 0 --receipt-ttl 2s {flags}");
+        let running = scene.get_ahead(&line);
+        // The job is left with no line in flight, which would make it ask the user anyway.
+        scene.hosted.old.run("ACL SETUSER default -@scripting");
+        scene.hosted.old.run("ACL SETUSER default -info");
+        running.signal("CONT");
+        assert_eq!(running.wait(), Some(3), "{}", scene.desk.read("stderr"));
+        scene.hosted.old.kill();
+        scene.desk.run(&line, 3);
+        scene.promote();
+        let keyspace = || scene.hosted.new.query::<String>("INFO keyspace");
+        wait_until("the cursors and receipts have expired", || keyspace().contains("expires=0"));
+        scene.desk.run(&line, 3).says("may have lost");
+        scene.assert_true_report();
+    }
+}
+
+#[test]
 fn lines_that_the_replica_has_had_for_a_while_stay_confirmed() {
     let mut scene = Scene::new();
     let running = scene.desk.spawn(&format!("{RUN} --wait-replicas 0 --rate 20"));

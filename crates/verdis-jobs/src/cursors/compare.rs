@@ -2,7 +2,7 @@
 //!
 //! Either can be behind. The journal is after a crash or a lost disk, and then learns from the cursor.
 //! A cursor is after a failover, and the lines that it lost become unknown. Only a cursor that may have
-//! expired or been evicted is set from the journal without asking the user.
+//! expired or been evicted is set from the journal without asking the user, except for revoked lines.
 
 use verdis::internal::{CursorFields, CursorUpdate, MissingReason};
 
@@ -33,6 +33,7 @@ struct SlotComparison<'a> {
     first_unsettled: Option<u64>,
     has_open_line: bool,
     has_line_in_doubt: bool,
+    has_revoked_line: bool,
 }
 
 impl<'a> Comparison<'a> {
@@ -49,6 +50,7 @@ impl<'a> Comparison<'a> {
             first_unsettled: None,
             has_open_line: false,
             has_line_in_doubt: false,
+            has_revoked_line: false,
         };
         Self {
             slots: cursors.iter().zip(reasons).map(slot).collect(),
@@ -64,13 +66,18 @@ impl<'a> Comparison<'a> {
         let slot = &mut self.slots[usize::from(unit.slot)];
         // A line is retried only after the cursor has passed it, and the cursor knows nothing of that.
         let was_settled = rows.iter().all(|row| row.is_settled() || row.retried);
-        if unit.counts.end <= slot.cursor.position {
+        let has_passed = unit.counts.end <= slot.cursor.position;
+        for row in rows.iter_mut().filter(|row| !row.retried) {
+            row.revoked &= !has_passed;
+            slot.has_revoked_line |= row.revoked;
+        }
+        if has_passed {
             self.ahead -= unit.counts.end - unit.counts.start;
             self.learnt += if was_settled { 0 } else { rows.len() as u64 };
             slot.applied(unit, rows, self.choice);
         } else if !was_settled {
             slot.not_applied(rows);
-        } else if slot.reason.spares_data() {
+        } else if slot.reason.spares_data() && !slot.may_have_lost(rows) {
             self.has_expired_cursor = true;
         } else {
             rows.iter_mut()
@@ -115,6 +122,12 @@ impl SlotComparison<'_> {
                 *row = Row::in_flight(row.attempts);
             }
         }
+    }
+
+    /// A failed line after a revoked one counts too, or the cursor would pass both and prevent a resend.
+    fn may_have_lost(&self, rows: &[Row]) -> bool {
+        let is_vouched_for = |row: &Row| row.may_be_unreplicated(None) && !row.revoked;
+        self.has_revoked_line && !rows.iter().any(is_vouched_for)
     }
 
     fn not_applied(&mut self, rows: &mut [Row]) {
@@ -204,6 +217,15 @@ mod tests {
         assert_eq!(compare("CFN", None, Evicted, None), "CFN -> 2");
         assert_eq!(compare("CFN", None, Unverifiable, None), "??N");
         assert_eq!(compare("CFN", Some((1, 0)), Expired, None), "C?N");
+    }
+
+    #[test]
+    fn only_the_cursor_clears_a_revoked_line() {
+        assert_eq!(compare("CRRN", Some((3, 0)), Lost, None), "CCCN");
+        assert_eq!(compare("CRRN", Some((2, 0)), Lost, None), "CC?N");
+        assert_eq!(compare("CRFN", None, Expired, None), "C??N -> 1");
+        assert_eq!(compare("RCCN", None, Expired, Some(Unknown::Resend)), "?CCN -> 3");
+        assert_eq!(compare("CRFN", None, Evicted, Some(Unknown::Skip)), "CSSN -> 3");
     }
 
     #[test]

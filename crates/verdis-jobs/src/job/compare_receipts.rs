@@ -37,7 +37,8 @@ impl RunJob<'_> {
         let doubts_expiry = check.damage.shows_loss() || check.damage == Damage::PartlyFlushed;
         let needs_check = |row: &Row| {
             let has_id = guard == Guard::RowIds || row.retried;
-            has_id && !row.open && !row.skipped && (!row.receipt_expired || doubts_expiry)
+            let is_over = row.receipt_expired && !doubts_expiry && !row.revoked;
+            has_id && !row.open && !row.skipped && !is_over
         };
         let compare = async |chunk: &Chunk, rows: &mut [Row], is_journaled: bool| {
             let units = chunk.units().filter(|lines| rows[lines.clone()].iter().any(needs_check));
@@ -76,6 +77,7 @@ impl RunJob<'_> {
 /// A line in doubt gets its verdict from the receipt when it is sent again.
 fn with_receipt(rows: &mut [Row], receipt: &Receipt, keeps_values: bool, choice: Option<Unknown>) {
     for row in rows {
+        row.revoked = false;
         if row.cause() == Some(&StoredCause::ReplyNotKept) {
             // It has run, so not even a resend runs it again.
             row.skipped |= choice.is_some() && row.is_in_doubt();

@@ -48,6 +48,11 @@ impl RunJob<'_> {
                 "no line of the job {name} has failed, so it takes no other file; resume it with the file as it was, and send only the new or changed lines, from a file of their own, {as_new}"
             )));
         }
+        if self.has_row(|row| row.revoked)? {
+            return Err(Error::refused(format_args!(
+                "the server may have lost lines of the job {name}; run the job with the file as it was, and then retry with the corrected one"
+            )));
+        }
         let Some(expected) = self.progress()?.fixed_part else {
             return Err(Error::refused(format_args!(
                 "the job {name} was started with other commands than {file} gives now, and has not listed any failed lines; run it once more with the file as it was, and then with the corrected one"

@@ -11,6 +11,7 @@ mod migrate;
 mod open;
 mod pass;
 mod retry;
+mod revoke;
 mod run;
 mod server_record;
 

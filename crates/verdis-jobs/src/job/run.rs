@@ -5,7 +5,7 @@ use verdis::Cause;
 use super::correction::FixedPart;
 use super::guard::Guard;
 use super::open::{JobChunk, RunJob};
-use crate::file::{Chunk, Reached, Run, Unknown};
+use crate::file::{Chunk, Reached, Run};
 use crate::report::{
     Caller, Evidence, Halt, Loss, Notice, Outcome, Row, RunEvent, mark_unverifiable,
 };
@@ -94,7 +94,7 @@ impl RunJob<'_> {
             }
             Err(error) if self.run.options.once && self.is_finished().map_err(in_doubt)? => {
                 let is_repeat = was_finished && !self.run.options.retries_failed;
-                if is_repeat && was_in_doubt {
+                if is_repeat && was_in_doubt && !self.has_seen_loss.get() {
                     self.job.set_status("in_doubt").map_err(in_doubt)?;
                     return Err(Error::new(
                         ErrorKind::InDoubt,
@@ -105,7 +105,7 @@ impl RunJob<'_> {
                 } else if is_repeat {
                     caller.notify(Notice::AlreadyFinished);
                 }
-                match self.has_seen_loss.get() || (was_finished && was_in_doubt) {
+                match self.has_seen_loss.get() {
                     true => doubt = Some(error.clone()),
                     false => caller.notify(Notice::Unchecked(Some(error.clone()))),
                 }
@@ -115,32 +115,17 @@ impl RunJob<'_> {
         };
         let mut outcome = self.report(halt, caller).map_err(in_doubt)?;
         if let Some(error) = doubt {
-            // The journal keeps its verdicts, since the next run can ask the cursors or receipts.
+            self.revoke(None).await.map_err(in_doubt)?;
             outcome.revoke_all(format!(
                 "the server may have lost lines, and they could not be checked: {error}; the same command tries again"
             ));
-        } else if self.run.options.once
-            && !is_verified
-            && let Some(at_risk) = self.replication.end(self.run).await
-        {
-            self.revoke(&at_risk, &mut outcome).await.map_err(in_doubt)?;
+        } else if self.run.options.once {
+            if !is_verified && let Some(at_risk) = self.replication.end(self.run).await {
+                self.revoke(Some(&at_risk)).await.map_err(in_doubt)?;
+            }
+            self.report_revoked(&mut outcome).map_err(in_doubt)?;
         }
         Ok(outcome)
-    }
-
-    /// The journal keeps these lines' verdicts, since the next run can ask their cursors or receipts.
-    async fn revoke(&self, at_risk: &AtRisk, outcome: &mut Outcome) -> Result<()> {
-        for next in self.chunks(None)? {
-            let JobChunk { chunk, rows, .. } = next?;
-            for place in at_risk.places(self.run, &chunk).await {
-                let row = &rows.rows[place];
-                if row.may_be_unreplicated(self.run.options.wait_replicas) {
-                    let line = (chunk.index_of(place), chunk.lines[place].number);
-                    outcome.revoke(line, row, Evidence::Unreplicated);
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Notes in the state file how the job ended, for listings.
@@ -245,9 +230,7 @@ impl RunJob<'_> {
     async fn send_exactly_once(&self, caller: Caller<'_>) -> Result<Option<Halt>> {
         let options = &self.run.options;
         let servers = Masters::ask(self.run).await;
-        let is_vouched_for =
-            self.applied_at.is_some() || self.options.unknown == Some(Unknown::Skip);
-        let awaits_check = self.job.is_in_doubt() && !is_vouched_for && self.is_finished()?;
+        self.restore_if_recorded().await?;
         if options.uses_receipts() && options.retries_failed {
             self.reopen_failed(Guard::RowIds, caller).await?;
         }
@@ -267,11 +250,6 @@ impl RunJob<'_> {
         self.remember_losses(&losses);
         self.run.warn_of(&losses, has_checked, caller);
         if is_verified(&halt) {
-            if awaits_check && self.is_finished()? && self.has_expired_keys()? {
-                return Err(Error::stopped(
-                    "its cursors or receipts have expired or were evicted; look at the data, and add --unknown skip to accept it as it is",
-                ));
-            }
             self.record_end(has_checked, &servers, caller).await?;
         }
         halt

@@ -101,6 +101,7 @@ pub(crate) mod letters {
     pub(crate) fn rows(letters: &str) -> Rows {
         let row = |letter| match letter {
             'C' => Row::new(Verdict::Confirmed, 1, None),
+            'R' => Row { revoked: true, ..Row::new(Verdict::Confirmed, 1, None) },
             'M' => Row::new(Verdict::Unmet, 1, None),
             'F' => Row::new(Verdict::Failed, 1, None),
             'N' => Row::new(Verdict::NotRun, 1, None),
@@ -112,6 +113,7 @@ pub(crate) mod letters {
 
     pub(crate) fn letters(rows: &Rows) -> String {
         let letter = |row: &Row| match row.verdict {
+            Verdict::Confirmed if row.revoked => 'R',
             Verdict::Confirmed => 'C',
             Verdict::Unmet => 'M',
             Verdict::Failed => 'F',

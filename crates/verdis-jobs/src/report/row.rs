@@ -66,6 +66,10 @@ pub struct Row {
     /// It has applied, and its receipt has since expired or been evicted.
     #[serde(rename = "lapsed", default, skip_serializing_if = "Not::not")]
     pub receipt_expired: bool,
+    /// It was reported as unknown, since the server may have lost it. Only its cursor or receipt can
+    /// give it its verdict back.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub revoked: bool,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub duplicate: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -142,6 +146,7 @@ impl Row {
             retired: false,
             retried: false,
             receipt_expired: false,
+            revoked: false,
             is_from_receipt: false,
             is_turned_away: false,
             duplicate: false,
@@ -168,8 +173,11 @@ impl Row {
     /// A line that was settled, and that the server has lost since. The loss `is_proven` unless the server
     /// may have evicted only the cursor or receipt.
     pub(crate) fn lost(attempts: u32, is_proven: bool) -> Self {
-        let text = "the server has lost these lines: it confirmed them, and no longer holds its record of them";
-        let mut row = Self::unknown(attempts, Cause::RolledBack, text);
+        let has = if is_proven { "has" } else { "may have" };
+        let text = format!(
+            "the server {has} lost these lines: it confirmed them, and no longer holds its record of them"
+        );
+        let mut row = Self::unknown(attempts, Cause::RolledBack, &text);
         row.detail.get_or_insert_default().is_lost = is_proven;
         row
     }

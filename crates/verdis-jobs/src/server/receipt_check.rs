@@ -67,7 +67,12 @@ impl<'a> ReceiptCheck<'a> {
                 Some(row) if row.receipt_expired => MissingReason::Expired,
                 _ => reasons.get(usize::from(slot)).copied().unwrap_or(MissingReason::Unverifiable),
             };
-            CheckedUnit { lines, receipt, reason: self.damage.correct(reason) }
+            let mut reason = self.damage.correct(reason);
+            let own = rows.get(lines.clone()).unwrap_or_default();
+            if reason.spares_data() && own.iter().any(|row| row.revoked) {
+                reason = MissingReason::Unverifiable;
+            }
+            CheckedUnit { lines, receipt, reason }
         };
         Ok(units.into_iter().zip(receipts).map(checked).collect())
     }

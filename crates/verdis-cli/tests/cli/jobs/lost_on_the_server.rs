@@ -224,8 +224,63 @@ fn a_job_that_meets_a_new_master_and_cannot_check_its_rows_leaves_them_unknown()
     }
 }
 
+/// Evicts the cursors and the receipts.
+fn evict_proof(server: &Server) {
+    server.run("CONFIG SET maxmemory-policy volatile-lru");
+    server.run("CONFIG SET maxmemory 1");
+    let is_done = || server.query::<String>("INFO keyspace").contains("expires=0");
+    wait_until("they are evicted", is_done);
+    server.run("CONFIG SET maxmemory 0");
+    server.run("CONFIG SET maxmemory-policy noeviction");
+}
+
 #[test]
-fn rows_that_could_not_be_checked_stay_unknown_once_their_cursors_are_gone() {
+fn rows_that_could_not_be_checked_stay_unknown_once_their_proof_is_gone() {
+    let (old, new) = (Server::start(), Server::start());
+    new.run("ACL SETUSER default resetkeys");
+    let endpoint = Endpoint::before(&old);
+    for way in ["", "--id '{{ref}}'"] {
+        for (choice, count) in [("skip", 1), ("resend", 2)] {
+            old.run("FLUSHALL");
+            let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} --job j {way}"));
+            desk.write("f.csv", table(&["a"]));
+            let code = fail_over_after_the_row((&endpoint, &desk), &line, 0, [&old, &new]);
+            assert_eq!(code, Some(3));
+            endpoint.move_to(&old);
+            evict_proof(&old);
+            // Neither a retry nor a new status of the job ends the doubt.
+            for flags in ["", "--retry-failed", ""] {
+                desk.run(&format!("{line} {flags}"), 3).says("may have lost").says("twice");
+            }
+            desk.run(&format!("{line} --unknown {choice}"), 0);
+            assert_eq!(old.number("a"), count, "{way} {choice}");
+        }
+    }
+}
+
+#[test]
+fn rows_that_could_not_be_checked_hold_up_a_correction_until_the_server_confirms_them() {
+    let (old, new) = (Server::start(), Server::start());
+    new.run("ACL SETUSER default resetkeys");
+    old.run("SET bad text");
+    let endpoint = Endpoint::before(&old);
+    let (desk, line) = (Desk::new(endpoint.url()), format!("{TABLE} --job j"));
+    desk.write("f.csv", table(&["bad", "a"]));
+    assert_eq!(fail_over_after_the_row((&endpoint, &desk), &line, 0, [&old, &new]), Some(3));
+    endpoint.move_to(&old);
+    let retry = |code| {
+        desk.write("f.csv", table(&["b", "a"]));
+        desk.run(&format!("{line} --retry-failed"), code)
+    };
+    retry(2).says("with the file as it was");
+    desk.write("f.csv", table(&["bad", "a"]));
+    desk.run(&line, 1);
+    retry(0);
+    assert_eq!([old.number("a"), old.number("b")], [1, 1]);
+}
+
+#[test]
+fn a_finish_that_another_machine_has_recorded_confirms_rows_that_could_not_be_checked() {
     let (old, new) = (Server::start(), Server::start());
     new.run("ACL SETUSER default resetkeys");
     let endpoint = Endpoint::before(&old);
@@ -233,10 +288,8 @@ fn rows_that_could_not_be_checked_stay_unknown_once_their_cursors_are_gone() {
     desk.write("f.csv", table(&["a"]));
     assert_eq!(fail_over_after_the_row((&endpoint, &desk), &line, 0, [&old, &new]), Some(3));
     endpoint.move_to(&old);
-    evict_cursors(&old);
-    for _ in 0..2 {
-        desk.run(&line, 3).says("could not be checked now").says("--unknown skip");
-    }
-    desk.run(&format!("{line} --unknown skip"), 0);
+    desk.run(&format!("{line} --state other.db"), 0);
+    evict_proof(&old);
+    desk.run(&line, 0);
     assert_eq!(old.number("a"), 1);
 }
