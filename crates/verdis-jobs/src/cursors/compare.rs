@@ -2,7 +2,8 @@
 //!
 //! Either can be behind. The journal is after a crash or a lost disk, and then learns from the cursor.
 //! A cursor is after a failover, and the lines that it lost become unknown. Only a cursor that may have
-//! expired or been evicted is set from the journal without asking the user, except for revoked lines.
+//! expired or been evicted is set from the journal without asking the user. Even then, lines that an
+//! earlier run has revoked become unknown.
 
 use verdis::internal::{CursorFields, CursorUpdate, MissingReason};
 
@@ -220,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_cursor_clears_a_revoked_line() {
+    fn a_revoked_line_is_unknown_unless_the_cursor_has_passed_it() {
         assert_eq!(compare("CRRN", Some((3, 0)), Lost, None), "CCCN");
         assert_eq!(compare("CRRN", Some((2, 0)), Lost, None), "CC?N");
         assert_eq!(compare("CRFN", None, Expired, None), "C??N -> 1");

@@ -66,8 +66,8 @@ pub struct Row {
     /// It has applied, and its receipt has since expired or been evicted.
     #[serde(rename = "lapsed", default, skip_serializing_if = "Not::not")]
     pub receipt_expired: bool,
-    /// It was reported as unknown, since the server may have lost it. Only its cursor or receipt can
-    /// give it its verdict back.
+    /// It was reported as unknown, since the server may have lost it. It gets its verdict back
+    /// only from its cursor, its receipt or a finished record.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub revoked: bool,
     #[serde(default, skip_serializing_if = "Not::not")]
