@@ -1,6 +1,7 @@
 //! What each sink of a replay guarantees.
 
 mod embedding;
+mod first_page;
 mod guards;
 mod losses;
 mod outages;

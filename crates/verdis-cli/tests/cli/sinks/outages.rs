@@ -3,9 +3,10 @@
 use std::process::{Command, Stdio};
 
 use testkit::{Server, wait_until};
+use verdis::drill::Fault;
 
 use super::{endpoint, select, table};
-use crate::support::{Desk, Ended, direct};
+use crate::support::{Desk, Ended, Rig, direct};
 
 const BUSY: &str = "503 Busy";
 
@@ -100,6 +101,38 @@ fn a_copy_without_a_job_that_loses_pages_offers_no_range_that_skips_them() {
     target.restart();
     assert_eq!(running.wait(), Some(3));
     assert!(desk.read("stderr").contains("cannot be resumed"));
+}
+
+#[test]
+fn a_copy_whose_target_restarts_before_the_first_reply_ends_in_doubt() {
+    let ((server, desk), mut target) = (direct(), Rig::start());
+    server.add_entries("s", 1..=30);
+    target.drill.inject(Fault::lose_reply("XADD"));
+    // No resend gets through before the restart.
+    target.drill.inject(Fault::cut_before("XADD").times(u64::MAX));
+    let url = target.drill.url();
+    let running = desk.spawn(&format!("replay s --to-stream copy --to-url {url} --count 10"));
+    wait_until("a resend is cut", || target.drill.fired() >= 2);
+    assert_eq!(target.server.query::<u64>("XLEN copy"), 10);
+    target.server.restart();
+    target.drill.disarm();
+    assert_eq!(running.wait(), Some(3));
+    assert!(desk.read("stderr").contains("cannot be resumed"));
+}
+
+#[test]
+fn a_job_that_is_killed_during_its_first_page_needs_its_checkpoint() {
+    let Rig { server, drill, desk, .. } = &Rig::start();
+    server.add_entries("s", 1..=30);
+    let command = "replay s --job j --to-stream copy --count 10";
+    drill.inject(Fault::stall("XADD"));
+    let running = desk.spawn(command);
+    wait_until("the page has applied", || server.query::<u64>("XLEN copy") > 0);
+    running.signal("KILL");
+    assert_eq!(running.wait(), None);
+    server.run("DEL verdis:replay:j");
+    desk.run(command, 2).says("lost this job's checkpoint");
+    assert!(server.entry_numbers("copy").into_iter().eq(1..=10));
 }
 
 /// Runs it from a shell, after `setup`.

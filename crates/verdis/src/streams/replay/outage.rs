@@ -74,7 +74,7 @@ impl RunningReplay {
                 kept.is_closed = false;
                 job.state = kept;
             }
-            None if job.state.has_moved() => {
+            None if job.may_have_effects() => {
                 return Err(Error::new(Cause::Sink, CHECKPOINT_LOST));
             }
             None => {}

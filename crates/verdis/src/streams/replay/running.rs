@@ -381,7 +381,14 @@ impl RunningReplay {
         sink: &mut impl Sink,
     ) -> Result<(usize, usize), Error> {
         let keeps = self.run.is_exactly_once;
-        let may_have_effects = !slice.entries.is_empty();
+        let commits_entries = keeps && !slice.entries.is_empty();
+        if commits_entries {
+            self.job.is_page_in_doubt = true;
+            // If the target loses its checkpoint after a crash, only the store shows that this page went out.
+            if self.job.has_unsaved_first_effects() {
+                self.save(sink)?;
+            }
+        }
         self.losses.note_counts(self.job.state.total, &mut self.run.totals);
         let commit = Commit::Checkpoint(&mut self.job, &mut self.reporter);
         let mut page =
@@ -389,16 +396,18 @@ impl RunningReplay {
         let delivered = tokio::select! {
             biased;
             delivered = sink.deliver(&mut page) => delivered,
-            () = self.end_of_grace.clone() => Err(abandoned(keeps && may_have_effects)),
+            () = self.end_of_grace.clone() => Err(abandoned(commits_entries)),
         };
         self.handed_over_at = Instant::now();
-        let Err(error) = delivered else { return Ok(page.close()) };
-        self.sink_is_broken = keeps;
         // Where effects and checkpoint commit together, nothing of a failed page counts.
-        if !keeps {
-            page.close();
+        let counts = if delivered.is_ok() || !keeps { page.close() } else { (0, 0) };
+        let result = delivered.map_err(|error| self.job.note_failure(&error));
+        if commits_entries {
+            self.job.is_page_in_doubt =
+                result.as_ref().is_err_and(|error| error.verdict() == Some(Verdict::Unknown));
         }
-        Err(self.job.note_failure(&error))
+        self.sink_is_broken |= keeps && result.is_err();
+        result.map(|()| counts)
     }
 
     /// Stores the checkpoint as it stands, wherever it is kept.

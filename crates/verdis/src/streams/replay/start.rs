@@ -78,7 +78,7 @@ impl Replay {
             Opening { job: &job, is_resumable, mark, was_interrupted, is_read_once, known };
         let kept = sink.open(&opening).await.map_err(SinkError::at_start)?;
         let kept = self.accept(kept, &identity)?;
-        if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::has_moved) {
+        if keeps && kept.is_none() && stored.as_ref().is_some_and(JobState::may_have_effects) {
             return Err(Error::invalid(CHECKPOINT_LOST));
         }
         let both = stored.as_ref().zip(kept.as_ref());

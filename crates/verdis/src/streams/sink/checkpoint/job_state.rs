@@ -28,6 +28,9 @@ pub(crate) struct JobState {
     /// At least so many entries after the checkpoint have applied, in other slots of a Cluster.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) ahead: u64,
+    /// Only in a store's copy: a page went to the target, and its outcome was not known.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) in_doubt: bool,
     /// What the sink's `flush` returned.
     pub(crate) mark: Option<String>,
     /// The last run was not killed and met no error, so it had no effects past this checkpoint.
@@ -137,9 +140,12 @@ impl JobState {
         self.streams.len() == 1
     }
 
-    pub(crate) fn has_moved(&self) -> bool {
+    /// If not, the job can start from its beginning without repeating anything.
+    pub(crate) fn may_have_effects(&self) -> bool {
         self.streams.iter().any(|stream| stream.tracker.cursor > stream.origin.0)
             || self.file.is_some_and(|file| file.passed > 0)
+            || self.ahead > 0
+            || self.in_doubt
     }
 
     /// Every entry up to this id is finished. In a file, it is the id of the last finished entry.
@@ -169,6 +175,7 @@ impl JobState {
             streams: self.streams.iter().map(rewind).collect(),
             file: self.file.map(|file| FileState { len: file.len, ..FileState::default() }),
             sent: self.sent.max(passed),
+            in_doubt: false,
             is_closed: false,
             total: 0,
             ..self.clone()

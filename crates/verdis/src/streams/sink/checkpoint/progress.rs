@@ -48,12 +48,25 @@ pub(crate) struct JobProgress {
     pub(crate) is_outage_suspected: bool,
     pub(crate) suspects: Option<Suspects>,
     pub(crate) repair: Option<Repair>,
+    /// An exactly-once sink has not said whether its last page of entries was committed.
+    pub(crate) is_page_in_doubt: bool,
+    /// What was last saved shows that the job may have effects.
+    has_saved_effects: bool,
     saved_at: Option<Instant>,
 }
 
 impl JobProgress {
     pub(crate) fn new(name: String, state: JobState, is_resumed: bool) -> Self {
         Self { name, state, is_resumed, saved_at: Some(Instant::now()), ..Self::default() }
+    }
+
+    pub(crate) fn may_have_effects(&self) -> bool {
+        self.is_page_in_doubt || self.state.may_have_effects()
+    }
+
+    /// Whether the store would let a later run start from the beginning, and repeat this run's effects.
+    pub(crate) fn has_unsaved_first_effects(&self) -> bool {
+        self.store.is_some() && !self.has_saved_effects && self.may_have_effects()
     }
 
     pub(crate) fn is_save_due(&self, run: &RunState) -> bool {
@@ -80,7 +93,10 @@ impl JobProgress {
             let mut state =
                 self.suspects.as_ref().map_or(&self.state, |held| &held.state_before).clone();
             state.mark.clone_from(&self.state.mark);
-            store.save(&self.name, &Checkpoint(Box::new(state)), &keys)?;
+            state.in_doubt = self.is_page_in_doubt;
+            let checkpoint = Checkpoint(Box::new(state));
+            store.save(&self.name, &checkpoint, &keys)?;
+            self.has_saved_effects = checkpoint.0.may_have_effects();
             run.keys.clear();
         }
         self.saved_at = Some(Instant::now());
